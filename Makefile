@@ -1,0 +1,43 @@
+PYTHON ?= python3
+CONFIG ?= configs/cartpole.yaml
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.DEFAULT_GOAL := help
+.PHONY: help train test lint format scores clean
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  make %-8s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+
+train: .venv/.installed ## Train CartPole, or CONFIG=... with ARGS="..."
+	$(BIN)/python -m lit_ppo fit --config $(CONFIG) $(ARGS)
+
+test: .venv/.installed-dev ## Run the tests, with ARGS="..." for pytest
+	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
+
+lint: .venv/.installed-dev ## Check style, types and the direction of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/.installed-dev ## Fix the style
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+scores: .venv/.installed ## Train the presets on several seeds and score them (minutes)
+	$(BIN)/python benchmarks/scores.py $(ARGS)
+
+clean: ## Remove .venv and the caches, but no runs
+	rm -rf .venv build dist .hypothesis .*_cache
+
+# torch goes in first and alone, so that no other package chooses its version.
+.venv/.installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(INSTALL) torch
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(INSTALL) --editable ".[dev]"
+	touch $@

@@ -1,0 +1,73 @@
+"""What flows from the envs to the loss: `Step` -> `Segment` -> `Batch`.
+
+Time comes first in every shape:
+
+    T  steps in a rollout        B  streams, one per env
+    L  steps in a chunk          M  chunks in a minibatch
+
+Without memory L is 1. Observations and actions are dicts of tensors by path (see `spaces.py`), in the env's dtypes.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor
+
+Tensors = dict[str, Tensor]
+Tree = TypeVar("Tree")
+
+
+class Step(NamedTuple):
+    """What a policy sees: [B] while acting, [T, B] in a segment, [L, M] in a batch."""
+
+    obs: Tensors
+    first: Tensor  # true at an episode's first step
+    active: Tensor  # false at the filler step of a vector env that resets on the next step
+
+
+class Segment(NamedTuple):
+    """T steps of B envs, as the roller saw them. Index t holds an observation, its action, and what that earned."""
+
+    step: Step
+    action: Tensors  # as the policy returned it
+    reward: Tensor
+    cost: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    extras: Tensors  # by path: {"a": {"b": x}} is under "a/b"
+    ended_obs: Tensors  # [K, ...]: the last observation of each episode that ended, in the order of `ended.nonzero()`
+    start_memory: Any
+    final_step: Step  # [B]: where the next segment starts
+    final_memory: Any
+
+    @property
+    def ended(self) -> Tensor:
+        return self.terminated | self.truncated
+
+
+class Batch(NamedTuple):
+    """Steps with their targets: [T, B] for a whole rollout, [L, M] for a minibatch."""
+
+    step: Step
+    action: Tensors  # as it was drawn, before rescaling and clipping
+    log_prob: Tensor  # under the policy that acted
+    value: Tensor  # the critic's output before this epoch's updates
+    target: Tensor  # what the critic should output
+    advantage: Tensor
+    share: Tensor  # each step's weight in `mean`
+
+    def mean(self, per_step: Tensor) -> Tensor:
+        """The mean over the active steps of all ranks, once DDP has averaged over the ranks."""
+        return (per_step * self.share).sum()
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Tree) -> Tree:
+    """Apply `function` to every tensor in nested dicts, lists and tuples."""
+    node: Any = tree
+    if isinstance(node, Tensor):
+        node = function(node)
+    elif isinstance(node, dict):
+        node = {key: map_tensors(function, child) for key, child in node.items()}
+    elif isinstance(node, tuple | list):
+        node = getattr(node, "_make", type(node))([map_tensors(function, child) for child in node])
+    return node

@@ -1,0 +1,76 @@
+"""When `last.ckpt` and `best.ckpt` are written."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.callbacks import Checkpoint
+from pytorch_lightning.plugins.io import TorchCheckpointIO
+
+from lit_ppo.callbacks import data_of
+from lit_ppo.checkpoints import read_checkpoint, write_checkpoint
+from lit_ppo.distributed import gather
+from lit_ppo.errors import number
+from lit_ppo.files import sync
+from lit_ppo.run_folder import RunFolder
+
+
+@dataclass
+class CheckpointConfig:
+    """Saving.
+
+    Args:
+        every_seconds: Save at the first epoch end this long after the last save. 0 saves every epoch. A run also saves
+            when it ends, pauses or gets a signal.
+    """
+
+    every_seconds: float = 60.0
+
+    def __post_init__(self) -> None:
+        number("checkpoint.every_seconds", self.every_seconds)
+
+
+class AtomicIO(TorchCheckpointIO):
+    """Lightning's own is atomic only if the temporary folder is on the same disk, and hides a PermissionError."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
+        write_checkpoint(checkpoint, Path(path))
+
+
+class RunCheckpoint(Checkpoint):
+    """Saves at epoch ends only, since Lightning resumes properly from nowhere else.
+
+    As a `Checkpoint` it runs after the module's `on_train_epoch_end`: the epoch is known to be finite, and logged.
+    """
+
+    def __init__(self, config: CheckpointConfig, folder: RunFolder, run: dict[str, Any]) -> None:
+        self.config, self.folder, self.run = config, folder, run
+        self.best_return: float | None = None
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._saved_at = time.monotonic()
+        # The file decides, because it can be newer than the checkpoint that this run resumes from.
+        if trainer.is_global_zero and self.folder.best.exists():
+            self.best_return = read_checkpoint(self.folder.best)["callbacks"][self.state_key]["best_return"]
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        score = data_of(trainer).extra_metrics.get("eval/return")
+        is_best = score is not None and (self.best_return is None or score >= self.best_return)
+        is_due = time.monotonic() - self._saved_at >= self.config.every_seconds
+        is_best, is_due = gather((is_best, is_due))[0]  # rank 0's clock and disk decide for all
+        if is_best:
+            self.best_return = score
+            trainer.save_checkpoint(self.folder.best, weights_only=False)
+        if is_best or is_due or trainer.should_stop or trainer.current_epoch + 1 == trainer.max_epochs:
+            if trainer.is_global_zero:
+                sync(self.folder.metrics)  # so that no checkpoint is ahead of its rows after a power cut
+            trainer.save_checkpoint(self.folder.last, weights_only=False)
+            self._saved_at = time.monotonic()
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint["run"] = self.run
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best_return": self.best_return}

@@ -1,0 +1,58 @@
+"""Stopping on a signal without losing anything."""
+
+import os
+import signal
+import threading
+from contextlib import suppress
+from types import FrameType
+from typing import Any
+
+from pytorch_lightning import Callback, LightningModule, Trainer
+
+from lit_ppo.distributed import gather
+
+SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+
+
+class Shutdown(Callback):
+    """A signal to any rank stops all of them at the end of the epoch. A second Ctrl-C exits at once.
+
+    Lightning's own handlers would stop in mid-epoch, save nothing and exit 0.
+    """
+
+    def __init__(self) -> None:
+        self.exit_code: int | None = None  # set on all ranks once they have agreed to stop
+        self._received: int | None = None
+        self._speaks = True
+        self._previous: dict[Any, Any] = {}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._speaks = trainer.local_rank == 0
+        self._previous = self._install(dict.fromkeys(SIGNALS, self._handle))
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._install(dict.fromkeys(SIGNALS, self._handle))  # Lightning has put its own in since `setup`
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if received := next(filter(None, gather(self._received)), None):
+            self.exit_code = 130 if received == signal.SIGINT else 143
+            trainer.should_stop = True
+
+    def restore_handlers(self) -> None:
+        self._install(self._previous)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGINT and self._received == signal.SIGINT:
+            os._exit(130)  # every write is atomic, so the last checkpoint is whole
+        self._received = number
+        if self._speaks:
+            again = " Press Ctrl-C again to exit at once." if number == signal.SIGINT else ""
+            message = f"\n{signal.Signals(number).name}: finishing this epoch, then saving.{again}\n"
+            with suppress(BrokenPipeError):  # Ctrl-C also ends a `| tee`, and that must not stop the save
+                os.write(2, message.encode())
+
+    @staticmethod
+    def _install(handlers: dict[Any, Any]) -> dict[Any, Any]:
+        if threading.current_thread() is not threading.main_thread():
+            return {}
+        return {number: signal.signal(number, handler) for number, handler in handlers.items()}

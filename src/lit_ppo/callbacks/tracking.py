@@ -1,0 +1,114 @@
+"""The run's two loggers. Both take one row an epoch, and pass over Lightning's calls that have no `env_steps`.
+
+What goes through `self.log` still reaches them, since `metrics.publish` puts it in the row.
+"""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from pytorch_lightning.loggers import Logger, WandbLogger
+from pytorch_lightning.utilities import rank_zero_only
+
+from lit_ppo.errors import BadInput, one_line
+from lit_ppo.metrics_file import MetricsFile
+from lit_ppo.run_folder import RunFolder
+
+
+@dataclass
+class WandbConfig:
+    """Weights & Biases.
+
+    Args:
+        mode: `offline` needs no account, and `wandb sync` uploads the run later. WANDB_MODE overrides a config file.
+        project: By default WANDB_PROJECT, or else lit_ppo.
+        entity: The user or team.
+        group: Runs that belong together, such as the seeds of one setting.
+        name: The run's name.
+        tags: The run's tags.
+    """
+
+    mode: Literal["online", "offline", "disabled"] = "offline"
+    project: str | None = None
+    entity: str | None = None
+    group: str | None = None
+    name: str | None = None
+    tags: list[str] = field(default_factory=list)
+
+
+class WandbTracker(WandbLogger):
+    """Every start of a run has the same id, so W&B shows one run."""
+
+    def __init__(self, settings: WandbConfig, folder: RunFolder, run_id: str, config: dict[str, Any]) -> None:
+        super().__init__(
+            save_dir=folder.path,
+            id=run_id,
+            resume="allow" if settings.mode == "online" else None,
+            mode=settings.mode,
+            project=settings.project or os.environ.get("WANDB_PROJECT", "lit_ppo"),
+            entity=settings.entity,
+            group=settings.group,
+            name=settings.name,
+            tags=settings.tags or None,
+            # Console capture would record every redraw of the bar.
+            settings={"console": "off", "silent": settings.mode != "online"},
+        )
+        self._wandb_init.pop("anonymous", None)  # Lightning always passes it, and W&B warns that it is obsolete
+        self._config, self._online = config, settings.mode == "online"
+        self._latest: dict[str, float] = {}
+
+    def check(self) -> None:
+        """Refuse a missing key or a bad name before the run's folder exists."""
+        import wandb  # slow, and not needed when W&B is disabled
+
+        try:
+            wandb.Settings(project=self.name, run_id=self._id, run_tags=self._wandb_init["tags"])
+            if self._online and not wandb.login():
+                raise wandb.errors.UsageError("no API key was given")
+        except (wandb.Error, ValueError) as error:
+            hint = " Run `wandb login`, or set wandb.mode to offline." if self._online else ""
+            raise BadInput(f"W&B cannot start ({one_line(error)}).{hint}") from error
+
+    @rank_zero_only
+    def log_hyperparams(self, params: Any) -> None:
+        """Lightning's call at the start. The whole config says more than the module's part of it."""
+        super().log_hyperparams(self._config)
+        self.experiment.define_metric("env_steps")
+        self.experiment.define_metric("*", step_metric="env_steps", overwrite=True)
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        if "env_steps" in metrics:
+            # As W&B's own step too: that would start from 0 in each offline part, and the parts would collide.
+            self.experiment.log(dict(metrics), step=step, commit=True)
+            self._latest.update(metrics)
+
+    @rank_zero_only
+    def finalize(self, status: str) -> None:
+        if self._experiment is not None:
+            self.experiment.summary.update(self._latest)
+            self.experiment.finish(exit_code=int(status != "success"))
+
+
+class MetricsLogger(Logger):
+    """Writes `metrics.csv`."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._file = MetricsFile(folder.metrics)
+
+    @property
+    def name(self) -> str:
+        return "metrics"
+
+    @property
+    def version(self) -> str:
+        return ""
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        """They are in `config.yaml`."""
+
+    @rank_zero_only
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        if "env_steps" in metrics:
+            self._file.append(metrics)

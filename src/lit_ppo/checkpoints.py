@@ -1,0 +1,75 @@
+"""The checkpoint format: a Lightning checkpoint with these entries added.
+
+format_version   `FORMAT_VERSION`
+policy           the spaces and network settings that rebuild the policy without an env
+data             the datamodule's state, under one name whatever its class is called
+run              from the `fit` command only: the run's id and its whole config
+"""
+
+import io
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lit_ppo.errors import BadInput
+from lit_ppo.files import write_atomically
+from lit_ppo.plain import plain
+
+FORMAT_VERSION = 1
+
+
+def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
+    buffer = io.BytesIO()
+    torch.save(checkpoint, buffer)
+    write_atomically(path, buffer.getbuffer())
+
+
+def read_checkpoint(path: Path, trust: bool = False) -> dict[str, Any]:
+    """Load onto the CPU. Unless `trust` is set, no code in the file is run."""
+    if not path.is_file():
+        hint = " It is a folder: a run's checkpoint is checkpoints/last.ckpt." if path.is_dir() else ""
+        raise BadInput(f"There is no checkpoint at {path}.{hint}")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip() is not None:  # torch.load would take flipped bits for weights
+                raise zipfile.BadZipFile
+        checkpoint = torch.load(path, map_location="cpu", weights_only=not trust)
+    except (zipfile.BadZipFile, RuntimeError, EOFError, OSError) as error:
+        raise BadInput(f"{path} cannot be read: it is truncated, damaged or not a checkpoint.") from error
+    except pickle.UnpicklingError as error:
+        names = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(path)) or "Python objects"
+        raise BadInput(
+            f"{path} is not a plain lit_ppo checkpoint: opening it would run code ({names}). "
+            "If you trust the file, load_agent(path, trust=True) opens it."
+        ) from error
+    check_format(checkpoint, str(path))
+    return checkpoint
+
+
+def check_format(checkpoint: object, name: str = "This file") -> None:
+    if not isinstance(checkpoint, dict) or not isinstance(version := checkpoint.get("format_version"), int):
+        raise BadInput(f"{name} is not a lit_ppo checkpoint.")
+    if version > FORMAT_VERSION:
+        raise BadInput(
+            f"{name} has checkpoint format version {version}, which is newer than this lit_ppo reads "
+            f"(version {FORMAT_VERSION}). Upgrade lit_ppo."
+        )
+    if missing := {"policy", "state_dict"} - checkpoint.keys():
+        raise BadInput(f"{name} is not a whole lit_ppo checkpoint: it lacks {' and '.join(sorted(missing))}.")
+
+
+def add_entries(checkpoint: dict[str, Any], policy: dict[str, Any], datamodule: object) -> None:
+    checkpoint.update(format_version=FORMAT_VERSION, policy=policy)
+    for key in checkpoint.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
+        checkpoint[key] = plain(checkpoint[key])
+    if (name := type(datamodule).__qualname__) in checkpoint:
+        checkpoint["data"] = checkpoint.pop(name)
+
+
+def address_data(checkpoint: dict[str, Any], datamodule: object) -> None:
+    """Lightning looks a datamodule's state up by class name, so a subclass would silently start afresh."""
+    if "data" in checkpoint:
+        checkpoint[type(datamodule).__qualname__] = checkpoint["data"]

@@ -1,0 +1,69 @@
+"""Threads, the DDP strategy, and the processes of a run."""
+
+import os
+import signal
+import sys
+from typing import Any
+
+import torch
+from pytorch_lightning import Trainer
+from pytorch_lightning.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
+from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy
+
+from lit_ppo.errors import BadInput
+from lit_ppo.networks.actor_critic import NetworkConfig
+
+SMALL_NETWORK = 1024  # hidden units, up to which more threads cost more than they save
+
+
+def choose_threads(network: NetworkConfig) -> None:
+    if "OMP_NUM_THREADS" not in os.environ and sum(network.hidden_sizes) <= SMALL_NETWORK:
+        os.environ["OMP_NUM_THREADS"] = "1"  # or Lightning would choose again for each rank
+        torch.set_num_threads(1)
+
+
+def choose_strategy(options: dict[str, Any]) -> Any:
+    """DDP regroups its gradients after a process's first step. From three ranks up that changes the order of their sum,
+    so a resumed run would round differently. With `find_unused_parameters` it keeps the first grouping."""
+    strategy = options["strategy"]
+    if strategy == "auto":
+        trial = Trainer(**{key: options[key] for key in ("accelerator", "devices", "num_nodes")}, barebones=True)
+        strategy = "ddp" if trial.world_size > 1 else strategy
+    if strategy == "ddp":
+        return "ddp_find_unused_parameters_true"
+    if isinstance(strategy, str) and any(
+        word in strategy for word in ("spawn", "fork", "notebook", "fsdp", "deepspeed")
+    ):
+        raise BadInput(f"trainer.strategy {strategy} is not supported: use auto or ddp.")
+    return strategy
+
+
+def check_processes(trainer: Trainer) -> None:
+    """Otherwise each process that torchrun or srun started would train alone, or wait for ranks that never come."""
+    if not isinstance(trainer.strategy, DDPStrategy | SingleDeviceStrategy):
+        raise BadInput(f"trainer.strategy {type(trainer.strategy).__name__} is not supported: use auto or ddp.")
+    for launcher, environment in (("torchrun", TorchElasticEnvironment), ("SLURM", SLURMEnvironment)):
+        if environment.detect():
+            if (started := environment().world_size()) != trainer.world_size:
+                raise BadInput(
+                    f"{launcher} started {started} process(es), but trainer.num_nodes x trainer.devices is "
+                    f"{trainer.num_nodes} x {trainer.num_devices}. Set them to the nodes, and the processes on each."
+                )
+            return
+
+
+def is_child(trainer: Trainer) -> bool:
+    """Whether Lightning started this rank. If one exits non-zero, Lightning kills rank 0 even while it is saving."""
+    return (
+        isinstance(getattr(trainer.strategy, "cluster_environment", None), LightningEnvironment)
+        and trainer.local_rank > 0
+    )
+
+
+def abandon_children(trainer: Trainer) -> None:
+    """After a failure that only this rank knows of, end the ranks that it started, which would wait for it."""
+    launcher = trainer.strategy.launcher
+    if launcher is not None and getattr(launcher, "procs", None):
+        sys.stdout.flush()
+        launcher.kill(getattr(signal, "SIGKILL", signal.SIGTERM))
+        os._exit(1)  # before Lightning notices, and kills this process with another exit code

@@ -1,0 +1,188 @@
+"""`python -m lit_ppo fit`. Everything is checked before the run's folder is touched."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import Trainer
+from pytorch_lightning.callbacks import Timer
+from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
+
+from lit_ppo.callbacks.checkpoint import AtomicIO, RunCheckpoint
+from lit_ppo.callbacks.progress import Progress, short
+from lit_ppo.callbacks.shutdown import Shutdown
+from lit_ppo.callbacks.tracking import MetricsLogger, WandbTracker
+from lit_ppo.cli import devices
+from lit_ppo.cli.parser import ConfiguredCLI, stack_settings
+from lit_ppo.cli.resume import Changes, Plan, Saved
+from lit_ppo.cli.settings import COMMAND_LINE, Settings, read_arguments
+from lit_ppo.cli.terminal import report_failure, set_up_terminal
+from lit_ppo.contracts import check_trainer
+from lit_ppo.errors import BadInput, TrainingError, one_line
+from lit_ppo.imports import find_modules_in_working_directory
+
+log = logging.getLogger(__name__)
+
+
+def fit(arguments: list[str]) -> int:
+    set_up_terminal()
+    find_modules_in_working_directory()
+    layers, flags = read_arguments(arguments)
+    settings, given = stack_settings(layers), None
+    if (path := settings.values.get("ckpt_path")) is not None:
+        given = Saved(Path(path).expanduser())
+        settings = stack_settings([(given.config | {"run_dir": None}, path), *layers])
+    settings.values.pop("ckpt_path", None)  # or LightningCLI would let its hyperparameters beat the command line
+    try:
+        return Fit(settings, flags, given, name=_run_name(layers)).exit_code
+    except BadInput as error:
+        raise settings.blame(error) from error
+    except OSError as error:  # such as a full disk
+        report_failure(error)
+        return 1
+
+
+class Fit(ConfiguredCLI):
+    """LightningCLI's constructor calls the first four methods in this order."""
+
+    def __init__(self, settings: Settings, flags: list[str], given: Saved | None, name: str | None) -> None:
+        self.given, self.name = given, name
+        self.shutdown = Shutdown()
+        self.exit_code = 0
+        super().__init__(settings, flags)
+
+    def before_instantiate_classes(self) -> None:
+        self.run_config = self.full_config()
+        name = self.name or self.run_config["data"]["env"]
+        self.plan = Plan.make(self.run_config["run_dir"], self.given, name)
+        self.changes = self._changes()
+        self.plan.check(self.changes)
+        self.run_config["run_dir"] = str(self.plan.folder.path)
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        built, folder, run_id = self.config_init.fit, self.plan.folder, self.plan.identity["id"]
+        options = vars(built.trainer).copy()
+        for key, default in {"max_steps": -1, "min_steps": None, "min_epochs": None}.items():
+            if options[key] != default:
+                raise BadInput(f"trainer.{key} breaks resuming. Use data.total_steps, or trainer.max_epochs to pause.")
+
+        with _as_bad_input():
+            callbacks = [built.evaluation, self.shutdown, *_as_list(options["callbacks"])]
+            if options["max_time"] is not None:
+                callbacks.append(Timer(options.pop("max_time"), interval="epoch"))  # not in mid-epoch
+            if options["enable_progress_bar"] is not False:
+                callbacks.append(Progress())
+            self.saves = options["enable_checkpointing"] is not False and not options["fast_dev_run"]
+            if self.saves:
+                callbacks.append(RunCheckpoint(built.checkpoint, folder, {"id": run_id, "config": self.run_config}))
+            if options["logger"] in (None, True):
+                tracked = built.wandb.mode != "disabled"
+                options["logger"] = WandbTracker(built.wandb, folder, run_id, self.run_config) if tracked else None
+            options |= {
+                "callbacks": callbacks,
+                "logger": [*_as_list(options["logger"]), MetricsLogger(folder)],
+                "strategy": devices.choose_strategy(options),
+                "default_root_dir": options["default_root_dir"] or folder.path,
+                "max_epochs": -1 if options["max_epochs"] is None else options["max_epochs"],
+            }
+            trainer = Trainer(**options)
+        trainer.strategy.checkpoint_io = AtomicIO()
+        return trainer
+
+    def after_instantiate_classes(self) -> None:
+        check_trainer(self.trainer)
+        devices.check_processes(self.trainer)
+        devices.choose_threads(self.model.network)
+        self.datamodule.open_envs()
+        self.model.build(self.datamodule.spec)
+        self.model.configure_optimizers()
+        if self.plan.start:
+            self.model.policy.check_fits(self.plan.start.policy)
+        if isinstance(self.trainer.logger, WandbTracker) and self.trainer.is_global_zero:
+            self.trainer.logger.check()
+
+    def fit(self, **kwargs: Any) -> None:
+        trainer, data, plan = self.trainer, self.datamodule, self.plan
+        steps, epochs = (plan.start.env_steps, plan.start.epochs) if plan.start else (0, 0)
+        try:
+            if reason := self._nothing_to_do(steps, epochs):
+                log.info(reason)
+                return
+            with plan.folder.locked() if trainer.is_global_zero else nullcontext():
+                if trainer.is_global_zero:
+                    plan.prepare(self.run_config, self.changes)
+                envs = f"{trainer.world_size} ranks x " * (trainer.world_size > 1) + f"{data.num_envs} envs"
+                log.info(f"Training on {self.run_config['data']['env']} with {envs}, in {plan.folder.path}")
+                self.exit_code = self._train(**kwargs)
+        finally:
+            data.close_envs()
+            self.shutdown.restore_handlers()
+
+    def _train(self, **kwargs: Any) -> int:
+        trainer = self.trainer
+        try:
+            trainer.fit(**kwargs, ckpt_path=self.plan.start.path if self.plan.start else None, weights_only=True)
+        except SIGTERMException:  # in the instant before our handler replaces Lightning's
+            return 143
+        except TrainingError as error:  # every rank has it
+            report_failure(error)
+            return 0 if devices.is_child(trainer) else 1
+        except Exception as error:
+            report_failure(error)
+            devices.abandon_children(trainer)
+            return 1
+        log.info(self._closing_line())
+        stopped = self.shutdown.exit_code if self.datamodule.progress < 1 else None
+        return 0 if devices.is_child(trainer) else stopped or 0
+
+    def _changes(self) -> Changes:
+        if self.plan.earlier_config is None:
+            return {}
+        flatten = self.settings.flatten
+        old = dict(flatten(self.full_config(defaults=True))) | dict(flatten(self.plan.earlier_config))
+        new = {key: value for key, value in flatten(self.run_config) if key != "run_dir"}
+        return {key: (old[key], value) for key, value in new.items() if old[key] != value}
+
+    def _nothing_to_do(self, steps: int, epochs: int) -> str | None:
+        if steps >= self.datamodule.total_steps:
+            return f"This run is already finished, at {steps:,} steps. A larger --data.total_steps trains it further."
+        if 0 <= self.trainer.fit_loop.max_epochs <= epochs:  # type: ignore[operator]
+            return f"This run is paused after {epochs} epochs. Add --trainer.max_epochs -1 to let it finish."
+        return None
+
+    def _closing_line(self) -> str:
+        data, folder = self.datamodule, self.plan.folder
+        where = f"{data.history.env_steps:,} steps in {data.history.seconds:.0f} s"
+        if data.progress < 1:
+            again = "" if self.shutdown.exit_code else " --trainer.max_epochs -1"
+            resume = f" To go on: python -m lit_ppo fit --ckpt_path {folder.last}{again}" if self.saves else ""
+            return f"{'Stopped' if self.shutdown.exit_code else 'Paused'} after {where}.{resume}"
+        if (score := data.extra_metrics.get("eval/return")) is not None:
+            result = f"Score {short(score)} over {self.config.fit.evaluation.episodes} evaluation episodes."
+        elif (score := data.history.metrics()["episode/return"]) is not None:
+            result = f"Score {short(score)} over the last {len(data.history.episodes)} training episodes."
+        else:
+            result = "No episode ended, so there is no score."
+        return f"Finished {where}. {result} The run is in {folder.path}"
+
+
+@contextmanager
+def _as_bad_input() -> Iterator[None]:
+    try:
+        yield
+    except BadInput:
+        raise
+    except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
+        raise BadInput(f"The trainer options cannot be used ({one_line(error)})") from error
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def _run_name(layers: list[tuple[dict[str, Any], str]]) -> str | None:
+    """The first config's name, unless that says nothing about the task."""
+    paths = [Path(source) for _, source in layers if source != COMMAND_LINE]
+    return next((path.stem for path in paths if path.parent.name != "overlays" and path.stem != "config"), None)

@@ -1,0 +1,105 @@
+"""The `fit` command's options, and how they reach LightningCLI."""
+
+import json
+import os
+import re
+from argparse import ArgumentError
+from typing import Any
+
+import yaml
+from pytorch_lightning import Trainer
+from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
+
+from lit_ppo.callbacks.checkpoint import CheckpointConfig
+from lit_ppo.callbacks.evaluation import Evaluation
+from lit_ppo.callbacks.tracking import WandbConfig
+from lit_ppo.cli.settings import COMMAND_LINE, Settings, keys_of
+from lit_ppo.data.datamodule import RolloutDataModule
+from lit_ppo.errors import BadInput, count
+from lit_ppo.module import PPO
+
+SECTIONS = {"evaluation": Evaluation, "checkpoint": CheckpointConfig, "wandb": WandbConfig}
+TRAINER_DEFAULTS = {
+    "max_epochs": -1,  # data.total_steps ends the run
+    "devices": 1,  # each device multiplies the batch, so more must be asked for
+    "log_every_n_steps": 0,  # metrics are logged once an epoch
+    "enable_model_summary": False,
+}
+
+
+def key_types() -> dict[str, Any]:
+    types: dict[str, Any] = {"seed_everything": int, "run_dir": str | None, "ckpt_path": str | None}
+    for section, cls in ({"data": RolloutDataModule, "model": PPO, "trainer": Trainer} | SECTIONS).items():
+        types |= keys_of(section, cls)
+    # Lightning also takes objects for these, which a config has no use for.
+    return types | {"trainer.accelerator": str, "trainer.default_root_dir": str | None}
+
+
+def stack_settings(layers: list[tuple[dict[str, Any], str]]) -> Settings:
+    """The environment's W&B mode beats files, since a saved config always holds one, but not the command line."""
+    settings = Settings(key_types())
+    for tree, source in layers:
+        settings.add(tree, source)
+    mode = os.environ.get("WANDB_MODE") or ("online" if os.environ.get("WANDB_SWEEP_ID") else None)
+    if mode and settings.sources.get("wandb.mode") != COMMAND_LINE:
+        settings.add({"wandb.mode": {"dryrun": "offline", "run": "online"}.get(mode, mode)}, "WANDB_MODE")
+    return settings
+
+
+class ConfiguredCLI(LightningCLI):
+    """LightningCLI, fed from `Settings`, with `fit` as its one subcommand."""
+
+    def __init__(self, settings: Settings, flags: list[str]) -> None:
+        self.settings = settings
+        # Every scalar is quoted or tagged, so that Lightning's parser cannot read it as another type.
+        config = yaml.safe_dump(settings.tree(), default_style='"')
+        options = {"exit_on_error": False, "prog": "python -m lit_ppo"}
+        super().__init__(
+            PPO,
+            RolloutDataModule,
+            save_config_callback=None,
+            trainer_defaults=TRAINER_DEFAULTS,
+            parser_kwargs={**options, "fit": {"description": "Train a policy, or resume a run.", "dump_header": None}},
+            args=["fit", f"--config={config}", *settings.raw, *flags],
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        return {"fit": {"model", "train_dataloaders", "val_dataloaders", "datamodule", "ckpt_path", "weights_only"}}
+
+    def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--seed_everything", type=int, default=0, help="The root of every random stream.")
+        parser.add_argument(
+            "--run_dir", type=str | None, help="The run's folder. By default runs/<preset or env>/<time>."
+        )
+        parser.add_argument("--ckpt_path", type=str | None, help="Resume from this checkpoint, with its config.")
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        for section, cls in SECTIONS.items():
+            parser.add_class_arguments(cls, section)
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        try:
+            self.config = parser.parse_args(args)
+        except ArgumentError as error:
+            raise BadInput(_condense(str(error))) from error
+        count("seed_everything", self.config.fit.seed_everything, 0, 2**32 - 1)
+
+    def full_config(self, defaults: bool = False) -> dict[str, Any]:
+        """Every key with its value, or its default, as plain data."""
+        parser = self._parser("fit")
+        config = parser.get_defaults() if defaults else self.config.fit
+        return json.loads(parser.dump(config, format="json", skip_none=False))
+
+
+def _condense(message: str) -> str:
+    """jsonargparse lists why each alternative of a type failed. The key and the last few reasons say enough."""
+    lines = [" ".join(line.split()) for line in message.splitlines()]
+    reasons = [
+        line.removeprefix("- ")
+        for line in lines[1:]
+        if line and not re.match(r"Subtypes|Given|Errors|Does not|- Expected a <class 'NoneType", line)
+    ]
+    return "\n  ".join([lines[0], *(reason[:200] for reason in reasons[:3])])

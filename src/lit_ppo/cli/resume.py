@@ -1,0 +1,146 @@
+"""Deciding whether a command starts, continues or forks a run, and readying its folder for that."""
+
+import logging
+import os
+import re
+import secrets
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lit_ppo.checkpoints import read_checkpoint
+from lit_ppo.cli.config_file import read_config, to_yaml
+from lit_ppo.errors import BadInput
+from lit_ppo.files import write_atomically
+from lit_ppo.metrics_file import MetricsFile
+from lit_ppo.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+# What may differ when a command is run again on its folder: how long to train, devices and logging.
+FREE_KEYS = re.compile(
+    r"data\.total_steps|(wandb|checkpoint|evaluation)\..*|trainer\.(max_epochs|max_time|accelerator|devices|num_nodes"
+    r"|strategy|logger|log_every_n_steps|enable_progress_bar|enable_model_summary|profiler)"
+)
+# What cannot change even beside --ckpt_path, because saved weights, statistics or streams depend on it.
+FIXED_KEYS = re.compile(r"seed_everything|model\.(network\..*|normalize_.*|optimizer)|data\.normalize_rewards")
+
+Changes = dict[str, tuple[Any, Any]]  # key: (saved, asked for)
+
+
+class Saved:
+    """A checkpoint that training can go on from."""
+
+    def __init__(self, path: Path) -> None:
+        checkpoint = read_checkpoint(path)
+        if not {"data", "optimizer_states"} <= checkpoint.keys():
+            raise BadInput(f"{path} holds only weights, so training cannot resume from it.")
+        self.path = path
+        self.policy = checkpoint["policy"]
+        self.env_steps: int = checkpoint["data"]["history"]["env_steps"]
+        self.epochs: int = checkpoint["data"]["history"]["rollouts"]
+        run = checkpoint.get("run", {})
+        self.run_id: str = run.get("id", "")
+        # One from a plain Trainer has only the arguments of the module and the datamodule.
+        self.config: dict[str, Any] = run.get("config") or {
+            "model": checkpoint["hyper_parameters"],
+            "data": checkpoint["datamodule_hyper_parameters"],
+        }
+
+    def home(self) -> RunFolder | None:
+        """The run's folder, if the checkpoint lies in it. By where it is now, since folders get moved."""
+        path = self.path if len(self.path.parts) > 2 and ".." not in self.path.parts else self.path.resolve()
+        folder = RunFolder(path.parent.parent)
+        at_home = path.parent == folder.last.parent and folder.identity().get("id") == self.run_id
+        return folder if at_home else None
+
+
+@dataclass
+class Plan:
+    folder: RunFolder
+    identity: dict[str, str]
+    start: Saved | None  # None trains from scratch
+    earlier_config: dict[str, Any] | None  # what this command's config is compared with
+    is_rerun: bool = False  # the folder decided where to start, rather than --ckpt_path
+
+    @classmethod
+    def make(cls, run_dir: str | None, given: Saved | None, name: str) -> "Plan":
+        """Reads the disk, but changes nothing."""
+        new_id = os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4)
+        home = given.home() if given and not run_dir else None
+        # The suffix keeps apart runs that start in the same second.
+        default = Path("runs", re.sub(r"[^\w.-]+", "_", name), f"{_now()}_{secrets.token_hex(2)}")
+        folder = home or RunFolder(Path(run_dir).expanduser() if run_dir else default)
+        identity = folder.identity()
+
+        if not identity:
+            identity = {"id": new_id} | ({"forked_from": given.run_id} if given else {})
+            return cls(folder, identity, given, given.config if given else None)
+        if given and given.run_id == identity["id"]:
+            return cls(folder, identity, given, given.config)
+        if given and given.run_id != identity.get("forked_from"):
+            raise BadInput(f"{folder.path} holds another run than {given.path} does. Give a new --run_dir.")
+        if folder.last.exists():
+            last = Saved(folder.last)
+            return cls(folder, identity, last, last.config, is_rerun=True)
+        if not given and "forked_from" in identity:
+            raise BadInput(f"{folder.path} is a fork that has not saved yet. Give its --ckpt_path again.")
+        return cls(
+            folder, identity, given, read_config(folder.config) if folder.config.exists() else None, is_rerun=True
+        )
+
+    def check(self, changes: Changes) -> None:
+        if self.is_rerun:
+            if refused := _list({key: pair for key, pair in changes.items() if not FREE_KEYS.fullmatch(key)}):
+                raise BadInput(
+                    f"{self.folder.path} holds a run with a different config:{refused}\n"
+                    "Give a new --run_dir, or change that run by resuming it with --ckpt_path."
+                )
+        elif refused := _list({key: pair for key, pair in changes.items() if FIXED_KEYS.fullmatch(key)}):
+            raise BadInput(f"These cannot change on a resume:{refused}")
+
+    def prepare(self, config: dict[str, Any], changes: Changes) -> None:
+        """Make the folder agree with where training starts. Safe to cut short and do again. Hold the folder's lock."""
+        folder, start = self.folder, self.start
+        if not folder.identity() and (
+            found := [path for path in (folder.config, folder.metrics, folder.last) if path.exists()]
+        ):
+            raise BadInput(f"{found[0]} is not part of a lit_ppo run, and would be overwritten. Give a new --run_dir.")
+        is_fork = start is not None and start.run_id != self.identity["id"]
+        source = start.home() if start and is_fork else folder
+        rows = MetricsFile(source.metrics).rows(start.env_steps) if start and source else []
+
+        folder.write_identity(self.identity)
+        if start and is_fork:
+            log.info(f"Forking from {start.path} at step {start.env_steps:,}.")
+            if source and source.best.exists() and Saved(source.best).env_steps <= start.env_steps:
+                _copy(source.best, folder.best)
+        elif start:
+            log.info(f"Resuming from {start.path} at step {start.env_steps:,}.")
+            if folder.last.exists() and not folder.last.samefile(start.path):
+                self._rewind(start)
+        if changes:
+            log.info(f"Changed settings:{_list(changes)}")
+        MetricsFile(folder.metrics).write(rows)
+        write_atomically(folder.config, to_yaml(config).encode())
+
+    def _rewind(self, start: Saved) -> None:
+        """Training is about to replace what came after `start`, so keep a copy of that."""
+        kept = self.folder.path / "superseded" / _now()
+        for path in filter(Path.exists, (self.folder.last, self.folder.metrics, self.folder.config)):
+            _copy(path, kept / path.name)
+        _copy(start.path, self.folder.last)
+        log.info(f"The last.ckpt and metrics that this replaces are kept in {kept}.")
+
+
+def _copy(source: Path, target: Path) -> None:
+    write_atomically(target, source.read_bytes())
+
+
+def _list(changes: Changes) -> str:
+    return "".join(f"\n  {key}: {old} -> {new}" for key, (old, new) in changes.items())
+
+
+def _now() -> str:
+    return time.strftime("%Y-%m-%d_%H-%M-%S")

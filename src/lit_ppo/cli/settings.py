@@ -1,0 +1,151 @@
+"""Stacking config files and options, and remembering where each value came from.
+
+LightningCLI would do the stacking too, but it takes abbreviations and repeated keys, refuses 1e6, and answers a typo
+with a page of usage.
+"""
+
+import dataclasses
+import inspect
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, get_type_hints
+
+from lit_ppo.cli.config_file import find_config, parse_yaml, read_config
+from lit_ppo.cli.values import convert, is_simple, kinds_of
+from lit_ppo.errors import BadInput, suggestion
+
+COMMAND_LINE = "the command line"
+
+
+def keys_of(section: str, cls: type) -> dict[str, Any]:
+    """The config keys that are `cls`'s arguments, with their types."""
+    hints = get_type_hints(cls.__init__)  # type: ignore[misc]
+    keys: dict[str, Any] = {}
+    for name in inspect.signature(cls).parameters:
+        key, hint = f"{section}.{name}", hints[name]
+        keys |= keys_of(key, hint) if isinstance(hint, type) and dataclasses.is_dataclass(hint) else {key: hint}
+    return keys
+
+
+class Settings:
+    """Later values replace earlier ones. Mappings, such as `data.env_kwargs`, merge instead, and `{}` empties one.
+
+    Attributes:
+        values: By dotted key, checked and converted.
+        raw: Options that are left to Lightning's parser: its own objects, `key+=item`, `--help` and `--print_config`.
+        sources: The file that last set each key, or `COMMAND_LINE`.
+    """
+
+    def __init__(self, types: dict[str, Any]) -> None:
+        self.types = types
+        self.values: dict[str, Any] = {}
+        self.raw: list[str] = []
+        self.sources: dict[str, str] = {}
+
+    def add(self, tree: Mapping[str, Any], source: str) -> None:
+        seen: set[str] = set()
+        try:
+            for key, value in self.flatten(tree):
+                if key in seen:
+                    raise BadInput(f"the key {key} is repeated.")
+                seen.add(key)
+                self._set(key, value, source)
+        except BadInput as error:
+            raise BadInput(str(error) if source == COMMAND_LINE else f"{source}: {error}") from error
+
+    def flatten(self, tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+        for name, value in tree.items():
+            key = f"{prefix}{name}"
+            if not any(known.startswith(f"{key}.") for known in self.types):
+                yield key, value
+                continue
+            section = parse_yaml(value, key) if isinstance(value, str) else value
+            if not isinstance(section, dict | None):
+                raise BadInput(f"{key} must hold `key: value` lines, not {repr(value)[:100]}.")
+            yield from self.flatten(section or {}, f"{key}.")
+
+    def tree(self) -> dict[str, Any]:
+        tree: dict[str, Any] = {}
+        for key, value in self.values.items():
+            tree = _merge(tree, _nest(key, value))
+        return tree
+
+    def blame(self, error: BadInput) -> BadInput:
+        """`error`, headed by the files that set the keys it names."""
+        named = [source for key, source in self.sources.items() if re.search(rf"\b{re.escape(key)}\b", str(error))]
+        files = [source for source in dict.fromkeys(named) if source != COMMAND_LINE]
+        return BadInput(f"{', '.join(files)}: {error}") if files else error
+
+    def _set(self, key: str, value: Any, source: str) -> None:
+        owner = next(
+            (known for known in self.types if key == known or key.startswith((f"{known}.", f"{known}+"))), None
+        )
+        if owner is None:
+            raise BadInput(f"unknown key {ascii(key)[1:-1][:100]}.{self._nearest(key, value)}")
+        self.sources[owner] = source
+        hint = self.types[owner]
+        if key.endswith("+") or not is_simple(hint):
+            self.raw.append(f"--{key}={value if isinstance(value, str) else json.dumps(value)}")
+        elif dict in kinds_of(hint):
+            self.values[owner] = self._merged(owner, key, value, source)
+        elif key == owner:
+            self.values[key] = convert(key, value, hint)
+        else:
+            raise BadInput(f"unknown key {key}: {owner} has no keys of its own.")
+
+    def _merged(self, owner: str, key: str, value: Any, source: str) -> Any:
+        if key != owner:
+            typed = source == COMMAND_LINE and isinstance(value, str)
+            item = (None if value == "None" else parse_yaml(value, key)) if typed else value
+            value = _nest(key.removeprefix(f"{owner}."), item)
+        value = convert(owner, {} if value is None else value, self.types[owner])
+        old = self.values.get(owner, {})
+        old = {"class_path": old} if isinstance(old, str) else old
+        replaces = (
+            not isinstance(value, dict) or not value or value.get("class_path") not in (None, old.get("class_path"))
+        )
+        return value if replaces else _merge(old, value)
+
+    def _nearest(self, key: str, value: Any) -> str:
+        if "\xa0" in key:
+            return " It holds a non-breaking space; use plain spaces."
+        name = key.rpartition(".")[2]
+        if elsewhere := [known for known in self.types if known.rpartition(".")[2] == name]:
+            return f" Did you mean {' or '.join(elsewhere)}?"
+        sections = {known.rpartition(".")[0] for known in self.types} - {""}
+        return suggestion(key, sections if isinstance(value, dict) else ()) or suggestion(key, self.types)
+
+
+def read_arguments(arguments: list[str]) -> tuple[list[tuple[dict[str, Any], str]], list[str]]:
+    """Each config file and option in order, as (tree, source); and the flags that take no value."""
+    layers, flags = [], []
+    remaining = iter(arguments)
+    for argument in remaining:
+        name, has_value, value = argument.partition("=")
+        if name in ("-h", "--help", "--print_config") or name.endswith(".help"):
+            flags += [argument, *(remaining if name.endswith(".help") else ())]
+            continue
+        if not name.startswith("--") and name != "-c":
+            raise BadInput(f"unexpected argument {argument!r}. Options look like --config FILE or --data.env ID.")
+        if not has_value and (value := next(remaining, "--")).startswith("--"):
+            raise BadInput(
+                f"{name} needs a value.{'' if '.' in name else suggestion(name, ['--help', '--print_config'])}"
+            )
+        if name in ("-c", "--config"):
+            path = find_config(value)
+            layers.append((read_config(path), str(path)))
+        else:
+            layers.append(({name.removeprefix("--"): value}, COMMAND_LINE))
+    return layers, flags
+
+
+def _nest(key: str, value: Any) -> dict[str, Any]:
+    for name in reversed(key.split(".")):
+        value = {name: value}
+    return value
+
+
+def _merge(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
+    both = [key for key in new if isinstance(old.get(key), dict) and isinstance(new[key], dict)]
+    return old | new | {key: _merge(old[key], new[key]) for key in both}

@@ -1,0 +1,52 @@
+"""Keeping the terminal to what an RL run needs."""
+
+import logging
+import os
+import sys
+import traceback
+import warnings
+
+from pytorch_lightning.utilities import rank_zero_only
+from tqdm import tqdm
+
+from lit_ppo.errors import BadInput, TrainingError
+
+IRRELEVANT_WARNINGS = (
+    r".*isinstance\(treespec, LeafSpec\)",  # between Lightning and torch
+    r".*find_unused_parameters=True was specified",  # on purpose: see `choose_strategy`
+    r".*GPU available but not used",
+    r".*`srun` command is available",
+)
+
+
+class _AboveTheBar(logging.Handler):
+    @rank_zero_only
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            tqdm.write(self.format(record), file=sys.stdout)
+            sys.stdout.flush()
+        except BrokenPipeError:
+            # Ctrl-C also ends a `| tee`. The run must still save, so it goes on with nobody listening.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def set_up_terminal() -> None:
+    """Show our messages, once for all ranks. Hide Lightning's tips and device report."""
+    ours = logging.getLogger("lit_ppo")
+    ours.handlers, ours.propagate = [_AboveTheBar()], False
+    ours.setLevel(logging.INFO)
+    for name in ("pytorch_lightning", "lightning_fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    for pattern in IRRELEVANT_WARNINGS:
+        warnings.filterwarnings("ignore", pattern)
+
+
+def report_failure(error: BaseException) -> None:
+    """Our own errors name their cause. A bug in an env or a loss needs its traceback, from the rank that met it."""
+    if not isinstance(error, TrainingError | OSError) or (isinstance(error, OSError) and error.errno is None):
+        traceback.print_exception(error)
+        return
+    if isinstance(error, TrainingError) and not isinstance(error.__cause__, BadInput | TrainingError | None):
+        traceback.print_exception(error.__cause__)
+    say = rank_zero_only(print) if isinstance(error, TrainingError) else print  # every rank has a TrainingError
+    say(f"Error: {error}", *getattr(error, "__notes__", ()), file=sys.stderr)

@@ -1,0 +1,38 @@
+"""What the module and the datamodule ask of each other, since neither imports the other, and of the Trainer."""
+
+from typing import Any, Protocol
+
+from pytorch_lightning import Trainer
+
+from lit_ppo.errors import BadInput
+from lit_ppo.metrics import Row
+from lit_ppo.spaces import Spec
+
+
+class Rollouts(Protocol):
+    """The datamodule, as the module sees it."""
+
+    @property
+    def spec(self) -> Spec: ...
+
+    @property
+    def progress(self) -> float:
+        """Env steps taken, as a share of `total_steps`."""
+
+    def metrics(self) -> Row: ...
+
+
+class Learner(Protocol):
+    """The module, as the dataset sees it."""
+
+    policy: Any
+
+    def kl_exceeded(self, minibatches: int) -> bool: ...
+
+
+def check_trainer(trainer: Trainer) -> None:
+    """Refuse Trainer options that would silently train something else."""
+    if trainer.gradient_clip_val or trainer.gradient_clip_algorithm:
+        raise BadInput("trainer.gradient_clip_val and gradient_clip_algorithm are not used: set model.max_grad_norm.")
+    if trainer.precision not in ("32-true", "bf16-mixed"):
+        raise BadInput(f"trainer.precision must be 32-true or bf16-mixed, not {trainer.precision}.")

@@ -1,0 +1,1 @@
+"""From envs to minibatches: roller, collector, targets, dataset, datamodule."""

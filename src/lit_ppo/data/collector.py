@@ -1,0 +1,94 @@
+"""One rank's experience: its envs, its seeds, and the state that lets it go on after a resume."""
+
+import logging
+from typing import Any, Protocol
+
+from gymnasium.vector import VectorEnv
+
+from lit_ppo.batch import Segment
+from lit_ppo.data.history import History
+from lit_ppo.data.rewards import RewardScaler
+from lit_ppo.data.roller import Roller
+from lit_ppo.distributed import fail_together, gather, rank, world_size
+from lit_ppo.envs.restore import CannotRestore
+from lit_ppo.networks.actor_critic import ActorCritic
+from lit_ppo.seeding import Stream, derive_seed, generator, seed_globals
+
+log = logging.getLogger(__name__)
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class Collector:
+    """Rolls this rank's envs with the policy. Every rank must call each method at the same point.
+
+    State that differs between ranks goes in `parts`: anything listed there is saved for each rank and given back to
+    it. Shared state goes in the module's buffers, or in `History`.
+    """
+
+    def __init__(
+        self, envs: VectorEnv, policy: ActorCritic, history: History, seed: int, reward_gamma: float | None
+    ) -> None:
+        self.policy, self.history, self.seed = policy, history, seed
+        self.num_envs = envs.num_envs
+        self.roller = Roller(envs, policy.act, device=policy.device, keep=True)
+        self.scaler = (
+            None if reward_gamma is None else RewardScaler(policy.reward_normalizer, reward_gamma, envs.num_envs)
+        )
+        self.parts: dict[str, Stateful | None] = {"rewards": self.scaler}
+
+    def start(self, saved: list[dict[str, Any]] | None) -> None:
+        """Go on from `saved`, which has an entry for each rank. Failing that, start new episodes on all ranks."""
+        if saved is not None:
+            with fail_together():
+                problem = self._restore(saved)
+            problem = next(filter(None, gather(problem)), None)
+            if problem is None:
+                return
+            if rank() == 0:
+                log.warning(f"The resume is not exact, and new episodes start: {problem}.")
+            self.roller.vector_steps = 0  # ranks order their episodes by it, and only some may have restored it
+        # Consecutive seeds over all ranks, so that no two envs can share one.
+        seed = derive_seed(self.seed, Stream.ENVS, self.history.rollouts) + rank() * self.num_envs
+        seed_globals(self.seed, rank(), self.history.rollouts, 0)
+        with fail_together():
+            self.roller.reset(seed)
+
+    def collect(self, steps: int) -> Segment:
+        """A rollout whose rewards are ready for training."""
+        counters = (rank(), self.history.rollouts)
+        # Reseeding makes an epoch independent of what ran before it: an evaluation, or a restart.
+        seed_globals(self.seed, *counters)
+        noise = self.policy.noise(self.num_envs, generator(self.seed, Stream.ACTIONS, *counters))
+
+        self.policy.encoder.refresh()  # and frozen from here until the next rollout, so that the first ratio is 1
+        before = self.roller.env_steps
+        with fail_together():
+            segment = self.roller.roll(steps, noise=noise)
+        self.policy.encoder.observe(segment.step.obs, segment.step.active)
+
+        self.history.add_rollout(self.roller.env_steps - before, self.roller.episodes.kept)
+        self.roller.episodes.kept.clear()
+        return segment if self.scaler is None else segment._replace(reward=self.scaler(segment))
+
+    def state_dict(self) -> dict[str, Any]:
+        """This rank's state."""
+        parts = {name: part.state_dict() for name, part in self.parts.items() if part is not None}
+        return {"roller": self.roller.state_dict(), **parts}
+
+    def _restore(self, saved: list[dict[str, Any]]) -> str | None:
+        """What stands in the way on this rank, if anything."""
+        if len(saved) != world_size():
+            return f"the checkpoint has {len(saved)} ranks and this run has {world_size()}"
+        try:
+            self.roller.load_state_dict(saved[rank()]["roller"])
+        except CannotRestore as problem:
+            return str(problem)
+        for name, part in self.parts.items():
+            if part is not None and name in saved[rank()]:
+                part.load_state_dict(saved[rank()][name])
+        return None

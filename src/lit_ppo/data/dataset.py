@@ -1,0 +1,46 @@
+"""One epoch: act, make targets, and hand out minibatches."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+
+from torch.utils.data import IterableDataset
+
+from lit_ppo.batch import Batch
+from lit_ppo.contracts import Learner
+from lit_ppo.data.collector import Collector
+from lit_ppo.data.minibatches import minibatches
+from lit_ppo.data.targets import Targets
+from lit_ppo.distributed import rank
+from lit_ppo.metrics import Row
+from lit_ppo.seeding import Stream, generator
+
+
+@dataclass(eq=False)
+class RolloutDataset(IterableDataset[Batch]):
+    """`__iter__` must stay a generator and `__len__` must stay defined. Otherwise Lightning reads a batch ahead, and
+    the rollout and the KL stop would see stale weights."""
+
+    learner: Learner
+    collector: Callable[[], Collector]  # started on first use, once Lightning has restored and placed everything
+    targets: Targets
+    precision: Callable[[], AbstractContextManager]  # the updates' autocast; acting must match it for a ratio of 1
+    rollout_steps: int
+    passes: int
+    num_minibatches: int
+    metrics: Row = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return self.passes * self.num_minibatches
+
+    def __iter__(self) -> Iterator[Batch]:
+        collector = self.collector()
+        with self.precision():
+            rollout, explained = self.targets(collector.collect(self.rollout_steps), self.learner.policy)
+        self.metrics = {"ppo/explained_variance": explained}
+
+        shuffle = generator(collector.seed, Stream.SHUFFLE, rank(), collector.history.rollouts)
+        for _ in range(self.passes):
+            yield from minibatches(rollout, self.num_minibatches, shuffle)
+            if self.learner.kl_exceeded(self.num_minibatches):
+                break

@@ -1,0 +1,41 @@
+"""How far a run has come. It is the same on every rank, so it outlives a change in their number."""
+
+from collections import deque
+from statistics import fmean
+from typing import Any
+
+from lit_ppo.data.episodes import Episode
+from lit_ppo.distributed import gather
+from lit_ppo.metrics import Row
+
+WINDOW = 100
+
+
+class History:
+    def __init__(self) -> None:
+        self.rollouts = 0
+        self.env_steps = 0
+        self.seconds = 0.0
+        self.episodes: deque[tuple[float, ...]] = deque(maxlen=WINDOW)  # return, length, cost
+
+    def add_rollout(self, env_steps: int, episodes: list[Episode]) -> None:
+        """Add this rank's rollout and every other's."""
+        recent = [(episode.ended_at, episode.reward, episode.length, episode.cost) for episode in episodes[-WINDOW:]]
+        ranks = gather((env_steps, recent))
+        self.rollouts += 1
+        self.env_steps += sum(steps for steps, _ in ranks)
+        in_order = sorted((row for _, rows in ranks for row in rows), key=lambda row: row[0])
+        self.episodes.extend(row[1:] for row in in_order)
+
+    def metrics(self) -> Row:
+        row: Row = {"env_steps": self.env_steps}
+        for column, name in enumerate(("return", "length", "cost")):
+            row[f"episode/{name}"] = fmean(episode[column] for episode in self.episodes) if self.episodes else None
+        return row
+
+    def state_dict(self) -> dict[str, Any]:
+        return vars(self) | {"episodes": list(self.episodes)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.rollouts, self.env_steps, self.seconds = state["rollouts"], state["env_steps"], state["seconds"]
+        self.episodes = deque(state["episodes"], WINDOW)

@@ -1,0 +1,93 @@
+"""Restoring an env in mid-episode by replaying the episode.
+
+Pickling is no alternative: it silently loses MuJoCo's and ALE's state, fails for Box2D, and would put code in the
+checkpoint.
+"""
+
+from copy import deepcopy
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from lit_ppo.errors import one_line
+from lit_ppo.plain import plain
+from lit_ppo.spaces import Layout
+
+MAX_REPLAY_STEPS = 50_000  # per env; it also bounds the memory that an endless episode takes
+
+
+class CannotRestore(RuntimeError):
+    """The envs cannot be put back where they were. The message says why."""
+
+
+class Restorable(gym.Wrapper):
+    """Records the generator's state before each reset, and the actions since.
+
+    To restore, set `to_restore` to a `snapshot()` and call `reset`; then `restore_problem` is None or says what went
+    wrong. It goes through `reset` so that a vector env around this one picks up the observation.
+    """
+
+    _obs: Any
+    _info: dict[str, Any]
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.metadata = {**env.metadata, "restorable": True}
+        self.to_restore: dict[str, Any] | None = None
+        self.restore_problem: str | None = None
+        self._seed: int | None = None
+        self._observations = Layout(env.observation_space, "obs")
+        self._action_layout = Layout(env.action_space, "action")
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if self.to_restore is not None:
+            snapshot, self.to_restore = self.to_restore, None
+            self.restore_problem = self._replay(snapshot)
+            return self._obs, self._info
+        if seed is not None:
+            self._seed = seed
+        self._start_rng = None if seed is not None else self.np_random.bit_generator.state
+        self._actions: list[Any] = []
+        self._return = 0.0
+        self._obs, self._info = self.env.reset(seed=seed, options=options)
+        return self._obs, self._info
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        if len(self._actions) <= MAX_REPLAY_STEPS:
+            self._actions.append(action if isinstance(action, np.generic) else deepcopy(action))
+        result = self.env.step(action)
+        self._obs, self._info = result[0], result[4]
+        self._return += float(result[1])
+        return result
+
+    def snapshot(self) -> dict[str, Any]:
+        if len(self._actions) > MAX_REPLAY_STEPS:
+            return {"problem": f"an episode is longer than the {MAX_REPLAY_STEPS:,} steps that are replayed"}
+        actions = self._action_layout.stack(self._actions)
+        return plain({"seed": self._seed, "start_rng": self._start_rng, "actions": actions, "end": self._evidence()})
+
+    def _evidence(self) -> dict[str, Any]:
+        """What a faithful replay must reproduce."""
+        rng = repr(self.np_random.bit_generator.state)
+        return plain({"obs": self._observations.flatten(self._obs), "return": self._return, "rng": rng})
+
+    def _replay(self, snapshot: dict[str, Any]) -> str | None:
+        self.reset(seed=snapshot.get("seed"))  # the first seed may have fixed things that later resets leave alone
+        if "problem" in snapshot:
+            return snapshot["problem"]
+        differs = "replaying an episode gave another result, so the env has state beyond its `np_random` and actions"
+        try:
+            if snapshot["start_rng"] is not None:
+                self.np_random.bit_generator.state = snapshot["start_rng"]
+                self.reset()
+            actions = {name: part.numpy().copy() for name, part in snapshot["actions"].items()}
+            for parts in zip(*actions.values(), strict=True):
+                if any(self.step(self._action_layout.unflatten(dict(zip(actions, parts, strict=True))))[2:4]):
+                    return differs
+        except Exception as error:  # an env that has drifted may refuse an action that was legal at the time
+            return f"replaying an episode raised {one_line(error)}"
+        saved, now = snapshot["end"], self._evidence()
+        same_obs = all(torch.equal(saved["obs"][name], part) for name, part in now["obs"].items())
+        return None if same_obs and (saved["return"], saved["rng"]) == (now["return"], now["rng"]) else differs

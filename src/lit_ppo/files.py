@@ -1,0 +1,29 @@
+"""Writing a file so that a crash or a full disk leaves the old one whole."""
+
+import os
+from pathlib import Path
+
+
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
+    """Write beside `path`, sync, then rename over it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")  # a fixed name, so that kills leave no growing litter
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+        sync(partial)
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from error
+    if os.name == "posix":
+        sync(path.parent)  # the rename itself must outlive a power cut
+
+
+def sync(path: Path) -> None:
+    """Wait until what was written to `path` is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,174 @@
+"""PPO (Schulman et al. 2017). One Lightning epoch is one rollout; one `training_step` is one gradient step.
+
+The datamodule acts with `self.policy` and turns what happens into batches with advantages. This file turns those
+into losses.
+"""
+
+from typing import Any
+
+import torch
+from pytorch_lightning import LightningModule
+from torch import Tensor
+from torch.optim import Optimizer
+
+from lit_ppo import checkpoints
+from lit_ppo.batch import Batch
+from lit_ppo.contracts import Rollouts, check_trainer
+from lit_ppo.errors import BadInput, number, positive, positive_or_none
+from lit_ppo.losses import approx_kl, clipped_surrogate, is_clipped, value_error
+from lit_ppo.metrics import EpochLog, publish
+from lit_ppo.networks.actor_critic import ActorCritic, NetworkConfig
+from lit_ppo.optimizers import OptimizerChoice, make_optimizer
+from lit_ppo.spaces import Spec
+
+
+class PPO(LightningModule):
+    """The actor-critic, its loss and its optimiser.
+
+    Args:
+        learning_rate: The optimiser's rate at the start.
+        anneal: Decay the learning rate linearly to 0 over `data.total_steps`.
+        optimizer: A torch optimiser's class path, or `{class_path: ..., init_args: {...}}`.
+        clip_range: How far the probability ratio may move from 1 before the objective stops rewarding it.
+        anneal_clip: Decay the clip range like the learning rate.
+        value_clip: How far the critic's output may move in an epoch before the loss stops rewarding it.
+        huber_delta: The value error beyond which its loss is linear rather than squared.
+        entropy_coef: The weight of the entropy bonus.
+        value_coef: The weight of the value loss.
+        max_grad_norm: Gradients are scaled down to this norm.
+        target_kl: Skip the epoch's remaining passes after one whose mean KL is above this.
+        normalize_observations: Standardise Box observations with running statistics.
+        normalize_values: Have the critic predict standardised returns.
+        network: The actor's and the critic's network. In Python, also a dict.
+    """
+
+    policy: ActorCritic  # built once the spaces are known: from the datamodule, or from a checkpoint
+
+    def __init__(
+        self,
+        learning_rate: float = 1e-3,
+        anneal: bool = True,
+        optimizer: OptimizerChoice = "torch.optim.Adam",
+        clip_range: float = 0.2,
+        anneal_clip: bool = False,
+        value_clip: float | None = None,
+        huber_delta: float | None = None,
+        entropy_coef: float = 0.0,
+        value_coef: float = 0.5,
+        max_grad_norm: float | None = 0.5,
+        target_kl: float | None = None,
+        normalize_observations: bool = True,
+        normalize_values: bool = True,
+        network: NetworkConfig = NetworkConfig(),  # noqa: B008 (never changed)
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters()
+        self.learning_rate = number("model.learning_rate", learning_rate)
+        self.anneal = anneal
+        self.optimizer_choice = optimizer
+        self.clip_range = positive("model.clip_range", clip_range)
+        self.anneal_clip = anneal_clip
+        self.value_clip = positive_or_none("model.value_clip", value_clip)
+        self.huber_delta = positive_or_none("model.huber_delta", huber_delta)
+        self.entropy_coef = number("model.entropy_coef", entropy_coef)
+        self.value_coef = number("model.value_coef", value_coef)
+        self.max_grad_norm = positive_or_none("model.max_grad_norm", max_grad_norm)
+        self.target_kl = positive_or_none("model.target_kl", target_kl)
+        self.normalize_observations = normalize_observations
+        self.normalize_values = normalize_values
+        self.network = NetworkConfig(**network) if isinstance(network, dict) else network
+        self.remaining = 1.0  # the share of the run that is still to come
+        self.epoch_log = EpochLog()
+
+    # The objective
+
+    def ppo_loss(self, batch: Batch) -> Tensor:
+        """Equation 9 of the paper, negated."""
+        distribution, value = self.policy(batch.step)
+        log_ratio = distribution.log_prob(batch.action) - batch.log_prob
+
+        policy_loss = batch.mean(clipped_surrogate(log_ratio, batch.advantage, self.current_clip_range))
+        value_loss = batch.mean(value_error(value, batch.value, batch.target, self.value_clip, self.huber_delta))
+        entropy = batch.mean(distribution.entropy())
+
+        self.epoch_log.record(
+            {
+                "loss/policy": policy_loss,
+                "loss/value": value_loss,
+                "loss/entropy": entropy,
+                "ppo/approx_kl": batch.mean(approx_kl(log_ratio.detach())),
+                "ppo/clip_fraction": batch.mean(is_clipped(log_ratio.detach(), self.current_clip_range)),
+            }
+        )
+        return policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy
+
+    def training_step(self, batch: Batch) -> Tensor:
+        loss = self.ppo_loss(batch)
+        self.epoch_log.record({"loss/total": loss})
+        return loss
+
+    def kl_exceeded(self, minibatches: int) -> bool:
+        """The dataset asks this after each pass, and ends the passes if so."""
+        return self.target_kl is not None and self.epoch_log.recent_mean("ppo/approx_kl", minibatches) > self.target_kl
+
+    # The optimiser and the schedules
+
+    def configure_optimizers(self) -> Optimizer:
+        return make_optimizer(self.optimizer_choice, self.parameters())
+
+    def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        if self.max_grad_norm is not None:
+            weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+            norm = torch.nn.utils.clip_grad_norm_(weights, self.max_grad_norm, foreach=self.device.type != "mps")
+            self.epoch_log.record({"ppo/grad_norm": norm})
+
+    @property
+    def current_learning_rate(self) -> float:
+        return self.learning_rate * (self.remaining if self.anneal else 1.0)
+
+    @property
+    def current_clip_range(self) -> float:
+        return self.clip_range * (self.remaining if self.anneal_clip else 1.0)
+
+    def on_train_epoch_start(self) -> None:
+        # From env steps rather than a scheduler, which would miss epochs that the KL stop cuts short.
+        self.remaining = 1 - self.rollouts.progress
+        for group in self.trainer.optimizers[0].param_groups:
+            group["lr"] = self.current_learning_rate
+        self.epoch_log.clear()
+
+    def on_train_epoch_end(self) -> None:
+        means = self.epoch_log.means(self, self.current_epoch + 1)
+        publish(self.trainer, self.rollouts.metrics() | means | {"ppo/learning_rate": self.current_learning_rate})
+        self.trainer.should_stop |= self.rollouts.progress >= 1
+
+    # Building, saving and loading
+
+    @property
+    def rollouts(self) -> Rollouts:
+        if (datamodule := getattr(self.trainer, "datamodule", None)) is None:
+            raise BadInput("PPO trains on a RolloutDataModule: call trainer.fit(model, datamodule=...).")
+        return datamodule
+
+    def setup(self, stage: str) -> None:
+        check_trainer(self.trainer)
+        self.build(self.rollouts.spec)
+
+    def build(self, spec: Spec) -> None:
+        if not hasattr(self, "policy"):
+            self.policy = ActorCritic(spec, self.network, self.normalize_observations, self.normalize_values)
+        elif self.policy.spec != spec:
+            raise BadInput(f"The model was built for {self.policy.spec}, but data.env has {spec}.")
+
+    def on_fit_start(self) -> None:
+        self.trainer.should_stop |= self.rollouts.progress >= 1  # Lightning would give a finished run one more epoch
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoints.add_entries(checkpoint, self.policy.blueprint(), self.rollouts)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoints.check_format(checkpoint)
+        self.build(Spec.from_plain(checkpoint["policy"]["spec"]))
+        self.policy.check_fits(checkpoint["policy"])
+        if self._trainer is not None:
+            checkpoints.address_data(checkpoint, self.rollouts)

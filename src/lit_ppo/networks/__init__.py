@@ -1,0 +1,1 @@
+"""The policy: encoders, the actor and critic, action distributions and normalisers."""

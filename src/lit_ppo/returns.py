@@ -1,0 +1,25 @@
+"""Advantages and returns. All tensors are [T, B]."""
+
+import torch
+from torch import Tensor
+
+
+def gae(reward: Tensor, value: Tensor, next_value: Tensor, ended: Tensor, gamma: float, gae_lambda: float) -> Tensor:
+    """Generalised advantage estimation (Schulman et al. 2016).
+
+        delta_t = r_t + gamma V'_t - V_t        A_t = delta_t + gamma lambda (1 - ended_t) A_{t+1}
+
+    `next_value` (V') is 0 after a termination, and the value of the episode's last observation after a truncation.
+    """
+    delta = reward + gamma * next_value - value
+    decay = gamma * gae_lambda * (~ended).to(delta.dtype)
+    return accumulate(delta.flip(0), decay.flip(0), torch.zeros_like(delta[0])).flip(0)
+
+
+def accumulate(terms: Tensor, decay: Tensor, start: Tensor) -> Tensor:
+    """y_t = terms_t + decay_t y_{t-1}, where y_{-1} is `start`, of shape [B]."""
+    totals, total = [], start
+    for term, factor in zip(terms, decay, strict=True):
+        total = torch.addcmul(term, factor, total)
+        totals.append(total)
+    return torch.stack(totals)

@@ -1,0 +1,51 @@
+"""A run's folder: where things are in it, and who may write to it."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from lit_ppo.checkpoints import read_checkpoint
+from lit_ppo.errors import BadInput
+from lit_ppo.files import write_atomically
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.config = path / "config.yaml"
+        self.metrics = path / "metrics.csv"
+        self.last = path / "checkpoints" / "last.ckpt"
+        self.best = path / "checkpoints" / "best.ckpt"
+        self._identity = path / "run.json"  # W&B needs the id before there is a checkpoint to hold it
+
+    def identity(self) -> dict[str, str]:
+        """The `id` of the run that is here, and what it was `forked_from`. Empty if there is none."""
+        if self._identity.is_file():
+            try:
+                return json.loads(self._identity.read_bytes())
+            except ValueError as error:
+                raise BadInput(f"{self._identity} is damaged. Delete it: last.ckpt also holds the run's id.") from error
+        run = read_checkpoint(self.last).get("run") if self.last.exists() else None
+        return {"id": run["id"]} if run else {}
+
+    def write_identity(self, identity: dict[str, str]) -> None:
+        write_atomically(self._identity, json.dumps(identity).encode())
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Make the folder and keep other processes out. The system frees the lock however this process dies."""
+        lock = FileLock(self.path / ".lock", timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout as error:
+            raise BadInput(f"{self.path} is in use by another process. Stop it, or give another --run_dir.") from error
+        except OSError as error:
+            raise BadInput(f"run_dir {self.path} cannot be used: {error.strerror}.") from error
+        try:
+            yield
+        finally:
+            lock.release()

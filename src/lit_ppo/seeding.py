@@ -1,0 +1,35 @@
+"""Random streams. Each is a function of the run's seed, a purpose and counters, so none has a state to save."""
+
+import random
+from enum import IntEnum
+
+import numpy as np
+import torch
+
+
+class Stream(IntEnum):
+    """Append only: the numbers decide what a seed means."""
+
+    GLOBAL = 0
+    ENVS = 1
+    ACTIONS = 2
+    SHUFFLE = 3
+    EVALUATION = 4
+
+
+def derive_seed(seed: int, stream: Stream, *counters: int) -> int:
+    """A seed below 2**30, which leaves room to add an env's index for envs that take only 31 bits."""
+    return int(np.random.SeedSequence(seed, spawn_key=(stream, *counters)).generate_state(1)[0]) >> 2
+
+
+def generator(seed: int, stream: Stream, *counters: int) -> torch.Generator:
+    """On the CPU, so that a seed gives the same draws on every device."""
+    return torch.Generator().manual_seed(derive_seed(seed, stream, *counters))
+
+
+def seed_globals(seed: int, *counters: int) -> None:
+    """Seed Python's, NumPy's and torch's own generators, which users' envs and layers may draw from."""
+    value = derive_seed(seed, Stream.GLOBAL, *counters)
+    random.seed(value)
+    np.random.seed(value + 1)  # all three are Mersenne Twisters, so equal seeds could give equal draws
+    torch.manual_seed(value + 2)

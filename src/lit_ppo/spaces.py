@@ -1,0 +1,117 @@
+"""Gymnasium spaces as flat dicts by path, and as plain data.
+
+A plain space has one entry, named by `root` ("obs" or "action"). A Dict or Tuple has one for each leaf: "arm/angle".
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, Tuple
+
+from lit_ppo.errors import BadInput
+
+Arrays = dict[str, np.ndarray]
+
+
+class Layout:
+    """Converts a space's values, single or batched, to and from flat dicts of arrays."""
+
+    def __init__(self, space: Space, root: str) -> None:
+        self.space = space
+        self.root = root
+        found = list(_leaves(space))
+        self._keys = {self._name(keys): keys for keys, _ in found}
+        self.leaves = {self._name(keys): leaf for keys, leaf in found}
+        if not found or len(self.leaves) < len(found):
+            raise BadInput(f"The {root} space {space} must have at least one entry, and no two with the same path.")
+        for name, leaf in self.leaves.items():
+            if leaf.shape is None or leaf.dtype is None or leaf.dtype.kind not in "biuf":
+                raise BadInput(f"The {root} space holds a {type(leaf).__name__} at {name!r}, which is not supported.")
+
+    def flatten(self, value: Any) -> Arrays:
+        flat = {}
+        for name, keys in self._keys.items():
+            leaf = value
+            for key in keys:
+                leaf = leaf[key]
+            flat[name] = np.asarray(leaf, self.leaves[name].dtype)
+        return flat
+
+    def stack(self, values: list[Any]) -> Arrays:
+        """Single values as one flat batch."""
+        flats = [self.flatten(value) for value in values]
+        return {
+            name: np.array([flat[name] for flat in flats], leaf.dtype).reshape(len(values), *shape_of(leaf))
+            for name, leaf in self.leaves.items()
+        }
+
+    def unflatten(self, flat: Mapping[str, Any]) -> Any:
+        return self._build(self.space, (), flat)
+
+    def _build(self, space: Space, keys: tuple, flat: Mapping[str, Any]) -> Any:
+        if isinstance(space, Dict):
+            return {key: self._build(child, (*keys, key), flat) for key, child in space.items()}
+        if isinstance(space, Tuple):
+            return tuple(self._build(child, (*keys, key), flat) for key, child in enumerate(space))
+        array = np.asarray(flat[self._name(keys)], space.dtype)
+        return array[()] if isinstance(space, Discrete) else array  # a single Discrete value is a scalar
+
+    def _name(self, keys: tuple) -> str:
+        return "/".join(map(str, keys)) if keys else self.root
+
+
+class Spec(NamedTuple):
+    """The spaces of one policy."""
+
+    observation: Space
+    action: Space
+
+    def to_plain(self) -> dict[str, Any]:
+        return {name: _to_plain(space) for name, space in self._asdict().items()}
+
+    @classmethod
+    def from_plain(cls, data: dict[str, Any]) -> "Spec":
+        return cls(**{name: _from_plain(space) for name, space in data.items()})
+
+    def __str__(self) -> str:
+        return " ".join(f"observations {self.observation} and actions {self.action}".split())
+
+
+def shape_of(leaf: Space) -> tuple[int, ...]:
+    return leaf.shape or ()
+
+
+def _leaves(space: Space, keys: tuple = ()) -> Iterator[tuple[tuple, Space]]:
+    if isinstance(space, Dict | Tuple):
+        for key, child in space.items() if isinstance(space, Dict) else enumerate(space):
+            yield from _leaves(child, (*keys, key))
+    else:
+        yield keys, space
+
+
+def _to_plain(space: Space) -> dict[str, Any]:
+    if isinstance(space, Dict):
+        return {"type": "Dict", "entries": [[key, _to_plain(child)] for key, child in space.items()]}
+    if isinstance(space, Tuple):
+        return {"type": "Tuple", "entries": [_to_plain(child) for child in space]}
+    if isinstance(space, Discrete):
+        return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": str(space.dtype)}
+    assert isinstance(space, Box), "the networks refuse every other space"
+    return {"type": "Box", "low": torch.tensor(space.low), "high": torch.tensor(space.high)}
+
+
+def _from_plain(data: dict[str, Any]) -> Space:
+    match data["type"]:
+        case "Dict":
+            return Dict([(key, _from_plain(child)) for key, child in data["entries"]])
+        case "Tuple":
+            return Tuple(_from_plain(child) for child in data["entries"])
+        case "Discrete":
+            return Discrete(data["n"], start=data["start"], dtype=data["dtype"])
+        case "Box":
+            low, high = data["low"].cpu().numpy(), data["high"].cpu().numpy()
+            return Box(low, high, dtype=low.dtype)
+    raise BadInput(f"The checkpoint holds an unknown kind of space: {data['type']!r}.")
