@@ -1,6 +1,6 @@
 """Building the optimiser that `model.optimizer` names."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -10,11 +10,11 @@ from torch.optim import Optimizer
 from lit_ppo.errors import BadInput, one_line
 from lit_ppo.imports import resolve
 
-OptimizerChoice = str | dict | Callable[..., Optimizer]
+OptimizerChoice = str | dict | type[Optimizer]
 
 
 def make_optimizer(choice: OptimizerChoice, parameters: Iterable[nn.Parameter]) -> Optimizer:
-    """From a class, a class path, or {"class_path": ..., "init_args": {...}}. The module sets the learning rate."""
+    """From a class or a partial, a class path, or {"class_path": ..., "init_args": {...}}."""
     factory: Any = choice
     arguments: dict[str, Any] = {}
     if isinstance(choice, dict):

@@ -12,6 +12,7 @@ from pytorch_lightning.loggers import Logger, WandbLogger
 from pytorch_lightning.utilities import rank_zero_only
 
 from lit_ppo.errors import BadInput, one_line
+from lit_ppo.files import write_atomically
 from lit_ppo.metrics_file import MetricsFile
 from lit_ppo.run_folder import RunFolder
 
@@ -42,7 +43,7 @@ class WandbTracker(WandbLogger):
 
     def __init__(self, settings: WandbConfig, folder: RunFolder, run_id: str, config: dict[str, Any]) -> None:
         super().__init__(
-            save_dir=folder.path,
+            save_dir=folder.path.absolute(),  # W&B's service process may have another working directory
             id=run_id,
             resume="allow" if settings.mode == "online" else None,
             mode=settings.mode,
@@ -56,6 +57,7 @@ class WandbTracker(WandbLogger):
         )
         self._wandb_init.pop("anonymous", None)  # Lightning always passes it, and W&B warns that it is obsolete
         self._config, self._online = config, settings.mode == "online"
+        self._folder = folder
         self._latest: dict[str, float] = {}
 
     def check(self) -> None:
@@ -76,6 +78,12 @@ class WandbTracker(WandbLogger):
         super().log_hyperparams(self._config)
         self.experiment.define_metric("env_steps")
         self.experiment.define_metric("*", step_metric="env_steps", overwrite=True)
+        # A kill loses the rows that W&B had buffered, and a fork starts with rows that it has never had.
+        delivered = self._folder.wandb_delivered
+        after = int(delivered.read_text()) if delivered.exists() else -1
+        for row in MetricsFile(self._folder.metrics).rows():
+            if (step := int(row["env_steps"])) > after:
+                self.log_metrics({name: float(cell) for name, cell in row.items() if cell} | {"env_steps": step}, step)
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
@@ -89,6 +97,8 @@ class WandbTracker(WandbLogger):
         if self._experiment is not None:
             self.experiment.summary.update(self._latest)
             self.experiment.finish(exit_code=int(status != "success"))
+            if status == "success" and self._latest:
+                write_atomically(self._folder.wandb_delivered, str(self._latest["env_steps"]).encode())
 
 
 class MetricsLogger(Logger):

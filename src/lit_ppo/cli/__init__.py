@@ -1,5 +1,6 @@
 """`python -m lit_ppo`: picks the command, and turns bad input into a short message."""
 
+import os
 import sys
 
 from lit_ppo.errors import BadInput, suggestion
@@ -24,6 +25,8 @@ def main(argv: list[str] | None = None) -> int:
     try:
         if command not in COMMANDS:
             raise BadInput(f"Unknown command {command!r}.{suggestion(command, COMMANDS) or ' See --help.'}")
+        # Read when torch loads. Otherwise each rank advises against an option that `choose_strategy` needs.
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
         from lit_ppo.cli.fit import fit  # here, so that the lines above answer without loading torch
 
         return fit(arguments)

@@ -75,6 +75,9 @@ class Plan:
         identity = folder.identity()
 
         if not identity:
+            # Asked again, because under torchrun rank 0 may be making the run at this moment: its id comes first.
+            if (found := next(filter(Path.exists, folder.replaceable), None)) and not folder.identity():
+                raise BadInput(f"{found} is not part of a lit_ppo run, and would be overwritten. Give a new --run_dir.")
             identity = {"id": new_id} | ({"forked_from": given.run_id} if given else {})
             return cls(folder, identity, given, given.config if given else None)
         if given and given.run_id == identity["id"]:
@@ -103,10 +106,6 @@ class Plan:
     def prepare(self, config: dict[str, Any], changes: Changes) -> None:
         """Make the folder agree with where training starts. Safe to cut short and do again. Hold the folder's lock."""
         folder, start = self.folder, self.start
-        if not folder.identity() and (
-            found := [path for path in (folder.config, folder.metrics, folder.last) if path.exists()]
-        ):
-            raise BadInput(f"{found[0]} is not part of a lit_ppo run, and would be overwritten. Give a new --run_dir.")
         is_fork = start is not None and start.run_id != self.identity["id"]
         source = start.home() if start and is_fork else folder
         rows = MetricsFile(source.metrics).rows(start.env_steps) if start and source else []
@@ -128,7 +127,7 @@ class Plan:
     def _rewind(self, start: Saved) -> None:
         """Training is about to replace what came after `start`, so keep a copy of that."""
         kept = self.folder.path / "superseded" / _now()
-        for path in filter(Path.exists, (self.folder.last, self.folder.metrics, self.folder.config)):
+        for path in filter(Path.exists, self.folder.replaceable):
             _copy(path, kept / path.name)
         _copy(start.path, self.folder.last)
         log.info(f"The last.ckpt and metrics that this replaces are kept in {kept}.")

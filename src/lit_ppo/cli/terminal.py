@@ -13,7 +13,6 @@ from lit_ppo.errors import BadInput, TrainingError
 
 IRRELEVANT_WARNINGS = (
     r".*isinstance\(treespec, LeafSpec\)",  # between Lightning and torch
-    r".*find_unused_parameters=True was specified",  # on purpose: see `choose_strategy`
     r".*GPU available but not used",
     r".*`srun` command is available",
 )

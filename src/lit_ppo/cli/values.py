@@ -19,9 +19,9 @@ NO_FIT = object()
 
 
 def kinds_of(hint: Any) -> list[Any]:
-    """The alternatives of a type. Callables can be given only in Python."""
+    """The alternatives of a type. Classes and functions can be given only in Python."""
     kinds = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
-    return [kind for kind in kinds if get_origin(kind) is not collections.abc.Callable]
+    return [kind for kind in kinds if get_origin(kind) not in (type, collections.abc.Callable)]
 
 
 def is_simple(hint: Any) -> bool:

@@ -1,0 +1,58 @@
+"""Train presets on several seeds with the `fit` command, and score each `last.ckpt` greedily on fresh episodes.
+
+python benchmarks/scores.py                                    # every row of docs/results.md
+python benchmarks/scores.py cartpole+overlays/ddp --seeds 1 2  # stacked configs are joined by +
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from statistics import fmean
+
+import gymnasium as gym
+import torch
+
+from lit_ppo import load_agent
+
+SEEDS = {"cartpole": 5, "cartpole+overlays/ddp": 5, "pendulum": 3, "acrobot": 3}
+FIRST_SEED = 1  # the presets were tuned on seeds from 100 up
+FIRST_EPISODE_SEED = 2**31  # above every seed that training or evaluation uses
+
+
+def score(checkpoint: Path, episodes: int) -> float:
+    data = torch.load(checkpoint, weights_only=True)["run"]["config"]["data"]
+    agent, env, total = load_agent(checkpoint), gym.make(data["env"], **data["env_kwargs"]), 0.0
+    for episode in range(episodes):
+        observation, info = env.reset(seed=FIRST_EPISODE_SEED + episode)
+        agent.reset()
+        ended = False
+        while not ended:
+            observation, reward, terminated, truncated, info = env.step(agent.act(observation, info))
+            total, ended = total + float(reward), terminated or truncated
+    return total / episodes
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("presets", nargs="*", default=list(SEEDS))
+    parser.add_argument("--seeds", nargs="+", type=int)
+    parser.add_argument("--episodes", type=int, default=100)
+    arguments, fit_options = parser.parse_known_args()
+    torch.set_num_threads(1)
+    for preset in arguments.presets:
+        scores = []
+        for seed in arguments.seeds or range(FIRST_SEED, FIRST_SEED + SEEDS.get(preset, 3)):
+            with tempfile.TemporaryDirectory() as folder:
+                options = [f"--config={name}" for name in preset.split("+") if name]
+                options += [f"--seed_everything={seed}", f"--run_dir={folder}", "--wandb.mode=disabled", *fit_options]
+                subprocess.run(
+                    [sys.executable, "-m", "lit_ppo", "fit", *options], check=True, stdout=subprocess.DEVNULL
+                )
+                scores.append(score(Path(folder, "checkpoints", "last.ckpt"), arguments.episodes))
+        print(f"{preset}: mean {fmean(scores):.1f}; by seed {', '.join(f'{x:.1f}' for x in scores)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

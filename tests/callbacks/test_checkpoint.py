@@ -1,0 +1,70 @@
+import math
+import os
+import resource
+from pathlib import Path
+
+import pytest
+
+from lit_ppo import PPO
+from lit_ppo.callbacks.evaluation import Evaluation
+from tests.helpers import TINY, assert_same_run, checkpoint, fit, rows, run
+
+EVERY_EPOCH = f"{TINY} --checkpoint.every_seconds 0"
+
+
+def steps_in(folder, name="last"):
+    return checkpoint(folder, name)["data"]["history"]["env_steps"]
+
+
+def test_best_is_the_best_evaluation_also_across_a_resume_and_a_fork(monkeypatch):
+    scores = iter([1, 5, 2, 3, 4, 1, 1, 1, 1, 1] + [4] * 10)
+    monkeypatch.setattr(Evaluation, "returns", lambda *args: [next(scores)])
+    fit(f"{TINY} --run_dir run --trainer.max_epochs 3")
+    fit(f"{TINY} --run_dir run")
+    fit("--ckpt_path run/checkpoints/last.ckpt --run_dir fork --data.total_steps 640")
+    assert (steps_in("run", "best"), steps_in("run")) == (64, 320)
+    assert (steps_in("fork", "best"), steps_in("fork")) == (64, 640)
+    assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["best.ckpt", "last.ckpt"]
+
+
+@pytest.mark.parametrize(("seconds", "saves"), [(0, 10), (1e6, 1)])
+def test_last_is_saved_when_due_and_at_the_end(seconds, saves, monkeypatch):
+    renamed, replace = [], os.replace
+    monkeypatch.setattr(os, "replace", lambda old, new: renamed.append(Path(new).name) or replace(old, new))
+    fit(f"{TINY} --run_dir run --evaluation.episodes 0 --checkpoint.every_seconds {seconds}")
+    assert renamed.count("last.ckpt") == saves and steps_in("run") == 320
+
+
+def test_a_nan_from_the_env_stops_the_run_and_leaves_the_last_checkpoint_whole(capsys):
+    fit(
+        f"{EVERY_EPOCH} --run_dir run --data.env tests.toy_envs.Faulty --data.env_kwargs '{{field: reward, at: 40}}'", 1
+    )
+    assert capsys.readouterr().err == "Error: Env 0 returned NaN in its reward at step 40.\n"
+    assert steps_in("run") == 64 and all(part.isfinite().all() for part in checkpoint("run")["state_dict"].values())
+
+
+def test_a_nan_loss_is_named_even_when_an_evaluation_is_due(capsys, monkeypatch):
+    loss = PPO.ppo_loss
+    monkeypatch.setattr(
+        PPO, "ppo_loss", lambda self, batch: loss(self, batch) * (math.nan if self.current_epoch else 1)
+    )
+    fit(f"{EVERY_EPOCH} --run_dir run --data.env Pendulum-v1", 1)
+    assert "loss/total became NaN in epoch 2" in capsys.readouterr().err and steps_in("run") == 32
+
+
+def test_a_bug_in_the_env_keeps_its_traceback(capsys):
+    fit(f"{TINY} --data.env tests.toy_envs.Faulty --data.env_kwargs '{{field: raise, at: 3}}'", 1)
+    assert "KeyError: 'the simulator broke'\nRaised in the step of env 0" in capsys.readouterr().err
+
+
+def test_a_write_that_runs_out_of_room_loses_nothing():
+    fit(f"{EVERY_EPOCH} --run_dir whole")
+    fit(f"{EVERY_EPOCH} --run_dir run --trainer.max_epochs 3")
+    before = Path("run/checkpoints/last.ckpt").read_bytes()
+    limit = (len(before) // 2,) * 2
+    output = run(f"{EVERY_EPOCH} --run_dir run", 1, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limit))
+    assert "File too large" in output and ".ckpt" in output and "Traceback" not in output
+    assert Path("run/checkpoints/last.ckpt").read_bytes() == before and len(rows("run")) == 4
+    assert not list(Path("run").rglob("*.partial"))
+    fit(f"{EVERY_EPOCH} --run_dir run")
+    assert_same_run("whole", "run")

@@ -1,0 +1,165 @@
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.helpers import TINY, assert_same_run, checkpoint, fit, refusal, rows, run, train
+
+EVERYTHING = (
+    "--data.normalize_rewards true --model.anneal_clip true --model.value_clip 0.2 --model.huber_delta 1 "
+    "--model.entropy_coef 0.01 --model.target_kl 1e-5 --model.network.shared true --evaluation.deterministic false"
+)
+# A feature with state of its own adds a row here. Episodes are short, so that resumes fall inside later ones.
+RUNS = {
+    "cartpole": "",
+    "pendulum": "--data.env Pendulum-v1 --data.env_kwargs.max_episode_steps 30",
+    "lunarlander": "--data.env LunarLander-v3 --data.rollout_steps 64 --data.total_steps 1280",
+    "hopper": "--data.env Hopper-v5",
+    "bf16": "--trainer.precision bf16-mixed",
+    "another optimiser": "--model.optimizer RMSprop",
+    "everything": EVERYTHING,
+    "everything on two ranks": f"{EVERYTHING} --data.env Hopper-v5 --trainer.devices 2 --data.total_steps 640",
+    "three ranks": "--trainer.devices 3 --data.total_steps 960",  # with two, the order of a sum cannot matter
+    "gpu": pytest.param(
+        f"{EVERYTHING} --trainer.accelerator gpu --trainer.deterministic true",
+        marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"),
+    ),
+}
+LAST = "--ckpt_path run/checkpoints/last.ckpt"
+FINISH = f"{LAST} --trainer.max_epochs -1"
+
+
+@pytest.fixture
+def paused():
+    fit(f"{TINY} --run_dir run --trainer.max_epochs 5")
+
+
+@pytest.mark.parametrize("options", RUNS.values(), ids=RUNS)
+def test_five_epochs_a_stop_and_five_more_equal_ten(options):
+    start = run if "devices" in options else fit
+    start(f"{TINY} {options} --run_dir whole")
+    start(f"{TINY} {options} --run_dir run --trainer.max_epochs 5")
+    start(FINISH)
+    assert len(rows("run")) == 10
+    assert_same_run("whole", "run")
+
+
+def test_stopping_after_every_epoch_changes_nothing():
+    fit(f"{TINY} {EVERYTHING} --run_dir whole")
+    for epochs in range(1, 11):
+        fit(f"{TINY} {EVERYTHING} --run_dir run --trainer.max_epochs {epochs}")
+    assert_same_run("whole", "run")
+    seconds = [row["time/seconds"] for row in rows("run", timing=True)]
+    assert seconds == sorted(seconds)
+
+
+@pytest.mark.parametrize(
+    ("env", "change", "reason"),
+    [
+        ("tests.toy_envs.Unseeded", "", "replaying an episode gave another result"),
+        ("tests.toy_envs.vector --data.env_kwargs.mode SameStep", "", "comes as a VectorEnv"),
+        ("CartPole-v1", "--data.num_envs 1", "has 2 envs a rank and this run has 1"),
+    ],
+)
+def test_envs_that_cannot_be_restored_start_new_episodes_and_it_says_so_once(env, change, reason, capsys):
+    fit(f"{TINY} --run_dir run --trainer.max_epochs 5 --data.env {env}")
+    fit(f"{FINISH} {change}")
+    output = capsys.readouterr().out
+    assert output.count("new episodes start") == 1 and reason in output and rows("run")[-1]["env_steps"] == 320
+
+
+def test_a_finished_or_paused_run_says_so_and_is_left_alone(paused, capsys):
+    def files():
+        return {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()}
+
+    for arguments, message in [(LAST, "Add --trainer.max_epochs -1"), (f"{TINY} --run_dir run", "already finished")]:
+        before = files()
+        fit(arguments)
+        assert message in capsys.readouterr().out and files() == before
+        fit(FINISH)
+
+
+def test_a_finished_run_can_be_extended(paused):
+    fit(FINISH)
+    fit(f"{TINY} --run_dir run --data.total_steps 400")
+    assert [row["env_steps"] for row in rows("run")] == list(range(32, 417, 32))
+
+
+def test_a_different_config_in_the_same_folder_is_refused_naming_the_keys(paused, capsys):
+    message = refusal(capsys, f"{TINY} --run_dir run --data.gamma 0.5 --seed_everything 1 --wandb.name free")
+    assert "data.gamma: 0.99 -> 0.5" in message and "seed_everything: 0 -> 1" in message and "wandb" not in message
+
+
+def test_an_option_beside_ckpt_path_is_applied_in_the_optimiser_printed_and_kept(paused, capsys):
+    fit(f"{LAST} --model.learning_rate 1e-5 --trainer.max_epochs 6")
+    assert "model.learning_rate: 0.001 -> 1e-05" in capsys.readouterr().out
+    assert checkpoint("run")["optimizer_states"][0]["param_groups"][0]["lr"] == pytest.approx(0.5e-5)
+    fit(FINISH)
+    assert rows("run")[-1]["ppo/learning_rate"] == pytest.approx(0.1e-5)
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [
+        ("--model.network.hidden_sizes 9", "model.network.hidden_sizes: [8] -> [9]"),
+        ("--model.optimizer SGD", "model.optimizer"),
+        ("--seed_everything 1", "seed_everything"),
+        ("--data.env Acrobot-v1", "The checkpoint was trained on observations"),
+    ],
+)
+def test_an_option_that_cannot_be_applied_is_refused(paused, option, cause, capsys):
+    assert cause in refusal(capsys, f"{FINISH} {option}")
+
+
+def test_a_fork_leaves_its_source_alone_and_the_same_command_continues_it(paused):
+    before = Path("run/checkpoints/last.ckpt").read_bytes()
+    fit(f"{LAST} --run_dir fork --trainer.max_epochs 7")
+    first_part = rows("fork", timing=True)
+    fit(f"{FINISH} --run_dir fork")
+    assert rows("fork", timing=True)[:7] == first_part  # not trained again
+    assert Path("run/checkpoints/last.ckpt").read_bytes() == before and len(rows("run")) == 5
+    fit(FINISH)
+    assert_same_run("run", "fork")
+
+
+def test_a_fork_into_another_runs_folder_is_refused(paused, capsys):
+    fit(f"{TINY} --run_dir other --trainer.max_epochs 1")
+    assert "holds another run" in refusal(capsys, f"{FINISH} --run_dir other")
+
+
+def test_a_moved_folder_continues_where_it_is_now(paused, monkeypatch):
+    Path("run").rename("moved")
+    monkeypatch.chdir("moved/checkpoints")
+    fit("--ckpt_path last.ckpt --trainer.max_epochs -1")
+    assert len(rows("..")) == 10 and not list(Path("../..").rglob("run"))
+
+
+def test_going_back_to_an_older_checkpoint_keeps_what_it_replaces(paused):
+    shutil.copy("run/checkpoints/last.ckpt", "run/checkpoints/five.ckpt")
+    fit(FINISH)
+    newest = Path("run/checkpoints/last.ckpt").read_bytes()
+    fit("--ckpt_path run/checkpoints/five.ckpt --trainer.max_epochs 6")
+    (kept,) = Path("run/superseded").iterdir()
+    assert (len(rows("run")), len(rows(kept))) == (6, 10) and (kept / "last.ckpt").read_bytes() == newest
+
+
+def test_a_run_that_died_before_its_first_checkpoint_starts_again(paused):
+    shutil.rmtree("run/checkpoints")
+    fit(f"{TINY} --run_dir run")
+    fit(f"{TINY} --run_dir whole")
+    assert_same_run("whole", "run")
+
+
+def test_files_that_are_not_a_runs_are_never_overwritten(capsys):
+    Path("mine").mkdir()
+    Path("mine/config.yaml").write_text("data: {passes: 1}  # my notes")
+    assert "not part of a lit_ppo run" in refusal(capsys, "--config mine/config.yaml --run_dir mine")
+    assert "cannot be used" in refusal(capsys, "--run_dir mine/config.yaml")
+    assert "my notes" in Path("mine/config.yaml").read_text()
+
+
+def test_a_plain_trainers_checkpoint_resumes_on_the_command_line():
+    train(trainer={"max_epochs": 1}, num_envs=2, rollout_steps=8, total_steps=48).save_checkpoint("plain.ckpt")
+    fit("--ckpt_path plain.ckpt --run_dir run --wandb.mode disabled --evaluation.episodes 0")
+    assert [row["env_steps"] for row in rows("run")] == [32, 48]

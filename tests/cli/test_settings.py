@@ -1,0 +1,87 @@
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.helpers import fit, refusal
+
+
+@pytest.fixture
+def config_of(capsys):
+    def printed(arguments):
+        with pytest.raises(SystemExit) as stop:
+            fit(f"{arguments} --print_config")
+        assert stop.value.code == 0
+        return yaml.safe_load(capsys.readouterr().out)
+
+    return printed
+
+
+def test_later_files_and_options_win_and_mappings_merge(config_of):
+    Path("a.yaml").write_text("data: {passes: 1, num_envs: 1, gamma: 0.1, env_kwargs: {a: 1, b: 1}}")
+    Path("b.yaml").write_text("data: {num_envs: 2, gamma: 0.2, env_kwargs: {b: '002'}}")
+    data = config_of("--data.passes 9 --config a.yaml -c b.yaml --data.gamma=0.3 --data.env_kwargs.c 3e-4")["data"]
+    assert (data["passes"], data["num_envs"], data["gamma"]) == (1, 2, 0.3)
+    assert data["env_kwargs"] == {"a": 1, "b": "002", "c": 0.0003}
+    assert config_of("--config a.yaml --data.env_kwargs {}")["data"]["env_kwargs"] == {}
+
+
+@pytest.mark.parametrize(
+    ("key", "typed", "value"),
+    [
+        ("data.total_steps", "1e6", 1_000_000),
+        ("data.total_steps", "2.5e5", 250_000),
+        ("data.total_steps", "1_000.0", 1000),
+        ("model.target_kl", "None", None),
+        ("model.anneal", "False", False),
+        ("model.network.hidden_sizes", "32,16", [32, 16]),
+        ("model.network.hidden_sizes", "[]", []),
+        ("model.network.log_std_init", "-1", -1.0),
+        ("wandb.mode", "DISABLED", "disabled"),
+        ("wandb.name", "007", "007"),
+        ("trainer.max_epochs", "1e2", 100),
+        ("trainer.max_time", "01:00:00:00", "01:00:00:00"),
+        ("trainer.devices", "2", 2),
+    ],
+)
+def test_options_as_people_type_them(key, typed, value, config_of):
+    found = config_of(f"--{key} {typed}")
+    for name in key.split("."):
+        found = found[name]
+    assert repr(found) == repr(value)
+
+
+def test_an_optimisers_arguments_join_its_class(config_of):
+    config = config_of("--model.optimizer torch.optim.SGD --model.optimizer.init_args.momentum 0.9")
+    assert config["model"]["optimizer"] == {"class_path": "torch.optim.SGD", "init_args": {"momentum": 0.9}}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("--data.num_env 2", "Did you mean data.num_envs?"),
+        ("--model.learn 0.1", "unknown key model.learn"),
+        ("--data.num_envs", "--data.num_envs needs a value"),
+        ("--data.num_envs 2.5", "data.num_envs must be a whole number, not '2.5'"),
+        ("--data.gamma.x 1", "no keys of its own"),
+        ("--seed_everything -1", "seed_everything must be a whole number from 0"),
+        ("cartpole", "unexpected argument 'cartpole'"),
+        ("--config cartpol", "Did you mean cartpole?"),
+        ("--data.env no_such_module.Env", "No module named 'no_such_module'"),
+        ("--data.env tests.toy_envs.Countr", "no attribute 'Countr'"),
+        ("--data.env tests.toy_envs.rank", "gave a int, not a Gymnasium Env"),
+        (
+            "--data.num_envs 1 --data.rollout_steps 3",
+            "data.num_minibatches is 4, but data.num_envs x data.rollout_steps",
+        ),
+        ("--model.optimizer torch.optim.Adum", "model.optimizer"),
+        ("--trainer.precision 12", "trainer.precision"),
+        ("--trainer.accelerator abacus", "abacus"),
+        ("--trainer.callbacks+ NoSuchCallback", "NoSuchCallback"),
+        ("--trainer.max_steps 5", "data.total_steps"),
+        ("--trainer.strategy ddp_spawn", "use auto or ddp"),
+        ("--trainer.gradient_clip_val 1", "model.max_grad_norm"),
+    ],
+)
+def test_a_bad_option_is_refused_in_a_few_lines(arguments, cause, capsys):
+    assert cause in refusal(capsys, arguments)

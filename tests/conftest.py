@@ -1,0 +1,31 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, max_examples=50, deadline=None, database=None)
+settings.load_profile("quick")
+pytest.register_assert_rewrite("tests.helpers")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test gets an empty working directory, a seed, and a W&B that has no account and reports nothing."""
+    saved = dict(os.environ)
+    for name in saved:
+        if name.startswith(("WANDB_", "SLURM_")) and name != "WANDB_SERVICE":
+            del os.environ[name]
+    os.environ.update(
+        WANDB_ERROR_REPORTING="false",
+        NETRC=str(tmp_path / "no-netrc"),
+        OMP_NUM_THREADS="1",
+        PYTHONPATH=str(Path(__file__).parents[1]),
+    )
+    monkeypatch.chdir(tmp_path)
+    torch.manual_seed(0)
+    yield
+    os.environ.clear()
+    os.environ.update(saved)

@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+import torch
+from gymnasium.vector import AutoresetMode
+
+from lit_ppo import Roller
+from lit_ppo.data.rewards import RewardScaler
+from lit_ppo.networks.normalizers import Normalizer
+from tests import toy_envs
+from tests.helpers import train
+
+
+def scaled(mode, *lengths, **env):
+    roller = Roller(toy_envs.vector(mode, 1, **env), lambda step, memory: ([0], None, None))
+    scaler = RewardScaler(Normalizer(), 0.5, 1)
+    return [scaler(roller.roll(length))[:, 0].tolist() for length in lengths]
+
+
+@pytest.mark.parametrize("mode", list(AutoresetMode))
+def test_rewards_are_divided_by_the_deviation_of_the_return_so_far(mode):
+    filler = mode is AutoresetMode.NEXT_STEP
+    first, second = scaled(mode, 2, 2 + filler)
+    returns = [1, 2.5, 4.25, 1]
+    assert first == pytest.approx(np.array([1, 2]) / np.std(returns[:2]))
+    assert second == pytest.approx(np.array([3, 0, 1] if filler else [3, 1]) / np.std(returns))
+
+
+def test_scaled_rewards_are_clipped_to_10():
+    class Rich(toy_envs.Counter):
+        def reward(self, action):
+            return 0.0 if self.total else 1.0
+
+    assert scaled(AutoresetMode.SAME_STEP, 400, env=Rich, length=1)[0][0] == 10
+
+
+def test_returns_that_never_vary_are_left_alone():
+    assert scaled(AutoresetMode.SAME_STEP, 3, env=toy_envs.Constant, length=1, pays=3.0) == [[3, 3, 3]]
+
+
+def test_logged_returns_stay_raw():
+    trainer = train(env=toy_envs.Counter, rollout_steps=8, total_steps=1, normalize_rewards=True)
+    assert trainer.callback_metrics["episode/return"] == 6
+    assert trainer.lightning_module.policy.reward_normalizer.std != torch.tensor(1.0)

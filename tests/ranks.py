@@ -1,0 +1,72 @@
+"""What `test_distributed.py` runs with a plain Trainer: `python -m tests.ranks SCENARIO RANKS`."""
+
+import math
+import sys
+from pathlib import Path
+
+import torch
+from pytorch_lightning import seed_everything
+from pytorch_lightning.callbacks import ModelCheckpoint
+
+from lit_ppo import PPO
+from lit_ppo.batch import Segment, Step
+from lit_ppo.data.roller import Roller
+from lit_ppo.distributed import rank, world_size
+from lit_ppo.errors import TrainingError
+from tests import toy_envs
+from tests.helpers import train
+
+SMALL = {"num_envs": 2, "rollout_steps": 8, "passes": 3, "num_minibatches": 2, "total_steps": 128}
+
+
+def fixed_rollout(self, steps, noise):
+    """This rank's share of the same four streams. The first two hold most of the inactive steps."""
+    generator, share = torch.Generator().manual_seed(self.vector_steps), 4 // world_size()
+    numbers = torch.randn(5, steps + 1, 4, generator=generator) + torch.arange(4)
+    obs, reward, action, ended, active = numbers[..., rank() * share : (rank() + 1) * share]
+    obs, action, ended, active = obs[..., None], {"action": (action[1:] > 1).long()}, ended > 2.5, active > 0.5
+    self.vector_steps += steps
+    self.env_steps += int(active[1:].sum())
+    step, final = Step({"obs": obs[1:]}, ended[:-1], active[1:]), Step({"obs": obs[0]}, ended[0], active[0])
+    extras = {"sample/action": action["action"]}
+    return Segment(step, action, reward[1:], reward[1:], ended[1:], ended[1:] & False, extras, {}, None, final, None)
+
+
+def same_data(ranks):
+    Roller.roll = fixed_rollout
+    model = PPO(optimizer="SGD", learning_rate=0.1, entropy_coef=0.1, max_grad_norm=None)  # so that scale shows
+    data = SMALL | {"num_envs": 4 // ranks, "num_minibatches": 1, "normalize_rewards": True}
+    return train(model, trainer={"devices": ranks, "max_epochs": 3}, env=toy_envs.Counter, **data)
+
+
+def kl_on_one_rank(ranks):
+    class Lopsided(PPO):
+        def ppo_loss(self, batch):
+            return super().ppo_loss(batch._replace(log_prob=batch.log_prob - 2 * rank()))  # a KL of 4.4 on rank 1
+
+    return train(Lopsided(target_kl=1.0), trainer={"devices": ranks}, **SMALL)
+
+
+def nan_on_one_rank(ranks):
+    class Broken(PPO):
+        def ppo_loss(self, batch):
+            if (self.current_epoch, rank()) == (2, 1):
+                batch = batch._replace(target=batch.target * math.nan)
+            return super().ppo_loss(batch)
+
+    saver = ModelCheckpoint("saved", save_top_k=-1)
+    return train(Broken(), saver, trainer={"devices": ranks, "enable_checkpointing": True}, **SMALL)
+
+
+if __name__ == "__main__":
+    scenario, ranks = sys.argv[1:]
+    seed_everything(0)
+    try:
+        trainer = globals()[scenario](int(ranks))
+        metrics = {name: value for name, value in trainer.callback_metrics.items() if not name.startswith("time/")}
+        result = {"state": trainer.lightning_module.state_dict(), "steps": trainer.global_step, "metrics": metrics}
+    except TrainingError as error:
+        result = str(error)
+    torch.save(result, Path(f"{rank()}-of-{ranks}.pt"))
+    if world_size() > 1:
+        torch.distributed.barrier()

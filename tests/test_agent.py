@@ -1,0 +1,76 @@
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from lit_ppo import PPO, load_agent
+from lit_ppo.errors import BadInput
+from tests import toy_envs
+from tests.helpers import run, step_of, train
+
+
+@pytest.fixture
+def model():
+    model = PPO(learning_rate=0.01)
+    data = {"rollout_steps": 16, "passes": 4, "total_steps": 1500}
+    train(model, env=toy_envs.Sign, env_kwargs={"offset": 1000.0}, **data).save_checkpoint("a.ckpt")
+    return model
+
+
+def test_observations_near_1000_give_the_same_actions_in_a_new_process(model):
+    observations = np.linspace(999, 1001, 21)[:, None].tolist()
+    script = f"""
+import sys
+from lit_ppo import load_agent
+agent = load_agent("a.ckpt")
+agent.reset()
+print([[int(agent.act(x, {{}})), agent.value(x)] for x in {observations}])
+assert "pytorch_lightning" not in sys.modules and "tests.toy_envs" not in sys.modules
+"""
+    actions, values = zip(*json.loads(run([sys.executable, "-c", script])), strict=True)
+    step = step_of(observations)
+    assert list(actions) == model.policy.act(step, None)[0]["action"].tolist()
+    assert (actions[0], actions[-1]) == (0, 1)
+    assert values == pytest.approx(model.policy.raw_value(step).tolist(), abs=1e-5)
+
+
+def test_sampled_actions_vary_within_bounds():
+    train(env=toy_envs.Aim, rollout_steps=4, total_steps=1).save_checkpoint("a.ckpt")
+    agent = load_agent("a.ckpt")
+    sampled = [agent.act([1.0], deterministic=False) for _ in range(50)]
+    assert all(action in toy_envs.Aim.action_space for action in sampled) and np.std(sampled) > 10
+    assert agent.act([1.0]) == agent.act([1.0])
+
+
+@pytest.mark.parametrize(("observation", "message"), [([1.0, 2.0], r"shape \(2,\)"), ([np.nan], "NaN")])
+def test_a_bad_observation_is_refused(model, observation, message):
+    with pytest.raises(BadInput, match=message):
+        load_agent("a.ckpt").act(observation)
+
+
+class Payload:
+    def __reduce__(self):
+        return Path.touch, (Path("ran"),)
+
+
+def test_code_in_a_checkpoint_runs_only_with_trust(model):
+    torch.save(torch.load("a.ckpt") | {"extra": Payload()}, "b.ckpt")
+    with pytest.raises(BadInput, match=r"would run code.*pathlib.*trust=True"):
+        load_agent("b.ckpt")
+    assert not Path("ran").exists()
+    assert load_agent("b.ckpt", trust=True).act([1001.0]) == 1
+    assert Path("ran").exists()
+
+
+def test_nothing_that_a_checkpoint_names_is_imported(model, monkeypatch):
+    Path("named.py").write_text("open('ran', 'w').close()")
+    monkeypatch.syspath_prepend(".")
+    saved = torch.load("a.ckpt")
+    saved["hyper_parameters"] |= {"optimizer": "named.X", "_instantiator": "named.X", "_class_path": "named.X"}
+    saved["datamodule_hyper_parameters"]["env"] = "named.X"
+    torch.save(saved, "b.ckpt")
+    assert load_agent("b.ckpt").act([1001.0]) == 1
+    assert not Path("ran").exists()

@@ -1,0 +1,56 @@
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from lit_ppo import PPO, load_agent
+from lit_ppo.checkpoints import FORMAT_VERSION
+from lit_ppo.errors import BadInput
+from tests.helpers import ROOT, fit, refusal, rows
+
+FIXTURES = ROOT / "tests" / "fixtures"
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_every_format_loads_acts_and_resumes(version, capsys):
+    shutil.copy(FIXTURES / f"format{version}.ckpt", "old.ckpt")
+    assert load_agent("old.ckpt").act([0.0] * 4) in (0, 1)
+    assert PPO.load_from_checkpoint("old.ckpt").network.hidden_sizes == [4]
+    fit("--ckpt_path old.ckpt --run_dir run --trainer.max_epochs -1")
+    assert [row["env_steps"] for row in rows("run")] == [48, 64]
+
+
+def flip_a_weight(content):
+    weights = torch.load(FIXTURES / "format1.ckpt")["state_dict"]["policy.actor.0.weight"].numpy().tobytes()
+    Path("bad.ckpt").write_bytes(content.replace(weights, weights[::-1]))
+
+
+DAMAGE = {
+    "missing": (lambda content: None, "no checkpoint at"),
+    "folder": (lambda content: Path("bad.ckpt").mkdir(), "It is a folder"),
+    "empty": (lambda content: Path("bad.ckpt").touch(), "truncated"),
+    "truncated": (lambda content: Path("bad.ckpt").write_bytes(content[:-100]), "truncated"),
+    "flipped": (flip_a_weight, "damaged"),
+    "text": (lambda content: Path("bad.ckpt").write_text("data:\n"), "not a checkpoint"),
+    "zip": (lambda content: Path(shutil.make_archive("x", "zip", FIXTURES)).rename("bad.ckpt"), "not a checkpoint"),
+    "tensor": (lambda content: torch.save(torch.ones(1), "bad.ckpt"), "not a lit_ppo checkpoint"),
+    "foreign": (lambda content: torch.save({"state_dict": {}}, "bad.ckpt"), "not a lit_ppo checkpoint"),
+    "newer": (lambda content: torch.save({"format_version": 99}, "bad.ckpt"), "format version 99"),
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_a_bad_checkpoint_is_refused_by_name(kind, capsys):
+    damage, cause = DAMAGE[kind]
+    damage((FIXTURES / "format1.ckpt").read_bytes())
+    message = refusal(capsys, "--ckpt_path bad.ckpt")
+    assert "bad.ckpt" in message and cause in message
+    with pytest.raises(BadInput, match=cause):
+        load_agent("bad.ckpt")
+
+
+def test_lightnings_own_loader_refuses_a_newer_format_too():
+    torch.save(torch.load(FIXTURES / "format1.ckpt") | {"format_version": 99}, "new.ckpt")
+    with pytest.raises(BadInput, match="format version 99"):
+        PPO.load_from_checkpoint("new.ckpt")

@@ -1,0 +1,29 @@
+import sys
+from pathlib import Path
+
+import torch
+
+from tests.helpers import assert_equal, run
+
+
+def results(scenario, ranks=2):
+    run([sys.executable, "-m", "tests.ranks", scenario, str(ranks)])
+    return [torch.load(f"{rank}-of-{ranks}.pt") for rank in range(ranks)]
+
+
+def test_the_same_data_on_one_rank_and_split_over_two_give_the_same_update():
+    (alone,), (first, second) = results("same_data", 1), results("same_data")
+    assert_equal(first, second)
+    torch.testing.assert_close(first, alone, atol=1e-5, rtol=1e-4)
+
+
+def test_kl_over_target_on_one_rank_stops_both():
+    first, second = results("kl_on_one_rank")
+    assert_equal(first, second)
+    assert first["steps"] == 4 * 2  # one pass in each epoch
+
+
+def test_a_nan_term_on_one_rank_stops_both_naming_term_and_epoch():
+    assert results("nan_on_one_rank") == ["loss/value became NaN on rank 1 in epoch 3. That epoch was not saved."] * 2
+    saved = [torch.load(path)["state_dict"] for path in Path("saved").iterdir()]
+    assert len(saved) == 2 and all(weight.isfinite().all() for state in saved for weight in state.values())

@@ -1,0 +1,215 @@
+"""Tiny envs whose right answers are known."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, Tuple
+
+
+def rank():
+    return int(os.environ.get("RANK", os.environ.get("LOCAL_RANK", 0)))
+
+
+class Counter(gym.Env):
+    """Observes t, earns t + 1, and ends after `length` steps. Other envs override `observe` and `reward`."""
+
+    observation_space = Box(-np.inf, np.inf, (1,))
+    action_space = Discrete(2)
+
+    def __init__(self, length=3, truncate=False):
+        self.length, self.truncate = length, truncate
+        self.episode, self.total = -1, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.episode, self.t = self.episode + 1, 0
+        return self._obs(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        reward = self.reward(action)
+        self.t, self.total = self.t + 1, self.total + 1
+        ended = self.t >= self.length
+        return self._obs(), reward, ended and not self.truncate, ended and self.truncate, self.info()
+
+    def _obs(self):
+        obs = self.observe()
+        self.last = np.array([obs], np.float32) if isinstance(obs, int | float) else obs
+        return self.last
+
+    def observe(self):
+        return self.t
+
+    def reward(self, action):
+        return self.t + 1.0
+
+    def info(self):
+        return {"t": self.t}
+
+
+class Constant(Counter):
+    def __init__(self, length=5, truncate=False, pays=1.0):
+        super().__init__(length, truncate)
+        self.pays = pays
+
+    def observe(self):
+        return 1.0
+
+    def reward(self, action):
+        return self.pays
+
+
+class PaysAtTheEnd(Counter):
+    def reward(self, action):
+        return float(self.t == self.length - 1)
+
+
+class Sign(Counter):
+    """One step. Shows `offset` - 1 or `offset` + 1, and pays for the action 0 or 1 that matches."""
+
+    def __init__(self, offset=0.0):
+        super().__init__(length=1)
+        self.offset = offset
+
+    def observe(self):
+        return self.offset + float(self.np_random.choice([-1, 1]))
+
+    def reward(self, action):
+        return float(action == (self.last[0] > self.offset))
+
+
+class Aim(Sign):
+    """The best action is 150 + 20 x the observation."""
+
+    action_space = Box(100, 200, (1,))
+
+    def reward(self, action):
+        return -float(abs(action[0] - (150 + 20 * self.last[0])))
+
+
+class Drifting(Counter):
+    """Observations of any space, which keep growing where it is a Box."""
+
+    def __init__(self, observation_space, action_space):
+        super().__init__(length=7, truncate=True)
+        self.observation_space, self.action_space = observation_space, action_space
+
+    def observe(self, space=None):
+        space = self.observation_space if space is None else space
+        if isinstance(space, Dict):
+            return {key: self.observe(child) for key, child in space.items()}
+        if isinstance(space, Tuple):
+            return tuple(self.observe(child) for child in space)
+        if isinstance(space, Discrete):
+            return space.start + self.np_random.integers(space.n)
+        return np.asarray(self.total + self.np_random.normal(size=space.shape), space.dtype)
+
+
+class Costly(Counter):
+    """Costs t / 2 a step. The first is the int 0, which a vector env would take as the dtype of all."""
+
+    def __init__(self, length=3, six_values=False):
+        super().__init__(length)
+        self.six_values = six_values
+
+    def step(self, action):
+        cost = self.t / 2 if self.t else 0
+        obs, reward, terminated, truncated, info = super().step(action)
+        if self.six_values:
+            return obs, reward, cost, terminated, truncated, info
+        return obs, reward, terminated, truncated, info | {"cost": cost}
+
+
+class Faulty(Counter):
+    """At its `at`-th step, on `on_rank`, spoils `field`: with `value`, by raising, or by sending a signal."""
+
+    def __init__(self, field, at, value="nan", on_rank=0):
+        super().__init__(length=5)
+        self.field, self.at, self.value, self.on_rank = field, at, value, on_rank
+
+    def step(self, action):
+        obs, reward, terminated, truncated, info = super().step(action)
+        if self.total != self.at or rank() != self.on_rank:
+            return obs, reward, terminated, truncated, info
+        if self.field == "raise":
+            raise KeyError("the simulator broke")
+        spoilt = {self.field: float(self.value)}
+        obs = np.array([spoilt.get("observation", obs[0])], np.float32)
+        return obs, spoilt.get("reward", reward), terminated, truncated, {"cost": spoilt.get("cost", 0.0)}
+
+
+class Signalling(gym.Wrapper):
+    """CartPole. If SIGNAL is set, as "NAME step rank", it sends that to its own process once, and then may hang."""
+
+    sent = False
+
+    def __init__(self):
+        super().__init__(gym.make("CartPole-v1"))
+        self.total = 0
+
+    def step(self, action):
+        self.total += 1
+        name, at, on_rank, *hang = os.environ.get("SIGNAL", "none 0 0").split()
+        if (self.total, rank(), Signalling.sent) == (int(at), int(on_rank), False):
+            Signalling.sent = True
+            os.kill(os.getpid(), getattr(signal, name))
+            if hang:
+                Path("hanging").touch()
+                time.sleep(600)
+        return self.env.step(action)
+
+
+class Unseeded(Counter):
+    """Draws from a generator of its own, which a replay cannot put back."""
+
+    def __init__(self):
+        super().__init__(length=7)
+        self.own = np.random.default_rng()
+
+    def observe(self):
+        return self.own.random()
+
+
+class GlobalRandom(Counter):
+    def observe(self):
+        return np.random.random()
+
+
+class LengthBySeed(Constant):
+    """An episode from an even seed lasts 1 step, and one from an odd seed 100."""
+
+    def reset(self, *, seed=None, options=None):
+        self.length = 1 if seed is None or seed % 2 == 0 else 100
+        return super().reset(seed=seed)
+
+
+class ByRank(Counter):
+    """Rank 0 sees 0, earns 0 and never finishes an episode. Rank 1 sees 10, earns 10 and finishes after 3 steps."""
+
+    def __init__(self):
+        super().__init__(length=3 if rank() else 10**9)
+
+    def observe(self):
+        return 10.0 * rank()
+
+    def reward(self, action):
+        return 10.0 * rank()
+
+
+class Witness(Counter):
+    """Writes the first draw of its own generator, and of the global one, to the file `draws`."""
+
+    def reset(self, *, seed=None, options=None):
+        result = super().reset(seed=seed)
+        if seed is not None:
+            with Path("draws").open("a") as file:
+                file.write(f"{self.np_random.random()}\n{np.random.random()}\n")
+        return result
+
+
+def vector(mode, num_envs=2, env=Counter, **kwargs):
+    return gym.vector.SyncVectorEnv([lambda: env(**kwargs)] * num_envs, autoreset_mode=mode)
