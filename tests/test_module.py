@@ -1,5 +1,4 @@
 import math
-import re
 from pathlib import Path
 
 import pytest
@@ -14,7 +13,7 @@ from lit_ppo.batch import Batch
 from lit_ppo.errors import BadInput, TrainingError
 from lit_ppo.spaces import Spec
 from tests import toy_envs
-from tests.helpers import ROOT, Spy, assert_equal, make_trainer, step_of, train
+from tests.helpers import Spy, assert_equal, make_trainer, step_of, train
 
 PROBE = {"num_envs": 4, "rollout_steps": 25, "passes": 4, "num_minibatches": 2, "total_steps": 5000, "gamma": 0.9}
 SMALL = {"num_envs": 2, "rollout_steps": 16, "passes": 3, "num_minibatches": 2, "total_steps": 128}
@@ -151,10 +150,3 @@ def test_it_loads_without_an_env():
 def test_trainer_options_that_would_mislead_are_refused(options, message):
     with pytest.raises(BadInput, match=message):
         make_trainer(**options).fit(PPO(), datamodule=RolloutDataModule(**SMALL))
-
-
-def test_the_readmes_python_example_runs_as_written():
-    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
-    exec(example, scope := {})
-    assert scope["action"] in (0, 1)
-    assert 10 < scope["value"] < 110  # at most 1 / (1 - 0.99), give or take

@@ -59,6 +59,7 @@ def test_a_config_as_people_save_it_gives_the_same_run(form):
         ("data:\n  gamma: 0.9\ndata.gamma: 0.8", "data.gamma is repeated"),
         ("data:\n\tgamma: 0.9", "line 2 (gamma: 0.9): YAML does not allow a tab"),
         ("data:\n\xa0\xa0gamma: 0.9", "non-breaking space"),
+        ("seed_everything:\xa03\ndata:", "non-breaking space"),
         ("data:\n  gamma: 1.5", "data.gamma must be a number from 0 to 1, not 1.5"),
         ("data:\n  gamma: 0,9", "data.gamma must be a number, not '0,9'"),
         ("data:\n  gamma: .nan", "data.gamma must be a number"),

@@ -153,5 +153,7 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
     problem = ", ".join(filter(None, (error.context, error.problem)))
     if "\\t" in problem:
         problem = "YAML does not allow a tab here; use spaces"
+    elif "\xa0" in "".join(text.splitlines()[: error.problem_mark.line + 1]):
+        problem += "; there is a non-breaking space on or before this line"
     quote = f" ({line.strip()[:60]})" if line.strip() else ""
     return f", line {error.problem_mark.line + 1}{quote}: {problem[:200]}"

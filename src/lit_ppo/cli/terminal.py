@@ -1,5 +1,6 @@
 """Keeping the terminal to what an RL run needs."""
 
+import io
 import logging
 import os
 import sys
@@ -31,6 +32,8 @@ class _AboveTheBar(logging.Handler):
 
 def set_up_terminal() -> None:
     """Show our messages, once for all ranks. Hide Lightning's tips and device report."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # cluster shells often have an ASCII locale
     ours = logging.getLogger("lit_ppo")
     ours.handlers, ours.propagate = [_AboveTheBar()], False
     ours.setLevel(logging.INFO)
