@@ -1,4 +1,5 @@
 import csv
+import os
 import shlex
 import struct
 import subprocess
@@ -74,6 +75,8 @@ def command(arguments):
 def run(arguments, code=0, **options):
     """The command, or a list of words, in a new process. Returns all that it printed."""
     words = command(arguments) if isinstance(arguments, str) else arguments
+    # A new process gets a W&B service of its own, as a user's would.
+    options["env"] = {key: value for key, value in options.get("env", os.environ).items() if key != "WANDB_SERVICE"}
     result = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=300, **options)
     assert result.returncode == code, result.stdout
     return result.stdout

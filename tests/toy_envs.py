@@ -7,6 +7,7 @@ from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import psutil
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
 
@@ -66,6 +67,15 @@ class Constant(Counter):
 class PaysAtTheEnd(Counter):
     def reward(self, action):
         return float(self.t == self.length - 1)
+
+
+class PaysByTable(Counter):
+    def __init__(self, table):
+        super().__init__()
+        self.table = table
+
+    def reward(self, action):
+        return self.table[action]
 
 
 class Sign(Counter):
@@ -143,7 +153,10 @@ class Faulty(Counter):
 
 
 class Signalling(gym.Wrapper):
-    """CartPole. If SIGNAL is set, as "NAME step rank", it sends that to its own process once, and then may hang."""
+    """CartPole. If SIGNAL is set, as "NAME step rank", it sends that to its own process once.
+
+    A fourth word makes it then "hang", or kill the process's "children".
+    """
 
     sent = False
 
@@ -153,11 +166,15 @@ class Signalling(gym.Wrapper):
 
     def step(self, action):
         self.total += 1
-        name, at, on_rank, *hang = os.environ.get("SIGNAL", "none 0 0").split()
+        name, at, on_rank, *then = os.environ.get("SIGNAL", "none 0 0").split()
         if (self.total, rank(), Signalling.sent) == (int(at), int(on_rank), False):
             Signalling.sent = True
             os.kill(os.getpid(), getattr(signal, name))
-            if hang:
+            if "children" in then:
+                for child in (children := psutil.Process().children(recursive=True)):
+                    child.kill()
+                psutil.wait_procs(children, timeout=5)
+            if "hang" in then:
                 Path("hanging").touch()
                 time.sleep(600)
         return self.env.step(action)

@@ -11,7 +11,7 @@ from lit_ppo.batch import Step
 from lit_ppo.checkpoints import read_checkpoint
 from lit_ppo.errors import BadInput
 from lit_ppo.networks.actor_critic import ActorCritic
-from lit_ppo.spaces import Layout, shape_of
+from lit_ppo.spaces import Layout
 
 
 class Agent:
@@ -40,11 +40,10 @@ class Agent:
         return self._policy.raw_value(self._step(observation)).item()
 
     def _step(self, observation: Any) -> Step:
+        self._observations.check(observation)
         obs = self._observations.flatten(observation)
-        for name, leaf in self._observations.leaves.items():
-            if obs[name].shape != shape_of(leaf):
-                raise BadInput(f"The observation {name!r} has shape {obs[name].shape}; the policy takes {leaf.shape}.")
-            if not np.isfinite(obs[name]).all():
+        for name, part in obs.items():
+            if not np.isfinite(part).all():
                 raise BadInput(f"The observation {name!r} holds NaN or inf.")
         tensors = {name: torch.from_numpy(part[None].copy()) for name, part in obs.items()}
         return Step(tensors, first=torch.tensor([self._first]), active=torch.tensor([True]))

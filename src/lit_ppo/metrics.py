@@ -61,6 +61,9 @@ class EpochLog:
             raise TrainingError(f"The weights became NaN or inf in epoch {epoch}. That epoch was not saved.")
         return means
 
+    def check_finite(self, model: nn.Module, epoch: int) -> None:
+        self.means(model, epoch)
+
     def _series(self) -> dict[str, list[Tensor]]:
         series = defaultdict(list)
         for name, value in self._records:

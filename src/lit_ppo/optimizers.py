@@ -20,7 +20,9 @@ def make_optimizer(choice: OptimizerChoice, parameters: Iterable[nn.Parameter]) 
     if isinstance(choice, dict):
         arguments = dict(choice)
         factory = arguments.pop("class_path", "torch.optim.Adam")
-        arguments |= arguments.pop("init_args", None) or {}
+        if not isinstance(init_args := arguments.pop("init_args", None) or {}, dict):
+            raise BadInput(f"model.optimizer.init_args must be a mapping, not {init_args!r}.")
+        arguments |= init_args
     if "lr" in arguments:
         raise BadInput("model.optimizer takes no lr: set model.learning_rate.")
     if isinstance(factory, str):

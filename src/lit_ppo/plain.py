@@ -31,3 +31,8 @@ def plain(value: Any) -> Any:
     if hasattr(value, "__qualname__"):
         return f"{value.__module__}.{value.__qualname__}"
     return f"<{type(value).__name__}>"
+
+
+def differs(a: Any, b: Any) -> bool:
+    """`a != b` for config values, except that NaN equals itself."""
+    return a != b and repr(a) != repr(b)

@@ -11,7 +11,7 @@ import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 
-from lit_ppo.errors import BadInput
+from lit_ppo.errors import BadInput, one_line
 
 Arrays = dict[str, np.ndarray]
 
@@ -39,6 +39,18 @@ class Layout:
                 leaf = leaf[key]
             flat[name] = np.asarray(leaf, self.leaves[name].dtype)
         return flat
+
+    def check(self, value: Any) -> None:
+        """Refuse a single value that does not have the space's form. A Box's bounds are not checked."""
+        try:
+            flat = self.flatten(value)
+        except (LookupError, TypeError, ValueError) as error:
+            raise BadInput(f"The {self.root} does not have the form of {self.space} ({one_line(error)}).") from error
+        for name, leaf in self.leaves.items():
+            if flat[name].shape != leaf.shape:
+                raise BadInput(f"{name!r} has shape {flat[name].shape}, but its space has shape {leaf.shape}.")
+            if isinstance(leaf, Discrete) and flat[name] not in leaf:
+                raise BadInput(f"{name!r} is {flat[name]}, which is not in {leaf}.")
 
     def stack(self, values: list[Any]) -> Arrays:
         """Single values as one flat batch."""

@@ -27,6 +27,17 @@ def test_best_is_the_best_evaluation_also_across_a_resume_and_a_fork(monkeypatch
     assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["best.ckpt", "last.ckpt"]
 
 
+@pytest.mark.parametrize("change", ["", "--data.env_kwargs.max_episode_steps 9"])
+def test_a_best_that_is_damaged_or_from_another_task_is_replaced(change, monkeypatch, capsys):
+    scores = iter([100, 1])
+    monkeypatch.setattr(Evaluation, "returns", lambda *args: [next(scores)])
+    fit(f"{TINY} --run_dir run --trainer.max_epochs 1")
+    if not change:
+        Path("run/checkpoints/best.ckpt").write_text("damaged")
+    fit(f"--ckpt_path run/checkpoints/last.ckpt --trainer.max_epochs 2 {change}")
+    assert steps_in("run", "best") == 64 and "The next evaluation replaces it" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(("seconds", "saves"), [(0, 10), (1e6, 1)])
 def test_last_is_saved_when_due_and_at_the_end(seconds, saves, monkeypatch):
     renamed, replace = [], os.replace

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.helpers import TINY, assert_same_run, fit, refusal, rows, run, wandb_records
+from tests.helpers import TINY, assert_same_run, checkpoint, fit, refusal, rows, run, wandb_records
 
 OFFLINE = f"{TINY} --wandb.mode offline --evaluation.every_steps 100"
 
@@ -58,6 +58,15 @@ def test_rows_that_a_kill_took_from_wandbs_buffer_are_sent_again():
     run(f"{options} --run_dir run", -signal.SIGKILL, env=os.environ | {"SIGNAL": "SIGKILL 50 0"})
     fit(f"{options} --run_dir run --trainer.max_epochs 6")
     fit(f"{options} --run_dir run")
+    assert history("run")[-10:] == rows("run", timing=True)
+
+
+def test_a_sigterm_that_also_ends_wandbs_process_still_saves():
+    options = f"{OFFLINE} --data.env tests.toy_envs.Signalling --evaluation.episodes 0 --run_dir run"
+    output = run(options, 143, env=os.environ | {"SIGNAL": "SIGTERM 50 0 children"})
+    assert output.count("W&B has stopped") == 1 and "Traceback" not in output
+    assert checkpoint("run")["data"]["history"]["env_steps"] == 128
+    fit(options)
     assert history("run")[-10:] == rows("run", timing=True)
 
 

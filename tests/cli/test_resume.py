@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from lit_ppo.run_folder import RunFolder
 from tests.helpers import TINY, assert_same_run, checkpoint, fit, refusal, rows, run, train
 
 EVERYTHING = (
@@ -16,6 +17,7 @@ RUNS = {
     "pendulum": "--data.env Pendulum-v1 --data.env_kwargs.max_episode_steps 30",
     "lunarlander": "--data.env LunarLander-v3 --data.rollout_steps 64 --data.total_steps 1280",
     "hopper": "--data.env Hopper-v5",
+    "int keys in env_kwargs": "--data.env tests.toy_envs.PaysByTable --data.env_kwargs.table '{0: 1, 1: 5, x: .nan}'",
     "bf16": "--trainer.precision bf16-mixed",
     "another optimiser": "--model.optimizer RMSprop",
     "everything": EVERYTHING,
@@ -125,7 +127,35 @@ def test_a_fork_leaves_its_source_alone_and_the_same_command_continues_it(paused
 
 def test_a_fork_into_another_runs_folder_is_refused(paused, capsys):
     fit(f"{TINY} --run_dir other --trainer.max_epochs 1")
-    assert "holds another run" in refusal(capsys, f"{FINISH} --run_dir other")
+    assert "did not start from" in refusal(capsys, f"{FINISH} --run_dir other")
+    fit(f"{LAST} --run_dir fork --trainer.max_epochs 6")
+    fit(f"{LAST} --trainer.max_epochs 7")
+    assert "did not start from" in refusal(capsys, f"{FINISH} --run_dir fork")
+
+
+def test_a_run_that_moved_on_while_this_one_was_starting_is_left_alone(paused, monkeypatch, capsys):
+    def meanwhile(self):
+        monkeypatch.setattr(RunFolder, "locked", locked)
+        fit(FINISH)
+        return locked(self)
+
+    locked = RunFolder.locked
+    monkeypatch.setattr(RunFolder, "locked", meanwhile)
+    fit(f"{TINY} --run_dir run", 2)
+    assert "Another process changed" in capsys.readouterr().err and len(rows("run")) == 10
+
+
+def test_a_saved_config_beside_ckpt_path_does_not_undo_it(paused, capsys):
+    Path("printed.yaml").write_text("ckpt_path: null")
+    fit(f"{LAST} --config run/config.yaml --config printed.yaml --run_dir fork --trainer.max_epochs 6")
+    assert "Forking from" in capsys.readouterr().out
+
+
+def test_a_time_limit_counts_from_each_start():
+    options = "--trainer.max_time '{milliseconds: 1}' --data.rollout_steps 200 --data.total_steps 1e4"
+    for epochs in (1, 2):
+        fit(f"{TINY} --run_dir run {options}")
+        assert len(rows("run")) == epochs
 
 
 def test_a_moved_folder_continues_where_it_is_now(paused, monkeypatch):

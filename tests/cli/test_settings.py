@@ -39,6 +39,7 @@ def test_later_files_and_options_win_and_mappings_merge(config_of):
         ("model.network.log_std_init", "-1", -1.0),
         ("wandb.mode", "DISABLED", "disabled"),
         ("wandb.name", "007", "007"),
+        ("wandb.tags", "007,1.10", ["007", "1.10"]),
         ("trainer.max_epochs", "1e2", 100),
         ("trainer.max_time", "01:00:00:00", "01:00:00:00"),
         ("trainer.devices", "2", 2),
@@ -49,6 +50,19 @@ def test_options_as_people_type_them(key, typed, value, config_of):
     for name in key.split("."):
         found = found[name]
     assert repr(found) == repr(value)
+
+
+def test_in_a_file_text_keys_stay_as_typed_and_none_is_null(config_of):
+    Path("a.yaml").write_text(
+        "run_dir: 2024_01_15\nwandb: {name: 1.10, tags: [007, no]}\ndata.env_kwargs: {a: None, b: 0x10}"
+    )
+    config = config_of("--config a.yaml")
+    assert (config["run_dir"], config["wandb"]["name"], config["wandb"]["tags"]) == (
+        "2024_01_15",
+        "1.10",
+        ["007", "no"],
+    )
+    assert config["data"]["env_kwargs"] == {"a": None, "b": 16}
 
 
 def test_an_optimisers_arguments_join_its_class(config_of):
@@ -75,6 +89,8 @@ def test_an_optimisers_arguments_join_its_class(config_of):
             "data.num_minibatches is 4, but data.num_envs x data.rollout_steps",
         ),
         ("--model.optimizer torch.optim.Adum", "model.optimizer"),
+        ("--model.optimizer.init_args 3", "must be a mapping"),
+        ("--data.env builtins.dict", "gave a dict"),
         ("--trainer.precision 12", "trainer.precision"),
         ("--trainer.accelerator abacus", "abacus"),
         ("--trainer.callbacks+ NoSuchCallback", "NoSuchCallback"),

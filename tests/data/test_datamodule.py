@@ -42,6 +42,20 @@ def test_a_seed_decides_the_run_and_zero_is_a_seed():
     assert not torch.equal(first["policy.value_head.weight"], other["policy.value_head.weight"])
 
 
+def test_an_env_that_seeds_torch_does_not_make_all_seeds_one():
+    def env():
+        torch.manual_seed(42)
+        return toy_envs.Counter()
+
+    seeds, weights = [], []
+    for seed in (1, 2):
+        seed_everything(seed)
+        trainer = train(PPO(learning_rate=0), env=env, **SMALL)
+        seeds.append(trainer.datamodule.seed)
+        weights.append(trainer.lightning_module.policy.value_head.weight)
+    assert seeds == [1, 2] and not torch.equal(*weights)
+
+
 def test_no_two_envs_share_a_stream_across_seeds():
     for seed in (0, 1):
         seed_everything(seed)

@@ -155,6 +155,13 @@ def test_a_value_that_is_not_finite_names_env_step_and_field(field, at, value):
         make(lambda: next(envs)).roll(8)
 
 
+def test_a_same_step_vector_env_that_does_not_say_so_is_refused():
+    envs = toy_envs.vector(AutoresetMode.SAME_STEP)
+    del envs.metadata["autoreset_mode"]
+    with pytest.raises(BadInput, match="autoreset_mode"):
+        Roller(envs, idle).roll(4)
+
+
 def test_worker_processes_give_the_same_segment():
     segments = []
     for vectorize in (gym.vector.SyncVectorEnv, gym.vector.AsyncVectorEnv):

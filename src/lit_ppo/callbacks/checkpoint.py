@@ -1,5 +1,6 @@
 """When `last.ckpt` and `best.ckpt` are written."""
 
+import logging
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,9 +13,12 @@ from pytorch_lightning.plugins.io import TorchCheckpointIO
 from lit_ppo.callbacks import data_of
 from lit_ppo.checkpoints import read_checkpoint, write_checkpoint
 from lit_ppo.distributed import gather
-from lit_ppo.errors import number
+from lit_ppo.errors import BadInput, number
 from lit_ppo.files import sync
+from lit_ppo.plain import differs
 from lit_ppo.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -51,9 +55,8 @@ class RunCheckpoint(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_at = time.monotonic()
-        # The file decides, because it can be newer than the checkpoint that this run resumes from.
         if trainer.is_global_zero and self.folder.best.exists():
-            self.best_return = read_checkpoint(self.folder.best)["callbacks"][self.state_key]["best_return"]
+            self.best_return = self._return_to_beat()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         score = data_of(trainer).extra_metrics.get("eval/return")
@@ -74,3 +77,21 @@ class RunCheckpoint(Checkpoint):
 
     def state_dict(self) -> dict[str, Any]:
         return {"best_return": self.best_return}
+
+    def _return_to_beat(self) -> float | None:
+        """From `best.ckpt` itself, which can be newer than the checkpoint that this run resumes from."""
+        try:
+            best = read_checkpoint(self.folder.best)
+        except BadInput as error:
+            log.warning(f"{error} The next evaluation replaces it.")
+            return None
+        if "run" not in best or differs(_task(best["run"]["config"]), _task(self.run["config"])):
+            log.warning(f"{self.folder.best} was scored on another task. The next evaluation replaces it.")
+            return None
+        return best["callbacks"][self.state_key]["best_return"]
+
+
+def _task(config: dict[str, Any]) -> tuple:
+    """The settings that decide what an evaluation's return means."""
+    data, evaluation = config["data"], config["evaluation"]
+    return data["env"], data["env_kwargs"], evaluation["deterministic"], evaluation["max_steps"]

@@ -49,7 +49,7 @@ class Evaluation(Callback):
         data.extra_metrics["eval/return"] = None
         if due and self.episodes:
             # Lightning calls this before the module has looked for NaN, and a NaN action would hide the cause.
-            pl_module.epoch_log.means(pl_module, trainer.current_epoch + 1)
+            pl_module.epoch_log.check_finite(pl_module, trainer.current_epoch + 1)
             data.extra_metrics["eval/return"] = fmean(
                 self.returns(pl_module.policy, data.env_maker, data.num_envs, data.seed)
             )
@@ -72,16 +72,15 @@ class Evaluation(Callback):
                 self._play(roller, wanted, None if self.deterministic else noise)
                 for env in wanted:
                     ended = roller.episodes.per_env.get(env)
-                    played.append(
-                        (start + env, ended[0].reward if ended else roller.episodes.running[0, env], not ended)
-                    )
+                    reward = ended[0].reward if ended else roller.episodes.unfinished_return(env)
+                    played.append((start + env, reward, not ended))
         played = sorted(episode for episodes in gather(played) for episode in episodes)
         if (cut := sum(was_cut for *_, was_cut in played)) and rank() == 0:
             log.warning(
                 f"{cut} of {self.episodes} evaluation episodes were cut at evaluation.max_steps = {self.max_steps}; "
                 "their return so far counts."
             )
-        return [float(reward) for _, reward, _ in played]
+        return [reward for _, reward, _ in played]
 
     def _play(self, roller: Roller, wanted: range, noise: Any) -> None:
         try:

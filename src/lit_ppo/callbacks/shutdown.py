@@ -1,13 +1,15 @@
-"""Stopping on a signal without losing anything."""
+"""Stopping on a signal or a time limit without losing anything."""
 
 import os
 import signal
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.callbacks import Timer
 
 from lit_ppo.distributed import gather
 
@@ -24,22 +26,24 @@ class Shutdown(Callback):
         self.exit_code: int | None = None  # set on all ranks once they have agreed to stop
         self._received: int | None = None
         self._speaks = True
-        self._previous: dict[Any, Any] = {}
 
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+    @contextmanager
+    def listening(self, trainer: Trainer) -> Iterator[None]:
+        """Goes round `trainer.fit`, so that a signal while the ranks are starting leaves none of them waiting."""
         self._speaks = trainer.local_rank == 0
-        self._previous = self._install(dict.fromkeys(SIGNALS, self._handle))
+        previous = self._install(dict.fromkeys(SIGNALS, self._handle))
+        try:
+            yield
+        finally:
+            self._install(previous)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._install(dict.fromkeys(SIGNALS, self._handle))  # Lightning has put its own in since `setup`
+        self._install(dict.fromkeys(SIGNALS, self._handle))  # Lightning has put its own in by now
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if received := next(filter(None, gather(self._received)), None):
             self.exit_code = 130 if received == signal.SIGINT else 143
             trainer.should_stop = True
-
-    def restore_handlers(self) -> None:
-        self._install(self._previous)
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if number == signal.SIGINT and self._received == signal.SIGINT:
@@ -56,3 +60,14 @@ class Shutdown(Callback):
         if threading.current_thread() is not threading.main_thread():
             return {}
         return {number: signal.signal(number, handler) for number, handler in handlers.items()}
+
+
+class TimeLimit(Timer):
+    """`trainer.max_time`, at an epoch end and counted from this start. Lightning's would stop in mid-epoch, and after
+    a resume at once."""
+
+    def __init__(self, duration: Any) -> None:
+        super().__init__(duration, interval="epoch")
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pass

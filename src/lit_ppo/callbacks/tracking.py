@@ -3,8 +3,10 @@
 What goes through `self.log` still reaches them, since `metrics.publish` puts it in the row.
 """
 
+import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -15,6 +17,8 @@ from lit_ppo.errors import BadInput, one_line
 from lit_ppo.files import write_atomically
 from lit_ppo.metrics_file import MetricsFile
 from lit_ppo.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -58,6 +62,7 @@ class WandbTracker(WandbLogger):
         self._wandb_init.pop("anonymous", None)  # Lightning always passes it, and W&B warns that it is obsolete
         self._config, self._online = config, settings.mode == "online"
         self._folder = folder
+        self._lost = False
         self._latest: dict[str, float] = {}
 
     def check(self) -> None:
@@ -87,18 +92,36 @@ class WandbTracker(WandbLogger):
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        if "env_steps" in metrics:
-            # As W&B's own step too: that would start from 0 in each offline part, and the parts would collide.
-            self.experiment.log(dict(metrics), step=step, commit=True)
-            self._latest.update(metrics)
+        if "env_steps" in metrics and not self._lost:
+            with self._outliving_wandb():
+                # As W&B's own step too: that would start from 0 in each offline part, and the parts would collide.
+                self.experiment.log(dict(metrics), step=step, commit=True)
+                self._latest.update(metrics)
 
     @rank_zero_only
     def finalize(self, status: str) -> None:
-        if self._experiment is not None:
+        if self._experiment is None:
+            return
+        with self._outliving_wandb():
             self.experiment.summary.update(self._latest)
             self.experiment.finish(exit_code=int(status != "success"))
-            if status == "success" and self._latest:
-                write_atomically(self._folder.wandb_delivered, str(self._latest["env_steps"]).encode())
+        if self._lost:
+            import wandb
+
+            with self._outliving_wandb():
+                wandb.teardown()  # now, or it fails at exit with a traceback
+        elif status == "success" and self._latest:
+            write_atomically(self._folder.wandb_delivered, str(self._latest["env_steps"]).encode())
+
+    @contextmanager
+    def _outliving_wandb(self) -> Iterator[None]:
+        """A scheduler's SIGTERM reaches W&B's own process too, and that must not stop the run from saving."""
+        try:
+            yield
+        except Exception as error:  # W&B has no one class for a lost connection
+            if not self._lost:
+                log.warning(f"W&B has stopped ({one_line(error)}). The next start sends it what it missed.")
+            self._lost = True
 
 
 class MetricsLogger(Logger):

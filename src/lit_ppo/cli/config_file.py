@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +16,23 @@ MAX_DEPTH = 32
 MAX_VALUES = 100_000  # with aliases expanded
 
 INT, FLOAT = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
-INTEGER = re.compile(r"[-+]?\d[\d_]*$")
+PLAIN_TAGS = (":str", ":int", ":float", ":bool", ":null", ":seq", ":map")
+INTEGER = re.compile(r"[-+]?(\d[\d_]*|0x[\da-fA-F]+)$")
 DECIMAL = re.compile(r"[-+]?((\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?|\.(inf|Inf|INF))$|\.(nan|NaN|NAN)$")
 
 
 class _Numbers(yaml.resolver.Resolver):
-    """Numbers as people mean them. YAML 1.1 takes 3e-4 for text, 010 for 8, 1:30 for 90 and 2026-01-01 for a date."""
+    """Numbers, and None, as people mean them.
+
+    YAML 1.1 takes 3e-4 for text, 010 for 8, 1:30 for 90 and 2026-01-01 for a date.
+    """
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         tag = super().resolve(kind, value, implicit)
         if kind is not yaml.ScalarNode or not implicit[0]:
             return tag
+        if value == "None":
+            return "tag:yaml.org,2002:null"
         if INTEGER.match(value) or DECIMAL.match(value):
             return INT if INTEGER.match(value) else FLOAT
         return tag if tag.endswith(("bool", "null", "merge")) else self.DEFAULT_SCALAR_TAG
@@ -45,7 +52,7 @@ class _Loader(_Numbers, yaml.SafeLoader):
     def construct_number(self, node: yaml.ScalarNode) -> int | float:
         text = node.value.replace("_", "")
         if INTEGER.match(text):
-            return int(text)
+            return int(text, 16 if "x" in text else 10)
         value = self.construct_yaml_float(node)
         return int(value) if "e" in text.lower() and value.is_integer() and abs(value) < 1e15 else value  # 1e6
 
@@ -77,7 +84,7 @@ def find_config(name: str) -> Path:
     raise BadInput(f"There is no config file or preset {name!r}.{hint}")
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def read_config(path: Path, text_keys: Container[str] = ()) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
@@ -85,19 +92,22 @@ def read_config(path: Path) -> dict[str, Any]:
         raise BadInput(f"{path} cannot be read: {error.strerror}.") from error
     if len(content) > MAX_BYTES:
         raise BadInput(f"{path} is larger than the {MAX_BYTES:,} bytes that a config may have.")
-    config = parse_yaml(_decode(content), str(path))
+    config = parse_yaml(_decode(content), str(path), text_keys)
     if not isinstance(config, dict):
         raise BadInput(f"{path} is empty." if config is None else f"{path} must hold `key: value` lines.")
     return config
 
 
-def parse_yaml(text: str, source: str) -> Any:
+def parse_yaml(text: str, source: str, text_keys: Container[str] = ()) -> Any:
+    """Under the dotted `text_keys`, what looks like a number stays as typed: a run may be called 007."""
     try:
         loader = _Loader(text)
         node = loader.get_single_node()
         if node is None:
             return None
-        _check(node)
+        for key, scalar in _scalars(node):
+            if key in text_keys and not scalar.tag.endswith("null"):
+                scalar.tag = loader.DEFAULT_SCALAR_TAG
         return loader.construct_document(node)
     except yaml.MarkedYAMLError as error:
         raise BadInput(f"{source}{_explain(error, text)}.") from error
@@ -124,17 +134,21 @@ def _decode(content: bytes) -> str:
         return content.decode("cp1252", errors="replace")  # what Windows calls ANSI
 
 
-def _check(root: yaml.Node) -> None:
-    """Refuse repeated keys, which YAML lets the last win, and aliases that expand without bound."""
+def _scalars(root: yaml.Node) -> Iterator[tuple[str, yaml.Node]]:
+    """Each value with its dotted key. Refuses repeated keys, where YAML lets the last win, and unbounded aliases."""
     pending, seen = [(root, "", 0)], 0
     while pending:
         node, path, depth = pending.pop()
         seen += 1
         if seen + len(pending) > MAX_VALUES or depth > MAX_DEPTH:
             raise BadInput(f"it expands to more than {MAX_VALUES:,} values or {MAX_DEPTH} levels")
-        if isinstance(node, yaml.SequenceNode):
+        if not node.tag.endswith(PLAIN_TAGS):
+            raise BadInput(f"the tag on line {node.start_mark.line + 1} is not allowed")
+        if isinstance(node, yaml.ScalarNode):
+            yield path.removesuffix("."), node
+        elif isinstance(node, yaml.SequenceNode):
             pending += [(item, path, depth + 1) for item in node.value]
-        elif isinstance(node, yaml.MappingNode):
+        else:
             lines: dict[str, int] = {}
             for key, value in node.value:
                 if not isinstance(key, yaml.ScalarNode):

@@ -7,7 +7,12 @@ from typing import Any
 
 import torch
 from pytorch_lightning import Trainer
-from pytorch_lightning.plugins.environments import LightningEnvironment, SLURMEnvironment, TorchElasticEnvironment
+from pytorch_lightning.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
 from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy
 
 from lit_ppo.errors import BadInput
@@ -38,15 +43,19 @@ def choose_strategy(options: dict[str, Any]) -> Any:
     return strategy
 
 
-def check_processes(trainer: Trainer) -> None:
+def check_processes(trainer: Trainer, plugins: list[Any]) -> None:
     """Otherwise each process that torchrun or srun started would train alone, or wait for ranks that never come."""
     if not isinstance(trainer.strategy, DDPStrategy | SingleDeviceStrategy):
         raise BadInput(f"trainer.strategy {type(trainer.strategy).__name__} is not supported: use auto or ddp.")
+    if any(isinstance(plugin, ClusterEnvironment) for plugin in plugins):
+        return  # the user has said who starts the processes
+    if trainer.world_size == 1 and not TorchElasticEnvironment.detect() and "SLURM_STEP_ID" not in os.environ:
+        return  # a batch script has SLURM's variables even without srun
     for launcher, environment in (("torchrun", TorchElasticEnvironment), ("SLURM", SLURMEnvironment)):
         if environment.detect():
             if (started := environment().world_size()) != trainer.world_size:
                 raise BadInput(
-                    f"{launcher} started {started} process(es), but trainer.num_nodes x trainer.devices is "
+                    f"{launcher} has {started} process(es) for this run, but trainer.num_nodes x trainer.devices is "
                     f"{trainer.num_nodes} x {trainer.num_devices}. Set them to the nodes, and the processes on each."
                 )
             return

@@ -7,21 +7,21 @@ from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import Trainer
-from pytorch_lightning.callbacks import Timer
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from lit_ppo.callbacks.checkpoint import AtomicIO, RunCheckpoint
 from lit_ppo.callbacks.progress import Progress, short
-from lit_ppo.callbacks.shutdown import Shutdown
+from lit_ppo.callbacks.shutdown import Shutdown, TimeLimit
 from lit_ppo.callbacks.tracking import MetricsLogger, WandbTracker
 from lit_ppo.cli import devices
-from lit_ppo.cli.parser import ConfiguredCLI, stack_settings
+from lit_ppo.cli.parser import ConfiguredCLI, key_types, stack_settings
 from lit_ppo.cli.resume import Changes, Plan, Saved
 from lit_ppo.cli.settings import COMMAND_LINE, Settings, read_arguments
 from lit_ppo.cli.terminal import report_failure, set_up_terminal
 from lit_ppo.contracts import check_trainer
 from lit_ppo.errors import BadInput, TrainingError, one_line
 from lit_ppo.imports import find_modules_in_working_directory
+from lit_ppo.plain import differs
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 def fit(arguments: list[str]) -> int:
     set_up_terminal()
     find_modules_in_working_directory()
-    layers, flags = read_arguments(arguments)
+    layers, flags = read_arguments(arguments, key_types())
     settings, given = stack_settings(layers), None
     if (path := settings.values.get("ckpt_path")) is not None:
         given = Saved(Path(path).expanduser())
@@ -56,7 +56,7 @@ class Fit(ConfiguredCLI):
     def before_instantiate_classes(self) -> None:
         self.run_config = self.full_config()
         name = self.name or self.run_config["data"]["env"]
-        self.plan = Plan.make(self.run_config["run_dir"], self.given, name)
+        self.plan = Plan(self.run_config["run_dir"], self.given, name)
         self.changes = self._changes()
         self.plan.check(self.changes)
         self.run_config["run_dir"] = str(self.plan.folder.path)
@@ -71,7 +71,7 @@ class Fit(ConfiguredCLI):
         with _as_bad_input():
             callbacks = [built.evaluation, self.shutdown, *_as_list(options["callbacks"])]
             if options["max_time"] is not None:
-                callbacks.append(Timer(options.pop("max_time"), interval="epoch"))  # not in mid-epoch
+                callbacks.append(TimeLimit(options.pop("max_time")))
             if options["enable_progress_bar"] is not False:
                 callbacks.append(Progress())
             self.saves = options["enable_checkpointing"] is not False and not options["fast_dev_run"]
@@ -92,12 +92,13 @@ class Fit(ConfiguredCLI):
         return trainer
 
     def after_instantiate_classes(self) -> None:
+        """What `trainer.fit` would refuse too, but only after the folder is made."""
         check_trainer(self.trainer)
-        devices.check_processes(self.trainer)
+        devices.check_processes(self.trainer, _as_list(self.config_init.fit.trainer.plugins))
         devices.choose_threads(self.model.network)
         self.datamodule.open_envs()
         self.model.build(self.datamodule.spec)
-        self.model.configure_optimizers()
+        self.model.configure_optimizers()  # only to refuse a bad one now
         if self.plan.start:
             self.model.policy.check_fits(self.plan.start.policy)
         if isinstance(self.trainer.logger, WandbTracker) and self.trainer.is_global_zero:
@@ -115,10 +116,10 @@ class Fit(ConfiguredCLI):
                     plan.prepare(self.run_config, self.changes)
                 envs = f"{trainer.world_size} ranks x " * (trainer.world_size > 1) + f"{data.num_envs} envs"
                 log.info(f"Training on {self.run_config['data']['env']} with {envs}, in {plan.folder.path}")
-                self.exit_code = self._train(**kwargs)
+                with self.shutdown.listening(trainer):
+                    self.exit_code = self._train(**kwargs)
         finally:
             data.close_envs()
-            self.shutdown.restore_handlers()
 
     def _train(self, **kwargs: Any) -> int:
         trainer = self.trainer
@@ -132,7 +133,7 @@ class Fit(ConfiguredCLI):
         except Exception as error:
             report_failure(error)
             devices.abandon_children(trainer)
-            return 1
+            return 2 if isinstance(error, BadInput | MisconfigurationException) else 1
         log.info(self._closing_line())
         stopped = self.shutdown.exit_code if self.datamodule.progress < 1 else None
         return 0 if devices.is_child(trainer) else stopped or 0
@@ -143,7 +144,7 @@ class Fit(ConfiguredCLI):
         flatten = self.settings.flatten
         old = dict(flatten(self.full_config(defaults=True))) | dict(flatten(self.plan.earlier_config))
         new = {key: value for key, value in flatten(self.run_config) if key != "run_dir"}
-        return {key: (old[key], value) for key, value in new.items() if old[key] != value}
+        return {key: (old[key], value) for key, value in new.items() if differs(old[key], value)}
 
     def _nothing_to_do(self, steps: int, epochs: int) -> str | None:
         if steps >= self.datamodule.total_steps:
@@ -156,7 +157,7 @@ class Fit(ConfiguredCLI):
         data, folder = self.datamodule, self.plan.folder
         where = f"{data.history.env_steps:,} steps in {data.history.seconds:.0f} s"
         if data.progress < 1:
-            again = "" if self.shutdown.exit_code else " --trainer.max_epochs -1"
+            again = " --trainer.max_epochs -1" * (data.history.rollouts == self.trainer.max_epochs)
             resume = f" To go on: python -m lit_ppo fit --ckpt_path {folder.last}{again}" if self.saves else ""
             return f"{'Stopped' if self.shutdown.exit_code else 'Paused'} after {where}.{resume}"
         if (score := data.extra_metrics.get("eval/return")) is not None:

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from argparse import ArgumentError
+from copy import deepcopy
 from typing import Any
 
 import yaml
@@ -52,7 +53,7 @@ class ConfiguredCLI(LightningCLI):
     def __init__(self, settings: Settings, flags: list[str]) -> None:
         self.settings = settings
         # Every scalar is quoted or tagged, so that Lightning's parser cannot read it as another type.
-        config = yaml.safe_dump(settings.tree(), default_style='"')
+        config = yaml.safe_dump(settings.tree(), default_style='"', sort_keys=False)
         options = {"exit_on_error": False, "prog": "python -m lit_ppo"}
         super().__init__(
             PPO,
@@ -91,7 +92,10 @@ class ConfiguredCLI(LightningCLI):
         """Every key with its value, or its default, as plain data."""
         parser = self._parser("fit")
         config = parser.get_defaults() if defaults else self.config.fit
-        return json.loads(parser.dump(config, format="json", skip_none=False))
+        tree = json.loads(parser.dump(config, format="json", skip_none=False))
+        tree["data"]["env_kwargs"] = deepcopy(config.data.env_kwargs)  # JSON would make the key 1 the text "1"
+        del tree["ckpt_path"]
+        return tree
 
 
 def _condense(message: str) -> str:

@@ -5,7 +5,6 @@ import os
 import re
 import secrets
 import time
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +32,7 @@ class Saved:
     """A checkpoint that training can go on from."""
 
     def __init__(self, path: Path) -> None:
+        self.stamp = _stamp(path)
         checkpoint = read_checkpoint(path)
         if not {"data", "optimizer_states"} <= checkpoint.keys():
             raise BadInput(f"{path} holds only weights, so training cannot resume from it.")
@@ -56,42 +56,42 @@ class Saved:
         return folder if at_home else None
 
 
-@dataclass
 class Plan:
-    folder: RunFolder
-    identity: dict[str, str]
-    start: Saved | None  # None trains from scratch
-    earlier_config: dict[str, Any] | None  # what this command's config is compared with
-    is_rerun: bool = False  # the folder decided where to start, rather than --ckpt_path
+    """Made by reading the disk. Nothing changes there until `prepare`.
 
-    @classmethod
-    def make(cls, run_dir: str | None, given: Saved | None, name: str) -> "Plan":
-        """Reads the disk, but changes nothing."""
-        new_id = os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4)
+    Attributes:
+        start: The checkpoint to train from, or None for a new run.
+        earlier_config: What this command's config is compared with.
+        is_rerun: The folder decides where to start, rather than --ckpt_path.
+    """
+
+    def __init__(self, run_dir: str | None, given: Saved | None, name: str) -> None:
         home = given.home() if given and not run_dir else None
         # The suffix keeps apart runs that start in the same second.
         default = Path("runs", re.sub(r"[^\w.-]+", "_", name), f"{_now()}_{secrets.token_hex(2)}")
-        folder = home or RunFolder(Path(run_dir).expanduser() if run_dir else default)
-        identity = folder.identity()
+        self.folder = folder = home or RunFolder(Path(run_dir).expanduser() if run_dir else default)
+        self._stamps = {path: _stamp(path) for path in (folder.config, folder.last)}
+        self._stamps |= {given.path: given.stamp} if given else {}
+        found = next(filter(Path.exists, folder.replaceable), None)  # first, since a new run writes its id first
+        self.identity = folder.identity()
+        origin = {"forked_from": f"{given.run_id} at step {given.env_steps}"} if given else {}
 
-        if not identity:
-            # Asked again, because under torchrun rank 0 may be making the run at this moment: its id comes first.
-            if (found := next(filter(Path.exists, folder.replaceable), None)) and not folder.identity():
+        self.start, self.earlier_config = given, given.config if given else None
+        self.is_rerun = bool(self.identity) and not (given and given.run_id == self.identity["id"])
+        if not self.identity:
+            if found:
                 raise BadInput(f"{found} is not part of a lit_ppo run, and would be overwritten. Give a new --run_dir.")
-            identity = {"id": new_id} | ({"forked_from": given.run_id} if given else {})
-            return cls(folder, identity, given, given.config if given else None)
-        if given and given.run_id == identity["id"]:
-            return cls(folder, identity, given, given.config)
-        if given and given.run_id != identity.get("forked_from"):
-            raise BadInput(f"{folder.path} holds another run than {given.path} does. Give a new --run_dir.")
-        if folder.last.exists():
-            last = Saved(folder.last)
-            return cls(folder, identity, last, last.config, is_rerun=True)
-        if not given and "forked_from" in identity:
-            raise BadInput(f"{folder.path} is a fork that has not saved yet. Give its --ckpt_path again.")
-        return cls(
-            folder, identity, given, read_config(folder.config) if folder.config.exists() else None, is_rerun=True
-        )
+            self.identity = {"id": os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4), **origin}
+        elif self.is_rerun:
+            if given and not origin.items() <= self.identity.items():
+                raise BadInput(f"{folder.path} holds a run that did not start from {given.path}. Give a new --run_dir.")
+            if folder.last.exists():
+                self.start = Saved(folder.last)
+                self.earlier_config = self.start.config
+            elif "forked_from" in self.identity and not given:
+                raise BadInput(f"{folder.path} is a fork that has not saved yet. Give its --ckpt_path again.")
+            elif folder.config.exists():
+                self.earlier_config = read_config(folder.config)
 
     def check(self, changes: Changes) -> None:
         if self.is_rerun:
@@ -106,6 +106,8 @@ class Plan:
     def prepare(self, config: dict[str, Any], changes: Changes) -> None:
         """Make the folder agree with where training starts. Safe to cut short and do again. Hold the folder's lock."""
         folder, start = self.folder, self.start
+        if changed := [path for path, stamp in self._stamps.items() if _stamp(path) != stamp]:
+            raise BadInput(f"Another process changed {changed[0]} while this one was starting. Run the command again.")
         is_fork = start is not None and start.run_id != self.identity["id"]
         source = start.home() if start and is_fork else folder
         rows = MetricsFile(source.metrics).rows(start.env_steps) if start and source else []
@@ -131,6 +133,10 @@ class Plan:
             _copy(path, kept / path.name)
         _copy(start.path, self.folder.last)
         log.info(f"The last.ckpt and metrics that this replaces are kept in {kept}.")
+
+
+def _stamp(path: Path) -> int | None:
+    return path.stat().st_mtime_ns if path.exists() else None
 
 
 def _copy(source: Path, target: Path) -> None:

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, get_type_hints
 
 from lit_ppo.cli.config_file import find_config, parse_yaml, read_config
-from lit_ppo.cli.values import convert, is_simple, kinds_of
+from lit_ppo.cli.values import convert, is_simple, is_text, kinds_of
 from lit_ppo.errors import BadInput, suggestion
 
 COMMAND_LINE = "the command line"
@@ -83,6 +83,8 @@ class Settings:
         )
         if owner is None:
             raise BadInput(f"unknown key {ascii(key)[1:-1][:100]}.{self._nearest(key, value)}")
+        if key == "ckpt_path" and value is None:
+            return  # `--print_config` writes this line, and it must not undo the option
         self.sources[owner] = source
         hint = self.types[owner]
         if key.endswith("+") or not is_simple(hint):
@@ -97,7 +99,7 @@ class Settings:
     def _merged(self, owner: str, key: str, value: Any, source: str) -> Any:
         if key != owner:
             typed = source == COMMAND_LINE and isinstance(value, str)
-            item = (None if value == "None" else parse_yaml(value, key)) if typed else value
+            item = parse_yaml(value, key) if typed else value
             value = _nest(key.removeprefix(f"{owner}."), item)
         value = convert(owner, {} if value is None else value, self.types[owner])
         old = self.values.get(owner, {})
@@ -117,9 +119,10 @@ class Settings:
         return suggestion(key, sections if isinstance(value, dict) else ()) or suggestion(key, self.types)
 
 
-def read_arguments(arguments: list[str]) -> tuple[list[tuple[dict[str, Any], str]], list[str]]:
+def read_arguments(arguments: list[str], types: dict[str, Any]) -> tuple[list[tuple[dict[str, Any], str]], list[str]]:
     """Each config file and option in order, as (tree, source); and the flags that take no value."""
     layers, flags = [], []
+    text_keys = {key for key, hint in types.items() if is_text(hint)}
     remaining = iter(arguments)
     for argument in remaining:
         name, has_value, value = argument.partition("=")
@@ -134,7 +137,7 @@ def read_arguments(arguments: list[str]) -> tuple[list[tuple[dict[str, Any], str
             )
         if name in ("-c", "--config"):
             path = find_config(value)
-            layers.append((read_config(path), str(path)))
+            layers.append((read_config(path, text_keys), str(path)))
         else:
             layers.append(({name.removeprefix("--"): value}, COMMAND_LINE))
     return layers, flags

@@ -1,5 +1,6 @@
 """Keeping the terminal to what an RL run needs."""
 
+import errno
 import io
 import logging
 import os
@@ -8,10 +9,12 @@ import traceback
 import warnings
 
 from pytorch_lightning.utilities import rank_zero_only
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from tqdm import tqdm
 
 from lit_ppo.errors import BadInput, TrainingError
 
+DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 IRRELEVANT_WARNINGS = (
     r".*isinstance\(treespec, LeafSpec\)",  # between Lightning and torch
     r".*GPU available but not used",
@@ -45,7 +48,8 @@ def set_up_terminal() -> None:
 
 def report_failure(error: BaseException) -> None:
     """Our own errors name their cause. A bug in an env or a loss needs its traceback, from the rank that met it."""
-    if not isinstance(error, TrainingError | OSError) or (isinstance(error, OSError) and error.errno is None):
+    is_explained = isinstance(error, TrainingError | BadInput | MisconfigurationException)
+    if not (is_explained or (isinstance(error, OSError) and error.errno in DISK_ERRORS)):
         traceback.print_exception(error)
         return
     if isinstance(error, TrainingError) and not isinstance(error.__cause__, BadInput | TrainingError | None):

@@ -32,6 +32,10 @@ def is_simple(hint: Any) -> bool:
     )
 
 
+def is_text(hint: Any) -> bool:
+    return set(kinds_of(hint)) <= {str, list[str], NoneType}
+
+
 def convert(key: str, value: Any, hint: Any) -> Any:
     if (converted := _convert(key, value, hint)) is NO_FIT:
         wanted = " or ".join(_describe(kind) for kind in kinds_of(hint))
@@ -55,7 +59,7 @@ def _parse(key: str, text: str, kinds: list[Any]) -> Any:
     text = text.strip()
     if all(get_origin(kind) is list for kind in kinds):
         text = f"[{text.strip('[]()')}]"  # also 64,64 and (64, 64)
-    value = parse_yaml(text, key)
+    value = parse_yaml(text, key, text_keys={""} if kinds == [list[str]] else ())
     return text if isinstance(value, bool) and bool not in kinds else value
 
 
@@ -72,7 +76,7 @@ def _coerce(key: str, value: Any, kind: Any) -> Any:
         return float(value)
     if kind is bool and is_number and value in (0, 1):
         return bool(value)
-    return str(value) if kind is str and is_number else NO_FIT
+    return NO_FIT
 
 
 def _describe(kind: Any) -> str:

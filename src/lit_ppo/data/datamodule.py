@@ -17,7 +17,8 @@ from lit_ppo.data.dataset import RolloutDataset
 from lit_ppo.data.history import History
 from lit_ppo.data.targets import Targets
 from lit_ppo.distributed import gather
-from lit_ppo.envs.make import EnvMaker, spec_of
+from lit_ppo.envs.adapter import spec_of
+from lit_ppo.envs.make import EnvMaker
 from lit_ppo.errors import BadInput, TrainingError, count, count_or_none, number
 from lit_ppo.metrics import Row
 from lit_ppo.plain import plain
@@ -98,7 +99,8 @@ class RolloutDataModule(LightningDataModule):
     def open_envs(self) -> VectorEnv:
         """Make the envs unless they exist. Bad env settings are refused here."""
         if self._envs is None:
-            self._envs = self.env_maker.vector(self.num_envs, self._check_size)
+            with torch.random.fork_rng(devices=[]):  # or an env that calls `manual_seed` would make all seeds one
+                self._envs = self.env_maker.vector(self.num_envs, self._check_size)
             self.num_envs, self.spec = self._envs.num_envs, spec_of(self._envs)
         return self._envs
 

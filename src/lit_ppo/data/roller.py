@@ -102,7 +102,8 @@ class Roller:
             outcome = envs.step(action)
             self.vector_steps += 1
             self.env_steps += int(np.count_nonzero(active[t]))
-            reward[t], cost[t], terminated[t], truncated[t] = outcome[:4]
+            reward[t], cost[t] = outcome.reward, outcome.cost
+            terminated[t], truncated[t] = outcome.terminated, outcome.truncated
             self._check_finite("reward", {"": reward[t]})
             self._check_finite("cost", {"": cost[t]})
             self._check_finite("observation", envs.obs)
@@ -145,6 +146,8 @@ class Roller:
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)
+        if self.device.type == "mps" and tensor.dtype == torch.float64:
+            tensor = tensor.float()  # Apple's GPUs have no float64
         return tensor if self.device.type == "cpu" else tensor.to(self.device)
 
     def _tensors(self, arrays: Arrays) -> Tensors:

@@ -59,7 +59,7 @@ class Targets:
         cut = segment.truncated & ~segment.terminated
         if cut.any():
             obs = map_tensors(itemgetter(cut[segment.ended]), segment.ended_obs)
-            everywhere = cut[cut]
+            everywhere = cut.new_ones(int(cut.sum()))
             next_value[cut] = self._value(policy, Step(obs, first=~everywhere, active=everywhere))
         return next_value
 

@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
+from lit_ppo.envs.adapter import Adapter, spec_of
 from lit_ppo.envs.restore import Restorable
 from lit_ppo.errors import BadInput, one_line, suggestion
 from lit_ppo.imports import find_modules_in_working_directory, resolve
@@ -40,12 +41,12 @@ class EnvMaker:
         if len({id(env.unwrapped) for env in envs}) < num_envs:
             raise BadInput("data.env returned the same env twice. It must make a new one at each call.")
         # Resetting by hand gives each episode's last observation with no filler step and no object arrays.
-        makers = [partial(Restorable, StepAdapter(env, index)) for index, env in enumerate(envs)]
+        makers = [partial(Restorable, Adapter(env, index)) for index, env in enumerate(envs)]
         return SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.DISABLED)
 
     def _make(self, num_envs: int) -> Any:
         factory, kwargs = self._factory(), dict(self.kwargs)
-        if "num_envs" in inspect.signature(factory).parameters:
+        if _takes_num_envs(factory):
             kwargs.setdefault("num_envs", num_envs)
         try:
             env = factory(**kwargs)
@@ -79,36 +80,8 @@ class EnvMaker:
         return one_line(error)
 
 
-class StepAdapter(gym.Wrapper):
-    """Moves the cost of a six-value `step` into the info, and says which env an error came from."""
-
-    def __init__(self, env: gym.Env, index: int) -> None:
-        super().__init__(env)
-        self.index = index
-
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
-        try:
-            obs, reward, terminated, truncated, info = five_values(self.env.step(action))
-        except Exception as error:
-            error.add_note(f"Raised in the step of env {self.index}.")
-            raise
-        if "cost" in info:
-            # A vector env takes the array's dtype from the first env, where an int 0 would round the others down.
-            info = {**info, "cost": float(info["cost"])}
-        return obs, reward, terminated, truncated, info
-
-
-def five_values(result: tuple) -> tuple:
-    if len(result) != 6:
-        return result
-    obs, reward, cost, terminated, truncated, info = result
-    return obs, reward, terminated, truncated, {**info, "cost": cost}
-
-
-def spec_of(env: gym.Env | VectorEnv) -> Spec:
-    prefix = "single_" if isinstance(env, VectorEnv) else ""
-    names = [f"{prefix}observation_space", f"{prefix}action_space"]
-    for name in names:
-        if not isinstance(getattr(env, name, None), gym.Space):
-            raise BadInput(f"data.env: {type(env).__name__} must set {name} to a Gymnasium space.")
-    return Spec(*(getattr(env, name) for name in names))
+def _takes_num_envs(factory: Callable[..., Any]) -> bool:
+    try:
+        return "num_envs" in inspect.signature(factory).parameters
+    except ValueError:  # compiled classes have no signature
+        return False

@@ -30,7 +30,6 @@ class Restorable(gym.Wrapper):
     """
 
     _obs: Any
-    _info: dict[str, Any]
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
@@ -45,20 +44,20 @@ class Restorable(gym.Wrapper):
         if self.to_restore is not None:
             snapshot, self.to_restore = self.to_restore, None
             self.restore_problem = self._replay(snapshot)
-            return self._obs, self._info
+            return self._obs, {}
         if seed is not None:
             self._seed = seed
-        self._start_rng = None if seed is not None else self.np_random.bit_generator.state
+        self._seeded, self._start_rng = seed is not None, self._rng_state()
         self._actions: list[Any] = []
         self._return = 0.0
-        self._obs, self._info = self.env.reset(seed=seed, options=options)
-        return self._obs, self._info
+        self._obs, info = self.env.reset(seed=seed, options=options)
+        return self._obs, info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         if len(self._actions) <= MAX_REPLAY_STEPS:
             self._actions.append(action if isinstance(action, np.generic) else deepcopy(action))
         result = self.env.step(action)
-        self._obs, self._info = result[0], result[4]
+        self._obs = result[0]
         self._return += float(result[1])
         return result
 
@@ -66,11 +65,16 @@ class Restorable(gym.Wrapper):
         if len(self._actions) > MAX_REPLAY_STEPS:
             return {"problem": f"an episode is longer than the {MAX_REPLAY_STEPS:,} steps that are replayed"}
         actions = self._action_layout.stack(self._actions)
-        return plain({"seed": self._seed, "start_rng": self._start_rng, "actions": actions, "end": self._evidence()})
+        start = {"seed": self._seed, "seeded": self._seeded, "start_rng": None if self._seeded else self._start_rng}
+        return plain({**start, "actions": actions, "end": self._evidence()})
+
+    def _rng_state(self) -> Any:
+        rng = self.np_random
+        return rng.bit_generator.state if isinstance(rng, np.random.Generator) else None  # old envs have a RandomState
 
     def _evidence(self) -> dict[str, Any]:
         """What a faithful replay must reproduce."""
-        rng = repr(self.np_random.bit_generator.state)
+        rng = repr(self._rng_state())
         return plain({"obs": self._observations.flatten(self._obs), "return": self._return, "rng": rng})
 
     def _replay(self, snapshot: dict[str, Any]) -> str | None:
@@ -81,6 +85,7 @@ class Restorable(gym.Wrapper):
         try:
             if snapshot["start_rng"] is not None:
                 self.np_random.bit_generator.state = snapshot["start_rng"]
+            if not snapshot["seeded"]:
                 self.reset()
             actions = {name: part.numpy().copy() for name, part in snapshot["actions"].items()}
             for parts in zip(*actions.values(), strict=True):

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from lit_ppo.envs.make import five_values, spec_of
+from lit_ppo.envs.adapter import LAST_INFO, five_values, spec_of
 from lit_ppo.envs.restore import CannotRestore
+from lit_ppo.errors import BadInput
 from lit_ppo.spaces import Arrays, Layout
 
 
@@ -65,6 +66,11 @@ class Envs:
             ended_obs = self._final_obs(info["final_obs"], ended)
             info = info.get("final_info", info)
             cost = np.where(done, self._cost(info), cost)
+        elif "final_obs" in info or "final_observation" in info:
+            raise BadInput(
+                'data.env: the vector env resets in the same step. It must set metadata["autoreset_mode"] to '
+                'AutoresetMode.SAME_STEP, and give info["final_obs"].'
+            )
         else:
             ended_obs = {name: part[ended] for name, part in self.obs.items()}
         outcome = Outcome(reward.copy(), cost, terminated, truncated, ended, ended_obs, [_row(info, i) for i in ended])
@@ -99,6 +105,8 @@ class Envs:
 
 def _row(info: dict[str, Any], index: int) -> dict[str, Any]:
     """One env's part of a vector env's info, where the mask `_key` says which envs gave `key`."""
+    if LAST_INFO in info:
+        return info[LAST_INFO][index][0]
     row = {}
     for key, values in info.items():
         is_mask = str(key).startswith("_") and str(key)[1:] in info

@@ -1,0 +1,79 @@
+"""Taking a user's env as it comes, and saying what is wrong when it cannot be taken."""
+
+import inspect
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.vector import VectorEnv
+
+from lit_ppo.errors import BadInput
+from lit_ppo.spaces import Layout, Spec
+
+LAST_INFO = "lit_ppo/last_info"
+
+
+class Adapter(gym.Wrapper):
+    """Gives a vector env only what it can stack: a number for the reward and the cost, and the last info unopened."""
+
+    def __init__(self, env: gym.Env, index: int) -> None:
+        super().__init__(env)
+        self.index = index
+        parameters = inspect.signature(env.reset).parameters
+        if not ({"seed", "options"} <= parameters.keys() or any(p.kind is p.VAR_KEYWORD for p in parameters.values())):
+            raise BadInput("data.env must have Gymnasium's reset(self, *, seed=None, options=None).")
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if seed is None:
+            return self.env.reset(seed=None, options=options)[0], {}
+        # For envs that sample their own spaces, or forget `super().reset(seed=seed)`.
+        inner = self.env.unwrapped
+        for offset, name in enumerate(("observation_space", "action_space"), start=1):
+            if isinstance(space := getattr(inner, name, None), gym.Space):
+                space.seed(seed + offset * 2**32)
+        if isinstance(inner.np_random, np.random.Generator):
+            gym.Env.reset(inner, seed=seed)
+        result = self.env.reset(seed=seed, options=options)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise BadInput("data.env: reset must return (observation, info).")
+        Layout(self.observation_space, "obs").check(result[0])
+        return result[0], {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        try:
+            result = self.env.step(action)
+        except Exception as error:
+            error.add_note(f"Raised in the step of env {self.index}.")
+            raise
+        obs, reward, terminated, truncated, info = five_values(result)
+        passed: dict[str, Any] = {"cost": self._number("cost", info["cost"])} if "cost" in info else {}
+        if terminated or truncated:
+            passed[LAST_INFO] = (dict(info),)
+        return obs, self._number("reward", reward), terminated, truncated, passed
+
+    def _number(self, name: str, value: Any) -> float:
+        try:
+            return float(value.item() if isinstance(value, np.ndarray) else value)
+        except (TypeError, ValueError) as error:
+            raise BadInput(f"data.env: env {self.index} gave the {name} {value!r}, which is not one number.") from error
+
+
+def five_values(result: tuple) -> tuple:
+    """A `step`'s result, with the cost of a six-value one moved into the info."""
+    if len(result) == 5:
+        return result
+    if len(result) != 6:
+        raise BadInput(
+            f"data.env: step must return (observation, reward, terminated, truncated, info), not {len(result)} values."
+        )
+    obs, reward, cost, terminated, truncated, info = result
+    return obs, reward, terminated, truncated, {**info, "cost": cost}
+
+
+def spec_of(env: gym.Env | VectorEnv) -> Spec:
+    prefix = "single_" if isinstance(env, VectorEnv) else ""
+    names = [f"{prefix}observation_space", f"{prefix}action_space"]
+    for name in names:
+        if not isinstance(getattr(env, name, None), gym.Space):
+            raise BadInput(f"data.env: {type(env).__name__} must set {name} to a Gymnasium space.")
+    return Spec(*(getattr(env, name) for name in names))
