@@ -11,25 +11,29 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
-import gymnasium as gym
 import torch
 
 from lit_ppo import load_agent
+from lit_ppo.envs.make import EnvMaker
 
 SEEDS = {"cartpole": 5, "cartpole+overlays/ddp": 5, "pendulum": 3, "acrobot": 3}
+SEEDS |= {"cartpole_memory": 3, "doorkey": 3, "taxi": 3, "lunarlander": 3}
 FIRST_SEED = 1  # the presets were tuned on seeds from 100 up
 FIRST_EPISODE_SEED = 2**31  # above every seed that training or evaluation uses
 
 
 def score(checkpoint: Path, episodes: int) -> float:
     data = torch.load(checkpoint, weights_only=True)["run"]["config"]["data"]
-    agent, env, total = load_agent(checkpoint), gym.make(data["env"], **data["env_kwargs"]), 0.0
+    agent, env = load_agent(checkpoint), EnvMaker(data["env"], data["env_kwargs"], data["wrappers"]).make()
+    total = 0.0
     for episode in range(episodes):
         observation, info = env.reset(seed=FIRST_EPISODE_SEED + episode)
         agent.reset()
         ended = False
         while not ended:
-            observation, reward, terminated, truncated, info = env.step(agent.act(observation, info))
+            action = agent.act(observation, info)
+            assert "action_mask" not in info or info["action_mask"][action], "an illegal action"
+            observation, reward, terminated, truncated, info = env.step(action)
             total, ended = total + float(reward), terminated or truncated
     return total / episodes
 
@@ -51,7 +55,7 @@ def main() -> None:
                     [sys.executable, "-m", "lit_ppo", "fit", *options], check=True, stdout=subprocess.DEVNULL
                 )
                 scores.append(score(Path(folder, "checkpoints", "last.ckpt"), arguments.episodes))
-        print(f"{preset}: mean {fmean(scores):.1f}; by seed {', '.join(f'{x:.1f}' for x in scores)}", flush=True)
+        print(f"{preset}: mean {fmean(scores):.4g}; by seed {', '.join(f'{x:.4g}' for x in scores)}", flush=True)
 
 
 if __name__ == "__main__":

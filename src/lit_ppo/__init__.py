@@ -8,13 +8,13 @@ if TYPE_CHECKING:
     from lit_ppo.data.datamodule import RolloutDataModule
     from lit_ppo.data.roller import Roller
     from lit_ppo.module import PPO
-    from lit_ppo.networks.actor_critic import NetworkConfig
+    from lit_ppo.networks.config import NetworkConfig
 
 __all__ = ["PPO", "NetworkConfig", "Roller", "RolloutDataModule", "load_agent"]
 
 _HOMES = {
     "PPO": "module",
-    "NetworkConfig": "networks.actor_critic",
+    "NetworkConfig": "networks.config",
     "Roller": "data.roller",
     "RolloutDataModule": "data.datamodule",
     "load_agent": "agent",

@@ -5,12 +5,14 @@ Time comes first in every shape:
     T  steps in a rollout        B  streams, one per env
     L  steps in a chunk          M  chunks in a minibatch
 
-Without memory L is 1. Observations and actions are dicts of tensors by path (see `spaces.py`), in the env's dtypes.
+L is `data.chunk_length`. Observations and actions are dicts of tensors by path (see `spaces.py`), in the env's
+dtypes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
 Tensors = dict[str, Tensor]
@@ -22,7 +24,8 @@ class Step(NamedTuple):
 
     obs: Tensors
     first: Tensor  # true at an episode's first step
-    active: Tensor  # false at the filler step of a vector env that resets on the next step
+    active: Tensor  # false at the filler step of a vector env that resets on the next step, and in padding
+    action_mask: Tensor | None = None  # [..., choices], true where legal (see `masks.py`); None if there is no mask
 
 
 class Segment(NamedTuple):
@@ -49,9 +52,10 @@ class Batch(NamedTuple):
     """Steps with their targets: [T, B] for a whole rollout, [L, M] for a minibatch."""
 
     step: Step
+    memory: Tensor | None  # in a rollout, from before each step; in a minibatch, [M, ...] from before each chunk
     action: Tensors  # as it was drawn, before rescaling and clipping
     log_prob: Tensor  # under the policy that acted
-    value: Tensor  # the critic's output before this epoch's updates
+    value: Tensor  # the critic's output when the advantage was computed
     target: Tensor  # what the critic should output
     advantage: Tensor
     share: Tensor  # each step's weight in `mean`
@@ -71,3 +75,31 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Tree) -> Tree:
     elif isinstance(node, tuple | list):
         node = getattr(node, "_make", type(node))([map_tensors(function, child) for child in node])
     return node
+
+
+def concat(trees: Sequence[Tree | None]) -> Tree:
+    """Join trees of one structure along their tensors' first dimension. None is skipped."""
+    nodes: list[Any] = [tree for tree in trees if tree is not None]
+    head: Any = nodes[0] if nodes else None
+    if len(nodes) <= 1:
+        return head
+    if isinstance(head, Step):
+        nodes = _all_masked(nodes)
+    if isinstance(head, Tensor):
+        head = torch.cat(nodes)
+    elif isinstance(head, dict):
+        head = {key: concat([node[key] for node in nodes]) for key in head}
+    else:
+        head = head._make(concat(children) for children in zip(*nodes, strict=True))
+    return head
+
+
+def _all_masked(steps: list[Step]) -> list[Step]:
+    """An env may give a mask at only some steps."""
+    choices = next((step.action_mask.shape[-1] for step in steps if step.action_mask is not None), None)
+    if choices is None:
+        return steps
+    return [
+        step._replace(action_mask=step.first.new_ones(*step.first.shape, choices)) if step.action_mask is None else step
+        for step in steps
+    ]

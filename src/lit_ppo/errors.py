@@ -4,6 +4,7 @@ import difflib
 import math
 from collections.abc import Iterable
 from numbers import Real
+from typing import Any
 
 
 class BadInput(ValueError):
@@ -41,6 +42,13 @@ def count(key: str, value: float, low: int = 1, high: float = math.inf) -> int:
 
 def count_or_none(key: str, value: float | None) -> int | None:
     return None if value is None else count(key, value)
+
+
+def choice(key: str, value: Any, choices: Iterable[str]) -> Any:
+    """The one of `choices` that `value` is, in any case."""
+    if str(value).lower() not in choices:
+        raise BadInput(f"{key} must be one of {', '.join(choices)}, not {value!r}.")
+    return value.lower()
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

@@ -3,10 +3,13 @@
 import importlib
 import pkgutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from lit_ppo.errors import BadInput, one_line
+
+Choice = str | dict | Callable[..., Any]
 
 
 def find_modules_in_working_directory() -> None:
@@ -25,3 +28,20 @@ def resolve(key: str, path: str) -> Any:
         return pkgutil.resolve_name(f"{module}:{name}" if module else path)
     except (ImportError, AttributeError, ValueError, SyntaxError) as error:
         raise BadInput(f"{key}: cannot import {path!r} ({one_line(error)}).") from error
+
+
+def class_and_arguments(key: str, choice: Choice, default_package: str = "") -> tuple[Any, dict[str, Any]]:
+    """From a class or function, its path, or {"class_path": ..., "init_args": {...}}."""
+    factory: Any = choice
+    arguments: dict[str, Any] = {}
+    if isinstance(choice, dict):
+        arguments = dict(choice)
+        factory = arguments.pop("class_path", None)
+        if not isinstance(init_args := arguments.pop("init_args", None) or {}, dict):
+            raise BadInput(f"{key}.init_args must be a mapping, not {init_args!r}.")
+        arguments |= init_args
+    if isinstance(factory, str):
+        factory = resolve(key, factory if "." in factory or not default_package else f"{default_package}.{factory}")
+    if not callable(factory):
+        raise BadInput(f"{key} takes a class path, or {{class_path: ..., init_args: {{...}}}}, not {choice!r}.")
+    return factory, arguments

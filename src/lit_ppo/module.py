@@ -17,7 +17,8 @@ from lit_ppo.contracts import Rollouts, check_trainer
 from lit_ppo.errors import BadInput, number, positive, positive_or_none
 from lit_ppo.losses import approx_kl, clipped_surrogate, is_clipped, value_error
 from lit_ppo.metrics import EpochLog, publish
-from lit_ppo.networks.actor_critic import ActorCritic, NetworkConfig
+from lit_ppo.networks.actor_critic import ActorCritic
+from lit_ppo.networks.config import NetworkConfig
 from lit_ppo.optimizers import OptimizerChoice, make_optimizer
 from lit_ppo.spaces import Spec
 
@@ -37,7 +38,7 @@ class PPO(LightningModule):
         value_coef: The weight of the value loss.
         max_grad_norm: Gradients are scaled down to this norm.
         target_kl: Skip the epoch's remaining passes after one whose mean KL is above this.
-        normalize_observations: Standardise Box observations with running statistics.
+        normalize_observations: Standardise Box observations, other than images, with running statistics.
         normalize_values: Have the critic predict standardised returns.
         network: The actor's and the critic's network. In Python, also a dict.
     """
@@ -84,7 +85,7 @@ class PPO(LightningModule):
 
     def ppo_loss(self, batch: Batch) -> Tensor:
         """Equation 9 of the paper, negated."""
-        distribution, value = self.policy(batch.step)
+        distribution, value = self.policy(batch.step, batch.memory)
         log_ratio = distribution.log_prob(batch.action) - batch.log_prob
 
         policy_loss = batch.mean(clipped_surrogate(log_ratio, batch.advantage, self.current_clip_range))

@@ -1,6 +1,7 @@
 """Gymnasium spaces as flat dicts by path, and as plain data.
 
 A plain space has one entry, named by `root` ("obs" or "action"). A Dict or Tuple has one for each leaf: "arm/angle".
+Text in an observation is left out.
 """
 
 from collections.abc import Iterator, Mapping
@@ -9,27 +10,33 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Discrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from lit_ppo.errors import BadInput, one_line
 
 Arrays = dict[str, np.ndarray]
+
+# torch can hold these but hardly compute with them.
+WIDER = {np.dtype(narrow): np.dtype(wide) for narrow, wide in (("u2", "i4"), ("u4", "i8"), ("u8", "f8"))}
 
 
 class Layout:
     """Converts a space's values, single or batched, to and from flat dicts of arrays."""
 
     def __init__(self, space: Space, root: str) -> None:
-        self.space = space
         self.root = root
-        found = list(_leaves(space))
+        self.left_out = [self._name(keys) for keys, leaf in _leaves(space) if root == "obs" and _is_text(leaf)]
+        self.space = _without_text(space) if self.left_out else space
+        found = list(_leaves(self.space))
         self._keys = {self._name(keys): keys for keys, _ in found}
         self.leaves = {self._name(keys): leaf for keys, leaf in found}
         if not found or len(self.leaves) < len(found):
-            raise BadInput(f"The {root} space {space} must have at least one entry, and no two with the same path.")
+            raise BadInput(f"The {root} space {space} needs an entry that is not text, and no two with one path.")
+        self.dtypes: dict[str, np.dtype] = {}
         for name, leaf in self.leaves.items():
-            if leaf.shape is None or leaf.dtype is None or leaf.dtype.kind not in "biuf":
+            if leaf.shape is None or leaf.dtype is None or leaf.dtype.kind not in "biuf" or leaf.dtype.itemsize > 8:
                 raise BadInput(f"The {root} space holds a {type(leaf).__name__} at {name!r}, which is not supported.")
+            self.dtypes[name] = WIDER.get(leaf.dtype, leaf.dtype)
 
     def flatten(self, value: Any) -> Arrays:
         flat = {}
@@ -37,7 +44,7 @@ class Layout:
             leaf = value
             for key in keys:
                 leaf = leaf[key]
-            flat[name] = np.asarray(leaf, self.leaves[name].dtype)
+            flat[name] = np.asarray(leaf, self.dtypes[name])
         return flat
 
     def check(self, value: Any) -> None:
@@ -49,14 +56,14 @@ class Layout:
         for name, leaf in self.leaves.items():
             if flat[name].shape != leaf.shape:
                 raise BadInput(f"{name!r} has shape {flat[name].shape}, but its space has shape {leaf.shape}.")
-            if isinstance(leaf, Discrete) and flat[name] not in leaf:
+            if isinstance(leaf, Discrete | MultiDiscrete) and flat[name].astype(leaf.dtype) not in leaf:
                 raise BadInput(f"{name!r} is {flat[name]}, which is not in {leaf}.")
 
     def stack(self, values: list[Any]) -> Arrays:
         """Single values as one flat batch."""
         flats = [self.flatten(value) for value in values]
         return {
-            name: np.array([flat[name] for flat in flats], leaf.dtype).reshape(len(values), *shape_of(leaf))
+            name: np.array([flat[name] for flat in flats], self.dtypes[name]).reshape(len(values), *shape_of(leaf))
             for name, leaf in self.leaves.items()
         }
 
@@ -96,6 +103,25 @@ def shape_of(leaf: Space) -> tuple[int, ...]:
     return leaf.shape or ()
 
 
+def choices_of(leaf: Space) -> list[int]:
+    """How many values each number of a Discrete or MultiDiscrete can take. Other spaces have no choices."""
+    if isinstance(leaf, MultiDiscrete):
+        return leaf.nvec.flatten().tolist()
+    return [int(leaf.n)] if isinstance(leaf, Discrete) else []
+
+
+def _is_text(space: Space) -> bool:
+    return space.dtype is not None and space.dtype.kind in "US"  # also MiniGrid's mission, which is no `Text`
+
+
+def _without_text(space: Space) -> Space:
+    if isinstance(space, Dict):
+        return Dict([(key, _without_text(child)) for key, child in space.items() if not _is_text(child)])
+    if isinstance(space, Tuple):
+        return Tuple(map(_without_text, space))
+    return Tuple([]) if _is_text(space) else space  # an empty entry, so that the later ones keep their index
+
+
 def _leaves(space: Space, keys: tuple = ()) -> Iterator[tuple[tuple, Space]]:
     if isinstance(space, Dict | Tuple):
         for key, child in space.items() if isinstance(space, Dict) else enumerate(space):
@@ -111,6 +137,15 @@ def _to_plain(space: Space) -> dict[str, Any]:
         return {"type": "Tuple", "entries": [_to_plain(child) for child in space]}
     if isinstance(space, Discrete):
         return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": str(space.dtype)}
+    if isinstance(space, MultiDiscrete):
+        return {
+            "type": "MultiDiscrete",
+            "n": space.nvec.tolist(),
+            "start": space.start.tolist(),
+            "dtype": str(space.dtype),
+        }
+    if isinstance(space, MultiBinary):
+        return {"type": "MultiBinary", "n": space.n}
     assert isinstance(space, Box), "the networks refuse every other space"
     return {"type": "Box", "low": torch.tensor(space.low), "high": torch.tensor(space.high)}
 
@@ -123,6 +158,10 @@ def _from_plain(data: dict[str, Any]) -> Space:
             return Tuple(_from_plain(child) for child in data["entries"])
         case "Discrete":
             return Discrete(data["n"], start=data["start"], dtype=data["dtype"])
+        case "MultiDiscrete":
+            return MultiDiscrete(data["n"], start=data["start"], dtype=data["dtype"])
+        case "MultiBinary":
+            return MultiBinary(data["n"])
         case "Box":
             low, high = data["low"].cpu().numpy(), data["high"].cpu().numpy()
             return Box(low, high, dtype=low.dtype)

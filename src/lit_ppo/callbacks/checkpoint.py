@@ -94,4 +94,4 @@ class RunCheckpoint(Checkpoint):
 def _task(config: dict[str, Any]) -> tuple:
     """The settings that decide what an evaluation's return means."""
     data, evaluation = config["data"], config["evaluation"]
-    return data["env"], data["env_kwargs"], evaluation["deterministic"], evaluation["max_steps"]
+    return data["env"], data["env_kwargs"], data["wrappers"], evaluation["deterministic"], evaluation["max_steps"]

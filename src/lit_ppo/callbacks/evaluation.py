@@ -64,9 +64,10 @@ class Evaluation(Callback):
         seed_globals(first_seed, rank())
         played: list[tuple[int, float, bool]] = []
         # New envs each time, so that nothing carries over from one evaluation to the next.
-        with fail_together(), closing(maker.vector(math.ceil(self.episodes / waves))) as envs:
+        with fail_together(), policy.acting(), closing(maker.vector(math.ceil(self.episodes / waves))) as envs:
             for start in range(rank() * envs.num_envs, self.episodes, world_size() * envs.num_envs):
-                roller = Roller(envs, policy.act, seed=first_seed + start, device=policy.device, per_env=True)
+                memory, device = policy.blank_memory(envs.num_envs), policy.device
+                roller = Roller(envs, policy.act, seed=first_seed + start, memory=memory, device=device, per_env=True)
                 noise = policy.noise(envs.num_envs, generator(seed, Stream.EVALUATION, start))
                 wanted = range(min(envs.num_envs, self.episodes - start))
                 self._play(roller, wanted, None if self.deterministic else noise)

@@ -3,6 +3,8 @@
 import os
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -14,17 +16,28 @@ from pytorch_lightning.plugins.environments import (
     TorchElasticEnvironment,
 )
 from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy
+from torch import nn
 
 from lit_ppo.errors import BadInput
-from lit_ppo.networks.actor_critic import NetworkConfig
+from lit_ppo.networks.pictures import CNN
 
-SMALL_NETWORK = 1024  # hidden units, up to which more threads cost more than they save
+SMALL_NETWORK = 1_000_000  # weights, up to which more threads cost more than they save
 
 
-def choose_threads(network: NetworkConfig) -> None:
-    if "OMP_NUM_THREADS" not in os.environ and sum(network.hidden_sizes) <= SMALL_NETWORK:
+@contextmanager
+def choosing_threads(model: nn.Module) -> Iterator[None]:
+    """Goes round building the model, which is done on one thread so that its first weights are the same anywhere."""
+    if "OMP_NUM_THREADS" in os.environ:
+        yield
+        return
+    available = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    has_images = any(isinstance(part, CNN) and part.picture.is_image for part in model.modules())
+    if has_images or sum(weight.numel() for weight in model.parameters()) > SMALL_NETWORK:
+        torch.set_num_threads(available)
+    else:
         os.environ["OMP_NUM_THREADS"] = "1"  # or Lightning would choose again for each rank
-        torch.set_num_threads(1)
 
 
 def choose_strategy(options: dict[str, Any]) -> Any:

@@ -95,9 +95,10 @@ class Fit(ConfiguredCLI):
         """What `trainer.fit` would refuse too, but only after the folder is made."""
         check_trainer(self.trainer)
         devices.check_processes(self.trainer, _as_list(self.config_init.fit.trainer.plugins))
-        devices.choose_threads(self.model.network)
         self.datamodule.open_envs()
-        self.model.build(self.datamodule.spec)
+        with devices.choosing_threads(self.model):
+            self.model.build(self.datamodule.spec)
+        self.datamodule.plan_minibatches(self.model.policy)
         self.model.configure_optimizers()  # only to refuse a bad one now
         if self.plan.start:
             self.model.policy.check_fits(self.plan.start.policy)
@@ -116,6 +117,7 @@ class Fit(ConfiguredCLI):
                     plan.prepare(self.run_config, self.changes)
                 envs = f"{trainer.world_size} ranks x " * (trainer.world_size > 1) + f"{data.num_envs} envs"
                 log.info(f"Training on {self.run_config['data']['env']} with {envs}, in {plan.folder.path}")
+                log.info(self.model.policy.summary())
                 with self.shutdown.listening(trainer):
                     self.exit_code = self._train(**kwargs)
         finally:

@@ -23,7 +23,9 @@ FREE_KEYS = re.compile(
     r"|strategy|logger|log_every_n_steps|enable_progress_bar|enable_model_summary|profiler)"
 )
 # What cannot change even beside --ckpt_path, because saved weights, statistics or streams depend on it.
-FIXED_KEYS = re.compile(r"seed_everything|model\.(network\..*|normalize_.*|optimizer)|data\.normalize_rewards")
+FIXED_KEYS = re.compile(
+    r"seed_everything|model\.(network\..*|normalize_.*|optimizer)|data\.(normalize_rewards|whole_episodes)"
+)
 
 Changes = dict[str, tuple[Any, Any]]  # key: (saved, asked for)
 

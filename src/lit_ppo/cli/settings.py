@@ -9,6 +9,7 @@ import inspect
 import json
 import re
 from collections.abc import Iterator, Mapping
+from types import NoneType
 from typing import Any, get_type_hints
 
 from lit_ppo.cli.config_file import find_config, parse_yaml, read_config
@@ -101,8 +102,9 @@ class Settings:
             typed = source == COMMAND_LINE and isinstance(value, str)
             item = parse_yaml(value, key) if typed else value
             value = _nest(key.removeprefix(f"{owner}."), item)
-        value = convert(owner, {} if value is None else value, self.types[owner])
-        old = self.values.get(owner, {})
+        hint = self.types[owner]
+        value = convert(owner, {} if value is None and NoneType not in kinds_of(hint) else value, hint)
+        old = self.values.get(owner) or {}
         old = {"class_path": old} if isinstance(old, str) else old
         replaces = (
             not isinstance(value, dict) or not value or value.get("class_path") not in (None, old.get("class_path"))

@@ -9,6 +9,7 @@ from lit_ppo.batch import Segment
 from lit_ppo.data.history import History
 from lit_ppo.data.rewards import RewardScaler
 from lit_ppo.data.roller import Roller
+from lit_ppo.data.whole_episodes import EpisodeQueue
 from lit_ppo.distributed import fail_together, gather, rank, world_size
 from lit_ppo.envs.restore import CannotRestore
 from lit_ppo.networks.actor_critic import ActorCritic
@@ -31,15 +32,22 @@ class Collector:
     """
 
     def __init__(
-        self, envs: VectorEnv, policy: ActorCritic, history: History, seed: int, reward_gamma: float | None
+        self,
+        envs: VectorEnv,
+        policy: ActorCritic,
+        history: History,
+        seed: int,
+        sign_rewards: bool,
+        scaler: RewardScaler | None,
+        queue: EpisodeQueue | None,
     ) -> None:
         self.policy, self.history, self.seed = policy, history, seed
+        self.sign_rewards, self.scaler, self.queue = sign_rewards, scaler, queue
         self.num_envs = envs.num_envs
-        self.roller = Roller(envs, policy.act, device=policy.device, keep=True)
-        self.scaler = (
-            None if reward_gamma is None else RewardScaler(policy.reward_normalizer, reward_gamma, envs.num_envs)
+        self.roller = Roller(
+            envs, policy.act, memory=policy.blank_memory(self.num_envs), device=policy.device, keep=True
         )
-        self.parts: dict[str, Stateful | None] = {"rewards": self.scaler}
+        self.parts: dict[str, Stateful | None] = {"rewards": scaler, "queue": queue}
 
     def start(self, saved: list[dict[str, Any]] | None) -> None:
         """Go on from `saved`, which has an entry for each rank. Failing that, start new episodes on all ranks."""
@@ -52,6 +60,8 @@ class Collector:
             if rank() == 0:
                 log.warning(f"The resume is not exact, and new episodes start: {problem}.")
             self.roller.vector_steps = 0  # ranks order their episodes by it, and only some may have restored it
+            if self.queue is not None and rank() < len(saved) and "queue" in saved[rank()]:
+                self.queue.load_state_dict(saved[rank()]["queue"] | {"held": None})  # finished episodes still count
         # Consecutive seeds over all ranks, so that no two envs can share one.
         seed = derive_seed(self.seed, Stream.ENVS, self.history.rollouts) + rank() * self.num_envs
         seed_globals(self.seed, rank(), self.history.rollouts, 0)
@@ -59,20 +69,23 @@ class Collector:
             self.roller.reset(seed)
 
     def collect(self, steps: int) -> Segment:
-        """A rollout whose rewards are ready for training."""
+        """A rollout whose rewards are ready for training. With a queue, it is as long as the queue needs."""
         counters = (rank(), self.history.rollouts)
         # Reseeding makes an epoch independent of what ran before it: an evaluation, or a restart.
         seed_globals(self.seed, *counters)
         noise = self.policy.noise(self.num_envs, generator(self.seed, Stream.ACTIONS, *counters))
 
-        self.policy.encoder.refresh()  # and frozen from here until the next rollout, so that the first ratio is 1
-        before = self.roller.env_steps
+        self.policy.inputs.refresh()  # and frozen from here until the next rollout, so that the first ratio is 1
+        roller, queue, before = self.roller, self.queue, self.roller.env_steps
         with fail_together():
-            segment = self.roller.roll(steps, noise=noise)
-        self.policy.encoder.observe(segment.step.obs, segment.step.active)
+            segment = roller.roll(steps, noise=noise) if queue is None else queue.roll(roller, noise=noise)
+        self.policy.inputs.observe(segment.step.obs, segment.step.active)
+        self.policy.saw_masks |= segment.step.action_mask is not None
 
-        self.history.add_rollout(self.roller.env_steps - before, self.roller.episodes.kept)
-        self.roller.episodes.kept.clear()
+        self.history.add_rollout(roller.env_steps - before if queue is None else queue.size, roller.episodes.kept)
+        roller.episodes.kept.clear()
+        if self.sign_rewards:
+            segment = segment._replace(reward=segment.reward.sign())
         return segment if self.scaler is None else segment._replace(reward=self.scaler(segment))
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,32 +1,38 @@
 """The data side's settings, and its place in Lightning's life cycle."""
 
+import logging
 import math
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal, get_args
 
-import numpy as np
-import psutil
 import torch
 from gymnasium.vector import VectorEnv
 from pytorch_lightning import LightningDataModule
+from pytorch_lightning.utilities import rank_zero_only
 
 from lit_ppo.batch import Batch
+from lit_ppo.data import sizes
 from lit_ppo.data.collector import Collector
 from lit_ppo.data.dataset import RolloutDataset
 from lit_ppo.data.history import History
+from lit_ppo.data.minibatches import count_minibatches
+from lit_ppo.data.rewards import RewardScaler
 from lit_ppo.data.targets import Targets
+from lit_ppo.data.whole_episodes import EpisodeQueue
 from lit_ppo.distributed import gather
-from lit_ppo.envs.adapter import spec_of
-from lit_ppo.envs.make import EnvMaker
-from lit_ppo.errors import BadInput, TrainingError, count, count_or_none, number
+from lit_ppo.envs.make import EnvMaker, Vectorization
+from lit_ppo.envs.workers import MAX_WORKERS
+from lit_ppo.errors import TrainingError, choice, count, count_or_none, number
 from lit_ppo.metrics import Row
+from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.plain import plain
-from lit_ppo.spaces import Layout, Spec, shape_of
+from lit_ppo.spaces import Layout, Spec
+
+log = logging.getLogger(__name__)
 
 MAX_ENVS = 65_536
-BYTES_PER_STEP = 128  # flags, rewards, values, targets and indices, beside the observation and the action
-VALUED_AT_ONCE = 2**22  # numbers of observation, when `value_batch_size` is not set
+CHUNK_LENGTH = 16  # for a network with memory, when `chunk_length` is auto
 
 
 class RolloutDataModule(LightningDataModule):
@@ -36,18 +42,25 @@ class RolloutDataModule(LightningDataModule):
         env: A Gymnasium id (also `module:Id`), or the dotted path of a class or function that returns a Gymnasium
             `Env` or `VectorEnv`. In Python, also the class or function itself.
         env_kwargs: Passed to it.
+        wrappers: Applied in order. Each is a dotted path, or `{class_path: ..., init_args: {...}}`.
         num_envs: Envs in each process.
+        vectorization: `sync` steps the envs in turn, `async` in worker processes, and `native` uses the env's own
+            vector form.
         total_steps: Env steps over all processes. It drives every schedule, and the run ends with the epoch that
             reaches it.
         rollout_steps: Steps of each env in an epoch.
         passes: Passes over each rollout: the PPO paper's epochs.
         num_minibatches: Minibatches in a pass.
         minibatch_size: The most steps in one process's minibatch. If set, it decides their number.
+        chunk_length: Consecutive steps that stay together in a minibatch. 1 shuffles steps, and `rollout_steps` keeps
+            whole sequences. `auto` is 1 without memory, and else 16.
+        whole_episodes: Train only on finished episodes, and carry what does not fit to the next epoch.
         gamma: The discount.
         gae_lambda: GAE's trade between bias (0) and variance (1).
         normalize_rewards: Train on rewards divided by the deviation of the discounted return. Logged returns stay raw.
+        sign_rewards: Train on the sign of each reward. Logged returns stay raw.
         normalize_advantages: Standardise each rollout's advantages.
-        value_batch_size: The most steps valued at once. By default it follows the observation's size.
+        value_batch_size: The most steps valued at once. `auto` follows the observation's size.
     """
 
     spec: Spec
@@ -57,33 +70,43 @@ class RolloutDataModule(LightningDataModule):
         self,
         env: str | Callable[..., Any] = "CartPole-v1",
         env_kwargs: dict = {},  # noqa: B006 (copied below; `--print_config` should show {})
+        wrappers: list[str | dict | Callable[..., Any]] = [],  # noqa: B006
         num_envs: int = 8,
+        vectorization: Vectorization = "sync",
         total_steps: int = 100_000,
         rollout_steps: int = 128,
         passes: int = 10,
         num_minibatches: int = 4,
         minibatch_size: int | None = None,
+        chunk_length: int | Literal["auto"] | None = "auto",
+        whole_episodes: bool = False,
         gamma: float = 0.99,
         gae_lambda: float = 0.95,
         normalize_rewards: bool = False,
+        sign_rewards: bool = False,
         normalize_advantages: bool = True,
-        value_batch_size: int | None = None,
+        value_batch_size: int | Literal["auto"] | None = "auto",
     ) -> None:
         super().__init__()
-        self.save_hyperparameters(ignore=["env", "env_kwargs"])  # Lightning would deep-copy them
-        self.hparams.update(plain({"env": env, "env_kwargs": env_kwargs}))
-        self.env_maker = EnvMaker(env, dict(env_kwargs or {}))
-        self.num_envs = count("data.num_envs", num_envs, high=MAX_ENVS)
+        self.save_hyperparameters(ignore=["env", "env_kwargs", "wrappers"])  # Lightning would deep-copy them
+        self.hparams.update(plain({"env": env, "env_kwargs": env_kwargs, "wrappers": wrappers}))
+        vectorization = choice("data.vectorization", vectorization, get_args(Vectorization))
+        wrappers = wrappers if isinstance(wrappers, list | tuple) else [wrappers] if wrappers else []
+        self.env_maker = EnvMaker(env, dict(env_kwargs or {}), tuple(wrappers), vectorization)
+        self.num_envs = count("data.num_envs", num_envs, high=MAX_WORKERS if vectorization == "async" else MAX_ENVS)
         self.total_steps = count("data.total_steps", total_steps)
         self.rollout_steps = count("data.rollout_steps", rollout_steps)
         self.passes = count("data.passes", passes, high=1_000_000)
         self.num_minibatches = count("data.num_minibatches", num_minibatches)
         self.minibatch_size = count_or_none("data.minibatch_size", minibatch_size)
+        self.chunk_length = _count_or_auto("data.chunk_length", chunk_length)
+        self.whole_episodes = whole_episodes
         self.gamma = number("data.gamma", gamma, 0, 1)
         self.gae_lambda = number("data.gae_lambda", gae_lambda, 0, 1)
         self.normalize_rewards = normalize_rewards
+        self.sign_rewards = sign_rewards
         self.normalize_advantages = normalize_advantages
-        self.value_batch_size = count_or_none("data.value_batch_size", value_batch_size)
+        self.value_batch_size = _count_or_auto("data.value_batch_size", value_batch_size)
 
         self.seed = 0
         self.history = History()
@@ -100,9 +123,15 @@ class RolloutDataModule(LightningDataModule):
         """Make the envs unless they exist. Bad env settings are refused here."""
         if self._envs is None:
             with torch.random.fork_rng(devices=[]):  # or an env that calls `manual_seed` would make all seeds one
-                self._envs = self.env_maker.vector(self.num_envs, self._check_size)
-            self.num_envs, self.spec = self._envs.num_envs, spec_of(self._envs)
+                self._envs = self.env_maker.vector(self.num_envs, self._take_spaces)
         return self._envs
+
+    def plan_minibatches(self, policy: ActorCritic) -> tuple[int, int]:
+        """Their number in a pass, and the chunk length. Sizes that do not suit the policy are refused here."""
+        sizes.check_rollout_fits(self._step_bytes(policy), self.num_envs, self.rollout_steps)
+        length = min(self.chunk_length or (CHUNK_LENGTH if policy.memory_shape else 1), self.rollout_steps)
+        shape = (self.rollout_steps * self.num_envs, 1) if self.whole_episodes else (self.rollout_steps, self.num_envs)
+        return count_minibatches(*shape, length, self.num_minibatches, self.minibatch_size), length
 
     def close_envs(self) -> None:
         if self._envs is not None:
@@ -118,17 +147,18 @@ class RolloutDataModule(LightningDataModule):
     def train_dataloader(self) -> RolloutDataset:
         """The dataset itself: a DataLoader has nothing to add, and draws from the global generator."""
         assert self.trainer is not None
-        size = sum(math.prod(shape_of(leaf)) for leaf in Layout(self.spec.observation, "obs").leaves.values())
-        value_batch_size = self.value_batch_size or min(max(VALUED_AT_ONCE // size, 1), 4096)
         learner: Any = self.trainer.lightning_module
+        value_batch_size = self.value_batch_size or sizes.steps_valued_at_once(self.spec)
+        num_minibatches, chunk_length = self.plan_minibatches(learner.policy)
         self._dataset = RolloutDataset(
             learner=learner,
             collector=self._running_collector,
-            targets=Targets(self.gamma, self.gae_lambda, self.normalize_advantages, value_batch_size),
+            targets=Targets(learner.policy, self.gamma, self.gae_lambda, self.normalize_advantages, value_batch_size),
             precision=self.trainer.precision_plugin.forward_context,
             rollout_steps=self.rollout_steps,
             passes=self.passes,
-            num_minibatches=self._minibatches(self.num_envs),
+            num_minibatches=num_minibatches,
+            chunk_length=chunk_length,
         )
         return self._dataset
 
@@ -163,34 +193,32 @@ class RolloutDataModule(LightningDataModule):
         if self._collector is None:
             if len(set(gather(self.history.env_steps))) > 1:
                 raise TrainingError("The ranks did not load the same checkpoint. Do all nodes see the run's folder?")
-            gamma = self.gamma if self.normalize_rewards else None
-            collector = Collector(self.open_envs(), self._dataset.learner.policy, self.history, self.seed, gamma)
+            collector = self._new_collector(self._dataset.targets)
             collector.start(self._saved_ranks)
             self._collector, self._saved_ranks = collector, None
             self._clock = (time.perf_counter(), self.history.env_steps)
         return self._collector
 
-    def _minibatches(self, num_envs: int) -> int:
-        steps = num_envs * self.rollout_steps
-        if self.minibatch_size is not None:
-            return math.ceil(steps / self.minibatch_size)
-        if self.num_minibatches > steps:
-            raise BadInput(
-                f"data.num_minibatches is {self.num_minibatches}, but data.num_envs x data.rollout_steps gives only "
-                f"{steps} steps a rollout."
-            )
-        return self.num_minibatches
+    def _new_collector(self, targets: Targets) -> Collector:
+        envs, policy, scaler, queue = self.open_envs(), targets.policy, None, None
+        if self.normalize_rewards:
+            scaler = RewardScaler(policy.reward_normalizer, self.gamma, self.num_envs)
+        if self.whole_episodes:
+            longest = sizes.longest_episode(self._step_bytes(policy), self.num_envs)
+            queue = EpisodeQueue(targets, self.rollout_steps * self.num_envs, longest)
+        return Collector(envs, policy, self.history, self.seed, self.sign_rewards, scaler, queue)
 
-    def _check_size(self, spec: Spec, num_envs: int) -> None:
-        leaves = [
-            *Layout(spec.observation, "obs").leaves.values(),
-            *3 * [*Layout(spec.action, "action").leaves.values()],
-        ]
-        per_step = BYTES_PER_STEP + sum(math.prod(shape_of(leaf)) * np.dtype(leaf.dtype).itemsize for leaf in leaves)
-        needed, limit = per_step * num_envs * self.rollout_steps, psutil.virtual_memory().total // 2
-        if needed > limit:
-            raise BadInput(
-                f"data.num_envs x data.rollout_steps = {num_envs:,} x {self.rollout_steps:,} needs about "
-                f"{needed // 2**30:,} GiB a rollout. The limit is half of this machine's memory: {limit // 2**30} GiB."
-            )
-        self._minibatches(num_envs)
+    def _step_bytes(self, policy: ActorCritic) -> int:
+        return sizes.bytes_per_step(self.spec, math.prod(policy.memory_shape or [0]))
+
+    def _take_spaces(self, spec: Spec, num_envs: int) -> None:
+        """From the first env, before the others are made."""
+        sizes.check_rollout_fits(sizes.bytes_per_step(spec), num_envs, self.rollout_steps)
+        observations = Layout(spec.observation, "obs")
+        if observations.left_out:
+            rank_zero_only(log.warning)(f"Text is left out of the observation: {', '.join(observations.left_out)}.")
+        self.num_envs, self.spec = num_envs, spec._replace(observation=observations.space)
+
+
+def _count_or_auto(key: str, value: Any) -> int | None:
+    return count_or_none(key, None if value == "auto" else value)

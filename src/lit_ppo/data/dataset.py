@@ -28,6 +28,7 @@ class RolloutDataset(IterableDataset[Batch]):
     rollout_steps: int
     passes: int
     num_minibatches: int
+    chunk_length: int
     metrics: Row = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -35,12 +36,16 @@ class RolloutDataset(IterableDataset[Batch]):
 
     def __iter__(self) -> Iterator[Batch]:
         collector = self.collector()
-        with self.precision():
-            rollout, explained = self.targets(collector.collect(self.rollout_steps), self.learner.policy)
+        rollout, explained = self.targets.standardize(self._rollout(collector))
         self.metrics = {"ppo/explained_variance": explained}
 
         shuffle = generator(collector.seed, Stream.SHUFFLE, rank(), collector.history.rollouts)
         for _ in range(self.passes):
-            yield from minibatches(rollout, self.num_minibatches, shuffle)
+            yield from minibatches(rollout, self.num_minibatches, self.chunk_length, shuffle)
             if self.learner.kl_exceeded(self.num_minibatches):
                 break
+
+    def _rollout(self, collector: Collector) -> Batch:
+        with self.precision(), collector.policy.acting():
+            segment = collector.collect(self.rollout_steps)
+            return self.targets.estimate(segment) if collector.queue is None else collector.queue.exchange(segment)

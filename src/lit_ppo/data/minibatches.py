@@ -1,5 +1,9 @@
-"""One shuffled pass over a rollout."""
+"""One shuffled pass over a rollout, in chunks of consecutive steps.
 
+Chunks of 1 are shuffled steps, and chunks as long as the rollout are whole sequences.
+"""
+
+import math
 from collections.abc import Iterator
 
 import torch
@@ -7,21 +11,45 @@ from torch import Tensor
 
 from lit_ppo.batch import Batch, map_tensors
 from lit_ppo.distributed import stack_ranks
+from lit_ppo.errors import BadInput
 
 
-def minibatches(rollout: Batch, count: int, generator: torch.Generator) -> Iterator[Batch]:
-    """Every step of the [T, B] rollout once, in `count` batches of [1, M] whose sizes differ by at most one."""
-    flat = map_tensors(lambda tensor: tensor.flatten(0, 1).unsqueeze(0), rollout)
-    active = flat.step.active[0]
-    indices = torch.randperm(len(active), generator=generator).to(active.device).tensor_split(count)
+def minibatches(rollout: Batch, count: int, length: int, generator: torch.Generator) -> Iterator[Batch]:
+    """Every step of the [T, B] rollout once, in `count` batches of [length, M] whose M differ by at most one."""
+    steps, streams = rollout.share.shape
+    flat = map_tensors(lambda tensor: tensor.flatten(0, 1), rollout)
+
+    # [length, chunks] indices into `flat`. A stream's last chunk is padded with inactive repeats of its last step.
+    order = torch.randperm(math.ceil(steps / length) * streams, generator=generator).to(rollout.share.device)
+    time = order // streams * length + torch.arange(length, device=order.device)[:, None]
+    indices = time.clamp(max=steps - 1) * streams + order % streams
+    actives = (flat.step.active[indices] & (time < steps)).tensor_split(count, dim=1)
 
     # Ranks can differ in their active steps. Dividing by the ranks' mean count makes DDP's average the true mean.
-    active_steps = torch.stack([active[index].sum() for index in indices])
-    divisors = stack_ranks(active_steps).float().mean(0).clamp(min=1e-9)
-    for index, divisor in zip(indices, divisors, strict=True):
-        batch = _select(flat, index)
-        yield batch._replace(share=batch.share / divisor)
+    divisors = stack_ranks(torch.stack([active.sum() for active in actives])).float().mean(0).clamp(min=1e-9)
+    for index, active, divisor in zip(indices.tensor_split(count, dim=1), actives, divisors, strict=True):
+        yield _select(flat, index, active, divisor)
 
 
-def _select(flat: Batch, index: Tensor) -> Batch:
-    return map_tensors(lambda tensor: tensor.index_select(1, index), flat)
+def _select(flat: Batch, index: Tensor, active: Tensor, divisor: Tensor) -> Batch:
+    rows, shape = index.flatten(), index.shape
+    rest = flat._replace(step=flat.step._replace(active=None), memory=None, share=None)  # type: ignore[arg-type]
+    batch = map_tensors(lambda tensor: tensor.index_select(0, rows).unflatten(0, shape), rest)
+    memory = None if flat.memory is None else flat.memory.index_select(0, index[0])
+    return batch._replace(step=batch.step._replace(active=active), memory=memory, share=active / divisor)
+
+
+def count_minibatches(steps: int, streams: int, length: int, count: int, size: int | None) -> int:
+    """How many a pass over [steps, streams] has: `count`, unless `size` gives the most steps in one."""
+    chunks = math.ceil(steps / length) * streams
+    if size is not None:
+        if size < length:
+            raise BadInput(f"data.minibatch_size is {size}, less than one chunk of data.chunk_length = {length}.")
+        return math.ceil(chunks / (size // length))
+    if count > chunks:
+        what = "steps" if length == 1 else f"chunks of data.chunk_length = {length}"
+        raise BadInput(
+            f"data.num_minibatches is {count}, but data.num_envs x data.rollout_steps gives only {chunks} {what} "
+            "a rollout."
+        )
+    return count

@@ -82,17 +82,22 @@ class Roller:
         envs, start_memory = self._envs, deepcopy(self.memory)
         shape = (count("steps", steps), envs.size)
         obs = {name: np.empty(shape + part.shape[1:], part.dtype) for name, part in envs.obs.items()}
-        actions = {name: np.empty(shape + shape_of(leaf), leaf.dtype) for name, leaf in envs.actions.leaves.items()}
+        dtypes = envs.actions.dtypes
+        actions = {name: np.empty(shape + shape_of(leaf), dtypes[name]) for name, leaf in envs.actions.leaves.items()}
         first, active, terminated, truncated = np.empty((4, *shape), bool)
         reward, cost = np.empty((2, *shape), np.float32)
         ended_obs = [{name: part[:0] for name, part in envs.obs.items()}]
-        extras = []
+        masks, extras = None, []
 
         for t in range(shape[0]):
             for name, part in envs.obs.items():
                 obs[name][t] = part
             first[t], active[t] = envs.first, envs.active
-            step = self._step({name: part[t] for name, part in obs.items()}, first[t], active[t])
+            if envs.mask is not None:
+                self._check_mask(envs.mask)
+                masks = np.ones(shape + envs.mask.shape[1:], bool) if masks is None else masks
+                masks[t] = envs.mask
+            step = self._step({name: part[t] for name, part in obs.items()}, first[t], active[t], envs.mask)
             action, self.memory, extra = self.policy(step, self.memory, **kwargs)
             extras.append(self._extras.flatten(extra))
             action = self._to_arrays(action)
@@ -113,13 +118,13 @@ class Roller:
             self.episodes.add_step(outcome, active[t], self.vector_steps)
 
         return Segment(
-            step=self._step(obs, first, active),
+            step=self._step(obs, first, active, masks),
             action=self._tensors(actions),
             **self._tensors({"reward": reward, "cost": cost, "terminated": terminated, "truncated": truncated}),
             extras=stack(extras),
             ended_obs=self._tensors({name: np.concatenate([part[name] for part in ended_obs]) for name in obs}),
             start_memory=start_memory,
-            final_step=self._step(*deepcopy((envs.obs, envs.first, envs.active))),
+            final_step=self._step(*deepcopy((envs.obs, envs.first, envs.active, envs.mask))),
             final_memory=deepcopy(self.memory),
         )
 
@@ -153,8 +158,9 @@ class Roller:
     def _tensors(self, arrays: Arrays) -> Tensors:
         return {name: self._tensor(array) for name, array in arrays.items()}
 
-    def _step(self, obs: Arrays, first: np.ndarray, active: np.ndarray) -> Step:
-        return Step(self._tensors(obs), self._tensor(first), self._tensor(active))
+    def _step(self, obs: Arrays, first: np.ndarray, active: np.ndarray, mask: np.ndarray | None) -> Step:
+        legal = None if mask is None else self._tensor(mask)
+        return Step(self._tensors(obs), self._tensor(first), self._tensor(active), legal)
 
     def _to_arrays(self, action: Any) -> Arrays:
         parts = action if isinstance(action, dict) else {"action": action}
@@ -166,6 +172,13 @@ class Roller:
                 got = "none" if part is None else arrays[name].shape
                 raise BadInput(f"The policy must return {name!r} of shape {expected}, but gave {got}.")
         return arrays
+
+    def _check_mask(self, mask: np.ndarray) -> None:
+        if dead_end := self._envs.masks.layout.dead_end(mask):
+            env, part = dead_end
+            raise TrainingError(
+                f"Env {env} gave an action mask with no legal choice for {part!r} at step {self.vector_steps}."
+            )
 
     def _check_finite(self, field: str, arrays: Arrays, envs: np.ndarray | None = None) -> None:
         """At once, before a NaN can reach an action, a statistic or a weight."""

@@ -15,57 +15,75 @@ from lit_ppo.returns import gae
 
 @dataclass(frozen=True)
 class Targets:
+    """Each step's memory was recorded while acting, so steps can go through the network in any grouping."""
+
+    policy: ActorCritic
     gamma: float
     gae_lambda: float
     normalize_advantages: bool
     batch_size: int  # the most steps that go through the network at once
 
     @torch.no_grad()
-    def __call__(self, segment: Segment, policy: ActorCritic) -> tuple[Batch, float | None]:
-        """The [T, B] batch, and the share of the returns' variance that the critic explained."""
-        step, active, normalizer = segment.step, segment.step.active, policy.value_normalizer
-        sample = {name: segment.extras[f"sample/{name}"] for name in segment.action}
-        log_prob, output = self._evaluate(policy, step, sample)
-
-        value = normalizer.inverse(output)
-        next_value = self._next_value(policy, segment, value)
+    def estimate(self, segment: Segment) -> Batch:
+        """The [T, B] batch, with advantages and targets still in reward units."""
+        log_prob, output = self.evaluate(segment)
+        value = self.policy.value_normalizer.inverse(output)
+        next_value = self._next_value(segment, value)
         advantage = gae(segment.reward, value, next_value, segment.ended, self.gamma, self.gae_lambda)
-        target = advantage + value
+        step, memory = segment.step, segment.extras.get("memory")
+        sample, share = self._sample(segment), step.active.float()
+        return Batch(step, memory, sample, log_prob, output, advantage + value, advantage, share)
 
-        advantages, targets = Moments.of(advantage[active]), Moments.of(target[active])
+    def standardize(self, batch: Batch) -> tuple[Batch, float | None]:
+        """The batch as the losses take it, and the share of the returns' variance that the critic explained."""
+        active, advantage, normalizer = batch.step.active, batch.advantage, self.policy.value_normalizer
+        advantages, targets = Moments.of(advantage[active]), Moments.of(batch.target[active])
         if self.normalize_advantages:
             advantage = (advantage - advantages.mean.item()) / (advantages.unbiased_std.item() + 1e-8)
-        if policy.normalize_values:
+        if self.policy.normalize_values:
             # Before the updates, so that the critic has followed the new scale by the time it next values a rollout.
             normalizer.observe(targets)
             normalizer.refresh()
-
-        batch = Batch(step, sample, log_prob, output, normalizer(target), advantage * active, share=active.float())
+        batch = batch._replace(target=normalizer(batch.target), advantage=advantage * active)
         return batch, (1 - advantages.var / targets.var).item() if targets.var > 0 else None
 
-    def _evaluate(self, policy: ActorCritic, step: Step, sample: Tensors) -> tuple[Tensor, Tensor]:
-        log_probs, outputs = [], []
-        flat = map_tensors(lambda tensor: tensor.flatten(0, 1), (step, sample))
-        for steps, samples in self._pieces(flat, step.first.numel()):
-            distribution, output = policy(steps)
-            log_probs.append(distribution.log_prob(samples))
+    @torch.no_grad()
+    def evaluate(self, segment: Segment) -> tuple[Tensor, Tensor]:
+        """The log-prob of each sample, and the critic's output."""
+        log_probs, outputs, shape = [], [], segment.reward.shape
+        steps = (segment.step, segment.extras.get("memory"), self._sample(segment))
+        for step, memory, sample in self._pieces(
+            map_tensors(lambda tensor: tensor.flatten(0, 1), steps), shape.numel()
+        ):
+            distribution, output = self.policy(step, memory)
+            log_probs.append(distribution.log_prob(sample))
             outputs.append(output)
-        return torch.cat(log_probs).view(step.first.shape), torch.cat(outputs).view(step.first.shape)
+        return torch.cat(log_probs).view(shape), torch.cat(outputs).view(shape)
 
-    def _next_value(self, policy: ActorCritic, segment: Segment, value: Tensor) -> Tensor:
+    def _sample(self, segment: Segment) -> Tensors:
+        return {name: segment.extras[f"sample/{name}"] for name in self.policy.heads}
+
+    def _next_value(self, segment: Segment, value: Tensor) -> Tensor:
         """The value of each step's true successor, which after an episode's end is not the next row."""
-        next_value = torch.cat([value[1:], self._value(policy, segment.final_step)[None]])
+        next_value = torch.cat([value[1:], self._value(segment.final_step, segment.final_memory)[None]])
         next_value[segment.terminated] = 0
         cut = segment.truncated & ~segment.terminated
         if cut.any():
             obs = map_tensors(itemgetter(cut[segment.ended]), segment.ended_obs)
             everywhere = cut.new_ones(int(cut.sum()))
-            next_value[cut] = self._value(policy, Step(obs, first=~everywhere, active=everywhere))
+            last = Step(obs, first=~everywhere, active=everywhere)
+            next_value[cut] = self._value(last, self._memory_after(segment, cut))
         return next_value
 
-    def _value(self, policy: ActorCritic, step: Step) -> Tensor:
-        outputs = [policy(piece)[1] for piece in self._pieces(step, len(step.first))]
-        return policy.value_normalizer.inverse(torch.cat(outputs))
+    def _memory_after(self, segment: Segment, where: Tensor) -> Tensor | None:
+        if "memory" not in segment.extras:
+            return None
+        steps = map_tensors(itemgetter(where), (segment.step, segment.extras["memory"]))
+        return torch.cat([self.policy.remember(*piece) for piece in self._pieces(steps, int(where.sum()))])
+
+    def _value(self, step: Step, memory: Tensor | None) -> Tensor:
+        outputs = [self.policy(*piece)[1] for piece in self._pieces((step, memory), len(step.first))]
+        return self.policy.value_normalizer.inverse(torch.cat(outputs))
 
     def _pieces(self, tree: Tree, length: int) -> Iterator[Tree]:
         for start in range(0, length, self.batch_size):

@@ -7,25 +7,31 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
+from lit_ppo.envs.infos import LAST_INFO
 from lit_ppo.errors import BadInput
+from lit_ppo.masks import KEY, METHOD, MaskLayout
 from lit_ppo.spaces import Layout, Spec
-
-LAST_INFO = "lit_ppo/last_info"
 
 
 class Adapter(gym.Wrapper):
-    """Gives a vector env only what it can stack: a number for the reward and the cost, and the last info unopened."""
+    """Gives a vector env only what it can stack: an observation without text, a number for the reward and the cost, a
+    flat action mask wherever it came from, and the last info unopened."""
 
     def __init__(self, env: gym.Env, index: int) -> None:
         super().__init__(env)
         self.index = index
+        self.observations = Layout(env.observation_space, "obs")
+        self.observation_space = self.observations.space
+        self.masks = MaskLayout(env.action_space)
+        self.has_mask_method = self.masks.applies and env.has_wrapper_attr(METHOD)
         parameters = inspect.signature(env.reset).parameters
         if not ({"seed", "options"} <= parameters.keys() or any(p.kind is p.VAR_KEYWORD for p in parameters.values())):
             raise BadInput("data.env must have Gymnasium's reset(self, *, seed=None, options=None).")
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if seed is None:
-            return self.env.reset(seed=None, options=options)[0], {}
+            obs, info = self.env.reset(seed=None, options=options)
+            return self._without_text(obs), self._mask(obs, info)
         # For envs that sample their own spaces, or forget `super().reset(seed=seed)`.
         inner = self.env.unwrapped
         for offset, name in enumerate(("observation_space", "action_space"), start=1):
@@ -36,8 +42,8 @@ class Adapter(gym.Wrapper):
         result = self.env.reset(seed=seed, options=options)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise BadInput("data.env: reset must return (observation, info).")
-        Layout(self.observation_space, "obs").check(result[0])
-        return result[0], {}
+        self.observations.check(result[0])
+        return self._without_text(result[0]), self._mask(*result)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         try:
@@ -49,7 +55,22 @@ class Adapter(gym.Wrapper):
         passed: dict[str, Any] = {"cost": self._number("cost", info["cost"])} if "cost" in info else {}
         if terminated or truncated:
             passed[LAST_INFO] = (dict(info),)
-        return obs, self._number("reward", reward), terminated, truncated, passed
+        else:
+            passed |= self._mask(obs, info)
+        return self._without_text(obs), self._number("reward", reward), terminated, truncated, passed
+
+    def _without_text(self, obs: Any) -> Any:
+        layout = self.observations
+        return layout.unflatten(layout.flatten(obs)) if layout.left_out else obs
+
+    def _mask(self, obs: Any, info: dict[str, Any]) -> dict[str, Any]:
+        if self.has_mask_method:
+            method = self.env.get_wrapper_attr(METHOD)
+            info = {KEY: method() if callable(method) else method}
+        elif KEY not in info and not isinstance(obs, dict):
+            return {}
+        row = self.masks.find(obs, info)
+        return {} if row is None else {KEY: row}
 
     def _number(self, name: str, value: Any) -> float:
         try:

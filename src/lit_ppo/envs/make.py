@@ -1,22 +1,25 @@
-"""From `data.env` to a Gymnasium vector env."""
+"""From `data.env` and the keys beside it to a Gymnasium vector env."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium as gym
 from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
+from lit_ppo.envs import ids
 from lit_ppo.envs.adapter import Adapter, spec_of
 from lit_ppo.envs.restore import Restorable
-from lit_ppo.errors import BadInput, one_line, suggestion
-from lit_ppo.imports import find_modules_in_working_directory, resolve
+from lit_ppo.envs.workers import Workers
+from lit_ppo.errors import BadInput, one_line
+from lit_ppo.imports import Choice, class_and_arguments, resolve
+from lit_ppo.plain import plain
 from lit_ppo.spaces import Spec
 
-# The extra that supplies an env, by a word in its id or its entry point.
-EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "ale/": "atari", "minigrid": "minigrid"}
+Vectorization = Literal["sync", "async", "native"]
 
 
 @dataclass(frozen=True)
@@ -25,26 +28,38 @@ class EnvMaker:
 
     env: str | Callable[..., Any]
     kwargs: dict[str, Any]
+    wrappers: Sequence[Choice] = ()
+    vectorization: Vectorization = "sync"
 
     def vector(self, num_envs: int, check: Callable[[Spec, int], None] | None = None) -> VectorEnv:
         """`check` sees the spaces and the number of envs once the first exists, before any more are made."""
-        first = self._make(num_envs)
+        first = self.make(num_envs)
+        is_vector = isinstance(first, VectorEnv)
         try:
+            if self.vectorization == ("async" if is_vector else "native"):
+                raise BadInput(
+                    f"data.vectorization cannot be {self.vectorization}: data.env {plain(self.env)!r} gives "
+                    f"{'a VectorEnv already' if is_vector else 'a single Env, not a VectorEnv'}."
+                )
             if check is not None:
-                check(spec_of(first), first.num_envs if isinstance(first, VectorEnv) else num_envs)
+                check(spec_of(first), first.num_envs if is_vector else num_envs)
         except BadInput:
             first.close()
             raise
-        if isinstance(first, VectorEnv):
+        if is_vector:
             return first
-        envs = [first, *(self._make(num_envs) for _ in range(num_envs - 1))]
+        # Resetting by hand gives each episode's last observation with no filler step and no object arrays.
+        if self.vectorization == "async":
+            first.close()
+            return Workers([partial(self._adapted, index, num_envs) for index in range(num_envs)])
+        envs = [Restorable(Adapter(first, 0)), *(self._adapted(index, num_envs) for index in range(1, num_envs))]
         if len({id(env.unwrapped) for env in envs}) < num_envs:
             raise BadInput("data.env returned the same env twice. It must make a new one at each call.")
-        # Resetting by hand gives each episode's last observation with no filler step and no object arrays.
-        makers = [partial(Restorable, Adapter(env, index)) for index, env in enumerate(envs)]
+        makers = [partial(envs.__getitem__, index) for index in range(num_envs)]
         return SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.DISABLED)
 
-    def _make(self, num_envs: int) -> Any:
+    def make(self, num_envs: int = 1) -> Any:
+        """What `env` gives, inside the wrappers."""
         factory, kwargs = self._factory(), dict(self.kwargs)
         if _takes_num_envs(factory):
             kwargs.setdefault("num_envs", num_envs)
@@ -52,32 +67,46 @@ class EnvMaker:
             env = factory(**kwargs)
         except Exception as error:
             given = f" with data.env_kwargs {self.kwargs}" if self.kwargs else ""
-            raise BadInput(f"data.env {self.env!r} cannot be made{given}. {self._explain(error)}") from error
+            cause = ids.explain(str(self.env), error)
+            raise BadInput(f"data.env {self.env!r} cannot be made{given}. {cause}") from error
         if not isinstance(env, gym.Env | VectorEnv):
             raise BadInput(f"data.env {self.env!r} gave a {type(env).__name__}, not a Gymnasium Env or VectorEnv.")
+        for wrapper in self.wrappers:
+            env = _wrap(env, wrapper)
         return env
+
+    def _adapted(self, index: int, num_envs: int) -> gym.Env:
+        return Restorable(Adapter(self.make(num_envs), index))
 
     def _factory(self) -> Callable[..., Any]:
         factory = self.env
         if isinstance(factory, str):
-            if "." not in factory or ":" in factory or "-" in factory or factory in gym.registry:
-                find_modules_in_working_directory()  # for the module in "module:Id"
-                return partial(gym.make, factory)
+            if ids.is_id(factory):
+                return partial(ids.make_native if self.vectorization == "native" else ids.make_single, factory)
             factory = resolve("data.env", factory)
         if not callable(factory):
             raise BadInput(f"data.env must be an id, or a class or function that makes an env, not {self.env!r}.")
         return factory
 
-    def _explain(self, error: Exception) -> str:
-        name = str(self.env)
-        if isinstance(error, gym.error.DependencyNotInstalled | gym.error.NamespaceNotFound | ImportError):
-            source = f"{name} {gym.registry[name].entry_point if name in gym.registry else ''}".lower()
-            for word, extra in EXTRAS.items():
-                if word in source:
-                    return f'It needs the {extra} extra: pip install ".[{extra}]" in the lit_ppo checkout.'
-        if isinstance(error, gym.error.UnregisteredEnv):
-            return f"No env is registered under that id.{suggestion(name, gym.registry)}"
-        return one_line(error)
+
+def _wrap(env: gym.Env | VectorEnv, choice: Choice) -> Any:
+    with ExitStack() as on_failure:
+        on_failure.callback(env.close)
+        wrapper, arguments = class_and_arguments("data.wrappers", choice)
+        name, is_vector = plain(wrapper), isinstance(env, VectorEnv)
+        if is_vector and isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper):
+            raise BadInput(
+                f"data.wrappers: {name} wraps a single env, but this is a VectorEnv. Set data.vectorization to sync or "
+                "async, or use a vector wrapper, such as those in gymnasium.wrappers.vector."
+            )
+        try:
+            wrapped = wrapper(env, **arguments)
+        except Exception as error:
+            raise BadInput(f"data.wrappers: {name} cannot be applied ({one_line(error)}).") from error
+        if not isinstance(wrapped, gym.Env | VectorEnv):
+            raise BadInput(f"data.wrappers: {name} gave a {type(wrapped).__name__}, not an env.")
+        on_failure.pop_all()
+    return wrapped
 
 
 def _takes_num_envs(factory: Callable[..., Any]) -> bool:

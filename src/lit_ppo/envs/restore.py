@@ -9,10 +9,9 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import torch
 
 from lit_ppo.errors import one_line
-from lit_ppo.plain import plain
+from lit_ppo.masks import KEY
 from lit_ppo.spaces import Layout
 
 MAX_REPLAY_STEPS = 50_000  # per env; it also bounds the memory that an endless episode takes
@@ -23,13 +22,14 @@ class CannotRestore(RuntimeError):
 
 
 class Restorable(gym.Wrapper):
-    """Records the generator's state before each reset, and the actions since.
+    """Records the generator's state before each reset (and Atari's emulator, which has its own), and the actions since.
 
     To restore, set `to_restore` to a `snapshot()` and call `reset`; then `restore_problem` is None or says what went
-    wrong. It goes through `reset` so that a vector env around this one picks up the observation.
+    wrong. It goes through `reset` so that a vector env around this one picks up the observation and the mask.
     """
 
     _obs: Any
+    _info: dict[str, Any]
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
@@ -44,38 +44,47 @@ class Restorable(gym.Wrapper):
         if self.to_restore is not None:
             snapshot, self.to_restore = self.to_restore, None
             self.restore_problem = self._replay(snapshot)
-            return self._obs, {}
+            return self._obs, self._info
         if seed is not None:
             self._seed = seed
         self._seeded, self._start_rng = seed is not None, self._rng_state()
+        self._start_emulator = None if self._seeded else self._emulator_state()
         self._actions: list[Any] = []
         self._return = 0.0
-        self._obs, info = self.env.reset(seed=seed, options=options)
-        return self._obs, info
+        self._obs, self._info = self.env.reset(seed=seed, options=options)
+        return self._obs, self._info
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         if len(self._actions) <= MAX_REPLAY_STEPS:
             self._actions.append(action if isinstance(action, np.generic) else deepcopy(action))
         result = self.env.step(action)
-        self._obs = result[0]
+        self._obs, self._info = result[0], result[4]
         self._return += float(result[1])
         return result
 
     def snapshot(self) -> dict[str, Any]:
+        """With arrays rather than tensors, which would leave a worker process through shared memory."""
         if len(self._actions) > MAX_REPLAY_STEPS:
             return {"problem": f"an episode is longer than the {MAX_REPLAY_STEPS:,} steps that are replayed"}
         actions = self._action_layout.stack(self._actions)
         start = {"seed": self._seed, "seeded": self._seeded, "start_rng": None if self._seeded else self._start_rng}
-        return plain({**start, "actions": actions, "end": self._evidence()})
+        return {**start, "emulator": self._start_emulator, "actions": actions, "end": self._evidence()}
 
     def _rng_state(self) -> Any:
         rng = self.np_random
         return rng.bit_generator.state if isinstance(rng, np.random.Generator) else None  # old envs have a RandomState
 
+    def _emulator_state(self) -> np.ndarray | None:
+        inner: Any = self.unwrapped
+        if not type(getattr(inner, "ale", None)).__module__.startswith("ale_py"):
+            return None
+        return np.frombuffer(inner.ale.cloneState(include_rng=True).serialize(), np.uint8)
+
     def _evidence(self) -> dict[str, Any]:
         """What a faithful replay must reproduce."""
         rng = repr(self._rng_state())
-        return plain({"obs": self._observations.flatten(self._obs), "return": self._return, "rng": rng})
+        obs = self._observations.flatten(self._obs)
+        return {"obs": obs, "mask": self._info.get(KEY), "return": self._return, "rng": rng}
 
     def _replay(self, snapshot: dict[str, Any]) -> str | None:
         self.reset(seed=snapshot.get("seed"))  # the first seed may have fixed things that later resets leave alone
@@ -85,14 +94,18 @@ class Restorable(gym.Wrapper):
         try:
             if snapshot["start_rng"] is not None:
                 self.np_random.bit_generator.state = snapshot["start_rng"]
+            if snapshot["emulator"] is not None:
+                ale = self.get_wrapper_attr("ale")
+                ale.restoreState(type(ale.cloneState())(snapshot["emulator"].tobytes()))
             if not snapshot["seeded"]:
                 self.reset()
-            actions = {name: part.numpy().copy() for name, part in snapshot["actions"].items()}
+            actions = {name: part.copy() for name, part in snapshot["actions"].items()}
             for parts in zip(*actions.values(), strict=True):
                 if any(self.step(self._action_layout.unflatten(dict(zip(actions, parts, strict=True))))[2:4]):
                     return differs
         except Exception as error:  # an env that has drifted may refuse an action that was legal at the time
             return f"replaying an episode raised {one_line(error)}"
         saved, now = snapshot["end"], self._evidence()
-        same_obs = all(torch.equal(saved["obs"][name], part) for name, part in now["obs"].items())
-        return None if same_obs and (saved["return"], saved["rng"]) == (now["return"], now["rng"]) else differs
+        pairs = [(saved["obs"][name], part) for name, part in now["obs"].items()]
+        pairs += [(saved[key], now[key]) for key in ("mask", "return", "rng")]
+        return None if all(np.array_equal(*pair) for pair in pairs) else differs

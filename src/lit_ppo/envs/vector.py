@@ -1,13 +1,18 @@
 """One way to step a Gymnasium vector env, whichever of the three reset modes it has."""
 
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from lit_ppo.envs.adapter import LAST_INFO, five_values, spec_of
+from lit_ppo.batch import map_tensors
+from lit_ppo.envs.adapter import five_values, spec_of
+from lit_ppo.envs.infos import info_of
 from lit_ppo.envs.restore import CannotRestore
+from lit_ppo.envs.vector_masks import VectorMasks
 from lit_ppo.errors import BadInput
+from lit_ppo.plain import plain
 from lit_ppo.spaces import Arrays, Layout
 
 
@@ -24,9 +29,10 @@ class Outcome(NamedTuple):
 
 
 class Envs:
-    """`obs`, `first` and `active` describe the step that is about to be taken. `obs` may be overwritten by it."""
+    """`obs`, `mask`, `first` and `active` describe the step that is about to be taken. It may overwrite `obs`."""
 
     obs: Arrays
+    mask: np.ndarray | None
 
     def __init__(self, vector: VectorEnv) -> None:
         self.vector = vector
@@ -35,14 +41,16 @@ class Envs:
         spec = spec_of(vector)
         self.observations = Layout(spec.observation, "obs")
         self.actions = Layout(spec.action, "action")
+        self.masks = VectorMasks(vector, spec.action)
         self.first = np.ones(self.size, bool)
         self.active = np.ones(self.size, bool)
 
     def reset(self, seed: int | None) -> None:
         """Gymnasium gives env i the seed `seed + i`."""
-        self.obs = self.observations.flatten(self.vector.reset(seed=seed)[0])
+        obs, info = self.vector.reset(seed=seed)
         self.first = np.ones(self.size, bool)
         self.active = np.ones(self.size, bool)
+        self.obs, self.mask = self.observations.flatten(obs), self.masks.read(obs, info, self.active)
 
     def step(self, action: Arrays) -> Outcome:
         obs, reward, terminated, truncated, info = five_values(self.vector.step(self.actions.unflatten(action)))
@@ -58,6 +66,7 @@ class Envs:
             self.first, self.active = ~self.active, ~done
         else:
             self.first = done = terminated | truncated
+        self.mask = self.masks.read(obs, info, self.active if self.mode is AutoresetMode.SAME_STEP else ~done)
         ended = done.nonzero()[0]
         if not len(ended):
             return Outcome(reward, cost, terminated, truncated, ended, {}, [])
@@ -73,10 +82,17 @@ class Envs:
             )
         else:
             ended_obs = {name: part[ended] for name, part in self.obs.items()}
-        outcome = Outcome(reward.copy(), cost, terminated, truncated, ended, ended_obs, [_row(info, i) for i in ended])
+        infos = [info_of(info, index) for index in ended]
+        outcome = Outcome(reward.copy(), cost, terminated, truncated, ended, ended_obs, infos)
         if self.mode is AutoresetMode.DISABLED:
-            self.obs = self.observations.flatten(self.vector.reset(options={"reset_mask": done.copy()})[0])
+            self._reset_some(done)
         return outcome
+
+    def _reset_some(self, which: np.ndarray) -> None:
+        obs, info = self.vector.reset(options={"reset_mask": which.copy()})
+        self.obs = self.observations.flatten(obs)
+        if (mask := self.masks.read(obs, info, which)) is not None:
+            self.mask = mask if self.mask is None else mask & self.mask  # each allows all in the other's rows
 
     def _cost(self, info: dict[str, Any]) -> np.ndarray:
         return np.array(info["cost"], np.float64) if "cost" in info else np.zeros(self.size)
@@ -88,7 +104,7 @@ class Envs:
 
     def snapshot(self) -> list[dict[str, Any]] | None:
         vector: Any = self.vector
-        return list(vector.call("snapshot")) if vector.metadata.get("restorable") else None
+        return plain(vector.call("snapshot")) if vector.metadata.get("restorable") else None
 
     def restore(self, snapshots: list[dict[str, Any]] | None) -> None:
         """Put each env back where it was. After a `CannotRestore` the envs need a `reset`."""
@@ -97,25 +113,7 @@ class Envs:
             raise CannotRestore("an env that comes as a VectorEnv cannot be replayed")
         if len(snapshots) != self.size:
             raise CannotRestore(f"the checkpoint has {len(snapshots)} envs a rank and this run has {self.size}")
-        vector.set_attr("to_restore", snapshots)
+        vector.set_attr("to_restore", map_tensors(methodcaller("numpy"), snapshots))
         self.reset(seed=None)
         if problem := next(filter(None, vector.get_attr("restore_problem")), None):
             raise CannotRestore(problem)
-
-
-def _row(info: dict[str, Any], index: int) -> dict[str, Any]:
-    """One env's part of a vector env's info, where the mask `_key` says which envs gave `key`."""
-    if LAST_INFO in info:
-        return info[LAST_INFO][index][0]
-    row = {}
-    for key, values in info.items():
-        is_mask = str(key).startswith("_") and str(key)[1:] in info
-        if is_mask or (f"_{key}" in info and not info[f"_{key}"][index]):
-            continue
-        if isinstance(values, dict):
-            row[key] = _row(values, index)
-        elif isinstance(values, np.ndarray) and values.ndim:
-            row[key] = values[[index]][0]  # a copy, since the env may reuse the array
-        else:
-            row[key] = values
-    return row

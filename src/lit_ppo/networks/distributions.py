@@ -35,6 +35,16 @@ class Categorical:
         return -(self.log_probs.exp() * self.log_probs).sum(-1)
 
 
+class MultiCategorical(Categorical):
+    """Independent choices, with `logits` of [..., parts, choices]."""
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return super().log_prob(action).sum(-1)
+
+    def entropy(self) -> Tensor:
+        return super().entropy().sum(-1)
+
+
 class Gaussian:
     """Independent over the last dimension of `mean`."""
 

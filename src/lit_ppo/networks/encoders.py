@@ -1,71 +1,99 @@
-"""From raw observations to one flat vector a step."""
+"""From the entries that `Inputs` gives to one vector a step, [N, size]."""
 
 import math
+from itertools import accumulate
 
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Dict, Discrete, MultiDiscrete, Tuple
 from torch import Tensor, nn
 
 from lit_ppo.batch import Tensors
-from lit_ppo.errors import BadInput
-from lit_ppo.moments import Moments
-from lit_ppo.networks.normalizers import CLIP, Normalizer
-from lit_ppo.spaces import Layout
+from lit_ppo.errors import BadInput, one_line
+from lit_ppo.imports import Choice, class_and_arguments
+from lit_ppo.networks.config import ImageLayout
+from lit_ppo.networks.pictures import CNN, Picture
+from lit_ppo.spaces import Layout, choices_of, shape_of
 
 
-class BoxInput(nn.Module):
-    def __init__(self, space: Box, normalize: bool) -> None:
+class Flat(nn.Module):
+    def __init__(self, space: Space) -> None:
         super().__init__()
-        self.size = math.prod(space.shape)
-        self.normalizer = Normalizer((self.size,)) if normalize else None
+        self.size = math.prod(shape_of(space))
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.reshape(-1, self.size).float()
-        return x if self.normalizer is None else self.normalizer(x).clamp_(-CLIP, CLIP)
+        return x if x.dim() == 2 else x.reshape(-1, self.size)
+
+    def summary(self) -> str:
+        return f"{self.size} number{'s' * (self.size > 1)}"
 
 
 class OneHot(nn.Module):
-    def __init__(self, space: Discrete) -> None:
+    offsets: Tensor
+
+    def __init__(self, space: Discrete | MultiDiscrete) -> None:
         super().__init__()
-        self.size, self.start = int(space.n), int(space.start)
+        choices = choices_of(space)
+        self.size = sum(choices)
+        offsets = torch.tensor([0, *accumulate(choices[:-1])]) - torch.tensor(space.start.astype(int)).flatten()
+        self.register_buffer("offsets", offsets, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        index = x.reshape(-1, 1).long() - self.start
-        return torch.zeros(len(index), self.size, device=x.device).scatter_(1, index, 1.0)
+        index = x.reshape(len(x), -1) + self.offsets
+        return torch.zeros(len(x), self.size, device=x.device).scatter_(1, index, 1.0)
+
+    def summary(self) -> str:
+        return f"one-hot of {self.size}"
 
 
-class Encoder(nn.Module):
-    """Encodes each entry by its space and joins them. Any leading shape becomes [N, size]."""
+class EncoderBySpace(nn.Module):
+    """Encodes each entry as its space suggests, and joins them."""
 
-    def __init__(self, space: Space, normalize: bool) -> None:
+    def __init__(self, space: Space, layout: ImageLayout) -> None:
         super().__init__()
-        leaves = Layout(space, "obs").leaves
-        self.inputs = {name: _input_for(name, leaf, normalize) for name, leaf in leaves.items()}
-        self.parts = nn.ModuleList(self.inputs.values())  # a ModuleDict would refuse names such as "keys" or "a.b"
-        self.size = sum(part.size for part in self.inputs.values())
+        self.entries = {name: _encoder_for(leaf, layout) for name, leaf in Layout(space, "obs").leaves.items()}
+        self.parts = nn.ModuleList(self.entries.values())
+        self.size = sum(part.size for part in self.entries.values())
 
-    def forward(self, obs: Tensors) -> Tensor:
-        parts = [part(obs[name]) for name, part in self.inputs.items()]
+    def forward(self, inputs: Tensors) -> Tensor:
+        parts = [part(inputs[name]) for name, part in self.entries.items()]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
-    def observe(self, obs: Tensors, active: Tensor) -> None:
-        """Add the active steps of all ranks to the statistics."""
-        for name, normalizer in self._normalizers().items():
-            normalizer.observe(Moments.of(obs[name][active].reshape(-1, len(normalizer.mean))))
-
-    def refresh(self) -> None:
-        for normalizer in self._normalizers().values():
-            normalizer.refresh()
-
-    def _normalizers(self) -> dict[str, Normalizer]:
-        inputs = self.inputs.items()
-        return {name: part.normalizer for name, part in inputs if isinstance(part, BoxInput) and part.normalizer}
+    def summary(self) -> str:
+        return "; ".join(f"{name}: {part.summary()}" for name, part in self.entries.items())
 
 
-def _input_for(name: str, space: Space, normalize: bool) -> BoxInput | OneHot:
-    if isinstance(space, Box):
-        return BoxInput(space, normalize)
-    if isinstance(space, Discrete):
+class OwnEncoder(nn.Module):
+    """The user's module. It gets a tensor for a plain space, and a dict by path for a Dict or Tuple."""
+
+    def __init__(self, space: Space, choice: Choice, example: Tensors) -> None:
+        super().__init__()
+        self.is_nested = isinstance(space, Dict | Tuple)
+        factory, arguments = class_and_arguments("model.network.encoder", choice)
+        try:
+            self.module = factory(space, **arguments)
+            with torch.no_grad():
+                output = self.eval()(example)
+        except Exception as error:
+            raise BadInput(
+                f"model.network.encoder cannot be built from the observation space and run ({one_line(error)})."
+            ) from error
+        self.train()
+        steps = len(next(iter(example.values())))
+        if not isinstance(self.module, nn.Module) or not isinstance(output, Tensor) or output.shape[:-1] != (steps,):
+            got = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
+            raise BadInput(f"model.network.encoder must be a Module that gives [{steps}, size] here, but gave {got}.")
+        self.size = output.shape[1]
+
+    def forward(self, inputs: Tensors) -> Tensor:
+        return self.module(dict(inputs) if self.is_nested else inputs["obs"])
+
+    def summary(self) -> str:
+        return f"{type(self.module).__name__} with {self.size} outputs"
+
+
+def _encoder_for(space: Space, layout: ImageLayout) -> Flat | OneHot | CNN:
+    if isinstance(space, Discrete | MultiDiscrete):
         return OneHot(space)
-    raise BadInput(f"data.env: the observation {name!r} is a {space}. Box and Discrete observations are supported.")
+    picture = Picture.of(space, layout)
+    return Flat(space) if picture is None else CNN(picture)

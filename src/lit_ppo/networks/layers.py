@@ -11,11 +11,17 @@ from torch.nn import functional
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "gelu": nn.GELU, "silu": nn.SiLU}
 
 
+def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
+    assert layer.bias is not None
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
 class Linear(nn.Linear):
     def __init__(self, inputs: int, outputs: int, gain: float = math.sqrt(2)) -> None:
         super().__init__(inputs, outputs)
-        nn.init.orthogonal_(self.weight, gain)
-        nn.init.zeros_(self.bias)
+        orthogonal(self, gain)
 
 
 class OutputLayer(Linear):
@@ -28,6 +34,11 @@ class OutputLayer(Linear):
             return functional.linear(x.float(), self.weight, self.bias)
 
 
-def mlp(sizes: Sequence[int], activation: str) -> nn.Sequential:
-    layers = ((Linear(inputs, outputs), ACTIVATIONS[activation]()) for inputs, outputs in pairwise(sizes))
-    return nn.Sequential(*(layer for pair in layers for layer in pair))
+def mlp(sizes: Sequence[int], activation: str, layer_norm: bool) -> nn.Sequential:
+    layers = nn.Sequential()
+    for inputs, outputs in pairwise(sizes):
+        layers.append(Linear(inputs, outputs))
+        if layer_norm:
+            layers.append(nn.LayerNorm(outputs))
+        layers.append(ACTIVATIONS[activation]())
+    return layers

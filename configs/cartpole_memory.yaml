@@ -1,0 +1,15 @@
+# CartPole without the two velocities, which the policy has to work out from what it remembers.
+data:
+  env: CartPole-v1
+  wrappers:
+    - class_path: lit_ppo.envs.wrappers.KeepIndices
+      init_args: {indices: [0, 2]}
+  total_steps: 99328 # 97 epochs
+  gamma: 0.98
+  gae_lambda: 0.8
+model:
+  anneal_clip: true
+  network:
+    memory: lstm
+    hidden_sizes: [64]
+    activation: relu

@@ -1,0 +1,3 @@
+model:
+  network:
+    memory: lstm

@@ -1,0 +1,45 @@
+"""How much memory a rollout takes, and the limits that follow."""
+
+import math
+
+import psutil
+
+from lit_ppo.errors import BadInput
+from lit_ppo.spaces import Layout, Spec, choices_of, shape_of
+
+BYTES_PER_STEP = 128  # flags, rewards, values, targets and indices, beside the observation and the action
+VALUED_AT_ONCE = 2**22  # numbers of input, when `value_batch_size` is auto
+LONGEST_EPISODE = 50_000  # under `whole_episodes`
+COPIES_WHILE_QUEUEING = 4
+
+
+def bytes_per_step(spec: Spec, memory_numbers: int = 0) -> int:
+    observations, actions = Layout(spec.observation, "obs"), Layout(spec.action, "action")
+    mask = sum(sum(choices_of(leaf)) for leaf in actions.leaves.values())
+    return BYTES_PER_STEP + _bytes(observations) + 3 * _bytes(actions) + mask + 2 * 4 * memory_numbers
+
+
+def check_rollout_fits(step_bytes: int, num_envs: int, rollout_steps: int) -> None:
+    if (needed := step_bytes * num_envs * rollout_steps) > _limit():
+        raise BadInput(
+            f"data.num_envs x data.rollout_steps = {num_envs:,} x {rollout_steps:,} needs about "
+            f"{needed // 2**30:,} GiB a rollout. The limit is half of this machine's memory: {_limit() // 2**30} GiB."
+        )
+
+
+def longest_episode(step_bytes: int, num_envs: int) -> int:
+    return min(LONGEST_EPISODE, _limit() // (COPIES_WHILE_QUEUEING * step_bytes * num_envs))
+
+
+def steps_valued_at_once(spec: Spec) -> int:
+    leaves = Layout(spec.observation, "obs").leaves.values()
+    numbers = sum(sum(choices_of(leaf)) or math.prod(shape_of(leaf)) for leaf in leaves)
+    return min(max(VALUED_AT_ONCE // max(numbers, 1), 1), 4096)
+
+
+def _bytes(layout: Layout) -> int:
+    return sum(math.prod(shape_of(leaf)) * layout.dtypes[name].itemsize for name, leaf in layout.leaves.items())
+
+
+def _limit() -> int:
+    return psutil.virtual_memory().total // 2

@@ -1,0 +1,70 @@
+"""Gymnasium ids: importing the package that registers one, and saying why one cannot be made."""
+
+import importlib
+import importlib.util
+import os
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from lit_ppo.errors import one_line, suggestion
+from lit_ppo.imports import find_modules_in_working_directory
+
+# The package that registers an id, by how the id starts. Atari's older ids have no prefix.
+PACKAGES = {"minigrid-": "minigrid", "babyai-": "minigrid", "popgym-": "popgym", "": "ale_py"}
+# What to install, by a word in the id or its entry point.
+EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "ale/": "atari", "noframeskip": "atari", "minigrid": "minigrid"}
+EXTRAS |= {"babyai": "minigrid"}
+
+
+def is_id(name: str) -> bool:
+    """As opposed to a dotted path."""
+    return "." not in name or ":" in name or "-" in name or name in gym.registry
+
+
+def make_single(name: str, /, **kwargs: Any) -> gym.Env:
+    _register(name)
+    return gym.make(name, **kwargs)
+
+
+def make_native(name: str, /, num_envs: int, **kwargs: Any) -> gym.vector.VectorEnv:
+    spec = _register(name)
+    if spec is not None and spec.vector_entry_point is None:
+        raise ValueError("it has no vector form of its own, so data.vectorization must be sync or async")
+    if spec is not None and str(spec.vector_entry_point).startswith("ale_py"):
+        kwargs = {"reward_clipping": False, **kwargs}  # or the logged scores would be clipped too
+    return gym.make_vec(name, num_envs, vectorization_mode="vector_entry_point", **kwargs)
+
+
+def explain(name: str, error: Exception) -> str:
+    is_unknown = isinstance(error, gym.error.UnregisteredEnv)
+    if isinstance(error, gym.error.DependencyNotInstalled | ImportError) or (is_unknown and not _is_installed(name)):
+        source = f"{name} {gym.registry[name].entry_point if name in gym.registry else ''}".lower()
+        if source.startswith("popgym-"):
+            return "It needs POPGym: pip install popgym"
+        for word, extra in EXTRAS.items():
+            if word in source:
+                return f'It needs the {extra} extra: pip install ".[{extra}]" in the lit_ppo checkout.'
+    return f"No env is registered under that id.{suggestion(name, gym.registry)}" if is_unknown else one_line(error)
+
+
+def _register(name: str) -> EnvSpec | None:
+    module, _, key = name.rpartition(":")
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    if module:
+        find_modules_in_working_directory()
+        importlib.import_module(module)
+    elif key not in gym.registry and _is_installed(key):
+        package = importlib.import_module(_package(key))
+        if hasattr(package, "ALEInterface"):
+            package.ALEInterface.setLoggerMode(package.LoggerMode.Error)  # its banner
+    return gym.registry.get(key)
+
+
+def _package(name: str) -> str:
+    return next(package for start, package in PACKAGES.items() if name.lower().startswith(start))
+
+
+def _is_installed(name: str) -> bool:
+    return importlib.util.find_spec(_package(name)) is not None

@@ -1,0 +1,130 @@
+"""`data.vectorization: async`: Gymnasium's worker processes, made to fail clearly and to leave nothing behind."""
+
+import atexit
+import multiprocessing
+import os
+import signal
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from multiprocessing.connection import wait
+from typing import Any
+
+import gymnasium as gym
+import torch
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode
+
+from lit_ppo.errors import BadInput, TrainingError, one_line
+from lit_ppo.seeding import seed_globals
+
+MAX_WORKERS = 1024
+# These reach every process of a job. The workers must last until the epoch is finished and saved.
+IGNORED_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+
+
+class Workers(AsyncVectorEnv):
+    def __init__(self, makers: Sequence[Callable[[], gym.Env]]) -> None:
+        self._in_step = False  # stays true if an exchange with the workers is cut short
+        self.processes = []
+        atexit.register(self.close)  # or Python would wait for ever for the workers of envs that were left open
+        in_workers = [
+            partial(_start, make, index, os.getpid(), torch.initial_seed()) for index, make in enumerate(makers)
+        ]
+        with self._exchange():
+            # Daemons could not start processes of their own, as simulators do.
+            super().__init__(in_workers, copy=False, daemon=False, autoreset_mode=AutoresetMode.DISABLED)
+
+    def reset(self, **kwargs: Any) -> Any:
+        with self._exchange():
+            return super().reset(**kwargs)
+
+    def step(self, actions: Any) -> Any:
+        with self._exchange():
+            return super().step(actions)
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> Any:
+        with self._exchange():
+            return super().call(name, *args, **kwargs)
+
+    def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
+        atexit.unregister(self.close)
+        if not (self._in_step or terminate) and all(process.is_alive() for process in self.processes):
+            super().close_extras(timeout)
+        for process in filter(lambda process: process.pid, self.processes):
+            process.kill()  # Gymnasium would send SIGTERM, which they ignore
+            process.join()
+
+    def _raise_if_errors(self, successes: Any) -> None:
+        with warnings.catch_warnings(action="ignore"):  # Gymnasium repeats the error as several warnings
+            super()._raise_if_errors(successes)
+
+    @contextmanager
+    def _exchange(self) -> Iterator[None]:
+        self._in_step = True
+        try:
+            yield
+        except (EOFError, ConnectionError) as error:
+            cause = self._death() or f"An env's worker process was lost ({one_line(error)})."
+            self.close()
+            raise TrainingError(cause) from None
+        except BaseException:
+            self.close()
+            raise
+        self._in_step = False
+
+    def _death(self) -> str | None:
+        ended = wait([process.sentinel for process in self.processes], timeout=5)
+        for index, process in enumerate(self.processes):
+            if process.sentinel in ended:
+                process.join()
+                code = process.exitcode or 0
+                how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+                return f"The worker process of env {index} {how}."
+        return None
+
+
+class _InWorker(gym.Wrapper):
+    """Sends errors back as text: an env's own may not pickle, and Gymnasium would then wait for it for ever."""
+
+    def __init__(self, env: gym.Env, index: int) -> None:
+        super().__init__(env)
+        self.index = index
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        if seed is not None:
+            seed_globals(seed)  # or all workers would share the stream that they were forked with
+        return self._run(self.env.reset, seed=seed, options=options)
+
+    def step(self, action: Any) -> Any:
+        return self._run(self.env.step, action)
+
+    def _run(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(*args, **kwargs)
+        except BadInput as error:
+            raise BadInput(str(error)) from None
+        except Exception as error:
+            summary = f"Env {self.index} raised {one_line(error)} in its worker process."
+            raise TrainingError(f"{summary}\n{traceback.format_exc().rstrip()}") from None
+
+
+def _start(make: Callable[[], gym.Env], index: int, parent: int, seed: int) -> gym.Env:
+    if os.getpid() == parent:  # Gymnasium makes one env here, to read its spaces
+        return make()
+    for number in IGNORED_SIGNALS:
+        signal.signal(number, lambda *_: None)  # not SIG_IGN, which an env's own subprocesses would inherit
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    torch.set_num_threads(1)  # a forked thread pool would hang
+    seed_globals(seed, index)
+    return _InWorker(make(), index)
+
+
+def _exit_with_parent() -> None:
+    """Also after `kill -9`, and while the env is stuck in a step."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)

@@ -1,0 +1,102 @@
+"""Action masks. Whatever form an env gives, a mask becomes one flat row of booleans, true where a choice is legal.
+
+The row has the choices of each Discrete and MultiDiscrete part of the action, in the order of the action space.
+"""
+
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
+
+from lit_ppo.errors import BadInput
+from lit_ppo.spaces import Layout, choices_of
+
+KEY = "action_mask"  # in an info or a Dict observation
+METHOD = "action_masks"
+
+
+class MaskLayout:
+    """Attributes:
+    size: The row's length.
+    slices: Where each part of the action is in the row, by path.
+    applies: False for a purely continuous action. What such an env calls a mask is something else.
+    """
+
+    def __init__(self, action_space: Space) -> None:
+        self.space = action_space
+        leaves = Layout(action_space, "action").leaves
+        self.applies = not all(isinstance(leaf, Box) for leaf in leaves.values())
+        self.size = 0
+        self.slices: dict[str, slice] = {}
+        self._groups: list[str] = []  # a name for each set of choices from which one is taken
+        sizes: list[int] = []
+        for name, leaf in leaves.items():
+            if choices := choices_of(leaf):
+                self.slices[name] = slice(self.size, self.size + sum(choices))
+                self.size += sum(choices)
+                self._groups += [name] if len(choices) == 1 else [f"{name}[{i}]" for i in range(len(choices))]
+                sizes += choices
+        self._starts = np.array([0, *accumulate(sizes[:-1])])
+
+    def find(self, observation: Any, info: Mapping[str, Any] | None) -> np.ndarray | None:
+        """The row from one env's info, or else from its observation."""
+        for source in (info, observation):
+            if self.applies and isinstance(source, Mapping) and (mask := source.get(KEY)) is not None:
+                return self.row(mask)
+        return None
+
+    def row(self, mask: Any) -> np.ndarray:
+        return _row(self.space, mask)
+
+    def rows(self, masks: np.ndarray) -> np.ndarray:
+        """From flat masks that are stacked already."""
+        return _checked(self.space, masks.reshape(len(masks), -1), self.size)
+
+    def dead_end(self, rows: np.ndarray) -> tuple[int, str] | None:
+        """The first of the [B, size] rows that leaves a part with no legal choice, and that part."""
+        is_open = np.logical_or.reduceat(rows, self._starts, axis=1)
+        if is_open.all():
+            return None
+        row, group = np.argwhere(~is_open)[0]
+        return int(row), self._groups[group]
+
+
+def _row(space: Space, mask: Any) -> np.ndarray:
+    if isinstance(space, Dict) and isinstance(mask, Mapping):
+        if unknown := mask.keys() - space.keys():
+            raise BadInput(f"The action mask has the entry {unknown.pop()!r}, which {space} does not have.")
+        return np.concatenate([_row(child, mask.get(key)) for key, child in space.items()])
+    if isinstance(space, Tuple) and _is_nested(mask) and len(mask) == len(space):
+        return np.concatenate([_row(child, part) for child, part in zip(space, mask, strict=True)])
+    if mask is None:
+        return np.ones(_size(space), bool)
+    return _checked(space, _flatten(mask), _size(space))
+
+
+def _checked(space: Space, flat: np.ndarray, size: int) -> np.ndarray:
+    if flat.shape[-1] != size or not size:
+        raise BadInput(
+            f"The action mask has {flat.shape[-1]} entries, but {space} has {size} choices in Discrete and "
+            "MultiDiscrete parts. Only those can be masked."
+        )
+    legal = flat == 1
+    if flat.dtype != bool and not (legal | (flat == 0)).all():  # 0 and -inf would be read the wrong way round
+        raise BadInput("An action mask must hold only true or 1 for legal, and false or 0 for illegal.")
+    return legal
+
+
+def _size(space: Space) -> int:
+    if isinstance(space, Dict | Tuple):
+        return sum(map(_size, space.values() if isinstance(space, Dict) else space))
+    return sum(choices_of(space)) if isinstance(space, Discrete | MultiDiscrete) else 0
+
+
+def _is_nested(mask: Any) -> bool:
+    return isinstance(mask, tuple | list) and len(mask) > 0 and not np.isscalar(mask[0])
+
+
+def _flatten(mask: Any) -> np.ndarray:
+    return np.concatenate([_flatten(part) for part in mask]) if _is_nested(mask) else np.asarray(mask).reshape(-1)

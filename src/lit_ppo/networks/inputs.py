@@ -1,0 +1,92 @@
+"""The network's first stage, which has no weights: raw observations become floats of a moderate size."""
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from torch import Tensor, nn
+
+from lit_ppo.batch import Tensors
+from lit_ppo.errors import BadInput
+from lit_ppo.moments import Moments
+from lit_ppo.networks.config import ImageLayout
+from lit_ppo.networks.normalizers import CLIP, Normalizer
+from lit_ppo.networks.pictures import Picture
+from lit_ppo.spaces import Layout, shape_of
+
+UNBOUNDED = 1e9  # many envs write their dtype's largest value for "no bound"
+
+
+class Standardized(nn.Module):
+    """By running statistics: of each number, or for a picture of each channel, as a CNN treats all places alike."""
+
+    def __init__(self, shape: tuple[int, ...], picture: Picture | None) -> None:
+        super().__init__()
+        self.shape = shape
+        self.pooled: tuple[int, ...] = () if picture is None else (-3, -2) if picture.channels_last else (-2, -1)
+        self.normalizer = Normalizer(
+            tuple(1 if axis in self.pooled else n for axis, n in enumerate(shape, -len(shape)))
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.normalizer(x.reshape(-1, *self.shape).float()).clamp_(-CLIP, CLIP)
+
+    def observe(self, x: Tensor) -> None:
+        samples = x.movedim(self.pooled, tuple(range(len(self.pooled))))
+        self.normalizer.observe(Moments.of(samples.reshape(-1, *self.normalizer.mean.shape)))
+
+
+class Stretched(nn.Module):
+    """An image, from its bounds to [0, 1]. Only here does it stop being uint8."""
+
+    def __init__(self, space: Box) -> None:
+        super().__init__()
+        self.shape, self.low = space.shape, float(space.low.min())
+        self.span = float(space.high.max()) - self.low or 1.0
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.reshape(-1, *self.shape)
+        return (x.float() - self.low if self.low else x).div(self.span).float()
+
+
+class Unscaled(nn.Module):
+    def __init__(self, space: Space) -> None:
+        super().__init__()
+        self.shape, self.is_index = shape_of(space), isinstance(space, Discrete | MultiDiscrete)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.reshape(-1, *self.shape)
+        return x.long() if self.is_index else x.float()
+
+
+class Inputs(nn.Module):
+    """Each entry, from any leading shape to [N, *its shape]. Actor and critic share it."""
+
+    def __init__(self, space: Space, layout: ImageLayout, normalize: bool) -> None:
+        super().__init__()
+        leaves = Layout(space, "obs").leaves
+        self.entries = {name: _input_for(name, leaf, layout, normalize) for name, leaf in leaves.items()}
+        self.parts = nn.ModuleList(self.entries.values())  # a ModuleDict would refuse names such as "keys" or "a.b"
+        self._standardized = {name: part for name, part in self.entries.items() if isinstance(part, Standardized)}
+
+    def forward(self, obs: Tensors) -> Tensors:
+        return {name: part(obs[name]) for name, part in self.entries.items()}
+
+    def observe(self, obs: Tensors, active: Tensor) -> None:
+        """Add the active steps of all ranks to the statistics."""
+        for name, part in self._standardized.items():
+            part.observe(obs[name][active])
+
+    def refresh(self) -> None:
+        for part in self._standardized.values():
+            part.normalizer.refresh()
+
+
+def _input_for(name: str, space: Space, layout: ImageLayout, normalize: bool) -> nn.Module:
+    if isinstance(space, Discrete | MultiDiscrete | MultiBinary):
+        return Unscaled(space)
+    if not isinstance(space, Box):
+        raise BadInput(f"data.env: the observation {name!r} is a {type(space).__name__}, which is not supported.")
+    picture = Picture.of(space, layout)
+    if picture and picture.is_image and np.abs(np.array([space.low, space.high], float)).max() < UNBOUNDED:
+        return Stretched(space)
+    return Standardized(space.shape, picture) if normalize else Unscaled(space)
