@@ -34,7 +34,7 @@ assert "pytorch_lightning" not in sys.modules and "tests.toy_envs" not in sys.mo
     step = step_of(observations)
     assert list(actions) == model.policy.act(step, None)[0]["action"].tolist()
     assert (actions[0], actions[-1]) == (0, 1)
-    assert values == pytest.approx(model.policy.raw_value(step).tolist(), abs=1e-5)
+    assert values == pytest.approx(model.policy.raw_value(step, None).tolist(), abs=1e-5)
 
 
 def test_sampled_actions_vary_within_bounds():
@@ -74,3 +74,19 @@ def test_nothing_that_a_checkpoint_names_is_imported(model, monkeypatch):
     torch.save(saved, "b.ckpt")
     assert load_agent("b.ckpt").act([1001.0]) == 1
     assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("value_first", [False, True])
+def test_with_memory_values_follow_the_episode_and_reset_forgets_it(value_first):
+    model = PPO(network={"memory": "lstm"})
+    train(model, env=toy_envs.Counter, rollout_steps=16, total_steps=1).save_checkpoint("a.ckpt")
+    agent, observations = load_agent("a.ckpt"), [[1.0], [1.0], [-2.0]]
+    expected = model.policy.raw_value(step_of([[x] for x in observations]), model.policy.blank_memory(1))
+    for _ in range(2):
+        agent.reset()
+        values = []
+        for observation in observations:
+            before = agent.value(observation)
+            agent.act(observation)
+            values.append(before if value_first else agent.value(observation))
+        assert values == pytest.approx(expected.flatten().tolist(), abs=1e-5)

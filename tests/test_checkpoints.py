@@ -22,7 +22,7 @@ def test_every_format_loads_acts_and_resumes(version, capsys):
 
 
 def flip_a_weight(content):
-    weights = torch.load(FIXTURES / "format1.ckpt")["state_dict"]["policy.actor.0.weight"].numpy().tobytes()
+    weights = torch.load(FIXTURES / "format1.ckpt")["state_dict"]["policy.actor.layers.0.weight"].numpy().tobytes()
     Path("bad.ckpt").write_bytes(content.replace(weights, weights[::-1]))
 
 

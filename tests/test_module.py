@@ -30,7 +30,7 @@ def test_the_loss_is_equation_9_over_the_active_steps(env):
     model = PPO(entropy_coef=0.3, value_coef=0.7, clip_range=0.1)
     model.build(Spec(env.observation_space, env.action_space))
     step = step_of(torch.randn(1, 6, 1))
-    joint, value = model.policy(step)
+    joint, value = model.policy(step, None)
     part = joint.parts["action"]
     if env is toy_envs.Sign:
         reference = torch.distributions.Categorical(logits=part.logits)
@@ -40,7 +40,7 @@ def test_the_loss_is_equation_9_over_the_active_steps(env):
     advantage, target = torch.tensor([[1.0, -1, 2, 3, -3, 99]]), torch.randn(1, 6)
     old_log_prob, share = reference.log_prob(action) - ratio.log(), torch.tensor([[0.2] * 5 + [0]])
 
-    loss = model.ppo_loss(Batch(step, {"action": action}, old_log_prob, value, target, advantage, share))
+    loss = model.ppo_loss(Batch(step, None, {"action": action}, old_log_prob, value, target, advantage, share))
 
     surrogate = (0.5 - 0.95 + 2 * 1.05 + 3 * 1.1 - 3 * 1.5) / 5
     expected = -surrogate + 0.7 * ((value - target)[0, :5] ** 2).mean() - 0.3 * reference.entropy()[0, :5].mean()

@@ -3,11 +3,14 @@ import io
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, Discrete, Text, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, OneOf, Sequence, Space, Text, Tuple
 from gymnasium.utils.env_checker import data_equivalence
 
+from lit_ppo import load_agent
 from lit_ppo.errors import BadInput
 from lit_ppo.spaces import Layout, Spec
+from tests import toy_envs
+from tests.helpers import Spy, train
 
 NESTED = Dict(
     arm=Dict(angle=Box(0, 1, (2,), np.float64)), pair=Tuple([Discrete(3, start=-1), Box(0, 9, (2, 2), np.uint8)])
@@ -22,11 +25,34 @@ def test_nested_values_flatten_by_path_and_come_back():
 
 
 def test_a_spec_survives_a_safe_load():
-    spec, buffer = Spec(NESTED, Box(-np.inf, np.array([1, np.inf], np.float32))), io.BytesIO()
+    boxes = [Box(-np.inf, np.array([1, np.inf], np.float32)), Box(0, 1, (2,), np.bool_), Box(0, 9, (), np.uint16)]
+    bits = [MultiBinary(2), MultiBinary(np.array([2, 3])), MultiDiscrete([[2, 3]], np.int8, start=[[1, 0]])]
+    spec, buffer = Spec(NESTED, Tuple([*boxes, *bits])), io.BytesIO()
     torch.save(spec.to_plain(), buffer)
     assert Spec.from_plain(torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)) == spec
 
 
-def test_a_space_that_is_not_an_array_is_refused_by_name():
-    with pytest.raises(BadInput, match="Text at 'mission'"):
-        Layout(Dict(mission=Text(5)), "obs")
+def test_text_is_left_out_with_a_notice_also_under_async(caplog):
+    space = Dict(mission=Text(5), pair=Tuple([Text(5), Discrete(3)]))
+    data = {"env_kwargs": {"observation_space": space, "action_space": Discrete(2)}, "vectorization": "async"}
+    trainer = train(None, spy := Spy(), env=toy_envs.Drifting, num_envs=2, rollout_steps=8, total_steps=1, **data)
+    assert caplog.text.count("Text is left out of the observation: mission, pair/0.") == 1
+    assert list(spy.batches[0][0].step.obs) == ["pair/1"]
+    trainer.save_checkpoint("a.ckpt")
+    assert load_agent("a.ckpt").act({"mission": "go", "pair": ("left", 2)}) in (0, 1)
+
+
+@pytest.mark.parametrize(
+    ("observation_space", "action_space", "message"),
+    [
+        (Dict(map=Graph(Discrete(2), None)), Discrete(2), "Graph at 'map'"),
+        (Sequence(Discrete(2)), Discrete(2), "Sequence at 'obs'"),
+        (Discrete(2), OneOf([Discrete(2), Discrete(3)]), "OneOf at 'action'"),
+        (Discrete(2), Dict(say=Text(5)), "Text at 'say'"),
+        (Text(5), Discrete(2), "needs an entry that is not text"),
+        (Space((2,), np.float32), Discrete(2), "'obs' is a Space"),
+    ],
+)
+def test_any_other_space_is_refused_by_name(observation_space, action_space, message):
+    with pytest.raises(BadInput, match=message):
+        train(env=lambda: toy_envs.Drifting(observation_space, action_space))

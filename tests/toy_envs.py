@@ -2,13 +2,14 @@
 
 import os
 import signal
+import threading
 import time
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import psutil
-from gymnasium.spaces import Box, Dict, Discrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 
 def rank():
@@ -102,10 +103,10 @@ class Aim(Sign):
 
 
 class Drifting(Counter):
-    """Observations of any space, which keep growing where it is a Box."""
+    """Observations of any space, which keep growing where it is an unbounded Box."""
 
-    def __init__(self, observation_space, action_space):
-        super().__init__(length=7, truncate=True)
+    def __init__(self, observation_space, action_space, length=7):
+        super().__init__(length, truncate=True)
         self.observation_space, self.action_space = observation_space, action_space
 
     def observe(self, space=None):
@@ -114,9 +115,104 @@ class Drifting(Counter):
             return {key: self.observe(child) for key, child in space.items()}
         if isinstance(space, Tuple):
             return tuple(self.observe(child) for child in space)
-        if isinstance(space, Discrete):
-            return space.start + self.np_random.integers(space.n)
-        return np.asarray(self.total + self.np_random.normal(size=space.shape), space.dtype)
+        if isinstance(space, Box) and not space.bounded_above.any():
+            return np.asarray(self.total + self.np_random.normal(size=space.shape), space.dtype)
+        space.seed(int(self.np_random.integers(2**31)))
+        return space.sample()
+
+
+class Picky(Drifting):
+    """Draws new masks at each step, gives them through `source`, and raises on an illegal action.
+
+    An episode's last mask is all false, as in board games. The env cannot be pickled.
+    """
+
+    def __init__(self, source="info", observation_space=None, action_space=None, length=7):
+        seen = Box(0, 1, (2,)) if observation_space is None else observation_space
+        super().__init__(seen, Discrete(4, start=-1) if action_space is None else action_space, length)
+        self.seen, self.source, self.lock = seen, source, threading.Lock()
+        self.sizes = [size for size, _ in _choices(self.action_space, self.action_space.sample())]
+        if source == "observation" and self.sizes:
+            self.observation_space = Dict(seen=seen, action_mask=MultiBinary(sum(self.sizes)))
+        if source == "method":
+            self.action_masks = lambda: self.mask.tolist()
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset(seed=seed)[0], self.info()
+
+    def _obs(self):
+        self.masks = [self.np_random.random(size) < 0.3 for size in self.sizes]
+        for mask in self.masks:
+            mask[self.np_random.integers(len(mask))] = True
+            mask &= self.t < self.length
+        self.mask = np.concatenate([[], *self.masks]).astype(np.int8)
+        seen = self.observe(self.seen)
+        return seen if self.observation_space is self.seen else {"seen": seen, "action_mask": self.mask}
+
+    def reward(self, action):
+        chosen = [index for _, index in _choices(self.action_space, action)]
+        assert all(mask[index] for mask, index in zip(self.masks, chosen, strict=True)), "an illegal action"
+        return float(sum(chosen))
+
+    def info(self):
+        return {"action_mask": self.mask} if self.source == "info" and self.sizes else {}
+
+
+def _choices(space, action):
+    """For each choice that can be masked: how many options it has, and which one `action` takes."""
+    if isinstance(space, Dict | Tuple):
+        keys = space.keys() if isinstance(space, Dict) else range(len(space))
+        return [choice for key in keys for choice in _choices(space[key], action[key])]
+    if isinstance(space, Discrete | MultiDiscrete):
+        sizes = space.n if isinstance(space, Discrete) else space.nvec
+        return list(zip(np.ravel(sizes).tolist(), np.ravel(action - space.start).tolist(), strict=True))
+    return []
+
+
+class Recall(Counter):
+    """Shows -1 or 1 at the first step and then 0. The last step pays for the action 0 or 1 that matches."""
+
+    def observe(self):
+        if self.t == 0:
+            self.cue = int(self.np_random.integers(2))
+        return 0 if self.t else 2 * self.cue - 1
+
+    def reward(self, action):
+        return float(self.t == self.length - 1 and action == self.cue)
+
+
+class Numbered(Counter):
+    """Observes (the episode's random number, its length, t), and notes in `taken` each step that is taken."""
+
+    observation_space = Box(0, 2**24, (3,))
+    taken = set()  # noqa: RUF012
+
+    def observe(self):
+        if self.t == 0:
+            self.number, self.length = self.np_random.integers(2**24), self.np_random.integers(1, 30)
+            self.truncate = bool(self.number % 2)
+        return np.array([self.number, self.length, self.t], np.float32)
+
+    def reward(self, action):
+        self.taken.add(tuple(self.last.tolist()))
+        return 1.0
+
+
+class BrightSide(Counter):
+    """One step. Shows a picture whose first or last half is brighter, and pays for saying which."""
+
+    def __init__(self, shape, dtype="uint8"):
+        super().__init__(length=1)
+        self.observation_space = Box(0, 255, tuple(shape), dtype)
+
+    def observe(self):
+        self.side = self.np_random.integers(2)
+        picture = self.np_random.integers(50, size=self.observation_space.shape)
+        np.array_split(picture, 2, axis=1)[self.side][:] += 200
+        return picture.astype(self.observation_space.dtype)
+
+    def reward(self, action):
+        return float(action == self.side)
 
 
 class Costly(Counter):
@@ -135,7 +231,7 @@ class Costly(Counter):
 
 
 class Faulty(Counter):
-    """At its `at`-th step, on `on_rank`, spoils `field`: with `value`, by raising, or by sending a signal."""
+    """At its `at`-th step, on `on_rank`, spoils `field`: with `value`, by raising, or by dying."""
 
     def __init__(self, field, at, value="nan", on_rank=0):
         super().__init__(length=5)
@@ -146,7 +242,9 @@ class Faulty(Counter):
         if self.total != self.at or rank() != self.on_rank:
             return obs, reward, terminated, truncated, info
         if self.field == "raise":
-            raise KeyError("the simulator broke")
+            raise KeyError("the simulator broke", threading.Lock())  # which cannot be pickled
+        if self.field == "die":
+            os.kill(os.getpid(), signal.SIGKILL)
         spoilt = {self.field: float(self.value)}
         obs = np.array([spoilt.get("observation", obs[0])], np.float32)
         return obs, spoilt.get("reward", reward), terminated, truncated, {"cost": spoilt.get("cost", 0.0)}

@@ -11,7 +11,7 @@ import torch
 from tests.helpers import TINY, assert_same_run, checkpoint, command, fit, refusal, rows, run
 
 TWO = f"{TINY} --config overlays/ddp"
-MOMENTS = "policy.encoder.parts.0.normalizer._extra_state"
+MOMENTS = "policy.inputs.parts.0.normalizer._extra_state"
 
 
 def free_port():
@@ -33,7 +33,9 @@ def run_all(*commands):
 def test_one_machine_two_torchrun_nodes_and_two_slurm_tasks_give_the_same_single_run():
     options = f"{TINY} --wandb.mode offline"
     output = run(f"{options} --config overlays/ddp --run_dir local")
-    assert all(line.startswith(("Training", "Finished")) or line.endswith("left") for line in output.splitlines())
+    assert all(
+        line.startswith(("Training", "Network", "Finished")) or line.endswith("left") for line in output.splitlines()
+    )
     assert output.count("Finished") == 1 and [row["env_steps"] for row in rows("local")] == [64, 128, 192, 256, 320]
 
     torchrun = (
@@ -70,7 +72,7 @@ def test_saved_with_8_envs_on_two_ranks_and_resumed_with_4_on_one(capsys):
     one = "--trainer.devices 1 --trainer.strategy auto --data.num_envs 4"
     fit(f"--ckpt_path run/checkpoints/last.ckpt {one} --trainer.max_epochs 3 --model.learning_rate 1e-9")
     assert capsys.readouterr().out.count("new episodes start: the checkpoint has 2 ranks and this run has 1") == 1
-    after, weight = checkpoint("run"), "policy.actor.0.weight"
+    after, weight = checkpoint("run"), "policy.actor.layers.0.weight"
     torch.testing.assert_close(after["state_dict"][weight], before["state_dict"][weight])
     assert after["optimizer_states"][0]["state"][0]["step"] == 3 * 4
     assert after["state_dict"][MOMENTS][0] == rows("run")[-1]["env_steps"] == 512 + 64

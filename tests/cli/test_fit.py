@@ -8,13 +8,16 @@ from lit_ppo.cli import main
 from tests.helpers import ROOT, TINY, assert_same_run, fit, rows, run
 
 
+@pytest.mark.parametrize("overlay", ["", "--config overlays/gru", "--config overlays/lstm"])
 @pytest.mark.parametrize("preset", sorted(path.stem for path in (ROOT / "configs").glob("*.yaml")))
-def test_every_preset_runs_and_fills_its_folder(preset):
-    fit(f"--config {ROOT}/configs/{preset}.yaml --trainer.max_epochs 1 --evaluation.every_steps 1")
+def test_every_preset_runs_with_each_memory_and_fills_its_folder(preset, overlay):
+    short = "--trainer.max_epochs 3 --evaluation.every_steps 1 --evaluation.episodes 1 --evaluation.max_steps 20"
+    small = "--data.num_envs 2 --data.rollout_steps 16 --data.num_minibatches 2 --data.passes 1"
+    fit(f"--config {ROOT}/configs/{preset}.yaml {overlay} {short} {small}")
     (folder,) = Path("runs", preset).iterdir()
     for name in ("config.yaml", "checkpoints/last.ckpt", "checkpoints/best.ckpt", "wandb"):
         assert (folder / name).exists()
-    (row,) = rows(folder, timing=True)
+    _, _, row = rows(folder, timing=True)
     promised = "env_steps eval/return loss/policy loss/value loss/entropy ppo/approx_kl ppo/clip_fraction time/seconds"
     assert row.keys() >= {*promised.split(), "ppo/explained_variance", "time/steps_per_second"}
 

@@ -9,8 +9,10 @@ from tests.helpers import TINY, assert_same_run, checkpoint, fit, refusal, rows,
 
 EVERYTHING = (
     "--data.normalize_rewards true --model.anneal_clip true --model.value_clip 0.2 --model.huber_delta 1 "
-    "--model.entropy_coef 0.01 --model.target_kl 1e-5 --model.network.shared true --evaluation.deterministic false"
+    "--model.entropy_coef 0.01 --model.target_kl 1e-5 --model.network.shared true --evaluation.deterministic false "
+    "--config overlays/gru --data.chunk_length 5 --data.whole_episodes true --model.network.layer_norm true"
 )
+PICKY = "--data.env tests.toy_envs.Picky --data.env_kwargs.source method --data.vectorization async"
 # A feature with state of its own adds a row here. Episodes are short, so that resumes fall inside later ones.
 RUNS = {
     "cartpole": "",
@@ -20,8 +22,19 @@ RUNS = {
     "int keys in env_kwargs": "--data.env tests.toy_envs.PaysByTable --data.env_kwargs.table '{0: 1, 1: 5, x: .nan}'",
     "bf16": "--trainer.precision bf16-mixed",
     "another optimiser": "--model.optimizer RMSprop",
-    "everything": EVERYTHING,
-    "everything on two ranks": f"{EVERYTHING} --data.env Hopper-v5 --trainer.devices 2 --data.total_steps 640",
+    "memory": "--config cartpole_memory --data.total_steps 320 --data.chunk_length 5 --model.network.memory_layers 2",
+    "masks": "--data.env Taxi-v4 --data.env_kwargs.max_episode_steps 30",
+    "whole episodes": "--data.whole_episodes true",
+    "async": "--data.vectorization async",
+    "minigrid": "--data.env MiniGrid-DoorKey-5x5-v0 --data.env_kwargs.max_steps 30 --data.vectorization async",
+    "atari": (
+        "--config pong --data.env_kwargs '{repeat_action_probability: 0.25, max_num_frames_per_episode: 150}' "
+        "--data.vectorization sync --data.rollout_steps 8 --data.total_steps 160 --data.passes 1 "
+        "--evaluation.every_steps 1000"
+    ),
+    "everything": f"{EVERYTHING} {PICKY}",
+    "everything on two ranks": f"{EVERYTHING} {PICKY} --trainer.devices 2 --data.total_steps 640",
+    "mujoco on two ranks": "--data.env Hopper-v5 --config overlays/lstm --trainer.devices 2 --data.total_steps 640",
     "three ranks": "--trainer.devices 3 --data.total_steps 960",  # with two, the order of a sum cannot matter
     "gpu": pytest.param(
         f"{EVERYTHING} --trainer.accelerator gpu --trainer.deterministic true",
@@ -61,7 +74,11 @@ def test_stopping_after_every_epoch_changes_nothing():
     [
         ("tests.toy_envs.Unseeded", "", "replaying an episode gave another result"),
         ("tests.toy_envs.vector --data.env_kwargs.mode SameStep", "", "comes as a VectorEnv"),
-        ("CartPole-v1", "--data.num_envs 1", "has 2 envs a rank and this run has 1"),
+        (
+            "CartPole-v1 --config overlays/lstm --data.chunk_length 4",
+            "--data.num_envs 1",
+            "has 2 envs a rank and this run has 1",
+        ),
     ],
 )
 def test_envs_that_cannot_be_restored_start_new_episodes_and_it_says_so_once(env, change, reason, capsys):
@@ -107,6 +124,7 @@ def test_an_option_beside_ckpt_path_is_applied_in_the_optimiser_printed_and_kept
         ("--model.network.hidden_sizes 9", "model.network.hidden_sizes: [8] -> [9]"),
         ("--model.optimizer SGD", "model.optimizer"),
         ("--seed_everything 1", "seed_everything"),
+        ("--config overlays/gru", "model.network.memory: None -> gru"),
         ("--data.env Acrobot-v1", "The checkpoint was trained on observations"),
     ],
 )

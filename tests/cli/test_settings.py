@@ -37,6 +37,12 @@ def test_later_files_and_options_win_and_mappings_merge(config_of):
         ("model.network.hidden_sizes", "32,16", [32, 16]),
         ("model.network.hidden_sizes", "[]", []),
         ("model.network.log_std_init", "-1", -1.0),
+        ("model.network.memory", "LSTM", "lstm"),
+        ("model.network.memory", "none", None),
+        ("data.chunk_length", "Auto", "auto"),
+        ("data.chunk_length", "1e1", 10),
+        ("data.wrappers", "a.B,c.D", ["a.B", "c.D"]),
+        ("data.wrappers", "'[{class_path: a.B, n: 1e3, x: 3e-4}]'", [{"class_path": "a.B", "n": 1000, "x": 0.0003}]),
         ("wandb.mode", "DISABLED", "disabled"),
         ("wandb.name", "007", "007"),
         ("wandb.tags", "007,1.10", ["007", "1.10"]),
@@ -101,3 +107,8 @@ def test_an_optimisers_arguments_join_its_class(config_of):
 )
 def test_a_bad_option_is_refused_in_a_few_lines(arguments, cause, capsys):
     assert cause in refusal(capsys, arguments)
+
+
+def test_a_wrapper_can_be_added_to_a_presets(config_of):
+    config = config_of("--config pong --data.wrappers+ a.B --data.wrappers+ '{class_path: c.D, init_args: {n: 1e3}}'")
+    assert config["data"]["wrappers"][2:] == ["a.B", {"class_path": "c.D", "init_args": {"n": 1000}}]

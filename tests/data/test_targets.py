@@ -6,7 +6,7 @@ from lit_ppo import Roller
 from lit_ppo.data.targets import Targets
 from lit_ppo.moments import Moments
 from tests import toy_envs
-from tests.helpers import make_policy
+from tests.helpers import make_policy, step_of
 
 
 def linear_critic(slope, **options):
@@ -17,8 +17,9 @@ def linear_critic(slope, **options):
 
 
 def targets_of(envs, policy, steps, gamma=0.5, lam=1.0, normalize=False, batch_size=1000):
-    segment = Roller(envs, policy.act).roll(steps)
-    return Targets(gamma, lam, normalize, batch_size)(segment, policy)
+    segment = Roller(envs, policy.act, memory=policy.blank_memory(envs.num_envs)).roll(steps)
+    targets = Targets(policy, gamma, lam, normalize, batch_size)
+    return targets.standardize(targets.estimate(segment))
 
 
 @pytest.mark.parametrize("mode", list(AutoresetMode))
@@ -77,3 +78,13 @@ def test_values_are_computed_in_batches_of_bounded_size():
     pieces, _ = targets_of(toy_envs.vector(AutoresetMode.SAME_STEP, 5, truncate=True), policy, steps=7, batch_size=4)
     assert max(sizes) == 4 and sum(sizes) == 35 + 5 + 10  # the rollout, its end, and ten truncations: none while acting
     torch.testing.assert_close(pieces, whole)
+
+
+@pytest.mark.parametrize("memory", ["gru", "lstm"])
+def test_with_memory_a_bootstrap_remembers_its_own_episode(memory):
+    policy = make_policy(toy_envs.Counter, memory=memory)
+    batch, _ = targets_of(toy_envs.vector(AutoresetMode.SAME_STEP, 1, truncate=True), policy, steps=5, lam=0)
+    episode = step_of(torch.arange(4.0).view(4, 1, 1))  # its three observations, and the last
+    values = policy(episode, policy.blank_memory(1))[1].flatten()
+    one_step = torch.tensor([1.0, 2, 3]) + 0.5 * values[1:]
+    torch.testing.assert_close(batch.target[:, 0], one_step[[0, 1, 2, 0, 1]])

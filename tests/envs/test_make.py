@@ -4,10 +4,14 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector import AutoresetMode
 
+from lit_ppo import Roller
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.errors import BadInput
 from tests import toy_envs
+from tests.helpers import TINY, fit, refusal, rows
 
 
 @pytest.mark.parametrize("env", ["my_envs.Mine", "my_envs.make", "my_envs:Mine-v0"])
@@ -39,3 +43,43 @@ def test_a_missing_extra_names_its_install_line(monkeypatch):
     monkeypatch.setitem(sys.modules, "Box2D", None)
     with pytest.raises(BadInput, match=r'pip install ".\[box2d\]"'):
         EnvMaker("LunarLander-v3", {}).vector(1)
+
+
+def test_wrappers_are_applied_in_order_with_their_arguments():
+    keep = "lit_ppo.envs.wrappers.KeepIndices"
+    wrappers = [{"class_path": keep, "init_args": {"indices": [3, 0]}}, {"class_path": keep, "indices": [1]}]
+    env = EnvMaker("CartPole-v1", {}, [*wrappers, gym.wrappers.TimeAwareObservation]).make()
+    assert env.reset(seed=0)[0].tolist() == [gym.make("CartPole-v1").reset(seed=0)[0][0], 0]
+
+
+@pytest.mark.parametrize("mode", [None, *AutoresetMode])
+def test_native_is_the_envs_own_vector_form_in_any_reset_mode(mode, monkeypatch):
+    spec = EnvSpec("Mine-v0", vector_entry_point=lambda num_envs, **_: toy_envs.vector(mode, num_envs))
+    monkeypatch.setitem(gym.registry, "Mine-v0", spec)
+    fit(f"{TINY} --data.env {'Mine-v0' if mode else 'CartPole-v1'} --data.vectorization native --run_dir run")
+    last = rows("run")[-1]
+    assert last["env_steps"] >= 320 and last["eval/return"] >= 6
+    assert (last["episode/return"], last["episode/length"]) == ((6, 3) if mode else (last["episode/length"],) * 2)
+
+
+def test_ataris_native_form_keeps_its_scores_unclipped():
+    envs = EnvMaker("ALE/SpaceInvaders-v5", {}, (), "native").vector(2)
+    segment = Roller(envs, lambda step, memory: ([1, 1], None, None), seed=0).roll(200)  # fire
+    assert segment.reward.max() >= 5 and segment.step.obs["obs"].shape == (200, 2, 4, 84, 84)
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--data.env Pendulum-v1 --data.vectorization native", "no vector form of its own"),
+        ("--data.env tests.toy_envs.Counter --data.vectorization native", "a single Env"),
+        ("--data.vectorization native --data.wrappers gymnasium.wrappers.ClipReward", "wraps a single env"),
+        ("--data.wrappers gymnasium.wrappers.Nope", "data.wrappers: cannot import"),
+        ("--data.wrappers gymnasium.wrappers.TimeLimit", "TimeLimit cannot be applied"),
+        ("--data.vectorization asnyc", "one of sync, async, native"),
+        ("--data.vectorization async --data.num_envs 5000", "from 1 to 1,024"),
+        ("--data.env MiniGrid-DoorKey-5x6-v0", "Did you mean MiniGrid-DoorKey-"),
+    ],
+)
+def test_bad_env_settings_are_refused(options, cause, capsys):
+    assert cause in refusal(capsys, f"{TINY} {options}")

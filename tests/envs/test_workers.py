@@ -1,0 +1,77 @@
+import os
+import signal
+import subprocess
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.helpers import TINY, assert_same_run, checkpoint, command, fit, rows
+
+ASYNC = f"{TINY} --data.vectorization async"
+
+
+def workers(parent=None):
+    """Forked, so with their parent's command line."""
+    parent = psutil.Process(parent)
+    alive = [child for child in parent.children() if child.status() != psutil.STATUS_ZOMBIE]
+    return [child for child in alive if child.cmdline() == parent.cmdline()]
+
+
+def test_async_is_the_same_run_as_sync_and_leaves_no_process():
+    fit(f"{TINY} --data.env tests.toy_envs.Picky --run_dir sync")
+    fit(f"{ASYNC} --data.env tests.toy_envs.Picky --run_dir async")
+    assert_same_run("sync", "async")
+    assert not workers()
+
+
+def test_no_two_workers_share_a_global_generator():
+    fit(f"{ASYNC} --data.env tests.toy_envs.Witness --data.total_steps 1 --evaluation.episodes 0")
+    draws = Path("draws").read_text().split()
+    assert len(set(draws)) == len(draws) == 4
+
+
+@pytest.mark.parametrize(
+    ("field", "message"),
+    [
+        ("raise", "Env 0 raised KeyError: ('the simulator broke'"),
+        ("die", "worker process of env 0 was killed by SIGKILL"),
+    ],
+)
+def test_a_worker_that_raises_or_dies_is_named_and_none_is_left(field, message, capsys):
+    Path("first_fails.py").write_text(
+        "import multiprocessing\nfrom tests.toy_envs import Faulty\n"
+        "make = lambda field: Faulty(field, 20 if multiprocessing.current_process().name.endswith('-0') else -1)"
+    )
+    env = f"--data.env first_fails.make --data.env_kwargs.field {field}"
+    fit(f"{ASYNC} {env} --run_dir run --checkpoint.every_seconds 0", 1)
+    assert message in capsys.readouterr().err and not workers()
+    assert checkpoint("run")["data"]["history"]["env_steps"] == 32
+
+
+def wait_for(path, process):
+    while not Path(path).exists():
+        assert process.poll() is None
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize(("name", "code"), [("SIGINT", 130), ("SIGKILL", -9)])
+def test_workers_outlast_a_ctrl_c_to_the_whole_group_but_not_their_parent(name, code):
+    options = f"{ASYNC} --run_dir run --data.total_steps 1e9 --checkpoint.every_seconds 0"
+    with subprocess.Popen(command(options), start_new_session=True) as process:
+        try:
+            wait_for("run/checkpoints/last.ckpt", process)
+            children = workers(process.pid)
+            (os.killpg if name == "SIGINT" else os.kill)(process.pid, getattr(signal, name))
+            assert process.wait(60) == code and len(children) == 2
+        finally:
+            process.kill()
+    for child in children:  # an orphan stays a zombie where nothing reaps it
+        deadline = time.monotonic() + 60
+        with suppress(psutil.NoSuchProcess):
+            while child.status() != psutil.STATUS_ZOMBIE:
+                assert time.monotonic() < deadline
+                time.sleep(0.05)
+    assert code < 0 or checkpoint("run")["data"]["history"]["rollouts"] == len(rows("run"))
