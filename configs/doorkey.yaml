@@ -4,7 +4,5 @@ data:
   passes: 4
   num_minibatches: 8
 model:
-  entropy_coef: 0.01
   network:
-    shared: true
     hidden_sizes: [64]

@@ -21,6 +21,7 @@ def test_the_readmes_example_learns_with_the_defaults_and_a_plain_trainer():
 
 def test_the_other_examples_run():
     assert example("docs/environments.md")["roller"].episodes.kept
+    assert example("docs/networks.md")["trainer"].lightning_module.policy.actor.encoder.size == 256
     assert example("docs/architecture.md")["trainer"].callback_metrics["loss/penalty"] > 0
 
 

@@ -134,7 +134,7 @@ class Picky(Drifting):
         self.sizes = [size for size, _ in _choices(self.action_space, self.action_space.sample())]
         if source == "observation" and self.sizes:
             self.observation_space = Dict(seen=seen, action_mask=MultiBinary(sum(self.sizes)))
-        if source == "method":
+        if source == "method" and self.sizes:
             self.action_masks = lambda: self.mask.tolist()
 
     def reset(self, *, seed=None, options=None):

@@ -18,10 +18,10 @@ def policy_for(shape, dtype=np.uint8, **network):
     ("shape", "dtype"), [((3, 64, 64), "uint8"), ((64, 64, 3), "uint8"), ((7, 7, 3), "uint8"), ((4,) * 2, "float64")]
 )
 def test_images_grids_and_tables_are_learnt_from(shape, dtype):
-    sizes = {"rollout_steps": 8, "passes": 2, "num_minibatches": 2, "total_steps": 640}
+    sizes = {"rollout_steps": 8, "passes": 2, "num_minibatches": 2, "total_steps": 1280}
     model = PPO(network={"shared": True})
     trainer = train(model, env=toy_envs.BrightSide, env_kwargs={"shape": shape, "dtype": dtype}, **sizes)
-    assert trainer.callback_metrics["episode/return"] > 0.7
+    assert trainer.callback_metrics["episode/return"] > 0.8
 
 
 @pytest.mark.parametrize(
