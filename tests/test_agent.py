@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Discrete
 
 from lit_ppo import PPO, load_agent
 from lit_ppo.errors import BadInput
@@ -90,3 +91,15 @@ def test_with_memory_values_follow_the_episode_and_reset_forgets_it(value_first)
             agent.act(observation)
             values.append(before if value_first else agent.value(observation))
         assert values == pytest.approx(expected.flatten().tolist(), abs=1e-5)
+
+
+def test_with_memory_a_repeated_int_is_valued_alike_before_and_after_acting():
+    spaces = {"observation_space": Discrete(2), "action_space": Discrete(2)}
+    model = PPO(network={"memory": "gru"})
+    train(model, env=toy_envs.Drifting, env_kwargs=spaces, rollout_steps=16, total_steps=1).save_checkpoint("a.ckpt")
+    agent = load_agent("a.ckpt")
+    before = [(agent.value(0), agent.act(0))[0] for _ in range(4)]
+    agent.reset()
+    assert [(agent.act(0), agent.value(0))[1] for _ in range(4)] == before and len(set(before)) == 4
+    with pytest.raises(BadInput, match="is 2, which is not in Discrete"):
+        agent.act(2)

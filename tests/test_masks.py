@@ -9,7 +9,7 @@ from lit_ppo import load_agent
 from lit_ppo.errors import BadInput
 from lit_ppo.masks import MaskLayout
 from tests import toy_envs
-from tests.helpers import TINY, fit, rows, train
+from tests.helpers import TINY, Spy, fit, rows, train
 
 HYBRID = Dict(force=Box(-1, 1, (1,)), kind=Discrete(2), pair=MultiDiscrete([1, 2]))
 
@@ -30,7 +30,12 @@ def test_flat_and_structured_masks_give_one_row(space, mask):
 
 @pytest.mark.parametrize(
     ("mask", "message"),
-    [([1, 1], "has 2 entries.*has 5 choices"), ([0, 0, 0, -np.inf, 0], "only true or 1"), ({"knid": [1, 1]}, "'knid'")],
+    [
+        ([1, 1], "has 2 entries.*has 5 choices"),
+        ([0, 0, 0, -np.inf, 0], "only true or 1"),
+        ({"knid": [1, 1]}, "'knid'"),
+        (([1], [1, 1], [1, 1]), r"parts of \[1, 2, 2\] entries.*\[2, 1, 2\]"),
+    ],
 )
 def test_a_mask_that_does_not_fit_is_refused(mask, message):
     with pytest.raises(BadInput, match=message):
@@ -59,3 +64,11 @@ def test_an_agent_warns_once_without_a_mask_and_refuses_an_empty_one():
     assert ["trained with action masks" in str(warning.message) for warning in caught] == [True]
     with pytest.raises(BadInput, match="no legal choice"):
         agent.act([0, 0], {"action_mask": [0] * 4})
+
+
+def test_of_stacked_frames_the_newest_mask_counts():
+    stack = {"class_path": "gymnasium.wrappers.FrameStackObservation", "stack_size": 3}
+    data = {"env": toy_envs.Picky, "env_kwargs": {"source": "observation"}, "wrappers": [stack]}
+    train(None, spy := Spy(), rollout_steps=8, total_steps=1, **data)
+    step = spy.batches[0][0].step
+    assert torch.equal(step.action_mask, step.obs["action_mask"][..., -1, :].bool())

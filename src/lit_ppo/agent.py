@@ -31,6 +31,7 @@ class Agent:
         """Call at the start of each episode. It clears the memory."""
         self._memory = self._policy.blank_memory(1)
         self._last: tuple[Any, Step, Tensor | None] | None = None  # what `act` last got, and the memory before it
+        self._values_first = False  # whether the caller asks for a step's value before its action
 
     def act(self, observation: Any, info: Mapping[str, Any] | None = None, deterministic: bool = True) -> Any:
         """An action for `env.step`: the likeliest, or one sampled with torch's global generator.
@@ -49,20 +50,23 @@ class Agent:
 
         It may be called before or after `act`: the object that `act` last got, unchanged, is still that step.
         """
-        step, memory = self._step(observation), self._memory
-        if self._last is not None and self._last[0] is observation:
+        step = self._step(observation)
+        # Python shares small ints, so there the same object may well be a new step.
+        if self._last and self._last[0] is observation and not (self._values_first and isinstance(observation, int)):
             _, last_step, last_memory = self._last
             if all(torch.equal(part, last_step.obs[name]) for name, part in step.obs.items()):
-                step, memory = last_step, last_memory
-        return self._policy.raw_value(step, memory).item()
+                return self._policy.raw_value(last_step, last_memory).item()
+        self._values_first = True
+        return self._policy.raw_value(step, self._memory).item()
 
     def _step(self, observation: Any) -> Step:
-        self._observations.check(observation)
-        obs = self._observations.flatten(observation)
+        obs = {name: part[None].copy() for name, part in self._observations.flatten_one(observation).items()}
+        if stray := self._observations.stray(obs):
+            raise BadInput(f"The observation {stray[1]}.")
         for name, part in obs.items():
             if not np.isfinite(part).all():
                 raise BadInput(f"The observation {name!r} holds NaN or inf.")
-        tensors = {name: torch.from_numpy(part[None].copy()) for name, part in obs.items()}
+        tensors = {name: torch.from_numpy(part) for name, part in obs.items()}
         return Step(tensors, first=torch.tensor([self._last is None]), active=torch.tensor([True]))
 
     def _mask(self, observation: Any, info: Mapping[str, Any] | None) -> Tensor | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Tuple
 
 from lit_ppo.errors import BadInput
 from lit_ppo.spaces import Layout, choices_of
@@ -28,7 +28,7 @@ class MaskLayout:
     def __init__(self, action_space: Space) -> None:
         self.space = action_space
         leaves = Layout(action_space, "action").leaves
-        self.applies = not all(isinstance(leaf, Box) for leaf in leaves.values())
+        self.applies = not all(isinstance(leaf, Box) and leaf.low.dtype.kind == "f" for leaf in leaves.values())
         self.size = 0
         self.slices: dict[str, slice] = {}
         self._groups: list[str] = []  # a name for each set of choices from which one is taken
@@ -45,7 +45,8 @@ class MaskLayout:
         """The row from one env's info, or else from its observation."""
         for source in (info, observation):
             if self.applies and isinstance(source, Mapping) and (mask := source.get(KEY)) is not None:
-                return self.row(mask)
+                is_stacked = source is observation and isinstance(mask, np.ndarray) and mask.shape[1:] == (self.size,)
+                return self.row(mask[-1] if is_stacked else mask)  # the newest of stacked frames
         return None
 
     def row(self, mask: Any) -> np.ndarray:
@@ -72,8 +73,11 @@ def _row(space: Space, mask: Any) -> np.ndarray:
     if isinstance(space, Tuple) and _is_nested(mask) and len(mask) == len(space):
         return np.concatenate([_row(child, part) for child, part in zip(space, mask, strict=True)])
     if mask is None:
-        return np.ones(_size(space), bool)
-    return _checked(space, _flatten(mask), _size(space))
+        return np.ones(sum(_sizes(space)), bool)
+    pieces, sizes = _pieces(mask), _sizes(space)
+    if len(pieces) > 1 and not set(accumulate(lengths := [len(piece) for piece in pieces])) <= set(accumulate(sizes)):
+        raise BadInput(f"The action mask has parts of {lengths} entries, but those of {space} have {sizes} choices.")
+    return _checked(space, np.concatenate(pieces), sum(sizes))
 
 
 def _checked(space: Space, flat: np.ndarray, size: int) -> np.ndarray:
@@ -88,15 +92,19 @@ def _checked(space: Space, flat: np.ndarray, size: int) -> np.ndarray:
     return legal
 
 
-def _size(space: Space) -> int:
+def _sizes(space: Space) -> list[int]:
     if isinstance(space, Dict | Tuple):
-        return sum(map(_size, space.values() if isinstance(space, Dict) else space))
-    return sum(choices_of(space)) if isinstance(space, Discrete | MultiDiscrete) else 0
+        return [size for child in (space.values() if isinstance(space, Dict) else space) for size in _sizes(child)]
+    return choices_of(space)
 
 
 def _is_nested(mask: Any) -> bool:
-    return isinstance(mask, tuple | list) and len(mask) > 0 and not np.isscalar(mask[0])
+    return (
+        isinstance(mask, tuple | list)
+        and len(mask) > 0
+        and (isinstance(mask[0], tuple | list | Mapping | None) or np.ndim(mask[0]) > 0)
+    )
 
 
-def _flatten(mask: Any) -> np.ndarray:
-    return np.concatenate([_flatten(part) for part in mask]) if _is_nested(mask) else np.asarray(mask).reshape(-1)
+def _pieces(mask: Any) -> list[np.ndarray]:
+    return [piece for part in mask for piece in _pieces(part)] if _is_nested(mask) else [np.asarray(mask).reshape(-1)]

@@ -33,10 +33,13 @@ class Layout:
         if not found or len(self.leaves) < len(found):
             raise BadInput(f"The {root} space {space} needs an entry that is not text, and no two with one path.")
         self.dtypes: dict[str, np.dtype] = {}
+        self._ranges: dict[str, tuple[Any, Any]] = {}
         for name, leaf in self.leaves.items():
             if leaf.shape is None or leaf.dtype is None or leaf.dtype.kind not in "biuf" or leaf.dtype.itemsize > 8:
                 raise BadInput(f"The {root} space holds a {type(leaf).__name__} at {name!r}, which is not supported.")
             self.dtypes[name] = WIDER.get(leaf.dtype, leaf.dtype)
+            if isinstance(leaf, Discrete | MultiDiscrete):
+                self._ranges[name] = (leaf.start, leaf.start + np.reshape(choices_of(leaf), leaf.shape))
 
     def flatten(self, value: Any) -> Arrays:
         flat = {}
@@ -47,17 +50,25 @@ class Layout:
             flat[name] = np.asarray(leaf, self.dtypes[name])
         return flat
 
-    def check(self, value: Any) -> None:
-        """Refuse a single value that does not have the space's form. A Box's bounds are not checked."""
+    def flatten_one(self, value: Any) -> Arrays:
+        """A single value, refused unless it has the space's entries and shapes."""
         try:
             flat = self.flatten(value)
         except (LookupError, TypeError, ValueError) as error:
-            raise BadInput(f"The {self.root} does not have the form of {self.space} ({one_line(error)}).") from error
+            raise BadInput(f"the {self.root} does not have the form of {self.space} ({one_line(error)}).") from error
         for name, leaf in self.leaves.items():
             if flat[name].shape != leaf.shape:
                 raise BadInput(f"{name!r} has shape {flat[name].shape}, but its space has shape {leaf.shape}.")
-            if isinstance(leaf, Discrete | MultiDiscrete) and flat[name].astype(leaf.dtype) not in leaf:
-                raise BadInput(f"{name!r} is {flat[name]}, which is not in {leaf}.")
+        return flat
+
+    def stray(self, batch: Arrays) -> tuple[int, str] | None:
+        """The first row with a Discrete or MultiDiscrete entry outside its space, and what is wrong with it."""
+        for name, (low, end) in self._ranges.items():
+            outside = (batch[name] < low) | (batch[name] >= end)
+            if np.count_nonzero(outside):
+                row = int(np.argwhere(outside)[0, 0])
+                return row, f"{name!r} is {batch[name][row]}, which is not in {self.leaves[name]}"
+        return None
 
     def stack(self, values: list[Any]) -> Arrays:
         """Single values as one flat batch."""

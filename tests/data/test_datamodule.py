@@ -115,3 +115,12 @@ def test_a_rollout_that_cannot_fit_is_refused_after_making_one_env():
     with pytest.raises(BadInput, match=r"data.num_envs x data.rollout_steps.*GiB"):
         data.open_envs()
     assert made == [1]
+
+
+def test_an_envs_infos_stay_out_of_the_checkpoint():
+    class Chatty(toy_envs.Counter):
+        def info(self):
+            return {"frame": torch.zeros(10**6)}
+
+    train(env=Chatty, **SMALL).save_checkpoint("a.ckpt")
+    assert Path("a.ckpt").stat().st_size < 10**6

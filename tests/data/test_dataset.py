@@ -162,7 +162,7 @@ def test_a_rollout_of_images_is_stored_once_as_uint8():
 
     class Count(Callback):
         def on_train_batch_start(self, trainer, module, batch, batch_idx):
-            tensors = [x for x in gc.get_objects() if type(x) is torch.Tensor and x.shape[-3:] == shape]
+            tensors = [x for x in gc.get_objects() if type(x) is torch.Tensor and x.dim() > 3 and x.shape[-3:] == shape]
             assert {tensor.dtype for tensor in tensors} == {torch.uint8}
             storages = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}
             held.append(sum(storages.values()) / np.prod(shape))

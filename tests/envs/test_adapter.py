@@ -1,12 +1,16 @@
+import threading
+from contextlib import closing
+
+import gymnasium as gym
 import numpy as np
 import pytest
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Box, Discrete
 
 from lit_ppo import Roller
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.errors import BadInput
 from tests.helpers import assert_equal
-from tests.toy_envs import Counter
+from tests.toy_envs import Counter, Picky
 
 
 def roller(env, seed=0):
@@ -75,3 +79,38 @@ def test_the_seed_decides_even_a_careless_env(env):
 def test_an_env_that_breaks_the_interface_is_told_how(method, replacement, message):
     with pytest.raises(BadInput, match=message):
         roller(type("Broken", (Counter,), {method: replacement})).step()
+
+
+def test_later_resets_get_no_options():
+    class Listening(Counter):
+        def reset(self, *, seed=None, options=None):
+            heard.append(options)
+            return super().reset(seed=seed)
+
+    heard = []
+    roller(Listening).roll(3)
+    assert heard == [None] * 4
+
+
+@pytest.mark.parametrize("vectorization", ["sync", "async"])
+def test_loose_dtypes_and_flags_are_taken_but_a_shape_that_changes_is_not(vectorization):
+    class Loose(Counter):
+        observation_space = Box(0, 9, (2,), np.uint8)
+
+        def step(self, action):
+            obs, reward, terminated, truncated, _ = super().step(action)
+            return obs, reward, np.array([terminated]), truncated, {"lock": threading.Lock()}
+
+        def observe(self):
+            return np.full(2 if self.total < 5 else 1, float(self.t))
+
+    with closing(EnvMaker(Loose, {}, (), vectorization).vector(1)) as envs:
+        rolled = Roller(envs, lambda step, memory: ([0], None, None))
+        assert rolled.roll(4).step.obs["obs"][:, 0, 1].tolist() == [0, 1, 2, 0]
+        with pytest.raises(BadInput, match=r"env 0, 'obs' has shape \(1,\)"):
+            rolled.step()
+
+
+def test_a_wrapper_that_hides_the_mask_is_warned_of():
+    with pytest.warns(UserWarning, match="hides the observation's action_mask"):
+        EnvMaker(Picky, {"source": "observation"}, [gym.wrappers.FlattenObservation]).vector(1)

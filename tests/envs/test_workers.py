@@ -51,6 +51,16 @@ def test_a_worker_that_raises_or_dies_is_named_and_none_is_left(field, message, 
     assert checkpoint("run")["data"]["history"]["env_steps"] == 32
 
 
+def test_an_env_that_can_be_made_only_outside_a_worker_gives_its_error(capfd):
+    Path("licensed.py").write_text(
+        "import multiprocessing\nfrom tests.toy_envs import Counter\n"
+        "make = lambda: open('licence') if multiprocessing.parent_process() else Counter()"
+    )
+    fit(f"{ASYNC} --data.env licensed.make", 1)
+    message = capfd.readouterr().err
+    assert "No such file or directory: 'licence'" in message and "Traceback" not in message and not workers()
+
+
 def wait_for(path, process):
     while not Path(path).exists():
         assert process.poll() is None

@@ -81,3 +81,11 @@ def test_an_encoder_of_a_nested_space_gets_entries_by_path_also_in_chunks():
 def test_an_encoder_that_does_not_work_is_refused(encoder, cause, capsys):
     message = refusal(capsys, f"{TINY} --model.network.encoder {encoder}")
     assert "model.network.encoder" in message and cause in message
+
+
+def test_a_frozen_part_stays_in_evaluation_mode():
+    def half_frozen(space):
+        return nn.Sequential(nn.BatchNorm1d(4).eval(), nn.BatchNorm1d(4))
+
+    train(model := PPO(network={"encoder": half_frozen}), rollout_steps=4, passes=1, total_steps=64)
+    assert [layer.num_batches_tracked for layer in model.policy.actor.encoder.module] == [0, 2 * 4]

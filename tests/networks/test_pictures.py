@@ -6,7 +6,7 @@ from gymnasium.spaces import Box, Discrete
 from lit_ppo import PPO
 from lit_ppo.batch import Step
 from tests import toy_envs
-from tests.helpers import TINY, assert_equal, fit, make_policy, train
+from tests.helpers import TINY, fit, make_policy, train
 
 
 def policy_for(shape, dtype=np.uint8, **network):
@@ -57,6 +57,8 @@ def test_both_layouts_of_a_picture_give_the_same_outputs(side):
 
 
 def test_an_image_is_scaled_from_its_bounds_and_has_no_statistics():
-    inputs, image = policy_for((40, 40)).inputs, torch.randint(256, (2, 40, 40), dtype=torch.uint8)
-    assert_equal(inputs({"obs": image})["obs"], image / 255)
+    low, high = (np.broadcast_to(np.float32(bound), (40, 40, 2)) for bound in ([0, -100], [255, 300]))
+    inputs = make_policy(toy_envs.Drifting(Box(low, high), Discrete(2))).inputs
+    scaled = inputs({"obs": torch.full((1, 40, 40, 2), 51)})["obs"]
+    assert scaled[0, 3, 4].tolist() == pytest.approx([51 / 255, 151 / 400])
     assert not inputs.state_dict()

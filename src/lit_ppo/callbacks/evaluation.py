@@ -14,6 +14,7 @@ from lit_ppo.distributed import fail_together, gather, rank, world_size
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.errors import TrainingError, count, count_or_none
 from lit_ppo.networks.actor_critic import ActorCritic
+from lit_ppo.networks.layers import evaluating
 from lit_ppo.seeding import Stream, derive_seed, generator, seed_globals
 
 log = logging.getLogger(__name__)
@@ -64,7 +65,7 @@ class Evaluation(Callback):
         seed_globals(first_seed, rank())
         played: list[tuple[int, float, bool]] = []
         # New envs each time, so that nothing carries over from one evaluation to the next.
-        with fail_together(), policy.acting(), closing(maker.vector(math.ceil(self.episodes / waves))) as envs:
+        with fail_together(), evaluating(policy), closing(maker.vector(math.ceil(self.episodes / waves))) as envs:
             for start in range(rank() * envs.num_envs, self.episodes, world_size() * envs.num_envs):
                 memory, device = policy.blank_memory(envs.num_envs), policy.device
                 roller = Roller(envs, policy.act, seed=first_seed + start, memory=memory, device=device, per_env=True)

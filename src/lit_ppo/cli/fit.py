@@ -39,7 +39,7 @@ def fit(arguments: list[str]) -> int:
         return Fit(settings, flags, given, name=_run_name(layers)).exit_code
     except BadInput as error:
         raise settings.blame(error) from error
-    except OSError as error:  # such as a full disk
+    except (OSError, TrainingError) as error:  # such as a full disk, or a worker that cannot start
         report_failure(error)
         return 1
 

@@ -13,6 +13,7 @@ from lit_ppo.data.minibatches import minibatches
 from lit_ppo.data.targets import Targets
 from lit_ppo.distributed import rank
 from lit_ppo.metrics import Row
+from lit_ppo.networks.layers import evaluating
 from lit_ppo.seeding import Stream, generator
 
 
@@ -46,6 +47,6 @@ class RolloutDataset(IterableDataset[Batch]):
                 break
 
     def _rollout(self, collector: Collector) -> Batch:
-        with self.precision(), collector.policy.acting():
+        with self.precision(), evaluating(collector.policy):
             segment = collector.collect(self.rollout_steps)
             return self.targets.estimate(segment) if collector.queue is None else collector.queue.exchange(segment)

@@ -10,10 +10,11 @@ from gymnasium.vector import VectorEnv
 from torch import Tensor
 
 from lit_ppo.batch import Segment, Step, Tensors, map_tensors
+from lit_ppo.data.checks import check_finite, check_last_observations, check_mask, check_observation
 from lit_ppo.data.episodes import Episodes
 from lit_ppo.data.extras import ExtrasRecorder, stack
 from lit_ppo.envs.vector import Envs
-from lit_ppo.errors import BadInput, TrainingError, count
+from lit_ppo.errors import BadInput, count
 from lit_ppo.spaces import Arrays, shape_of
 
 Policy = Callable[..., tuple[Any, Any, Any]]
@@ -68,7 +69,7 @@ class Roller:
         self._envs.reset(seed)
         self.episodes.running[:] = 0
         self._started = True
-        self._check_finite("observation", self._envs.obs)
+        check_observation(self._envs, self.vector_steps)
 
     def step(self, **kwargs: Any) -> Segment:
         """A segment of one step."""
@@ -94,7 +95,7 @@ class Roller:
                 obs[name][t] = part
             first[t], active[t] = envs.first, envs.active
             if envs.mask is not None:
-                self._check_mask(envs.mask)
+                check_mask(envs, self.vector_steps)
                 masks = np.ones(shape + envs.mask.shape[1:], bool) if masks is None else masks
                 masks[t] = envs.mask
             step = self._step({name: part[t] for name, part in obs.items()}, first[t], active[t], envs.mask)
@@ -109,11 +110,11 @@ class Roller:
             self.env_steps += int(np.count_nonzero(active[t]))
             reward[t], cost[t] = outcome.reward, outcome.cost
             terminated[t], truncated[t] = outcome.terminated, outcome.truncated
-            self._check_finite("reward", {"": reward[t]})
-            self._check_finite("cost", {"": cost[t]})
-            self._check_finite("observation", envs.obs)
+            check_finite("reward", {"": reward[t]}, self.vector_steps)
+            check_finite("cost", {"": cost[t]}, self.vector_steps)
+            check_observation(envs, self.vector_steps)
             if outcome.ended_obs:
-                self._check_finite("last observation", outcome.ended_obs, outcome.ended)
+                check_last_observations(envs, outcome, self.vector_steps)
                 ended_obs.append(outcome.ended_obs)
             self.episodes.add_step(outcome, active[t], self.vector_steps)
 
@@ -172,20 +173,3 @@ class Roller:
                 got = "none" if part is None else arrays[name].shape
                 raise BadInput(f"The policy must return {name!r} of shape {expected}, but gave {got}.")
         return arrays
-
-    def _check_mask(self, mask: np.ndarray) -> None:
-        if dead_end := self._envs.masks.layout.dead_end(mask):
-            env, part = dead_end
-            raise TrainingError(
-                f"Env {env} gave an action mask with no legal choice for {part!r} at step {self.vector_steps}."
-            )
-
-    def _check_finite(self, field: str, arrays: Arrays, envs: np.ndarray | None = None) -> None:
-        """At once, before a NaN can reach an action, a statistic or a weight."""
-        for name, array in arrays.items():
-            if array.dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) < array.size:
-                index = tuple(np.argwhere(~np.isfinite(array))[0])
-                env = index[0] if envs is None else envs[index[0]]
-                where = field if len(arrays) == 1 else f"{field} {name!r}"
-                value = "NaN" if np.isnan(array[index]) else array[index]
-                raise TrainingError(f"Env {env} returned {value} in its {where} at step {self.vector_steps}.")

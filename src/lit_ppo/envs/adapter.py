@@ -1,10 +1,12 @@
 """Taking a user's env as it comes, and saying what is wrong when it cannot be taken."""
 
 import inspect
+import warnings
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.spaces import Dict
 from gymnasium.vector import VectorEnv
 
 from lit_ppo.envs.infos import LAST_INFO
@@ -14,8 +16,8 @@ from lit_ppo.spaces import Layout, Spec
 
 
 class Adapter(gym.Wrapper):
-    """Gives a vector env only what it can stack: an observation without text, a number for the reward and the cost, a
-    flat action mask wherever it came from, and the last info unopened."""
+    """Gives a vector env only what it can stack: an observation in its space's dtypes and without text, a number for
+    the reward and the cost, a flat action mask wherever it came from, and the last info unopened."""
 
     def __init__(self, env: gym.Env, index: int) -> None:
         super().__init__(env)
@@ -24,14 +26,19 @@ class Adapter(gym.Wrapper):
         self.observation_space = self.observations.space
         self.masks = MaskLayout(env.action_space)
         self.has_mask_method = self.masks.applies and env.has_wrapper_attr(METHOD)
+        if _has_mask(getattr(env.unwrapped, "observation_space", None)) and not (
+            _has_mask(env.observation_space) or self.has_mask_method
+        ):
+            warnings.warn(f"A wrapper hides the observation's {KEY}. Only one in the info will be used.", stacklevel=1)
         parameters = inspect.signature(env.reset).parameters
         if not ({"seed", "options"} <= parameters.keys() or any(p.kind is p.VAR_KEYWORD for p in parameters.values())):
             raise BadInput("data.env must have Gymnasium's reset(self, *, seed=None, options=None).")
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        options = options or None  # a vector env's partial reset passes on {}, which an env may take for a request
         if seed is None:
             obs, info = self.env.reset(seed=None, options=options)
-            return self._without_text(obs), self._mask(obs, info)
+            return self._tidy(obs), self._mask(obs, info)
         # For envs that sample their own spaces, or forget `super().reset(seed=seed)`.
         inner = self.env.unwrapped
         for offset, name in enumerate(("observation_space", "action_space"), start=1):
@@ -42,8 +49,7 @@ class Adapter(gym.Wrapper):
         result = self.env.reset(seed=seed, options=options)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise BadInput("data.env: reset must return (observation, info).")
-        self.observations.check(result[0])
-        return self._without_text(result[0]), self._mask(*result)
+        return self._tidy(result[0]), self._mask(*result)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         try:
@@ -53,15 +59,21 @@ class Adapter(gym.Wrapper):
             raise
         obs, reward, terminated, truncated, info = five_values(result)
         passed: dict[str, Any] = {"cost": self._number("cost", info["cost"])} if "cost" in info else {}
+        terminated, truncated = bool(terminated), bool(truncated)
         if terminated or truncated:
             passed[LAST_INFO] = (dict(info),)
         else:
             passed |= self._mask(obs, info)
-        return self._without_text(obs), self._number("reward", reward), terminated, truncated, passed
+        return self._tidy(obs), self._number("reward", reward), terminated, truncated, passed
 
-    def _without_text(self, obs: Any) -> Any:
+    def _tidy(self, obs: Any) -> Any:
         layout = self.observations
-        return layout.unflatten(layout.flatten(obs)) if layout.left_out else obs
+        if type(obs) is np.ndarray and obs.shape == layout.space.shape and obs.dtype == layout.space.dtype:
+            return obs
+        try:
+            return layout.unflatten(layout.flatten_one(obs))
+        except BadInput as error:
+            raise BadInput(f"data.env: in env {self.index}, {error}") from error
 
     def _mask(self, obs: Any, info: dict[str, Any]) -> dict[str, Any]:
         if self.has_mask_method:
@@ -77,6 +89,10 @@ class Adapter(gym.Wrapper):
             return float(value.item() if isinstance(value, np.ndarray) else value)
         except (TypeError, ValueError) as error:
             raise BadInput(f"data.env: env {self.index} gave the {name} {value!r}, which is not one number.") from error
+
+
+def _has_mask(space: gym.Space | None) -> bool:
+    return isinstance(space, Dict) and KEY in space.spaces
 
 
 def five_values(result: tuple) -> tuple:

@@ -48,6 +48,8 @@ class Envs:
     def reset(self, seed: int | None) -> None:
         """Gymnasium gives env i the seed `seed + i`."""
         obs, info = self.vector.reset(seed=seed)
+        if not isinstance(info, dict):
+            raise BadInput(f"data.env: a vector env's info must be a dict, not a {type(info).__name__}.")
         self.first = np.ones(self.size, bool)
         self.active = np.ones(self.size, bool)
         self.obs, self.mask = self.observations.flatten(obs), self.masks.read(obs, info, self.active)

@@ -4,6 +4,7 @@ import atexit
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 import traceback
 import warnings
@@ -17,6 +18,7 @@ import gymnasium as gym
 import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
+from lit_ppo.envs.infos import LAST_INFO
 from lit_ppo.errors import BadInput, TrainingError, one_line
 from lit_ppo.seeding import seed_globals
 
@@ -99,7 +101,9 @@ class _InWorker(gym.Wrapper):
         return self._run(self.env.reset, seed=seed, options=options)
 
     def step(self, action: Any) -> Any:
-        return self._run(self.env.step, action)
+        result = self._run(self.env.step, action)
+        result[4].pop(LAST_INFO, None)  # training does not read it, and it may not pickle
+        return result
 
     def _run(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
@@ -119,7 +123,10 @@ def _start(make: Callable[[], gym.Env], index: int, parent: int, seed: int) -> g
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     torch.set_num_threads(1)  # a forked thread pool would hang
     seed_globals(seed, index)
-    return _InWorker(make(), index)
+    try:
+        return _InWorker(make(), index)
+    except BadInput as error:  # Gymnasium has no way yet to send it back
+        sys.exit(f"Env {index}: {error}")
 
 
 def _exit_with_parent() -> None:

@@ -1,7 +1,6 @@
 """The policy: everything between a raw observation and an action that the env takes."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -98,16 +97,6 @@ class ActorCritic(nn.Module):
     def raw_value(self, step: Step, memory: Tensor | None) -> Tensor:
         """The value in the env's own reward units."""
         return self.value_normalizer.inverse(self(step, memory)[1]) * self.reward_normalizer.std
-
-    @contextmanager
-    def acting(self) -> Iterator[None]:
-        """Evaluation mode, for a user's encoder that has dropout or batch statistics."""
-        was_training = self.training
-        try:
-            self.eval()
-            yield
-        finally:
-            self.train(was_training)
 
     def _with_states(self, memory: Tensor | None) -> Iterator[tuple[Tower, Tensor | None]]:
         return zip(self.towers, [None] * len(self.towers) if memory is None else memory.unbind(1), strict=True)

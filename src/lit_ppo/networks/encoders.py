@@ -12,6 +12,7 @@ from lit_ppo.batch import Tensors
 from lit_ppo.errors import BadInput, one_line
 from lit_ppo.imports import Choice, class_and_arguments
 from lit_ppo.networks.config import ImageLayout
+from lit_ppo.networks.layers import evaluating
 from lit_ppo.networks.pictures import CNN, Picture
 from lit_ppo.spaces import Layout, choices_of, shape_of
 
@@ -72,13 +73,12 @@ class OwnEncoder(nn.Module):
         factory, arguments = class_and_arguments("model.network.encoder", choice)
         try:
             self.module = factory(space, **arguments)
-            with torch.no_grad():
-                output = self.eval()(example)
+            with torch.no_grad(), evaluating(self):
+                output = self(example)
         except Exception as error:
             raise BadInput(
                 f"model.network.encoder cannot be built from the observation space and run ({one_line(error)})."
             ) from error
-        self.train()
         steps = len(next(iter(example.values())))
         if not isinstance(self.module, nn.Module) or not isinstance(output, Tensor) or output.shape[:-1] != (steps,):
             got = list(output.shape) if isinstance(output, Tensor) else type(output).__name__

@@ -1,6 +1,7 @@
 """The network's first stage, which has no weights: raw observations become floats of a moderate size."""
 
 import numpy as np
+import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from torch import Tensor, nn
@@ -38,14 +39,18 @@ class Standardized(nn.Module):
 class Stretched(nn.Module):
     """An image, from its bounds to [0, 1]. Only here does it stop being uint8."""
 
+    scale: Tensor
+    offset: Tensor
+
     def __init__(self, space: Box) -> None:
         super().__init__()
-        self.shape, self.low = space.shape, float(space.low.min())
-        self.span = float(space.high.max()) - self.low or 1.0
+        low, high = (torch.tensor(bound.astype(float)) for bound in (space.low, space.high))
+        scale = torch.where(high > low, 1 / (high - low), 1.0)  # for each number, since channels may differ
+        self.register_buffer("scale", scale.float(), persistent=False)
+        self.register_buffer("offset", (-low * scale).float(), persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.reshape(-1, *self.shape)
-        return (x.float() - self.low if self.low else x).div(self.span).float()
+        return torch.addcmul(self.offset, x.reshape(-1, *self.scale.shape).float(), self.scale)
 
 
 class Unscaled(nn.Module):

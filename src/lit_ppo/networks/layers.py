@@ -1,7 +1,8 @@
-"""Building blocks with PPO's orthogonal initialisation."""
+"""Building blocks. Weights get PPO's orthogonal initialisation."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 
 import torch
@@ -32,6 +33,18 @@ class OutputLayer(Linear):
             return functional.linear(x, self.weight, self.bias)
         with torch.autocast(x.device.type, enabled=False):
             return functional.linear(x.float(), self.weight, self.bias)
+
+
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Evaluation mode, for a user's encoder that has dropout or batch statistics. A part that was frozen stays so."""
+    modes = {part: part.training for part in module.modules()}
+    try:
+        module.eval()
+        yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
 
 
 def mlp(sizes: Sequence[int], activation: str, layer_norm: bool) -> nn.Sequential:
