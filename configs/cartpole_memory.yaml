@@ -5,11 +5,12 @@ data:
     - class_path: lit_ppo.envs.wrappers.KeepIndices
       init_args: {indices: [0, 2]}
   total_steps: 99328 # 97 epochs
-  gamma: 0.98
-  gae_lambda: 0.8
+  gamma: 0.997 # far-sighted enough to see the cart drifting off the track
+  gae_lambda: 0.9
 model:
   anneal_clip: true
+  entropy_coef: 0.01
   network:
-    memory: lstm
+    memory: gru
     hidden_sizes: [64]
     activation: relu
