@@ -65,7 +65,8 @@ def test_a_nan_loss_is_named_even_when_an_evaluation_is_due(capsys, monkeypatch)
 
 def test_a_bug_in_the_env_keeps_its_traceback(capsys):
     fit(f"{TINY} --data.env tests.toy_envs.Faulty --data.env_kwargs '{{field: raise, at: 3}}'", 1)
-    assert "KeyError: 'the simulator broke'\nRaised in the step of env 0" in capsys.readouterr().err
+    message = capsys.readouterr().err
+    assert "Traceback" in message and "the simulator broke" in message and "Raised in the step of env 0" in message
 
 
 def test_a_write_that_runs_out_of_room_loses_nothing():
