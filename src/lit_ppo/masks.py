@@ -19,10 +19,12 @@ METHOD = "action_masks"
 
 
 class MaskLayout:
-    """Attributes:
-    size: The row's length.
-    slices: Where each part of the action is in the row, by path.
-    applies: False for a purely continuous action. What such an env calls a mask is something else.
+    """The masks of one action space.
+
+    Attributes:
+        size: The row's length.
+        slices: Where each part of the action is in the row, by path.
+        applies: False for a purely continuous action. What such an env calls a mask is something else.
     """
 
     def __init__(self, action_space: Space) -> None:
