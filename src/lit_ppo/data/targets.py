@@ -50,15 +50,14 @@ class Targets:
     @torch.no_grad()
     def evaluate(self, segment: Segment) -> tuple[Tensor, Tensor]:
         """The log-prob of each sample, and the critic's output."""
-        log_probs, outputs, shape = [], [], segment.reward.shape
         steps = (segment.step, segment.extras.get("memory"), self._sample(segment))
-        for step, memory, sample in self._pieces(
-            map_tensors(lambda tensor: tensor.flatten(0, 1), steps), shape.numel()
-        ):
-            distribution, output = self.policy(step, memory)
-            log_probs.append(distribution.log_prob(sample))
-            outputs.append(output)
-        return torch.cat(log_probs).view(shape), torch.cat(outputs).view(shape)
+        # Written in place: small results kept between the pieces' large activations would fragment the heap.
+        results = segment.reward.new_empty(segment.reward.shape), segment.reward.new_empty(segment.reward.shape)
+        flat = map_tensors(lambda tensor: tensor.flatten(0, 1), (steps, results))
+        for (step, memory, sample), (log_prob, output) in self._pieces(flat, segment.reward.numel()):
+            distribution, output[:] = self.policy(step, memory)
+            log_prob[:] = distribution.log_prob(sample)
+        return results
 
     def _sample(self, segment: Segment) -> Tensors:
         return {name: segment.extras[f"sample/{name}"] for name in self.policy.heads}
