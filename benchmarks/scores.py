@@ -16,7 +16,7 @@ import torch
 from lit_ppo import load_agent
 from lit_ppo.envs.make import EnvMaker
 
-SEEDS = {"cartpole": 5, "cartpole+overlays/ddp": 5, "pendulum": 3, "acrobot": 3}
+SEEDS = {"cartpole": 5, "cartpole+overlays/ddp": 5, "": 3, "pendulum": 3, "acrobot": 3}
 SEEDS |= {"cartpole_memory": 3, "doorkey": 3, "taxi": 3, "lunarlander": 3}
 FIRST_SEED = 1  # the presets were tuned on seeds from 100 up
 FIRST_EPISODE_SEED = 2**31  # above every seed that training or evaluation uses
@@ -55,7 +55,10 @@ def main() -> None:
                     [sys.executable, "-m", "lit_ppo", "fit", *options], check=True, stdout=subprocess.DEVNULL
                 )
                 scores.append(score(Path(folder, "checkpoints", "last.ckpt"), arguments.episodes))
-        print(f"{preset}: mean {fmean(scores):.4g}; by seed {', '.join(f'{x:.4g}' for x in scores)}", flush=True)
+        print(
+            f"{preset or 'no config'}: mean {fmean(scores):.4g}; by seed {', '.join(f'{x:.4g}' for x in scores)}",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":
