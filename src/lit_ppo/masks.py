@@ -67,6 +67,10 @@ class MaskLayout:
         return int(row), self._groups[group]
 
 
+def has_mask_entry(observation_space: Space | None) -> bool:
+    return isinstance(observation_space, Dict) and KEY in observation_space.spaces
+
+
 def _row(space: Space, mask: Any) -> np.ndarray:
     if isinstance(space, Dict) and isinstance(mask, Mapping):
         if unknown := mask.keys() - space.keys():

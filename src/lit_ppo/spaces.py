@@ -4,6 +4,7 @@ A plain space has one entry, named by `root` ("obs" or "action"). A Dict or Tupl
 Text in an observation is left out.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -119,6 +120,11 @@ def choices_of(leaf: Space) -> list[int]:
     if isinstance(leaf, MultiDiscrete):
         return leaf.nvec.flatten().tolist()
     return [int(leaf.n)] if isinstance(leaf, Discrete) else []
+
+
+def width_of(leaf: Space) -> int:
+    """How many numbers a network takes or gives for it: one for each choice, or else for each element."""
+    return sum(choices_of(leaf)) or math.prod(shape_of(leaf))
 
 
 def _is_text(space: Space) -> bool:

@@ -12,8 +12,7 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.callbacks import Timer
 
 from lit_ppo.distributed import gather
-
-SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+from lit_ppo.envs.workers import STOP_SIGNALS
 
 
 class Shutdown(Callback):
@@ -31,14 +30,14 @@ class Shutdown(Callback):
     def listening(self, trainer: Trainer) -> Iterator[None]:
         """Goes round `trainer.fit`, so that a signal while the ranks are starting leaves none of them waiting."""
         self._speaks = trainer.local_rank == 0
-        previous = self._install(dict.fromkeys(SIGNALS, self._handle))
+        previous = self._install(dict.fromkeys(STOP_SIGNALS, self._handle))
         try:
             yield
         finally:
             self._install(previous)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._install(dict.fromkeys(SIGNALS, self._handle))  # Lightning has put its own in by now
+        self._install(dict.fromkeys(STOP_SIGNALS, self._handle))  # Lightning has put its own in by now
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if received := next(filter(None, gather(self._received)), None):

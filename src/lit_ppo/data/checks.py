@@ -4,6 +4,7 @@ import numpy as np
 
 from lit_ppo.envs.vector import Envs, Outcome
 from lit_ppo.errors import TrainingError
+from lit_ppo.masks import MaskLayout
 from lit_ppo.spaces import Arrays
 
 
@@ -32,7 +33,7 @@ def check_last_observations(envs: Envs, outcome: Outcome, step: int) -> None:
         raise TrainingError(f"In env {outcome.ended[cut][stray[0]]} at step {step}, the last observation {stray[1]}.")
 
 
-def check_mask(envs: Envs, step: int) -> None:
-    if envs.mask is not None and (dead_end := envs.masks.layout.dead_end(envs.mask)):
+def check_mask(layout: MaskLayout, mask: np.ndarray, step: int) -> None:
+    if dead_end := layout.dead_end(mask):
         env, part = dead_end
         raise TrainingError(f"Env {env} gave an action mask with no legal choice for {part!r} at step {step}.")

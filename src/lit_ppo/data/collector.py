@@ -44,8 +44,8 @@ class Collector:
         self.policy, self.history, self.seed = policy, history, seed
         self.sign_rewards, self.scaler, self.queue = sign_rewards, scaler, queue
         self.num_envs = envs.num_envs
-        # `History` has the window of episodes. The roller's would put their infos, of any size, in the checkpoint.
         memory = policy.blank_memory(self.num_envs)
+        # `History` has the window of episodes. The roller's would put their infos, of any size, in the checkpoint.
         self.roller = Roller(envs, policy.act, memory=memory, device=policy.device, window=0, keep=True)
         self.parts: dict[str, Stateful | None] = {"rewards": scaler, "queue": queue}
 

@@ -95,7 +95,7 @@ class Roller:
                 obs[name][t] = part
             first[t], active[t] = envs.first, envs.active
             if envs.mask is not None:
-                check_mask(envs, self.vector_steps)
+                check_mask(envs.masks.layout, envs.mask, self.vector_steps)
                 masks = np.ones(shape + envs.mask.shape[1:], bool) if masks is None else masks
                 masks[t] = envs.mask
             step = self._step({name: part[t] for name, part in obs.items()}, first[t], active[t], envs.mask)

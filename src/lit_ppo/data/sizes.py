@@ -5,7 +5,7 @@ import math
 import psutil
 
 from lit_ppo.errors import BadInput
-from lit_ppo.spaces import Layout, Spec, choices_of, shape_of
+from lit_ppo.spaces import Layout, Spec, choices_of, shape_of, width_of
 
 BYTES_PER_STEP = 128  # flags, rewards, values, targets and indices, beside the observation and the action
 VALUED_AT_ONCE = 2**22  # numbers of input, when `value_batch_size` is auto
@@ -33,7 +33,7 @@ def longest_episode(step_bytes: int, num_envs: int) -> int:
 
 def steps_valued_at_once(spec: Spec) -> int:
     leaves = Layout(spec.observation, "obs").leaves.values()
-    numbers = sum(sum(choices_of(leaf)) or math.prod(shape_of(leaf)) for leaf in leaves)
+    numbers = sum(map(width_of, leaves))
     return min(max(VALUED_AT_ONCE // max(numbers, 1), 1), 4096)
 
 

@@ -80,11 +80,10 @@ class EpisodeQueue:
 
     def _with_targets(self, episodes: Held, segment: Segment) -> Batch:
         """The episodes, end to end, are the segment of one env. It stops at an ending, so its final step is idle."""
-        final = map_tensors(
-            itemgetter(slice(1)), {key: getattr(segment, key) for key in ("final_step", "final_memory")}
-        )
+        final_step, final_memory = map_tensors(itemgetter(slice(1)), (segment.final_step, segment.final_memory))
         fields = {key: value for key, value in episodes._asdict().items() if key != "env"}
-        return self.targets.estimate(segment._replace(**fields, **final))._replace(log_prob=episodes.extras["log_prob"])
+        one_env = segment._replace(**fields, final_step=final_step, final_memory=final_memory)
+        return self.targets.estimate(one_env)._replace(log_prob=episodes.extras["log_prob"])
 
     def state_dict(self) -> dict[str, Any]:
         return plain({"held": self.held, "ready": self.ready})

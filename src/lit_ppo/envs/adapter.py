@@ -6,12 +6,11 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Dict
 from gymnasium.vector import VectorEnv
 
 from lit_ppo.envs.infos import LAST_INFO
 from lit_ppo.errors import BadInput
-from lit_ppo.masks import KEY, METHOD, MaskLayout
+from lit_ppo.masks import KEY, METHOD, MaskLayout, has_mask_entry
 from lit_ppo.spaces import Layout, Spec
 
 
@@ -26,8 +25,8 @@ class Adapter(gym.Wrapper):
         self.observation_space = self.observations.space
         self.masks = MaskLayout(env.action_space)
         self.has_mask_method = self.masks.applies and env.has_wrapper_attr(METHOD)
-        if _has_mask(getattr(env.unwrapped, "observation_space", None)) and not (
-            _has_mask(env.observation_space) or self.has_mask_method
+        if has_mask_entry(getattr(env.unwrapped, "observation_space", None)) and not (
+            has_mask_entry(env.observation_space) or self.has_mask_method
         ):
             warnings.warn(f"A wrapper hides the observation's {KEY}. Only one in the info will be used.", stacklevel=1)
         parameters = inspect.signature(env.reset).parameters
@@ -89,10 +88,6 @@ class Adapter(gym.Wrapper):
             return float(value.item() if isinstance(value, np.ndarray) else value)
         except (TypeError, ValueError) as error:
             raise BadInput(f"data.env: env {self.index} gave the {name} {value!r}, which is not one number.") from error
-
-
-def _has_mask(space: gym.Space | None) -> bool:
-    return isinstance(space, Dict) and KEY in space.spaces
 
 
 def five_values(result: tuple) -> tuple:

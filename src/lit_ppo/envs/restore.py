@@ -47,7 +47,8 @@ class Restorable(gym.Wrapper):
             return self._obs, self._info
         if seed is not None:
             self._seed = seed
-        self._seeded, self._start_rng = seed is not None, self._rng_state()
+        self._seeded = seed is not None
+        self._start_rng = None if self._seeded else self._rng_state()
         self._start_emulator = None if self._seeded else self._emulator_state()
         self._actions: list[Any] = []
         self._return = 0.0
@@ -67,7 +68,7 @@ class Restorable(gym.Wrapper):
         if len(self._actions) > MAX_REPLAY_STEPS:
             return {"problem": f"an episode is longer than the {MAX_REPLAY_STEPS:,} steps that are replayed"}
         actions = self._action_layout.stack(self._actions)
-        start = {"seed": self._seed, "seeded": self._seeded, "start_rng": None if self._seeded else self._start_rng}
+        start = {"seed": self._seed, "seeded": self._seeded, "start_rng": self._start_rng}
         return {**start, "emulator": self._start_emulator, "actions": actions, "end": self._evidence()}
 
     def _rng_state(self) -> Any:

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Dict
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import iterate
 
 from lit_ppo.envs.infos import info_of
-from lit_ppo.masks import KEY, METHOD, MaskLayout
+from lit_ppo.masks import KEY, METHOD, MaskLayout, has_mask_entry
 
 
 class VectorMasks:
@@ -33,7 +32,8 @@ class VectorMasks:
             masks, needed = info[KEY], needed & info.get(f"_{KEY}", True)
             if isinstance(masks, Mapping):
                 masks = [info_of(masks, index) for index in range(len(needed))]
-        elif not self.is_adapted and isinstance(space := self.vector.observation_space, Dict) and KEY in space.spaces:
+        elif not self.is_adapted and has_mask_entry(self.vector.observation_space):
+            space: Any = self.vector.observation_space
             masks = obs[KEY] if isinstance(obs[KEY], np.ndarray) else list(iterate(space[KEY], obs[KEY]))
         else:
             return None

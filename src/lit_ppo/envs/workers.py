@@ -23,8 +23,8 @@ from lit_ppo.errors import BadInput, TrainingError, one_line
 from lit_ppo.seeding import seed_globals
 
 MAX_WORKERS = 1024
-# These reach every process of a job. The workers must last until the epoch is finished and saved.
-IGNORED_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+# These ask a run to finish its epoch and save. They reach every process of a job, and the workers must outlast them.
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
 class Workers(AsyncVectorEnv):
@@ -118,7 +118,7 @@ class _InWorker(gym.Wrapper):
 def _start(make: Callable[[], gym.Env], index: int, parent: int, seed: int) -> gym.Env:
     if os.getpid() == parent:  # Gymnasium makes one env here, to read its spaces
         return make()
-    for number in IGNORED_SIGNALS:
+    for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)  # not SIG_IGN, which an env's own subprocesses would inherit
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     torch.set_num_threads(1)  # a forked thread pool would hang

@@ -12,7 +12,7 @@ from lit_ppo.errors import BadInput
 from lit_ppo.networks.config import check_weights
 from lit_ppo.networks.distributions import Categorical, Gaussian, MultiCategorical
 from lit_ppo.networks.layers import OutputLayer
-from lit_ppo.spaces import choices_of
+from lit_ppo.spaces import choices_of, width_of
 
 POLICY_GAIN = 0.01  # starts the policy near uniform
 ILLEGAL = -1e9  # a logit whose probability is exactly 0. -inf would make the entropy NaN
@@ -109,7 +109,7 @@ class BoxHead(nn.Module):
 
 
 def head_for(name: str, space: Space, features: int, log_std_init: float) -> DiscreteHead | MultiDiscreteHead | BoxHead:
-    check_weights(features * (sum(choices_of(space)) or math.prod(space.shape or ())), f"data.env's action {name!r}")
+    check_weights(features * width_of(space), f"data.env's action {name!r}")
     if isinstance(space, Discrete):
         return DiscreteHead(space, features)
     if isinstance(space, MultiDiscrete | MultiBinary):
