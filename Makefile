@@ -25,7 +25,7 @@ format: .venv/.installed-dev ## Fix the style
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-scores: .venv/.installed ## Train the presets on several seeds and score them (about 40 minutes)
+scores: .venv/.installed ## Train the presets on several seeds and score them (slow)
 	$(BIN)/python benchmarks/scores.py $(ARGS)
 
 clean: ## Remove .venv and the caches, but no runs
