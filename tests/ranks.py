@@ -9,12 +9,12 @@ from pytorch_lightning import seed_everything
 from pytorch_lightning.callbacks import ModelCheckpoint
 
 from lit_ppo import PPO
-from lit_ppo.batch import Segment, Step
+from lit_ppo.batch import ReplayBatch, Segment, Step
 from lit_ppo.data.roller import Roller
 from lit_ppo.distributed import rank, world_size
 from lit_ppo.errors import TrainingError
 from tests import toy_envs
-from tests.helpers import train
+from tests.helpers import step_of, train
 
 SMALL = {"num_envs": 2, "rollout_steps": 8, "passes": 3, "num_minibatches": 2, "total_steps": 128}
 
@@ -45,6 +45,27 @@ def kl_on_one_rank(ranks):
             return super().ppo_loss(batch._replace(log_prob=batch.log_prob - 2 * rank()))  # a KL of 4.4 on rank 1
 
     return train(Lopsided(target_kl=1.0), trainer={"devices": ranks}, **SMALL)
+
+
+def replay_on_one_rank(ranks):
+    replay = {"min_size": 1, "updates": 3}
+    model = PPO(normalize_values=False, network={"memory": "gru"})
+    return train(model, trainer={"devices": ranks}, env=toy_envs.ByRank, replay=replay, **SMALL)
+
+
+def same_replay_batch(ranks):
+    """Six steps, of which one beats the critic in the first half, and three in the second."""
+
+    class Imitator(PPO):
+        def training_step(self, batch):
+            obs, returns = torch.arange(6.0), torch.tensor([-9.0, -9, 9, 9, 9, 9])
+            obs, returns = (tensor.view(ranks, 1, -1)[rank()] for tensor in (obs, returns))
+            action = {"action": obs.long() % 2}
+            return self.sil_loss(ReplayBatch(step_of(obs[..., None]), None, action, returns, obs / 5, lambda _: None))
+
+    options = {"normalize_observations": False, "normalize_values": False, "max_grad_norm": None}
+    model = Imitator(optimizer="SGD", learning_rate=0.1, sil={"coef": 1, "min_samples": 3}, **options)
+    return train(model, trainer={"devices": ranks, "max_epochs": 1}, env=toy_envs.Counter, **SMALL)
 
 
 def nan_on_one_rank(ranks):

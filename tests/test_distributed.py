@@ -23,6 +23,19 @@ def test_kl_over_target_on_one_rank_stops_both():
     assert first["steps"] == 4 * 2  # one pass in each epoch
 
 
+def test_a_replay_with_data_on_only_one_rank_trains_both():
+    first, second = results("replay_on_one_rank")
+    assert_equal(first, second)
+    assert first["steps"] == 4 * (6 + 3) and first["metrics"]["sil/grad_norm"] > 0
+    assert first["metrics"]["sil/stored_steps"] == 2 * 30
+
+
+def test_a_replay_batch_on_one_rank_and_split_over_two_gives_the_same_update():
+    (alone,), (first, _) = results("same_replay_batch", 1), results("same_replay_batch")
+    assert alone["metrics"]["sil/valid_samples"] == 4
+    torch.testing.assert_close(first["state"], alone["state"], atol=1e-5, rtol=1e-4)
+
+
 def test_a_nan_term_on_one_rank_stops_both_naming_term_and_epoch():
     assert results("nan_on_one_rank") == ["loss/value became NaN on rank 1 in epoch 3. That epoch was not saved."] * 2
     saved = [torch.load(path)["state_dict"] for path in Path("saved").iterdir()]

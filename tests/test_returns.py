@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lit_ppo.returns import gae
+from lit_ppo.returns import discounted_returns, gae
 
 
 def reference(reward, value, next_value, ended, gamma, lam):
@@ -24,6 +24,14 @@ def test_gae_equals_its_definition(steps, envs, gamma, lam, end_rate, seed):
     numbers = torch.randn(3, steps, envs, generator=generator, dtype=torch.float64)
     ended = torch.rand(steps, envs, generator=generator) < end_rate
     torch.testing.assert_close(gae(*numbers, ended, gamma, lam), reference(*numbers, ended, gamma, lam))
+
+
+@given(st.integers(0, 70), st.floats(0, 1), st.floats(0, 0.3), st.integers(0, 999))
+def test_discounted_returns_equal_their_definition(steps, gamma, end_rate, seed):
+    torch.manual_seed(seed)
+    reward, ended = torch.randn(steps, 2, dtype=torch.float64), torch.rand(steps, 2) < end_rate
+    expected = reference(reward, reward * 0, reward * 0, ended, gamma, 1)
+    torch.testing.assert_close(discounted_returns(reward, ended, gamma), expected)
 
 
 def test_gae_by_hand():

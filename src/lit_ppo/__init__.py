@@ -6,15 +6,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lit_ppo.agent import load_agent
     from lit_ppo.data.datamodule import RolloutDataModule
+    from lit_ppo.data.replay import PrioritizedReplay
     from lit_ppo.data.roller import Roller
     from lit_ppo.module import PPO
     from lit_ppo.networks.config import NetworkConfig
 
-__all__ = ["PPO", "NetworkConfig", "Roller", "RolloutDataModule", "load_agent"]
+__all__ = ["PPO", "NetworkConfig", "PrioritizedReplay", "Roller", "RolloutDataModule", "load_agent"]
 
 _HOMES = {
     "PPO": "module",
     "NetworkConfig": "networks.config",
+    "PrioritizedReplay": "data.replay",
     "Roller": "data.roller",
     "RolloutDataModule": "data.datamodule",
     "load_agent": "agent",

@@ -92,7 +92,7 @@ def load_agent(path: str | PathLike[str], trust: bool = False) -> Agent:
         path: The checkpoint.
         trust: Allow code that the checkpoint holds or names to run. Without it, such a checkpoint is refused.
     """
-    checkpoint = read_checkpoint(Path(path), trust)
+    checkpoint = read_checkpoint(Path(path), trust, policy_only=True)
     if (encoder := checkpoint["policy"]["network"].get("encoder")) and not trust:
         name = encoder.get("class_path") if isinstance(encoder, dict) else encoder
         raise BadInput(

@@ -9,7 +9,7 @@ L is `data.chunk_length`. Observations and actions are dicts of tensors by path 
 dtypes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -63,6 +63,28 @@ class Batch(NamedTuple):
     def mean(self, per_step: Tensor) -> Tensor:
         """The mean over the active steps of all ranks, once DDP has averaged over the ranks."""
         return (per_step * self.share).sum()
+
+
+class ReplayBatch(NamedTuple):
+    """[1, M] steps of past episodes."""
+
+    step: Step
+    memory: Tensor | None  # [M, ...], as it was when the step was played
+    action: Tensors
+    returns: Tensor  # what followed, discounted, in the critic's units
+    weight: Tensor  # the importance weight
+    set_priorities: Callable[[Tensor], None]  # for the next draw
+
+
+def leaves(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """What nested dicts hold, by path, apart from None."""
+    flat: dict[str, Any] = {}
+    for key, node in tree.items():
+        if isinstance(node, dict):
+            flat |= leaves(node, f"{prefix}{key}/")
+        elif node is not None:
+            flat[f"{prefix}{key}"] = node
+    return flat
 
 
 def map_tensors(function: Callable[[Tensor], Tensor], tree: Tree) -> Tree:

@@ -9,11 +9,13 @@ run              from the `fit` command only: the run's id and its whole config
 import io
 import pickle
 import zipfile
+import zlib
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from lit_ppo.batch import map_tensors
 from lit_ppo.errors import BadInput
 from lit_ppo.files import write_atomically
 from lit_ppo.plain import plain
@@ -27,16 +29,17 @@ def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
     write_atomically(path, buffer.getbuffer())
 
 
-def read_checkpoint(path: Path, trust: bool = False) -> dict[str, Any]:
-    """Load onto the CPU. Unless `trust` is set, no code in the file is run."""
+def read_checkpoint(path: Path, trust: bool = False, policy_only: bool = False) -> dict[str, Any]:
+    """Load onto the CPU. Unless `trust` is set, no code in the file is run.
+
+    With `policy_only`, the other tensors, such as a replay of many gigabytes, are never read from the disk.
+    """
     if not path.is_file():
         hint = " It is a folder: a run's checkpoint is checkpoints/last.ckpt." if path.is_dir() else ""
         raise BadInput(f"There is no checkpoint at {path}.{hint}")
     try:
         with zipfile.ZipFile(path) as archive:
-            if archive.testzip() is not None:  # torch.load would take flipped bits for weights
-                raise zipfile.BadZipFile
-        checkpoint = torch.load(path, map_location="cpu", weights_only=not trust)
+            checkpoint = _load_policy(archive, path, trust) if policy_only else _load_all(archive, path, trust)
     except (zipfile.BadZipFile, RuntimeError, EOFError, OSError) as error:
         raise BadInput(f"{path} cannot be read: it is truncated, damaged or not a checkpoint.") from error
     except pickle.UnpicklingError as error:
@@ -47,6 +50,30 @@ def read_checkpoint(path: Path, trust: bool = False) -> dict[str, Any]:
         ) from error
     check_format(checkpoint, str(path))
     return checkpoint
+
+
+def _load_all(archive: zipfile.ZipFile, path: Path, trust: bool) -> Any:
+    if archive.testzip() is not None:  # torch.load would take flipped bits for weights
+        raise zipfile.BadZipFile
+    return torch.load(path, map_location="cpu", weights_only=not trust)
+
+
+def _load_policy(archive: zipfile.ZipFile, path: Path, trust: bool) -> Any:
+    """Maps the file into memory. Each tensor that is copied out must have one of the archive's checksums."""
+    checksums = {(entry.CRC, entry.file_size) for entry in archive.infolist()}
+    for name in archive.namelist():
+        if name.split("/")[1:2] != ["data"]:
+            archive.read(name)  # which checks it
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        content = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
+        if (zlib.crc32(content.data), len(content)) not in checksums:
+            raise zipfile.BadZipFile
+        return tensor.clone()
+
+    mapped = torch.load(path, map_location="cpu", weights_only=not trust, mmap=True)
+    kept = mapped.keys() & {"format_version", "policy", "state_dict"} if isinstance(mapped, dict) else ()
+    return map_tensors(copy, {key: mapped[key] for key in kept})
 
 
 def check_format(checkpoint: object, name: str = "This file") -> None:

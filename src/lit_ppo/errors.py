@@ -1,8 +1,9 @@
 """The two errors that are shown without a traceback, and the checks that raise them."""
 
+import dataclasses
 import difflib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
 
@@ -49,6 +50,18 @@ def choice(key: str, value: Any, choices: Iterable[str]) -> Any:
     if str(value).lower() not in choices:
         raise BadInput(f"{key} must be one of {', '.join(choices)}, not {value!r}.")
     return value.lower()
+
+
+def section(key: str, cls: Any, value: Any) -> Any:
+    """`value` as the dataclass `cls`, if it is a dict of its fields."""
+    if isinstance(value, cls | None):
+        return value
+    if not isinstance(value, Mapping):
+        raise BadInput(f"{key} must be a dict of its keys, not {value!r}.")
+    names = [field.name for field in dataclasses.fields(cls)]
+    for name in value.keys() - names:
+        raise BadInput(f"unknown key {key}.{name}.{suggestion(str(name), names)}")
+    return cls(**value)
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:

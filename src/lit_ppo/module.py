@@ -1,7 +1,7 @@
-"""PPO (Schulman et al. 2017). One Lightning epoch is one rollout; one `training_step` is one gradient step.
+"""PPO (Schulman et al. 2017), with self-imitation (Oh et al. 2018) if the datamodule has a replay.
 
-The datamodule acts with `self.policy` and turns what happens into batches with advantages. This file turns those
-into losses.
+One Lightning epoch is one rollout; one `training_step` is one gradient step. The datamodule acts with `self.policy`
+and turns what happens into batches with advantages. This file turns those into losses.
 """
 
 from typing import Any
@@ -12,19 +12,20 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from lit_ppo import checkpoints
-from lit_ppo.batch import Batch
+from lit_ppo.batch import Batch, ReplayBatch
 from lit_ppo.contracts import Rollouts, check_trainer
-from lit_ppo.errors import BadInput, number, positive, positive_or_none
+from lit_ppo.errors import BadInput, number, positive, positive_or_none, section
 from lit_ppo.losses import approx_kl, clipped_surrogate, is_clipped, value_error
 from lit_ppo.metrics import EpochLog, publish
 from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.config import NetworkConfig
 from lit_ppo.optimizers import OptimizerChoice, make_optimizer
+from lit_ppo.sil import SILConfig, imitation_error, shares, shortfall_error
 from lit_ppo.spaces import Spec
 
 
 class PPO(LightningModule):
-    """The actor-critic, its loss and its optimiser.
+    """The actor-critic, its losses and its optimiser.
 
     Args:
         learning_rate: The optimiser's rate at the start.
@@ -41,6 +42,7 @@ class PPO(LightningModule):
         normalize_observations: Standardise Box observations, other than images, with running statistics.
         normalize_values: Have the critic predict standardised returns.
         network: The actor's and the critic's network. In Python, also a dict.
+        sil: The self-imitation loss. In Python, also a dict.
     """
 
     policy: ActorCritic  # built once the spaces are known: from the datamodule, or from a checkpoint
@@ -61,6 +63,7 @@ class PPO(LightningModule):
         normalize_observations: bool = True,
         normalize_values: bool = True,
         network: NetworkConfig = NetworkConfig(),  # noqa: B008 (never changed)
+        sil: SILConfig = SILConfig(),  # noqa: B008
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
@@ -77,11 +80,12 @@ class PPO(LightningModule):
         self.target_kl = positive_or_none("model.target_kl", target_kl)
         self.normalize_observations = normalize_observations
         self.normalize_values = normalize_values
-        self.network = NetworkConfig(**network) if isinstance(network, dict) else network
+        self.network = section("model.network", NetworkConfig, network)
+        self.sil = section("model.sil", SILConfig, sil or {})
         self.remaining = 1.0  # the share of the run that is still to come
         self.epoch_log = EpochLog()
 
-    # The objective
+    # The objectives
 
     def ppo_loss(self, batch: Batch) -> Tensor:
         """Equation 9 of the paper, negated."""
@@ -103,9 +107,35 @@ class PPO(LightningModule):
         )
         return policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy
 
-    def training_step(self, batch: Batch) -> Tensor:
-        loss = self.ppo_loss(batch)
-        self.epoch_log.record({"loss/total": loss})
+    def sil_loss(self, batch: ReplayBatch) -> Tensor:
+        """Equations 1 to 3 of Oh et al.: imitate past steps, as far as they did better than the critic now expects."""
+        distribution, value = self.policy(batch.step, batch.memory)
+        shortfall = (batch.returns - value).clamp(min=0) * batch.step.active
+        advantage, valid = shortfall.detach().clamp(max=self.sil.clip), shortfall > 0
+        batch.set_priorities(advantage)
+
+        share = shares(valid, self.sil.min_samples)
+        weight = share * batch.weight
+        log_prob = distribution.log_prob(batch.action)
+        policy_loss = (weight * imitation_error(log_prob, advantage, self.sil.max_nlogp)).sum()
+        value_loss = (weight * shortfall_error(shortfall, self.sil.clip)).sum() / 2
+        entropy = (weight * distribution.entropy()).sum()
+
+        self.epoch_log.record(
+            {
+                "sil/policy_loss": policy_loss,
+                "sil/value_loss": value_loss,
+                "sil/entropy": entropy,
+                "sil/advantage": (share * advantage).sum(),
+                "sil/valid_samples": valid.sum(),
+            }
+        )
+        return self.sil.coef * (policy_loss + self.sil.value_coef * value_loss - self.sil.entropy_coef * entropy)
+
+    def training_step(self, batch: Batch | ReplayBatch) -> Tensor:
+        self._imitates = isinstance(batch, ReplayBatch)
+        loss = self.sil_loss(batch) if isinstance(batch, ReplayBatch) else self.ppo_loss(batch)
+        self.epoch_log.record({"loss/sil" if self._imitates else "loss/total": loss})
         return loss
 
     def kl_exceeded(self, minibatches: int) -> bool:
@@ -121,7 +151,7 @@ class PPO(LightningModule):
         if self.max_grad_norm is not None:
             weights = [weight for group in optimizer.param_groups for weight in group["params"]]
             norm = torch.nn.utils.clip_grad_norm_(weights, self.max_grad_norm, foreach=self.device.type != "mps")
-            self.epoch_log.record({"ppo/grad_norm": norm})
+            self.epoch_log.record({"sil/grad_norm" if self._imitates else "ppo/grad_norm": norm})
 
     @property
     def current_learning_rate(self) -> float:

@@ -1,4 +1,4 @@
-"""Advantages and returns. All tensors are [T, B]."""
+"""Advantages and returns. Time comes first in all tensors."""
 
 import torch
 from torch import Tensor
@@ -14,6 +14,16 @@ def gae(reward: Tensor, value: Tensor, next_value: Tensor, ended: Tensor, gamma:
     delta = reward + gamma * next_value - value
     decay = gamma * gae_lambda * (~ended).to(delta.dtype)
     return accumulate(delta.flip(0), decay.flip(0), torch.zeros_like(delta[0])).flip(0)
+
+
+def discounted_returns(reward: Tensor, ended: Tensor, gamma: float) -> Tensor:
+    """R_t = r_t + gamma (1 - ended_t) R_{t+1}. Each round doubles the steps that R_t sums."""
+    returns, decay, span = reward.clone(), gamma * (~ended).to(reward.dtype), 1
+    while span < len(returns):
+        returns[:-span] += decay[:-span] * returns[span:]
+        decay[:-span] = decay[:-span] * decay[span:]
+        span *= 2
+    return returns
 
 
 def accumulate(terms: Tensor, decay: Tensor, start: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ class Stream(IntEnum):
     ACTIONS = 2
     SHUFFLE = 3
     EVALUATION = 4
+    REPLAY = 5
 
 
 def derive_seed(seed: int, stream: Stream, *counters: int) -> int:

@@ -7,10 +7,13 @@ import torch
 from lit_ppo.run_folder import RunFolder
 from tests.helpers import TINY, assert_same_run, checkpoint, fit, refusal, rows, run, train
 
+# A ring that wraps round before the stop, and again after it.
+SIL = "--data.replay '{capacity: 70, min_size: 20, batch_size: 16, updates: 3, admit: all}'"
 EVERYTHING = (
     "--data.normalize_rewards true --model.anneal_clip true --model.value_clip 0.2 --model.huber_delta 1 "
     "--model.entropy_coef 0.01 --model.target_kl 1e-5 --model.network.shared true --evaluation.deterministic false "
-    "--config overlays/gru --data.chunk_length 5 --data.whole_episodes true --model.network.layer_norm true"
+    "--config overlays/gru --data.chunk_length 5 --data.whole_episodes true --model.network.layer_norm true "
+    f"{SIL}"
 )
 PICKY = "--data.env tests.toy_envs.Picky --data.env_kwargs.source method --data.vectorization async"
 # A feature with state of its own adds a row here. Episodes are short, so that resumes fall inside later ones.
@@ -25,6 +28,8 @@ RUNS = {
     "memory": "--config cartpole_memory --data.total_steps 320 --data.chunk_length 5 --model.network.memory_layers 2",
     "masks": "--data.env Taxi-v4 --data.env_kwargs.max_episode_steps 30",
     "whole episodes": "--data.whole_episodes true",
+    "self-imitation": f"{SIL} --data.env Pendulum-v1 --data.env_kwargs.max_episode_steps 21",
+    "uniform replay": "--config overlays/sil --data.replay.alpha 0 --data.sign_rewards true",
     "async": "--data.vectorization async",
     "minigrid": "--data.env MiniGrid-DoorKey-5x5-v0 --data.env_kwargs.max_steps 30 --data.vectorization async",
     "atari": (

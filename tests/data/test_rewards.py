@@ -12,7 +12,7 @@ from tests.helpers import train
 
 def scaled(mode, *lengths, **env):
     roller = Roller(toy_envs.vector(mode, 1, **env), lambda step, memory: ([0], None, None))
-    scaler = RewardScaler(Normalizer(), 0.5, 1)
+    scaler = RewardScaler(Normalizer(), 0.5)
     return [scaler(roller.roll(length))[:, 0].tolist() for length in lengths]
 
 

@@ -65,7 +65,9 @@ class RunCheckpoint(Checkpoint):
         is_best, is_due = gather((is_best, is_due))[0]  # rank 0's clock and disk decide for all
         if is_best:
             self.best_return = score
+            data_of(trainer).saves_replay = False
             trainer.save_checkpoint(self.folder.best, weights_only=False)
+            data_of(trainer).saves_replay = True
         if is_best or is_due or trainer.should_stop or trainer.current_epoch + 1 == trainer.max_epochs:
             if trainer.is_global_zero:
                 sync(self.folder.metrics)  # so that no checkpoint is ahead of its rows after a power cut

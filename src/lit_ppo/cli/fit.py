@@ -98,7 +98,7 @@ class Fit(ConfiguredCLI):
         self.datamodule.open_envs()
         with devices.choosing_threads(self.model):
             self.model.build(self.datamodule.spec)
-        self.datamodule.plan_minibatches(self.model.policy)
+        self.datamodule.plan_minibatches(self.model.policy, self.trainer.world_size)
         self.model.configure_optimizers()  # only to refuse a bad one now
         if self.plan.start:
             self.model.policy.check_fits(self.plan.start.policy)
@@ -146,7 +146,8 @@ class Fit(ConfiguredCLI):
         flatten = self.settings.flatten
         old = dict(flatten(self.full_config(defaults=True))) | dict(flatten(self.plan.earlier_config))
         new = {key: value for key, value in flatten(self.run_config) if key != "run_dir"}
-        return {key: (old[key], value) for key, value in new.items() if differs(old[key], value)}
+        # A section that is turned on is one change: its keys had no value before.
+        return {key: (old[key], value) for key, value in new.items() if key in old and differs(old[key], value)}
 
     def _nothing_to_do(self, steps: int, epochs: int) -> str | None:
         if steps >= self.datamodule.total_steps:

@@ -88,6 +88,12 @@ class ConfiguredCLI(LightningCLI):
             raise BadInput(_condense(str(error))) from error
         count("seed_everything", self.config.fit.seed_everything, 0, 2**32 - 1)
 
+    def instantiate_classes(self) -> None:
+        try:
+            super().instantiate_classes()
+        except ValueError as error:  # jsonargparse wraps what a section that may be null raises
+            raise error.__cause__ if isinstance(error.__cause__, BadInput) else error from None
+
     def full_config(self, defaults: bool = False) -> dict[str, Any]:
         """Every key with its value, or its default, as plain data."""
         parser = self._parser("fit")

@@ -17,6 +17,8 @@ from lit_ppo.cli.values import convert, is_simple, is_text, kinds_of
 from lit_ppo.errors import BadInput, suggestion
 
 COMMAND_LINE = "the command line"
+SWITCH = object()  # the type of a section that null turns off, and that {} or any of its keys turns on
+ON = "on"
 
 
 def keys_of(section: str, cls: type) -> dict[str, Any]:
@@ -25,7 +27,11 @@ def keys_of(section: str, cls: type) -> dict[str, Any]:
     keys: dict[str, Any] = {}
     for name in inspect.signature(cls).parameters:
         key, hint = f"{section}.{name}", hints[name]
-        keys |= keys_of(key, hint) if isinstance(hint, type) and dataclasses.is_dataclass(hint) else {key: hint}
+        inner = next(filter(dataclasses.is_dataclass, kinds_of(hint)), None)
+        if inner is None:
+            keys[key] = hint
+        else:
+            keys |= ({} if inner is hint else {key: SWITCH}) | keys_of(key, inner)  # type: ignore[arg-type]
     return keys
 
 
@@ -64,6 +70,8 @@ class Settings:
             section = parse_yaml(value, key) if isinstance(value, str) else value
             if not isinstance(section, dict | None):
                 raise BadInput(f"{key} must hold `key: value` lines, not {repr(value)[:100]}.")
+            if self.types.get(key) is SWITCH:
+                yield key, None if section is None else ON
             yield from self.flatten(section or {}, f"{key}.")
 
     def tree(self) -> dict[str, Any]:
@@ -79,9 +87,10 @@ class Settings:
         return BadInput(f"{', '.join(files)}: {error}") if files else error
 
     def _set(self, key: str, value: Any, source: str) -> None:
-        owner = next(
-            (known for known in self.types if key == known or key.startswith((f"{known}.", f"{known}+"))), None
-        )
+        if self.types.get(key) is SWITCH:
+            return self._switch(key, value is ON, source)
+        owners = (known for known, hint in self.types.items() if hint is not SWITCH)
+        owner = next((known for known in owners if key == known or key.startswith((f"{known}.", f"{known}+"))), None)
         if owner is None:
             raise BadInput(f"unknown key {ascii(key)[1:-1][:100]}.{self._nearest(key, value)}")
         if key == "ckpt_path" and value is None:
@@ -96,6 +105,11 @@ class Settings:
             self.values[key] = convert(key, value, hint)
         else:
             raise BadInput(f"unknown key {key}: {owner} has no keys of its own.")
+
+    def _switch(self, key: str, is_on: bool, source: str) -> None:
+        if not is_on:
+            self.values = {known: value for known, value in self.values.items() if not known.startswith(f"{key}.")}
+        self.values[key], self.sources[key] = {} if is_on else None, source
 
     def _merged(self, owner: str, key: str, value: Any, source: str) -> Any:
         if key != owner:

@@ -16,6 +16,7 @@ from lit_ppo.data import sizes
 from lit_ppo.data.collector import Collector
 from lit_ppo.data.dataset import RolloutDataset
 from lit_ppo.data.history import History
+from lit_ppo.data.imitation import Imitation, ReplayConfig
 from lit_ppo.data.minibatches import count_minibatches
 from lit_ppo.data.rewards import RewardScaler
 from lit_ppo.data.targets import Targets
@@ -23,7 +24,7 @@ from lit_ppo.data.whole_episodes import EpisodeQueue
 from lit_ppo.distributed import gather
 from lit_ppo.envs.make import EnvMaker, Vectorization
 from lit_ppo.envs.workers import MAX_WORKERS
-from lit_ppo.errors import TrainingError, choice, count, count_or_none, number
+from lit_ppo.errors import TrainingError, choice, count, count_or_none, number, section
 from lit_ppo.metrics import Row
 from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.plain import plain
@@ -33,6 +34,7 @@ log = logging.getLogger(__name__)
 
 MAX_ENVS = 65_536
 CHUNK_LENGTH = 16  # for a network with memory, when `chunk_length` is auto
+PATIENCE = 100_000  # the most env steps that a replay goes without a new episode before a warning
 
 
 class RolloutDataModule(LightningDataModule):
@@ -61,6 +63,7 @@ class RolloutDataModule(LightningDataModule):
         sign_rewards: Train on the sign of each reward. Logged returns stay raw.
         normalize_advantages: Standardise each rollout's advantages.
         value_batch_size: The most steps valued at once. `auto` follows the observation's size.
+        replay: The replay of past episodes, which turns self-imitation on. In Python, also a dict.
     """
 
     spec: Spec
@@ -86,6 +89,7 @@ class RolloutDataModule(LightningDataModule):
         sign_rewards: bool = False,
         normalize_advantages: bool = True,
         value_batch_size: int | Literal["auto"] | None = "auto",
+        replay: ReplayConfig | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(ignore=["env", "env_kwargs", "wrappers"])  # Lightning would deep-copy them
@@ -107,10 +111,12 @@ class RolloutDataModule(LightningDataModule):
         self.sign_rewards = sign_rewards
         self.normalize_advantages = normalize_advantages
         self.value_batch_size = _count_or_auto("data.value_batch_size", value_batch_size)
+        self.replay = section("data.replay", ReplayConfig, replay)
 
         self.seed = 0
         self.history = History()
         self.extra_metrics: Row = {}  # callbacks add to the epoch's row here
+        self.saves_replay = True
         self._envs: VectorEnv | None = None
         self._collector: Collector | None = None
         self._saved_ranks: list[dict[str, Any]] | None = None  # the collectors' state while none is running
@@ -126,9 +132,12 @@ class RolloutDataModule(LightningDataModule):
                 self._envs = self.env_maker.vector(self.num_envs, self._take_spaces)
         return self._envs
 
-    def plan_minibatches(self, policy: ActorCritic) -> tuple[int, int]:
+    def plan_minibatches(self, policy: ActorCritic, ranks: int) -> tuple[int, int]:
         """Their number in a pass, and the chunk length. Sizes that do not suit the policy are refused here."""
         sizes.check_rollout_fits(self._step_bytes(policy), self.num_envs, self.rollout_steps)
+        if self.replay is not None:
+            step_bytes = sizes.bytes_per_replayed_step(self.spec, math.prod(policy.memory_shape or [0]))
+            sizes.check_replay_fits("data.replay.capacity", self.replay.capacity, step_bytes, ranks)
         length = min(self.chunk_length or (CHUNK_LENGTH if policy.memory_shape else 1), self.rollout_steps)
         shape = (self.rollout_steps * self.num_envs, 1) if self.whole_episodes else (self.rollout_steps, self.num_envs)
         return count_minibatches(*shape, length, self.num_minibatches, self.minibatch_size), length
@@ -149,7 +158,7 @@ class RolloutDataModule(LightningDataModule):
         assert self.trainer is not None
         learner: Any = self.trainer.lightning_module
         value_batch_size = self.value_batch_size or sizes.steps_valued_at_once(self.spec)
-        num_minibatches, chunk_length = self.plan_minibatches(learner.policy)
+        num_minibatches, chunk_length = self.plan_minibatches(learner.policy, self.trainer.world_size)
         self._dataset = RolloutDataset(
             learner=learner,
             collector=self._running_collector,
@@ -159,6 +168,7 @@ class RolloutDataModule(LightningDataModule):
             passes=self.passes,
             num_minibatches=num_minibatches,
             chunk_length=chunk_length,
+            replay_updates=0 if self.replay is None else self.replay.updates,
         )
         return self._dataset
 
@@ -175,7 +185,7 @@ class RolloutDataModule(LightningDataModule):
         return self.history.metrics() | self.extra_metrics | self._dataset.metrics | timing
 
     def state_dict(self) -> dict[str, Any]:
-        ranks = self._saved_ranks if self._collector is None else gather(self._collector.state_dict())
+        ranks = self._saved_ranks if self._collector is None else gather(self._collector.state_dict(self.saves_replay))
         return {"seed": self.seed, "history": self.history.state_dict(), "ranks": ranks}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -200,13 +210,16 @@ class RolloutDataModule(LightningDataModule):
         return self._collector
 
     def _new_collector(self, targets: Targets) -> Collector:
-        envs, policy, scaler, queue = self.open_envs(), targets.policy, None, None
+        envs, policy, scaler, queue, imitation = self.open_envs(), targets.policy, None, None, None
         if self.normalize_rewards:
-            scaler = RewardScaler(policy.reward_normalizer, self.gamma, self.num_envs)
+            scaler = RewardScaler(policy.reward_normalizer, self.gamma)
         if self.whole_episodes:
             longest = sizes.longest_episode(self._step_bytes(policy), self.num_envs)
             queue = EpisodeQueue(targets, self.rollout_steps * self.num_envs, longest)
-        return Collector(envs, policy, self.history, self.seed, self.sign_rewards, scaler, queue)
+        if self.replay is not None:
+            task = {key: self.hparams[key] for key in ("env", "env_kwargs", "wrappers", "gamma", "sign_rewards")}
+            imitation = Imitation(self.replay, targets, self.sign_rewards, task, min(self.total_steps / 4, PATIENCE))
+        return Collector(envs, policy, self.history, self.seed, self.sign_rewards, scaler, queue, imitation)
 
     def _step_bytes(self, policy: ActorCritic) -> int:
         return sizes.bytes_per_step(self.spec, math.prod(policy.memory_shape or [0]))

@@ -1,4 +1,4 @@
-"""One epoch: act, make targets, and hand out minibatches."""
+"""One epoch: act, make targets, hand out minibatches, and then replay batches."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from torch.utils.data import IterableDataset
 
-from lit_ppo.batch import Batch
+from lit_ppo.batch import Batch, ReplayBatch
 from lit_ppo.contracts import Learner
 from lit_ppo.data.collector import Collector
 from lit_ppo.data.minibatches import minibatches
@@ -18,9 +18,9 @@ from lit_ppo.seeding import Stream, generator
 
 
 @dataclass(eq=False)
-class RolloutDataset(IterableDataset[Batch]):
+class RolloutDataset(IterableDataset[Batch | ReplayBatch]):
     """`__iter__` must stay a generator and `__len__` must stay defined. Otherwise Lightning reads a batch ahead, and
-    the rollout and the KL stop would see stale weights."""
+    the rollout, the KL stop and the replay would see stale weights and priorities."""
 
     learner: Learner
     collector: Callable[[], Collector]  # started on first use, once Lightning has restored and placed everything
@@ -30,21 +30,28 @@ class RolloutDataset(IterableDataset[Batch]):
     passes: int
     num_minibatches: int
     chunk_length: int
+    replay_updates: int
     metrics: Row = field(default_factory=dict)
 
     def __len__(self) -> int:
-        return self.passes * self.num_minibatches
+        return self.passes * self.num_minibatches + self.replay_updates
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[Batch | ReplayBatch]:
         collector = self.collector()
         rollout, explained = self.targets.standardize(self._rollout(collector))
         self.metrics = {"ppo/explained_variance": explained}
 
-        shuffle = generator(collector.seed, Stream.SHUFFLE, rank(), collector.history.rollouts)
+        counters = (rank(), collector.history.rollouts)
+        shuffle = generator(collector.seed, Stream.SHUFFLE, *counters)
         for _ in range(self.passes):
             yield from minibatches(rollout, self.num_minibatches, self.chunk_length, shuffle)
             if self.learner.kl_exceeded(self.num_minibatches):
                 break
+
+        if collector.imitation is not None:
+            collector.imitation.warn_if_idle(collector.history.env_steps)
+            self.metrics |= collector.imitation.metrics()
+            yield from collector.imitation.batches(generator(collector.seed, Stream.REPLAY, *counters))
 
     def _rollout(self, collector: Collector) -> Batch:
         with self.precision(), evaluating(collector.policy):

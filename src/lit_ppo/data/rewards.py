@@ -17,10 +17,12 @@ class RewardScaler:
     The statistics are in `normalizer`, which belongs to the policy. Only each env's return so far is kept here.
     """
 
-    def __init__(self, normalizer: Normalizer, gamma: float, num_envs: int) -> None:
+    returns: Tensor
+
+    def __init__(self, normalizer: Normalizer, gamma: float) -> None:
         self.normalizer = normalizer
         self.gamma = gamma
-        self.returns = torch.zeros(num_envs)
+        self.drop_unfinished()
 
     def __call__(self, segment: Segment) -> Tensor:
         reward, step = segment.reward, segment.step
@@ -30,6 +32,9 @@ class RewardScaler:
         if self.normalizer.moments.var > self.normalizer.min_var:  # returns that never vary have no scale to divide by
             self.normalizer.refresh()
         return (reward / self.normalizer.std).clamp(-CLIP, CLIP)
+
+    def drop_unfinished(self) -> None:
+        self.returns = torch.zeros(1)
 
     def state_dict(self) -> dict[str, Any]:
         return {"returns": self.returns}

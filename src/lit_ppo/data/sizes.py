@@ -1,4 +1,4 @@
-"""How much memory a rollout takes, and the limits that follow."""
+"""How much memory a rollout and a replay take, and the limits that follow."""
 
 import math
 
@@ -11,6 +11,8 @@ BYTES_PER_STEP = 128  # flags, rewards, values, targets and indices, beside the 
 VALUED_AT_ONCE = 2**22  # numbers of input, when `value_batch_size` is auto
 LONGEST_EPISODE = 50_000  # under `whole_episodes`
 COPIES_WHILE_QUEUEING = 4
+BYTES_PER_SLOT = 24  # a priority, and its place in the tree
+COPIES_WHILE_SAVING = 3
 
 
 def bytes_per_step(spec: Spec, memory_numbers: int = 0) -> int:
@@ -24,6 +26,23 @@ def check_rollout_fits(step_bytes: int, num_envs: int, rollout_steps: int) -> No
         raise BadInput(
             f"data.num_envs x data.rollout_steps = {num_envs:,} x {rollout_steps:,} needs about "
             f"{needed // 2**30:,} GiB a rollout. The limit is half of this machine's memory: {_limit() // 2**30} GiB."
+        )
+
+
+def bytes_per_replayed_step(spec: Spec, memory_numbers: int) -> int:
+    observations, actions = Layout(spec.observation, "obs"), Layout(spec.action, "action")
+    sample_and_mask = sum(8 * math.prod(shape_of(leaf)) + sum(choices_of(leaf)) for leaf in actions.leaves.values())
+    return _bytes(observations) + sample_and_mask + 4 * memory_numbers + 9  # the start flag and two returns
+
+
+def check_replay_fits(key: str, capacity: int, step_bytes: int, replays: int = 1) -> None:
+    """`replays` is one for each rank, since rank 0 holds them all while it saves."""
+    size, limit = (step_bytes + BYTES_PER_SLOT) * capacity * replays, 2 * _limit() // COPIES_WHILE_SAVING
+    if size > limit:
+        where = f" over {replays} ranks" * (replays > 1)
+        raise BadInput(
+            f"{key} = {capacity:,} needs {size / 2**30:,.1f} GiB{where}. The limit is a third of this machine's "
+            f"memory, since saving makes copies: {limit / 2**30:.1f} GiB."
         )
 
 

@@ -31,7 +31,7 @@ class Targets:
         next_value = self._next_value(segment, value)
         advantage = gae(segment.reward, value, next_value, segment.ended, self.gamma, self.gae_lambda)
         step, memory = segment.step, segment.extras.get("memory")
-        sample, share = self._sample(segment), step.active.float()
+        sample, share = self.samples(segment), step.active.float()
         return Batch(step, memory, sample, log_prob, output, advantage + value, advantage, share)
 
     def standardize(self, batch: Batch) -> tuple[Batch, float | None]:
@@ -50,7 +50,7 @@ class Targets:
     @torch.no_grad()
     def evaluate(self, segment: Segment) -> tuple[Tensor, Tensor]:
         """The log-prob of each sample, and the critic's output."""
-        steps = (segment.step, segment.extras.get("memory"), self._sample(segment))
+        steps = (segment.step, segment.extras.get("memory"), self.samples(segment))
         # Written in place: small results kept between the pieces' large activations would fragment the heap.
         results = segment.reward.new_empty(segment.reward.shape), segment.reward.new_empty(segment.reward.shape)
         flat = map_tensors(lambda tensor: tensor.flatten(0, 1), (steps, results))
@@ -59,20 +59,25 @@ class Targets:
             log_prob[:] = distribution.log_prob(sample)
         return results
 
-    def _sample(self, segment: Segment) -> Tensors:
+    def samples(self, segment: Segment) -> Tensors:
+        """The actions as they were drawn."""
         return {name: segment.extras[f"sample/{name}"] for name in self.policy.heads}
 
-    def _next_value(self, segment: Segment, value: Tensor) -> Tensor:
-        """The value of each step's true successor, which after an episode's end is not the next row."""
-        next_value = torch.cat([value[1:], self._value(segment.final_step, segment.final_memory)[None]])
-        next_value[segment.terminated] = 0
-        cut = segment.truncated & ~segment.terminated
+    @torch.no_grad()
+    def value_at_cuts(self, segment: Segment) -> Tensor:
+        """[T, B]: the value of the episode's last observation where a time limit cut it, and 0 elsewhere."""
+        value, cut = torch.zeros_like(segment.reward), segment.truncated & ~segment.terminated
         if cut.any():
             obs = map_tensors(itemgetter(cut[segment.ended]), segment.ended_obs)
             everywhere = cut.new_ones(int(cut.sum()))
             last = Step(obs, first=~everywhere, active=everywhere)
-            next_value[cut] = self._value(last, self._memory_after(segment, cut))
-        return next_value
+            value[cut] = self._value(last, self._memory_after(segment, cut))
+        return value
+
+    def _next_value(self, segment: Segment, value: Tensor) -> Tensor:
+        """The value of each step's true successor, which after an episode's end is not the next row."""
+        next_value = torch.cat([value[1:], self._value(segment.final_step, segment.final_memory)[None]])
+        return torch.where(segment.ended, self.value_at_cuts(segment), next_value)
 
     def _memory_after(self, segment: Segment, where: Tensor) -> Tensor | None:
         if "memory" not in segment.extras:

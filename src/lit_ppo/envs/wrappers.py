@@ -1,10 +1,14 @@
 """Wrappers that the presets name in `data.wrappers`."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box
+
+from lit_ppo.envs.adapter import five_values
+from lit_ppo.errors import count
 
 
 class KeepIndices(gym.ObservationWrapper):
@@ -20,3 +24,23 @@ class KeepIndices(gym.ObservationWrapper):
 
     def observation(self, observation: np.ndarray) -> np.ndarray:
         return np.asarray(observation)[self.indices]
+
+
+class DelayReward(gym.Wrapper):
+    """Pays the sum of the rewards every `steps` steps and at the episode's end, and 0 in between (Oh et al. 2018)."""
+
+    def __init__(self, env: gym.Env, steps: int = 20) -> None:
+        super().__init__(env)
+        self.steps = count("steps", steps)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self._owed, self._taken = 0.0, 0
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = five_values(self.env.step(action))
+        self._owed, self._taken = self._owed + reward, self._taken + 1
+        paid = 0.0
+        if terminated or truncated or self._taken % self.steps == 0:
+            paid, self._owed = self._owed, 0.0
+        return obs, paid, terminated, truncated, info

@@ -1,0 +1,189 @@
+"""The data side of self-imitation (Oh et al. 2018): finished episodes go into a replay, and batches come out."""
+
+import logging
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor
+
+from lit_ppo.batch import ReplayBatch, Segment, Step, map_tensors
+from lit_ppo.data.gatherer import Gatherer
+from lit_ppo.data.replay import Columns, PrioritizedReplay
+from lit_ppo.data.targets import Targets
+from lit_ppo.distributed import gather, rank
+from lit_ppo.errors import BadInput, choice, count, number
+from lit_ppo.metrics import Row
+from lit_ppo.plain import differs
+from lit_ppo.returns import accumulate, discounted_returns
+
+log = logging.getLogger(__name__)
+
+Admit = Literal["positive", "all"]
+
+
+@dataclass
+class ReplayConfig:
+    """The replay of past episodes. Setting it, or any of its keys, turns self-imitation on.
+
+    Args:
+        capacity: The most steps that each process stores.
+        alpha: Steps are drawn in proportion to their priority to this power. 0 is uniform.
+        beta: How far importance weights undo that preference, from 0 to 1.
+        batch_size: Steps in one process's replay batch.
+        updates: Replay batches in an epoch, after the PPO passes.
+        min_size: The stored steps at which they begin.
+        admit: Which finished episodes are stored: those with a `positive` reward at some step, or `all`.
+    """
+
+    capacity: int = 50_000
+    alpha: float = 0.6
+    beta: float = 0.1
+    batch_size: int = 512
+    updates: int = 10
+    min_size: int = 100
+    admit: Admit = "positive"
+
+    def __post_init__(self) -> None:
+        self.capacity = count("data.replay.capacity", self.capacity)
+        self.alpha = number("data.replay.alpha", self.alpha, 0, 1)
+        self.beta = number("data.replay.beta", self.beta, 0, 1)
+        self.batch_size = count("data.replay.batch_size", self.batch_size)
+        self.updates = count("data.replay.updates", self.updates, low=0, high=1_000_000)
+        self.min_size = count("data.replay.min_size", self.min_size, low=0)
+        self.admit = choice("data.replay.admit", self.admit, get_args(Admit))
+        if self.min_size > self.capacity:
+            raise BadInput(
+                f"data.replay.min_size is {self.min_size:,}, more than data.replay.capacity = {self.capacity:,}, so "
+                "nothing would ever be replayed."
+            )
+
+
+class Imitation:
+    """One rank's replay, and the unfinished episodes that may yet enter it. Both are in the host's memory.
+
+    Args:
+        task: The settings that stored returns depend on. A replay that was saved under others is not loaded.
+        patience: The env steps without a new episode after which `warn_if_idle` warns.
+    """
+
+    def __init__(
+        self,
+        config: ReplayConfig,
+        targets: Targets,
+        sign_rewards: bool,
+        task: dict[str, Any],
+        patience: float = math.inf,
+    ) -> None:
+        self.config, self.targets, self.sign_rewards, self.task = config, targets, sign_rewards, task
+        self.replay = PrioritizedReplay(config.capacity, config.alpha, config.beta)
+        self.patience = patience
+        self._admitted = False  # since `warn_if_idle` was last called
+        self._waits_since: float | None = None  # in env steps
+        self.drop_unfinished()
+
+    def drop_unfinished(self) -> None:
+        # A return depends only on later rewards, so steps that the ring would overwrite at once need not be held.
+        self._gatherer = Gatherer(longest=self.config.capacity)
+        self._so_far = torch.zeros(2, 1, dtype=torch.float64)  # each stream's return and its positive rewards
+
+    def add(self, segment: Segment) -> None:
+        """Store the episodes that end in `segment`, whose rewards are raw."""
+        policy, gamma = self.targets.policy, self.targets.gamma
+        reward = segment.reward.sign() if self.sign_rewards else segment.reward
+        # A time limit is no ending: what would have followed counts as part of the last reward.
+        reward = reward + gamma * self.targets.value_at_cuts(segment) * policy.reward_normalizer.std
+        columns, reward, ended = map_tensors(Tensor.cpu, (self._columns(segment), reward, segment.ended))
+        self._stand_in = map_tensors(lambda column: column[0, :1].clone(), columns)
+
+        score, positives = self._totals(segment)
+        steps = {"columns": columns, "reward": reward, "ended": ended, "score": score, "positive": positives > 0}
+        steps = self._gatherer.add(steps, segment.step.active.cpu(), ended)
+        ended = steps["ended"]
+        episodes = steps["columns"] | {
+            "returns": discounted_returns(steps["reward"].double(), ended, gamma).float(),
+            "score": torch.where(ended, steps["score"], -math.inf),  # only an episode's last step has it
+        }
+        if self.config.admit == "positive":
+            episode = ended.cumsum(0) - ended.long()
+            episodes = map_tensors(itemgetter(steps["positive"][ended][episode]), episodes)
+        self._admitted |= len(episodes["returns"]) > 0
+        self.replay.add(episodes)
+
+    def batches(self, generator: torch.Generator) -> Iterator[ReplayBatch]:
+        """Each is drawn only once the one before has been trained on, and so with its new priorities."""
+        is_ready = len(self.replay) >= max(self.config.min_size, 1)
+        for _ in range(self.config.updates if any(gather(is_ready)) else 0):
+            if is_ready:
+                steps, slots, weight = self.replay.sample(self.config.batch_size, generator)
+            else:  # the other ranks wait for this one's gradient, so it gives them one of zero
+                steps, slots, weight = self._stand_in | {"returns": torch.zeros(1)}, None, torch.zeros(1)
+            yield self._batch(steps, slots, weight)
+
+    def warn_if_idle(self, env_steps: int) -> None:
+        """Once, and only if no rank has admitted anything."""
+        if any(gather(self._admitted)) or self._waits_since is None:
+            self._admitted, self._waits_since = False, env_steps
+        elif (waited := env_steps - self._waits_since) >= self.patience and rank() == 0:
+            self.patience = math.inf
+            rule = " and had a positive reward. If the task has none, set data.replay.admit to all"
+            log.warning(
+                f"Nothing has entered the replay for {waited:,} steps, so there is nothing new to imitate. "
+                f"It takes only episodes that have ended{rule * (self.config.admit == 'positive')}."
+            )
+
+    def metrics(self) -> Row:
+        """Over all ranks."""
+        scores = self.replay.steps.get("score", torch.tensor([-math.inf]))
+        steps, episodes, best = zip(
+            *gather((len(self.replay), int((scores > -math.inf).sum()), scores.max().item())), strict=True
+        )
+        return {
+            "sil/stored_steps": sum(steps),
+            "sil/stored_episodes": sum(episodes),
+            "sil/best_return": max(best) if sum(episodes) else None,
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        unfinished = {"held": self._gatherer.held, "so_far": self._so_far}
+        return {"task": self.task, "replay": self.replay.state_dict(), **unfinished}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if changed := [f"data.{key}" for key, value in self.task.items() if differs(state["task"][key], value)]:
+            log.warning(f"The replay starts empty: its returns were earned under another {' and '.join(changed)}.")
+            return
+        self.replay.load_state_dict(state["replay"])
+        self._gatherer.held, self._so_far = map_tensors(Tensor.cpu, (state["held"], state["so_far"]))
+
+    def _columns(self, segment: Segment) -> Columns:
+        """What the ring keeps of each step. It has a mask even if the env has given none, since a later step may."""
+        step, choices = segment.step, self.targets.policy.masks.size
+        mask = step.first.new_ones(*step.first.shape, choices) if step.action_mask is None else step.action_mask
+        seen = {"obs": step.obs, "first": step.first, "action_mask": mask if choices else None}
+        return seen | {"memory": segment.extras.get("memory"), "action": self.targets.samples(segment)}
+
+    def _totals(self, segment: Segment) -> tuple[Tensor, Tensor]:
+        """At each step, its episode's raw return so far, and how many of its rewards were positive."""
+        reward, goes_on = segment.reward.cpu().double(), (~segment.step.first).cpu().double()
+        totals = accumulate(torch.stack([reward, (reward > 0).double()], dim=1), goes_on, self._so_far)
+        self._so_far = totals[-1].clone()
+        return totals[:, 0].float(), totals[:, 1]
+
+    def _batch(self, steps: Columns, slots: Tensor | None, weight: Tensor) -> ReplayBatch:
+        policy = self.targets.policy
+        steps, weight = map_tensors(lambda tensor: tensor.to(policy.device), (steps, weight))
+        step = Step(
+            steps["obs"], steps["first"], torch.full_like(steps["first"], slots is not None), steps["action_mask"]
+        )
+        returns = policy.value_normalizer(steps["returns"] / policy.reward_normalizer.std)  # by today's statistics
+        step, action, returns, weight = map_tensors(itemgetter(None), (step, steps["action"], returns, weight))
+        return ReplayBatch(step, steps["memory"], action, returns, weight, partial(self._prioritize, slots))
+
+    def _prioritize(self, slots: Tensor | None, priorities: Tensor) -> None:
+        if slots is not None:
+            # A NaN is in the loss too, and stops all ranks at the epoch's end with the term's name.
+            self.replay.update_priorities(slots, priorities.detach().flatten().nan_to_num())
