@@ -54,8 +54,9 @@ class Spy(Callback):
         self.rows.append({name: value.item() for name, value in trainer.callback_metrics.items()})
 
 
-def make_policy(env, normalize_values=False, **network):
-    return ActorCritic(Spec(env.observation_space, env.action_space), NetworkConfig(**network), True, normalize_values)
+def make_policy(env, normalize_values=False, critic_keys=(), **network):
+    spec = Spec(env.observation_space, env.action_space).hiding(critic_keys)
+    return ActorCritic(spec, NetworkConfig(**network), True, normalize_values)
 
 
 def step_of(obs):

@@ -13,7 +13,7 @@ from lit_ppo.batch import ReplayBatch, Segment, Step
 from lit_ppo.data.roller import Roller
 from lit_ppo.distributed import rank, world_size
 from lit_ppo.errors import TrainingError
-from tests import toy_envs
+from tests import toy_envs, toy_teams
 from tests.helpers import step_of, train
 
 SMALL = {"num_envs": 2, "rollout_steps": 8, "passes": 3, "num_minibatches": 2, "total_steps": 128}
@@ -66,6 +66,16 @@ def same_replay_batch(ranks):
     options = {"normalize_observations": False, "normalize_values": False, "max_grad_norm": None}
     model = Imitator(optimizer="SGD", learning_rate=0.1, sil={"coef": 1, "min_samples": 3}, **options)
     return train(model, trainer={"devices": ranks, "max_epochs": 1}, env=toy_envs.Counter, **SMALL)
+
+
+def agents_on_one_rank(ranks):
+    class Watched(PPO):
+        def on_before_optimizer_step(self, optimizer):
+            moved = {name for name, team in self.policy.teams.items() if next(team.parameters()).grad is not None}
+            assert "crew_1" not in moved and (len(moved) == 1 or moved == {"crew_0", "crew_2", "critic"})
+
+    options = {"multi_agent": {"method": "happo"}, "replay": {"min_size": 1, "updates": 1}}
+    return train(Watched(target_kl=9), trainer={"devices": ranks}, env=toy_teams.ByRank, **options, **SMALL)
 
 
 def nan_on_one_rank(ranks):

@@ -36,6 +36,13 @@ def test_a_replay_batch_on_one_rank_and_split_over_two_gives_the_same_update():
     torch.testing.assert_close(first["state"], alone["state"], atol=1e-5, rtol=1e-4)
 
 
+def test_an_agent_that_lives_on_only_one_rank_is_trained_on_both_and_one_that_never_does_on_neither():
+    first, second = results("agents_on_one_rank")
+    assert_equal(first, second)
+    assert first["steps"] == 4 * (3 * 6 + 1)
+    assert first["metrics"]["ppo/grad_norm/crew_2"] > 0 and "loss/policy/crew_1" not in first["metrics"]
+
+
 def test_a_nan_term_on_one_rank_stops_both_naming_term_and_epoch():
     assert results("nan_on_one_rank") == ["loss/value became NaN on rank 1 in epoch 3. That epoch was not saved."] * 2
     saved = [torch.load(path)["state_dict"] for path in Path("saved").iterdir()]

@@ -2,7 +2,7 @@
 
 Time comes first in every shape:
 
-    T  steps in a rollout        B  streams, one per env
+    T  steps in a rollout        B  streams: one for each env, and each of a team's agents
     L  steps in a chunk          M  chunks in a minibatch
 
 L is `data.chunk_length`. Observations and actions are dicts of tensors by path (see `spaces.py`), in the env's
@@ -26,6 +26,7 @@ class Step(NamedTuple):
     first: Tensor  # true at an episode's first step
     active: Tensor  # false at the filler step of a vector env that resets on the next step, and in padding
     action_mask: Tensor | None = None  # [..., choices], true where legal (see `masks.py`); None if there is no mask
+    team: str = ""  # whose policy it is for, if there are several agents
 
 
 class Segment(NamedTuple):
@@ -111,8 +112,8 @@ def concat(trees: Sequence[Tree | None]) -> Tree:
         head = torch.cat(nodes)
     elif isinstance(head, dict):
         head = {key: concat([node[key] for node in nodes]) for key in head}
-    else:
-        head = head._make(concat(children) for children in zip(*nodes, strict=True))
+    elif isinstance(head, tuple):
+        head = type(head)(*map(concat, zip(*nodes, strict=True)))
     return head
 
 

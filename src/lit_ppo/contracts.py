@@ -3,8 +3,10 @@
 from typing import Any, Protocol
 
 from pytorch_lightning import Trainer
+from pytorch_lightning.strategies import DDPStrategy
 
 from lit_ppo.errors import BadInput
+from lit_ppo.lineup import Lineup
 from lit_ppo.metrics import Row
 from lit_ppo.spaces import Spec
 
@@ -13,7 +15,7 @@ class Rollouts(Protocol):
     """The datamodule, as the module sees it."""
 
     @property
-    def spec(self) -> Spec: ...
+    def spec(self) -> Spec | Lineup: ...
 
     @property
     def progress(self) -> float:
@@ -36,3 +38,10 @@ def check_trainer(trainer: Trainer) -> None:
         raise BadInput("trainer.gradient_clip_val and gradient_clip_algorithm are not used: set model.max_grad_norm.")
     if trainer.precision not in ("32-true", "bf16-mixed"):
         raise BadInput(f"trainer.precision must be 32-true or bf16-mixed, not {trainer.precision}.")
+
+
+def allow_idle_teams(trainer: Trainer, spec: Spec | Lineup) -> None:
+    """A step trains one team, and DDP would refuse the others' unused weights. Lightning has no public way to say so
+    once the Trainer is built."""
+    if isinstance(spec, Lineup) and isinstance(trainer.strategy, DDPStrategy):
+        trainer.strategy._ddp_kwargs["find_unused_parameters"] = True

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
 
 import torch
 from pytorch_lightning import Trainer
@@ -11,8 +12,30 @@ from torchmetrics import Metric
 
 from lit_ppo.distributed import gather, stack_ranks
 from lit_ppo.errors import TrainingError
+from lit_ppo.spaces import Spec
 
 Row = dict[str, float | None]  # None is a column with no value this epoch
+
+ACTOR_TERMS = {"loss/policy", "loss/entropy", "ppo/approx_kl", "ppo/clip_fraction"}
+CRITIC_TERMS = {"loss/value"}
+
+
+def of_team(name: str, team: str) -> str:
+    return f"{name}/{team}" if team else name
+
+
+def by_team(rows: Mapping[str, Mapping[str, float | None]], pools: Mapping[str, Callable] | None = None) -> Row:
+    """Each team's columns under its name. The plain name has their mean, or what its entry in `pools` gives."""
+    pooled: Row = {}
+    for name in dict.fromkeys(name for row in rows.values() for name in row):
+        values = [value for row in rows.values() if (value := row.get(name)) is not None]
+        pooled[name] = (pools or {}).get(name, fmean)(values) if values else None
+    return pooled | {of_team(name, team): value for team, row in rows.items() if team for name, value in row.items()}
+
+
+def team_means(name: str, episodes: Sequence[Mapping[str, float]]) -> Row:
+    teams = episodes[0] if episodes else ()
+    return {of_team(name, team): fmean(episode[team] for episode in episodes) for team in teams}
 
 
 class Means(Metric):
@@ -36,22 +59,31 @@ class EpochLog:
     """Holds an epoch's terms on their device. `self.log` at each step would cost more than the step."""
 
     def __init__(self) -> None:
-        self._records: list[tuple[str, Tensor]] = []
+        self._records: list[tuple[tuple[str, str], Tensor]] = []  # by term and team
+        self._team, self._meaningless = "", set[str]()
+        self.published: set[str] = set()
+
+    def start_step(self, team: str, spec: Spec) -> None:
+        """What is recorded next is that team's. One with no actor, or no critic, gets no columns for it."""
+        self._team = team
+        self._meaningless = ACTOR_TERMS if spec.action is None else set() if spec.has_critic else CRITIC_TERMS
 
     def record(self, terms: Mapping[str, Tensor]) -> None:
         """Note scalar terms; each becomes a column. Every rank must record the same names."""
-        self._records.extend((name, value.detach()) for name, value in terms.items())
+        kept = (term for term in terms.items() if term[0] not in self._meaningless)
+        self._records.extend(((name, self._team), value.detach()) for name, value in kept)
 
     def clear(self) -> None:
         self._records.clear()
 
     def recent_mean(self, name: str, steps: int) -> float:
-        """Over the last `steps` gradient steps of all ranks."""
-        return stack_ranks(torch.stack(self._series()[name][-steps:])).mean().item()
+        """Over the current team's last `steps` gradient steps, on all ranks. 0 if it has no such term."""
+        values = self._series()[name, self._team][-steps:]
+        return stack_ranks(torch.stack(values)).mean().item() if values else 0.0
 
-    def means(self, model: nn.Module, epoch: int) -> dict[str, float]:
+    def means(self, model: nn.Module, epoch: int) -> Row:
         """Each term's mean over the epoch and the ranks. Raises on every rank if a term or a weight is not finite."""
-        series = {name: torch.stack(values).float() for name, values in self._series().items()}
+        series = {key: torch.stack(values).float() for key, values in self._series().items()}
         metric = Means(len(series)).to(next(model.parameters()).device)
         metric.update(list(series.values()))
         means = dict(zip(series, metric.compute().reshape(-1).tolist(), strict=True))
@@ -59,32 +91,39 @@ class EpochLog:
             raise TrainingError(f"{self._first_fault(means)} in epoch {epoch}. That epoch was not saved.")
         if not torch.stack([weight.isfinite().all() for weight in model.parameters()]).all():
             raise TrainingError(f"The weights became NaN or inf in epoch {epoch}. That epoch was not saved.")
-        return means
+        rows: dict[str, Row] = defaultdict(dict)
+        for (name, team), mean in means.items():
+            rows[team][name] = mean
+        return by_team(dict(sorted(rows.items())))  # sorted, since HAPPO's order changes
 
     def check_finite(self, model: nn.Module, epoch: int) -> None:
         self.means(model, epoch)
 
-    def _series(self) -> dict[str, list[Tensor]]:
+    def _series(self) -> dict[tuple[str, str], list[Tensor]]:
         series = defaultdict(list)
         for name, value in self._records:
             series[name].append(value)
         return series
 
-    def _first_fault(self, means: dict[str, float]) -> str:
+    def _first_fault(self, means: dict[tuple[str, str], float]) -> str:
         """One NaN spreads to every term through the weights, so only the earliest names the cause."""
-        faults = ((index, name, value.item()) for index, (name, value) in enumerate(self._records))
+        faults = ((index, of_team(*key), value.item()) for index, (key, value) in enumerate(self._records))
         by_rank = gather(next((fault for fault in faults if not math.isfinite(fault[2])), None))
         found = [(*fault, rank) for rank, fault in enumerate(by_rank) if fault is not None]
         if not found:
-            return f"{next(name for name, mean in means.items() if not math.isfinite(mean))} overflowed"
+            return f"{next(of_team(*key) for key, mean in means.items() if not math.isfinite(mean))} overflowed"
         _, name, value, rank = min(found, key=lambda fault: fault[0])
         return f"{name} became {'NaN' if math.isnan(value) else value}" + (f" on rank {rank}" * (len(by_rank) > 1))
 
 
-def publish(trainer: Trainer, row: Row) -> None:
-    """Send an epoch's row, with whatever went through `self.log`, to the loggers and to callbacks that monitor."""
+def publish(trainer: Trainer, row: Row, published: set[str]) -> None:
+    """Send an epoch's row, with whatever went through `self.log`, to the loggers and to callbacks that monitor.
+
+    `published` gathers the names of the rows so far. Lightning still has their old values, which must not be repeated.
+    """
     monitored = trainer.callback_metrics
-    row = row | {name: value.item() for name, value in monitored.items() if name not in row}
+    published |= row.keys()
+    row = row | {name: value.item() for name, value in monitored.items() if name not in published}
     values = {name: value for name, value in row.items() if value is not None}
     monitored.update({name: torch.tensor(float(value)) for name, value in values.items()})
     for logger in trainer.loggers:

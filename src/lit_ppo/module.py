@@ -1,25 +1,26 @@
 """PPO (Schulman et al. 2017), with self-imitation (Oh et al. 2018) if the datamodule has a replay.
 
 One Lightning epoch is one rollout; one `training_step` is one gradient step. The datamodule acts with `self.policy`
-and turns what happens into batches with advantages. This file turns those into losses.
+and turns what happens into batches with advantages. This file turns those into losses. With several agents, a batch is
+one team's, and `self.policy` hands it to that team's networks.
 """
 
 from typing import Any
 
-import torch
 from pytorch_lightning import LightningModule
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lit_ppo import checkpoints
 from lit_ppo.batch import Batch, ReplayBatch
-from lit_ppo.contracts import Rollouts, check_trainer
+from lit_ppo.contracts import Rollouts, allow_idle_teams, check_trainer
 from lit_ppo.errors import BadInput, number, positive, positive_or_none, section
+from lit_ppo.lineup import Lineup, spec_from_plain
 from lit_ppo.losses import approx_kl, clipped_surrogate, is_clipped, value_error
 from lit_ppo.metrics import EpochLog, publish
-from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.config import NetworkConfig
-from lit_ppo.optimizers import OptimizerChoice, make_optimizer
+from lit_ppo.networks.policy import Policy, blueprint_of, build_policy, check_fits, spaces_of, teams_of
+from lit_ppo.optimizers import OptimizerChoice, clip_gradients, groups_by_team, make_optimizer
 from lit_ppo.sil import SILConfig, imitation_error, shares, shortfall_error
 from lit_ppo.spaces import Spec
 
@@ -45,7 +46,7 @@ class PPO(LightningModule):
         sil: The self-imitation loss. In Python, also a dict.
     """
 
-    policy: ActorCritic  # built once the spaces are known: from the datamodule, or from a checkpoint
+    policy: Policy  # built once the spaces are known: from the datamodule, or from a checkpoint
 
     def __init__(
         self,
@@ -133,9 +134,8 @@ class PPO(LightningModule):
         return self.sil.coef * (policy_loss + self.sil.value_coef * value_loss - self.sil.entropy_coef * entropy)
 
     def training_step(self, batch: Batch | ReplayBatch) -> Tensor:
-        self._imitates = isinstance(batch, ReplayBatch)
         loss = self.sil_loss(batch) if isinstance(batch, ReplayBatch) else self.ppo_loss(batch)
-        self.epoch_log.record({"loss/sil" if self._imitates else "loss/total": loss})
+        self.epoch_log.record({"loss/sil" if isinstance(batch, ReplayBatch) else "loss/total": loss})
         return loss
 
     def kl_exceeded(self, minibatches: int) -> bool:
@@ -145,13 +145,11 @@ class PPO(LightningModule):
     # The optimiser and the schedules
 
     def configure_optimizers(self) -> Optimizer:
-        return make_optimizer(self.optimizer_choice, self.parameters())
+        return make_optimizer(self.optimizer_choice, groups_by_team(self, teams_of(self.policy).values()))
 
     def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         if self.max_grad_norm is not None:
-            weights = [weight for group in optimizer.param_groups for weight in group["params"]]
-            norm = torch.nn.utils.clip_grad_norm_(weights, self.max_grad_norm, foreach=self.device.type != "mps")
-            self.epoch_log.record({"sil/grad_norm" if self._imitates else "ppo/grad_norm": norm})
+            self.epoch_log.record({self._norm_column: clip_gradients(optimizer, self.max_grad_norm)})
 
     @property
     def current_learning_rate(self) -> float:
@@ -168,9 +166,14 @@ class PPO(LightningModule):
             group["lr"] = self.current_learning_rate
         self.epoch_log.clear()
 
+    def on_train_batch_start(self, batch: Batch | ReplayBatch, batch_idx: int) -> None:
+        self.epoch_log.start_step(batch.step.team, spaces_of(self.policy, batch.step.team))
+        self._norm_column = "sil/grad_norm" if isinstance(batch, ReplayBatch) else "ppo/grad_norm"
+
     def on_train_epoch_end(self) -> None:
         means = self.epoch_log.means(self, self.current_epoch + 1)
-        publish(self.trainer, self.rollouts.metrics() | means | {"ppo/learning_rate": self.current_learning_rate})
+        row = self.rollouts.metrics() | means | {"ppo/learning_rate": self.current_learning_rate}
+        publish(self.trainer, row, self.epoch_log.published)
         self.trainer.should_stop |= self.rollouts.progress >= 1
 
     # Building, saving and loading
@@ -183,11 +186,12 @@ class PPO(LightningModule):
 
     def setup(self, stage: str) -> None:
         check_trainer(self.trainer)
+        allow_idle_teams(self.trainer, self.rollouts.spec)
         self.build(self.rollouts.spec)
 
-    def build(self, spec: Spec) -> None:
+    def build(self, spec: Spec | Lineup) -> None:
         if not hasattr(self, "policy"):
-            self.policy = ActorCritic(spec, self.network, self.normalize_observations, self.normalize_values)
+            self.policy = build_policy(spec, self.network, self.normalize_observations, self.normalize_values)
         elif self.policy.spec != spec:
             raise BadInput(f"The model was built for {self.policy.spec}, but data.env has {spec}.")
 
@@ -195,11 +199,11 @@ class PPO(LightningModule):
         self.trainer.should_stop |= self.rollouts.progress >= 1  # Lightning would give a finished run one more epoch
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoints.add_entries(checkpoint, self.policy.blueprint(), self.rollouts)
+        checkpoints.add_entries(checkpoint, blueprint_of(self.policy), self.rollouts)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.check_format(checkpoint)
-        self.build(Spec.from_plain(checkpoint["policy"]["spec"]))
-        self.policy.check_fits(checkpoint["policy"])
+        self.build(spec_from_plain(checkpoint["policy"]["spec"]))
+        check_fits(self.policy, checkpoint["policy"])
         if self._trainer is not None:
             checkpoints.address_data(checkpoint, self.rollouts)

@@ -1,9 +1,10 @@
-"""Building the optimiser that `model.optimizer` names."""
+"""Building the optimiser that `model.optimizer` names, and clipping its gradients."""
 
 from collections.abc import Iterable
+from functools import reduce
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lit_ppo.errors import BadInput, one_line
@@ -12,7 +13,7 @@ from lit_ppo.imports import class_and_arguments
 OptimizerChoice = str | dict | type[Optimizer]
 
 
-def make_optimizer(choice: OptimizerChoice, parameters: Iterable[nn.Parameter]) -> Optimizer:
+def make_optimizer(choice: OptimizerChoice, parameters: Iterable[nn.Parameter] | list[dict]) -> Optimizer:
     """From a class or a partial, a class path, or {"class_path": ..., "init_args": {...}}."""
     named = {"class_path": "Adam", **choice} if isinstance(choice, dict) else choice
     factory, arguments = class_and_arguments("model.optimizer", named, "torch.optim")
@@ -26,3 +27,22 @@ def make_optimizer(choice: OptimizerChoice, parameters: Iterable[nn.Parameter]) 
         return factory(parameters, **arguments)
     except (TypeError, ValueError) as error:
         raise BadInput(f"model.optimizer cannot be built ({one_line(error)}).") from error
+
+
+def groups_by_team(model: nn.Module, teams: Iterable[nn.Module]) -> list[dict]:
+    """A team that sits out a step has no gradient, so the optimiser leaves it and its momentum alone. Weights that a
+    subclass adds go with the first team."""
+    others = [list(team.parameters()) for team in teams][1:]
+    taken = {weight for weights in others for weight in weights}
+    return [
+        {"params": weights} for weights in ([weight for weight in model.parameters() if weight not in taken], *others)
+    ]
+
+
+def clip_gradients(optimizer: Optimizer, max_norm: float) -> Tensor:
+    """Each group on its own. Gives the largest norm from before."""
+    norms = []
+    for group in optimizer.param_groups:
+        if weights := [weight for weight in group["params"] if weight.grad is not None]:
+            norms.append(nn.utils.clip_grad_norm_(weights, max_norm, foreach=weights[0].device.type != "mps"))
+    return reduce(torch.maximum, norms)

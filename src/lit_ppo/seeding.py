@@ -16,6 +16,7 @@ class Stream(IntEnum):
     SHUFFLE = 3
     EVALUATION = 4
     REPLAY = 5
+    TURNS = 6
 
 
 def derive_seed(seed: int, stream: Stream, *counters: int) -> int:

@@ -5,7 +5,9 @@ Text in an observation is left out.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from operator import getitem
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +18,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from lit_ppo.errors import BadInput, one_line
 
 Arrays = dict[str, np.ndarray]
+
+AGENT_ID = "@id"
 
 # torch can hold these but hardly compute with them.
 WIDER = {np.dtype(narrow): np.dtype(wide) for narrow, wide in (("u2", "i4"), ("u4", "i8"), ("u8", "f8"))}
@@ -33,6 +37,7 @@ class Layout:
         self.leaves = {self._name(keys): leaf for keys, leaf in found}
         if not found or len(self.leaves) < len(found):
             raise BadInput(f"The {root} space {space} needs an entry that is not text, and no two with one path.")
+        self._form = self._form_of(self.space, ())
         self.dtypes: dict[str, np.dtype] = {}
         self._ranges: dict[str, tuple[Any, Any]] = {}
         for name, leaf in self.leaves.items():
@@ -62,6 +67,15 @@ class Layout:
                 raise BadInput(f"{name!r} has shape {flat[name].shape}, but its space has shape {leaf.shape}.")
         return flat
 
+    def is_in(self, value: Any) -> bool:
+        """Whether `value` has all of the space's entries."""
+        try:
+            for keys in self._keys.values():
+                reduce(getitem, keys, value)
+        except (LookupError, TypeError):
+            return False
+        return True
+
     def stray(self, batch: Arrays) -> tuple[int, str] | None:
         """The first row with a Discrete or MultiDiscrete entry outside its space, and what is wrong with it."""
         for name, (low, end) in self._ranges.items():
@@ -80,35 +94,65 @@ class Layout:
         }
 
     def unflatten(self, flat: Mapping[str, Any]) -> Any:
-        return self._build(self.space, (), flat)
+        return _build(self._form, flat)
 
-    def _build(self, space: Space, keys: tuple, flat: Mapping[str, Any]) -> Any:
+    def _form_of(self, space: Space, keys: tuple) -> Any:
+        """Dicts and lists of (path, dtype, whether it is Discrete). Asking the spaces at each step would be slow."""
         if isinstance(space, Dict):
-            return {key: self._build(child, (*keys, key), flat) for key, child in space.items()}
+            return {key: self._form_of(child, (*keys, key)) for key, child in space.items()}
         if isinstance(space, Tuple):
-            return tuple(self._build(child, (*keys, key), flat) for key, child in enumerate(space))
-        array = np.asarray(flat[self._name(keys)], space.dtype)
-        return array[()] if isinstance(space, Discrete) else array  # a single Discrete value is a scalar
+            return [self._form_of(child, (*keys, key)) for key, child in enumerate(space)]
+        return self._name(keys), space.dtype, isinstance(space, Discrete)
 
     def _name(self, keys: tuple) -> str:
         return "/".join(map(str, keys)) if keys else self.root
 
 
 class Spec(NamedTuple):
-    """The spaces of one policy."""
+    """The spaces of one policy. An env's has just the first two."""
 
-    observation: Space
-    action: Space
+    observation: Space | Any  # None, like `action`, for a critic that has no actor
+    action: Space | Any
+    state: Dict | None = None  # further entries, which only the critic sees
+    ids: int = 0  # if it is told which agent it acts for, how many there are
+    has_critic: bool = True
+
+    def further(self, for_critic: bool) -> Dict | None:
+        """What the actor or the critic sees beside the observation."""
+        entries = list(self.state.items()) if for_critic and self.state else []
+        if self.ids:
+            entries.append((AGENT_ID, Discrete(self.ids)))
+        return Dict(entries) if entries else None
+
+    @property
+    def leaves(self) -> dict[str, Space]:
+        """Of everything that either sees, by path."""
+        spaces = [space for space in (self.observation, self.further(for_critic=True)) if space is not None]
+        return {name: leaf for space in spaces for name, leaf in Layout(space, "obs").leaves.items()}
+
+    def hiding(self, keys: Sequence[str]) -> "Spec":
+        """With those entries of a Dict observation moved to the state."""
+        entries = list(self.observation.items()) if isinstance(self.observation, Dict) else []
+        if not (hidden := [(key, space) for key, space in entries if key in keys]):
+            return self
+        if len(hidden) == len(entries):
+            raise BadInput("data.critic_keys leaves nothing of the observation for the actor to see.")
+        seen = Dict([(key, space) for key, space in entries if key not in keys])
+        return self._replace(observation=seen, state=Dict(hidden))
 
     def to_plain(self) -> dict[str, Any]:
-        return {name: _to_plain(space) for name, space in self._asdict().items()}
+        return {name: _to_plain(part) if isinstance(part, Space) else part for name, part in self._asdict().items()}
 
     @classmethod
     def from_plain(cls, data: dict[str, Any]) -> "Spec":
-        return cls(**{name: _from_plain(space) for name, space in data.items()})
+        fields: dict[str, Any] = {
+            name: _from_plain(part) if isinstance(part, dict) else part for name, part in data.items()
+        }
+        return cls(**fields)
 
     def __str__(self) -> str:
-        return " ".join(f"observations {self.observation} and actions {self.action}".split())
+        state = "" if self.state is None else f", the state {self.state}"
+        return " ".join(f"observations {self.observation}{state} and actions {self.action}".split())
 
 
 def shape_of(leaf: Space) -> tuple[int, ...]:
@@ -125,6 +169,16 @@ def choices_of(leaf: Space) -> list[int]:
 def width_of(leaf: Space) -> int:
     """How many numbers a network takes or gives for it: one for each choice, or else for each element."""
     return sum(choices_of(leaf)) or math.prod(shape_of(leaf))
+
+
+def _build(form: Any, flat: Mapping[str, Any]) -> Any:
+    if type(form) is dict:
+        return {key: _build(child, flat) for key, child in form.items()}
+    if type(form) is list:
+        return tuple(_build(child, flat) for child in form)
+    name, dtype, is_discrete = form
+    array = np.asarray(flat[name], dtype)
+    return array[()] if is_discrete else array  # a single Discrete value is a scalar
 
 
 def _is_text(space: Space) -> bool:

@@ -16,6 +16,10 @@ EVERYTHING = (
     f"{SIL}"
 )
 PICKY = "--data.env tests.toy_envs.Picky --data.env_kwargs.source method --data.vectorization async"
+CREW = (
+    "--data.env tests.toy_teams.Mixed --data.critic_keys secret --data.multi_agent.agent_ids true "
+    "--model.network.shared false"
+)
 # A feature with state of its own adds a row here. Episodes are short, so that resumes fall inside later ones.
 RUNS = {
     "cartpole": "",
@@ -40,6 +44,14 @@ RUNS = {
     "everything": f"{EVERYTHING} {PICKY}",
     "everything on two ranks": f"{EVERYTHING} {PICKY} --trainer.devices 2 --data.total_steps 640",
     "mujoco on two ranks": "--data.env Hopper-v5 --config overlays/lstm --trainer.devices 2 --data.total_steps 640",
+    **{
+        f"{method} with everything on two ranks": (
+            f"{EVERYTHING} {CREW} --data.multi_agent.method {method} --data.vectorization async --trainer.devices 2 "
+            f"--data.total_steps 640 --data.whole_episodes {method != 'mappo'}"
+        )
+        for method in ("ippo", "mappo", "happo")
+    },
+    "particles": "--config speaker_listener --data.num_envs 2 --data.rollout_steps 16 --data.total_steps 320",
     "three ranks": "--trainer.devices 3 --data.total_steps 960",  # with two, the order of a sum cannot matter
     "gpu": pytest.param(
         f"{EVERYTHING} --trainer.accelerator gpu --trainer.deterministic true",

@@ -22,7 +22,7 @@ def gathered(envs, rollouts, steps, slope=0.0, gamma=0.5, sign_rewards=False, po
     """The critic outputs `slope` x the observation."""
     policy = policy or make_policy(toy_envs.Counter, hidden_sizes=[])
     policy.value_head.weight.data.fill_(slope)
-    imitation = Imitation(ReplayConfig(min_size=1, **config), Targets(policy, gamma, 1, False, 99), sign_rewards, {})
+    imitation = Imitation(ReplayConfig(min_size=1, **config), Targets(policy, gamma, 1, False, 99, sign_rewards), {})
     roller = Roller(envs, policy.act)
     for _ in range(rollouts):
         imitation.add(roller.roll(steps))

@@ -5,15 +5,20 @@ from gymnasium.vector import AutoresetMode
 
 from lit_ppo import Roller
 from lit_ppo.data.rewards import RewardScaler
-from lit_ppo.networks.normalizers import Normalizer
+from lit_ppo.data.targets import Targets
 from tests import toy_envs
-from tests.helpers import train
+from tests.helpers import make_policy, train
 
 
 def scaled(mode, *lengths, **env):
     roller = Roller(toy_envs.vector(mode, 1, **env), lambda step, memory: ([0], None, None))
-    scaler = RewardScaler(Normalizer(), 0.5)
-    return [scaler(roller.roll(length))[:, 0].tolist() for length in lengths]
+    policy = make_policy(toy_envs.Counter)
+    scaler, targets = RewardScaler(policy.reward_normalizer, 0.5), Targets(policy, 0.5, 1, False, 9, False, True)
+    rewards = []
+    for segment in map(roller.roll, lengths):
+        scaler.observe(segment.reward, segment.step)
+        rewards.append(targets.reward(segment)[:, 0].tolist())
+    return rewards
 
 
 @pytest.mark.parametrize("mode", list(AutoresetMode))

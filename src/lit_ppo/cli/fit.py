@@ -21,6 +21,7 @@ from lit_ppo.cli.terminal import report_failure, set_up_terminal
 from lit_ppo.contracts import check_trainer
 from lit_ppo.errors import BadInput, TrainingError, one_line
 from lit_ppo.imports import find_modules_in_working_directory
+from lit_ppo.networks.policy import check_fits
 from lit_ppo.plain import differs
 
 log = logging.getLogger(__name__)
@@ -101,7 +102,7 @@ class Fit(ConfiguredCLI):
         self.datamodule.plan_minibatches(self.model.policy, self.trainer.world_size)
         self.model.configure_optimizers()  # only to refuse a bad one now
         if self.plan.start:
-            self.model.policy.check_fits(self.plan.start.policy)
+            check_fits(self.model.policy, self.plan.start.policy)
         if isinstance(self.trainer.logger, WandbTracker) and self.trainer.is_global_zero:
             self.trainer.logger.check()
 

@@ -119,7 +119,8 @@ class Settings:
         hint = self.types[owner]
         value = convert(owner, {} if value is None and NoneType not in kinds_of(hint) else value, hint)
         old = self.values.get(owner) or {}
-        old = {"class_path": old} if isinstance(old, str) else old
+        if isinstance(old, str):  # a class path, or else a choice that a mapping replaces
+            old = {"class_path": old} if str in kinds_of(hint) else {}
         replaces = (
             not isinstance(value, dict) or not value or value.get("class_path") not in (None, old.get("class_path"))
         )

@@ -5,18 +5,23 @@ from typing import Any, Protocol
 
 from gymnasium.vector import VectorEnv
 
-from lit_ppo.batch import Segment
+from lit_ppo.batch import Batch
 from lit_ppo.data.history import History
 from lit_ppo.data.imitation import Imitation
 from lit_ppo.data.rewards import RewardScaler
 from lit_ppo.data.roller import Roller
+from lit_ppo.data.targets import Targets
+from lit_ppo.data.teams import estimate, split
 from lit_ppo.data.whole_episodes import EpisodeQueue
 from lit_ppo.distributed import fail_together, gather, rank, world_size
 from lit_ppo.envs.restore import CannotRestore
-from lit_ppo.networks.actor_critic import ActorCritic
+from lit_ppo.metrics import of_team
+from lit_ppo.networks.policy import Policy, teams_of
 from lit_ppo.seeding import Stream, derive_seed, generator, seed_globals
 
 log = logging.getLogger(__name__)
+
+REPLAY = "imitation"
 
 
 class Part(Protocol):
@@ -38,22 +43,28 @@ class Collector:
     def __init__(
         self,
         envs: VectorEnv,
-        policy: ActorCritic,
+        policy: Policy,
+        targets: dict[str, Targets],
         history: History,
         seed: int,
-        sign_rewards: bool,
-        scaler: RewardScaler | None,
         queue: EpisodeQueue | None,
-        imitation: Imitation | None,
+        imitations: dict[str, Imitation],
     ) -> None:
-        self.policy, self.history, self.seed = policy, history, seed
-        self.sign_rewards, self.scaler, self.queue, self.imitation = sign_rewards, scaler, queue, imitation
+        """`targets` and `imitations` are by team. An imitation under no name takes the env's own steps."""
+        self.policy, self.targets, self.history, self.seed = policy, targets, history, seed
+        self.queue, self.imitations = queue, imitations
+        self.scalers = {
+            team: RewardScaler(own.reward_normalizer, targets[team].gamma)
+            for team, own in teams_of(policy).items()
+            if targets[team].normalize_rewards and own.spec.has_critic
+        }
         self.num_envs = envs.num_envs
         memory = policy.blank_memory(self.num_envs)
         # `History` has the window of episodes. The roller's would put their infos, of any size, in the checkpoint.
         self.roller = Roller(envs, policy.act, memory=memory, device=policy.device, window=0, keep=True)
-        parts: dict[str, Part | None] = {"rewards": scaler, "queue": queue, "imitation": imitation}
-        self.parts = {name: part for name, part in parts.items() if part is not None}
+        self.parts: dict[str, Part] = {} if queue is None else {"queue": queue}
+        self.parts |= {of_team("rewards", team): scaler for team, scaler in self.scalers.items()}
+        self.parts |= {of_team(REPLAY, team): imitation for team, imitation in imitations.items()}
 
     def start(self, saved: list[dict[str, Any]] | None) -> None:
         """Go on from `saved`, which has an entry for each rank. Failing that, start new episodes on all ranks."""
@@ -74,31 +85,37 @@ class Collector:
         with fail_together():
             self.roller.reset(seed)
 
-    def collect(self, steps: int) -> Segment:
-        """A rollout whose rewards are ready for training. With a queue, it is as long as the queue needs."""
+    def collect(self, steps: int) -> dict[str, Batch]:
+        """Each team's rollout, with its advantages. With a queue, the envs run for as long as the queue needs."""
         counters = (rank(), self.history.rollouts)
         # Reseeding makes an epoch independent of what ran before it: an evaluation, or a restart.
         seed_globals(self.seed, *counters)
         noise = self.policy.noise(self.num_envs, generator(self.seed, Stream.ACTIONS, *counters))
 
-        self.policy.inputs.refresh()  # and frozen from here until the next rollout, so that the first ratio is 1
+        for policy in teams_of(self.policy).values():
+            policy.inputs.refresh()  # and frozen from here until the next rollout, so that the first ratio is 1
         roller, queue, before = self.roller, self.queue, self.roller.env_steps
         with fail_together():
             segment = roller.roll(steps, noise=noise) if queue is None else queue.roll(roller, noise=noise)
-        self.policy.inputs.observe(segment.step.obs, segment.step.active)
-        self.policy.saw_masks |= segment.step.action_mask is not None
-
-        self.history.add_rollout(roller.env_steps - before if queue is None else queue.size, roller.episodes.kept)
+        env_steps = roller.env_steps - before if queue is None else queue.size
+        self.history.add_rollout(env_steps, roller.episodes.kept, self.policy.spec)
         roller.episodes.kept.clear()
-        if self.imitation is not None:
-            self.imitation.add(segment)
-        if self.sign_rewards:
-            segment = segment._replace(reward=segment.reward.sign())
-        return segment if self.scaler is None else segment._replace(reward=self.scaler(segment))
+
+        segments = split(self.policy, segment)
+        for team, imitation in self.imitations.items():
+            imitation.add(segments[team] if team else segment)
+        for team, policy in teams_of(self.policy).items():
+            step = segments[team].step
+            policy.inputs.observe(step.obs, step.active)
+            policy.saw_masks |= step.action_mask is not None and ~step.action_mask.all()
+        for team, scaler in self.scalers.items():
+            scaler.observe(self.targets[team].unscaled_reward(segments[team]), segments[team].step)
+        return estimate(self.targets, segments) if queue is None else queue.exchange(segment, segments)
 
     def state_dict(self, with_replay: bool = True) -> dict[str, Any]:
         """This rank's state."""
-        parts = {name: part.state_dict() for name, part in self.parts.items() if with_replay or name != "imitation"}
+        names = [name for name in self.parts if with_replay or not name.startswith(REPLAY)]
+        parts = {name: self.parts[name].state_dict() for name in names}
         return {"roller": self.roller.state_dict(), **parts}
 
     def _restore(self, saved: list[dict[str, Any]]) -> str | None:
@@ -106,7 +123,7 @@ class Collector:
         mine = saved[rank()] if rank() < len(saved) else {}
         for name in self.parts.keys() & mine.keys():
             self.parts[name].load_state_dict(mine[name])
-        if self.imitation is not None and "imitation" not in saved[0] and rank() == 0:
+        if self.imitations and not any(name.startswith(REPLAY) for name in saved[0]) and rank() == 0:
             log.warning("The replay starts empty: this checkpoint has none. Of a run's own, only last.ckpt holds it.")
         if len(saved) != world_size():
             return f"the checkpoint has {len(saved)} ranks and this run has {world_size()}"

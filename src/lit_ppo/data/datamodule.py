@@ -16,17 +16,17 @@ from lit_ppo.data import sizes
 from lit_ppo.data.collector import Collector
 from lit_ppo.data.dataset import RolloutDataset
 from lit_ppo.data.history import History
-from lit_ppo.data.imitation import Imitation, ReplayConfig
+from lit_ppo.data.imitation import Imitation, ReplayConfig, imitators
 from lit_ppo.data.minibatches import count_minibatches
-from lit_ppo.data.rewards import RewardScaler
 from lit_ppo.data.targets import Targets
 from lit_ppo.data.whole_episodes import EpisodeQueue
 from lit_ppo.distributed import gather
 from lit_ppo.envs.make import EnvMaker, Vectorization
 from lit_ppo.envs.workers import MAX_WORKERS
 from lit_ppo.errors import TrainingError, choice, count, count_or_none, number, section
+from lit_ppo.lineup import Lineup, MultiAgentConfig, line_up, team_specs
 from lit_ppo.metrics import Row
-from lit_ppo.networks.actor_critic import ActorCritic
+from lit_ppo.networks.policy import Policy, spaces_of, teams_of
 from lit_ppo.plain import plain
 from lit_ppo.spaces import Layout, Spec
 
@@ -42,7 +42,7 @@ class RolloutDataModule(LightningDataModule):
 
     Args:
         env: A Gymnasium id (also `module:Id`), or the dotted path of a class or function that returns a Gymnasium
-            `Env` or `VectorEnv`. In Python, also the class or function itself.
+            `Env` or `VectorEnv`, or a PettingZoo `ParallelEnv`. In Python, also the class or function itself.
         env_kwargs: Passed to it.
         wrappers: Applied in order. Each is a dotted path, or `{class_path: ..., init_args: {...}}`.
         num_envs: Envs in each process.
@@ -64,9 +64,11 @@ class RolloutDataModule(LightningDataModule):
         normalize_advantages: Standardise each rollout's advantages.
         value_batch_size: The most steps valued at once. `auto` follows the observation's size.
         replay: The replay of past episodes, which turns self-imitation on. In Python, also a dict.
+        multi_agent: How the agents of a PettingZoo env are trained. In Python, also a dict.
+        critic_keys: Entries of a Dict observation that only the critic sees.
     """
 
-    spec: Spec
+    spec: Spec | Lineup
     _clock: tuple[float, int]  # the time and the env steps at the last row
 
     def __init__(
@@ -90,13 +92,18 @@ class RolloutDataModule(LightningDataModule):
         normalize_advantages: bool = True,
         value_batch_size: int | Literal["auto"] | None = "auto",
         replay: ReplayConfig | None = None,
+        multi_agent: MultiAgentConfig = MultiAgentConfig(),  # noqa: B008 (never changed)
+        critic_keys: list[str] = [],  # noqa: B006
     ) -> None:
         super().__init__()
         self.save_hyperparameters(ignore=["env", "env_kwargs", "wrappers"])  # Lightning would deep-copy them
         self.hparams.update(plain({"env": env, "env_kwargs": env_kwargs, "wrappers": wrappers}))
         vectorization = choice("data.vectorization", vectorization, get_args(Vectorization))
         wrappers = wrappers if isinstance(wrappers, list | tuple) else [wrappers] if wrappers else []
-        self.env_maker = EnvMaker(env, dict(env_kwargs or {}), tuple(wrappers), vectorization)
+        self.multi_agent = section("data.multi_agent", MultiAgentConfig, multi_agent or {})
+        self.critic_keys = sorted([critic_keys] if isinstance(critic_keys, str) else critic_keys or ())
+        with_state = self.multi_agent.method != "ippo"
+        self.env_maker = EnvMaker(env, dict(env_kwargs or {}), tuple(wrappers), vectorization, with_state)
         self.num_envs = count("data.num_envs", num_envs, high=MAX_WORKERS if vectorization == "async" else MAX_ENVS)
         self.total_steps = count("data.total_steps", total_steps)
         self.rollout_steps = count("data.rollout_steps", rollout_steps)
@@ -132,15 +139,21 @@ class RolloutDataModule(LightningDataModule):
                 self._envs = self.env_maker.vector(self.num_envs, self._take_spaces)
         return self._envs
 
-    def plan_minibatches(self, policy: ActorCritic, ranks: int) -> tuple[int, int]:
-        """Their number in a pass, and the chunk length. Sizes that do not suit the policy are refused here."""
+    def plan_minibatches(self, policy: Policy, ranks: int) -> tuple[dict[str, int], int]:
+        """Each team's number in a pass, and the chunk length. Sizes that do not suit the policy are refused here."""
         sizes.check_rollout_fits(self._step_bytes(policy), self.num_envs, self.rollout_steps)
         if self.replay is not None:
-            step_bytes = sizes.bytes_per_replayed_step(self.spec, math.prod(policy.memory_shape or [0]))
+            step_bytes = sum(map(sizes.bytes_per_replayed_step, imitators(policy).values()))
             sizes.check_replay_fits("data.replay.capacity", self.replay.capacity, step_bytes, ranks)
         length = min(self.chunk_length or (CHUNK_LENGTH if policy.memory_shape else 1), self.rollout_steps)
-        shape = (self.rollout_steps * self.num_envs, 1) if self.whole_episodes else (self.rollout_steps, self.num_envs)
-        return count_minibatches(*shape, length, self.num_minibatches, self.minibatch_size), length
+        steps, envs = (
+            (self.rollout_steps * self.num_envs, 1) if self.whole_episodes else (self.rollout_steps, self.num_envs)
+        )
+        counts = {
+            team: count_minibatches(steps, envs * agents, length, self.num_minibatches, self.minibatch_size)
+            for team, (_, agents) in team_specs(self.spec).items()
+        }
+        return counts, length
 
     def close_envs(self) -> None:
         if self._envs is not None:
@@ -157,18 +170,18 @@ class RolloutDataModule(LightningDataModule):
         """The dataset itself: a DataLoader has nothing to add, and draws from the global generator."""
         assert self.trainer is not None
         learner: Any = self.trainer.lightning_module
-        value_batch_size = self.value_batch_size or sizes.steps_valued_at_once(self.spec)
         num_minibatches, chunk_length = self.plan_minibatches(learner.policy, self.trainer.world_size)
         self._dataset = RolloutDataset(
             learner=learner,
             collector=self._running_collector,
-            targets=Targets(learner.policy, self.gamma, self.gae_lambda, self.normalize_advantages, value_batch_size),
+            targets={team: self._targets(policy) for team, policy in teams_of(learner.policy).items()},
             precision=self.trainer.precision_plugin.forward_context,
             rollout_steps=self.rollout_steps,
             passes=self.passes,
             num_minibatches=num_minibatches,
             chunk_length=chunk_length,
             replay_updates=0 if self.replay is None else self.replay.updates,
+            fixed_order=self.multi_agent.fixed_order,
         )
         return self._dataset
 
@@ -203,34 +216,39 @@ class RolloutDataModule(LightningDataModule):
         if self._collector is None:
             if len(set(gather(self.history.env_steps))) > 1:
                 raise TrainingError("The ranks did not load the same checkpoint. Do all nodes see the run's folder?")
-            collector = self._new_collector(self._dataset.targets)
+            collector = self._new_collector(self._dataset.learner.policy, self._dataset.targets)
             collector.start(self._saved_ranks)
             self._collector, self._saved_ranks = collector, None
             self._clock = (time.perf_counter(), self.history.env_steps)
         return self._collector
 
-    def _new_collector(self, targets: Targets) -> Collector:
-        envs, policy, scaler, queue, imitation = self.open_envs(), targets.policy, None, None, None
-        if self.normalize_rewards:
-            scaler = RewardScaler(policy.reward_normalizer, self.gamma)
+    def _new_collector(self, policy: Policy, targets: dict[str, Targets]) -> Collector:
+        envs, queue, imitations = self.open_envs(), None, {}
         if self.whole_episodes:
             longest = sizes.longest_episode(self._step_bytes(policy), self.num_envs)
-            queue = EpisodeQueue(targets, self.rollout_steps * self.num_envs, longest)
+            queue = EpisodeQueue(policy, targets, self.rollout_steps * self.num_envs, longest)
         if self.replay is not None:
             task = {key: self.hparams[key] for key in ("env", "env_kwargs", "wrappers", "gamma", "sign_rewards")}
-            imitation = Imitation(self.replay, targets, self.sign_rewards, task, min(self.total_steps / 4, PATIENCE))
-        return Collector(envs, policy, self.history, self.seed, self.sign_rewards, scaler, queue, imitation)
+            for team, own in imitators(policy).items():
+                imitations[team] = Imitation(self.replay, self._targets(own), task, min(self.total_steps / 4, PATIENCE))
+        return Collector(envs, policy, targets, self.history, self.seed, queue, imitations)
 
-    def _step_bytes(self, policy: ActorCritic) -> int:
+    def _targets(self, policy: Policy) -> Targets:
+        batch_size = self.value_batch_size or sizes.steps_valued_at_once(spaces_of(policy))
+        rewards = (self.sign_rewards, self.normalize_rewards)
+        return Targets(policy, self.gamma, self.gae_lambda, self.normalize_advantages, batch_size, *rewards)
+
+    def _step_bytes(self, policy: Policy) -> int:
         return sizes.bytes_per_step(self.spec, math.prod(policy.memory_shape or [0]))
 
     def _take_spaces(self, spec: Spec, num_envs: int) -> None:
         """From the first env, before the others are made."""
-        sizes.check_rollout_fits(sizes.bytes_per_step(spec), num_envs, self.rollout_steps)
         observations = Layout(spec.observation, "obs")
         if observations.left_out:
             rank_zero_only(log.warning)(f"Text is left out of the observation: {', '.join(observations.left_out)}.")
-        self.num_envs, self.spec = num_envs, spec._replace(observation=observations.space)
+        self.spec = line_up(spec._replace(observation=observations.space), self.multi_agent, self.critic_keys)
+        self.num_envs = num_envs
+        sizes.check_rollout_fits(sizes.bytes_per_step(self.spec), num_envs, self.rollout_steps)
 
 
 def _count_or_auto(key: str, value: Any) -> int | None:

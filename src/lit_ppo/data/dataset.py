@@ -4,15 +4,20 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
+import torch
+from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from lit_ppo.batch import Batch, ReplayBatch
 from lit_ppo.contracts import Learner
 from lit_ppo.data.collector import Collector
-from lit_ppo.data.minibatches import minibatches
+from lit_ppo.data.imitation import report
+from lit_ppo.data.minibatches import current_log_prob, minibatches
 from lit_ppo.data.targets import Targets
+from lit_ppo.data.teams import has_central_critic
+from lit_ppo.data.turns import turns
 from lit_ppo.distributed import rank
-from lit_ppo.metrics import Row
+from lit_ppo.metrics import Row, by_team
 from lit_ppo.networks.layers import evaluating
 from lit_ppo.seeding import Stream, generator
 
@@ -20,40 +25,54 @@ from lit_ppo.seeding import Stream, generator
 @dataclass(eq=False)
 class RolloutDataset(IterableDataset[Batch | ReplayBatch]):
     """`__iter__` must stay a generator and `__len__` must stay defined. Otherwise Lightning reads a batch ahead, and
-    the rollout, the KL stop and the replay would see stale weights and priorities."""
+    the rollout, the KL stop, HAPPO's factor and the replay would see stale weights and priorities."""
 
     learner: Learner
     collector: Callable[[], Collector]  # started on first use, once Lightning has restored and placed everything
-    targets: Targets
+    targets: dict[str, Targets]  # by team, like `num_minibatches`
     precision: Callable[[], AbstractContextManager]  # the updates' autocast; acting must match it for a ratio of 1
     rollout_steps: int
     passes: int
-    num_minibatches: int
+    num_minibatches: dict[str, int]
     chunk_length: int
-    replay_updates: int
+    replay_updates: int  # of each team
+    fixed_order: bool
     metrics: Row = field(default_factory=dict)
 
     def __len__(self) -> int:
-        return self.passes * self.num_minibatches + self.replay_updates
+        """At most."""
+        return sum(self.passes * count + self.replay_updates for count in self.num_minibatches.values())
 
     def __iter__(self) -> Iterator[Batch | ReplayBatch]:
         collector = self.collector()
-        rollout, explained = self.targets.standardize(self._rollout(collector))
-        self.metrics = {"ppo/explained_variance": explained}
+        with self.precision(), evaluating(collector.policy):
+            rollouts = collector.collect(self.rollout_steps)
+        rows: dict[str, Row] = {}
+        for team, rollout in rollouts.items():
+            rollouts[team], explained = self.targets[team].standardize(rollout)
+            rows[team] = {"ppo/explained_variance": explained}
+        self.metrics = by_team(rows) | report(collector.imitations, collector.history.env_steps)
 
-        counters = (rank(), collector.history.rollouts)
-        shuffle = generator(collector.seed, Stream.SHUFFLE, *counters)
+        seed, epoch = collector.seed, collector.history.rollouts
+        shuffle = generator(seed, Stream.SHUFFLE, rank(), epoch)
+        order = None if self.fixed_order else generator(seed, Stream.TURNS, epoch)  # the same on all ranks
+        for rollout in turns(rollouts, self._log_prob, order) if has_central_critic(rollouts) else rollouts.values():
+            yield from self._passes(rollout, shuffle)
+
+        draws = generator(seed, Stream.REPLAY, rank(), epoch)
+        for imitation in collector.imitations.values():
+            yield from imitation.batches(draws)
+
+    def _passes(self, rollout: Batch, shuffle: torch.Generator) -> Iterator[Batch]:
         for _ in range(self.passes):
-            yield from minibatches(rollout, self.num_minibatches, self.chunk_length, shuffle)
-            if self.learner.kl_exceeded(self.num_minibatches):
+            steps = 0
+            for batch in minibatches(rollout, self.num_minibatches[rollout.step.team], self.chunk_length, shuffle):
+                steps += 1
+                yield batch
+            if not steps or self.learner.kl_exceeded(steps):
                 break
 
-        if collector.imitation is not None:
-            collector.imitation.warn_if_idle(collector.history.env_steps)
-            self.metrics |= collector.imitation.metrics()
-            yield from collector.imitation.batches(generator(collector.seed, Stream.REPLAY, *counters))
-
-    def _rollout(self, collector: Collector) -> Batch:
-        with self.precision(), evaluating(collector.policy):
-            segment = collector.collect(self.rollout_steps)
-            return self.targets.estimate(segment) if collector.queue is None else collector.queue.exchange(segment)
+    def _log_prob(self, rollout: Batch) -> Tensor:
+        policy, most_steps = self.learner.policy, self.targets[rollout.step.team].batch_size
+        with self.precision(), evaluating(policy):
+            return current_log_prob(policy, rollout, self.chunk_length, most_steps)

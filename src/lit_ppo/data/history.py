@@ -6,7 +6,9 @@ from typing import Any
 
 from lit_ppo.data.episodes import Episode
 from lit_ppo.distributed import gather
-from lit_ppo.metrics import Row
+from lit_ppo.lineup import Lineup, team_returns
+from lit_ppo.metrics import Row, team_means
+from lit_ppo.spaces import Spec
 
 WINDOW = 100
 
@@ -16,11 +18,15 @@ class History:
         self.rollouts = 0
         self.env_steps = 0
         self.seconds = 0.0
-        self.episodes: deque[tuple[float, ...]] = deque(maxlen=WINDOW)  # return, length, cost
+        # Return, length and cost, and a dict of each team's return.
+        self.episodes: deque[tuple[Any, ...]] = deque(maxlen=WINDOW)
 
-    def add_rollout(self, env_steps: int, episodes: list[Episode]) -> None:
+    def add_rollout(self, env_steps: int, episodes: list[Episode], spec: Spec | Lineup) -> None:
         """Add this rank's rollout and every other's."""
-        recent = [(episode.ended_at, episode.reward, episode.length, episode.cost) for episode in episodes[-WINDOW:]]
+        recent = [
+            (episode.ended_at, episode.reward, episode.length, episode.cost, team_returns(spec, episode.info))
+            for episode in episodes[-WINDOW:]
+        ]
         ranks = gather((env_steps, recent))
         self.rollouts += 1
         self.env_steps += sum(steps for steps, _ in ranks)
@@ -31,7 +37,7 @@ class History:
         row: Row = {"env_steps": self.env_steps}
         for column, name in enumerate(("return", "length", "cost")):
             row[f"episode/{name}"] = fmean(episode[column] for episode in self.episodes) if self.episodes else None
-        return row
+        return row | team_means("episode/return", [episode[3] for episode in self.episodes])
 
     def state_dict(self) -> dict[str, Any]:
         return vars(self) | {"episodes": list(self.episodes)}

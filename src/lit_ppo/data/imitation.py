@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
@@ -16,8 +16,10 @@ from lit_ppo.data.gatherer import Gatherer
 from lit_ppo.data.replay import Columns, PrioritizedReplay
 from lit_ppo.data.targets import Targets
 from lit_ppo.distributed import gather, rank
-from lit_ppo.errors import BadInput, choice, count, number
-from lit_ppo.metrics import Row
+from lit_ppo.errors import BadInput, choice, count, number, positive_or_none
+from lit_ppo.metrics import Row, by_team
+from lit_ppo.networks.policy import Policy, teams_of
+from lit_ppo.networks.teams import Teams
 from lit_ppo.plain import differs
 from lit_ppo.returns import accumulate, discounted_returns
 
@@ -38,6 +40,7 @@ class ReplayConfig:
         updates: Replay batches in an epoch, after the PPO passes.
         min_size: The stored steps at which they begin.
         admit: Which finished episodes are stored: those with a `positive` reward at some step, or `all`.
+        reuse: The most draws for each step that is admitted. Replay then pauses while no new episodes come in.
     """
 
     capacity: int = 50_000
@@ -47,6 +50,7 @@ class ReplayConfig:
     updates: int = 10
     min_size: int = 100
     admit: Admit = "positive"
+    reuse: float | None = None
 
     def __post_init__(self) -> None:
         self.capacity = count("data.replay.capacity", self.capacity)
@@ -56,6 +60,7 @@ class ReplayConfig:
         self.updates = count("data.replay.updates", self.updates, low=0, high=1_000_000)
         self.min_size = count("data.replay.min_size", self.min_size, low=0)
         self.admit = choice("data.replay.admit", self.admit, get_args(Admit))
+        self.reuse = positive_or_none("data.replay.reuse", self.reuse)
         if self.min_size > self.capacity:
             raise BadInput(
                 f"data.replay.min_size is {self.min_size:,}, more than data.replay.capacity = {self.capacity:,}, so "
@@ -64,7 +69,7 @@ class ReplayConfig:
 
 
 class Imitation:
-    """One rank's replay, and the unfinished episodes that may yet enter it. Both are in the host's memory.
+    """One team's replay on one rank, and the unfinished episodes that may yet enter it. Both are in the host's memory.
 
     Args:
         task: The settings that stored returns depend on. A replay that was saved under others is not loaded.
@@ -72,16 +77,12 @@ class Imitation:
     """
 
     def __init__(
-        self,
-        config: ReplayConfig,
-        targets: Targets,
-        sign_rewards: bool,
-        task: dict[str, Any],
-        patience: float = math.inf,
+        self, config: ReplayConfig, targets: Targets, task: dict[str, Any], patience: float = math.inf
     ) -> None:
-        self.config, self.targets, self.sign_rewards, self.task = config, targets, sign_rewards, task
+        self.config, self.targets, self.task = config, targets, task
         self.replay = PrioritizedReplay(config.capacity, config.alpha, config.beta)
         self.patience = patience
+        self._fresh = 0.0  # admitted steps whose `reuse` draws are still to come
         self._admitted = False  # since `warn_if_idle` was last called
         self._waits_since: float | None = None  # in env steps
         self.drop_unfinished()
@@ -92,9 +93,9 @@ class Imitation:
         self._so_far = torch.zeros(2, 1, dtype=torch.float64)  # each stream's return and its positive rewards
 
     def add(self, segment: Segment) -> None:
-        """Store the episodes that end in `segment`, whose rewards are raw."""
+        """Store the episodes that end in `segment`."""
         policy, gamma = self.targets.policy, self.targets.gamma
-        reward = segment.reward.sign() if self.sign_rewards else segment.reward
+        reward, self._team = self.targets.unscaled_reward(segment), segment.step.team
         # A time limit is no ending: what would have followed counts as part of the last reward.
         reward = reward + gamma * self.targets.value_at_cuts(segment) * policy.reward_normalizer.std
         columns, reward, ended = map_tensors(Tensor.cpu, (self._columns(segment), reward, segment.ended))
@@ -112,13 +113,14 @@ class Imitation:
             episode = ended.cumsum(0) - ended.long()
             episodes = map_tensors(itemgetter(steps["positive"][ended][episode]), episodes)
         self._admitted |= len(episodes["returns"]) > 0
+        self._fresh += len(episodes["returns"])
         self.replay.add(episodes)
 
     def batches(self, generator: torch.Generator) -> Iterator[ReplayBatch]:
         """Each is drawn only once the one before has been trained on, and so with its new priorities."""
-        is_ready = len(self.replay) >= max(self.config.min_size, 1)
-        for _ in range(self.config.updates if any(gather(is_ready)) else 0):
-            if is_ready:
+        updates = self._take_updates()
+        for update in range(max(gather(updates))):
+            if update < updates:
                 steps, slots, weight = self.replay.sample(self.config.batch_size, generator)
             else:  # the other ranks wait for this one's gradient, so it gives them one of zero
                 steps, slots, weight = self._stand_in | {"returns": torch.zeros(1)}, None, torch.zeros(1)
@@ -131,9 +133,10 @@ class Imitation:
         elif (waited := env_steps - self._waits_since) >= self.patience and rank() == 0:
             self.patience = math.inf
             rule = " and had a positive reward. If the task has none, set data.replay.admit to all"
+            replay = f"the replay of {self._team}" if self._team else "the replay"
             log.warning(
-                f"Nothing has entered the replay for {waited:,} steps, so there is nothing new to imitate. "
-                f"It takes only episodes that have ended{rule * (self.config.admit == 'positive')}."
+                f"Nothing has entered {replay} for {waited:,} steps, so there is nothing new to imitate. It takes only "
+                f"episodes that have ended{rule * (self.config.admit == 'positive')}."
             )
 
     def metrics(self) -> Row:
@@ -150,14 +153,27 @@ class Imitation:
 
     def state_dict(self) -> dict[str, Any]:
         unfinished = {"held": self._gatherer.held, "so_far": self._so_far}
-        return {"task": self.task, "replay": self.replay.state_dict(), **unfinished}
+        return {"task": self.task, "replay": self.replay.state_dict(), "fresh": self._fresh, **unfinished}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if changed := [f"data.{key}" for key, value in self.task.items() if differs(state["task"][key], value)]:
             log.warning(f"The replay starts empty: its returns were earned under another {' and '.join(changed)}.")
             return
         self.replay.load_state_dict(state["replay"])
+        self._fresh = state["fresh"]
         self._gatherer.held, self._so_far = map_tensors(Tensor.cpu, (state["held"], state["so_far"]))
+
+    def _take_updates(self) -> int:
+        """How many batches this rank has for the epoch."""
+        config, size = self.config, min(self.config.batch_size, len(self.replay))
+        if len(self.replay) < max(config.min_size, 1):
+            return 0
+        if config.reuse is None:
+            return config.updates
+        self._fresh = min(self._fresh, len(self.replay))
+        updates = min(config.updates, int(self._fresh * config.reuse / size))
+        self._fresh -= updates * size / config.reuse
+        return updates
 
     def _columns(self, segment: Segment) -> Columns:
         """What the ring keeps of each step. It has a mask even if the env has given none, since a later step may."""
@@ -176,9 +192,8 @@ class Imitation:
     def _batch(self, steps: Columns, slots: Tensor | None, weight: Tensor) -> ReplayBatch:
         policy = self.targets.policy
         steps, weight = map_tensors(lambda tensor: tensor.to(policy.device), (steps, weight))
-        step = Step(
-            steps["obs"], steps["first"], torch.full_like(steps["first"], slots is not None), steps["action_mask"]
-        )
+        active = torch.full_like(steps["first"], slots is not None)
+        step = Step(steps["obs"], steps["first"], active, steps["action_mask"], self._team)
         returns = policy.value_normalizer(steps["returns"] / policy.reward_normalizer.std)  # by today's statistics
         step, action, returns, weight = map_tensors(itemgetter(None), (step, steps["action"], returns, weight))
         return ReplayBatch(step, steps["memory"], action, returns, weight, partial(self._prioritize, slots))
@@ -187,3 +202,16 @@ class Imitation:
         if slots is not None:
             # A NaN is in the loss too, and stops all ranks at the epoch's end with the term's name.
             self.replay.update_priorities(slots, priorities.detach().flatten().nan_to_num())
+
+
+def imitators(policy: Policy) -> Mapping[str, Policy]:
+    """Who has a replay: each team. HAPPO's agents have one return and one critic, so they imitate together."""
+    return {"": policy} if isinstance(policy, Teams) and policy.spec.method == "happo" else teams_of(policy)
+
+
+def report(imitations: dict[str, Imitation], env_steps: int) -> Row:
+    """The epoch's columns, after any warnings that are due."""
+    for imitation in imitations.values():
+        imitation.warn_if_idle(env_steps)
+    rows = {team: imitation.metrics() for team, imitation in imitations.items()}
+    return by_team(rows, {"sil/stored_steps": sum, "sil/stored_episodes": sum, "sil/best_return": max})

@@ -12,26 +12,49 @@ from torch import Tensor
 from lit_ppo.batch import Batch, map_tensors
 from lit_ppo.distributed import stack_ranks
 from lit_ppo.errors import BadInput
+from lit_ppo.networks.policy import Policy
 
 
 def minibatches(rollout: Batch, count: int, length: int, generator: torch.Generator) -> Iterator[Batch]:
     """Every step of the [T, B] rollout once, in `count` batches of [length, M] whose M differ by at most one."""
-    steps, streams = rollout.share.shape
-    flat = map_tensors(lambda tensor: tensor.flatten(0, 1), rollout)
+    flat, indices, active = _chunks(rollout, length, generator)
+    actives = active.tensor_split(count, dim=1)
+    # Ranks can differ in their active steps. Dividing by the ranks' mean count makes DDP's average the true mean.
+    divisors = stack_ranks(torch.stack([active.sum() for active in actives])).float().mean(0)
+    for index, active, divisor in zip(indices.tensor_split(count, dim=1), actives, divisors.tolist(), strict=True):
+        # A team with nobody there sits the step out, since momentum would move it even without a gradient. A single
+        # agent cannot, or an epoch might have no step at all.
+        if divisor or not rollout.step.team:
+            yield _select(flat, index, active, divisor or 1.0)
 
-    # [length, chunks] indices into `flat`. A stream's last chunk is padded with inactive repeats of its last step.
-    order = torch.randperm(math.ceil(steps / length) * streams, generator=generator).to(rollout.share.device)
+
+@torch.no_grad()
+def current_log_prob(policy: Policy, rollout: Batch, length: int, most_steps: int) -> Tensor:
+    """[T, B], and 0 where inactive: as a minibatch would give it now, with memory run through each chunk."""
+    flat, *chunks = _chunks(rollout, length, None)
+    result = torch.zeros_like(flat.log_prob)
+    for index, active in zip(*(part.split(max(most_steps // length, 1), dim=1) for part in chunks), strict=True):
+        batch = _select(flat, index, active, 1.0)
+        result[index[active]] = policy(batch.step, batch.memory)[0].log_prob(batch.action)[active]
+    return result.view_as(rollout.log_prob)
+
+
+def _chunks(rollout: Batch, length: int, shuffle: torch.Generator | None) -> tuple[Batch, Tensor, Tensor]:
+    """The rollout as [T x B], and as [length, chunks] the indices into that and which of them are active.
+
+    A stream's last chunk is padded with inactive repeats of its last step.
+    """
+    steps, streams = rollout.share.shape
+    flat, chunks = map_tensors(lambda tensor: tensor.flatten(0, 1), rollout), math.ceil(steps / length) * streams
+    order = (torch.arange(chunks) if shuffle is None else torch.randperm(chunks, generator=shuffle)).to(
+        flat.share.device
+    )
     time = order // streams * length + torch.arange(length, device=order.device)[:, None]
     indices = time.clamp(max=steps - 1) * streams + order % streams
-    actives = (flat.step.active[indices] & (time < steps)).tensor_split(count, dim=1)
-
-    # Ranks can differ in their active steps. Dividing by the ranks' mean count makes DDP's average the true mean.
-    divisors = stack_ranks(torch.stack([active.sum() for active in actives])).float().mean(0).clamp(min=1e-9)
-    for index, active, divisor in zip(indices.tensor_split(count, dim=1), actives, divisors, strict=True):
-        yield _select(flat, index, active, divisor)
+    return flat, indices, flat.step.active[indices] & (time < steps)
 
 
-def _select(flat: Batch, index: Tensor, active: Tensor, divisor: Tensor) -> Batch:
+def _select(flat: Batch, index: Tensor, active: Tensor, divisor: float) -> Batch:
     rows, shape = index.flatten(), index.shape
     rest = flat._replace(step=flat.step._replace(active=None), memory=None, share=None)  # type: ignore[arg-type]
     batch = map_tensors(lambda tensor: tensor.index_select(0, rows).unflatten(0, shape), rest)

@@ -1,20 +1,20 @@
-"""Reward normalisation."""
+"""The statistics behind reward normalisation."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from lit_ppo.batch import Segment
+from lit_ppo.batch import Step
 from lit_ppo.moments import Moments
-from lit_ppo.networks.normalizers import CLIP, Normalizer
+from lit_ppo.networks.normalizers import Normalizer
 from lit_ppo.returns import accumulate
 
 
 class RewardScaler:
-    """Divides rewards by the running deviation of the discounted return so far. No mean is removed.
+    """Follows the deviation of the discounted return so far, by which `Targets` divides rewards.
 
-    The statistics are in `normalizer`, which belongs to the policy. Only each env's return so far is kept here.
+    The statistics are in `normalizer`, which belongs to the policy. Only each stream's return so far is kept here.
     """
 
     returns: Tensor
@@ -24,14 +24,12 @@ class RewardScaler:
         self.gamma = gamma
         self.drop_unfinished()
 
-    def __call__(self, segment: Segment) -> Tensor:
-        reward, step = segment.reward, segment.step
+    def observe(self, reward: Tensor, step: Step) -> None:
         returns = accumulate(reward, self.gamma * (~step.first).float(), self.returns.to(reward.device))
         self.returns = returns[-1].to("cpu", copy=True)
         self.normalizer.observe(Moments.of(returns[step.active]))
         if self.normalizer.moments.var > self.normalizer.min_var:  # returns that never vary have no scale to divide by
             self.normalizer.refresh()
-        return (reward / self.normalizer.std).clamp(-CLIP, CLIP)
 
     def drop_unfinished(self) -> None:
         self.returns = torch.zeros(1)

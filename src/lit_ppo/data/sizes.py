@@ -5,6 +5,8 @@ import math
 import psutil
 
 from lit_ppo.errors import BadInput
+from lit_ppo.lineup import Lineup, team_specs
+from lit_ppo.networks.policy import Policy, spaces_of
 from lit_ppo.spaces import Layout, Spec, choices_of, shape_of, width_of
 
 BYTES_PER_STEP = 128  # flags, rewards, values, targets and indices, beside the observation and the action
@@ -15,10 +17,10 @@ BYTES_PER_SLOT = 24  # a priority, and its place in the tree
 COPIES_WHILE_SAVING = 3
 
 
-def bytes_per_step(spec: Spec, memory_numbers: int = 0) -> int:
-    observations, actions = Layout(spec.observation, "obs"), Layout(spec.action, "action")
-    mask = sum(sum(choices_of(leaf)) for leaf in actions.leaves.values())
-    return BYTES_PER_STEP + _bytes(observations) + 3 * _bytes(actions) + mask + 2 * 4 * memory_numbers
+def bytes_per_step(spec: Spec | Lineup, memory_numbers: int = 0) -> int:
+    """Of one env. With several agents, its step is held beside each team's copy."""
+    streams = [*team_specs(spec).values(), *([(spec.joint, 1)] if isinstance(spec, Lineup) else [])]
+    return sum(n * (BYTES_PER_STEP + _bytes(own, action_copies=3)) for own, n in streams) + 2 * 4 * memory_numbers
 
 
 def check_rollout_fits(step_bytes: int, num_envs: int, rollout_steps: int) -> None:
@@ -29,10 +31,9 @@ def check_rollout_fits(step_bytes: int, num_envs: int, rollout_steps: int) -> No
         )
 
 
-def bytes_per_replayed_step(spec: Spec, memory_numbers: int) -> int:
-    observations, actions = Layout(spec.observation, "obs"), Layout(spec.action, "action")
-    sample_and_mask = sum(8 * math.prod(shape_of(leaf)) + sum(choices_of(leaf)) for leaf in actions.leaves.values())
-    return _bytes(observations) + sample_and_mask + 4 * memory_numbers + 9  # the start flag and two returns
+def bytes_per_replayed_step(policy: Policy) -> int:
+    memory = 4 * math.prod(policy.memory_shape or [0])
+    return _bytes(spaces_of(policy), action_copies=1) + memory + 9  # the start flag and two returns
 
 
 def check_replay_fits(key: str, capacity: int, step_bytes: int, replays: int = 1) -> None:
@@ -51,13 +52,18 @@ def longest_episode(step_bytes: int, num_envs: int) -> int:
 
 
 def steps_valued_at_once(spec: Spec) -> int:
-    leaves = Layout(spec.observation, "obs").leaves.values()
-    numbers = sum(map(width_of, leaves))
+    numbers = sum(map(width_of, spec.leaves.values()))
     return min(max(VALUED_AT_ONCE // max(numbers, 1), 1), 4096)
 
 
-def _bytes(layout: Layout) -> int:
-    return sum(math.prod(shape_of(leaf)) * layout.dtypes[name].itemsize for name, leaf in layout.leaves.items())
+def _bytes(spec: Spec, action_copies: int) -> int:
+    """Of what is seen, the action and its mask."""
+    actions = [] if spec.action is None else list(Layout(spec.action, "action").leaves.values())
+    seen, action = (
+        sum(math.prod(shape_of(leaf)) * Layout(leaf, "obs").dtypes["obs"].itemsize for leaf in leaves)
+        for leaves in (spec.leaves.values(), actions)
+    )
+    return seen + action_copies * action + sum(sum(choices_of(leaf)) for leaf in actions)
 
 
 def _limit() -> int:

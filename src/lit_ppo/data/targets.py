@@ -9,7 +9,8 @@ from torch import Tensor
 
 from lit_ppo.batch import Batch, Segment, Step, Tensors, Tree, map_tensors
 from lit_ppo.moments import Moments
-from lit_ppo.networks.actor_critic import ActorCritic
+from lit_ppo.networks.normalizers import CLIP
+from lit_ppo.networks.policy import Policy
 from lit_ppo.returns import gae
 
 
@@ -17,19 +18,30 @@ from lit_ppo.returns import gae
 class Targets:
     """Each step's memory was recorded while acting, so steps can go through the network in any grouping."""
 
-    policy: ActorCritic
+    policy: Policy
     gamma: float
     gae_lambda: float
     normalize_advantages: bool
     batch_size: int  # the most steps that go through the network at once
+    sign_rewards: bool = False
+    normalize_rewards: bool = False
+
+    def unscaled_reward(self, segment: Segment) -> Tensor:
+        return segment.reward.sign() if self.sign_rewards else segment.reward
+
+    def reward(self, segment: Segment) -> Tensor:
+        """As it is trained on."""
+        reward = self.unscaled_reward(segment)
+        return (reward / self.policy.reward_normalizer.std).clamp(-CLIP, CLIP) if self.normalize_rewards else reward
 
     @torch.no_grad()
     def estimate(self, segment: Segment) -> Batch:
         """The [T, B] batch, with advantages and targets still in reward units."""
         log_prob, output = self.evaluate(segment)
+        log_prob = segment.extras.get("log_prob", log_prob)  # for steps that an earlier policy took
         value = self.policy.value_normalizer.inverse(output)
         next_value = self._next_value(segment, value)
-        advantage = gae(segment.reward, value, next_value, segment.ended, self.gamma, self.gae_lambda)
+        advantage = gae(self.reward(segment), value, next_value, segment.ended, self.gamma, self.gae_lambda)
         step, memory = segment.step, segment.extras.get("memory")
         sample, share = self.samples(segment), step.active.float()
         return Batch(step, memory, sample, log_prob, output, advantage + value, advantage, share)

@@ -8,10 +8,13 @@ from lit_ppo.batch import Batch, Segment, Step, concat, map_tensors
 from lit_ppo.data.gatherer import Gatherer
 from lit_ppo.data.roller import Roller
 from lit_ppo.data.targets import Targets
+from lit_ppo.data.teams import estimate, log_probs, split
 from lit_ppo.errors import TrainingError
+from lit_ppo.networks.policy import Policy
 from lit_ppo.plain import plain
 
 STRIDE = 16  # the most steps between looks at whether enough episodes have ended
+ENDS = ("start_memory", "final_step", "final_memory")  # the fields of a segment that have no time
 
 
 class EpisodeQueue:
@@ -22,14 +25,15 @@ class EpisodeQueue:
         longest: The length at which an unfinished episode is an error.
     """
 
-    def __init__(self, targets: Targets, size: int, longest: int) -> None:
-        self.targets, self.size, self.longest = targets, size, longest
+    def __init__(self, policy: Policy, targets: dict[str, Targets], size: int, longest: int) -> None:
+        self.policy, self.targets, self.size, self.longest = policy, targets, size, longest
         self._gatherer = Gatherer()
-        self.ready: Batch | None = None  # [N, 1]: episode after episode, in the order in which they ended
+        # For each team, [N, its agents]: episode after episode, in the order in which they ended.
+        self.ready: dict[str, Batch] | None = None
 
     def roll(self, roller: Roller, **kwargs: Any) -> Segment:
         """Until enough episodes have ended to fill an epoch, and for at least one step."""
-        missing = self.size - (0 if self.ready is None else len(self.ready.share))
+        missing = self.size - (0 if self.ready is None else len(next(iter(self.ready.values())).share))
         episodes, lengths = roller.episodes, roller.episodes.running[1]
         segments: list[Segment] = []
         while missing > 0 or not segments:
@@ -41,29 +45,34 @@ class EpisodeQueue:
                     f"An episode of env {lengths.argmax()} has not ended after {self.longest:,} steps, the most that "
                     "data.whole_episodes holds. Give the env a time limit, or turn data.whole_episodes off."
                 )
-        ends = {"start_memory": None, "final_step": None, "final_memory": None}
-        joined = concat([segment._replace(**ends) for segment in segments])  # type: ignore[arg-type]
+        joined = concat([segment._replace(**dict.fromkeys(ENDS)) for segment in segments])  # type: ignore[arg-type]
         return joined._replace(
             start_memory=segments[0].start_memory,
             final_step=segments[-1].final_step,
             final_memory=segments[-1].final_memory,
         )
 
-    def exchange(self, segment: Segment) -> Batch:
-        """Take in the segment, and give out the [size, 1] steps that have waited longest."""
-        extras = segment.extras | {"log_prob": self.targets.evaluate(segment)[0]}  # now, before the policy changes
-        steps = {name: getattr(segment, name) for name in ("step", "reward", "terminated", "truncated")}
-        episodes = self._gatherer.add(steps | {"extras": extras}, segment.step.active, segment.ended)
-        ready = concat([self.ready, self._with_targets(episodes, segment) if len(episodes["reward"]) else None])
+    def exchange(self, segment: Segment, by_team: dict[str, Segment]) -> dict[str, Batch]:
+        """Take in the segment, and give each team its part of the `size` env steps that have waited longest."""
+        log_prob = log_probs(self.targets, by_team, envs=segment.reward.shape[1])  # now, before the policy changes
+        segment = segment._replace(extras=segment.extras | {"log_prob": log_prob})
+        steps = {
+            name: getattr(segment, name)
+            for name in ("step", "reward", "action", "cost", "terminated", "truncated", "extras")
+        }
+        episodes = self._gatherer.add(steps, segment.step.active, segment.ended)
+        ready: dict[str, Batch] = concat(
+            [self.ready, self._with_targets(episodes, segment) if len(episodes["reward"]) else None]
+        )
         self.ready = map_tensors(lambda tensor: tensor[self.size :].clone(), ready)
         return map_tensors(itemgetter(slice(self.size)), ready)
 
-    def _with_targets(self, episodes: dict[str, Any], segment: Segment) -> Batch:
+    def _with_targets(self, episodes: dict[str, Any], segment: Segment) -> dict[str, Batch]:
         """The episodes, end to end, are the segment of one env. It stops at an ending, so its final step is idle."""
         fields = map_tensors(lambda tensor: tensor[:, None], episodes)
-        final_step, final_memory = map_tensors(itemgetter(slice(1)), (segment.final_step, segment.final_memory))
-        one_env = segment._replace(**fields, final_step=final_step, final_memory=final_memory)
-        return self.targets.estimate(one_env)._replace(log_prob=one_env.extras["log_prob"])
+        ends = map_tensors(itemgetter(slice(1)), {name: getattr(segment, name) for name in ENDS})
+        one_env = segment._replace(**fields, **ends)
+        return estimate(self.targets, split(self.policy, one_env))
 
     def drop_unfinished(self) -> None:
         self._gatherer.held = None
@@ -72,8 +81,8 @@ class EpisodeQueue:
         return plain({"held": self._gatherer.held, "ready": self.ready})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        held, ready = map_tensors(lambda tensor: tensor.to(self.targets.policy.device), (state["held"], state["ready"]))
+        held, ready = map_tensors(lambda tensor: tensor.to(self.policy.device), (state["held"], state["ready"]))
         if held:
             held["steps"]["step"] = Step(*held["steps"]["step"])
         self._gatherer.held = held
-        self.ready = ready and Batch(Step(*ready[0]), *ready[1:])
+        self.ready = ready and {team: Batch(Step(*step), *rest) for team, (step, *rest) in ready.items()}

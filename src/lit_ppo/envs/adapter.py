@@ -57,13 +57,13 @@ class Adapter(gym.Wrapper):
             error.add_note(f"Raised in the step of env {self.index}.")
             raise
         obs, reward, terminated, truncated, info = five_values(result)
-        passed: dict[str, Any] = {"cost": self._number("cost", info["cost"])} if "cost" in info else {}
+        passed: dict[str, Any] = {"cost": one_number(info["cost"], "cost", self.index)} if "cost" in info else {}
         terminated, truncated = bool(terminated), bool(truncated)
         if terminated or truncated:
             passed[LAST_INFO] = (dict(info),)
         else:
             passed |= self._mask(obs, info)
-        return self._tidy(obs), self._number("reward", reward), terminated, truncated, passed
+        return self._tidy(obs), one_number(reward, "reward", self.index), terminated, truncated, passed
 
     def _tidy(self, obs: Any) -> Any:
         layout = self.observations
@@ -83,11 +83,14 @@ class Adapter(gym.Wrapper):
         row = self.masks.find(obs, info)
         return {} if row is None else {KEY: row}
 
-    def _number(self, name: str, value: Any) -> float:
-        try:
-            return float(value.item() if isinstance(value, np.ndarray) else value)
-        except (TypeError, ValueError) as error:
-            raise BadInput(f"data.env: env {self.index} gave the {name} {value!r}, which is not one number.") from error
+
+def one_number(value: Any, name: str, whose: int | str) -> float:
+    """`whose` is an env's index, or an agent's name."""
+    try:
+        return float(value.item() if isinstance(value, np.ndarray) else value)
+    except (TypeError, ValueError) as error:
+        source = f"env {whose}" if isinstance(whose, int) else f"the agent {whose!r}"
+        raise BadInput(f"data.env: {source} gave the {name} {value!r}, which is not one number.") from error
 
 
 def five_values(result: tuple) -> tuple:

@@ -12,6 +12,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv, VectorEnv
 
 from lit_ppo.envs import ids
 from lit_ppo.envs.adapter import Adapter, spec_of
+from lit_ppo.envs.parallel import JointEnv, has_agents
 from lit_ppo.envs.restore import Restorable
 from lit_ppo.envs.workers import Workers
 from lit_ppo.errors import BadInput, one_line
@@ -24,12 +25,14 @@ Vectorization = Literal["sync", "async", "native"]
 
 @dataclass(frozen=True)
 class EnvMaker:
-    """`env` is a Gymnasium id, or a class or function, or the dotted path of one, that returns an Env or VectorEnv."""
+    """`env` is a Gymnasium id, or a class or function, or the dotted path of one, that returns an Env, a
+    VectorEnv or a PettingZoo ParallelEnv. `with_state` says whether a critic wants the last one's `state()`."""
 
     env: str | Callable[..., Any]
     kwargs: dict[str, Any]
     wrappers: Sequence[Choice] = ()
     vectorization: Vectorization = "sync"
+    with_state: bool = False
 
     def vector(self, num_envs: int, check: Callable[[Spec, int], None] | None = None) -> VectorEnv:
         """`check` sees the spaces and the number of envs once the first exists, before any more are made."""
@@ -53,13 +56,13 @@ class EnvMaker:
             first.close()
             return Workers([partial(self._adapted, index, num_envs) for index in range(num_envs)])
         envs = [Restorable(Adapter(first, 0)), *(self._adapted(index, num_envs) for index in range(1, num_envs))]
-        if len({id(env.unwrapped) for env in envs}) < num_envs:
+        if len({id(getattr(env.unwrapped, "parallel_env", env.unwrapped)) for env in envs}) < num_envs:
             raise BadInput("data.env returned the same env twice. It must make a new one at each call.")
         makers = [partial(envs.__getitem__, index) for index in range(num_envs)]
         return SyncVectorEnv(makers, copy=False, autoreset_mode=AutoresetMode.DISABLED)
 
     def make(self, num_envs: int = 1) -> Any:
-        """What `env` gives, inside the wrappers."""
+        """What `env` gives, inside the wrappers. A PettingZoo env then becomes one Gymnasium env."""
         factory, kwargs = self._factory(), dict(self.kwargs)
         if _takes_num_envs(factory):
             kwargs.setdefault("num_envs", num_envs)
@@ -69,11 +72,14 @@ class EnvMaker:
             given = f" with data.env_kwargs {self.kwargs}" if self.kwargs else ""
             cause = ids.explain(str(self.env), error)
             raise BadInput(f"data.env {self.env!r} cannot be made{given}. {cause}") from error
-        if not isinstance(env, gym.Env | VectorEnv):
-            raise BadInput(f"data.env {self.env!r} gave a {type(env).__name__}, not a Gymnasium Env or VectorEnv.")
+        if not _is_env(env):
+            raise BadInput(
+                f"data.env {self.env!r} gave a {type(env).__name__}, not a Gymnasium Env or VectorEnv, or a PettingZoo "
+                "ParallelEnv."
+            )
         for wrapper in self.wrappers:
             env = _wrap(env, wrapper)
-        return env
+        return JointEnv(env, self.with_state) if has_agents(env) else env
 
     def _adapted(self, index: int, num_envs: int) -> gym.Env:
         return Restorable(Adapter(self.make(num_envs), index))
@@ -83,10 +89,16 @@ class EnvMaker:
         if isinstance(factory, str):
             if ids.is_id(factory):
                 return partial(ids.make_native if self.vectorization == "native" else ids.make_single, factory)
+            ids.check_installed(factory)
             factory = resolve("data.env", factory)
+            factory = getattr(factory, "parallel_env", factory)  # PettingZoo's envs are known by their module
         if not callable(factory):
             raise BadInput(f"data.env must be an id, or a class or function that makes an env, not {self.env!r}.")
         return factory
+
+
+def _is_env(env: Any) -> bool:
+    return isinstance(env, gym.Env | VectorEnv) or has_agents(env)
 
 
 def _wrap(env: gym.Env | VectorEnv, choice: Choice) -> Any:
@@ -103,7 +115,7 @@ def _wrap(env: gym.Env | VectorEnv, choice: Choice) -> Any:
             wrapped = wrapper(env, **arguments)
         except Exception as error:
             raise BadInput(f"data.wrappers: {name} cannot be applied ({one_line(error)}).") from error
-        if not isinstance(wrapped, gym.Env | VectorEnv):
+        if not _is_env(wrapped):
             raise BadInput(f"data.wrappers: {name} gave a {type(wrapped).__name__}, not an env.")
         on_failure.pop_all()
     return wrapped

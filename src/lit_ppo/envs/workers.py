@@ -20,6 +20,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
 from lit_ppo.envs.infos import LAST_INFO
 from lit_ppo.errors import BadInput, TrainingError, one_line
+from lit_ppo.joint import RETURNS
 from lit_ppo.seeding import seed_globals
 
 MAX_WORKERS = 1024
@@ -102,7 +103,8 @@ class _InWorker(gym.Wrapper):
 
     def step(self, action: Any) -> Any:
         result = self._run(self.env.step, action)
-        result[4].pop(LAST_INFO, None)  # training does not read it, and it may not pickle
+        if RETURNS not in result[4].get(LAST_INFO, [()])[0]:
+            result[4].pop(LAST_INFO, None)  # training does not read an env's own, and it may not pickle
         return result
 
     def _run(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -10,13 +10,12 @@ from lit_ppo.batch import Step, Tensors
 from lit_ppo.errors import BadInput
 from lit_ppo.masks import MaskLayout
 from lit_ppo.networks.config import NetworkConfig
-from lit_ppo.networks.distributions import Joint
+from lit_ppo.networks.distributions import Joint, NoAction
 from lit_ppo.networks.heads import head_for
 from lit_ppo.networks.inputs import Inputs
 from lit_ppo.networks.layers import OutputLayer
 from lit_ppo.networks.normalizers import Normalizer
 from lit_ppo.networks.tower import Tower
-from lit_ppo.plain import differs, plain
 from lit_ppo.spaces import Layout, Spec
 
 NOISE_STEPS, NOISE_NUMBERS = 128, 2**22  # the most that is drawn at once
@@ -38,17 +37,26 @@ class ActorCritic(nn.Module):
         self.spec, self.network = spec, network
         self.normalize_observations, self.normalize_values = normalize_observations, normalize_values
 
-        self.inputs = Inputs(spec.observation, network.image_layout, normalize_observations)
-        self.actor = Tower(spec.observation, network, self.inputs)
-        self.critic = None if network.shared else Tower(spec.observation, network, self.inputs)
-        self.towers = [self.actor] if self.critic is None else [self.actor, self.critic]
-        self.memory_shape = None if self.actor.memory is None else (len(self.towers), *self.actor.memory.state_shape)
+        has_actor = spec.action is not None
+        if network.shared and (spec.state is not None or not spec.has_critic):
+            raise BadInput(
+                "model.network.shared cannot be true when the critic sees more than the actor, as with "
+                "data.critic_keys, and with any data.multi_agent.method but ippo."
+            )
+        self.inputs = Inputs(spec.leaves, network.image_layout, normalize_observations)
+        self.actor = self._tower(for_critic=False) if has_actor else None
+        self.critic = self._tower(for_critic=True) if spec.has_critic and not network.shared else None
+        self.towers = [tower for tower in (self.actor, self.critic) if tower is not None]
+        memory, size = self.towers[0].memory, self.towers[0].size
+        self.memory_shape = None if memory is None else (len(self.towers), *memory.state_shape)
+        self._state = set() if spec.state is None else set(Layout(spec.state, "obs").leaves)
 
-        leaves, size = Layout(spec.action, "action").leaves, self.actor.size
+        leaves = Layout(spec.action, "action").leaves if has_actor else {}
         self.heads = {name: head_for(name, leaf, size, network.log_std_init) for name, leaf in leaves.items()}
         self.action_heads = nn.ModuleList(self.heads.values())
-        self.value_head = OutputLayer(size, 1, gain=1.0)
-        self.masks = MaskLayout(spec.action)
+        self.value_head = OutputLayer(self.towers[-1].size, 1, gain=1.0) if spec.has_critic else None
+        if has_actor:
+            self.masks = MaskLayout(spec.action)
         self.register_buffer("saw_masks", torch.tensor(False))  # so that `Agent` can warn when it is given none
 
         # The critic's output is in normalised returns of scaled rewards. These two lead back to raw rewards.
@@ -57,30 +65,37 @@ class ActorCritic(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.value_head.weight.device
+        return self.saw_masks.device
 
     def forward(self, step: Step, memory: Tensor | None) -> tuple[Joint, Tensor]:
-        """The action distribution and the critic's output."""
+        """The action distribution and the critic's output. Without an actor or a critic, that one gives zeros."""
         inputs, shape = self.inputs(step.obs), step.first.shape
         features = [tower(inputs, step.first, state)[0] for tower, state in self._with_states(memory)]
-        return self._distribution(features[0].view(*shape, -1), step), self.value_head(features[-1]).view(shape)
+        if self.value_head is None:
+            value = torch.zeros(shape, device=self.device)
+        else:
+            value = self.value_head(features[-1]).view(shape)
+        if self.actor is None:
+            return NoAction(torch.zeros_like(value)), value
+        return self._distribution(features[0].view(*shape, -1), step), value
 
     def act(self, step: Step, memory: Any, noise: Iterator[Tensors] | None = None) -> tuple[Tensors, Any, dict]:
         """The roller's policy, for [B] steps: greedy, or sampled with `noise`. The critic only keeps its memory up."""
-        inputs, extras = self.inputs(step.obs), dict[str, Any]()
-        if self.memory_shape is None:
-            features, _ = self.actor(inputs, step.first, None)
-        else:
+        extras: dict[str, Any] = {"sample": {}}
+        if self.memory_shape is not None:
             extras["memory"] = memory
-            states = [tower.remember(inputs, step.first, state) for tower, state in self._with_states(memory)]
-            features, memory = self.actor.layers(states[0][0]), _join(states)
-        sample = extras["sample"] = self._distribution(features, step).sample(None if noise is None else next(noise))
-        return {name: head.to_env(sample[name]) for name, head in self.heads.items()}, memory, extras
+            features, memory = self._remember(step, memory)
+        elif self.actor is not None:
+            seen = {name: part for name, part in step.obs.items() if name not in self._state}
+            features, _ = self.actor.remember(self.inputs(seen), step.first, None)
+        if self.actor is not None:
+            distribution = self._distribution(self.actor.layers(features), step)
+            extras["sample"] = distribution.sample(None if noise is None else next(noise))
+        return {name: head.to_env(extras["sample"][name]) for name, head in self.heads.items()}, memory, extras
 
     def remember(self, step: Step, memory: Tensor) -> Tensor:
         """The memory after `step`."""
-        inputs = self.inputs(step.obs)
-        return _join([tower.remember(inputs, step.first, state) for tower, state in self._with_states(memory)])
+        return self._remember(step, memory)[1]
 
     def blank_memory(self, streams: int) -> Tensor | None:
         return None if self.memory_shape is None else torch.zeros(streams, *self.memory_shape, device=self.device)
@@ -88,10 +103,10 @@ class ActorCritic(nn.Module):
     def noise(self, streams: int, generator: torch.Generator) -> Iterator[Tensors]:
         """Endless noise for `act`, drawn in blocks because a draw at each step is slow."""
         heads = self.heads.values()
-        steps = min(NOISE_STEPS, NOISE_NUMBERS // (streams * sum(head.size for head in heads)) + 1)
+        steps = min(NOISE_STEPS, NOISE_NUMBERS // (streams * sum(head.size for head in heads) or 1) + 1)
         while True:
             blocks = [head.noise((steps, streams), generator).to(self.device) for head in heads]
-            for parts in zip(*blocks, strict=True):
+            for _, *parts in zip(range(steps), *blocks, strict=True):
                 yield dict(zip(self.heads, parts, strict=True))
 
     def raw_value(self, step: Step, memory: Tensor | None) -> Tensor:
@@ -106,37 +121,24 @@ class ActorCritic(nn.Module):
         masks = {} if mask is None else {name: mask[..., place] for name, place in self.masks.slices.items()}
         return Joint({name: head(features, masks.get(name)) for name, head in self.heads.items()})
 
+    def _tower(self, for_critic: bool) -> Tower:
+        return Tower(self.spec.observation, self.spec.further(for_critic), self.network, self.inputs)
+
+    def _remember(self, step: Step, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """The first tower's features, and the new memory. A deployed policy may get no state; its critic then rests."""
+        inputs, has_state = self.inputs(step.obs), self._state <= step.obs.keys()
+        outputs: list[Any] = [
+            tower.remember(inputs, step.first, state) if has_state or tower is self.actor else (None, state)
+            for tower, state in self._with_states(memory)
+        ]
+        return outputs[0][0], torch.stack([state for _, state in outputs], dim=1)
+
     def summary(self) -> str:
         network = self.network
         memory = [f"{network.memory.upper()} {[network.memory_size] * network.memory_layers}"] if network.memory else []
-        stages = [self.actor.encoder.summary(), *memory, *[f"MLP {network.hidden_sizes}"] * bool(network.hidden_sizes)]
-        return f"Network, {'shared by' if network.shared else 'one each for'} actor and critic: {' -> '.join(stages)}"
-
-    def blueprint(self) -> dict[str, Any]:
-        """What `from_blueprint` needs, as plain data that names no code."""
-        return {
-            "spec": self.spec.to_plain(),
-            "network": plain(self.network),
-            "normalize_observations": self.normalize_observations,
-            "normalize_values": self.normalize_values,
-        }
-
-    @classmethod
-    def from_blueprint(cls, blueprint: dict[str, Any]) -> "ActorCritic":
-        spec, network = Spec.from_plain(blueprint["spec"]), NetworkConfig(**blueprint["network"])
-        with torch.random.fork_rng(devices=[]):  # saved weights replace these, so leave the caller's stream alone
-            return cls(spec, network, blueprint["normalize_observations"], blueprint["normalize_values"])
-
-    def check_fits(self, blueprint: dict[str, Any]) -> None:
-        """Refuse weights that were trained on other spaces or with another network."""
-        if (spec := Spec.from_plain(blueprint["spec"])) != self.spec:
-            raise BadInput(f"The checkpoint was trained on {spec}, but data.env has {self.spec}.")
-        for key, value in self.blueprint().items():
-            if key != "spec" and differs(blueprint[key], value):
-                raise BadInput(
-                    f"model.{key} cannot change on resume: the checkpoint has {blueprint[key]}, not {value}."
-                )
-
-
-def _join(outputs: list[tuple[Tensor, Any]]) -> Tensor:
-    return torch.stack([state for _, state in outputs], dim=1)
+        stages = [self.towers[0].summary(), *memory, *[f"MLP {network.hidden_sizes}"] * bool(network.hidden_sizes)]
+        if self.actor is None or not self.spec.has_critic:
+            return f"Network: {' -> '.join(stages)}"
+        state = "" if self.spec.state is None else f". The critic also sees {', '.join(self.spec.state)}"
+        whose = "shared by" if network.shared else "one each for"
+        return f"Network, {whose} actor and critic: {' -> '.join(stages)}{state}"

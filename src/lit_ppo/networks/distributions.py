@@ -77,3 +77,30 @@ class Joint:
 
     def entropy(self) -> Tensor:
         return reduce(torch.add, [part.entropy() for part in self.parts.values()])
+
+
+class NoAction(Joint):
+    """A critic with no actor gives this, so that every team's loss is the same code."""
+
+    def __init__(self, zeros: Tensor) -> None:
+        super().__init__({})
+        self.zeros = zeros
+
+    def log_prob(self, action: Tensors) -> Tensor:
+        return self.zeros
+
+    def entropy(self) -> Tensor:
+        return self.zeros
+
+
+class WhereActive:
+    """One agent's part of a joint action, which counts for nothing at steps where the agent is absent."""
+
+    def __init__(self, part: Categorical | Gaussian, active: Tensor) -> None:
+        self.part, self.active = part, active
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return self.part.log_prob(action) * self.active
+
+    def entropy(self) -> Tensor:
+        return self.part.entropy() * self.active

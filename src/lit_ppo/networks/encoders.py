@@ -69,7 +69,7 @@ class OwnEncoder(nn.Module):
 
     def __init__(self, space: Space, choice: Choice, example: Tensors) -> None:
         super().__init__()
-        self.is_nested = isinstance(space, Dict | Tuple)
+        self.names = list(example) if isinstance(space, Dict | Tuple) else None
         factory, arguments = class_and_arguments("model.network.encoder", choice)
         try:
             self.module = factory(space, **arguments)
@@ -86,7 +86,7 @@ class OwnEncoder(nn.Module):
         self.size = output.shape[1]
 
     def forward(self, inputs: Tensors) -> Tensor:
-        return self.module(dict(inputs) if self.is_nested else inputs["obs"])
+        return self.module({name: inputs[name] for name in self.names} if self.names else inputs["obs"])
 
     def summary(self) -> str:
         return f"{type(self.module).__name__} with {self.size} outputs"

@@ -12,7 +12,7 @@ from lit_ppo.moments import Moments
 from lit_ppo.networks.config import ImageLayout
 from lit_ppo.networks.normalizers import CLIP, Normalizer
 from lit_ppo.networks.pictures import Picture
-from lit_ppo.spaces import Layout, shape_of
+from lit_ppo.spaces import shape_of
 
 UNBOUNDED = 1e9  # many envs write their dtype's largest value for "no bound"
 
@@ -64,17 +64,16 @@ class Unscaled(nn.Module):
 
 
 class Inputs(nn.Module):
-    """Each entry, from any leading shape to [N, *its shape]. Actor and critic share it."""
+    """Each entry that it is given, from any leading shape to [N, *its shape]. Actor and critic share it."""
 
-    def __init__(self, space: Space, layout: ImageLayout, normalize: bool) -> None:
+    def __init__(self, leaves: dict[str, Space], layout: ImageLayout, normalize: bool) -> None:
         super().__init__()
-        leaves = Layout(space, "obs").leaves
         self.entries = {name: _input_for(name, leaf, layout, normalize) for name, leaf in leaves.items()}
         self.parts = nn.ModuleList(self.entries.values())  # a ModuleDict would refuse names such as "keys" or "a.b"
         self._standardized = {name: part for name, part in self.entries.items() if isinstance(part, Standardized)}
 
     def forward(self, obs: Tensors) -> Tensors:
-        return {name: part(obs[name]) for name, part in self.entries.items()}
+        return {name: part(obs[name]) for name, part in self.entries.items() if name in obs}
 
     def observe(self, obs: Tensors, active: Tensor) -> None:
         """Add the active steps of all ranks to the statistics."""

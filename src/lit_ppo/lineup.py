@@ -1,0 +1,180 @@
+"""Which agents share a policy, and what each team's actor and critic see."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, cast, get_args
+
+from gymnasium.spaces import Dict
+
+from lit_ppo.errors import BadInput, choice, suggestion
+from lit_ppo.joint import AGENTS, RETURNS, STATE, agent_specs, is_joint
+from lit_ppo.spaces import Spec
+
+Method = Literal["ippo", "mappo", "happo"]
+Sharing = Literal["auto", "shared", "each"]
+
+CRITIC = "critic"  # HAPPO's central critic takes its turn as a team of its own
+
+
+@dataclass
+class MultiAgentConfig:
+    """Several agents. Read only for PettingZoo envs.
+
+    Args:
+        method: Under `ippo` a critic sees its agent's observation, and under `mappo` the global state too. `happo` is
+            for cooperative tasks: agents are updated in turn, against one central critic of their summed reward.
+        teams: Who shares a policy: `shared` for all, `each` for none, or `{name: [agents]}`. `auto` joins agents whose
+            spaces are equal and whose names differ only by a number, and none under `happo`.
+        agent_ids: Tell a shared policy which of its agents it acts for.
+        fixed_order: Under `happo`, update the agents in the env's order rather than in a new one each epoch.
+    """
+
+    method: Method = "mappo"
+    teams: Sharing | dict = "auto"
+    agent_ids: bool = False
+    fixed_order: bool = False
+
+    def __post_init__(self) -> None:
+        self.method = choice("data.multi_agent.method", self.method, get_args(Method))
+        if not isinstance(self.teams, Mapping):
+            self.teams = choice("data.multi_agent.teams", self.teams, get_args(Sharing))
+
+
+@dataclass(frozen=True)
+class Lineup:
+    """What the policies of a PettingZoo env are built from, as a `Spec` is for one agent."""
+
+    joint: Spec
+    method: str
+    teams: dict[str, list[str]]  # the agents of each, and both in the env's order
+    agent_ids: bool
+    critic_keys: list[str]
+
+    @cached_property
+    def specs(self) -> dict[str, Spec]:
+        """Of each team, and under HAPPO of the critic."""
+        agents = {agent: spec.hiding(self.critic_keys) for agent, spec in agent_specs(self.joint).items()}
+        seen: Any = self.joint.observation
+        central = {STATE: seen[STATE]} if STATE in seen.spaces else {AGENTS: seen[AGENTS]}
+        if self.method == "happo":
+            critic = Spec(None, None, Dict(dict(self.deployed()[1]) | central))
+            actors = {
+                team: agents[agent]._replace(state=None, has_critic=False) for team, (agent,) in self.teams.items()
+            }
+            return actors | {CRITIC: critic}
+        specs = {}
+        for team, members in self.teams.items():
+            spec = agents[members[0]]._replace(ids=len(members) if self.agent_ids and len(members) > 1 else 0)
+            state = Dict([*(spec.state or {}).items(), *central.items()])
+            specs[team] = spec._replace(state=state) if self.method == "mappo" else spec
+        return specs
+
+    def deployed(self) -> tuple[Dict, Dict]:
+        """The joint observation, split into what the actors need and what only the critics do."""
+        agents = {agent: spec.hiding(self.critic_keys) for agent, spec in agent_specs(self.joint).items()}
+        entries = dict(cast(Dict, self.joint.observation))
+        hidden = {STATE: entries.pop(STATE)} if STATE in entries else {}
+        if own := [(agent, spec.state) for agent, spec in agents.items() if spec.state is not None]:
+            hidden[AGENTS] = Dict(own)
+        return Dict(entries | {AGENTS: Dict([(agent, spec.observation) for agent, spec in agents.items()])}), Dict(
+            hidden
+        )
+
+    def to_plain(self) -> dict[str, Any]:
+        settings = {name: getattr(self, name) for name in ("method", "teams", "agent_ids", "critic_keys")}
+        return {"joint": self.joint.to_plain(), **settings}
+
+    def __str__(self) -> str:
+        teams = (f"{team} ({', '.join(agents)}) with {self.specs[team]}" for team, agents in self.teams.items())
+        return f"{self.method} for {'; '.join(teams)}"
+
+
+def line_up(spec: Spec, config: MultiAgentConfig, critic_keys: Sequence[str]) -> Spec | Lineup:
+    """What the policy for an env with `spec` is built from."""
+    agents = agent_specs(spec) if is_joint(spec) else {"": spec}
+    entries = {key for own in agents.values() if isinstance(own.observation, Dict) for key in own.observation}
+    for key in set(critic_keys) - entries:
+        has = f"has {', '.join(sorted(entries))}" if entries else "is not a Dict"
+        raise BadInput(f"data.critic_keys names {key!r}, but the observation {has}.{suggestion(key, entries)}")
+    if not is_joint(spec):
+        return spec.hiding(critic_keys)
+    teams = _teams(agents, config)
+    for team, (leader, *others) in teams.items():
+        for agent in others:
+            if config.method == "happo":
+                raise BadInput(
+                    f"data.multi_agent.teams puts {leader} and {agent} in one team, but happo updates one agent at a "
+                    "time, and a shared policy would move them all. Use mappo, or teams: each."
+                )
+            if agents[agent] != agents[leader]:
+                raise BadInput(
+                    f"data.multi_agent.teams: {leader} and {agent} cannot share the policy {team!r}. {leader} has "
+                    f"{agents[leader]}, and {agent} has {agents[agent]}."
+                )
+    if config.method == "happo" and CRITIC in teams:
+        raise BadInput(f"data.multi_agent.teams: under happo, {CRITIC!r} is the critic's name. Give the team another.")
+    return Lineup(spec, config.method, teams, config.agent_ids, list(critic_keys))
+
+
+def team_returns(spec: Spec | Lineup, last_info: Mapping[str, Any]) -> dict[str, float]:
+    """Of an episode, summed over each team's agents. A single agent has no teams."""
+    teams = spec.teams if isinstance(spec, Lineup) else {}
+    return {team: sum(last_info[RETURNS][agent] for agent in agents) for team, agents in teams.items()}
+
+
+def team_specs(spec: Spec | Lineup) -> dict[str, tuple[Spec, int]]:
+    """Each team's spaces, and how many streams it has for each env."""
+    if not isinstance(spec, Lineup):
+        return {"": (spec, 1)}
+    return {team: (own, len(spec.teams.get(team, [team]))) for team, own in spec.specs.items()}
+
+
+def spec_from_plain(data: dict[str, Any]) -> Spec | Lineup:
+    if "joint" not in data:
+        return Spec.from_plain(data)
+    return Lineup(Spec.from_plain(data["joint"]), data["method"], data["teams"], data["agent_ids"], data["critic_keys"])
+
+
+def _teams(agents: dict[str, Spec], config: MultiAgentConfig) -> dict[str, list[str]]:
+    if isinstance(config.teams, Mapping):
+        team_of = _named(list(agents), config.teams)
+    elif config.teams == "shared":
+        team_of = dict.fromkeys(agents, "shared")
+    elif config.teams == "each" or config.method == "happo":
+        team_of = {agent: agent for agent in agents}
+    else:
+        team_of = _by_stem(agents)
+    teams: dict[str, list[str]] = {}
+    for agent in agents:
+        teams.setdefault(team_of[agent], []).append(agent)
+    return teams
+
+
+def _by_stem(agents: dict[str, Spec]) -> dict[str, str]:
+    """A team is called by its stem, or by its first agent if the stem has several teams."""
+    stems = {agent: re.sub(r"[\W_]*\d+$", "", agent) or "agent" for agent in agents}
+    leaders = {
+        agent: next(other for other in agents if stems[other] == stems[agent] and agents[other] == spec)
+        for agent, spec in agents.items()
+    }
+    kinds = Counter(stems[leader] for leader in set(leaders.values()))
+    return {agent: stems[agent] if kinds[stems[agent]] == 1 else leader for agent, leader in leaders.items()}
+
+
+def _named(agents: list[str], teams: Mapping[Any, Any]) -> dict[str, str]:
+    team_of: dict[str, str] = {}
+    for team, members in teams.items():
+        if not (str(team) and isinstance(members, list | tuple) and members):
+            raise BadInput(f"data.multi_agent.teams: {team!r} must be a name with a list of agents, not {members!r}.")
+        for agent in map(str, members):
+            if agent not in agents:
+                raise BadInput(f"data.multi_agent.teams: the env has no agent {agent!r}.{suggestion(agent, agents)}")
+            if agent in team_of:
+                raise BadInput(f"data.multi_agent.teams: {agent} is in both {team_of[agent]} and {team}.")
+            team_of[agent] = str(team)
+    if missing := [agent for agent in agents if agent not in team_of]:
+        raise BadInput(f"data.multi_agent.teams leaves out {', '.join(missing)}.")
+    return team_of

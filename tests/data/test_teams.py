@@ -1,0 +1,182 @@
+import math
+from unittest.mock import patch
+
+import pytest
+import torch
+from pytorch_lightning import Callback
+
+from lit_ppo import PPO
+from lit_ppo.batch import Batch, ReplayBatch
+from lit_ppo.networks.distributions import Joint
+from tests import toy_teams
+from tests.helpers import Spy, assert_equal, train
+
+METHODS = ["ippo", "mappo", "happo"]
+RAW = {"normalize_observations": False, "normalize_values": False}
+ONCE = {"num_envs": 2, "passes": 1, "num_minibatches": 1, "total_steps": 1}
+
+
+class Linear(Spy):
+    """Each critic outputs a tenth of the last number that it sees."""
+
+    def on_fit_start(self, trainer, module):
+        for policy in module.policy.teams.values():
+            if policy.value_head is not None:
+                policy.value_head.weight.data.zero_()[0, -1] = 0.1
+
+
+def targets(env, method, env_kwargs, **data):
+    """By (team, agent, t), from one epoch."""
+    model, options = PPO(learning_rate=0, network={"hidden_sizes": []}, **RAW), {"gamma": 0.5, "gae_lambda": 1}
+    data = ONCE | options | {"multi_agent": {"method": method}, "normalize_advantages": False} | data
+    train(model, spy := Linear(), env=env, env_kwargs=env_kwargs, **data)
+    found = {}
+    for batch in (batch for batch in spy.batches[0] if isinstance(batch, Batch)):
+        obs, active = batch.step.obs, batch.step.active
+        places = obs["obs"][active] if "obs" in obs else obs["@state"][active] / 10
+        for place, target, advantage in zip(places, batch.target[active], batch.advantage[active], strict=True):
+            numbers = pytest.approx([target.item(), advantage.item()], abs=1e-5)
+            assert found.setdefault((batch.step.team, *place.tolist()), numbers.expected) == numbers
+    return found, spy
+
+
+@pytest.mark.parametrize(("rollout_steps", "whole_episodes"), [(2, False), (4, False), (2, True)])
+def test_a_central_critic_bootstraps_from_the_final_state(rollout_steps, whole_episodes):
+    cut = {"spans": [(0, 2), (0, 2)], "truncate": True}
+    sizes = {"rollout_steps": rollout_steps, "whole_episodes": whole_episodes}
+    # The value is t, so the final state is worth 2, and the next episode's first 0. Rewards are 1, 2 and 2, 4.
+    found, _ = targets(toy_teams.Crew, "mappo", cut, **sizes)
+    expected = {("crew", 0, 0): 2.5, ("crew", 0, 1): 3, ("crew", 1, 0): 4.5, ("crew", 1, 1): 5}
+    assert {key: target for key, (target, _) in found.items()} == pytest.approx(expected)
+    found, _ = targets(toy_teams.Crew, "happo", cut, **sizes)
+    assert [found["critic", t][0] for t in (0, 1)] == pytest.approx([6.5, 7])
+    assert [found[f"crew_{i}", i, t][1] for i in (0, 1) for t in (0, 1)] == pytest.approx([6.5, 6] * 2)
+
+
+@pytest.mark.parametrize(("truncate", "expected"), [(False, 4), (True, 4 + 0.5 * 0.2)])
+@pytest.mark.parametrize("whole_episodes", [False, True])
+def test_an_agent_that_leaves_early_ends_on_its_own_last_observation(truncate, expected, whole_episodes):
+    spans = {"spans": [(0, 4), (1, 2)], "truncate": truncate}
+    found, _ = targets(toy_teams.Crew, "ippo", spans, rollout_steps=4, whole_episodes=whole_episodes)
+    assert {key[2]: target for key, (target, _) in found.items() if key[1] == 1} == pytest.approx({1: expected})
+
+
+def test_without_a_state_the_critic_sees_all_observations():
+    found, spy = targets(toy_teams.Stateless, "mappo", {"spans": [(0, 2), (0, 2)], "truncate": True}, rollout_steps=2)
+    assert found["crew", 0, 1][0] == pytest.approx(2 + 0.5 * 0.2)
+    assert set(spy.batches[0][0].step.obs) == {"obs", "@agents/crew_0", "@agents/crew_1"}
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_an_agent_that_has_left_gives_no_gradient_and_is_in_no_statistic(method):
+    class Check(Spy):
+        def on_train_batch_start(self, trainer, module, batch, batch_idx):
+            if "obs" in batch.step.obs:
+                obs, active = batch.step.obs["obs"].requires_grad_(), batch.step.active
+                (gradient,) = torch.autograd.grad(module.ppo_loss(batch), obs)
+                assert (gradient.abs().sum(-1) > 0).tolist() == active.tolist()
+                assert batch.advantage[active].mean() == pytest.approx(0, abs=1e-5)
+                assert batch.advantage[active].std() == pytest.approx(1)
+                self.batches[-1].append(int(active.sum()))
+
+    model = PPO(entropy_coef=0.1, learning_rate=0)
+    teams = {"method": method, "teams": "each"}
+    train(model, spy := Check(), env=toy_teams.Crew, rollout_steps=5, multi_agent=teams, **ONCE)
+    assert sorted(spy.batches[0]) == [2 * 3, 2 * 5, 2 * 5]
+    assert model.policy.teams["crew_2"].inputs.entries["obs"].normalizer.moments.mean.tolist() == [2, 1]
+    row = spy.rows[0]
+    assert (row["env_steps"], row["episode/length"], row["episode/return"]) == (10, 5, 15 + 30 + 18)
+    assert [row[f"episode/return/crew_{i}"] for i in range(3)] == [15, 30, 18]
+    assert ("loss/value/crew_0" in row, "loss/value/critic" in row) == (method != "happo", method == "happo")
+
+
+@pytest.mark.parametrize("memory", [None, "lstm"])
+@pytest.mark.parametrize("method", METHODS)
+def test_training_sees_the_distributions_that_acted(method, memory):
+    """With mixed spaces, masks, agents that come and go, and statistics that move. The env checks the actions."""
+    acted, trained, sample = [], [], Joint.sample
+
+    def recording(self, noise):
+        action = sample(self, noise)
+        acted.extend(self.log_prob(action).tolist())
+        return action
+
+    class Check(Callback):
+        def on_fit_start(self, trainer, module):
+            for head in set(module.policy.heads.values()):
+                head.output.weight.data *= 100
+
+        def on_train_batch_start(self, trainer, module, batch, batch_idx):
+            (distribution, value), real = module.policy(batch.step, batch.memory), batch.step.active
+            torch.testing.assert_close(value[real], batch.value[real])
+            torch.testing.assert_close(distribution.log_prob(batch.action)[real], batch.log_prob[real])
+            trained.extend(batch.log_prob[real].tolist() if batch.action else [])
+
+    data = ONCE | {"rollout_steps": 5, "chunk_length": 3, "total_steps": 70, "critic_keys": ["secret"]}
+    model, teams = PPO(learning_rate=0, network={"memory": memory}), {"method": method, "agent_ids": True}
+    with patch.object(Joint, "sample", recording):
+        train(model, Check(), env=toy_teams.Mixed, multi_agent=teams, **data)
+    assert len(trained) == 10 * (7 + 4 + 4 + 7)
+    assert (torch.tensor(trained)[:, None] - torch.tensor(acted)).abs().amin(1).max() < 1e-5
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_step_moves_only_its_own_team_and_is_clipped_alone(method):
+    class Check(Spy):
+        def on_train_batch_start(self, trainer, module, batch, batch_idx):
+            super().on_train_batch_start(trainer, module, batch, batch_idx)
+            self.before = [[weight.clone() for weight in team.parameters()] for team in module.policy.teams.values()]
+
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            for (name, team), before in zip(module.policy.teams.items(), self.before, strict=True):
+                if name == batch.step.team or (not batch.step.team and name != "crew_2"):
+                    norm = torch.cat([weight.grad.flatten() for weight in team.parameters()]).norm()
+                    assert norm == pytest.approx(1e-3, rel=0.02)
+                else:
+                    assert_equal(list(team.parameters()), before)
+
+    class Deserter(toy_teams.Crew):
+        """The last agent is there for one step of the first episode, which earns nothing and so is not replayed."""
+
+        episodes = 0
+
+        def step(self, actions):
+            self.episodes += self.t == 0
+            self.spans = [(0, 4), (0, 4), (0, 0)]
+            return super().step(actions)
+
+        def reward(self, i, actions):
+            return 100.0 * self.t * (self.episodes > 1) - 1
+
+    model = PPO(max_grad_norm=1e-3, entropy_coef=0.1, sil={"coef": 100, "value_coef": 1}, **RAW)
+    data = {"num_envs": 1, "rollout_steps": 4, "passes": 2, "num_minibatches": 2, "total_steps": 12}
+    options = {"multi_agent": {"method": method, "teams": "each"}, "replay": {"min_size": 1, "updates": 1}}
+    train(model, spy := Check(), env=Deserter, normalize_advantages=False, **data, **options)
+    assert [sum(batch.step.team == "crew_2" for batch in epoch) for epoch in spy.batches] == [2, 0, 0]
+    assert sum(isinstance(batch, ReplayBatch) for batch in spy.batches[-1]) == (1 if method == "happo" else 2)
+
+
+def test_happo_replays_the_joint_action_of_the_active_agents_against_the_summed_return():
+    replay = {"min_size": 1, "updates": 1, "alpha": 0}
+    _, spy = targets(toy_teams.Crew, "happo", {"spans": [(0, 2), (0, 1)]}, rollout_steps=2, num_envs=1, replay=replay)
+    assert sorted(spy.batches[0][-1].returns[0].tolist()) == [2, 3 + 0.5 * 2]
+    # Two coins at the first step and one at the second, each of which beats the critic.
+    assert spy.rows[0]["sil/policy_loss"] == pytest.approx(3 * math.log(2) / 64, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("teams", "can_differ"),
+    [
+        ({"method": "mappo"}, False),
+        ({"method": "mappo", "agent_ids": True}, True),
+        ({"method": "ippo", "teams": "each"}, True),
+        ({"method": "happo"}, True),
+    ],
+)
+def test_four_alike_agents_split_into_pairs_only_if_they_can_tell_themselves_apart(teams, can_differ):
+    data = {"num_envs": 4, "rollout_steps": 32, "passes": 4, "num_minibatches": 1, "total_steps": 128 * 20}
+    model = PPO(learning_rate=0.03, anneal=False, network={"hidden_sizes": [8]})
+    train(model, spy := Spy(), env=toy_teams.Pairs, multi_agent=teams, **data)
+    returns = torch.tensor([row["episode/return"] for row in spy.rows])
+    # 2 p^2 (1 - p)^2 is at most 0.125, and the mean of 2,000 episodes has a deviation of 0.0074.
+    assert returns[-1] > 0.95 if can_differ else returns.mean() < 0.15

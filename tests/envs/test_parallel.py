@@ -1,0 +1,110 @@
+import random
+
+import numpy as np
+import pytest
+
+from lit_ppo.envs.make import EnvMaker
+from lit_ppo.envs.parallel import JointEnv
+from lit_ppo.errors import BadInput, TrainingError
+from tests import toy_teams
+from tests.helpers import TINY, assert_equal, checkpoint, fit, rows, train
+
+
+def play(env):
+    results = [env.reset(seed=0)]
+    while len(results) == 1 or not any(results[-1][2:4]):
+        results.append(env.step(dict.fromkeys(env.action_space, 0)))
+    return results
+
+
+def column(results, name):
+    return [result[0][name].tolist() for result in results]
+
+
+@pytest.mark.parametrize("truncate", [False, True])
+def test_agents_keep_their_slots_as_they_join_and_leave(truncate):
+    results = play(JointEnv(toy_teams.Crew([(0, 3), (1, 2)], truncate), with_state=True))
+    assert column(results, "@active") == [[1, 0], [1, 1], [1, 0], [0, 0]]
+    assert column(results, "@first") == [[1, 0], [0, 1], [0, 0], [0, 0]]
+    assert column(results, "@reward") == [[0, 0], [1, 0], [2, 4], [3, 0]]
+    assert column(results, "@truncated" if truncate else "@terminated") == [[0, 0], [0, 0], [0, 1], [1, 0]]
+    assert column(results, "@state") == [[0], [10], [20], [30]]
+    assert [result[0]["@agents"]["crew_1"].tolist() for result in results] == [[0, 0], [1, 1], [1, 2], [0, 0]]
+    assert [result[1:4] for result in results[1:]] == [(1, 0, 0), (6, 0, 0), (3, not truncate, truncate)]
+
+
+def test_an_episode_ends_even_if_the_env_still_lists_its_agents():
+    class Untidy(toy_teams.Crew):
+        def step(self, actions):
+            result, self.agents = super().step(actions), self.possible_agents
+            return result
+
+    assert len(play(JointEnv(Untidy([(0, 2)], truncate=True), with_state=False))) == 3
+
+
+class Hidden(toy_teams.Crew):
+    def reset(self, seed=None, options=None):
+        self.own = random.Random(seed)
+        result = super().reset(seed)
+        del self.rng
+        return result
+
+    def observe(self, i):
+        return np.array([i, self.own.random()], np.float32)
+
+
+@pytest.mark.parametrize("env", ["tests.envs.test_parallel.Hidden", "tests.toy_teams.Mixed", "mpe2.simple_spread_v4"])
+def test_episodes_differ_but_follow_from_the_first_seed_wherever_the_env_keeps_its_generator(env):
+    def starts():
+        joint = EnvMaker(env, {}).make()
+        return [repr(joint.reset(seed=seed)[0]["@agents"]) for seed in (3, None, None)]
+
+    assert starts() == starts() and len(set(starts())) == 3
+
+
+@pytest.mark.parametrize("options", ["", "--config overlays/gru --config overlays/sil --data.normalize_rewards true"])
+def test_a_one_agent_env_trains_like_its_gymnasium_twin_under_ippo(options):
+    fit(f"{TINY} {options} --run_dir gym")
+    twin = "--data.env tests.toy_teams.Twin --data.env_kwargs.name CartPole-v1 --data.multi_agent.method ippo"
+    fit(f"{TINY} {options} {twin} --run_dir zoo")
+    assert [{name: zoo[name] for name in gym} for gym, zoo in zip(rows("gym"), rows("zoo"), strict=True)] == rows("gym")
+    assert_equal(*(list(checkpoint(run)["state_dict"].values()) for run in ("gym", "zoo")))
+
+
+def test_an_active_agent_with_no_legal_action_is_named_with_its_env_and_step():
+    with pytest.raises(
+        TrainingError, match=r"Env 0 gave an action mask with no legal choice for 'pilot_1' at step 3\."
+    ):
+        train(env=toy_teams.Mixed, env_kwargs={"dead_end": [1, 3]})
+
+
+def test_a_nan_names_the_agent():
+    class Broken(toy_teams.Crew):
+        def observe(self, i):
+            return np.array([i, np.nan if (i, self.t) == (1, 2) else 0], np.float32)
+
+    with pytest.raises(TrainingError, match="NaN in its observation '@agents/crew_1' at step 2"):
+        train(env=Broken)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"reward": lambda *_: [1, 2]}, "the agent 'crew_0' gave the reward"),
+        ({"info": lambda *_: {"action_mask": [1]}}, "For the agent 'crew_0': The action mask has 1 entries"),
+        ({"step": lambda *_: ({}, {}, {}, {})}, "step must return"),
+        ({"step": lambda *_: ({},) * 5}, "'crew_0' is in env.agents, but has no observation"),
+        ({"observation_space": None}, "must have possible_agents, observation_space"),
+        ({"state": lambda _: {"a": 1}}, "needs a state_space"),
+    ],
+)
+def test_an_env_that_breaks_the_api_is_told_how(change, cause):
+    with pytest.raises(BadInput, match=cause):
+        play(JointEnv(type("Broken", (toy_teams.Crew,), change)(), with_state=True))
+
+
+def test_a_turn_based_env_trains_with_the_conversion_that_its_refusal_names():
+    trainer = train(
+        env="mpe2.simple_spread_v4.env", wrappers=["pettingzoo.utils.aec_to_parallel"], num_envs=1, total_steps=1
+    )
+    assert trainer.callback_metrics["episode/length"] == 25

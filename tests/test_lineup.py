@@ -1,0 +1,88 @@
+import pytest
+from gymnasium.spaces import Box, Dict, Discrete
+
+from lit_ppo.errors import BadInput
+from lit_ppo.joint import joint_spec
+from lit_ppo.lineup import MultiAgentConfig, line_up, spec_from_plain
+from lit_ppo.spaces import Spec
+from tests.helpers import refusal
+
+SMALL, LARGE = Spec(Box(0, 1), Discrete(2)), Spec(Box(0, 1), Discrete(3))
+SECRETIVE = Spec(Dict(seen=Box(0, 1), secret=Discrete(2)), Discrete(2))
+
+
+def lineup(agents, state=None, critic_keys=(), **config):
+    return line_up(joint_spec(agents, state), MultiAgentConfig(**config), critic_keys)
+
+
+@pytest.mark.parametrize(
+    ("config", "teams"),
+    [
+        ({}, {"red": ["red_9", "red_10"], "blue_0": ["blue_0", "blue_2"], "blue_1": ["blue_1"]}),
+        ({"method": "HAPPO"}, {agent: [agent] for agent in ("red_9", "blue_0", "red_10", "blue_1", "blue_2")}),
+        (
+            {"teams": {"b": ["blue_1"], "a": ["blue_2", "red_10", "blue_0", "red_9"]}},
+            {"a": ["red_9", "blue_0", "red_10", "blue_2"], "b": ["blue_1"]},
+        ),
+    ],
+)
+def test_teams_follow_stems_and_spaces_or_the_config_and_keep_the_envs_order(config, teams):
+    result = lineup({"red_9": SMALL, "blue_0": SMALL, "red_10": SMALL, "blue_1": LARGE, "blue_2": SMALL}, **config)
+    assert list(result.teams.items()) == list(teams.items())
+    assert spec_from_plain(result.to_plain()) == result
+
+
+@pytest.mark.parametrize(
+    ("method", "state", "sees"),
+    [
+        ("ippo", Box(0, 1), ["seen", "secret", "@id"]),
+        ("mappo", Box(0, 1), ["seen", "secret", "@state", "@id"]),
+        (
+            "mappo",
+            None,
+            ["seen", "secret", "@id", *(f"@agents/a{i}/{key}" for i in "01" for key in ("secret", "seen"))],
+        ),
+        ("happo", Box(0, 1), ["@state", "@agents/a0/secret", "@agents/a1/secret"]),
+    ],
+)
+def test_what_critics_and_actors_see(method, state, sees):
+    specs = lineup({"a0": SECRETIVE, "a1": SECRETIVE}, state, ["secret"], method=method, agent_ids=True).specs
+    first, *_, last = *specs.values(), specs.get("critic", specs.get("a"))
+    assert set(last.leaves) == set(sees) and list(first.observation) == ["seen"]
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [
+        ({"teams": {"a": ["x_0"]}}, "leaves out x_1"),
+        ({"teams": {"a": ["x_0", "x_1"], "b": ["x_1"]}}, "x_1 is in both a and b"),
+        ({"teams": {"a": ["x0", "x_1"]}}, "no agent 'x0'. Did you mean x_0?"),
+        ({"teams": {"a": "x_0"}}, "a list of agents"),
+        ({"teams": "shared", "method": "happo"}, "happo updates one agent at a time"),
+        ({"teams": {"critic": ["x_0"], "b": ["x_1"]}, "method": "happo"}, "the critic's name"),
+        ({"critic_keys": ["secrets"]}, "has secret, seen. Did you mean secret?"),
+        ({"critic_keys": ["secret", "seen"]}, "leaves nothing"),
+    ],
+)
+def test_a_bad_lineup_is_refused(config, cause):
+    with pytest.raises(BadInput, match=cause):
+        lineup({"x_0": SECRETIVE, "x_1": SECRETIVE}, **config).specs  # noqa: B018
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--data.multi_agent.teams shared", "pilot_0 and gunner cannot share"),
+        (
+            "--data.multi_agent.teams auto --data.multi_agent.teams '{a: [scout]}'",
+            "leaves out pilot_0, pilot_1, gunner",
+        ),
+        ("--data.multi_agent.teams all", "one of auto, shared, each"),
+        ("--model.network.shared true", "any data.multi_agent.method but ippo"),
+        ("--data.vectorization native", "cannot be native"),
+        ("--data.env mpe2.simple_spread_v4.env", "pettingzoo.utils.aec_to_parallel"),
+        ("--data.env CartPole-v1 --data.critic_keys x", "is not a Dict"),
+    ],
+)
+def test_on_the_command_line_too(options, cause, capsys):
+    assert cause in refusal(capsys, f"--data.env tests.toy_teams.Mixed {options}")
