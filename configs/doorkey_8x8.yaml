@@ -7,5 +7,8 @@ model:
   learning_rate: 5e-4
   anneal: false
   entropy_coef: 0.01
+  normalize_values: false # or overlays/sil would clip all advantages alike
   network:
     image_layout: flat
+  sil:
+    coef: 1.0 # used with overlays/sil

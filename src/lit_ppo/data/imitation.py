@@ -16,7 +16,7 @@ from lit_ppo.data.gatherer import Gatherer
 from lit_ppo.data.replay import Columns, PrioritizedReplay
 from lit_ppo.data.targets import Targets
 from lit_ppo.distributed import gather, rank
-from lit_ppo.errors import BadInput, choice, count, number, positive_or_none
+from lit_ppo.errors import BadInput, choice, count, number
 from lit_ppo.metrics import Row, by_team
 from lit_ppo.networks.policy import Policy, teams_of
 from lit_ppo.networks.teams import Teams
@@ -40,7 +40,6 @@ class ReplayConfig:
         updates: Replay batches in an epoch, after the PPO passes.
         min_size: The stored steps at which they begin.
         admit: Which finished episodes are stored: those with a `positive` reward at some step, or `all`.
-        reuse: The most draws for each step that is admitted. Replay then pauses while no new episodes come in.
     """
 
     capacity: int = 50_000
@@ -50,7 +49,6 @@ class ReplayConfig:
     updates: int = 10
     min_size: int = 100
     admit: Admit = "positive"
-    reuse: float | None = None
 
     def __post_init__(self) -> None:
         self.capacity = count("data.replay.capacity", self.capacity)
@@ -60,7 +58,6 @@ class ReplayConfig:
         self.updates = count("data.replay.updates", self.updates, low=0, high=1_000_000)
         self.min_size = count("data.replay.min_size", self.min_size, low=0)
         self.admit = choice("data.replay.admit", self.admit, get_args(Admit))
-        self.reuse = positive_or_none("data.replay.reuse", self.reuse)
         if self.min_size > self.capacity:
             raise BadInput(
                 f"data.replay.min_size is {self.min_size:,}, more than data.replay.capacity = {self.capacity:,}, so "
@@ -82,7 +79,6 @@ class Imitation:
         self.config, self.targets, self.task = config, targets, task
         self.replay = PrioritizedReplay(config.capacity, config.alpha, config.beta)
         self.patience = patience
-        self._fresh = 0.0  # admitted steps whose `reuse` draws are still to come
         self._admitted = False  # since `warn_if_idle` was last called
         self._waits_since: float | None = None  # in env steps
         self.drop_unfinished()
@@ -113,12 +109,11 @@ class Imitation:
             episode = ended.cumsum(0) - ended.long()
             episodes = map_tensors(itemgetter(steps["positive"][ended][episode]), episodes)
         self._admitted |= len(episodes["returns"]) > 0
-        self._fresh += len(episodes["returns"])
         self.replay.add(episodes)
 
     def batches(self, generator: torch.Generator) -> Iterator[ReplayBatch]:
         """Each is drawn only once the one before has been trained on, and so with its new priorities."""
-        updates = self._take_updates()
+        updates = self.config.updates if len(self.replay) >= max(self.config.min_size, 1) else 0
         for update in range(max(gather(updates))):
             if update < updates:
                 steps, slots, weight = self.replay.sample(self.config.batch_size, generator)
@@ -153,27 +148,14 @@ class Imitation:
 
     def state_dict(self) -> dict[str, Any]:
         unfinished = {"held": self._gatherer.held, "so_far": self._so_far}
-        return {"task": self.task, "replay": self.replay.state_dict(), "fresh": self._fresh, **unfinished}
+        return {"task": self.task, "replay": self.replay.state_dict(), **unfinished}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if changed := [f"data.{key}" for key, value in self.task.items() if differs(state["task"][key], value)]:
             log.warning(f"The replay starts empty: its returns were earned under another {' and '.join(changed)}.")
             return
         self.replay.load_state_dict(state["replay"])
-        self._fresh = state["fresh"]
         self._gatherer.held, self._so_far = map_tensors(Tensor.cpu, (state["held"], state["so_far"]))
-
-    def _take_updates(self) -> int:
-        """How many batches this rank has for the epoch."""
-        config, size = self.config, min(self.config.batch_size, len(self.replay))
-        if len(self.replay) < max(config.min_size, 1):
-            return 0
-        if config.reuse is None:
-            return config.updates
-        self._fresh = min(self._fresh, len(self.replay))
-        updates = min(config.updates, int(self._fresh * config.reuse / size))
-        self._fresh -= updates * size / config.reuse
-        return updates
 
     def _columns(self, segment: Segment) -> Columns:
         """What the ring keeps of each step. It has a mask even if the env has given none, since a later step may."""
