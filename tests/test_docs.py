@@ -22,18 +22,24 @@ def test_the_readmes_example_learns_with_the_defaults_and_a_plain_trainer():
 def test_the_other_examples_run():
     assert example("docs/environments.md")["roller"].episodes.kept
     assert example("docs/networks.md")["trainer"].lightning_module.policy.actor.encoder.size == 256
+    assert example("docs/self-imitation.md")["steps"]["obs"].shape == (32, 4)
+    scope = example("docs/several-agents.md")
+    assert list(scope["actions"]) == list(scope["values"]) == scope["env"].agents
     assert example("docs/architecture.md")["trainer"].callback_metrics["loss/penalty"] > 0
 
 
 def test_every_key_is_documented_with_its_default(capsys):
-    with pytest.raises(SystemExit):
-        fit("--print_config")
-    config = yaml.safe_load(capsys.readouterr().out)
+    def printed(*options):
+        with pytest.raises(SystemExit):
+            fit(*options, "--print_config")
+        return yaml.safe_load(capsys.readouterr().out)
+
+    config, with_replay = printed(), printed("--data.replay", "{}")
     section = (ROOT / "docs/configuration.md").read_text().split("## Trainer options")[0]
     table = dict(re.findall(r"^\| `([\w.]+)` \| ?`?(.*?)`? \|", section, re.M))
     for key in key_types():
         if not key.startswith("trainer.") and key not in ("run_dir", "ckpt_path"):
-            default = config
+            default = with_replay if key.startswith("data.replay.") else config
             for name in key.split("."):
                 default = default[name]
             assert parse_yaml(table[key], key) == default
