@@ -31,8 +31,9 @@ TASKS = {
     "cartpole": Task(5, "--config cartpole"),
 }
 ON_REQUEST = {"hopper_delayed": Task(5, "--config hopper --data.wrappers+ lit_ppo.envs.wrappers.DelayReward")}
-ARMS = {"ppo": "", "sil": "--config overlays/sil"}
-LABELS = {"ppo": "PPO", "sil": "PPO + self-imitation"}
+# The sparse presets leave values raw for self-imitation's sake. Alone, PPO may do better with them normalised.
+ARMS = {"ppo": "", "sil": "--config overlays/sil", "normalized": "--model.normalize_values true"}
+LABELS = {"ppo": "PPO", "sil": "PPO + self-imitation", "normalized": "PPO, normalised values"}
 FIRST_SEED = 1  # the presets and the overlay were tuned on seeds from 100 up
 RETURN = "episode/return"
 DRAWN = [RETURN, "loss/policy", "loss/value", "loss/entropy", "loss/sil"]
@@ -50,17 +51,21 @@ def read(run: Path) -> np.ndarray:
     return np.genfromtxt(run / "metrics.csv", delimiter=",", names=True, deletechars="")
 
 
-def standard_error(values: np.ndarray) -> np.ndarray:
-    return values.std(0, ddof=1) / np.sqrt(len(values))
+def with_error(values: np.ndarray) -> str:
+    return f"{values.mean():.3g} ± {values.std(ddof=1) / np.sqrt(len(values)):.2g}"
 
 
 def table(results: dict[str, Runs]) -> str:
-    lines = ["| Task | Steps | Seeds | PPO | With the overlay | Ratio |", "|---|---|---|---|---|---|"]
+    lines = [
+        "| Task | Steps | Seeds | With the overlay | PPO | Ratio | PPO, normalised values | Ratio |",
+        "|---" * 8 + "|",
+    ]
     for task, runs in results.items():
-        ppo, sil = (np.array([np.nanmean(run[RETURN]) for run in runs[arm]]) for arm in ARMS)
-        cells = [f"`{task}`", f"{runs['ppo'][0]['env_steps'][-1] / 1000:.0f}k", str(len(ppo))]
-        cells += [f"{means.mean():.3g} ± {standard_error(means):.2g}" for means in (ppo, sil)]
-        lines.append(f"| {' | '.join(cells)} | {sil.mean() / ppo.mean():.2f} |")
+        ppo, sil, normalized = (np.array([np.nanmean(run[RETURN]) for run in runs[arm]]) for arm in ARMS)
+        cells = [f"`{task}`", f"{runs['ppo'][0]['env_steps'][-1] / 1000:.0f}k", str(len(ppo)), with_error(sil)]
+        for peer in ppo, normalized:
+            cells += [with_error(peer), f"{sil.mean() / peer.mean():.2f}"]
+        lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
 

@@ -78,6 +78,16 @@ def agents_on_one_rank(ranks):
     return train(Watched(target_kl=9), trainer={"devices": ranks}, env=toy_teams.ByRank, **options, **SMALL)
 
 
+def team_replay_on_one_rank(ranks):
+    """Then it saves, and goes on with the same datamodule."""
+    replay, once = {"min_size": 1, "updates": 2}, {"devices": ranks, "max_epochs": 2}
+    first = train(trainer=once, env=toy_teams.ByRank, multi_agent={"teams": "each"}, replay=replay, **SMALL)
+    first.save_checkpoint("paused.ckpt")
+    first.fit_loop.max_epochs = -1
+    first.fit(first.lightning_module, datamodule=first.datamodule)
+    return first
+
+
 def nan_on_one_rank(ranks):
     class Broken(PPO):
         def ppo_loss(self, batch):

@@ -142,11 +142,21 @@ def test_several_agents_act_and_value_through_dicts_as_they_did_in_training(meth
         blind.value(live, state=env.state())
 
 
+def test_several_agents_take_masks_by_agent_and_ignore_entries_that_are_no_agent():
+    trained_crew("ippo", memory=None)
+    agent, (observations, _) = load_agent("crew.ckpt"), toy_teams.Mixed().reset(seed=0)
+    for choice, mask in enumerate(np.eye(4), start=-1):
+        actions = agent.act(observations | {"common": "?"}, {"action_mask": {"pilot_0": mask, "pilot_1": mask[::-1]}})
+        assert list(actions) == list(observations) and (actions["pilot_0"], actions["pilot_1"]) == (choice, 1 - choice)
+    assert list(agent.value({"pilot_0": observations["pilot_0"], "common": "?"})) == ["pilot_0"]
+
+
 def test_several_agents_refuse_what_they_cannot_use():
     trained_crew("mappo", memory=None)
     agent, (observations, infos) = load_agent("crew.ckpt"), toy_teams.Mixed().reset(seed=0)
     for call, cause in [
         (lambda: agent.act(observations["pilot_0"]), "a dict by agent"),
+        (lambda: agent.act({"common": 1}), "no agent 'common'"),
         (lambda: agent.act({"pilot0": observations["pilot_0"]}), "no agent 'pilot0'. Did you mean pilot_0"),
         (lambda: agent.act(observations | {"pilot_1": [0]}, infos), "pilot_1' has shape"),
         (lambda: agent.value(observations), r"gunner/secret, state=env.state\(\)"),

@@ -43,6 +43,15 @@ def test_an_agent_that_lives_on_only_one_rank_is_trained_on_both_and_one_that_ne
     assert first["metrics"]["ppo/grad_norm/crew_2"] > 0 and "loss/policy/crew_1" not in first["metrics"]
 
 
+def test_a_teams_replay_on_only_one_rank_trains_both_and_outlasts_the_fit():
+    first, second = results("team_replay_on_one_rank")
+    assert_equal(first, second)
+    assert first["steps"] == 4 * 2 * (6 + 2) and "loss/sil/crew_1" not in first["metrics"]
+    assert [first["metrics"][f"sil/stored_steps/crew_{i}"] for i in range(3)] == [4 * 30, 0, 2 * 30]
+    saved = torch.load("paused.ckpt")["data"]["ranks"]
+    assert [len(own["imitation/crew_2"]["replay"]["priorities"]) for own in saved] == [0, 2 * 15]
+
+
 def test_a_nan_term_on_one_rank_stops_both_naming_term_and_epoch():
     assert results("nan_on_one_rank") == ["loss/value became NaN on rank 1 in epoch 3. That epoch was not saved."] * 2
     saved = [torch.load(path)["state_dict"] for path in Path("saved").iterdir()]

@@ -5,7 +5,7 @@ from lit_ppo.errors import BadInput
 from lit_ppo.joint import joint_spec
 from lit_ppo.lineup import MultiAgentConfig, line_up, spec_from_plain
 from lit_ppo.spaces import Spec
-from tests.helpers import refusal
+from tests.helpers import TINY, fit, refusal
 
 SMALL, LARGE = Spec(Box(0, 1), Discrete(2)), Spec(Box(0, 1), Discrete(3))
 SECRETIVE = Spec(Dict(seen=Box(0, 1), secret=Discrete(2)), Discrete(2))
@@ -86,3 +86,10 @@ def test_a_bad_lineup_is_refused(config, cause):
 )
 def test_on_the_command_line_too(options, cause, capsys):
     assert cause in refusal(capsys, f"--data.env tests.toy_teams.Mixed {options}")
+
+
+def test_a_resume_on_an_env_that_lists_its_agents_in_another_order_is_refused(capsys):
+    fit(f"{TINY} --run_dir run --trainer.max_epochs 1 --data.env tests.toy_teams.Crew --data.env_kwargs.names [a,b,c]")
+    change = "--ckpt_path run/checkpoints/last.ckpt --trainer.max_epochs 2 --data.env_kwargs.names [b,a,c]"
+    message = refusal(capsys, change)
+    assert "for a, b, c" in message and "for b, a, c" in message

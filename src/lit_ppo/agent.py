@@ -13,7 +13,8 @@ from torch import Tensor
 from lit_ppo.batch import Step, Tensors
 from lit_ppo.checkpoints import read_checkpoint
 from lit_ppo.errors import BadInput, suggestion
-from lit_ppo.joint import AGENTS, STATE, Joiner, by_name
+from lit_ppo.joint import AGENTS, STATE, Joiner, as_infos, by_name
+from lit_ppo.masks import KEY
 from lit_ppo.networks.policy import Policy, from_blueprint, spaces_of, teams_of
 from lit_ppo.networks.teams import Teams
 from lit_ppo.spaces import Layout
@@ -123,10 +124,13 @@ class Agents(Agent):
         self._acted: set[str] = set()
 
     def act(self, observation: Any, info: Any = None, deterministic: bool = True, state: Any = None) -> dict[Any, Any]:
-        """An action for each agent in `observation`, except one whose mask allows nothing, as is usual once it has
-        ended. `state` is needed only to keep up the memory of a critic that sees `env.state()`."""
-        seen = self._by_name(observation)
-        rows = self._joiner.rows(seen, by_name(info or {}), seen)
+        """An action for each agent in `observation`, except one whose mask allows nothing.
+
+        An env also shows the agents that have just ended, so give only those in `env.agents`. `state` is needed only to
+        keep up the memory of a critic that sees `env.state()`.
+        """
+        seen, infos = self._by_name(observation), by_name(info or {})
+        rows = self._joiner.rows(seen, as_infos(infos[KEY]) if KEY in infos else infos, seen)
         idle = {agent for agent, row in rows.items() if not row.any()}
         mask = self._joiner.mask({agent: row for agent, row in rows.items() if agent not in idle})
         if not (active := seen.keys() - idle):
@@ -141,7 +145,7 @@ class Agents(Agent):
         step = self._step(self._joined(seen, set(seen), state))
         is_last = bool(self._last and self._last[0] is observation)
         values = self._value(step, is_last, [name for name in step.obs if name.startswith(AGENTS)])[0].tolist()
-        return {agent: values[self._joiner.agents.index(str(agent))] for agent in observation}
+        return {agent: values[self._joiner.agents.index(str(agent))] for agent in observation if str(agent) in seen}
 
     def _layouts(self) -> tuple[Layout, Layout | None]:
         seen, hidden = self._policy.spec.deployed()
@@ -152,9 +156,12 @@ class Agents(Agent):
             raise BadInput(
                 f"This policy is for several agents: give it a dict by agent, not a {type(observation).__name__}."
             )
-        for agent in by_name(observation).keys() - self._joiner.agents:
-            raise BadInput(f"This policy has no agent {agent!r}.{suggestion(agent, self._joiner.agents)}")
-        return by_name(observation)
+        known = {name: obs for name, obs in by_name(observation).items() if name in self._joiner.agents}
+        # PettingZoo allows other entries, such as "common", and training ignores them. A likely typo is refused.
+        for name in by_name(observation).keys() - known.keys():
+            if (hint := suggestion(name, self._joiner.agents)) or not known:
+                raise BadInput(f"This policy has no agent {name!r}.{hint}")
+        return known
 
     def _joined(self, seen: dict[str, Any], active: set[str], state: Any) -> dict[str, Any]:
         joint = self._joiner.observation(seen, {}, active=active, first=active - self._acted)

@@ -40,6 +40,18 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def gather_on_first(value: T) -> list[T | None]:
+    """The same on rank 0, for values too large to give to all. Another rank's list has only its own."""
+    values: list[Any] = [value if source == rank() else None for source in range(world_size())]
+    for source in range(1, world_size()):
+        if rank() == source:
+            dist.send_object_list([value], dst=0)
+        elif rank() == 0:
+            dist.recv_object_list(received := [None], src=source)
+            values[source] = received[0]
+    return values
+
+
 @contextmanager
 def fail_together() -> Iterator[None]:
     """If the block raises on one rank, raise on all, so that none waits for ever. The block must not gather."""

@@ -7,8 +7,8 @@ The action is a Dict by agent. The observation is a Dict of these, where [n] fol
     @active      [n]: who acts now
     @first       [n]: for whom this is the first step since it joined
     @reward      [n]: what the previous step paid
-    @terminated  [n]: who ended at the previous step. Its observation is then its last
-    @truncated   [n]
+    @terminated  [n]: who ended at the previous step
+    @truncated   [n]: who was cut off at the previous step. Its observation is then its last
 
 So the vector envs, the roller and the checkpoint need to know nothing of agents.
 """
@@ -21,7 +21,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict
 
 from lit_ppo.errors import BadInput
-from lit_ppo.masks import MaskLayout
+from lit_ppo.masks import KEY, METHOD, MaskLayout
 from lit_ppo.spaces import Layout, Spec, shape_of
 
 AGENTS, STATE, ACTIVE, FIRST = "@agents", "@state", "@active", "@first"
@@ -56,6 +56,8 @@ class Joiner:
         self.agents = list(specs)
         self.masks = {agent: MaskLayout(spec.action) for agent, spec in specs.items()}
         self._blanks = {agent: _blank(Layout(spec.observation, "obs")) for agent, spec in specs.items()}
+        seen: Any = joint.observation
+        self.blank_state = _blank(Layout(seen[STATE], "obs")) if STATE in seen.spaces else None
 
     def observation(self, seen: Mapping[str, Any], rewards: Mapping[str, float], **flags: set[str]) -> dict[str, Any]:
         """All but the state. `flags` gives the agents for which `active`, `first` and so on are true."""
@@ -84,6 +86,13 @@ class Joiner:
 
 def by_name(values: Mapping[Any, Any]) -> dict[str, Any]:
     return {str(agent): value for agent, value in values.items()}
+
+
+def as_infos(masks: Any) -> dict[str, Any]:
+    """From what `action_masks()` gives."""
+    if not isinstance(masks, Mapping):
+        raise BadInput(f"With several agents, {METHOD}() must give a dict by agent, not a {type(masks).__name__}.")
+    return {name: {KEY: mask} for name, mask in by_name(masks).items()}
 
 
 def _blank(layout: Layout) -> Any:

@@ -79,17 +79,24 @@ class Lineup:
         hidden = {STATE: entries.pop(STATE)} if STATE in entries else {}
         if own := [(agent, spec.state) for agent, spec in agents.items() if spec.state is not None]:
             hidden[AGENTS] = Dict(own)
-        return Dict(entries | {AGENTS: Dict([(agent, spec.observation) for agent, spec in agents.items()])}), Dict(
-            hidden
-        )
+        entries[AGENTS] = Dict([(agent, spec.observation) for agent, spec in agents.items()])
+        return Dict(entries), Dict(hidden)
 
     def to_plain(self) -> dict[str, Any]:
         settings = {name: getattr(self, name) for name in ("method", "teams", "agent_ids", "critic_keys")}
         return {"joint": self.joint.to_plain(), **settings}
 
+    def __eq__(self, other: object) -> bool:
+        """Order counts, though a dict's equality ignores it: weights and memory are saved by position."""
+        return isinstance(other, Lineup) and self._identity() == other._identity()
+
+    def _identity(self) -> tuple:
+        agents, teams = list(agent_specs(self.joint)), list(self.teams.items())
+        return self.joint, agents, teams, self.method, self.agent_ids, self.critic_keys
+
     def __str__(self) -> str:
         teams = (f"{team} ({', '.join(agents)}) with {self.specs[team]}" for team, agents in self.teams.items())
-        return f"{self.method} for {'; '.join(teams)}"
+        return f"{self.method} for {', '.join(agent_specs(self.joint))}, as {'; '.join(teams)}"
 
 
 def line_up(spec: Spec, config: MultiAgentConfig, critic_keys: Sequence[str]) -> Spec | Lineup:

@@ -115,8 +115,7 @@ class PPO(LightningModule):
         advantage, valid = shortfall.detach().clamp(max=self.sil.clip), shortfall > 0
         batch.set_priorities(advantage)
 
-        share = shares(valid, self.sil.min_samples)
-        weight = share * batch.weight
+        weight = shares(valid, self.sil.min_samples) * batch.weight
         log_prob = distribution.log_prob(batch.action)
         policy_loss = (weight * imitation_error(log_prob, advantage, self.sil.max_nlogp)).sum()
         value_loss = (weight * shortfall_error(shortfall, self.sil.clip)).sum() / 2
@@ -127,7 +126,7 @@ class PPO(LightningModule):
                 "sil/policy_loss": policy_loss,
                 "sil/value_loss": value_loss,
                 "sil/entropy": entropy,
-                "sil/advantage": (share * advantage).sum(),
+                "sil/advantage": advantage.sum() / valid.sum().clamp(min=1),
                 "sil/valid_samples": valid.sum(),
             }
         )

@@ -64,14 +64,16 @@ def test_statistics_and_episodes_are_pooled_and_history_counts_once_after_a_resu
 
 def test_saved_with_8_envs_on_two_ranks_and_resumed_with_4_on_one(capsys):
     data = "--data.env tests.toy_envs.Witness --data.num_envs 8 --data.total_steps 1024"
-    run(f"{TWO} {data} --run_dir run --trainer.max_epochs 2 --evaluation.episodes 0")
+    run(f"{TWO} {data} --run_dir run --trainer.max_epochs 2 --evaluation.episodes 0 --data.replay.updates 0")
     draws = Path("draws").read_text().split()
     assert len(set(draws)) == len(draws) == 2 * 2 * 8  # no two envs share a stream
     before = checkpoint("run")
 
     one = "--trainer.devices 1 --trainer.strategy auto --data.num_envs 4"
     fit(f"--ckpt_path run/checkpoints/last.ckpt {one} --trainer.max_epochs 3 --model.learning_rate 1e-9")
-    assert capsys.readouterr().out.count("new episodes start: the checkpoint has 2 ranks and this run has 1") == 1
+    output = capsys.readouterr().out
+    assert output.count("new episodes start: the checkpoint has 2 ranks and this run has 1") == 1
+    assert "replay, so those from rank 1 on are dropped" in output
     after, weight = checkpoint("run"), "policy.actor.layers.0.weight"
     torch.testing.assert_close(after["state_dict"][weight], before["state_dict"][weight])
     assert after["optimizer_states"][0]["state"][0]["step"] == 3 * 4

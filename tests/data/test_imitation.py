@@ -58,6 +58,19 @@ def test_an_episode_longer_than_the_ring_keeps_its_last_steps():
     assert imitation.metrics()["sil/best_return"] == 81  # the reward that admits it was no longer held
 
 
+def test_an_episode_that_began_before_the_replay_is_stored_but_has_no_score():
+    class Falling(toy_envs.Counter):
+        def reward(self, action):
+            return [-9.0, 1, 2][self.t]
+
+    imitation = gathered(envs := one(Falling), rollouts=0, steps=0)
+    roller = Roller(envs, imitation.targets.policy.act)
+    roller.roll(1)
+    imitation.add(roller.roll(5))
+    assert stored(imitation) == [(1, 2), (2, 2), (0, -8), (1, 2), (2, 2)]
+    assert imitation.metrics() == {"sil/stored_steps": 5, "sil/stored_episodes": 1, "sil/best_return": -6}
+
+
 def test_an_endless_episode_takes_bounded_memory():
     imitation = gathered(toy_envs.vector(AutoresetMode.DISABLED, length=10**9), rollouts=9, steps=5, capacity=7)
     assert len(imitation.state_dict()["held"]["stream"]) == 2 * 7

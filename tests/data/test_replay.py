@@ -147,3 +147,12 @@ def test_bad_input_is_refused_and_changes_nothing(call, cause):
 def test_it_needs_no_lightning():
     code = "import sys; from lit_ppo import PrioritizedReplay; sys.exit('pytorch_lightning' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.uint32, np.uint64])
+@pytest.mark.parametrize("shape", [(), (2,)])
+def test_wide_unsigned_columns_are_drawn_and_loaded(dtype, shape):
+    replay, loaded = PrioritizedReplay(4), PrioritizedReplay(4)
+    replay.add({"n": np.full((3, *shape), 60_000, dtype)})
+    loaded.load_state_dict(replay.state_dict())
+    np.testing.assert_array_equal(loaded.sample(2).steps["n"].numpy(), np.full((2, *shape), 60_000, dtype), strict=True)

@@ -28,8 +28,9 @@ def test_agents_keep_their_slots_as_they_join_and_leave(truncate):
     assert column(results, "@first") == [[1, 0], [0, 1], [0, 0], [0, 0]]
     assert column(results, "@reward") == [[0, 0], [1, 0], [2, 4], [3, 0]]
     assert column(results, "@truncated" if truncate else "@terminated") == [[0, 0], [0, 0], [0, 1], [1, 0]]
-    assert column(results, "@state") == [[0], [10], [20], [30]]
-    assert [result[0]["@agents"]["crew_1"].tolist() for result in results] == [[0, 0], [1, 1], [1, 2], [0, 0]]
+    assert column(results, "@state") == [[0], [10], [20], [30 * truncate]]
+    last = [1, 2] if truncate else [0, 0]
+    assert [result[0]["@agents"]["crew_1"].tolist() for result in results] == [[0, 0], [1, 1], last, [0, 0]]
     assert [result[1:4] for result in results[1:]] == [(1, 0, 0), (6, 0, 0), (3, not truncate, truncate)]
 
 
@@ -40,6 +41,24 @@ def test_an_episode_ends_even_if_the_env_still_lists_its_agents():
             return result
 
     assert len(play(JointEnv(Untidy([(0, 2)], truncate=True), with_state=False))) == 3
+
+
+def test_what_the_env_shows_of_terminated_agents_is_not_read():
+    class Careless(toy_teams.Crew):
+        def observe(self, i):
+            return super().observe(i) if self.possible_agents[i] in self.agents else None
+
+        def state(self):
+            return np.array([1 / len(self.agents)])
+
+    trainer = train(env=Careless, num_envs=1, rollout_steps=8, total_steps=1)
+    assert trainer.callback_metrics["episode/return"] == 15 + 2 * 15 + 3 * 6
+
+
+@pytest.mark.parametrize("form", [lambda masks: masks, property])
+def test_masks_may_come_from_a_method_or_an_attribute(form):
+    masked = type("Masked", (toy_teams.Crew,), {"action_masks": form(lambda _: {"crew_1": [1, 0]})})
+    assert play(JointEnv(masked(), with_state=False))[0][1]["action_mask"].tolist() == [1, 1, 1, 0, 1, 1]
 
 
 class Hidden(toy_teams.Crew):
@@ -95,6 +114,11 @@ def test_a_nan_names_the_agent():
         ({"step": lambda *_: ({}, {}, {}, {})}, "step must return"),
         ({"step": lambda *_: ({},) * 5}, "'crew_0' is in env.agents, but has no observation"),
         ({"observation_space": None}, "must have possible_agents, observation_space"),
+        ({"action_space": lambda *_: 2}, "'crew_0' must have Gymnasium spaces"),
+        ({"reset": lambda _, seed=None: None}, "must have PettingZoo's reset"),
+        ({"reset": lambda *_, **__: ({}, {}), "state": None}, "in env.agents, from its reset on"),
+        ({"action_masks": lambda _, agent: [1, 1]}, "must take no argument"),
+        ({"action_masks": lambda _: [[1, 1]] * 3}, "must give a dict by agent, not a list"),
         ({"state": lambda _: {"a": 1}}, "needs a state_space"),
     ],
 )

@@ -123,8 +123,8 @@ class Collector:
         mine = saved[rank()] if rank() < len(saved) else {}
         for name in self.parts.keys() & mine.keys():
             self.parts[name].load_state_dict(mine[name])
-        if self.imitations and not any(name.startswith(REPLAY) for name in saved[0]) and rank() == 0:
-            log.warning("The replay starts empty: this checkpoint has none. Of a run's own, only last.ckpt holds it.")
+        if self.imitations and rank() == 0:
+            _warn_of_missing_replays(saved)
         if len(saved) != world_size():
             return f"the checkpoint has {len(saved)} ranks and this run has {world_size()}"
         try:
@@ -132,3 +132,11 @@ class Collector:
         except CannotRestore as problem:
             return str(problem)
         return None
+
+
+def _warn_of_missing_replays(saved: list[dict[str, Any]]) -> None:
+    if not any(name.startswith(REPLAY) for name in saved[0]):
+        log.warning("The replay starts empty: this checkpoint has none. Of a run's own, only last.ckpt holds it.")
+    elif len(saved) != world_size():
+        fate = "are dropped" if len(saved) > world_size() else "start empty"
+        log.warning(f"Each rank has its own replay, so those from rank {min(len(saved), world_size())} on {fate}.")

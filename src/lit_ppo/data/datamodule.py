@@ -20,7 +20,7 @@ from lit_ppo.data.imitation import Imitation, ReplayConfig, imitators
 from lit_ppo.data.minibatches import count_minibatches
 from lit_ppo.data.targets import Targets
 from lit_ppo.data.whole_episodes import EpisodeQueue
-from lit_ppo.distributed import gather
+from lit_ppo.distributed import gather, gather_on_first
 from lit_ppo.envs.make import EnvMaker, Vectorization
 from lit_ppo.envs.workers import MAX_WORKERS
 from lit_ppo.errors import TrainingError, choice, count, count_or_none, number, section
@@ -126,7 +126,7 @@ class RolloutDataModule(LightningDataModule):
         self.saves_replay = True
         self._envs: VectorEnv | None = None
         self._collector: Collector | None = None
-        self._saved_ranks: list[dict[str, Any]] | None = None  # the collectors' state while none is running
+        self._saved_ranks: list[Any] | None = None  # the collectors' state while none is running
 
     @property
     def progress(self) -> float:
@@ -198,7 +198,10 @@ class RolloutDataModule(LightningDataModule):
         return self.history.metrics() | self.extra_metrics | self._dataset.metrics | timing
 
     def state_dict(self) -> dict[str, Any]:
-        ranks = self._saved_ranks if self._collector is None else gather(self._collector.state_dict(self.saves_replay))
+        """Whole on rank 0 only, which writes the checkpoint."""
+        ranks = self._saved_ranks
+        if self._collector is not None:
+            ranks = gather_on_first(self._collector.state_dict(self.saves_replay))
         return {"seed": self.seed, "history": self.history.state_dict(), "ranks": ranks}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -86,7 +86,7 @@ class Imitation:
     def drop_unfinished(self) -> None:
         # A return depends only on later rewards, so steps that the ring would overwrite at once need not be held.
         self._gatherer = Gatherer(longest=self.config.capacity)
-        self._so_far = torch.zeros(2, 1, dtype=torch.float64)  # each stream's return and its positive rewards
+        self._so_far = torch.zeros(3, 1, dtype=torch.float64)  # each stream's sums in `_totals`
 
     def add(self, segment: Segment) -> None:
         """Store the episodes that end in `segment`."""
@@ -97,8 +97,8 @@ class Imitation:
         columns, reward, ended = map_tensors(Tensor.cpu, (self._columns(segment), reward, segment.ended))
         self._stand_in = map_tensors(lambda column: column[0, :1].clone(), columns)
 
-        score, positives = self._totals(segment)
-        steps = {"columns": columns, "reward": reward, "ended": ended, "score": score, "positive": positives > 0}
+        score, positive = self._totals(segment)
+        steps = {"columns": columns, "reward": reward, "ended": ended, "score": score, "positive": positive}
         steps = self._gatherer.add(steps, segment.step.active.cpu(), ended)
         ended = steps["ended"]
         episodes = steps["columns"] | {
@@ -165,11 +165,15 @@ class Imitation:
         return seen | {"memory": segment.extras.get("memory"), "action": self.targets.samples(segment)}
 
     def _totals(self, segment: Segment) -> tuple[Tensor, Tensor]:
-        """At each step, its episode's raw return so far, and how many of its rewards were positive."""
-        reward, goes_on = segment.reward.cpu().double(), (~segment.step.first).cpu().double()
-        totals = accumulate(torch.stack([reward, (reward > 0).double()], dim=1), goes_on, self._so_far)
+        """At each step, its episode's raw return so far, and whether a reward was positive.
+
+        An episode that began before the replay did has no known return, and gets -inf.
+        """
+        reward, first = segment.reward.cpu().double(), segment.step.first.cpu()
+        totals = accumulate(torch.stack([reward, reward > 0, first], dim=1), (~first).double(), self._so_far)
         self._so_far = totals[-1].clone()
-        return totals[:, 0].float(), totals[:, 1]
+        score, positives, starts = totals.unbind(1)
+        return torch.where(starts > 0, score, -math.inf).float(), positives > 0
 
     def _batch(self, steps: Columns, slots: Tensor | None, weight: Tensor) -> ReplayBatch:
         policy = self.targets.policy

@@ -84,7 +84,7 @@ class PrioritizedReplay:
         slots = self._tree.draw(size, rng) if self.alpha else rng.choice(self._size, size, replace=False)
         weight = torch.from_numpy((self._tree.masses[slots] / self._tree.least) ** -self.beta).float()
         index = torch.from_numpy(slots)
-        return Draw(map_tensors(lambda column: column.index_select(0, index), self._ring), index, weight)
+        return Draw(_rows(self._ring, index), index, weight)
 
     def update_priorities(self, slots: Tensor, priorities: Tensor) -> None:
         """A priority below 1e-6 counts as that, so that every step can still be drawn."""
@@ -112,7 +112,7 @@ class PrioritizedReplay:
         self._next = state["next"] % size if size == self.capacity else 0  # so that every step gets its old slot
         order = (torch.arange(size).roll(-state["next"]))[-self.capacity :]
         slots = (self._next + torch.arange(len(order))) % self.capacity
-        self.add(map_tensors(lambda column: column.cpu().index_select(0, order), state["steps"]))
+        self.add(_rows(state["steps"], order))
         self.update_priorities(slots, state["priorities"][order])
         self._highest = state["highest"]
 
@@ -130,6 +130,11 @@ class PrioritizedReplay:
             if before.get(name) != now.get(name):
                 raise BadInput(f"The replay holds {name!r} as {before.get(name)}, but was given {now.get(name)}.")
         return length
+
+
+def _rows(columns: Columns, index: Tensor) -> Columns:
+    # `index_select` is faster for wide columns, but has no flat form for uint16 and up.
+    return map_tensors(lambda part: part.cpu().index_select(0, index) if part.dim() > 1 else part.cpu()[index], columns)
 
 
 def _as_tensors(steps: Mapping[str, Any]) -> Columns:

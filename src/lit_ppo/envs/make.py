@@ -42,7 +42,7 @@ class EnvMaker:
             if self.vectorization == ("async" if is_vector else "native"):
                 raise BadInput(
                     f"data.vectorization cannot be {self.vectorization}: data.env {plain(self.env)!r} gives "
-                    f"{'a VectorEnv already' if is_vector else 'a single Env, not a VectorEnv'}."
+                    f"{'a VectorEnv already' if is_vector else 'one env, not a VectorEnv'}."
                 )
             if check is not None:
                 check(spec_of(first), first.num_envs if is_vector else num_envs)

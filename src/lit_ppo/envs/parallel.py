@@ -1,6 +1,7 @@
 """A PettingZoo `ParallelEnv` as one Gymnasium env, with the spaces of `joint.py`."""
 
-from collections.abc import Mapping
+import inspect
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -9,7 +10,7 @@ from gymnasium.spaces import Box
 
 from lit_ppo.envs.adapter import one_number
 from lit_ppo.errors import BadInput, one_line
-from lit_ppo.joint import RETURNS, STATE, Joiner, by_name, joint_spec
+from lit_ppo.joint import RETURNS, STATE, Joiner, as_infos, by_name, joint_spec
 from lit_ppo.masks import KEY, METHOD
 from lit_ppo.spaces import Spec
 
@@ -43,6 +44,13 @@ class JointEnv(gym.Env):
             ) from error
         if not specs or len(specs) < len(env.possible_agents) or "" in specs:
             raise BadInput(f"data.env: possible_agents must be different names, not {env.possible_agents}.")
+        for name, spec in specs.items():
+            if not (isinstance(spec.observation, gym.Space) and isinstance(spec.action, gym.Space)):
+                raise BadInput(f"data.env: the agent {name!r} must have Gymnasium spaces, not {spec[:2]}.")
+        if not _accepts(env.reset, seed=0, options=None):
+            raise BadInput("data.env must have PettingZoo's reset(self, seed=None, options=None).")
+        if callable(method := getattr(env, METHOD, None)) and not _accepts(method):
+            raise BadInput(f"data.env: {METHOD}() must take no argument, and give a dict by agent.")
         state_space = self._state_space() if with_state else None
         spec = joint_spec(specs, state_space)
         self.observation_space, self.action_space = spec.observation, spec.action
@@ -68,6 +76,8 @@ class JointEnv(gym.Env):
             result = self.parallel_env.reset(seed=int(generator.integers(2**31)), options=options)
         if not (isinstance(result, tuple) and len(result) == 2 and all(isinstance(part, Mapping) for part in result)):
             raise BadInput("data.env: reset must return (observations, infos), both dicts by agent.")
+        if not hasattr(self.parallel_env, "agents"):
+            raise BadInput("data.env must list the agents that are to act in env.agents, from its reset on.")
         self._active: set[str] = set()
         self._seen: dict[str, Any] = {}
         self._returns = dict.fromkeys(self._ids, 0.0)
@@ -106,16 +116,17 @@ class JointEnv(gym.Env):
             lack = "has no observation" if name in self._ids else "is not in possible_agents"
             raise BadInput(f"data.env: the agent {name!r} is in env.agents, but {lack}.")
         truncated = {name for name in before - active if truncations.get(name) and not terminations.get(name)}
-        # An agent that leaves with no last observation keeps its previous one.
-        self._seen = {name: seen[name] if name in seen else self._seen[name] for name in before | active}
+        # Nothing is bootstrapped after a termination, so what the env shows then is not read: it is often not valid.
+        # An agent that is truncated with no last observation keeps its previous one.
+        self._seen = {name: seen[name] if name in seen else self._seen[name] for name in truncated | active}
         self._active = active
 
         flags = {"first": active - before, "terminated": before - active - truncated, "truncated": truncated}
         obs = self._joiner.observation(self._seen, rewards, active=active, **flags)
         if self._has_state:
-            obs[STATE] = self.parallel_env.state()
-        if active and hasattr(self.parallel_env, METHOD):
-            infos = {name: {KEY: mask} for name, mask in by_name(getattr(self.parallel_env, METHOD)()).items()}
+            obs[STATE] = self.parallel_env.state() if self._seen else self._joiner.blank_state
+        if active and (masks := getattr(self.parallel_env, METHOD, None)) is not None:
+            infos = as_infos(masks() if callable(masks) else masks)
         mask = self._joiner.mask(self._joiner.rows(seen, infos, active))
         return obs, {} if mask is None else {KEY: mask}, bool(truncated)
 
@@ -140,3 +151,11 @@ class JointEnv(gym.Env):
         candidates = (part.np_random if isinstance(part, gym.Env) else part for part in parts)
         found = {id(part): part for part in candidates if isinstance(part, np.random.Generator)}
         return found.popitem()[1] if len(found) == 1 else None
+
+
+def _accepts(function: Callable[..., Any], **arguments: Any) -> bool:
+    try:
+        inspect.signature(function).bind(**arguments)
+    except TypeError:
+        return False
+    return True
