@@ -106,8 +106,17 @@ def rows(folder, timing=False):
         ]
 
 
+def as_numbers(tree):
+    """torch cannot compare text, such as a step's team, so it becomes bytes."""
+    if isinstance(tree, dict):
+        return {key: as_numbers(node) for key, node in tree.items()}
+    if isinstance(tree, tuple | list):
+        return [as_numbers(node) for node in tree]
+    return list(tree.encode()) if isinstance(tree, str) else tree
+
+
 def assert_equal(a, b):
-    torch.testing.assert_close(a, b, rtol=0, atol=0)
+    torch.testing.assert_close(as_numbers(a), as_numbers(b), rtol=0, atol=0)
 
 
 def assert_same_run(a, b):

@@ -29,12 +29,12 @@ def test_the_other_examples_run():
 
 
 def test_every_key_is_documented_with_its_default(capsys):
-    def printed(*options):
+    def printed(options=""):
         with pytest.raises(SystemExit):
-            fit(*options, "--print_config")
+            fit(f"{options} --print_config")
         return yaml.safe_load(capsys.readouterr().out)
 
-    config, with_replay = printed(), printed("--data.replay", "{}")
+    config, with_replay = printed(), printed("--data.replay {}")
     section = (ROOT / "docs/configuration.md").read_text().split("## Trainer options")[0]
     table = dict(re.findall(r"^\| `([\w.]+)` \| ?`?(.*?)`? \|", section, re.M))
     for key in key_types():

@@ -71,7 +71,7 @@ class Joiner:
     def rows(self, seen: Mapping[str, Any], infos: Mapping[str, Any], agents: Iterable[str]) -> dict[str, np.ndarray]:
         """The masks of those of `agents` that have one."""
         rows = {}
-        for agent in agents:
+        for agent in sorted(agents):  # so that an error always names the same one
             try:
                 rows[agent] = self.masks[agent].find(seen[agent], infos.get(agent))
             except BadInput as error:

@@ -6,7 +6,7 @@ from lit_ppo import Roller
 from lit_ppo.data.targets import Targets
 from lit_ppo.moments import Moments
 from tests import toy_envs
-from tests.helpers import make_policy, step_of
+from tests.helpers import as_numbers, make_policy, step_of
 
 
 def linear_critic(slope, **options):
@@ -77,7 +77,7 @@ def test_values_are_computed_in_batches_of_bounded_size():
     policy.value_head.register_forward_hook(lambda module, inputs, output: sizes.append(len(output)))
     pieces, _ = targets_of(toy_envs.vector(AutoresetMode.SAME_STEP, 5, truncate=True), policy, steps=7, batch_size=4)
     assert max(sizes) == 4 and sum(sizes) == 35 + 5 + 10  # the rollout, its end, and ten truncations: none while acting
-    torch.testing.assert_close(pieces, whole)
+    torch.testing.assert_close(as_numbers(pieces), as_numbers(whole))
 
 
 @pytest.mark.parametrize("memory", ["gru", "lstm"])

@@ -72,7 +72,7 @@ def test_ataris_native_form_keeps_its_scores_unclipped():
     ("options", "cause"),
     [
         ("--data.env Pendulum-v1 --data.vectorization native", "no vector form of its own"),
-        ("--data.env tests.toy_envs.Counter --data.vectorization native", "a single Env"),
+        ("--data.env tests.toy_envs.Counter --data.vectorization native", "one env, not a VectorEnv"),
         ("--data.vectorization native --data.wrappers gymnasium.wrappers.ClipReward", "wraps a single env"),
         ("--data.wrappers gymnasium.wrappers.Nope", "data.wrappers: cannot import"),
         ("--data.wrappers gymnasium.wrappers.TimeLimit", "TimeLimit cannot be applied"),
