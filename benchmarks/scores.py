@@ -1,6 +1,6 @@
 """Train presets on several seeds with the `fit` command, and score each `last.ckpt` greedily on fresh episodes.
 
-python benchmarks/scores.py                                    # every row of docs/results.md
+python benchmarks/scores.py                                    # every score in the docs
 python benchmarks/scores.py cartpole+overlays/ddp --seeds 1 2  # stacked configs are joined by +
 """
 

@@ -3,11 +3,13 @@
 python benchmarks/sil.py                  # the table in docs/self-imitation.md
 python benchmarks/sil.py hopper_delayed   # hours; needs the mujoco extra
 
+It needs matplotlib, which the dev extra has.
 Runs are kept in --folder, so it can be stopped and started again. Other options go to every `fit`.
 """
 
 import argparse
 import contextlib
+import io
 import multiprocessing
 import shlex
 from pathlib import Path
@@ -42,7 +44,7 @@ Runs = dict[str, list[np.ndarray]]  # each arm's `metrics.csv` files
 
 
 def train(options: list[str]) -> None:
-    with contextlib.redirect_stdout(None):
+    with contextlib.redirect_stdout(io.StringIO()):
         if cli.main(["fit", *options, "--evaluation.episodes=0", "--wandb.mode=disabled"]):
             raise RuntimeError(f"This failed: fit {shlex.join(options)}")
 
@@ -79,13 +81,14 @@ def draw(results: dict[str, Runs]) -> Figure:
         for column, plot, leftmost in zip(DRAWN, plots, grid[:, 0], strict=True):
             leftmost.set_ylabel(column)
             plot.spines[["top", "right"]].set_visible(False)
+            plot.set_yscale("log" if column == "loss/value" else "linear")  # the arms' critics differ in units
             for index, arm in enumerate(ARMS):
                 if any(column in run.dtype.names for run in runs[arm]):
                     steps, values = runs[arm][0]["env_steps"] / 1000, curves(runs[arm], column)
                     mean, error = values.mean(0), values.std(0, ddof=1) / np.sqrt(values.count(0))
                     plot.plot(steps, mean, color=f"C{index}", linewidth=1.2, label=LABELS[arm])
                     plot.fill_between(steps, mean - error, mean + error, color=f"C{index}", alpha=0.2, linewidth=0)
-    grid[0, 0].legend(frameon=False)
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=len(ARMS), frameon=False)
     return figure
 
 
