@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.helpers import TINY, assert_same_run, checkpoint, command, fit, rows
+from tests.helpers import TINY, assert_same_run, checkpoint, command, fit, refusal, rows
 
 ASYNC = f"{TINY} --data.vectorization async"
 
@@ -24,6 +24,11 @@ def test_async_is_the_same_run_as_sync_and_leaves_no_process():
     fit(f"{TINY} --data.env tests.toy_envs.Picky --run_dir sync")
     fit(f"{ASYNC} --data.env tests.toy_envs.Picky --run_dir async")
     assert_same_run("sync", "async")
+    assert not workers()
+
+
+def test_a_refusal_that_comes_after_the_envs_are_made_leaves_no_process(capsys):
+    assert "data.replay.capacity" in refusal(capsys, f"{ASYNC} --data.replay.capacity 1e12")
     assert not workers()
 
 

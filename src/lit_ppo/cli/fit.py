@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -97,14 +97,17 @@ class Fit(ConfiguredCLI):
         check_trainer(self.trainer)
         devices.check_processes(self.trainer, _as_list(self.config_init.fit.trainer.plugins))
         self.datamodule.open_envs()
-        with devices.choosing_threads(self.model):
-            self.model.build(self.datamodule.spec)
-        self.datamodule.plan_minibatches(self.model.policy, self.trainer.world_size)
-        self.model.configure_optimizers()  # only to refuse a bad one now
-        if self.plan.start:
-            check_fits(self.model.policy, self.plan.start.policy)
-        if isinstance(self.trainer.logger, WandbTracker) and self.trainer.is_global_zero:
-            self.trainer.logger.check()
+        with ExitStack() as on_failure:
+            on_failure.callback(self.datamodule.close_envs)
+            with devices.choosing_threads(self.model):
+                self.model.build(self.datamodule.spec)
+            self.datamodule.plan_minibatches(self.model.policy, self.trainer.world_size)
+            self.model.configure_optimizers()  # only to refuse a bad one now
+            if self.plan.start:
+                check_fits(self.model.policy, self.plan.start.policy)
+            if isinstance(self.trainer.logger, WandbTracker) and self.trainer.is_global_zero:
+                self.trainer.logger.check()
+            on_failure.pop_all()
 
     def fit(self, **kwargs: Any) -> None:
         trainer, data, plan = self.trainer, self.datamodule, self.plan
