@@ -18,7 +18,7 @@ def steps_in(folder, name="last"):
 
 def test_best_is_the_best_evaluation_also_across_a_resume_and_a_fork(monkeypatch):
     scores = iter([1, 5, 2, 3, 4, 1, 1, 1, 1, 1] + [4] * 10)
-    monkeypatch.setattr(Evaluation, "returns", lambda *args: ([next(scores)], {}))
+    monkeypatch.setattr(Evaluation, "returns", lambda *args: ([next(scores)], []))
     fit(f"{TINY} --run_dir run --trainer.max_epochs 3")
     fit(f"{TINY} --run_dir run")
     fit("--ckpt_path run/checkpoints/last.ckpt --run_dir fork --data.total_steps 640")
@@ -30,7 +30,7 @@ def test_best_is_the_best_evaluation_also_across_a_resume_and_a_fork(monkeypatch
 @pytest.mark.parametrize("change", ["", "--data.env_kwargs.max_episode_steps 9"])
 def test_a_best_that_is_damaged_or_from_another_task_is_replaced(change, monkeypatch, capsys):
     scores = iter([100, 1])
-    monkeypatch.setattr(Evaluation, "returns", lambda *args: ([next(scores)], {}))
+    monkeypatch.setattr(Evaluation, "returns", lambda *args: ([next(scores)], []))
     fit(f"{TINY} --run_dir run --trainer.max_epochs 1")
     if not change:
         Path("run/checkpoints/best.ckpt").write_text("damaged")
