@@ -29,12 +29,15 @@ def fixed_rollout(self, steps, noise):
     self.env_steps += int(active[1:].sum())
     step, final = Step({"obs": obs[1:]}, ended[:-1], active[1:]), Step({"obs": obs[0]}, ended[0], active[0])
     extras = {"sample/action": action["action"]}
-    return Segment(step, action, reward[1:], reward[1:], ended[1:], ended[1:] & False, extras, {}, None, final, None)
+    return Segment(
+        step, action, reward[1:], reward[:-1].abs(), ended[1:], ended[1:] & False, extras, {}, None, final, None
+    )
 
 
 def same_data(ranks):
     Roller.roll = fixed_rollout
-    model = PPO(optimizer="SGD", learning_rate=0.1, entropy_coef=0.1, max_grad_norm=None)  # so that scale shows
+    extensions = {"ewma": {"advantage_decay": 0.5}, "lagrangian": {"multiplier_init": 1}}
+    model = PPO(optimizer="SGD", learning_rate=0.1, entropy_coef=0.1, max_grad_norm=None, **extensions)  # scale shows
     data = SMALL | {"num_envs": 4 // ranks, "num_minibatches": 1, "normalize_rewards": True}
     return train(model, trainer={"devices": ranks, "max_epochs": 3}, env=toy_envs.Counter, **data)
 
@@ -49,7 +52,7 @@ def kl_on_one_rank(ranks):
 
 def replay_on_one_rank(ranks):
     replay = {"min_size": 1, "updates": 3}
-    model = PPO(normalize_values=False, network={"memory": "gru"})
+    model = PPO(normalize_values=False, network={"memory": "gru"}, lagrangian={"cost_limit": 4, "multiplier_init": 1})
     return train(model, trainer={"devices": ranks}, env=toy_envs.ByRank, replay=replay, **SMALL)
 
 
@@ -75,7 +78,9 @@ def agents_on_one_rank(ranks):
             assert "crew_1" not in moved and (len(moved) == 1 or moved == {"crew_0", "crew_2", "critic"})
 
     options = {"multi_agent": {"method": "happo"}, "replay": {"min_size": 1, "updates": 1}}
-    return train(Watched(target_kl=9), trainer={"devices": ranks}, env=toy_teams.ByRank, **options, **SMALL)
+    return train(
+        Watched(target_kl=9, ewma={"decay": 0.5}), trainer={"devices": ranks}, env=toy_teams.ByRank, **options, **SMALL
+    )
 
 
 def team_replay_on_one_rank(ranks):

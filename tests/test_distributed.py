@@ -1,6 +1,7 @@
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from tests.helpers import assert_equal, run
@@ -28,6 +29,9 @@ def test_a_replay_with_data_on_only_one_rank_trains_both():
     assert_equal(first, second)
     assert first["steps"] == 4 * (6 + 3) and first["metrics"]["sil/grad_norm"] > 0
     assert first["metrics"]["sil/stored_steps"] == 2 * 30
+    # Only rank 1's episodes end, at a cost of 3: a quarter under the limit, in each of four epochs.
+    assert first["metrics"]["lagrangian/cost"] == 3
+    assert first["metrics"]["lagrangian/multiplier"] == pytest.approx(1 - 4 * 0.1 / 4 - 1 / 4)
 
 
 def test_a_replay_batch_on_one_rank_and_split_over_two_gives_the_same_update():
@@ -41,6 +45,7 @@ def test_an_agent_that_lives_on_only_one_rank_is_trained_on_both_and_one_that_ne
     assert_equal(first, second)
     assert first["steps"] == 4 * (3 * 6 + 1)
     assert first["metrics"]["ppo/grad_norm/crew_2"] > 0 and "loss/policy/crew_1" not in first["metrics"]
+    assert [first["state"][f"ewma.averages.{team}._extra_state"] for team in range(3)] == pytest.approx([2, 0, 2])
 
 
 def test_a_teams_replay_on_only_one_rank_trains_both_and_outlasts_the_fit():

@@ -34,12 +34,13 @@ def test_every_key_is_documented_with_its_default(capsys):
             fit(f"{options} --print_config")
         return yaml.safe_load(capsys.readouterr().out)
 
-    config, with_replay = printed(), printed("--data.replay {}")
+    switches = ("data.replay.", "model.ewma.", "model.lagrangian.")
+    config, all_on = printed(), printed(" ".join(f"--{key[:-1]} {{}}" for key in switches))
     section = (ROOT / "docs/configuration.md").read_text().split("## Trainer options")[0]
     table = dict(re.findall(r"^\| `([\w.]+)` \| ?`?(.*?)`? \|", section, re.M))
     for key in key_types():
         if not key.startswith("trainer.") and key not in ("run_dir", "ckpt_path"):
-            default = with_replay if key.startswith("data.replay.") else config
+            default = all_on if key.startswith(switches) else config
             for name in key.split("."):
                 default = default[name]
             assert parse_yaml(table[key], key) == default

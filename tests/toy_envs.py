@@ -155,7 +155,8 @@ class Picky(Drifting):
         return float(sum(chosen))
 
     def info(self):
-        return {"action_mask": self.mask} if self.source == "info" and self.sizes else {}
+        masks = {"action_mask": self.mask} if self.source == "info" and self.sizes else {}
+        return masks | {"cost": self.mask[:1].sum()}
 
 
 def _choices(space, action):
@@ -218,8 +219,8 @@ class BrightSide(Counter):
 class Costly(Counter):
     """Costs t / 2 a step. The first is the int 0, which a vector env would take as the dtype of all."""
 
-    def __init__(self, length=3, six_values=False):
-        super().__init__(length)
+    def __init__(self, length=3, six_values=False, truncate=False):
+        super().__init__(length, truncate)
         self.six_values = six_values
 
     def step(self, action):
@@ -228,6 +229,24 @@ class Costly(Counter):
         if self.six_values:
             return obs, reward, cost, terminated, truncated, info
         return obs, reward, terminated, truncated, info | {"cost": cost}
+
+
+class Offers(Counter):
+    """Each step offers 1, 2, 3 or 4. Taking the offer earns it, and costs `price`."""
+
+    def __init__(self, length=8, price=1.0):
+        super().__init__(length)
+        self.price = price
+
+    def observe(self):
+        return int(self.np_random.integers(1, 5))
+
+    def reward(self, action):
+        self.cost = self.price * action
+        return float(self.last[0] * action)
+
+    def info(self):
+        return {"cost": self.cost}
 
 
 class Faulty(Counter):
@@ -313,6 +332,9 @@ class ByRank(Counter):
 
     def reward(self, action):
         return 10.0 * rank()
+
+    def info(self):
+        return {"cost": rank()}
 
 
 class Witness(Counter):

@@ -60,6 +60,10 @@ class Batch(NamedTuple):
     target: Tensor  # what the critic should output
     advantage: Tensor
     share: Tensor  # each step's weight in `mean`
+    # Under a cost limit, the same three for the cost.
+    cost_value: Tensor | None = None
+    cost_target: Tensor | None = None
+    cost_advantage: Tensor | None = None
 
     def mean(self, per_step: Tensor) -> Tensor:
         """The mean over the active steps of all ranks, once DDP has averaged over the ranks."""

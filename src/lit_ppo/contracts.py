@@ -6,6 +6,7 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.strategies import DDPStrategy
 
 from lit_ppo.errors import BadInput
+from lit_ppo.lagrangian import Lagrangian
 from lit_ppo.lineup import Lineup
 from lit_ppo.metrics import Row
 from lit_ppo.spaces import Spec
@@ -28,6 +29,8 @@ class Learner(Protocol):
     """The module, as the dataset sees it."""
 
     policy: Any
+    ewma: Any
+    lagrangian: Lagrangian | None
 
     def kl_exceeded(self, minibatches: int) -> bool: ...
 

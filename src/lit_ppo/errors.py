@@ -34,6 +34,12 @@ def positive_or_none(key: str, value: float | None) -> float | None:
     return None if value is None else positive(key, value)
 
 
+def below_one(key: str, value: float) -> float:
+    if not (_is_finite(value) and 0 <= value < 1):
+        raise BadInput(f"{key} must be a number of at least 0 and below 1, not {value!r}.")
+    return float(value)
+
+
 def count(key: str, value: float, low: int = 1, high: float = math.inf) -> int:
     """`value` as an int, if it is a whole number from `low` to `high`. 1e6 is one."""
     if not (_is_finite(value) and value == int(value) and low <= value <= high):

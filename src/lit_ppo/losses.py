@@ -1,14 +1,31 @@
 """The terms of PPO's objective, per step. All tensors are [L, M]; `Batch.mean` reduces them."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+MAX_RATIO = 100  # to the policy that acted, under PPO-EWMA
 
 
 def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:
     """-min(r A, clip(r, 1 - eps, 1 + eps) A)  (Schulman et al. 2017, eq. 7)."""
     ratio = log_ratio.exp()
     return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip_range, 1 + clip_range) * advantage)
+
+
+def decoupled_surrogate(
+    log_prob: Tensor, proximal: Tensor, behaviour: Tensor, advantage: Tensor, clip_range: float
+) -> Tensor:
+    """-(pi_p / pi_b) min(r A, clip(r, 1 - eps, 1 + eps) A), where r = pi / pi_p  (Hilton et al. 2022).
+
+    The first three are log-probs: now, under the proximal policy, and under the one that acted.
+    """
+    behaviour = behaviour.maximum(log_prob.detach() - math.log(MAX_RATIO))
+    lowest = math.log1p(-clip_range) if clip_range < 1 else None
+    clipped = proximal + (log_prob - proximal).clamp(lowest, math.log1p(clip_range))
+    return -torch.minimum((log_prob - behaviour).exp() * advantage, (clipped - behaviour).exp() * advantage)
 
 
 def value_error(

@@ -2,7 +2,8 @@
 
 One Lightning epoch is one rollout; one `training_step` is one gradient step. The datamodule acts with `self.policy`
 and turns what happens into batches with advantages. This file turns those into losses. With several agents, a batch is
-one team's, and `self.policy` hands it to that team's networks.
+one team's, and `self.policy` hands it to that team's networks. A cost limit (`lagrangian.py`) and an averaged proximal
+policy (`ewma.py`) are each one object, and None when off.
 """
 
 from typing import Any
@@ -15,8 +16,10 @@ from lit_ppo import checkpoints
 from lit_ppo.batch import Batch, ReplayBatch
 from lit_ppo.contracts import Rollouts, allow_idle_teams, check_trainer
 from lit_ppo.errors import BadInput, number, positive, positive_or_none, section
+from lit_ppo.ewma import EWMA, EWMAConfig
+from lit_ppo.lagrangian import Lagrangian, LagrangianConfig, cost_error
 from lit_ppo.lineup import Lineup, spec_from_plain
-from lit_ppo.losses import approx_kl, clipped_surrogate, is_clipped, value_error
+from lit_ppo.losses import approx_kl, clipped_surrogate, decoupled_surrogate, is_clipped, value_error
 from lit_ppo.metrics import EpochLog, publish
 from lit_ppo.networks.config import NetworkConfig
 from lit_ppo.networks.policy import Policy, blueprint_of, build_policy, check_fits, spaces_of, teams_of
@@ -44,6 +47,8 @@ class PPO(LightningModule):
         normalize_values: Have the critic predict standardised returns.
         network: The actor's and the critic's network. In Python, also a dict.
         sil: The self-imitation loss. In Python, also a dict.
+        ewma: Clip against an averaged policy. In Python, also a dict.
+        lagrangian: Hold the mean cost of an episode to a limit. In Python, also a dict.
     """
 
     policy: Policy  # built once the spaces are known: from the datamodule, or from a checkpoint
@@ -65,6 +70,8 @@ class PPO(LightningModule):
         normalize_values: bool = True,
         network: NetworkConfig = NetworkConfig(),  # noqa: B008 (never changed)
         sil: SILConfig = SILConfig(),  # noqa: B008
+        ewma: EWMAConfig | None = None,
+        lagrangian: LagrangianConfig | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
@@ -83,6 +90,10 @@ class PPO(LightningModule):
         self.normalize_values = normalize_values
         self.network = section("model.network", NetworkConfig, network)
         self.sil = section("model.sil", SILConfig, sil or {})
+        self.ewma = None if ewma is None else EWMA(section("model.ewma", EWMAConfig, ewma))
+        self.lagrangian = (
+            None if lagrangian is None else Lagrangian(section("model.lagrangian", LagrangianConfig, lagrangian))
+        )
         self.remaining = 1.0  # the share of the run that is still to come
         self.epoch_log = EpochLog()
 
@@ -90,10 +101,11 @@ class PPO(LightningModule):
 
     def ppo_loss(self, batch: Batch) -> Tensor:
         """Equation 9 of the paper, negated."""
-        distribution, value = self.policy(batch.step, batch.memory)
-        log_ratio = distribution.log_prob(batch.action) - batch.log_prob
+        distribution, value, cost_value = self.policy(batch.step, batch.memory)
+        log_prob = distribution.log_prob(batch.action)
+        proximal = batch.log_prob if self.ewma is None else self.ewma.log_prob(batch)  # what the clip stays near
 
-        policy_loss = batch.mean(clipped_surrogate(log_ratio, batch.advantage, self.current_clip_range))
+        policy_loss = batch.mean(self.surrogate(batch, log_prob, proximal))
         value_loss = batch.mean(value_error(value, batch.value, batch.target, self.value_clip, self.huber_delta))
         entropy = batch.mean(distribution.entropy())
 
@@ -102,15 +114,25 @@ class PPO(LightningModule):
                 "loss/policy": policy_loss,
                 "loss/value": value_loss,
                 "loss/entropy": entropy,
-                "ppo/approx_kl": batch.mean(approx_kl(log_ratio.detach())),
-                "ppo/clip_fraction": batch.mean(is_clipped(log_ratio.detach(), self.current_clip_range)),
+                "ppo/approx_kl": batch.mean(approx_kl(log_prob.detach() - batch.log_prob)),
+                "ppo/clip_fraction": batch.mean(is_clipped(log_prob.detach() - proximal, self.current_clip_range)),
             }
         )
+        if cost_value is not None:
+            cost_loss = batch.mean(cost_error(cost_value, batch, self.value_clip, self.huber_delta))
+            self.epoch_log.record({"loss/cost_value": cost_loss})
+            value_loss = value_loss + cost_loss
         return policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy
+
+    def surrogate(self, batch: Batch, log_prob: Tensor, proximal: Tensor) -> Tensor:
+        """The policy's loss at each step. Under a cost limit, the advantage already holds the cost's penalty."""
+        if self.ewma is None:
+            return clipped_surrogate(log_prob - batch.log_prob, batch.advantage, self.current_clip_range)
+        return decoupled_surrogate(log_prob, proximal, batch.log_prob, batch.advantage, self.current_clip_range)
 
     def sil_loss(self, batch: ReplayBatch) -> Tensor:
         """Equations 1 to 3 of Oh et al.: imitate past steps, as far as they did better than the critic now expects."""
-        distribution, value = self.policy(batch.step, batch.memory)
+        distribution, value, _ = self.policy(batch.step, batch.memory)
         shortfall = (batch.returns - value).clamp(min=0) * batch.step.active
         advantage, valid = shortfall.detach().clamp(max=self.sil.clip), shortfall > 0
         batch.set_priorities(advantage)
@@ -149,6 +171,11 @@ class PPO(LightningModule):
     def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         if self.max_grad_norm is not None:
             self.epoch_log.record({self._norm_column: clip_gradients(optimizer, self.max_grad_norm)})
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
+        super().optimizer_step(*args, **kwargs)
+        if self.ewma is not None:
+            self.ewma.update()
 
     @property
     def current_learning_rate(self) -> float:
@@ -190,7 +217,10 @@ class PPO(LightningModule):
 
     def build(self, spec: Spec | Lineup) -> None:
         if not hasattr(self, "policy"):
-            self.policy = build_policy(spec, self.network, self.normalize_observations, self.normalize_values)
+            normalize = (self.normalize_observations, self.normalize_values)
+            self.policy = build_policy(spec, self.network, *normalize, cost_critic=self.lagrangian is not None)
+            if self.ewma is not None:
+                self.ewma.follow(self.policy)
         elif self.policy.spec != spec:
             raise BadInput(f"The model was built for {self.policy.spec}, but data.env has {spec}.")
 

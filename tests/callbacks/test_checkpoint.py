@@ -7,6 +7,7 @@ import pytest
 
 from lit_ppo import PPO
 from lit_ppo.callbacks.evaluation import Evaluation
+from lit_ppo.data.scoring import Score
 from tests.helpers import TINY, assert_same_run, checkpoint, fit, rows, run
 
 EVERY_EPOCH = f"{TINY} --checkpoint.every_seconds 0"
@@ -18,7 +19,7 @@ def steps_in(folder, name="last"):
 
 def test_best_is_the_best_evaluation_also_across_a_resume_and_a_fork(monkeypatch):
     scores = iter([1, 5, 2, 3, 4, 1, 1, 1, 1, 1] + [4] * 10)
-    monkeypatch.setattr(Evaluation, "returns", lambda *args: ([next(scores)], []))
+    monkeypatch.setattr(Evaluation, "scores", lambda *args: [Score(next(scores), 1, 0, {})])
     fit(f"{TINY} --run_dir run --trainer.max_epochs 3")
     fit(f"{TINY} --run_dir run")
     fit("--ckpt_path run/checkpoints/last.ckpt --run_dir fork --data.total_steps 640")
@@ -27,10 +28,26 @@ def test_best_is_the_best_evaluation_also_across_a_resume_and_a_fork(monkeypatch
     assert sorted(path.name for path in Path("run/checkpoints").iterdir()) == ["best.ckpt", "last.ckpt"]
 
 
+def test_under_a_cost_limit_best_keeps_it_or_else_comes_nearest(monkeypatch):
+    epochs = [
+        (9, 30, True),
+        (1, 20, True),
+        (99, 21, False),
+        (-5, 10, True),
+        (-6, 0, False),
+        (99, 11, False),
+        (0, 3, True),
+    ]
+    for epoch, (reward, cost, is_best) in enumerate(epochs, start=1):
+        monkeypatch.setattr(Evaluation, "scores", lambda *args, score=Score(reward, 1, cost, {}): [score])  # noqa: B008
+        fit(f"{TINY} --run_dir run --model.lagrangian.cost_limit 10 --trainer.max_epochs {epoch}")
+        assert (steps_in("run", "best") == 32 * epoch) == is_best
+
+
 @pytest.mark.parametrize("change", ["", "--data.env_kwargs.max_episode_steps 9"])
 def test_a_best_that_is_damaged_or_from_another_task_is_replaced(change, monkeypatch, capsys):
     scores = iter([100, 1])
-    monkeypatch.setattr(Evaluation, "returns", lambda *args: ([next(scores)], []))
+    monkeypatch.setattr(Evaluation, "scores", lambda *args: [Score(next(scores), 1, 0, {})])
     fit(f"{TINY} --run_dir run --trainer.max_epochs 1")
     if not change:
         Path("run/checkpoints/best.ckpt").write_text("damaged")

@@ -8,7 +8,8 @@ from tests.helpers import TINY, assert_equal, checkpoint, fit, make_policy, rows
 
 
 def returns(env, envs, kwargs=None, seed=0, **options):
-    return Evaluation(**options).returns(make_policy(toy_envs.Sign), EnvMaker(env, kwargs or {}), envs, seed)[0]
+    scores = Evaluation(**options).scores(make_policy(toy_envs.Sign), EnvMaker(env, kwargs or {}), envs, seed)
+    return [score.reward for score in scores]
 
 
 @pytest.mark.parametrize("envs", [1, 2, 3, 4, 10, 16])

@@ -13,12 +13,12 @@ EVERYTHING = (
     "--data.normalize_rewards true --model.anneal_clip true --model.value_clip 0.2 --model.huber_delta 1 "
     "--model.entropy_coef 0.01 --model.target_kl 1e-5 --model.network.shared true --evaluation.deterministic false "
     "--config overlays/gru --data.chunk_length 5 --data.whole_episodes true --model.network.layer_norm true "
-    f"{SIL}"
+    f"{SIL} --config overlays/ewma --model.ewma.advantage_decay 0.5 --model.lagrangian.cost_limit 3"
 )
 PICKY = "--data.env tests.toy_envs.Picky --data.env_kwargs.source method --data.vectorization async"
 CREW = (
     "--data.env tests.toy_teams.Mixed --data.critic_keys secret --data.multi_agent.agent_ids true "
-    "--model.network.shared false"
+    "--model.network.shared false --model.lagrangian.cost_limit 11 --model.lagrangian.multiplier_init 0.5"
 )
 # A feature with state of its own adds a row here. Episodes are short, so that resumes fall inside later ones.
 RUNS = {
@@ -34,6 +34,7 @@ RUNS = {
     "whole episodes": "--data.whole_episodes true",
     "self-imitation": f"{SIL} --data.env Pendulum-v1 --data.env_kwargs.max_episode_steps 21",
     "uniform replay": "--config overlays/sil --data.replay.alpha 0 --data.sign_rewards true",
+    "costs": "--data.env tests.toy_envs.Offers --data.env_kwargs.length 21 --model.lagrangian.cost_limit 5",
     "async": "--data.vectorization async",
     "minigrid": "--data.env MiniGrid-DoorKey-5x5-v0 --data.env_kwargs.max_steps 30 --data.vectorization async",
     "atari": (
@@ -140,6 +141,8 @@ def test_an_option_beside_ckpt_path_is_applied_in_the_optimiser_printed_and_kept
     [
         ("--model.network.hidden_sizes 9", "model.network.hidden_sizes: [8] -> [9]"),
         ("--model.optimizer SGD", "model.optimizer"),
+        ("--config overlays/ewma", "model.ewma: None -> on"),
+        ("--model.lagrangian.cost_limit 1", "model.lagrangian: None -> on"),
         ("--seed_everything 1", "seed_everything"),
         ("--config overlays/gru", "model.network.memory: None -> gru"),
         ("--data.env Acrobot-v1", "The checkpoint was trained on observations"),

@@ -15,6 +15,7 @@ from lit_ppo.checkpoints import read_checkpoint, write_checkpoint
 from lit_ppo.distributed import gather
 from lit_ppo.errors import BadInput, number
 from lit_ppo.files import sync
+from lit_ppo.lagrangian import keeps_limit
 from lit_ppo.plain import differs
 from lit_ppo.run_folder import RunFolder
 
@@ -51,23 +52,26 @@ class RunCheckpoint(Checkpoint):
 
     def __init__(self, config: CheckpointConfig, folder: RunFolder, run: dict[str, Any]) -> None:
         self.config, self.folder, self.run = config, folder, run
-        self.best_return: float | None = None
+        self.best: dict[str, Any] | None = None  # the return and the cost of best.ckpt's evaluation
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_at = time.monotonic()
         if trainer.is_global_zero and self.folder.best.exists():
-            self.best_return = self._return_to_beat()
+            self.best = self._score_to_beat()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        score = data_of(trainer).extra_metrics.get("eval/return")
-        is_best = score is not None and (self.best_return is None or score >= self.best_return)
+        data = data_of(trainer)
+        score = {name: data.extra_metrics.get(f"eval/{name}") for name in ("return", "cost")}
+        is_best = score["return"] is not None and (
+            self.best is None or _merit(score, data.cost_limit) >= _merit(self.best, data.cost_limit)
+        )
         is_due = time.monotonic() - self._saved_at >= self.config.every_seconds
         is_best, is_due = gather((is_best, is_due))[0]  # rank 0's clock and disk decide for all
         if is_best:
-            self.best_return = score
-            data_of(trainer).saves_replay = False
+            self.best = score
+            data.saves_replay = False
             trainer.save_checkpoint(self.folder.best, weights_only=False)
-            data_of(trainer).saves_replay = True
+            data.saves_replay = True
         if is_best or is_due or trainer.should_stop or trainer.current_epoch + 1 == trainer.max_epochs:
             if trainer.is_global_zero:
                 sync(self.folder.metrics)  # so that no checkpoint is ahead of its rows after a power cut
@@ -78,9 +82,9 @@ class RunCheckpoint(Checkpoint):
         checkpoint["run"] = self.run
 
     def state_dict(self) -> dict[str, Any]:
-        return {"best_return": self.best_return}
+        return {"best": self.best}
 
-    def _return_to_beat(self) -> float | None:
+    def _score_to_beat(self) -> dict[str, Any] | None:
         """From `best.ckpt` itself, which can be newer than the checkpoint that this run resumes from."""
         try:
             best = read_checkpoint(self.folder.best)
@@ -90,7 +94,13 @@ class RunCheckpoint(Checkpoint):
         if "run" not in best or differs(_task(best["run"]["config"]), _task(self.run["config"])):
             log.warning(f"{self.folder.best} was scored on another task. The next evaluation replaces it.")
             return None
-        return best["callbacks"][self.state_key]["best_return"]
+        return best["callbacks"][self.state_key]["best"]
+
+
+def _merit(score: dict[str, Any], cost_limit: float | None) -> tuple[float, float]:
+    """Policies that keep the limit go by their return. Below them, the others go by their cost."""
+    breaks_limit = cost_limit is not None and not keeps_limit(score["cost"], cost_limit)
+    return -score["cost"] if breaks_limit else 0.0, score["return"]
 
 
 def _task(config: dict[str, Any]) -> tuple:

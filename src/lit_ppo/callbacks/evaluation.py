@@ -2,26 +2,21 @@
 
 import logging
 import math
-from contextlib import closing
 from statistics import fmean
 from typing import Any
 
 from pytorch_lightning import Callback, Trainer
 
 from lit_ppo.callbacks import data_of
-from lit_ppo.data.roller import Roller
-from lit_ppo.distributed import fail_together, gather, rank, world_size
+from lit_ppo.data.scoring import Score, score_episodes
+from lit_ppo.distributed import rank
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.errors import TrainingError, count, count_or_none
-from lit_ppo.lineup import team_returns
+from lit_ppo.errors import count, count_or_none
 from lit_ppo.metrics import team_means
-from lit_ppo.networks.layers import evaluating
 from lit_ppo.networks.policy import Policy
-from lit_ppo.seeding import Stream, derive_seed, generator, seed_globals
+from lit_ppo.seeding import Stream, derive_seed
 
 log = logging.getLogger(__name__)
-
-STRIDE = 16  # steps between looks at whether every episode has ended
 
 
 class Evaluation(Callback):
@@ -53,41 +48,19 @@ class Evaluation(Callback):
         if due and self.episodes:
             # Lightning calls this before the module has looked for NaN, and a NaN action would hide the cause.
             pl_module.epoch_log.check_finite(pl_module, trainer.current_epoch + 1)
-            returns, teams = self.returns(pl_module.policy, data.env_maker, data.num_envs, data.seed)
-            data.extra_metrics |= {"eval/return": fmean(returns), **team_means("eval/return", teams)}
+            scores = self.scores(pl_module.policy, data.env_maker, data.num_envs, data.seed)
+            data.extra_metrics["eval/return"] = fmean(score.reward for score in scores)
+            data.extra_metrics |= team_means("eval/return", [score.teams for score in scores if score.teams])
+            if data.cost_limit is not None:
+                data.extra_metrics["eval/cost"] = fmean(score.cost for score in scores)
 
-    def returns(self, policy: Policy, maker: EnvMaker, most_envs: int, seed: int) -> tuple[list[float], list[dict]]:
-        """The return of each episode, shared out over the ranks; and for those that ended, each team's.
-
-        Episode i always has the same seed and is played to its end, so short episodes are not favoured.
-        """
-        waves = world_size() * math.ceil(self.episodes / (most_envs * world_size()))
-        first_seed = derive_seed(seed, Stream.EVALUATION)
-        seed_globals(first_seed, rank())
-        played: list[tuple[int, float, dict | None]] = []
-        # New envs each time, so that nothing carries over from one evaluation to the next.
-        with fail_together(), evaluating(policy), closing(maker.vector(math.ceil(self.episodes / waves))) as envs:
-            for start in range(rank() * envs.num_envs, self.episodes, world_size() * envs.num_envs):
-                memory, device = policy.blank_memory(envs.num_envs), policy.device
-                roller = Roller(envs, policy.act, seed=first_seed + start, memory=memory, device=device, per_env=True)
-                noise = policy.noise(envs.num_envs, generator(seed, Stream.EVALUATION, start))
-                wanted = range(min(envs.num_envs, self.episodes - start))
-                self._play(roller, wanted, None if self.deterministic else noise)
-                for env in wanted:
-                    ended = roller.episodes.per_env.get(env)
-                    reward = ended[0].reward if ended else roller.episodes.unfinished_return(env)
-                    played.append((start + env, reward, team_returns(policy.spec, ended[0].info) if ended else None))
-        played = sorted(episode for episodes in gather(played) for episode in episodes)
-        if (cut := sum(teams is None for *_, teams in played)) and rank() == 0:
+    def scores(self, policy: Policy, maker: EnvMaker, most_envs: int, seed: int) -> list[Score]:
+        first = derive_seed(seed, Stream.EVALUATION)
+        seeds = range(first, first + self.episodes)
+        scores = score_episodes(policy, maker, seeds, most_envs, self.deterministic, self.max_steps)
+        if (cut := sum(score.teams is None for score in scores)) and rank() == 0:
             log.warning(
                 f"{cut} of {self.episodes} evaluation episodes were cut at evaluation.max_steps = {self.max_steps}; "
                 "their return so far counts."
             )
-        return [reward for _, reward, _ in played], [teams for *_, teams in played if teams is not None]
-
-    def _play(self, roller: Roller, wanted: range, noise: Any) -> None:
-        try:
-            while roller.vector_steps < self.max_steps and any(env not in roller.episodes.per_env for env in wanted):
-                roller.roll(min(STRIDE, self.max_steps - roller.vector_steps), noise=noise)
-        except TrainingError as error:
-            raise TrainingError(f"In evaluation: {error}") from None
+        return scores

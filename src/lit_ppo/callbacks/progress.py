@@ -50,7 +50,9 @@ class Progress(ProgressBar):
         steps = data.history.env_steps
         if (score := data.extra_metrics.get("eval/return")) is not None:
             self._eval_return = score
-        returns = {"return": data.history.metrics()["episode/return"], "eval": self._eval_return}
+        row = data.history.metrics()
+        cost = row["episode/cost"] if data.history.saw_cost else None
+        returns = {"return": row["episode/return"], "cost": cost, "eval": self._eval_return}
         speed = (steps - self._first_step) / max(now - self._started, 1e-9)
         left = tqdm.format_interval(max(data.total_steps - steps, 0) / max(speed, 1e-9))
         parts = [f"{name} {short(value)}" for name, value in returns.items() if value is not None]

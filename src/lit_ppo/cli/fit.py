@@ -173,6 +173,8 @@ class Fit(ConfiguredCLI):
             result = f"Score {short(score)} over the last {len(data.history.episodes)} training episodes."
         else:
             result = "No episode ended, so there is no score."
+        if (cost := data.history.metrics()["episode/cost"]) is not None and data.cost_limit is not None:
+            result += f" Training episodes cost {short(cost)}, against a limit of {data.cost_limit:g}."
         return f"Finished {where}. {result} The run is in {folder.path}"
 
 

@@ -24,7 +24,7 @@ FREE_KEYS = re.compile(
 )
 # What cannot change even beside --ckpt_path, because saved weights, statistics or streams depend on it.
 FIXED_KEYS = re.compile(
-    r"seed_everything|model\.(network\..*|normalize_.*|optimizer)|data\.(normalize_rewards|whole_episodes)"
+    r"seed_everything|model\.(network\..*|normalize_.*|optimizer|ewma|lagrangian)|data\.(normalize_rewards|whole_episodes)"
     r"|data\.(critic_keys|multi_agent\.(method|teams|agent_ids))"
 )
 

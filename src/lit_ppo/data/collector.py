@@ -98,7 +98,7 @@ class Collector:
         with fail_together():
             segment = roller.roll(steps, noise=noise) if queue is None else queue.roll(roller, noise=noise)
         env_steps = roller.env_steps - before if queue is None else queue.size
-        self.history.add_rollout(env_steps, roller.episodes.kept, self.policy.spec)
+        self.history.add_rollout(env_steps, roller.episodes.kept, self.policy.spec, bool(segment.cost.any()))
         roller.episodes.kept.clear()
 
         segments = split(self.policy, segment)

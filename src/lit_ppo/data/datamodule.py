@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 MAX_ENVS = 65_536
 CHUNK_LENGTH = 16  # for a network with memory, when `chunk_length` is auto
 PATIENCE = 100_000  # the most env steps that a replay goes without a new episode before a warning
+COST_PATIENCE = 10_000  # and that a cost limit goes without a first cost
 
 
 class RolloutDataModule(LightningDataModule):
@@ -124,6 +125,7 @@ class RolloutDataModule(LightningDataModule):
         self.history = History()
         self.extra_metrics: Row = {}  # callbacks add to the epoch's row here
         self.saves_replay = True
+        self._warned_of_no_cost = False
         self._envs: VectorEnv | None = None
         self._collector: Collector | None = None
         self._saved_ranks: list[Any] | None = None  # the collectors' state while none is running
@@ -131,6 +133,12 @@ class RolloutDataModule(LightningDataModule):
     @property
     def progress(self) -> float:
         return self.history.env_steps / self.total_steps
+
+    @property
+    def cost_limit(self) -> float | None:
+        """The module's."""
+        lagrangian = self._dataset.learner.lagrangian
+        return None if lagrangian is None else lagrangian.config.cost_limit
 
     def open_envs(self) -> VectorEnv:
         """Make the envs unless they exist. Bad env settings are refused here."""
@@ -194,6 +202,7 @@ class RolloutDataModule(LightningDataModule):
         seconds, steps = now[0] - self._clock[0], now[1] - self._clock[1]
         self._clock = now
         self.history.seconds += seconds
+        self._warn_of_no_cost()
         timing = {"time/seconds": self.history.seconds, "time/steps_per_second": steps / seconds}
         return self.history.metrics() | self.extra_metrics | self._dataset.metrics | timing
 
@@ -231,10 +240,21 @@ class RolloutDataModule(LightningDataModule):
             longest = sizes.longest_episode(self._step_bytes(policy), self.num_envs)
             queue = EpisodeQueue(policy, targets, self.rollout_steps * self.num_envs, longest)
         if self.replay is not None:
-            task = {key: self.hparams[key] for key in ("env", "env_kwargs", "wrappers", "gamma", "sign_rewards")}
+            keys, limit = ("env", "env_kwargs", "wrappers", "gamma", "sign_rewards"), self.cost_limit
+            task = {f"data.{key}": self.hparams[key] for key in keys} | {"model.lagrangian.cost_limit": limit}
+            patience = min(self.total_steps / 4, PATIENCE)
             for team, own in imitators(policy).items():
-                imitations[team] = Imitation(self.replay, self._targets(own), task, min(self.total_steps / 4, PATIENCE))
+                imitations[team] = Imitation(self.replay, self._targets(own), task, patience, limit)
         return Collector(envs, policy, targets, self.history, self.seed, queue, imitations)
+
+    def _warn_of_no_cost(self) -> None:
+        steps, is_settled = self.history.env_steps, self.history.saw_cost or self._warned_of_no_cost
+        if self.cost_limit is not None and not is_settled and steps >= min(self.total_steps / 4, COST_PATIENCE):
+            self._warned_of_no_cost = True
+            rank_zero_only(log.warning)(
+                f"model.lagrangian is set, but no cost has been seen in {steps:,} steps, so the limit does nothing. "
+                'An env gives its cost in info["cost"], or as the third of six values from step.'
+            )
 
     def _targets(self, policy: Policy) -> Targets:
         batch_size = self.value_batch_size or sizes.steps_valued_at_once(spaces_of(policy))

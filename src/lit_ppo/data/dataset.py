@@ -47,11 +47,14 @@ class RolloutDataset(IterableDataset[Batch | ReplayBatch]):
         collector = self.collector()
         with self.precision(), evaluating(collector.policy):
             rollouts = collector.collect(self.rollout_steps)
-        rows: dict[str, Row] = {}
+        ewma, rows = self.learner.ewma, dict[str, Row]()
         for team, rollout in rollouts.items():
-            rollouts[team], explained = self.targets[team].standardize(rollout)
+            rollouts[team], explained = self.targets[team].standardize(rollout, None if ewma is None else ewma.pool)
             rows[team] = {"ppo/explained_variance": explained}
         self.metrics = by_team(rows) | report(collector.imitations, collector.history.env_steps)
+        if (lagrangian := self.learner.lagrangian) is not None:
+            self.metrics |= lagrangian.update(collector.history.latest_cost)
+            rollouts = {team: lagrangian.penalize(rollout) for team, rollout in rollouts.items()}
 
         seed, epoch = collector.seed, collector.history.rollouts
         shuffle = generator(seed, Stream.SHUFFLE, rank(), epoch)

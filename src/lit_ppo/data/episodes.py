@@ -50,9 +50,6 @@ class Episodes:
             if self._keep:
                 self.kept.append(episode)
 
-    def unfinished_return(self, env: int) -> float:
-        return float(self.running[0, env])
-
     def state_dict(self) -> dict[str, Any]:
         return plain({name: getattr(self, name) for name in ("recent", "per_env", "kept", "total", "running")})
 

@@ -18,19 +18,24 @@ class History:
         self.rollouts = 0
         self.env_steps = 0
         self.seconds = 0.0
+        self.saw_cost = False
+        self.latest_cost: float | None = None  # the mean over the episodes that ended in the latest rollout
         # Return, length and cost, and a dict of each team's return.
         self.episodes: deque[tuple[Any, ...]] = deque(maxlen=WINDOW)
 
-    def add_rollout(self, env_steps: int, episodes: list[Episode], spec: Spec | Lineup) -> None:
+    def add_rollout(self, env_steps: int, episodes: list[Episode], spec: Spec | Lineup, saw_cost: bool) -> None:
         """Add this rank's rollout and every other's."""
         recent = [
             (episode.ended_at, episode.reward, episode.length, episode.cost, team_returns(spec, episode.info))
             for episode in episodes[-WINDOW:]
         ]
-        ranks = gather((env_steps, recent))
+        mine = (env_steps, recent, len(episodes), sum(episode.cost for episode in episodes), saw_cost)
+        steps, ranks, ended, costs, saw_costs = zip(*gather(mine), strict=True)
         self.rollouts += 1
-        self.env_steps += sum(steps for steps, _ in ranks)
-        in_order = sorted((row for _, rows in ranks for row in rows), key=lambda row: row[0])
+        self.env_steps += sum(steps)
+        self.saw_cost |= any(saw_costs)
+        self.latest_cost = sum(costs) / sum(ended) if any(ended) else None
+        in_order = sorted((row for rows in ranks for row in rows), key=lambda row: row[0])
         self.episodes.extend(row[1:] for row in in_order)
 
     def metrics(self) -> Row:
@@ -43,5 +48,4 @@ class History:
         return vars(self) | {"episodes": list(self.episodes)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.rollouts, self.env_steps, self.seconds = state["rollouts"], state["env_steps"], state["seconds"]
-        self.episodes = deque(state["episodes"], WINDOW)
+        vars(self).update(state, episodes=deque(state["episodes"], WINDOW))

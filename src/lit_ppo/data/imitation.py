@@ -17,6 +17,7 @@ from lit_ppo.data.replay import Columns, PrioritizedReplay
 from lit_ppo.data.targets import Targets
 from lit_ppo.distributed import gather, rank
 from lit_ppo.errors import BadInput, choice, count, number
+from lit_ppo.lagrangian import keeps_limit
 from lit_ppo.metrics import Row, by_team
 from lit_ppo.networks.policy import Policy, teams_of
 from lit_ppo.networks.teams import Teams
@@ -69,16 +70,22 @@ class Imitation:
     """One team's replay on one rank, and the unfinished episodes that may yet enter it. Both are in the host's memory.
 
     Args:
-        task: The settings that stored returns depend on. A replay that was saved under others is not loaded.
+        task: The settings, by key, that what is stored depends on. A replay that was saved under others is not loaded.
         patience: The env steps without a new episode after which `warn_if_idle` warns.
+        cost_limit: Episodes that cost more are not stored.
     """
 
     def __init__(
-        self, config: ReplayConfig, targets: Targets, task: dict[str, Any], patience: float = math.inf
+        self,
+        config: ReplayConfig,
+        targets: Targets,
+        task: dict[str, Any],
+        patience: float = math.inf,
+        cost_limit: float | None = None,
     ) -> None:
         self.config, self.targets, self.task = config, targets, task
         self.replay = PrioritizedReplay(config.capacity, config.alpha, config.beta)
-        self.patience = patience
+        self.patience, self.cost_limit = patience, cost_limit
         self._admitted = False  # since `warn_if_idle` was last called
         self._waits_since: float | None = None  # in env steps
         self.drop_unfinished()
@@ -86,28 +93,27 @@ class Imitation:
     def drop_unfinished(self) -> None:
         # A return depends only on later rewards, so steps that the ring would overwrite at once need not be held.
         self._gatherer = Gatherer(longest=self.config.capacity)
-        self._so_far = torch.zeros(3, 1, dtype=torch.float64)  # each stream's sums in `_totals`
+        self._so_far = torch.zeros(4, 1, dtype=torch.float64)  # each stream's sums in `_totals`
 
     def add(self, segment: Segment) -> None:
         """Store the episodes that end in `segment`."""
         policy, gamma = self.targets.policy, self.targets.gamma
         reward, self._team = self.targets.unscaled_reward(segment), segment.step.team
         # A time limit is no ending: what would have followed counts as part of the last reward.
-        reward = reward + gamma * self.targets.value_at_cuts(segment) * policy.reward_normalizer.std
+        reward = reward + gamma * self.targets.value_at_cuts(segment)[..., 0] * policy.reward_normalizer.std
         columns, reward, ended = map_tensors(Tensor.cpu, (self._columns(segment), reward, segment.ended))
         self._stand_in = map_tensors(lambda column: column[0, :1].clone(), columns)
 
-        score, positive = self._totals(segment)
-        steps = {"columns": columns, "reward": reward, "ended": ended, "score": score, "positive": positive}
+        score, admitted = self._totals(segment)
+        steps = {"columns": columns, "reward": reward, "ended": ended, "score": score, "admitted": admitted}
         steps = self._gatherer.add(steps, segment.step.active.cpu(), ended)
         ended = steps["ended"]
         episodes = steps["columns"] | {
             "returns": discounted_returns(steps["reward"].double(), ended, gamma).float(),
             "score": torch.where(ended, steps["score"], -math.inf),  # only an episode's last step has it
         }
-        if self.config.admit == "positive":
-            episode = ended.cumsum(0) - ended.long()
-            episodes = map_tensors(itemgetter(steps["positive"][ended][episode]), episodes)
+        episode = ended.cumsum(0) - ended.long()
+        episodes = map_tensors(itemgetter(steps["admitted"][ended][episode]), episodes)
         self._admitted |= len(episodes["returns"]) > 0
         self.replay.add(episodes)
 
@@ -128,10 +134,11 @@ class Imitation:
         elif (waited := env_steps - self._waits_since) >= self.patience and rank() == 0:
             self.patience = math.inf
             rule = " and had a positive reward. If the task has none, set data.replay.admit to all"
+            limit = "" if self.cost_limit is None else " within model.lagrangian.cost_limit"
             replay = f"the replay of {self._team}" if self._team else "the replay"
             log.warning(
                 f"Nothing has entered {replay} for {waited:,} steps, so there is nothing new to imitate. It takes only "
-                f"episodes that have ended{rule * (self.config.admit == 'positive')}."
+                f"episodes that have ended{limit}{rule * (self.config.admit == 'positive')}."
             )
 
     def metrics(self) -> Row:
@@ -151,7 +158,7 @@ class Imitation:
         return {"task": self.task, "replay": self.replay.state_dict(), **unfinished}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if changed := [f"data.{key}" for key, value in self.task.items() if differs(state["task"][key], value)]:
+        if changed := [key for key, value in self.task.items() if differs(state["task"][key], value)]:
             log.warning(f"The replay starts empty: its returns were earned under another {' and '.join(changed)}.")
             return
         self.replay.load_state_dict(state["replay"])
@@ -165,15 +172,18 @@ class Imitation:
         return seen | {"memory": segment.extras.get("memory"), "action": self.targets.samples(segment)}
 
     def _totals(self, segment: Segment) -> tuple[Tensor, Tensor]:
-        """At each step, its episode's raw return so far, and whether a reward was positive.
+        """At each step, its episode's raw return so far, and whether it would be admitted if it ended there.
 
-        An episode that began before the replay did has no known return, and gets -inf.
+        An episode that began before the replay did has no known return or cost, so it gets -inf and breaks any limit.
         """
-        reward, first = segment.reward.cpu().double(), segment.step.first.cpu()
-        totals = accumulate(torch.stack([reward, reward > 0, first], dim=1), (~first).double(), self._so_far)
+        reward, cost, first = segment.reward.cpu().double(), segment.cost.cpu(), segment.step.first.cpu()
+        totals = accumulate(torch.stack([reward, reward > 0, cost, first], dim=1), (~first).double(), self._so_far)
         self._so_far = totals[-1].clone()
-        score, positives, starts = totals.unbind(1)
-        return torch.where(starts > 0, score, -math.inf).float(), positives > 0
+        score, positives, costs, starts = totals.unbind(1)
+        admitted = (positives > 0) | (self.config.admit == "all")
+        if self.cost_limit is not None:
+            admitted &= (starts > 0) & keeps_limit(costs, self.cost_limit)
+        return torch.where(starts > 0, score, -math.inf).float(), admitted
 
     def _batch(self, steps: Columns, slots: Tensor | None, weight: Tensor) -> ReplayBatch:
         policy = self.targets.policy

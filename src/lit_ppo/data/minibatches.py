@@ -35,7 +35,7 @@ def current_log_prob(policy: Policy, rollout: Batch, length: int, most_steps: in
     result = torch.zeros_like(flat.log_prob)
     for index, active in zip(*(part.split(max(most_steps // length, 1), dim=1) for part in chunks), strict=True):
         batch = _select(flat, index, active, 1.0)
-        result[index[active]] = policy(batch.step, batch.memory)[0].log_prob(batch.action)[active]
+        result[index[active]] = policy(batch.step, batch.memory).distribution.log_prob(batch.action)[active]
     return result.view_as(rollout.log_prob)
 
 

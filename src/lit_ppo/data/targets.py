@@ -1,6 +1,6 @@
 """From a rollout to what the losses aim at: log-probs, values, advantages and value targets."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from operator import itemgetter
 
@@ -9,14 +9,21 @@ from torch import Tensor
 
 from lit_ppo.batch import Batch, Segment, Step, Tensors, Tree, map_tensors
 from lit_ppo.moments import Moments
-from lit_ppo.networks.normalizers import CLIP
+from lit_ppo.networks.actor_critic import ActorCritic, Output
+from lit_ppo.networks.normalizers import CLIP, Normalizer
 from lit_ppo.networks.policy import Policy
 from lit_ppo.returns import gae
+
+# Given a team, whether it is the cost's, and an epoch's advantage statistics: those to standardise by.
+Pool = Callable[[str, bool, Moments], Moments]
 
 
 @dataclass(frozen=True)
 class Targets:
-    """Each step's memory was recorded while acting, so steps can go through the network in any grouping."""
+    """Each step's memory was recorded while acting, so steps can go through the network in any grouping.
+
+    K is the number of the critic's heads: one for the reward, and under a cost limit one for the cost.
+    """
 
     policy: Policy
     gamma: float
@@ -37,38 +44,50 @@ class Targets:
     @torch.no_grad()
     def estimate(self, segment: Segment) -> Batch:
         """The [T, B] batch, with advantages and targets still in reward units."""
-        log_prob, output = self.evaluate(segment)
+        log_prob, outputs = self.evaluate(segment)
         log_prob = segment.extras.get("log_prob", log_prob)  # for steps that an earlier policy took
-        value = self.policy.value_normalizer.inverse(output)
-        next_value = self._next_value(segment, value)
-        advantage = gae(self.reward(segment), value, next_value, segment.ended, self.gamma, self.gae_lambda)
+        value = self._denormalize(outputs)
+        earned = torch.stack([self.reward(segment), segment.cost][: len(self._normalizers)], dim=-1)
+        next_value, ended = self._next_value(segment, value), segment.ended[..., None]
+        advantage = gae(earned, value, next_value, ended, self.gamma, self.gae_lambda)
+        of_reward, *of_cost = torch.stack([outputs, advantage + value, advantage]).movedim(-1, 0).contiguous()
         step, memory = segment.step, segment.extras.get("memory")
         sample, share = self.samples(segment), step.active.float()
-        return Batch(step, memory, sample, log_prob, output, advantage + value, advantage, share)
+        batch = Batch(step, memory, sample, log_prob, of_reward[0], of_reward[1], of_reward[2], share)
+        for output, target, advantage in of_cost:
+            batch = batch._replace(cost_value=output, cost_target=target, cost_advantage=advantage)
+        return batch
 
-    def standardize(self, batch: Batch) -> tuple[Batch, float | None]:
+    def standardize(self, batch: Batch, pool: Pool | None = None) -> tuple[Batch, float | None]:
         """The batch as the losses take it, and the share of the returns' variance that the critic explained."""
-        active, advantage, normalizer = batch.step.active, batch.advantage, self.policy.value_normalizer
-        advantages, targets = Moments.of(advantage[active]), Moments.of(batch.target[active])
-        if self.normalize_advantages:
-            advantage = (advantage - advantages.mean.item()) / (advantages.unbiased_std.item() + 1e-8)
+        active = batch.step.active
+
+        def standardized(advantage: Tensor, own: Moments, is_cost: bool) -> Tensor:
+            if self.normalize_advantages:
+                moments = own if pool is None else pool(batch.step.team, is_cost, own)
+                advantage = (advantage - moments.mean.item()) / (moments.unbiased_std.item() + 1e-8)
+            return advantage * active
+
+        advantages, targets = Moments.of(batch.advantage[active]), Moments.of(batch.target[active])
+        batch = batch._replace(advantage=standardized(batch.advantage, advantages, is_cost=False))
         if self.policy.normalize_values:
-            # Before the updates, so that the critic has followed the new scale by the time it next values a rollout.
-            normalizer.observe(targets)
-            normalizer.refresh()
-        batch = batch._replace(target=normalizer(batch.target), advantage=advantage * active)
+            batch = batch._replace(target=_rescaled(batch.target, targets, self.policy.value_normalizer))
+        if (cost := batch.cost_advantage) is not None:
+            batch = batch._replace(cost_advantage=standardized(cost, Moments.of(cost[active]), is_cost=True))
+        if (cost := batch.cost_target) is not None:
+            batch = batch._replace(cost_target=_rescaled(cost, Moments.of(cost[active]), self._normalizers[1]))
         return batch, (1 - advantages.var / targets.var).item() if targets.var > 0 else None
 
     @torch.no_grad()
     def evaluate(self, segment: Segment) -> tuple[Tensor, Tensor]:
-        """The log-prob of each sample, and the critic's output."""
+        """The log-prob of each sample, [T, B], and the critic's outputs, [T, B, K]."""
         steps = (segment.step, segment.extras.get("memory"), self.samples(segment))
         # Written in place: small results kept between the pieces' large activations would fragment the heap.
-        results = segment.reward.new_empty(segment.reward.shape), segment.reward.new_empty(segment.reward.shape)
+        results = segment.reward.new_empty(segment.reward.shape), self._blank_values(segment)
         flat = map_tensors(lambda tensor: tensor.flatten(0, 1), (steps, results))
-        for (step, memory, sample), (log_prob, output) in self._pieces(flat, segment.reward.numel()):
-            distribution, output[:] = self.policy(step, memory)
-            log_prob[:] = distribution.log_prob(sample)
+        for (step, memory, sample), (log_prob, outputs) in self._pieces(flat, segment.reward.numel()):
+            output = self.policy(step, memory)
+            log_prob[:], outputs[:] = output.distribution.log_prob(sample), _heads(output)
         return results
 
     def samples(self, segment: Segment) -> Tensors:
@@ -77,8 +96,8 @@ class Targets:
 
     @torch.no_grad()
     def value_at_cuts(self, segment: Segment) -> Tensor:
-        """[T, B]: the value of the episode's last observation where a time limit cut it, and 0 elsewhere."""
-        value, cut = torch.zeros_like(segment.reward), segment.truncated & ~segment.terminated
+        """[T, B, K]: the value of the episode's last observation where a time limit cut it, and 0 elsewhere."""
+        value, cut = self._blank_values(segment), segment.truncated & ~segment.terminated
         if cut.any():
             obs = map_tensors(itemgetter(cut[segment.ended]), segment.ended_obs)
             everywhere = cut.new_ones(int(cut.sum()))
@@ -89,7 +108,7 @@ class Targets:
     def _next_value(self, segment: Segment, value: Tensor) -> Tensor:
         """The value of each step's true successor, which after an episode's end is not the next row."""
         next_value = torch.cat([value[1:], self._value(segment.final_step, segment.final_memory)[None]])
-        return torch.where(segment.ended, self.value_at_cuts(segment), next_value)
+        return torch.where(segment.ended[..., None], self.value_at_cuts(segment), next_value)
 
     def _memory_after(self, segment: Segment, where: Tensor) -> Tensor | None:
         if "memory" not in segment.extras:
@@ -98,9 +117,32 @@ class Targets:
         return torch.cat([self.policy.remember(*piece) for piece in self._pieces(steps, int(where.sum()))])
 
     def _value(self, step: Step, memory: Tensor | None) -> Tensor:
-        outputs = [self.policy(*piece)[1] for piece in self._pieces((step, memory), len(step.first))]
-        return self.policy.value_normalizer.inverse(torch.cat(outputs))
+        outputs = [_heads(self.policy(*piece)) for piece in self._pieces((step, memory), len(step.first))]
+        return self._denormalize(torch.cat(outputs))
+
+    @property
+    def _normalizers(self) -> list[Normalizer]:
+        if isinstance(self.policy, ActorCritic) and self.policy.cost_head is not None:
+            return [self.policy.value_normalizer, self.policy.cost_normalizer]
+        return [self.policy.value_normalizer]
+
+    def _denormalize(self, outputs: Tensor) -> Tensor:
+        return torch.stack([own.inverse(outputs[..., head]) for head, own in enumerate(self._normalizers)], dim=-1)
+
+    def _blank_values(self, segment: Segment) -> Tensor:
+        return segment.reward.new_zeros(*segment.reward.shape, len(self._normalizers))
 
     def _pieces(self, tree: Tree, length: int) -> Iterator[Tree]:
         for start in range(0, length, self.batch_size):
             yield map_tensors(itemgetter(slice(start, start + self.batch_size)), tree)
+
+
+def _heads(output: Output) -> Tensor:
+    return torch.stack([value for value in (output.value, output.cost_value) if value is not None], dim=-1)
+
+
+def _rescaled(target: Tensor, moments: Moments, normalizer: Normalizer) -> Tensor:
+    """Before the updates, so that the critic has followed the new scale by the time it next values a rollout."""
+    normalizer.observe(moments)
+    normalizer.refresh()
+    return normalizer(target)

@@ -31,10 +31,13 @@ def estimate(targets: dict[str, Targets], segments: dict[str, Segment]) -> dict[
     if not has_central_critic(batches):
         return batches
     # The actors get the critic's advantage, and the critic keeps only its target.
-    advantage = batches[CRITIC].advantage
-    nothing = torch.zeros_like(advantage)
-    actors = {team: batch._replace(advantage=advantage, target=nothing) for team, batch in batches.items()}
-    return actors | {CRITIC: batches[CRITIC]._replace(advantage=nothing)}
+    critic = batches[CRITIC]
+    nothing = torch.zeros_like(critic.advantage)
+    actors = {
+        team: batch._replace(advantage=critic.advantage, cost_advantage=critic.cost_advantage, target=nothing)
+        for team, batch in batches.items()
+    }
+    return actors | {CRITIC: critic._replace(advantage=nothing)}
 
 
 def log_probs(targets: dict[str, Targets], segments: dict[str, Segment], envs: int) -> Tensor:

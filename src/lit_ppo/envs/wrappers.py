@@ -26,6 +26,22 @@ class KeepIndices(gym.ObservationWrapper):
         return np.asarray(observation)[self.indices]
 
 
+class PayForPosition(gym.Wrapper):
+    """Adds one number of the observation to the reward, and charges a cost of 1 wherever that is past `boundary`.
+
+    On CartPole, the cart earns more the further right it is, so a cost limit gives up some of the return.
+    """
+
+    def __init__(self, env: gym.Env, index: int = 0, boundary: float = 1.0) -> None:
+        super().__init__(env)
+        self.index, self.boundary = index, boundary
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        obs, reward, terminated, truncated, info = five_values(self.env.step(action))
+        position = float(obs[self.index])
+        return obs, reward + position, terminated, truncated, info | {"cost": float(position > self.boundary)}
+
+
 class DelayReward(gym.Wrapper):
     """Pays the sum of the rewards every `steps` steps and at the episode's end, and 0 in between (Oh et al. 2018)."""
 

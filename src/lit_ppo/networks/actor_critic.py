@@ -1,7 +1,7 @@
 """The policy: everything between a raw observation and an action that the env takes."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,14 @@ from lit_ppo.spaces import Layout, Spec
 NOISE_STEPS, NOISE_NUMBERS = 128, 2**22  # the most that is drawn at once
 
 
+class Output(NamedTuple):
+    """What a policy makes of [...] steps. Values are [...], in the critic's units."""
+
+    distribution: Joint  # with `log_prob(action)` and `entropy()`, both [...]
+    value: Tensor
+    cost_value: Tensor | None = None  # under a cost limit
+
+
 class ActorCritic(nn.Module):
     """Holds no episode state.
 
@@ -31,10 +39,15 @@ class ActorCritic(nn.Module):
     saw_masks: Tensor
 
     def __init__(
-        self, spec: Spec, network: NetworkConfig, normalize_observations: bool, normalize_values: bool
+        self,
+        spec: Spec,
+        network: NetworkConfig,
+        normalize_observations: bool,
+        normalize_values: bool,
+        cost_critic: bool = False,
     ) -> None:
         super().__init__()
-        self.spec, self.network = spec, network
+        self.spec, self.network, self.cost_critic = spec, network, cost_critic
         self.normalize_observations, self.normalize_values = normalize_observations, normalize_values
 
         has_actor = spec.action is not None
@@ -63,21 +76,34 @@ class ActorCritic(nn.Module):
         self.value_normalizer = Normalizer(min_var=0.01, decay=0.999)
         self.reward_normalizer = Normalizer()
 
+        self.cost_head = None
+        if cost_critic and spec.has_critic:
+            # It starts at 0 and is always normalised, so that the cost's unit does not matter.
+            self.cost_head = OutputLayer(self.towers[-1].size, 1, gain=0.0)
+            self.cost_normalizer = Normalizer(min_var=1e-12, decay=0.999)
+
     @property
     def device(self) -> torch.device:
         return self.saw_masks.device
 
-    def forward(self, step: Step, memory: Tensor | None) -> tuple[Joint, Tensor]:
-        """The action distribution and the critic's output. Without an actor or a critic, that one gives zeros."""
+    def forward(self, step: Step, memory: Tensor | None, with_critic: bool = True) -> Output:
+        """Without an actor or a critic, that one gives zeros."""
         inputs, shape = self.inputs(step.obs), step.first.shape
-        features = [tower(inputs, step.first, state)[0] for tower, state in self._with_states(memory)]
-        if self.value_head is None:
-            value = torch.zeros(shape, device=self.device)
+        towers = list(self._with_states(memory))[: None if with_critic else 1]
+        features = [tower(inputs, step.first, state)[0] for tower, state in towers]
+        if self.value_head is None or not with_critic:
+            values = [torch.zeros(shape, device=self.device)]
         else:
-            value = self.value_head(features[-1]).view(shape)
+            values = [head(features[-1]).view(shape) for head in (self.value_head, self.cost_head) if head is not None]
         if self.actor is None:
-            return NoAction(torch.zeros_like(value)), value
-        return self._distribution(features[0].view(*shape, -1), step), value
+            return Output(NoAction(torch.zeros_like(values[0])), *values)
+        return Output(self._distribution(features[0].view(*shape, -1), step), *values)
+
+    def actor_weights(self) -> dict[str, nn.Parameter]:
+        """Those that the action distribution depends on, by name."""
+        return {
+            name: weight for name, weight in self.named_parameters() if name.startswith(("actor.", "action_heads."))
+        }
 
     def act(self, step: Step, memory: Any, noise: Iterator[Tensors] | None = None) -> tuple[Tensors, Any, dict]:
         """The roller's policy, for [B] steps: greedy, or sampled with `noise`. The critic only keeps its memory up."""
@@ -111,7 +137,7 @@ class ActorCritic(nn.Module):
 
     def raw_value(self, step: Step, memory: Tensor | None) -> Tensor:
         """The value in the env's own reward units."""
-        return self.value_normalizer.inverse(self(step, memory)[1]) * self.reward_normalizer.std
+        return self.value_normalizer.inverse(self(step, memory).value) * self.reward_normalizer.std
 
     def _with_states(self, memory: Tensor | None) -> Iterator[tuple[Tower, Tensor | None]]:
         return zip(self.towers, [None] * len(self.towers) if memory is None else memory.unbind(1), strict=True)

@@ -16,9 +16,9 @@ Policy = ActorCritic | Teams
 
 
 def build_policy(
-    spec: Spec | Lineup, network: NetworkConfig, normalize_observations: bool, normalize_values: bool
+    spec: Spec | Lineup, network: NetworkConfig, normalize_observations: bool, normalize_values: bool, cost_critic: bool
 ) -> Policy:
-    settings = (network, normalize_observations, normalize_values)
+    settings = (network, normalize_observations, normalize_values, cost_critic)
     return Teams(spec, *settings) if isinstance(spec, Lineup) else ActorCritic(spec, *settings)
 
 
@@ -41,19 +41,23 @@ def blueprint_of(policy: Policy) -> dict[str, Any]:
         "network": plain(policy.network),
         "normalize_observations": policy.normalize_observations,
         "normalize_values": policy.normalize_values,
+        "cost_critic": policy.cost_critic,
     }
 
 
 def from_blueprint(blueprint: dict[str, Any]) -> Policy:
     spec, network = spec_from_plain(blueprint["spec"]), NetworkConfig(**blueprint["network"])
     with torch.random.fork_rng(devices=[]):  # saved weights replace these, so leave the caller's stream alone
-        return build_policy(spec, network, blueprint["normalize_observations"], blueprint["normalize_values"])
+        flags = (blueprint[key] for key in ("normalize_observations", "normalize_values", "cost_critic"))
+        return build_policy(spec, network, *flags)
 
 
 def check_fits(policy: Policy, blueprint: dict[str, Any]) -> None:
     """Refuse weights that were trained on other spaces or with another network."""
     if (spec := spec_from_plain(blueprint["spec"])) != policy.spec:
         raise BadInput(f"The checkpoint was trained on {spec}, but data.env has {policy.spec}.")
+    if blueprint["cost_critic"] != policy.cost_critic:
+        raise BadInput("model.lagrangian cannot be turned on or off on resume, since it changes the critic.")
     for key, value in blueprint_of(policy).items():
         if key != "spec" and differs(blueprint[key], value):
             raise BadInput(f"model.{key} cannot change on resume: the checkpoint has {blueprint[key]}, not {value}.")

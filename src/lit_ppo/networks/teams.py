@@ -12,7 +12,7 @@ from lit_ppo.batch import Step, Tensors
 from lit_ppo.joint import ACTIVE, AGENTS, FIRST, agent_specs
 from lit_ppo.lineup import CRITIC, Lineup
 from lit_ppo.masks import MaskLayout
-from lit_ppo.networks.actor_critic import ActorCritic
+from lit_ppo.networks.actor_critic import ActorCritic, Output
 from lit_ppo.networks.config import NetworkConfig
 from lit_ppo.networks.distributions import Joint, WhereActive
 from lit_ppo.networks.normalizers import Normalizer
@@ -81,12 +81,17 @@ class Teams(nn.Module):
     joint env's steps have none."""
 
     def __init__(
-        self, spec: Lineup, network: NetworkConfig, normalize_observations: bool, normalize_values: bool
+        self,
+        spec: Lineup,
+        network: NetworkConfig,
+        normalize_observations: bool,
+        normalize_values: bool,
+        cost_critic: bool = False,
     ) -> None:
         super().__init__()
-        self.spec, self.network = spec, network
+        self.spec, self.network, self.cost_critic = spec, network, cost_critic
         self.normalize_observations, self.normalize_values = normalize_observations, normalize_values
-        settings = (network, normalize_observations, normalize_values)
+        settings = (network, normalize_observations, normalize_values, cost_critic)
         self.teams = {team: ActorCritic(own, *settings) for team, own in spec.specs.items()}
         self.policies = nn.ModuleList(self.teams.values())  # a ModuleDict would refuse some names
         self.masks = MaskLayout(spec.joint.action)
@@ -104,7 +109,7 @@ class Teams(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
-    def forward(self, step: Step, memory: Tensor | None) -> tuple[Joint, Tensor]:
+    def forward(self, step: Step, memory: Tensor | None) -> Output:
         """For a team's step, that team's. For a joint step, which only HAPPO replays, the distribution of all the
         active agents' actions, and the central critic's output."""
         if step.team:
@@ -112,10 +117,10 @@ class Teams(nn.Module):
         parts: dict[str, Any] = {}
         for policy, seats, own, state in self._each(step, memory):
             if seats.agents and own.active.any():  # one that is left out gets no gradient, and so does not move
-                for name, part in policy(own, state)[0].parts.items():
+                for name, part in policy(own, state).distribution.parts.items():
                     parts[seats.actions[name][0]] = WhereActive(part, own.active)
-        value = self.teams[CRITIC](self.seats[CRITIC].step(step), self.seats[CRITIC].memory(memory))[1]
-        return Joint(parts), value
+        value = self.teams[CRITIC](self.seats[CRITIC].step(step), self.seats[CRITIC].memory(memory)).value
+        return Output(Joint(parts), value)
 
     def act(self, step: Step, memory: Any, noise: Iterator[dict] | None = None) -> tuple[Tensors, Any, dict]:
         noises = None if noise is None else next(noise)
