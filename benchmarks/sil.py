@@ -3,22 +3,16 @@
 python benchmarks/sil.py                  # the table in docs/self-imitation.md
 python benchmarks/sil.py hopper_delayed   # hours; needs the mujoco extra
 
-It needs matplotlib, which the dev extra has.
 Runs are kept in --folder, so it can be stopped and started again. Other options go to every `fit`.
 """
 
 import argparse
-import contextlib
-import io
-import multiprocessing
-import shlex
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from matplotlib.figure import Figure
-
-from lit_ppo import cli
+from runner import read, train_all, with_error
 
 
 class Task(NamedTuple):
@@ -36,25 +30,10 @@ ON_REQUEST = {"hopper_delayed": Task(5, "--config hopper --data.wrappers+ lit_pp
 # The sparse presets leave values raw for self-imitation's sake. Alone, PPO may do better with them normalised.
 ARMS = {"ppo": "", "sil": "--config overlays/sil", "normalized": "--model.normalize_values true"}
 LABELS = {"ppo": "PPO", "sil": "PPO + self-imitation", "normalized": "PPO, normalised values"}
-FIRST_SEED = 1  # the presets and the overlay were tuned on seeds from 100 up
 RETURN = "episode/return"
 DRAWN = [RETURN, "loss/policy", "loss/value", "loss/entropy", "loss/sil"]
 
 Runs = dict[str, list[np.ndarray]]  # each arm's `metrics.csv` files
-
-
-def train(options: list[str]) -> None:
-    with contextlib.redirect_stdout(io.StringIO()):
-        if cli.main(["fit", *options, "--evaluation.episodes=0", "--wandb.mode=disabled"]):
-            raise RuntimeError(f"This failed: fit {shlex.join(options)}")
-
-
-def read(run: Path) -> np.ndarray:
-    return np.genfromtxt(run / "metrics.csv", delimiter=",", names=True, deletechars="")
-
-
-def with_error(values: np.ndarray) -> str:
-    return f"{values.mean():.3g} ± {values.std(ddof=1) / np.sqrt(len(values)):.2g}"
 
 
 def table(results: dict[str, Runs]) -> str:
@@ -106,18 +85,15 @@ def main() -> None:
     for task in set(arguments.tasks) - set(TASKS | ON_REQUEST):
         parser.error(f"there is no task {task}")
 
-    jobs, folders = [], {task: {arm: [] for arm in ARMS} for task in arguments.tasks}
+    settings = {}
     for task in arguments.tasks:
         seeds, options = (TASKS | ON_REQUEST)[task]
-        for seed in range(FIRST_SEED, FIRST_SEED + seeds):
-            for arm, overlay in ARMS.items():
-                folders[task][arm].append(run := arguments.folder / task / arm / str(seed))
-                jobs.append([*options.split(), *overlay.split(), *fit_options])
-                jobs[-1] += [f"--seed_everything={seed}", f"--run_dir={run}"]
-    with multiprocessing.Pool(arguments.jobs, maxtasksperchild=1) as pool:
-        pool.map(train, jobs, chunksize=1)
+        settings |= {arguments.folder / task / arm: (f"{options} {overlay}", seeds) for arm, overlay in ARMS.items()}
+    runs = train_all(settings, fit_options, arguments.jobs)
 
-    results = {task: {arm: list(map(read, runs)) for arm, runs in arms.items()} for task, arms in folders.items()}
+    results = {
+        task: {arm: list(map(read, runs[arguments.folder / task / arm])) for arm in ARMS} for task in arguments.tasks
+    }
     print(table(results))
     draw(results).savefig(arguments.folder / "curves.png", dpi=100)
     print(f"The curves are in {arguments.folder / 'curves.png'}")

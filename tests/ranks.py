@@ -52,7 +52,7 @@ def kl_on_one_rank(ranks):
 
 def replay_on_one_rank(ranks):
     replay = {"min_size": 1, "updates": 3}
-    model = PPO(normalize_values=False, network={"memory": "gru"}, lagrangian={"cost_limit": 4, "multiplier_init": 1})
+    model = PPO(normalize_values=False, network={"memory": "gru"}, lagrangian={"cost_limit": 4, "multiplier_init": 2})
     return train(model, trainer={"devices": ranks}, env=toy_envs.ByRank, replay=replay, **SMALL)
 
 

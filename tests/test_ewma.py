@@ -62,7 +62,9 @@ def test_each_step_clips_against_the_decayed_mean_of_the_teams_weights_so_far(ne
             clipped.append(batch.mean((ratio - 1).abs() > 0.02))
             return loss
 
-    train(Checked(learning_rate=0.01, clip_range=0.02, value_coef=0, ewma={"decay": 0.8}, network=network), **SMALL | data)
+    train(
+        Checked(learning_rate=0.01, clip_range=0.02, value_coef=0, ewma={"decay": 0.8}, network=network), **SMALL | data
+    )
     assert max(clipped) > 0.1
 
 

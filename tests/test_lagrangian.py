@@ -1,4 +1,3 @@
-
 import pytest
 import torch
 from pytorch_lightning import seed_everything
@@ -103,7 +102,7 @@ def test_the_multiplier_sees_each_epochs_own_episodes_and_is_logged_with_the_lim
             return {"cost": self.episode + 1}
 
     data = ONCE | {"rollout_steps": 2, "total_steps": 8}
-    train(PPO(lagrangian={"cost_limit": 4, "damping": 0}), spy := Spy(), env=Dearer, **data)
+    train(PPO(lagrangian={"cost_limit": 4, "learning_rate": 0.1, "damping": 0}), spy := Spy(), env=Dearer, **data)
     assert "lagrangian/cost" not in spy.rows[0] and [row["lagrangian/cost"] for row in spy.rows[1:3]] == [3, 6]
     assert [row["lagrangian/multiplier"] for row in spy.rows] == pytest.approx([0, 0, 0.05, 0.05])
     assert spy.rows[-1]["lagrangian/cost_limit"] == 4

@@ -1,4 +1,5 @@
-# The paper's decay. To change the batch size or the number of devices without retuning, see docs/batch-size.md.
+# An age of 49 gradient steps, since presets make several passes, and the paper's 8 would let the policy drift from a
+# rollout. To change the batch size or the number of devices without retuning, see docs/batch-size.md.
 model:
   ewma:
-    decay: 0.889
+    decay: 0.98

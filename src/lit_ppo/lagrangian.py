@@ -27,8 +27,8 @@ class LagrangianConfig:
     """
 
     cost_limit: float = 25.0
-    learning_rate: float = 0.1
-    damping: float = 1.0
+    learning_rate: float = 0.2
+    damping: float = 3.0
     multiplier_init: float = 0.0
 
     def __post_init__(self) -> None:
