@@ -1,16 +1,25 @@
 PYTHON ?= python3
 CONFIG ?= configs/cartpole.yaml
+SEEDS ?= 1 2 3
+JOBS ?= 1
+OUT ?= runs/$(basename $(notdir $(firstword $(CONFIG))))-seeds
+COMMA := ,
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 .DEFAULT_GOAL := help
-.PHONY: help train test lint format scores clean
+.PHONY: help train seeds test lint format scores clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  make %-8s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 train: .venv/.installed ## Train CartPole, or CONFIG=... with ARGS="..."
-	$(BIN)/python -m lit_ppo fit --config $(CONFIG) $(ARGS)
+	$(BIN)/python -m lit_ppo fit $(addprefix --config ,$(CONFIG)) $(ARGS)
+
+seeds: .venv/.installed ## Train CONFIG=... on SEEDS="1 2 3", JOBS at a time, into OUT=..., and report on them
+	printf '%s\n' $(subst $(COMMA), ,$(SEEDS)) | xargs -P $(JOBS) -I @SEED \
+		$(BIN)/python -m lit_ppo fit $(addprefix --config ,$(CONFIG)) $(ARGS) --seed_everything @SEED --run_dir "$(OUT)/@SEED"
+	$(BIN)/python -m lit_ppo report "$(OUT)" --output "$(OUT)"
 
 test: .venv/.installed-dev ## Run the tests, with ARGS="..." for pytest
 	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)

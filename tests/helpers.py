@@ -66,7 +66,12 @@ def step_of(obs):
 
 def fit(arguments, code=0):
     """The command, in this process."""
-    assert main(["fit", *shlex.split(arguments)]) == code
+    cli(f"fit {arguments}", code)
+
+
+def cli(arguments, code=0):
+    """Any command, in this process."""
+    assert main(shlex.split(arguments)) == code
 
 
 def command(arguments):
@@ -83,11 +88,11 @@ def run(arguments, code=0, **options):
     return result.stdout
 
 
-def refusal(capsys, arguments):
+def refusal(capsys, arguments, command="fit"):
     """The message of a command that must be refused briefly, leaving nothing behind."""
     before = set(Path().rglob("*"))
     capsys.readouterr()
-    fit(arguments, code=2)
+    cli(f"{command} {arguments}", code=2)
     message = capsys.readouterr().err
     assert len(message.splitlines()) <= 6 and "Traceback" not in message
     assert {path for path in set(Path().rglob("*")) - before if "__pycache__" not in path.parts} == set()

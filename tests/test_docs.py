@@ -39,7 +39,7 @@ def test_every_key_is_documented_with_its_default(capsys):
     section = (ROOT / "docs/configuration.md").read_text().split("## Trainer options")[0]
     table = dict(re.findall(r"^\| `([\w.]+)` \| ?`?(.*?)`? \|", section, re.M))
     for key in key_types():
-        if not key.startswith("trainer.") and key not in ("run_dir", "ckpt_path"):
+        if not key.startswith("trainer.") and key not in ("run_dir", "ckpt_path", "init_from"):
             default = all_on if key.startswith(switches) else config
             for name in key.split("."):
                 default = default[name]

@@ -199,6 +199,19 @@ class Numbered(Counter):
         return 1.0
 
 
+class Drawn(Counter):
+    """Its frames are 5 x 7, and 50 brighter at each step."""
+
+    metadata = {"render_fps": 4}  # noqa: RUF012
+
+    def __init__(self, render_mode=None, length=3):
+        super().__init__(length)
+        self.render_mode = render_mode
+
+    def render(self):
+        return np.full((5, 7, 3), 50 * self.t, np.uint8) if self.render_mode == "rgb_array" else None
+
+
 class BrightSide(Counter):
     """One step. Shows a picture whose first or last half is brighter, and pays for saying which."""
 

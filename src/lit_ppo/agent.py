@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lit_ppo.batch import Step, Tensors
-from lit_ppo.checkpoints import read_checkpoint
+from lit_ppo.checkpoints import policy_weights, read_checkpoint
 from lit_ppo.errors import BadInput, suggestion
 from lit_ppo.joint import AGENTS, STATE, Joiner, as_infos, by_name
 from lit_ppo.masks import KEY
@@ -185,14 +185,19 @@ def load_agent(path: str | PathLike[str], trust: bool = False) -> Agent:
         path: The checkpoint.
         trust: Allow code that the checkpoint holds or names to run. Without it, such a checkpoint is refused.
     """
-    checkpoint = read_checkpoint(Path(path), trust, policy_only=True)
-    if (encoder := checkpoint["policy"]["network"].get("encoder")) and not trust:
+    policy, _ = load_policy(Path(path), imports=trust, unpickles=trust)
+    return Agents(policy) if isinstance(policy, Teams) else Agent(policy)
+
+
+def load_policy(path: Path, imports: bool, unpickles: bool = False) -> tuple[Policy, dict[str, Any]]:
+    """The frozen policy, and the checkpoint's small entries. The flags say what code of the checkpoint's may run."""
+    checkpoint = read_checkpoint(path, unpickles, policy_only=True)
+    if (encoder := checkpoint["policy"]["network"].get("encoder")) and not imports:
         name = encoder.get("class_path") if isinstance(encoder, dict) else encoder
         raise BadInput(
             f"{path} has the custom encoder {name}, and importing that runs its code. If you trust the file, "
             "load_agent(path, trust=True) opens it."
         )
     policy = from_blueprint(checkpoint["policy"])
-    weights = checkpoint["state_dict"].items()
-    policy.load_state_dict({key.removeprefix("policy."): value for key, value in weights if key.startswith("policy.")})
-    return Agents(policy) if isinstance(policy, Teams) else Agent(policy)
+    policy.load_state_dict(policy_weights(checkpoint))
+    return policy.eval().requires_grad_(False), checkpoint

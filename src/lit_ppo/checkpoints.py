@@ -72,8 +72,15 @@ def _load_policy(archive: zipfile.ZipFile, path: Path, trust: bool) -> Any:
         return tensor.clone()
 
     mapped = torch.load(path, map_location="cpu", weights_only=not trust, mmap=True)
-    kept = mapped.keys() & {"format_version", "policy", "state_dict"} if isinstance(mapped, dict) else ()
+    wanted = {"format_version", "policy", "state_dict", "datamodule_hyper_parameters"}
+    kept = mapped.keys() & wanted if isinstance(mapped, dict) else ()
     return map_tensors(copy, {key: mapped[key] for key in kept})
+
+
+def policy_weights(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """The policy's part of the module's state, with its statistics."""
+    state = checkpoint["state_dict"].items()
+    return {key.removeprefix("policy."): value for key, value in state if key.startswith("policy.")}
 
 
 def check_format(checkpoint: object, name: str = "This file") -> None:

@@ -1,6 +1,7 @@
 """Finding the classes and functions that a config names."""
 
 import importlib
+import importlib.util
 import pkgutil
 import sys
 from collections.abc import Callable
@@ -17,6 +18,16 @@ def find_modules_in_working_directory() -> None:
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
     importlib.invalidate_caches()
+
+
+def needs(extra: str) -> str:
+    return f'It needs the {extra} extra: pip install ".[{extra}]" in the lit_ppo checkout.'
+
+
+def require(extra: str, *packages: str) -> None:
+    for package in packages:
+        if importlib.util.find_spec(package) is None:
+            raise BadInput(f"{package} is not installed. {needs(extra)}")
 
 
 def resolve(key: str, path: str) -> Any:

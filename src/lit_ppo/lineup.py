@@ -139,6 +139,27 @@ def team_specs(spec: Spec | Lineup) -> dict[str, tuple[Spec, int]]:
     return {team: (own, len(spec.teams.get(team, [team]))) for team, own in spec.specs.items()}
 
 
+def mismatch(saved: Spec | Lineup, now: Spec | Lineup) -> str:
+    """What differs between a checkpoint's spaces and a run's, by name."""
+    before, after = _parts(saved), _parts(now)
+    name = next((name for name, part in before.items() if after.get(name) != part), "")
+    old, new = (before[name], after.get(name)) if name else (saved, now)
+    source = "this run" if name.startswith("data.") else "data.env"
+    return " ".join(f"The checkpoint was trained on {name} {old}, but {source} has {new}.".split())
+
+
+def _parts(spec: Spec | Lineup) -> dict[str, Any]:
+    if not isinstance(spec, Lineup):
+        seen = {"observations": spec.observation, "actions": spec.action}
+        return {"the agents": "[one]", "data.critic_keys": list(spec.state or ()), **seen}
+    agents = agent_specs(spec.joint)
+    parts: dict[str, Any] = {"the agents": list(agents), "data.critic_keys": spec.critic_keys}
+    for agent, own in agents.items():
+        parts |= {f"{agent}'s observations": own.observation, f"{agent}'s actions": own.action}
+    parts |= {f"data.multi_agent.{key}": getattr(spec, key) for key in ("method", "teams", "agent_ids")}
+    return parts | {"the state": cast(Dict, spec.joint.observation).spaces.get(STATE)}
+
+
 def spec_from_plain(data: dict[str, Any]) -> Spec | Lineup:
     if "joint" not in data:
         return Spec.from_plain(data)

@@ -17,6 +17,7 @@ from lit_ppo.batch import Batch, ReplayBatch
 from lit_ppo.contracts import Rollouts, allow_idle_teams, check_trainer
 from lit_ppo.errors import BadInput, number, positive, positive_or_none, section
 from lit_ppo.ewma import EWMA, EWMAConfig
+from lit_ppo.extra_losses import ExtraLosses
 from lit_ppo.lagrangian import Lagrangian, LagrangianConfig, cost_error
 from lit_ppo.lineup import Lineup, spec_from_plain
 from lit_ppo.losses import approx_kl, clipped_surrogate, decoupled_surrogate, is_clipped, value_error
@@ -49,6 +50,7 @@ class PPO(LightningModule):
         sil: The self-imitation loss. In Python, also a dict.
         ewma: Clip against an averaged policy. In Python, also a dict.
         lagrangian: Hold the mean cost of an episode to a limit. In Python, also a dict.
+        extra_losses: Your own terms, by name. Each is a class path, or `{class_path: ..., init_args: {...}}`.
     """
 
     policy: Policy  # built once the spaces are known: from the datamodule, or from a checkpoint
@@ -72,6 +74,7 @@ class PPO(LightningModule):
         sil: SILConfig = SILConfig(),  # noqa: B008
         ewma: EWMAConfig | None = None,
         lagrangian: LagrangianConfig | None = None,
+        extra_losses: dict = {},  # noqa: B006
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
@@ -94,6 +97,7 @@ class PPO(LightningModule):
         self.lagrangian = (
             None if lagrangian is None else Lagrangian(section("model.lagrangian", LagrangianConfig, lagrangian))
         )
+        self.extra_losses = ExtraLosses(extra_losses or {})
         self.remaining = 1.0  # the share of the run that is still to come
         self.epoch_log = EpochLog()
 
@@ -101,7 +105,7 @@ class PPO(LightningModule):
 
     def ppo_loss(self, batch: Batch) -> Tensor:
         """Equation 9 of the paper, negated."""
-        distribution, value, cost_value = self.policy(batch.step, batch.memory)
+        distribution, value, cost_value = output = self.policy(batch.step, batch.memory)
         log_prob = distribution.log_prob(batch.action)
         proximal = batch.log_prob if self.ewma is None else self.ewma.log_prob(batch)  # what the clip stays near
 
@@ -122,7 +126,8 @@ class PPO(LightningModule):
             cost_loss = batch.mean(cost_error(cost_value, batch, self.value_clip, self.huber_delta))
             self.epoch_log.record({"loss/cost_value": cost_loss})
             value_loss = value_loss + cost_loss
-        return policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy
+        self.epoch_log.record(extra := self.extra_losses(batch, output, self.policy))
+        return sum(extra.values(), policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy)
 
     def surrogate(self, batch: Batch, log_prob: Tensor, proximal: Tensor) -> Tensor:
         """The policy's loss at each step. Under a cost limit, the advantage already holds the cost's penalty."""

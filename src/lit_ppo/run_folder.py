@@ -19,6 +19,7 @@ class RunFolder:
         self.metrics = path / "metrics.csv"
         self.last = path / "checkpoints" / "last.ckpt"
         self.best = path / "checkpoints" / "best.ckpt"
+        self.videos = path / "videos"
         self.replaceable = (self.config, self.metrics, self.last)  # what starting to train overwrites
         self.wandb_delivered = path / "wandb" / "delivered_step"  # W&B is known to have the rows up to this
         self._identity = path / "run.json"  # W&B needs the id before there is a checkpoint to hold it

@@ -17,11 +17,18 @@ class Stream(IntEnum):
     EVALUATION = 4
     REPLAY = 5
     TURNS = 6
+    TEST = 7
 
 
 def derive_seed(seed: int, stream: Stream, *counters: int) -> int:
     """A seed below 2**30, which leaves room to add an env's index for envs that take only 31 bits."""
     return int(np.random.SeedSequence(seed, spawn_key=(stream, *counters)).generate_state(1)[0]) >> 2
+
+
+def test_seeds(seed: int, episodes: int) -> range:
+    """Above all that `derive_seed` gives, so no training or evaluation has used them, and still below 2**31."""
+    first = 3 * 2**29 + (derive_seed(seed, Stream.TEST) >> 2)
+    return range(first, first + episodes)
 
 
 def generator(seed: int, stream: Stream, *counters: int) -> torch.Generator:

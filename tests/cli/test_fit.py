@@ -70,12 +70,13 @@ def test_help_comes_from_the_docstrings(capsys):
     assert "--data.gamma GAMMA The discount." in text and "--model.network.shared" in text and "--wandb.mode" in text
 
 
-def test_the_top_level_needs_no_torch_and_suggests_commands(capsys):
-    run(
-        [
-            sys.executable,
-            "-c",
-            "import sys, lit_ppo.cli; lit_ppo.cli.main(['--help']); assert 'torch' not in sys.modules",
-        ]
-    )
+@pytest.mark.parametrize("command", ["", "doctor", "test", "report", "export"])
+def test_help_that_needs_no_model_imports_nothing_slow(command):
+    output = run([sys.executable, "-X", "importtime", "-m", "lit_ppo", *command.split(), "--help"])
+    imported = {line.rpartition("|")[2].strip() for line in output.splitlines()}
+    assert f"usage: python -m lit_ppo {command}" in output and "lit_ppo.cli" in imported
+    assert not imported & {"torch", "numpy", "gymnasium", "matplotlib"}
+
+
+def test_a_misspelt_command_gets_a_suggestion(capsys):
     assert main(["fti"]) == 2 and "Did you mean fit?" in capsys.readouterr().err

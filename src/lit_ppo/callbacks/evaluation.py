@@ -11,7 +11,7 @@ from lit_ppo.callbacks import data_of
 from lit_ppo.data.scoring import Score, score_episodes
 from lit_ppo.distributed import rank
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.errors import count, count_or_none
+from lit_ppo.errors import BadInput, count, count_or_none
 from lit_ppo.metrics import team_means
 from lit_ppo.networks.policy import Policy
 from lit_ppo.seeding import Stream, derive_seed
@@ -27,15 +27,24 @@ class Evaluation(Callback):
         episodes: Episodes in an evaluation. 0 turns it off.
         deterministic: Take the likeliest action rather than a sampled one.
         max_steps: Where an episode that does not end is cut.
+        video: Record each evaluation's first episode, in the run's videos/ and in W&B. It needs the video extra.
     """
 
     def __init__(
-        self, every_steps: int | None = None, episodes: int = 10, deterministic: bool = True, max_steps: int = 100_000
+        self,
+        every_steps: int | None = None,
+        episodes: int = 10,
+        deterministic: bool = True,
+        max_steps: int = 100_000,
+        video: bool = False,
     ) -> None:
         self.every_steps = count_or_none("evaluation.every_steps", every_steps)
         self.episodes = count("evaluation.episodes", episodes, low=0, high=1_000_000)
         self.deterministic = deterministic
         self.max_steps = count("evaluation.max_steps", max_steps)
+        self.video = video
+        if video and not episodes:
+            raise BadInput("evaluation.video records evaluations, but evaluation.episodes is 0.")
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
         self._steps_before = data_of(trainer).history.env_steps

@@ -5,9 +5,11 @@ What goes through `self.log` still reaches them, since `metrics.publish` puts it
 
 import logging
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from pytorch_lightning.loggers import Logger, WandbLogger
@@ -32,6 +34,7 @@ class WandbConfig:
         group: Runs that belong together, such as the seeds of one setting.
         name: The run's name.
         tags: The run's tags.
+        log_checkpoints: Log last.ckpt and best.ckpt as artifacts, each time that the run ends, pauses or is stopped.
     """
 
     mode: Literal["online", "offline", "disabled"] = "offline"
@@ -40,6 +43,7 @@ class WandbConfig:
     group: str | None = None
     name: str | None = None
     tags: list[str] = field(default_factory=list)
+    log_checkpoints: bool = False
 
 
 class WandbTracker(WandbLogger):
@@ -61,7 +65,7 @@ class WandbTracker(WandbLogger):
         )
         self._wandb_init.pop("anonymous", None)  # Lightning always passes it, and W&B warns that it is obsolete
         self._config, self._online = config, settings.mode == "online"
-        self._folder = folder
+        self._folder, self._log_checkpoints = folder, settings.log_checkpoints
         self._lost = False
         self._latest: dict[str, float] = {}
 
@@ -98,12 +102,22 @@ class WandbTracker(WandbLogger):
                 self.experiment.log(dict(metrics), step=step, commit=True)
                 self._latest.update(metrics)
 
+    def log_episode(self, video: Path, step: int) -> None:
+        """It joins the epoch's row, which is logged next."""
+        import wandb
+
+        if not self._lost:
+            with self._outliving_wandb():
+                self.experiment.log({"eval/video": wandb.Video(str(video), format="mp4")}, step=step, commit=False)
+
     @rank_zero_only
     def finalize(self, status: str) -> None:
         if self._experiment is None:
             return
         with self._outliving_wandb():
             self.experiment.summary.update(self._latest)
+            if self._log_checkpoints and status == "success" and self._latest:
+                self._log_artifacts()
             self.experiment.finish(exit_code=int(status != "success"))
         if self._lost:
             import wandb
@@ -112,6 +126,15 @@ class WandbTracker(WandbLogger):
                 wandb.teardown()  # now, or it fails at exit with a traceback
         elif status == "success" and self._latest:
             write_atomically(self._folder.wandb_delivered, str(self._latest["env_steps"]).encode())
+
+    def _log_artifacts(self) -> None:
+        import wandb
+
+        run = re.sub(r"[^\w.-]", "_", str(self._id), flags=re.ASCII)
+        for path in filter(Path.exists, (self._folder.last, self._folder.best)):
+            artifact = wandb.Artifact(f"{path.stem}-{run}", type="model")
+            artifact.add_file(str(path))
+            self.experiment.log_artifact(artifact)
 
     @contextmanager
     def _outliving_wandb(self) -> Iterator[None]:

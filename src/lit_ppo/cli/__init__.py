@@ -2,10 +2,18 @@
 
 import os
 import sys
+from importlib import import_module
+from typing import Any
 
-from lit_ppo.errors import BadInput, suggestion
+from lit_ppo.errors import BadInput, TrainingError, suggestion
 
-COMMANDS = {"fit": "Train a policy, or resume a run."}
+COMMANDS = {
+    "doctor": "Check an env and a config before a long run.",
+    "fit": "Train a policy, or resume a run.",
+    "test": "Score a checkpoint on fresh episodes, and record a video.",
+    "report": "Compare runs: learning curves over seeds, and a table.",
+    "export": "Write a checkpoint's policy as ONNX.",
+}
 USAGE = "\n".join(
     [
         "usage: python -m lit_ppo COMMAND [options]\n",
@@ -16,8 +24,13 @@ USAGE = "\n".join(
 )
 
 
-def main(argv: list[str] | None = None) -> int:
-    """Returns 0 when done, 2 for bad input, 1 for a failure, and 130 or 143 when stopped by a signal."""
+def main(argv: list[str] | None = None, model_class: Any = None) -> int:
+    """Returns 0 when done, 2 for bad input, 1 for a failure, and 130 or 143 when stopped by a signal.
+
+    Args:
+        argv: The words after the program's name. By default those of this process.
+        model_class: A subclass of `PPO` for `fit` and `doctor` to use. Its own arguments become `model.*` keys.
+    """
     command, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
     if command in ("", "-h", "--help"):
         print(USAGE, file=sys.stdout if command else sys.stderr)
@@ -27,11 +40,13 @@ def main(argv: list[str] | None = None) -> int:
             raise BadInput(f"Unknown command {command!r}.{suggestion(command, COMMANDS) or ' See --help.'}")
         # Read when torch loads. Otherwise each rank advises against an option that `choose_strategy` needs.
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-        from lit_ppo.cli.fit import fit  # here, so that the lines above answer without loading torch
-
-        return fit(arguments)
-    except BadInput as error:
+        os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+        run = getattr(import_module(f"lit_ppo.cli.{command}"), command)  # only now, since most of them load torch
+        return run(arguments, model_class) if model_class and command in ("fit", "doctor") else run(arguments)
+    except (BadInput, TrainingError, OSError) as error:
+        if isinstance(error, OSError) and not error.filename:  # not a file of the user's, so it needs its traceback
+            raise
         print(f"Error: {error}", file=sys.stderr)
-        return 2
+        return 2 if isinstance(error, BadInput) else 1
     except KeyboardInterrupt:
         return 130

@@ -19,25 +19,17 @@ from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import nn
 
 from lit_ppo.errors import BadInput
-from lit_ppo.networks.pictures import CNN
-
-SMALL_NETWORK = 1_000_000  # weights, up to which more threads cost more than they save
+from lit_ppo.networks.threads import choose_threads
 
 
 @contextmanager
 def choosing_threads(model: nn.Module) -> Iterator[None]:
     """Goes round building the model, which is done on one thread so that its first weights are the same anywhere."""
-    if "OMP_NUM_THREADS" in os.environ:
-        yield
-        return
     available = torch.get_num_threads()
-    torch.set_num_threads(1)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(1)
     yield
-    has_images = any(isinstance(part, CNN) and part.picture.is_image for part in model.modules())
-    if has_images or sum(weight.numel() for weight in model.parameters()) > SMALL_NETWORK:
-        torch.set_num_threads(available)
-    else:
-        os.environ["OMP_NUM_THREADS"] = "1"  # or Lightning would choose again for each rank
+    choose_threads(model, available)
 
 
 def choose_strategy(options: dict[str, Any]) -> Any:

@@ -9,35 +9,39 @@ from typing import Any
 from pytorch_lightning import Trainer
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
+from lit_ppo import video
 from lit_ppo.callbacks.checkpoint import AtomicIO, RunCheckpoint
 from lit_ppo.callbacks.progress import Progress, short
 from lit_ppo.callbacks.shutdown import Shutdown, TimeLimit
 from lit_ppo.callbacks.tracking import MetricsLogger, WandbTracker
+from lit_ppo.callbacks.videos import Videos
 from lit_ppo.cli import devices
 from lit_ppo.cli.parser import ConfiguredCLI, key_types, stack_settings
 from lit_ppo.cli.resume import Changes, Plan, Saved
 from lit_ppo.cli.settings import COMMAND_LINE, Settings, read_arguments
 from lit_ppo.cli.terminal import report_failure, set_up_terminal
+from lit_ppo.cli.warm_start import init_from
 from lit_ppo.contracts import check_trainer
 from lit_ppo.errors import BadInput, TrainingError, one_line
 from lit_ppo.imports import find_modules_in_working_directory
-from lit_ppo.networks.policy import check_fits
+from lit_ppo.module import PPO
 from lit_ppo.plain import differs
 
 log = logging.getLogger(__name__)
 
 
-def fit(arguments: list[str]) -> int:
+def fit(arguments: list[str], model_class: type[PPO] = PPO) -> int:
     set_up_terminal()
     find_modules_in_working_directory()
-    layers, flags = read_arguments(arguments, key_types())
-    settings, given = stack_settings(layers), None
+    layers, flags = read_arguments(arguments, types := key_types(model_class))
+    settings, given = stack_settings(layers, types), None
     if (path := settings.values.get("ckpt_path")) is not None:
         given = Saved(Path(path).expanduser())
-        settings = stack_settings([(given.config | {"run_dir": None}, path), *layers])
+        given.check_class(model_class)
+        settings = stack_settings([(given.config | {"run_dir": None}, path), *layers], types)
     settings.values.pop("ckpt_path", None)  # or LightningCLI would let its hyperparameters beat the command line
     try:
-        return Fit(settings, flags, given, name=_run_name(layers)).exit_code
+        return Fit(settings, flags, model_class, given, name=_run_name(layers)).exit_code
     except BadInput as error:
         raise settings.blame(error) from error
     except (OSError, TrainingError) as error:  # such as a full disk, or a worker that cannot start
@@ -48,16 +52,20 @@ def fit(arguments: list[str]) -> int:
 class Fit(ConfiguredCLI):
     """LightningCLI's constructor calls the first four methods in this order."""
 
-    def __init__(self, settings: Settings, flags: list[str], given: Saved | None, name: str | None) -> None:
+    def __init__(
+        self, settings: Settings, flags: list[str], model_class: type[PPO], given: Saved | None, name: str | None
+    ) -> None:
         self.given, self.name = given, name
         self.shutdown = Shutdown()
         self.exit_code = 0
-        super().__init__(settings, flags)
+        super().__init__(settings, flags, model_class)
 
     def before_instantiate_classes(self) -> None:
         self.run_config = self.full_config()
         name = self.name or self.run_config["data"]["env"]
         self.plan = Plan(self.run_config["run_dir"], self.given, name)
+        if self.plan.start:
+            self.plan.start.check_class(self.model_class)
         self.changes = self._changes()
         self.plan.check(self.changes)
         self.run_config["run_dir"] = str(self.plan.folder.path)
@@ -71,13 +79,16 @@ class Fit(ConfiguredCLI):
 
         with _as_bad_input():
             callbacks = [built.evaluation, self.shutdown, *_as_list(options["callbacks"])]
+            if built.evaluation.video:
+                callbacks.insert(1, Videos(built.evaluation, folder.videos))
             if options["max_time"] is not None:
                 callbacks.append(TimeLimit(options.pop("max_time")))
             if options["enable_progress_bar"] is not False:
                 callbacks.append(Progress())
             self.saves = options["enable_checkpointing"] is not False and not options["fast_dev_run"]
             if self.saves:
-                callbacks.append(RunCheckpoint(built.checkpoint, folder, {"id": run_id, "config": self.run_config}))
+                run = {"id": run_id, "config": self.run_config, "model_class": type(self.model).__name__}
+                callbacks.append(RunCheckpoint(built.checkpoint, folder, run))
             if options["logger"] in (None, True):
                 tracked = built.wandb.mode != "disabled"
                 options["logger"] = WandbTracker(built.wandb, folder, run_id, self.run_config) if tracked else None
@@ -104,7 +115,11 @@ class Fit(ConfiguredCLI):
             self.datamodule.plan_minibatches(self.model.policy, self.trainer.world_size)
             self.model.configure_optimizers()  # only to refuse a bad one now
             if self.plan.start:
-                check_fits(self.model.policy, self.plan.start.policy)
+                self.plan.start.check_fits(self.model)
+            elif (source := self.run_config["init_from"]) is not None:
+                init_from(Path(source).expanduser(), self.model.policy, self.datamodule.normalize_rewards)
+            if self.config_init.fit.evaluation.video:
+                video.check(self.model.policy, self.datamodule.env_maker)
             if isinstance(self.trainer.logger, WandbTracker) and self.trainer.is_global_zero:
                 self.trainer.logger.check()
             on_failure.pop_all()
@@ -122,6 +137,8 @@ class Fit(ConfiguredCLI):
                 envs = f"{trainer.world_size} ranks x " * (trainer.world_size > 1) + f"{data.num_envs} envs"
                 log.info(f"Training on {self.run_config['data']['env']} with {envs}, in {plan.folder.path}")
                 log.info(self.model.policy.summary())
+                if self.run_config["init_from"] and not plan.start:
+                    log.info(f"Weights and statistics start from {self.run_config['init_from']}.")
                 with self.shutdown.listening(trainer):
                     self.exit_code = self._train(**kwargs)
         finally:

@@ -28,17 +28,18 @@ TRAINER_DEFAULTS = {
 }
 
 
-def key_types() -> dict[str, Any]:
-    types: dict[str, Any] = {"seed_everything": int, "run_dir": str | None, "ckpt_path": str | None}
-    for section, cls in ({"data": RolloutDataModule, "model": PPO, "trainer": Trainer} | SECTIONS).items():
+def key_types(model_class: type[PPO] = PPO) -> dict[str, Any]:
+    types: dict[str, Any] = {"seed_everything": int} | dict.fromkeys(("run_dir", "ckpt_path", "init_from"), str | None)
+    classes: dict[str, type] = {"data": RolloutDataModule, "model": model_class, "trainer": Trainer, **SECTIONS}
+    for section, cls in classes.items():
         types |= keys_of(section, cls)
     # Lightning also takes objects for these, which a config has no use for.
     return types | {"trainer.accelerator": str, "trainer.default_root_dir": str | None}
 
 
-def stack_settings(layers: list[tuple[dict[str, Any], str]]) -> Settings:
+def stack_settings(layers: list[tuple[dict[str, Any], str]], types: dict[str, Any]) -> Settings:
     """The environment's W&B mode beats files, since a saved config always holds one, but not the command line."""
-    settings = Settings(key_types())
+    settings = Settings(types)
     for tree, source in layers:
         settings.add(tree, source)
     mode = os.environ.get("WANDB_MODE") or ("online" if os.environ.get("WANDB_SWEEP_ID") else None)
@@ -50,13 +51,13 @@ def stack_settings(layers: list[tuple[dict[str, Any], str]]) -> Settings:
 class ConfiguredCLI(LightningCLI):
     """LightningCLI, fed from `Settings`, with `fit` as its one subcommand."""
 
-    def __init__(self, settings: Settings, flags: list[str]) -> None:
+    def __init__(self, settings: Settings, flags: list[str], model_class: type[PPO]) -> None:
         self.settings = settings
         # Every scalar is quoted or tagged, so that Lightning's parser cannot read it as another type.
         config = yaml.safe_dump(settings.tree(), default_style='"', sort_keys=False)
         options = {"exit_on_error": False, "prog": "python -m lit_ppo"}
         super().__init__(
-            PPO,
+            model_class,
             RolloutDataModule,
             save_config_callback=None,
             trainer_defaults=TRAINER_DEFAULTS,
@@ -76,6 +77,9 @@ class ConfiguredCLI(LightningCLI):
             "--run_dir", type=str | None, help="The run's folder. By default runs/<preset or env>/<time>."
         )
         parser.add_argument("--ckpt_path", type=str | None, help="Resume from this checkpoint, with its config.")
+        parser.add_argument(
+            "--init_from", type=str | None, help="Start a new run from this checkpoint's weights and statistics."
+        )
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         for section, cls in SECTIONS.items():

@@ -13,6 +13,8 @@ from lit_ppo.cli.config_file import read_config, to_yaml
 from lit_ppo.errors import BadInput
 from lit_ppo.files import write_atomically
 from lit_ppo.metrics_file import MetricsFile
+from lit_ppo.module import PPO
+from lit_ppo.networks.policy import check_fits
 from lit_ppo.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -24,7 +26,7 @@ FREE_KEYS = re.compile(
 )
 # What cannot change even beside --ckpt_path, because saved weights, statistics or streams depend on it.
 FIXED_KEYS = re.compile(
-    r"seed_everything|model\.(network\..*|normalize_.*|optimizer|ewma|lagrangian)|data\.(normalize_rewards|whole_episodes)"
+    r"seed_everything|init_from|model\.(network\..*|normalize_.*|optimizer|ewma|lagrangian)|data\.(normalize_rewards|whole_episodes)"
     r"|data\.(critic_keys|multi_agent\.(method|teams|agent_ids))"
 )
 
@@ -43,13 +45,27 @@ class Saved:
         self.policy = checkpoint["policy"]
         self.env_steps: int = checkpoint["data"]["history"]["env_steps"]
         self.epochs: int = checkpoint["data"]["history"]["rollouts"]
+        self.shapes = shapes_of(checkpoint["state_dict"])
         run = checkpoint.get("run", {})
+        self.model_class: str | None = run.get("model_class")
         self.run_id: str = run.get("id", "")
         # One from a plain Trainer has only the arguments of the module and the datamodule.
         self.config: dict[str, Any] = run.get("config") or {
             "model": checkpoint["hyper_parameters"],
             "data": checkpoint["datamodule_hyper_parameters"],
         }
+
+    def check_class(self, model_class: Any) -> None:
+        if self.model_class not in (None, name := model_class.__name__):
+            raise BadInput(
+                f"{self.path} was trained by the class {self.model_class}, not {name}. Resume it with the script that "
+                "started it, or start a new run from it with --init_from."
+            )
+
+    def check_fits(self, model: PPO) -> None:
+        check_fits(model.policy, self.policy)
+        if changed := sorted(name for name, _ in shapes_of(model.state_dict()).items() ^ self.shapes.items()):
+            raise BadInput(f"{changed[0]} cannot be added, dropped or resized on a resume. --init_from allows that.")
 
     def home(self) -> RunFolder | None:
         """The run's folder, if the checkpoint lies in it. By where it is now, since folders get moved."""
@@ -136,6 +152,10 @@ class Plan:
             _copy(path, kept / path.name)
         _copy(start.path, self.folder.last)
         log.info(f"The last.ckpt and metrics that this replaces are kept in {kept}.")
+
+
+def shapes_of(state: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    return {name: tuple(getattr(value, "shape", ())) for name, value in state.items()}
 
 
 def _stamp(path: Path) -> int | None:

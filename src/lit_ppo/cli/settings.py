@@ -25,8 +25,11 @@ def keys_of(section: str, cls: type) -> dict[str, Any]:
     """The config keys that are `cls`'s arguments, with their types."""
     hints = get_type_hints(cls.__init__)  # type: ignore[misc]
     keys: dict[str, Any] = {}
-    for name in inspect.signature(cls).parameters:
-        key, hint = f"{section}.{name}", hints[name]
+    for name, parameter in inspect.signature(cls).parameters.items():
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):  # a subclass passes these on
+            keys = keys_of(section, cls.__mro__[1]) | keys
+            continue
+        key, hint = f"{section}.{name}", hints.get(name, type(parameter.default))
         inner = next(filter(dataclasses.is_dataclass, kinds_of(hint)), None)
         if inner is None:
             keys[key] = hint

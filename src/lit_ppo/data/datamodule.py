@@ -182,7 +182,7 @@ class RolloutDataModule(LightningDataModule):
         self._dataset = RolloutDataset(
             learner=learner,
             collector=self._running_collector,
-            targets={team: self._targets(policy) for team, policy in teams_of(learner.policy).items()},
+            targets={team: self.targets(policy) for team, policy in teams_of(learner.policy).items()},
             precision=self.trainer.precision_plugin.forward_context,
             rollout_steps=self.rollout_steps,
             passes=self.passes,
@@ -244,7 +244,7 @@ class RolloutDataModule(LightningDataModule):
             task = {f"data.{key}": self.hparams[key] for key in keys} | {"model.lagrangian.cost_limit": limit}
             patience = min(self.total_steps / 4, PATIENCE)
             for team, own in imitators(policy).items():
-                imitations[team] = Imitation(self.replay, self._targets(own), task, patience, limit)
+                imitations[team] = Imitation(self.replay, self.targets(own), task, patience, limit)
         return Collector(envs, policy, targets, self.history, self.seed, queue, imitations)
 
     def _warn_of_no_cost(self) -> None:
@@ -256,7 +256,7 @@ class RolloutDataModule(LightningDataModule):
                 'An env gives its cost in info["cost"], or as the third of six values from step.'
             )
 
-    def _targets(self, policy: Policy) -> Targets:
+    def targets(self, policy: Policy) -> Targets:
         batch_size = self.value_batch_size or sizes.steps_valued_at_once(spaces_of(policy))
         rewards = (self.sign_rewards, self.normalize_rewards)
         return Targets(policy, self.gamma, self.gae_lambda, self.normalize_advantages, batch_size, *rewards)

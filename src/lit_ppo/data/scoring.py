@@ -2,7 +2,9 @@
 
 import math
 from contextlib import closing
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from gymnasium.vector import VectorEnv
 
 from lit_ppo.data.roller import Roller
 from lit_ppo.distributed import fail_together, gather, rank, world_size
@@ -32,24 +34,26 @@ def score_episodes(
     seed_globals(seeds.start, rank())
     scores: dict[int, Score] = {}
     # New envs each time, so that nothing carries over from one evaluation to the next.
-    with fail_together(), evaluating(policy), closing(maker.vector(math.ceil(len(seeds) / waves))) as envs:
+    with fail_together(), closing(maker.vector(math.ceil(len(seeds) / waves))) as envs:
         for first in seeds[rank() * envs.num_envs :: world_size() * envs.num_envs]:
-            memory = policy.blank_memory(envs.num_envs)
-            roller = Roller(envs, policy.act, seed=first, memory=memory, device=policy.device, per_env=True)
-            noise = None if deterministic else policy.noise(envs.num_envs, generator(first, Stream.EVALUATION))
-            wanted = range(min(envs.num_envs, seeds.stop - first))
-            _play(roller, wanted, noise, max_steps)
-            scores |= {first + env: _score(policy, roller, env) for env in wanted}
+            wave = range(first, min(first + envs.num_envs, seeds.stop))
+            scores.update(zip(wave, play_episodes(policy, envs, wave, deterministic, max_steps), strict=True))
     scores = {seed: score for own in gather(scores) for seed, score in own.items()}
     return [scores[seed] for seed in seeds]
 
 
-def _play(roller: Roller, wanted: range, noise: Any, max_steps: int) -> None:
+def play_episodes(policy: Policy, envs: VectorEnv, seeds: range, deterministic: bool, max_steps: int) -> list[Score]:
+    """On this rank alone, and side by side: there must be an env for each seed."""
+    memory, wanted = policy.blank_memory(envs.num_envs), range(len(seeds))
+    roller = Roller(envs, policy.act, seed=seeds.start, memory=memory, device=policy.device, per_env=True)
+    noise = None if deterministic else policy.noise(envs.num_envs, generator(seeds.start, Stream.EVALUATION))
     try:
-        while roller.vector_steps < max_steps and any(env not in roller.episodes.per_env for env in wanted):
-            roller.roll(min(STRIDE, max_steps - roller.vector_steps), noise=noise)
+        with evaluating(policy):
+            while roller.vector_steps < max_steps and any(env not in roller.episodes.per_env for env in wanted):
+                roller.roll(min(STRIDE, max_steps - roller.vector_steps), noise=noise)
     except TrainingError as error:
         raise TrainingError(f"In evaluation: {error}") from None
+    return [_score(policy, roller, env) for env in wanted]
 
 
 def _score(policy: Policy, roller: Roller, env: int) -> Score:

@@ -37,7 +37,7 @@ class Adapter(gym.Wrapper):
         options = options or None  # a vector env's partial reset passes on {}, which an env may take for a request
         if seed is None:
             obs, info = self.env.reset(seed=None, options=options)
-            return self._tidy(obs), self._mask(obs, info)
+            return self._tidy(obs), self.mask(obs, info)
         # For envs that sample their own spaces, or forget `super().reset(seed=seed)`.
         inner = self.env.unwrapped
         for offset, name in enumerate(("observation_space", "action_space"), start=1):
@@ -48,7 +48,7 @@ class Adapter(gym.Wrapper):
         result = self.env.reset(seed=seed, options=options)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise BadInput("data.env: reset must return (observation, info).")
-        return self._tidy(result[0]), self._mask(*result)
+        return self._tidy(result[0]), self.mask(*result)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         try:
@@ -62,7 +62,7 @@ class Adapter(gym.Wrapper):
         if terminated or truncated:
             passed[LAST_INFO] = (dict(info),)
         else:
-            passed |= self._mask(obs, info)
+            passed |= self.mask(obs, info)
         return self._tidy(obs), one_number(reward, "reward", self.index), terminated, truncated, passed
 
     def _tidy(self, obs: Any) -> Any:
@@ -74,7 +74,7 @@ class Adapter(gym.Wrapper):
         except BadInput as error:
             raise BadInput(f"data.env: in env {self.index}, {error}") from error
 
-    def _mask(self, obs: Any, info: dict[str, Any]) -> dict[str, Any]:
+    def mask(self, obs: Any, info: dict[str, Any]) -> dict[str, Any]:
         if self.has_mask_method:
             method = self.env.get_wrapper_attr(METHOD)
             info = {KEY: method() if callable(method) else method}

@@ -9,7 +9,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from lit_ppo.errors import BadInput, one_line, suggestion
-from lit_ppo.imports import find_modules_in_working_directory
+from lit_ppo.imports import find_modules_in_working_directory, needs
 
 # The package that registers an id, by how the id starts. Atari's older ids have no prefix.
 PACKAGES = {"minigrid-": "minigrid", "babyai-": "minigrid", "popgym-": "popgym", "": "ale_py"}
@@ -26,7 +26,7 @@ def is_id(name: str) -> bool:
 def check_installed(path: str) -> None:
     package = path.partition(".")[0]
     if package in ("mpe2", "pettingzoo") and importlib.util.find_spec(package) is None:
-        raise BadInput(f"data.env {path!r} cannot be made. {_needs('multiagent')}")
+        raise BadInput(f"data.env {path!r} cannot be made. {needs('multiagent')}")
 
 
 def make_single(name: str, /, **kwargs: Any) -> gym.Env:
@@ -51,12 +51,8 @@ def explain(name: str, error: Exception) -> str:
             return "It needs POPGym: pip install popgym"
         for word, extra in EXTRAS.items():
             if word in source:
-                return _needs(extra)
+                return needs(extra)
     return f"No env is registered under that id.{suggestion(name, gym.registry)}" if is_unknown else one_line(error)
-
-
-def _needs(extra: str) -> str:
-    return f'It needs the {extra} extra: pip install ".[{extra}]" in the lit_ppo checkout.'
 
 
 def _register(name: str) -> EnvSpec | None:

@@ -33,6 +33,7 @@ class EnvMaker:
     wrappers: Sequence[Choice] = ()
     vectorization: Vectorization = "sync"
     with_state: bool = False
+    renders: bool = False  # ask for images from `render()`, if it takes a render mode
 
     def vector(self, num_envs: int, check: Callable[[Spec, int], None] | None = None) -> VectorEnv:
         """`check` sees the spaces and the number of envs once the first exists, before any more are made."""
@@ -64,8 +65,11 @@ class EnvMaker:
     def make(self, num_envs: int = 1) -> Any:
         """What `env` gives, inside the wrappers. A PettingZoo env then becomes one Gymnasium env."""
         factory, kwargs = self._factory(), dict(self.kwargs)
-        if _takes_num_envs(factory):
+        arguments = _arguments_of(factory)
+        if "num_envs" in arguments:
             kwargs.setdefault("num_envs", num_envs)
+        if self.renders and arguments & {"render_mode", "**"}:
+            kwargs["render_mode"] = "rgb_array"
         try:
             env = factory(**kwargs)
         except Exception as error:
@@ -121,8 +125,10 @@ def _wrap(env: gym.Env | VectorEnv, choice: Choice) -> Any:
     return wrapped
 
 
-def _takes_num_envs(factory: Callable[..., Any]) -> bool:
+def _arguments_of(factory: Callable[..., Any]) -> set[str]:
+    """Their names, with "**" if it takes any."""
     try:
-        return "num_envs" in inspect.signature(factory).parameters
+        parameters = inspect.signature(factory).parameters.values()
     except ValueError:  # compiled classes have no signature
-        return False
+        return set()
+    return {"**" if parameter.kind is parameter.VAR_KEYWORD else parameter.name for parameter in parameters}

@@ -51,6 +51,7 @@ class JointEnv(gym.Env):
             raise BadInput("data.env must have PettingZoo's reset(self, seed=None, options=None).")
         if callable(method := getattr(env, METHOD, None)) and not _accepts(method):
             raise BadInput(f"data.env: {METHOD}() must take no argument, and give a dict by agent.")
+        self.metadata = {"render_fps": (getattr(env, "metadata", None) or {}).get("render_fps")}
         state_space = self._state_space() if with_state else None
         spec = joint_spec(specs, state_space)
         self.observation_space, self.action_space = spec.observation, spec.action
@@ -102,8 +103,16 @@ class JointEnv(gym.Env):
         info |= {"cost": sum(costs)} | ({RETURNS: dict(self._returns)} if ended else {})
         return obs, sum(rewards.values()), ended and not was_cut, ended and was_cut, info
 
+    def render(self) -> Any:
+        return self.parallel_env.render()
+
     def close(self) -> None:
         self.parallel_env.close()
+
+    def mask_rows(self, seen: Mapping[Any, Any], infos: Mapping[Any, Any], active: set[str]) -> dict[str, np.ndarray]:
+        if active and (masks := getattr(self.parallel_env, METHOD, None)) is not None:
+            infos = as_infos(masks() if callable(masks) else masks)
+        return self._joiner.rows(by_name(seen), by_name(infos), active)
 
     def _advance(
         self, seen: dict[str, Any], rewards: dict[str, float], terminations: dict, truncations: dict, infos: dict
@@ -125,9 +134,7 @@ class JointEnv(gym.Env):
         obs = self._joiner.observation(self._seen, rewards, active=active, **flags)
         if self._has_state:
             obs[STATE] = self.parallel_env.state() if self._seen else self._joiner.blank_state
-        if active and (masks := getattr(self.parallel_env, METHOD, None)) is not None:
-            infos = as_infos(masks() if callable(masks) else masks)
-        mask = self._joiner.mask(self._joiner.rows(seen, infos, active))
+        mask = self._joiner.mask(self.mask_rows(seen, infos, active))
         return obs, {} if mask is None else {KEY: mask}, bool(truncated)
 
     def _state_space(self) -> gym.Space | None:

@@ -99,6 +99,12 @@ class ActorCritic(nn.Module):
             return Output(NoAction(torch.zeros_like(values[0])), *values)
         return Output(self._distribution(features[0].view(*shape, -1), step), *values)
 
+    def without_critic(self) -> "ActorCritic":
+        """Drops it, and its part of the memory, for good."""
+        self.towers, self.critic, self.value_head, self.cost_head = self.towers[:1], None, None, None
+        self.memory_shape = self.memory_shape and (1, *self.memory_shape[1:])
+        return self
+
     def actor_weights(self) -> dict[str, nn.Parameter]:
         """Those that the action distribution depends on, by name."""
         return {

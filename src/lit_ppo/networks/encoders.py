@@ -40,8 +40,8 @@ class OneHot(nn.Module):
         self.register_buffer("offsets", offsets, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        index = x.reshape(len(x), -1) + self.offsets
-        return torch.zeros(len(x), self.size, device=x.device).scatter_(1, index, 1.0)
+        index = x.reshape(-1, len(self.offsets)) + self.offsets
+        return torch.zeros(x.shape[0], self.size, device=x.device).scatter_(1, index, 1.0)
 
     def summary(self) -> str:
         return f"one-hot of {self.size}"

@@ -28,8 +28,9 @@ class Memory(nn.Module):
         if torch.is_autocast_enabled(x.device.type):  # bfloat16's rounding would pile up from step to step
             with torch.autocast(x.device.type, enabled=False):
                 return self(x, first, state)
-        sequence = x.float().split(len(state))
-        keeps = (~first).reshape(-1, 1).float().split(len(state))
+        steps = len(first) if first.dim() == 2 else 1
+        sequence = x.float().reshape(steps, -1, x.shape[1]).unbind()
+        keeps = (~first).reshape(steps, -1, 1).float().unbind()
         finals = []
         for cell, start in zip(self.cells, state.unbind(1), strict=True):
             parts, outputs = start.chunk(2, dim=1) if self.is_lstm else (start,), []

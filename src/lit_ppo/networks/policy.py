@@ -1,16 +1,18 @@
 """Building the policy, for one agent or several, from its spaces or from a checkpoint's blueprint."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 
 from lit_ppo.errors import BadInput
-from lit_ppo.lineup import Lineup, spec_from_plain
+from lit_ppo.joint import is_joint
+from lit_ppo.lineup import Lineup, mismatch, spec_from_plain
 from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.config import NetworkConfig
 from lit_ppo.networks.teams import Teams
 from lit_ppo.plain import differs, plain
-from lit_ppo.spaces import Spec
+from lit_ppo.spaces import Layout, Spec
 
 Policy = ActorCritic | Teams
 
@@ -53,11 +55,34 @@ def from_blueprint(blueprint: dict[str, Any]) -> Policy:
 
 
 def check_fits(policy: Policy, blueprint: dict[str, Any]) -> None:
-    """Refuse weights that were trained on other spaces or with another network."""
-    if (spec := spec_from_plain(blueprint["spec"])) != policy.spec:
-        raise BadInput(f"The checkpoint was trained on {spec}, but data.env has {policy.spec}.")
+    """Refuse to resume from weights that were trained on other spaces or with another network."""
+    if problem := misfit(policy, blueprint):
+        raise BadInput(problem)
     if blueprint["cost_critic"] != policy.cost_critic:
         raise BadInput("model.lagrangian cannot be turned on or off on resume, since it changes the critic.")
-    for key, value in blueprint_of(policy).items():
-        if key != "spec" and differs(blueprint[key], value):
-            raise BadInput(f"model.{key} cannot change on resume: the checkpoint has {blueprint[key]}, not {value}.")
+
+
+def misfit(policy: Policy, blueprint: dict[str, Any]) -> str | None:
+    """Why the blueprint's weights do not suit `policy`, if they do not."""
+    if (spec := spec_from_plain(blueprint["spec"])) != policy.spec:
+        return mismatch(spec, policy.spec)
+    saved, own = _settings(blueprint), _settings(blueprint_of(policy))
+    changed = [f"model.{key} {saved.get(key)}, not {own[key]}" for key in own if differs(saved.get(key), own[key])]
+    return f"The checkpoint has {'; '.join(changed)}." if changed else None
+
+
+def check_env_fits(policy: Policy, env: Spec) -> None:
+    """Refuse an env whose spaces are not those that a loaded policy was trained on."""
+    own, env = policy.spec, env._replace(observation=Layout(env.observation, "obs").space)
+    found: Spec | Lineup = env
+    if isinstance(own, Lineup):
+        found = replace(own, joint=env) if is_joint(env) else env
+    elif own.state is not None:
+        found = env.hiding(list(own.state))
+    if found != own:
+        raise BadInput(mismatch(own, found))
+
+
+def _settings(blueprint: dict[str, Any]) -> dict[str, Any]:
+    network = {f"network.{key}": value for key, value in blueprint["network"].items()}
+    return network | {key: blueprint[key] for key in ("normalize_observations", "normalize_values")}

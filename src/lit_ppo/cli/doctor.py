@@ -1,0 +1,39 @@
+"""Check an env and a config before a long run, by playing it with an untrained policy. Nothing is written.
+
+It takes the options of `fit`, such as --config FILE or --data.env ID. The exit code is 1 if it finds a problem.
+"""
+
+import textwrap
+from collections import Counter
+from typing import Any
+
+from lit_ppo.cli.options import Options
+
+SECTIONS = ("--data", "--model", "--trainer", "--evaluation", "--checkpoint", "--wandb")
+FIT_OPTIONS = ("--config", "--seed_everything", "--run_dir", "--init_from", *SECTIONS)
+
+
+def doctor(arguments: list[str], model_class: Any = None) -> int:
+    parser = Options("doctor", __doc__)
+    parser.add_count("--steps", 5000, "the most steps to play in each env")
+    parser.add_count("--seconds", 30, "and the longest to play for")
+    options, rest = parser.read(arguments, others=FIT_OPTIONS)
+
+    from lit_ppo.cli.configured import instantiate
+    from lit_ppo.doctor.examine import examine
+    from lit_ppo.module import PPO
+
+    model, data = instantiate(rest, model_class or PPO)
+    levels = Counter[str]()
+    for finding in examine(model, data, options.steps, options.seconds):
+        levels[finding.level] += 1
+        lines = [*finding.text.splitlines(), *[f"-> {finding.advice}"] * bool(finding.advice)]
+        wrapped = [
+            part for line in lines for part in textwrap.wrap(line, 96, break_on_hyphens=False, break_long_words=False)
+        ]
+        print(f"{finding.level:9}{finding.topic:14}" + f"\n{'':23}".join(wrapped), flush=True)
+    counts = [
+        f"{levels[level]} {level}{'s' * (levels[level] > 1)}" for level in ("problem", "warning") if levels[level]
+    ]
+    print(f"\nFound {' and '.join(counts)}." if counts else "\nReady to train.")
+    return int(levels["problem"] > 0)

@@ -1,0 +1,61 @@
+"""The options of the commands other than `fit`. Nothing slow is imported here, so `--help` answers at once."""
+
+import argparse
+import re
+from pathlib import Path
+from typing import Any, NoReturn
+
+from lit_ppo.cli.values import convert
+from lit_ppo.errors import BadInput, count, suggestion
+
+
+class Options(argparse.ArgumentParser):
+    """Takes values as `fit` does, and refuses with a `BadInput` rather than a page of usage."""
+
+    def __init__(self, command: str, description: str | None) -> None:
+        formatter = argparse.RawDescriptionHelpFormatter
+        super().__init__(
+            f"python -m lit_ppo {command}", description=description, formatter_class=formatter, allow_abbrev=False
+        )
+
+    def add_count(self, name: str, default: int, meaning: str, low: int = 1, high: int = 10**9) -> None:
+        read = _as_type(lambda text: count(name, convert(name, text, int), low, high))
+        self.add_argument(name, type=read, default=default, metavar="N", help=f"{meaning} (default: {default})")
+
+    def add_switch(self, name: str, default: bool, meaning: str) -> None:
+        read, meaning = _as_type(lambda text: convert(name, text, bool)), f"{meaning} (default: {str(default).lower()})"
+        self.add_argument(name, type=read, default=default, metavar="true|false", help=meaning)
+
+    def add_output(self, name: str, suffix: str, meaning: str, default: str | None = None) -> None:
+        """The suffix is checked so that a slip cannot overwrite a checkpoint."""
+
+        def output(text: str) -> Path:
+            if (path := Path(text).expanduser()).suffix.lower() != suffix or path.is_dir():
+                raise BadInput(f"{name} must be a file that ends in {suffix}, not {text!r}.")
+            return path
+
+        self.add_argument(name, type=_as_type(output), default=default, metavar=f"FILE{suffix}", help=meaning)
+
+    def read(self, arguments: list[str], others: tuple[str, ...] = ()) -> tuple[argparse.Namespace, list[str]]:
+        """The options, and the words of those that start with one of `others`."""
+        known, rest = self.parse_known_intermixed_args(arguments)
+        for word in rest:
+            if not others or (word.startswith("--") and not word.startswith(others)):
+                name = word.partition("=")[0]
+                self.error(f"unknown option {name}.{suggestion(name, self._option_string_actions) or ' See --help.'}")
+        return known, rest
+
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(re.sub(r"^argument \S+: (?=--)", "", message))  # our own messages name the option already
+
+
+def _as_type(read: Any) -> Any:
+    """argparse would replace the message of a ValueError by its own."""
+
+    def typed(text: str) -> Any:
+        try:
+            return read(text)
+        except BadInput as error:
+            raise argparse.ArgumentTypeError(str(error)) from error
+
+    return typed

@@ -1,0 +1,52 @@
+"""Compare runs. Those whose configs differ only in the seed form a group.
+
+Writes curves.png, with each group's interquartile mean and 95% bootstrap interval, and report.md, with the tables.
+"""
+
+import io
+from pathlib import Path
+
+from lit_ppo.cli.options import Options
+from lit_ppo.errors import BadInput, suggestion
+from lit_ppo.files import write_atomically
+
+
+def report(arguments: list[str]) -> int:
+    parser = Options("report", __doc__)
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's folder, or one that holds runs")
+    parser.add_argument("--output", type=Path, default="report", metavar="DIR", help="(default: report)")
+    parser.add_argument(
+        "--metric",
+        action="append",
+        help="a column of metrics.csv; may be repeated (default: the returns, and any cost)",
+    )
+    options, _ = parser.read(arguments)
+
+    from lit_ppo.report import curves, runs, table
+
+    found = runs.find_runs([path.expanduser() for path in options.runs])
+    logged = {name for run in found for name in run.columns if len(run.series(name)[0])}
+    if not logged:
+        raise BadInput("None of these runs has finished an epoch, so there is nothing to report.")
+    for metric in set(options.metric or ()) - logged:
+        raise BadInput(f"--metric: no run has logged {metric!r}.{suggestion(metric, logged)}")
+    costs = ["episode/cost"] * any(run.series("episode/cost")[1].any() for run in found)
+    returns = [name for name in ("episode/return", "eval/return") if name in logged] or ["episode/return"]
+    metrics, groups = list(dict.fromkeys(options.metric or returns + costs)), runs.group(found)
+
+    summary, folder = table.summary(groups, metrics), options.output.expanduser()
+    if folder.exists() and not folder.is_dir():
+        raise BadInput(f"--output must be a folder, but {folder} is a file.")
+    curves.draw(groups, metrics).savefig(picture := io.BytesIO(), format="png", dpi=200)
+    parts = [
+        "# Report",
+        summary,
+        table.METHOD,
+        "![Learning curves](curves.png)",
+        "## Runs",
+        table.by_run(groups, metrics),
+    ]
+    write_atomically(folder / "curves.png", picture.getvalue())
+    write_atomically(folder / "report.md", ("\n\n".join(parts) + "\n").encode())
+    print(f"{summary}\n\nWrote {folder / 'report.md'} and {folder / 'curves.png'}")
+    return 0

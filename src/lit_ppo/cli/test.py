@@ -1,0 +1,94 @@
+"""Score a checkpoint on episodes whose seeds no training or evaluation uses.
+
+The env is the one it was trained on. --data.env, --data.env_kwargs, --data.wrappers, --data.num_envs and
+--data.vectorization change that, as in `fit`.
+"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lit_ppo.cli.options import Options
+from lit_ppo.cli.settings import Settings, read_arguments
+from lit_ppo.errors import BadInput, choice, count
+
+if TYPE_CHECKING:
+    from lit_ppo.data.scoring import Score
+
+ENV_KEYS = {"env": str, "env_kwargs": dict, "wrappers": list[str | dict], "num_envs": int, "vectorization": str}
+
+
+def test(arguments: list[str]) -> int:
+    parser = Options("test", __doc__)
+    parser.add_argument(
+        "--ckpt_path", type=Path, required=True, metavar="FILE", help="such as RUN/checkpoints/last.ckpt"
+    )
+    parser.add_count("--episodes", 100, "how many to play", high=1_000_000)
+    parser.add_switch("--deterministic", True, "take the likeliest action rather than a sampled one")
+    parser.add_output("--video", ".mp4", "also record the first episode; needs the video extra")
+    parser.add_count("--seed", 0, "chooses the episodes, which are the same for every checkpoint", low=0)
+    parser.add_count("--max_steps", 100_000, "where an episode that does not end is cut")
+    options, rest = parser.read(arguments, others=("--data.",))
+
+    import torch
+
+    from lit_ppo import video
+    from lit_ppo.agent import load_policy
+    from lit_ppo.data.scoring import score_episodes
+    from lit_ppo.envs.make import EnvMaker
+    from lit_ppo.networks.policy import check_env_fits
+    from lit_ppo.networks.threads import choose_threads
+    from lit_ppo.seeding import test_seeds
+
+    if options.video:
+        video.prepare()
+    policy, checkpoint = load_policy(options.ckpt_path.expanduser(), imports=True)
+    data = _env_settings(checkpoint.get("datamodule_hyper_parameters", {}), rest)
+    with_state = getattr(policy.spec, "method", "ippo") != "ippo"
+    maker = EnvMaker(data["env"], data["env_kwargs"], data["wrappers"], data["vectorization"], with_state)
+    maker.vector(1, lambda spec, _: check_env_fits(policy, spec)).close()
+    seeds, rules = test_seeds(options.seed, options.episodes), (options.deterministic, options.max_steps)
+    choose_threads(policy, torch.get_num_threads())
+    if options.video:
+        frames = video.record(policy, maker, options.video, seeds.start, *rules)
+        print(f"Wrote {frames:,} frames of the first episode to {options.video}")
+    scores = score_episodes(policy, maker, seeds, data["num_envs"], *rules)
+    print(f"{len(scores)} {'greedy' if options.deterministic else 'sampled'} episodes of {data['env']}")
+    print(_summary(scores, options.max_steps))
+    return 0
+
+
+def _env_settings(saved: dict[str, Any], arguments: list[str]) -> dict[str, Any]:
+    """The checkpoint's, under any options."""
+    settings = Settings({f"data.{key}": hint for key, hint in ENV_KEYS.items()})
+    defaults = {"env_kwargs": {}, "wrappers": [], "num_envs": 8, "vectorization": "sync"}
+    settings.add({"data": defaults | {key: saved[key] for key in ENV_KEYS if saved.get(key)}}, "the checkpoint")
+    for tree, source in read_arguments(arguments, settings.types)[0]:
+        settings.add(tree, source)
+    data = settings.tree()["data"]
+    if settings.raw:
+        raise BadInput("test cannot add to a list: give the whole of --data.wrappers.")
+    if "<" in data.get("env", "<") or data["env"].startswith("__main__."):
+        raise BadInput("The checkpoint's env was given in Python and cannot be imported. Name it with --data.env.")
+    data["vectorization"] = choice("data.vectorization", data["vectorization"], ("sync", "async", "native"))
+    return data | {"num_envs": count("data.num_envs", data["num_envs"], high=65_536)}
+
+
+def _summary(scores: "list[Score]", max_steps: int) -> str:
+    import numpy as np
+
+    from lit_ppo.intervals import estimate, mean
+
+    ended = [score.teams for score in scores if score.teams is not None]
+    columns = {"return": [score.reward for score in scores]}
+    columns |= {f"return/{team}": [teams[team] for teams in ended] for team in (ended[0] if ended else ())}
+    columns["length"] = [score.length for score in scores]
+    if any(score.cost for score in scores):
+        columns["cost"] = [score.cost for score in scores]
+    width, lines = max(map(len, columns)), []
+    for name, values in columns.items():
+        value, low, high = estimate(np.array(values, float), mean)
+        interval = f" (95% confidence interval {low:.5g} to {high:.5g})" * (len(values) > 1)
+        lines.append(f"  {name:{width}}  mean {value:.5g}{interval}, min {min(values):.5g}, max {max(values):.5g}")
+    if cut := len(scores) - len(ended):
+        lines.append(f"{cut} of them were cut at --max_steps {max_steps}; their return so far counts.")
+    return "\n".join(lines)

@@ -1,0 +1,67 @@
+"""Runs each check. One that fails becomes a finding, and the others still run."""
+
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import closing
+
+from lit_ppo.data.datamodule import RolloutDataModule
+from lit_ppo.doctor import Finding, checkers, repeats
+from lit_ppo.doctor.survey import Survey
+from lit_ppo.errors import BadInput, TrainingError, one_line
+from lit_ppo.joint import agent_specs
+from lit_ppo.lineup import Lineup
+from lit_ppo.module import PPO
+from lit_ppo.spaces import Spec
+
+# By a word of the error that would have stopped a run.
+ADVICE = {
+    "no legal choice": "Leave at least one action legal until the episode has ended, such as one that does nothing.",
+    "mask": "Give one entry for each choice: true or 1 where it is legal. docs/environments.md has the forms.",
+    "in its reward": "Make the reward finite. Look for a division by zero, or the log or root of a negative number.",
+    "in its ": "Make it finite. Look for a division by zero, or a simulation that diverges, and end the episode first.",
+    "which is not in": "The observation is outside its space. Widen observation_space, or correct the observation.",
+    "": "Correct the env, and run doctor again.",
+}
+
+
+def examine(model: PPO, data: RolloutDataModule, steps: int, seconds: float) -> Iterator[Finding]:
+    """`model` is built for the env of `data`."""
+    policy, maker = model.policy, data.env_maker
+    yield Finding("ok", "spaces", _spaces(data.spec))
+    yield Finding("ok", "encoders", policy.summary())
+    yield from _guarded("env checker", checkers.run_checker(maker))
+    with closing(data.open_envs()) as envs:
+        survey = Survey(model, data, envs)
+        faults = list(_guarded("playing", survey.play(steps, seconds)))
+    yield from _guarded("observations", survey.observations())
+    if faults:
+        yield from faults
+        yield Finding("note", "other checks", "They need an env that can be played.", "Run doctor again once it can.")
+        return
+    yield from survey.findings()
+    yield from _guarded("seeding", repeats.seeding(policy, maker))
+    yield from _guarded("resume", repeats.resume(policy, maker, survey.state, data.num_envs))
+    yield from _guarded("recomputing", repeats.recomputing(policy, data))
+
+
+def _guarded(topic: str, check: Iterator[Finding]) -> Iterator[Finding]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="gymnasium.utils.passive_env_checker")  # the env checker says it
+            yield from check
+    except (BadInput, TrainingError) as error:
+        yield Finding(
+            "problem", topic, str(error), next(advice for word, advice in ADVICE.items() if word in str(error))
+        )
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        advice = f"It was raised in {place.filename}, line {place.lineno}. Correct that, and run doctor again."
+        yield Finding("problem", topic, one_line(error), advice)
+
+
+def _spaces(spec: Spec | Lineup) -> str:
+    if not isinstance(spec, Lineup):
+        return str(spec)
+    agents = agent_specs(spec.joint)
+    return "\n".join(f"{', '.join(members)}: {agents[members[0]]}" for members in spec.teams.values())

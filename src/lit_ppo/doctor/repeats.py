@@ -1,0 +1,106 @@
+"""Whether the same thing, done twice, comes out the same: from a seed, after a resume, and in the training path."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_ppo.batch import Segment, leaves
+from lit_ppo.data.datamodule import RolloutDataModule
+from lit_ppo.data.minibatches import minibatches
+from lit_ppo.data.roller import Roller
+from lit_ppo.data.teams import estimate, split
+from lit_ppo.doctor import Finding
+from lit_ppo.envs.make import EnvMaker
+from lit_ppo.envs.restore import CannotRestore
+from lit_ppo.networks.layers import evaluating
+from lit_ppo.networks.policy import Policy, teams_of
+from lit_ppo.seeding import seed_globals
+
+STEPS = 250
+TOLERANCE = 1e-3
+OWN_GENERATOR = "Call super().reset(seed=seed) in reset, and draw only from self.np_random."
+
+
+def seeding(policy: Policy, maker: EnvMaker) -> Iterator[Finding]:
+    def play(seed: int, global_seed: int) -> dict[str, Tensor]:
+        seed_globals(global_seed)
+        with closing(maker.vector(2)) as envs:
+            segment = _roll(policy, _roller(policy, envs, seed), envs.num_envs, STEPS)
+        return leaves({"obs": segment.step.obs, "reward": segment.reward, "cost": segment.cost, "ended": segment.ended})
+
+    def same(other: dict[str, Tensor]) -> bool:
+        return all(torch.equal(part, other[name]) for name, part in first.items())
+
+    first = play(0, 0)
+    if not same(play(0, 0)):
+        text = "The env ignores its seed: the same seed and actions gave other episodes, so runs are not repeatable."
+        yield Finding("problem", "seeding", text, OWN_GENERATOR)
+    elif not same(play(0, 1)):
+        text = "The env ignores its seed, and draws from a global generator. Only `sync` runs are then repeatable."
+        yield Finding("warning", "seeding", text, OWN_GENERATOR)
+    elif same(play(1000, 0)):
+        advice = f"That is right if it has nothing random. Otherwise it ignores its seed. {OWN_GENERATOR}"
+        yield Finding("note", "seeding", "Repeatable, but another seed gave the same episodes.", advice)
+    else:
+        yield Finding("ok", "seeding", "Repeatable: the same seed gives the same episodes, and another gives others.")
+
+
+def resume(policy: Policy, maker: EnvMaker, state: dict[str, Any], num_envs: int) -> Iterator[Finding]:
+    """`state` is a roller's, from after it has played for a while."""
+    with closing(maker.vector(num_envs)) as envs:
+        try:
+            _roller(policy, envs, None).load_state_dict(state)
+        except CannotRestore as problem:
+            advice = "For an exact one, draw only from self.np_random and keep nothing from one episode to the next."
+            if state["envs"] is None:
+                advice = "For an exact one, give a single env, with data.vectorization sync or async."
+            yield Finding("warning", "resume", f"It will not be exact, and new episodes will start: {problem}.", advice)
+        else:
+            yield Finding("ok", "resume", "It will be exact: each env was put back in mid-episode.")
+
+
+def recomputing(policy: Policy, data: RolloutDataModule) -> Iterator[Finding]:
+    """Stored log-probs are computed after acting, so they are also compared with what was really sampled from."""
+    policy, sampled = deepcopy(policy), dict[Any, list[Any]]()
+    for own in teams_of(policy).values():
+        for head in own.heads.values():
+            head.output.weight.data *= 100  # or a policy this near to uniform would hide any difference
+            head.register_forward_hook(lambda head, _, output: sampled.setdefault(head, []).append(output))
+    counts, length = data.plan_minibatches(policy, ranks=1)
+    targets = {team: data.targets(own) for team, own in teams_of(policy).items()}
+    with closing(data.env_maker.vector(data.num_envs)) as envs:
+        segments = split(policy, _roll(policy, _roller(policy, envs, 0), envs.num_envs, data.rollout_steps))
+    with evaluating(policy):
+        rollouts = estimate(targets, segments)
+
+    gaps: dict[str, list[Tensor]] = {"log-probs": [], "values": []}
+    for team, rollout in rollouts.items():
+        real = torch.zeros_like(rollout.log_prob)
+        for name, head in teams_of(policy)[team].heads.items():
+            real += torch.stack([sampled[head][t].log_prob(action) for t, action in enumerate(rollout.action[name])])
+        gaps["log-probs"].append((real - rollout.log_prob)[rollout.step.active])
+        for batch in minibatches(rollout, counts[team], length, torch.Generator()):
+            with torch.no_grad():
+                output = policy(batch.step, batch.memory)
+            gaps["log-probs"].append((output.distribution.log_prob(batch.action) - batch.log_prob)[batch.step.active])
+            gaps["values"].append((output.value - batch.value)[batch.step.active])
+    largest = {name: torch.cat([*parts, torch.zeros(1)]).abs().max().item() for name, parts in gaps.items()}
+    sizes = " and ".join(f"{gap:.1g} in {name}" for name, gap in largest.items())
+    if all(gap <= TOLERANCE for gap in largest.values()):
+        yield Finding("ok", "recomputing", "Minibatches give the log-probs and values that were stored.")
+    else:
+        advice = "The first ratio will not be 1. Take dropout, BatchNorm and noise out of model.network.encoder."
+        yield Finding("problem", "recomputing", f"Minibatches differ from what was stored, by up to {sizes}.", advice)
+
+
+def _roller(policy: Policy, envs: Any, seed: int | None) -> Roller:
+    return Roller(envs, policy.act, seed=seed, memory=policy.blank_memory(envs.num_envs), window=0)
+
+
+def _roll(policy: Policy, roller: Roller, num_envs: int, steps: int) -> Segment:
+    with evaluating(policy):
+        return roller.roll(steps, noise=policy.noise(num_envs, torch.Generator().manual_seed(0)))

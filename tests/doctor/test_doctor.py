@@ -1,0 +1,152 @@
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium.spaces import Box
+from torch import nn
+
+from lit_ppo.networks.actor_critic import ActorCritic
+from tests.helpers import cli, refusal
+
+# A sound env, and a fault to plant in it. Each begins late, where the library's own checker does not look.
+ENV = """
+import gymnasium as gym
+import numpy as np
+
+class Env(gym.Env):
+    observation_space, action_space = gym.spaces.Box(0, 1, (2,)), gym.spaces.Discrete(3)
+
+    def __init__(self, fault=""):
+        self.fault = fault
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        return self.observe(), {"action_mask": np.array([1, 0, 1])}
+
+    def observe(self):
+        sources = {"ignored seed": np.random.default_rng(), "global": np.random}
+        source = sources.get(self.fault, self.np_random) if self.t == 9 else self.np_random
+        return (source.random(2) + [0, self.has("outside")]).astype(np.float32)
+
+    def has(self, fault):
+        return self.fault == fault and self.t == 9
+
+    def step(self, action):
+        assert action != 1, "an illegal action"
+        self.t += 1
+        if self.has("raises"):
+            raise KeyError("the simulator broke")
+        reward = np.nan if self.has("nan") else {"tiny": 1e-6, "silent": 0.0, "huge": 1e3}.get(self.fault, 1.0)
+        ended = self.fault == "survivable" and self.np_random.random() < 0.1
+        truncated = self.t == 20 and self.fault not in ("endless", "survivable")
+        return self.observe(), reward, ended, truncated, {"action_mask": np.array([1, 0, 1]) * (not self.has("mask"))}
+"""
+SMALL = "--data.num_envs 2 --data.rollout_steps 32 --steps 130"
+
+
+class Dropping(nn.Dropout):
+    def __init__(self, space):
+        super().__init__(0.5)
+
+
+def findings(capsys, options, code):
+    """All but those that are fine, by level and topic. Each must say what to do."""
+    Path("planted.py").write_text(ENV)
+    cli(f"doctor {SMALL} {options}", code)
+    assert {path.name for path in Path().iterdir()} <= {"planted.py", "__pycache__"}
+    output = re.sub(r"\n {20,}", " ", capsys.readouterr().out)
+    found = [re.split(r"\s{2,}", line, maxsplit=2) for line in output.splitlines() if "  " in line]
+    assert all(" -> " in text for level, _, text in found if level != "ok")
+    return {(level, topic): text for level, topic, text in found if topic != "env speed" or level == "ok"}
+
+
+def bad(found):
+    return {key: text for key, text in found.items() if key[0] in ("warning", "problem")}
+
+
+def test_a_sound_env_gets_a_full_report_and_no_complaint(capsys):
+    found = findings(capsys, "--data.env planted.Env --config overlays/lstm", 0)
+    assert not bad(found)
+    expected = {
+        "spaces": "actions Discrete(3)",
+        "encoders": "2 numbers -> LSTM",
+        "env checker": "check_env passes",
+        "masks": "67% of the choices",
+        "costs": "none",
+        "reward scale": "20 an episode",
+        "episodes": "12 ended, with a length of 20",
+        "seeding": "Repeatable",
+        "resume": "will be exact",
+        "recomputing": "were stored",
+    }
+    assert [topic for topic, text in expected.items() if text not in found["ok", topic]] == []
+
+
+@pytest.mark.parametrize(
+    ("fault", "level", "topic", "words"),
+    [
+        ("outside", "problem", "observations", "'obs' is outside its space: the number at [1]"),
+        ("'ignored seed'", "problem", "seeding", "ignores its seed"),
+        ("nan", "problem", "playing", "NaN in its reward at step 9"),
+        ("endless --steps 1000", "problem", "episodes", "no time limit"),
+        ("mask", "problem", "playing", "mask with no legal choice"),
+        ("raises", "problem", "playing", "planted.py, line"),
+        ("survivable", "warning", "episodes", "No time limit"),
+        ("global", "warning", "seeding", "global generator"),
+        ("global", "warning", "resume", "will not be exact"),
+        ("tiny", "warning", "reward scale", "data.normalize_rewards"),
+        ("silent", "warning", "reward scale", "was 0"),
+        ("huge --model.normalize_values false", "warning", "reward scale", "model.normalize_values"),
+        ("none --config overlays/lagrangian", "warning", "costs", "no cost"),
+        (f"none --model.network.encoder {__name__}.Dropping", "problem", "recomputing", "dropout"),
+    ],
+)
+def test_each_planted_fault_is_found(fault, level, topic, words, capsys):
+    found = findings(capsys, f"--data.env planted.Env --data.env_kwargs.fault {fault}", int(level == "problem"))
+    assert words in found[level, topic]
+    assert {own for _, own in bad(found)} <= ({"seeding", "resume"} if topic in ("seeding", "resume") else {topic})
+
+
+def test_acting_that_differs_from_the_training_path_is_found(capsys, monkeypatch):
+    act = ActorCritic.act
+    monkeypatch.setattr(
+        ActorCritic,
+        "act",
+        lambda self, step, *args, **kwargs: act(self, step._replace(obs={"obs": -step.obs["obs"]}), *args, **kwargs),
+    )
+    assert list(bad(findings(capsys, "--data.env planted.Env", 1))) == [("problem", "recomputing")]
+
+
+def test_what_the_librarys_checker_refuses_is_passed_on(capsys):
+    assert "np_random" in findings(capsys, "--data.env tests.toy_envs.Unseeded", 1)["problem", "env checker"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--config speaker_listener",
+        "--data.env tests.toy_teams.Mixed --data.critic_keys secret --config overlays/gru",
+        "--data.env tests.toy_envs.Picky --data.env_kwargs.source method --data.vectorization async",
+        "--data.env tests.toy_envs.BrightSide --data.env_kwargs.shape [40,40,3]",
+        "--data.env tests.toy_envs.Costly --data.env_kwargs.six_values true --model.lagrangian.cost_limit 1",
+        "--data.vectorization native",
+    ],
+)
+def test_every_kind_of_policy_is_examined_to_the_end(options, capsys):
+    found = findings(capsys, options, 0)
+    assert ("ok", "recomputing") in found and (("ok", "resume") in found) == ("native" not in options)
+
+
+def test_an_agents_faults_are_found_by_name(capsys, monkeypatch):
+    found = findings(capsys, "--data.env tests.toy_teams.Mixed --data.env_kwargs.dead_end [1,2]", 1)
+    assert "pilot_1" in found["problem", "playing"]
+    monkeypatch.setattr("tests.toy_teams.Crew.observation_space", lambda *_: Box(0, 3, (2,), np.float32))
+    assert "of crew is outside" in findings(capsys, "--data.env tests.toy_teams.Crew", 1)["problem", "observations"]
+
+
+def test_bad_input(capsys):
+    assert "Did you mean CartPole-v1?" in refusal(capsys, "--data.env CartPol-v1", "doctor")
+    assert "Did you mean data.gamma?" in refusal(capsys, "--data.gama 1", "doctor")
+    assert refusal(capsys, "--steps 0", "doctor").startswith("Error: --steps must be a whole number")
