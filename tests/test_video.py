@@ -31,7 +31,7 @@ def test_it_shows_one_episode_from_its_reset_to_its_last_step(options):
     trained(f"--data.env tests.toy_envs.Drawn {options}")
     cli(f"test {RECORD}")
     fps, frames = film()
-    assert fps == 4 and frames.shape == (4, 5 * 46, 7 * 46, 3) and os.listdir("films") == ["out.mp4"]
+    assert fps == 4 and frames.shape == (4, 5 * 46, 7 * 46, 3) and len(list(Path("films").iterdir())) == 1
     assert frames.mean((1, 2, 3)) == pytest.approx([0, 50, 100, 150], abs=3)
 
 

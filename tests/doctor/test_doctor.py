@@ -18,7 +18,7 @@ class Env(gym.Env):
     observation_space, action_space = gym.spaces.Box(0, 1, (2,)), gym.spaces.Discrete(3)
 
     def __init__(self, fault=""):
-        self.fault = fault
+        self.fault, self.total = fault, 0
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -27,7 +27,7 @@ class Env(gym.Env):
 
     def observe(self):
         sources = {"ignored seed": np.random.default_rng(), "global": np.random}
-        source = sources.get(self.fault, self.np_random) if self.t == 9 else self.np_random
+        source = sources.get(self.fault, self.np_random) if self.t >= 9 else self.np_random
         return (source.random(2) + [0, self.has("outside")]).astype(np.float32)
 
     def has(self, fault):
@@ -35,10 +35,11 @@ class Env(gym.Env):
 
     def step(self, action):
         assert action != 1, "an illegal action"
-        self.t += 1
+        self.t, self.total = self.t + 1, self.total + 1
         if self.has("raises"):
             raise KeyError("the simulator broke")
         reward = np.nan if self.has("nan") else {"tiny": 1e-6, "silent": 0.0, "huge": 1e3}.get(self.fault, 1.0)
+        reward += self.fault == "wears out" and self.total > 300 and self.t == 20
         ended = self.fault == "survivable" and self.np_random.random() < 0.1
         truncated = self.t == 20 and self.fault not in ("endless", "survivable")
         return self.observe(), reward, ended, truncated, {"action_mask": np.array([1, 0, 1]) * (not self.has("mask"))}
@@ -96,6 +97,7 @@ def test_a_sound_env_gets_a_full_report_and_no_complaint(capsys):
         ("survivable", "warning", "episodes", "No time limit"),
         ("global", "warning", "seeding", "global generator"),
         ("global", "warning", "resume", "will not be exact"),
+        ("'wears out'", "warning", "resume", "went on differently"),
         ("tiny", "warning", "reward scale", "data.normalize_rewards"),
         ("silent", "warning", "reward scale", "was 0"),
         ("huge --model.normalize_values false", "warning", "reward scale", "model.normalize_values"),

@@ -41,7 +41,7 @@ def examine(model: PPO, data: RolloutDataModule, steps: int, seconds: float) -> 
         return
     yield from survey.findings()
     yield from _guarded("seeding", repeats.seeding(policy, maker))
-    yield from _guarded("resume", repeats.resume(policy, maker, survey.state, data.num_envs))
+    yield from _guarded("resume", repeats.resume(policy, maker))
     yield from _guarded("recomputing", repeats.recomputing(policy, data))
 
 

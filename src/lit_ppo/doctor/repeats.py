@@ -21,46 +21,57 @@ from lit_ppo.networks.policy import Policy, teams_of
 from lit_ppo.seeding import seed_globals
 
 STEPS = 250
+STRETCHES = (7, 24, 77, 203, 61)  # between stops. Uneven, so that they fall at different points of an episode
 TOLERANCE = 1e-3
 OWN_GENERATOR = "Call super().reset(seed=seed) in reset, and draw only from self.np_random."
 
 
 def seeding(policy: Policy, maker: EnvMaker) -> Iterator[Finding]:
-    def play(seed: int, global_seed: int) -> dict[str, Tensor]:
+    def play(seed: int, global_seed: int) -> Segment:
         seed_globals(global_seed)
         with closing(maker.vector(2)) as envs:
-            segment = _roll(policy, _roller(policy, envs, seed), envs.num_envs, STEPS)
-        return leaves({"obs": segment.step.obs, "reward": segment.reward, "cost": segment.cost, "ended": segment.ended})
-
-    def same(other: dict[str, Tensor]) -> bool:
-        return all(torch.equal(part, other[name]) for name, part in first.items())
+            return _roll(policy, _roller(policy, envs, seed), envs.num_envs, STEPS)
 
     first = play(0, 0)
-    if not same(play(0, 0)):
+    if not _same(first, play(0, 0)):
         text = "The env ignores its seed: the same seed and actions gave other episodes, so runs are not repeatable."
         yield Finding("problem", "seeding", text, OWN_GENERATOR)
-    elif not same(play(0, 1)):
+    elif not _same(first, play(0, 1)):
         text = "The env ignores its seed, and draws from a global generator. Only `sync` runs are then repeatable."
         yield Finding("warning", "seeding", text, OWN_GENERATOR)
-    elif same(play(1000, 0)):
+    elif _same(first, play(1000, 0)):
         advice = f"That is right if it has nothing random. Otherwise it ignores its seed. {OWN_GENERATOR}"
         yield Finding("note", "seeding", "Repeatable, but another seed gave the same episodes.", advice)
     else:
         yield Finding("ok", "seeding", "Repeatable: the same seed gives the same episodes, and another gives others.")
 
 
-def resume(policy: Policy, maker: EnvMaker, state: dict[str, Any], num_envs: int) -> Iterator[Finding]:
-    """`state` is a roller's, from after it has played for a while."""
-    with closing(maker.vector(num_envs)) as envs:
-        try:
-            _roller(policy, envs, None).load_state_dict(state)
-        except CannotRestore as problem:
-            advice = "For an exact one, draw only from self.np_random and keep nothing from one episode to the next."
-            if state["envs"] is None:
-                advice = "For an exact one, give a single env, with data.vectorization sync or async."
-            yield Finding("warning", "resume", f"It will not be exact, and new episodes will start: {problem}.", advice)
-        else:
-            yield Finding("ok", "resume", "It will be exact: each env was put back in mid-episode.")
+def resume(policy: Policy, maker: EnvMaker) -> Iterator[Finding]:
+    """Stops at several points, and each time plays on both in the same envs and in new ones that were restored."""
+    advice = "For an exact one, draw only from self.np_random and keep nothing from one episode to the next."
+    with closing(maker.vector(2)) as envs:
+        roller = _roller(policy, envs, 0)
+        _roll(policy, roller, envs.num_envs, STRETCHES[0])
+        for steps in STRETCHES[1:]:
+            state, segments = roller.state_dict(), []
+            with closing(maker.vector(2)) as others:
+                try:
+                    (restored := _roller(policy, others, None)).load_state_dict(state)
+                except CannotRestore as problem:
+                    if state["envs"] is None:
+                        advice = "For an exact one, give a single env, with data.vectorization sync or async."
+                    yield Finding(
+                        "warning", "resume", f"It will not be exact, and new episodes will start: {problem}.", advice
+                    )
+                    return
+                for own in (roller, restored):
+                    seed_globals(steps)  # as each epoch does
+                    segments.append(_roll(policy, own, envs.num_envs, steps))
+            if not _same(*segments):
+                text = "It will not be exact, and may not say so: a restored env went on differently."
+                yield Finding("warning", "resume", text, advice)
+                return
+    yield Finding("ok", "resume", "It will be exact: envs that were put back in mid-episode went on the same.")
 
 
 def recomputing(policy: Policy, data: RolloutDataModule) -> Iterator[Finding]:
@@ -104,3 +115,10 @@ def _roller(policy: Policy, envs: Any, seed: int | None) -> Roller:
 def _roll(policy: Policy, roller: Roller, num_envs: int, steps: int) -> Segment:
     with evaluating(policy):
         return roller.roll(steps, noise=policy.noise(num_envs, torch.Generator().manual_seed(0)))
+
+
+def _same(*segments: Segment) -> bool:
+    first, second = (
+        leaves({"obs": s.step.obs, "reward": s.reward, "cost": s.cost, "ended": s.ended}) for s in segments
+    )
+    return all(torch.equal(part, second[name]) for name, part in first.items())

@@ -56,7 +56,6 @@ class Survey:
                 segment = self.roller.roll(min(STRIDE, self.data.rollout_steps, left), noise=noise)
             self.seconds += time.perf_counter() - started
             self._note(segment)
-        self.state = self.roller.state_dict()
         yield from ()
 
     def observations(self) -> Iterator[Finding]:
