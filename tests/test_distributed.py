@@ -31,7 +31,7 @@ def test_a_replay_with_data_on_only_one_rank_trains_both():
     assert first["metrics"]["sil/stored_steps"] == 2 * 30
     # Only rank 1's episodes end, at a cost of 3: a quarter under the limit, in each of four epochs.
     assert first["metrics"]["lagrangian/cost"] == 3
-    assert first["metrics"]["lagrangian/multiplier"] == pytest.approx(2 - 4 * 0.2 / 4 - 3 / 4)
+    assert first["metrics"]["lagrangian/multiplier"] == pytest.approx(2 - 4 * 0.3 / 4 - 3 / 4)
 
 
 def test_a_replay_batch_on_one_rank_and_split_over_two_gives_the_same_update():

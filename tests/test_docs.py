@@ -25,7 +25,7 @@ def test_the_other_examples_run():
     assert example("docs/self-imitation.md")["steps"]["obs"].shape == (32, 4)
     scope = example("docs/several-agents.md")
     assert list(scope["actions"]) == list(scope["values"]) == scope["env"].agents
-    assert example("docs/architecture.md")["trainer"].callback_metrics["loss/penalty"] > 0
+    assert example("docs/extending.md")["trainer"].callback_metrics["loss/penalty"] > 0
 
 
 def test_every_key_is_documented_with_its_default(capsys):

@@ -67,6 +67,8 @@ def test_own_objective(monkeypatch, capsys):
     script(f"own_objective.py fit {resume}", monkeypatch)
     assert len(rows("1000")) == 10 and checkpoint("1000")["hyper_parameters"]["kl_coef"] == 1000
     fit(f"{TINY} --init_from 1000/checkpoints/last.ckpt --trainer.max_epochs 1")
+    cli("report 0 runs")
+    assert "model_class=PenalizedPPO" in capsys.readouterr().out
 
 
 def test_roller():

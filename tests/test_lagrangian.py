@@ -29,7 +29,12 @@ def test_the_multiplier_follows_the_excess_and_waits_through_an_epoch_with_no_ep
 
 
 def test_a_long_time_under_the_limit_builds_up_no_credit():
-    assert multipliers([0] * 99 + [20], cost_limit=10, learning_rate=0.1, damping=0)[-2:] == pytest.approx([0, 0.1])
+    assert multipliers([5] * 99 + [20], cost_limit=10, learning_rate=0.1, damping=0)[-2:] == pytest.approx([0, 0.1])
+
+
+def test_a_start_far_above_the_limit_winds_it_up_little_and_it_lets_go_once_under():
+    # The excess is 0.98 of the first cost. Then the slack is 0.01 of that, but half of the limit.
+    assert multipliers([100, 1], cost_limit=2, learning_rate=1, damping=1) == pytest.approx([1.96, 0.47])
 
 
 def test_under_a_limit_of_0_it_never_falls_and_one_late_cost_moves_it_by_a_bounded_step():

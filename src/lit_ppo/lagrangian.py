@@ -27,7 +27,7 @@ class LagrangianConfig:
     """
 
     cost_limit: float = 25.0
-    learning_rate: float = 0.2
+    learning_rate: float = 0.3
     damping: float = 3.0
     multiplier_init: float = 0.0
 
@@ -65,11 +65,14 @@ class Lagrangian(nn.Module):
         if cost is not None:
             # Relative, so that the cost's unit does not matter. This epoch's cost stays out of the scale, or high
             # costs would count for less than low ones and the mean would settle above the limit.
-            scale = max(limit, self._recent_cost) or abs(cost) or 1.0
-            excess = min((cost - limit) / scale, LARGEST_EXCESS)
-            self._recent_cost = SCALE_DECAY * (self._recent_cost or abs(cost)) + (1 - SCALE_DECAY) * abs(cost)
+            recent = self._recent_cost or abs(cost)
+            excess = min((cost - limit) / (max(limit, recent) or 1.0), LARGEST_EXCESS)
+            self._recent_cost = SCALE_DECAY * recent + (1 - SCALE_DECAY) * abs(cost)
             self._integral = max(self._integral + self.config.learning_rate * excess, 0.0)
-            self.multiplier = max(self._integral + self.config.damping * excess, 0.0)
+            # After a long fall the scale is still large. Measuring slack by the limit lets go before the policy has
+            # given up the costly actions for good.
+            present = min(excess, cost / limit - 1) if limit else excess
+            self.multiplier = max(self._integral + self.config.damping * present, 0.0)
         return {"lagrangian/cost": cost, "lagrangian/cost_limit": limit, "lagrangian/multiplier": self.multiplier}
 
     def penalize(self, rollout: Batch) -> Batch:

@@ -37,7 +37,7 @@ def fit(arguments: list[str], model_class: type[PPO] = PPO) -> int:
     settings, given = stack_settings(layers, types), None
     if (path := settings.values.get("ckpt_path")) is not None:
         given = Saved(Path(path).expanduser())
-        given.check_class(model_class)
+        given.check_class(model_class.__name__)
         settings = stack_settings([(given.config | {"run_dir": None}, path), *layers], types)
     settings.values.pop("ckpt_path", None)  # or LightningCLI would let its hyperparameters beat the command line
     try:
@@ -55,7 +55,7 @@ class Fit(ConfiguredCLI):
     def __init__(
         self, settings: Settings, flags: list[str], model_class: type[PPO], given: Saved | None, name: str | None
     ) -> None:
-        self.given, self.name = given, name
+        self.given, self.name, self.class_name = given, name, model_class.__name__
         self.shutdown = Shutdown()
         self.exit_code = 0
         super().__init__(settings, flags, model_class)
@@ -65,7 +65,8 @@ class Fit(ConfiguredCLI):
         name = self.name or self.run_config["data"]["env"]
         self.plan = Plan(self.run_config["run_dir"], self.given, name)
         if self.plan.start:
-            self.plan.start.check_class(self.model_class)
+            self.plan.start.check_class(self.class_name)
+        self.plan.identity["model_class"] = self.class_name
         self.changes = self._changes()
         self.plan.check(self.changes)
         self.run_config["run_dir"] = str(self.plan.folder.path)
@@ -87,7 +88,7 @@ class Fit(ConfiguredCLI):
                 callbacks.append(Progress())
             self.saves = options["enable_checkpointing"] is not False and not options["fast_dev_run"]
             if self.saves:
-                run = {"id": run_id, "config": self.run_config, "model_class": type(self.model).__name__}
+                run = {"id": run_id, "config": self.run_config, "model_class": self.class_name}
                 callbacks.append(RunCheckpoint(built.checkpoint, folder, run))
             if options["logger"] in (None, True):
                 tracked = built.wandb.mode != "disabled"

@@ -55,8 +55,8 @@ class Saved:
             "data": checkpoint["datamodule_hyper_parameters"],
         }
 
-    def check_class(self, model_class: Any) -> None:
-        if self.model_class not in (None, name := model_class.__name__):
+    def check_class(self, name: str) -> None:
+        if self.model_class not in (None, name):
             raise BadInput(
                 f"{self.path} was trained by the class {self.model_class}, not {name}. Resume it with the script that "
                 "started it, or start a new run from it with --init_from."

@@ -1,5 +1,6 @@
 """The report's figure: a row of plots for each env, and a curve for each group."""
 
+import re
 import textwrap
 from typing import Any, NamedTuple
 
@@ -54,11 +55,14 @@ def curve_of(runs: list[Run], metric: str) -> Curve | None:
 def draw(groups: list[Group], metrics: list[str]) -> Figure:
     by_env = {env: [group for group in groups if group.env == env] for env in dict.fromkeys(g.env for g in groups)}
     labels = {env: [_label(group, 70 * len(metrics)) for group in own] for env, own in by_env.items()}
+    settings = list(dict.fromkeys(group.label for group in groups))
     heights = [HEIGHT + LINE * sum(1 + label.count("\n") for label in own) for own in labels.values()]
     figure = Figure(figsize=(WIDTH * len(metrics), sum(heights)), layout="constrained")
     rows: Any = figure.subfigures(len(by_env), 1, squeeze=False, height_ratios=heights)
     for (env, own), (row,) in zip(by_env.items(), rows, strict=True):
-        styles: list[dict[str, Any]] = [_style(index) for index in range(len(own))]
+        # The same settings have the same colour for every env, if there are colours enough.
+        order = settings if len(settings) <= len(COLORS) else [group.label for group in own]
+        styles = [_style(order.index(group.label)) for group in own]
         row.suptitle(env, parse_math=False)
         for metric, plot in zip(metrics, row.subplots(1, len(metrics), squeeze=False)[0], strict=True):
             _plot(plot, metric, own, styles)
@@ -87,6 +91,7 @@ def _plot(plot: Any, metric: str, groups: list[Group], styles: list[dict[str, An
             plot.axhline(limit, color=style["color"], linestyle=":", linewidth=1)
     if not plot.lines:
         plot.text(0.5, 0.5, "not logged", ha="center", color="grey", transform=plot.transAxes)
+        plot.set(xticks=[], yticks=[])
     plot.set(xlabel="Env steps", ylabel=TITLES.get(metric, metric), xlim=(0, None))
     plot.xaxis.set_major_formatter(EngFormatter(sep=""))
     plot.spines[["top", "right"]].set_visible(False)
@@ -103,4 +108,5 @@ def _label(group: Group, width: int) -> str:
     runs, unfinished = len(group.runs), sum(not run.is_finished for run in group.runs)
     count = f"{runs} run{'s' * (runs > 1)}" + f", {unfinished} unfinished" * bool(unfinished)
     count += "; dashed where some have ended" * (unfinished > 0 and len({run.steps for run in group.runs} - {0}) > 1)
-    return textwrap.fill(f"{group.label} ({count})" if group.label else count, width)
+    label = re.sub(r"(^|, )(model|data)\.", r"\1", group.label)  # the table has the whole keys
+    return textwrap.fill(f"{label} ({count})" if label else count, width)

@@ -1,5 +1,6 @@
 """Finding runs, and grouping those whose configs differ only in the seed."""
 
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -32,6 +33,7 @@ class Run:
             config["data.env"], config["data.total_steps"] = str(config["data.env"]), float(config["data.total_steps"])
         except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise BadInput(f"{path / 'config.yaml'} is not a run's config ({one_line(error)}).") from error
+        config["model_class"] = _model_class(path / "run.json")
         rows = MetricsFile(path / "metrics.csv").rows()
         try:
             columns = {
@@ -93,6 +95,14 @@ def group(runs: list[Run]) -> list[Group]:
             by_label.setdefault(label, []).append(run)
         groups += [Group(env, label, members) for label, members in by_label.items()]
     return groups
+
+
+def _model_class(path: Path) -> str:
+    """A subclass that adds no key would otherwise pass for PPO."""
+    try:
+        return json.loads(path.read_bytes()).get("model_class", "PPO") if path.is_file() else "PPO"
+    except (ValueError, AttributeError) as error:
+        raise BadInput(f"{path} is damaged. Delete it.") from error
 
 
 def _run_folders(path: Path, seen: set[Path]) -> Iterator[Path]:
