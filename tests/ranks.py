@@ -1,7 +1,6 @@
-"""What `test_distributed.py` runs with a plain Trainer: `python -m tests.ranks SCENARIO RANKS`."""
+"""What `test_distributed.py` runs on each rank, with a plain Trainer."""
 
 import math
-import sys
 from pathlib import Path
 
 import torch
@@ -104,11 +103,10 @@ def nan_on_one_rank(ranks):
     return train(Broken(), saver, trainer={"devices": ranks, "enable_checkpointing": True}, **SMALL)
 
 
-if __name__ == "__main__":
-    scenario, ranks = sys.argv[1:]
+def play(scenario, ranks):
     seed_everything(0)
     try:
-        trainer = globals()[scenario](int(ranks))
+        trainer = globals()[scenario](ranks)
         metrics = {name: value for name, value in trainer.callback_metrics.items() if not name.startswith("time/")}
         result = {"state": trainer.lightning_module.state_dict(), "steps": trainer.global_step, "metrics": metrics}
     except TrainingError as error:

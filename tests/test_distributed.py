@@ -1,14 +1,15 @@
-import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-from tests.helpers import assert_equal, run
+from tests.forks import on_ranks
+from tests.helpers import assert_equal
+from tests.ranks import play
 
 
 def results(scenario, ranks=2):
-    run([sys.executable, "-m", "tests.ranks", scenario, str(ranks)])
+    on_ranks(ranks, play, scenario, ranks)
     return [torch.load(f"{rank}-of-{ranks}.pt") for rank in range(ranks)]
 
 

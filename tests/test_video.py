@@ -6,6 +6,7 @@ import imageio_ffmpeg
 import numpy as np
 import pytest
 
+from tests.forks import on_ranks
 from tests.helpers import TINY, assert_same_run, cli, fit, refusal, wandb_records
 
 RECORD = "--ckpt_path run/checkpoints/last.ckpt --episodes 1 --video films/out.mp4"
@@ -54,6 +55,13 @@ def test_an_env_that_cannot_render_is_refused_and_an_older_video_is_kept(capsys,
     monkeypatch.setitem(sys.modules, "imageio_ffmpeg", None)
     assert 'pip install ".[video]"' in refusal(capsys, RECORD, "test")
     assert 'pip install ".[video]"' in refusal(capsys, "--evaluation.video true")
+
+
+def test_of_two_ranks_the_first_films():
+    on_ranks(
+        2, fit, f"{TINY} --data.env tests.toy_envs.Drawn --run_dir run --evaluation.video true --trainer.devices 2"
+    )
+    assert sorted(int(path.stem) for path in Path("run/videos").iterdir()) == [64, 128, 192, 256, 320]
 
 
 def test_evaluation_videos_and_checkpoints_reach_wandb_and_leave_training_alone():

@@ -1,6 +1,5 @@
 import os
 import shlex
-import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -8,16 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 
+from tests.forks import free_port, on_ranks
 from tests.helpers import TINY, assert_same_run, checkpoint, command, fit, refusal, rows, run
 
 TWO = f"{TINY} --config overlays/ddp"
 MOMENTS = "policy.inputs.parts.0.normalizer._extra_state"
-
-
-def free_port():
-    with socket.socket() as server:
-        server.bind(("127.0.0.1", 0))
-        return server.getsockname()[1]
 
 
 def run_all(*commands):
@@ -55,16 +49,20 @@ def test_one_machine_two_torchrun_nodes_and_two_slurm_tasks_give_the_same_single
 
 
 def test_statistics_and_episodes_are_pooled_and_history_counts_once_after_a_resume():
-    run(f"{TWO} --run_dir run --data.env tests.toy_envs.ByRank --evaluation.episodes 0 --trainer.max_epochs 2")
+    on_ranks(
+        2, fit, f"{TWO} --run_dir run --data.env tests.toy_envs.ByRank --evaluation.episodes 0 --trainer.max_epochs 2"
+    )
     assert checkpoint("run")["state_dict"][MOMENTS].flatten().tolist() == [128, 5, 25]
-    run("--ckpt_path run/checkpoints/last.ckpt --trainer.max_epochs -1")
+    on_ranks(2, fit, "--ckpt_path run/checkpoints/last.ckpt --trainer.max_epochs -1")
     assert checkpoint("run")["state_dict"][MOMENTS].flatten().tolist() == pytest.approx([320, 5, 25])
     assert [row["episode/return"] for row in rows("run")] == [30] * 5  # all from rank 1
 
 
 def test_saved_with_8_envs_on_two_ranks_and_resumed_with_4_on_one(capsys):
     data = "--data.env tests.toy_envs.Witness --data.num_envs 8 --data.total_steps 1024"
-    run(f"{TWO} {data} --run_dir run --trainer.max_epochs 2 --evaluation.episodes 0 --data.replay.updates 0")
+    on_ranks(
+        2, fit, f"{TWO} {data} --run_dir run --trainer.max_epochs 2 --evaluation.episodes 0 --data.replay.updates 0"
+    )
     draws = Path("draws").read_text().split()
     assert len(set(draws)) == len(draws) == 2 * 2 * 8  # no two envs share a stream
     before = checkpoint("run")

@@ -1,10 +1,13 @@
+import re
 import shutil
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
 from lit_ppo.run_folder import RunFolder
+from tests.forks import on_ranks
 from tests.helpers import TINY, assert_same_run, checkpoint, fit, refusal, rows, run, train
 
 # A ring that wraps round before the stop, and again after it.
@@ -70,7 +73,10 @@ def paused():
 
 @pytest.mark.parametrize("options", RUNS.values(), ids=RUNS)
 def test_five_epochs_a_stop_and_five_more_equal_ten(options):
-    start = run if "devices" in options else fit
+    start = fit
+    if devices := re.search(r"devices (\d)", options):
+        # Lightning starts one row's ranks itself. Unlike forks, they differ in the order of their sets.
+        start = run if "happo" in options else partial(on_ranks, int(devices[1]), fit)
     start(f"{TINY} {options} --run_dir whole")
     start(f"{TINY} {options} --run_dir run --trainer.max_epochs 5")
     start(FINISH)

@@ -1,0 +1,42 @@
+"""Real DDP ranks, started as torchrun would, but forked from a process that has already paid for the imports."""
+
+import multiprocessing
+import os
+import socket
+from multiprocessing.connection import wait
+
+from lightning_fabric.utilities import rank_zero_only
+
+SERVER = multiprocessing.get_context("forkserver")
+SERVER.set_forkserver_preload(["lit_ppo.cli.fit", "tests.helpers", "tests.ranks"])
+
+
+def free_port():
+    with socket.socket() as server:
+        server.bind(("127.0.0.1", 0))
+        return server.getsockname()[1]
+
+
+def on_ranks(ranks, function, *arguments):
+    """It must return on every rank."""
+    shared = os.environ | {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    processes = [SERVER.Process(target=_as_rank, args=(rank, shared, function, arguments)) for rank in range(ranks)]
+    for process in processes:
+        process.start()
+    try:
+        while (running := [p.sentinel for p in processes if p.exitcode is None]) and not any(
+            p.exitcode for p in processes
+        ):
+            assert wait(running, timeout=300), "the ranks hang"
+        assert [process.exitcode for process in processes] == [0] * ranks
+    finally:
+        for process in processes:
+            process.kill()
+
+
+def _as_rank(rank, variables, function, arguments):
+    os.environ.clear()
+    os.environ.update(variables, LOCAL_RANK=str(rank))
+    rank_zero_only.rank = rank  # Lightning reads it at import
+    multiprocessing.set_start_method(None, force=True)
+    function(*arguments)
