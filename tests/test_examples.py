@@ -63,7 +63,9 @@ def test_own_objective(monkeypatch, capsys):
         kl[coef] = sum(row["ppo/approx_kl"] for row in rows(str(coef)))
     assert kl[1000] < kl[0] / 2
     resume = "--ckpt_path 1000/checkpoints/last.ckpt --trainer.max_epochs -1"
-    assert "trained by the class PenalizedPPO" in refusal(capsys, resume)
+    assert f"python own_objective.py fit {resume}" in capsys.readouterr().out
+    for as_plain_ppo in (resume, "--config 0/config.yaml --run_dir again"):
+        assert "trained by the class PenalizedPPO" in refusal(capsys, as_plain_ppo)
     script(f"own_objective.py fit {resume}", monkeypatch)
     assert len(rows("1000")) == 10 and checkpoint("1000")["hyper_parameters"]["kl_coef"] == 1000
     fit(f"{TINY} --init_from 1000/checkpoints/last.ckpt --trainer.max_epochs 1")
@@ -109,6 +111,6 @@ def test_make_seeds():
     shutil.copy(ROOT / "Makefile", ".")
     variables = [f"BIN={Path(sys.executable).parent}", "CONFIG=cartpole overlays/gru", "SEEDS=3,5", f"ARGS={TINY}"]
     output = run(["make", "--old-file=.venv/.installed", "seeds", "JOBS=2", *variables])
-    assert "| CartPole-v1 | 2 | 320 |" in output and Path("runs/cartpole-seeds/curves.png").exists()
-    config = checkpoint("runs/cartpole-seeds/5")["run"]["config"]
+    assert "| CartPole-v1 | 2 | 320 |" in output and Path("runs/cartpole+gru-seeds/curves.png").exists()
+    config = checkpoint("runs/cartpole+gru-seeds/5")["run"]["config"]
     assert (config["seed_everything"], config["model"]["network"]["memory"]) == (5, "gru")

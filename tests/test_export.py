@@ -131,6 +131,17 @@ def test_each_team_gets_a_file_that_acts_as_its_agents_do(multi_agent, network, 
             observations, *_, infos = env.step(actions)
 
 
+def test_a_box_with_the_widest_bounds_and_an_entry_called_obs(capsys):
+    class Wide(toy_envs.Counter):
+        observation_space = Dict(obs=Box(-np.finfo(float).max, np.finfo(float).max, (1,), np.float64))
+
+        def observe(self):
+            return {"obs": np.array([1000.0 + self.t])}
+
+    exported({}, env=Wide)
+    assert "obs/obs: float64 [batch, 1]" in capsys.readouterr().out
+
+
 def test_a_graph_that_acts_otherwise_is_not_written(capsys):
     train(PPO(network={"encoder": Noisy}), env="Pendulum-v1", **SMALL).save_checkpoint("a.ckpt")
     assert "does not act as the policy does" in refusal(capsys, "--ckpt_path a.ckpt", "export")

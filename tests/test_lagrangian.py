@@ -71,14 +71,21 @@ def test_cost_advantages_bootstrap_only_at_a_truncation_and_enter_the_policys(tr
     torch.testing.assert_close(metrics["loss/total"], metrics["loss/policy"] + (metrics["loss/value"] + cost_loss) / 2)
 
 
+@pytest.mark.parametrize("six_values", [False, True])
 @pytest.mark.parametrize("method", ["ippo", "mappo", "happo"])
-def test_every_agent_answers_for_the_summed_cost(method):
+def test_every_agent_answers_for_the_summed_cost(method, six_values):
     class Charged(toy_teams.Crew):
         def reward(self, i, actions):
             return 0.0
 
         def info(self, i):
             return {"cost": i * self.t}
+
+        def step(self, actions):
+            seen, rewards, *ends, infos = result = super().step(actions)
+            if not six_values:
+                return result
+            return seen, rewards, {agent: info.pop("cost") for agent, info in infos.items()}, *ends, infos
 
     class Blind(Spy):
         def on_fit_start(self, trainer, module):

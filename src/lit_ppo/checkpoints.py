@@ -2,6 +2,7 @@
 
 format_version   `FORMAT_VERSION`
 policy           the spaces and network settings that rebuild the policy without an env
+model_class      the name of the class that was trained: PPO, or a subclass
 data             the datamodule's state, under one name whatever its class is called
 run              from the `fit` command only: the run's id and its whole config
 """
@@ -95,8 +96,8 @@ def check_format(checkpoint: object, name: str = "This file") -> None:
         raise BadInput(f"{name} is not a whole lit_ppo checkpoint: it lacks {' and '.join(sorted(missing))}.")
 
 
-def add_entries(checkpoint: dict[str, Any], policy: dict[str, Any], datamodule: object) -> None:
-    checkpoint.update(format_version=FORMAT_VERSION, policy=policy)
+def add_entries(checkpoint: dict[str, Any], policy: dict[str, Any], model: object, datamodule: object) -> None:
+    checkpoint.update(format_version=FORMAT_VERSION, policy=policy, model_class=type(model).__name__)
     for key in checkpoint.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
         checkpoint[key] = plain(checkpoint[key])
     if (name := type(datamodule).__qualname__) in checkpoint:

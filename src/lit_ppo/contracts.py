@@ -43,8 +43,12 @@ def check_trainer(trainer: Trainer) -> None:
         raise BadInput(f"trainer.precision must be 32-true or bf16-mixed, not {trainer.precision}.")
 
 
-def allow_idle_teams(trainer: Trainer, spec: Spec | Lineup) -> None:
-    """A step trains one team, and DDP would refuse the others' unused weights. Lightning has no public way to say so
-    once the Trainer is built."""
-    if isinstance(spec, Lineup) and isinstance(trainer.strategy, DDPStrategy):
+def allow_idle_weights(trainer: Trainer) -> None:
+    """A step trains one team, and a replay step no cost critic or extra loss. DDP would refuse the unused weights, and
+    Lightning has no public way to allow them once the Trainer is built.
+
+    It also stops DDP from regrouping its gradients after a process's first step. From three ranks up that changes the
+    order of their sum, so a resumed run would round differently.
+    """
+    if isinstance(trainer.strategy, DDPStrategy):
         trainer.strategy._ddp_kwargs["find_unused_parameters"] = True

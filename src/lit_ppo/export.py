@@ -10,12 +10,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Box, Dict, Tuple
 from torch import Tensor, nn
 
 from lit_ppo.batch import Step, Tensors
 from lit_ppo.errors import BadInput, one_line
 from lit_ppo.masks import KEY
 from lit_ppo.networks.actor_critic import ActorCritic
+from lit_ppo.networks.inputs import Standardized, Stretched
 from lit_ppo.networks.policy import Policy, teams_of
 from lit_ppo.spaces import AGENT_ID, Layout
 
@@ -30,8 +32,8 @@ class Deployed(nn.Module):
         super().__init__()
         self.policy = deepcopy(policy).without_critic()
         self.observations, self.actions = Layout(policy.spec.observation, "obs"), Layout(policy.spec.action, "action")
-        self.obs_names = {path: _named("obs", path) for path in self.observations.leaves}
-        self.output_names = [_named("action", path) for path in self.actions.leaves]
+        self.obs_names = {path: _named(self.observations, path) for path in self.observations.leaves}
+        self.output_names = [_named(self.actions, path) for path in self.actions.leaves]
         self.output_names += [NEXT_MEMORY] * bool(policy.memory_shape)
         self.mask_name = KEY if policy.saw_masks else None
         if (entry := self.observations.leaves.get(KEY)) is not None and entry.shape == (policy.masks.size,):
@@ -40,10 +42,8 @@ class Deployed(nn.Module):
 
     def example(self, batch: int) -> Tensors:
         """Valid inputs, drawn from generators of their own."""
-        generator, space, policy = torch.Generator().manual_seed(batch), deepcopy(self.observations.space), self.policy
-        space.seed(batch)
-        drawn = self.observations.stack([space.sample() for _ in range(batch)])
-        inputs = {self.obs_names[path]: torch.from_numpy(np.nan_to_num(part)) for path, part in drawn.items()}
+        generator, policy = torch.Generator().manual_seed(batch), self.policy
+        inputs = {name: self._typical(path, batch, generator) for path, name in self.obs_names.items()}
         if policy.spec.ids:
             inputs[AGENT] = torch.arange(batch) % policy.spec.ids
         if self.mask_name == KEY:
@@ -51,6 +51,18 @@ class Deployed(nn.Module):
         if policy.memory_shape:
             inputs[MEMORY] = torch.rand(batch, *policy.memory_shape[1:], generator=generator)
         return inputs
+
+    def _typical(self, path: str, batch: int, generator: torch.Generator) -> Tensor:
+        """Uniform draws from a wide Box would all be clipped alike, so those follow the statistics."""
+        leaf, part = deepcopy(self.observations.leaves[path]), self.policy.inputs.entries[path]
+        if isinstance(leaf, Box) and leaf.low.dtype.kind == "f" and not isinstance(part, Stretched):
+            normal = torch.randn(batch, *leaf.shape, generator=generator)
+            drawn = (part.normalizer.inverse(normal) if isinstance(part, Standardized) else normal).numpy()
+            drawn = drawn.clip(leaf.low, leaf.high)
+        else:
+            leaf.seed(batch)
+            drawn = np.array([leaf.sample() for _ in range(batch)])
+        return torch.from_numpy(drawn.astype(self.observations.dtypes[path]))
 
     def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
         inputs = dict(zip(self.input_names, tensors, strict=True))
@@ -130,8 +142,8 @@ def _check(model: Any, deployed: Deployed) -> None:
         )
 
 
-def _named(root: str, path: str) -> str:
-    return root if path == root else f"{root}/{path}"
+def _named(layout: Layout, path: str) -> str:
+    return f"{layout.root}/{path}" if isinstance(layout.space, Dict | Tuple) else layout.root
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from lit_ppo import checkpoints
 from lit_ppo.batch import Batch, ReplayBatch
-from lit_ppo.contracts import Rollouts, allow_idle_teams, check_trainer
+from lit_ppo.contracts import Rollouts, allow_idle_weights, check_trainer
 from lit_ppo.errors import BadInput, number, positive, positive_or_none, section
 from lit_ppo.ewma import EWMA, EWMAConfig
 from lit_ppo.extra_losses import ExtraLosses
@@ -217,7 +217,7 @@ class PPO(LightningModule):
 
     def setup(self, stage: str) -> None:
         check_trainer(self.trainer)
-        allow_idle_teams(self.trainer, self.rollouts.spec)
+        allow_idle_weights(self.trainer)
         self.build(self.rollouts.spec)
 
     def build(self, spec: Spec | Lineup) -> None:
@@ -233,7 +233,7 @@ class PPO(LightningModule):
         self.trainer.should_stop |= self.rollouts.progress >= 1  # Lightning would give a finished run one more epoch
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoints.add_entries(checkpoint, blueprint_of(self.policy), self.rollouts)
+        checkpoints.add_entries(checkpoint, blueprint_of(self.policy), self, self.rollouts)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.check_format(checkpoint)

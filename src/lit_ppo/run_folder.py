@@ -34,6 +34,9 @@ class RunFolder:
         run = read_checkpoint(self.last).get("run") if self.last.exists() else None
         return {"id": run["id"]} if run else {}
 
+    def model_class(self) -> str | None:
+        return self.identity().get("model_class") if self._identity.is_file() else None
+
     def write_identity(self, identity: dict[str, str]) -> None:
         write_atomically(self._identity, json.dumps(identity).encode())
 

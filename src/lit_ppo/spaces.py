@@ -60,11 +60,15 @@ class Layout:
         """A single value, refused unless it has the space's entries and shapes."""
         try:
             flat = self.flatten(value)
-        except (LookupError, TypeError, ValueError) as error:
+        except (LookupError, TypeError, ValueError, OverflowError) as error:
             raise BadInput(f"the {self.root} does not have the form of {self.space} ({one_line(error)}).") from error
         for name, leaf in self.leaves.items():
             if flat[name].shape != leaf.shape:
                 raise BadInput(f"{name!r} has shape {flat[name].shape}, but its space has shape {leaf.shape}.")
+            if flat[name].dtype.kind in "iu" and flat[name].itemsize < 8:  # a cast would turn 300 into 44
+                given = np.asarray(reduce(getitem, self._keys[name], value))
+                if given.dtype != flat[name].dtype and len(lost := given[~(np.abs(given - flat[name]) < 1)]):
+                    raise BadInput(f"{name!r} holds {lost[0]}, which does not fit its space's {leaf.dtype}.")
         return flat
 
     def is_in(self, value: Any) -> bool:

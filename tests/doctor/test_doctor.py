@@ -28,7 +28,7 @@ class Env(gym.Env):
     def observe(self):
         sources = {"ignored seed": np.random.default_rng(), "global": np.random}
         source = sources.get(self.fault, self.np_random) if self.t >= 9 else self.np_random
-        return (source.random(2) + [0, self.has("outside")]).astype(np.float32)
+        return (source.random(2) + [0, self.has("outside")]).astype(float if self.fault == "float64" else np.float32)
 
     def has(self, fault):
         return self.fault == fault and self.t == 9
@@ -42,7 +42,9 @@ class Env(gym.Env):
         reward += self.fault == "wears out" and self.total > 300 and self.t == 20
         ended = self.fault == "survivable" and self.np_random.random() < 0.1
         truncated = self.t == 20 and self.fault not in ("endless", "survivable")
-        return self.observe(), reward, ended, truncated, {"action_mask": np.array([1, 0, 1]) * (not self.has("mask"))}
+        info = {"total": self.total} if self.fault == "counts" else {}
+        mask = np.array([1, 0, 1]) * (not self.has("mask"))
+        return self.observe(), reward, ended, truncated, info | {"action_mask": mask}
 """
 SMALL = "--data.num_envs 2 --data.rollout_steps 32 --steps 130"
 
@@ -50,6 +52,10 @@ SMALL = "--data.num_envs 2 --data.rollout_steps 32 --steps 130"
 class Dropping(nn.Dropout):
     def __init__(self, space):
         super().__init__(0.5)
+
+
+def not_a_number(batch, output, policy):
+    return output.value * np.nan
 
 
 def findings(capsys, options, code):
@@ -91,13 +97,16 @@ def test_a_sound_env_gets_a_full_report_and_no_complaint(capsys):
         ("outside", "problem", "observations", "'obs' is outside its space: the number at [1]"),
         ("'ignored seed'", "problem", "seeding", "ignores its seed"),
         ("nan", "problem", "playing", "NaN in its reward at step 9"),
-        ("endless --steps 1000", "problem", "episodes", "no time limit"),
+        ("endless --steps 250", "problem", "episodes", "no time limit"),
         ("mask", "problem", "playing", "mask with no legal choice"),
         ("raises", "problem", "playing", "planted.py, line"),
         ("survivable", "warning", "episodes", "No time limit"),
         ("global", "warning", "seeding", "global generator"),
         ("global", "warning", "resume", "will not be exact"),
         ("'wears out'", "warning", "resume", "went on differently"),
+        ("float64", "note", "env checker", "dtype"),
+        ("counts", "warning", "env checker", "info"),
+        (f"none --model.extra_losses.mine {__name__}.not_a_number", "problem", "loss", "loss/mine became NaN"),
         ("tiny", "warning", "reward scale", "data.normalize_rewards"),
         ("silent", "warning", "reward scale", "was 0"),
         ("huge --model.normalize_values false", "warning", "reward scale", "model.normalize_values"),
@@ -119,6 +128,18 @@ def test_acting_that_differs_from_the_training_path_is_found(capsys, monkeypatch
         lambda self, step, *args, **kwargs: act(self, step._replace(obs={"obs": -step.obs["obs"]}), *args, **kwargs),
     )
     assert list(bad(findings(capsys, "--data.env planted.Env", 1))) == [("problem", "recomputing")]
+
+
+def test_a_wrapper_with_statistics_is_not_taken_for_an_ignored_seed(capsys):
+    found = findings(capsys, "--data.wrappers gymnasium.wrappers.NormalizeObservation", 0)
+    assert "A wrapper keeps state" in found["warning", "env checker"]
+
+
+def test_an_integer_that_would_wrap_round_is_found(capsys, monkeypatch):
+    monkeypatch.setattr("tests.toy_envs.Counter.observation_space", Box(0, 255, (1,), np.uint8))
+    monkeypatch.setattr("tests.toy_envs.Counter.observe", lambda self: np.array([100 * self.t]))
+    found = findings(capsys, "--data.env tests.toy_envs.Counter --data.env_kwargs.length 9", 1)
+    assert "'obs' holds 300" in found["problem", "playing"] and "outside its space" in found["problem", "playing"]
 
 
 def test_what_the_librarys_checker_refuses_is_passed_on(capsys):
@@ -151,4 +172,5 @@ def test_an_agents_faults_are_found_by_name(capsys, monkeypatch):
 def test_bad_input(capsys):
     assert "Did you mean CartPole-v1?" in refusal(capsys, "--data.env CartPol-v1", "doctor")
     assert "Did you mean data.gamma?" in refusal(capsys, "--data.gama 1", "doctor")
+    assert "no checkpoint at" in refusal(capsys, "--init_from nowhere.ckpt", "doctor")
     assert refusal(capsys, "--steps 0", "doctor").startswith("Error: --steps must be a whole number")

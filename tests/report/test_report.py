@@ -56,6 +56,23 @@ def test_groups_are_named_by_what_differs_within_an_env():
     ]
 
 
+def test_seeds_stay_together_across_cards_and_their_own_starting_weights():
+    for seed in (1, 2):
+        for name, source in {"own": f"pre/{seed}/a.ckpt", "shared": "pre/9/a.ckpt"}.items():
+            write(f"runs/{name}/{seed}", [1], seed)
+            with Path(f"runs/{name}/{seed}/config.yaml").open("a") as file:
+                file.write(f"init_from: {source}\ntrainer: {{devices: [{seed}]}}")
+    assert [row["Runs"] for row in summary("runs --ignore init_from")] == ["4"]
+    expected = [("init_from=pre/SEED/a.ckpt", "2"), ("init_from=pre/9/a.ckpt", "2")]
+    assert [(row["Settings"], row["Runs"]) for row in summary()] == expected
+
+
+def test_finished_runs_that_overshoot_by_different_amounts_end_together():
+    write("runs/a", [0], every=31)
+    write("runs/b", [8], seed=1, every=35)
+    assert np.array(curve_of(find_runs([Path("runs")]), "episode/return")).T.tolist() == [[31, 4, 0, 8, True]]
+
+
 def test_unfinished_runs_and_other_lengths_are_kept_apart_and_marked():
     write("runs/a", [1, 2, 3])
     write("runs/b", [100], seed=1)

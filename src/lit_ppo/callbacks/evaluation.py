@@ -27,7 +27,7 @@ class Evaluation(Callback):
         episodes: Episodes in an evaluation. 0 turns it off.
         deterministic: Take the likeliest action rather than a sampled one.
         max_steps: Where an episode that does not end is cut.
-        video: Record each evaluation's first episode, in the run's videos/ and in W&B. It needs the video extra.
+        video: Record an episode at each evaluation, in the run's videos/ and in W&B. It needs the video extra.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""A video of each evaluation's first episode."""
+"""A video at each evaluation, from the seed of its first episode."""
 
 from pathlib import Path
 from typing import Any

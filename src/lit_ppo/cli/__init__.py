@@ -38,7 +38,7 @@ def main(argv: list[str] | None = None, model_class: Any = None) -> int:
     try:
         if command not in COMMANDS:
             raise BadInput(f"Unknown command {command!r}.{suggestion(command, COMMANDS) or ' See --help.'}")
-        # Read when torch loads. Otherwise each rank advises against an option that `choose_strategy` needs.
+        # Read when torch loads. Otherwise each rank advises against an option that `allow_idle_weights` needs.
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
         run = getattr(import_module(f"lit_ppo.cli.{command}"), command)  # only now, since most of them load torch

@@ -32,20 +32,11 @@ def choosing_threads(model: nn.Module) -> Iterator[None]:
     choose_threads(model, available)
 
 
-def choose_strategy(options: dict[str, Any]) -> Any:
-    """DDP regroups its gradients after a process's first step. From three ranks up that changes the order of their sum,
-    so a resumed run would round differently. With `find_unused_parameters` it keeps the first grouping."""
-    strategy = options["strategy"]
-    if strategy == "auto":
-        trial = Trainer(**{key: options[key] for key in ("accelerator", "devices", "num_nodes")}, barebones=True)
-        strategy = "ddp" if trial.world_size > 1 else strategy
-    if strategy == "ddp":
-        return "ddp_find_unused_parameters_true"
+def check_strategy(strategy: Any) -> None:
     if isinstance(strategy, str) and any(
         word in strategy for word in ("spawn", "fork", "notebook", "fsdp", "deepspeed")
     ):
         raise BadInput(f"trainer.strategy {strategy} is not supported: use auto or ddp.")
-    return strategy
 
 
 def check_processes(trainer: Trainer, plugins: list[Any]) -> None:

@@ -5,9 +5,11 @@ It takes the options of `fit`, such as --config FILE or --data.env ID. The exit 
 
 import textwrap
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 from lit_ppo.cli.options import Options
+from lit_ppo.doctor import Finding
 
 SECTIONS = ("--data", "--model", "--trainer", "--evaluation", "--checkpoint", "--wandb")
 FIT_OPTIONS = ("--config", "--seed_everything", "--run_dir", "--init_from", *SECTIONS)
@@ -15,17 +17,22 @@ FIT_OPTIONS = ("--config", "--seed_everything", "--run_dir", "--init_from", *SEC
 
 def doctor(arguments: list[str], model_class: Any = None) -> int:
     parser = Options("doctor", __doc__)
-    parser.add_count("--steps", 5000, "the most steps to play in each env")
+    parser.add_count("--steps", 5000, "to play in each env, or four times as many if no episode ends")
     parser.add_count("--seconds", 30, "and the longest to play for")
     options, rest = parser.read(arguments, others=FIT_OPTIONS)
 
-    from lit_ppo.cli.configured import instantiate
+    from lit_ppo.cli.fit import fit
     from lit_ppo.doctor.examine import examine
     from lit_ppo.module import PPO
 
-    model, data = instantiate(rest, model_class or PPO)
+    return fit(
+        rest, model_class or PPO, lambda model, data: _show(examine(model, data, options.steps, options.seconds))
+    )
+
+
+def _show(findings: Iterable[Finding]) -> int:
     levels = Counter[str]()
-    for finding in examine(model, data, options.steps, options.seconds):
+    for finding in findings:
         levels[finding.level] += 1
         lines = [*finding.text.splitlines(), *[f"-> {finding.advice}"] * bool(finding.advice)]
         wrapped = [

@@ -1,7 +1,8 @@
 """`python -m lit_ppo fit`. Everything is checked before the run's folder is touched."""
 
 import logging
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from lit_ppo.callbacks.tracking import MetricsLogger, WandbTracker
 from lit_ppo.callbacks.videos import Videos
 from lit_ppo.cli import devices
 from lit_ppo.cli.parser import ConfiguredCLI, key_types, stack_settings
-from lit_ppo.cli.resume import Changes, Plan, Saved
+from lit_ppo.cli.resume import Changes, Plan, Saved, check_class
 from lit_ppo.cli.settings import COMMAND_LINE, Settings, read_arguments
 from lit_ppo.cli.terminal import report_failure, set_up_terminal
 from lit_ppo.cli.warm_start import init_from
@@ -26,22 +27,29 @@ from lit_ppo.errors import BadInput, TrainingError, one_line
 from lit_ppo.imports import find_modules_in_working_directory
 from lit_ppo.module import PPO
 from lit_ppo.plain import differs
+from lit_ppo.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
+Instead = Callable[[Any, Any], int]  # from the model and the datamodule to an exit code
 
-def fit(arguments: list[str], model_class: type[PPO] = PPO) -> int:
+
+def fit(arguments: list[str], model_class: type[PPO] = PPO, instead: Instead | None = None) -> int:
+    """With `instead`, that is called in place of training, once everything has been checked."""
     set_up_terminal()
     find_modules_in_working_directory()
     layers, flags = read_arguments(arguments, types := key_types(model_class))
+    for path in (Path(source) for _, source in layers):
+        if path.name == "config.yaml":
+            check_class(path, RunFolder(path.parent).model_class(), model_class.__name__)
     settings, given = stack_settings(layers, types), None
-    if (path := settings.values.get("ckpt_path")) is not None:
-        given = Saved(Path(path).expanduser())
-        given.check_class(model_class.__name__)
-        settings = stack_settings([(given.config | {"run_dir": None}, path), *layers], types)
+    if (ckpt_path := settings.values.get("ckpt_path")) is not None:
+        given = Saved(Path(ckpt_path).expanduser())
+        check_class(given.path, given.model_class, model_class.__name__)
+        settings = stack_settings([(given.config | {"run_dir": None}, ckpt_path), *layers], types)
     settings.values.pop("ckpt_path", None)  # or LightningCLI would let its hyperparameters beat the command line
     try:
-        return Fit(settings, flags, model_class, given, name=_run_name(layers)).exit_code
+        return Fit(settings, flags, model_class, given, _run_name(layers), instead).exit_code
     except BadInput as error:
         raise settings.blame(error) from error
     except (OSError, TrainingError) as error:  # such as a full disk, or a worker that cannot start
@@ -53,10 +61,16 @@ class Fit(ConfiguredCLI):
     """LightningCLI's constructor calls the first four methods in this order."""
 
     def __init__(
-        self, settings: Settings, flags: list[str], model_class: type[PPO], given: Saved | None, name: str | None
+        self,
+        settings: Settings,
+        flags: list[str],
+        model_class: type[PPO],
+        given: Saved | None,
+        name: str | None,
+        instead: Instead | None,
     ) -> None:
         self.given, self.name, self.class_name = given, name, model_class.__name__
-        self.shutdown = Shutdown()
+        self.instead, self.shutdown = instead, Shutdown()
         self.exit_code = 0
         super().__init__(settings, flags, model_class)
 
@@ -65,7 +79,7 @@ class Fit(ConfiguredCLI):
         name = self.name or self.run_config["data"]["env"]
         self.plan = Plan(self.run_config["run_dir"], self.given, name)
         if self.plan.start:
-            self.plan.start.check_class(self.class_name)
+            check_class(self.plan.start.path, self.plan.start.model_class, self.class_name)
         self.plan.identity["model_class"] = self.class_name
         self.changes = self._changes()
         self.plan.check(self.changes)
@@ -88,7 +102,7 @@ class Fit(ConfiguredCLI):
                 callbacks.append(Progress())
             self.saves = options["enable_checkpointing"] is not False and not options["fast_dev_run"]
             if self.saves:
-                run = {"id": run_id, "config": self.run_config, "model_class": self.class_name}
+                run = {"id": run_id, "config": self.run_config}
                 callbacks.append(RunCheckpoint(built.checkpoint, folder, run))
             if options["logger"] in (None, True):
                 tracked = built.wandb.mode != "disabled"
@@ -96,10 +110,10 @@ class Fit(ConfiguredCLI):
             options |= {
                 "callbacks": callbacks,
                 "logger": [*_as_list(options["logger"]), MetricsLogger(folder)],
-                "strategy": devices.choose_strategy(options),
                 "default_root_dir": options["default_root_dir"] or folder.path,
                 "max_epochs": -1 if options["max_epochs"] is None else options["max_epochs"],
             }
+            devices.check_strategy(options["strategy"])
             trainer = Trainer(**options)
         trainer.strategy.checkpoint_io = AtomicIO()
         return trainer
@@ -118,7 +132,7 @@ class Fit(ConfiguredCLI):
             if self.plan.start:
                 self.plan.start.check_fits(self.model)
             elif (source := self.run_config["init_from"]) is not None:
-                init_from(Path(source).expanduser(), self.model.policy, self.datamodule.normalize_rewards)
+                init_from(Path(source).expanduser(), self.model.policy, self.run_config["data"])
             if self.config_init.fit.evaluation.video:
                 video.check(self.model.policy, self.datamodule.env_maker)
             if isinstance(self.trainer.logger, WandbTracker) and self.trainer.is_global_zero:
@@ -129,6 +143,9 @@ class Fit(ConfiguredCLI):
         trainer, data, plan = self.trainer, self.datamodule, self.plan
         steps, epochs = (plan.start.env_steps, plan.start.epochs) if plan.start else (0, 0)
         try:
+            if self.instead is not None:
+                self.exit_code = self.instead(self.model, data)
+                return
             if reason := self._nothing_to_do(steps, epochs):
                 log.info(reason)
                 return
@@ -183,7 +200,8 @@ class Fit(ConfiguredCLI):
         where = f"{data.history.env_steps:,} steps in {data.history.seconds:.0f} s"
         if data.progress < 1:
             again = " --trainer.max_epochs -1" * (data.history.rollouts == self.trainer.max_epochs)
-            resume = f" To go on: python -m lit_ppo fit --ckpt_path {folder.last}{again}" if self.saves else ""
+            program = "-m lit_ppo" if type(self.model) is PPO else sys.argv[0]
+            resume = f" To go on: python {program} fit --ckpt_path {folder.last}{again}" if self.saves else ""
             return f"{'Stopped' if self.shutdown.exit_code else 'Paused'} after {where}.{resume}"
         if (score := data.extra_metrics.get("eval/return")) is not None:
             result = f"Score {short(score)} over {self.config.fit.evaluation.episodes} evaluation episodes."

@@ -20,6 +20,9 @@ def report(arguments: list[str]) -> int:
         action="append",
         help="a column of metrics.csv; may be repeated (default: the returns, and any cost)",
     )
+    parser.add_argument(
+        "--ignore", action="append", default=[], metavar="KEY", help="a config key that sets no group apart"
+    )
     options, _ = parser.read(arguments)
 
     from lit_ppo.report import curves, runs, table
@@ -30,9 +33,11 @@ def report(arguments: list[str]) -> int:
         raise BadInput("None of these runs has finished an epoch, so there is nothing to report.")
     for metric in set(options.metric or ()) - logged:
         raise BadInput(f"--metric: no run has logged {metric!r}.{suggestion(metric, logged)}")
+    for key in set(options.ignore) - (keys := {key for run in found for key in run.config}):
+        raise BadInput(f"--ignore: no run has the key {key}.{suggestion(key, keys)}")
     costs = ["episode/cost"] * any(run.series("episode/cost")[1].any() for run in found)
     returns = [name for name in ("episode/return", "eval/return") if name in logged] or ["episode/return"]
-    metrics, groups = list(dict.fromkeys(options.metric or returns + costs)), runs.group(found)
+    metrics, groups = list(dict.fromkeys(options.metric or returns + costs)), runs.group(found, options.ignore)
 
     summary, folder = table.summary(groups, metrics), options.output.expanduser()
     if folder.exists() and not folder.is_dir():

@@ -26,7 +26,8 @@ FREE_KEYS = re.compile(
 )
 # What cannot change even beside --ckpt_path, because saved weights, statistics or streams depend on it.
 FIXED_KEYS = re.compile(
-    r"seed_everything|init_from|model\.(network\..*|normalize_.*|optimizer|ewma|lagrangian)|data\.(normalize_rewards|whole_episodes)"
+    r"seed_everything|init_from|model\.(network\..*|normalize_.*|optimizer|ewma|lagrangian(\.multiplier_init)?)"
+    r"|data\.(normalize_rewards|whole_episodes)"
     r"|data\.(critic_keys|multi_agent\.(method|teams|agent_ids))"
 )
 
@@ -47,20 +48,13 @@ class Saved:
         self.epochs: int = checkpoint["data"]["history"]["rollouts"]
         self.shapes = shapes_of(checkpoint["state_dict"])
         run = checkpoint.get("run", {})
-        self.model_class: str | None = run.get("model_class")
+        self.model_class: str = checkpoint["model_class"]
         self.run_id: str = run.get("id", "")
         # One from a plain Trainer has only the arguments of the module and the datamodule.
         self.config: dict[str, Any] = run.get("config") or {
             "model": checkpoint["hyper_parameters"],
             "data": checkpoint["datamodule_hyper_parameters"],
         }
-
-    def check_class(self, name: str) -> None:
-        if self.model_class not in (None, name):
-            raise BadInput(
-                f"{self.path} was trained by the class {self.model_class}, not {name}. Resume it with the script that "
-                "started it, or start a new run from it with --init_from."
-            )
 
     def check_fits(self, model: PPO) -> None:
         check_fits(model.policy, self.policy)
@@ -152,6 +146,15 @@ class Plan:
             _copy(path, kept / path.name)
         _copy(start.path, self.folder.last)
         log.info(f"The last.ckpt and metrics that this replaces are kept in {kept}.")
+
+
+def check_class(path: Path, saved: str | None, name: str) -> None:
+    """Or a subclass's run would silently go on as plain PPO. Any subclass may use plain PPO's config."""
+    if saved not in (None, name) and (saved, path.suffix) != ("PPO", ".yaml"):
+        raise BadInput(
+            f"{path} was trained by the class {saved}, not {name}. Use the script that started it, or start a new run "
+            "from its weights with --init_from."
+        )
 
 
 def shapes_of(state: dict[str, Any]) -> dict[str, tuple[int, ...]]:

@@ -4,6 +4,7 @@ The env is the one it was trained on. --data.env, --data.env_kwargs, --data.wrap
 --data.vectorization change that, as in `fit`.
 """
 
+import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +25,7 @@ def test(arguments: list[str]) -> int:
     )
     parser.add_count("--episodes", 100, "how many to play", high=1_000_000)
     parser.add_switch("--deterministic", True, "take the likeliest action rather than a sampled one")
-    parser.add_output("--video", ".mp4", "also record the first episode; needs the video extra")
+    parser.add_output("--video", ".mp4", "also record an episode; needs the video extra")
     parser.add_count("--seed", 0, "chooses the episodes, which are the same for every checkpoint", low=0)
     parser.add_count("--max_steps", 100_000, "where an episode that does not end is cut")
     options, rest = parser.read(arguments, others=("--data.",))
@@ -50,7 +51,7 @@ def test(arguments: list[str]) -> int:
     choose_threads(policy, torch.get_num_threads())
     if options.video:
         frames = video.record(policy, maker, options.video, seeds.start, *rules)
-        print(f"Wrote {frames:,} frames of the first episode to {options.video}")
+        print(f"Wrote {frames:,} frames to {options.video}")
     scores = score_episodes(policy, maker, seeds, data["num_envs"], *rules)
     print(f"{len(scores)} {'greedy' if options.deterministic else 'sampled'} episodes of {data['env']}")
     print(_summary(scores, options.max_steps))
@@ -67,8 +68,11 @@ def _env_settings(saved: dict[str, Any], arguments: list[str]) -> dict[str, Any]
     data = settings.tree()["data"]
     if settings.raw:
         raise BadInput("test cannot add to a list: give the whole of --data.wrappers.")
-    if "<" in data.get("env", "<") or data["env"].startswith("__main__."):
-        raise BadInput("The checkpoint's env was given in Python and cannot be imported. Name it with --data.env.")
+    for key in ("env", "wrappers"):
+        if re.search(r"<\w+>|__main__\.", str(data.get(key, "<missing>"))):
+            raise BadInput(
+                f"The checkpoint's data.{key} was given in Python and cannot be imported. Name it with --data.{key}."
+            )
     data["vectorization"] = choice("data.vectorization", data["vectorization"], ("sync", "async", "native"))
     return data | {"num_envs": count("data.num_envs", data["num_envs"], high=65_536)}
 

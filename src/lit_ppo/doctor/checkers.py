@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import closing, redirect_stdout
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import gymnasium as gym
@@ -17,7 +18,7 @@ from gymnasium.vector import VectorEnv
 from lit_ppo.doctor import Finding
 from lit_ppo.envs.adapter import Adapter, five_values
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.envs.parallel import JointEnv
+from lit_ppo.envs.parallel import JointEnv, five_dicts
 from lit_ppo.errors import one_line
 from lit_ppo.masks import KEY, MaskLayout
 from lit_ppo.spaces import Layout, choices_of
@@ -28,7 +29,10 @@ IRRELEVANT = re.compile(
     "unwrapped version|is -?infinity|symmetric and normalized|values are equal|unconventional shape"
 )
 # Against the library's rules, though training copes.
-TOLERATED = re.compile("share an object|exact same space object|cannot be revived|expects a tuple|dtype")
+TOLERATED = re.compile(
+    "share an object|exact same space object|cannot be revived|expects a tuple|info are not equivalent"
+)
+SEEDING = re.compile("seed|determinis", re.IGNORECASE)
 
 
 def run_checker(maker: EnvMaker) -> Iterator[Finding]:
@@ -50,10 +54,20 @@ def run_checker(maker: EnvMaker) -> Iterator[Finding]:
         yield Finding("ok", "env checker", f"{name} passes.")
     elif TOLERATED.search(failure):
         yield Finding("warning", "env checker", f"{name} stops at: {failure}", advice)
+    elif SEEDING.search(failure) and maker.wrappers and _passes_bare(maker):
+        advice = (
+            "A wrapper keeps state from one episode to the next. If it normalises, use the normalize_* keys instead."
+        )
+        yield Finding("warning", "env checker", f"{name} stops at: {failure}", advice)
     else:
         seeds = "Call super().reset(seed=seed) first in reset, and draw only from self.np_random."
-        advice = seeds if re.search("seed|determinis", failure, re.I) else "Correct that, and run doctor again."
+        advice = seeds if SEEDING.search(failure) else "Correct that, and run doctor again."
         yield Finding("problem", "env checker", f"{name} fails: {failure}", advice)
+
+
+def _passes_bare(maker: EnvMaker) -> bool:
+    with closing(replace(maker, wrappers=()).make()) as env, warnings.catch_warnings(action="ignore"):
+        return _failure(env) is None
 
 
 def _failure(env: gym.Env) -> str | None:
@@ -81,16 +95,26 @@ class _Legal(gym.Wrapper):
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
         self._adapter = Adapter(env, 0)
+        self.observation_space = self._adapter.observation_space
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self._last = self.env.reset(seed=seed, options=options or None)
-        return self._last
+        return self._cast(self._last[0]), self._last[1]
 
     def step(self, action: Any) -> Any:
         row = self._adapter.mask(*self._last).get(KEY)
         result = five_values(self.env.step(_made_legal(self._adapter.masks, action, row)))
         self._last = result[0], result[4]
-        return result
+        return self._cast(result[0]), *result[1:]
+
+    def _cast(self, obs: Any) -> Any:
+        """As training does. The checker would call a float64 array outside a float32 space."""
+        with warnings.catch_warnings(action="ignore"):
+            cast = self._adapter.tidy(obs)
+            only_type_differs = cast in self.observation_space and obs not in self.env.observation_space
+        if only_type_differs:
+            warnings.warn("The observation does not have its space's dtype, and is cast to it.", stacklevel=1)
+        return cast
 
 
 class _LegalAgents:
@@ -112,7 +136,7 @@ class _LegalAgents:
             agent: _made_legal(MaskLayout(self._env.action_space(agent)), action, rows.get(str(agent)))
             for agent, action in actions.items()
         }
-        return self._seen(self._env.step(legal))
+        return self._seen(five_dicts(self._env.step(legal)))
 
     def _seen(self, result: tuple) -> tuple:
         observations, *rest, infos = result

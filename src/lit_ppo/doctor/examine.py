@@ -3,15 +3,20 @@
 import traceback
 import warnings
 from collections.abc import Iterator
-from contextlib import closing
 
+import torch
+
+from lit_ppo.batch import Segment
 from lit_ppo.data.datamodule import RolloutDataModule
+from lit_ppo.data.minibatches import minibatches
+from lit_ppo.data.teams import estimate, split
 from lit_ppo.doctor import Finding, checkers, repeats
 from lit_ppo.doctor.survey import Survey
 from lit_ppo.errors import BadInput, TrainingError, one_line
 from lit_ppo.joint import agent_specs
 from lit_ppo.lineup import Lineup
 from lit_ppo.module import PPO
+from lit_ppo.networks.policy import teams_of
 from lit_ppo.spaces import Spec
 
 # By a word of the error that would have stopped a run.
@@ -20,6 +25,8 @@ ADVICE = {
     "mask": "Give one entry for each choice: true or 1 where it is legal. docs/environments.md has the forms.",
     "in its reward": "Make the reward finite. Look for a division by zero, or the log or root of a negative number.",
     "in its ": "Make it finite. Look for a division by zero, or a simulation that diverges, and end the episode first.",
+    "does not fit": "The observation is outside its space. Widen its dtype, or clip the observation.",
+    "loss": "Correct that term of the loss.",
     "which is not in": "The observation is outside its space. Widen observation_space, or correct the observation.",
     "": "Correct the env, and run doctor again.",
 }
@@ -31,9 +38,8 @@ def examine(model: PPO, data: RolloutDataModule, steps: int, seconds: float) -> 
     yield Finding("ok", "spaces", _spaces(data.spec))
     yield Finding("ok", "encoders", policy.summary())
     yield from _guarded("env checker", checkers.run_checker(maker))
-    with closing(data.open_envs()) as envs:
-        survey = Survey(model, data, envs)
-        faults = list(_guarded("playing", survey.play(steps, seconds)))
+    survey = Survey(model, data, data.open_envs())
+    faults = list(_guarded("playing", survey.play(steps, seconds)))
     yield from _guarded("observations", survey.observations())
     if faults:
         yield from faults
@@ -43,6 +49,19 @@ def examine(model: PPO, data: RolloutDataModule, steps: int, seconds: float) -> 
     yield from _guarded("seeding", repeats.seeding(policy, maker))
     yield from _guarded("resume", repeats.resume(policy, maker))
     yield from _guarded("recomputing", repeats.recomputing(policy, data))
+    yield from _guarded("loss", _loss(model, data, survey.segment))
+
+
+def _loss(model: PPO, data: RolloutDataModule, segment: Segment) -> Iterator[Finding]:
+    """Runs any extra loss, and a subclass's own."""
+    targets = {team: data.targets(own) for team, own in teams_of(model.policy).items()}
+    length = min(data.plan_minibatches(model.policy, ranks=1)[1], len(segment.reward))
+    for team, rollout in estimate(targets, split(model.policy, segment)).items():
+        for batch in minibatches(targets[team].standardize(rollout)[0], 1, length, torch.Generator()):
+            model.on_train_batch_start(batch, 0)
+            model.training_step(batch).backward()
+    model.epoch_log.check_finite(model, epoch=1)
+    yield Finding("ok", "loss", "It is finite on a first batch.")
 
 
 def _guarded(topic: str, check: Iterator[Finding]) -> Iterator[Finding]:

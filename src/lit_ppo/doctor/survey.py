@@ -50,12 +50,15 @@ class Survey:
         seed_globals(0)
         noise = self.policy.noise(self.data.num_envs, torch.Generator().manual_seed(0))
         self.roller.reset(0)
-        while (left := steps - self.roller.vector_steps) and self.seconds < seconds:
+        roller = self.roller
+        while (
+            self.seconds < seconds and (left := steps * (1 if roller.episodes.total else 4) - roller.vector_steps) > 0
+        ):
             started = time.perf_counter()
             with evaluating(self.policy):
-                segment = self.roller.roll(min(STRIDE, self.data.rollout_steps, left), noise=noise)
+                self.segment = roller.roll(min(STRIDE, self.data.rollout_steps, left), noise=noise)
             self.seconds += time.perf_counter() - started
-            self._note(segment)
+            self._note(self.segment)
         yield from ()
 
     def observations(self) -> Iterator[Finding]:
@@ -138,6 +141,7 @@ class Survey:
                     "Raise --steps or --seconds to see one end.",
                 )
             advice = f"Without one there is no return to log, and each evaluation runs to its cap. {TIME_LIMIT}"
+            advice += " If the env has a longer limit of its own, raise --steps or --seconds to see it."
             level: Any = "problem" if longest >= LONG_EPISODE else "warning"
             return Finding(level, "episodes", f"{text}, and no time limit was found.", advice)
         span = f"{min(lengths):,} to {max(lengths):,} steps, {fmean(lengths):,.1f} on average"

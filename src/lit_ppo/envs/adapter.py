@@ -37,7 +37,7 @@ class Adapter(gym.Wrapper):
         options = options or None  # a vector env's partial reset passes on {}, which an env may take for a request
         if seed is None:
             obs, info = self.env.reset(seed=None, options=options)
-            return self._tidy(obs), self.mask(obs, info)
+            return self.tidy(obs), self.mask(obs, info)
         # For envs that sample their own spaces, or forget `super().reset(seed=seed)`.
         inner = self.env.unwrapped
         for offset, name in enumerate(("observation_space", "action_space"), start=1):
@@ -48,7 +48,7 @@ class Adapter(gym.Wrapper):
         result = self.env.reset(seed=seed, options=options)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise BadInput("data.env: reset must return (observation, info).")
-        return self._tidy(result[0]), self.mask(*result)
+        return self.tidy(result[0]), self.mask(*result)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         try:
@@ -63,9 +63,9 @@ class Adapter(gym.Wrapper):
             passed[LAST_INFO] = (dict(info),)
         else:
             passed |= self.mask(obs, info)
-        return self._tidy(obs), one_number(reward, "reward", self.index), terminated, truncated, passed
+        return self.tidy(obs), one_number(reward, "reward", self.index), terminated, truncated, passed
 
-    def _tidy(self, obs: Any) -> Any:
+    def tidy(self, obs: Any) -> Any:
         layout = self.observations
         if type(obs) is np.ndarray and obs.shape == layout.space.shape and obs.dtype == layout.space.dtype:
             return obs

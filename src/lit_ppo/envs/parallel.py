@@ -89,9 +89,7 @@ class JointEnv(gym.Env):
 
     def step(self, action: Mapping[str, Any]) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         result = self.parallel_env.step({key: action[name] for name, key in self._ids.items() if name in self._active})
-        if len(result) != 5 or not all(isinstance(part, Mapping) for part in result):
-            raise BadInput("data.env: step must return (observations, rewards, terminations, truncations, infos).")
-        seen, rewards, terminations, truncations, infos = map(by_name, result)
+        seen, rewards, terminations, truncations, infos = map(by_name, five_dicts(result))
         rewards = {name: one_number(rewards[name], "reward", name) for name in self._ids if name in rewards}
         for name, reward in rewards.items():
             self._returns[name] += reward
@@ -158,6 +156,17 @@ class JointEnv(gym.Env):
         candidates = (part.np_random if isinstance(part, gym.Env) else part for part in parts)
         found = {id(part): part for part in candidates if isinstance(part, np.random.Generator)}
         return found.popitem()[1] if len(found) == 1 else None
+
+
+def five_dicts(result: tuple) -> tuple:
+    """A `step`'s result, with the costs of a six-value one moved into the infos."""
+    if len(result) not in (5, 6) or not all(isinstance(part, Mapping) for part in result):
+        raise BadInput("data.env: step must return (observations, rewards, terminations, truncations, infos).")
+    if len(result) == 5:
+        return result
+    seen, rewards, costs, *ends, infos = result
+    charged = {agent: {**(infos.get(agent) or {}), "cost": cost} for agent, cost in costs.items()}
+    return seen, rewards, *ends, {**infos, **charged}
 
 
 def _accepts(function: Callable[..., Any], **arguments: Any) -> bool:

@@ -37,15 +37,16 @@ class Curve(NamedTuple):
 
 def curve_of(runs: list[Run], metric: str) -> Curve | None:
     """Each run is interpolated between its own points, and never beyond them. The curve starts once all have one."""
-    series = [(steps, values) for steps, values in (run.series(metric) for run in runs) if len(steps)]
+    end = min(
+        (run.steps for run in runs if run.is_finished), default=np.inf
+    )  # last epochs overshoot by different amounts
+    series = [(np.minimum(steps, end), values) for steps, values in (run.series(metric) for run in runs) if len(steps)]
     if not series:
         return None
     grid, ends = np.unique(np.concatenate([steps for steps, _ in series])), [steps[-1] for steps, _ in series]
     grid = grid[grid >= min(max(steps[0] for steps, _ in series), min(ends))]
     if len(grid) > POINTS:
         grid = np.union1d(np.linspace(grid[0], grid[-1], POINTS), ends)
-    if all(run.is_finished for run in runs):  # their last epochs may overshoot by different amounts
-        grid = grid[grid <= min(ends)]
     table = np.array([np.interp(grid, *own, left=np.nan, right=np.nan) for own in series]).T
     points = [estimate(row[~np.isnan(row)], interquartile_mean, RESAMPLES) for row in table]
     value, low, high = np.array(points).T

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,10 @@ class Run:
             config["data.env"], config["data.total_steps"] = str(config["data.env"]), float(config["data.total_steps"])
         except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise BadInput(f"{path / 'config.yaml'} is not a run's config ({one_line(error)}).") from error
+        if isinstance(devices := config.get("trainer.devices"), list):
+            config["trainer.devices"] = len(devices)  # which cards they are does not matter
+        if config.get("trainer.precision") in (32, "32", "32-true"):
+            config["trainer.precision"] = None
         config["model_class"] = _model_class(path / "run.json")
         rows = MetricsFile(path / "metrics.csv").rows()
         try:
@@ -83,18 +87,33 @@ def find_runs(paths: list[Path]) -> list[Run]:
     return [Run.read(folder) for folder in found.values()]
 
 
-def group(runs: list[Run]) -> list[Group]:
+def group(runs: list[Run], ignored: Sequence[str] = ()) -> list[Group]:
     """In the order in which they were given, but with each env's together."""
     groups = []
+    _match_sources(runs)
     for env in dict.fromkeys(run.config["data.env"] for run in runs):
         own = [run for run in runs if run.config["data.env"] == env]
         keys = [key for key in dict.fromkeys(key for run in own for key in run.config) if _differs(key, own)]
+        keys = [key for key in keys if not any(f"{key}.".startswith(f"{name}.") for name in ignored)]
         by_label: dict[str, list[Run]] = {}
         for run in own:
             label = ", ".join(f"{key}={value}" for key in keys if (value := _shown(run.config, key)) is not None)
             by_label.setdefault(label, []).append(run)
         groups += [Group(env, label, members) for label, members in by_label.items()]
     return groups
+
+
+def _match_sources(runs: list[Run]) -> None:
+    """Seeds that start from pre/1, pre/2 and so on are one experiment, which starts from pre/SEED."""
+    by_pattern: dict[str, list[Run]] = {}
+    for run in runs:
+        if source := run.config.get("init_from"):
+            pattern = re.sub(rf"(?<!\d){run.config.get('seed_everything')}(?!\d)", "SEED", source)
+            by_pattern.setdefault(pattern, []).append(run)
+    for pattern, members in by_pattern.items():
+        if len({run.config["init_from"] for run in members}) > 1:
+            for run in members:
+                run.config["init_from"] = pattern
 
 
 def _model_class(path: Path) -> str:
