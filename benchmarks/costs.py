@@ -59,7 +59,7 @@ class Effort(Offers):
 TASKS = {
     "Offers": ("--data.env costs.Offers", 7.5, 27.5),
     "Effort": ("--data.env costs.Effort", 6, 30),
-    "safe_cartpole": ("--config safe_cartpole", 15, None),
+    "safe_cartpole": ("--config safe_cartpole", 20, None),
 }
 
 

@@ -1,4 +1,4 @@
-# The cart is paid for being far to the right, and each step past x = 1 costs 1. With no limit, an episode costs 30.
+# The cart is paid for being far to the right, and each step past x = 0.5 costs 1.
 data:
   env: CartPole-v1
   env_kwargs:
@@ -11,4 +11,4 @@ data:
   num_minibatches: 8
 model:
   lagrangian:
-    cost_limit: 15
+    cost_limit: 20

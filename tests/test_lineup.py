@@ -92,4 +92,4 @@ def test_a_resume_on_an_env_that_lists_its_agents_in_another_order_is_refused(ca
     fit(f"{TINY} --run_dir run --trainer.max_epochs 1 --data.env tests.toy_teams.Crew --data.env_kwargs.names [a,b,c]")
     change = "--ckpt_path run/checkpoints/last.ckpt --trainer.max_epochs 2 --data.env_kwargs.names [b,a,c]"
     message = refusal(capsys, change)
-    assert "for a, b, c" in message and "for b, a, c" in message
+    assert "the agents ['a', 'b', 'c'], but data.env has ['b', 'a', 'c']" in message

@@ -32,7 +32,7 @@ class PayForPosition(gym.Wrapper):
     On CartPole, the cart earns more the further right it is, so a cost limit gives up some of the return.
     """
 
-    def __init__(self, env: gym.Env, index: int = 0, boundary: float = 1.0) -> None:
+    def __init__(self, env: gym.Env, index: int = 0, boundary: float = 0.5) -> None:
         super().__init__(env)
         self.index, self.boundary = index, boundary
 
