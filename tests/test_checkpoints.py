@@ -36,6 +36,7 @@ DAMAGE = {
     "zip": (lambda content: Path(shutil.make_archive("x", "zip", FIXTURES)).rename("bad.ckpt"), "not a checkpoint"),
     "tensor": (lambda content: torch.save(torch.ones(1), "bad.ckpt"), "not a lit_ppo checkpoint"),
     "foreign": (lambda content: torch.save({"state_dict": {}}, "bad.ckpt"), "not a lit_ppo checkpoint"),
+    "partial": (lambda content: torch.save({"format_version": 1, "policy": {}}, "bad.ckpt"), "lacks model_class and"),
     "newer": (lambda content: torch.save({"format_version": 99}, "bad.ckpt"), "format version 99"),
 }
 

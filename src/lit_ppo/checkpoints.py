@@ -73,7 +73,7 @@ def _load_policy(archive: zipfile.ZipFile, path: Path, trust: bool) -> Any:
         return tensor.clone()
 
     mapped = torch.load(path, map_location="cpu", weights_only=not trust, mmap=True)
-    wanted = {"format_version", "policy", "state_dict", "datamodule_hyper_parameters"}
+    wanted = {"format_version", "policy", "state_dict", "model_class", "datamodule_hyper_parameters"}
     kept = mapped.keys() & wanted if isinstance(mapped, dict) else ()
     return map_tensors(copy, {key: mapped[key] for key in kept})
 
@@ -92,7 +92,7 @@ def check_format(checkpoint: object, name: str = "This file") -> None:
             f"{name} has checkpoint format version {version}, which is newer than this lit_ppo reads "
             f"(version {FORMAT_VERSION}). Upgrade lit_ppo."
         )
-    if missing := {"policy", "state_dict"} - checkpoint.keys():
+    if missing := {"policy", "state_dict", "model_class"} - checkpoint.keys():
         raise BadInput(f"{name} is not a whole lit_ppo checkpoint: it lacks {' and '.join(sorted(missing))}.")
 
 
