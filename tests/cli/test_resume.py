@@ -16,7 +16,8 @@ EVERYTHING = (
     "--data.normalize_rewards true --model.anneal_clip true --model.value_clip 0.2 --model.huber_delta 1 "
     "--model.entropy_coef 0.01 --model.target_kl 1e-5 --model.network.shared true --evaluation.deterministic false "
     "--config overlays/gru --data.chunk_length 5 --data.whole_episodes true --model.network.layer_norm true "
-    f"{SIL} --config overlays/ewma --model.ewma.advantage_decay 0.5 --model.lagrangian.cost_limit 3"
+    f"{SIL} --config overlays/ewma --model.ewma.advantage_decay 0.5 --model.lagrangian.cost_limit 3 "
+    "--evaluation.every_steps 200"
 )
 PICKY = "--data.env tests.toy_envs.Picky --data.env_kwargs.source method --data.vectorization async"
 CREW = (

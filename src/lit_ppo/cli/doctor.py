@@ -3,6 +3,7 @@
 It takes the options of `fit`, such as --config FILE or --data.env ID. The exit code is 1 if it finds a problem.
 """
 
+import logging
 import textwrap
 from collections import Counter
 from collections.abc import Iterable
@@ -10,6 +11,8 @@ from typing import Any
 
 from lit_ppo.cli.options import Options
 from lit_ppo.doctor import Finding
+
+log = logging.getLogger(__name__)
 
 SECTIONS = ("--data", "--model", "--trainer", "--evaluation", "--checkpoint", "--wandb")
 FIT_OPTIONS = ("--config", "--seed_everything", "--run_dir", "--init_from", *SECTIONS)
@@ -38,9 +41,9 @@ def _show(findings: Iterable[Finding]) -> int:
         wrapped = [
             part for line in lines for part in textwrap.wrap(line, 96, break_on_hyphens=False, break_long_words=False)
         ]
-        print(f"{finding.level:9}{finding.topic:14}" + f"\n{'':23}".join(wrapped), flush=True)
+        log.info(f"{finding.level:9}{finding.topic:14}" + f"\n{'':23}".join(wrapped))
     counts = [
         f"{levels[level]} {level}{'s' * (levels[level] > 1)}" for level in ("problem", "warning") if levels[level]
     ]
-    print(f"\nFound {' and '.join(counts)}." if counts else "\nReady to train.")
+    log.info(f"\nFound {' and '.join(counts)}." if counts else "\nReady to train.")
     return int(levels["problem"] > 0)
