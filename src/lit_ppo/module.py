@@ -112,6 +112,7 @@ class PPO(LightningModule):
         policy_loss = batch.mean(self.surrogate(batch, log_prob, proximal))
         value_loss = batch.mean(value_error(value, batch.value, batch.target, self.value_clip, self.huber_delta))
         entropy = batch.mean(distribution.entropy())
+        loss = policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy
 
         self.epoch_log.record(
             {
@@ -125,9 +126,11 @@ class PPO(LightningModule):
         if cost_value is not None:
             cost_loss = batch.mean(cost_error(cost_value, batch, self.value_clip, self.huber_delta))
             self.epoch_log.record({"loss/cost_value": cost_loss})
-            value_loss = value_loss + cost_loss
-        self.epoch_log.record(extra := self.extra_losses(batch, output, self.policy))
-        return sum(extra.values(), policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy)
+            loss = loss + self.value_coef * cost_loss
+        for name, term in self.extra_losses(batch, output, self.policy).items():
+            self.epoch_log.record({name: term})
+            loss = loss + term
+        return loss
 
     def surrogate(self, batch: Batch, log_prob: Tensor, proximal: Tensor) -> Tensor:
         """The policy's loss at each step. Under a cost limit, the advantage already holds the cost's penalty."""

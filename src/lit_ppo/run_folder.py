@@ -7,7 +7,6 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from lit_ppo.checkpoints import read_checkpoint
 from lit_ppo.errors import BadInput
 from lit_ppo.files import write_atomically
 
@@ -28,9 +27,11 @@ class RunFolder:
         """The `id` of the run that is here, and what it was `forked_from`. Empty if there is none."""
         if self._identity.is_file():
             try:
-                return json.loads(self._identity.read_bytes())
-            except ValueError as error:
+                return {**json.loads(self._identity.read_bytes())}
+            except (ValueError, TypeError) as error:
                 raise BadInput(f"{self._identity} is damaged. Delete it: last.ckpt also holds the run's id.") from error
+        from lit_ppo.checkpoints import read_checkpoint  # only here, so that `report` needs no torch
+
         run = read_checkpoint(self.last).get("run") if self.last.exists() else None
         return {"id": run["id"]} if run else {}
 

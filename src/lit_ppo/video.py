@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import gymnasium as gym
@@ -18,6 +19,7 @@ from lit_ppo.data.scoring import play_episodes
 from lit_ppo.envs.adapter import five_values
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.errors import BadInput, one_line
+from lit_ppo.files import write_atomically
 from lit_ppo.imports import require
 from lit_ppo.networks.policy import Policy, check_env_fits
 from lit_ppo.seeding import seed_globals
@@ -40,10 +42,13 @@ def prepare() -> None:
 
 def record(policy: Policy, maker: EnvMaker, path: Path, seed: int, deterministic: bool, max_steps: int) -> int:
     """One episode, acted as in evaluation. Gives the number of frames."""
-    with _filming(policy, maker) as (envs, camera), _partial(path) as partial, ExitStack() as writing:
-        camera.open = lambda frame, fps: writing.enter_context(closing(_writer(partial, frame, fps)))
-        seed_globals(seed)
-        play_episodes(policy, envs, range(seed, seed + 1), deterministic, min(max_steps, MAX_STEPS))
+    with TemporaryDirectory() as folder:
+        film = Path(folder, "film.mp4")
+        with _filming(policy, maker) as (envs, camera), ExitStack() as writing:
+            camera.open = lambda frame, fps: writing.enter_context(closing(_writer(film, frame, fps)))
+            seed_globals(seed)
+            play_episodes(policy, envs, range(seed, seed + 1), deterministic, min(max_steps, MAX_STEPS))
+        write_atomically(path, film.read_bytes())
     return camera.frames
 
 
@@ -123,19 +128,6 @@ def _filming(policy: Policy, maker: EnvMaker) -> Iterator[tuple[VectorEnv, Camer
     filmed.camera = Camera(env)
     with closing(EnvMaker(lambda: filmed, {}).vector(1, lambda spec, _: check_env_fits(policy, spec))) as envs:
         yield envs, filmed.camera
-
-
-@contextmanager
-def _partial(path: Path) -> Iterator[Path]:
-    """Where to write, so that a failure leaves an older video whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.stem}.partial.mp4").absolute()
-    partial.touch()  # ffmpeg would report a folder that cannot be written as a broken pipe
-    try:
-        yield partial
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _writer(path: Path, frame: np.ndarray, fps: float) -> Any:

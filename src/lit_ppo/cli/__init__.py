@@ -40,7 +40,6 @@ def main(argv: list[str] | None = None, model_class: Any = None) -> int:
             raise BadInput(f"Unknown command {command!r}.{suggestion(command, COMMANDS) or ' See --help.'}")
         # Read when torch loads. Otherwise each rank advises against an option that `allow_idle_weights` needs.
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-        os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
         run = getattr(import_module(f"lit_ppo.cli.{command}"), command)  # only now, since most of them load torch
         return run(arguments, model_class) if model_class and command in ("fit", "doctor") else run(arguments)
     except (BadInput, TrainingError, OSError) as error:

@@ -11,9 +11,7 @@ from lit_ppo.files import write_atomically
 
 def export(arguments: list[str]) -> int:
     parser = Options("export", __doc__)
-    parser.add_argument(
-        "--ckpt_path", type=Path, required=True, metavar="FILE", help="such as RUN/checkpoints/last.ckpt"
-    )
+    parser.add_checkpoint()
     parser.add_output("--output", ".onnx", "(default: policy.onnx)", default="policy.onnx")
     options, _ = parser.read(arguments)
 

@@ -102,8 +102,7 @@ class Fit(ConfiguredCLI):
                 callbacks.append(Progress())
             self.saves = options["enable_checkpointing"] is not False and not options["fast_dev_run"]
             if self.saves:
-                run = {"id": run_id, "config": self.run_config}
-                callbacks.append(RunCheckpoint(built.checkpoint, folder, run))
+                callbacks.append(RunCheckpoint(built.checkpoint, folder, {"id": run_id, "config": self.run_config}))
             if options["logger"] in (None, True):
                 tracked = built.wandb.mode != "disabled"
                 options["logger"] = WandbTracker(built.wandb, folder, run_id, self.run_config) if tracked else None

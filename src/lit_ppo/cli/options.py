@@ -18,6 +18,10 @@ class Options(argparse.ArgumentParser):
             f"python -m lit_ppo {command}", description=description, formatter_class=formatter, allow_abbrev=False
         )
 
+    def add_checkpoint(self) -> None:
+        example = "such as RUN/checkpoints/last.ckpt"
+        self.add_argument("--ckpt_path", type=Path, required=True, metavar="FILE", help=example)
+
     def add_count(self, name: str, default: int, meaning: str, low: int = 1, high: int = 10**9) -> None:
         read = _as_type(lambda text: count(name, convert(name, text, int), low, high))
         self.add_argument(name, type=read, default=default, metavar="N", help=f"{meaning} (default: {default})")

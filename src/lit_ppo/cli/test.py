@@ -5,8 +5,7 @@ The env is the one it was trained on. --data.env, --data.env_kwargs, --data.wrap
 """
 
 import re
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from lit_ppo.cli.options import Options
 from lit_ppo.cli.settings import Settings, read_arguments
@@ -20,9 +19,7 @@ ENV_KEYS = {"env": str, "env_kwargs": dict, "wrappers": list[str | dict], "num_e
 
 def test(arguments: list[str]) -> int:
     parser = Options("test", __doc__)
-    parser.add_argument(
-        "--ckpt_path", type=Path, required=True, metavar="FILE", help="such as RUN/checkpoints/last.ckpt"
-    )
+    parser.add_checkpoint()
     parser.add_count("--episodes", 100, "how many to play", high=1_000_000)
     parser.add_switch("--deterministic", True, "take the likeliest action rather than a sampled one")
     parser.add_output("--video", ".mp4", "also record an episode; needs the video extra")
@@ -60,6 +57,8 @@ def test(arguments: list[str]) -> int:
 
 def _env_settings(saved: dict[str, Any], arguments: list[str]) -> dict[str, Any]:
     """The checkpoint's, under any options."""
+    from lit_ppo.envs.make import MAX_ENVS, Vectorization
+
     settings = Settings({f"data.{key}": hint for key, hint in ENV_KEYS.items()})
     defaults = {"env_kwargs": {}, "wrappers": [], "num_envs": 8, "vectorization": "sync"}
     settings.add({"data": defaults | {key: saved[key] for key in ENV_KEYS if saved.get(key)}}, "the checkpoint")
@@ -73,8 +72,8 @@ def _env_settings(saved: dict[str, Any], arguments: list[str]) -> dict[str, Any]
             raise BadInput(
                 f"The checkpoint's data.{key} was given in Python and cannot be imported. Name it with --data.{key}."
             )
-    data["vectorization"] = choice("data.vectorization", data["vectorization"], ("sync", "async", "native"))
-    return data | {"num_envs": count("data.num_envs", data["num_envs"], high=65_536)}
+    data["vectorization"] = choice("data.vectorization", data["vectorization"], get_args(Vectorization))
+    return data | {"num_envs": count("data.num_envs", data["num_envs"], high=MAX_ENVS)}
 
 
 def _summary(scores: "list[Score]", max_steps: int) -> str:

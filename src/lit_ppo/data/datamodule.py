@@ -21,7 +21,7 @@ from lit_ppo.data.minibatches import count_minibatches
 from lit_ppo.data.targets import Targets
 from lit_ppo.data.whole_episodes import EpisodeQueue
 from lit_ppo.distributed import gather, gather_on_first
-from lit_ppo.envs.make import EnvMaker, Vectorization
+from lit_ppo.envs.make import MAX_ENVS, EnvMaker, Vectorization
 from lit_ppo.envs.workers import MAX_WORKERS
 from lit_ppo.errors import TrainingError, choice, count, count_or_none, number, section
 from lit_ppo.lineup import Lineup, MultiAgentConfig, line_up, team_specs
@@ -32,7 +32,6 @@ from lit_ppo.spaces import Layout, Spec
 
 log = logging.getLogger(__name__)
 
-MAX_ENVS = 65_536
 CHUNK_LENGTH = 16  # for a network with memory, when `chunk_length` is auto
 PATIENCE = 100_000  # the most env steps that a replay goes without a new episode before a warning
 COST_PATIENCE = 10_000  # and that a cost limit goes without a first cost
@@ -163,6 +162,9 @@ class RolloutDataModule(LightningDataModule):
         }
         return counts, length
 
+    def targets_by_team(self, policy: Policy) -> dict[str, Targets]:
+        return {team: self._targets(own) for team, own in teams_of(policy).items()}
+
     def close_envs(self) -> None:
         if self._envs is not None:
             self._envs.close()
@@ -182,7 +184,7 @@ class RolloutDataModule(LightningDataModule):
         self._dataset = RolloutDataset(
             learner=learner,
             collector=self._running_collector,
-            targets={team: self.targets(policy) for team, policy in teams_of(learner.policy).items()},
+            targets=self.targets_by_team(learner.policy),
             precision=self.trainer.precision_plugin.forward_context,
             rollout_steps=self.rollout_steps,
             passes=self.passes,
@@ -244,7 +246,7 @@ class RolloutDataModule(LightningDataModule):
             task = {f"data.{key}": self.hparams[key] for key in keys} | {"model.lagrangian.cost_limit": limit}
             patience = min(self.total_steps / 4, PATIENCE)
             for team, own in imitators(policy).items():
-                imitations[team] = Imitation(self.replay, self.targets(own), task, patience, limit)
+                imitations[team] = Imitation(self.replay, self._targets(own), task, patience, limit)
         return Collector(envs, policy, targets, self.history, self.seed, queue, imitations)
 
     def _warn_of_no_cost(self) -> None:
@@ -256,7 +258,7 @@ class RolloutDataModule(LightningDataModule):
                 'An env gives its cost in info["cost"], or as the third of six values from step.'
             )
 
-    def targets(self, policy: Policy) -> Targets:
+    def _targets(self, policy: Policy) -> Targets:
         batch_size = self.value_batch_size or sizes.steps_valued_at_once(spaces_of(policy))
         rewards = (self.sign_rewards, self.normalize_rewards)
         return Targets(policy, self.gamma, self.gae_lambda, self.normalize_advantages, batch_size, *rewards)

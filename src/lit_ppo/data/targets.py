@@ -50,12 +50,15 @@ class Targets:
         earned = torch.stack([self.reward(segment), segment.cost][: len(self._normalizers)], dim=-1)
         next_value, ended = self._next_value(segment, value), segment.ended[..., None]
         advantage = gae(earned, value, next_value, ended, self.gamma, self.gae_lambda)
-        of_reward, *of_cost = torch.stack([outputs, advantage + value, advantage]).movedim(-1, 0).contiguous()
+        # From here on, heads come first: [K, T, B].
+        output, target, advantage = (
+            part.movedim(-1, 0).contiguous() for part in (outputs, advantage + value, advantage)
+        )
         step, memory = segment.step, segment.extras.get("memory")
         sample, share = self.samples(segment), step.active.float()
-        batch = Batch(step, memory, sample, log_prob, of_reward[0], of_reward[1], of_reward[2], share)
-        for output, target, advantage in of_cost:
-            batch = batch._replace(cost_value=output, cost_target=target, cost_advantage=advantage)
+        batch = Batch(step, memory, sample, log_prob, output[0], target[0], advantage[0], share)
+        if len(output) > 1:
+            batch = batch._replace(cost_value=output[1], cost_target=target[1], cost_advantage=advantage[1])
         return batch
 
     def standardize(self, batch: Batch, pool: Pool | None = None) -> tuple[Batch, float | None]:

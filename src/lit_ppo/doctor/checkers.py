@@ -15,11 +15,12 @@ import numpy as np
 from gymnasium.utils.env_checker import check_env
 from gymnasium.vector import VectorEnv
 
-from lit_ppo.doctor import Finding
+from lit_ppo.doctor import OWN_GENERATOR, Finding
 from lit_ppo.envs.adapter import Adapter, five_values
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.envs.parallel import JointEnv, five_dicts
 from lit_ppo.errors import one_line
+from lit_ppo.joint import by_name
 from lit_ppo.masks import KEY, MaskLayout
 from lit_ppo.spaces import Layout, choices_of
 
@@ -60,8 +61,7 @@ def run_checker(maker: EnvMaker) -> Iterator[Finding]:
         )
         yield Finding("warning", "env checker", f"{name} stops at: {failure}", advice)
     else:
-        seeds = "Call super().reset(seed=seed) first in reset, and draw only from self.np_random."
-        advice = seeds if SEEDING.search(failure) else "Correct that, and run doctor again."
+        advice = OWN_GENERATOR if SEEDING.search(failure) else "Correct that, and run doctor again."
         yield Finding("problem", "env checker", f"{name} fails: {failure}", advice)
 
 
@@ -140,7 +140,7 @@ class _LegalAgents:
 
     def _seen(self, result: tuple) -> tuple:
         observations, *rest, infos = result
-        self._last = observations, infos
+        self._last = by_name(observations), by_name(infos)
         return dict.fromkeys(observations), *rest, {agent: {} for agent in infos}
 
 

@@ -16,7 +16,6 @@ from lit_ppo.errors import BadInput, TrainingError, one_line
 from lit_ppo.joint import agent_specs
 from lit_ppo.lineup import Lineup
 from lit_ppo.module import PPO
-from lit_ppo.networks.policy import teams_of
 from lit_ppo.spaces import Spec
 
 # By a word of the error that would have stopped a run.
@@ -54,7 +53,7 @@ def examine(model: PPO, data: RolloutDataModule, steps: int, seconds: float) -> 
 
 def _loss(model: PPO, data: RolloutDataModule, segment: Segment) -> Iterator[Finding]:
     """Runs any extra loss, and a subclass's own."""
-    targets = {team: data.targets(own) for team, own in teams_of(model.policy).items()}
+    targets = data.targets_by_team(model.policy)
     length = min(data.plan_minibatches(model.policy, ranks=1)[1], len(segment.reward))
     for team, rollout in estimate(targets, split(model.policy, segment)).items():
         for batch in minibatches(targets[team].standardize(rollout)[0], 1, length, torch.Generator()):

@@ -13,7 +13,7 @@ from lit_ppo.data.datamodule import RolloutDataModule
 from lit_ppo.data.minibatches import minibatches
 from lit_ppo.data.roller import Roller
 from lit_ppo.data.teams import estimate, split
-from lit_ppo.doctor import Finding
+from lit_ppo.doctor import OWN_GENERATOR, Finding
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.envs.restore import CannotRestore
 from lit_ppo.networks.layers import evaluating
@@ -23,7 +23,6 @@ from lit_ppo.seeding import seed_globals
 STEPS = 250
 STRETCHES = (7, 24, 77, 203, 61)  # between stops. Uneven, so that they fall at different points of an episode
 TOLERANCE = 1e-3
-OWN_GENERATOR = "Call super().reset(seed=seed) in reset, and draw only from self.np_random."
 
 
 def seeding(policy: Policy, maker: EnvMaker) -> Iterator[Finding]:
@@ -82,7 +81,7 @@ def recomputing(policy: Policy, data: RolloutDataModule) -> Iterator[Finding]:
             head.output.weight.data *= 100  # or a policy this near to uniform would hide any difference
             head.register_forward_hook(lambda head, _, output: sampled.setdefault(head, []).append(output))
     counts, length = data.plan_minibatches(policy, ranks=1)
-    targets = {team: data.targets(own) for team, own in teams_of(policy).items()}
+    targets = data.targets_by_team(policy)
     with closing(data.env_maker.vector(data.num_envs)) as envs:
         segments = split(policy, _roll(policy, _roller(policy, envs, 0), envs.num_envs, data.rollout_steps))
     with evaluating(policy):

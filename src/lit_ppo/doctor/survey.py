@@ -38,7 +38,7 @@ class Survey:
     def __init__(self, model: PPO, data: RolloutDataModule, envs: VectorEnv) -> None:
         self.model, self.data, self.policy = model, data, model.policy
         memory = self.policy.blank_memory(envs.num_envs)
-        self.roller = Roller(envs, self._timed_act, seed=0, memory=memory, window=0, keep=True)
+        self.roller = Roller(envs, self._timed_act, memory=memory, window=0, keep=True)
         self.strays: dict[str, str] = {}  # by entry, the first value outside its space
         self.rewards: list[torch.Tensor] = []
         self.legal: list[float] = []  # the share of choices, in each stretch that had a mask
@@ -49,8 +49,8 @@ class Survey:
         """Raises whatever would stop a run."""
         seed_globals(0)
         noise = self.policy.noise(self.data.num_envs, torch.Generator().manual_seed(0))
-        self.roller.reset(0)
         roller = self.roller
+        roller.reset(0)
         while (
             self.seconds < seconds and (left := steps * (1 if roller.episodes.total else 4) - roller.vector_steps) > 0
         ):

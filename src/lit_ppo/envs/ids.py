@@ -2,7 +2,6 @@
 
 import importlib
 import importlib.util
-import os
 from typing import Any
 
 import gymnasium as gym
@@ -57,7 +56,6 @@ def explain(name: str, error: Exception) -> str:
 
 def _register(name: str) -> EnvSpec | None:
     module, _, key = name.rpartition(":")
-    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     if module:
         find_modules_in_working_directory()
         importlib.import_module(module)

@@ -1,6 +1,7 @@
 """From `data.env` and the keys beside it to a Gymnasium vector env."""
 
 import inspect
+import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ from lit_ppo.plain import plain
 from lit_ppo.spaces import Spec
 
 Vectorization = Literal["sync", "async", "native"]
+
+MAX_ENVS = 65_536
 
 
 @dataclass(frozen=True)
@@ -89,6 +92,7 @@ class EnvMaker:
         return Restorable(Adapter(self.make(num_envs), index))
 
     def _factory(self) -> Callable[..., Any]:
+        os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
         factory = self.env
         if isinstance(factory, str):
             if ids.is_id(factory):

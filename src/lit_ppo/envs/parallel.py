@@ -107,10 +107,10 @@ class JointEnv(gym.Env):
     def close(self) -> None:
         self.parallel_env.close()
 
-    def mask_rows(self, seen: Mapping[Any, Any], infos: Mapping[Any, Any], active: set[str]) -> dict[str, np.ndarray]:
+    def mask_rows(self, seen: Mapping[str, Any], infos: Mapping[str, Any], active: set[str]) -> dict[str, np.ndarray]:
         if active and (masks := getattr(self.parallel_env, METHOD, None)) is not None:
             infos = as_infos(masks() if callable(masks) else masks)
-        return self._joiner.rows(by_name(seen), by_name(infos), active)
+        return self._joiner.rows(seen, infos, active)
 
     def _advance(
         self, seen: dict[str, Any], rewards: dict[str, float], terminations: dict, truncations: dict, infos: dict

@@ -13,15 +13,8 @@ from lit_ppo.intervals import estimate, interquartile_mean
 from lit_ppo.report.runs import Group, Run
 
 POINTS, RESAMPLES = 200, 2000
-COLORS = [
-    "#0072B2",
-    "#D55E00",
-    "#009E73",
-    "#CC79A7",
-    "#E69F00",
-    "#56B4E9",
-    "#000000",
-]  # Okabe and Ito's, colour-blind safe
+# Okabe and Ito's, which are colour-blind safe.
+COLORS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
 MARKERS = ["", "o", "s", "^", "x", "D"]  # once the colours run out
 WIDTH, HEIGHT, LINE = 4.6, 3.2, 0.19  # inches, of a plot and of a line of its legend
 TITLES = {"episode/return": "Training return", "eval/return": "Evaluation return", "episode/cost": "Training cost"}
@@ -37,9 +30,8 @@ class Curve(NamedTuple):
 
 def curve_of(runs: list[Run], metric: str) -> Curve | None:
     """Each run is interpolated between its own points, and never beyond them. The curve starts once all have one."""
-    end = min(
-        (run.steps for run in runs if run.is_finished), default=np.inf
-    )  # last epochs overshoot by different amounts
+    # Last epochs overshoot by different amounts, so finished runs are brought to one end.
+    end = min((run.steps for run in runs if run.is_finished), default=np.inf)
     series = [(np.minimum(steps, end), values) for steps, values in (run.series(metric) for run in runs) if len(steps)]
     if not series:
         return None

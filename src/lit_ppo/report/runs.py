@@ -1,6 +1,5 @@
 """Finding runs, and grouping those whose configs differ only in the seed."""
 
-import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import yaml
 
 from lit_ppo.errors import BadInput, one_line
 from lit_ppo.metrics_file import MetricsFile
+from lit_ppo.run_folder import RunFolder
 
 # What changes neither what is learnt nor what a score means.
 IGNORED_KEYS = re.compile(
@@ -28,23 +28,24 @@ class Run:
 
     @classmethod
     def read(cls, path: Path) -> "Run":
+        folder = RunFolder(path)
         try:
-            config = dict(_flatten(yaml.safe_load((path / "config.yaml").read_bytes())))
+            config = dict(_flatten(yaml.safe_load(folder.config.read_bytes())))
             config["data.env"], config["data.total_steps"] = str(config["data.env"]), float(config["data.total_steps"])
         except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
-            raise BadInput(f"{path / 'config.yaml'} is not a run's config ({one_line(error)}).") from error
+            raise BadInput(f"{folder.config} is not a run's config ({one_line(error)}).") from error
         if isinstance(devices := config.get("trainer.devices"), list):
             config["trainer.devices"] = len(devices)  # which cards they are does not matter
         if config.get("trainer.precision") in (32, "32", "32-true"):
             config["trainer.precision"] = None
-        config["model_class"] = _model_class(path / "run.json")
-        rows = MetricsFile(path / "metrics.csv").rows()
+        config["model_class"] = folder.model_class() or "PPO"  # or a subclass with no keys would pass for PPO
+        rows = MetricsFile(folder.metrics).rows()
         try:
             columns = {
                 name: np.array([float(row[name] or "nan") for row in rows]) for name in (rows[0] if rows else ())
             }
         except (TypeError, ValueError) as error:
-            raise BadInput(f"{path / 'metrics.csv'} holds a cell that is not a number ({one_line(error)}).") from error
+            raise BadInput(f"{folder.metrics} holds a cell that is not a number ({one_line(error)}).") from error
         return cls(path, config, columns)
 
     @property
@@ -116,16 +117,9 @@ def _match_sources(runs: list[Run]) -> None:
                 run.config["init_from"] = pattern
 
 
-def _model_class(path: Path) -> str:
-    """A subclass that adds no key would otherwise pass for PPO."""
-    try:
-        return json.loads(path.read_bytes()).get("model_class", "PPO") if path.is_file() else "PPO"
-    except (ValueError, AttributeError) as error:
-        raise BadInput(f"{path} is damaged. Delete it.") from error
-
-
 def _run_folders(path: Path, seen: set[Path]) -> Iterator[Path]:
-    if (path / "config.yaml").is_file() and (path / "metrics.csv").is_file():
+    folder = RunFolder(path)
+    if folder.config.is_file() and folder.metrics.is_file():
         yield path  # and not what is below it, such as superseded/
     elif path.resolve() not in seen:  # links can make a loop
         seen.add(path.resolve())
