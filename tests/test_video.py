@@ -6,6 +6,7 @@ import imageio_ffmpeg
 import numpy as np
 import pytest
 
+from tests import toy_envs
 from tests.forks import on_ranks
 from tests.helpers import TINY, assert_same_run, cli, fit, refusal, wandb_records
 
@@ -44,6 +45,14 @@ def test_real_envs_are_filmed_with_no_display(options):
     cli(f"test {RECORD} --max_steps 6 --deterministic false")
     frames = film()[1]
     assert len(frames) == 7 and np.abs(np.diff(frames.astype(int), axis=0)).max() > 50
+
+
+@pytest.mark.parametrize("source", ["info", "observation", "method"])
+def test_an_env_that_raises_on_an_illegal_action_is_filmed_to_its_end(source, monkeypatch):
+    monkeypatch.setattr(toy_envs.Picky, "render", lambda self: np.zeros((4, 4, 3), np.uint8))
+    trained(f"--data.env tests.toy_envs.Picky --data.env_kwargs '{{source: {source}, length: 40}}'")
+    cli(f"test {RECORD} --deterministic false")
+    assert len(film()[1]) == 41
 
 
 def test_an_env_that_cannot_render_is_refused_and_an_older_video_is_kept(capsys, monkeypatch):
