@@ -8,7 +8,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 .DEFAULT_GOAL := help
-.PHONY: help train seeds test lint format scores clean
+.PHONY: help train seeds test lint format results bench clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  make %-8s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -34,8 +34,11 @@ format: .venv/.installed-dev ## Fix the style
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-scores: .venv/.installed ## Train the presets on several seeds and score them (slow)
-	$(BIN)/python benchmarks/scores.py $(ARGS)
+results: .venv/.installed-dev ## Train and score the presets, and rewrite docs/results.* (an hour; it can be continued)
+	$(BIN)/python benchmarks/results.py $(ARGS)
+
+bench: .venv/.installed-bench ## Time ours beside Stable-Baselines3 and SBX (a quarter of an hour, on an idle machine)
+	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 clean: ## Remove .venv and the caches, but no runs
 	rm -rf .venv build dist .hypothesis .*_cache
@@ -49,4 +52,8 @@ clean: ## Remove .venv and the caches, but no runs
 
 .venv/.installed-dev: .venv/.installed
 	$(INSTALL) --editable ".[dev]"
+	touch $@
+
+.venv/.installed-bench: .venv/.installed-dev
+	$(INSTALL) --requirement benchmarks/requirements.txt
 	touch $@

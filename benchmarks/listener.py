@@ -1,15 +1,12 @@
-"""Score a scripted listener that is told its goal, on the episodes that `scores.py` plays. No trained pair can expect
-more, since their listener has to wait a step for the speaker.
+"""Score a scripted listener that is told its goal, on the episodes that the `test` command plays. No trained pair can
+expect more, since their listener has to wait a step for the speaker."""
 
-python benchmarks/listener.py
-"""
-
-import argparse
 from itertools import product
 
 import numpy as np
 from mpe2 import simple_speaker_listener_v4
-from scores import mean_return
+
+from lit_ppo.seeding import test_seeds
 
 PUSHES = 0.5 * np.array([(0, 0), (-1, 0), (1, 0), (0, -1), (0, 1)])  # what each action adds to the velocity
 DAMPING, DT = 0.75, 0.1
@@ -28,17 +25,19 @@ class Planner:
         self.moves = moves.reshape(len(moves), -1)
         self.squares = (self.moves**2).sum(1)
 
-    def reset(self) -> None:
-        pass
-
-    def act(self, observations: dict, infos: dict) -> dict:
+    def act(self, observations: dict) -> dict:
         seen = observations["listener_0"]
         goal = seen[2:8].reshape(3, 2)[observations["speaker_0"].argmax()]
         drift = self.carried[1:, None] * seen[:2] - goal
         return {"speaker_0": 0, "listener_0": self.plans[(self.squares + 2 * self.moves @ drift.flatten()).argmin(), 0]}
 
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--episodes", type=int, default=1000)
-    print(f"{mean_return(Planner(), simple_speaker_listener_v4.parallel_env(), parser.parse_args().episodes):.2f}")
+def scripted_score(seed: int, episodes: int) -> float:
+    """The mean return, summed over both agents, for the test command's `--seed` and `--episodes`."""
+    planner, env, total = Planner(), simple_speaker_listener_v4.parallel_env(), 0.0
+    for episode_seed in test_seeds(seed, episodes):
+        observations, _ = env.reset(seed=episode_seed)
+        while env.agents:
+            observations, rewards, *_ = env.step(planner.act(observations))
+            total += sum(rewards.values())
+    return total / episodes

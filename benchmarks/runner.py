@@ -22,7 +22,7 @@ def train_all(settings: dict[Path, tuple[str, int]], extra: list[str], jobs: int
         for run in runs[folder]:
             commands.append([*options.split(), *extra, f"--seed_everything={run.name}", f"--run_dir={run}"])
     with multiprocessing.Pool(jobs, maxtasksperchild=1) as pool:
-        pool.map(_train, commands, chunksize=1)
+        pool.map(train, commands, chunksize=1)
     return runs
 
 
@@ -34,7 +34,7 @@ def with_error(values: np.ndarray) -> str:
     return f"{values.mean():.3g} ± {values.std(ddof=1) / np.sqrt(len(values)):.2g}"
 
 
-def _train(options: list[str]) -> None:
+def train(options: list[str]) -> None:
     with contextlib.redirect_stdout(io.StringIO()):
         if cli.main(["fit", "--evaluation.episodes=0", "--wandb.mode=disabled", *options]):
             raise RuntimeError(f"This failed: fit {shlex.join(options)}")

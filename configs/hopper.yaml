@@ -3,6 +3,7 @@ data:
   total_steps: 999424 # 488 epochs
   rollout_steps: 256
   num_minibatches: 8
+  gamma: 0.995
 model:
   learning_rate: 3e-4
   network:

@@ -9,9 +9,11 @@ L is `data.chunk_length`. Observations and actions are dicts of tensors by path 
 dtypes.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -79,6 +81,7 @@ class ReplayBatch(NamedTuple):
     returns: Tensor  # what followed, discounted, in the critic's units
     weight: Tensor  # the importance weight
     set_priorities: Callable[[Tensor], None]  # for the next draw
+    is_full: bool = True  # false while the replay holds less than a batch
 
 
 def leaves(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -92,16 +95,40 @@ def leaves(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def map_tensors(function: Callable[[Tensor], Tensor], tree: Tree) -> Tree:
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Tree, kinds: Any = Tensor) -> Tree:
     """Apply `function` to every tensor in nested dicts, lists and tuples."""
     node: Any = tree
-    if isinstance(node, Tensor):
+    if isinstance(node, kinds):
         node = function(node)
     elif isinstance(node, dict):
-        node = {key: map_tensors(function, child) for key, child in node.items()}
+        node = {key: map_tensors(function, child, kinds) for key, child in node.items()}
     elif isinstance(node, tuple | list):
-        node = getattr(node, "_make", type(node))([map_tensors(function, child) for child in node])
+        node = getattr(node, "_make", type(node))([map_tensors(function, child, kinds) for child in node])
     return node
+
+
+def as_tensors(tree: Tree, device: torch.device) -> Tree:
+    """With every array and tensor as a tensor on `device`."""
+
+    def place(array: Any) -> Tensor:
+        tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
+        if device.type == "mps" and tensor.dtype == torch.float64:
+            tensor = tensor.float()  # Apple's GPUs have no float64
+        return tensor.to(device)
+
+    return map_tensors(place, tree, (Tensor, np.ndarray))
+
+
+def unstack(tree: Tree) -> Iterable[Tree]:
+    """A tree of the same structure for each index of its tensors' first dimension."""
+    node: Any = tree
+    if isinstance(node, Tensor):
+        return node.unbind()
+    if isinstance(node, dict) and node:
+        return (dict(zip(node, row, strict=True)) for row in zip(*map(unstack, node.values()), strict=False))
+    if isinstance(node, tuple):
+        return map(node._make, zip(*map(unstack, node), strict=False))
+    return repeat(node)
 
 
 def concat(trees: Sequence[Tree | None]) -> Tree:

@@ -39,6 +39,8 @@ def check_trainer(trainer: Trainer) -> None:
     """Refuse Trainer options that would silently train something else."""
     if trainer.gradient_clip_val or trainer.gradient_clip_algorithm:
         raise BadInput("trainer.gradient_clip_val and gradient_clip_algorithm are not used: set model.max_grad_norm.")
+    if trainer.accumulate_grad_batches != 1:
+        raise BadInput("trainer.accumulate_grad_batches is not used: for larger steps, lower data.num_minibatches.")
     if trainer.precision not in ("32-true", "bf16-mixed"):
         raise BadInput(f"trainer.precision must be 32-true or bf16-mixed, not {trainer.precision}.")
 

@@ -51,10 +51,16 @@ class EWMA(nn.Module):
         """Of the batch's actions under the proximal policy."""
         return self.teams[batch.step.team].log_prob(batch) if batch.action else batch.log_prob
 
-    def update(self) -> None:
+    def update(self, gradients: list[dict[Tensor, Tensor]]) -> None:
         """After each gradient step. A team that sat it out does not age."""
+        for team, own in zip(self.teams.values(), gradients, strict=True):
+            if any(weight in own for weight in team.live.values()):
+                team.update()
+
+    def start(self) -> None:
+        """Once the first weights are known, which may have been loaded."""
         for team in self.teams.values():
-            if any(weight.grad is not None for weight in team.live.values()):
+            if team.live and not team.total:
                 team.update()
 
     def pool(self, team: str, is_cost: bool, moments: Moments) -> Moments:
@@ -68,15 +74,16 @@ class EWMA(nn.Module):
 class Averages(nn.Module):
     """One team's. Only the actor's weights are averaged: the proximal policy uses today's observation statistics."""
 
+    total: Tensor
     weights: Tensor
 
     def __init__(self, policy: ActorCritic, config: EWMAConfig) -> None:
         super().__init__()
         self._policy = (policy,)  # in a tuple, so that it is not saved twice
         self.decay = config.decay
-        self.total = 0.0  # W, the sum of the decayed shares. 0 until first used, since weights may yet be loaded
         self.live = policy.actor_weights()
         self._sizes = [weight.numel() for weight in self.live.values()]
+        self.register_buffer("total", torch.zeros(()))  # W, the sum of the decayed shares. 0 until `start`
         self.register_buffer("weights", torch.zeros(sum(self._sizes)))
         self.advantages = Normalizer(decay=config.advantage_decay)
         self.cost_advantages = Normalizer(decay=config.advantage_decay)
@@ -84,21 +91,13 @@ class Averages(nn.Module):
     @torch.no_grad()
     def update(self) -> None:
         """W' = 1 + beta W,  theta_p = (theta + beta W theta_p) / W'."""
-        self.total = 1 + self.decay * self.total
+        self.total.mul_(self.decay).add_(1)
         self.weights.lerp_(parameters_to_vector(self.live.values()), 1 / self.total)
 
     @torch.no_grad()
     def log_prob(self, batch: Batch) -> Tensor:
-        if not self.total:
-            self.update()
         parts = zip(self.live.items(), self.weights.split(self._sizes), strict=True)
         weights, (policy,) = {name: part.view_as(live) for (name, live), part in parts}, self._policy
         with evaluating(policy):
             output = functional_call(policy, weights, (batch.step, batch.memory), {"with_critic": False})
         return output.distribution.log_prob(batch.action)
-
-    def get_extra_state(self) -> Tensor:
-        return torch.tensor(self.total, dtype=torch.float64)
-
-    def set_extra_state(self, state: Tensor) -> None:
-        self.total = state.item()

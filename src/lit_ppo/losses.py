@@ -12,7 +12,8 @@ MAX_RATIO = 100  # to the policy that acted, under PPO-EWMA
 def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:
     """-min(r A, clip(r, 1 - eps, 1 + eps) A)  (Schulman et al. 2017, eq. 7)."""
     ratio = log_ratio.exp()
-    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip_range, 1 + clip_range) * advantage)
+    clipped = ratio.detach().clamp(1 - clip_range, 1 + clip_range)  # where it differs from r, it has no gradient
+    return -(ratio * advantage).clamp(max=clipped * advantage)
 
 
 def decoupled_surrogate(
@@ -23,8 +24,8 @@ def decoupled_surrogate(
     The first three are log-probs: now, under the proximal policy, and under the one that acted.
     """
     behaviour = behaviour.maximum(log_prob.detach() - math.log(MAX_RATIO))
-    lowest = math.log1p(-clip_range) if clip_range < 1 else None
-    clipped = proximal + (log_prob - proximal).clamp(lowest, math.log1p(clip_range))
+    eps = log_prob.new_zeros(()) + clip_range
+    clipped = proximal + (log_prob - proximal).clamp((-eps.clamp(max=1)).log1p(), eps.log1p())
     return -torch.minimum((log_prob - behaviour).exp() * advantage, (clipped - behaviour).exp() * advantage)
 
 

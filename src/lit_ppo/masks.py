@@ -8,8 +8,10 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Tuple
+from torch import Tensor
 
 from lit_ppo.errors import BadInput
 from lit_ppo.spaces import Layout, choices_of
@@ -58,12 +60,16 @@ class MaskLayout:
         """From flat masks that are stacked already."""
         return _checked(self.space, masks.reshape(len(masks), -1), self.size)
 
-    def dead_end(self, rows: np.ndarray) -> tuple[int, str] | None:
+    def dead_end(self, rows: np.ndarray | Tensor) -> tuple[int, str] | None:
         """The first of the [B, size] rows that leaves a part with no legal choice, and that part."""
-        is_open = np.logical_or.reduceat(rows, self._starts, axis=1)
+        is_open: Any
+        if isinstance(rows, Tensor):
+            is_open = torch.stack([part.any(1) for part in rows.tensor_split(self._starts[1:].tolist(), 1)], dim=1)
+        else:
+            is_open = np.logical_or.reduceat(rows, self._starts, axis=1)
         if is_open.all():
             return None
-        row, group = np.argwhere(~is_open)[0]
+        row, group = np.argwhere((~is_open).tolist())[0]
         return int(row), self._groups[group]
 
 

@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
 from statistics import fmean
 
 import torch
@@ -48,48 +49,57 @@ class Means(Metric):
         super().__init__()
         self.add_state("sums", torch.zeros(size, 2), dist_reduce_fx="sum")
 
-    def update(self, series: list[Tensor]) -> None:
-        self.sums += torch.stack([torch.stack([values.sum(), values.new_tensor(len(values))]) for values in series])
+    def update(self, series: list[list[Tensor]]) -> None:
+        sums = torch.stack([torch.stack(values).sum(dtype=torch.float32) for values in series])
+        self.sums += torch.stack([sums, sums.new_tensor([len(values) for values in series])], dim=1)
 
     def compute(self) -> Tensor:
         return self.sums[:, 0] / self.sums[:, 1]
+
+
+@cache
+def _means(size: int, device: torch.device) -> Means:
+    """Making one takes longer than using it."""
+    return Means(size).to(device)
 
 
 class EpochLog:
     """Holds an epoch's terms on their device. `self.log` at each step would cost more than the step."""
 
     def __init__(self) -> None:
-        self._records: list[tuple[tuple[str, str], Tensor]] = []  # by term and team
-        self._team, self._meaningless = "", set[str]()
         self.published: set[str] = set()
+        self.clear()
 
     def start_step(self, team: str, spec: Spec) -> None:
         """What is recorded next is that team's. One with no actor, or no critic, gets no columns for it."""
-        self._team = team
-        self._meaningless = ACTOR_TERMS if spec.action is None else set() if spec.has_critic else CRITIC_TERMS
+        self.terms = {}
+        meaningless = ACTOR_TERMS if spec.action is None else set() if spec.has_critic else CRITIC_TERMS
+        self._steps.append((team, self.terms, meaningless))
 
     def record(self, terms: Mapping[str, Tensor]) -> None:
         """Note scalar terms; each becomes a column. Every rank must record the same names."""
-        kept = (term for term in terms.items() if term[0] not in self._meaningless)
-        self._records.extend(((name, self._team), value.detach()) for name, value in kept)
+        for name, value in terms.items():
+            self.terms[name] = value.detach()
 
     def clear(self) -> None:
-        self._records.clear()
+        self.terms: dict[str, Tensor] = {}  # of the current step
+        self._steps = [("", self.terms, set[str]())]
 
     def recent_mean(self, name: str, steps: int) -> float:
         """Over the current team's last `steps` gradient steps, on all ranks. 0 if it has no such term."""
-        values = self._series()[name, self._team][-steps:]
+        values = [terms[name] for _, terms, meaningless in self._steps[-steps:] if name not in meaningless]
         return stack_ranks(torch.stack(values)).mean().item() if values else 0.0
 
     def means(self, model: nn.Module, epoch: int) -> Row:
         """Each term's mean over the epoch and the ranks. Raises on every rank if a term or a weight is not finite."""
-        series = {key: torch.stack(values).float() for key, values in self._series().items()}
-        metric = Means(len(series)).to(next(model.parameters()).device)
+        series, weights = self._series(), [weight.detach() for weight in model.parameters()]
+        metric = _means(len(series), weights[0].device)
+        metric.reset()
         metric.update(list(series.values()))
         means = dict(zip(series, metric.compute().reshape(-1).tolist(), strict=True))
         if not all(map(math.isfinite, means.values())):
             raise TrainingError(f"{self._first_fault(means)} in epoch {epoch}. That epoch was not saved.")
-        if not torch.stack([weight.isfinite().all() for weight in model.parameters()]).all():
+        if not torch.cat([weight.flatten() for weight in weights]).isfinite().all():
             raise TrainingError(f"The weights became NaN or inf in epoch {epoch}. That epoch was not saved.")
         rows: dict[str, Row] = defaultdict(dict)
         for (name, team), mean in means.items():
@@ -99,15 +109,20 @@ class EpochLog:
     def check_finite(self, model: nn.Module, epoch: int) -> None:
         self.means(model, epoch)
 
+    def _records(self) -> Iterator[tuple[tuple[str, str], Tensor]]:
+        """By term and team, in order."""
+        for team, terms, meaningless in self._steps:
+            yield from (((name, team), value) for name, value in terms.items() if name not in meaningless)
+
     def _series(self) -> dict[tuple[str, str], list[Tensor]]:
         series = defaultdict(list)
-        for name, value in self._records:
+        for name, value in self._records():
             series[name].append(value)
         return series
 
     def _first_fault(self, means: dict[tuple[str, str], float]) -> str:
         """One NaN spreads to every term through the weights, so only the earliest names the cause."""
-        faults = ((index, of_team(*key), value.item()) for index, (key, value) in enumerate(self._records))
+        faults = ((index, of_team(*key), value.item()) for index, (key, value) in enumerate(self._records()))
         by_rank = gather(next((fault for fault in faults if not math.isfinite(fault[2])), None))
         found = [(*fault, rank) for rank, fault in enumerate(by_rank) if fault is not None]
         if not found:
@@ -125,6 +140,6 @@ def publish(trainer: Trainer, row: Row, published: set[str]) -> None:
     published |= row.keys()
     row = row | {name: value.item() for name, value in monitored.items() if name not in published}
     values = {name: value for name, value in row.items() if value is not None}
-    monitored.update({name: torch.tensor(float(value)) for name, value in values.items()})
+    monitored.update(zip(values, torch.tensor(list(values.values()), dtype=torch.float32).unbind(), strict=True))
     for logger in trainer.loggers:
         logger.log_metrics(values, step=int(values["env_steps"]))

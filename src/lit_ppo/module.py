@@ -8,13 +8,15 @@ policy (`ewma.py`) are each one object, and None when off.
 
 from typing import Any
 
-from pytorch_lightning import LightningModule
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from lit_ppo import checkpoints
 from lit_ppo.batch import Batch, ReplayBatch
+from lit_ppo.compiled import CompiledStep
 from lit_ppo.contracts import Rollouts, allow_idle_weights, check_trainer
+from lit_ppo.descent import clip_gradients, descent_for
 from lit_ppo.errors import BadInput, number, positive, positive_or_none, section
 from lit_ppo.ewma import EWMA, EWMAConfig
 from lit_ppo.extra_losses import ExtraLosses
@@ -24,12 +26,13 @@ from lit_ppo.losses import approx_kl, clipped_surrogate, decoupled_surrogate, is
 from lit_ppo.metrics import EpochLog, publish
 from lit_ppo.networks.config import NetworkConfig
 from lit_ppo.networks.policy import Policy, blueprint_of, build_policy, check_fits, spaces_of, teams_of
-from lit_ppo.optimizers import OptimizerChoice, clip_gradients, groups_by_team, make_optimizer
+from lit_ppo.optimizers import OptimizerChoice, groups_by_team, make_optimizer
+from lit_ppo.overhead import LeanModule
 from lit_ppo.sil import SILConfig, imitation_error, shares, shortfall_error
 from lit_ppo.spaces import Spec
 
 
-class PPO(LightningModule):
+class PPO(LeanModule):
     """The actor-critic, its losses and its optimiser.
 
     Args:
@@ -51,6 +54,7 @@ class PPO(LightningModule):
         ewma: Clip against an averaged policy. In Python, also a dict.
         lagrangian: Hold the mean cost of an episode to a limit. In Python, also a dict.
         extra_losses: Your own terms, by name. Each is a class path, or `{class_path: ..., init_args: {...}}`.
+        compile: Compile each gradient step into one graph. It takes about a minute to start, and is then faster.
     """
 
     policy: Policy  # built once the spaces are known: from the datamodule, or from a checkpoint
@@ -75,6 +79,7 @@ class PPO(LightningModule):
         ewma: EWMAConfig | None = None,
         lagrangian: LagrangianConfig | None = None,
         extra_losses: dict = {},  # noqa: B006
+        compile: bool = False,
     ) -> None:
         super().__init__()
         self.save_hyperparameters()
@@ -98,6 +103,9 @@ class PPO(LightningModule):
             None if lagrangian is None else Lagrangian(section("model.lagrangian", LagrangianConfig, lagrangian))
         )
         self.extra_losses = ExtraLosses(extra_losses or {})
+        self.compiles = compile
+        self.compiled: CompiledStep | None = None
+        self.automatic_optimization = False  # so that a compiled step can include the optimiser's
         self.remaining = 1.0  # the share of the run that is still to come
         self.epoch_log = EpochLog()
 
@@ -111,7 +119,8 @@ class PPO(LightningModule):
 
         policy_loss = batch.mean(self.surrogate(batch, log_prob, proximal))
         value_loss = batch.mean(value_error(value, batch.value, batch.target, self.value_clip, self.huber_delta))
-        entropy = batch.mean(distribution.entropy())
+        with torch.set_grad_enabled(self.entropy_coef != 0):  # or it is only logged
+            entropy = batch.mean(distribution.entropy())
         loss = policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy
 
         self.epoch_log.record(
@@ -162,10 +171,24 @@ class PPO(LightningModule):
         )
         return self.sil.coef * (policy_loss + self.sil.value_coef * value_loss - self.sil.entropy_coef * entropy)
 
-    def training_step(self, batch: Batch | ReplayBatch) -> Tensor:
+    # One gradient step
+
+    def loss(self, batch: Batch | ReplayBatch) -> Tensor:
         loss = self.sil_loss(batch) if isinstance(batch, ReplayBatch) else self.ppo_loss(batch)
         self.epoch_log.record({"loss/sil" if isinstance(batch, ReplayBatch) else "loss/total": loss})
         return loss
+
+    def gradient_step(self, batch: Batch | ReplayBatch) -> None:
+        gradients = self.descent.gradients(self.loss(batch))
+        if self.max_grad_norm is not None:
+            gradients, norm = clip_gradients(gradients, self.max_grad_norm)
+            self.epoch_log.record({"sil/grad_norm" if isinstance(batch, ReplayBatch) else "ppo/grad_norm": norm})
+        self.descent.apply(gradients)
+        if self.ewma is not None:
+            self.ewma.update(gradients)
+
+    def training_step(self, batch: Batch | ReplayBatch) -> None:
+        (self.compiled or self.gradient_step)(batch)
 
     def kl_exceeded(self, minibatches: int) -> bool:
         """The dataset asks this after each pass, and ends the passes if so."""
@@ -176,22 +199,20 @@ class PPO(LightningModule):
     def configure_optimizers(self) -> Optimizer:
         return make_optimizer(self.optimizer_choice, groups_by_team(self, teams_of(self.policy).values()))
 
-    def configure_gradient_clipping(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-        if self.max_grad_norm is not None:
-            self.epoch_log.record({self._norm_column: clip_gradients(optimizer, self.max_grad_norm)})
-
-    def optimizer_step(self, *args: Any, **kwargs: Any) -> None:
-        super().optimizer_step(*args, **kwargs)
-        if self.ewma is not None:
-            self.ewma.update()
-
     @property
     def current_learning_rate(self) -> float:
-        return self.learning_rate * (self.remaining if self.anneal else 1.0)
+        return self.learning_rate * (float(self.remaining) if self.anneal else 1.0)
 
     @property
     def current_clip_range(self) -> float:
         return self.clip_range * (self.remaining if self.anneal_clip else 1.0)
+
+    def on_train_start(self) -> None:
+        super().on_train_start()
+        if self.ewma is not None:
+            self.ewma.start()
+        self.descent = descent_for(self)
+        self.compiled = CompiledStep.of(self) if self.compiles else None
 
     def on_train_epoch_start(self) -> None:
         # From env steps rather than a scheduler, which would miss epochs that the KL stop cuts short.
@@ -199,10 +220,11 @@ class PPO(LightningModule):
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = self.current_learning_rate
         self.epoch_log.clear()
+        if self.compiled is not None:
+            self.compiled.start_epoch()
 
     def on_train_batch_start(self, batch: Batch | ReplayBatch, batch_idx: int) -> None:
         self.epoch_log.start_step(batch.step.team, spaces_of(self.policy, batch.step.team))
-        self._norm_column = "sil/grad_norm" if isinstance(batch, ReplayBatch) else "ppo/grad_norm"
 
     def on_train_epoch_end(self) -> None:
         means = self.epoch_log.means(self, self.current_epoch + 1)

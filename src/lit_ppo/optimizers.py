@@ -1,10 +1,9 @@
-"""Building the optimiser that `model.optimizer` names, and clipping its gradients."""
+"""Building the optimiser that `model.optimizer` names."""
 
 from collections.abc import Iterable
-from functools import reduce
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.optim import Optimizer
 
 from lit_ppo.errors import BadInput, one_line
@@ -37,12 +36,3 @@ def groups_by_team(model: nn.Module, teams: Iterable[nn.Module]) -> list[dict]:
     return [
         {"params": weights} for weights in ([weight for weight in model.parameters() if weight not in taken], *others)
     ]
-
-
-def clip_gradients(optimizer: Optimizer, max_norm: float) -> Tensor:
-    """Each group on its own. Gives the largest norm from before."""
-    norms = []
-    for group in optimizer.param_groups:
-        if weights := [weight for weight in group["params"] if weight.grad is not None]:
-            norms.append(nn.utils.clip_grad_norm_(weights, max_norm, foreach=weights[0].device.type != "mps"))
-    return reduce(torch.maximum, norms)

@@ -1,6 +1,5 @@
 """Advantages and returns. Time comes first in all tensors."""
 
-import torch
 from torch import Tensor
 
 
@@ -13,23 +12,24 @@ def gae(reward: Tensor, value: Tensor, next_value: Tensor, ended: Tensor, gamma:
     """
     delta = reward + gamma * next_value - value
     decay = gamma * gae_lambda * (~ended).to(delta.dtype)
-    return accumulate(delta.flip(0), decay.flip(0), torch.zeros_like(delta[0])).flip(0)
+    return accumulate(delta.flip(0), decay.flip(0)).flip(0)
 
 
 def discounted_returns(reward: Tensor, ended: Tensor, gamma: float) -> Tensor:
-    """R_t = r_t + gamma (1 - ended_t) R_{t+1}. Each round doubles the steps that R_t sums."""
-    returns, decay, span = reward.clone(), gamma * (~ended).to(reward.dtype), 1
-    while span < len(returns):
-        returns[:-span] += decay[:-span] * returns[span:]
-        decay[:-span] = decay[:-span] * decay[span:]
+    """R_t = r_t + gamma (1 - ended_t) R_{t+1}."""
+    return accumulate(reward.flip(0), gamma * (~ended).to(reward.dtype).flip(0)).flip(0)
+
+
+def accumulate(terms: Tensor, decay: Tensor, start: Tensor | None = None) -> Tensor:
+    """y_t = terms_t + decay_t y_{t-1}, where y_{-1} is `start`, or 0.
+
+    Each round doubles the steps that y_t sums, so T steps take log2(T) rounds rather than T.
+    """
+    totals, decay, span = terms.clone(), decay.clone(), 1
+    if start is not None:
+        totals[:1] += decay[:1] * start
+    while span < len(totals):
+        totals[span:] += decay[span:] * totals[:-span]
+        decay[span:] = decay[span:] * decay[:-span]
         span *= 2
-    return returns
-
-
-def accumulate(terms: Tensor, decay: Tensor, start: Tensor) -> Tensor:
-    """y_t = terms_t + decay_t y_{t-1}, where y_{-1} is `start`, of shape [B]."""
-    totals, total = [], start
-    for term, factor in zip(terms, decay, strict=True):
-        total = torch.addcmul(term, factor, total)
-        totals.append(total)
-    return torch.stack(totals)
+    return totals

@@ -41,4 +41,6 @@ def seed_globals(seed: int, *counters: int) -> None:
     value = derive_seed(seed, Stream.GLOBAL, *counters)
     random.seed(value)
     np.random.seed(value + 1)  # all three are Mersenne Twisters, so equal seeds could give equal draws
-    torch.manual_seed(value + 2)
+    # `torch.manual_seed` would spend a millisecond on kinds of device that are not there.
+    seed_torch = torch.manual_seed if torch.accelerator.is_available() else torch.default_generator.manual_seed
+    seed_torch(value + 2)

@@ -5,7 +5,7 @@ Text in an observation is left out.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
 from operator import getitem
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from lit_ppo.errors import BadInput, one_line
 
 Arrays = dict[str, np.ndarray]
+Convert = Callable[[Any, Any], Any]  # a value and a NumPy dtype to an array
 
 AGENT_ID = "@id"
 
@@ -47,13 +48,13 @@ class Layout:
             if isinstance(leaf, Discrete | MultiDiscrete):
                 self._ranges[name] = (leaf.start, leaf.start + np.reshape(choices_of(leaf), leaf.shape))
 
-    def flatten(self, value: Any) -> Arrays:
+    def flatten(self, value: Any, convert: Convert = np.asarray) -> Arrays:
         flat = {}
         for name, keys in self._keys.items():
             leaf = value
             for key in keys:
                 leaf = leaf[key]
-            flat[name] = np.asarray(leaf, self.dtypes[name])
+            flat[name] = convert(leaf, self.dtypes[name])
         return flat
 
     def flatten_one(self, value: Any) -> Arrays:
@@ -80,13 +81,13 @@ class Layout:
             return False
         return True
 
-    def stray(self, batch: Arrays) -> tuple[int, str] | None:
+    def stray(self, batch: Arrays, convert: Convert = np.asarray) -> tuple[int, str] | None:
         """The first row with a Discrete or MultiDiscrete entry outside its space, and what is wrong with it."""
         for name, (low, end) in self._ranges.items():
-            outside = (batch[name] < low) | (batch[name] >= end)
-            if np.count_nonzero(outside):
-                row = int(np.argwhere(outside)[0, 0])
-                return row, f"{name!r} is {batch[name][row]}, which is not in {self.leaves[name]}"
+            outside = (batch[name] < convert(low, int)) | (batch[name] >= convert(end, int))
+            if outside.any():
+                row = int(np.argwhere(outside.tolist())[0, 0])
+                return row, f"{name!r} is {np.array(batch[name][row].tolist())}, which is not in {self.leaves[name]}"
         return None
 
     def stack(self, values: list[Any]) -> Arrays:
@@ -97,8 +98,8 @@ class Layout:
             for name, leaf in self.leaves.items()
         }
 
-    def unflatten(self, flat: Mapping[str, Any]) -> Any:
-        return _build(self._form, flat)
+    def unflatten(self, flat: Mapping[str, Any], convert: Convert = np.asarray) -> Any:
+        return _build(self._form, flat, convert)
 
     def _form_of(self, space: Space, keys: tuple) -> Any:
         """Dicts and lists of (path, dtype, whether it is Discrete). Asking the spaces at each step would be slow."""
@@ -175,13 +176,13 @@ def width_of(leaf: Space) -> int:
     return sum(choices_of(leaf)) or math.prod(shape_of(leaf))
 
 
-def _build(form: Any, flat: Mapping[str, Any]) -> Any:
+def _build(form: Any, flat: Mapping[str, Any], convert: Convert) -> Any:
     if type(form) is dict:
-        return {key: _build(child, flat) for key, child in form.items()}
+        return {key: _build(child, flat, convert) for key, child in form.items()}
     if type(form) is list:
-        return tuple(_build(child, flat) for child in form)
+        return tuple(_build(child, flat, convert) for child in form)
     name, dtype, is_discrete = form
-    array = np.asarray(flat[name], dtype)
+    array = convert(flat[name], dtype)
     return array[()] if is_discrete else array  # a single Discrete value is a scalar
 
 

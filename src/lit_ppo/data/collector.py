@@ -1,6 +1,7 @@
 """One rank's experience: its envs, its seeds, and the state that lets it go on after a resume."""
 
 import logging
+import time
 from typing import Any, Protocol
 
 from gymnasium.vector import VectorEnv
@@ -17,6 +18,7 @@ from lit_ppo.distributed import fail_together, gather, rank, world_size
 from lit_ppo.envs.restore import CannotRestore
 from lit_ppo.metrics import of_team
 from lit_ppo.networks.policy import Policy, teams_of
+from lit_ppo.networks.acting import QuickActor
 from lit_ppo.seeding import Stream, derive_seed, generator, seed_globals
 
 log = logging.getLogger(__name__)
@@ -90,13 +92,15 @@ class Collector:
         counters = (rank(), self.history.rollouts)
         # Reseeding makes an epoch independent of what ran before it: an evaluation, or a restart.
         seed_globals(self.seed, *counters)
-        noise = self.policy.noise(self.num_envs, generator(self.seed, Stream.ACTIONS, *counters))
-
         for policy in teams_of(self.policy).values():
             policy.inputs.refresh()  # and frozen from here until the next rollout, so that the first ratio is 1
         roller, queue, before = self.roller, self.queue, self.roller.env_steps
+        roller.policy = QuickActor(self.policy, self.num_envs, generator(self.seed, Stream.ACTIONS, *counters))
+        roller.env_seconds, started = 0.0, time.perf_counter()
         with fail_together():
-            segment = roller.roll(steps, noise=noise) if queue is None else queue.roll(roller, noise=noise)
+            segment = roller.roll(steps) if queue is None else queue.roll(roller)
+            self.rolled_at = time.perf_counter()
+        self.times = {"time/env": roller.env_seconds, "time/acting": self.rolled_at - started - roller.env_seconds}
         env_steps = roller.env_steps - before if queue is None else queue.size
         self.history.add_rollout(env_steps, roller.episodes.kept, self.policy.spec, bool(segment.cost.any()))
         roller.episodes.kept.clear()

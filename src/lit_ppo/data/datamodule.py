@@ -206,6 +206,7 @@ class RolloutDataModule(LightningDataModule):
         self.history.seconds += seconds
         self._warn_of_no_cost()
         timing = {"time/seconds": self.history.seconds, "time/steps_per_second": steps / seconds}
+        timing |= self._collector.times | {"time/update": now[0] - self._collector.rolled_at}
         return self.history.metrics() | self.extra_metrics | self._dataset.metrics | timing
 
     def state_dict(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lit_ppo.envs.vector import Outcome
+from lit_ppo.envs.vector import Ending
 from lit_ppo.plain import plain
 
 
@@ -37,18 +37,24 @@ class Episodes:
         self.running = np.zeros((3, num_envs))
         self._by_env, self._keep = per_env, keep
 
-    def add_step(self, outcome: Outcome, active: np.ndarray, vector_steps: int) -> None:
-        self.running += (outcome.reward, active, outcome.cost)
-        for env, info in zip(outcome.ended.tolist(), outcome.ended_infos, strict=True):
-            reward, length, cost = self.running[:, env].tolist()
-            self.running[:, env] = 0
-            episode = Episode(reward, int(length), cost, info, env, vector_steps)
-            self.total += 1
-            self.recent.append(episode)
-            if self._by_env:
-                self.per_env.setdefault(env, []).append(episode)
-            if self._keep:
-                self.kept.append(episode)
+    def add(self, steps: np.ndarray, endings: dict[int, Ending], vector_steps: int) -> None:
+        """`steps` is [T, 3, B], like `running`, `endings` is by their index, and `vector_steps` came before them."""
+        for t, step in enumerate(steps):
+            self.running += step
+            if (ending := endings.get(t)) is None:
+                continue
+            totals = self.running[:, ending.envs].T.tolist()
+            self.running[:, ending.envs] = 0
+            for env, info, (reward, length, cost) in zip(ending.envs, ending.infos, totals, strict=True):
+                self._record(Episode(reward, int(length), cost, info, env, vector_steps + t + 1))
+
+    def _record(self, episode: Episode) -> None:
+        self.total += 1
+        self.recent.append(episode)
+        if self._by_env:
+            self.per_env.setdefault(episode.env, []).append(episode)
+        if self._keep:
+            self.kept.append(episode)
 
     def state_dict(self) -> dict[str, Any]:
         return plain({name: getattr(self, name) for name in ("recent", "per_env", "kept", "total", "running")})

@@ -177,7 +177,7 @@ class Imitation:
         An episode that began before the replay did has no known return or cost, so it gets -inf and breaks any limit.
         """
         reward, cost, first = segment.reward.cpu().double(), segment.cost.cpu(), segment.step.first.cpu()
-        totals = accumulate(torch.stack([reward, reward > 0, cost, first], dim=1), (~first).double(), self._so_far)
+        totals = accumulate(torch.stack([reward, reward > 0, cost, first], dim=1), (~first).double()[:, None], self._so_far)
         self._so_far = totals[-1].clone()
         score, positives, costs, starts = totals.unbind(1)
         admitted = (positives > 0) | (self.config.admit == "all")
@@ -192,7 +192,8 @@ class Imitation:
         step = Step(steps["obs"], steps["first"], active, steps["action_mask"], self._team)
         returns = policy.value_normalizer(steps["returns"] / policy.reward_normalizer.std)  # by today's statistics
         step, action, returns, weight = map_tensors(itemgetter(None), (step, steps["action"], returns, weight))
-        return ReplayBatch(step, steps["memory"], action, returns, weight, partial(self._prioritize, slots))
+        prioritize, is_full = partial(self._prioritize, slots), weight.numel() == self.config.batch_size
+        return ReplayBatch(step, steps["memory"], action, returns, weight, prioritize, is_full)
 
     def _prioritize(self, slots: Tensor | None, priorities: Tensor) -> None:
         if slots is not None:

@@ -5,27 +5,35 @@ Chunks of 1 are shuffled steps, and chunks as long as the rollout are whole sequ
 
 import math
 from collections.abc import Iterator
+from itertools import compress
 
 import torch
 from torch import Tensor
 
-from lit_ppo.batch import Batch, map_tensors
+from lit_ppo.batch import Batch, map_tensors, unstack
 from lit_ppo.distributed import stack_ranks
 from lit_ppo.errors import BadInput
 from lit_ppo.networks.policy import Policy
+
+GATHERED_AT_ONCE = 2**22  # bytes of observations
 
 
 def minibatches(rollout: Batch, count: int, length: int, generator: torch.Generator) -> Iterator[Batch]:
     """Every step of the [T, B] rollout once, in `count` batches of [length, M] whose M differ by at most one."""
     flat, indices, active = _chunks(rollout, length, generator)
-    actives = active.tensor_split(count, dim=1)
-    # Ranks can differ in their active steps. Dividing by the ranks' mean count makes DDP's average the true mean.
-    divisors = stack_ranks(torch.stack([active.sum() for active in actives])).float().mean(0)
-    for index, active, divisor in zip(indices.tensor_split(count, dim=1), actives, divisors.tolist(), strict=True):
+    width, wider = divmod(indices.shape[1], count)
+    at_once = max(count * GATHERED_AT_ONCE // sum(part.nbytes for part in flat.step.obs.values()), 1)
+    # Minibatches of one width are gathered together, as [n, length, M]: a call costs more than a small copy.
+    blocks = [(min(at_once, n - done), M) for n, M in ((wider, width + 1), (count - wider, width)) for done in range(0, n, at_once)]
+    parts = zip(blocks, *(part.split([n * M for n, M in blocks], dim=1) for part in (indices, active)), strict=True)
+    for shape, *part in parts:
+        index, is_active = (tensor.unflatten(1, shape).transpose(0, 1).contiguous() for tensor in part)
+        # Ranks can differ in their active steps. Dividing by the ranks' mean count makes DDP's average the true mean.
+        divisors = stack_ranks(is_active.sum((1, 2))).float().mean(0)
+        batches = unstack(_select(flat, index, is_active, torch.where(divisors > 0, divisors, 1.0)[:, None, None]))
         # A team with nobody there sits the step out, since momentum would move it even without a gradient. A single
         # agent cannot, or an epoch might have no step at all.
-        if divisor or not rollout.step.team:
-            yield _select(flat, index, active, divisor or 1.0)
+        yield from compress(batches, divisors.tolist() if rollout.step.team else [True] * shape[0])
 
 
 @torch.no_grad()
@@ -49,16 +57,19 @@ def _chunks(rollout: Batch, length: int, shuffle: torch.Generator | None) -> tup
     order = (torch.arange(chunks) if shuffle is None else torch.randperm(chunks, generator=shuffle)).to(
         flat.share.device
     )
+    if length == 1:  # the same in a quarter of the calls
+        return flat, order[None], flat.step.active[order][None]
     time = order // streams * length + torch.arange(length, device=order.device)[:, None]
     indices = time.clamp(max=steps - 1) * streams + order % streams
     return flat, indices, flat.step.active[indices] & (time < steps)
 
 
-def _select(flat: Batch, index: Tensor, active: Tensor, divisor: float) -> Batch:
+def _select(flat: Batch, index: Tensor, active: Tensor, divisor: Tensor | float) -> Batch:
+    """`index` and `active` are [..., L, M]."""
     rows, shape = index.flatten(), index.shape
     rest = flat._replace(step=flat.step._replace(active=None), memory=None, share=None)  # type: ignore[arg-type]
     batch = map_tensors(lambda tensor: tensor.index_select(0, rows).unflatten(0, shape), rest)
-    memory = None if flat.memory is None else flat.memory.index_select(0, index[0])
+    memory = None if flat.memory is None else flat.memory[index[..., 0, :]]
     return batch._replace(step=batch.step._replace(active=active), memory=memory, share=active / divisor)
 
 

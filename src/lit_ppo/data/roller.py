@@ -1,5 +1,6 @@
 """Stepping vectorised envs with any policy. Needs no Lightning."""
 
+import time
 from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
@@ -9,13 +10,14 @@ import torch
 from gymnasium.vector import VectorEnv
 from torch import Tensor
 
-from lit_ppo.batch import Segment, Step, Tensors, map_tensors
-from lit_ppo.data.checks import check_finite, check_last_observations, check_mask, check_observation
+from lit_ppo.batch import Segment, Step, as_tensors, map_tensors
+from lit_ppo.data.checks import check_earnings, check_last_observations, check_mask, check_observation
 from lit_ppo.data.episodes import Episodes
 from lit_ppo.data.extras import ExtrasRecorder, stack
+from lit_ppo.envs.arrays import Array, NumPyArrays, TorchArrays, library_of
 from lit_ppo.envs.vector import Envs
 from lit_ppo.errors import BadInput, count
-from lit_ppo.spaces import Arrays, shape_of
+from lit_ppo.spaces import Arrays, Layout, shape_of
 
 Policy = Callable[..., tuple[Any, Any, Any]]
 
@@ -24,7 +26,8 @@ class Roller:
     """Steps a Gymnasium vector env, in any reset mode, and keeps memory and unfinished episodes between calls.
 
     Args:
-        envs: The vector env. It is reset before the first step, and is the caller's to close.
+        envs: The vector env. It is reset before the first step, and is the caller's to close. If it gives tensors,
+            they stay tensors, and it is given its actions as tensors on its own device.
         policy: `(step, memory, **kwargs) -> (action, memory, extras)`, called without gradients. The action goes to
             the envs as it is: a [B, ...] tensor or array, or a dict of them by path. The policy clears its own memory
             where `step.first` is true. Extras are None, or a dict, nested or not, of values to record at each step.
@@ -38,6 +41,7 @@ class Roller:
     Attributes:
         vector_steps: Calls of the vector env's `step`.
         env_steps: Real transitions, summed over the envs.
+        env_seconds: Time spent stepping and resetting the envs. It is not saved.
         episodes: The count and the records of finished episodes.
     """
 
@@ -58,8 +62,10 @@ class Roller:
         self.device = torch.device(device)
         self.vector_steps = 0
         self.env_steps = 0
+        self.env_seconds = 0.0
         self.episodes = Episodes(envs.num_envs, count("window", window, low=0), per_env, keep)
         self._envs = Envs(envs)
+        self._action_shapes = {name: (envs.num_envs, *shape_of(leaf)) for name, leaf in self._envs.actions.leaves.items()}
         self._extras = ExtrasRecorder()
         self._seed = seed
         self._started = False
@@ -80,15 +86,13 @@ class Roller:
         """Take `steps` steps in each env. Keyword arguments go to the policy."""
         if not self._started:
             self.reset(self._seed)
-        envs, start_memory = self._envs, deepcopy(self.memory)
-        shape = (count("steps", steps), envs.size)
-        obs = {name: np.empty(shape + part.shape[1:], part.dtype) for name, part in envs.obs.items()}
-        dtypes = envs.actions.dtypes
-        actions = {name: np.empty(shape + shape_of(leaf), dtypes[name]) for name, leaf in envs.actions.leaves.items()}
-        first, active, terminated, truncated = np.empty((4, *shape), bool)
-        reward, cost = np.empty((2, *shape), np.float32)
-        ended_obs = [{name: part[:0] for name, part in envs.obs.items()}]
-        masks, extras = None, []
+        envs, start_memory, before = self._envs, deepcopy(self.memory), self.vector_steps
+        shape, arrays = (count("steps", steps), envs.size), envs.arrays
+        obs, actions = (_blank(layout, shape, arrays) for layout in (envs.observations, envs.actions))
+        first, active, terminated, truncated = arrays.empty((4, *shape), bool)
+        reward, cost = arrays.empty((2, *shape), arrays.real)
+        masks, extras, endings = None, [], {}
+        takes_arrays = getattr(self.policy, "takes_arrays", False)
 
         for t in range(shape[0]):
             for name, part in envs.obs.items():
@@ -96,38 +100,49 @@ class Roller:
             first[t], active[t] = envs.first, envs.active
             if envs.mask is not None:
                 check_mask(envs.masks.layout, envs.mask, self.vector_steps)
-                masks = np.ones(shape + envs.mask.shape[1:], bool) if masks is None else masks
+                masks = arrays.full(shape + envs.mask.shape[1:], True, bool) if masks is None else masks
                 masks[t] = envs.mask
-            step = self._step({name: part[t] for name, part in obs.items()}, first[t], active[t], envs.mask)
+            step = Step(envs.obs, envs.first, envs.active, envs.mask)
+            if not takes_arrays:  # it may keep what it is given, which the envs would overwrite
+                rows = {name: part[t] for name, part in obs.items()}
+                step = as_tensors(Step(rows, first[t], active[t], envs.mask), self.device)
             action, self.memory, extra = self.policy(step, self.memory, **kwargs)
             extras.append(self._extras.flatten(extra))
-            action = self._to_arrays(action)
+            action = self._for_envs(action)
             for name, part in action.items():
                 actions[name][t] = part
 
-            outcome = envs.step(action)
+            started = time.perf_counter()
+            reward[t], cost[t], terminated[t], truncated[t], ending = envs.step(action)
+            self.env_seconds += time.perf_counter() - started
             self.vector_steps += 1
-            self.env_steps += int(np.count_nonzero(active[t]))
-            reward[t], cost[t] = outcome.reward, outcome.cost
-            terminated[t], truncated[t] = outcome.terminated, outcome.truncated
-            check_finite("reward", {"": reward[t]}, self.vector_steps)
-            check_finite("cost", {"": cost[t]}, self.vector_steps)
             check_observation(envs, self.vector_steps)
-            if outcome.ended_obs:
-                check_last_observations(envs, outcome, self.vector_steps)
-                ended_obs.append(outcome.ended_obs)
-            self.episodes.add_step(outcome, active[t], self.vector_steps)
+            if ending is not None:
+                check_last_observations(envs, ending, terminated[t], self.vector_steps)
+                endings[t] = ending
 
-        return Segment(
-            step=self._step(obs, first, active, masks),
-            action=self._tensors(actions),
-            **self._tensors({"reward": reward, "cost": cost, "terminated": terminated, "truncated": truncated}),
-            extras=stack(extras),
-            ended_obs=self._tensors({name: np.concatenate([part[name] for part in ended_obs]) for name in obs}),
-            start_memory=start_memory,
-            final_step=self._step(*deepcopy((envs.obs, envs.first, envs.active, envs.mask))),
-            final_memory=deepcopy(self.memory),
+        join = library_of(first).concatenate
+        ended_obs = {name: join([obs[name][0, :0], *(end.obs[name] for end in endings.values())]) for name in obs}
+        segment = Segment(
+            step=Step(obs, first, active, masks),
+            action=actions,
+            reward=torch.as_tensor(reward).float(),
+            cost=torch.as_tensor(cost).float(),
+            terminated=terminated,
+            truncated=truncated,
+            extras={},
+            ended_obs=ended_obs,
+            start_memory=None,
+            final_step=deepcopy(Step(envs.obs, envs.first, envs.active, envs.mask)),
+            final_memory=None,
         )
+        check_earnings(segment.reward, segment.cost, before + 1)
+        # Episodes are totalled on the host, and in float64.
+        earned = torch.stack([torch.as_tensor(part) for part in (reward, active, cost)], dim=1)
+        self.episodes.add(earned.numpy(force=True), endings, before)
+        self.env_steps += int(active.sum())
+        own = {"extras": stack(extras), "start_memory": start_memory, "final_memory": deepcopy(self.memory)}
+        return as_tensors(segment, self.device)._replace(**own)
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data, provided that the memory is made of tensors."""
@@ -150,26 +165,17 @@ class Roller:
         self.vector_steps, self.env_steps = state["vector_steps"], state["env_steps"]
         self.episodes.load_state_dict(state["episodes"])
 
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(array)
-        if self.device.type == "mps" and tensor.dtype == torch.float64:
-            tensor = tensor.float()  # Apple's GPUs have no float64
-        return tensor if self.device.type == "cpu" else tensor.to(self.device)
-
-    def _tensors(self, arrays: Arrays) -> Tensors:
-        return {name: self._tensor(array) for name, array in arrays.items()}
-
-    def _step(self, obs: Arrays, first: np.ndarray, active: np.ndarray, mask: np.ndarray | None) -> Step:
-        legal = None if mask is None else self._tensor(mask)
-        return Step(self._tensors(obs), self._tensor(first), self._tensor(active), legal)
-
-    def _to_arrays(self, action: Any) -> Arrays:
+    def _for_envs(self, action: Any) -> Arrays:
         parts = action if isinstance(action, dict) else {"action": action}
         arrays = {}
-        for name, leaf in self._envs.actions.leaves.items():
-            part = parts.get(name)
-            arrays[name] = part.numpy(force=True) if isinstance(part, Tensor) else np.asarray(part)
-            if arrays[name].shape != (expected := (self._envs.size, *shape_of(leaf))):
-                got = "none" if part is None else arrays[name].shape
+        for name, expected in self._action_shapes.items():
+            if (part := parts.get(name)) is not None:
+                arrays[name] = self._envs.arrays.take(part)
+            if part is None or arrays[name].shape != expected:
+                got = "none" if part is None else tuple(arrays[name].shape)
                 raise BadInput(f"The policy must return {name!r} of shape {expected}, but gave {got}.")
         return arrays
+
+
+def _blank(layout: Layout, shape: tuple[int, ...], arrays: NumPyArrays | TorchArrays) -> dict[str, Array]:
+    return {name: arrays.empty(shape + shape_of(leaf), layout.dtypes[name]) for name, leaf in layout.leaves.items()}

@@ -13,6 +13,7 @@ from lit_ppo.errors import TrainingError
 from lit_ppo.lineup import team_returns
 from lit_ppo.networks.layers import evaluating
 from lit_ppo.networks.policy import Policy
+from lit_ppo.networks.acting import QuickActor
 from lit_ppo.seeding import Stream, generator, seed_globals
 
 STRIDE = 16  # steps between looks at whether every episode has ended
@@ -45,12 +46,12 @@ def score_episodes(
 def play_episodes(policy: Policy, envs: VectorEnv, seeds: range, deterministic: bool, max_steps: int) -> list[Score]:
     """On this rank alone, and side by side: there must be an env for each seed."""
     memory, wanted = policy.blank_memory(envs.num_envs), range(len(seeds))
-    roller = Roller(envs, policy.act, seed=seeds.start, memory=memory, device=policy.device, per_env=True)
-    noise = None if deterministic else policy.noise(envs.num_envs, generator(seeds.start, Stream.EVALUATION))
+    actor = QuickActor(policy, envs.num_envs, None if deterministic else generator(seeds.start, Stream.EVALUATION))
+    roller = Roller(envs, actor, seed=seeds.start, memory=memory, device=policy.device, per_env=True)
     try:
         with evaluating(policy):
             while roller.vector_steps < max_steps and any(env not in roller.episodes.per_env for env in wanted):
-                roller.roll(min(STRIDE, max_steps - roller.vector_steps), noise=noise)
+                roller.roll(min(STRIDE, max_steps - roller.vector_steps))
     except TrainingError as error:
         raise TrainingError(f"In evaluation: {error}") from None
     return [_score(policy, roller, env) for env in wanted]

@@ -58,7 +58,7 @@ def _loss(model: PPO, data: RolloutDataModule, segment: Segment) -> Iterator[Fin
     for team, rollout in estimate(targets, split(model.policy, segment)).items():
         for batch in minibatches(targets[team].standardize(rollout)[0], 1, length, torch.Generator()):
             model.on_train_batch_start(batch, 0)
-            model.training_step(batch).backward()
+            model.loss(batch).backward()
     model.epoch_log.check_finite(model, epoch=1)
     yield Finding("ok", "loss", "It is finite on a first batch.")
 

@@ -23,6 +23,7 @@ class Adapter(gym.Wrapper):
         self.index = index
         self.observations = Layout(env.observation_space, "obs")
         self.observation_space = self.observations.space
+        self._shape, self._dtype = self.observation_space.shape, self.observation_space.dtype
         self.masks = MaskLayout(env.action_space)
         self.has_mask_method = self.masks.applies and env.has_wrapper_attr(METHOD)
         if has_mask_entry(getattr(env.unwrapped, "observation_space", None)) and not (
@@ -56,21 +57,21 @@ class Adapter(gym.Wrapper):
         except Exception as error:
             error.add_note(f"Raised in the step of env {self.index}.")
             raise
-        obs, reward, terminated, truncated, info = five_values(result)
+        obs, reward, terminated, truncated, info = result if len(result) == 5 else five_values(result)
         passed: dict[str, Any] = {"cost": one_number(info["cost"], "cost", self.index)} if "cost" in info else {}
         terminated, truncated = bool(terminated), bool(truncated)
         if terminated or truncated:
             passed[LAST_INFO] = (dict(info),)
-        else:
+        elif info or self.has_mask_method or isinstance(obs, dict):
             passed |= self.mask(obs, info)
-        return self.tidy(obs), one_number(reward, "reward", self.index), terminated, truncated, passed
+        reward = reward if isinstance(reward, float) else one_number(reward, "reward", self.index)
+        return self.tidy(obs), reward, terminated, truncated, passed
 
     def tidy(self, obs: Any) -> Any:
-        layout = self.observations
-        if type(obs) is np.ndarray and obs.shape == layout.space.shape and obs.dtype == layout.space.dtype:
+        if type(obs) is np.ndarray and obs.shape == self._shape and obs.dtype == self._dtype:
             return obs
         try:
-            return layout.unflatten(layout.flatten_one(obs))
+            return self.observations.unflatten(self.observations.flatten_one(obs))
         except BadInput as error:
             raise BadInput(f"data.env: in env {self.index}, {error}") from error
 
@@ -78,8 +79,6 @@ class Adapter(gym.Wrapper):
         if self.has_mask_method:
             method = self.env.get_wrapper_attr(METHOD)
             info = {KEY: method() if callable(method) else method}
-        elif KEY not in info and not isinstance(obs, dict):
-            return {}
         row = self.masks.find(obs, info)
         return {} if row is None else {KEY: row}
 

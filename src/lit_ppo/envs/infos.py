@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 LAST_INFO = "lit_ppo/last_info"  # where `Adapter` puts an episode's last info, inside a tuple so that it is not stacked
 
@@ -19,7 +20,7 @@ def info_of(info: Mapping[str, Any], index: int) -> dict[str, Any]:
             continue
         if isinstance(values, dict):
             row[key] = info_of(values, index)
-        elif isinstance(values, np.ndarray) and values.ndim:
+        elif isinstance(values, np.ndarray | Tensor) and values.ndim:
             row[key] = values[[index]][0]  # a copy, since the env may reuse the array
         else:
             row[key] = values

@@ -57,7 +57,7 @@ class Restorable(gym.Wrapper):
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         if len(self._actions) <= MAX_REPLAY_STEPS:
-            self._actions.append(action if isinstance(action, np.generic) else deepcopy(action))
+            self._actions.append(action if isinstance(action, np.generic) else _copy(action))
         result = self.env.step(action)
         self._obs, self._info = result[0], result[4]
         self._return += float(result[1])
@@ -110,3 +110,7 @@ class Restorable(gym.Wrapper):
         pairs = [(saved["obs"][name], part) for name, part in now["obs"].items()]
         pairs += [(saved[key], now[key]) for key in ("mask", "return", "rng")]
         return None if all(np.array_equal(*pair) for pair in pairs) else differs
+
+
+def _copy(action: Any) -> Any:
+    return action.copy() if type(action) is np.ndarray else deepcopy(action)

@@ -8,7 +8,9 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import iterate
+from torch import Tensor
 
+from lit_ppo.envs.arrays import Array, arrays_of, library_of
 from lit_ppo.envs.infos import info_of
 from lit_ppo.masks import KEY, METHOD, MaskLayout, has_mask_entry
 
@@ -19,31 +21,31 @@ class VectorMasks:
     def __init__(self, vector: VectorEnv, action_space: Space) -> None:
         self.layout = MaskLayout(action_space)
         self.vector = vector
-        self.is_adapted = bool(vector.metadata.get("restorable"))  # then `Adapter` has put every mask in the info
-        self.method = _find_method(vector) if self.layout.applies and not self.is_adapted else None
+        is_adapted = bool(vector.metadata.get("restorable"))  # then `Adapter` has put every mask in the info
+        self.method = _find_method(vector) if self.layout.applies and not is_adapted else None
+        self.in_observation = not is_adapted and has_mask_entry(vector.observation_space)
 
-    def read(self, obs: Any, info: dict[str, Any], needed: np.ndarray) -> np.ndarray | None:
+    def read(self, obs: Any, info: dict[str, Any], needed: Array) -> Array | None:
         """[B, size], or None if there are no masks. Envs that gave none, or are not `needed`, allow everything."""
-        if not self.layout.applies:
+        if not self.layout.applies or (self.method is None and KEY not in info and not self.in_observation):
             return None
+        arrays = arrays_of(needed)
         if self.method is not None:
             masks = self.method()
         elif KEY in info:
-            masks, needed = info[KEY], needed & info.get(f"_{KEY}", True)
+            masks, needed = info[KEY], needed & arrays.convert(info.get(f"_{KEY}", True), bool)
             if isinstance(masks, Mapping):
                 masks = [info_of(masks, index) for index in range(len(needed))]
-        elif not self.is_adapted and has_mask_entry(self.vector.observation_space):
+        else:
             space: Any = self.vector.observation_space
-            masks = obs[KEY] if isinstance(obs[KEY], np.ndarray) else list(iterate(space[KEY], obs[KEY]))
-        else:
-            return None
+            masks = obs[KEY] if isinstance(obs[KEY], np.ndarray | Tensor) else list(iterate(space[KEY], obs[KEY]))
 
-        rows = np.ones((len(needed), self.layout.size), bool)
-        if isinstance(masks, np.ndarray) and masks.dtype != object and needed.any():
-            rows[needed] = self.layout.rows(masks[needed])
+        rows = arrays.full((len(needed), self.layout.size), True, bool)
+        if isinstance(masks, np.ndarray | Tensor) and masks.dtype != object and needed.any():
+            rows[needed] = self.layout.rows(arrays.convert(masks, None)[needed])
         else:
-            for index in needed.nonzero()[0]:
-                rows[index] = self.layout.row(masks[index])
+            for index in library_of(needed).where(needed)[0].tolist():
+                rows[index] = arrays.convert(self.layout.row(masks[index]), bool)
         return rows
 
 

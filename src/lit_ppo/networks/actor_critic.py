@@ -1,12 +1,13 @@
 """The policy: everything between a raw observation and an action that the env takes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lit_ppo.batch import Step, Tensors
+from lit_ppo.batch import Step, Tensors, unstack
 from lit_ppo.errors import BadInput
 from lit_ppo.masks import MaskLayout
 from lit_ppo.networks.config import NetworkConfig
@@ -19,6 +20,10 @@ from lit_ppo.networks.tower import Tower
 from lit_ppo.spaces import Layout, Spec
 
 NOISE_STEPS, NOISE_NUMBERS = 128, 2**22  # the most that is drawn at once
+
+
+def noise_steps(streams: int, heads: Iterable[Any]) -> int:
+    return min(NOISE_STEPS, NOISE_NUMBERS // (streams * sum(head.size for head in heads) or 1) + 1)
 
 
 class Output(NamedTuple):
@@ -133,13 +138,14 @@ class ActorCritic(nn.Module):
         return None if self.memory_shape is None else torch.zeros(streams, *self.memory_shape, device=self.device)
 
     def noise(self, streams: int, generator: torch.Generator) -> Iterator[Tensors]:
-        """Endless noise for `act`, drawn in blocks because a draw at each step is slow."""
-        heads = self.heads.values()
-        steps = min(NOISE_STEPS, NOISE_NUMBERS // (streams * sum(head.size for head in heads) or 1) + 1)
+        """Endless noise for `act`."""
+        return chain.from_iterable(map(unstack, self.noise_blocks(streams, generator)))
+
+    def noise_blocks(self, streams: int, generator: torch.Generator, steps: int | None = None) -> Iterator[Tensors]:
+        """The same as [steps, streams, ...], since a draw at each step is slow."""
+        shape = (steps or noise_steps(streams, self.heads.values()), streams)
         while True:
-            blocks = [head.noise((steps, streams), generator).to(self.device) for head in heads]
-            for _, *parts in zip(range(steps), *blocks, strict=True):
-                yield dict(zip(self.heads, parts, strict=True))
+            yield {name: head.noise(shape, generator).to(self.device) for name, head in self.heads.items()}
 
     def raw_value(self, step: Step, memory: Tensor | None) -> Tensor:
         """The value in the env's own reward units."""

@@ -4,7 +4,7 @@ A sample is a function of the distribution and of noise drawn beforehand. Withou
 """
 
 import math
-from functools import cached_property, reduce
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -19,10 +19,13 @@ class Categorical:
 
     def __init__(self, logits: Tensor) -> None:
         self.logits = logits
+        self._log_probs: Tensor | None = None
 
-    @cached_property
+    @property
     def log_probs(self) -> Tensor:
-        return self.logits.log_softmax(-1)
+        if self._log_probs is None:  # `cached_property` holds a lock, which cannot be compiled
+            self._log_probs = self.logits.log_softmax(-1)
+        return self._log_probs
 
     def sample(self, noise: Tensor | None) -> Tensor:
         """With Gumbel noise, the largest entry is an exact sample."""

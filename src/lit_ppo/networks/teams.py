@@ -1,6 +1,7 @@
 """The policies of several agents, which together act as one policy for the joint env of `joint.py`."""
 
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -8,11 +9,11 @@ from gymnasium import Space
 from gymnasium.spaces import Dict
 from torch import Tensor, nn
 
-from lit_ppo.batch import Step, Tensors
+from lit_ppo.batch import Step, Tensors, unstack
 from lit_ppo.joint import ACTIVE, AGENTS, FIRST, agent_specs
 from lit_ppo.lineup import CRITIC, Lineup
 from lit_ppo.masks import MaskLayout
-from lit_ppo.networks.actor_critic import ActorCritic, Output
+from lit_ppo.networks.actor_critic import ActorCritic, Output, noise_steps
 from lit_ppo.networks.config import NetworkConfig
 from lit_ppo.networks.distributions import Joint, WhereActive
 from lit_ppo.networks.normalizers import Normalizer
@@ -141,7 +142,11 @@ class Teams(nn.Module):
         return None if self.memory_shape is None else torch.zeros(envs, *self.memory_shape, device=self.device)
 
     def noise(self, envs: int, generator: torch.Generator) -> Iterator[dict[str, Tensors]]:
-        each = {team: policy.noise(envs * self.seats[team].size, generator) for team, policy in self.teams.items()}
+        return chain.from_iterable(map(unstack, self.noise_blocks(envs, generator)))
+
+    def noise_blocks(self, envs: int, generator: torch.Generator) -> Iterator[dict[str, Tensors]]:
+        steps = noise_steps(envs, self.heads.values())
+        each = {team: own.noise_blocks(envs * self.seats[team].size, generator, steps) for team, own in self.teams.items()}
         while True:
             yield {team: next(noise) for team, noise in each.items()}
 

@@ -1,0 +1,146 @@
+"""The work that `speed.py` times, and how each library is asked to do it. Each runs in a process of its own."""
+
+import json
+import os
+import resource
+import sys
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Workload:
+    env: str
+    envs: int
+    steps: int
+    passes: int
+    minibatches: int
+    epochs: int  # in one turn
+    ours: str = ""  # further options of `fit`
+    policy: str = "MlpPolicy"
+    policy_kwargs: dict = field(default_factory=lambda: {"net_arch": [64, 64]})
+
+
+LSTM = {"policy": "MlpLstmPolicy", "policy_kwargs": {"lstm_hidden_size": 64, "net_arch": [64]}}
+CNN = {"policy": "CnnPolicy", "policy_kwargs": {}}
+WORKLOADS = {
+    "classic": Workload("CartPole-v1", 8, 128, 4, 4, 6),
+    "control": Workload("Pendulum-v1", 1, 2048, 10, 32, 1),
+    "LSTM": Workload("CartPole-v1", 8, 128, 4, 4, 2, "--config overlays/lstm --model.network.hidden_sizes [64]", **LSTM),
+    "wide": Workload("CartPole-v1", 256, 32, 4, 4, 4, "--data.vectorization native"),
+    "images": Workload("ALE/Pong-v5", 8, 128, 4, 4, 1, "--config pong --data.vectorization sync", **CNN),
+}
+ENDLESS = 10**9  # steps. `speed.py` ends the process
+
+
+class Turns:
+    """Lets the process run for `epochs` epochs at a time. It reports on each turn, and waits to be given the next.
+
+    The first report comes at the first epoch's start, and so ends the start-up.
+    """
+
+    def __init__(self, epochs: int) -> None:
+        self.epochs, self.done, self.started = epochs, 0, 0.0
+        self.parts = Counter()
+
+    def epoch_starts(self) -> None:
+        if self.done % self.epochs == 0:
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+            print("turn", json.dumps({"seconds": time.perf_counter() - self.started, "peak": peak, **self.parts}), flush=True)
+            if not sys.stdin.readline():
+                sys.exit()
+            self.started, self.parts = time.perf_counter(), Counter()
+        self.done += 1
+
+
+def ours(work: Workload, device: str, options: str = "") -> None:
+    """The `fit` command, with its normalisers, checks and metrics file. Like the peers, it does not evaluate or track."""
+    from pytorch_lightning import Callback
+
+    from lit_ppo import PPO
+    from lit_ppo.cli import main
+
+    turns = Turns(work.epochs)
+
+    class TakesTurns(Callback):
+        def on_train_epoch_start(self, trainer, module) -> None:
+            for part in ("env", "acting", "update"):
+                turns.parts[part] += float(trainer.callback_metrics.get(f"time/{part}", 0))
+            if trainer.is_global_zero:
+                turns.epoch_starts()
+            trainer.strategy.barrier()
+
+    PPO.configure_callbacks = lambda self: TakesTurns()
+    options += f""" {work.ours} --data.env {work.env} --data.num_envs {work.envs} --data.total_steps {ENDLESS}
+        --data.rollout_steps {work.steps} --data.passes {work.passes} --data.num_minibatches {work.minibatches}
+        --model.learning_rate 3e-4 --evaluation.episodes 0 --wandb.mode disabled --trainer.accelerator {device}
+        --run_dir {os.environ["RUN_DIR"]}"""
+    sys.exit(main(["fit", *options.split()]))
+
+
+def peer(work: Workload, device: str, library: str) -> None:
+    """With its defaults, apart from the sizes."""
+    from stable_baselines3.common.callbacks import BaseCallback
+    from stable_baselines3.common.vec_env import DummyVecEnv
+
+    if library == "sbx":
+        from sbx import PPO
+    elif work.policy == LSTM["policy"]:
+        from sb3_contrib import RecurrentPPO as PPO
+    else:
+        from stable_baselines3 import PPO
+
+    turns = Turns(work.epochs)
+
+    class TakesTurns(BaseCallback):
+        def _on_rollout_start(self) -> None:
+            turns.epoch_starts()
+
+        def _on_step(self) -> bool:
+            return True
+
+    envs = DummyVecEnv([lambda: make_env(work.env)] * work.envs)
+    sizes = {"n_steps": work.steps, "n_epochs": work.passes, "batch_size": work.envs * work.steps // work.minibatches}
+    model = PPO(work.policy, envs, **sizes, policy_kwargs=dict(work.policy_kwargs), seed=0, device=device)
+    model.learn(ENDLESS, TakesTurns())
+
+
+def env_alone(work: Workload, device: str) -> None:
+    """Gymnasium's vector env, on random actions that were drawn beforehand."""
+    import gymnasium as gym
+
+    if "native" in work.ours:
+        envs = gym.make_vec(work.env, work.envs, vectorization_mode="vector_entry_point")
+    else:
+        envs = gym.vector.SyncVectorEnv([lambda: make_env(work.env)] * work.envs, copy=False)
+    envs.reset(seed=0)
+    turns, actions = Turns(work.epochs), [envs.action_space.sample() for _ in range(work.steps)]
+    while True:
+        turns.epoch_starts()
+        for action in actions:
+            envs.step(action)
+
+
+def make_env(name: str):
+    """Pong is as `configs/pong.yaml` has it."""
+    import gymnasium as gym
+
+    if not name.startswith("ALE/"):
+        return gym.make(name)
+    env = gym.make(f"ale_py:{name}", frameskip=1, repeat_action_probability=0.0)
+    return gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(env), 4)
+
+
+CONTENDERS = {
+    "env": env_alone,
+    "sb3": lambda *given: peer(*given, "sb3"),
+    "sbx": lambda *given: peer(*given, "sbx"),
+    "eager": ours,
+    "compiled": lambda *given: ours(*given, "--model.compile true"),
+    "two-ranks": lambda *given: ours(*given, "--config overlays/ddp"),
+}
+
+if __name__ == "__main__":
+    workload, contender, device = sys.argv[1:]
+    CONTENDERS[contender](WORKLOADS[workload], device)

@@ -1,0 +1,118 @@
+"""Train the presets with `fit`, score them with `test`, and draw their curves with `report`. It takes an hour on two
+cores, and goes on from where it was stopped.
+
+python benchmarks/results.py                 # and rewrite the table, the curves and the CSV in docs/
+python benchmarks/results.py hopper taxi     # only print these
+"""
+
+import argparse
+import contextlib
+import csv
+import io
+import multiprocessing
+import re
+import shutil
+import sys
+from pathlib import Path
+from statistics import fmean, stdev
+from typing import NamedTuple
+
+from listener import scripted_score
+from runner import FIRST_SEED, read, train
+
+from lit_ppo import cli
+
+DOCS = Path(__file__).parents[1] / "docs"
+EPISODES = 100
+MARK = "<!-- make results -->"
+
+
+class Preset(NamedTuple):
+    seeds: int
+    target: float | None = None
+    cleanrl: str = ""
+    zoo: str = ""
+
+
+PRESETS = {
+    "cartpole": Preset(5, 495, "490 (500k)", "500"),
+    "cartpole_memory": Preset(5, 495, zoo="500"),
+    "pendulum": Preset(5, -172, zoo="-172"),
+    "acrobot": Preset(5, -80, "-86", "-74 (1M)"),
+    "doorkey": Preset(5, 0.96, zoo="0.96"),
+    "lunarlander": Preset(3, 250, zoo="242"),
+    "hopper": Preset(3, 2400, "2383", "2410"),
+    "halfcheetah": Preset(3, 4000, "1443", "5819"),
+    "speaker_listener": Preset(3),  # its target follows from the scripted listener's score
+    "taxi": Preset(5),
+}
+BEHIND_THE_LISTENER = 2
+
+
+def train_and_score(run: Path) -> dict:
+    """Each seed has its own episodes. A score is kept beside the checkpoint, until that changes."""
+    preset, seed = run.parent.name, run.name
+    train([f"--config={preset}", f"--seed_everything={seed}", f"--run_dir={run}"])
+    checkpoint, kept = run / "checkpoints" / "last.ckpt", run / "test.txt"
+    if not kept.exists() or kept.stat().st_mtime < checkpoint.stat().st_mtime or "mean" not in kept.read_text():
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            if cli.main(["test", f"--ckpt_path={checkpoint}", f"--episodes={EPISODES}", f"--seed={seed}"]):
+                raise RuntimeError(f"test failed on {checkpoint}")
+        kept.write_text(printed.getvalue())
+    score = float(re.search(r"return +mean ([^ ,]+)", kept.read_text())[1])
+    print(f"{preset}, seed {seed}: {score:g}", flush=True)
+    return {"preset": preset, "seed": int(seed), "steps": int(read(run)["env_steps"][-1]), "score": score}
+
+
+def table(rows: list[dict]) -> tuple[str, list[str]]:
+    """In Markdown, and the presets that fell short."""
+    lines, missed = ["| Preset | Steps | Seeds | Mean ± standard error | Worst seed | To reach | CleanRL | RL Zoo |", "|---" * 8 + "|"], []
+    for name in dict.fromkeys(row["preset"] for row in rows):
+        own, preset = [row for row in rows if row["preset"] == name], PRESETS[name]
+        scores, target = [row["score"] for row in own], preset.target
+        if name == "speaker_listener":
+            target = fmean(scripted_score(row["seed"], EPISODES) for row in own) - BEHIND_THE_LISTENER
+        goal = "" if target is None else f"{target:.4g}"
+        if target is not None and fmean(scores) < target:
+            missed.append(name)
+            goal += " (missed)"
+        mean = f"{fmean(scores):.4g} ± {float(f'{stdev(scores) / len(scores) ** 0.5:.2g}'):g}"
+        cells = [f"`{name}`", f"{own[0]['steps'] / 1000:.0f}k", len(own), mean, f"{min(scores):.4g}", goal, *preset[2:]]
+        lines.append(f"| {' | '.join(map(str, cells))} |")
+    return "\n".join(lines), missed
+
+
+def write_docs(rows: list[dict], text: str, folder: Path) -> None:
+    with (DOCS / "results.csv").open("w", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+    if cli.main(["report", *(str(folder / name) for name in PRESETS), f"--output={folder}"]):
+        raise RuntimeError("report failed")
+    shutil.copy(folder / "curves.png", DOCS / "results.png")
+    before, _, after = (DOCS / "results.md").read_text().split(MARK)
+    (DOCS / "results.md").write_text(f"{before}{MARK}\n{text}\n{MARK}{after}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("presets", nargs="*", help=", ".join(PRESETS))
+    parser.add_argument("--folder", type=Path, default=Path("runs/results"))
+    parser.add_argument("--jobs", type=int, default=2)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.presets) - PRESETS.keys():
+        parser.error(f"the table has no preset called {unknown.pop()}")
+
+    names = arguments.presets or list(PRESETS)
+    runs = [arguments.folder / name / str(FIRST_SEED + n) for name in names for n in range(PRESETS[name].seeds)]
+    with multiprocessing.Pool(arguments.jobs, maxtasksperchild=1) as pool:
+        rows = pool.map(train_and_score, runs, chunksize=1)
+    text, missed = table(rows)
+    if not arguments.presets:
+        write_docs(rows, text, arguments.folder)
+    print(text)
+    sys.exit(f"Short of the target: {', '.join(missed)}" if missed else None)
+
+
+if __name__ == "__main__":
+    main()

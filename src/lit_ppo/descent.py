@@ -1,0 +1,123 @@
+"""From a loss to its gradients, and from those to new weights. Both ways here give the same bits."""
+
+from functools import reduce
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback, LightningModule
+from torch import Tensor
+from torch.optim import Adam, AdamW
+from torch.optim.adam import adam
+
+from lit_ppo.networks.layers import full_precision
+
+Gradients = list[dict[Tensor, Tensor]]  # for each of the optimiser's groups, by weight. Unused weights have none
+
+HOOKS = ("on_before_backward", "manual_backward", "backward", "on_after_backward", "on_before_optimizer_step")
+
+
+class ThroughLightning:
+    """For any optimiser, any number of ranks, and Lightning's hooks."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.optimizer = model, model.optimizers()
+
+    def gradients(self, loss: Tensor) -> Gradients:
+        self.optimizer.zero_grad()
+        with full_precision(loss.device):
+            self.model.manual_backward(loss)
+        groups = (group["params"] for group in self.optimizer.param_groups)
+        return [{weight: weight.grad for weight in group if weight.grad is not None} for group in groups]
+
+    def apply(self, gradients: Gradients) -> None:
+        for group in gradients:
+            for weight, gradient in group.items():
+                weight.grad = gradient
+        with full_precision(self.model.device):
+            self.optimizer.step()
+
+
+class Direct:
+    """Adam in one process, without the layers that take a quarter of a small step's time. It can also be compiled.
+
+    It works on the optimiser's own state, and leaves `.grad` empty.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.optimizer = model.optimizers()
+        self.groups = self.optimizer.param_groups
+        self.weights = [[weight for weight in group["params"] if weight.requires_grad] for group in self.groups]
+        self.all_weights = [weight for weights in self.weights for weight in weights]
+        self.states = {weight: _state(self.optimizer.state[weight], weight, group) for group, weights in zip(self.groups, self.weights, strict=True) for weight in weights}
+        self.rates: Any = None  # as a tensor, for a graph
+
+    def gradients(self, loss: Tensor) -> Gradients:
+        with full_precision(loss.device):
+            found = iter(torch.autograd.grad(loss, self.all_weights, allow_unused=True))
+        return [{weight: _laid_out_as(weight, own) for weight in weights if (own := next(found)) is not None} for weights in self.weights]
+
+    def apply(self, gradients: Gradients) -> None:
+        is_graph = torch.compiler.is_compiling()
+        with torch.no_grad():
+            for index, (group, own) in enumerate(zip(self.groups, gradients, strict=True)):
+                if not own:
+                    continue
+                steps, means, squares, *largest = map(list, zip(*[self.states[weight] for weight in own], strict=True))
+                adam(
+                    *(list(own), list(own.values()), means, squares, largest[0] if largest else [], steps),
+                    fused=not is_graph,  # the compiler fuses it with the rest
+                    foreach=False,
+                    lr=self.rates[index] if is_graph else group["lr"],
+                    beta1=group["betas"][0],
+                    beta2=group["betas"][1],
+                    **{key: group[key] for key in ("eps", "weight_decay", "decoupled_weight_decay", "amsgrad", "maximize")},
+                )
+        if not is_graph:
+            self.count_step()
+
+    def count_step(self) -> None:
+        """Lightning counts `global_step` in these two, which `optimizer.step` would have called."""
+        self.optimizer._on_before_step()
+        self.optimizer._on_after_step()
+
+
+def descent_for(model: Any) -> Direct | ThroughLightning:
+    return ThroughLightning(model) if needs_lightning(model) else Direct(model)
+
+
+def needs_lightning(model: Any) -> str | None:
+    """Why, if it does."""
+    trainer, optimizer = model.trainer, model.trainer.optimizers[0]
+    if trainer.world_size > 1 or trainer.strategy.model is not model:
+        return "DDP averages the gradients"
+    if type(optimizer) not in (Adam, AdamW) or not all(group["fused"] for group in optimizer.param_groups):
+        return "model.optimizer is not a fused Adam or AdamW"
+    for owner, base in ((model, LightningModule), *((callback, Callback) for callback in trainer.callbacks)):
+        for hook in HOOKS:
+            if hasattr(base, hook) and getattr(getattr(owner, hook), "__func__", None) is not getattr(base, hook):
+                return f"{type(owner).__name__}.{hook} has to be called"
+    return None
+
+
+def clip_gradients(gradients: Gradients, max_norm: float) -> tuple[Gradients, Tensor]:
+    """Each group on its own, as `clip_grad_norm_` would in twice the time. Also gives the largest norm from before."""
+    clipped, norms = [], []
+    for group in gradients:
+        if own := list(group.values()):
+            each = [part.norm() for part in own] if torch.compiler.is_compiling() else torch._foreach_norm(own)
+            norms.append(torch.linalg.vector_norm(torch.stack(each)))
+            own = torch._foreach_mul(own, (max_norm / (norms[-1] + 1e-6)).clamp_(max=1.0))
+        clipped.append(dict(zip(group, own, strict=True)))
+    return clipped, reduce(torch.maximum, norms)
+
+
+def _laid_out_as(weight: Tensor, gradient: Tensor) -> Tensor:
+    """Fused Adam walks through both in the order of their memory."""
+    return gradient if gradient.stride() == weight.stride() else torch.empty_like(weight).copy_(gradient)
+
+
+def _state(state: dict[str, Tensor], weight: Tensor, group: dict[str, Any]) -> list[Tensor]:
+    """As Adam would make it at the weight's first step, unless it was loaded."""
+    names = ("exp_avg", "exp_avg_sq", *["max_exp_avg_sq"] * group["amsgrad"])
+    step = state.setdefault("step", weight.new_zeros(()))
+    return [step, *(state.setdefault(name, torch.zeros_like(weight)) for name in names)]

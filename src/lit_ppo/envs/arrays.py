@@ -1,0 +1,58 @@
+"""An env's arrays are NumPy's, or torch's on a device of its own. Either kind stays what it is, where it is."""
+
+from functools import cache
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Array = Any  # of either kind
+
+
+class NumPyArrays:
+    convert = staticmethod(np.asarray)
+    empty = staticmethod(np.empty)
+    full = staticmethod(np.full)
+    real: Any = np.float64  # of rewards and costs
+
+    def take(self, action: Any) -> np.ndarray:
+        """From a policy."""
+        return action if type(action) is np.ndarray else action.numpy(force=True) if isinstance(action, Tensor) else np.asarray(action)
+
+
+class TorchArrays:
+    real: Any = np.float32  # not every device has float64
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def convert(self, value: Any, dtype: Any) -> Tensor:
+        return torch.as_tensor(value, dtype=None if dtype is None else _torch_dtype(dtype), device=self.device).detach()
+
+    def take(self, action: Any) -> Tensor:
+        return self.convert(action, None)
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Tensor:
+        return torch.empty(shape, dtype=_torch_dtype(dtype), device=self.device)
+
+    def full(self, shape: tuple[int, ...], value: Any, dtype: Any) -> Tensor:
+        return self.empty(shape, dtype).fill_(value)
+
+
+def arrays_of(obs: Any) -> NumPyArrays | TorchArrays:
+    """The kind that an observation's first entry has."""
+    while isinstance(obs, dict | tuple) and obs:
+        obs = next(iter(obs.values() if isinstance(obs, dict) else obs))
+    return TorchArrays(obs.device) if isinstance(obs, Tensor) else NumPyArrays()
+
+
+def library_of(array: Array) -> ModuleType:
+    """For the functions that both have, under one name."""
+    return np if isinstance(array, np.ndarray) else torch
+
+
+@cache
+def _torch_dtype(dtype: Any) -> torch.dtype:
+    return getattr(torch, np.dtype(dtype).name)
