@@ -40,7 +40,7 @@ class ThroughLightning:
 class Direct:
     """Adam in one process, without the layers that take a quarter of a small step's time. It can also be compiled.
 
-    It works on the optimiser's own state, and leaves `.grad` empty.
+    It works on the optimiser's own state.
     """
 
     def __init__(self, model: Any) -> None:
@@ -49,6 +49,7 @@ class Direct:
         self.weights = [[weight for weight in group["params"] if weight.requires_grad] for group in self.groups]
         self.all_weights = [weight for weights in self.weights for weight in weights]
         self.states = {weight: _state(self.optimizer.state[weight], weight, group) for group, weights in zip(self.groups, self.weights, strict=True) for weight in weights}
+        self._one = torch.ones((), device=model.device)
         self.rates: Any = None  # as a tensor, for a graph
 
     def gradients(self, loss: Tensor) -> Gradients:
@@ -56,23 +57,25 @@ class Direct:
             found = iter(torch.autograd.grad(loss, self.all_weights, allow_unused=True))
         return [{weight: _laid_out_as(weight, own) for weight in weights if (own := next(found)) is not None} for weights in self.weights]
 
+    @torch.no_grad()
     def apply(self, gradients: Gradients) -> None:
-        is_graph = torch.compiler.is_compiling()
-        with torch.no_grad():
-            for index, (group, own) in enumerate(zip(self.groups, gradients, strict=True)):
-                if not own:
-                    continue
-                steps, means, squares, *largest = map(list, zip(*[self.states[weight] for weight in own], strict=True))
-                adam(
-                    *(list(own), list(own.values()), means, squares, largest[0] if largest else [], steps),
-                    fused=not is_graph,  # the compiler fuses it with the rest
-                    foreach=False,
-                    lr=self.rates[index] if is_graph else group["lr"],
-                    beta1=group["betas"][0],
-                    beta2=group["betas"][1],
-                    **{key: group[key] for key in ("eps", "weight_decay", "decoupled_weight_decay", "amsgrad", "maximize")},
-                )
-        if not is_graph:
+        for index, (group, own) in enumerate(zip(self.groups, gradients, strict=True)):
+            if not own:
+                continue
+            steps, means, squares, *largest = map(list, zip(*[self.states[weight] for weight in own], strict=True))
+            tensors = (list(own), list(own.values()), means, squares, largest[0] if largest else [], steps)
+            settings = {key: group[key] for key in ("eps", "weight_decay", "amsgrad", "maximize")}
+            settings["beta1"], settings["beta2"] = group["betas"]
+            is_decoupled = group["decoupled_weight_decay"]
+            if torch.compiler.is_compiling():
+                adam(*tensors, foreach=False, lr=self.rates[index], decoupled_weight_decay=is_decoupled, **settings)
+            else:  # all that `optimizer.step` comes down to
+                torch._foreach_add_(steps, self._one, alpha=1.0)
+                (torch._fused_adamw_ if is_decoupled else torch._fused_adam_)(*tensors, lr=group["lr"], **settings)
+        if not torch.compiler.is_compiling():
+            for weights, own in zip(self.weights, gradients, strict=True):
+                for weight in weights:
+                    weight.grad = own.get(weight)  # for callbacks that look
             self.count_step()
 
     def count_step(self) -> None:

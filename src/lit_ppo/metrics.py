@@ -79,7 +79,7 @@ class EpochLog:
     def record(self, terms: Mapping[str, Tensor]) -> None:
         """Note scalar terms; each becomes a column. Every rank must record the same names."""
         for name, value in terms.items():
-            self.terms[name] = value.detach()
+            self.terms[name] = value.detach() if value.requires_grad else value
 
     def clear(self) -> None:
         self.terms: dict[str, Tensor] = {}  # of the current step

@@ -123,13 +123,14 @@ class PPO(LeanModule):
             entropy = batch.mean(distribution.entropy())
         loss = policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy
 
+        now = log_prob.detach()
         self.epoch_log.record(
             {
                 "loss/policy": policy_loss,
                 "loss/value": value_loss,
                 "loss/entropy": entropy,
-                "ppo/approx_kl": batch.mean(approx_kl(log_prob.detach() - batch.log_prob)),
-                "ppo/clip_fraction": batch.mean(is_clipped(log_prob.detach() - proximal, self.current_clip_range)),
+                "ppo/approx_kl": batch.mean(approx_kl(now - batch.log_prob)),
+                "ppo/clip_fraction": batch.mean(is_clipped(now - proximal, self.current_clip_range)),
             }
         )
         if cost_value is not None:

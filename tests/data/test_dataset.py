@@ -45,7 +45,7 @@ def check_training_sees_what_acted(env_kwargs, network, trainer=None, **data):
 
     def recording(self, noise):
         action = sample(self, noise)
-        acted.append(self.log_prob(action).cpu())
+        acted.append(torch.tensor(self.log_prob(action).tolist()))  # looking at the numbers also rules out a tape
         return action
 
     class Check(Callback):

@@ -10,15 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-MANY_ROWS, FEW_INPUTS = 256, 16
-LARGE = 2**14  # numbers
+MANY_ROWS, FEW_INPUTS = 1024, 16
+LARGE, LARGE_WITH_GRADIENTS = 2**14, 2**16  # numbers
 
 
 class Tanh(nn.Tanh):
     """On a CPU, torch's tanh can take three times as long as its sigmoid, and longer than the layer before it."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.numel() < LARGE or not x.is_cpu or x.dtype != torch.float32 or torch.compiler.is_compiling():
+        is_small = x.numel() < (LARGE_WITH_GRADIENTS if x.requires_grad else LARGE)
+        if is_small or not x.is_cpu or x.dtype != torch.float32 or torch.compiler.is_compiling():
             return x.tanh()
         return _TanhBySigmoid.apply(x)
 
@@ -63,6 +64,8 @@ class OutputLayer(Linear):
     """Stays in float32 under mixed precision: bfloat16's three digits are too few for ratios and returns."""
 
     def forward(self, x: Tensor) -> Tensor:
+        if not torch.is_autocast_enabled(x.device.type):
+            return functional.linear(x, self.weight, self.bias)
         with full_precision(x.device):
             return functional.linear(x.float(), self.weight, self.bias)
 
