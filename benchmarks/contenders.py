@@ -27,7 +27,9 @@ CNN = {"policy": "CnnPolicy", "policy_kwargs": {}}
 WORKLOADS = {
     "classic": Workload("CartPole-v1", 8, 128, 4, 4, 6),
     "control": Workload("Pendulum-v1", 1, 2048, 10, 32, 1),
-    "LSTM": Workload("CartPole-v1", 8, 128, 4, 4, 2, "--config overlays/lstm --model.network.hidden_sizes [64]", **LSTM),
+    "LSTM": Workload(
+        "CartPole-v1", 8, 128, 4, 4, 2, "--config overlays/lstm --model.network.hidden_sizes [64]", **LSTM
+    ),
     "wide": Workload("CartPole-v1", 256, 32, 4, 4, 4, "--data.vectorization native"),
     "images": Workload("ALE/Pong-v5", 8, 128, 4, 4, 1, "--config pong --data.vectorization sync", **CNN),
 }
@@ -47,7 +49,11 @@ class Turns:
     def epoch_starts(self) -> None:
         if self.done % self.epochs == 0:
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-            print("turn", json.dumps({"seconds": time.perf_counter() - self.started, "peak": peak, **self.parts}), flush=True)
+            print(
+                "turn",
+                json.dumps({"seconds": time.perf_counter() - self.started, "peak": peak, **self.parts}),
+                flush=True,
+            )
             if not sys.stdin.readline():
                 sys.exit()
             self.started, self.parts = time.perf_counter(), Counter()

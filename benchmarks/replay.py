@@ -1,44 +1,60 @@
-"""What a large replay costs: a draw at two sizes, and saving as a share of a run. Use an idle machine.
+"""What a large replay costs: its upkeep beside its gradient steps, and saving as a share of a run. Use an idle machine.
 
 python benchmarks/replay.py
 """
 
 import tempfile
 import time
-from statistics import median
+from collections import Counter
 
 import torch
-from pytorch_lightning import Trainer
+from pytorch_lightning import Callback, Trainer
 
-from lit_ppo import PrioritizedReplay
+from lit_ppo import PPO, PrioritizedReplay, RolloutDataModule
+from lit_ppo.batch import ReplayBatch, map_tensors
 from lit_ppo.cli import main
+from lit_ppo.data.imitation import Imitation
 
-SIZES, BATCH, DRAWS = (50_000, 1_000_000), 512, 200
-
-
-def full_replay(size: int) -> PrioritizedReplay:
-    """Of steps like CartPole's."""
-    replay, flags = PrioritizedReplay(size), torch.ones(size, 2, dtype=torch.bool)
-    numbers = {"obs": torch.rand(size, 4), "returns": torch.rand(size), "score": torch.rand(size)}
-    replay.add(numbers | {"action": flags[:, 0].long(), "first": flags[:, 0], "action_mask": flags})
-    replay.update_priorities(torch.arange(size), torch.rand(size))
-    return replay
+SIZES = (50_000, 1_000_000)
 
 
-def time_draws() -> None:
-    replays = [full_replay(size) for size in SIZES]
-    seconds: list[list[tuple[float, float]]] = [[] for _ in SIZES]
-    for _ in range(10):  # in turns, so that a slow moment hits both
-        for replay, times in zip(replays, seconds, strict=True):
-            for priorities in torch.rand(DRAWS, BATCH):
-                start = time.perf_counter()
-                slots = replay.sample(BATCH).slots
-                drawn = time.perf_counter()
-                replay.update_priorities(slots, priorities)
-                times.append((drawn - start, time.perf_counter() - drawn))
-    for size, times in zip(SIZES, seconds, strict=True):
-        draw, update = (median(column) * 1e6 for column in zip(*times, strict=True))
-        print(f"{size:,} steps: a draw of {BATCH} takes {draw:.0f} us, and its new priorities {update:.0f} us")
+def time_shares() -> None:
+    """In a run on CartPole whose replay is full from the first epoch on."""
+    seconds: Counter[str] = Counter()
+
+    def timed(owner: type, method: str, part: str) -> None:
+        original = getattr(owner, method)
+
+        def wrapper(self, *args):
+            start = time.perf_counter()
+            result = original(self, *args)
+            if part != "steps" or isinstance(args[0], ReplayBatch):
+                seconds[part] += time.perf_counter() - start
+            return result
+
+        setattr(owner, method, wrapper)
+
+    class Fill(Callback):
+        def on_train_epoch_start(self, trainer, module) -> None:
+            if trainer.current_epoch == 1:
+                replay = trainer.datamodule._collector.imitations[""].replay
+                while len(replay) < replay.capacity:
+                    replay.add(map_tensors(torch.clone, replay.steps))
+                replay.update_priorities(torch.arange(len(replay)), torch.rand(len(replay)))
+                seconds.clear()
+
+    timed(PPO, "gradient_step", "steps")  # which include the new priorities
+    timed(PrioritizedReplay, "sample", "draws")
+    timed(Imitation, "_batch", "draws")
+    timed(Imitation, "_prioritize", "priorities")
+    timed(Imitation, "add", "inserts")
+    for size in SIZES:
+        quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+        trainer = Trainer(accelerator="cpu", max_epochs=-1, callbacks=[Fill()], **quiet)
+        trainer.fit(PPO(), datamodule=RolloutDataModule(passes=1, replay={"capacity": size}))
+        steps = seconds.pop("steps") - seconds["priorities"]
+        shares = ", ".join(f"{part} {spent / steps:.0%}" for part, spent in seconds.items())
+        print(f"{size:,} steps: {seconds.total() / steps:.0%} of the time of the replay's gradient steps ({shares})")
 
 
 def time_saves() -> None:
@@ -66,5 +82,5 @@ def time_saves() -> None:
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    time_draws()
     time_saves()
+    time_shares()

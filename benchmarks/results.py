@@ -66,7 +66,13 @@ def train_and_score(run: Path) -> dict:
 
 def table(rows: list[dict]) -> tuple[str, list[str]]:
     """In Markdown, and the presets that fell short."""
-    lines, missed = ["| Preset | Steps | Seeds | Mean ± standard error | Worst seed | To reach | CleanRL | RL Zoo |", "|---" * 8 + "|"], []
+    lines, missed = (
+        [
+            "| Preset | Steps | Seeds | Mean ± standard error | Worst seed | To reach | CleanRL | RL Zoo |",
+            "|---" * 8 + "|",
+        ],
+        [],
+    )
     for name in dict.fromkeys(row["preset"] for row in rows):
         own, preset = [row for row in rows if row["preset"] == name], PRESETS[name]
         scores, target = [row["score"] for row in own], preset.target

@@ -92,7 +92,9 @@ def rows(workload: str, found: dict[str, Contender]) -> list[list[str]]:
     for name, own in found.items():
         rate = own.ranks * work.envs * work.steps * work.epochs / own.median()
         ratios, limit = (own.ratios(found[other]) if other in found else None for other in ("sb3", "env"))
-        split = " / ".join(f"{own.median(part) / own.median():.0%}" for part in ("env", "acting", "update") if part in own.turns[0])
+        split = " / ".join(
+            f"{own.median(part) / own.median():.0%}" for part in ("env", "acting", "update") if part in own.turns[0]
+        )
         cells = [f"{rate:,.0f}", f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})" if ratios else ""]
         cells += [f"{median(limit):.0%}" if limit else "", split, f"{own.turns[-1]['peak']:.0f}", f"{own.start_up:.1f}"]
         table.append([workload, name, *cells, f"{max(own.first_turn - own.median(), 0):.1f}"])
@@ -124,7 +126,9 @@ def main() -> None:
     if unknown := set(arguments.workloads) - WORKLOADS.keys():
         parser.error(f"no workload is called {unknown.pop()}")
 
-    print("| Workload | Contender | Steps/s | Times sb3 (range) | Of the limit | Env / acting / update | Peak MiB | Start-up s | Warm-up s |")
+    print(
+        "| Workload | Contender | Steps/s | Times sb3 (range) | Of the limit | Env / acting / update | Peak MiB | Start-up s | Warm-up s |"
+    )
     print("|---" * 9 + "|")
     missed = []
     for workload in arguments.workloads:

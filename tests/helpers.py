@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from pytorch_lightning import Callback, Trainer
 
@@ -16,6 +17,7 @@ from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.spaces import Spec
 
 ROOT = Path(__file__).parents[1]
+GPU = pytest.param("gpu", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"))
 # 32 steps an epoch on each rank.
 TINY = (
     "--data.num_envs 2 --data.rollout_steps 16 --data.passes 2 --data.num_minibatches 2 --data.total_steps 320 "

@@ -59,7 +59,7 @@ def same_replay_batch(ranks):
     """Six steps, of which one beats the critic in the first half, and three in the second."""
 
     class Imitator(PPO):
-        def training_step(self, batch):
+        def loss(self, batch):
             obs, returns = torch.arange(6.0), torch.tensor([-9.0, -9, 9, 9, 9, 9])
             obs, returns = (tensor.view(ranks, 1, -1)[rank()] for tensor in (obs, returns))
             action = {"action": obs.long() % 2}

@@ -46,18 +46,18 @@ def test_each_step_clips_against_the_decayed_mean_of_the_teams_weights_so_far(ne
     histories, clipped = {}, []
 
     class Checked(PPO):
-        def training_step(self, batch):
+        def loss(self, batch):
             policy = self.policy.teams[batch.step.team] if batch.step.team else self.policy
             history = histories.setdefault(batch.step.team, [])
             history.append(parameters_to_vector(policy.parameters()).detach())
             if not (isinstance(batch, Batch) and batch.action):
-                return super().training_step(batch)
+                return super().loss(batch)
             shares, proximal = 0.8 ** torch.arange(len(history)).flip(0), deepcopy(policy)
             torch.nn.utils.vector_to_parameters(shares @ torch.stack(history) / shares.sum(), proximal.parameters())
             now, near = (own(batch.step, batch.memory)[0].log_prob(batch.action) for own in (policy, proximal))
             ratio, weight = (now - near).exp(), (near - batch.log_prob).exp()
             terms = -weight * torch.minimum(ratio * batch.advantage, ratio.clamp(0.98, 1.02) * batch.advantage)
-            loss = super().training_step(batch)
+            loss = super().loss(batch)
             torch.testing.assert_close(loss, batch.mean(terms), atol=1e-5, rtol=1e-4)
             clipped.append(batch.mean((ratio - 1).abs() > 0.02))
             return loss

@@ -96,13 +96,17 @@ def _worth_checking(guards: Sequence[Any]) -> list[bool]:
     """
     settings = ("CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH", "NONE_MATCH")
     return [
-        guard.name.startswith("batch") or "epoch_log" in guard.name or (guard.guard_type in settings and "descent" not in guard.name)
+        guard.name.startswith("batch")
+        or "epoch_log" in guard.name
+        or (guard.guard_type in settings and "descent" not in guard.name)
         for guard in guards
     ]
 
 
 def _name(batch: Batch | ReplayBatch) -> str:
-    return f"{'replay' if isinstance(batch, ReplayBatch) else 'PPO'} updates" + f" of {batch.step.team}" * bool(batch.step.team)
+    return f"{'replay' if isinstance(batch, ReplayBatch) else 'PPO'} updates" + f" of {batch.step.team}" * bool(
+        batch.step.team
+    )
 
 
 def _obstacle(model: Any) -> str | None:

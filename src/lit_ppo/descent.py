@@ -48,14 +48,21 @@ class Direct:
         self.groups = self.optimizer.param_groups
         self.weights = [[weight for weight in group["params"] if weight.requires_grad] for group in self.groups]
         self.all_weights = [weight for weights in self.weights for weight in weights]
-        self.states = {weight: _state(self.optimizer.state[weight], weight, group) for group, weights in zip(self.groups, self.weights, strict=True) for weight in weights}
+        self.states = {
+            weight: _state(self.optimizer.state[weight], weight, group)
+            for group, weights in zip(self.groups, self.weights, strict=True)
+            for weight in weights
+        }
         self._one = torch.ones((), device=model.device)
         self.rates: Any = None  # as a tensor, for a graph
 
     def gradients(self, loss: Tensor) -> Gradients:
         with full_precision(loss.device):
             found = iter(torch.autograd.grad(loss, self.all_weights, allow_unused=True))
-        return [{weight: _laid_out_as(weight, own) for weight in weights if (own := next(found)) is not None} for weights in self.weights]
+        return [
+            {weight: _laid_out_as(weight, own) for weight in weights if (own := next(found)) is not None}
+            for weights in self.weights
+        ]
 
     @torch.no_grad()
     def apply(self, gradients: Gradients) -> None:

@@ -1,20 +1,28 @@
-"""Trimming what Lightning, Python and the C library spend on each step. None of it changes a result."""
+"""Trimming what Lightning, Python and the C library spend on each step."""
 
 import ctypes
 import gc
 import inspect
 import platform
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from typing import Any
 
+import torch
 from pytorch_lightning import LightningModule
 from pytorch_lightning.profilers import PassThroughProfiler
+from pytorch_lightning.utilities.model_helpers import is_overridden
+
+from lit_ppo.networks.threads import is_small, user_chose_threads
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's numbers for them
+BATCH_HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")
+_UNTIL_THE_END = ExitStack()  # what a fit has changed in the process
 
 
 class LeanModule(LightningModule):
     """Lightning spends longer between two steps than a small compiled step takes. This halves that."""
+
+    _touches_batches = True
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -31,10 +39,21 @@ class LeanModule(LightningModule):
         if type(self.trainer.profiler) is PassThroughProfiler:
             self.trainer.profiler = _NoProfiler()
         _keep_freed_memory()
+        _UNTIL_THE_END.close()  # after a fit that raised
         gc.freeze()  # or the collector would keep walking through all that torch has imported
+        _UNTIL_THE_END.callback(gc.unfreeze)
+        if is_small(self) and not user_chose_threads():
+            _UNTIL_THE_END.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(1)
+        owners = (self, self.trainer.datamodule)  # type: ignore[attr-defined]
+        self._touches_batches = any(is_overridden(hook, owner) for hook in BATCH_HOOKS for owner in owners)
 
     def on_train_end(self) -> None:
-        gc.unfreeze()
+        _UNTIL_THE_END.close()
+
+    def _call_batch_hook(self, hook_name: str, *args: Any) -> Any:
+        """A batch is made on its device. Lightning would search for each hook anew at each step."""
+        return super()._call_batch_hook(hook_name, *args) if self._touches_batches else args[0]
 
 
 class _NoProfiler(PassThroughProfiler):

@@ -124,3 +124,28 @@ def test_an_envs_infos_stay_out_of_the_checkpoint():
 
     train(env=Chatty, **SMALL).save_checkpoint("a.ckpt")
     assert Path("a.ckpt").stat().st_size < 10**6
+
+
+def test_an_epochs_time_is_split_into_env_acting_and_update(monkeypatch):
+    """On a clock that only the env, the encoder while it acts, and the loss move."""
+    now = [0.0]
+
+    class Slow(toy_envs.Counter):
+        def step(self, action):
+            now[0] += 1
+            return super().step(action)
+
+    class Encoder(torch.nn.Identity):
+        def forward(self, x):
+            now[0] += 100 * (len(x) == 3 and now[0] % 100 < 24)
+            return x
+
+    class Learner(PPO):
+        def loss(self, batch):
+            now[0] += 10_000
+            return super().loss(batch)
+
+    monkeypatch.setattr("time.perf_counter", lambda: now[0])
+    sizes = {"num_envs": 3, "rollout_steps": 8, "passes": 1, "num_minibatches": 2, "total_steps": 1}
+    row = train(Learner(network={"encoder": Encoder}), env=Slow, env_kwargs={"length": 99}, **sizes).callback_metrics
+    assert [row[f"time/{part}"] for part in ("env", "acting", "update", "seconds")] == [24, 800, 20_000, 20_824]

@@ -13,7 +13,7 @@ from pytorch_lightning import Callback
 from lit_ppo import PPO
 from lit_ppo.networks.distributions import Joint
 from tests import toy_envs
-from tests.helpers import Spy, train
+from tests.helpers import GPU, Spy, train
 
 UNBOUNDED = Box(-np.inf, np.inf, (3,))
 CASES = [
@@ -35,7 +35,6 @@ LEAVES = [
     Box(0, 1, (2,), np.bool_),
     *(Box(1, 5, (2,), dtype) for dtype in (np.float16, np.int8, np.int64, np.uint16, np.uint32, np.uint64)),
 ]
-GPU = pytest.param("gpu", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"))
 
 
 def check_training_sees_what_acted(env_kwargs, network, trainer=None, **data):
@@ -157,12 +156,14 @@ def test_no_filler_step_reaches_a_loss_a_statistic_or_a_count(mode):
     assert row["loss/value"] == pytest.approx(((batch.value - batch.target)[batch.step.active] ** 2).mean().item())
 
 
-def test_a_rollout_of_images_is_stored_once_as_uint8():
+def test_a_rollout_of_images_is_stored_once_as_uint8(monkeypatch):
     shape, held = (41, 43, 3), []
+    monkeypatch.setattr("lit_ppo.data.minibatches.GATHERED_AT_ONCE", 20 * np.prod(shape))  # as if they were large
 
     class Count(Callback):
         def on_train_batch_start(self, trainer, module, batch, batch_idx):
             tensors = [x for x in gc.get_objects() if type(x) is torch.Tensor and x.dim() > 3 and x.shape[-3:] == shape]
+            tensors = [x for x in tensors if x.numel() > 2 * np.prod(shape)]  # acting keeps its last step
             assert {tensor.dtype for tensor in tensors} == {torch.uint8}
             storages = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in tensors}
             held.append(sum(storages.values()) / np.prod(shape))

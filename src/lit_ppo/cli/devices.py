@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from pytorch_lightning import Trainer
+from pytorch_lightning.accelerators import CUDAAccelerator, MPSAccelerator
 from pytorch_lightning.plugins.environments import (
     ClusterEnvironment,
     LightningEnvironment,
@@ -30,6 +31,13 @@ def choosing_threads(model: nn.Module) -> Iterator[None]:
         torch.set_num_threads(1)
     yield
     choose_threads(model, available)
+
+
+def would_take_a_gpu(options: dict[str, Any]) -> bool:
+    """Without having been asked to. Naming cards, or asking for all of them or for bfloat16, counts as asking."""
+    is_count = str(options["devices"]).isdigit()
+    is_open = options["accelerator"] == "auto" and is_count and options["precision"] in (None, 32, "32", "32-true")
+    return is_open and (CUDAAccelerator.is_available() or MPSAccelerator.is_available())
 
 
 def check_strategy(strategy: Any) -> None:

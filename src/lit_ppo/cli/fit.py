@@ -26,6 +26,7 @@ from lit_ppo.contracts import check_trainer
 from lit_ppo.errors import BadInput, TrainingError, one_line
 from lit_ppo.imports import find_modules_in_working_directory
 from lit_ppo.module import PPO
+from lit_ppo.networks.threads import is_worth_a_gpu
 from lit_ppo.plain import differs
 from lit_ppo.run_folder import RunFolder
 
@@ -91,6 +92,10 @@ class Fit(ConfiguredCLI):
         for key, default in {"max_steps": -1, "min_steps": None, "min_epochs": None}.items():
             if options[key] != default:
                 raise BadInput(f"trainer.{key} breaks resuming. Use data.total_steps, or trainer.max_epochs to pause.")
+
+        if devices.would_take_a_gpu(options) and not self._is_worth_a_gpu():
+            log.info("This network is faster on the CPU. To use the GPU anyway, add --trainer.accelerator gpu.")
+            options["accelerator"] = "cpu"
 
         with _as_bad_input():
             callbacks = [built.evaluation, self.shutdown, *_as_list(options["callbacks"])]
@@ -160,6 +165,14 @@ class Fit(ConfiguredCLI):
                     self.exit_code = self._train(**kwargs)
         finally:
             data.close_envs()
+
+    def _is_worth_a_gpu(self) -> bool:
+        data = self.datamodule
+        envs = data.open_envs().unwrapped
+        with devices.choosing_threads(self.model):
+            self.model.build(data.spec)
+        size = data.minibatch_size or data.num_envs * data.rollout_steps // data.num_minibatches
+        return str(getattr(envs, "device", "cpu")) not in ("cpu", "None") or is_worth_a_gpu(self.model, size)
 
     def _train(self, **kwargs: Any) -> int:
         trainer = self.trainer

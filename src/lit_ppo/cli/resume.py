@@ -19,9 +19,9 @@ from lit_ppo.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
-# What may differ when a command is run again on its folder: how long to train, devices and logging.
+# What may differ when a command is run again on its folder: how long to train, devices, compiling and logging.
 FREE_KEYS = re.compile(
-    r"data\.total_steps|(wandb|checkpoint|evaluation)\..*|trainer\.(max_epochs|max_time|accelerator|devices|num_nodes"
+    r"data\.total_steps|model\.compile|(wandb|checkpoint|evaluation)\..*|trainer\.(max_epochs|max_time|accelerator|devices|num_nodes"
     r"|strategy|logger|log_every_n_steps|enable_progress_bar|enable_model_summary|profiler)"
 )
 # What cannot change even beside --ckpt_path, because saved weights, statistics or streams depend on it.

@@ -20,7 +20,9 @@ def check_finite(field: str, arrays: Arrays, step: int, envs: Sequence[int] | No
             index = tuple(np.argwhere(~np.isfinite(array.tolist()))[0].tolist())
             env, value = index[0] if envs is None else envs[index[0]], float(array[index])
             where = field if len(arrays) == 1 else f"{field} {name!r}"
-            raise TrainingError(f"Env {env} returned {'NaN' if math.isnan(value) else value} in its {where} at step {step}.")
+            raise TrainingError(
+                f"Env {env} returned {'NaN' if math.isnan(value) else value} in its {where} at step {step}."
+            )
 
 
 def check_earnings(reward: Tensor, cost: Tensor, first_step: int) -> None:
@@ -41,7 +43,9 @@ def check_last_observations(envs: Envs, ending: Ending, terminated: Array, step:
     """After a termination no network sees it, so it may be a state outside the space."""
     check_finite("last observation", ending.obs, step, ending.envs)
     if cut := [row for row, is_over in enumerate(terminated[ending.envs].tolist()) if not is_over]:
-        if stray := envs.observations.stray({name: part[cut] for name, part in ending.obs.items()}, envs.arrays.convert):
+        if stray := envs.observations.stray(
+            {name: part[cut] for name, part in ending.obs.items()}, envs.arrays.convert
+        ):
             raise TrainingError(f"In env {ending.envs[cut[stray[0]]]} at step {step}, the last observation {stray[1]}.")
 
 

@@ -17,8 +17,8 @@ from lit_ppo.data.whole_episodes import EpisodeQueue
 from lit_ppo.distributed import fail_together, gather, rank, world_size
 from lit_ppo.envs.restore import CannotRestore
 from lit_ppo.metrics import of_team
-from lit_ppo.networks.policy import Policy, teams_of
 from lit_ppo.networks.acting import QuickActor
+from lit_ppo.networks.policy import Policy, teams_of
 from lit_ppo.seeding import Stream, derive_seed, generator, seed_globals
 
 log = logging.getLogger(__name__)

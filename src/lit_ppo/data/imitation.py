@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from operator import itemgetter
+from operator import itemgetter, methodcaller
 from typing import Any, Literal, get_args
 
 import torch
@@ -177,7 +177,9 @@ class Imitation:
         An episode that began before the replay did has no known return or cost, so it gets -inf and breaks any limit.
         """
         reward, cost, first = segment.reward.cpu().double(), segment.cost.cpu(), segment.step.first.cpu()
-        totals = accumulate(torch.stack([reward, reward > 0, cost, first], dim=1), (~first).double()[:, None], self._so_far)
+        totals = accumulate(
+            torch.stack([reward, reward > 0, cost, first], dim=1), (~first).double()[:, None], self._so_far
+        )
         self._so_far = totals[-1].clone()
         score, positives, costs, starts = totals.unbind(1)
         admitted = (positives > 0) | (self.config.admit == "all")
@@ -187,11 +189,14 @@ class Imitation:
 
     def _batch(self, steps: Columns, slots: Tensor | None, weight: Tensor) -> ReplayBatch:
         policy = self.targets.policy
-        steps, weight = map_tensors(lambda tensor: tensor.to(policy.device), (steps, weight))
+        if (device := policy.device).type != "cpu":
+            steps, weight = map_tensors(lambda tensor: tensor.to(device), (steps, weight))
         active = torch.full_like(steps["first"], slots is not None)
         step = Step(steps["obs"], steps["first"], active, steps["action_mask"], self._team)
         returns = policy.value_normalizer(steps["returns"] / policy.reward_normalizer.std)  # by today's statistics
-        step, action, returns, weight = map_tensors(itemgetter(None), (step, steps["action"], returns, weight))
+        step, action, returns, weight = map_tensors(
+            methodcaller("unsqueeze", 0), (step, steps["action"], returns, weight)
+        )
         prioritize, is_full = partial(self._prioritize, slots), weight.numel() == self.config.batch_size
         return ReplayBatch(step, steps["memory"], action, returns, weight, prioritize, is_full)
 

@@ -24,7 +24,11 @@ def minibatches(rollout: Batch, count: int, length: int, generator: torch.Genera
     width, wider = divmod(indices.shape[1], count)
     at_once = max(count * GATHERED_AT_ONCE // sum(part.nbytes for part in flat.step.obs.values()), 1)
     # Minibatches of one width are gathered together, as [n, length, M]: a call costs more than a small copy.
-    blocks = [(min(at_once, n - done), M) for n, M in ((wider, width + 1), (count - wider, width)) for done in range(0, n, at_once)]
+    blocks = [
+        (min(at_once, n - done), M)
+        for n, M in ((wider, width + 1), (count - wider, width))
+        for done in range(0, n, at_once)
+    ]
     parts = zip(blocks, *(part.split([n * M for n, M in blocks], dim=1) for part in (indices, active)), strict=True)
     for shape, *part in parts:
         index, is_active = (tensor.unflatten(1, shape).transpose(0, 1).contiguous() for tensor in part)

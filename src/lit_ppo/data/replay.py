@@ -133,8 +133,11 @@ class PrioritizedReplay:
 
 
 def _rows(columns: Columns, index: Tensor) -> Columns:
-    # `index_select` is faster for wide columns, but has no flat form for uint16 and up.
-    return map_tensors(lambda part: part.cpu().index_select(0, index) if part.dim() > 1 else part.cpu()[index], columns)
+    def select(column: Tensor) -> Tensor:
+        """`index_select` is faster, but has no flat form for uint16 and up."""
+        return column.index_select(0, index) if column.is_signed() or column.dim() > 1 else column[index]
+
+    return map_tensors(lambda column: select(column.cpu()), columns)
 
 
 def _as_tensors(steps: Mapping[str, Any]) -> Columns:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
-from torch import Tensor
 
 from lit_ppo.batch import Segment, Step, as_tensors, map_tensors
 from lit_ppo.data.checks import check_earnings, check_last_observations, check_mask, check_observation
@@ -65,7 +64,9 @@ class Roller:
         self.env_seconds = 0.0
         self.episodes = Episodes(envs.num_envs, count("window", window, low=0), per_env, keep)
         self._envs = Envs(envs)
-        self._action_shapes = {name: (envs.num_envs, *shape_of(leaf)) for name, leaf in self._envs.actions.leaves.items()}
+        self._action_shapes = {
+            name: (envs.num_envs, *shape_of(leaf)) for name, leaf in self._envs.actions.leaves.items()
+        }
         self._extras = ExtrasRecorder()
         self._seed = seed
         self._started = False

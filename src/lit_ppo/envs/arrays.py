@@ -19,7 +19,13 @@ class NumPyArrays:
 
     def take(self, action: Any) -> np.ndarray:
         """From a policy."""
-        return action if type(action) is np.ndarray else action.numpy(force=True) if isinstance(action, Tensor) else np.asarray(action)
+        return (
+            action
+            if type(action) is np.ndarray
+            else action.numpy(force=True)
+            if isinstance(action, Tensor)
+            else np.asarray(action)
+        )
 
 
 class TorchArrays:

@@ -70,7 +70,9 @@ class Envs:
 
     def step(self, action: Arrays) -> Outcome:
         convert, where = self.arrays.convert, self._library.where
-        obs, reward, terminated, truncated, info = five_values(self.vector.step(self.actions.unflatten(action, convert)))
+        obs, reward, terminated, truncated, info = five_values(
+            self.vector.step(self.actions.unflatten(action, convert))
+        )
         self.obs = self.observations.flatten(obs, convert)
         reward, cost = convert(reward, self.arrays.real), self._cost(info)
         terminated, truncated = convert(terminated, bool), convert(truncated, bool)

@@ -83,7 +83,7 @@ def evaluating(module: nn.Module) -> Iterator[None]:
         yield
     finally:
         for part, mode in modes.items():
-            part.training = mode
+            vars(part)["training"] = mode
 
 
 def mlp(sizes: Sequence[int], activation: str, layer_norm: bool) -> nn.Sequential:

@@ -146,7 +146,9 @@ class Teams(nn.Module):
 
     def noise_blocks(self, envs: int, generator: torch.Generator) -> Iterator[dict[str, Tensors]]:
         steps = noise_steps(envs, self.heads.values())
-        each = {team: own.noise_blocks(envs * self.seats[team].size, generator, steps) for team, own in self.teams.items()}
+        each = {
+            team: own.noise_blocks(envs * self.seats[team].size, generator, steps) for team, own in self.teams.items()
+        }
         while True:
             yield {team: next(noise) for team, noise in each.items()}
 

@@ -1,21 +1,42 @@
-"""How many threads a network is worth."""
+"""How many threads a network is worth, and whether it is worth a GPU."""
 
 import os
 
+import psutil
 import torch
 from torch import nn
 
 from lit_ppo.networks.pictures import CNN
 
 SMALL_NETWORK = 1_000_000  # weights, up to which more threads cost more than they save
+SMALL_STEP = 50_000_000  # weights x steps in a minibatch, up to which a GPU would mostly wait for the host
+
+
+def is_small(model: nn.Module) -> bool:
+    has_images = any(isinstance(part, CNN) and part.picture.is_image for part in model.modules())
+    return not has_images and _weights(model) <= SMALL_NETWORK
+
+
+def is_worth_a_gpu(model: nn.Module, minibatch_size: int) -> bool:
+    has_convolutions = any(isinstance(part, nn.Conv2d | nn.Conv3d) for part in model.modules())
+    return has_convolutions or not is_small(model) or _weights(model) * minibatch_size > SMALL_STEP
+
+
+def user_chose_threads() -> bool:
+    """By a variable, or by `torch.set_num_threads`, which shows only if the count is not the number of cores."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+    cores = (psutil.cpu_count(logical=False), psutil.cpu_count(), allowed)
+    return "OMP_NUM_THREADS" in os.environ or torch.get_num_threads() not in cores
 
 
 def choose_threads(model: nn.Module, available: int) -> None:
-    """Unless the user has chosen."""
+    """For a command's whole process, unless the user has chosen."""
     if "OMP_NUM_THREADS" in os.environ:
         return
-    has_images = any(isinstance(part, CNN) and part.picture.is_image for part in model.modules())
-    is_large = has_images or sum(weight.numel() for weight in model.parameters()) > SMALL_NETWORK
-    torch.set_num_threads(available if is_large else 1)
-    if not is_large:
+    torch.set_num_threads(1 if is_small(model) else available)
+    if is_small(model):
         os.environ["OMP_NUM_THREADS"] = "1"  # or Lightning would choose again for each rank
+
+
+def _weights(model: nn.Module) -> int:
+    return sum(weight.numel() for weight in model.parameters())

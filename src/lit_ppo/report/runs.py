@@ -16,7 +16,7 @@ from lit_ppo.run_folder import RunFolder
 # What changes neither what is learnt nor what a score means.
 IGNORED_KEYS = re.compile(
     r"seed_everything|run_dir|ckpt_path|(wandb|checkpoint)(\..*)?|evaluation\.(every_steps|episodes|video)"
-    r"|data\.value_batch_size|trainer\.(?!(devices|num_nodes|precision|limit_train_batches)$).*"
+    r"|data\.value_batch_size|model\.compile|trainer\.(?!(devices|num_nodes|precision|limit_train_batches)$).*"
 )
 
 

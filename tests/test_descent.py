@@ -1,0 +1,93 @@
+import pytest
+import torch
+from pytorch_lightning.callbacks import LambdaCallback
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lit_ppo import PPO
+from lit_ppo.descent import Direct, ThroughLightning, clip_gradients
+from lit_ppo.errors import BadInput
+from tests import toy_envs, toy_teams
+from tests.helpers import GPU, assert_equal, train
+
+SMALL = {"num_envs": 2, "rollout_steps": 16, "passes": 2, "num_minibatches": 2, "total_steps": 96}
+REPLAY = {"replay": {"min_size": 1, "updates": 2, "admit": "all"}}
+ADAMW = {"class_path": "AdamW", "init_args": {"amsgrad": True, "weight_decay": 0.1, "betas": [0.5, 0.6]}}
+
+
+class Twins(nn.Module):
+    """Autograd gives both weights the very same gradient tensor, and the third one that is expanded from a number."""
+
+    def __init__(self):
+        super().__init__()
+        self.a, self.b, self.c = (nn.Parameter(torch.ones(3)) for _ in range(3))
+
+    def forward(self, batch, output, policy):
+        return (self.a + self.b).square().sum() + self.c.sum()
+
+
+@pytest.mark.parametrize(
+    ("model", "data"),
+    [
+        (
+            {"lagrangian": {"cost_limit": 1}, "ewma": {}, "extra_losses": {"t": Twins}},
+            {"env": toy_envs.Picky, **REPLAY},
+        ),
+        ({"optimizer": ADAMW}, {"env": toy_envs.BrightSide, "env_kwargs": {"shape": (40, 40, 3)}}),
+        ({"optimizer": {"init_args": {"weight_decay": 0.1}}, "ewma": {}}, {"env": toy_teams.Mixed, **REPLAY}),
+    ],
+)
+def test_the_direct_step_gives_the_bits_of_torchs_optimiser_and_a_hook_is_still_called(model, data):
+    calls, runs = [], []
+    for callbacks in ([], [LambdaCallback(on_before_optimizer_step=lambda *_: calls.append(1))]):
+        torch.manual_seed(0)
+        runs.append(train(PPO(**model), *callbacks, **SMALL, **data))
+    assert [type(run.lightning_module.descent) for run in runs] == [Direct, ThroughLightning]
+    assert_equal(*(run.lightning_module.state_dict() for run in runs))
+    assert_equal(*(run.optimizers[0].state_dict()["state"] for run in runs))
+    assert runs[0].global_step == runs[1].global_step == len(calls) >= 12
+
+
+def test_each_group_is_clipped_alone():
+    a, b, c, d = torch.zeros(4).unbind()
+    groups = [{a: torch.tensor([3.0]), b: torch.tensor([4.0])}, {}, {c: torch.tensor([0.3]), d: torch.tensor([0.4])}]
+    clipped, norm = clip_gradients(groups, max_norm=1.0)
+    assert [own.item() for group in clipped for own in group.values()] == pytest.approx([0.6, 0.8, 0.3, 0.4], abs=1e-6)
+    assert norm == 5
+
+
+@pytest.mark.parametrize("accelerator", ["cpu", GPU])
+def test_nothing_in_a_minibatch_waits_for_the_device(accelerator):
+    calls = set()
+
+    class Noting(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            calls.add(function.overloadpacket.__name__)
+            return function(*args, **kwargs or {})
+
+    class Watched(PPO):
+        def training_step(self, batch):
+            if accelerator == "gpu":
+                torch.cuda.set_sync_debug_mode("error")
+            try:
+                with Noting():
+                    super().training_step(batch)
+            finally:
+                if accelerator == "gpu":
+                    torch.cuda.set_sync_debug_mode("default")
+
+    options = {"ewma": {}, "lagrangian": {"cost_limit": 1}, "value_clip": 1, "target_kl": 9, "anneal_clip": True}
+    model = Watched(network={"memory": "gru"}, **options)
+    train(model, trainer={"accelerator": accelerator}, env=toy_teams.Mixed, **SMALL)
+    assert "_fused_adam_" in calls and not calls & {
+        "_local_scalar_dense",
+        "nonzero",
+        "is_nonzero",
+        "equal",
+        "lift_fresh",
+    }
+
+
+def test_accumulating_gradients_is_refused():
+    with pytest.raises(BadInput, match=r"accumulate_grad_batches.*data\.num_minibatches"):
+        train(trainer={"accumulate_grad_batches": 2}, **SMALL)

@@ -1,0 +1,40 @@
+import gc
+import os
+
+import psutil
+import pytest
+import torch
+from pytorch_lightning.callbacks import LambdaCallback
+
+from lit_ppo import PPO
+from tests import toy_envs
+from tests.helpers import Spy, train
+
+SMALL = {"num_envs": 2, "rollout_steps": 8, "passes": 1, "total_steps": 32}
+CORES = psutil.cpu_count()
+IMAGES = {"env": toy_envs.BrightSide, "env_kwargs": {"shape": (40, 40, 3)}}
+
+
+@pytest.mark.parametrize(
+    ("data", "variable", "before", "during"),
+    [({}, False, CORES, 1), (IMAGES, False, CORES, CORES), ({}, True, CORES, CORES), ({}, False, CORES + 1, CORES + 1)],
+)
+def test_a_small_network_trains_on_one_thread_unless_the_user_chose(data, variable, before, during):
+    if not variable:
+        del os.environ["OMP_NUM_THREADS"]
+    seen = set()
+    torch.set_num_threads(before)
+    try:
+        train(None, LambdaCallback(on_train_batch_start=lambda *_: seen.add(torch.get_num_threads())), **SMALL, **data)
+        assert seen == {during} and torch.get_num_threads() == before and gc.get_freeze_count() == 0
+    finally:
+        torch.set_num_threads(1)
+
+
+def test_batch_hooks_and_a_profiler_still_work():
+    class Doubling(PPO):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch._replace(share=torch.full_like(batch.share, 2))
+
+    trainer = train(Doubling(), spy := Spy(), trainer={"profiler": "simple"}, **SMALL)
+    assert (spy.batches[0][0].share == 2).all() and len(trainer.profiler.recorded_durations["run_training_batch"]) == 8
