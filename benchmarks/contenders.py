@@ -61,7 +61,7 @@ class Turns:
 
 
 def ours(work: Workload, device: str, options: str = "") -> None:
-    """The `fit` command, with its normalisers, checks and metrics file. Like the peers, it does not evaluate or track."""
+    """The `fit` command, with its normalisers, checks and metrics file, but no evaluation and no W&B."""
     from pytorch_lightning import Callback
 
     from lit_ppo import PPO

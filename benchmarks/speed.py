@@ -9,6 +9,7 @@ over turns of times that were taken seconds apart.
 
 import argparse
 import json
+import math
 import os
 import signal
 import subprocess
@@ -23,6 +24,8 @@ from contenders import CONTENDERS, WORKLOADS
 
 TARGETS = {"classic": (2, 3), "control": (2, 4), "LSTM": (3, 0), "wide": (3, 0), "images": (1.2, 0)}  # 0: eager's own
 MOST_MEMORY = 1.5  # times the peer's, when eager
+COLUMNS = ["Workload", "Contender", "Steps/s", "Times sb3 (range)", "Of the limit", "Env / acting / update"]
+COLUMNS += ["Peak MiB", "Start-up, s", "Warm-up, s"]
 
 
 class Contender:
@@ -109,9 +112,9 @@ def misses(workload: str, found: dict[str, Contender]) -> list[str]:
         for name, other, target in wanted
         if {name, other} <= found.keys() and (ratio := median(found[name].ratios(found[other]))) < target
     ]
-    if {"eager", "sb3"} <= found.keys():
-        if (memory := found["eager"].turns[-1]["peak"] / found["sb3"].turns[-1]["peak"]) > MOST_MEMORY:
-            missed.append(f"{workload}: eager takes {memory:.2f} times the memory of sb3, and may take {MOST_MEMORY}")
+    peaks = {name: contender.turns[-1]["peak"] for name, contender in found.items()}
+    if (memory := peaks.get("eager", 0) / peaks.get("sb3", math.inf)) > MOST_MEMORY:
+        missed.append(f"{workload}: eager takes {memory:.2f} times the memory of sb3, and may take {MOST_MEMORY}")
     return missed
 
 
@@ -126,10 +129,7 @@ def main() -> None:
     if unknown := set(arguments.workloads) - WORKLOADS.keys():
         parser.error(f"no workload is called {unknown.pop()}")
 
-    print(
-        "| Workload | Contender | Steps/s | Times sb3 (range) | Of the limit | Env / acting / update | Peak MiB | Start-up s | Warm-up s |"
-    )
-    print("|---" * 9 + "|")
+    print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
     missed = []
     for workload in arguments.workloads:
         names = [name for name in arguments.only if (workload, name) != ("LSTM", "sbx")]  # SBX has no LSTM

@@ -6,9 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_ppo import PPO
 from lit_ppo.descent import Direct, ThroughLightning, clip_gradients
-from lit_ppo.errors import BadInput
 from tests import toy_envs, toy_teams
-from tests.helpers import GPU, assert_equal, train
+from tests.helpers import GPU, assert_equal, refusal, train
 
 SMALL = {"num_envs": 2, "rollout_steps": 16, "passes": 2, "num_minibatches": 2, "total_steps": 96}
 REPLAY = {"replay": {"min_size": 1, "updates": 2, "admit": "all"}}
@@ -88,6 +87,5 @@ def test_nothing_in_a_minibatch_waits_for_the_device(accelerator):
     }
 
 
-def test_accumulating_gradients_is_refused():
-    with pytest.raises(BadInput, match=r"accumulate_grad_batches.*data\.num_minibatches"):
-        train(trainer={"accumulate_grad_batches": 2}, **SMALL)
+def test_accumulating_gradients_is_refused(capsys):
+    assert "data.num_minibatches" in refusal(capsys, "--trainer.accumulate_grad_batches 2")

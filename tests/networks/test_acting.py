@@ -55,9 +55,9 @@ def counts(monkeypatch):
     """How often the quick actor ran `act` itself, and which NumPy calls it made."""
     found, act, convert = {"act": 0, "numpy": set()}, ActorCritic.act, in_numpy.convert
 
-    def counted(*args):
+    def counted(*args, **kwargs):
         found["act"] += 1
-        return act(*args)
+        return act(*args, **kwargs)
 
     def noted(tape):
         found["numpy"] |= {call.function.__name__ for call in tape.calls}

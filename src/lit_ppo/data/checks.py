@@ -42,11 +42,10 @@ def check_observation(envs: Envs, step: int) -> None:
 def check_last_observations(envs: Envs, ending: Ending, terminated: Array, step: int) -> None:
     """After a termination no network sees it, so it may be a state outside the space."""
     check_finite("last observation", ending.obs, step, ending.envs)
-    if cut := [row for row, is_over in enumerate(terminated[ending.envs].tolist()) if not is_over]:
-        if stray := envs.observations.stray(
-            {name: part[cut] for name, part in ending.obs.items()}, envs.arrays.convert
-        ):
-            raise TrainingError(f"In env {ending.envs[cut[stray[0]]]} at step {step}, the last observation {stray[1]}.")
+    cut = [row for row, is_over in enumerate(terminated[ending.envs].tolist()) if not is_over]
+    obs = {name: part[cut] for name, part in ending.obs.items() if cut}
+    if cut and (stray := envs.observations.stray(obs, envs.arrays.convert)):
+        raise TrainingError(f"In env {ending.envs[cut[stray[0]]]} at step {step}, the last observation {stray[1]}.")
 
 
 def check_mask(layout: MaskLayout, mask: Array, step: int) -> None:
