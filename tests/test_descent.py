@@ -1,7 +1,9 @@
 import pytest
 import torch
+from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import LambdaCallback
 from torch import nn
+from torch.nn.utils import parameters_to_vector
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_ppo import PPO
@@ -89,3 +91,18 @@ def test_nothing_in_a_minibatch_waits_for_the_device(accelerator):
 
 def test_accumulating_gradients_is_refused(capsys):
     assert "data.num_minibatches" in refusal(capsys, "--trainer.accumulate_grad_batches 2")
+
+
+def test_weights_that_a_callback_unfreezes_start_to_train():
+    moved = []
+
+    class Thaw(Callback):
+        def on_train_epoch_start(self, trainer, module):
+            module.policy.actor.requires_grad_(trainer.current_epoch == 1)
+            self.before = parameters_to_vector(module.policy.actor.parameters())
+
+        def on_train_epoch_end(self, trainer, module):
+            moved.append(not parameters_to_vector(module.policy.actor.parameters()).equal(self.before))
+
+    train(None, Thaw(), **SMALL)
+    assert moved == [False, True, False]

@@ -119,16 +119,15 @@ def as_tensors(tree: Tree, device: torch.device) -> Tree:
     return map_tensors(place, tree, (Tensor, np.ndarray))
 
 
-def unstack(tree: Tree) -> Iterable[Tree]:
-    """A tree of the same structure for each index of its tensors' first dimension."""
-    node: Any = tree
-    if isinstance(node, Tensor):
-        return node.unbind()
-    if isinstance(node, dict) and node:
-        return (dict(zip(node, row, strict=True)) for row in zip(*map(unstack, node.values()), strict=False))
-    if isinstance(node, tuple):
-        return map(node._make, zip(*map(unstack, node), strict=False))
-    return repeat(node)
+def unstack(tree: Any) -> Iterable[Any]:
+    """From dicts and named tuples of tensors, one of the same structure for each index of their first dimension."""
+    if isinstance(tree, Tensor):
+        return tree.unbind()
+    if isinstance(tree, dict) and tree:
+        return (dict(zip(tree, row, strict=True)) for row in zip(*map(unstack, tree.values()), strict=False))
+    if hasattr(tree, "_make"):
+        return map(tree._make, zip(*map(unstack, tree), strict=False))
+    return repeat(tree)
 
 
 def concat(trees: Sequence[Tree | None]) -> Tree:

@@ -15,6 +15,8 @@ from lit_ppo.errors import one_line
 log = logging.getLogger(__name__)
 
 LONGEST_CHUNK = 64  # a graph holds each step of a chunk, so compiling takes longer with each
+ON_A_CPU = {"cpp_wrapper": True, "cpp.use_decompose_tanh": True}  # no Python between the kernels; see `layers.Tanh`
+ON_A_GPU = {"triton.cudagraphs": True}
 
 
 class CompiledStep:
@@ -66,9 +68,10 @@ class CompiledStep:
         if (kind := (type(batch), batch.step.team)) in self._graphs:
             return self._graphs[kind]
         if batch.memory is not None and len(batch.step.first) > LONGEST_CHUNK:
-            return self._give_up(batch, f"data.chunk_length is above {LONGEST_CHUNK}")
+            self._give_up(batch, f"data.chunk_length is above {LONGEST_CHUNK}.")
+            return None
         log.info(f"Compiling the {_name(batch)}. That can take a minute or two, and is then cached.")
-        options: dict[str, Any] = {"triton.cudagraphs": True} if self.descent.rates.is_cuda else ON_A_CPU
+        options: dict[str, Any] = ON_A_GPU if self.descent.rates.is_cuda else ON_A_CPU
         # torch allows one code object eight graphs in all, so each kind gets a copy.
         step = FunctionType(_step.__code__.replace(), globals())
         options = options | {"guard_filter_fn": _worth_checking}
@@ -77,9 +80,6 @@ class CompiledStep:
     def _give_up(self, batch: Batch | ReplayBatch, reason: str) -> None:
         log.warning(f"model.compile cannot apply, so the {_name(batch)} run eagerly: {reason}")
         self._graphs[type(batch), batch.step.team] = None
-
-
-ON_A_CPU = {"cpp_wrapper": True, "cpp.use_decompose_tanh": True}
 
 
 def _step(model: Any, batch: Any) -> list[Tensor]:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from pytorch_lightning import Callback, LightningModule
 from torch import Tensor
-from torch.optim import Adam, AdamW
+from torch.optim import Adam, AdamW, Optimizer
 from torch.optim.adam import adam
 
 from lit_ppo.networks.layers import full_precision
@@ -91,6 +91,12 @@ class Direct:
         self.optimizer._on_after_step()
 
 
+def trainable(optimizer: Optimizer) -> list[int]:
+    """If this changes, as when a callback unfreezes an encoder, a `Direct` has to be made anew."""
+    groups = optimizer.param_groups
+    return [*map(id, groups), *(id(weight) for group in groups for weight in group["params"] if weight.requires_grad)]
+
+
 def descent_for(model: Any) -> Direct | ThroughLightning:
     return ThroughLightning(model) if needs_lightning(model) else Direct(model)
 
@@ -116,7 +122,7 @@ def clip_gradients(gradients: Gradients, max_norm: float) -> tuple[Gradients, Te
         if own := list(group.values()):
             each = [part.norm() for part in own] if torch.compiler.is_compiling() else torch._foreach_norm(own)
             norms.append(torch.linalg.vector_norm(torch.stack(each)))
-            own = torch._foreach_mul(own, (max_norm / (norms[-1] + 1e-6)).clamp_(max=1.0))
+            own = list(torch._foreach_mul(own, (max_norm / (norms[-1] + 1e-6)).clamp_(max=1.0)))
         clipped.append(dict(zip(group, own, strict=True)))
     return clipped, reduce(torch.maximum, norms)
 

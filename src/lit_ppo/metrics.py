@@ -66,6 +66,8 @@ def _means(size: int, device: torch.device) -> Means:
 class EpochLog:
     """Holds an epoch's terms on their device. `self.log` at each step would cost more than the step."""
 
+    terms: dict[str, Tensor]  # of the current step
+
     def __init__(self) -> None:
         self.published: set[str] = set()
         self.clear()
@@ -82,7 +84,7 @@ class EpochLog:
             self.terms[name] = value.detach() if value.requires_grad else value
 
     def clear(self) -> None:
-        self.terms: dict[str, Tensor] = {}  # of the current step
+        self.terms = {}
         self._steps = [("", self.terms, set[str]())]
 
     def recent_mean(self, name: str, steps: int) -> float:

@@ -16,7 +16,7 @@ from lit_ppo import checkpoints
 from lit_ppo.batch import Batch, ReplayBatch
 from lit_ppo.compiled import CompiledStep
 from lit_ppo.contracts import Rollouts, allow_idle_weights, check_trainer
-from lit_ppo.descent import clip_gradients, descent_for
+from lit_ppo.descent import clip_gradients, descent_for, trainable
 from lit_ppo.errors import BadInput, number, positive, positive_or_none, section
 from lit_ppo.ewma import EWMA, EWMAConfig
 from lit_ppo.extra_losses import ExtraLosses
@@ -212,8 +212,7 @@ class PPO(LeanModule):
         super().on_train_start()
         if self.ewma is not None:
             self.ewma.start()
-        self.descent = descent_for(self)
-        self.compiled = CompiledStep.of(self) if self.compiles else None
+        self._trainable: list[int] | None = None
 
     def on_train_epoch_start(self) -> None:
         # From env steps rather than a scheduler, which would miss epochs that the KL stop cuts short.
@@ -221,6 +220,9 @@ class PPO(LeanModule):
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = self.current_learning_rate
         self.epoch_log.clear()
+        if (weights := trainable(self.trainer.optimizers[0])) != self._trainable:
+            self._trainable, self.descent = weights, descent_for(self)
+            self.compiled = CompiledStep.of(self) if self.compiles else None
         if self.compiled is not None:
             self.compiled.start_epoch()
 

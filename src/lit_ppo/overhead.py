@@ -36,8 +36,9 @@ class LeanModule(LightningModule):
             super().__setattr__(name, value)
 
     def on_train_start(self) -> None:
-        if type(self.trainer.profiler) is PassThroughProfiler:
-            self.trainer.profiler = _NoProfiler()
+        trainer: Any = self.trainer
+        if type(trainer.profiler) is PassThroughProfiler:
+            trainer.profiler = _NoProfiler()
         _keep_freed_memory()
         _UNTIL_THE_END.close()  # after a fit that raised
         gc.freeze()  # or the collector would keep walking through all that torch has imported
@@ -45,7 +46,7 @@ class LeanModule(LightningModule):
         if is_small(self) and not user_chose_threads():
             _UNTIL_THE_END.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)
-        owners = (self, self.trainer.datamodule)  # type: ignore[attr-defined]
+        owners = (self, trainer.datamodule)
         self._touches_batches = any(is_overridden(hook, owner) for hook in BATCH_HOOKS for owner in owners)
 
     def on_train_end(self) -> None:

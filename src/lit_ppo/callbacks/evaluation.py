@@ -55,6 +55,7 @@ class Evaluation(Callback):
         due = data.history.env_steps // every > self._steps_before // every or data.progress >= 1
         data.extra_metrics |= {name: None for name in ("eval/return", *data.extra_metrics) if name.startswith("eval/")}
         if due and self.episodes:
+            data.stop_clock()
             # Lightning calls this before the module has looked for NaN, and a NaN action would hide the cause.
             pl_module.epoch_log.check_finite(pl_module, trainer.current_epoch + 1)
             scores = self.scores(pl_module.policy, data.env_maker, data.num_envs, data.seed)

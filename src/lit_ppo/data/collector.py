@@ -99,8 +99,8 @@ class Collector:
         roller.env_seconds, started = 0.0, time.perf_counter()
         with fail_together():
             segment = roller.roll(steps) if queue is None else queue.roll(roller)
-            self.rolled_at = time.perf_counter()
-        self.times = {"time/env": roller.env_seconds, "time/acting": self.rolled_at - started - roller.env_seconds}
+            self._rolled_at = time.perf_counter()
+        self._times = {"time/env": roller.env_seconds, "time/acting": self._rolled_at - started - roller.env_seconds}
         env_steps = roller.env_steps - before if queue is None else queue.size
         self.history.add_rollout(env_steps, roller.episodes.kept, self.policy.spec, bool(segment.cost.any()))
         roller.episodes.kept.clear()
@@ -115,6 +115,11 @@ class Collector:
         for team, scaler in self.scalers.items():
             scaler.observe(self.targets[team].unscaled_reward(segments[team]), segments[team].step)
         return estimate(self.targets, segments) if queue is None else queue.exchange(segment, segments)
+
+    def stop_clock(self) -> dict[str, float]:
+        """Where the epoch's seconds went on this rank. The updates count as ended at the first call."""
+        self._times.setdefault("time/update", time.perf_counter() - self._rolled_at)
+        return self._times
 
     def state_dict(self, with_replay: bool = True) -> dict[str, Any]:
         """This rank's state."""

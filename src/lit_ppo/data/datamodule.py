@@ -206,8 +206,11 @@ class RolloutDataModule(LightningDataModule):
         self.history.seconds += seconds
         self._warn_of_no_cost()
         timing = {"time/seconds": self.history.seconds, "time/steps_per_second": steps / seconds}
-        timing |= self._collector.times | {"time/update": now[0] - self._collector.rolled_at}
-        return self.history.metrics() | self.extra_metrics | self._dataset.metrics | timing
+        return self.history.metrics() | self.extra_metrics | self._dataset.metrics | timing | self.stop_clock()
+
+    def stop_clock(self) -> dict[str, float]:
+        """Call it before work at an epoch's end that should not count as the update's."""
+        return self._running_collector().stop_clock()
 
     def state_dict(self) -> dict[str, Any]:
         """Whole on rank 0 only, which writes the checkpoint."""

@@ -14,7 +14,7 @@ from lit_ppo.data.checks import check_earnings, check_last_observations, check_m
 from lit_ppo.data.episodes import Episodes
 from lit_ppo.data.extras import ExtrasRecorder, stack
 from lit_ppo.envs.arrays import Array, NumPyArrays, TorchArrays, library_of
-from lit_ppo.envs.vector import Envs
+from lit_ppo.envs.vector import Ending, Envs
 from lit_ppo.errors import BadInput, count
 from lit_ppo.spaces import Arrays, Layout, shape_of
 
@@ -103,7 +103,7 @@ class Roller:
                 check_mask(envs.masks.layout, envs.mask, self.vector_steps)
                 masks = arrays.full(shape + envs.mask.shape[1:], True, bool) if masks is None else masks
                 masks[t] = envs.mask
-            step = Step(envs.obs, envs.first, envs.active, envs.mask)
+            step = self._next_step()
             if not takes_arrays:  # it may keep what it is given, which the envs would overwrite
                 rows = {name: part[t] for name, part in obs.items()}
                 step = as_tensors(Step(rows, first[t], active[t], envs.mask), self.device)
@@ -124,26 +124,18 @@ class Roller:
 
         join = library_of(first).concatenate
         ended_obs = {name: join([obs[name][0, :0], *(end.obs[name] for end in endings.values())]) for name in obs}
-        segment = Segment(
-            step=Step(obs, first, active, masks),
-            action=actions,
-            reward=torch.as_tensor(reward).float(),
-            cost=torch.as_tensor(cost).float(),
-            terminated=terminated,
-            truncated=truncated,
-            extras={},
-            ended_obs=ended_obs,
-            start_memory=None,
-            final_step=deepcopy(Step(envs.obs, envs.first, envs.active, envs.mask)),
-            final_memory=None,
+        earned = [torch.as_tensor(part).float() for part in (reward, cost)]
+        check_earnings(earned[0], earned[1], before + 1)
+        self._count(reward, active, cost, endings, before)
+        seen: Any = (Step(obs, first, active, masks), actions, *earned, terminated, truncated)
+        return Segment(  # type: ignore[misc]
+            *as_tensors(seen, self.device),
+            extras=stack(extras),
+            ended_obs=as_tensors(ended_obs, self.device),
+            start_memory=start_memory,
+            final_step=as_tensors(deepcopy(self._next_step()), self.device),
+            final_memory=deepcopy(self.memory),
         )
-        check_earnings(segment.reward, segment.cost, before + 1)
-        # Episodes are totalled on the host, and in float64.
-        earned = torch.stack([torch.as_tensor(part) for part in (reward, active, cost)], dim=1)
-        self.episodes.add(earned.numpy(force=True), endings, before)
-        self.env_steps += int(active.sum())
-        own = {"extras": stack(extras), "start_memory": start_memory, "final_memory": deepcopy(self.memory)}
-        return as_tensors(segment, self.device)._replace(**own)
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data, provided that the memory is made of tensors."""
@@ -165,6 +157,17 @@ class Roller:
         self.memory = map_tensors(lambda tensor: tensor.to(self.device, copy=True), state["memory"])
         self.vector_steps, self.env_steps = state["vector_steps"], state["env_steps"]
         self.episodes.load_state_dict(state["episodes"])
+
+    def _next_step(self) -> Step:
+        """In the envs' own arrays."""
+        envs: Any = self._envs
+        return Step(envs.obs, envs.first, envs.active, envs.mask)
+
+    def _count(self, reward: Array, active: Array, cost: Array, endings: dict[int, Ending], before: int) -> None:
+        """On the host, from one copy for the whole segment."""
+        steps = torch.stack([torch.as_tensor(part) for part in (reward, active, cost)], dim=1)
+        self.episodes.add(steps.numpy(force=True), endings, before)
+        self.env_steps += int(active.sum())
 
     def _for_envs(self, action: Any) -> Arrays:
         parts = action if isinstance(action, dict) else {"action": action}

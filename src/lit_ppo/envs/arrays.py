@@ -12,20 +12,14 @@ Array = Any  # of either kind
 
 
 class NumPyArrays:
-    convert = staticmethod(np.asarray)
-    empty = staticmethod(np.empty)
-    full = staticmethod(np.full)
+    convert: Any = staticmethod(np.asarray)
+    empty: Any = staticmethod(np.empty)
+    full: Any = staticmethod(np.full)
     real: Any = np.float64  # of rewards and costs
 
-    def take(self, action: Any) -> np.ndarray:
+    def take(self, action: Any) -> Array:
         """From a policy."""
-        return (
-            action
-            if type(action) is np.ndarray
-            else action.numpy(force=True)
-            if isinstance(action, Tensor)
-            else np.asarray(action)
-        )
+        return action.numpy(force=True) if isinstance(action, Tensor) else np.asarray(action)
 
 
 class TorchArrays:
@@ -34,16 +28,16 @@ class TorchArrays:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def convert(self, value: Any, dtype: Any) -> Tensor:
+    def convert(self, value: Any, dtype: Any) -> Array:
         return torch.as_tensor(value, dtype=None if dtype is None else _torch_dtype(dtype), device=self.device).detach()
 
-    def take(self, action: Any) -> Tensor:
+    def take(self, action: Any) -> Array:
         return self.convert(action, None)
 
-    def empty(self, shape: tuple[int, ...], dtype: Any) -> Tensor:
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
         return torch.empty(shape, dtype=_torch_dtype(dtype), device=self.device)
 
-    def full(self, shape: tuple[int, ...], value: Any, dtype: Any) -> Tensor:
+    def full(self, shape: tuple[int, ...], value: Any, dtype: Any) -> Array:
         return self.empty(shape, dtype).fill_(value)
 
 

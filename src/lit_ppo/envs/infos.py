@@ -13,7 +13,7 @@ def info_of(info: Mapping[str, Any], index: int) -> dict[str, Any]:
     """One env's part of a vector env's info, where the mask `_key` says which envs gave `key`."""
     if LAST_INFO in info:
         return info[LAST_INFO][index][0]
-    row = {}
+    row: dict[str, Any] = {}
     for key, values in info.items():
         is_mask = str(key).startswith("_") and str(key)[1:] in info
         if is_mask or (f"_{key}" in info and not info[f"_{key}"][index]):

@@ -117,7 +117,10 @@ class ActorCritic(nn.Module):
         }
 
     def act(self, step: Step, memory: Any, noise: Iterator[Tensors] | None = None) -> tuple[Tensors, Any, dict]:
-        """The roller's policy, for [B] steps: greedy, or sampled with `noise`. The critic only keeps its memory up."""
+        """The roller's policy, for [B] steps: greedy, or sampled with `noise`. The critic only keeps its memory up.
+
+        Training calls this once a rollout and repeats its torch calls (`acting.py`), so draw and count with tensors.
+        """
         extras: dict[str, Any] = {"sample": {}}
         if self.memory_shape is not None:
             extras["memory"] = memory

@@ -74,8 +74,8 @@ class Tape(TorchFunctionMode):
         return self.outputs
 
     def _track(self, tensor: Any) -> Uses:
-        self._uses[tensor] = uses = []
-        return uses
+        self._uses[tensor] = []
+        return self._uses[tensor]
 
     def _with_places(self, tree: Any) -> Any:
         """A copy that `play` can write into: tuples become lists."""
