@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 from pytorch_lightning import Callback
@@ -8,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_ppo import PPO
 from lit_ppo.descent import Direct, ThroughLightning, clip_gradients
+from lit_ppo.errors import BadInput
 from tests import toy_envs, toy_teams
 from tests.helpers import GPU, assert_equal, refusal, train
 
@@ -106,3 +109,20 @@ def test_weights_that_a_callback_unfreezes_start_to_train():
 
     train(None, Thaw(), **SMALL)
     assert moved == [False, True, False]
+
+
+def test_a_loss_that_training_step_only_returns_is_not_dropped_in_silence():
+    class Habit(PPO):
+        def training_step(self, batch):
+            return self.ppo_loss(batch)
+
+    with pytest.raises(BadInput, match="override loss"):
+        train(Habit(), **SMALL)
+
+
+def test_a_trained_module_can_be_copied_and_trained_on():
+    model = train(PPO(), **SMALL).lightning_module
+    before, copy = parameters_to_vector(model.parameters()), pickle.loads(pickle.dumps(model))
+    train(copy, **SMALL)
+    assert parameters_to_vector(model.parameters()).equal(before)
+    assert not parameters_to_vector(copy.parameters()).equal(before)

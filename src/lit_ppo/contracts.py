@@ -45,6 +45,12 @@ def check_trainer(trainer: Trainer) -> None:
         raise BadInput(f"trainer.precision must be 32-true or bf16-mixed, not {trainer.precision}.")
 
 
+def check_stepped(trainer: Trainer) -> None:
+    """Under manual optimisation, Lightning drops a loss that `training_step` returns."""
+    if not trainer.global_step:
+        raise BadInput("An epoch took no gradient step. A subclass should override loss, and not training_step.")
+
+
 def allow_idle_weights(trainer: Trainer) -> None:
     """A step trains one team, and a replay step no cost critic or extra loss. DDP would refuse the unused weights, and
     Lightning has no public way to allow them once the Trainer is built.

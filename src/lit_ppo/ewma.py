@@ -58,7 +58,7 @@ class EWMA(nn.Module):
                 team.update()
 
     def start(self) -> None:
-        """Once the first weights are known, which may have been loaded."""
+        """From the weights as they are now, which may have been loaded, unless it has started."""
         for team in self.teams.values():
             if team.live and not team.total:
                 team.update()

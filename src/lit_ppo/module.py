@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from lit_ppo import checkpoints
 from lit_ppo.batch import Batch, ReplayBatch
 from lit_ppo.compiled import CompiledStep
-from lit_ppo.contracts import Rollouts, allow_idle_weights, check_trainer
+from lit_ppo.contracts import Rollouts, allow_idle_weights, check_stepped, check_trainer
 from lit_ppo.descent import clip_gradients, descent_for, trainable
 from lit_ppo.errors import BadInput, number, positive, positive_or_none, section
 from lit_ppo.ewma import EWMA, EWMAConfig
@@ -105,6 +105,7 @@ class PPO(LeanModule):
         self.extra_losses = ExtraLosses(extra_losses or {})
         self.compiles = compile
         self.compiled: CompiledStep | None = None
+        self._trainable: list[int] | None = None  # what `descent` and `compiled` were made for
         self.automatic_optimization = False  # so that a compiled step can include the optimiser's
         self.remaining = 1.0  # the share of the run that is still to come
         self.epoch_log = EpochLog()
@@ -208,18 +209,14 @@ class PPO(LeanModule):
     def current_clip_range(self) -> float:
         return self.clip_range * (self.remaining if self.anneal_clip else 1.0)
 
-    def on_train_start(self) -> None:
-        super().on_train_start()
-        if self.ewma is not None:
-            self.ewma.start()
-        self._trainable: list[int] | None = None
-
     def on_train_epoch_start(self) -> None:
         # From env steps rather than a scheduler, which would miss epochs that the KL stop cuts short.
         self.remaining = 1 - self.rollouts.progress
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = self.current_learning_rate
         self.epoch_log.clear()
+        if self.ewma is not None:
+            self.ewma.start()
         if (weights := trainable(self.trainer.optimizers[0])) != self._trainable:
             self._trainable, self.descent = weights, descent_for(self)
             self.compiled = CompiledStep.of(self) if self.compiles else None
@@ -230,6 +227,7 @@ class PPO(LeanModule):
         self.epoch_log.start_step(batch.step.team, spaces_of(self.policy, batch.step.team))
 
     def on_train_epoch_end(self) -> None:
+        check_stepped(self.trainer)
         means = self.epoch_log.means(self, self.current_epoch + 1)
         row = self.rollouts.metrics() | means | {"ppo/learning_rate": self.current_learning_rate}
         publish(self.trainer, row, self.epoch_log.published)
@@ -259,6 +257,9 @@ class PPO(LeanModule):
 
     def on_fit_start(self) -> None:
         self.trainer.should_stop |= self.rollouts.progress >= 1  # Lightning would give a finished run one more epoch
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | dict.fromkeys(("descent", "compiled", "_trainable"))  # they hold the Trainer
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.add_entries(checkpoint, blueprint_of(self.policy), self, self.rollouts)
