@@ -12,7 +12,8 @@ from lit_ppo import PPO
 from lit_ppo.descent import Direct, ThroughLightning, clip_gradients
 from lit_ppo.errors import BadInput
 from tests import toy_envs, toy_teams
-from tests.helpers import GPU, assert_equal, refusal, train
+from tests.forks import on_ranks
+from tests.helpers import GPU, TINY, assert_equal, assert_same_run, fit, refusal, train
 
 SMALL = {"num_envs": 2, "rollout_steps": 16, "passes": 2, "num_minibatches": 2, "total_steps": 96}
 REPLAY = {"replay": {"min_size": 1, "updates": 2, "admit": "all"}}
@@ -126,3 +127,46 @@ def test_a_trained_module_can_be_copied_and_trained_on():
     train(copy, **SMALL)
     assert parameters_to_vector(model.parameters()).equal(before)
     assert not parameters_to_vector(copy.parameters()).equal(before)
+
+
+def test_a_subclasss_own_groups_and_optimiser_hooks_work():
+    calls = []
+
+    class Grouped(PPO):
+        def configure_optimizers(self):
+            groups = [{"params": [own for own in self.parameters() if own.dim() == dim]} for dim in (1, 2)]
+            optimizer = torch.optim.Adam(groups, fused=True)
+            optimizer.register_step_post_hook(lambda *_: calls.append(1))
+            return optimizer
+
+    model = train(Grouped(ewma={"decay": 0.5}), **SMALL).lightning_module
+    assert len(calls) == 12 and model.ewma.teams[""].total.item() == pytest.approx(2 - 0.5**12)
+
+
+def test_a_hook_that_would_never_be_called_is_refused():
+    class Clipping(PPO):
+        def configure_gradient_clipping(self, *args, **kwargs):
+            pass
+
+    with pytest.raises(BadInput, match="configure_gradient_clipping would never be called"):
+        train(Clipping(), **SMALL)
+
+
+class Running(nn.Module):
+    """An extra loss with a buffer that follows its own rank's data."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("scale", torch.ones(()))
+
+    def forward(self, batch, output, policy):
+        self.scale.lerp_(batch.advantage.abs().max(), 0.5)
+        return output.value.square() * self.scale.item()
+
+
+def test_a_buffer_of_the_users_resumes_exactly_on_two_ranks():
+    options = f"{TINY} --config overlays/ddp --model.extra_losses.mine.class_path tests.test_descent.Running"
+    on_ranks(2, fit, f"{options} --run_dir whole")
+    on_ranks(2, fit, f"{options} --run_dir parts --trainer.max_epochs 2")
+    on_ranks(2, fit, "--ckpt_path parts/checkpoints/last.ckpt --trainer.max_epochs -1")
+    assert_same_run("whole", "parts")

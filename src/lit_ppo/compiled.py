@@ -28,6 +28,7 @@ class CompiledStep:
     def __init__(self, model: Any) -> None:
         self.model, self.descent = model, model.descent
         self._graphs: dict[tuple[type, str], Callable[..., Any] | None] = {}
+        self._rates: list[float] = []
         self.descent.rates = torch.zeros(len(self.descent.groups), device=model.device)
         for state in self.descent.states.values():
             for tensor in state:
@@ -44,7 +45,6 @@ class CompiledStep:
 
     def start_epoch(self) -> None:
         """The schedules become tensors. As numbers they would be compiled in, and so again at every epoch."""
-        self.descent.rates.copy_(torch.tensor([group["lr"] for group in self.descent.groups]))
         self.model.remaining = torch.tensor(self.model.remaining, device=self.model.device)
 
     def __call__(self, batch: Batch | ReplayBatch) -> None:
@@ -52,6 +52,9 @@ class CompiledStep:
         graph = None if isinstance(batch, ReplayBatch) and not batch.is_full else self._graph_for(batch)
         if graph is None:
             return self.model.gradient_step(batch)
+        if (rates := [group["lr"] for group in self.descent.groups]) != self._rates:
+            self._rates = rates
+            self.descent.rates.copy_(torch.tensor(rates))
         try:
             torch.compiler.cudagraph_mark_step_begin()
             priorities = graph(self.model, batch)

@@ -2,8 +2,10 @@
 
 from typing import Any, Protocol
 
-from pytorch_lightning import Trainer
+from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.utilities.model_helpers import is_overridden
+from torch.nn.parallel import DistributedDataParallel
 
 from lit_ppo.errors import BadInput
 from lit_ppo.lagrangian import Lagrangian
@@ -49,6 +51,20 @@ def check_stepped(trainer: Trainer) -> None:
     """Under manual optimisation, Lightning drops a loss that `training_step` returns."""
     if not trainer.global_step:
         raise BadInput("An epoch took no gradient step. A subclass should override loss, and not training_step.")
+
+
+def check_hooks(module: LightningModule) -> None:
+    """Lightning calls these only under automatic optimisation."""
+    for hook in ("optimizer_step", "optimizer_zero_grad", "on_before_zero_grad", "configure_gradient_clipping"):
+        if is_overridden(hook, module):
+            raise BadInput(f"{type(module).__name__}.{hook} would never be called: override gradient_step instead.")
+
+
+def share_buffers(trainer: Trainer | None) -> None:
+    """Before a step, so that rank 0's buffers, which are those saved, are every rank's. Under manual optimisation DDP
+    would send them only at a process's first step."""
+    if trainer is not None and isinstance(model := trainer.strategy.model, DistributedDataParallel):
+        model.require_forward_param_sync = True
 
 
 def allow_idle_weights(trainer: Trainer) -> None:

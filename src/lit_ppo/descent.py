@@ -108,6 +108,8 @@ def needs_lightning(model: Any) -> str | None:
         return "DDP averages the gradients"
     if type(optimizer) not in (Adam, AdamW) or not all(group["fused"] for group in optimizer.param_groups):
         return "model.optimizer is not a fused Adam or AdamW"
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        return "the optimiser's hooks have to be called"
     for owner, base in ((model, LightningModule), *((callback, Callback) for callback in trainer.callbacks)):
         for hook in HOOKS:
             if hasattr(base, hook) and getattr(getattr(owner, hook), "__func__", None) is not getattr(base, hook):

@@ -53,8 +53,8 @@ class EWMA(nn.Module):
 
     def update(self, gradients: list[dict[Tensor, Tensor]]) -> None:
         """After each gradient step. A team that sat it out does not age."""
-        for team, own in zip(self.teams.values(), gradients, strict=True):
-            if any(weight in own for weight in team.live.values()):
+        for team in self.teams.values():
+            if any(weight in group for weight in team.live.values() for group in gradients):
                 team.update()
 
     def start(self) -> None:

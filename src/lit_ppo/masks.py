@@ -119,4 +119,5 @@ def _is_nested(mask: Any) -> bool:
 
 
 def _pieces(mask: Any) -> list[np.ndarray]:
+    mask = mask.numpy(force=True) if isinstance(mask, Tensor) else mask
     return [piece for part in mask for piece in _pieces(part)] if _is_nested(mask) else [np.asarray(mask).reshape(-1)]

@@ -89,7 +89,7 @@ class EpochLog:
 
     def recent_mean(self, name: str, steps: int) -> float:
         """Over the current team's last `steps` gradient steps, on all ranks. 0 if it has no such term."""
-        values = [terms[name] for _, terms, meaningless in self._steps[-steps:] if name not in meaningless]
+        values = [terms[name] for _, terms, unused in self._steps[-steps:] if name in terms and name not in unused]
         return stack_ranks(torch.stack(values)).mean().item() if values else 0.0
 
     def means(self, model: nn.Module, epoch: int) -> Row:

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from lit_ppo import checkpoints
 from lit_ppo.batch import Batch, ReplayBatch
 from lit_ppo.compiled import CompiledStep
-from lit_ppo.contracts import Rollouts, allow_idle_weights, check_stepped, check_trainer
+from lit_ppo.contracts import Rollouts, allow_idle_weights, check_hooks, check_stepped, check_trainer, share_buffers
 from lit_ppo.descent import clip_gradients, descent_for, trainable
 from lit_ppo.errors import BadInput, number, positive, positive_or_none, section
 from lit_ppo.ewma import EWMA, EWMAConfig
@@ -224,6 +224,7 @@ class PPO(LeanModule):
             self.compiled.start_epoch()
 
     def on_train_batch_start(self, batch: Batch | ReplayBatch, batch_idx: int) -> None:
+        share_buffers(self._trainer)
         self.epoch_log.start_step(batch.step.team, spaces_of(self.policy, batch.step.team))
 
     def on_train_epoch_end(self) -> None:
@@ -243,6 +244,7 @@ class PPO(LeanModule):
 
     def setup(self, stage: str) -> None:
         check_trainer(self.trainer)
+        check_hooks(self)
         allow_idle_weights(self.trainer)
         self.build(self.rollouts.spec)
 

@@ -48,6 +48,8 @@ class LeanModule(LightningModule):
             torch.set_num_threads(1)
         owners = (self, trainer.datamodule)
         self._touches_batches = any(is_overridden(hook, owner) for hook in BATCH_HOOKS for owner in owners)
+        transfer = type(trainer.datamodule).transfer_batch_to_device
+        self._touches_batches |= not transfer.__module__.startswith("lit_ppo.")
 
     def on_train_end(self) -> None:
         _UNTIL_THE_END.close()

@@ -13,6 +13,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import torch
 from gymnasium.vector import VectorEnv, VectorWrapper
 
 from lit_ppo.data.scoring import play_episodes
@@ -86,7 +87,8 @@ class Camera:
             raise BadInput(f"data.env cannot be rendered: {error}") from error
         except Exception as error:
             raise BadInput(f"{HOW_TO_RENDER} ({one_line(error)}).") from error
-        frame = np.asarray(frame[0] if isinstance(self.env, VectorEnv) and frame is not None else frame)
+        frame = frame[0] if isinstance(self.env, VectorEnv) and frame is not None else frame
+        frame = frame.numpy(force=True) if isinstance(frame, torch.Tensor) else np.asarray(frame)
         frame = frame[..., None] if frame.ndim == 2 else frame
         if frame.ndim != 3 or frame.shape[-1] not in (1, 3, 4) or frame.dtype.kind not in "iu" or not frame.size:
             got = f"{frame.dtype} {list(frame.shape)}" if frame.ndim else repr(frame.item())[:40]
@@ -109,7 +111,7 @@ class _Filmed:
 
     def step(self, action: Any) -> Any:
         result = five_values(self.env.step(action))
-        self.camera.shoot(is_last=bool(np.ravel(result[2])[0] or np.ravel(result[3])[0]))
+        self.camera.shoot(is_last=any(torch.as_tensor(flag).flatten()[0] for flag in result[2:4]))
         return result
 
 

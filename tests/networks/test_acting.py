@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+from gymnasium.vector import AutoresetMode
+from gymnasium.wrappers.vector import TransformObservation
 from torch import nn
 
 from lit_ppo import PPO, Roller, RolloutDataModule
@@ -103,6 +105,21 @@ def test_any_other_tape_gives_the_same_bits(data, network, teams, counts):
 
 def test_a_users_encoder_runs_at_every_step():
     assert_equal(*(rolled(picky(), {"encoder": Counting}, quick) for quick in (True, False)))
+
+
+def test_an_encoder_made_only_of_torchs_own_layers_is_no_exception(counts):
+    network = {"encoder": lambda space: nn.Sequential(nn.Linear(2, 16, bias=False), nn.Tanh())}
+    assert_equal(*(rolled(picky(), network, quick) for quick in (True, False)))
+    assert counts["act"] == 2 * 150
+
+
+def test_an_env_may_give_a_reversed_view():
+    def env():
+        return TransformObservation(
+            toy_envs.vector(AutoresetMode.NEXT_STEP, 3, toy_envs.Picky), lambda obs: obs[:, ::-1]
+        )
+
+    assert_equal(*(rolled({"env": env}, {"memory": "gru"}, quick) for quick in (True, False)))
 
 
 def test_hooks_run_at_every_step():

@@ -103,10 +103,8 @@ class Roller:
                 check_mask(envs.masks.layout, envs.mask, self.vector_steps)
                 masks = arrays.full(shape + envs.mask.shape[1:], True, bool) if masks is None else masks
                 masks[t] = envs.mask
-            step = self._next_step()
-            if not takes_arrays:  # it may keep what it is given, which the envs would overwrite
-                rows = {name: part[t] for name, part in obs.items()}
-                step = as_tensors(Step(rows, first[t], active[t], envs.mask), self.device)
+            step = Step({name: part[t] for name, part in obs.items()}, first[t], active[t], envs.mask)
+            step = step if takes_arrays else as_tensors(step, self.device)
             action, self.memory, extra = self.policy(step, self.memory, **kwargs)
             extras.append(self._extras.flatten(extra))
             action = self._for_envs(action)
@@ -133,7 +131,7 @@ class Roller:
             extras=stack(extras),
             ended_obs=as_tensors(ended_obs, self.device),
             start_memory=start_memory,
-            final_step=as_tensors(deepcopy(self._next_step()), self.device),
+            final_step=as_tensors(Step(*deepcopy((envs.obs, envs.first, envs.active, envs.mask))), self.device),
             final_memory=deepcopy(self.memory),
         )
 
@@ -157,11 +155,6 @@ class Roller:
         self.memory = map_tensors(lambda tensor: tensor.to(self.device, copy=True), state["memory"])
         self.vector_steps, self.env_steps = state["vector_steps"], state["env_steps"]
         self.episodes.load_state_dict(state["episodes"])
-
-    def _next_step(self) -> Step:
-        """In the envs' own arrays."""
-        envs: Any = self._envs
-        return Step(envs.obs, envs.first, envs.active, envs.mask)
 
     def _count(self, reward: Array, active: Array, cost: Array, endings: dict[int, Ending], before: int) -> None:
         """On the host, from one copy for the whole segment."""

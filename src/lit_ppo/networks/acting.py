@@ -68,7 +68,9 @@ class QuickActor:
 
 def _is_plain(policy: Policy) -> bool:
     """Whether it does nothing that a tape would miss: no code of the user's, and no turning autocast off and on."""
-    return not torch.is_autocast_enabled(policy.device.type) and all(
+    if policy.network.encoder or torch.is_autocast_enabled(policy.device.type):
+        return False
+    return all(
         type(part).__module__.startswith(("lit_ppo.", "torch."))
         and not (part._forward_hooks or part._forward_pre_hooks)
         for part in policy.modules()

@@ -39,6 +39,8 @@ def can_play(tape: Tape) -> bool:
         name, tensors = call.function.__name__, arrays_in([call.result, call.args])
         if name not in BY_ELEMENT | OTHERS or list(call.kwargs) != KEYWORDS.get(name, []):
             return False
+        if any(arg is None for arg in call.args):  # no bias, or no bound
+            return False
         if call.result.numel() >= SMALL or any(tensor.numel() > SMALL for tensor in tensors):
             return False
     return True
