@@ -3,8 +3,6 @@ data:
   total_steps: 499712 # 122 epochs
   num_envs: 16
   rollout_steps: 256
-  num_minibatches: 8
+  passes: 4
+  num_minibatches: 16
   gae_lambda: 0.94
-model:
-  network:
-    activation: relu
