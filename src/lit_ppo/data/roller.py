@@ -125,13 +125,14 @@ class Roller:
         earned = [torch.as_tensor(part).float() for part in (reward, cost)]
         check_earnings(earned[0], earned[1], before + 1)
         self._count(reward, active, cost, endings, before)
+        upcoming: Any = (envs.obs, envs.first, envs.active, envs.mask)
         seen: Any = (Step(obs, first, active, masks), actions, *earned, terminated, truncated)
         return Segment(  # type: ignore[misc]
             *as_tensors(seen, self.device),
             extras=stack(extras),
             ended_obs=as_tensors(ended_obs, self.device),
             start_memory=start_memory,
-            final_step=as_tensors(Step(*deepcopy((envs.obs, envs.first, envs.active, envs.mask))), self.device),
+            final_step=as_tensors(Step(*deepcopy(upcoming)), self.device),
             final_memory=deepcopy(self.memory),
         )
 
