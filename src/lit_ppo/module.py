@@ -242,6 +242,10 @@ class PPO(LeanModule):
             raise BadInput("PPO trains on a RolloutDataModule: call trainer.fit(model, datamodule=...).")
         return datamodule
 
+    def configure_callbacks(self) -> list:
+        check_trainer(self.trainer)  # the one hook before Lightning's own refusals, whose advice does not fit
+        return []
+
     def setup(self, stage: str) -> None:
         check_trainer(self.trainer)
         check_hooks(self)
