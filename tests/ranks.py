@@ -18,7 +18,7 @@ from tests.helpers import step_of, train
 SMALL = {"num_envs": 2, "rollout_steps": 8, "passes": 3, "num_minibatches": 2, "total_steps": 128}
 
 
-def fixed_rollout(self, steps, noise):
+def fixed_rollout(self, steps):
     """This rank's share of the same four streams. The first two hold most of the inactive steps."""
     generator, share = torch.Generator().manual_seed(self.vector_steps), 4 // world_size()
     numbers = torch.randn(5, steps + 1, 4, generator=generator) + torch.arange(4)
