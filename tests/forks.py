@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import socket
+import tempfile
 from multiprocessing.connection import wait
 
 from lightning_fabric.utilities import rank_zero_only
@@ -18,9 +19,18 @@ def free_port():
 
 
 def on_ranks(ranks, function, *arguments):
-    """It must return on every rank."""
+    """It must return on every rank. Gives all that they printed."""
+    with tempfile.NamedTemporaryFile("r") as output:
+        try:
+            _run(ranks, output.name, function, arguments)
+        finally:
+            print(said := output.read())
+    return said
+
+
+def _run(ranks, output, function, arguments):
     shared = os.environ | {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    processes = [SERVER.Process(target=_as_rank, args=(rank, shared, function, arguments)) for rank in range(ranks)]
+    processes = [SERVER.Process(target=_as_rank, args=(rank, shared, output, function, arguments)) for rank in range(ranks)]
     for process in processes:
         process.start()
     try:
@@ -34,7 +44,9 @@ def on_ranks(ranks, function, *arguments):
             process.kill()
 
 
-def _as_rank(rank, variables, function, arguments):
+def _as_rank(rank, variables, output, function, arguments):
+    for stream in (1, 2):  # or they would print wherever the first test that forked did
+        os.dup2(os.open(output, os.O_WRONLY | os.O_APPEND), stream)
     os.environ.clear()
     os.environ.update(variables, LOCAL_RANK=str(rank))
     rank_zero_only.rank = rank  # Lightning reads it at import

@@ -101,6 +101,6 @@ def test_where_it_cannot_apply_it_says_why_once_and_runs_eagerly(model_class, mo
     assert_equal(*found)
 
 
-def test_several_ranks_say_so_and_run_eagerly(capfd):
-    on_ranks(2, fit, f"{TINY} --config overlays/ddp --model.compile true --run_dir run")
-    assert "".join(capfd.readouterr()).count("run eagerly: DDP") == 1 and rows("run")[-1]["env_steps"] == 320
+def test_several_ranks_say_so_and_run_eagerly():
+    said = on_ranks(2, fit, f"{TINY} --config overlays/ddp --model.compile true --run_dir run")
+    assert said.count("run eagerly: DDP") == 1 and rows("run")[-1]["env_steps"] == 320

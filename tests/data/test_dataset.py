@@ -58,7 +58,7 @@ def check_training_sees_what_acted(env_kwargs, network, trainer=None, **data):
                 log_prob, real = distribution.log_prob(batch.action), batch.step.active
             assert {log_prob.dtype, value.dtype, batch.target.dtype, batch.advantage.dtype} == {torch.float32}
             assert batch.target.device == module.device and distribution.entropy().isfinite().all()
-            sampled_from = torch.cat(acted).sort().values
+            sampled_from = torch.cat(acted[-10:]).sort().values  # one before them may only have tried the tape
             torch.testing.assert_close(log_prob[real].sort().values.cpu(), sampled_from, **tolerance)
             torch.testing.assert_close(log_prob[real], batch.log_prob[real], **tolerance)
             torch.testing.assert_close(value[real], batch.value[real], **tolerance)
