@@ -18,12 +18,13 @@ from statistics import fmean, stdev
 from typing import NamedTuple
 
 from listener import scripted_score
-from runner import FIRST_SEED, read, train
+from runner import read, train
 
 from lit_ppo import cli
 
 DOCS = Path(__file__).parents[1] / "docs"
 EPISODES = 100
+FIRST_SEED = 11  # presets were tried on seeds 1 to 5, and tuned on seeds from 100 up
 MARK = "<!-- make results -->"
 
 

@@ -3,6 +3,8 @@ data:
   total_steps: 499712 # 122 epochs
   num_envs: 16
   rollout_steps: 256
-  passes: 4
-  num_minibatches: 16
-  gae_lambda: 0.94
+  passes: 10
+  num_minibatches: 8
+  gae_lambda: 0.85
+model:
+  learning_rate: 2e-3
