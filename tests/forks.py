@@ -30,7 +30,9 @@ def on_ranks(ranks, function, *arguments):
 
 def _run(ranks, output, function, arguments):
     shared = os.environ | {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
-    processes = [SERVER.Process(target=_as_rank, args=(rank, shared, output, function, arguments)) for rank in range(ranks)]
+    processes = [
+        SERVER.Process(target=_as_rank, args=(rank, shared, output, function, arguments)) for rank in range(ranks)
+    ]
     for process in processes:
         process.start()
     try:

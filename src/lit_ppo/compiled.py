@@ -15,7 +15,7 @@ from lit_ppo.errors import one_line
 log = logging.getLogger(__name__)
 
 LONGEST_CHUNK = 64  # a graph holds each step of a chunk, so compiling takes longer with each
-ON_A_CPU = {"cpp_wrapper": True, "cpp.use_decompose_tanh": True}  # no Python between the kernels; see `layers.Tanh`
+ON_A_CPU = {"cpp_wrapper": True, "cpp.use_decompose_tanh": True}  # no Python between kernels, and a quicker tanh
 ON_A_GPU = {"triton.cudagraphs": True}
 
 
@@ -107,9 +107,8 @@ def _worth_checking(guards: Sequence[Any]) -> list[bool]:
 
 
 def _name(batch: Batch | ReplayBatch) -> str:
-    return f"{'replay' if isinstance(batch, ReplayBatch) else 'PPO'} updates" + f" of {batch.step.team}" * bool(
-        batch.step.team
-    )
+    kind = "replay" if isinstance(batch, ReplayBatch) else "PPO"
+    return f"{kind} updates of {batch.step.team}" if batch.step.team else f"{kind} updates"
 
 
 def _obstacle(model: Any) -> str | None:

@@ -118,15 +118,23 @@ def needs_lightning(model: Any) -> str | None:
 
 
 def clip_gradients(gradients: Gradients, max_norm: float) -> tuple[Gradients, Tensor]:
-    """Each group on its own, as `clip_grad_norm_` would in twice the time. Also gives the largest norm from before."""
+    """Each group on its own, as `clip_grad_norm_` would, but sooner. Also gives the largest norm from before."""
     clipped, norms = [], []
     for group in gradients:
         if own := list(group.values()):
-            each = [part.norm() for part in own] if torch.compiler.is_compiling() else torch._foreach_norm(own)
-            norms.append(torch.linalg.vector_norm(torch.stack(each)))
-            own = list(torch._foreach_mul(own, (max_norm / (norms[-1] + 1e-6)).clamp_(max=1.0)))
+            norms.append(norm := _norm(own))
+            if torch.compiler.is_compiling() or not norm.is_cpu:
+                own = list(torch._foreach_mul(own, (max_norm / (norm + 1e-6)).clamp_(max=1.0)))
+            elif (scale := max_norm / (norm.item() + 1e-6)) < 1:
+                own = list(torch._foreach_mul(own, norm.new_full((), scale)))
         clipped.append(dict(zip(group, own, strict=True)))
     return clipped, reduce(torch.maximum, norms)
+
+
+def _norm(parts: list[Tensor]) -> Tensor:
+    if torch.compiler.is_compiling():
+        return torch.stack([part.norm() for part in parts]).norm()
+    return torch.linalg.vector_norm(torch._utils._flatten_dense_tensors(parts))
 
 
 def _laid_out_as(weight: Tensor, gradient: Tensor) -> Tensor:

@@ -2,9 +2,10 @@
 
 import ctypes
 import gc
-import inspect
 import platform
+from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,11 +25,6 @@ class LeanModule(LightningModule):
 
     _touches_batches = True
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if inspect.isfunction(step := vars(cls).get("training_step")):
-            vars(step)["__signature__"] = inspect.signature(step)  # which Lightning reads at each step
-
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "_current_fx_name":  # set twice for every hook, and a Module is slow to set an attribute
             self.__dict__[name] = value
@@ -46,6 +42,7 @@ class LeanModule(LightningModule):
         if is_small(self) and not user_chose_threads():
             _UNTIL_THE_END.callback(torch.set_num_threads, torch.get_num_threads())
             torch.set_num_threads(1)
+        _skip_idle_work(trainer)
         owners = (self, trainer.datamodule)
         self._touches_batches = any(is_overridden(hook, owner) for hook in BATCH_HOOKS for owner in owners)
         transfer = type(trainer.datamodule).transfer_batch_to_device
@@ -64,6 +61,23 @@ class _NoProfiler(PassThroughProfiler):
 
     def profile(self, action_name: str) -> Any:
         return self._NOTHING
+
+
+def _skip_idle_work(trainer: Any) -> None:
+    """At each step, Lightning works out anew that it has no scheduler to step, no validation and nothing to log."""
+    loop, logs, logged = trainer.fit_loop.epoch_loop, trainer._logger_connector, trainer.fit_loop._results
+    names = list(loop._build_kwargs({}, None, 0))  # of `training_step`'s arguments
+    _replace(loop, "_build_kwargs", lambda _, *values: dict(zip(names, values, strict=False)))
+    _replace(loop, "update_lr_schedulers", lambda *_, **__: None)  # it steps none under manual optimisation
+    if not trainer.enable_validation:
+        _replace(loop, "_should_check_val_fx", lambda _: False)
+    for name in ("on_batch_end", "update_train_step_metrics"):
+        _replace(logs, name, partial(lambda method: method() if logged else None, getattr(logs, name)))
+
+
+def _replace(owner: Any, method: str, function: Callable[..., Any]) -> None:
+    setattr(owner, method, function)
+    _UNTIL_THE_END.callback(delattr, owner, method)
 
 
 def _keep_freed_memory() -> None:

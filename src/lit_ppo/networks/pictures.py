@@ -10,7 +10,7 @@ from gymnasium.spaces import Box, MultiBinary
 from torch import Tensor, nn
 
 from lit_ppo.networks.config import ImageLayout, check_weights
-from lit_ppo.networks.layers import Linear, orthogonal
+from lit_ppo.networks.layers import orthogonal
 from lit_ppo.spaces import shape_of
 
 IMAGE_SIDE = 36  # the least that the Nature CNN takes
@@ -74,7 +74,7 @@ class CNN(nn.Module):
             channels, sides = outputs, tuple((side + 2 * padding - kernel) // stride + 1 for side in sides)
         features = channels * math.prod(sides)
         check_weights(features * self.size, f"data.env's {picture}")
-        self.layers = nn.Sequential(*layers, nn.Flatten(), Linear(features, self.size), nn.ReLU())
+        self.layers = nn.Sequential(*layers, nn.Flatten(), orthogonal(nn.Linear(features, self.size)), nn.ReLU())
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.movedim(-1, -3) if self.picture.channels_last else x

@@ -10,8 +10,8 @@ from lit_ppo.batch import Tensors
 from lit_ppo.networks.config import NetworkConfig, check_weights
 from lit_ppo.networks.encoders import EncoderBySpace, OwnEncoder
 from lit_ppo.networks.inputs import Inputs
-from lit_ppo.networks.layers import mlp
 from lit_ppo.networks.memory import Memory
+from lit_ppo.networks.mlp import MLP
 from lit_ppo.spaces import Layout, shape_of
 
 
@@ -39,7 +39,7 @@ class Tower(nn.Module):
         self.memory = None
         if network.memory:
             self.memory = Memory(network.memory, encoded, network.memory_size, network.memory_layers)
-        self.layers = mlp(sizes, network.activation, network.layer_norm)
+        self.layers = MLP.of(sizes, network.activation, network.layer_norm)
         self.size = sizes[-1]
 
     def forward(self, inputs: Tensors, first: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:

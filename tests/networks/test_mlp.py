@@ -1,0 +1,39 @@
+from copy import deepcopy
+
+import pytest
+import torch
+from torch import nn
+
+from lit_ppo.networks.mlp import MLP
+
+
+def gradients(layers, x, direction):
+    """Of the output, and of a penalty on the input's gradient."""
+    x = x.clone().requires_grad_()
+    output, weights = layers(x), list(layers.parameters())
+    first = torch.autograd.grad(output, [x, *weights], direction, retain_graph=True)
+    (slope,) = torch.autograd.grad(output, x, direction, create_graph=True)
+    return output, first, torch.autograd.grad(slope.square().sum() * len(x), weights)
+
+
+@pytest.mark.parametrize("rows", [8, 256, 2048])
+@pytest.mark.parametrize("sizes", [[4, 64, 64], [20, 32], [4, 16, 48, 32]])
+def test_the_shortcut_changes_no_output_or_gradient(rows, sizes):
+    torch.manual_seed(0)
+    layers = MLP.of(sizes, "tanh", layer_norm=False)
+    for layer in list(layers)[::2]:
+        nn.init.normal_(layer.bias)
+    x, direction = torch.randn(rows, sizes[0]) * torch.logspace(-3, 2, rows)[:, None], torch.randn(rows, sizes[-1])
+    found = gradients(layers, x, direction / rows)
+    assert ("TanhLayers" in found[0].grad_fn.name()) == (rows > 8)
+    expected = gradients(nn.Sequential(*deepcopy(layers)).double(), x.double(), direction.double() / rows)
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3, check_dtype=False)
+
+
+def test_hooks_other_layers_and_transforms_are_not_cut_short():
+    layers, x = MLP.of([4, 8, 8], "tanh", layer_norm=False), torch.randn(256, 4)
+    torch.testing.assert_close(torch.func.vmap(layers)(x[None])[0], layers(x))
+    with layers[2].register_forward_hook(lambda layer, given, output: output * 0):
+        assert not layers(x).any()
+    layers[3] = nn.ReLU()
+    torch.testing.assert_close(layers(x), layers[2](layers[0](x).tanh()).relu())
