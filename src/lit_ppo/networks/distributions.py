@@ -12,6 +12,7 @@ from torch import Tensor
 from lit_ppo.batch import Tensors
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+FEW_CHOICES, MANY_LOGITS = 8, 2048
 
 
 class Categorical:
@@ -24,7 +25,7 @@ class Categorical:
     @property
     def log_probs(self) -> Tensor:
         if self._log_probs is None:  # `cached_property` holds a lock, which cannot be compiled
-            self._log_probs = self.logits.log_softmax(-1)
+            self._log_probs = _log_softmax(self.logits)
         return self._log_probs
 
     def sample(self, noise: Tensor | None) -> Tensor:
@@ -107,3 +108,10 @@ class WhereActive:
 
     def entropy(self) -> Tensor:
         return self.part.entropy() * self.active
+
+
+def _log_softmax(logits: Tensor) -> Tensor:
+    """A CPU vectorises along the last dimension, which is slow when that is short."""
+    if torch.compiler.is_compiling() or logits.shape[-1] >= FEW_CHOICES or logits.numel() < MANY_LOGITS:
+        return logits.log_softmax(-1)
+    return logits.movedim(-1, 0).log_softmax(0).movedim(0, -1)
