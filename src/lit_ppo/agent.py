@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from lit_ppo.batch import Step, Tensors
-from lit_ppo.checkpoints import policy_weights, read_checkpoint
 from lit_ppo.errors import BadInput, suggestion
 from lit_ppo.joint import AGENTS, STATE, Joiner, as_infos, by_name
 from lit_ppo.masks import KEY
 from lit_ppo.networks.policy import Policy, from_blueprint, spaces_of, teams_of
 from lit_ppo.networks.teams import Teams
 from lit_ppo.spaces import Layout
+from lit_ppo.storage.checkpoints import policy_weights, read_checkpoint
 
 
 class Agent:
@@ -65,7 +65,7 @@ class Agent:
 
     def _act(self, given: Any, observation: Any, mask: np.ndarray | None, deterministic: bool) -> Any:
         step = self._step(observation)._replace(action_mask=self._checked(mask))
-        noise: Any = None if deterministic else self._policy.noise(1, torch.default_generator)
+        noise: Any = None if deterministic else self._policy.noise((1,), torch.default_generator)
         self._last = (given, step, self._memory)
         self._critic_missed_a_step |= self._memory is not None and bool(self._lacking(step))
         action, self._memory, _ = self._policy.act(step, self._memory, noise)

@@ -1,9 +1,11 @@
 """What the module and the datamodule ask of each other, since neither imports the other, and of the Trainer."""
 
+import logging
 from typing import Any, Protocol
 
 from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.utilities import rank_zero_only
 from pytorch_lightning.utilities.model_helpers import is_overridden
 from torch.nn.parallel import DistributedDataParallel
 
@@ -11,11 +13,16 @@ from lit_ppo.errors import BadInput
 from lit_ppo.lagrangian import Lagrangian
 from lit_ppo.lineup import Lineup
 from lit_ppo.metrics import Row
+from lit_ppo.sil import SILConfig
 from lit_ppo.spaces import Spec
 
+log = logging.getLogger(__name__)
 
-class Rollouts(Protocol):
+
+class DataSide(Protocol):
     """The datamodule, as the module sees it."""
+
+    replay: Any
 
     @property
     def spec(self) -> Spec | Lineup: ...
@@ -58,6 +65,13 @@ def check_hooks(module: LightningModule) -> None:
     for hook in ("optimizer_step", "optimizer_zero_grad", "on_before_zero_grad", "configure_gradient_clipping"):
         if is_overridden(hook, module):
             raise BadInput(f"{type(module).__name__}.{hook} would never be called: override gradient_step instead.")
+
+
+def warn_if_no_replay(sil: SILConfig, data: DataSide) -> None:
+    if sil != SILConfig() and data.replay is None:
+        rank_zero_only(log.warning)(
+            "model.sil is set, but does nothing without data.replay: add --config overlays/sil."
+        )
 
 
 def share_buffers(trainer: Trainer | None) -> None:

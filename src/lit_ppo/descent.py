@@ -92,7 +92,7 @@ class Direct:
 
 
 def trainable(optimizer: Optimizer) -> list[int]:
-    """If this changes, as when a callback unfreezes an encoder, a `Direct` has to be made anew."""
+    """The ids of its groups, and of the weights that it trains."""
     groups = optimizer.param_groups
     return [*map(id, groups), *(id(weight) for group in groups for weight in group["params"] if weight.requires_grad)]
 

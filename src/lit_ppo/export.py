@@ -30,7 +30,7 @@ class Deployed(nn.Module):
 
     def __init__(self, policy: ActorCritic) -> None:
         super().__init__()
-        self.policy = deepcopy(policy).without_critic()
+        self.policy = deepcopy(policy).drop_critic()
         self.observations, self.actions = Layout(policy.spec.observation, "obs"), Layout(policy.spec.action, "action")
         self.obs_names = {path: _named(self.observations, path) for path in self.observations.leaves}
         self.output_names = [_named(self.actions, path) for path in self.actions.leaves]

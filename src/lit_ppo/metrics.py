@@ -79,7 +79,7 @@ class EpochLog:
         self._steps.append((team, self.terms, meaningless))
 
     def record(self, terms: Mapping[str, Tensor]) -> None:
-        """Note scalar terms; each becomes a column. Every rank must record the same names."""
+        """Note scalar terms, each once a step. Each becomes a column. Every rank must record the same names."""
         for name, value in terms.items():
             self.terms[name] = value.detach() if value.requires_grad else value
 
@@ -92,7 +92,7 @@ class EpochLog:
         values = [terms[name] for _, terms, unused in self._steps[-steps:] if name in terms and name not in unused]
         return stack_ranks(torch.stack(values)).mean().item() if values else 0.0
 
-    def means(self, model: nn.Module, epoch: int) -> Row:
+    def checked_means(self, model: nn.Module, epoch: int) -> Row:
         """Each term's mean over the epoch and the ranks. Raises on every rank if a term or a weight is not finite."""
         series, weights = self._series(), [weight.detach() for weight in model.parameters()]
         metric = _means(len(series), weights[0].device)
@@ -107,9 +107,6 @@ class EpochLog:
         for (name, team), mean in means.items():
             rows[team][name] = mean
         return by_team(dict(sorted(rows.items())))  # sorted, since HAPPO's order changes
-
-    def check_finite(self, model: nn.Module, epoch: int) -> None:
-        self.means(model, epoch)
 
     def _records(self) -> Iterator[tuple[tuple[str, str], Tensor]]:
         """By term and team, in order."""

@@ -12,10 +12,16 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from lit_ppo import checkpoints
 from lit_ppo.batch import Batch, ReplayBatch
-from lit_ppo.compiled import CompiledStep
-from lit_ppo.contracts import Rollouts, allow_idle_weights, check_hooks, check_stepped, check_trainer, share_buffers
+from lit_ppo.contracts import (
+    DataSide,
+    allow_idle_weights,
+    check_hooks,
+    check_stepped,
+    check_trainer,
+    share_buffers,
+    warn_if_no_replay,
+)
 from lit_ppo.descent import clip_gradients, descent_for, trainable
 from lit_ppo.errors import BadInput, number, positive, positive_or_none, section
 from lit_ppo.ewma import EWMA, EWMAConfig
@@ -27,9 +33,11 @@ from lit_ppo.metrics import EpochLog, publish
 from lit_ppo.networks.config import NetworkConfig
 from lit_ppo.networks.policy import Policy, blueprint_of, build_policy, check_fits, spaces_of, teams_of
 from lit_ppo.optimizers import OptimizerChoice, groups_by_team, make_optimizer
-from lit_ppo.overhead import LeanModule
 from lit_ppo.sil import SILConfig, imitation_error, shares, shortfall_error
 from lit_ppo.spaces import Spec
+from lit_ppo.speed.compiled import CompiledStep
+from lit_ppo.speed.overhead import LeanModule
+from lit_ppo.storage import checkpoints
 
 
 class PPO(LeanModule):
@@ -85,7 +93,7 @@ class PPO(LeanModule):
         self.save_hyperparameters()
         self.learning_rate = number("model.learning_rate", learning_rate)
         self.anneal = anneal
-        self.optimizer_choice = optimizer
+        self._optimizer_choice = optimizer
         self.clip_range = positive("model.clip_range", clip_range)
         self.anneal_clip = anneal_clip
         self.value_clip = positive_or_none("model.value_clip", value_clip)
@@ -103,9 +111,9 @@ class PPO(LeanModule):
             None if lagrangian is None else Lagrangian(section("model.lagrangian", LagrangianConfig, lagrangian))
         )
         self.extra_losses = ExtraLosses(extra_losses or {})
-        self.compiles = compile
-        self.compiled: CompiledStep | None = None
-        self._trainable: list[int] | None = None  # what `descent` and `compiled` were made for
+        self._compiles = compile
+        self._compiled: CompiledStep | None = None
+        self._trainable: list[int] | None = None  # the weights that `_prepare_steps` last saw
         self.automatic_optimization = False  # so that a compiled step can include the optimiser's
         self.remaining = 1.0  # the share of the run that is still to come
         self.epoch_log = EpochLog()
@@ -190,7 +198,7 @@ class PPO(LeanModule):
             self.ewma.update(gradients)
 
     def training_step(self, batch: Batch | ReplayBatch) -> None:
-        (self.compiled or self.gradient_step)(batch)
+        (self._compiled or self.gradient_step)(batch)
 
     def kl_exceeded(self, minibatches: int) -> bool:
         """The dataset asks this after each pass, and ends the passes if so."""
@@ -199,7 +207,7 @@ class PPO(LeanModule):
     # The optimiser and the schedules
 
     def configure_optimizers(self) -> Optimizer:
-        return make_optimizer(self.optimizer_choice, groups_by_team(self, teams_of(self.policy).values()))
+        return make_optimizer(self._optimizer_choice, groups_by_team(self, teams_of(self.policy).values()))
 
     @property
     def current_learning_rate(self) -> float:
@@ -211,17 +219,13 @@ class PPO(LeanModule):
 
     def on_train_epoch_start(self) -> None:
         # From env steps rather than a scheduler, which would miss epochs that the KL stop cuts short.
-        self.remaining = 1 - self.rollouts.progress
+        self.remaining = 1 - self._data.progress
         for group in self.trainer.optimizers[0].param_groups:
             group["lr"] = self.current_learning_rate
         self.epoch_log.clear()
         if self.ewma is not None:
             self.ewma.start()
-        if (weights := trainable(self.trainer.optimizers[0])) != self._trainable:
-            self._trainable, self.descent = weights, descent_for(self)
-            self.compiled = CompiledStep.of(self) if self.compiles else None
-        if self.compiled is not None:
-            self.compiled.start_epoch()
+        self._prepare_steps()
 
     def on_train_batch_start(self, batch: Batch | ReplayBatch, batch_idx: int) -> None:
         share_buffers(self._trainer)
@@ -229,15 +233,15 @@ class PPO(LeanModule):
 
     def on_train_epoch_end(self) -> None:
         check_stepped(self.trainer)
-        means = self.epoch_log.means(self, self.current_epoch + 1)
-        row = self.rollouts.metrics() | means | {"ppo/learning_rate": self.current_learning_rate}
+        means = self.epoch_log.checked_means(self, self.current_epoch + 1)
+        row = self._data.metrics() | means | {"ppo/learning_rate": self.current_learning_rate}
         publish(self.trainer, row, self.epoch_log.published)
-        self.trainer.should_stop |= self.rollouts.progress >= 1
+        self.trainer.should_stop |= self._data.progress >= 1
 
     # Building, saving and loading
 
     @property
-    def rollouts(self) -> Rollouts:
+    def _data(self) -> DataSide:
         if (datamodule := getattr(self.trainer, "datamodule", None)) is None:
             raise BadInput("PPO trains on a RolloutDataModule: call trainer.fit(model, datamodule=...).")
         return datamodule
@@ -247,10 +251,11 @@ class PPO(LeanModule):
         return []
 
     def setup(self, stage: str) -> None:
-        check_trainer(self.trainer)
+        check_trainer(self.trainer)  # again, since a subclass may have its own `configure_callbacks`
         check_hooks(self)
+        warn_if_no_replay(self.sil, self._data)
         allow_idle_weights(self.trainer)
-        self.build(self.rollouts.spec)
+        self.build(self._data.spec)
 
     def build(self, spec: Spec | Lineup) -> None:
         if not hasattr(self, "policy"):
@@ -261,18 +266,26 @@ class PPO(LeanModule):
         elif self.policy.spec != spec:
             raise BadInput(f"The model was built for {self.policy.spec}, but data.env has {spec}.")
 
+    def _prepare_steps(self) -> None:
+        """Anew if other weights are to be trained, as when a callback unfreezes an encoder."""
+        if (weights := trainable(self.trainer.optimizers[0])) != self._trainable:
+            self._trainable, self.descent = weights, descent_for(self)
+            self._compiled = CompiledStep.of(self) if self._compiles else None
+        if self._compiled is not None:
+            self._compiled.start_epoch()
+
     def on_fit_start(self) -> None:
-        self.trainer.should_stop |= self.rollouts.progress >= 1  # Lightning would give a finished run one more epoch
+        self.trainer.should_stop |= self._data.progress >= 1  # Lightning would give a finished run one more epoch
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | dict.fromkeys(("descent", "compiled", "_trainable"))  # they hold the Trainer
+        return super().__getstate__() | dict.fromkeys(("descent", "_compiled", "_trainable"))  # they hold the Trainer
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoints.add_entries(checkpoint, blueprint_of(self.policy), self, self.rollouts)
+        checkpoints.add_entries(checkpoint, blueprint_of(self.policy), self, self._data)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.check_format(checkpoint)
         self.build(spec_from_plain(checkpoint["policy"]["spec"]))
         check_fits(self.policy, checkpoint["policy"])
         if self._trainer is not None:
-            checkpoints.address_data(checkpoint, self.rollouts)
+            checkpoints.address_data(checkpoint, self._data)

@@ -20,10 +20,10 @@ from lit_ppo.data.scoring import play_episodes
 from lit_ppo.envs.adapter import five_values
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.errors import BadInput, one_line
-from lit_ppo.files import write_atomically
 from lit_ppo.imports import require
 from lit_ppo.networks.policy import Policy, check_env_fits
 from lit_ppo.seeding import seed_globals
+from lit_ppo.storage.files import write_atomically
 
 MAX_STEPS = 10_000
 SMALLEST_SIDE = 320  # smaller frames are enlarged by a whole factor, since players would blur them

@@ -8,6 +8,7 @@ from gymnasium.vector import AutoresetMode
 from lit_ppo import Roller
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.errors import TrainingError
+from lit_ppo.speed.acting import QuickActor
 from tests import toy_envs
 from tests.helpers import assert_equal, make_policy
 
@@ -18,7 +19,7 @@ def roll(envs, steps):
     torch.manual_seed(0)
     policy = make_policy(toy_envs.Drifting(envs.single_observation_space, envs.single_action_space))
     try:
-        return Roller(envs, policy.act, seed=0).roll(steps, noise=policy.noise(envs.num_envs, torch.Generator()))
+        return Roller(envs, QuickActor(policy, envs.num_envs, torch.Generator()), seed=0).roll(steps)
     finally:
         envs.close()
 

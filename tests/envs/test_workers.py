@@ -89,4 +89,4 @@ def test_workers_outlast_a_ctrl_c_to_the_whole_group_but_not_their_parent(name, 
             while child.status() != psutil.STATUS_ZOMBIE:
                 assert time.monotonic() < deadline
                 time.sleep(0.05)
-    assert code < 0 or checkpoint("run")["data"]["history"]["rollouts"] == len(rows("run"))
+    assert code < 0 or checkpoint("run")["data"]["history"]["epochs"] == len(rows("run"))

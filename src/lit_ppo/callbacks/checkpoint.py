@@ -11,13 +11,13 @@ from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from lit_ppo.callbacks import data_of
-from lit_ppo.checkpoints import read_checkpoint, write_checkpoint
 from lit_ppo.distributed import gather
 from lit_ppo.errors import BadInput, number
-from lit_ppo.files import sync
 from lit_ppo.lagrangian import keeps_limit
 from lit_ppo.plain import differs
-from lit_ppo.run_folder import RunFolder
+from lit_ppo.storage.checkpoints import read_checkpoint, write_checkpoint
+from lit_ppo.storage.files import sync
+from lit_ppo.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

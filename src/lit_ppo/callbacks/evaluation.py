@@ -57,7 +57,7 @@ class Evaluation(Callback):
         if due and self.episodes:
             data.stop_clock()
             # Lightning calls this before the module has looked for NaN, and a NaN action would hide the cause.
-            pl_module.epoch_log.check_finite(pl_module, trainer.current_epoch + 1)
+            pl_module.epoch_log.checked_means(pl_module, trainer.current_epoch + 1)
             scores = self.scores(pl_module.policy, data.env_maker, data.num_envs, data.seed)
             data.extra_metrics["eval/return"] = fmean(score.reward for score in scores)
             data.extra_metrics |= team_means("eval/return", [score.teams for score in scores if score.teams])

@@ -16,9 +16,9 @@ from pytorch_lightning.loggers import Logger, WandbLogger
 from pytorch_lightning.utilities import rank_zero_only
 
 from lit_ppo.errors import BadInput, one_line
-from lit_ppo.files import write_atomically
-from lit_ppo.metrics_file import MetricsFile
-from lit_ppo.run_folder import RunFolder
+from lit_ppo.storage.files import write_atomically
+from lit_ppo.storage.metrics_file import MetricsFile
+from lit_ppo.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import nn
 
 from lit_ppo.errors import BadInput
-from lit_ppo.networks.threads import choose_threads
+from lit_ppo.speed.threads import choose_threads
 
 
 @contextmanager

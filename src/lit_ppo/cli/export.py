@@ -6,7 +6,7 @@ With several teams there is a file for each, such as policy_speaker.onnx. It nee
 from pathlib import Path
 
 from lit_ppo.cli.options import Options
-from lit_ppo.files import write_atomically
+from lit_ppo.storage.files import write_atomically
 
 
 def export(arguments: list[str]) -> int:

@@ -26,9 +26,9 @@ from lit_ppo.contracts import check_trainer
 from lit_ppo.errors import BadInput, TrainingError, one_line
 from lit_ppo.imports import find_modules_in_working_directory
 from lit_ppo.module import PPO
-from lit_ppo.networks.threads import is_worth_a_gpu
 from lit_ppo.plain import differs
-from lit_ppo.run_folder import RunFolder
+from lit_ppo.speed.threads import is_worth_a_gpu
+from lit_ppo.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
@@ -129,8 +129,7 @@ class Fit(ConfiguredCLI):
         self.datamodule.open_envs()
         with ExitStack() as on_failure:
             on_failure.callback(self.datamodule.close_envs)
-            with devices.choosing_threads(self.model):
-                self.model.build(self.datamodule.spec)
+            self._build_model()
             self.datamodule.plan_minibatches(self.model.policy, self.trainer.world_size)
             self.model.configure_optimizers()  # only to refuse a bad one now
             if self.plan.start:
@@ -166,11 +165,14 @@ class Fit(ConfiguredCLI):
         finally:
             data.close_envs()
 
+    def _build_model(self) -> None:
+        with devices.choosing_threads(self.model):
+            self.model.build(self.datamodule.spec)
+
     def _is_worth_a_gpu(self) -> bool:
         data = self.datamodule
         envs = data.open_envs().unwrapped
-        with devices.choosing_threads(self.model):
-            self.model.build(data.spec)
+        self._build_model()
         size = data.minibatch_size or data.num_envs * data.rollout_steps // data.num_minibatches
         return str(getattr(envs, "device", "cpu")) not in ("cpu", "None") or is_worth_a_gpu(self.model, size)
 
@@ -211,7 +213,7 @@ class Fit(ConfiguredCLI):
         data, folder = self.datamodule, self.plan.folder
         where = f"{data.history.env_steps:,} steps in {data.history.seconds:.0f} s"
         if data.progress < 1:
-            again = " --trainer.max_epochs -1" * (data.history.rollouts == self.trainer.max_epochs)
+            again = " --trainer.max_epochs -1" * (data.history.epochs == self.trainer.max_epochs)
             program = "-m lit_ppo" if type(self.model) is PPO else sys.argv[0]
             resume = f" To go on: python {program} fit --ckpt_path {folder.last}{again}" if self.saves else ""
             return f"{'Stopped' if self.shutdown.exit_code else 'Paused'} after {where}.{resume}"

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from lit_ppo.cli.options import Options
 from lit_ppo.errors import BadInput, suggestion
-from lit_ppo.files import write_atomically
+from lit_ppo.storage.files import write_atomically
 
 
 def report(arguments: list[str]) -> int:

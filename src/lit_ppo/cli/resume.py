@@ -8,21 +8,22 @@ import time
 from pathlib import Path
 from typing import Any
 
-from lit_ppo.checkpoints import read_checkpoint
 from lit_ppo.cli.config_file import read_config, to_yaml
 from lit_ppo.errors import BadInput
-from lit_ppo.files import write_atomically
-from lit_ppo.metrics_file import MetricsFile
 from lit_ppo.module import PPO
 from lit_ppo.networks.policy import check_fits
-from lit_ppo.run_folder import RunFolder
+from lit_ppo.storage.checkpoints import read_checkpoint
+from lit_ppo.storage.files import write_atomically
+from lit_ppo.storage.metrics_file import MetricsFile
+from lit_ppo.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
 # What may differ when a command is run again on its folder: how long to train, devices, compiling and logging.
 FREE_KEYS = re.compile(
-    r"data\.total_steps|model\.compile|(wandb|checkpoint|evaluation)\..*|trainer\.(max_epochs|max_time|accelerator|devices|num_nodes"
-    r"|strategy|logger|log_every_n_steps|enable_progress_bar|enable_model_summary|profiler)"
+    r"data\.total_steps|model\.compile|(wandb|checkpoint|evaluation)\..*"
+    r"|trainer\.(max_epochs|max_time|accelerator|devices|num_nodes|strategy)"
+    r"|trainer\.(logger|log_every_n_steps|enable_progress_bar|enable_model_summary|profiler)"
 )
 # What cannot change even beside --ckpt_path, because saved weights, statistics or streams depend on it.
 FIXED_KEYS = re.compile(
@@ -45,8 +46,8 @@ class Saved:
         self.path = path
         self.policy = checkpoint["policy"]
         self.env_steps: int = checkpoint["data"]["history"]["env_steps"]
-        self.epochs: int = checkpoint["data"]["history"]["rollouts"]
-        self.shapes = shapes_of(checkpoint["state_dict"])
+        self.epochs: int = checkpoint["data"]["history"]["epochs"]
+        self.shapes = _shapes(checkpoint["state_dict"])
         run = checkpoint.get("run", {})
         self.model_class: str = checkpoint["model_class"]
         self.run_id: str = run.get("id", "")
@@ -58,7 +59,7 @@ class Saved:
 
     def check_fits(self, model: PPO) -> None:
         check_fits(model.policy, self.policy)
-        if changed := sorted(name for name, _ in shapes_of(model.state_dict()).items() ^ self.shapes.items()):
+        if changed := sorted(name for name, _ in _shapes(model.state_dict()).items() ^ self.shapes.items()):
             raise BadInput(f"{changed[0]} cannot be added, dropped or resized on a resume. --init_from allows that.")
 
     def home(self) -> RunFolder | None:
@@ -157,7 +158,7 @@ def check_class(path: Path, saved: str | None, name: str) -> None:
         )
 
 
-def shapes_of(state: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+def _shapes(state: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     return {name: tuple(getattr(value, "shape", ())) for name, value in state.items()}
 
 

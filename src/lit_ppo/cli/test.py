@@ -34,8 +34,8 @@ def test(arguments: list[str]) -> int:
     from lit_ppo.data.scoring import score_episodes
     from lit_ppo.envs.make import EnvMaker
     from lit_ppo.networks.policy import check_env_fits
-    from lit_ppo.networks.threads import choose_threads
     from lit_ppo.seeding import test_seeds
+    from lit_ppo.speed.threads import choose_threads
 
     if options.video:
         video.prepare()
@@ -79,7 +79,7 @@ def _env_settings(saved: dict[str, Any], arguments: list[str]) -> dict[str, Any]
 def _summary(scores: "list[Score]", max_steps: int) -> str:
     import numpy as np
 
-    from lit_ppo.intervals import estimate, mean
+    from lit_ppo.report.intervals import estimate, mean
 
     ended = [score.teams for score in scores if score.teams is not None]
     columns = {"return": [score.reward for score in scores]}

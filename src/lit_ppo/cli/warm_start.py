@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
-from lit_ppo.checkpoints import policy_weights, read_checkpoint
 from lit_ppo.errors import BadInput
 from lit_ppo.networks.policy import Policy, misfit
+from lit_ppo.storage.checkpoints import policy_weights, read_checkpoint
 
 
 def init_from(path: Path, policy: Policy, data: dict[str, Any]) -> None:

@@ -6,20 +6,20 @@ from typing import Any, Protocol
 
 from gymnasium.vector import VectorEnv
 
-from lit_ppo.batch import Batch
+from lit_ppo.batch import Batch, Segment
 from lit_ppo.data.history import History
 from lit_ppo.data.imitation import Imitation
 from lit_ppo.data.rewards import RewardScaler
 from lit_ppo.data.roller import Roller
-from lit_ppo.data.targets import Targets
-from lit_ppo.data.teams import estimate, split
+from lit_ppo.data.targets import Targets, estimate_teams
+from lit_ppo.data.teams import split
 from lit_ppo.data.whole_episodes import EpisodeQueue
 from lit_ppo.distributed import fail_together, gather, rank, world_size
 from lit_ppo.envs.restore import CannotRestore
 from lit_ppo.metrics import of_team
-from lit_ppo.networks.acting import QuickActor
 from lit_ppo.networks.policy import Policy, teams_of
 from lit_ppo.seeding import Stream, derive_seed, generator, seed_globals
+from lit_ppo.speed.acting import QuickActor
 
 log = logging.getLogger(__name__)
 
@@ -82,14 +82,14 @@ class Collector:
             for part in self.parts.values():
                 part.drop_unfinished()
         # Consecutive seeds over all ranks, so that no two envs can share one.
-        seed = derive_seed(self.seed, Stream.ENVS, self.history.rollouts) + rank() * self.num_envs
-        seed_globals(self.seed, rank(), self.history.rollouts, 0)
+        seed = derive_seed(self.seed, Stream.ENVS, self.history.epochs) + rank() * self.num_envs
+        seed_globals(self.seed, rank(), self.history.epochs, 0)
         with fail_together():
             self.roller.reset(seed)
 
     def collect(self, steps: int) -> dict[str, Batch]:
         """Each team's rollout, with its advantages. With a queue, the envs run for as long as the queue needs."""
-        counters = (rank(), self.history.rollouts)
+        counters = (rank(), self.history.epochs)
         # Reseeding makes an epoch independent of what ran before it: an evaluation, or a restart.
         seed_globals(self.seed, *counters)
         for policy in teams_of(self.policy).values():
@@ -106,6 +106,11 @@ class Collector:
         roller.episodes.kept.clear()
 
         segments = split(self.policy, segment)
+        self._take_in(segment, segments)
+        return estimate_teams(self.targets, segments) if queue is None else queue.exchange(segment, segments)
+
+    def _take_in(self, segment: Segment, segments: dict[str, Segment]) -> None:
+        """What is kept beyond this epoch: episodes for the replay, and statistics."""
         for team, imitation in self.imitations.items():
             imitation.add(segments[team] if team else segment)
         for team, policy in teams_of(self.policy).items():
@@ -114,7 +119,6 @@ class Collector:
             policy.saw_masks |= step.action_mask is not None and ~step.action_mask.all()
         for team, scaler in self.scalers.items():
             scaler.observe(self.targets[team].unscaled_reward(segments[team]), segments[team].step)
-        return estimate(self.targets, segments) if queue is None else queue.exchange(segment, segments)
 
     def stop_clock(self) -> dict[str, float]:
         """Where the epoch's seconds went on this rank. The updates count as ended at the first call."""

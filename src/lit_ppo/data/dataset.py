@@ -11,11 +11,10 @@ from torch.utils.data import IterableDataset
 from lit_ppo.batch import Batch, ReplayBatch
 from lit_ppo.contracts import Learner
 from lit_ppo.data.collector import Collector
-from lit_ppo.data.imitation import report
+from lit_ppo.data.happo import has_central_critic, turns
+from lit_ppo.data.imitation import replay_metrics
 from lit_ppo.data.minibatches import current_log_prob, minibatches
 from lit_ppo.data.targets import Targets
-from lit_ppo.data.teams import has_central_critic
-from lit_ppo.data.turns import turns
 from lit_ppo.distributed import rank
 from lit_ppo.metrics import Row, by_team
 from lit_ppo.networks.layers import evaluating
@@ -51,12 +50,12 @@ class RolloutDataset(IterableDataset[Batch | ReplayBatch]):
         for team, rollout in rollouts.items():
             rollouts[team], explained = self.targets[team].standardize(rollout, None if ewma is None else ewma.pool)
             rows[team] = {"ppo/explained_variance": explained}
-        self.metrics = by_team(rows) | report(collector.imitations, collector.history.env_steps)
+        self.metrics = by_team(rows) | replay_metrics(collector.imitations, collector.history.env_steps)
         if (lagrangian := self.learner.lagrangian) is not None:
             self.metrics |= lagrangian.update(collector.history.latest_cost)
             rollouts = {team: lagrangian.penalize(rollout) for team, rollout in rollouts.items()}
 
-        seed, epoch = collector.seed, collector.history.rollouts
+        seed, epoch = collector.seed, collector.history.epochs
         shuffle = generator(seed, Stream.SHUFFLE, rank(), epoch)
         order = None if self.fixed_order else generator(seed, Stream.TURNS, epoch)  # the same on all ranks
         for rollout in turns(rollouts, self._log_prob, order) if has_central_critic(rollouts) else rollouts.values():

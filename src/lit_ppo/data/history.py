@@ -15,7 +15,7 @@ WINDOW = 100
 
 class History:
     def __init__(self) -> None:
-        self.rollouts = 0
+        self.epochs = 0
         self.env_steps = 0
         self.seconds = 0.0
         self.saw_cost = False
@@ -31,7 +31,7 @@ class History:
         ]
         mine = (env_steps, recent, len(episodes), sum(episode.cost for episode in episodes), saw_cost)
         steps, ranks, ended, costs, saw_costs = zip(*gather(mine), strict=True)
-        self.rollouts += 1
+        self.epochs += 1
         self.env_steps += sum(steps)
         self.saw_cost |= any(saw_costs)
         self.latest_cost = sum(costs) / sum(ended) if any(ended) else None

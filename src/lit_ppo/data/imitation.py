@@ -11,9 +11,9 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from lit_ppo.batch import ReplayBatch, Segment, Step, map_tensors
-from lit_ppo.data.gatherer import Gatherer
+from lit_ppo.batch import ReplayBatch, Segment, Step, as_tensors, map_tensors
 from lit_ppo.data.replay import Columns, PrioritizedReplay
+from lit_ppo.data.stitcher import Stitcher
 from lit_ppo.data.targets import Targets
 from lit_ppo.distributed import gather, rank
 from lit_ppo.errors import BadInput, choice, count, number
@@ -92,7 +92,7 @@ class Imitation:
 
     def drop_unfinished(self) -> None:
         # A return depends only on later rewards, so steps that the ring would overwrite at once need not be held.
-        self._gatherer = Gatherer(longest=self.config.capacity)
+        self._stitcher = Stitcher(longest=self.config.capacity)
         self._so_far = torch.zeros(4, 1, dtype=torch.float64)  # each stream's sums in `_totals`
 
     def add(self, segment: Segment) -> None:
@@ -106,7 +106,7 @@ class Imitation:
 
         score, admitted = self._totals(segment)
         steps = {"columns": columns, "reward": reward, "ended": ended, "score": score, "admitted": admitted}
-        steps = self._gatherer.add(steps, segment.step.active.cpu(), ended)
+        steps = self._stitcher.add(steps, segment.step.active.cpu(), ended)
         ended = steps["ended"]
         episodes = steps["columns"] | {
             "returns": discounted_returns(steps["reward"].double(), ended, gamma).float(),
@@ -154,7 +154,7 @@ class Imitation:
         }
 
     def state_dict(self) -> dict[str, Any]:
-        unfinished = {"held": self._gatherer.held, "so_far": self._so_far}
+        unfinished = {"held": self._stitcher.held, "so_far": self._so_far}
         return {"task": self.task, "replay": self.replay.state_dict(), **unfinished}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -162,7 +162,7 @@ class Imitation:
             log.warning(f"The replay starts empty: its returns were earned under another {' and '.join(changed)}.")
             return
         self.replay.load_state_dict(state["replay"])
-        self._gatherer.held, self._so_far = map_tensors(Tensor.cpu, (state["held"], state["so_far"]))
+        self._stitcher.held, self._so_far = map_tensors(Tensor.cpu, (state["held"], state["so_far"]))
 
     def _columns(self, segment: Segment) -> Columns:
         """What the ring keeps of each step. It has a mask even if the env has given none, since a later step may."""
@@ -189,8 +189,8 @@ class Imitation:
 
     def _batch(self, steps: Columns, slots: Tensor | None, weight: Tensor) -> ReplayBatch:
         policy = self.targets.policy
-        if (device := policy.device).type != "cpu":
-            steps, weight = map_tensors(lambda tensor: tensor.to(device), (steps, weight))
+        if policy.device.type != "cpu":
+            steps, weight = as_tensors((steps, weight), policy.device)
         active = torch.full_like(steps["first"], slots is not None)
         step = Step(steps["obs"], steps["first"], active, steps["action_mask"], self._team)
         returns = policy.value_normalizer(steps["returns"] / policy.reward_normalizer.std)  # by today's statistics
@@ -211,7 +211,7 @@ def imitators(policy: Policy) -> Mapping[str, Policy]:
     return {"": policy} if isinstance(policy, Teams) and policy.spec.method == "happo" else teams_of(policy)
 
 
-def report(imitations: dict[str, Imitation], env_steps: int) -> Row:
+def replay_metrics(imitations: dict[str, Imitation], env_steps: int) -> Row:
     """The epoch's columns, after any warnings that are due."""
     for imitation in imitations.values():
         imitation.warn_if_idle(env_steps)

@@ -21,23 +21,19 @@ GATHERED_AT_ONCE = 2**22  # bytes of observations
 def minibatches(rollout: Batch, count: int, length: int, generator: torch.Generator) -> Iterator[Batch]:
     """Every step of the [T, B] rollout once, in `count` batches of [length, M] whose M differ by at most one."""
     flat, indices, active = _chunks(rollout, length, generator)
-    width, wider = divmod(indices.shape[1], count)
+    # A call costs more than a small copy, so n minibatches are gathered at once, as [n, length, M].
     at_once = max(count * GATHERED_AT_ONCE // sum(part.nbytes for part in flat.step.obs.values()), 1)
-    # Minibatches of one width are gathered together, as [n, length, M]: a call costs more than a small copy.
-    blocks = [
-        (min(at_once, n - done), M)
-        for n, M in ((wider, width + 1), (count - wider, width))
-        for done in range(0, n, at_once)
-    ]
-    parts = zip(blocks, *(part.split([n * M for n, M in blocks], dim=1) for part in (indices, active)), strict=True)
-    for shape, *part in parts:
-        index, is_active = (tensor.unflatten(1, shape).transpose(0, 1).contiguous() for tensor in part)
+    for start, n, width in _blocks(indices.shape[1], count, at_once):
+        index, is_active = (
+            part.narrow(1, start, n * width).unflatten(1, (n, width)).transpose(0, 1).contiguous()
+            for part in (indices, active)
+        )
         # Ranks can differ in their active steps. Dividing by the ranks' mean count makes DDP's average the true mean.
         divisors = stack_ranks(is_active.sum((1, 2))).float().mean(0)
         batches = unstack(_select(flat, index, is_active, torch.where(divisors > 0, divisors, 1.0)[:, None, None]))
         # A team with nobody there sits the step out, since momentum would move it even without a gradient. A single
         # agent cannot, or an epoch might have no step at all.
-        yield from compress(batches, divisors.tolist() if rollout.step.team else [True] * shape[0])
+        yield from compress(batches, divisors.tolist() if rollout.step.team else [True] * n)
 
 
 @torch.no_grad()
@@ -58,14 +54,22 @@ def _chunks(rollout: Batch, length: int, shuffle: torch.Generator | None) -> tup
     """
     steps, streams = rollout.share.shape
     flat, chunks = map_tensors(lambda tensor: tensor.flatten(0, 1), rollout), math.ceil(steps / length) * streams
-    order = (torch.arange(chunks) if shuffle is None else torch.randperm(chunks, generator=shuffle)).to(
-        flat.share.device
-    )
+    order = torch.arange(chunks) if shuffle is None else torch.randperm(chunks, generator=shuffle)
+    order = order.to(flat.share.device)
     if length == 1:  # the same in a quarter of the calls
         return flat, order[None], flat.step.active[order][None]
     time = order // streams * length + torch.arange(length, device=order.device)[:, None]
     indices = time.clamp(max=steps - 1) * streams + order % streams
     return flat, indices, flat.step.active[indices] & (time < steps)
+
+
+def _blocks(chunks: int, count: int, at_once: int) -> Iterator[tuple[int, int, int]]:
+    """Runs of up to `at_once` minibatches of one width: the first chunk, their number, and that width."""
+    (width, wider), start = divmod(chunks, count), 0
+    for left, size in ((wider, width + 1), (count - wider, width)):
+        while n := min(left, at_once):
+            yield start, n, size
+            start, left = start + n * size, left - n
 
 
 def _select(flat: Batch, index: Tensor, active: Tensor, divisor: Tensor | float) -> Batch:

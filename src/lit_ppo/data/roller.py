@@ -18,8 +18,6 @@ from lit_ppo.envs.vector import Ending, Envs
 from lit_ppo.errors import BadInput, count
 from lit_ppo.spaces import Arrays, Layout, shape_of
 
-Policy = Callable[..., tuple[Any, Any, Any]]
-
 
 class Roller:
     """Steps a Gymnasium vector env, in any reset mode, and keeps memory and unfinished episodes between calls.
@@ -47,7 +45,7 @@ class Roller:
     def __init__(
         self,
         envs: VectorEnv,
-        policy: Policy,
+        policy: Callable[..., tuple[Any, Any, Any]],
         *,
         seed: int | None = None,
         memory: Any = None,
@@ -120,19 +118,16 @@ class Roller:
                 check_last_observations(envs, ending, terminated[t], self.vector_steps)
                 endings[t] = ending
 
-        join = library_of(first).concatenate
-        ended_obs = {name: join([obs[name][0, :0], *(end.obs[name] for end in endings.values())]) for name in obs}
         earned = [torch.as_tensor(part).float() for part in (reward, cost)]
         check_earnings(earned[0], earned[1], before + 1)
         self._count(reward, active, cost, endings, before)
-        upcoming: Any = (envs.obs, envs.first, envs.active, envs.mask)
         seen: Any = (Step(obs, first, active, masks), actions, *earned, terminated, truncated)
         return Segment(  # type: ignore[misc]
             *as_tensors(seen, self.device),
             extras=stack(extras),
-            ended_obs=as_tensors(ended_obs, self.device),
+            ended_obs=as_tensors(_last_observations(obs, endings), self.device),
             start_memory=start_memory,
-            final_step=as_tensors(Step(*deepcopy(upcoming)), self.device),
+            final_step=as_tensors(deepcopy(Step(envs.obs, envs.first, envs.active, envs.mask)), self.device),
             final_memory=deepcopy(self.memory),
         )
 
@@ -177,3 +172,11 @@ class Roller:
 
 def _blank(layout: Layout, shape: tuple[int, ...], arrays: NumPyArrays | TorchArrays) -> dict[str, Array]:
     return {name: arrays.empty(shape + shape_of(leaf), layout.dtypes[name]) for name, leaf in layout.leaves.items()}
+
+
+def _last_observations(obs: dict[str, Array], endings: dict[int, Ending]) -> dict[str, Array]:
+    """[K, ...]. The segment's own `obs` give the shapes and dtypes, since K may be 0."""
+    return {
+        name: library_of(part).concatenate([part[0, :0], *(ending.obs[name] for ending in endings.values())])
+        for name, part in obs.items()
+    }

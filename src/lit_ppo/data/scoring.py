@@ -11,10 +11,10 @@ from lit_ppo.distributed import fail_together, gather, rank, world_size
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.errors import TrainingError
 from lit_ppo.lineup import team_returns
-from lit_ppo.networks.acting import QuickActor
 from lit_ppo.networks.layers import evaluating
 from lit_ppo.networks.policy import Policy
 from lit_ppo.seeding import Stream, generator, seed_globals
+from lit_ppo.speed.acting import QuickActor
 
 STRIDE = 16  # steps between looks at whether every episode has ended
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lit_ppo.batch import Batch, Segment, Step, Tensors, Tree, map_tensors
+from lit_ppo.data.happo import has_central_critic, with_central_advantage
 from lit_ppo.moments import Moments
 from lit_ppo.networks.actor_critic import ActorCritic, Output
 from lit_ppo.networks.normalizers import CLIP, Normalizer
@@ -138,6 +139,11 @@ class Targets:
     def _pieces(self, tree: Tree, length: int) -> Iterator[Tree]:
         for start in range(0, length, self.batch_size):
             yield map_tensors(itemgetter(slice(start, start + self.batch_size)), tree)
+
+
+def estimate_teams(targets: dict[str, Targets], segments: dict[str, Segment]) -> dict[str, Batch]:
+    rollouts = {team: targets[team].estimate(segment) for team, segment in segments.items()}
+    return with_central_advantage(rollouts) if has_central_critic(rollouts) else rollouts
 
 
 def _heads(output: Output) -> Tensor:

@@ -1,14 +1,12 @@
-"""From the env's segment to one for each team, and on to each team's batch. A single agent's is the env's own."""
+"""From the env's segment to one for each team. A single agent's is the env's own."""
 
 from operator import itemgetter
 
 import torch
 from torch import Tensor
 
-from lit_ppo.batch import Batch, Segment, Step, Tensors, map_tensors
-from lit_ppo.data.targets import Targets
+from lit_ppo.batch import Segment, Step, Tensors, map_tensors
 from lit_ppo.joint import REWARD, TERMINATED, TRUNCATED
-from lit_ppo.lineup import CRITIC
 from lit_ppo.networks.policy import Policy
 from lit_ppo.networks.teams import Seats, Teams
 
@@ -24,30 +22,6 @@ def split(policy: Policy, segment: Segment) -> dict[str, Segment]:
     flags = some_ended[some_ended]
     last = Step(_successors(segment, some_ended, list(segment.step.obs)), ~flags, flags)
     return {team: _of_team(seats, segment, outcomes, last, some_ended) for team, seats in policy.seats.items()}
-
-
-def estimate(targets: dict[str, Targets], segments: dict[str, Segment]) -> dict[str, Batch]:
-    batches = {team: targets[team].estimate(segment) for team, segment in segments.items()}
-    if not has_central_critic(batches):
-        return batches
-    # The actors get the critic's advantage, and the critic keeps only its target.
-    critic = batches[CRITIC]
-    nothing = torch.zeros_like(critic.advantage)
-    actors = {
-        team: batch._replace(advantage=critic.advantage, cost_advantage=critic.cost_advantage, target=nothing)
-        for team, batch in batches.items()
-    }
-    return actors | {CRITIC: critic._replace(advantage=nothing)}
-
-
-def log_probs(targets: dict[str, Targets], segments: dict[str, Segment], envs: int) -> Tensor:
-    """As the extra "log_prob" of the env's segment, for steps that get their targets after the policy has changed."""
-    each = [targets[team].evaluate(segment)[0] for team, segment in segments.items()]
-    return each[0] if "" in segments else torch.cat([log_prob.unflatten(1, (envs, -1)) for log_prob in each], dim=2)
-
-
-def has_central_critic(batches: dict[str, Batch]) -> bool:
-    return CRITIC in batches and not batches[CRITIC].action
 
 
 def _of_team(seats: Seats, joint: Segment, outcomes: Tensors, last: Step, some_ended: Tensor) -> Segment:

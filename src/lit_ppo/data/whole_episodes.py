@@ -4,11 +4,14 @@ import math
 from operator import itemgetter
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from lit_ppo.batch import Batch, Segment, Step, concat, map_tensors
-from lit_ppo.data.gatherer import Gatherer
 from lit_ppo.data.roller import Roller
-from lit_ppo.data.targets import Targets
-from lit_ppo.data.teams import estimate, log_probs, split
+from lit_ppo.data.stitcher import Stitcher
+from lit_ppo.data.targets import Targets, estimate_teams
+from lit_ppo.data.teams import split
 from lit_ppo.errors import TrainingError
 from lit_ppo.networks.policy import Policy
 from lit_ppo.plain import plain
@@ -27,18 +30,18 @@ class EpisodeQueue:
 
     def __init__(self, policy: Policy, targets: dict[str, Targets], size: int, longest: int) -> None:
         self.policy, self.targets, self.size, self.longest = policy, targets, size, longest
-        self._gatherer = Gatherer()
+        self._stitcher = Stitcher()
         # For each team, [N, its agents]: episode after episode, in the order in which they ended.
         self.ready: dict[str, Batch] | None = None
 
-    def roll(self, roller: Roller, **kwargs: Any) -> Segment:
+    def roll(self, roller: Roller) -> Segment:
         """Until enough episodes have ended to fill an epoch, and for at least one step."""
         missing = self.size - (0 if self.ready is None else len(next(iter(self.ready.values())).share))
         episodes, lengths = roller.episodes, roller.episodes.running[1]
         segments: list[Segment] = []
         while missing > 0 or not segments:
             seen = len(episodes.kept)
-            segments.append(roller.roll(min(max(math.ceil(missing / len(lengths)), 1), STRIDE), **kwargs))
+            segments.append(roller.roll(min(max(math.ceil(missing / len(lengths)), 1), STRIDE)))
             missing -= sum(episode.length for episode in episodes.kept[seen:])
             if lengths.max() > self.longest:
                 raise TrainingError(
@@ -54,35 +57,40 @@ class EpisodeQueue:
 
     def exchange(self, segment: Segment, by_team: dict[str, Segment]) -> dict[str, Batch]:
         """Take in the segment, and give each team its part of the `size` env steps that have waited longest."""
-        log_prob = log_probs(self.targets, by_team, envs=segment.reward.shape[1])  # now, before the policy changes
+        log_prob = self._log_prob(by_team, envs=segment.reward.shape[1])  # now, before the policy changes
         segment = segment._replace(extras=segment.extras | {"log_prob": log_prob})
         steps = {
             name: getattr(segment, name)
             for name in ("step", "reward", "action", "cost", "terminated", "truncated", "extras")
         }
-        episodes = self._gatherer.add(steps, segment.step.active, segment.ended)
+        episodes = self._stitcher.add(steps, segment.step.active, segment.ended)
         ready: dict[str, Batch] = concat(
             [self.ready, self._with_targets(episodes, segment) if len(episodes["reward"]) else None]
         )
         self.ready = map_tensors(lambda tensor: tensor[self.size :].clone(), ready)
         return map_tensors(itemgetter(slice(self.size)), ready)
 
+    def _log_prob(self, by_team: dict[str, Segment], envs: int) -> Tensor:
+        """As an extra of the env's segment: [T, B], or with several agents [T, B, slots]."""
+        each = [self.targets[team].evaluate(segment)[0] for team, segment in by_team.items()]
+        return each[0] if "" in by_team else torch.cat([log_prob.unflatten(1, (envs, -1)) for log_prob in each], dim=2)
+
     def _with_targets(self, episodes: dict[str, Any], segment: Segment) -> dict[str, Batch]:
         """The episodes, end to end, are the segment of one env. It stops at an ending, so its final step is idle."""
         fields = map_tensors(lambda tensor: tensor[:, None], episodes)
         ends = map_tensors(itemgetter(slice(1)), {name: getattr(segment, name) for name in ENDS})
         one_env = segment._replace(**fields, **ends)
-        return estimate(self.targets, split(self.policy, one_env))
+        return estimate_teams(self.targets, split(self.policy, one_env))
 
     def drop_unfinished(self) -> None:
-        self._gatherer.held = None
+        self._stitcher.held = None
 
     def state_dict(self) -> dict[str, Any]:
-        return plain({"held": self._gatherer.held, "ready": self.ready})
+        return plain({"held": self._stitcher.held, "ready": self.ready})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         held, ready = map_tensors(lambda tensor: tensor.to(self.policy.device), (state["held"], state["ready"]))
         if held:
             held["steps"]["step"] = Step(*held["steps"]["step"])
-        self._gatherer.held = held
+        self._stitcher.held = held
         self.ready = ready and {team: Batch(Step(*step), *rest) for team, (step, *rest) in ready.items()}

@@ -9,8 +9,9 @@ import torch
 from lit_ppo.batch import Segment
 from lit_ppo.data.datamodule import RolloutDataModule
 from lit_ppo.data.minibatches import minibatches
-from lit_ppo.data.teams import estimate, split
-from lit_ppo.doctor import Finding, checkers, repeats
+from lit_ppo.data.targets import estimate_teams
+from lit_ppo.data.teams import split
+from lit_ppo.doctor import Finding, checkers, repeats, verdicts
 from lit_ppo.doctor.survey import Survey
 from lit_ppo.errors import BadInput, TrainingError, one_line
 from lit_ppo.joint import agent_specs
@@ -39,12 +40,12 @@ def examine(model: PPO, data: RolloutDataModule, steps: int, seconds: float) -> 
     yield from _guarded("env checker", checkers.run_checker(maker))
     survey = Survey(model, data, data.open_envs())
     faults = list(_guarded("playing", survey.play(steps, seconds)))
-    yield from _guarded("observations", survey.observations())
+    yield from _guarded("observations", verdicts.strays(survey))
     if faults:
         yield from faults
         yield Finding("note", "other checks", "They need an env that can be played.", "Run doctor again once it can.")
         return
-    yield from survey.findings()
+    yield from verdicts.of(survey)
     yield from _guarded("seeding", repeats.seeding(policy, maker))
     yield from _guarded("resume", repeats.resume(policy, maker))
     yield from _guarded("recomputing", repeats.recomputing(policy, data))
@@ -55,11 +56,11 @@ def _loss(model: PPO, data: RolloutDataModule, segment: Segment) -> Iterator[Fin
     """Runs any extra loss, and a subclass's own."""
     targets = data.targets_by_team(model.policy)
     length = min(data.plan_minibatches(model.policy, ranks=1)[1], len(segment.reward))
-    for team, rollout in estimate(targets, split(model.policy, segment)).items():
+    for team, rollout in estimate_teams(targets, split(model.policy, segment)).items():
         for batch in minibatches(targets[team].standardize(rollout)[0], 1, length, torch.Generator()):
             model.on_train_batch_start(batch, 0)
             model.loss(batch).backward()
-    model.epoch_log.check_finite(model, epoch=1)
+    model.epoch_log.checked_means(model, epoch=1)
     yield Finding("ok", "loss", "It is finite on a first batch.")
 
 

@@ -12,13 +12,15 @@ from lit_ppo.batch import Segment, leaves
 from lit_ppo.data.datamodule import RolloutDataModule
 from lit_ppo.data.minibatches import minibatches
 from lit_ppo.data.roller import Roller
-from lit_ppo.data.teams import estimate, split
+from lit_ppo.data.targets import estimate_teams
+from lit_ppo.data.teams import split
 from lit_ppo.doctor import OWN_GENERATOR, Finding
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.envs.restore import CannotRestore
 from lit_ppo.networks.layers import evaluating
 from lit_ppo.networks.policy import Policy, teams_of
 from lit_ppo.seeding import seed_globals
+from lit_ppo.speed.acting import QuickActor
 
 STEPS = 250
 STRETCHES = (7, 24, 77, 203, 61)  # between stops. Uneven, so that they fall at different points of an episode
@@ -85,7 +87,7 @@ def recomputing(policy: Policy, data: RolloutDataModule) -> Iterator[Finding]:
     with closing(data.env_maker.vector(data.num_envs)) as envs:
         segments = split(policy, _roll(policy, _roller(policy, envs, 0), envs.num_envs, data.rollout_steps))
     with evaluating(policy):
-        rollouts = estimate(targets, segments)
+        rollouts = estimate_teams(targets, segments)
 
     gaps: dict[str, list[Tensor]] = {"log-probs": [], "values": []}
     for team, rollout in rollouts.items():
@@ -112,8 +114,9 @@ def _roller(policy: Policy, envs: Any, seed: int | None) -> Roller:
 
 
 def _roll(policy: Policy, roller: Roller, num_envs: int, steps: int) -> Segment:
+    roller.policy = QuickActor(policy, num_envs, torch.Generator().manual_seed(0))
     with evaluating(policy):
-        return roller.roll(steps, noise=policy.noise(num_envs, torch.Generator().manual_seed(0)))
+        return roller.roll(steps)
 
 
 def _same(*segments: Segment) -> bool:

@@ -2,6 +2,7 @@
 
 import inspect
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -57,12 +58,12 @@ class Adapter(gym.Wrapper):
         except Exception as error:
             error.add_note(f"Raised in the step of env {self.index}.")
             raise
-        obs, reward, terminated, truncated, info = result if len(result) == 5 else five_values(result)
+        obs, reward, terminated, truncated, info = five_values(result)
         passed: dict[str, Any] = {"cost": one_number(info["cost"], "cost", self.index)} if "cost" in info else {}
         terminated, truncated = bool(terminated), bool(truncated)
         if terminated or truncated:
             passed[LAST_INFO] = (dict(info),)
-        elif info or self.has_mask_method or isinstance(obs, dict):
+        elif info or self.has_mask_method or (type(obs) is not np.ndarray and isinstance(obs, Mapping)):
             passed |= self.mask(obs, info)
         reward = reward if isinstance(reward, float) else one_number(reward, "reward", self.index)
         return self.tidy(obs), reward, terminated, truncated, passed

@@ -13,9 +13,9 @@ from gymnasium.vector import VectorEnv
 
 from lit_ppo.envs import ids
 from lit_ppo.envs.adapter import Adapter, spec_of
-from lit_ppo.envs.in_turn import InTurn
 from lit_ppo.envs.parallel import JointEnv, has_agents
 from lit_ppo.envs.restore import Restorable
+from lit_ppo.envs.sync import SyncEnvs
 from lit_ppo.envs.workers import Workers
 from lit_ppo.errors import BadInput, one_line
 from lit_ppo.imports import Choice, class_and_arguments, resolve
@@ -63,7 +63,7 @@ class EnvMaker:
         envs = [Restorable(Adapter(first, 0)), *(self._adapted(index, num_envs) for index in range(1, num_envs))]
         if len({id(getattr(env.unwrapped, "parallel_env", env.unwrapped)) for env in envs}) < num_envs:
             raise BadInput("data.env returned the same env twice. It must make a new one at each call.")
-        return InTurn(envs)
+        return SyncEnvs(envs)
 
     def make(self, num_envs: int = 1) -> Any:
         """What `env` gives, inside the wrappers. A PettingZoo env then becomes one Gymnasium env."""

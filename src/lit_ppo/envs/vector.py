@@ -42,7 +42,7 @@ class Envs:
     They are tensors if the env gives tensors, and then it is given tensors too.
     """
 
-    obs: Arrays
+    obs: dict[str, Array]
     mask: Array | None
     first: Array
     active: Array

@@ -1,13 +1,12 @@
 """The policy: everything between a raw observation and an action that the env takes."""
 
-from collections.abc import Iterable, Iterator
-from itertools import chain
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lit_ppo.batch import Step, Tensors, unstack
+from lit_ppo.batch import Step, Tensors
 from lit_ppo.errors import BadInput
 from lit_ppo.masks import MaskLayout
 from lit_ppo.networks.config import NetworkConfig
@@ -18,12 +17,6 @@ from lit_ppo.networks.layers import OutputLayer
 from lit_ppo.networks.normalizers import Normalizer
 from lit_ppo.networks.tower import Tower
 from lit_ppo.spaces import Layout, Spec
-
-NOISE_STEPS, NOISE_NUMBERS = 128, 2**22  # the most that is drawn at once
-
-
-def noise_steps(streams: int, heads: Iterable[Any]) -> int:
-    return min(NOISE_STEPS, NOISE_NUMBERS // (streams * sum(head.size for head in heads) or 1) + 1)
 
 
 class Output(NamedTuple):
@@ -104,7 +97,7 @@ class ActorCritic(nn.Module):
             return Output(NoAction(torch.zeros_like(values[0])), *values)
         return Output(self._distribution(features[0].view(*shape, -1), step), *values)
 
-    def without_critic(self) -> "ActorCritic":
+    def drop_critic(self) -> "ActorCritic":
         """Drops it, and its part of the memory, for good."""
         self.towers, self.critic, self.value_head, self.cost_head = self.towers[:1], None, None, None
         self.memory_shape = self.memory_shape and (1, *self.memory_shape[1:])
@@ -116,10 +109,10 @@ class ActorCritic(nn.Module):
             name: weight for name, weight in self.named_parameters() if name.startswith(("actor.", "action_heads."))
         }
 
-    def act(self, step: Step, memory: Any, noise: Iterator[Tensors] | None = None) -> tuple[Tensors, Any, dict]:
+    def act(self, step: Step, memory: Any, noise: Tensors | None = None) -> tuple[Tensors, Any, dict]:
         """The roller's policy, for [B] steps: greedy, or sampled with `noise`. The critic only keeps its memory up.
 
-        Training calls this once a rollout and repeats its torch calls (`acting.py`), so draw and count with tensors.
+        Training calls this once a rollout and repeats its torch calls (`speed/`), so draw and count with tensors.
         """
         extras: dict[str, Any] = {"sample": {}}
         if self.memory_shape is not None:
@@ -130,7 +123,7 @@ class ActorCritic(nn.Module):
             features, _ = self.actor.remember(self.inputs(seen), step.first, None)
         if self.actor is not None:
             distribution = self._distribution(self.actor.layers(features), step)
-            extras["sample"] = distribution.sample(None if noise is None else next(noise))
+            extras["sample"] = distribution.sample(noise)
         return {name: head.to_env(extras["sample"][name]) for name, head in self.heads.items()}, memory, extras
 
     def remember(self, step: Step, memory: Tensor) -> Tensor:
@@ -140,15 +133,9 @@ class ActorCritic(nn.Module):
     def blank_memory(self, streams: int) -> Tensor | None:
         return None if self.memory_shape is None else torch.zeros(streams, *self.memory_shape, device=self.device)
 
-    def noise(self, streams: int, generator: torch.Generator) -> Iterator[Tensors]:
-        """Endless noise for `act`."""
-        return chain.from_iterable(map(unstack, self.noise_blocks(streams, generator)))
-
-    def noise_blocks(self, streams: int, generator: torch.Generator, steps: int | None = None) -> Iterator[Tensors]:
-        """The same as [steps, streams, ...], since a draw at each step is slow."""
-        shape = (steps or noise_steps(streams, self.heads.values()), streams)
-        while True:
-            yield {name: head.noise(shape, generator).to(self.device) for name, head in self.heads.items()}
+    def noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensors:
+        """For `act`: [B], or [steps, B] for several calls."""
+        return {name: head.noise(shape, generator).to(self.device) for name, head in self.heads.items()}
 
     def raw_value(self, step: Step, memory: Tensor | None) -> Tensor:
         """The value in the env's own reward units."""

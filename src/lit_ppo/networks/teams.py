@@ -1,7 +1,6 @@
 """The policies of several agents, which together act as one policy for the joint env of `joint.py`."""
 
 from collections.abc import Iterator
-from itertools import chain
 from typing import Any
 
 import torch
@@ -9,11 +8,11 @@ from gymnasium import Space
 from gymnasium.spaces import Dict
 from torch import Tensor, nn
 
-from lit_ppo.batch import Step, Tensors, unstack
+from lit_ppo.batch import Step, Tensors
 from lit_ppo.joint import ACTIVE, AGENTS, FIRST, agent_specs
 from lit_ppo.lineup import CRITIC, Lineup
 from lit_ppo.masks import MaskLayout
-from lit_ppo.networks.actor_critic import ActorCritic, Output, noise_steps
+from lit_ppo.networks.actor_critic import ActorCritic, Output
 from lit_ppo.networks.config import NetworkConfig
 from lit_ppo.networks.distributions import Joint, WhereActive
 from lit_ppo.networks.normalizers import Normalizer
@@ -123,11 +122,10 @@ class Teams(nn.Module):
         value = self.teams[CRITIC](self.seats[CRITIC].step(step), self.seats[CRITIC].memory(memory)).value
         return Output(Joint(parts), value)
 
-    def act(self, step: Step, memory: Any, noise: Iterator[dict] | None = None) -> tuple[Tensors, Any, dict]:
-        noises = None if noise is None else next(noise)
+    def act(self, step: Step, memory: Any, noise: dict | None = None) -> tuple[Tensors, Any, dict]:
         action, sample, states = Tensors(), Tensors(), []
         for policy, seats, own, state in self._each(step, memory):
-            own_action, state, extras = policy.act(own, state, None if noises is None else iter([noises[seats.team]]))
+            own_action, state, extras = policy.act(own, state, None if noise is None else noise[seats.team])
             action |= seats.unfold(own_action)
             sample |= seats.unfold(extras["sample"])
             states.append(state)
@@ -141,16 +139,9 @@ class Teams(nn.Module):
     def blank_memory(self, envs: int) -> Tensor | None:
         return None if self.memory_shape is None else torch.zeros(envs, *self.memory_shape, device=self.device)
 
-    def noise(self, envs: int, generator: torch.Generator) -> Iterator[dict[str, Tensors]]:
-        return chain.from_iterable(map(unstack, self.noise_blocks(envs, generator)))
-
-    def noise_blocks(self, envs: int, generator: torch.Generator) -> Iterator[dict[str, Tensors]]:
-        steps = noise_steps(envs, self.heads.values())
-        each = {
-            team: own.noise_blocks(envs * self.seats[team].size, generator, steps) for team, own in self.teams.items()
-        }
-        while True:
-            yield {team: next(noise) for team, noise in each.items()}
+    def noise(self, shape: tuple[int, ...], generator: torch.Generator) -> dict[str, Tensors]:
+        *steps, envs = shape
+        return {team: own.noise((*steps, envs * self.seats[team].size), generator) for team, own in self.teams.items()}
 
     def raw_value(self, step: Step, memory: Tensor | None) -> Tensor:
         """[B, all agents]. Under HAPPO each has the central critic's, which is of their summed reward."""

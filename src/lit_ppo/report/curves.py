@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
-from lit_ppo.intervals import estimate, interquartile_mean
+from lit_ppo.report.intervals import estimate, interquartile_mean
 from lit_ppo.report.runs import Group, Run
 
 POINTS, RESAMPLES = 200, 2000

@@ -10,8 +10,8 @@ import numpy as np
 import yaml
 
 from lit_ppo.errors import BadInput, one_line
-from lit_ppo.metrics_file import MetricsFile
-from lit_ppo.run_folder import RunFolder
+from lit_ppo.storage.metrics_file import MetricsFile
+from lit_ppo.storage.run_folder import RunFolder
 
 # What changes neither what is learnt nor what a score means.
 IGNORED_KEYS = re.compile(

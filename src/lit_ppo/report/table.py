@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from lit_ppo.intervals import estimate, interquartile_mean
+from lit_ppo.report.intervals import estimate, interquartile_mean
 from lit_ppo.report.runs import Group, Run
 
 METHOD = (

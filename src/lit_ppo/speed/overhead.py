@@ -13,7 +13,7 @@ from pytorch_lightning import LightningModule
 from pytorch_lightning.profilers import PassThroughProfiler
 from pytorch_lightning.utilities.model_helpers import is_overridden
 
-from lit_ppo.networks.threads import is_small, user_chose_threads
+from lit_ppo.speed.threads import is_small, user_chose_threads
 
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # glibc's numbers for them
 BATCH_HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")

@@ -1,4 +1,4 @@
-"""HAPPO's order of updates (Kuba et al. 2022)."""
+"""HAPPO (Kuba et al. 2022): one critic's advantage for all agents, which are updated in turn."""
 
 from collections.abc import Callable, Iterator
 
@@ -7,6 +7,21 @@ from torch import Tensor
 
 from lit_ppo.batch import Batch
 from lit_ppo.lineup import CRITIC
+
+
+def has_central_critic(rollouts: dict[str, Batch]) -> bool:
+    return CRITIC in rollouts and not rollouts[CRITIC].action
+
+
+def with_central_advantage(rollouts: dict[str, Batch]) -> dict[str, Batch]:
+    """The actors get the critic's advantage, and the critic keeps only its target."""
+    critic = rollouts[CRITIC]
+    nothing = torch.zeros_like(critic.advantage)
+    actors = {
+        team: rollout._replace(advantage=critic.advantage, cost_advantage=critic.cost_advantage, target=nothing)
+        for team, rollout in rollouts.items()
+    }
+    return actors | {CRITIC: critic._replace(advantage=nothing)}
 
 
 def turns(

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from lit_ppo.networks.tape import Call, Tape, arrays_in
+from lit_ppo.speed.tape import Call, Tape, arrays_in
 
 SMALL = 2**14  # numbers in a tensor. From here up, torch's arithmetic makes up for its slower calls
 

@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from lit_ppo.metrics_file import MetricsFile
+from lit_ppo.storage.metrics_file import MetricsFile
 from tests.helpers import rows
 
 

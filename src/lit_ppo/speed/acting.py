@@ -13,9 +13,11 @@ import torch
 from torch import Tensor
 
 from lit_ppo.batch import Step, as_tensors, map_tensors
-from lit_ppo.networks import in_numpy
 from lit_ppo.networks.policy import Policy
-from lit_ppo.networks.tape import Tape, arrays_in
+from lit_ppo.speed import in_numpy
+from lit_ppo.speed.tape import Tape, arrays_in
+
+NOISE_STEPS, NOISE_NUMBERS = 128, 2**22  # the most that is drawn at once
 
 
 class QuickActor:
@@ -24,13 +26,13 @@ class QuickActor:
     takes_arrays = True  # so the roller leaves its steps as the envs gave them
 
     def __init__(self, policy: Policy, streams: int, generator: torch.Generator | None = None) -> None:
-        self.policy, self.device = policy, policy.device
-        self._blocks = None if generator is None else policy.noise_blocks(streams, generator)
+        self.policy, self.device, self.streams, self.generator = policy, policy.device, streams, generator
+        self._block: Any = None
         self._noise: Iterator[tuple] = iter(())
         self._players: dict[bool, Callable[..., Any]] = {}  # for steps with a mask, and without
 
     def __call__(self, step: Step, memory: Tensor | None) -> Any:
-        noise = () if self._blocks is None else next(self._noise, None)
+        noise = () if self.generator is None else next(self._noise, None)
         if noise is None:
             noise = self._next_block()
         inputs = [*step.obs.values(), step.first, step.active]  # in the order of `arrays_in`
@@ -44,14 +46,16 @@ class QuickActor:
         return self._players[has_mask](inputs)
 
     def _next_block(self) -> tuple:
-        """Gives its first step's noise."""
-        assert self._blocks is not None
-        self._block = next(self._blocks)
+        """Draws for many steps, since a draw at each is slow. Gives the first step's noise."""
+        assert self.generator is not None
+        numbers = self.streams * sum(head.size for head in self.policy.heads.values())  # type: ignore[misc]
+        steps = min(NOISE_STEPS, NOISE_NUMBERS // (numbers or 1) + 1)
+        self._block = self.policy.noise((steps, self.streams), self.generator)
         self._noise = zip(*(part.numpy() if part.is_cpu else part for part in arrays_in([self._block])), strict=True)
         return next(self._noise)
 
     def _player(self, step: Step, memory: Tensor | None, inputs: list[Any]) -> Callable[[list[Any]], Any]:
-        act = partial(self._act, (step, memory, None if self._blocks is None else self._block))
+        act = partial(self._act, (step, memory, self._block))
         tape = Tape(act, as_tensors(inputs, self.device)) if _is_plain(self.policy) else None
         if tape is None or not tape.is_faithful:
             return lambda inputs: act(as_tensors(inputs, self.device))
@@ -63,7 +67,7 @@ class QuickActor:
     def _act(self, form: tuple, inputs: list[Tensor]) -> Any:
         given = iter(inputs)
         step, memory, noise = map_tensors(lambda _: next(given), form, (Tensor, np.ndarray))
-        return self.policy.act(step, memory, None if noise is None else iter([noise]))
+        return self.policy.act(step, memory, noise)
 
 
 def _is_plain(policy: Policy) -> bool:

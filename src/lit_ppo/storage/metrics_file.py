@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from lit_ppo.errors import BadInput
-from lit_ppo.files import write_atomically
+from lit_ppo.storage.files import write_atomically
 
 ALWAYS = ("env_steps", "episode/return", "episode/length", "episode/cost", "eval/return", "ppo/explained_variance")
 

@@ -1,4 +1,4 @@
-"""Gathering steps into finished episodes, however many rollouts those span."""
+"""Stitching steps together into finished episodes, however many rollouts those span."""
 
 from operator import itemgetter
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 from lit_ppo.batch import concat, map_tensors
 
 
-class Gatherer:
+class Stitcher:
     """Holds each stream's steps until its episode ends.
 
     Args:

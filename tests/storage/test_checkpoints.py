@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from lit_ppo import PPO, load_agent
-from lit_ppo.checkpoints import FORMAT_VERSION
 from lit_ppo.errors import BadInput
+from lit_ppo.storage.checkpoints import FORMAT_VERSION
 from tests.helpers import ROOT, fit, refusal, rows
 
 FIXTURES = ROOT / "tests" / "fixtures"

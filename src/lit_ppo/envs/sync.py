@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import concatenate, iterate
 
 
-class InTurn(SyncVectorEnv):
+class SyncEnvs(SyncVectorEnv):
     """Gymnasium's own `step` takes half as long again as eight CartPoles do. This one leaves out what `Adapter` and
     resetting by hand have made needless."""
 

@@ -9,9 +9,10 @@ from gymnasium.wrappers.vector import TransformObservation
 from torch import nn
 
 from lit_ppo import PPO, Roller, RolloutDataModule
-from lit_ppo.networks import in_numpy
-from lit_ppo.networks.acting import QuickActor
+from lit_ppo.batch import unstack
 from lit_ppo.networks.actor_critic import ActorCritic
+from lit_ppo.speed import in_numpy
+from lit_ppo.speed.acting import QuickActor
 from tests import toy_envs, toy_teams
 from tests.helpers import as_numbers, assert_equal
 
@@ -46,10 +47,11 @@ def rolled(data, network, quick, sampled=True, prepare=lambda policy: None):
             if tensor.dtype == torch.float32:  # so that biases and statistics matter too
                 tensor.uniform_(0.05, 0.2) if name.endswith(".std") else tensor.normal_(0, 0.3)
         prepare(policy)
-        roller = Roller(
-            envs, QuickActor(policy, 3, generator) if quick else policy.act, seed=0, memory=policy.blank_memory(3)
+        noise = (row for _ in range(2) for row in unstack(policy.noise((128, 3), generator)))
+        actor = (
+            QuickActor(policy, 3, generator) if quick else lambda *given: policy.act(*given, generator and next(noise))
         )
-        return roller.roll(150) if quick else roller.roll(150, noise=generator and policy.noise(3, generator))
+        return Roller(envs, actor, seed=0, memory=policy.blank_memory(3)).roll(150)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from lit_ppo.errors import BadInput
-from lit_ppo.files import write_atomically
+from lit_ppo.storage.files import write_atomically
 
 
 class RunFolder:
@@ -30,7 +30,7 @@ class RunFolder:
                 return {**json.loads(self._identity.read_bytes())}
             except (ValueError, TypeError) as error:
                 raise BadInput(f"{self._identity} is damaged. Delete it: last.ckpt also holds the run's id.") from error
-        from lit_ppo.checkpoints import read_checkpoint  # only here, so that `report` needs no torch
+        from lit_ppo.storage.checkpoints import read_checkpoint  # only here, so that `report` needs no torch
 
         run = read_checkpoint(self.last).get("run") if self.last.exists() else None
         return {"id": run["id"]} if run else {}

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lit_ppo.networks.tape import Tape
+from lit_ppo.speed.tape import Tape
 
 
 def test_it_repeats_the_calls_on_new_inputs_and_sees_weights_change():

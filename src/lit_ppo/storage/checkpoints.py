@@ -18,8 +18,8 @@ import torch
 
 from lit_ppo.batch import map_tensors
 from lit_ppo.errors import BadInput
-from lit_ppo.files import write_atomically
 from lit_ppo.plain import plain
+from lit_ppo.storage.files import write_atomically
 
 FORMAT_VERSION = 1
 
