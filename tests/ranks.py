@@ -4,7 +4,8 @@ import math
 from pathlib import Path
 
 import torch
-from pytorch_lightning import seed_everything
+from gymnasium.spaces import flatdim
+from pytorch_lightning import Callback, seed_everything
 from pytorch_lightning.callbacks import ModelCheckpoint
 
 from lit_ppo import PPO
@@ -114,3 +115,20 @@ def play(scenario, ranks):
     torch.save(result, Path(f"{rank()}-of-{ranks}.pt"))
     if world_size() > 1:
         torch.distributed.barrier()
+
+
+class KeepState(Callback):
+    """A checkpoint holds only rank 0's."""
+
+    def on_train_end(self, trainer, module):
+        torch.save(module.state_dict(), f"state-{trainer.global_rank}.pt")
+
+
+class Joining(torch.nn.Linear):
+    """An encoder for any space."""
+
+    def __init__(self, space):
+        super().__init__(flatdim(space), 5)
+
+    def forward(self, x):
+        return super().forward(torch.cat(list(x.values()), 1) if isinstance(x, dict) else x)

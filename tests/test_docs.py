@@ -1,16 +1,94 @@
+import os
 import re
+import shlex
+import shutil
+from pathlib import Path
 
 import pytest
 import yaml
 
 from lit_ppo.cli.config_file import parse_yaml
 from lit_ppo.cli.parser import key_types
-from tests.helpers import ROOT, fit
+from tests.forks import on_ranks
+from tests.helpers import ROOT, TINY, cli, fit, rows, run
+
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+SMALL = {
+    "fit": f"{TINY} --data.total_steps 32 --evaluation.episodes 0",
+    "test": "--episodes 2",
+    "doctor": "--steps 60 --data.num_envs 2",
+}
+# Bash expands each block, and these note what it would have started. Any other program really runs.
+RECORDERS = """
+set -e
+python() { printf '%q ' "$@" >> calls; echo >> calls; }
+torchrun() { python "$@"; }
+srun() { "$@"; }
+make() { command make --dry-run --directory "$LIT_PPO" "$@"; }
+python3() { mkdir -p .venv/bin; touch .venv/bin/activate; }
+pip() { test -f "${2%%[*}/pyproject.toml"; }
+wandb() { test "$1" = sync; }
+"""
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def example(page):
-    exec(re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1], scope := {})
+    exec(blocks(page, "python")[0], scope := {})
     return scope
+
+
+def what_a_reader_has():
+    """The files and runs that the pages take for granted."""
+    Path("my_envs.py").write_text(
+        "from tests.toy_envs import Offers as Robot\nfrom tests.toy_teams import Crew as MyGame\n"
+        "from gymnasium.envs.classic_control import CartPoleEnv\nfrom gymnasium.wrappers import TimeLimit\n"
+        "Maze = lambda: TimeLimit(CartPoleEnv(), 50)"
+    )
+    for name in ("mine.yaml", "harder.yaml"):
+        Path(name).write_text("data: {gamma: 0.9}")
+    fit(f"{TINY} --run_dir RUN --trainer.max_epochs 1")
+    for name in ("maze", "maze-lstm"):
+        shutil.copytree("RUN", f"runs/{name}")
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "-m lit_ppo" in "".join(blocks(page, "sh"))])
+def test_a_pages_commands_run_at_a_small_size(page):
+    what_a_reader_has()
+    slurm = {"SLURM_JOB_ID": "7", "SLURM_NNODES": "1", "SLURM_NTASKS_PER_NODE": "2"}
+    for block in blocks(page, "sh"):
+        run(["bash", "-c", RECORDERS + block], env=os.environ | slurm | {"LIT_PPO": str(ROOT)})
+    calls = [line.partition("-m lit_ppo ")[2] for line in Path("calls").read_text().splitlines()]
+    assert any(calls)
+    for call in filter(None, calls):
+        command = shlex.split(call)[0]
+        if command == "fit" and "--ckpt_path" in call:
+            cli(f"{call} --trainer.max_epochs 2")
+            assert len(rows("RUN")) == 2
+        elif re.search("overlays/ddp|trainer.devices", call):
+            assert "2 ranks" in on_ranks(2, cli, f"{call} {SMALL['fit']} --trainer.devices 2 --trainer.num_nodes 1")
+        else:
+            cli(f"{call} {SMALL.get(command, '')}")
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_pages_links_lead_somewhere(page):
+    for target, _, anchor in (
+        link.partition("#") for link in re.findall(r"\]\((?!http)(.*?)\)", (ROOT / page).read_text())
+    ):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings], target
+
+
+def test_the_source_files_that_the_architecture_names_exist():
+    names = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text())
+    assert len(names) > 20
+    assert [name for name in names if not any((root / name).exists() for root in (ROOT, ROOT / "src/lit_ppo"))] == []
 
 
 def test_the_readmes_example_learns_with_the_defaults_and_a_plain_trainer():

@@ -1,8 +1,10 @@
 import math
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import Box, Dict, Discrete, flatten
 from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import ModelCheckpoint
 from torch.nn.utils import parameters_to_vector
@@ -74,6 +76,27 @@ def test_a_discrete_policy_is_learnt(shared):
 def test_a_continuous_policy_is_learnt():
     agent = probe(toy_envs.Aim)
     assert [agent.act([x])[0] for x in (-1.0, 1.0)] == pytest.approx([130, 170], abs=4)
+
+
+@pytest.mark.parametrize(
+    ("space", "memory", "best"),
+    [
+        (Box(-1, 1, (2, 3)), "lstm", [[1, -1, 1], [1, -1, -1]]),
+        (Dict(kind=Discrete(3), force=Box(-1, 1, (2,))), None, {"kind": 2, "force": [1, -1]}),
+    ],
+)
+def test_every_part_of_a_shaped_or_nested_action_is_learnt(space, memory, best):
+    class Agreeing(toy_envs.Constant):
+        """Pays the action's dot product with the best one."""
+
+        action_space = space
+
+        def reward(self, action):
+            return float(flatten(space, action) @ flatten(space, best))
+
+    network = {"memory": memory, "memory_size": 4, "hidden_sizes": [8]}
+    agent = probe(Agreeing, {"network": network}, num_envs=8, rollout_steps=16, passes=2, total_steps=640, gamma=0)
+    assert np.sign(flatten(space, agent.act([1.0]))).tolist() == flatten(space, best).tolist()
 
 
 def test_the_entropy_bonus_keeps_the_policy_random():

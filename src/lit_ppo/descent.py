@@ -122,11 +122,8 @@ def clip_gradients(gradients: Gradients, max_norm: float) -> tuple[Gradients, Te
     clipped, norms = [], []
     for group in gradients:
         if own := list(group.values()):
-            norms.append(norm := _norm(own))
-            if torch.compiler.is_compiling() or not norm.is_cpu:
-                own = list(torch._foreach_mul(own, (max_norm / (norm + 1e-6)).clamp_(max=1.0)))
-            elif (scale := max_norm / (norm.item() + 1e-6)) < 1:
-                own = list(torch._foreach_mul(own, norm.new_full((), scale)))
+            norms.append(_norm(own))
+            own = list(torch._foreach_mul(own, (max_norm / (norms[-1] + 1e-6)).clamp_(max=1.0)))
         clipped.append(dict(zip(group, own, strict=True)))
     return clipped, reduce(torch.maximum, norms)
 

@@ -54,6 +54,7 @@ def test_a_config_as_people_save_it_gives_the_same_run(form):
         ("model:\n  gamma: 0.9", "Did you mean data.gamma?"),
         ("modle:\n  anneal: true", "Did you mean model?"),
         ("data:\n  env: CartPol-v1", "Did you mean CartPole-v1?"),
+        ("data:\n  env: CartPol-v1", "data.env 'CartPol-v1' cannot be made"),
         ("data:\n  env_kwargs: {gravity: 3}", "'gravity'"),
         ("data:\n  gamma: 0.9\n  passes: 1\n  gamma: 0.8", "data.gamma is repeated, on lines 2 and 4"),
         ("data:\n  gamma: 0.9\ndata.gamma: 0.8", "data.gamma is repeated"),
@@ -105,3 +106,11 @@ SCALARS = (
 @given(st.lists(SCALARS, max_size=20))
 def test_what_is_written_reads_back_the_same(values):
     assert repr(parse_yaml(to_yaml(values), "test")) == repr(values)
+
+
+def test_a_memory_in_capitals_gives_the_same_run():
+    for name, cell in {"clean": "lstm", "saved": "LSTM"}.items():
+        Path(f"{name}.yaml").write_text(f"model:\n  network:\n    memory: {cell}\n    memory_size: 4\n")
+        fit(f"{TINY} --config {name}.yaml --run_dir {name} --data.total_steps 32")
+    assert_same_run("clean", "saved")
+    assert checkpoint("saved")["run"]["config"]["model"]["network"]["memory"] == "lstm"

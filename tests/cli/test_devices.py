@@ -49,12 +49,14 @@ def test_one_machine_two_torchrun_nodes_and_two_slurm_tasks_give_the_same_single
 
 
 def test_statistics_and_episodes_are_pooled_and_history_counts_once_after_a_resume():
-    on_ranks(
-        2, fit, f"{TWO} --run_dir run --data.env tests.toy_envs.ByRank --evaluation.episodes 0 --trainer.max_epochs 2"
-    )
-    assert checkpoint("run")["state_dict"][MOMENTS].flatten().tolist() == [128, 5, 25]
+    def moments():
+        return [torch.load(f"state-{rank}.pt")[MOMENTS].flatten().tolist() for rank in (0, 1)]
+
+    options = "--data.env tests.toy_envs.ByRank --evaluation.episodes 0 --trainer.callbacks+ tests.ranks.KeepState"
+    on_ranks(2, fit, f"{TWO} {options} --run_dir run --trainer.max_epochs 2")
+    assert moments() == [[128, 5, 25]] * 2
     on_ranks(2, fit, "--ckpt_path run/checkpoints/last.ckpt --trainer.max_epochs -1")
-    assert checkpoint("run")["state_dict"][MOMENTS].flatten().tolist() == pytest.approx([320, 5, 25])
+    assert moments() == [pytest.approx([320, 5, 25])] * 2
     assert [row["episode/return"] for row in rows("run")] == [30] * 5  # all from rank 1
 
 
@@ -63,8 +65,9 @@ def test_saved_with_8_envs_on_two_ranks_and_resumed_with_4_on_one(capsys):
     on_ranks(
         2, fit, f"{TWO} {data} --run_dir run --trainer.max_epochs 2 --evaluation.episodes 0 --data.replay.updates 0"
     )
+    fit(f"{TINY} {data} --run_dir other --seed_everything 1 --trainer.max_epochs 1 --evaluation.episodes 0")
     draws = Path("draws").read_text().split()
-    assert len(set(draws)) == len(draws) == 2 * 2 * 8  # no two envs share a stream
+    assert len(set(draws)) == len(draws) == 3 * 2 * 8  # no two envs share a stream, over ranks or over seeds
     before = checkpoint("run")
 
     one = "--trainer.devices 1 --trainer.strategy auto --data.num_envs 4"

@@ -52,9 +52,9 @@ RUNS = {
     **{
         f"{method} with everything on two ranks": (
             f"{EVERYTHING} {CREW} --data.multi_agent.method {method} --data.vectorization async --trainer.devices 2 "
-            f"--data.total_steps 640 --data.whole_episodes {method != 'mappo'}"
+            f"--data.total_steps 640 --data.whole_episodes {method == 'happo'}"
         )
-        for method in ("ippo", "mappo", "happo")
+        for method in ("ippo", "happo")
     },
     "particles": "--config speaker_listener --data.num_envs 2 --data.rollout_steps 16 --data.total_steps 320",
     "three ranks": "--trainer.devices 3 --data.total_steps 960",  # with two, the order of a sum cannot matter
@@ -83,6 +83,22 @@ def test_five_epochs_a_stop_and_five_more_equal_ten(options):
     start(FINISH)
     assert len(rows("run")) == 10
     assert_same_run("whole", "run")
+
+
+def test_every_compatible_feature_at_once_trains_and_resumes_exactly_on_two_ranks():
+    """A shared network cannot go with a central critic, nor `model.compile` with several ranks."""
+    options = (
+        f"{TINY} {EVERYTHING} {CREW} --data.multi_agent.method mappo --data.vectorization async --trainer.devices 2 "
+        "--data.total_steps 640 --data.sign_rewards true --trainer.precision bf16-mixed --wandb.mode offline "
+        "--model.network.encoder tests.ranks.Joining --model.extra_losses.pull tests.test_extra_losses.Pull"
+    )
+    on_ranks(2, fit, f"{options} --run_dir whole")
+    on_ranks(2, fit, f"{options} --run_dir run --trainer.max_epochs 5")
+    assert "not exact" not in on_ranks(2, fit, FINISH)
+    assert_same_run("whole", "run")
+    last, state = rows("run")[-1], checkpoint("run")["state_dict"]
+    assert all(last[name] != 0 for name in ("loss/pull", "loss/cost_value", "loss/policy/gunner", "sil/stored_steps"))
+    assert "loss/sil" in last and state["ewma.averages.0.total"] > 1 and state["policy.policies.0.saw_masks"]
 
 
 def test_stopping_after_every_epoch_changes_nothing():

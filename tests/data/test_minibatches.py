@@ -72,3 +72,14 @@ def test_padding_changes_no_loss_or_metric_and_memory_outlasts_the_rollout():
 def test_fewer_chunks_than_minibatches_are_refused_naming_the_keys(sizes, message):
     with pytest.raises(BadInput, match=message):
         train(PPO(network={"memory": "gru"}), num_envs=2, rollout_steps=32, **sizes)
+
+
+def test_padding_changes_no_gradient():
+    """Without memory, since a chunk's length also limits how far back a gradient goes."""
+    norms = []
+    for chunk_length in (10, 4):
+        torch.manual_seed(0)
+        sizes = {"num_envs": 2, "rollout_steps": 10, "passes": 1, "num_minibatches": 1, "total_steps": 1}
+        trainer = train(PPO(entropy_coef=0.1), env=toy_envs.Counter, chunk_length=chunk_length, **sizes)
+        norms.append(trainer.callback_metrics["ppo/grad_norm"].item())
+    assert norms[0] > 0 and norms[1] == pytest.approx(norms[0], rel=1e-4)

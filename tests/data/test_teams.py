@@ -3,6 +3,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from mpe2 import simple_spread_v4
 from pytorch_lightning import Callback
 
 from lit_ppo import PPO
@@ -118,6 +119,36 @@ def test_training_sees_the_distributions_that_acted(method, memory):
         train(model, Check(), env=toy_teams.Mixed, multi_agent=teams, **data)
     assert len(trained) == 10 * (7 + 4 + 4 + 7)
     assert (torch.tensor(trained)[:, None] - torch.tensor(acted)).abs().amin(1).max() < 1e-5
+
+
+@pytest.mark.parametrize("method", ["ippo", "mappo"])
+def test_discrete_and_continuous_agents_both_move_towards_what_pays(method):
+    """Each earns the sum of its own action, and the output biases start at 0."""
+    data = ONCE | {"num_envs": 8, "rollout_steps": 28, "gamma": 0}
+    train(model := PPO(), env=toy_teams.Mixed, multi_agent={"method": method}, **data)
+    pilot, gunner = (model.policy.teams[team].heads["action"].output.bias for team in ("pilot", "gunner"))
+    assert pilot[0] < 0 < pilot[-1] and (gunner > 0).all()
+
+
+def test_the_central_critic_bootstraps_from_the_final_state_at_max_cycles():
+    outcomes = []
+
+    def env():
+        def noted(actions):
+            result = step(actions)
+            outcomes.append((sum(result[1].values()), torch.tensor(made.state())))
+            return result
+
+        made = simple_spread_v4.parallel_env(N=2, max_cycles=2)
+        step, made.step = made.step, noted
+        return made
+
+    model = PPO(learning_rate=0, network={"hidden_sizes": []}, **RAW)
+    data = ONCE | {"num_envs": 1, "rollout_steps": 2, "chunk_length": 2, "gamma": 0.5, "gae_lambda": 0}
+    train(model, spy := Spy(), env=env, multi_agent={"method": "happo"}, **data)
+    weight = model.policy.teams["critic"].value_head.weight[0]
+    expected = [reward + 0.5 * (weight @ state).item() for reward, state in outcomes]
+    assert spy.batches[0][-1].target[:, 0].tolist() == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("method", METHODS)

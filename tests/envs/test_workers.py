@@ -41,19 +41,19 @@ def test_no_two_workers_share_a_global_generator():
 @pytest.mark.parametrize(
     ("field", "message"),
     [
-        ("raise", "Env 0 raised KeyError: ('the simulator broke'"),
-        ("die", "worker process of env 0 was killed by SIGKILL"),
+        ("raise", "Env 1 raised KeyError: ('the simulator broke'"),
+        ("die", "worker process of env 1 was killed by SIGKILL"),
     ],
 )
 def test_a_worker_that_raises_or_dies_is_named_and_none_is_left(field, message, capsys):
-    Path("first_fails.py").write_text(
+    Path("second_fails.py").write_text(
         "import multiprocessing\nfrom tests.toy_envs import Faulty\n"
-        "make = lambda field: Faulty(field, 20 if multiprocessing.current_process().name.endswith('-0') else -1)"
+        "make = lambda field: Faulty(field, 20 if multiprocessing.current_process().name.endswith('-1') else -1)"
     )
-    env = f"--data.env first_fails.make --data.env_kwargs.field {field}"
+    env = f"--data.env second_fails.make --data.env_kwargs.field {field} --data.num_envs 3"
     fit(f"{ASYNC} {env} --run_dir run --checkpoint.every_seconds 0", 1)
     assert message in capsys.readouterr().err and not workers()
-    assert checkpoint("run")["data"]["history"]["env_steps"] == 32
+    assert checkpoint("run")["data"]["history"]["env_steps"] == 48
 
 
 def test_an_env_that_can_be_made_only_outside_a_worker_gives_its_error(capfd):

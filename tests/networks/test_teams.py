@@ -11,21 +11,24 @@ from tests.helpers import make_policy, step_of
 
 
 def test_a_shared_recurrent_policy_gives_each_of_three_agents_what_it_would_get_alone():
+    def numbers(output):
+        return torch.cat([output.distribution.parts["action"].logits, output.value[..., None]], -1)
+
     spans = [(0, 6), (2, 6), (0, 3)]
     data = RolloutDataModule(toy_teams.Crew, {"spans": spans}, num_envs=2, multi_agent={"method": "ippo"})
     envs, model = data.open_envs(), PPO(network={"memory": "lstm"})
     model.build(data.spec)
     policy, shared = model.policy, model.policy.teams["crew"]
+    shared.heads["action"].output.weight.data *= 100  # or every memory would give almost the same logits
     (segment,) = split(policy, Roller(envs, policy.act, memory=policy.blank_memory(2)).roll(12)).values()
-    in_one_chunk = policy(segment.step, segment.start_memory)[1]
+    in_one_chunk = numbers(policy(segment.step, segment.start_memory))
     flat = map_tensors(lambda tensor: tensor.flatten(0, 1), (segment.step, segment.extras["memory"]))
-    from_stored_memory = policy(*flat)[1].view(12, 6)
-
+    from_stored_memory = numbers(policy(*flat)).view(12, 6, 3)
     for agent, (start, end) in enumerate(spans):
-        alone = shared(step_of([[[agent, t]] for t in range(start, end)]), shared.blank_memory(1))[1][:, 0]
-        for values in (in_one_chunk, from_stored_memory):
+        alone = numbers(shared(step_of([[[agent, t]] for t in range(start, end)]), shared.blank_memory(1)))[:, 0]
+        for outputs in (in_one_chunk, from_stored_memory):
             for stream, episode in [(agent, 0), (3 + agent, 0), (agent, 6)]:
-                torch.testing.assert_close(values[episode + start : episode + end, stream], alone)
+                torch.testing.assert_close(outputs[episode + start : episode + end, stream], alone)
 
 
 class Greedy(nn.Module):

@@ -1,3 +1,4 @@
+import json
 import shutil
 from pathlib import Path
 
@@ -7,22 +8,29 @@ import torch
 from lit_ppo import PPO, load_agent
 from lit_ppo.errors import BadInput
 from lit_ppo.storage.checkpoints import FORMAT_VERSION
+from tests.fixtures.make import KINDS, behaviour
 from tests.helpers import ROOT, fit, refusal, rows
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
 
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_every_format_loads_acts_and_resumes(version, capsys):
-    shutil.copy(FIXTURES / f"format{version}.ckpt", "old.ckpt")
-    assert load_agent("old.ckpt").act([0.0] * 4) in (0, 1)
+def test_every_format_loads_acts_and_resumes(version, kind, capsys):
+    shutil.copy(path := FIXTURES / f"format{version}_{kind}.ckpt", "old.ckpt")
+    then = json.loads(path.with_suffix(".json").read_text())
+    assert behaviour("old.ckpt", kind) == pytest.approx(then, rel=1e-4, abs=1e-4)
     assert PPO.load_from_checkpoint("old.ckpt").network.hidden_sizes == [4]
     fit("--ckpt_path old.ckpt --run_dir run --trainer.max_epochs -1")
     assert [row["env_steps"] for row in rows("run")] == [48, 64]
+    assert "starts empty" not in capsys.readouterr().out
+    assert rows("run")[0].get("sil/stored_steps") == (24 if kind == "recurrent" else None)
 
 
 def flip_a_weight(content):
-    weights = torch.load(FIXTURES / "format1.ckpt")["state_dict"]["policy.actor.layers.0.weight"].numpy().tobytes()
+    weights = (
+        torch.load(FIXTURES / "format1_plain.ckpt")["state_dict"]["policy.actor.layers.0.weight"].numpy().tobytes()
+    )
     Path("bad.ckpt").write_bytes(content.replace(weights, weights[::-1]))
 
 
@@ -44,7 +52,7 @@ DAMAGE = {
 @pytest.mark.parametrize("kind", DAMAGE)
 def test_a_bad_checkpoint_is_refused_by_name(kind, capsys):
     damage, cause = DAMAGE[kind]
-    damage((FIXTURES / "format1.ckpt").read_bytes())
+    damage((FIXTURES / "format1_plain.ckpt").read_bytes())
     message = refusal(capsys, "--ckpt_path bad.ckpt")
     assert "bad.ckpt" in message and cause in message
     with pytest.raises(BadInput, match=cause):
@@ -52,6 +60,6 @@ def test_a_bad_checkpoint_is_refused_by_name(kind, capsys):
 
 
 def test_lightnings_own_loader_refuses_a_newer_format_too():
-    torch.save(torch.load(FIXTURES / "format1.ckpt") | {"format_version": 99}, "new.ckpt")
+    torch.save(torch.load(FIXTURES / "format1_plain.ckpt") | {"format_version": 99}, "new.ckpt")
     with pytest.raises(BadInput, match="format version 99"):
         PPO.load_from_checkpoint("new.ckpt")
