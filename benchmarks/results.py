@@ -9,22 +9,22 @@ import argparse
 import contextlib
 import csv
 import io
+import math
 import multiprocessing
 import re
-import shutil
 import sys
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import NamedTuple
 
 from listener import scripted_score
+from PIL import Image, ImageDraw
 from runner import read, train
 
 from lit_ppo import cli
 
 DOCS = Path(__file__).parents[1] / "docs"
 EPISODES = 100
-FIRST_SEED = 11  # presets were tried on seeds 1 to 5, and tuned on seeds from 100 up
 MARK = "<!-- make results -->"
 
 
@@ -33,12 +33,13 @@ class Preset(NamedTuple):
     target: float | None = None
     cleanrl: str = ""
     zoo: str = ""
+    first_seed: int = 11  # move it on when a preset is retuned, so that its score is never one that chose it
 
 
 PRESETS = {
     "cartpole": Preset(5, 495, "490 (500k)", "500"),
-    "cartpole_memory": Preset(5, 495, zoo="500"),
-    "pendulum": Preset(5, -172, zoo="-172"),
+    "cartpole_memory": Preset(5, 495, zoo="500", first_seed=21),
+    "pendulum": Preset(5, -172, zoo="-172", first_seed=21),
     "acrobot": Preset(5, -80, "-86", "-74 (1M)"),
     "doorkey": Preset(5, 0.96, zoo="0.96"),
     "lunarlander": Preset(3, 250, zoo="242"),
@@ -48,6 +49,7 @@ PRESETS = {
     "taxi": Preset(5),
 }
 BEHIND_THE_LISTENER = 2
+IN_THE_README = ("lunarlander", "hopper", "halfcheetah")
 
 
 def train_and_score(run: Path) -> dict:
@@ -84,9 +86,28 @@ def table(rows: list[dict]) -> tuple[str, list[str]]:
             missed.append(name)
             goal += " (missed)"
         mean = f"{fmean(scores):.4g} ± {float(f'{stdev(scores) / len(scores) ** 0.5:.2g}'):g}"
-        cells = [f"`{name}`", f"{own[0]['steps'] / 1000:.0f}k", len(own), mean, f"{min(scores):.4g}", goal, *preset[2:]]
+        cells = [f"`{name}`", f"{own[0]['steps'] / 1000:.0f}k", len(own), mean, f"{min(scores):.4g}", goal]
+        cells += [preset.cleanrl, preset.zoo]
         lines.append(f"| {' | '.join(map(str, cells))} |")
     return "\n".join(lines), missed
+
+
+def curve(runs: Path) -> Image.Image:
+    """From `report`, with the preset's name, since two presets may have one env."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        if cli.main(["report", str(runs), f"--output={runs}"]):
+            raise RuntimeError(f"report failed on {runs}")
+    picture = Image.open(runs / "curves.png").convert("RGB")
+    ImageDraw.Draw(picture).text((20, picture.height - 28), runs.name, "black", anchor="ls", font_size=26)
+    return picture
+
+
+def tiled(pictures: list[Image.Image], columns: int) -> Image.Image:
+    width, height = pictures[0].size
+    sheet = Image.new("RGB", (width * columns, height * math.ceil(len(pictures) / columns)), "white")
+    for index, picture in enumerate(pictures):
+        sheet.paste(picture, (index % columns * width, index // columns * height))
+    return sheet.reduce(2)
 
 
 def write_docs(rows: list[dict], text: str, folder: Path) -> None:
@@ -94,9 +115,9 @@ def write_docs(rows: list[dict], text: str, folder: Path) -> None:
         writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
         writer.writeheader()
         writer.writerows(rows)
-    if cli.main(["report", *(str(folder / name) for name in PRESETS), f"--output={folder}"]):
-        raise RuntimeError("report failed")
-    shutil.copy(folder / "curves.png", DOCS / "results.png")
+    curves = {name: curve(folder / name) for name in PRESETS}
+    tiled(list(curves.values()), columns=4).save(DOCS / "results.png", optimize=True)
+    tiled([curves[name] for name in IN_THE_README], columns=3).save(DOCS / "headline.png", optimize=True)
     before, _, after = (DOCS / "results.md").read_text().split(MARK)
     (DOCS / "results.md").write_text(f"{before}{MARK}\n{text}\n{MARK}{after}")
 
@@ -111,7 +132,8 @@ def main() -> None:
         parser.error(f"the table has no preset called {unknown.pop()}")
 
     names = arguments.presets or list(PRESETS)
-    runs = [arguments.folder / name / str(FIRST_SEED + n) for name in names for n in range(PRESETS[name].seeds)]
+    seeds = {name: range(own.first_seed, own.first_seed + own.seeds) for name, own in PRESETS.items()}
+    runs = [arguments.folder / name / str(seed) for name in names for seed in seeds[name]]
     with multiprocessing.Pool(arguments.jobs, maxtasksperchild=1) as pool:
         rows = pool.map(train_and_score, runs, chunksize=1)
     text, missed = table(rows)

@@ -30,6 +30,10 @@ class Step(NamedTuple):
     action_mask: Tensor | None = None  # [..., choices], true where legal (see `masks.py`); None if there is no mask
     team: str = ""  # whose policy it is for, if there are several agents
 
+    def mask_or_all(self, choices: int) -> Tensor:
+        """Where the env gave no mask, every choice is legal."""
+        return self.first.new_ones(*self.first.shape, choices) if self.action_mask is None else self.action_mask
+
 
 class Segment(NamedTuple):
     """T steps of B envs, as the roller saw them. Index t holds an observation, its action, and what that earned."""
@@ -150,9 +154,4 @@ def concat(trees: Sequence[Tree | None]) -> Tree:
 def _all_masked(steps: list[Step]) -> list[Step]:
     """An env may give a mask at only some steps."""
     choices = next((step.action_mask.shape[-1] for step in steps if step.action_mask is not None), None)
-    if choices is None:
-        return steps
-    return [
-        step._replace(action_mask=step.first.new_ones(*step.first.shape, choices)) if step.action_mask is None else step
-        for step in steps
-    ]
+    return steps if choices is None else [step._replace(action_mask=step.mask_or_all(choices)) for step in steps]

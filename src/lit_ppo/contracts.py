@@ -34,7 +34,7 @@ class DataSide(Protocol):
     def metrics(self) -> Row: ...
 
 
-class Learner(Protocol):
+class ModuleSide(Protocol):
     """The module, as the dataset sees it."""
 
     policy: Any

@@ -1,4 +1,5 @@
 from contextlib import closing
+from operator import itemgetter
 
 import numpy as np
 import pytest
@@ -9,12 +10,12 @@ from gymnasium.wrappers.vector import TransformObservation
 from torch import nn
 
 from lit_ppo import PPO, Roller, RolloutDataModule
-from lit_ppo.batch import unstack
+from lit_ppo.batch import map_tensors, unstack
 from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.speed import in_numpy
 from lit_ppo.speed.acting import QuickActor
 from tests import toy_envs, toy_teams
-from tests.helpers import as_numbers, assert_equal
+from tests.helpers import as_numbers, assert_equal, make_policy, step_of
 
 WIDE = Box(-np.inf, np.inf, (2, 2), np.float64)
 BOUNDED = Box(np.array([0, 100]), np.array([0.1, 200]), dtype=np.float64)
@@ -85,7 +86,22 @@ def test_numpy_gives_what_torch_gives_and_all_of_its_calls_are_needed(counts):
         torch.testing.assert_close(
             *(as_numbers(x) for x in (quick, rolled(data, network, False, sampled))), atol=1e-4, rtol=1e-4
         )
-    assert counts["numpy"] == in_numpy.BY_ELEMENT.keys() | in_numpy.OTHERS.keys()
+    assert counts["numpy"] == in_numpy.BY_ELEMENT.keys() | in_numpy.OTHERS.keys() - {"tanh_layers"}
+
+
+@pytest.mark.parametrize("envs", [128, 256])
+def test_many_envs_take_the_shortcut_through_the_layers_on_the_tape(envs, counts):
+    policy = make_policy(toy_envs.Aim())
+    for tensor in policy.parameters():
+        tensor.requires_grad_(False).normal_(0, 0.3)
+    actor = QuickActor(policy, envs)
+    for step in (step_of(torch.randn(envs, *policy.spec.observation.shape)) for _ in range(2)):
+        action = actor(map_tensors(torch.Tensor.numpy, step), None)[0]["action"]
+        in_parts = [
+            policy.act(map_tensors(itemgetter(rows), step), None)[0]["action"] for rows in torch.arange(envs).split(64)
+        ]
+        torch.testing.assert_close(torch.as_tensor(action), torch.cat(in_parts), atol=1e-4, rtol=1e-4)
+    assert counts["act"] == 1 + 2 * envs // 64 and ("tanh_layers" in counts["numpy"]) == (envs == 128)
 
 
 @pytest.mark.parametrize(

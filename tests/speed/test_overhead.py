@@ -1,14 +1,15 @@
 import gc
 import os
+from inspect import isfunction
 
 import psutil
 import pytest
 import torch
 from pytorch_lightning.callbacks import LambdaCallback
 
-from lit_ppo import PPO
+from lit_ppo import PPO, RolloutDataModule
 from tests import toy_envs
-from tests.helpers import Spy, train
+from tests.helpers import Spy, make_trainer, train
 
 SMALL = {"num_envs": 2, "rollout_steps": 8, "passes": 1, "total_steps": 32}
 CORES = psutil.cpu_count()
@@ -38,3 +39,27 @@ def test_batch_hooks_and_a_profiler_still_work():
 
     trainer = train(Doubling(), spy := Spy(), trainer={"profiler": "simple"}, **SMALL)
     assert (spy.batches[0][0].share == 2).all() and len(trainer.profiler.recorded_durations["run_training_batch"]) == 8
+
+
+@pytest.mark.filterwarnings("error:Trying to infer the `batch_size`")
+def test_what_is_logged_late_in_a_run_is_not_skipped():
+    class Late(PPO):
+        def on_train_epoch_end(self):
+            if self.current_epoch == 0:
+                self.log("at_the_end", 7.0)
+            super().on_train_epoch_end()
+
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if self.current_epoch == 1:
+                self.log("at_a_step", float(batch_idx), prog_bar=True)
+
+    trainer = train(Late(), **SMALL)
+    assert trainer.callback_metrics["at_the_end"] == 7 and trainer.logged_metrics["at_a_step"] == 3
+
+
+def test_a_fit_that_raises_leaves_lightning_and_the_collector_as_they_were():
+    trainer = make_trainer(LambdaCallback(on_train_batch_end=lambda *_: 1 / 0))
+    with pytest.raises(ZeroDivisionError):
+        trainer.fit(PPO(), datamodule=RolloutDataModule(**SMALL))
+    assert gc.get_freeze_count() == 0
+    assert not any(map(isfunction, (vars(trainer.fit_loop.epoch_loop) | vars(trainer._logger_connector)).values()))

@@ -62,6 +62,7 @@ class Collector:
         }
         self.num_envs = envs.num_envs
         memory = policy.blank_memory(self.num_envs)
+        # `collect` gives it each epoch's actor in place of this one.
         # `History` has the window of episodes. The roller's would put their infos, of any size, in the checkpoint.
         self.roller = Roller(envs, policy.act, memory=memory, device=policy.device, window=0, keep=True)
         self.parts: dict[str, Part] = {} if queue is None else {"queue": queue}

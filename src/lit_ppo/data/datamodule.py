@@ -29,6 +29,7 @@ from lit_ppo.metrics import Row
 from lit_ppo.networks.policy import Policy, spaces_of, teams_of
 from lit_ppo.plain import plain
 from lit_ppo.spaces import Layout, Spec
+from lit_ppo.speed.overhead import undo_changes
 
 log = logging.getLogger(__name__)
 
@@ -136,7 +137,7 @@ class RolloutDataModule(LightningDataModule):
     @property
     def cost_limit(self) -> float | None:
         """The module's."""
-        lagrangian = self._dataset.learner.lagrangian
+        lagrangian = self._dataset.module.lagrangian
         return None if lagrangian is None else lagrangian.config.cost_limit
 
     def open_envs(self) -> VectorEnv:
@@ -179,12 +180,12 @@ class RolloutDataModule(LightningDataModule):
     def train_dataloader(self) -> RolloutDataset:
         """The dataset itself: a DataLoader has nothing to add, and draws from the global generator."""
         assert self.trainer is not None
-        learner: Any = self.trainer.lightning_module
-        num_minibatches, chunk_length = self.plan_minibatches(learner.policy, self.trainer.world_size)
+        module: Any = self.trainer.lightning_module
+        num_minibatches, chunk_length = self.plan_minibatches(module.policy, self.trainer.world_size)
         self._dataset = RolloutDataset(
-            learner=learner,
+            module=module,
             collector=self._running_collector,
-            targets=self.targets_by_team(learner.policy),
+            targets=self.targets_by_team(module.policy),
             precision=self.trainer.precision_plugin.forward_context,
             rollout_steps=self.rollout_steps,
             passes=self.passes,
@@ -228,13 +229,14 @@ class RolloutDataModule(LightningDataModule):
         self.close_envs()
 
     def on_exception(self, exception: BaseException) -> None:
+        undo_changes()
         self.close_envs()
 
     def _running_collector(self) -> Collector:
         if self._collector is None:
             if len(set(gather(self.history.env_steps))) > 1:
                 raise TrainingError("The ranks did not load the same checkpoint. Do all nodes see the run's folder?")
-            collector = self._new_collector(self._dataset.learner.policy, self._dataset.targets)
+            collector = self._new_collector(self._dataset.module.policy, self._dataset.targets)
             collector.start(self._saved_ranks)
             self._collector, self._saved_ranks = collector, None
             self._clock = (time.perf_counter(), self.history.env_steps)

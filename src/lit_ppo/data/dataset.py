@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from lit_ppo.batch import Batch, ReplayBatch
-from lit_ppo.contracts import Learner
+from lit_ppo.contracts import ModuleSide
 from lit_ppo.data.collector import Collector
 from lit_ppo.data.happo import has_central_critic, turns
 from lit_ppo.data.imitation import replay_metrics
@@ -26,7 +26,7 @@ class RolloutDataset(IterableDataset[Batch | ReplayBatch]):
     """`__iter__` must stay a generator and `__len__` must stay defined. Otherwise Lightning reads a batch ahead, and
     the rollout, the KL stop, HAPPO's factor and the replay would see stale weights and priorities."""
 
-    learner: Learner
+    module: ModuleSide
     collector: Callable[[], Collector]  # started on first use, once Lightning has restored and placed everything
     targets: dict[str, Targets]  # by team, like `num_minibatches`
     precision: Callable[[], AbstractContextManager]  # the updates' autocast; acting must match it for a ratio of 1
@@ -46,12 +46,12 @@ class RolloutDataset(IterableDataset[Batch | ReplayBatch]):
         collector = self.collector()
         with self.precision(), evaluating(collector.policy):
             rollouts = collector.collect(self.rollout_steps)
-        ewma, rows = self.learner.ewma, dict[str, Row]()
+        ewma, rows = self.module.ewma, dict[str, Row]()
         for team, rollout in rollouts.items():
             rollouts[team], explained = self.targets[team].standardize(rollout, None if ewma is None else ewma.pool)
             rows[team] = {"ppo/explained_variance": explained}
         self.metrics = by_team(rows) | replay_metrics(collector.imitations, collector.history.env_steps)
-        if (lagrangian := self.learner.lagrangian) is not None:
+        if (lagrangian := self.module.lagrangian) is not None:
             self.metrics |= lagrangian.update(collector.history.latest_cost)
             rollouts = {team: lagrangian.penalize(rollout) for team, rollout in rollouts.items()}
 
@@ -71,10 +71,10 @@ class RolloutDataset(IterableDataset[Batch | ReplayBatch]):
             for batch in minibatches(rollout, self.num_minibatches[rollout.step.team], self.chunk_length, shuffle):
                 steps += 1
                 yield batch
-            if not steps or self.learner.kl_exceeded(steps):
+            if not steps or self.module.kl_exceeded(steps):
                 break
 
     def _log_prob(self, rollout: Batch) -> Tensor:
-        policy, most_steps = self.learner.policy, self.targets[rollout.step.team].batch_size
+        policy, value_batch_size = self.module.policy, self.targets[rollout.step.team].value_batch_size
         with self.precision(), evaluating(policy):
-            return current_log_prob(policy, rollout, self.chunk_length, most_steps)
+            return current_log_prob(policy, rollout, self.chunk_length, value_batch_size)

@@ -167,8 +167,7 @@ class Imitation:
     def _columns(self, segment: Segment) -> Columns:
         """What the ring keeps of each step. It has a mask even if the env has given none, since a later step may."""
         step, choices = segment.step, self.targets.policy.masks.size
-        mask = step.first.new_ones(*step.first.shape, choices) if step.action_mask is None else step.action_mask
-        seen = {"obs": step.obs, "first": step.first, "action_mask": mask if choices else None}
+        seen = {"obs": step.obs, "first": step.first, "action_mask": step.mask_or_all(choices) if choices else None}
         return seen | {"memory": segment.extras.get("memory"), "action": self.targets.samples(segment)}
 
     def _totals(self, segment: Segment) -> tuple[Tensor, Tensor]:

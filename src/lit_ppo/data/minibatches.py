@@ -37,11 +37,11 @@ def minibatches(rollout: Batch, count: int, length: int, generator: torch.Genera
 
 
 @torch.no_grad()
-def current_log_prob(policy: Policy, rollout: Batch, length: int, most_steps: int) -> Tensor:
+def current_log_prob(policy: Policy, rollout: Batch, length: int, value_batch_size: int) -> Tensor:
     """[T, B], and 0 where inactive: as a minibatch would give it now, with memory run through each chunk."""
     flat, *chunks = _chunks(rollout, length, None)
     result = torch.zeros_like(flat.log_prob)
-    for index, active in zip(*(part.split(max(most_steps // length, 1), dim=1) for part in chunks), strict=True):
+    for index, active in zip(*(part.split(max(value_batch_size // length, 1), dim=1) for part in chunks), strict=True):
         batch = _select(flat, index, active, 1.0)
         result[index[active]] = policy(batch.step, batch.memory).distribution.log_prob(batch.action)[active]
     return result.view_as(rollout.log_prob)

@@ -30,7 +30,7 @@ class Targets:
     gamma: float
     gae_lambda: float
     normalize_advantages: bool
-    batch_size: int  # the most steps that go through the network at once
+    value_batch_size: int  # the most steps that go through the network at once
     sign_rewards: bool = False
     normalize_rewards: bool = False
 
@@ -137,8 +137,8 @@ class Targets:
         return segment.reward.new_zeros(*segment.reward.shape, len(self._normalizers))
 
     def _pieces(self, tree: Tree, length: int) -> Iterator[Tree]:
-        for start in range(0, length, self.batch_size):
-            yield map_tensors(itemgetter(slice(start, start + self.batch_size)), tree)
+        for start in range(0, length, self.value_batch_size):
+            yield map_tensors(itemgetter(slice(start, start + self.value_batch_size)), tree)
 
 
 def estimate_teams(targets: dict[str, Targets], segments: dict[str, Segment]) -> dict[str, Batch]:

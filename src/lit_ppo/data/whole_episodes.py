@@ -55,9 +55,9 @@ class EpisodeQueue:
             final_memory=segments[-1].final_memory,
         )
 
-    def exchange(self, segment: Segment, by_team: dict[str, Segment]) -> dict[str, Batch]:
+    def exchange(self, segment: Segment, segments: dict[str, Segment]) -> dict[str, Batch]:
         """Take in the segment, and give each team its part of the `size` env steps that have waited longest."""
-        log_prob = self._log_prob(by_team, envs=segment.reward.shape[1])  # now, before the policy changes
+        log_prob = self._log_prob(segments, envs=segment.reward.shape[1])  # now, before the policy changes
         segment = segment._replace(extras=segment.extras | {"log_prob": log_prob})
         steps = {
             name: getattr(segment, name)
@@ -70,10 +70,10 @@ class EpisodeQueue:
         self.ready = map_tensors(lambda tensor: tensor[self.size :].clone(), ready)
         return map_tensors(itemgetter(slice(self.size)), ready)
 
-    def _log_prob(self, by_team: dict[str, Segment], envs: int) -> Tensor:
+    def _log_prob(self, segments: dict[str, Segment], envs: int) -> Tensor:
         """As an extra of the env's segment: [T, B], or with several agents [T, B, slots]."""
-        each = [self.targets[team].evaluate(segment)[0] for team, segment in by_team.items()]
-        return each[0] if "" in by_team else torch.cat([log_prob.unflatten(1, (envs, -1)) for log_prob in each], dim=2)
+        each = [self.targets[team].evaluate(segment)[0] for team, segment in segments.items()]
+        return each[0] if "" in segments else torch.cat([log_prob.unflatten(1, (envs, -1)) for log_prob in each], dim=2)
 
     def _with_targets(self, episodes: dict[str, Any], segment: Segment) -> dict[str, Batch]:
         """The episodes, end to end, are the segment of one env. It stops at an ending, so its final step is idle."""

@@ -2,11 +2,13 @@
 
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
 from lit_ppo.batch import Segment
+from lit_ppo.contracts import check_hooks, warn_if_no_replay
 from lit_ppo.data.datamodule import RolloutDataModule
 from lit_ppo.data.minibatches import minibatches
 from lit_ppo.data.targets import estimate_teams
@@ -27,6 +29,7 @@ ADVICE = {
     "in its ": "Make it finite. Look for a division by zero, or a simulation that diverges, and end the episode first.",
     "does not fit": "The observation is outside its space. Widen its dtype, or clip the observation.",
     "loss": "Correct that term of the loss.",
+    "never be called": "Correct the subclass.",
     "which is not in": "The observation is outside its space. Widen observation_space, or correct the observation.",
     "": "Correct the env, and run doctor again.",
 }
@@ -37,23 +40,25 @@ def examine(model: PPO, data: RolloutDataModule, steps: int, seconds: float) -> 
     policy, maker = model.policy, data.env_maker
     yield Finding("ok", "spaces", _spaces(data.spec))
     yield Finding("ok", "encoders", policy.summary())
-    yield from _guarded("env checker", checkers.run_checker(maker))
+    yield from _guarded("env checker", checkers.run_checker, maker)
     survey = Survey(model, data, data.open_envs())
-    faults = list(_guarded("playing", survey.play(steps, seconds)))
-    yield from _guarded("observations", verdicts.strays(survey))
+    faults = list(_guarded("playing", survey.play, steps, seconds))
+    yield from _guarded("observations", verdicts.strays, survey)
     if faults:
         yield from faults
         yield Finding("note", "other checks", "They need an env that can be played.", "Run doctor again once it can.")
         return
     yield from verdicts.of(survey)
-    yield from _guarded("seeding", repeats.seeding(policy, maker))
-    yield from _guarded("resume", repeats.resume(policy, maker))
-    yield from _guarded("recomputing", repeats.recomputing(policy, data))
-    yield from _guarded("loss", _loss(model, data, survey.segment))
+    yield from _guarded("seeding", repeats.seeding, policy, maker)
+    yield from _guarded("resume", repeats.resume, policy, maker)
+    yield from _guarded("recomputing", repeats.recomputing, policy, data)
+    yield from _guarded("loss", _loss, model, data, survey.segment)
 
 
 def _loss(model: PPO, data: RolloutDataModule, segment: Segment) -> Iterator[Finding]:
     """Runs any extra loss, and a subclass's own."""
+    check_hooks(model)
+    warn_if_no_replay(model.sil, data)
     targets = data.targets_by_team(model.policy)
     length = min(data.plan_minibatches(model.policy, ranks=1)[1], len(segment.reward))
     for team, rollout in estimate_teams(targets, split(model.policy, segment)).items():
@@ -64,11 +69,11 @@ def _loss(model: PPO, data: RolloutDataModule, segment: Segment) -> Iterator[Fin
     yield Finding("ok", "loss", "It is finite on a first batch.")
 
 
-def _guarded(topic: str, check: Iterator[Finding]) -> Iterator[Finding]:
+def _guarded(topic: str, check: Callable[..., Iterator[Finding] | None], *arguments: Any) -> Iterator[Finding]:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", module="gymnasium.utils.passive_env_checker")  # the env checker says it
-            yield from check
+            yield from check(*arguments) or ()
     except (BadInput, TrainingError) as error:
         yield Finding(
             "problem", topic, str(error), next(advice for word, advice in ADVICE.items() if word in str(error))

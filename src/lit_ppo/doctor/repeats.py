@@ -110,7 +110,7 @@ def recomputing(policy: Policy, data: RolloutDataModule) -> Iterator[Finding]:
 
 
 def _roller(policy: Policy, envs: Any, seed: int | None) -> Roller:
-    return Roller(envs, policy.act, seed=seed, memory=policy.blank_memory(envs.num_envs), window=0)
+    return Roller(envs, policy.act, seed=seed, memory=policy.blank_memory(envs.num_envs), window=0)  # `_roll` samples
 
 
 def _roll(policy: Policy, roller: Roller, num_envs: int, steps: int) -> Segment:

@@ -1,7 +1,6 @@
 """Playing the envs with an untrained policy, and noting what they give."""
 
 import time
-from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -12,7 +11,6 @@ from lit_ppo.batch import Segment
 from lit_ppo.data.datamodule import RolloutDataModule
 from lit_ppo.data.roller import Roller
 from lit_ppo.data.teams import split
-from lit_ppo.doctor import Finding
 from lit_ppo.joint import AGENTS
 from lit_ppo.module import PPO
 from lit_ppo.networks.layers import evaluating
@@ -35,7 +33,7 @@ class Survey:
         self.saw_cost = self.saw_truncation = False
         self.seconds = 0.0
 
-    def play(self, steps: int, seconds: float) -> Iterator[Finding]:
+    def play(self, steps: int, seconds: float) -> None:
         """Raises whatever would stop a run."""
         seed_globals(0)
         roller = self.roller
@@ -48,7 +46,6 @@ class Survey:
                 self.segment = roller.roll(min(STRIDE, self.data.rollout_steps, left))
             self.seconds += time.perf_counter() - started
             self._note(self.segment)
-        yield from ()
 
     def _note(self, segment: Segment) -> None:
         self.rewards.append(segment.reward[segment.step.active])

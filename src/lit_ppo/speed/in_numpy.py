@@ -10,6 +10,13 @@ from lit_ppo.speed.tape import Call, Tape, arrays_in
 
 SMALL = 2**14  # numbers in a tensor. From here up, torch's arithmetic makes up for its slower calls
 
+
+def _tanh_layers(x: np.ndarray, *weights: np.ndarray) -> np.ndarray:
+    for weight, bias in zip(weights[::2], weights[1::2], strict=True):
+        x = np.tanh(x.dot(weight.T) + bias)
+    return x
+
+
 # By torch's names, for the arguments that a feed-forward policy gives them.
 BY_ELEMENT: dict[str, Callable[..., Any]] = {
     "tanh": np.tanh,
@@ -23,6 +30,7 @@ BY_ELEMENT: dict[str, Callable[..., Any]] = {
 }
 OTHERS: dict[str, Callable[..., Any]] = {
     "linear": lambda x, weight, bias: x.dot(weight.T) + bias,
+    "tanh_layers": _tanh_layers,
     "where": np.where,
     "argmax": np.ndarray.argmax,
     "float": lambda x: x.astype(np.float32),

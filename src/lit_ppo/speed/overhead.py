@@ -5,7 +5,6 @@ import gc
 import platform
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
-from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +20,7 @@ _UNTIL_THE_END = ExitStack()  # what a fit has changed in the process
 
 
 class LeanModule(LightningModule):
-    """Lightning spends longer between two steps than a small compiled step takes. This halves that."""
+    """Lightning spends longer between two steps than a small compiled step takes. This trims that."""
 
     _touches_batches = True
 
@@ -36,7 +35,7 @@ class LeanModule(LightningModule):
         if type(trainer.profiler) is PassThroughProfiler:
             trainer.profiler = _NoProfiler()
         _keep_freed_memory()
-        _UNTIL_THE_END.close()  # after a fit that raised
+        undo_changes()  # in case an earlier fit could not
         gc.freeze()  # or the collector would keep walking through all that torch has imported
         _UNTIL_THE_END.callback(gc.unfreeze)
         if is_small(self) and not user_chose_threads():
@@ -49,7 +48,7 @@ class LeanModule(LightningModule):
         self._touches_batches |= not transfer.__module__.startswith("lit_ppo.")
 
     def on_train_end(self) -> None:
-        _UNTIL_THE_END.close()
+        undo_changes()
 
     def _call_batch_hook(self, hook_name: str, *args: Any) -> Any:
         """A batch is made on its device. Lightning would search for each hook anew at each step."""
@@ -63,16 +62,23 @@ class _NoProfiler(PassThroughProfiler):
         return self._NOTHING
 
 
+def undo_changes() -> None:
+    """At a fit's end. After an exception the datamodule calls it, since a module is not told of one."""
+    _UNTIL_THE_END.close()
+
+
 def _skip_idle_work(trainer: Any) -> None:
     """At each step, Lightning works out anew that it has no scheduler to step, no validation and nothing to log."""
     loop, logs, logged = trainer.fit_loop.epoch_loop, trainer._logger_connector, trainer.fit_loop._results
     names = list(loop._build_kwargs({}, None, 0))  # of `training_step`'s arguments
     _replace(loop, "_build_kwargs", lambda _, *values: dict(zip(names, values, strict=False)))
-    _replace(loop, "update_lr_schedulers", lambda *_, **__: None)  # it steps none under manual optimisation
+    if not trainer.lr_scheduler_configs:
+        _replace(loop, "update_lr_schedulers", lambda *_, **__: None)
     if not trainer.enable_validation:
         _replace(loop, "_should_check_val_fx", lambda _: False)
-    for name in ("on_batch_end", "update_train_step_metrics"):
-        _replace(logs, name, partial(lambda method: method() if logged else None, getattr(logs, name)))
+    end_batch, send = logs.on_batch_end, logs.update_train_step_metrics
+    _replace(logs, "on_batch_end", lambda: end_batch() if logged else setattr(logged, "batch", None))
+    _replace(logs, "update_train_step_metrics", lambda: send() if logged else None)
 
 
 def _replace(owner: Any, method: str, function: Callable[..., Any]) -> None:

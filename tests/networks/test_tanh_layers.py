@@ -3,6 +3,7 @@ from copy import deepcopy
 import pytest
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from lit_ppo.networks.mlp import MLP
 
@@ -35,5 +36,8 @@ def test_hooks_other_layers_and_transforms_are_not_cut_short():
     torch.testing.assert_close(torch.func.vmap(layers)(x[None])[0], layers(x))
     with layers[2].register_forward_hook(lambda layer, given, output: output * 0):
         assert not layers(x).any()
-    layers[3] = nn.ReLU()
+    torch.testing.assert_close(make_fx(layers)(x)(2 * x), layers(2 * x))
+    layers[0].bias = None
+    assert torch.autograd.grad(layers(x).sum(), layers[0].weight)[0].any()
+    layers[0].bias, layers[3] = nn.Parameter(torch.ones(8)), nn.ReLU()
     torch.testing.assert_close(layers(x), layers[2](layers[0](x).tanh()).relu())
