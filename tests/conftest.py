@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -25,7 +26,10 @@ def isolated(tmp_path, monkeypatch):
         PYTHONPATH=str(Path(__file__).parents[1]),
     )
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))  # a run adds its working directory
     torch.manual_seed(0)
     yield
     os.environ.clear()
     os.environ.update(saved)
+    for path in tmp_path.glob("*.py"):  # or the next test's file of that name would not be imported
+        sys.modules.pop(path.stem, None)

@@ -20,7 +20,6 @@ def test_the_users_own_module_is_found_in_the_working_directory(env, monkeypatch
         "import gymnasium\nfrom tests.toy_envs import Counter as Mine\n"
         "make = lambda length: Mine(length)\ngymnasium.register('Mine-v0', Mine)"
     )
-    monkeypatch.delitem(sys.modules, "my_envs", raising=False)
     monkeypatch.delitem(gym.registry, "Mine-v0", raising=False)
     envs = EnvMaker(env, {"length": 9}).vector(3)
     assert [env.unwrapped.length for env in envs.envs] == [9, 9, 9]
