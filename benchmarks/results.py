@@ -45,7 +45,7 @@ PRESETS = {
     "lunarlander": Preset(3, 250, zoo="242"),
     "hopper": Preset(3, 2400, "2383", "2410"),
     "halfcheetah": Preset(3, 4000, "1443", "5819"),
-    "speaker_listener": Preset(3),  # its target follows from the scripted listener's score
+    "speaker_listener": Preset(3, first_seed=21),  # its target follows from the scripted listener's score
     "taxi": Preset(5),
 }
 BEHIND_THE_LISTENER = 2

@@ -6,10 +6,10 @@ data:
       init_args: {indices: [0, 2]}
   total_steps: 99328 # 97 epochs
   gamma: 0.997 # far-sighted enough to see the cart drifting off the track
-  gae_lambda: 0.9
+  gae_lambda: 0.95
 model:
   anneal_clip: true
-  entropy_coef: 0.01
+  entropy_coef: 0.03
   network:
     memory: gru
     hidden_sizes: [64]

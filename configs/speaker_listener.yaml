@@ -5,7 +5,9 @@ data:
   total_steps: 998400 # 312 epochs
   num_envs: 32
   rollout_steps: 100
-  passes: 5
-  gamma: 0.95
+  passes: 8
+  gamma: 0.9
+  gae_lambda: 0.5 # a word counts for one step, and later rewards would only drown it
 model:
-  entropy_coef: 0.01
+  learning_rate: 3e-3
+  entropy_coef: 0.1 # with less, the speaker may settle on one word for two goals
