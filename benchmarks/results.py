@@ -1,5 +1,5 @@
-"""Train the presets with `fit`, score them with `test`, and draw their curves with `report`. It takes an hour on two
-cores, and goes on from where it was stopped.
+"""Train the presets with `fit`, score them with `test`, and draw their curves with `report`. It takes an hour or two
+on two cores, and goes on from where it was stopped.
 
 python benchmarks/results.py                 # and rewrite the table, the curves and the CSV in docs/
 python benchmarks/results.py hopper taxi     # only print these
