@@ -14,9 +14,9 @@ import numpy as np
 from runner import train_all
 
 from lit_ppo.agent import load_policy
-from lit_ppo.data.scoring import score_episodes
+from lit_ppo.rollout.evaluation import score_episodes
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.seeding import test_seeds
+from lit_ppo.support.seeding import test_seeds
 
 SEEDS, EPISODES, LENGTH = 3, 1000, 20
 

@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 from mpe2 import simple_speaker_listener_v4
 
-from lit_ppo.seeding import test_seeds
+from lit_ppo.support.seeding import test_seeds
 
 PUSHES = 0.5 * np.array([(0, 0), (-1, 0), (1, 0), (0, -1), (0, 1)])  # what each action adds to the velocity
 DAMPING, DT = 0.75, 0.1

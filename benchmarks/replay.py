@@ -11,9 +11,10 @@ import torch
 from pytorch_lightning import Callback, Trainer
 
 from lit_ppo import PPO, PrioritizedReplay, RolloutDataModule
-from lit_ppo.batch import ReplayBatch, map_tensors
+from lit_ppo.core.trees import map_tensors
+from lit_ppo.core.types import ReplayBatch
 from lit_ppo.cli import main
-from lit_ppo.data.imitation import Imitation
+from lit_ppo.replay.sil_buffer import SILBuffer
 
 SIZES = (50_000, 1_000_000)
 
@@ -45,9 +46,9 @@ def time_shares() -> None:
 
     timed(PPO, "gradient_step", "steps")  # which include the new priorities
     timed(PrioritizedReplay, "sample", "draws")
-    timed(Imitation, "_batch", "draws")
-    timed(Imitation, "_prioritize", "priorities")
-    timed(Imitation, "add", "inserts")
+    timed(SILBuffer, "_batch", "draws")
+    timed(SILBuffer, "_prioritize", "priorities")
+    timed(SILBuffer, "add", "inserts")
     for size in SIZES:
         quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
         trainer = Trainer(accelerator="cpu", max_epochs=-1, callbacks=[Fill()], **quiet)

@@ -9,10 +9,10 @@ from pytorch_lightning import Callback, seed_everything
 from pytorch_lightning.callbacks import ModelCheckpoint
 
 from lit_ppo import PPO
-from lit_ppo.batch import ReplayBatch, Segment, Step
-from lit_ppo.data.roller import Roller
-from lit_ppo.distributed import rank, world_size
-from lit_ppo.errors import TrainingError
+from lit_ppo.core.types import ReplayBatch, Segment, Step
+from lit_ppo.rollout.roller import Roller
+from lit_ppo.support.distributed import rank, world_size
+from lit_ppo.support.errors import TrainingError
 from tests import toy_envs, toy_teams
 from tests.helpers import step_of, train
 

@@ -9,8 +9,8 @@ from torch.nn.utils import parameters_to_vector
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_ppo import PPO
-from lit_ppo.descent import Direct, ThroughLightning, clip_gradients
-from lit_ppo.errors import BadInput
+from lit_ppo.runtime.optimization import Direct, ThroughLightning, clip_gradients
+from lit_ppo.support.errors import BadInput
 from tests import toy_envs, toy_teams
 from tests.forks import on_ranks
 from tests.helpers import GPU, TINY, assert_equal, assert_same_run, fit, refusal, train

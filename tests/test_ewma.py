@@ -5,8 +5,8 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 from lit_ppo import PPO, load_agent
-from lit_ppo.batch import Batch
-from lit_ppo.ewma import Averages, EWMAConfig
+from lit_ppo.core.types import Batch
+from lit_ppo.algorithms.ewma import Averages, EWMAConfig
 from tests import toy_envs, toy_teams
 from tests.helpers import TINY, Spy, assert_equal, checkpoint, fit, make_policy, refusal, train
 

@@ -10,7 +10,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from lit_ppo import PPO, load_agent
-from lit_ppo.spaces import Layout
+from lit_ppo.core.spaces import Layout
 from tests import toy_envs, toy_teams
 from tests.helpers import ROOT, cli, refusal, train
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from lit_ppo import PPO
-from lit_ppo.errors import BadInput, TrainingError
+from lit_ppo.support.errors import BadInput, TrainingError
 from tests import toy_envs
 from tests.helpers import TINY, Spy, assert_same_run, checkpoint, fit, refusal, rows, train
 

@@ -3,7 +3,7 @@ import torch
 from pytorch_lightning import seed_everything
 
 from lit_ppo import PPO
-from lit_ppo.lagrangian import Lagrangian, LagrangianConfig
+from lit_ppo.extensions.cost_limit import Lagrangian, LagrangianConfig
 from tests import toy_envs, toy_teams
 from tests.helpers import TINY, Spy, checkpoint, fit, refusal, rows, train
 

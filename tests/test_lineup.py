@@ -1,10 +1,10 @@
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
-from lit_ppo.errors import BadInput
-from lit_ppo.joint import joint_spec
-from lit_ppo.lineup import MultiAgentConfig, line_up, spec_from_plain
-from lit_ppo.spaces import Spec
+from lit_ppo.support.errors import BadInput
+from lit_ppo.multiagent.joint import joint_spec
+from lit_ppo.multiagent.spec import MultiAgentConfig, make_spec, spec_from_dict
+from lit_ppo.core.spaces import Spec
 from tests.helpers import TINY, fit, refusal
 
 SMALL, LARGE = Spec(Box(0, 1), Discrete(2)), Spec(Box(0, 1), Discrete(3))
@@ -12,7 +12,7 @@ SECRETIVE = Spec(Dict(seen=Box(0, 1), secret=Discrete(2)), Discrete(2))
 
 
 def lineup(agents, state=None, critic_keys=(), **config):
-    return line_up(joint_spec(agents, state), MultiAgentConfig(**config), critic_keys)
+    return make_spec(joint_spec(agents, state), MultiAgentConfig(**config), critic_keys)
 
 
 @pytest.mark.parametrize(
@@ -29,7 +29,7 @@ def lineup(agents, state=None, critic_keys=(), **config):
 def test_teams_follow_stems_and_spaces_or_the_config_and_keep_the_envs_order(config, teams):
     result = lineup({"red_9": SMALL, "blue_0": SMALL, "red_10": SMALL, "blue_1": LARGE, "blue_2": SMALL}, **config)
     assert list(result.teams.items()) == list(teams.items())
-    assert spec_from_plain(result.to_plain()) == result
+    assert spec_from_dict(result.to_dict()) == result
 
 
 @pytest.mark.parametrize(

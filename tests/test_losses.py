@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis.strategies import floats
 
-from lit_ppo.losses import approx_kl, clipped_surrogate, decoupled_surrogate, is_clipped, value_error
+from lit_ppo.algorithms.losses import approx_kl, clipped_surrogate, decoupled_surrogate, is_clipped, value_error
 
 
 @pytest.mark.parametrize(

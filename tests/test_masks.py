@@ -6,8 +6,8 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
 from lit_ppo import load_agent
-from lit_ppo.errors import BadInput
-from lit_ppo.masks import MaskLayout
+from lit_ppo.support.errors import BadInput
+from lit_ppo.core.masks import MaskLayout
 from tests import toy_envs
 from tests.helpers import TINY, Spy, fit, rows, train
 

@@ -11,9 +11,9 @@ from torch.nn.utils import parameters_to_vector
 
 from lit_ppo import PPO, RolloutDataModule
 from lit_ppo.agent import Agent
-from lit_ppo.batch import Batch
-from lit_ppo.errors import BadInput, TrainingError
-from lit_ppo.spaces import Spec
+from lit_ppo.core.types import Batch
+from lit_ppo.support.errors import BadInput, TrainingError
+from lit_ppo.core.spaces import Spec
 from tests import toy_envs
 from tests.helpers import Spy, assert_equal, make_trainer, step_of, train
 
@@ -151,7 +151,7 @@ def test_what_a_subclass_logs_reaches_the_loggers():
     class Talkative(PPO):
         def training_step(self, batch):
             self.log("mine/epoch", float(self.current_epoch))
-            self.epoch_log.record({"mine/steps": torch.tensor(float(batch.share.numel()))})
+            self.epoch_log.record({"mine/steps": torch.tensor(float(batch.loss_weight.numel()))})
             return super().training_step(batch)
 
     train(Talkative(), spy := Spy(), **SMALL)

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lit_ppo.moments import Moments
+from lit_ppo.support.moments import Moments
 
 
 @given(st.lists(st.integers(0, 20), min_size=1, max_size=5), st.sampled_from([0, 1000]))

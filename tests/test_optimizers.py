@@ -3,8 +3,8 @@ from functools import partial
 import pytest
 import torch
 
-from lit_ppo.errors import BadInput
-from lit_ppo.optimizers import make_optimizer
+from lit_ppo.support.errors import BadInput
+from lit_ppo.algorithms.optim import make_optimizer
 
 
 def make(choice):

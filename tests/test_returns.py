@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lit_ppo.returns import discounted_returns, gae
+from lit_ppo.algorithms.returns import discounted_returns, gae
 
 
 def reference(reward, value, next_value, ended, gamma, lam):

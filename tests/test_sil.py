@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from lit_ppo import PPO
-from lit_ppo.batch import ReplayBatch
-from lit_ppo.spaces import Spec
+from lit_ppo.core.types import ReplayBatch
+from lit_ppo.core.spaces import Spec
 from tests import toy_envs
 from tests.helpers import TINY, fit, step_of
 

@@ -7,8 +7,8 @@ from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscr
 from gymnasium.utils.env_checker import data_equivalence
 
 from lit_ppo import load_agent
-from lit_ppo.errors import BadInput
-from lit_ppo.spaces import Layout, Spec
+from lit_ppo.support.errors import BadInput
+from lit_ppo.core.spaces import Layout, Spec
 from tests import toy_envs
 from tests.helpers import Spy, train
 
@@ -28,8 +28,8 @@ def test_a_spec_survives_a_safe_load():
     boxes = [Box(-np.inf, np.array([1, np.inf], np.float32)), Box(0, 1, (2,), np.bool_), Box(0, 9, (), np.uint16)]
     bits = [MultiBinary(2), MultiBinary(np.array([2, 3])), MultiDiscrete([[2, 3]], np.int8, start=[[1, 0]])]
     spec, buffer = Spec(NESTED, Tuple([*boxes, *bits])), io.BytesIO()
-    torch.save(spec.to_plain(), buffer)
-    assert Spec.from_plain(torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)) == spec
+    torch.save(spec.to_dict(), buffer)
+    assert Spec.from_dict(torch.load(io.BytesIO(buffer.getvalue()), weights_only=True)) == spec
 
 
 def test_text_is_left_out_with_a_notice_also_under_async(caplog):

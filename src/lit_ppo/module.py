@@ -1,52 +1,49 @@
 """PPO (Schulman et al. 2017), with self-imitation (Oh et al. 2018) if the datamodule has a replay.
 
-One Lightning epoch is one rollout; one `training_step` is one gradient step. The datamodule acts with `self.policy`
-and turns what happens into batches with advantages. This file turns those into losses. With several agents, a batch is
-one team's, and `self.policy` hands it to that team's networks. A cost limit (`lagrangian.py`) and an averaged proximal
-policy (`ewma.py`) are each one object, and None when off.
+One Lightning epoch is one rollout, and one `training_step` is one gradient step. `RolloutDataset.iteration` calls the
+methods below in the order in which they stand. Lightning's bookkeeping is in `runtime/`.
 """
 
+from collections.abc import Callable
+from copy import copy
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.optim import Optimizer
+from torch import Generator, Tensor
 
-from lit_ppo.batch import Batch, ReplayBatch
-from lit_ppo.contracts import (
-    DataSide,
-    allow_idle_weights,
-    check_hooks,
-    check_stepped,
-    check_trainer,
-    share_buffers,
-    warn_if_no_replay,
+from lit_ppo.algorithms.ewma import EWMA, EWMAConfig
+from lit_ppo.algorithms.extra_losses import ExtraLosses
+from lit_ppo.algorithms.losses import (
+    approx_kl,
+    clipped_surrogate,
+    decoupled_surrogate,
+    is_clipped,
+    value_error,
+    weighted,
 )
-from lit_ppo.descent import clip_gradients, descent_for, trainable
-from lit_ppo.errors import BadInput, number, positive, positive_or_none, section
-from lit_ppo.ewma import EWMA, EWMAConfig
-from lit_ppo.extra_losses import ExtraLosses
-from lit_ppo.lagrangian import Lagrangian, LagrangianConfig, cost_error
-from lit_ppo.lineup import Lineup, spec_from_plain
-from lit_ppo.losses import approx_kl, clipped_surrogate, decoupled_surrogate, is_clipped, value_error
-from lit_ppo.metrics import EpochLog, publish
-from lit_ppo.networks.config import NetworkConfig
-from lit_ppo.networks.policy import Policy, blueprint_of, build_policy, check_fits, spaces_of, teams_of
-from lit_ppo.optimizers import OptimizerChoice, groups_by_team, make_optimizer
-from lit_ppo.sil import SILConfig, imitation_error, shares, shortfall_error
-from lit_ppo.spaces import Spec
-from lit_ppo.speed.compiled import CompiledStep
-from lit_ppo.speed.overhead import LeanModule
-from lit_ppo.storage import checkpoints
+from lit_ppo.algorithms.optim import OptimizerChoice, make_optimizers
+from lit_ppo.algorithms.schedules import Schedules
+from lit_ppo.algorithms.signals import Signals
+from lit_ppo.algorithms.sil import SILConfig, imitation_error, loss_weights, shortfall_error
+from lit_ppo.algorithms.targets import TargetConfig, Targets
+from lit_ppo.core.plugins import attach, build_plugin
+from lit_ppo.core.protocols import Estimator
+from lit_ppo.core.types import AnyBatch, Batch, ReplayBatch, Segment, SourceBatch
+from lit_ppo.extensions.cost_limit import LagrangianConfig
+from lit_ppo.networks.config import NetworkConfig, PolicyConfig
+from lit_ppo.rollout.actor import Actor
+from lit_ppo.runtime.base import BaseModule
+from lit_ppo.runtime.building import build_policy
+from lit_ppo.support.errors import BadInput, number, positive, positive_or_none, section
+from lit_ppo.support.moments import Moments
 
 
-class PPO(LeanModule):
+class PPO(BaseModule):
     """The actor-critic, its losses and its optimiser.
 
     Args:
         learning_rate: The optimiser's rate at the start.
         anneal: Decay the learning rate linearly to 0 over `data.total_steps`.
-        optimizer: A torch optimiser's class path, or `{class_path: ..., init_args: {...}}`.
+        optimizer: A torch optimiser's class path, or that of a factory that gets the named parameters.
         clip_range: How far the probability ratio may move from 1 before the objective stops rewarding it.
         anneal_clip: Decay the clip range like the learning rate.
         value_clip: How far the critic's output may move in an epoch before the loss stops rewarding it.
@@ -62,10 +59,13 @@ class PPO(LeanModule):
         ewma: Clip against an averaged policy. In Python, also a dict.
         lagrangian: Hold the mean cost of an episode to a limit. In Python, also a dict.
         extra_losses: Your own terms, by name. Each is a class path, or `{class_path: ..., init_args: {...}}`.
-        compile: Compile each gradient step into one graph. It takes about a minute to start, and is then faster.
+        compile: Compile the loss and its gradient. It takes about a minute to start, and is then faster.
+        signals: Further rewards for training, by name. Each is a `RewardSignal`.
+        estimator: What computes the advantages: `gae`, or your own `Estimator`.
+        schedules: By key, how the rate or any other number changes: `{end: ...}`, or your own `Schedule`.
     """
 
-    policy: Policy  # built once the spaces are known: from the datamodule, or from a checkpoint
+    columns: tuple[str, ...] = ()  # what a subclass wants in `batch.extras`, as in `Plugin.columns`
 
     def __init__(
         self,
@@ -88,12 +88,14 @@ class PPO(LeanModule):
         lagrangian: LagrangianConfig | None = None,
         extra_losses: dict = {},  # noqa: B006
         compile: bool = False,
+        signals: dict = {},  # noqa: B006
+        estimator: str | dict | type[Estimator] = "gae",
+        schedules: dict = {},  # noqa: B006
     ) -> None:
-        super().__init__()
+        super().__init__(compile)
         self.save_hyperparameters()
         self.learning_rate = number("model.learning_rate", learning_rate)
         self.anneal = anneal
-        self._optimizer_choice = optimizer
         self.clip_range = positive("model.clip_range", clip_range)
         self.anneal_clip = anneal_clip
         self.value_clip = positive_or_none("model.value_clip", value_clip)
@@ -105,32 +107,52 @@ class PPO(LeanModule):
         self.normalize_observations = normalize_observations
         self.normalize_values = normalize_values
         self.network = section("model.network", NetworkConfig, network)
-        self.sil = section("model.sil", SILConfig, sil or {})
+        self.sil = copy(section("model.sil", SILConfig, sil or {}))  # a schedule may change it
         self.ewma = None if ewma is None else EWMA(section("model.ewma", EWMAConfig, ewma))
-        self.lagrangian = (
-            None if lagrangian is None else Lagrangian(section("model.lagrangian", LagrangianConfig, lagrangian))
-        )
         self.extra_losses = ExtraLosses(extra_losses or {})
-        self._compiles = compile
-        self._compiled: CompiledStep | None = None
-        self._trainable: list[int] | None = None  # the weights that `_prepare_steps` last saw
-        self.automatic_optimization = False  # so that a compiled step can include the optimiser's
-        self.remaining = 1.0  # the share of the run that is still to come
-        self.epoch_log = EpochLog()
+        implied = {} if lagrangian is None else section("model.lagrangian", LagrangianConfig, lagrangian).as_signal()
+        self.signals = Signals(signals or {}, implied, taken=self.extra_losses.by_name)
+        self.estimator = build_plugin("model.estimator", estimator, Estimator)
+        self._optimizer_choice, self._schedule_choices = optimizer, schedules or {}
+
+    # From a rollout to its targets. Each dict has an entry for each actor-critic.
+
+    def actor(self, generator: Generator) -> Actor:
+        """Return the policy for one rollout. Its statistics stay frozen until the next, so the first ratio is 1."""
+        for policy in self.policy.actor_critics.values():
+            policy.inputs.refresh()
+        return Actor(self.policy, generator)
+
+    def prepare(self, segments: dict[str, Segment], stats: dict[str, float]) -> dict[str, Batch]:
+        """Update the running statistics, add the reward signals, and estimate the advantages."""
+        rollouts, paid = {}, self.signals.rewards(segments, stats)
+        for name, targets in self.targets.items():
+            targets.policy.observe(segments[name].step)
+            rollouts[name] = targets.estimate(segments[name], targets.rewards(segments[name], paid[name]))
+        return self.policy.share_advantages(rollouts)
+
+    def standardize(self, rollouts: dict[str, Batch], stats: dict[str, float]) -> dict[str, Batch]:
+        """Let the plug-ins react to the rollout, and scale its advantages and targets for the losses."""
+        for plugin in self.plugins.values():
+            plugin.update(stats)
+        for name, targets in self.targets.items():
+            rollout, explained = targets.standardize(rollouts[name])
+            rollouts[name] = targets.adjust(rollout)
+            self.epoch_log.note(name, {"ppo/explained_variance": explained})
+        return rollouts
 
     # The objectives
 
     def ppo_loss(self, batch: Batch) -> Tensor:
         """Equation 9 of the paper, negated."""
-        distribution, value, cost_value = output = self.policy(batch.step, batch.memory)
-        log_prob = distribution.log_prob(batch.action)
+        output = self.policy(batch.step, batch.memory)
+        log_prob = output.distribution.log_prob(batch.action)
         proximal = batch.log_prob if self.ewma is None else self.ewma.log_prob(batch)  # what the clip stays near
 
         policy_loss = batch.mean(self.surrogate(batch, log_prob, proximal))
-        value_loss = batch.mean(value_error(value, batch.value, batch.target, self.value_clip, self.huber_delta))
-        with torch.set_grad_enabled(self.entropy_coef != 0):  # or it is only logged
-            entropy = batch.mean(distribution.entropy())
-        loss = policy_loss + self.value_coef * value_loss - self.entropy_coef * entropy
+        value_loss = batch.mean(value_error(output.value, batch.value, batch.target, self.value_clip, self.huber_delta))
+        entropy = batch.mean(output.distribution.entropy())
+        loss = policy_loss + self.value_coef * value_loss - weighted(self.entropy_coef, entropy)
 
         now = log_prob.detach()
         self.epoch_log.record(
@@ -139,23 +161,23 @@ class PPO(LeanModule):
                 "loss/value": value_loss,
                 "loss/entropy": entropy,
                 "ppo/approx_kl": batch.mean(approx_kl(now - batch.log_prob)),
-                "ppo/clip_fraction": batch.mean(is_clipped(now - proximal, self.current_clip_range)),
+                "ppo/clip_fraction": batch.mean(is_clipped(now - proximal, self.clip_range)),
             }
         )
-        if cost_value is not None:
-            cost_loss = batch.mean(cost_error(cost_value, batch, self.value_clip, self.huber_delta))
-            self.epoch_log.record({"loss/cost_value": cost_loss})
-            loss = loss + self.value_coef * cost_loss
-        for name, term in self.extra_losses(batch, output, self.policy).items():
-            self.epoch_log.record({name: term})
-            loss = loss + term
-        return loss
+        for name, value in output.signal_values.items():
+            old = batch.signals[name]
+            error = batch.mean(value_error(value, old.value, old.target, self.value_clip, self.huber_delta))
+            self.epoch_log.record({f"loss/{name}_value": error})
+            loss = loss + self.value_coef * error
+        terms = self.extra_losses.losses(batch, output, self.policy) | self.signals.losses(batch, output)
+        self.epoch_log.record(terms)
+        return sum(terms.values(), loss)
 
     def surrogate(self, batch: Batch, log_prob: Tensor, proximal: Tensor) -> Tensor:
-        """The policy's loss at each step. Under a cost limit, the advantage already holds the cost's penalty."""
+        """Return the policy's loss at each step, [L, M]."""
         if self.ewma is None:
-            return clipped_surrogate(log_prob - batch.log_prob, batch.advantage, self.current_clip_range)
-        return decoupled_surrogate(log_prob, proximal, batch.log_prob, batch.advantage, self.current_clip_range)
+            return clipped_surrogate(log_prob - batch.log_prob, batch.advantage, self.clip_range)
+        return decoupled_surrogate(log_prob, proximal, batch.log_prob, batch.advantage, self.clip_range)
 
     def sil_loss(self, batch: ReplayBatch) -> Tensor:
         """Equations 1 to 3 of Oh et al.: imitate past steps, as far as they did better than the critic now expects."""
@@ -164,7 +186,7 @@ class PPO(LeanModule):
         advantage, valid = shortfall.detach().clamp(max=self.sil.clip), shortfall > 0
         batch.set_priorities(advantage)
 
-        weight = shares(valid, self.sil.min_samples) * batch.weight
+        weight = loss_weights(valid, self.sil.min_samples) * batch.weight
         log_prob = distribution.log_prob(batch.action)
         policy_loss = (weight * imitation_error(log_prob, advantage, self.sil.max_nlogp)).sum()
         value_loss = (weight * shortfall_error(shortfall, self.sil.clip)).sum() / 2
@@ -181,111 +203,69 @@ class PPO(LeanModule):
         )
         return self.sil.coef * (policy_loss + self.sil.value_coef * value_loss - self.sil.entropy_coef * entropy)
 
-    # One gradient step
-
-    def loss(self, batch: Batch | ReplayBatch) -> Tensor:
-        loss = self.sil_loss(batch) if isinstance(batch, ReplayBatch) else self.ppo_loss(batch)
-        self.epoch_log.record({"loss/sil" if isinstance(batch, ReplayBatch) else "loss/total": loss})
+    def loss(self, batch: AnyBatch) -> Tensor:
+        if isinstance(batch, SourceBatch):
+            name, loss = batch.source.name, batch.source.loss(batch.data)
+        elif isinstance(batch, ReplayBatch):
+            name, loss = "sil", self.sil_loss(batch)
+        else:
+            name, loss = "total", self.ppo_loss(batch)
+        self.epoch_log.record({f"loss/{name}": loss})
         return loss
 
-    def gradient_step(self, batch: Batch | ReplayBatch) -> None:
-        gradients = self.descent.gradients(self.loss(batch))
-        if self.max_grad_norm is not None:
-            gradients, norm = clip_gradients(gradients, self.max_grad_norm)
-            self.epoch_log.record({"sil/grad_norm" if isinstance(batch, ReplayBatch) else "ppo/grad_norm": norm})
-        self.descent.apply(gradients)
-        if self.ewma is not None:
-            self.ewma.update(gradients)
+    # One gradient step
 
-    def training_step(self, batch: Batch | ReplayBatch) -> None:
-        (self._compiled or self.gradient_step)(batch)
+    def training_step(self, batch: AnyBatch, *_: int) -> None:
+        self.gradient_step(batch)
 
-    def kl_exceeded(self, minibatches: int) -> bool:
-        """The dataset asks this after each pass, and ends the passes if so."""
-        return self.target_kl is not None and self.epoch_log.recent_mean("ppo/approx_kl", minibatches) > self.target_kl
+    def gradient_step(self, batch: AnyBatch) -> None:
+        self.optimization.backward((self.compiled_loss or self.loss)(batch))
+        if self.optimization.accumulated >= self.trainer.accumulate_grad_batches:
+            self.apply_gradients()
 
-    # The optimiser and the schedules
-
-    def configure_optimizers(self) -> Optimizer:
-        return make_optimizer(self._optimizer_choice, groups_by_team(self, teams_of(self.policy).values()))
-
-    @property
-    def current_learning_rate(self) -> float:
-        return self.learning_rate * (float(self.remaining) if self.anneal else 1.0)
-
-    @property
-    def current_clip_range(self) -> float:
-        return self.clip_range * (self.remaining if self.anneal_clip else 1.0)
-
-    def on_train_epoch_start(self) -> None:
-        # From env steps rather than a scheduler, which would miss epochs that the KL stop cuts short.
-        self.remaining = 1 - self._data.progress
-        for group in self.trainer.optimizers[0].param_groups:
-            group["lr"] = self.current_learning_rate
-        self.epoch_log.clear()
-        if self.ewma is not None:
-            self.ewma.start()
-        self._prepare_steps()
-
-    def on_train_batch_start(self, batch: Batch | ReplayBatch, batch_idx: int) -> None:
-        share_buffers(self._trainer)
-        self.epoch_log.start_step(batch.step.team, spaces_of(self.policy, batch.step.team))
-
-    def on_train_epoch_end(self) -> None:
-        check_stepped(self.trainer)
-        means = self.epoch_log.checked_means(self, self.current_epoch + 1)
-        row = self._data.metrics() | means | {"ppo/learning_rate": self.current_learning_rate}
-        publish(self.trainer, row, self.epoch_log.published)
-        self.trainer.should_stop |= self._data.progress >= 1
-
-    # Building, saving and loading
-
-    @property
-    def _data(self) -> DataSide:
-        if (datamodule := getattr(self.trainer, "datamodule", None)) is None:
-            raise BadInput("PPO trains on a RolloutDataModule: call trainer.fit(model, datamodule=...).")
-        return datamodule
-
-    def configure_callbacks(self) -> list:
-        check_trainer(self.trainer)  # the one hook before Lightning's own refusals, whose advice does not fit
-        return []
-
-    def setup(self, stage: str) -> None:
-        check_trainer(self.trainer)  # again, since a subclass may have its own `configure_callbacks`
-        check_hooks(self)
-        warn_if_no_replay(self.sil, self._data)
-        allow_idle_weights(self.trainer)
-        self.build(self._data.spec)
-
-    def build(self, spec: Spec | Lineup) -> None:
-        if not hasattr(self, "policy"):
-            normalize = (self.normalize_observations, self.normalize_values)
-            self.policy = build_policy(spec, self.network, *normalize, cost_critic=self.lagrangian is not None)
+    def apply_gradients(self) -> None:
+        """Clip the accumulated gradient as one vector, and step the optimisers."""
+        if self.optimization.accumulated:
+            self.epoch_log.record_norm(self.optimization.clip(self.max_grad_norm))
+            self.optimization.step()
             if self.ewma is not None:
-                self.ewma.follow(self.policy)
-        elif self.policy.spec != spec:
-            raise BadInput(f"The model was built for {self.policy.spec}, but data.env has {spec}.")
+                self.ewma.update()
 
-    def _prepare_steps(self) -> None:
-        """Anew if other weights are to be trained, as when a callback unfreezes an encoder."""
-        if (weights := trainable(self.trainer.optimizers[0])) != self._trainable:
-            self._trainable, self.descent = weights, descent_for(self)
-            self._compiled = CompiledStep.of(self) if self._compiles else None
-        if self._compiled is not None:
-            self._compiled.start_epoch()
+    def end_pass(self, rollout: Batch, log_prob: Callable[[Batch], Tensor]) -> bool:
+        """Update the schedules from the pass's statistics, and return whether to make another pass."""
+        if self.target_kl is None and not self.schedules.observers["pass"]:
+            return True
+        stats = self.epoch_log.pass_means()
+        if "ppo/approx_kl" not in stats and rollout.action:  # a subclass's loss need not record it
+            kl = approx_kl(log_prob(rollout) - rollout.log_prob)
+            stats["ppo/approx_kl"] = Moments.of(kl[rollout.step.active]).mean.item()
+        self.schedules.observe("pass", stats)
+        return self.target_kl is None or stats.get("ppo/approx_kl", 0.0) <= self.target_kl
 
-    def on_fit_start(self) -> None:
-        self.trainer.should_stop |= self._data.progress >= 1  # Lightning would give a finished run one more epoch
+    # Building
 
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | dict.fromkeys(("descent", "_compiled", "_trainable"))  # they hold the Trainer
+    def build(self, spec: Any) -> None:
+        """Build whatever depends on the spaces, which come from the datamodule or from a checkpoint."""
+        if hasattr(self, "policy"):
+            if self.policy.spec != spec:
+                raise BadInput(f"The model was built for {self.policy.spec}, but data.env has {spec}.")
+            return
+        normalize = (self.normalize_observations, self.normalize_values)
+        self.policy = build_policy(spec, PolicyConfig(self.network, *normalize, self.signals.value_heads))
+        attach(self.estimator, "estimator", self.policy)
+        for part in (self.extra_losses, self.signals, self.ewma):
+            if part is not None:
+                part.setup(self.policy)
+        annealed = {"learning_rate": self.anneal, "clip_range": self.anneal_clip}
+        self.schedules = Schedules(self, self._schedule_choices, [key for key, is_on in annealed.items() if is_on])
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoints.add_entries(checkpoint, blueprint_of(self.policy), self, self._data)
+    def build_targets(self, configs: dict[str, TargetConfig], columns: tuple[str, ...]) -> None:
+        """Take the datamodule's settings for each actor-critic, and the columns that all plug-ins ask for."""
+        self.targets = {}
+        for name, policy in self.policy.actor_critics.items():
+            self.targets[name] = Targets(policy, configs[name], self.estimator, self.signals.of[name], columns)
+            if self.ewma is not None:
+                self.targets[name].pool = self.ewma.of[name].pool
 
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoints.check_format(checkpoint)
-        self.build(spec_from_plain(checkpoint["policy"]["spec"]))
-        check_fits(self.policy, checkpoint["policy"])
-        if self._trainer is not None:
-            checkpoints.address_data(checkpoint, self._data)
+    def configure_optimizers(self) -> Any:
+        return make_optimizers(self._optimizer_choice, self, self.policy.actor_critics.values(), self.learning_rate)

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from lit_ppo import PPO
-from lit_ppo.callbacks.evaluation import Evaluation
-from lit_ppo.data.scoring import Score
+from lit_ppo.runtime.callbacks.evaluation import Evaluation
+from lit_ppo.rollout.evaluation import Score
 from tests.helpers import TINY, assert_same_run, checkpoint, fit, rows, run
 
 EVERY_EPOCH = f"{TINY} --checkpoint.every_seconds 0"

@@ -1,7 +1,7 @@
 import pytest
 from gymnasium.vector import AutoresetMode
 
-from lit_ppo.callbacks.evaluation import Evaluation
+from lit_ppo.runtime.callbacks.evaluation import Evaluation
 from lit_ppo.envs.make import EnvMaker
 from tests import toy_envs
 from tests.helpers import TINY, assert_equal, checkpoint, fit, make_policy, rows

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from lit_ppo.storage.run_folder import RunFolder
+from lit_ppo.runtime.storage.run_folder import RunFolder
 from tests.forks import on_ranks
 from tests.helpers import TINY, assert_same_run, checkpoint, fit, refusal, rows, run, train
 

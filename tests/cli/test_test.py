@@ -3,8 +3,8 @@ import re
 import pytest
 
 from lit_ppo import PPO
-from lit_ppo.seeding import Stream, derive_seed
-from lit_ppo.seeding import test_seeds as fresh_seeds
+from lit_ppo.support.seeding import Stream, derive_seed
+from lit_ppo.support.seeding import test_seeds as fresh_seeds
 from tests import toy_envs
 from tests.helpers import TINY, cli, fit, refusal, train
 

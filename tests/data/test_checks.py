@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import MultiDiscrete
 
-from lit_ppo.errors import TrainingError
+from lit_ppo.support.errors import TrainingError
 from tests import toy_envs
 from tests.helpers import train
 

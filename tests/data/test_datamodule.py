@@ -5,7 +5,7 @@ import torch
 from pytorch_lightning import seed_everything
 
 from lit_ppo import PPO, RolloutDataModule
-from lit_ppo.errors import BadInput
+from lit_ppo.support.errors import BadInput
 from tests import toy_envs
 from tests.helpers import Spy, assert_equal, make_trainer, train
 

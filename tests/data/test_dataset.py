@@ -158,7 +158,7 @@ def test_no_filler_step_reaches_a_loss_a_statistic_or_a_count(mode):
 
 def test_a_rollout_of_images_is_stored_once_as_uint8(monkeypatch):
     shape, held = (41, 43, 3), []
-    monkeypatch.setattr("lit_ppo.data.minibatches.GATHERED_AT_ONCE", 20 * np.prod(shape))  # as if they were large
+    monkeypatch.setattr("lit_ppo.rollout.minibatches.GATHERED_AT_ONCE", 20 * np.prod(shape))  # as if they were large
 
     class Count(Callback):
         def on_train_batch_start(self, trainer, module, batch, batch_idx):

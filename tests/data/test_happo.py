@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from lit_ppo import PPO
-from lit_ppo.batch import Batch
-from lit_ppo.data.happo import turns
+from lit_ppo.core.types import Batch
+from lit_ppo.multiagent.happo import turns
 from tests import toy_teams
 from tests.helpers import Spy, step_of, train
 

@@ -8,9 +8,9 @@ from gymnasium.vector import AutoresetMode
 from pytorch_lightning import Callback
 
 from lit_ppo import PPO, Roller, load_agent
-from lit_ppo.batch import Batch, ReplayBatch
-from lit_ppo.data.imitation import Imitation, ReplayConfig
-from lit_ppo.data.targets import Targets
+from lit_ppo.core.types import Batch, ReplayBatch
+from lit_ppo.replay.sil_buffer import SILBuffer, ReplayConfig
+from lit_ppo.algorithms.targets import Targets
 from tests import toy_envs
 from tests.helpers import TINY, Spy, checkpoint, fit, make_policy, refusal, rows, train
 
@@ -22,7 +22,7 @@ def gathered(envs, rollouts, steps, slope=0.0, gamma=0.5, sign_rewards=False, po
     """The critic outputs `slope` x the observation."""
     policy = policy or make_policy(toy_envs.Counter, hidden_sizes=[])
     policy.value_head.weight.data.fill_(slope)
-    imitation = Imitation(ReplayConfig(min_size=1, **config), Targets(policy, gamma, 1, False, 99, sign_rewards), {})
+    imitation = SILBuffer(ReplayConfig(min_size=1, **config), Targets(policy, gamma, 1, False, 99, sign_rewards), {})
     roller = Roller(envs, policy.act)
     for _ in range(rollouts):
         imitation.add(roller.roll(steps))

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_ppo import PPO
-from lit_ppo.batch import Batch, Step
-from lit_ppo.data.minibatches import minibatches
-from lit_ppo.errors import BadInput
+from lit_ppo.core.types import Batch, Step
+from lit_ppo.rollout.minibatches import minibatches
+from lit_ppo.support.errors import BadInput
 from tests import toy_envs
 from tests.helpers import Spy, train
 

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_ppo import PrioritizedReplay
-from lit_ppo.errors import BadInput
+from lit_ppo.support.errors import BadInput
 from tests.helpers import assert_equal
 
 DRAWS = 20_000

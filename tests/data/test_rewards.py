@@ -4,8 +4,8 @@ import torch
 from gymnasium.vector import AutoresetMode
 
 from lit_ppo import Roller
-from lit_ppo.data.rewards import RewardScaler
-from lit_ppo.data.targets import Targets
+from lit_ppo.algorithms.reward_scaling import RewardScaler
+from lit_ppo.algorithms.targets import Targets
 from tests import toy_envs
 from tests.helpers import make_policy, train
 

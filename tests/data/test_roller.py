@@ -8,7 +8,7 @@ from gymnasium.vector import AutoresetMode
 
 from lit_ppo import Roller
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.errors import BadInput, TrainingError
+from lit_ppo.support.errors import BadInput, TrainingError
 from tests import toy_envs
 from tests.helpers import assert_equal
 

@@ -3,8 +3,8 @@ import torch
 from gymnasium.vector import AutoresetMode
 
 from lit_ppo import Roller
-from lit_ppo.data.targets import Targets
-from lit_ppo.moments import Moments
+from lit_ppo.algorithms.targets import Targets
+from lit_ppo.support.moments import Moments
 from tests import toy_envs
 from tests.helpers import as_numbers, make_policy, step_of
 

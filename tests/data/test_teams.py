@@ -7,7 +7,7 @@ from mpe2 import simple_spread_v4
 from pytorch_lightning import Callback
 
 from lit_ppo import PPO
-from lit_ppo.batch import Batch, ReplayBatch
+from lit_ppo.core.types import Batch, ReplayBatch
 from lit_ppo.networks.distributions import Joint
 from tests import toy_teams
 from tests.helpers import Spy, assert_equal, train

@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Discrete
 
 from lit_ppo import Roller
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.errors import BadInput
+from lit_ppo.support.errors import BadInput
 from tests.helpers import assert_equal
 from tests.toy_envs import Counter, Picky
 

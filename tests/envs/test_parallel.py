@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.envs.parallel import JointEnv
-from lit_ppo.errors import BadInput, TrainingError
+from lit_ppo.multiagent.env import JointEnv
+from lit_ppo.support.errors import BadInput, TrainingError
 from tests import toy_teams
 from tests.helpers import TINY, assert_equal, checkpoint, fit, rows, train
 

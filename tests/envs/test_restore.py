@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 import torch
 
-from lit_ppo.batch import map_tensors
+from lit_ppo.core.trees import map_tensors
 from lit_ppo.envs import restore
 from lit_ppo.envs.restore import Restorable
-from lit_ppo.plain import plain
+from lit_ppo.support.serialization import to_serializable
 from tests import toy_envs
 
 
@@ -26,7 +26,7 @@ def restored(make, steps):
     original.reset(seed=3)
     original.action_space.seed(0)
     play(original, [original.action_space.sample() for _ in range(steps)])
-    torch.save(plain(original.snapshot()), "snapshot")
+    torch.save(to_serializable(original.snapshot()), "snapshot")
     copy.to_restore = map_tensors(torch.Tensor.numpy, torch.load("snapshot", weights_only=True))
     copy.reset()
     return original, copy

@@ -7,8 +7,8 @@ from gymnasium.vector import AutoresetMode
 
 from lit_ppo import Roller
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.errors import TrainingError
-from lit_ppo.speed.acting import QuickActor
+from lit_ppo.support.errors import TrainingError
+from lit_ppo.rollout.actor import Actor
 from tests import toy_envs
 from tests.helpers import assert_equal, make_policy
 
@@ -19,7 +19,7 @@ def roll(envs, steps):
     torch.manual_seed(0)
     policy = make_policy(toy_envs.Drifting(envs.single_observation_space, envs.single_action_space))
     try:
-        return Roller(envs, QuickActor(policy, envs.num_envs, torch.Generator()), seed=0).roll(steps)
+        return Roller(envs, Actor(policy, envs.num_envs, torch.Generator()), seed=0).roll(steps)
     finally:
         envs.close()
 

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from lit_ppo.moments import Moments
+from lit_ppo.support.moments import Moments
 from tests import toy_envs
 from tests.helpers import make_policy, step_of
 

@@ -6,7 +6,7 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from lit_ppo import Roller
 from lit_ppo.networks.distributions import Categorical, Gaussian
 from lit_ppo.networks.heads import BoxHead, DiscreteHead, MultiDiscreteHead
-from lit_ppo.speed.acting import QuickActor
+from lit_ppo.rollout.actor import Actor
 from tests import toy_envs
 from tests.helpers import make_policy
 
@@ -69,5 +69,5 @@ def test_both_parts_of_a_lopsided_box_vary_from_the_first_rollout():
     space = Box(np.array([0, 100], np.float32), np.array([0.1, 200], np.float32))
     policy = make_policy(env := toy_envs.Drifting(Box(0, 1, (1,)), space))
     envs = toy_envs.vector("SameStep", 1, lambda: env)  # which checks the bounds
-    actions = Roller(envs, QuickActor(policy, 1, torch.default_generator)).roll(200).action["action"]
+    actions = Roller(envs, Actor(policy, 1, torch.default_generator)).roll(200).action["action"]
     assert (actions.std(0)[0] / torch.tensor([0.1, 100]) > 0.25).all()

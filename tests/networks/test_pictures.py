@@ -4,7 +4,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 from lit_ppo import PPO
-from lit_ppo.batch import Step
+from lit_ppo.core.types import Step
 from tests import toy_envs
 from tests.helpers import TINY, fit, make_policy, train
 

@@ -4,8 +4,8 @@ from gymnasium.spaces import Box, Dict, Discrete
 from torch import nn
 
 from lit_ppo import PPO, Roller, RolloutDataModule
-from lit_ppo.batch import map_tensors
-from lit_ppo.data.teams import split
+from lit_ppo.core.trees import map_tensors
+from lit_ppo.multiagent.segments import split
 from tests import toy_teams
 from tests.helpers import make_policy, step_of
 

@@ -3,7 +3,7 @@ import itertools
 import numpy as np
 import pytest
 
-from lit_ppo.report.intervals import estimate, interquartile_mean, mean
+from lit_ppo.tools.report.intervals import estimate, interquartile_mean, mean
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,8 @@ import pytest
 import yaml
 from matplotlib.image import imread
 
-from lit_ppo.report.curves import curve_of, draw
-from lit_ppo.report.runs import find_runs, group
+from lit_ppo.tools.report.curves import curve_of, draw
+from lit_ppo.tools.report.runs import find_runs, group
 from tests.helpers import TINY, cli, fit, refusal, rows
 
 

@@ -10,10 +10,10 @@ from gymnasium.wrappers.vector import TransformObservation
 from torch import nn
 
 from lit_ppo import PPO, Roller, RolloutDataModule
-from lit_ppo.batch import map_tensors, unstack
+from lit_ppo.core.trees import map_tensors, unstack
 from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.speed import in_numpy
-from lit_ppo.speed.acting import QuickActor
+from lit_ppo.rollout.actor import Actor
 from tests import toy_envs, toy_teams
 from tests.helpers import as_numbers, assert_equal, make_policy, step_of
 
@@ -50,7 +50,7 @@ def rolled(data, network, quick, sampled=True, prepare=lambda policy: None):
         prepare(policy)
         noise = (row for _ in range(2) for row in unstack(policy.noise((128, 3), generator)))
         actor = (
-            QuickActor(policy, 3, generator) if quick else lambda *given: policy.act(*given, generator and next(noise))
+            Actor(policy, 3, generator) if quick else lambda *given: policy.act(*given, generator and next(noise))
         )
         return Roller(envs, actor, seed=0, memory=policy.blank_memory(3)).roll(150)
 
@@ -94,7 +94,7 @@ def test_many_envs_take_the_shortcut_through_the_layers_on_the_tape(envs, counts
     policy = make_policy(toy_envs.Aim())
     for tensor in policy.parameters():
         tensor.requires_grad_(False).normal_(0, 0.3)
-    actor = QuickActor(policy, envs)
+    actor = Actor(policy, envs)
     for step in (step_of(torch.randn(envs, *policy.spec.observation.shape)) for _ in range(2)):
         action = actor(map_tensors(torch.Tensor.numpy, step), None)[0]["action"]
         in_parts = [

@@ -35,10 +35,10 @@ def test_a_small_network_trains_on_one_thread_unless_the_user_chose(data, variab
 def test_batch_hooks_and_a_profiler_still_work():
     class Doubling(PPO):
         def on_after_batch_transfer(self, batch, dataloader_idx):
-            return batch._replace(share=torch.full_like(batch.share, 2))
+            return batch._replace(share=torch.full_like(batch.loss_weight, 2))
 
     trainer = train(Doubling(), spy := Spy(), trainer={"profiler": "simple"}, **SMALL)
-    assert (spy.batches[0][0].share == 2).all() and len(trainer.profiler.recorded_durations["run_training_batch"]) == 8
+    assert (spy.batches[0][0].loss_weight == 2).all() and len(trainer.profiler.recorded_durations["run_training_batch"]) == 8
 
 
 @pytest.mark.filterwarnings("error:Trying to infer the `batch_size`")

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from lit_ppo import PPO, load_agent
-from lit_ppo.errors import BadInput
-from lit_ppo.storage.checkpoints import FORMAT_VERSION
+from lit_ppo.support.errors import BadInput
+from lit_ppo.runtime.storage.checkpoints import FORMAT_VERSION
 from tests.fixtures.make import KINDS, behaviour
 from tests.helpers import ROOT, fit, refusal, rows
 

@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from lit_ppo.storage.metrics_file import MetricsFile
+from lit_ppo.runtime.storage.metrics_file import MetricsFile
 from tests.helpers import rows
 
 

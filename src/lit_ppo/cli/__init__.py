@@ -5,7 +5,7 @@ import sys
 from importlib import import_module
 from typing import Any
 
-from lit_ppo.errors import BadInput, TrainingError, suggestion
+from lit_ppo.support.errors import BadInput, TrainingError, suggestion
 
 COMMANDS = {
     "doctor": "Check an env and a config before a long run.",
@@ -24,12 +24,13 @@ USAGE = "\n".join(
 )
 
 
-def main(argv: list[str] | None = None, model_class: Any = None) -> int:
-    """Returns 0 when done, 2 for bad input, 1 for a failure, and 130 or 143 when stopped by a signal.
+def main(argv: list[str] | None = None, model_class: Any = None, datamodule_class: Any = None) -> int:
+    """Return 0 when done, 2 for bad input, 1 for a failure, and 130 or 143 when stopped by a signal.
 
     Args:
         argv: The words after the program's name. By default those of this process.
         model_class: A subclass of `PPO` for `fit` and `doctor` to use. Its own arguments become `model.*` keys.
+        datamodule_class: A subclass of `RolloutDataModule` for them. Its own arguments become `data.*` keys.
     """
     command, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
     if command in ("", "-h", "--help"):
@@ -38,10 +39,13 @@ def main(argv: list[str] | None = None, model_class: Any = None) -> int:
     try:
         if command not in COMMANDS:
             raise BadInput(f"Unknown command {command!r}.{suggestion(command, COMMANDS) or ' See --help.'}")
-        # Read when torch loads. Otherwise each rank advises against an option that `allow_idle_weights` needs.
+        # Read when torch loads. Otherwise each rank advises against an option that `enable_find_unused_parameters` needs.
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
         run = getattr(import_module(f"lit_ppo.cli.{command}"), command)  # only now, since most of them load torch
-        return run(arguments, model_class) if model_class and command in ("fit", "doctor") else run(arguments)
+        classes = (
+            {"model_class": model_class, "datamodule_class": datamodule_class} if command in ("fit", "doctor") else {}
+        )
+        return run(arguments, **{name: cls for name, cls in classes.items() if cls})
     except (BadInput, TrainingError, OSError) as error:
         if isinstance(error, OSError) and not error.filename:  # not a file of the user's, so it needs its traceback
             raise

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 import lit_ppo
-from lit_ppo.errors import BadInput, suggestion
+from lit_ppo.support.errors import BadInput, suggestion
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32

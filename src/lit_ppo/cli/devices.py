@@ -19,8 +19,8 @@ from pytorch_lightning.plugins.environments import (
 from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy
 from torch import nn
 
-from lit_ppo.errors import BadInput
-from lit_ppo.speed.threads import choose_threads
+from lit_ppo.runtime.threads import choose_threads
+from lit_ppo.support.errors import BadInput
 
 
 @contextmanager

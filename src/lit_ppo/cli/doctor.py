@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from lit_ppo.cli.options import Options
-from lit_ppo.doctor import Finding
+from lit_ppo.tools.doctor import Finding
 
 log = logging.getLogger(__name__)
 
@@ -18,19 +18,16 @@ SECTIONS = ("--data", "--model", "--trainer", "--evaluation", "--checkpoint", "-
 FIT_OPTIONS = ("--config", "--seed_everything", "--run_dir", "--init_from", *SECTIONS)
 
 
-def doctor(arguments: list[str], model_class: Any = None) -> int:
+def doctor(arguments: list[str], **classes: Any) -> int:
     parser = Options("doctor", __doc__)
     parser.add_count("--steps", 5000, "to play in each env, or four times as many if no episode ends")
     parser.add_count("--seconds", 30, "and the longest to play for")
     options, rest = parser.read(arguments, others=FIT_OPTIONS)
 
     from lit_ppo.cli.fit import fit
-    from lit_ppo.doctor.examine import examine
-    from lit_ppo.module import PPO
+    from lit_ppo.tools.doctor.examine import examine
 
-    return fit(
-        rest, model_class or PPO, lambda model, data: _show(examine(model, data, options.steps, options.seconds))
-    )
+    return fit(rest, **classes, instead=lambda model, data: _show(examine(model, data, options.steps, options.seconds)))
 
 
 def _show(findings: Iterable[Finding]) -> int:

@@ -6,7 +6,7 @@ With several teams there is a file for each, such as policy_speaker.onnx. It nee
 from pathlib import Path
 
 from lit_ppo.cli.options import Options
-from lit_ppo.storage.files import write_atomically
+from lit_ppo.runtime.storage.files import write_atomically
 
 
 def export(arguments: list[str]) -> int:
@@ -15,12 +15,12 @@ def export(arguments: list[str]) -> int:
     parser.add_output("--output", ".onnx", "(default: policy.onnx)", default="policy.onnx")
     options, _ = parser.read(arguments)
 
-    from lit_ppo.imports import require
+    from lit_ppo.support.imports import require
 
     require("onnx", "onnx", "onnxscript", "onnxruntime")
 
     from lit_ppo.agent import load_policy
-    from lit_ppo.export import describe, to_onnx
+    from lit_ppo.tools.export import describe, to_onnx
 
     models = to_onnx(load_policy(options.ckpt_path.expanduser(), imports=True)[0])
     for (team, model), path in zip(models.items(), _paths(options.output, list(models)), strict=True):

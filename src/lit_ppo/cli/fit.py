@@ -10,39 +10,45 @@ from typing import Any
 from pytorch_lightning import Trainer
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from lit_ppo import video
-from lit_ppo.callbacks.checkpoint import AtomicIO, RunCheckpoint
-from lit_ppo.callbacks.progress import Progress, short
-from lit_ppo.callbacks.shutdown import Shutdown, TimeLimit
-from lit_ppo.callbacks.tracking import MetricsLogger, WandbTracker
-from lit_ppo.callbacks.videos import Videos
 from lit_ppo.cli import devices
 from lit_ppo.cli.parser import ConfiguredCLI, key_types, stack_settings
 from lit_ppo.cli.resume import Changes, Plan, Saved, check_class
 from lit_ppo.cli.settings import COMMAND_LINE, Settings, read_arguments
 from lit_ppo.cli.terminal import report_failure, set_up_terminal
 from lit_ppo.cli.warm_start import init_from
-from lit_ppo.contracts import check_trainer
-from lit_ppo.errors import BadInput, TrainingError, one_line
-from lit_ppo.imports import find_modules_in_working_directory
+from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.module import PPO
-from lit_ppo.plain import differs
-from lit_ppo.speed.threads import is_worth_a_gpu
-from lit_ppo.storage.run_folder import RunFolder
+from lit_ppo.runtime.callbacks.checkpoint import AtomicIO, RunCheckpoint
+from lit_ppo.runtime.callbacks.progress import Progress, short
+from lit_ppo.runtime.callbacks.shutdown import Shutdown, TimeLimit
+from lit_ppo.runtime.callbacks.tracking import MetricsLogger, WandbTracker
+from lit_ppo.runtime.checks import check_trainer
+from lit_ppo.runtime.storage.run_folder import RunFolder
+from lit_ppo.runtime.threads import is_worth_a_gpu
+from lit_ppo.support.errors import BadInput, TrainingError, one_line
+from lit_ppo.support.imports import find_modules_in_working_directory
+from lit_ppo.support.serialization import differs
+from lit_ppo.tools import video
+from lit_ppo.tools.video_callback import Videos
 
 log = logging.getLogger(__name__)
 
 Instead = Callable[[Any, Any], int]  # from the model and the datamodule to an exit code
 
 
-def fit(arguments: list[str], model_class: type[PPO] = PPO, instead: Instead | None = None) -> int:
+def fit(
+    arguments: list[str],
+    model_class: type[PPO] = PPO,
+    datamodule_class: type[RolloutDataModule] = RolloutDataModule,
+    instead: Instead | None = None,
+) -> int:
     """With `instead`, that is called in place of training, once everything has been checked."""
     set_up_terminal()
     find_modules_in_working_directory()
-    layers, flags = read_arguments(arguments, types := key_types(model_class))
+    layers, flags = read_arguments(arguments, types := key_types(model_class, datamodule_class))
     for path in (Path(source) for _, source in layers):
         if path.name == "config.yaml":
-            check_class(path, RunFolder(path.parent).model_class(), model_class.__name__)
+            check_class(path, RunFolder(path.parent).noted("model_class"), model_class.__name__)
     settings, given = stack_settings(layers, types), None
     if (ckpt_path := settings.values.get("ckpt_path")) is not None:
         given = Saved(Path(ckpt_path).expanduser())
@@ -50,7 +56,7 @@ def fit(arguments: list[str], model_class: type[PPO] = PPO, instead: Instead | N
         settings = stack_settings([(given.config | {"run_dir": None}, ckpt_path), *layers], types)
     settings.values.pop("ckpt_path", None)  # or LightningCLI would let its hyperparameters beat the command line
     try:
-        return Fit(settings, flags, model_class, given, _run_name(layers), instead).exit_code
+        return Fit(settings, flags, (model_class, datamodule_class), given, _run_name(layers), instead).exit_code
     except BadInput as error:
         raise settings.blame(error) from error
     except (OSError, TrainingError) as error:  # such as a full disk, or a worker that cannot start
@@ -65,15 +71,15 @@ class Fit(ConfiguredCLI):
         self,
         settings: Settings,
         flags: list[str],
-        model_class: type[PPO],
+        classes: tuple[type[PPO], type[RolloutDataModule]],
         given: Saved | None,
         name: str | None,
         instead: Instead | None,
     ) -> None:
-        self.given, self.name, self.class_name = given, name, model_class.__name__
+        self.given, self.name, self.class_name = given, name, classes[0].__name__
         self.instead, self.shutdown = instead, Shutdown()
         self.exit_code = 0
-        super().__init__(settings, flags, model_class)
+        super().__init__(settings, flags, *classes)
 
     def before_instantiate_classes(self) -> None:
         self.run_config = self.full_config()
@@ -130,7 +136,7 @@ class Fit(ConfiguredCLI):
         with ExitStack() as on_failure:
             on_failure.callback(self.datamodule.close_envs)
             self._build_model()
-            self.datamodule.plan_minibatches(self.model.policy, self.trainer.world_size)
+            self.datamodule.connect(self.model, self.trainer)
             self.model.configure_optimizers()  # only to refuse a bad one now
             if self.plan.start:
                 self.plan.start.check_fits(self.model)
@@ -190,7 +196,9 @@ class Fit(ConfiguredCLI):
             devices.abandon_children(trainer)
             return 2 if isinstance(error, BadInput | MisconfigurationException) else 1
         log.info(self._closing_line())
-        stopped = self.shutdown.exit_code if self.datamodule.progress < 1 else None
+        if self.model.is_finished and trainer.is_global_zero:
+            self.plan.folder.write_identity(self.plan.identity | {"finished_at": self.datamodule.history.env_steps})
+        stopped = None if self.model.is_finished else self.shutdown.exit_code
         return 0 if devices.is_child(trainer) else stopped or 0
 
     def _changes(self) -> Changes:
@@ -205,6 +213,8 @@ class Fit(ConfiguredCLI):
     def _nothing_to_do(self, steps: int, epochs: int) -> str | None:
         if steps >= self.datamodule.total_steps:
             return f"This run is already finished, at {steps:,} steps. A larger --data.total_steps trains it further."
+        if self.plan.is_rerun and not self.changes and self.plan.identity.get("finished_at") == steps:
+            return f"A callback finished this run at {steps:,} steps. To train it further, give its --ckpt_path."
         if 0 <= self.trainer.fit_loop.max_epochs <= epochs:  # type: ignore[operator]
             return f"This run is paused after {epochs} epochs. Add --trainer.max_epochs -1 to let it finish."
         return None
@@ -212,19 +222,20 @@ class Fit(ConfiguredCLI):
     def _closing_line(self) -> str:
         data, folder = self.datamodule, self.plan.folder
         where = f"{data.history.env_steps:,} steps in {data.history.seconds:.0f} s"
-        if data.progress < 1:
+        if not self.model.is_finished:
             again = " --trainer.max_epochs -1" * (data.history.epochs == self.trainer.max_epochs)
-            program = "-m lit_ppo" if type(self.model) is PPO else sys.argv[0]
+            program = "-m lit_ppo" if (type(self.model), type(data)) == (PPO, RolloutDataModule) else sys.argv[0]
             resume = f" To go on: python {program} fit --ckpt_path {folder.last}{again}" if self.saves else ""
             return f"{'Stopped' if self.shutdown.exit_code else 'Paused'} after {where}.{resume}"
-        if (score := data.extra_metrics.get("eval/return")) is not None:
+        if (score := self.model.epoch_log.row.get("eval/return")) is not None:
             result = f"Score {short(score)} over {self.config.fit.evaluation.episodes} evaluation episodes."
         elif (score := data.history.metrics()["episode/return"]) is not None:
             result = f"Score {short(score)} over the last {len(data.history.episodes)} training episodes."
         else:
             result = "No episode ended, so there is no score."
-        if (cost := data.history.metrics()["episode/cost"]) is not None and data.cost_limit is not None:
-            result += f" Training episodes cost {short(cost)}, against a limit of {data.cost_limit:g}."
+        for key, limit in self.model.signals.limits.items():
+            if (total := data.history.metrics().get(f"episode/{key}")) is not None:
+                result += f" Training episodes {key} {short(total)}, against a limit of {limit:g}."
         return f"Finished {where}. {result} The run is in {folder.path}"
 
 

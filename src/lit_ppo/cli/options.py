@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from lit_ppo.cli.values import convert
-from lit_ppo.errors import BadInput, count, suggestion
+from lit_ppo.support.errors import BadInput, count, suggestion
 
 
 class Options(argparse.ArgumentParser):

@@ -11,13 +11,13 @@ import yaml
 from pytorch_lightning import Trainer
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 
-from lit_ppo.callbacks.checkpoint import CheckpointConfig
-from lit_ppo.callbacks.evaluation import Evaluation
-from lit_ppo.callbacks.tracking import WandbConfig
 from lit_ppo.cli.settings import COMMAND_LINE, Settings, keys_of
-from lit_ppo.data.datamodule import RolloutDataModule
-from lit_ppo.errors import BadInput, count
+from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.module import PPO
+from lit_ppo.runtime.callbacks.checkpoint import CheckpointConfig
+from lit_ppo.runtime.callbacks.evaluation import Evaluation
+from lit_ppo.runtime.callbacks.tracking import WandbConfig
+from lit_ppo.support.errors import BadInput, count
 
 SECTIONS = {"evaluation": Evaluation, "checkpoint": CheckpointConfig, "wandb": WandbConfig}
 TRAINER_DEFAULTS = {
@@ -28,9 +28,9 @@ TRAINER_DEFAULTS = {
 }
 
 
-def key_types(model_class: type[PPO] = PPO) -> dict[str, Any]:
+def key_types(model_class: type = PPO, datamodule_class: type = RolloutDataModule) -> dict[str, Any]:
     types: dict[str, Any] = {"seed_everything": int} | dict.fromkeys(("run_dir", "ckpt_path", "init_from"), str | None)
-    classes: dict[str, type] = {"data": RolloutDataModule, "model": model_class, "trainer": Trainer, **SECTIONS}
+    classes: dict[str, type] = {"data": datamodule_class, "model": model_class, "trainer": Trainer, **SECTIONS}
     for section, cls in classes.items():
         types |= keys_of(section, cls)
     # Lightning also takes objects for these, which a config has no use for.
@@ -51,14 +51,14 @@ def stack_settings(layers: list[tuple[dict[str, Any], str]], types: dict[str, An
 class ConfiguredCLI(LightningCLI):
     """LightningCLI, fed from `Settings`, with `fit` as its one subcommand."""
 
-    def __init__(self, settings: Settings, flags: list[str], model_class: type[PPO]) -> None:
+    def __init__(self, settings: Settings, flags: list[str], model_class: type[PPO], datamodule_class: type) -> None:
         self.settings = settings
         # Every scalar is quoted or tagged, so that Lightning's parser cannot read it as another type.
         config = yaml.safe_dump(settings.tree(), default_style='"', sort_keys=False)
         options = {"exit_on_error": False, "prog": "python -m lit_ppo"}
         super().__init__(
             model_class,
-            RolloutDataModule,
+            datamodule_class,
             save_config_callback=None,
             trainer_defaults=TRAINER_DEFAULTS,
             parser_kwargs={**options, "fit": {"description": "Train a policy, or resume a run.", "dump_header": None}},

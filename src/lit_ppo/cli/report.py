@@ -7,8 +7,8 @@ import io
 from pathlib import Path
 
 from lit_ppo.cli.options import Options
-from lit_ppo.errors import BadInput, suggestion
-from lit_ppo.storage.files import write_atomically
+from lit_ppo.runtime.storage.files import write_atomically
+from lit_ppo.support.errors import BadInput, suggestion
 
 
 def report(arguments: list[str]) -> int:
@@ -25,7 +25,7 @@ def report(arguments: list[str]) -> int:
     )
     options, _ = parser.read(arguments)
 
-    from lit_ppo.report import curves, runs, table
+    from lit_ppo.tools.report import curves, runs, table
 
     found = runs.find_runs([path.expanduser() for path in options.runs])
     logged = {name for run in found for name in run.columns if len(run.series(name)[0])}

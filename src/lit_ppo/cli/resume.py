@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from lit_ppo.cli.config_file import read_config, to_yaml
-from lit_ppo.errors import BadInput
 from lit_ppo.module import PPO
-from lit_ppo.networks.policy import check_fits
-from lit_ppo.storage.checkpoints import read_checkpoint
-from lit_ppo.storage.files import write_atomically
-from lit_ppo.storage.metrics_file import MetricsFile
-from lit_ppo.storage.run_folder import RunFolder
+from lit_ppo.runtime.building import check_fits
+from lit_ppo.runtime.storage.checkpoints import read_checkpoint
+from lit_ppo.runtime.storage.files import write_atomically
+from lit_ppo.runtime.storage.metrics_file import MetricsFile
+from lit_ppo.runtime.storage.run_folder import RunFolder
+from lit_ppo.support.errors import BadInput
 
 log = logging.getLogger(__name__)
 

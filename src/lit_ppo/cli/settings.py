@@ -14,7 +14,7 @@ from typing import Any, get_type_hints
 
 from lit_ppo.cli.config_file import find_config, parse_yaml, read_config
 from lit_ppo.cli.values import convert, is_simple, is_text, kinds_of
-from lit_ppo.errors import BadInput, suggestion
+from lit_ppo.support.errors import BadInput, suggestion
 
 COMMAND_LINE = "the command line"
 SWITCH = object()  # the type of a section that null turns off, and that {} or any of its keys turns on
@@ -124,6 +124,7 @@ class Settings:
         old = self.values.get(owner) or {}
         if isinstance(old, str):  # a class path, or else a choice that a mapping replaces
             old = {"class_path": old} if str in kinds_of(hint) else {}
+        old = old if isinstance(old, dict) else {}  # a list, which a mapping replaces
         replaces = (
             not isinstance(value, dict) or not value or value.get("class_path") not in (None, old.get("class_path"))
         )

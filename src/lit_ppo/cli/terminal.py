@@ -12,7 +12,7 @@ from pytorch_lightning.utilities import rank_zero_only
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from tqdm import tqdm
 
-from lit_ppo.errors import BadInput, TrainingError
+from lit_ppo.support.errors import BadInput, TrainingError
 
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 IRRELEVANT_WARNINGS = (

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, get_args
 
 from lit_ppo.cli.options import Options
 from lit_ppo.cli.settings import Settings, read_arguments
-from lit_ppo.errors import BadInput, choice, count
+from lit_ppo.support.errors import BadInput, choice, count
 
 if TYPE_CHECKING:
-    from lit_ppo.data.scoring import Score
+    from lit_ppo.rollout.evaluation import Score
 
 ENV_KEYS = {"env": str, "env_kwargs": dict, "wrappers": list[str | dict], "num_envs": int, "vectorization": str}
 
@@ -29,20 +29,22 @@ def test(arguments: list[str]) -> int:
 
     import torch
 
-    from lit_ppo import video
     from lit_ppo.agent import load_policy
-    from lit_ppo.data.scoring import score_episodes
+    from lit_ppo.envs.infos import check_info_keys
     from lit_ppo.envs.make import EnvMaker
-    from lit_ppo.networks.policy import check_env_fits
-    from lit_ppo.seeding import test_seeds
-    from lit_ppo.speed.threads import choose_threads
+    from lit_ppo.rollout.evaluation import score_episodes
+    from lit_ppo.runtime.building import check_env_fits
+    from lit_ppo.runtime.threads import choose_threads
+    from lit_ppo.support.seeding import test_seeds
+    from lit_ppo.tools import video
 
     if options.video:
         video.prepare()
     policy, checkpoint = load_policy(options.ckpt_path.expanduser(), imports=True)
     data = _env_settings(checkpoint.get("datamodule_hyper_parameters", {}), rest)
+    info_keys = check_info_keys(checkpoint.get("datamodule_hyper_parameters", {}).get("info_keys"))
     with_state = getattr(policy.spec, "method", "ippo") != "ippo"
-    maker = EnvMaker(data["env"], data["env_kwargs"], data["wrappers"], data["vectorization"], with_state)
+    maker = EnvMaker(data["env"], data["env_kwargs"], data["wrappers"], data["vectorization"], with_state, info_keys)
     maker.vector(1, lambda spec, _: check_env_fits(policy, spec)).close()
     seeds, rules = test_seeds(options.seed, options.episodes), (options.deterministic, options.max_steps)
     choose_threads(policy, torch.get_num_threads())
@@ -79,19 +81,20 @@ def _env_settings(saved: dict[str, Any], arguments: list[str]) -> dict[str, Any]
 def _summary(scores: "list[Score]", max_steps: int) -> str:
     import numpy as np
 
-    from lit_ppo.report.intervals import estimate, mean
+    from lit_ppo.tools.report.intervals import estimate, mean
 
-    ended = [score.teams for score in scores if score.teams is not None]
-    columns = {"return": [score.reward for score in scores]}
-    columns |= {f"return/{team}": [teams[team] for teams in ended] for team in (ended[0] if ended else ())}
-    columns["length"] = [score.length for score in scores]
-    if any(score.cost for score in scores):
-        columns["cost"] = [score.cost for score in scores]
+    names = sorted(
+        dict.fromkeys(name for score in scores for name in score.stats), key=lambda name: not name.startswith("return")
+    )
+    # An episode that reports no success counts as a failure, as in training.
+    columns = {name: [own.stats.get(name, 0.0) for own in scores if name in {*own.stats, "success"}] for name in names}
+    if not any(columns["cost"]):
+        del columns["cost"]
     width, lines = max(map(len, columns)), []
     for name, values in columns.items():
         value, low, high = estimate(np.array(values, float), mean)
         interval = f" (95% confidence interval {low:.5g} to {high:.5g})" * (len(values) > 1)
         lines.append(f"  {name:{width}}  mean {value:.5g}{interval}, min {min(values):.5g}, max {max(values):.5g}")
-    if cut := len(scores) - len(ended):
+    if cut := sum(not score.ended for score in scores):
         lines.append(f"{cut} of them were cut at --max_steps {max_steps}; their return so far counts.")
     return "\n".join(lines)

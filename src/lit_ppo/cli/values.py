@@ -5,7 +5,7 @@ from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from lit_ppo.cli.config_file import parse_yaml
-from lit_ppo.errors import BadInput
+from lit_ppo.support.errors import BadInput
 
 NAMES = {
     bool: "true or false",
@@ -50,7 +50,9 @@ def _convert(key: str, value: Any, hint: Any) -> Any:
             return None
         if set(kinds) - {str, NoneType}:  # text from the command line, or a number in quotes
             value = _parse(key, value, kinds)
-    if type(value) in kinds:
+    if type(value) in kinds and not any(
+        get_origin(kind) is Literal and _coerce(key, value, kind) is not NO_FIT for kind in kinds
+    ):
         return value
     return next((fit for kind in kinds if (fit := _coerce(key, value, kind)) is not NO_FIT), NO_FIT)
 

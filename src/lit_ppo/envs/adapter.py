@@ -2,26 +2,26 @@
 
 import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from lit_ppo.envs.infos import LAST_INFO
-from lit_ppo.errors import BadInput
-from lit_ppo.masks import KEY, METHOD, MaskLayout, has_mask_entry
-from lit_ppo.spaces import Layout, Spec
+from lit_ppo.core.masks import KEY, METHOD, MaskLayout, has_mask_entry
+from lit_ppo.core.spaces import Layout, Spec
+from lit_ppo.envs.infos import ALWAYS, LAST_INFO, numbers_in, one_number
+from lit_ppo.support.errors import BadInput
 
 
 class Adapter(gym.Wrapper):
     """Gives a vector env only what it can stack: an observation in its space's dtypes and without text, a number for
-    the reward and the cost, a flat action mask wherever it came from, and the last info unopened."""
+    the reward and each info key, a flat action mask wherever it came from, and the last info unopened."""
 
-    def __init__(self, env: gym.Env, index: int) -> None:
+    def __init__(self, env: gym.Env, index: int, info_keys: Iterable[str] = ALWAYS) -> None:
         super().__init__(env)
-        self.index = index
+        self.index, self.info_keys = index, tuple(info_keys)
         self.observations = Layout(env.observation_space, "obs")
         self.observation_space = self.observations.space
         self._shape, self._dtype = self.observation_space.shape, self.observation_space.dtype
@@ -59,7 +59,7 @@ class Adapter(gym.Wrapper):
             error.add_note(f"Raised in the step of env {self.index}.")
             raise
         obs, reward, terminated, truncated, info = five_values(result)
-        passed: dict[str, Any] = {"cost": one_number(info["cost"], "cost", self.index)} if "cost" in info else {}
+        passed = numbers_in(info, self.info_keys, self.index) if info else {}
         terminated, truncated = bool(terminated), bool(truncated)
         if terminated or truncated:
             passed[LAST_INFO] = (dict(info),)
@@ -82,15 +82,6 @@ class Adapter(gym.Wrapper):
             info = {KEY: method() if callable(method) else method}
         row = self.masks.find(obs, info)
         return {} if row is None else {KEY: row}
-
-
-def one_number(value: Any, name: str, whose: int | str) -> float:
-    """`whose` is an env's index, or an agent's name."""
-    try:
-        return float(value.item() if isinstance(value, np.ndarray) else value)
-    except (TypeError, ValueError) as error:
-        source = f"env {whose}" if isinstance(whose, int) else f"the agent {whose!r}"
-        raise BadInput(f"data.env: {source} gave the {name} {value!r}, which is not one number.") from error
 
 
 def five_values(result: tuple) -> tuple:

@@ -15,7 +15,8 @@ class NumPyArrays:
     convert: Any = staticmethod(np.asarray)
     empty: Any = staticmethod(np.empty)
     full: Any = staticmethod(np.full)
-    real: Any = np.float64  # of rewards and costs
+    copy: Any = staticmethod(np.array)
+    real: Any = np.float64  # the dtype of rewards
 
     def take(self, action: Any) -> Array:
         """From a policy."""
@@ -23,6 +24,7 @@ class NumPyArrays:
 
 
 class TorchArrays:
+    copy: Any = staticmethod(torch.clone)
     real: Any = np.float32  # not every device has float64
 
     def __init__(self, device: torch.device) -> None:

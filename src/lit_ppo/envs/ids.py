@@ -7,8 +7,8 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from lit_ppo.errors import BadInput, one_line, suggestion
-from lit_ppo.imports import find_modules_in_working_directory, needs
+from lit_ppo.support.errors import BadInput, one_line, suggestion
+from lit_ppo.support.imports import find_modules_in_working_directory, needs
 
 # The package that registers an id, by how the id starts. Atari's older ids have no prefix.
 PACKAGES = {"minigrid-": "minigrid", "babyai-": "minigrid", "popgym-": "popgym", "": "ale_py"}

@@ -4,23 +4,24 @@ import inspect
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
+from lit_ppo.core.spaces import Spec
 from lit_ppo.envs import ids
 from lit_ppo.envs.adapter import Adapter, spec_of
-from lit_ppo.envs.parallel import JointEnv, has_agents
+from lit_ppo.envs.infos import ALWAYS
 from lit_ppo.envs.restore import Restorable
 from lit_ppo.envs.sync import SyncEnvs
 from lit_ppo.envs.workers import Workers
-from lit_ppo.errors import BadInput, one_line
-from lit_ppo.imports import Choice, class_and_arguments, resolve
-from lit_ppo.plain import plain
-from lit_ppo.spaces import Spec
+from lit_ppo.multiagent.env import JointEnv, has_agents
+from lit_ppo.support.errors import BadInput, one_line
+from lit_ppo.support.imports import Choice, class_and_arguments, resolve
+from lit_ppo.support.serialization import to_serializable
 
 Vectorization = Literal["sync", "async", "native"]
 
@@ -37,6 +38,7 @@ class EnvMaker:
     wrappers: Sequence[Choice] = ()
     vectorization: Vectorization = "sync"
     with_state: bool = False
+    info_keys: dict[str, str] = field(default_factory=ALWAYS.copy)  # how each is reduced over an episode
     renders: bool = False  # ask for images from `render()`, if it takes a render mode
 
     def vector(self, num_envs: int, check: Callable[[Spec, int], None] | None = None) -> VectorEnv:
@@ -46,7 +48,7 @@ class EnvMaker:
         try:
             if self.vectorization == ("async" if is_vector else "native"):
                 raise BadInput(
-                    f"data.vectorization cannot be {self.vectorization}: data.env {plain(self.env)!r} gives "
+                    f"data.vectorization cannot be {self.vectorization}: data.env {to_serializable(self.env)!r} gives "
                     f"{'a VectorEnv already' if is_vector else 'one env, not a VectorEnv'}."
                 )
             if check is not None:
@@ -60,7 +62,10 @@ class EnvMaker:
         if self.vectorization == "async":
             first.close()
             return Workers([partial(self._adapted, index, num_envs) for index in range(num_envs)])
-        envs = [Restorable(Adapter(first, 0)), *(self._adapted(index, num_envs) for index in range(1, num_envs))]
+        envs = [
+            Restorable(Adapter(first, 0, self.info_keys)),
+            *(self._adapted(index, num_envs) for index in range(1, num_envs)),
+        ]
         if len({id(getattr(env.unwrapped, "parallel_env", env.unwrapped)) for env in envs}) < num_envs:
             raise BadInput("data.env returned the same env twice. It must make a new one at each call.")
         return SyncEnvs(envs)
@@ -86,10 +91,10 @@ class EnvMaker:
             )
         for wrapper in self.wrappers:
             env = _wrap(env, wrapper)
-        return JointEnv(env, self.with_state) if has_agents(env) else env
+        return JointEnv(env, self.with_state, self.info_keys) if has_agents(env) else env
 
     def _adapted(self, index: int, num_envs: int) -> gym.Env:
-        return Restorable(Adapter(self.make(num_envs), index))
+        return Restorable(Adapter(self.make(num_envs), index, self.info_keys))
 
     def _factory(self) -> Callable[..., Any]:
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
@@ -113,7 +118,7 @@ def _wrap(env: gym.Env | VectorEnv, choice: Choice) -> Any:
     with ExitStack() as on_failure:
         on_failure.callback(env.close)
         wrapper, arguments = class_and_arguments("data.wrappers", choice)
-        name, is_vector = plain(wrapper), isinstance(env, VectorEnv)
+        name, is_vector = to_serializable(wrapper), isinstance(env, VectorEnv)
         if is_vector and isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper):
             raise BadInput(
                 f"data.wrappers: {name} wraps a single env, but this is a VectorEnv. Set data.vectorization to sync or "

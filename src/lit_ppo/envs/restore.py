@@ -10,9 +10,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from lit_ppo.errors import one_line
-from lit_ppo.masks import KEY
-from lit_ppo.spaces import Layout
+from lit_ppo.core.masks import KEY
+from lit_ppo.core.spaces import Layout
+from lit_ppo.support.errors import one_line
 
 MAX_REPLAY_STEPS = 50_000  # per env; it also bounds the memory that an endless episode takes
 
@@ -22,7 +22,7 @@ class CannotRestore(RuntimeError):
 
 
 class Restorable(gym.Wrapper):
-    """Records the generator's state before each reset (and Atari's emulator, which has its own), and the actions since.
+    """Records each reset's options, the generator's state before it (for Atari, the emulator's), and the actions.
 
     To restore, set `to_restore` to a `snapshot()` and call `reset`; then `restore_problem` is None or says what went
     wrong. It goes through `reset` so that a vector env around this one picks up the observation and the mask.
@@ -47,7 +47,7 @@ class Restorable(gym.Wrapper):
             return self._obs, self._info
         if seed is not None:
             self._seed = seed
-        self._seeded = seed is not None
+        self._seeded, self._options = seed is not None, deepcopy(options) if options else None
         self._start_rng = None if self._seeded else self._rng_state()
         self._start_emulator = None if self._seeded else self._emulator_state()
         self._actions: list[Any] = []
@@ -68,7 +68,7 @@ class Restorable(gym.Wrapper):
         if len(self._actions) > MAX_REPLAY_STEPS:
             return {"problem": f"an episode is longer than the {MAX_REPLAY_STEPS:,} steps that are replayed"}
         actions = self._action_layout.stack(self._actions)
-        start = {"seed": self._seed, "seeded": self._seeded, "start_rng": self._start_rng}
+        start = {"seed": self._seed, "seeded": self._seeded, "start_rng": self._start_rng, "options": self._options}
         return {**start, "emulator": self._start_emulator, "actions": actions, "end": self._evidence()}
 
     def _rng_state(self) -> Any:
@@ -88,7 +88,8 @@ class Restorable(gym.Wrapper):
         return {"obs": obs, "mask": self._info.get(KEY), "return": self._return, "rng": rng}
 
     def _replay(self, snapshot: dict[str, Any]) -> str | None:
-        self.reset(seed=snapshot.get("seed"))  # the first seed may have fixed things that later resets leave alone
+        # The first seed may have fixed things that later resets leave alone.
+        self.reset(seed=snapshot.get("seed"), options=snapshot.get("options"))
         if "problem" in snapshot:
             return snapshot["problem"]
         differs = "replaying an episode gave another result, so the env has state beyond its `np_random` and actions"
@@ -99,7 +100,7 @@ class Restorable(gym.Wrapper):
                 ale = self.get_wrapper_attr("ale")
                 ale.restoreState(type(ale.cloneState())(snapshot["emulator"].tobytes()))
             if not snapshot["seeded"]:
-                self.reset()
+                self.reset(options=snapshot.get("options"))
             actions = {name: part.copy() for name, part in snapshot["actions"].items()}
             for parts in zip(*actions.values(), strict=True):
                 if any(self.step(self._action_layout.unflatten(dict(zip(actions, parts, strict=True))))[2:4]):

@@ -1,21 +1,21 @@
 """One way to step a Gymnasium vector env, whichever of the three reset modes it has."""
 
-from copy import deepcopy
+from collections.abc import Iterable
 from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from lit_ppo.batch import map_tensors
+from lit_ppo.core.spaces import Arrays, Layout
+from lit_ppo.core.trees import map_tensors
 from lit_ppo.envs.adapter import five_values, spec_of
 from lit_ppo.envs.arrays import Array, NumPyArrays, TorchArrays, arrays_of, library_of
-from lit_ppo.envs.infos import info_of
+from lit_ppo.envs.infos import ALWAYS, info_of
 from lit_ppo.envs.restore import CannotRestore
 from lit_ppo.envs.vector_masks import VectorMasks
-from lit_ppo.errors import BadInput
-from lit_ppo.plain import plain
-from lit_ppo.spaces import Arrays, Layout
+from lit_ppo.support.errors import BadInput
+from lit_ppo.support.serialization import to_serializable
 
 
 class Ending(NamedTuple):
@@ -30,9 +30,9 @@ class Outcome(NamedTuple):
     """What one action in each env earned: [B], and zero or false at a filler step. The next step may overwrite them."""
 
     reward: Array
-    cost: Array
     terminated: Array
     truncated: Array
+    infos: dict[str, tuple[Array, Array]]  # for each key that was given: its values, and which envs gave one
     ending: Ending | None
 
 
@@ -48,8 +48,9 @@ class Envs:
     active: Array
     arrays: NumPyArrays | TorchArrays
 
-    def __init__(self, vector: VectorEnv) -> None:
-        self.vector = vector
+    def __init__(self, vector: VectorEnv, info_keys: Iterable[str] = ALWAYS) -> None:
+        self.vector, self.info_keys = vector, tuple(info_keys)
+        self.reset_options: dict[str, Any] = {}
         self.size = vector.num_envs
         self.mode = AutoresetMode(vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
         spec = spec_of(vector)
@@ -60,12 +61,14 @@ class Envs:
 
     def reset(self, seed: int | None) -> None:
         """Gymnasium gives env i the seed `seed + i`."""
-        obs, info = self.vector.reset(seed=seed)
+        obs, info = self.vector.reset(
+            seed=seed, **({"options": dict(self.reset_options)} if self.reset_options else {})
+        )
         if not isinstance(info, dict):
             raise BadInput(f"data.env: a vector env's info must be a dict, not a {type(info).__name__}.")
         self.arrays = arrays = arrays_of(obs)
         self.first, self.active = arrays.full((2, self.size), True, bool)
-        self._no_cost, self._library = arrays.full((self.size,), 0, arrays.real), library_of(self.first)
+        self._library = library_of(self.first)
         self.obs, self.mask = self.observations.flatten(obs, arrays.convert), self.masks.read(obs, info, self.active)
 
     def step(self, action: Arrays) -> Outcome:
@@ -74,12 +77,12 @@ class Envs:
             self.vector.step(self.actions.unflatten(action, convert))
         )
         self.obs = self.observations.flatten(obs, convert)
-        reward, cost = convert(reward, self.arrays.real), self._cost(info)
+        reward, infos = convert(reward, self.arrays.real), self._numbers(info, self.active) if info else {}
         terminated, truncated = convert(terminated, bool), convert(truncated, bool)
 
         if self.mode is AutoresetMode.NEXT_STEP:
             # The step after an ending ignores its action and only delivers the next episode's first observation.
-            reward, cost = where(self.active, reward, 0.0), where(self.active, cost, 0.0)
+            reward = where(self.active, reward, 0.0)
             terminated, truncated = terminated & self.active, truncated & self.active
             done = terminated | truncated
             self.first, self.active = ~self.active, ~done
@@ -87,12 +90,14 @@ class Envs:
             self.first = done = terminated | truncated
         self.mask = self.masks.read(obs, info, self.active if self.mode is AutoresetMode.SAME_STEP else ~done)
         if not len(ended := where(done)[0]):
-            return Outcome(reward, cost, terminated, truncated, None)
+            return Outcome(reward, terminated, truncated, infos, None)
 
         if self.mode is AutoresetMode.SAME_STEP:
             ended_obs = self._final_obs(info["final_obs"], ended)
-            info = info.get("final_info", info)
-            cost = where(done, self._cost(info), cost)
+            infos, info = self._numbers(info, ~done), info.get("final_info", info)  # the rest is from the reset
+            for key, (values, given) in self._numbers(info, done).items():
+                others, others_given = infos.get(key, (0, False))
+                infos[key] = values + others, given | others_given
         elif "final_obs" in info or "final_observation" in info:
             raise BadInput(
                 'data.env: the vector env resets in the same step. It must set metadata["autoreset_mode"] to '
@@ -103,18 +108,26 @@ class Envs:
         envs = ended.tolist()
         ending = Ending(envs, ended_obs, [info_of(info, index) for index in envs])
         if self.mode is AutoresetMode.DISABLED:  # a reset may clear the env's own arrays
-            reward, cost, terminated, truncated = map(deepcopy, (reward, cost, terminated, truncated))
+            reward, terminated, truncated = map(self.arrays.copy, (reward, terminated, truncated))
             self._reset_some(done)
-        return Outcome(reward, cost, terminated, truncated, ending)
+        return Outcome(reward, terminated, truncated, infos, ending)
 
     def _reset_some(self, which: Array) -> None:
-        obs, info = self.vector.reset(options={"reset_mask": deepcopy(which)})
+        obs, info = self.vector.reset(options=self.reset_options | {"reset_mask": self.arrays.copy(which)})
         self.obs = self.observations.flatten(obs, self.arrays.convert)
         if (mask := self.masks.read(obs, info, which)) is not None:
             self.mask = mask if self.mask is None else mask & self.mask  # each allows all in the other's rows
 
-    def _cost(self, info: dict[str, Any]) -> Array:
-        return self.arrays.convert(info["cost"], self.arrays.real) if "cost" in info else self._no_cost
+    def _numbers(self, info: dict[str, Any], wanted: Array) -> dict[str, tuple[Array, Array]]:
+        convert, found = self.arrays.convert, {}
+        for key in filter(info.__contains__, self.info_keys):
+            given = wanted & convert(info.get(f"_{key}", True), bool)
+            try:
+                values = convert(info[key], self.arrays.real)
+                found[key] = self._library.where(given, values.reshape(-1) if values.ndim else values, 0.0), given
+            except (TypeError, ValueError, RuntimeError) as error:
+                raise BadInput(f"data.env: info[{key!r}] must hold one number for each env.") from error
+        return found
 
     def _final_obs(self, final: Any, ended: Array) -> Arrays:
         if isinstance(final, np.ndarray) and final.dtype == object:
@@ -124,7 +137,7 @@ class Envs:
 
     def snapshot(self) -> list[dict[str, Any]] | None:
         vector: Any = self.vector
-        return plain(vector.call("snapshot")) if vector.metadata.get("restorable") else None
+        return to_serializable(vector.call("snapshot")) if vector.metadata.get("restorable") else None
 
     def restore(self, snapshots: list[dict[str, Any]] | None) -> None:
         """Put each env back where it was. After a `CannotRestore` the envs need a `reset`."""

@@ -10,9 +10,9 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import iterate
 from torch import Tensor
 
+from lit_ppo.core.masks import KEY, METHOD, MaskLayout, has_mask_entry
 from lit_ppo.envs.arrays import Array, arrays_of, library_of
 from lit_ppo.envs.infos import info_of
-from lit_ppo.masks import KEY, METHOD, MaskLayout, has_mask_entry
 
 
 class VectorMasks:

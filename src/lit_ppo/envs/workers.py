@@ -18,10 +18,9 @@ import gymnasium as gym
 import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 
-from lit_ppo.envs.infos import LAST_INFO
-from lit_ppo.errors import BadInput, TrainingError, one_line
-from lit_ppo.joint import RETURNS
-from lit_ppo.seeding import seed_globals
+from lit_ppo.envs.infos import LAST_INFO, SUCCESS, success_of
+from lit_ppo.support.errors import BadInput, TrainingError, one_line
+from lit_ppo.support.seeding import seed_globals
 
 MAX_WORKERS = 1024
 # These ask a run to finish its epoch and save. They reach every process of a job, and the workers must outlast them.
@@ -103,8 +102,10 @@ class _InWorker(gym.Wrapper):
 
     def step(self, action: Any) -> Any:
         result = self._run(self.env.step, action)
-        if RETURNS not in result[4].get(LAST_INFO, [()])[0]:
-            result[4].pop(LAST_INFO, None)  # training does not read an env's own, and it may not pickle
+        if LAST_INFO in (info := result[4]):  # keep only what training reads, since the rest may not pickle
+            (last,) = info[LAST_INFO]
+            ours = {key: value for key, value in last.items() if str(key).startswith("lit_ppo/")}
+            info[LAST_INFO] = (ours | {SUCCESS: success_of(last)},)
         return result
 
     def _run(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

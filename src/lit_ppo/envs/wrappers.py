@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from lit_ppo.envs.adapter import five_values
-from lit_ppo.errors import count
+from lit_ppo.support.errors import count
 
 
 class KeepIndices(gym.ObservationWrapper):

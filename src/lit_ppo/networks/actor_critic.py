@@ -1,34 +1,28 @@
-"""The policy: everything between a raw observation and an action that the env takes."""
+"""The actor-critic: everything between a raw observation and an action that the env takes."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lit_ppo.batch import Step, Tensors
-from lit_ppo.errors import BadInput
-from lit_ppo.masks import MaskLayout
-from lit_ppo.networks.config import NetworkConfig
-from lit_ppo.networks.distributions import Joint, NoAction
-from lit_ppo.networks.heads import head_for
+from lit_ppo.core.masks import MaskLayout
+from lit_ppo.core.spaces import Layout, Spec, width_of
+from lit_ppo.core.types import Output, Step, Tensors
+from lit_ppo.networks.config import PolicyConfig
+from lit_ppo.networks.distributions import Joint
+from lit_ppo.networks.encoders import to_vectors
+from lit_ppo.networks.heads import build_heads
 from lit_ppo.networks.inputs import Inputs
 from lit_ppo.networks.layers import OutputLayer
 from lit_ppo.networks.normalizers import Normalizer
+from lit_ppo.networks.policy import Policy
 from lit_ppo.networks.tower import Tower
-from lit_ppo.spaces import Layout, Spec
+from lit_ppo.support.errors import BadInput
 
 
-class Output(NamedTuple):
-    """What a policy makes of [...] steps. Values are [...], in the critic's units."""
-
-    distribution: Joint  # with `log_prob(action)` and `entropy()`, both [...]
-    value: Tensor
-    cost_value: Tensor | None = None  # under a cost limit
-
-
-class ActorCritic(nn.Module):
-    """Holds no episode state.
+class ActorCritic(Policy):
+    """It holds no episode state.
 
     Steps are [M], or chunks of [L, M]. `memory` is [M, *memory_shape], from before their first step, and None for a
     network without memory. It is cleared wherever `step.first` is true.
@@ -36,34 +30,25 @@ class ActorCritic(nn.Module):
 
     saw_masks: Tensor
 
-    def __init__(
-        self,
-        spec: Spec,
-        network: NetworkConfig,
-        normalize_observations: bool,
-        normalize_values: bool,
-        cost_critic: bool = False,
-    ) -> None:
-        super().__init__()
-        self.spec, self.network, self.cost_critic = spec, network, cost_critic
-        self.normalize_observations, self.normalize_values = normalize_observations, normalize_values
-
-        has_actor = spec.action is not None
+    def __init__(self, spec: Spec, config: PolicyConfig) -> None:
+        super().__init__(spec, config)
+        network, has_actor = config.network, spec.action is not None
         if network.shared and (spec.state is not None or not spec.has_critic):
             raise BadInput(
                 "model.network.shared cannot be true when the critic sees more than the actor, as with "
                 "data.critic_keys, and with any data.multi_agent.method but ippo."
             )
-        self.inputs = Inputs(spec.leaves, network.image_layout, normalize_observations)
+        self._seen, self._actions = spec.leaves, Layout(spec.action, "action").leaves if has_actor else {}
+        self._state = set() if spec.state is None else set(Layout(spec.state, "obs").leaves)
+        self.inputs = Inputs(self._seen, network.image_layout, config.normalize_observations)
         self.actor = self._tower(for_critic=False) if has_actor else None
         self.critic = self._tower(for_critic=True) if spec.has_critic and not network.shared else None
         self.towers = [tower for tower in (self.actor, self.critic) if tower is not None]
-        memory, size = self.towers[0].memory, self.towers[0].size
-        self.memory_shape = None if memory is None else (len(self.towers), *memory.state_shape)
-        self._state = set() if spec.state is None else set(Layout(spec.state, "obs").leaves)
+        self.memory_shape = (len(self.towers), *self.towers[0].packer.shape) if network.memory else None
+        self.feature_size = self.towers[0].size
+        self.observation_size, self.action_size = (sum(map(width_of, s.values())) for s in (self._seen, self._actions))
 
-        leaves = Layout(spec.action, "action").leaves if has_actor else {}
-        self.heads = {name: head_for(name, leaf, size, network.log_std_init) for name, leaf in leaves.items()}
+        self.heads = build_heads(spec.action, self.feature_size, network) if has_actor else {}
         self.action_heads = nn.ModuleList(self.heads.values())
         self.value_head = OutputLayer(self.towers[-1].size, 1, gain=1.0) if spec.has_critic else None
         if has_actor:
@@ -74,99 +59,118 @@ class ActorCritic(nn.Module):
         self.value_normalizer = Normalizer(min_var=0.01, decay=0.999)
         self.reward_normalizer = Normalizer()
 
-        self.cost_head = None
-        if cost_critic and spec.has_critic:
-            # It starts at 0 and is always normalised, so that the cost's unit does not matter.
-            self.cost_head = OutputLayer(self.towers[-1].size, 1, gain=0.0)
-            self.cost_normalizer = Normalizer(min_var=1e-12, decay=0.999)
-
-    @property
-    def device(self) -> torch.device:
-        return self.saw_masks.device
+        # A signal's value starts at 0 and is always normalised, so that the signal's unit does not matter.
+        names = config.value_heads if spec.has_critic else []
+        self.signal_heads = {name: OutputLayer(self.towers[-1].size, 1, gain=0.0) for name in names}
+        self.signal_normalizers = {name: Normalizer(min_var=1e-12, decay=0.999) for name in names}
+        for name in names:
+            self.add_module(f"{name}_head", self.signal_heads[name])
+            self.add_module(f"{name}_normalizer", self.signal_normalizers[name])
 
     def forward(self, step: Step, memory: Tensor | None, with_critic: bool = True) -> Output:
-        """Without an actor or a critic, that one gives zeros."""
+        """Evaluate the steps. Without an actor the log-probabilities are 0, and without a critic the values are."""
         inputs, shape = self.inputs(step.obs), step.first.shape
         towers = list(self._with_states(memory))[: None if with_critic else 1]
-        features = [tower(inputs, step.first, state)[0] for tower, state in towers]
+        outputs = [tower(inputs, step.first, state) for tower, state in towers]
+        features = outputs[0].view(*shape, -1)
+        distribution = Joint(self._distributions(features, step), step.first)
         if self.value_head is None or not with_critic:
-            values = [torch.zeros(shape, device=self.device)]
-        else:
-            values = [head(features[-1]).view(shape) for head in (self.value_head, self.cost_head) if head is not None]
-        if self.actor is None:
-            return Output(NoAction(torch.zeros_like(values[0])), *values)
-        return Output(self._distribution(features[0].view(*shape, -1), step), *values)
-
-    def drop_critic(self) -> "ActorCritic":
-        """Drops it, and its part of the memory, for good."""
-        self.towers, self.critic, self.value_head, self.cost_head = self.towers[:1], None, None, None
-        self.memory_shape = self.memory_shape and (1, *self.memory_shape[1:])
-        return self
-
-    def actor_weights(self) -> dict[str, nn.Parameter]:
-        """Those that the action distribution depends on, by name."""
-        return {
-            name: weight for name, weight in self.named_parameters() if name.startswith(("actor.", "action_heads."))
-        }
+            return Output(distribution, torch.zeros(shape, device=features.device), features, {})
+        signal_values = {name: head(outputs[-1]).view(shape) for name, head in self.signal_heads.items()}
+        return Output(distribution, self.value_head(outputs[-1]).view(shape), features, signal_values)
 
     def act(self, step: Step, memory: Any, noise: Tensors | None = None) -> tuple[Tensors, Any, dict]:
-        """The roller's policy, for [B] steps: greedy, or sampled with `noise`. The critic only keeps its memory up.
+        """Choose actions for [B] steps: sampled if there is `noise`, and otherwise greedy.
 
-        Training calls this once a rollout and repeats its torch calls (`speed/`), so draw and count with tensors.
+        Returns the actions for the env, the next memory, and what to record. The critic runs only to keep its memory.
         """
-        extras: dict[str, Any] = {"sample": {}}
-        if self.memory_shape is not None:
+        action, sample = {}, {}
+        extras: dict[str, Any] = {"sample": sample}
+        if memory is not None:
             extras["memory"] = memory
             features, memory = self._remember(step, memory)
-        elif self.actor is not None:
+        elif (actor := self.actor) is not None:
             seen = {name: part for name, part in step.obs.items() if name not in self._state}
-            features, _ = self.actor.remember(self.inputs(seen), step.first, None)
-        if self.actor is not None:
-            distribution = self._distribution(self.actor.layers(features), step)
-            extras["sample"] = distribution.sample(noise)
-        return {name: head.to_env(extras["sample"][name]) for name, head in self.heads.items()}, memory, extras
+            features, _ = actor.remember(self.inputs(seen), step.first, None)
+        if self.heads:
+            for name, distribution in self._distributions(self.towers[0].layers(features), step).items():
+                head = self.heads[name]
+                sample[name] = head.greedy(distribution) if noise is None else head.sample(distribution, noise[name])
+            action = self.to_env(sample)
+        return action, memory, extras
 
-    def remember(self, step: Step, memory: Tensor) -> Tensor:
-        """The memory after `step`."""
-        return self._remember(step, memory)[1]
-
-    def blank_memory(self, streams: int) -> Tensor | None:
-        return None if self.memory_shape is None else torch.zeros(streams, *self.memory_shape, device=self.device)
+    def to_env(self, sample: Tensors) -> Tensors:
+        """Map the heads' [N, ...] samples to the env's actions, by path."""
+        action: Tensors = {}
+        for name, head in self.heads.items():
+            part = head.to_env(sample[name])
+            action |= part if isinstance(part, dict) else {name: part}
+        return action
 
     def noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensors:
-        """For `act`: [B], or [steps, B] for several calls."""
+        """Draw the noise for `act`: [B] for one call, or [steps, B] for several."""
         return {name: head.noise(shape, generator).to(self.device) for name, head in self.heads.items()}
 
+    def remember(self, step: Step, memory: Tensor) -> Tensor:
+        """Return the memory after `step`."""
+        return self._remember(step, memory)[1]
+
     def raw_value(self, step: Step, memory: Tensor | None) -> Tensor:
-        """The value in the env's own reward units."""
+        """Return the value in the env's own reward units."""
         return self.value_normalizer.inverse(self(step, memory).value) * self.reward_normalizer.std
 
-    def _with_states(self, memory: Tensor | None) -> Iterator[tuple[Tower, Tensor | None]]:
-        return zip(self.towers, [None] * len(self.towers) if memory is None else memory.unbind(1), strict=True)
+    def observe(self, step: Step) -> None:
+        """Add a rollout's steps to the running statistics. They take effect at the next `inputs.refresh()`."""
+        self.inputs.observe(step.obs, step.active)
+        self.saw_masks |= step.action_mask is not None and ~step.action_mask.all()
 
-    def _distribution(self, features: Tensor, step: Step) -> Joint:
-        mask = step.action_mask
-        masks = {} if mask is None else {name: mask[..., place] for name, place in self.masks.slices.items()}
-        return Joint({name: head(features, masks.get(name)) for name, head in self.heads.items()})
+    def flatten_observation(self, obs: Tensors) -> Tensor:
+        """Map raw [L, M, ...] observations to [L, M, observation_size]: scaled as for the networks, or one-hot."""
+        return to_vectors(self._seen, self.inputs(obs)).unflatten(0, next(iter(obs.values())).shape[:2])
+
+    def flatten_action(self, sample: Tensors, step: Step) -> Tensor:
+        """Map the [L, M, ...] samples that were drawn at `step` to [L, M, action_size]: the env's actions, or one-hot."""
+        if not sample:
+            return torch.zeros(*step.first.shape, 0, device=self.device)
+        action = self.to_env({name: part.flatten(0, 1) for name, part in sample.items()})
+        return to_vectors(self._actions, action).unflatten(0, step.first.shape)
+
+    def actor_weights(self) -> dict[str, nn.Parameter]:
+        """Return the weights that the action distribution depends on, by name."""
+        named = self.named_parameters()
+        return {name: weight for name, weight in named if name.startswith(("actor.", "action_heads."))}
+
+    def summary(self) -> str:
+        network, memory, stages = self.config.network, self.towers[0].memory, [self.towers[0].summary()]
+        if memory is not None:
+            stages.append(f"{type(memory).__name__} {[memory.size] * network.memory_layers}")
+        if network.hidden_sizes:
+            stages.append(f"MLP {network.hidden_sizes}")
+        if self.actor is None or not self.spec.has_critic:
+            return f"Network: {' -> '.join(stages)}"
+        state = "" if self.spec.state is None else f". The critic also sees {', '.join(self.spec.state)}"
+        whose = "shared by" if network.shared else "one each for"
+        return f"Network, {whose} actor and critic: {' -> '.join(stages)}{state}"
 
     def _tower(self, for_critic: bool) -> Tower:
-        return Tower(self.spec.observation, self.spec.further(for_critic), self.network, self.inputs)
+        return Tower(self.spec.observation, self.spec.extra_inputs(for_critic), self.config.network, self.inputs)
+
+    def _with_states(self, memory: Tensor | None) -> Iterator[tuple[Tower, Tensor | None]]:
+        """Pair the towers with their memory. A deployed policy's memory has only the actor's part."""
+        return zip(self.towers, [None] * len(self.towers) if memory is None else memory.unbind(1), strict=False)
+
+    def _distributions(self, features: Tensor, step: Step) -> dict[str, Any]:
+        mask, masks = step.action_mask, {}
+        if mask is not None and self.heads:
+            masks = {name: mask[..., place] for name, place in self.masks.slices.items()}
+            masks = masks if self.heads.keys() == self._actions.keys() else {"action": mask}  # one head for all parts
+        return {name: head(features, masks.get(name)) for name, head in self.heads.items()}
 
     def _remember(self, step: Step, memory: Tensor) -> tuple[Tensor, Tensor]:
-        """The first tower's features, and the new memory. A deployed policy may get no state; its critic then rests."""
+        """Return the first tower's features and the new memory. A critic that lacks its inputs keeps its memory."""
         inputs, has_state = self.inputs(step.obs), self._state <= step.obs.keys()
         outputs: list[Any] = [
             tower.remember(inputs, step.first, state) if has_state or tower is self.actor else (None, state)
             for tower, state in self._with_states(memory)
         ]
         return outputs[0][0], torch.stack([state for _, state in outputs], dim=1)
-
-    def summary(self) -> str:
-        network = self.network
-        memory = [f"{network.memory.upper()} {[network.memory_size] * network.memory_layers}"] if network.memory else []
-        stages = [self.towers[0].summary(), *memory, *[f"MLP {network.hidden_sizes}"] * bool(network.hidden_sizes)]
-        if self.actor is None or not self.spec.has_critic:
-            return f"Network: {' -> '.join(stages)}"
-        state = "" if self.spec.state is None else f". The critic also sees {', '.join(self.spec.state)}"
-        whose = "shared by" if network.shared else "one each for"
-        return f"Network, {whose} actor and critic: {' -> '.join(stages)}{state}"

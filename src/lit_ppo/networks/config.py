@@ -5,10 +5,10 @@ from typing import Literal, get_args
 
 from torch import nn
 
-from lit_ppo.errors import BadInput, choice, count, number
+from lit_ppo.core.protocols import ActionHead, Memory
+from lit_ppo.support.errors import BadInput, choice, count, number
 
 Activation = Literal["tanh", "relu", "elu", "gelu", "silu"]
-Cell = Literal["gru", "lstm"]
 ImageLayout = Literal["auto", "channels_first", "channels_last", "flat"]
 
 MAX_WEIGHTS = 500_000_000
@@ -24,7 +24,8 @@ class NetworkConfig:
         layer_norm: Put a LayerNorm before each of those activations.
         shared: Whether actor and critic use the same encoder, memory and hidden layers.
         log_std_init: The first log-deviation of Box actions, where the bounds count as -1 and 1.
-        memory: The recurrent cell, if any.
+        head: The head for Box actions: `gaussian`, or your own `ActionHead`, which may serve any space.
+        memory: The recurrent layer, if any: `gru`, `lstm`, or your own `Memory`.
         memory_size: The width of each recurrent layer.
         memory_layers: How many recurrent layers there are.
         image_layout: Where the channels of images and grids are. `flat` gives them to the hidden layers with no CNN.
@@ -37,24 +38,35 @@ class NetworkConfig:
     layer_norm: bool = False
     shared: bool = False
     log_std_init: float = 0.0
-    memory: Cell | None = None
+    memory: Literal["gru", "lstm"] | str | dict | type[Memory] | None = None
     memory_size: int = 64
     memory_layers: int = 1
     image_layout: ImageLayout = "auto"
     encoder: str | dict | type[nn.Module] | None = None
+    head: Literal["gaussian"] | str | dict | type[ActionHead] = "gaussian"
 
     def __post_init__(self) -> None:
         self.hidden_sizes = [count("model.network.hidden_sizes", size) for size in self.hidden_sizes]
         self.activation = choice("model.network.activation", self.activation, get_args(Activation))
         number("model.network.log_std_init", self.log_std_init, -20, 20)
-        if self.memory is not None:
-            self.memory = choice("model.network.memory", self.memory, get_args(Cell))
+        if isinstance(self.memory, str) and "." not in self.memory:
+            self.memory = self.memory.lower()
         self.memory_size = count("model.network.memory_size", self.memory_size)
         self.memory_layers = count("model.network.memory_layers", self.memory_layers, high=100)
         self.image_layout = choice("model.network.image_layout", self.image_layout, get_args(ImageLayout))
 
 
+@dataclass
+class PolicyConfig:
+    """All that a policy is built from, apart from its spaces."""
+
+    network: NetworkConfig
+    normalize_observations: bool = True
+    normalize_values: bool = True
+    value_heads: list[str] = field(default_factory=list)  # the reward signals whose return the critic also predicts
+
+
 def check_weights(weights: int, cause: str) -> None:
-    """Before they are allocated."""
+    """Refuse too many weights before they are allocated."""
     if weights > MAX_WEIGHTS:
         raise BadInput(f"{cause} gives {weights:,} weights; the limit is {MAX_WEIGHTS:,}.")

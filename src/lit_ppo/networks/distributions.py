@@ -1,22 +1,20 @@
-"""Action distributions. `torch.distributions` would spend longer checking arguments than a small net takes to run.
-
-A sample is a function of the distribution and of noise drawn beforehand. Without noise it is the likeliest action.
-"""
+"""Action distributions. The built-in ones are written out, since `torch.distributions` is slow on small batches."""
 
 import math
 from functools import reduce
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributions
 
-from lit_ppo.batch import Tensors
+from lit_ppo.core.types import Tensors
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 FEW_CHOICES, MANY_LOGITS = 8, 2048
 
 
 class Categorical:
-    """Over the last dimension of `logits`."""
+    """A choice along the last dimension of `logits`."""
 
     def __init__(self, logits: Tensor) -> None:
         self.logits = logits
@@ -28,9 +26,9 @@ class Categorical:
             self._log_probs = _log_softmax(self.logits)
         return self._log_probs
 
-    def sample(self, noise: Tensor | None) -> Tensor:
-        """With Gumbel noise, the largest entry is an exact sample."""
-        return (self.logits if noise is None else self.logits + noise).argmax(-1)
+    @property
+    def mode(self) -> Tensor:
+        return self.logits.argmax(-1)
 
     def log_prob(self, action: Tensor) -> Tensor:
         return self.log_probs.gather(-1, action.unsqueeze(-1)).squeeze(-1)
@@ -38,76 +36,73 @@ class Categorical:
     def entropy(self) -> Tensor:
         return -(self.log_probs.exp() * self.log_probs).sum(-1)
 
-
-class MultiCategorical(Categorical):
-    """Independent choices, with `logits` of [..., parts, choices]."""
-
-    def log_prob(self, action: Tensor) -> Tensor:
-        return super().log_prob(action).sum(-1)
-
-    def entropy(self) -> Tensor:
-        return super().entropy().sum(-1)
+    def to_torch(self) -> distributions.Distribution:
+        return distributions.Categorical(logits=self.logits)
 
 
 class Gaussian:
-    """Independent over the last dimension of `mean`."""
+    """Independent numbers along the last dimension of `mean`. `log_std` is broadcast to its shape."""
 
     def __init__(self, mean: Tensor, log_std: Tensor) -> None:
-        self.mean = mean
+        self.mean = self.mode = mean
         self.log_std = log_std
-
-    def sample(self, noise: Tensor | None) -> Tensor:
-        return self.mean if noise is None else torch.addcmul(self.mean, self.log_std.exp(), noise)
 
     def log_prob(self, action: Tensor) -> Tensor:
         z = (action - self.mean) / self.log_std.exp()
-        return -0.5 * (z * z).sum(-1) - (self.log_std + LOG_SQRT_2PI).sum()
+        return torch.addcmul(-LOG_SQRT_2PI - self.log_std, z, z, value=-0.5).sum(-1)
 
     def entropy(self) -> Tensor:
-        return (self.log_std + (0.5 + LOG_SQRT_2PI)).sum().expand(self.mean.shape[:-1])
+        return (self.log_std + (0.5 + LOG_SQRT_2PI)).expand_as(self.mean).sum(-1)
+
+    def to_torch(self) -> distributions.Distribution:
+        return distributions.Normal(self.mean, self.log_std.exp())
 
 
 class Joint:
-    """The independent parts of an action, by path. Log-probs and entropies are sums over the parts."""
+    """The independent parts of an action, by path. Each method sums over the parts, and over the numbers in each.
 
-    def __init__(self, parts: dict[str, Categorical | Gaussian]) -> None:
-        self.parts = parts
+    `like` is any tensor with one entry for each step.
+    """
 
-    def sample(self, noise: Tensors | None) -> Tensors:
-        return {name: part.sample(None if noise is None else noise[name]) for name, part in self.parts.items()}
-
-    def log_prob(self, action: Tensors) -> Tensor:
-        return reduce(torch.add, [part.log_prob(action[name]) for name, part in self.parts.items()])
-
-    def entropy(self) -> Tensor:
-        return reduce(torch.add, [part.entropy() for part in self.parts.values()])
-
-
-class NoAction(Joint):
-    """A critic with no actor gives this, so that every team's loss is the same code."""
-
-    def __init__(self, zeros: Tensor) -> None:
-        super().__init__({})
-        self.zeros = zeros
+    def __init__(self, parts: dict[str, Any], like: Tensor) -> None:
+        self.parts, self.like = parts, like
 
     def log_prob(self, action: Tensors) -> Tensor:
-        return self.zeros
+        return self._total([part.log_prob(action[name]) for name, part in self.parts.items()])
 
     def entropy(self) -> Tensor:
-        return self.zeros
+        return self._total([_entropy(part) for part in self.parts.values()])
+
+    def kl(self, other: "Joint") -> Tensor:
+        """Return KL(self || other)."""
+        pairs = ((part, other.parts[name]) for name, part in self.parts.items())
+        return self._total([_kl(*(p.to_torch() if hasattr(p, "to_torch") else p for p in pair)) for pair in pairs])
+
+    def _total(self, terms: list[Tensor]) -> Tensor:
+        if not terms:  # a critic that has no actor
+            return torch.zeros_like(self.like, dtype=torch.float32)
+        dims = self.like.dim()
+        return reduce(torch.add, [term if term.dim() == dims else term.flatten(dims).sum(-1) for term in terms])
 
 
-class WhereActive:
-    """One agent's part of a joint action, which counts for nothing at steps where the agent is absent."""
+def _entropy(part: Any) -> Tensor:
+    """Return the exact entropy, or where there is no formula, an unbiased estimate of it and of its gradient."""
+    inner = part.base_dist if isinstance(part, distributions.Independent) else part
+    if type(inner).entropy is not distributions.Distribution.entropy:
+        return part.entropy()
+    if part.has_rsample:
+        return -part.log_prob(part.rsample())
+    log_prob = part.log_prob(part.sample())
+    return -log_prob.detach() * (log_prob - log_prob.detach()).exp()  # the score-function estimator
 
-    def __init__(self, part: Categorical | Gaussian, active: Tensor) -> None:
-        self.part, self.active = part, active
 
-    def log_prob(self, action: Tensor) -> Tensor:
-        return self.part.log_prob(action) * self.active
-
-    def entropy(self) -> Tensor:
-        return self.part.entropy() * self.active
+def _kl(p: Any, q: Any) -> Tensor:
+    """Return the exact KL(p || q), or where there is no formula, an unbiased estimate of it and of its gradient."""
+    try:
+        return distributions.kl_divergence(p, q)
+    except NotImplementedError:
+        log_p = p.log_prob(sample := p.sample())
+        return (log_p - log_p.detach()).exp() * (log_p.detach() - q.log_prob(sample))
 
 
 def _log_softmax(logits: Tensor) -> Tensor:

@@ -3,18 +3,19 @@
 import math
 from itertools import accumulate
 
+import numpy as np
 import torch
 from gymnasium import Space
 from gymnasium.spaces import Dict, Discrete, MultiDiscrete, Tuple
 from torch import Tensor, nn
 
-from lit_ppo.batch import Tensors
-from lit_ppo.errors import BadInput, one_line
-from lit_ppo.imports import Choice, class_and_arguments
+from lit_ppo.core.spaces import Layout, choices_of, shape_of
+from lit_ppo.core.types import Tensors
 from lit_ppo.networks.config import ImageLayout
 from lit_ppo.networks.layers import evaluating
 from lit_ppo.networks.pictures import CNN, Picture
-from lit_ppo.spaces import Layout, choices_of, shape_of
+from lit_ppo.support.errors import BadInput, one_line
+from lit_ppo.support.imports import Choice, class_and_arguments
 
 
 class Flat(nn.Module):
@@ -97,3 +98,16 @@ def _encoder_for(space: Space, layout: ImageLayout) -> Flat | OneHot | CNN:
         return OneHot(space)
     picture = Picture.of(space, layout)
     return Flat(space) if picture is None else CNN(picture)
+
+
+def to_vectors(spaces: dict[str, Space], values: Tensors) -> Tensor:
+    """Join [N, ...] values into [N, width], one-hot where they are choices. One outside its space gets zeros."""
+    parts = []
+    for name, space in spaces.items():
+        value = values[name].reshape(len(values[name]), -1)
+        if choices := choices_of(space):
+            columns = zip(value.unbind(1), np.ravel(space.start).tolist(), choices, strict=True)  # type: ignore[attr-defined]
+            parts += [part[:, None] == torch.arange(low, low + n, device=value.device) for part, low, n in columns]
+        else:
+            parts.append(value)
+    return torch.cat([part.float() for part in parts], dim=1)

@@ -1,127 +1,108 @@
-"""One head for each kind of action space: features to a distribution, and a sample to what the env takes."""
+"""The built-in action heads, and the choice of a head for each part of an action."""
 
 import math
+from typing import Any
 
-import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from torch import Tensor, nn
 
-from lit_ppo.errors import BadInput
-from lit_ppo.networks.config import check_weights
-from lit_ppo.networks.distributions import Categorical, Gaussian, MultiCategorical
+from lit_ppo.core.plugins import build_plugin, find_plugin
+from lit_ppo.core.protocols import ActionHead
+from lit_ppo.core.spaces import Layout, choices_of, width_of
+from lit_ppo.networks.config import NetworkConfig, check_weights
+from lit_ppo.networks.distributions import Categorical, Gaussian
 from lit_ppo.networks.layers import OutputLayer
-from lit_ppo.spaces import choices_of, width_of
+from lit_ppo.support.errors import BadInput
 
+KEY = "model.network.head"
 POLICY_GAIN = 0.01  # starts the policy near uniform
 ILLEGAL = -1e9  # a logit whose probability is exactly 0. -inf would make the entropy NaN
 
 
-class DiscreteHead(nn.Module):
-    def __init__(self, space: Discrete, features: int) -> None:
-        super().__init__()
-        self.size, self.start = int(space.n), int(space.start)
-        self.output = OutputLayer(features, self.size, POLICY_GAIN)
+class CategoricalHead(ActionHead):
+    def __init__(self, space: Any, features: int) -> None:
+        super().__init__(space, features)
+        self.logits_shape: tuple[int, ...] = (sum(_choices(space)),)
+        self.output = OutputLayer(features, *self.logits_shape, gain=POLICY_GAIN)
 
     def forward(self, features: Tensor, mask: Tensor | None) -> Categorical:
         return Categorical(_masked(self.output(features), mask))
 
     def noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
-        return _gumbel((*shape, self.size), generator)
+        return -(-torch.rand(*shape, *self.logits_shape, generator=generator).clamp_(min=1e-20).log()).log()
 
-    def to_env(self, sample: Tensor) -> Tensor:
-        return sample + self.start if self.start else sample
+    def sample(self, distribution: Categorical, noise: Tensor) -> Tensor:
+        """With Gumbel noise added, the largest logit is an exact sample."""
+        return (distribution.logits + noise).argmax(-1)
 
 
-class MultiDiscreteHead(nn.Module):
-    """A MultiBinary is a MultiDiscrete of twos. Parts narrower than the widest are padded with illegal choices."""
+class MultiCategoricalHead(CategoricalHead):
+    """Makes several choices. Those with fewer options than the widest are padded with illegal ones."""
 
-    start: Tensor
     places: Tensor
     is_real: Tensor
 
     def __init__(self, space: MultiDiscrete | MultiBinary, features: int) -> None:
-        super().__init__()
-        self.shape = space.shape
-        choices = torch.tensor(choices_of(space) or [2] * math.prod(self.shape))
-        self.output = OutputLayer(features, int(choices.sum()), POLICY_GAIN)
+        super().__init__(space, features)
+        choices = torch.tensor(_choices(space))
         column = torch.arange(int(choices.max()))
-        is_real = column < choices[:, None]
-        self.size = is_real.numel()
-        buffers = {
-            "start": torch.tensor(np.array(getattr(space, "start", 0), int)),
-            "places": ((choices.cumsum(0) - choices)[:, None] + column) * is_real,  # [parts, widest] in the output
-            "is_real": is_real,
-        }
-        for name, buffer in buffers.items():
-            self.register_buffer(name, buffer, persistent=False)
+        self.register_buffer("is_real", column < choices[:, None], persistent=False)
+        places = ((choices.cumsum(0) - choices)[:, None] + column) * self.is_real  # [choices, widest] in the output
+        self.register_buffer("places", places, persistent=False)
+        self.logits_shape = tuple(places.shape)
 
-    def forward(self, features: Tensor, mask: Tensor | None) -> MultiCategorical:
+    def forward(self, features: Tensor, mask: Tensor | None) -> Categorical:
         logits = _masked(self.output(features), mask).index_select(-1, self.places.flatten())
-        return MultiCategorical(_masked(logits.unflatten(-1, self.places.shape), self.is_real))
-
-    def noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
-        return _gumbel((*shape, *self.places.shape), generator)
-
-    def to_env(self, sample: Tensor) -> Tensor:
-        return sample.view(sample.shape[:-1] + self.shape) + self.start
+        return Categorical(_masked(logits.unflatten(-1, self.logits_shape), self.is_real))
 
 
-class BoxHead(nn.Module):
-    """Samples live around [-1, 1], which is stretched over the bounds where both are finite. Integers are rounded."""
+class GaussianHead(ActionHead):
+    spaces = (Box,)
 
-    low: Tensor
-    high: Tensor
-    center: Tensor
-    radius: Tensor
+    def __init__(self, space: Box, features: int, log_std_init: float = 0.0) -> None:
+        super().__init__(space, features)
+        self.output = OutputLayer(features, math.prod(space.shape), POLICY_GAIN)
+        self.log_std = nn.Parameter(torch.full((self.output.out_features,), float(log_std_init)))
 
-    def __init__(self, space: Box, features: int, log_std_init: float) -> None:
-        super().__init__()
-        self.size, self.shape = math.prod(space.shape), space.shape
-        self.output = OutputLayer(features, self.size, POLICY_GAIN)
-        self.log_std = nn.Parameter(torch.full((self.size,), float(log_std_init)))
-
-        self.rounds = space.low.dtype.kind != "f"
-        low, high = (torch.tensor(bound.astype(float)).flatten() for bound in (space.low, space.high))
-        largest = float(np.iinfo(np.int32).max if self.rounds else np.finfo(np.float32).max)  # written for "no bound"
-        bounded = (low > -largest) & (high < largest)
-        buffers = {
-            "center": torch.where(bounded, (low + high) / 2, 0.0).float(),
-            "radius": torch.where(bounded, (high - low + self.rounds) / 2, 1.0).float(),
-            # Rounded inwards, or float32(0.1) would lie outside a float64 bound of 0.1.
-            "low": torch.where(low.float() < low, low.float().nextafter(high.float()), low.float()),
-            "high": torch.where(high.float() > high, high.float().nextafter(low.float()), high.float()),
-        }
-        for name, buffer in buffers.items():
-            self.register_buffer(name, buffer, persistent=False)
-
-    def forward(self, features: Tensor, mask: None) -> Gaussian:
+    def forward(self, features: Tensor, mask: Tensor | None) -> Gaussian:
         return Gaussian(self.output(features), self.log_std)
 
     def noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
-        return torch.randn(*shape, self.size, generator=generator)
+        return torch.randn(*shape, self.output.out_features, generator=generator)
 
-    def to_env(self, sample: Tensor) -> Tensor:
-        action = torch.addcmul(self.center, self.radius, sample)
-        action = (action.round_() if self.rounds else action).clamp_(self.low, self.high)
-        return action.view(sample.shape[:-1] + self.shape)
+    def sample(self, distribution: Gaussian, noise: Tensor) -> Tensor:
+        return torch.addcmul(distribution.mean, distribution.log_std.exp(), noise)
 
 
-def head_for(name: str, space: Space, features: int, log_std_init: float) -> DiscreteHead | MultiDiscreteHead | BoxHead:
-    check_weights(features * width_of(space), f"data.env's action {name!r}")
-    if isinstance(space, Discrete):
-        return DiscreteHead(space, features)
-    if isinstance(space, MultiDiscrete | MultiBinary):
-        return MultiDiscreteHead(space, features)
-    if isinstance(space, Box):
-        return BoxHead(space, features, log_std_init)
-    raise BadInput(f"data.env: the action {name!r} is a {type(space).__name__}, which is not supported.")
+def build_heads(space: Space, features: int, network: NetworkConfig) -> dict[str, ActionHead]:
+    """Build a head for each part of the action, by path, or one for all if it names the whole Dict or Tuple."""
+    serves, heads = find_plugin(KEY, network.head, ActionHead)[0].spaces, {}
+    is_whole = isinstance(space, Dict | Tuple) and isinstance(space, serves)
+    for name, part in ({"action": space} if is_whole else Layout(space, "action").leaves).items():
+        check_weights(features * width_of(part), f"data.env's action {name!r}")
+        choice: Any = GaussianHead if isinstance(part, Box) else MultiCategoricalHead
+        if not serves or isinstance(part, serves):
+            choice = network.head
+        elif isinstance(part, Discrete):
+            choice = CategoricalHead
+        elif not isinstance(part, Box | MultiDiscrete | MultiBinary):
+            raise BadInput(f"data.env: the action {name!r} is a {type(part).__name__}, which is not supported.")
+        heads[name] = build_plugin(KEY, choice, ActionHead, part, features, log_std_init=network.log_std_init)
+    return heads
+
+
+def check_head_is_used(network: NetworkConfig, policy: nn.Module) -> None:
+    cls = find_plugin(KEY, network.head, ActionHead)[0]
+    if cls is not GaussianHead and not any(isinstance(part, cls) for part in policy.modules()):
+        kinds = " and ".join(kind.__name__ for kind in cls.spaces)
+        raise BadInput(f"{KEY}: {cls.__name__} serves {kinds} actions, and data.env has none.")
+
+
+def _choices(space: Any) -> list[int]:
+    return choices_of(space) or [2] * math.prod(space.shape)  # each bit of a MultiBinary is a choice of two
 
 
 def _masked(logits: Tensor, mask: Tensor | None) -> Tensor:
     return logits if mask is None else torch.where(mask, logits, ILLEGAL)
-
-
-def _gumbel(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
-    return -(-torch.rand(shape, generator=generator).clamp_(min=1e-20).log()).log()

@@ -6,13 +6,13 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from torch import Tensor, nn
 
-from lit_ppo.batch import Tensors
-from lit_ppo.errors import BadInput
-from lit_ppo.moments import Moments
+from lit_ppo.core.spaces import shape_of
+from lit_ppo.core.types import Tensors
 from lit_ppo.networks.config import ImageLayout
 from lit_ppo.networks.normalizers import CLIP, Normalizer
 from lit_ppo.networks.pictures import Picture
-from lit_ppo.spaces import shape_of
+from lit_ppo.support.errors import BadInput
+from lit_ppo.support.moments import Moments
 
 UNBOUNDED = 1e9  # many envs write their dtype's largest value for "no bound"
 

@@ -1,12 +1,15 @@
-"""PPO's orthogonal initialisation, and the precision and mode that layers run in."""
+"""The hidden and output layers, and the precision and mode that layers run in."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+
+ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "gelu": nn.GELU, "silu": nn.SiLU}
 
 
 def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
@@ -14,6 +17,16 @@ def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.M
     nn.init.orthogonal_(layer.weight, gain)
     nn.init.zeros_(layer.bias)
     return layer
+
+
+def mlp(sizes: Sequence[int], activation: str, layer_norm: bool) -> nn.Sequential:
+    layers = nn.Sequential()
+    for inputs, outputs in pairwise(sizes):
+        layers.append(orthogonal(nn.Linear(inputs, outputs)))
+        if layer_norm:
+            layers.append(nn.LayerNorm(outputs))
+        layers.append(ACTIVATIONS[activation]())
+    return layers
 
 
 class OutputLayer(nn.Linear):
@@ -36,7 +49,7 @@ def full_precision(device: torch.device) -> AbstractContextManager:
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Evaluation mode, for a user's encoder that has dropout or batch statistics. A part that was frozen stays so."""
+    """Switch off dropout and batch statistics for a while. A part that was in evaluation mode stays so."""
     modes = {part: part.training for part in module.modules()}
     try:
         module.eval()

@@ -1,43 +1,78 @@
-"""Recurrent layers that forget at each episode's start."""
+"""The built-in memories, and the one tensor in which any memory's state is stored."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lit_ppo.networks.config import Cell, check_weights
+from lit_ppo.core.protocols import Memory
+from lit_ppo.core.trees import map_tensors, tensors_in
+from lit_ppo.networks.config import check_weights
 
 
-class Memory(nn.Module):
-    """Holds no state: that goes in and comes out as [M, layers, width], with an LSTM's h and c side by side.
+class GRU(Memory):
+    """Its state is [M, layers, width].
 
-    It steps cells rather than calling `nn.LSTM`, because an episode may start anywhere in a chunk, and finding where
+    It steps cells rather than calling `nn.GRU`, because an episode may start anywhere in a chunk, and finding where
     would make the host wait for the device.
     """
 
-    def __init__(self, cell: Cell, inputs: int, size: int, layers: int) -> None:
-        super().__init__()
-        check_weights(4 * size * (inputs + (2 * layers - 1) * size), "model.network.memory_size")
-        self.is_lstm = cell == "lstm"
-        self.state_shape = (layers, 2 * size if self.is_lstm else size)
-        make = nn.LSTMCell if self.is_lstm else nn.GRUCell
-        self.cells = nn.ModuleList(make(size if layer else inputs, size) for layer in range(layers))
+    cell: Any = nn.GRUCell
+    parts = 1  # tensors in a cell's state
+
+    def __init__(self, inputs: int, size: int, memory_layers: int = 1) -> None:
+        super().__init__(inputs, size)
+        check_weights(4 * size * (inputs + (2 * memory_layers - 1) * size), "model.network.memory_size")
+        self.cells = nn.ModuleList(self.cell(size if layer else inputs, size) for layer in range(memory_layers))
         for name, weight in self.named_parameters():
             nn.init.zeros_(weight) if "bias" in name else nn.init.orthogonal_(weight)
 
+    def initial_state(self) -> Tensor:
+        return torch.zeros(len(self.cells), self.parts * self.size)
+
     def forward(self, x: Tensor, first: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        """`x` is [L x M, inputs], time first. Gives [L x M, size] and the state after the last step."""
-        if torch.is_autocast_enabled(x.device.type):  # bfloat16's rounding would pile up from step to step
-            with torch.autocast(x.device.type, enabled=False):
-                return self(x, first, state)
-        steps = len(first) if first.dim() == 2 else 1
-        sequence = x.float().reshape(steps, -1, x.shape[1]).unbind()
-        keeps = (~first).reshape(steps, -1, 1).float().unbind()
-        finals = []
+        sequence, keeps, finals = x.unbind(), (~first).unsqueeze(-1).float().unbind(), []
         for cell, start in zip(self.cells, state.unbind(1), strict=True):
-            parts, outputs = start.chunk(2, dim=1) if self.is_lstm else (start,), []
+            parts, outputs = start.chunk(self.parts, dim=1), []
             for step, keep in zip(sequence, keeps, strict=True):
                 kept = [part * keep for part in parts]
-                parts = cell(step, kept) if self.is_lstm else (cell(step, *kept),)
+                parts = cell(step, kept) if self.parts > 1 else (cell(step, *kept),)
                 outputs.append(parts[0])
             sequence = tuple(outputs)
             finals.append(torch.cat(parts, dim=1))
-        return torch.cat(sequence), torch.stack(finals, dim=1)
+        return torch.stack(sequence), torch.stack(finals, dim=1)
+
+
+class LSTM(GRU):
+    """Its state has h and c side by side."""
+
+    cell = nn.LSTMCell
+    parts = 2
+
+
+class StatePacker:
+    """Stores a tree of [M, ...] tensors as one float32 tensor, so that rollouts, replays and ONNX files need not know
+    its form. A single float tensor stays as it is. Whole numbers are exact up to 2**24."""
+
+    def __init__(self, start: Any) -> None:
+        self.form = map_tensors(lambda part: part.detach().clone(), start)
+        self.is_packed = not (isinstance(start, Tensor) and start.dtype == torch.float32)
+        self.sizes = [part.numel() * (2 if part.is_complex() else 1) for part in tensors_in(start)]
+        self.shape = (sum(self.sizes),) if self.is_packed else tuple(start.shape)
+
+    def pack(self, state: Any) -> Tensor:
+        if not self.is_packed:
+            return state
+        parts = (torch.view_as_real(part) if part.is_complex() else part for part in tensors_in(state))
+        return torch.cat([part.reshape(part.shape[0], -1).float() for part in parts], dim=1)
+
+    def unpack(self, packed: Tensor) -> Any:
+        def restore(form: Tensor) -> Tensor:
+            part = next(parts)
+            part = torch.complex(part[:, ::2], part[:, 1::2]) if form.is_complex() else part
+            return part.reshape(-1, *form.shape).to(form.dtype)
+
+        if not self.is_packed:
+            return packed
+        parts = iter(packed.split(self.sizes, dim=1))
+        return map_tensors(restore, self.form)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from lit_ppo.moments import Moments
+from lit_ppo.support.moments import Moments
 
 CLIP = 10.0  # normalised observations and rewards stay within this of 0
 

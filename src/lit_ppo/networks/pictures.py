@@ -9,9 +9,9 @@ from gymnasium import Space
 from gymnasium.spaces import Box, MultiBinary
 from torch import Tensor, nn
 
+from lit_ppo.core.spaces import shape_of
 from lit_ppo.networks.config import ImageLayout, check_weights
 from lit_ppo.networks.layers import orthogonal
-from lit_ppo.spaces import shape_of
 
 IMAGE_SIDE = 36  # the least that the Nature CNN takes
 GRID_SIDE = 3

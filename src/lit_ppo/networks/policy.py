@@ -1,88 +1,63 @@
-"""Building the policy, for one agent or several, from its spaces or from a checkpoint's blueprint."""
+"""What training asks of the networks. The defaults are for one actor-critic, and `multiagent/` overrides them."""
 
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
-from lit_ppo.errors import BadInput
-from lit_ppo.joint import is_joint
-from lit_ppo.lineup import Lineup, mismatch, spec_from_plain
-from lit_ppo.networks.actor_critic import ActorCritic
-from lit_ppo.networks.config import NetworkConfig
-from lit_ppo.networks.teams import Teams
-from lit_ppo.plain import differs, plain
-from lit_ppo.spaces import Layout, Spec
-
-Policy = ActorCritic | Teams
+from lit_ppo.core.masks import MaskLayout
+from lit_ppo.core.types import Batch, Segment, Step, Tensors
+from lit_ppo.networks.config import PolicyConfig
 
 
-def build_policy(
-    spec: Spec | Lineup, network: NetworkConfig, normalize_observations: bool, normalize_values: bool, cost_critic: bool
-) -> Policy:
-    settings = (network, normalize_observations, normalize_values, cost_critic)
-    return Teams(spec, *settings) if isinstance(spec, Lineup) else ActorCritic(spec, *settings)
+class Policy(nn.Module):
+    """One or several actor-critics that together act in an env."""
 
+    masks: MaskLayout
+    memory_shape: tuple[int, ...] | None
+    as_built: dict[str, str]  # its structure before any subclass of `PPO` could change it
+    act: Callable[..., tuple[Tensors, Any, dict]]
+    noise: Callable[[tuple[int, ...], torch.Generator], Any]
+    remember: Callable[[Step, Tensor], Tensor]
+    raw_value: Callable[[Step, Tensor | None], Tensor]
+    summary: Callable[[], str]
 
-def teams_of(policy: Policy) -> dict[str, ActorCritic]:
-    """A single agent is one team, with no name."""
-    return policy.teams if isinstance(policy, Teams) else {"": policy}
+    def __init__(self, spec: Any, config: PolicyConfig) -> None:
+        super().__init__()
+        self.spec, self.config = spec, config
 
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
 
-def spaces_of(policy: Policy, team: str = "") -> Spec:
-    """Of one team's steps, or of those that the whole policy acts on."""
-    if not isinstance(policy, Teams):
-        return policy.spec
-    return policy.spec.specs[team] if team else policy.spec.joint
+    @property
+    def actor_critics(self) -> dict[str, Any]:
+        """Each `ActorCritic`, by the name that its steps carry."""
+        return {"": self}
 
+    @property
+    def imitators(self) -> dict[str, Any]:
+        """The policies that each have a self-imitation replay, by the name that their steps carry."""
+        return self.actor_critics
 
-def blueprint_of(policy: Policy) -> dict[str, Any]:
-    """What `from_blueprint` needs, as plain data that names no code."""
-    return {
-        "spec": policy.spec.to_plain(),
-        "network": plain(policy.network),
-        "normalize_observations": policy.normalize_observations,
-        "normalize_values": policy.normalize_values,
-        "cost_critic": policy.cost_critic,
-    }
+    def blank_memory(self, streams: int) -> Tensor | None:
+        return None if self.memory_shape is None else torch.zeros(streams, *self.memory_shape, device=self.device)
 
+    def split(self, segments: dict[str, Segment]) -> dict[str, Segment]:
+        """Add each actor-critic's part of the env's segment, which is the one with no name."""
+        return segments
 
-def from_blueprint(blueprint: dict[str, Any]) -> Policy:
-    spec, network = spec_from_plain(blueprint["spec"]), NetworkConfig(**blueprint["network"])
-    with torch.random.fork_rng(devices=[]):  # saved weights replace these, so leave the caller's stream alone
-        flags = (blueprint[key] for key in ("normalize_observations", "normalize_values", "cost_critic"))
-        return build_policy(spec, network, *flags)
+    def join(self, columns: Tensors) -> Tensor:
+        """Turn a [T, B] column of each actor-critic into one extra of the env's segment."""
+        return columns[""]
 
+    def share_advantages(self, rollouts: dict[str, Batch]) -> dict[str, Batch]:
+        """Give the actors that have no critic of their own their advantages."""
+        return rollouts
 
-def check_fits(policy: Policy, blueprint: dict[str, Any]) -> None:
-    """Refuse to resume from weights that were trained on other spaces or with another network."""
-    if problem := misfit(policy, blueprint):
-        raise BadInput(problem)
-    if blueprint["cost_critic"] != policy.cost_critic:
-        raise BadInput("model.lagrangian cannot be turned on or off on resume, since it changes the critic.")
-
-
-def misfit(policy: Policy, blueprint: dict[str, Any]) -> str | None:
-    """Why the blueprint's weights do not suit `policy`, if they do not."""
-    if (spec := spec_from_plain(blueprint["spec"])) != policy.spec:
-        return mismatch(spec, policy.spec)
-    saved, own = _settings(blueprint), _settings(blueprint_of(policy))
-    changed = [f"model.{key} {saved.get(key)}, not {own[key]}" for key in own if differs(saved.get(key), own[key])]
-    return f"The checkpoint has {'; '.join(changed)}." if changed else None
-
-
-def check_env_fits(policy: Policy, env: Spec) -> None:
-    """Refuse an env whose spaces are not those that a loaded policy was trained on."""
-    own, env = policy.spec, env._replace(observation=Layout(env.observation, "obs").space)
-    found: Spec | Lineup = env
-    if isinstance(own, Lineup):
-        found = replace(own, joint=env) if is_joint(env) else env
-    elif own.state is not None:
-        found = env.hiding(list(own.state))
-    if found != own:
-        raise BadInput(mismatch(own, found))
-
-
-def _settings(blueprint: dict[str, Any]) -> dict[str, Any]:
-    network = {f"network.{key}": value for key, value in blueprint["network"].items()}
-    return network | {key: blueprint[key] for key in ("normalize_observations", "normalize_values")}
+    def in_turn(
+        self, rollouts: dict[str, Batch], log_prob: Callable[[Batch], Tensor], generator: torch.Generator | None
+    ) -> Iterator[Batch]:
+        """Yield the rollouts in the order of their updates. Train on each before asking for the next."""
+        return iter(rollouts.values())

@@ -6,58 +6,66 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
-from lit_ppo.batch import Tensors
+from lit_ppo.core.plugins import build_plugin
+from lit_ppo.core.protocols import Memory
+from lit_ppo.core.spaces import Layout, shape_of
+from lit_ppo.core.types import Tensors
 from lit_ppo.networks.config import NetworkConfig, check_weights
 from lit_ppo.networks.encoders import EncoderBySpace, OwnEncoder
 from lit_ppo.networks.inputs import Inputs
-from lit_ppo.networks.memory import Memory
-from lit_ppo.networks.mlp import MLP
-from lit_ppo.spaces import Layout, shape_of
+from lit_ppo.networks.layers import full_precision, mlp
+from lit_ppo.networks.memory import StatePacker
 
 
 class Tower(nn.Module):
-    """From [N, ...] inputs to [N, size] features. With memory, N is L x M, time first, and `state` is [M, ...].
+    """Maps [N, ...] inputs to [N, size] features. With memory, N is L x M, time first, and `state` is [M, ...].
 
-    `further` has the entries beside the observation, which the user's own encoder is not given.
+    `extra` is the space of the inputs beside the observation, which the user's own encoder is not given.
     """
 
     encoder: EncoderBySpace | OwnEncoder
 
-    def __init__(self, space: Space | None, further: Space | None, network: NetworkConfig, inputs: Inputs) -> None:
+    def __init__(self, space: Space | None, extra: Space | None, network: NetworkConfig, inputs: Inputs) -> None:
         super().__init__()
         if space is None:
-            assert further is not None
-            self.encoder, further = EncoderBySpace(further, network.image_layout), None
+            assert extra is not None
+            self.encoder, extra = EncoderBySpace(extra, network.image_layout), None
         elif network.encoder:
             self.encoder = OwnEncoder(space, network.encoder, inputs(_example(space)))
         else:
             self.encoder = EncoderBySpace(space, network.image_layout)
-        self.further = None if further is None else EncoderBySpace(further, network.image_layout)
-        encoded = self.encoder.size + (0 if self.further is None else self.further.size)
-        sizes = [network.memory_size if network.memory else encoded, *network.hidden_sizes]
-        check_weights(sum(a * b for a, b in pairwise(sizes)), "model.network.hidden_sizes")
+        self.extra_encoder = None if extra is None else EncoderBySpace(extra, network.image_layout)
+        width = self.encoder.size + (0 if self.extra_encoder is None else self.extra_encoder.size)
         self.memory = None
         if network.memory:
-            self.memory = Memory(network.memory, encoded, network.memory_size, network.memory_layers)
-        self.layers = MLP.of(sizes, network.activation, network.layer_norm)
-        self.size = sizes[-1]
+            sizes, layers = (width, network.memory_size), network.memory_layers
+            self.memory = build_plugin("model.network.memory", network.memory, Memory, *sizes, memory_layers=layers)
+            self.packer, width = StatePacker(self.memory.initial_state()), self.memory.size
+        widths = [width, *network.hidden_sizes]
+        check_weights(sum(a * b for a, b in pairwise(widths)), "model.network.hidden_sizes")
+        self.layers = mlp(widths, network.activation, network.layer_norm)
+        self.size = widths[-1]
 
-    def forward(self, inputs: Tensors, first: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        features, state = self.remember(inputs, first, state)
-        return self.layers(features), state
+    def forward(self, inputs: Tensors, first: Tensor, state: Tensor | None) -> Tensor:
+        return self.layers(self.remember(inputs, first, state)[0])
 
     def remember(self, inputs: Tensors, first: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Only as far as is needed for the next state."""
-        features = self.encoder(inputs)
-        if self.further is not None:
-            features = torch.cat([features, self.further(inputs)], dim=1)
-        return (features, None) if self.memory is None else self.memory(features, first, state)
+        """Run the encoder and the memory, which is as far as the next state needs."""
+        x = self.encoder(inputs)
+        if self.extra_encoder is not None:
+            x = torch.cat([x, self.extra_encoder(inputs)], dim=1)
+        if state is None or self.memory is None:
+            return x, None
+        first = first if first.dim() == 2 else first.unsqueeze(0)
+        with full_precision(x.device):  # bfloat16's rounding would pile up from step to step
+            x, state = self.memory(x.float().unflatten(0, first.shape), first, self.packer.unpack(state))
+        return x.flatten(0, 1), self.packer.pack(state)
 
     def summary(self) -> str:
-        return "; ".join(encoder.summary() for encoder in (self.encoder, self.further) if encoder is not None)
+        return "; ".join(encoder.summary() for encoder in (self.encoder, self.extra_encoder) if encoder is not None)
 
 
 def _example(space: Space) -> Tensors:
-    """Two valid observations, made without drawing from any generator."""
+    """Make two valid observations without drawing from any generator."""
     leaves = Layout(space, "obs").leaves.items()
     return {name: torch.zeros(2, *shape_of(leaf)) + torch.tensor(getattr(leaf, "start", 0)) for name, leaf in leaves}

@@ -1,0 +1,103 @@
+"""PPO-EWMA (Hilton et al. 2022): clip against a moving average of the policy, rather than against the one that acted.
+
+How far the policy may move is then set in gradient steps, and no longer by how often rollouts are taken.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+from torch.nn.utils import parameters_to_vector
+
+from lit_ppo.core.types import Batch
+from lit_ppo.networks.actor_critic import ActorCritic
+from lit_ppo.networks.layers import evaluating
+from lit_ppo.networks.normalizers import Normalizer
+from lit_ppo.networks.policy import Policy
+from lit_ppo.support.errors import below_one
+from lit_ppo.support.moments import Moments
+
+
+@dataclass
+class EWMAConfig:
+    """An averaged proximal policy. Setting it, or any of its keys, turns it on.
+
+    Args:
+        decay: The decay of the weights' average at each optimiser step. Its age is decay / (1 - decay) steps.
+        advantage_decay: The decay of the advantages' mean and variance at each epoch. 0 uses the epoch's own.
+    """
+
+    decay: float = 0.889
+    advantage_decay: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.decay = below_one("model.ewma.decay", self.decay)
+        self.advantage_decay = below_one("model.ewma.advantage_decay", self.advantage_decay)
+
+
+class EWMA(nn.Module):
+    """Holds each actor-critic's averages. No all-reduce is needed: DDP keeps the weights equal on all ranks."""
+
+    def __init__(self, config: EWMAConfig) -> None:
+        super().__init__()
+        self.config = config
+
+    def setup(self, policy: Policy) -> None:
+        self.of = {name: Averages(own, self.config) for name, own in policy.actor_critics.items()}
+        self.averages = nn.ModuleList(self.of.values())
+
+    def log_prob(self, batch: Batch) -> Tensor:
+        """Return the log-probabilities of the batch's actions under the proximal policy."""
+        return self.of[batch.step.team].log_prob(batch) if batch.action else batch.log_prob
+
+    def update(self) -> None:
+        """After an optimiser step, update the average only for the actors that got a gradient in it."""
+        for averages in self.of.values():
+            if any(weight.grad is not None for weight in averages.live.values()):
+                averages.update()
+
+    def start(self) -> None:
+        """Start each new average from the present weights, which may have been loaded."""
+        for averages in self.of.values():
+            if averages.live and not averages.total:
+                averages.update()
+
+
+class Averages(nn.Module):
+    """Only the actor's weights are averaged: the proximal policy uses the present observation statistics."""
+
+    total: Tensor
+    weights: Tensor
+
+    def __init__(self, policy: ActorCritic, config: EWMAConfig) -> None:
+        super().__init__()
+        self._policy = (policy,)  # in a tuple, so that it is not saved twice
+        self.decay = config.decay
+        self.live = policy.actor_weights()
+        self._sizes = [weight.numel() for weight in self.live.values()]
+        self.register_buffer("total", torch.zeros(()))  # W, the sum of the decayed shares. 0 until `start`
+        self.register_buffer("weights", torch.zeros(sum(self._sizes)))
+        self.advantages = Normalizer(decay=config.advantage_decay)
+        for name in policy.config.value_heads:
+            self.add_module(f"{name}_advantages", Normalizer(decay=config.advantage_decay))
+
+    def pool(self, signal: str, moments: Moments) -> Moments:
+        """Average an epoch's advantage statistics, of a signal or of the reward, with those of the epochs before."""
+        normalizer = getattr(self, f"{signal}_advantages" if signal else "advantages")
+        normalizer.observe(moments)
+        return normalizer.moments
+
+    @torch.no_grad()
+    def update(self) -> None:
+        """W' = 1 + beta W,  theta_p = (theta + beta W theta_p) / W'."""
+        self.total.mul_(self.decay).add_(1)
+        self.weights.lerp_(parameters_to_vector(self.live.values()), 1 / self.total)
+
+    @torch.no_grad()
+    def log_prob(self, batch: Batch) -> Tensor:
+        parts = zip(self.live.items(), self.weights.split(self._sizes), strict=True)
+        weights, (policy,) = {name: part.view_as(live) for (name, live), part in parts}, self._policy
+        with evaluating(policy):
+            output = functional_call(policy, weights, (batch.step, batch.memory), {"with_critic": False})
+        return output.distribution.log_prob(batch.action)

@@ -1,0 +1,57 @@
+"""`model.extra_losses`: the user's own terms, added to PPO's loss without editing it."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from inspect import isclass, signature
+from typing import Any
+
+from torch import Tensor, nn
+
+from lit_ppo.core.plugins import attach, named_choices
+from lit_ppo.core.protocols import LossTerm
+from lit_ppo.core.types import Batch, Output, Tensors
+from lit_ppo.support.errors import BadInput, one_line
+from lit_ppo.support.imports import Choice, class_and_arguments
+
+
+class ExtraLosses(nn.Module):
+    """Calls each term as `term(batch, output, policy)`. One that is a module is trained and saved with the policy."""
+
+    def __init__(self, choices: Mapping[str, Choice | None]) -> None:
+        super().__init__()
+        named = named_choices("model.extra_losses", choices)
+        self.by_name = {name: _build(f"model.extra_losses.{name}", choice) for name, choice in named.items()}
+        for name, term in self.by_name.items():
+            if isinstance(term, nn.Module):
+                self.add_module(f"term_{name}", term)
+
+    def setup(self, policy: nn.Module) -> None:
+        for name, term in self.by_name.items():
+            if isinstance(term, LossTerm):
+                attach(term, name, policy)
+
+    def losses(self, batch: Batch, output: Output, policy: nn.Module) -> Tensors:
+        return {
+            f"loss/{name}": reduce_term(f"model.extra_losses.{name}", term(batch, output, policy), batch)
+            for name, term in self.by_name.items()
+        }
+
+
+def reduce_term(key: str, loss: Any, batch: Batch) -> Tensor:
+    """Average a loss for each step over the active ones. A scalar stays as it is."""
+    if not isinstance(loss, Tensor) or loss.shape not in ((), batch.loss_weight.shape):
+        got, wanted = list(loss.shape) if isinstance(loss, Tensor) else type(loss).__name__, batch.loss_weight.shape
+        raise BadInput(f"{key} must give a scalar or a loss for each step, {list(wanted)} here, but gave {got}.")
+    return batch.mean(loss) if loss.dim() else loss
+
+
+def _build(key: str, choice: Choice) -> Callable[..., Any]:
+    factory, arguments = class_and_arguments(key, choice)
+    try:
+        term: Any = (
+            factory(**arguments) if isclass(factory) else partial(factory, **arguments) if arguments else factory
+        )
+        signature(term.forward if isinstance(term, nn.Module) else term).bind("batch", "output", "policy")
+    except (TypeError, ValueError) as error:
+        raise BadInput(f"{key} cannot be built and called as (batch, output, policy) ({one_line(error)}).") from error
+    return term

@@ -1,0 +1,52 @@
+"""Building the optimisers that `model.optimizer` names."""
+
+from collections.abc import Callable, Iterable
+from inspect import signature
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from lit_ppo.support.errors import BadInput, one_line
+from lit_ppo.support.imports import class_and_arguments
+
+OptimizerChoice = str | dict | Callable[..., Any]
+
+
+def make_optimizers(choice: OptimizerChoice, model: nn.Module, parts: Iterable[nn.Module], lr: float) -> Any:
+    """Return what `configure_optimizers` does, from an optimiser's class or from a factory.
+
+    A class gets a parameter group for each of `parts`, and the model's other weights join the first. A factory gets
+    the list of named parameters, and `lr` if it takes that.
+    """
+    named = {"class_path": "Adam", **choice} if isinstance(choice, dict) else choice
+    factory, arguments = class_and_arguments("model.optimizer", named, "torch.optim")
+    if "lr" in arguments:
+        raise BadInput("model.optimizer takes no lr: set model.learning_rate.")
+    cls = getattr(factory, "func", factory)  # of a partial
+    if not (isinstance(cls, type) and issubclass(cls, Optimizer)):
+        return _from_factory(factory, list(model.named_parameters()), arguments, lr)
+    if factory in (torch.optim.Adam, torch.optim.AdamW):
+        arguments = {"eps": 1e-5, "fused": not arguments.get("foreach")} | arguments
+    others = [list(part.parameters()) for part in parts][1:]
+    taken = {weight for weights in others for weight in weights}
+    groups = [[weight for weight in model.parameters() if weight not in taken], *others]
+    try:
+        return factory([{"params": weights} for weights in groups], lr=lr, **arguments)
+    except (TypeError, ValueError) as error:
+        raise BadInput(f"model.optimizer cannot be built ({one_line(error)}).") from error
+
+
+def _from_factory(factory: Callable[..., Any], named: list, arguments: dict[str, Any], lr: float) -> Any:
+    try:
+        arguments = arguments | ({"lr": lr} if "lr" in signature(factory).parameters else {})
+        signature(factory).bind(named, **arguments)
+    except (TypeError, ValueError) as error:
+        raise BadInput(
+            f"model.optimizer is not a torch optimiser, or a factory of them ({one_line(error)})."
+        ) from error
+    made = factory(named, **arguments)
+    if not isinstance(made, Optimizer | list | tuple | dict):
+        raise BadInput(f"model.optimizer gave a {type(made).__name__}, which is not a torch optimiser.")
+    return made

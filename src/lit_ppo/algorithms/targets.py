@@ -1,0 +1,164 @@
+"""From a segment to what the losses aim at: rewards, advantages and value targets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import itemgetter
+
+import torch
+from torch import Tensor
+
+from lit_ppo.algorithms.reward_scaling import RewardScaler
+from lit_ppo.algorithms.values import denormalize, evaluate, truncation_bootstrap_value, value_of
+from lit_ppo.core.protocols import Estimator, RewardSignal
+from lit_ppo.core.trees import map_tensors
+from lit_ppo.core.types import Batch, Segment, SignalTargets, Step, Tensors
+from lit_ppo.networks.actor_critic import ActorCritic
+from lit_ppo.support.errors import BadInput
+from lit_ppo.support.moments import Moments
+
+STEP_COLUMNS = ("reward", "terminated", "truncated", "next_obs")  # a plug-in's other columns are entries of `info`
+REWARDS = "training_rewards"  # the column that keeps the rewards for an estimator that runs at each pass
+
+
+@dataclass(frozen=True)
+class TargetConfig:
+    """The `data` keys that decide the targets."""
+
+    gamma: float = 0.99
+    normalize_advantages: bool = True
+    normalize_rewards: bool = False
+    sign_rewards: bool = False
+    value_batch_size: int = 4096
+
+    def unscaled_reward(self, segment: Segment) -> Tensor:
+        return segment.reward.sign() if self.sign_rewards else segment.reward
+
+
+@dataclass
+class Targets:
+    """Computes one actor-critic's targets. K counts its critic's outputs, as in `values.py`."""
+
+    policy: ActorCritic
+    config: TargetConfig
+    estimator: Estimator
+    signals: dict[str, RewardSignal]
+    columns: tuple[str, ...] = ()  # what plug-ins ask for in `batch.extras`
+    # Given a signal's name, or "", and this epoch's advantage statistics, it returns those to standardise by.
+    pool: Callable[[str, Moments], Moments] = lambda name, moments: moments
+
+    def __post_init__(self) -> None:
+        scales = self.config.normalize_rewards and self.policy.spec.has_critic
+        self.scaler = RewardScaler(self.policy.reward_normalizer, self.config.gamma) if scales else None
+        self._scales: dict[str, Moments] = {}  # this epoch's advantage statistics, by signal
+
+    def rewards(self, segment: Segment, paid: Tensors) -> Tensor:
+        """Return the [T, B, K] rewards to train on, given what each signal `paid`. This updates the reward scale."""
+        reward = self.config.unscaled_reward(segment)
+        if self.scaler is not None:
+            reward = self.scaler(reward, segment.step)
+        for name, bonus in paid.items():
+            if not self.signals[name].value_head:
+                reward = reward + self.signals[name].weight * bonus
+        return torch.stack([reward, *(paid[name] for name in self.policy.signal_heads)], dim=-1)
+
+    @torch.no_grad()
+    def estimate(self, segment: Segment, rewards: Tensor) -> Batch:
+        """Return the [T, B] rollout, with its advantages and targets still in the units of `rewards`."""
+        policy, size, active = self.policy, self.config.value_batch_size, segment.step.active
+        log_prob, outputs = evaluate(policy, segment, size)
+        behaviour = segment.extras.get("log_prob", log_prob)  # recorded if an earlier policy took the steps
+        final_value = value_of(policy, segment.final_step, segment.final_memory, size)
+        value = torch.cat([denormalize(policy, outputs), final_value[None]])
+        bootstrap = truncation_bootstrap_value(policy, segment, size)
+
+        heads = []
+        for k, signal in enumerate([None, *(self.signals[name] for name in policy.signal_heads)]):
+            gamma = self.config.gamma if signal is None or signal.gamma is None else signal.gamma
+            if signal is None or signal.episodic:
+                # On truncation, bootstrap: add gamma * V(final observation) to the last reward.
+                reward, discount = rewards[..., k] + gamma * bootstrap[..., k], gamma * (~segment.ended).float()
+            else:
+                reward, discount = rewards[..., k], torch.where(active, gamma, 1.0)
+            advantage, target = self.estimator(reward, value[..., k], discount, (log_prob - behaviour) * active)
+            if advantage.shape != reward.shape or target.shape != reward.shape:
+                raise BadInput(f"model.estimator must give an advantage and a target of [T, B] = {list(reward.shape)}.")
+            heads.append(SignalTargets(outputs[..., k].contiguous(), target.float(), advantage.float()))
+
+        signals = dict(zip(policy.signal_heads, heads[1:], strict=True))
+        steps = (segment.step, segment.extras.get("memory"), segment.sample, behaviour)
+        return Batch(*steps, *heads[0], active.float(), signals, self._extras(segment, rewards))
+
+    @torch.no_grad()
+    def estimate_again(self, rollout: Batch) -> Batch:
+        """Redo a rollout's advantages and targets with the present weights, keeping this epoch's statistics."""
+        if not (self.estimator.each_pass and self.policy.spec.has_critic):
+            return rollout
+        fresh = self.estimate(self._as_segment(rollout), rollout.extras[REWARDS])
+        return self.adjust(self.standardize(fresh._replace(extras=rollout.extras), observes=False)[0])
+
+    def standardize(self, rollout: Batch, observes: bool = True) -> tuple[Batch, float | None]:
+        """Return the rollout as the losses take it, and the share of the returns' variance that the critic explained.
+
+        With `observes`, the value normalisers first take in the targets. So the critic has followed the new scale by
+        the time it next values a rollout.
+        """
+        policy, active = self.policy, rollout.step.active
+
+        def standardized(name: str, advantage: Tensor) -> Tensor:
+            if self.config.normalize_advantages:
+                if observes:
+                    self._scales[name] = self.pool(name, Moments.of(advantage[active]))
+                moments = self._scales[name]
+                advantage = (advantage - moments.mean.item()) / (moments.unbiased_std.item() + 1e-8)
+            return advantage * active
+
+        def rescaled(name: str, target: Tensor) -> Tensor:
+            normalizer = policy.signal_normalizers.get(name, policy.value_normalizer)
+            if observes and (name in policy.signal_normalizers or (not name and policy.config.normalize_values)):
+                normalizer.observe(Moments.of(target[active]))
+                normalizer.refresh()
+            return normalizer(target)
+
+        advantage, signals = rollout.advantage, {}
+        for name, own in rollout.signals.items():
+            advantage = advantage + self.signals[name].weight * own.advantage
+            signals[name] = SignalTargets(own.value, rescaled(name, own.target), standardized(name, own.advantage))
+        errors, targets = rollout.target - policy.value_normalizer.inverse(rollout.value), rollout.target
+        unexplained, variance = Moments.of(torch.stack([errors[active], targets[active]], dim=1)).var.tolist()
+        rollout = rollout._replace(target=rescaled("", targets), advantage=standardized("", advantage), signals=signals)
+        return rollout, 1 - unexplained / variance if variance > 0 else None
+
+    def adjust(self, rollout: Batch) -> Batch:
+        """Let each signal change the standardised advantage."""
+        for signal in self.signals.values():
+            rollout = rollout._replace(advantage=signal.adjust_advantage(rollout))
+        return rollout
+
+    def _extras(self, segment: Segment, rewards: Tensor) -> dict:
+        """Return what a rollout carries along: the extras that plug-ins added, and the columns that they ask for."""
+        own = ("memory", "log_prob", *(f"sample/{name}" for name in self.policy.heads))
+        extras: dict = {name: part for name, part in segment.extras.items() if name not in own}
+        columns = {*self.columns, *(STEP_COLUMNS if self.estimator.each_pass else ())} - extras.keys()
+        for name in sorted(columns):
+            extras[name] = getattr(segment, name) if name in STEP_COLUMNS else segment.infos[name]
+        return extras | ({REWARDS: rewards} if self.estimator.each_pass else {})
+
+    def _as_segment(self, rollout: Batch) -> Segment:
+        """Rebuild as much of a segment as `estimate` reads."""
+        step, columns, memory = rollout.step, rollout.extras, rollout.memory
+        ended, last = columns["terminated"] | columns["truncated"], map_tensors(itemgetter(-1), step)
+        extras = {f"sample/{name}": part for name, part in rollout.action.items()} | {"log_prob": rollout.log_prob}
+        final_obs = {name: part[-1].clone() for name, part in columns["next_obs"].items()}
+        for name, part in final_obs.items():  # after a termination, the observation may be outside its space
+            part[columns["terminated"][-1]] = last.obs[name][columns["terminated"][-1]]
+        return Segment(
+            step=step,
+            action={},
+            **{name: columns[name] for name in ("reward", "terminated", "truncated")},
+            infos=columns,
+            extras=extras if memory is None else extras | {"memory": memory},
+            ended_obs=map_tensors(itemgetter(ended), columns["next_obs"]),
+            start_memory=None,
+            final_step=Step(final_obs, ~last.active, last.active),
+            final_memory=None if memory is None else self.policy.remember(last, memory[-1]),
+        )

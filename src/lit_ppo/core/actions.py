@@ -1,0 +1,48 @@
+"""Turning a head's sample into an action of the env's space."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from torch import Tensor, nn
+
+
+class ActionScaler(nn.Module):
+    """Stretches [-1, 1] over a Box where both bounds are finite, rounds and clips; or adds a choice's `start`."""
+
+    start: Tensor
+    low: Tensor
+    high: Tensor
+    center: Tensor
+    radius: Tensor
+
+    def __init__(self, space: Any) -> None:
+        super().__init__()
+        self.shape, self.is_box = space.shape, isinstance(space, Box)
+        buffers = {"start": torch.tensor(np.array(getattr(space, "start", 0), int))}
+        self.has_start = bool(buffers["start"].any())
+        if self.is_box:
+            self.rounds = space.low.dtype.kind != "f"
+            low, high = (torch.tensor(bound.astype(float)) for bound in (space.low, space.high))
+            # Many envs write the largest number of their dtype for "no bound".
+            largest = float(np.iinfo(np.int32).max if self.rounds else np.finfo(np.float32).max)
+            bounded = (low > -largest) & (high < largest)
+            buffers = {
+                "center": torch.where(bounded, (low + high) / 2, 0.0).float(),
+                "radius": torch.where(bounded, (high - low + self.rounds) / 2, 1.0).float(),
+                # Round inwards, or float32(0.1) would lie outside a float64 bound of 0.1.
+                "low": torch.where(low.float() < low, low.float().nextafter(high.float()), low.float()),
+                "high": torch.where(high.float() > high, high.float().nextafter(low.float()), high.float()),
+            }
+        for name, buffer in buffers.items():
+            self.register_buffer(name, buffer, persistent=False)
+
+    def to_env(self, sample: Tensor) -> Tensor:
+        """Map [N, ...] samples, flat or in the space's shape, to [N, *shape] actions."""
+        if sample.shape[1:] != self.shape:
+            sample = sample.reshape(-1, *self.shape)
+        if not self.is_box:
+            return sample + self.start if self.has_start else sample
+        action = torch.addcmul(self.center, self.radius, sample)
+        return (action.round_() if self.rounds else action).clamp_(self.low, self.high)

@@ -1,0 +1,123 @@
+"""Action masks. Whatever form an env gives, a mask becomes one flat row of booleans, true where a choice is legal.
+
+The row has the choices of each Discrete and MultiDiscrete part of the action, in the order of the action space.
+"""
+
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Tuple
+from torch import Tensor
+
+from lit_ppo.core.spaces import Layout, choices_of
+from lit_ppo.support.errors import BadInput
+
+KEY = "action_mask"  # in an info or a Dict observation
+METHOD = "action_masks"
+
+
+class MaskLayout:
+    """The masks of one action space.
+
+    Attributes:
+        size: The row's length.
+        slices: Where each part of the action is in the row, by path.
+        applies: False for a purely continuous action. What such an env calls a mask is something else.
+    """
+
+    def __init__(self, action_space: Space) -> None:
+        self.space = action_space
+        leaves = Layout(action_space, "action").leaves
+        self.applies = not all(isinstance(leaf, Box) and leaf.low.dtype.kind == "f" for leaf in leaves.values())
+        self.size = 0
+        self.slices: dict[str, slice] = {}
+        self._groups: list[str] = []  # a name for each set of choices from which one is taken
+        sizes: list[int] = []
+        for name, leaf in leaves.items():
+            if choices := choices_of(leaf):
+                self.slices[name] = slice(self.size, self.size + sum(choices))
+                self.size += sum(choices)
+                self._groups += [name] if len(choices) == 1 else [f"{name}[{i}]" for i in range(len(choices))]
+                sizes += choices
+        self._starts = np.array([0, *accumulate(sizes[:-1])])
+
+    def find(self, observation: Any, info: Mapping[str, Any] | None) -> np.ndarray | None:
+        """The row from one env's info, or else from its observation."""
+        for source in (info, observation):
+            if self.applies and isinstance(source, Mapping) and (mask := source.get(KEY)) is not None:
+                is_stacked = source is observation and isinstance(mask, np.ndarray) and mask.shape[1:] == (self.size,)
+                return self.row(mask[-1] if is_stacked else mask)  # the newest of stacked frames
+        return None
+
+    def row(self, mask: Any) -> np.ndarray:
+        return _row(self.space, mask)
+
+    def rows(self, masks: np.ndarray) -> np.ndarray:
+        """From flat masks that are stacked already."""
+        return _checked(self.space, masks.reshape(len(masks), -1), self.size)
+
+    def find_empty_mask(self, rows: np.ndarray | Tensor) -> tuple[int, str] | None:
+        """The first of the [B, size] rows that leaves a part with no legal choice, and that part."""
+        is_open: Any
+        if isinstance(rows, Tensor):
+            is_open = torch.stack([part.any(1) for part in rows.tensor_split(self._starts[1:].tolist(), 1)], dim=1)
+        else:
+            is_open = np.logical_or.reduceat(rows, self._starts, axis=1)
+        if is_open.all():
+            return None
+        row, group = np.argwhere((~is_open).tolist())[0]
+        return int(row), self._groups[group]
+
+
+def has_mask_entry(observation_space: Space | None) -> bool:
+    return isinstance(observation_space, Dict) and KEY in observation_space.spaces
+
+
+def _row(space: Space, mask: Any) -> np.ndarray:
+    if isinstance(space, Dict) and isinstance(mask, Mapping):
+        if unknown := mask.keys() - space.keys():
+            raise BadInput(f"The action mask has the entry {unknown.pop()!r}, which {space} does not have.")
+        return np.concatenate([_row(child, mask.get(key)) for key, child in space.items()])
+    if isinstance(space, Tuple) and _is_nested(mask) and len(mask) == len(space):
+        return np.concatenate([_row(child, part) for child, part in zip(space, mask, strict=True)])
+    if mask is None:
+        return np.ones(sum(_sizes(space)), bool)
+    pieces, sizes = _pieces(mask), _sizes(space)
+    if len(pieces) > 1 and not set(accumulate(lengths := [len(piece) for piece in pieces])) <= set(accumulate(sizes)):
+        raise BadInput(f"The action mask has parts of {lengths} entries, but those of {space} have {sizes} choices.")
+    return _checked(space, np.concatenate(pieces), sum(sizes))
+
+
+def _checked(space: Space, flat: np.ndarray, size: int) -> np.ndarray:
+    if flat.shape[-1] != size or not size:
+        raise BadInput(
+            f"The action mask has {flat.shape[-1]} entries, but {space} has {size} choices in Discrete and "
+            "MultiDiscrete parts. Only those can be masked."
+        )
+    legal = flat == 1
+    if flat.dtype != bool and not (legal | (flat == 0)).all():  # 0 and -inf would be read the wrong way round
+        raise BadInput("An action mask must hold only true or 1 for legal, and false or 0 for illegal.")
+    return legal
+
+
+def _sizes(space: Space) -> list[int]:
+    if isinstance(space, Dict | Tuple):
+        return [size for child in (space.values() if isinstance(space, Dict) else space) for size in _sizes(child)]
+    return choices_of(space)
+
+
+def _is_nested(mask: Any) -> bool:
+    return (
+        isinstance(mask, tuple | list)
+        and len(mask) > 0
+        and (isinstance(mask[0], tuple | list | Mapping | None) or np.ndim(mask[0]) > 0)
+    )
+
+
+def _pieces(mask: Any) -> list[np.ndarray]:
+    mask = mask.numpy(force=True) if isinstance(mask, Tensor) else mask
+    return [piece for part in mask for piece in _pieces(part)] if _is_nested(mask) else [np.asarray(mask).reshape(-1)]

@@ -1,0 +1,75 @@
+"""Building the plug-ins that a config names."""
+
+import re
+from collections.abc import Container, Mapping
+from inspect import signature
+from typing import Any, TypeVar
+
+from lit_ppo.core.plugin_state import remember_settings
+from lit_ppo.core.protocols import Plugin
+from lit_ppo.support.errors import BadInput, suggestion
+from lit_ppo.support.imports import Choice, class_and_arguments
+
+P = TypeVar("P", bound=Plugin)
+
+# The short names of the built-in plug-ins, by seam.
+BUILT_IN = {
+    "ActionHead": {"gaussian": "lit_ppo.networks.heads.GaussianHead"},
+    "Memory": {"gru": "lit_ppo.networks.memory.GRU", "lstm": "lit_ppo.networks.memory.LSTM"},
+    "Estimator": {"gae": "lit_ppo.algorithms.returns.GAE"},
+    "Schedule": {"linear": "lit_ppo.algorithms.schedules.Linear"},
+}
+# Terms are logged as loss/<name>, and a signal's value head and normaliser are named after it.
+TAKEN = ("policy", "value", "cost_value", "entropy", "total", "sil")
+
+
+def find_plugin(key: str, choice: Choice, seam: type[P]) -> tuple[type[P], dict[str, Any]]:
+    """Return the class and the arguments that the config's `key` chooses, by a short name or a class path."""
+    built_in, path = BUILT_IN.get(seam.__name__, {}), choice.get("class_path") if isinstance(choice, dict) else choice
+    if isinstance(path, str) and "." not in path and ":" not in path:
+        if path.lower() not in built_in:
+            wanted = " or ".join([*built_in, "a class path such as my_file.MyClass"])
+            raise BadInput(f"{key} must be {wanted}, not {path[:100]!r}.{suggestion(path, built_in)}")
+        choice = (choice if isinstance(choice, dict) else {}) | {"class_path": built_in[path.lower()]}
+    cls, arguments = class_and_arguments(key, choice)
+    if not (isinstance(cls, type) and issubclass(cls, seam)):
+        given = getattr(cls, "__name__", f"an instance of {type(cls).__name__}")
+        raise BadInput(f"{key} must name a subclass of lit_ppo.{seam.__name__}, not {given}.")
+    return cls, arguments
+
+
+def build_plugin(key: str, choice: Choice, seam: type[P], *first: Any, **offered: Any) -> P:
+    """Build the chosen class from `first`, its `init_args`, and those of `offered` that its constructor names."""
+    cls, arguments = find_plugin(key, choice, seam)
+    # A module with no constructor of its own takes no arguments, whatever its signature says.
+    constructor = signature((lambda: None) if cls.__init__ is Plugin.__init__ else cls)
+    arguments = {name: value for name, value in offered.items() if name in constructor.parameters} | arguments
+    try:
+        constructor.bind(*first, **arguments)
+    except TypeError as error:
+        raise BadInput(f"{key}: {cls.__name__}{constructor} cannot be built: {error}.") from error
+    plugin = cls(*first, **arguments)
+    remember_settings(plugin)
+    return plugin
+
+
+def attach(plugin: P, name: str, policy: Any) -> P:
+    """Give a plug-in its name and its policy, and let it set itself up."""
+    vars(plugin).update(name=name, policy=policy)  # assigning would make the policy a submodule, and save it twice
+    plugin.setup()
+    remember_settings(plugin)
+    return plugin
+
+
+def named_choices(key: str, choices: Any, taken: Container[str] = ()) -> dict[str, Choice]:
+    """Check a mapping from names to plug-ins, and leave out those that null turns off."""
+    if not isinstance(choices, Mapping):
+        raise BadInput(f"{key} must map names to class paths, not {choices!r}.")
+    for name in choices:
+        if name in ("class_path", "init_args"):
+            raise BadInput(f"{key} needs a name for each entry, as in {{my_name: {{class_path: ...}}}}.")
+        if name in TAKEN or not (isinstance(name, str) and re.fullmatch(r"[\w-]+", name)):
+            raise BadInput(f"{key}.{name}: a name has letters, digits, - and _, and is none of {', '.join(TAKEN)}.")
+        if name in taken and choices[name] is not None:
+            raise BadInput(f"{key}.{name}: that name is in use. Choose another.")
+    return {name: choice for name, choice in choices.items() if choice is not None}

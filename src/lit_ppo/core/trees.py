@@ -1,0 +1,84 @@
+"""Functions on trees of tensors: nested dicts, lists and tuples."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import repeat
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lit_ppo.core.types import Step
+
+Tree = TypeVar("Tree")
+
+
+def leaves(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Flatten nested dicts into one dict by path, leaving out None."""
+    flat: dict[str, Any] = {}
+    for key, node in tree.items():
+        if isinstance(node, dict):
+            flat |= leaves(node, f"{prefix}{key}/")
+        elif node is not None:
+            flat[f"{prefix}{key}"] = node
+    return flat
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Tree, kinds: Any = Tensor) -> Tree:
+    """Apply `function` to every tensor in nested dicts, lists and tuples."""
+    node: Any = tree
+    if isinstance(node, kinds):
+        node = function(node)
+    elif isinstance(node, dict):
+        node = {key: map_tensors(function, child, kinds) for key, child in node.items()}
+    elif isinstance(node, tuple | list):
+        node = getattr(node, "_make", type(node))([map_tensors(function, child, kinds) for child in node])
+    return node
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    """List the tensors of a tree, in the order in which `map_tensors` visits them."""
+    found: list[Tensor] = []
+    map_tensors(found.append, tree)  # type: ignore[arg-type]
+    return found
+
+
+def as_tensors(tree: Tree, device: torch.device) -> Tree:
+    """Turn every array and tensor into a tensor on `device`."""
+
+    def place(array: Any) -> Tensor:
+        tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
+        if device.type == "mps" and tensor.dtype == torch.float64:
+            tensor = tensor.float()  # Apple's GPUs have no float64
+        return tensor.to(device)
+
+    return map_tensors(place, tree, (Tensor, np.ndarray))
+
+
+def unstack(tree: Any) -> Iterable[Any]:
+    """Split dicts and named tuples of tensors along their first dimension, keeping their structure."""
+    if isinstance(tree, Tensor):
+        return tree.unbind()
+    if isinstance(tree, dict) and tree:
+        return (dict(zip(tree, row, strict=True)) for row in zip(*map(unstack, tree.values()), strict=False))
+    if hasattr(tree, "_make"):
+        return map(tree._make, zip(*map(unstack, tree), strict=False))
+    return repeat(tree)
+
+
+def concat(trees: Sequence[Tree | None]) -> Tree:
+    """Join trees of one structure along their tensors' first dimension. None is skipped."""
+    nodes: list[Any] = [tree for tree in trees if tree is not None]
+    head: Any = nodes[0] if nodes else None
+    if len(nodes) <= 1:
+        return head
+    if isinstance(head, Step):  # an env may give a mask at only some steps
+        choices = max(0 if step.action_mask is None else step.action_mask.shape[-1] for step in nodes)
+        nodes = [step.with_mask(choices) for step in nodes]
+    if isinstance(head, Tensor):
+        head = torch.cat(nodes)
+    elif isinstance(head, dict):
+        head = {key: concat([node[key] for node in nodes]) for key in head}
+    elif isinstance(head, tuple):
+        head = type(head)(*map(concat, zip(*nodes, strict=True)))
+    return head

@@ -1,0 +1,154 @@
+"""The records that flow from the envs to the loss: `Step` -> `Segment` -> `Batch`.
+
+Time comes first in every shape:
+
+    T  steps in a rollout        B  streams: one for each env, and for each agent that shares the policy
+    L  steps in a chunk          M  chunks in a minibatch
+
+Observations and actions are dicts of tensors by path (see `spaces.py`), in the env's dtypes.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+Tensors = dict[str, Tensor]
+Row = dict[str, float | None]  # metrics by name; None is a column with no value in this epoch
+
+
+class Step(NamedTuple):
+    """What a policy sees: [B] while acting, [T, B] in a segment, and [L, M] in a batch."""
+
+    obs: Tensors
+    first: Tensor  # true at an episode's first step
+    active: Tensor  # false in padding, and at the filler step of a vector env that resets on the next step
+    action_mask: Tensor | None = None  # [..., choices], true where legal (see `masks.py`); None if there is no mask
+    team: str = ""  # the name of the actor-critic that it is for, if there are several
+
+    def with_mask(self, choices: int) -> "Step":
+        """Return the step with a mask that allows every choice, unless it has one."""
+        if self.action_mask is not None or not choices:
+            return self
+        return self._replace(action_mask=self.first.new_ones(*self.first.shape, choices))
+
+
+class Segment(NamedTuple):
+    """T steps of B envs, as the roller saw them. Index t holds an observation, its action, and the reward for that."""
+
+    step: Step
+    action: Tensors  # as it went to the env
+    reward: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    infos: Tensors  # the entries of `info` that were asked for, and 0 where an env gave none
+    extras: Tensors  # what else the policy returned, by path: {"a": {"b": x}} is under "a/b"
+    ended_obs: Tensors  # [K, ...]: the final observation of each episode that ended, in the order of `ended.nonzero()`
+    start_memory: Any
+    final_step: Step  # [B]: where the next segment starts
+    final_memory: Any
+
+    @property
+    def ended(self) -> Tensor:
+        return self.terminated | self.truncated
+
+    @property
+    def cost(self) -> Tensor:
+        return self.infos["cost"]
+
+    @property
+    def sample(self) -> Tensors:
+        """The actions as they were drawn, before rescaling and clipping. They become `Batch.action`."""
+        return {name.removeprefix("sample/"): part for name, part in self.extras.items() if name.startswith("sample/")}
+
+    @property
+    def next_obs(self) -> Tensors:
+        """The observation that each action led to, [T, B, ...]. After an episode's last step, it is its final one."""
+        flat = self.next_obs_at(torch.ones_like(self.terminated), self.step.obs)
+        return {name: part.unflatten(0, self.reward.shape) for name, part in flat.items()}
+
+    def next_obs_at(self, where: Tensor, names: Iterable[str]) -> Tensors:
+        """Return some entries of `next_obs[where]`, without building the rest."""
+        time, env = where.nonzero().unbind(1)
+        is_last, ended = time == len(where) - 1, self.ended
+        found = {name: self.step.obs[name][time + ~is_last, env] for name in names}
+        for name, part in found.items():
+            part[is_last] = self.final_step.obs[name][env[is_last]]
+            part[ended[where]] = self.ended_obs[name][where[ended]]
+        return found
+
+
+class SignalTargets(NamedTuple):
+    """The same three columns as the reward has in a `Batch`, for a reward signal with a value head of its own."""
+
+    value: Tensor
+    target: Tensor
+    advantage: Tensor
+
+
+class Batch(NamedTuple):
+    """Steps with their targets: [T, B] for a whole rollout, and [L, M] for a minibatch."""
+
+    step: Step
+    memory: Tensor | None  # in a rollout, from before each step; in a minibatch, [M, ...] from before each chunk
+    action: Tensors  # as it was drawn, before rescaling and clipping
+    log_prob: Tensor  # under the policy that acted
+    value: Tensor  # the critic's output when the advantage was computed
+    target: Tensor  # what the critic should output
+    advantage: Tensor
+    loss_weight: Tensor  # each step's weight in `mean`
+    signals: dict[str, SignalTargets] = {}  # noqa: RUF012 (never changed in place)
+    extras: dict[str, Any] = {}  # noqa: RUF012 (the columns that plug-ins ask for)
+
+    def mean(self, per_step: Tensor) -> Tensor:
+        """Average over the active steps. Once DDP has averaged the gradients, that is the mean over all ranks."""
+        return (per_step * self.loss_weight).sum()
+
+
+class ReplayBatch(NamedTuple):
+    """[1, M] steps of past episodes, for the self-imitation loss."""
+
+    step: Step
+    memory: Tensor | None  # [M, ...], as it was when the step was played
+    action: Tensors
+    returns: Tensor  # the discounted return that followed, in the critic's units
+    weight: Tensor  # the importance weight
+    set_priorities: Callable[[Tensor], None]  # takes the new priorities back to the replay
+    is_full: bool = True  # false while the replay holds less than a batch
+
+
+class SourceBatch(NamedTuple):
+    """Whatever a `BatchSource` with a loss of its own yields, beside that source."""
+
+    source: Any
+    data: Any
+
+
+AnyBatch = Batch | ReplayBatch | SourceBatch
+
+
+@dataclass
+class Output:
+    """What a policy makes of [...] steps. It unpacks to `distribution`, `value` and `cost_value`."""
+
+    distribution: Any  # with `log_prob(action)`, `entropy()` and `kl(other)`, all [...], and its `parts` by path
+    value: Tensor  # [...], in the critic's units
+    features: Tensor  # [..., F]: the actor's last hidden layer, which is also the critic's in a shared network
+    signal_values: Tensors  # the output of each reward signal's value head, by name
+
+    @property
+    def cost_value(self) -> Tensor | None:
+        return self.signal_values.get("cost")
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.distribution, self.value, self.cost_value))
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(self)[index]
+
+
+def with_suffix(name: str, suffix: str) -> str:
+    """Name a metric or a saved part for one of several actor-critics. A lone one has no suffix."""
+    return f"{name}/{suffix}" if suffix else name

@@ -1,1 +1,0 @@
-"""From envs to minibatches: roller, collector, targets, dataset, datamodule."""

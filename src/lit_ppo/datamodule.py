@@ -1,0 +1,324 @@
+"""The data side's settings, and its place in Lightning's life cycle."""
+
+import logging
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, Literal, get_args
+
+import torch
+from gymnasium.vector import VectorEnv
+from pytorch_lightning import LightningDataModule
+from pytorch_lightning.utilities import rank_zero_only
+
+from lit_ppo.algorithms.targets import STEP_COLUMNS, TargetConfig
+from lit_ppo.core.plugin_state import PluginState, remember_settings
+from lit_ppo.core.plugins import attach, build_plugin, named_choices
+from lit_ppo.core.protocols import BatchSource, RolloutSource
+from lit_ppo.core.spaces import Layout, Spec
+from lit_ppo.core.types import Row, with_suffix
+from lit_ppo.envs.infos import ALWAYS, check_info_keys
+from lit_ppo.envs.make import MAX_ENVS, EnvMaker, Vectorization
+from lit_ppo.envs.workers import MAX_WORKERS
+from lit_ppo.multiagent.spec import MultiAgentConfig, MultiAgentSpec, make_spec
+from lit_ppo.networks.policy import Policy
+from lit_ppo.replay.sil_buffer import ReplayConfig, SILBuffer
+from lit_ppo.rollout import sizes
+from lit_ppo.rollout.collector import Collector
+from lit_ppo.rollout.dataset import RolloutDataset
+from lit_ppo.rollout.history import History
+from lit_ppo.rollout.minibatches import count_minibatches
+from lit_ppo.rollout.roller import Roller
+from lit_ppo.rollout.whole_episodes import WholeEpisodes
+from lit_ppo.support.distributed import gather, gather_on_first
+from lit_ppo.support.errors import TrainingError, choice, count, count_or_none, number, section
+from lit_ppo.support.seeding import Stream, derive_seed, test_seeds
+from lit_ppo.support.serialization import to_serializable
+
+log = logging.getLogger(__name__)
+
+CHUNK_LENGTH = 16  # for a network with memory, when `chunk_length` is auto
+PATIENCE = 100_000  # the most env steps that a replay goes without a new episode before a warning
+
+
+class RolloutDataModule(LightningDataModule):
+    """The envs, and how their rollouts become minibatches.
+
+    Args:
+        env: A Gymnasium id (also `module:Id`), or the dotted path of a class or function that returns a Gymnasium
+            `Env` or `VectorEnv`, or a PettingZoo `ParallelEnv`. In Python, also the class or function itself.
+        env_kwargs: Passed to it.
+        wrappers: Applied in order. Each is a dotted path, or `{class_path: ..., init_args: {...}}`.
+        num_envs: Envs in each process.
+        vectorization: `sync` steps the envs in turn, `async` in worker processes, and `native` uses the env's own
+            vector form.
+        total_steps: Env steps over all processes. It drives every schedule, and the run ends with the epoch that
+            reaches it.
+        rollout_steps: Steps of each env in an epoch.
+        passes: Passes over each rollout: the PPO paper's epochs.
+        num_minibatches: Minibatches in a pass.
+        minibatch_size: The most steps in one process's minibatch. If set, it decides their number.
+        chunk_length: Consecutive steps that stay together in a minibatch. 1 shuffles steps, and `rollout_steps` keeps
+            whole sequences. `auto` is 1 without memory, and else 16.
+        whole_episodes: Train only on finished episodes, and carry what does not fit to the next epoch.
+        gamma: The discount.
+        gae_lambda: GAE's trade between bias (0) and variance (1).
+        normalize_rewards: Train on rewards divided by the deviation of the discounted return. Logged returns stay raw.
+        sign_rewards: Train on the sign of each reward. Logged returns stay raw.
+        normalize_advantages: Standardise each rollout's advantages.
+        value_batch_size: The most steps valued at once. `auto` follows the observation's size.
+        replay: The replay of past episodes, which turns self-imitation on. In Python, also a dict.
+        multi_agent: How the agents of a PettingZoo env are trained. In Python, also a dict.
+        critic_keys: Entries of a Dict observation that only the critic sees.
+        info_keys: Entries of `info` to log as `episode/<key>`: a list, or a mapping to `last`, `sum` or `mean`.
+        rollout_source: Your own `RolloutSource`, which collects each epoch's experience.
+        batch_sources: Your own `BatchSource`s, by name. They yield further batches after PPO's passes.
+    """
+
+    spec: Spec | MultiAgentSpec
+    collector: Collector  # from `connect` on
+
+    def __init__(
+        self,
+        env: str | Callable[..., Any] = "CartPole-v1",
+        env_kwargs: dict = {},  # noqa: B006 (copied below; `--print_config` should show {})
+        wrappers: list[str | dict | Callable[..., Any]] = [],  # noqa: B006
+        num_envs: int = 8,
+        vectorization: Vectorization = "sync",
+        total_steps: int = 100_000,
+        rollout_steps: int = 128,
+        passes: int = 10,
+        num_minibatches: int = 4,
+        minibatch_size: int | None = None,
+        chunk_length: int | Literal["auto"] | None = "auto",
+        whole_episodes: bool = False,
+        gamma: float = 0.99,
+        gae_lambda: float = 0.95,
+        normalize_rewards: bool = False,
+        sign_rewards: bool = False,
+        normalize_advantages: bool = True,
+        value_batch_size: int | Literal["auto"] | None = "auto",
+        replay: ReplayConfig | None = None,
+        multi_agent: MultiAgentConfig = MultiAgentConfig(),  # noqa: B008 (never changed)
+        critic_keys: list[str] = [],  # noqa: B006
+        info_keys: list[str] | dict = [],  # noqa: B006
+        rollout_source: str | dict | type[RolloutSource] | None = None,
+        batch_sources: dict | list[str | dict] = {},  # noqa: B006
+    ) -> None:
+        super().__init__()
+        self.save_hyperparameters(ignore=["env", "env_kwargs", "wrappers"])  # Lightning would deep-copy them
+        self.hparams.update(to_serializable({"env": env, "env_kwargs": env_kwargs, "wrappers": wrappers}))
+        vectorization = choice("data.vectorization", vectorization, get_args(Vectorization))
+        wrappers = wrappers if isinstance(wrappers, list | tuple) else [wrappers] if wrappers else []
+        self.multi_agent = section("data.multi_agent", MultiAgentConfig, multi_agent or {})
+        self.critic_keys = sorted([critic_keys] if isinstance(critic_keys, str) else critic_keys or ())
+        with_state = self.multi_agent.method != "ippo"
+        self.info_keys = check_info_keys(info_keys)
+        self.env_maker = EnvMaker(
+            env, dict(env_kwargs or {}), tuple(wrappers), vectorization, with_state, self.info_keys
+        )
+        self.num_envs = count("data.num_envs", num_envs, high=MAX_WORKERS if vectorization == "async" else MAX_ENVS)
+        self.total_steps = count("data.total_steps", total_steps)
+        self.rollout_steps = count("data.rollout_steps", rollout_steps)
+        self.passes = count("data.passes", passes, high=1_000_000)
+        self.num_minibatches = count("data.num_minibatches", num_minibatches)
+        self.minibatch_size = count_or_none("data.minibatch_size", minibatch_size)
+        self.chunk_length = _count_or_auto("data.chunk_length", chunk_length)
+        self.whole_episodes = whole_episodes
+        self.gamma = number("data.gamma", gamma, 0, 1)
+        self.gae_lambda = number("data.gae_lambda", gae_lambda, 0, 1)
+        self.normalize_rewards = normalize_rewards
+        self.sign_rewards = sign_rewards
+        self.normalize_advantages = normalize_advantages
+        self.value_batch_size = _count_or_auto("data.value_batch_size", value_batch_size)
+        self.replay = section("data.replay", ReplayConfig, replay)
+        self.rollout_source = rollout_source or RolloutSource
+        if isinstance(batch_sources, list | tuple):
+            batch_sources = {f"source_{index}": source for index, source in enumerate(batch_sources)}
+        self.batch_sources = named_choices(
+            "data.batch_sources",
+            batch_sources or {},
+            taken=("replay", "ppo", "queue", "rollout_source", "rewards", "roller"),
+        )
+
+        self.seed = 0
+        self.history = History(self.total_steps)
+        self.saves_all = True  # false while a checkpoint is written without the replay
+        self._envs: VectorEnv | None = None
+        self._is_running = False
+        self._saved_ranks: list[Any] | None = None  # the collectors' state while none is running
+
+    @property
+    def progress(self) -> float:
+        return self.history.env_steps / self.total_steps
+
+    def open_envs(self) -> VectorEnv:
+        """Make the envs unless they exist. Bad env settings are refused here."""
+        if self._envs is None:
+            with torch.random.fork_rng(devices=[]):  # or an env that calls `manual_seed` would make all seeds one
+                self._envs = self.env_maker.vector(self.num_envs, self._take_spaces)
+        return self._envs
+
+    def close_envs(self) -> None:
+        if self._envs is not None:
+            self._envs.close()
+        self._envs, self._is_running = None, False
+
+    def plan_minibatches(self, policy: Policy, ranks: int) -> tuple[dict[str, int], int]:
+        """Return each actor-critic's minibatches in a pass, and the chunk length. Refuse sizes that do not fit."""
+        sizes.check_rollout_fits(self._step_bytes(policy), self.num_envs, self.rollout_steps)
+        if self.replay is not None:
+            step_bytes = sum(map(sizes.bytes_per_replayed_step, policy.imitators.values()))
+            sizes.check_replay_fits("data.replay.capacity", self.replay.capacity, step_bytes, ranks)
+        length = min(self.chunk_length or (CHUNK_LENGTH if policy.memory_shape else 1), self.rollout_steps)
+        steps, envs = (
+            (self.rollout_steps * self.num_envs, 1) if self.whole_episodes else (self.rollout_steps, self.num_envs)
+        )
+        counts = {
+            name: count_minibatches(steps, envs * streams, length, self.num_minibatches, self.minibatch_size)
+            for name, (_, streams) in self.spec.streams.items()
+        }
+        return counts, length
+
+    def connect(self, model: Any, trainer: Any) -> None:
+        """Build the data side for a built model. The envs are first reset in `start`, after any checkpoint is read."""
+        policy, device = model.policy, trainer.strategy.root_device
+        self._plan = self.plan_minibatches(policy, trainer.world_size)
+        if trainer.current_epoch == 0:  # a new run, unless a checkpoint is loaded next
+            self.seed = gather(torch.initial_seed())[0]  # what `seed_everything` set
+            self.history, self._saved_ranks = History(self.total_steps), None
+        self.history.total_steps, model.estimator.gae_lambda = self.total_steps, self.gae_lambda
+        remember_settings(model.estimator)
+        self.collector = collector = self._new_collector(model)
+
+        asking = [model, *model.plugins.values(), *collector.plugins.values()]
+        columns = tuple(dict.fromkeys(name for own in asking for name in own.columns))
+        keys = [
+            *(key for own in asking[1:] for key in own.info_keys),
+            *(name for name in columns if name not in STEP_COLUMNS),
+        ]
+        info_keys = check_info_keys(dict.fromkeys(keys, "sum")) | self.info_keys
+        if info_keys != self.env_maker.info_keys:  # the envs pass on only the entries that are asked for
+            self.close_envs()
+            self.env_maker = replace(self.env_maker, info_keys=info_keys)
+        # `History` has the window of episodes. The roller's would put their infos, of any size, in the checkpoint.
+        options = {"device": device, "window": 0, "keep": True, "info_keys": info_keys}
+        collector.roller = Roller(self.open_envs(), policy.act, **options)
+        for plugin in collector.plugins.values():
+            if isinstance(plugin, RolloutSource):
+                plugin.roller = collector.roller
+            attach(plugin, plugin.name, plugin.policy)
+
+        model.adopt(dict(pair for name, own in collector.plugins.items() for pair in own.named_parameters(name)))
+        model.build_targets({name: self._target_config(own) for name, own in policy.actor_critics.items()}, columns)
+        plugins = {f"model.{name}": plugin for name, plugin in model.plugins.items()} | collector.plugins
+        collector.parts = {name: PluginState(plugin, device) for name, plugin in plugins.items()}
+        collector.parts |= {
+            with_suffix("rewards", name): own.scaler for name, own in model.targets.items() if own.scaler
+        }
+
+    def start(self) -> bool:
+        """Reset or restore the envs, unless they are running. Return whether they had to be."""
+        if self._is_running:
+            return False
+        if len(set(gather(self.history.env_steps))) > 1:
+            raise TrainingError("The ranks did not load the same checkpoint. Do all nodes see the run's folder?")
+        self.collector.start(self.seed, self._saved_ranks)
+        self._is_running, self._saved_ranks, self._is_new = True, None, True
+        return True
+
+    def metrics(self) -> Row:
+        """Return the data side of the epoch's row."""
+        row = self.history.metrics()
+        if self._is_new and self.history.episodes:
+            self._is_new = False
+            for key in self.env_maker.info_keys.keys() - ALWAYS.keys():
+                if not any(gather(key in self.collector.roller.episodes.infos)) and row.get(f"episode/{key}") in (
+                    0,
+                    None,
+                ):
+                    rank_zero_only(log.warning)(f"No env has given info[{key!r}] so far. Is its name right?")
+        return row | {name: value for name, value in self.collector.stats.items() if name.startswith("signal/")}
+
+    # Lightning's hooks
+
+    def setup(self, stage: str) -> None:
+        self.open_envs()
+        if not self.history.epochs:
+            self.seed = gather(torch.initial_seed())[0]
+
+    def train_dataloader(self) -> RolloutDataset:
+        """Return the dataset itself: a DataLoader has nothing to add, and draws from the global generator."""
+        assert self.trainer is not None
+        model, precision = self.trainer.lightning_module, self.trainer.precision_plugin.forward_context
+        return RolloutDataset(model, self.collector, precision, self.passes, *self._plan, self.multi_agent.fixed_order)
+
+    def val_dataloader(self) -> range:
+        """Return one batch, which is the seed of the first episode to play."""
+        first = derive_seed(self.seed, Stream.EVALUATION)
+        return range(first, first + 1)
+
+    def test_dataloader(self) -> range:
+        return test_seeds(0, 1)
+
+    def predict_dataloader(self) -> range:
+        return self.test_dataloader()
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        return batch  # it was made there
+
+    def state_dict(self) -> dict[str, Any]:
+        """The state is whole only on rank 0, which writes the checkpoint."""
+        ranks = gather_on_first(self.collector.state_dict(self.saves_all)) if self._is_running else self._saved_ranks
+        return {"seed": self.seed, "history": self.history.state_dict(), "ranks": ranks}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.seed, self._saved_ranks = state_dict["seed"], state_dict["ranks"]
+        self.history.load_state_dict(state_dict["history"])
+
+    def teardown(self, stage: str) -> None:
+        self._saved_ranks = self.state_dict()["ranks"]  # so that saving or fitting again still works
+        self.close_envs()
+
+    def on_exception(self, exception: BaseException) -> None:
+        self.close_envs()
+
+    def _new_collector(self, model: Any) -> Collector:
+        policy, source = model.policy, build_plugin("data.rollout_source", self.rollout_source, RolloutSource)
+        collector = Collector(policy, self.history, self.rollout_steps)
+        collector.add("rollout_source", source)
+        if self.whole_episodes:
+            longest = sizes.longest_episode(self._step_bytes(policy), self.num_envs)
+            size = self._target_config(policy).value_batch_size
+            collector.add("queue", WholeEpisodes(source, self.rollout_steps * self.num_envs, longest, size))
+        if self.replay is not None:
+            task = {
+                f"data.{key}": self.hparams[key] for key in ("env", "env_kwargs", "wrappers", "gamma", "sign_rewards")
+            }
+            rules = (task, min(self.total_steps / 4, PATIENCE), model.signals.limits)
+            for key, own in policy.imitators.items():
+                collector.add("replay", SILBuffer(self.replay, self._target_config(own), *rules), key)
+        for name, given in self.batch_sources.items():
+            for key in policy.actor_critics:
+                collector.add(name, build_plugin(f"data.batch_sources.{name}", given, BatchSource), key)
+        return collector
+
+    def _target_config(self, policy: Policy) -> TargetConfig:
+        size = self.value_batch_size or sizes.steps_valued_at_once(policy.spec.env_spec)
+        return TargetConfig(self.gamma, self.normalize_advantages, self.normalize_rewards, self.sign_rewards, size)
+
+    def _step_bytes(self, policy: Policy) -> int:
+        return sizes.bytes_per_step(self.spec, math.prod(policy.memory_shape or [0]))
+
+    def _take_spaces(self, spec: Spec, num_envs: int) -> None:
+        """Take the spaces from the first env, before the others are made."""
+        observations = Layout(spec.observation, "obs")
+        if observations.left_out:
+            rank_zero_only(log.warning)(f"Text is left out of the observation: {', '.join(observations.left_out)}.")
+        self.spec = make_spec(spec._replace(observation=observations.space), self.multi_agent, self.critic_keys)
+        self.num_envs = num_envs
+        sizes.check_rollout_fits(sizes.bytes_per_step(self.spec), num_envs, self.rollout_steps)
+
+
+def _count_or_auto(key: str, value: Any) -> int | None:
+    return count_or_none(key, None if value == "auto" else value)

@@ -1,0 +1,1 @@
+"""Built-in plug-ins, one to a file. They import only the public names of `lit_ppo`."""

@@ -1,0 +1,104 @@
+"""A limit on an episode's cost: PPO-Lagrangian (Ray et al. 2019), with a damped multiplier (Stooke et al. 2020)."""
+
+import logging
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
+
+import torch
+from pytorch_lightning.utilities import rank_zero_only
+from torch import Tensor
+
+from lit_ppo import BadInput, Batch, RewardSignal, Segment
+
+log = logging.getLogger(__name__)
+
+SCALE_DECAY = 0.8  # of the recent cost, at each epoch
+LARGEST_EXCESS = 10.0  # without it, under a limit of 0 one rare cost would decide the rest of the run
+PATIENCE = 10_000  # the most env steps without any cost before a warning
+
+
+@dataclass
+class LagrangianConfig:
+    """A cost limit. Setting it, or any of its keys, turns it on.
+
+    Args:
+        cost_limit: The most that an episode may cost on average, summed over its steps and agents.
+        learning_rate: How far the multiplier moves in an epoch, for each unit of relative excess.
+        damping: The weight of the epoch's own excess, which damps the multiplier's swings.
+        multiplier_init: The multiplier at the start.
+    """
+
+    cost_limit: float = 25.0
+    learning_rate: float = 0.3
+    damping: float = 3.0
+    multiplier_init: float = 0.0
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, bool) or not (isinstance(value, Real) and 0 <= float(value) < math.inf):
+                raise BadInput(f"model.lagrangian.{name} must be a number of at least 0, not {value!r}.")
+            setattr(self, name, float(value))
+
+    def as_signal(self) -> dict:
+        """Return the entry of `model.signals` that these settings stand for."""
+        return {"cost": {"class_path": CostLimit, "init_args": vars(self)}}
+
+
+class CostLimit(RewardSignal):
+    """Trains on (A - lambda A_c) / (1 + lambda), with one multiplier lambda for all agents and ranks."""
+
+    value_head = shared = True
+    weight = 0.0  # the cost's advantage comes in through `adjust_advantage`, once both are standardised
+    info_keys = ("cost",)
+
+    def __init__(self, **settings: float) -> None:
+        super().__init__()
+        self.config = LagrangianConfig(**settings)
+        self.limits = {"cost": self.config.cost_limit}
+        self.multiplier = self._integral = self.config.multiplier_init
+        self._recent_cost, self._may_warn = 0.0, True
+        self.cost: float | None = None  # the mean over the episodes that ended in the latest rollout
+
+    def reward(self, segment: Segment) -> Tensor:
+        return segment.infos["cost"]
+
+    def update(self, stats: Mapping[str, float]) -> None:
+        """e = (cost - limit) / scale      I = (I + learning_rate e)+      lambda = (I + damping e)+"""
+        self._warn_of_no_cost(stats)
+        self.cost = cost = stats.get("rollout/cost")
+        if cost is None:
+            return
+        # The excess is relative, so that the cost's unit does not matter. This epoch's cost stays out of the scale,
+        # or high costs would count for less than low ones and the mean would settle above the limit.
+        limit, recent = self.config.cost_limit, self._recent_cost or abs(cost)
+        excess = min((cost - limit) / (max(limit, recent) or 1.0), LARGEST_EXCESS)
+        self._recent_cost = SCALE_DECAY * recent + (1 - SCALE_DECAY) * abs(cost)
+        self._integral = max(self._integral + self.config.learning_rate * excess, 0.0)
+        # After the cost has fallen far, the scale is still large. Measuring the slack against the limit lowers the
+        # multiplier before the policy has given up the costly actions for good.
+        present = min(excess, cost / limit - 1) if limit else excess
+        self.multiplier = max(self._integral + self.config.damping * present, 0.0)
+
+    def adjust_advantage(self, rollout: Batch) -> Tensor:
+        return (rollout.advantage - self.multiplier * rollout.signals[self.name].advantage) / (1 + self.multiplier)
+
+    def metrics(self) -> dict[str, float | None]:
+        row = {"cost": self.cost, "cost_limit": self.config.cost_limit, "multiplier": self.multiplier}
+        return {f"lagrangian/{name}": value for name, value in row.items()}
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor([self.multiplier, self._integral, self._recent_cost], dtype=torch.float64)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.multiplier, self._integral, self._recent_cost = state.tolist()
+
+    def _warn_of_no_cost(self, stats: Mapping[str, float]) -> None:
+        self._may_warn &= not (stats.get(f"signal/{self.name}") or self._recent_cost)
+        if self._may_warn and (stats["env_steps"] >= PATIENCE or stats["progress"] >= 0.25):
+            self._may_warn = False
+            rank_zero_only(log.warning)(
+                f"model.lagrangian is set, but no cost has been seen in {stats['env_steps']:,} steps, so the limit does "
+                'nothing. An env gives its cost in info["cost"], or as the third of six values from step.'
+            )

@@ -1,0 +1,1 @@
+"""Teams, PettingZoo and HAPPO. Other packages import this one only to build things."""

@@ -1,0 +1,72 @@
+"""A trained policy that acts for all agents of a PettingZoo env."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lit_ppo.core.masks import KEY
+from lit_ppo.core.spaces import Layout
+from lit_ppo.multiagent.joint import AGENTS, STATE, JointObservations, as_infos, by_name
+from lit_ppo.multiagent.policy import MultiAgentPolicy
+from lit_ppo.rollout.agent import Agent
+from lit_ppo.support.errors import BadInput, suggestion
+
+
+class Agents(Agent):
+    """Takes and returns dicts by agent. An agent's memory is cleared when it joins."""
+
+    _policy: MultiAgentPolicy
+
+    def __init__(self, policy: MultiAgentPolicy) -> None:
+        self._joiner = JointObservations(policy.spec.joint)
+        super().__init__(policy)
+
+    def reset(self) -> None:
+        super().reset()
+        self._acted: set[str] = set()
+
+    def act(self, observation: Any, info: Any = None, deterministic: bool = True, state: Any = None) -> dict[Any, Any]:
+        """An action for each agent in `observation`, except one whose mask allows nothing.
+
+        An env also shows the agents that have just ended, so give only those in `env.agents`. `state` is needed only to
+        keep up the memory of a critic that sees `env.state()`.
+        """
+        seen, infos = self._by_name(observation), by_name(info or {})
+        rows = self._joiner.rows(seen, as_infos(infos[KEY]) if KEY in infos else infos, seen)
+        idle = {agent for agent, row in rows.items() if not row.any()}
+        mask = self._joiner.mask({agent: row for agent, row in rows.items() if agent not in idle})
+        if not (active := seen.keys() - idle):
+            return {}
+        actions = self._act(observation, self._joined(seen, active, state), mask, deterministic)
+        self._acted = active
+        return {agent: actions[str(agent)] for agent in observation if str(agent) in active}
+
+    def value(self, observation: Any, state: Any = None) -> dict[Any, float]:  # type: ignore[override]
+        """For each agent in `observation`. A central critic needs `state=env.state()`, if the env has that."""
+        seen = self._by_name(observation)
+        step = self._step(self._joined(seen, set(seen), state))
+        is_last = bool(self._last and self._last[0] is observation)
+        values = self._value(step, is_last, [name for name in step.obs if name.startswith(AGENTS)])[0].tolist()
+        return {agent: values[self._joiner.agents.index(str(agent))] for agent in observation if str(agent) in seen}
+
+    def _layouts(self) -> tuple[Layout, Layout | None]:
+        seen, hidden = self._policy.spec.deployed()
+        return Layout(seen, "obs"), Layout(hidden, "obs") if hidden.spaces else None
+
+    def _by_name(self, observation: Any) -> dict[str, Any]:
+        if not isinstance(observation, Mapping):
+            raise BadInput(
+                f"This policy is for several agents: give it a dict by agent, not a {type(observation).__name__}."
+            )
+        known = {name: obs for name, obs in by_name(observation).items() if name in self._joiner.agents}
+        # PettingZoo allows other entries, such as "common", and training ignores them. A likely typo is refused.
+        for name in by_name(observation).keys() - known.keys():
+            if (hint := suggestion(name, self._joiner.agents)) or not known:
+                raise BadInput(f"This policy has no agent {name!r}.{hint}")
+        return known
+
+    def _joined(self, seen: dict[str, Any], active: set[str], state: Any) -> dict[str, Any]:
+        joint = self._joiner.observation(seen, {}, active=active, first=active - self._acted)
+        return joint if state is None else joint | {STATE: state}
+
+    def _shown(self, path: str) -> str:
+        return "state=env.state()" if path.startswith(STATE) else path.removeprefix(f"{AGENTS}/")

@@ -1,0 +1,100 @@
+"""Several agents as one: the observation and the action of the Gymnasium env that stands for a PettingZoo env.
+
+The action is a Dict by agent. The observation is a Dict of these, where [n] follows the order of the agents:
+
+    @agents      a Dict by agent. One that is absent has a blank observation
+    @state       what `state()` gave, if a central critic needs it and the env has it
+    @active      [n]: who acts now
+    @first       [n]: for whom this is the first step since it joined
+    @reward      [n]: what the previous step paid
+    @terminated  [n]: who ended at the previous step
+    @truncated   [n]: who was cut off at the previous step. Its observation is then its last
+
+So the vector envs, the roller and the checkpoint need to know nothing of agents.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict
+
+from lit_ppo.core.masks import KEY, METHOD, MaskLayout
+from lit_ppo.core.spaces import Layout, Spec, shape_of
+from lit_ppo.support.errors import BadInput
+
+AGENTS, STATE, ACTIVE, FIRST = "@agents", "@state", "@active", "@first"
+REWARD, TERMINATED, TRUNCATED = "@reward", "@terminated", "@truncated"
+RETURNS = "lit_ppo/returns"  # each agent's, in an episode's last info
+
+
+def joint_spec(agents: Mapping[str, Spec], state: Space | None) -> Spec:
+    flags = {name: Box(0, 1, (len(agents),), np.bool_) for name in (ACTIVE, FIRST, TERMINATED, TRUNCATED)}  # type: ignore[arg-type]
+    # Lists of pairs, since Gymnasium would sort a dict.
+    seen = Dict([(agent, spec.observation) for agent, spec in agents.items()])
+    entries = {AGENTS: seen, REWARD: Box(-np.inf, np.inf, (len(agents),)), **flags}
+    actions = Dict([(agent, spec.action) for agent, spec in agents.items()])
+    return Spec(Dict(entries | ({} if state is None else {STATE: state})), actions)
+
+
+def is_joint(spec: Spec) -> bool:
+    return isinstance(spec.observation, Dict) and AGENTS in spec.observation.spaces
+
+
+def agent_specs(joint: Spec) -> dict[str, Spec]:
+    seen: Any = joint.observation
+    actions: Any = joint.action
+    return {agent: Spec(seen[AGENTS][agent], action) for agent, action in actions.items()}
+
+
+class JointObservations:
+    """From PettingZoo's dicts, with each agent's name as text, to one observation and one mask."""
+
+    def __init__(self, joint: Spec) -> None:
+        specs = agent_specs(joint)
+        self.agents = list(specs)
+        self.masks = {agent: MaskLayout(spec.action) for agent, spec in specs.items()}
+        self._blanks = {agent: _blank(Layout(spec.observation, "obs")) for agent, spec in specs.items()}
+        seen: Any = joint.observation
+        self.blank_state = _blank(Layout(seen[STATE], "obs")) if STATE in seen.spaces else None
+
+    def observation(self, seen: Mapping[str, Any], rewards: Mapping[str, float], **flags: set[str]) -> dict[str, Any]:
+        """All but the state. `flags` gives the agents for which `active`, `first` and so on are true."""
+        joint: dict[str, Any] = {AGENTS: self._blanks | dict(seen)}
+        joint[REWARD] = np.array([rewards.get(agent, 0.0) for agent in self.agents], np.float32)
+        for name in (ACTIVE, FIRST, TERMINATED, TRUNCATED):
+            agents = flags.get(name.removeprefix("@"), ())
+            joint[name] = np.array([agent in agents for agent in self.agents])
+        return joint
+
+    def rows(self, seen: Mapping[str, Any], infos: Mapping[str, Any], agents: Iterable[str]) -> dict[str, np.ndarray]:
+        """The masks of those of `agents` that have one."""
+        rows = {}
+        for agent in sorted(agents):  # so that an error always names the same one
+            try:
+                rows[agent] = self.masks[agent].find(seen[agent], infos.get(agent))
+            except BadInput as error:
+                raise BadInput(f"For the agent {agent!r}: {error}") from error
+        return {agent: row for agent, row in rows.items() if row is not None}
+
+    def mask(self, rows: Mapping[str, np.ndarray]) -> np.ndarray | None:
+        if not rows:
+            return None
+        return np.concatenate([rows.get(agent, np.ones(layout.size, bool)) for agent, layout in self.masks.items()])
+
+
+def by_name(values: Mapping[Any, Any]) -> dict[str, Any]:
+    return {str(agent): value for agent, value in values.items()}
+
+
+def as_infos(masks: Any) -> dict[str, Any]:
+    """From what `action_masks()` gives."""
+    if not isinstance(masks, Mapping):
+        raise BadInput(f"With several agents, {METHOD}() must give a dict by agent, not a {type(masks).__name__}.")
+    return {name: {KEY: mask} for name, mask in by_name(masks).items()}
+
+
+def _blank(layout: Layout) -> Any:
+    leaves = layout.leaves.items()
+    return layout.unflatten({name: np.zeros(shape_of(leaf)) + getattr(leaf, "start", 0) for name, leaf in leaves})

@@ -1,0 +1,140 @@
+"""The policies of several agents, which together act as one policy for the joint env of `joint.py`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from lit_ppo.core.masks import MaskLayout
+from lit_ppo.core.types import Batch, Output, Segment, Step, Tensors
+from lit_ppo.multiagent.happo import turns, with_central_advantage
+from lit_ppo.multiagent.joint import ACTIVE
+from lit_ppo.multiagent.segments import split_by_team
+from lit_ppo.multiagent.spec import CRITIC, MultiAgentSpec
+from lit_ppo.multiagent.team_index import TeamIndex
+from lit_ppo.networks.actor_critic import ActorCritic
+from lit_ppo.networks.config import PolicyConfig
+from lit_ppo.networks.distributions import Joint
+from lit_ppo.networks.normalizers import Normalizer
+from lit_ppo.networks.policy import Policy
+
+
+class MultiAgentPolicy(Policy):
+    """Holds one `ActorCritic` for each team. A step's `team` says whose it is, and the joint env's steps have none."""
+
+    def __init__(self, spec: MultiAgentSpec, config: PolicyConfig) -> None:
+        super().__init__(spec, config)
+        self.teams = {team: ActorCritic(own, config) for team, own in spec.specs.items()}
+        self.policies = nn.ModuleList(self.teams.values())  # a ModuleDict would refuse some names
+        self.masks = MaskLayout(spec.joint.action)
+        self.is_happo = spec.method == "happo"
+        self.indices: dict[str, TeamIndex] = {}
+        slots = 0
+        for team, policy in self.teams.items():
+            self.indices[team] = TeamIndex(spec, team, slots, self.masks, policy.heads)
+            slots += self.indices[team].size
+        self.memory_shape = policy.memory_shape and (slots, *policy.memory_shape)
+
+    @property
+    def actor_critics(self) -> dict[str, Any]:
+        return self.teams
+
+    @property
+    def imitators(self) -> dict[str, Any]:
+        """HAPPO's agents have one return and one critic, so they imitate together."""
+        return {"": self} if self.is_happo else self.teams
+
+    def split(self, segments: dict[str, Segment]) -> dict[str, Segment]:
+        return segments | split_by_team(self.indices, segments[""]) if "" in segments else segments
+
+    def join(self, columns: Tensors) -> Tensor:
+        return torch.cat([columns[team].unflatten(1, (-1, own.size)) for team, own in self.indices.items()], dim=2)
+
+    def share_advantages(self, rollouts: dict[str, Batch]) -> dict[str, Batch]:
+        return with_central_advantage(rollouts) if self.is_happo else rollouts
+
+    def in_turn(self, rollouts: dict[str, Batch], log_prob: Any, generator: torch.Generator | None) -> Iterator[Batch]:
+        return turns(rollouts, log_prob, generator) if self.is_happo else iter(rollouts.values())
+
+    def forward(self, step: Step, memory: Tensor | None) -> Output:
+        """Evaluate a team's step with that team's networks. For a joint step, which only HAPPO replays, return the
+        central critic's output with the distribution of all the active agents' actions."""
+        if step.team:
+            return self.teams[step.team](step, memory)
+        parts: dict[str, Any] = {}
+        for policy, index, own, state in self._each(step, memory):
+            if index.agents and own.active.any():  # an agent that is left out gets no gradient, and so does not move
+                for name, part in policy(own, state).distribution.parts.items():
+                    parts[index.samples[name][0]] = WhereActive(part, own.active)
+        output = self.teams[CRITIC](self.indices[CRITIC].step(step), self.indices[CRITIC].memory(memory))
+        return replace(output, distribution=Joint(parts, step.first))
+
+    def act(self, step: Step, memory: Any, noise: dict | None = None) -> tuple[Tensors, Any, dict]:
+        action, sample, states = Tensors(), Tensors(), []
+        for policy, index, own, state in self._each(step, memory):
+            own_action, state, extras = policy.act(own, state, None if noise is None else noise[index.team])
+            action |= index.unfold(own_action, index.actions)
+            sample |= index.unfold(extras["sample"], index.samples)
+            states.append(state)
+        if memory is None:
+            return action, None, {"sample": sample}
+        return action, self._join(states), {"sample": sample, "memory": memory}
+
+    def remember(self, step: Step, memory: Tensor) -> Tensor:
+        return self._join([policy.remember(own, state) for policy, _, own, state in self._each(step, memory)])
+
+    def noise(self, shape: tuple[int, ...], generator: torch.Generator) -> dict[str, Tensors]:
+        *steps, envs = shape
+        return {
+            team: own.noise((*steps, envs * self.indices[team].size), generator) for team, own in self.teams.items()
+        }
+
+    def raw_value(self, step: Step, memory: Tensor | None) -> Tensor:
+        """[B, all agents]. Under HAPPO each has the central critic's, which is of their summed reward."""
+        values = torch.zeros_like(step.obs[ACTIVE], dtype=torch.float32)
+        for policy, index, own, state in self._each(step, memory):
+            if policy.spec.has_critic:
+                values[:, index.agents or slice(None)] = policy.raw_value(own, state).view(-1, index.size)
+        return values
+
+    @property
+    def value_normalizer(self) -> Normalizer:
+        return self.teams[CRITIC].value_normalizer
+
+    @property
+    def reward_normalizer(self) -> Normalizer:
+        return self.teams[CRITIC].reward_normalizer
+
+    @property
+    def signal_normalizers(self) -> dict[str, Normalizer]:
+        return self.teams[CRITIC].signal_normalizers
+
+    def summary(self) -> str:
+        lines = [f"Several agents, with {self.spec.method.upper()}:"]
+        for team, policy in self.teams.items():
+            agents = self.spec.teams.get(team, [team])
+            lines.append(f"  {team}{f' x {len(agents)}' * (len(agents) > 1)}. {policy.summary()}")
+        return "\n".join(lines)
+
+    def _each(self, step: Step, memory: Tensor | None) -> Iterator[tuple[ActorCritic, TeamIndex, Step, Any]]:
+        for team, index in self.indices.items():
+            yield self.teams[team], index, index.step(step), index.memory(memory)
+
+    def _join(self, states: list[Tensor]) -> Tensor:
+        sizes = (index.size for index in self.indices.values())
+        return torch.cat([state.unflatten(0, (-1, size)) for state, size in zip(states, sizes, strict=True)], dim=1)
+
+
+class WhereActive:
+    """One agent's part of a joint action, which counts for nothing at steps where the agent is absent."""
+
+    def __init__(self, part: Any, active: Tensor) -> None:
+        self.part, self.active = Joint({"": part}, active), active
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        return self.part.log_prob({"": action}) * self.active
+
+    def entropy(self) -> Tensor:
+        return self.part.entropy() * self.active

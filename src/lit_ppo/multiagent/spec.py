@@ -1,0 +1,211 @@
+"""Which agents share a policy, and what each team's actor and critic see."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal, cast, get_args
+
+from gymnasium.spaces import Dict
+
+from lit_ppo.core.spaces import Spec
+from lit_ppo.multiagent.joint import AGENTS, RETURNS, STATE, agent_specs, is_joint
+from lit_ppo.support.errors import BadInput, choice, suggestion
+
+Method = Literal["ippo", "mappo", "happo"]
+Sharing = Literal["auto", "shared", "each"]
+
+CRITIC = "critic"  # HAPPO's central critic takes its turn as a team of its own
+
+
+@dataclass
+class MultiAgentConfig:
+    """Several agents. Read only for PettingZoo envs.
+
+    Args:
+        method: Under `ippo` a critic sees its agent's observation, and under `mappo` the global state too. `happo` is
+            for cooperative tasks: agents are updated in turn, against one central critic of their summed reward.
+        teams: Who shares a policy: `shared` for all, `each` for none, or `{name: [agents]}`. `auto` joins agents whose
+            spaces are equal and whose names differ only by a number, and none under `happo`.
+        agent_ids: Tell a shared policy which of its agents it acts for.
+        fixed_order: Under `happo`, update the agents in the env's order rather than in a new one each epoch.
+    """
+
+    method: Method = "mappo"
+    teams: Sharing | dict = "auto"
+    agent_ids: bool = False
+    fixed_order: bool = False
+
+    def __post_init__(self) -> None:
+        self.method = choice("data.multi_agent.method", self.method, get_args(Method))
+        if not isinstance(self.teams, Mapping):
+            self.teams = choice("data.multi_agent.teams", self.teams, get_args(Sharing))
+
+
+@dataclass(frozen=True)
+class MultiAgentSpec:
+    """What the policies of a PettingZoo env are built from, as a `Spec` is for one agent."""
+
+    joint: Spec
+    method: str
+    teams: dict[str, list[str]]  # the agents of each, and both in the env's order
+    agent_ids: bool
+    critic_keys: list[str]
+
+    @cached_property
+    def specs(self) -> dict[str, Spec]:
+        """Of each team, and under HAPPO of the critic."""
+        agents = {agent: spec.hiding(self.critic_keys) for agent, spec in agent_specs(self.joint).items()}
+        seen: Any = self.joint.observation
+        central = {STATE: seen[STATE]} if STATE in seen.spaces else {AGENTS: seen[AGENTS]}
+        if self.method == "happo":
+            critic = Spec(None, None, Dict(dict(self.deployed()[1]) | central))
+            actors = {
+                team: agents[agent]._replace(state=None, has_critic=False) for team, (agent,) in self.teams.items()
+            }
+            return actors | {CRITIC: critic}
+        specs = {}
+        for team, members in self.teams.items():
+            spec = agents[members[0]]._replace(ids=len(members) if self.agent_ids and len(members) > 1 else 0)
+            state = Dict([*(spec.state or {}).items(), *central.items()])
+            specs[team] = spec._replace(state=state) if self.method == "mappo" else spec
+        return specs
+
+    @property
+    def env_spec(self) -> Spec:
+        return self.joint
+
+    @property
+    def streams(self) -> dict[str, tuple[Spec, int]]:
+        """Each team's spaces, and how many streams it has for each env."""
+        return {team: (own, len(self.teams.get(team, [team]))) for team, own in self.specs.items()}
+
+    def partial_returns(self, last_info: Mapping[str, Any]) -> dict[str, float]:
+        """Sum an episode's return over each team's agents."""
+        returns = last_info[RETURNS]
+        return {f"return/{team}": sum(returns[agent] for agent in agents) for team, agents in self.teams.items()}
+
+    def deployed(self) -> tuple[Dict, Dict]:
+        """The joint observation, split into what the actors need and what only the critics do."""
+        agents = {agent: spec.hiding(self.critic_keys) for agent, spec in agent_specs(self.joint).items()}
+        entries = dict(cast(Dict, self.joint.observation))
+        hidden = {STATE: entries.pop(STATE)} if STATE in entries else {}
+        if own := [(agent, spec.state) for agent, spec in agents.items() if spec.state is not None]:
+            hidden[AGENTS] = Dict(own)
+        entries[AGENTS] = Dict([(agent, spec.observation) for agent, spec in agents.items()])
+        return Dict(entries), Dict(hidden)
+
+    def to_dict(self) -> dict[str, Any]:
+        settings = {name: getattr(self, name) for name in ("method", "teams", "agent_ids", "critic_keys")}
+        return {"joint": self.joint.to_dict(), **settings}
+
+    def __eq__(self, other: object) -> bool:
+        """Order counts, though a dict's equality ignores it: weights and memory are saved by position."""
+        return isinstance(other, MultiAgentSpec) and self._identity() == other._identity()
+
+    def _identity(self) -> tuple:
+        agents, teams = list(agent_specs(self.joint)), list(self.teams.items())
+        return self.joint, agents, teams, self.method, self.agent_ids, self.critic_keys
+
+    def __str__(self) -> str:
+        teams = (f"{team} ({', '.join(agents)}) with {self.specs[team]}" for team, agents in self.teams.items())
+        return f"{self.method} for {', '.join(agent_specs(self.joint))}, as {'; '.join(teams)}"
+
+
+def make_spec(spec: Spec, config: MultiAgentConfig, critic_keys: Sequence[str]) -> Spec | MultiAgentSpec:
+    """What the policy for an env with `spec` is built from."""
+    agents = agent_specs(spec) if is_joint(spec) else {"": spec}
+    entries = {key for own in agents.values() if isinstance(own.observation, Dict) for key in own.observation}
+    for key in set(critic_keys) - entries:
+        has = f"has {', '.join(sorted(entries))}" if entries else "is not a Dict"
+        raise BadInput(f"data.critic_keys names {key!r}, but the observation {has}.{suggestion(key, entries)}")
+    if not is_joint(spec):
+        return spec.hiding(critic_keys)
+    teams = _teams(agents, config)
+    for team, (leader, *others) in teams.items():
+        for agent in others:
+            if config.method == "happo":
+                raise BadInput(
+                    f"data.multi_agent.teams puts {leader} and {agent} in one team, but happo updates one agent at a "
+                    "time, and a shared policy would move them all. Use mappo, or teams: each."
+                )
+            if agents[agent] != agents[leader]:
+                raise BadInput(
+                    f"data.multi_agent.teams: {leader} and {agent} cannot share the policy {team!r}. {leader} has "
+                    f"{agents[leader]}, and {agent} has {agents[agent]}."
+                )
+    if config.method == "happo" and CRITIC in teams:
+        raise BadInput(f"data.multi_agent.teams: under happo, {CRITIC!r} is the critic's name. Give the team another.")
+    return MultiAgentSpec(spec, config.method, teams, config.agent_ids, list(critic_keys))
+
+
+def describe_spec_mismatch(saved: Spec | MultiAgentSpec, now: Spec | MultiAgentSpec) -> str:
+    """What differs between a checkpoint's spaces and a run's, by name."""
+    before, after = _parts(saved), _parts(now)
+    name = next((name for name, part in before.items() if after.get(name) != part), "")
+    old, new = (before[name], after.get(name)) if name else (saved, now)
+    source = "this run" if name.startswith("data.") else "data.env"
+    return " ".join(f"The checkpoint was trained on {name} {old}, but {source} has {new}.".split())
+
+
+def _parts(spec: Spec | MultiAgentSpec) -> dict[str, Any]:
+    if not isinstance(spec, MultiAgentSpec):
+        seen = {"observations": spec.observation, "actions": spec.action}
+        return {"the agents": "[one]", "data.critic_keys": list(spec.state or ()), **seen}
+    agents = agent_specs(spec.joint)
+    parts: dict[str, Any] = {"the agents": list(agents), "data.critic_keys": spec.critic_keys}
+    for agent, own in agents.items():
+        parts |= {f"{agent}'s observations": own.observation, f"{agent}'s actions": own.action}
+    parts |= {f"data.multi_agent.{key}": getattr(spec, key) for key in ("method", "teams", "agent_ids")}
+    return parts | {"the state": cast(Dict, spec.joint.observation).spaces.get(STATE)}
+
+
+def spec_from_dict(data: dict[str, Any]) -> Spec | MultiAgentSpec:
+    if "joint" not in data:
+        return Spec.from_dict(data)
+    return MultiAgentSpec(
+        Spec.from_dict(data["joint"]), data["method"], data["teams"], data["agent_ids"], data["critic_keys"]
+    )
+
+
+def _teams(agents: dict[str, Spec], config: MultiAgentConfig) -> dict[str, list[str]]:
+    if isinstance(config.teams, Mapping):
+        team_of = _named(list(agents), config.teams)
+    elif config.teams == "shared":
+        team_of = dict.fromkeys(agents, "shared")
+    elif config.teams == "each" or config.method == "happo":
+        team_of = {agent: agent for agent in agents}
+    else:
+        team_of = _by_stem(agents)
+    teams: dict[str, list[str]] = {}
+    for agent in agents:
+        teams.setdefault(team_of[agent], []).append(agent)
+    return teams
+
+
+def _by_stem(agents: dict[str, Spec]) -> dict[str, str]:
+    """A team is called by its stem, or by its first agent if the stem has several teams."""
+    stems = {agent: re.sub(r"[\W_]*\d+$", "", agent) or "agent" for agent in agents}
+    leaders = {
+        agent: next(other for other in agents if stems[other] == stems[agent] and agents[other] == spec)
+        for agent, spec in agents.items()
+    }
+    kinds = Counter(stems[leader] for leader in set(leaders.values()))
+    return {agent: stems[agent] if kinds[stems[agent]] == 1 else leader for agent, leader in leaders.items()}
+
+
+def _named(agents: list[str], teams: Mapping[Any, Any]) -> dict[str, str]:
+    team_of: dict[str, str] = {}
+    for team, members in teams.items():
+        if not (str(team) and isinstance(members, list | tuple) and members):
+            raise BadInput(f"data.multi_agent.teams: {team!r} must be a name with a list of agents, not {members!r}.")
+        for agent in map(str, members):
+            if agent not in agents:
+                raise BadInput(f"data.multi_agent.teams: the env has no agent {agent!r}.{suggestion(agent, agents)}")
+            if agent in team_of:
+                raise BadInput(f"data.multi_agent.teams: {agent} is in both {team_of[agent]} and {team}.")
+            team_of[agent] = str(team)
+    if missing := [agent for agent in agents if agent not in team_of]:
+        raise BadInput(f"data.multi_agent.teams leaves out {', '.join(missing)}.")
+    return team_of

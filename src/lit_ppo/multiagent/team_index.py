@@ -1,0 +1,83 @@
+"""Moving between the joint env's tensors and one team's."""
+
+from collections.abc import Iterable
+
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Dict
+from torch import Tensor
+
+from lit_ppo.core.masks import MaskLayout
+from lit_ppo.core.spaces import AGENT_ID, Layout
+from lit_ppo.core.types import Step, Tensors
+from lit_ppo.multiagent.joint import ACTIVE, AGENTS, FIRST, agent_specs
+from lit_ppo.multiagent.spec import MultiAgentSpec
+
+
+class TeamIndex:
+    """Where one team's A agents are in the joint env's tensors. They fold into the streams: [..., B] becomes
+    [..., B x A], so that advantages, chunks, replay and losses never see an agent.
+
+    Attributes:
+        size: A. HAPPO's critic has no agent, and one stream for each env.
+        agents: Their places among all agents.
+        slots: Their places in the joint memory, which is [B, slots, ...].
+        actions: For each part of the team's action, each agent's path in the joint action.
+        samples: The same for each head's sample.
+    """
+
+    def __init__(
+        self, spec: MultiAgentSpec, team: str, first_slot: int, masks: MaskLayout, heads: Iterable[str]
+    ) -> None:
+        members, self.spec, self.team = spec.teams.get(team, []), spec.specs[team], team
+        specs = agent_specs(spec.joint)
+        self.size = len(members) or 1
+        self.agents = [list(specs).index(agent) for agent in members]
+        self.slots = slice(first_slot, first_slot + self.size)
+        self.actions = _paths({agent: specs[agent].action for agent in members}, "action", "")
+        self.samples = {name: self.actions.get(name, members) for name in heads}  # a head may serve a whole Dict
+        own = _paths({agent: specs[agent].observation for agent in members}, "obs", f"{AGENTS}/")
+        # What is not an agent's own is the state, which has the same path in the joint observation.
+        self._obs = {name: own.get(name, [name] * self.size) for name in self.spec.leaves if name != AGENT_ID}
+        places = [masks.slices.get(path) for paths in zip(*self.actions.values(), strict=True) for path in paths]
+        self._choices = [column for place in places if place for column in range(place.start, place.stop)]
+
+    def step(self, joint: Step) -> Step:
+        axis, shape = joint.first.dim(), (*joint.first.shape[:-1], joint.first.shape[-1] * self.size)
+        present = {name: paths for name, paths in self._obs.items() if paths[0] in joint.obs}  # `Agent` may lack state
+        obs = {name: self.fold([joint.obs[path] for path in paths], axis) for name, paths in present.items()}
+        if not self.agents:
+            return Step(obs, joint.first, joint.active, None, self.team)
+        if self.spec.ids:
+            obs[AGENT_ID] = (torch.arange(shape[-1], device=joint.first.device) % self.size).expand(shape)
+        mask = None
+        if joint.action_mask is not None and self._choices:
+            mask = joint.action_mask[..., self._choices].reshape(*shape, len(self._choices) // self.size)
+        return Step(obs, self.of(joint.obs[FIRST]), self.of(joint.obs[ACTIVE]), mask, self.team)
+
+    def of(self, by_agent: Tensor) -> Tensor:
+        """From [..., B, all agents]."""
+        return by_agent[..., self.agents].flatten(-2)
+
+    def memory(self, joint: Tensor | None, axis: int = 1) -> Tensor | None:
+        """From a tensor whose slots are at `axis`."""
+        return None if joint is None else joint.narrow(axis, self.slots.start, self.size).flatten(axis - 1, axis)
+
+    def fold(self, each: list[Tensor], axis: int) -> Tensor:
+        """From one tensor for each agent, where B is just before `axis`."""
+        return each[0] if self.size == 1 else torch.stack(each, axis).flatten(axis - 1, axis)
+
+    def unfold(self, action: Tensors, paths: dict[str, list[str]]) -> Tensors:
+        """From [B x A, ...] to [B, ...] by joint path."""
+        parts = {name: part.unflatten(0, (-1, self.size)).unbind(1) for name, part in action.items()}
+        return {path: part for name, own in paths.items() for path, part in zip(own, parts[name], strict=True)}
+
+
+def _paths(spaces: dict[str, Space], root: str, prefix: str) -> dict[str, list[str]]:
+    """For each entry of the agents' equal spaces, each agent's path in the joint one."""
+    paths: dict[str, list[str]] = {}
+    for agent, space in spaces.items():
+        joint = Layout(Dict({f"{prefix}{agent}": space}), root).leaves
+        for name, path in zip(Layout(space, root).leaves, joint, strict=True):
+            paths.setdefault(name, []).append(path)
+    return paths

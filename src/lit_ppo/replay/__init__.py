@@ -1,0 +1,1 @@
+"""The prioritised replay buffer, and self-imitation's use of it."""

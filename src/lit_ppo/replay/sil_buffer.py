@@ -1,0 +1,209 @@
+"""The data side of self-imitation (Oh et al. 2018): finished episodes go into a replay, and batches come out."""
+
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter, methodcaller
+from types import MappingProxyType
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor
+
+from lit_ppo.algorithms.losses import within_limit
+from lit_ppo.algorithms.returns import accumulate, discounted_returns
+from lit_ppo.algorithms.targets import TargetConfig
+from lit_ppo.algorithms.values import truncation_bootstrap_value
+from lit_ppo.core.protocols import BatchSource
+from lit_ppo.core.trees import as_tensors, map_tensors
+from lit_ppo.core.types import Batch, ReplayBatch, Row, Segment, Step
+from lit_ppo.replay.buffer import Columns, PrioritizedReplay
+from lit_ppo.rollout.assembler import EpisodeAssembler
+from lit_ppo.support.distributed import gather, rank
+from lit_ppo.support.errors import BadInput, choice, count, number
+from lit_ppo.support.serialization import differs
+
+log = logging.getLogger(__name__)
+
+Admit = Literal["positive", "all"]
+
+
+@dataclass
+class ReplayConfig:
+    """The replay of past episodes. Setting it, or any of its keys, turns self-imitation on.
+
+    Args:
+        capacity: The most steps that each process stores.
+        alpha: Steps are drawn in proportion to their priority to this power. 0 is uniform.
+        beta: How far importance weights undo that preference, from 0 to 1.
+        batch_size: Steps in one process's replay batch.
+        updates: Replay batches in an epoch, after the PPO passes.
+        min_size: The stored steps at which they begin.
+        admit: Which finished episodes are stored: those with a `positive` reward at some step, or `all`.
+    """
+
+    capacity: int = 50_000
+    alpha: float = 0.6
+    beta: float = 0.1
+    batch_size: int = 512
+    updates: int = 10
+    min_size: int = 100
+    admit: Admit = "positive"
+
+    def __post_init__(self) -> None:
+        self.capacity = count("data.replay.capacity", self.capacity)
+        self.alpha = number("data.replay.alpha", self.alpha, 0, 1)
+        self.beta = number("data.replay.beta", self.beta, 0, 1)
+        self.batch_size = count("data.replay.batch_size", self.batch_size)
+        self.updates = count("data.replay.updates", self.updates, low=0, high=1_000_000)
+        self.min_size = count("data.replay.min_size", self.min_size, low=0)
+        self.admit = choice("data.replay.admit", self.admit, get_args(Admit))
+        if self.min_size > self.capacity:
+            raise BadInput(
+                f"data.replay.min_size is {self.min_size:,}, more than data.replay.capacity = {self.capacity:,}, so "
+                "nothing would ever be replayed."
+            )
+
+
+class SILBuffer(BatchSource):
+    """One replay on one rank, and the unfinished episodes that may yet enter it. Both are in the host's memory.
+
+    Args:
+        task: The settings, by key, that what is stored depends on. A replay that was saved under others is not loaded.
+        patience: The env steps without a new episode after which it warns.
+        limits: An episode whose total of one of these info keys is above its limit is not stored.
+    """
+
+    is_large = True
+    reductions = MappingProxyType({"sil/stored_steps": sum, "sil/stored_episodes": sum, "sil/best_return": max})
+
+    def __init__(
+        self,
+        config: ReplayConfig,
+        targets: TargetConfig,
+        task: dict[str, Any],
+        patience: float,
+        limits: dict[str, float],
+    ) -> None:
+        super().__init__()
+        self.config, self.targets, self.max_batches = config, targets, config.updates
+        self.task = task | {f"limit on {key}": limit for key, limit in limits.items()}
+        self.replay = PrioritizedReplay(config.capacity, config.alpha, config.beta)
+        self.patience, self.limits = patience, limits
+        self._admitted = False  # since the last `update`
+        self._waits_since: float | None = None  # in env steps
+        self.drop_unfinished()
+
+    def drop_unfinished(self) -> None:
+        # A return depends only on later rewards, so steps that the ring would overwrite at once need not be held.
+        self._assembler = EpisodeAssembler(longest=self.config.capacity)
+        self._so_far = torch.zeros(3 + len(self.limits), 1, dtype=torch.float64)  # each stream's sums in `_totals`
+
+    def add(self, segment: Segment) -> None:
+        """Store the episodes that end in `segment`."""
+        gamma, self._team = self.targets.gamma, segment.step.team
+        # On truncation, bootstrap: add gamma * V(final observation) to the last reward.
+        value = truncation_bootstrap_value(self.policy, segment, self.targets.value_batch_size)[..., 0]
+        reward = self.targets.unscaled_reward(segment) + gamma * value * self.policy.reward_normalizer.std
+        columns, reward, ended = map_tensors(Tensor.cpu, (self._columns(segment), reward, segment.ended))
+        self._stand_in = map_tensors(lambda column: column[0, :1].clone(), columns)
+
+        score, admitted = self._totals(segment)
+        steps = {"columns": columns, "reward": reward, "ended": ended, "score": score, "admitted": admitted}
+        steps = self._assembler.add(steps, segment.step.active.cpu(), ended)
+        ended = steps["ended"]
+        episodes = steps["columns"] | {
+            "returns": discounted_returns(steps["reward"].double(), gamma * (~ended).double()).float(),
+            "score": torch.where(ended, steps["score"], -math.inf),  # only an episode's last step has it
+        }
+        episode = ended.cumsum(0) - ended.long()
+        episodes = map_tensors(itemgetter(steps["admitted"][ended][episode]), episodes)
+        self._admitted |= len(episodes["returns"]) > 0
+        self.replay.add(episodes)
+
+    def batches(self, rollout: Batch, generator: torch.Generator) -> Iterator[ReplayBatch]:
+        """Each is drawn only once the one before has been trained on, and so with its new priorities."""
+        updates = self.config.updates if len(self.replay) >= max(self.config.min_size, 1) else 0
+        for update in range(max(gather(updates))):
+            if update < updates:
+                steps, slots, weight = self.replay.sample(self.config.batch_size, generator)
+            else:  # the other ranks wait for this one's gradient, so it gives them one of zero
+                steps, slots, weight = self._stand_in | {"returns": torch.zeros(1)}, None, torch.zeros(1)
+            yield self._batch(steps, slots, weight)
+
+    def update(self, stats: Mapping[str, float]) -> None:
+        """Warn once if no rank has admitted anything for a long time."""
+        env_steps = stats["env_steps"]
+        if any(gather(self._admitted)) or self._waits_since is None:
+            self._admitted, self._waits_since = False, env_steps
+        elif (waited := env_steps - self._waits_since) >= self.patience and rank() == 0:
+            self.patience = math.inf
+            rule = " and had a positive reward. If the task has none, set data.replay.admit to all"
+            limit = f" within the limit on {' and '.join(self.limits)}" if self.limits else ""
+            replay = f"the replay of {self._team}" if self._team else "the replay"
+            log.warning(
+                f"Nothing has entered {replay} for {waited:,} steps, so there is nothing new to imitate. It takes only "
+                f"episodes that have ended{limit}{rule if self.config.admit == 'positive' else ''}."
+            )
+
+    def metrics(self) -> Row:
+        scores = self.replay.steps.get("score", torch.zeros(0))
+        scores = scores[scores > -math.inf]
+        best = scores.max().item() if len(scores) else None
+        return {"sil/stored_steps": len(self.replay), "sil/stored_episodes": len(scores), "sil/best_return": best}
+
+    def get_extra_state(self) -> dict[str, Any]:
+        unfinished = {"held": self._assembler.held, "so_far": self._so_far}
+        return {"task": self.task, "replay": self.replay.state_dict(), **unfinished}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        if changed := [key for key in self.task | state["task"] if differs(state["task"].get(key), self.task.get(key))]:
+            log.warning(f"The replay starts empty: its returns were earned under another {' and '.join(changed)}.")
+            return
+        self.replay.load_state_dict(state["replay"])
+        self._assembler.held, self._so_far = map_tensors(Tensor.cpu, (state["held"], state["so_far"]))
+
+    def _columns(self, segment: Segment) -> Columns:
+        """Return what is stored of each step. It has a mask even if the env gave none, since a later step may."""
+        step, choices = segment.step, self.policy.masks.size
+        seen = {
+            "obs": step.obs,
+            "first": step.first,
+            "action_mask": step.with_mask(choices).action_mask if choices else None,
+        }
+        return seen | {"memory": segment.extras.get("memory"), "action": segment.sample}
+
+    def _totals(self, segment: Segment) -> tuple[Tensor, Tensor]:
+        """Return each step's raw episode return so far, and whether the episode would be admitted if it ended there.
+
+        An episode that began before the replay did has no known totals, so it gets -inf and breaks any limit.
+        """
+        reward, first = segment.reward.cpu().double(), segment.step.first.cpu()
+        terms = torch.stack([reward, reward > 0, first, *(segment.infos[key].cpu() for key in self.limits)], dim=1)
+        totals = accumulate(terms, (~first).double()[:, None], self._so_far)
+        self._so_far = totals[-1].clone()
+        score, positives, starts, *limited = totals.unbind(1)
+        admitted = (positives > 0) | (self.config.admit == "all")
+        for total, limit in zip(limited, self.limits.values(), strict=True):
+            admitted &= (starts > 0) & within_limit(total, limit)
+        return torch.where(starts > 0, score, -math.inf).float(), admitted
+
+    def _batch(self, steps: Columns, slots: Tensor | None, weight: Tensor) -> ReplayBatch:
+        policy = self.policy
+        if policy.device.type != "cpu":
+            steps, weight = as_tensors((steps, weight), policy.device)
+        active = torch.full_like(steps["first"], slots is not None)
+        step = Step(steps["obs"], steps["first"], active, steps["action_mask"], self._team)
+        returns = policy.value_normalizer(steps["returns"] / policy.reward_normalizer.std)  # by today's statistics
+        step, action, returns, weight = map_tensors(
+            methodcaller("unsqueeze", 0), (step, steps["action"], returns, weight)
+        )
+        prioritize, is_full = partial(self._prioritize, slots), weight.numel() == self.config.batch_size
+        return ReplayBatch(step, steps["memory"], action, returns, weight, prioritize, is_full)
+
+    def _prioritize(self, slots: Tensor | None, priorities: Tensor) -> None:
+        if slots is not None:
+            # A NaN is in the loss too, and stops all ranks at the epoch's end with the term's name.
+            self.replay.update_priorities(slots, priorities.detach().flatten().nan_to_num())

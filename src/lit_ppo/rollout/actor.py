@@ -1,0 +1,32 @@
+"""A policy in the form that the roller calls."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_ppo.core.spaces import Layout, width_of
+from lit_ppo.core.trees import unstack
+from lit_ppo.core.types import Step
+from lit_ppo.networks.policy import Policy
+
+NOISE_STEPS, NOISE_NUMBERS = 128, 2**22  # the most that is drawn at once
+
+
+class Actor:
+    """Calls `policy.act` at every step. It samples if it has a generator, and is otherwise greedy."""
+
+    def __init__(self, policy: Policy, generator: torch.Generator | None = None) -> None:
+        self.policy, self.generator = policy, generator
+        self._width = sum(map(width_of, Layout(policy.spec.env_spec.action, "action").leaves.values()))
+        self._noise: Iterator[Any] = iter(())
+        self._streams = 0
+
+    def __call__(self, step: Step, memory: Tensor | None) -> Any:
+        noise, streams = None, step.first.shape[0]
+        if self.generator is not None and (streams != self._streams or (noise := next(self._noise, None)) is None):
+            steps = min(NOISE_STEPS, NOISE_NUMBERS // (streams * self._width or 1) + 1)
+            self._streams, self._noise = streams, iter(unstack(self.policy.noise((steps, streams), self.generator)))
+            noise = next(self._noise)
+        return self.policy.act(step, memory, noise)

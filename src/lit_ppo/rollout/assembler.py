@@ -1,0 +1,51 @@
+"""Stitching steps together into finished episodes, however many rollouts those span."""
+
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_ppo.core.trees import concat, map_tensors
+
+
+class EpisodeAssembler:
+    """Holds each stream's steps until its episode ends.
+
+    Args:
+        longest: If set, only this many of an unfinished episode's steps are held: the latest.
+    """
+
+    def __init__(self, longest: int | None = None) -> None:
+        self.longest = longest
+        self.held: Any = None  # {"steps", "stream"}: [N], in the order in which they were taken
+
+    def add(self, steps: Any, active: Tensor, ended: Tensor) -> Any:
+        """Take in a tree of [T, B, ...] tensors. Give out, as [N, ...], the active steps of the episodes that ended in
+        it: one episode after another, in the order of their ends."""
+        stream = torch.arange(active.shape[1], device=active.device).expand_as(active)
+        rows = concat([self.held, map_tensors(itemgetter(active), {"steps": steps, "stream": stream})])
+        stream, ended = rows["stream"].cpu(), ended[active].cpu()
+        end = _ends(stream, torch.cat([ended.new_zeros(len(stream) - len(ended)), ended]))
+        end, order = end.sort(stable=True)
+        finished, unfinished = order[end < len(end)], order[end == len(end)]
+        if self.longest is not None and len(unfinished) > self.longest:
+            unfinished = unfinished[_steps_after(stream[unfinished]) < self.longest]
+        self.held = map_tensors(itemgetter(unfinished), rows)
+        return map_tensors(itemgetter(finished), rows["steps"])
+
+
+def _ends(stream: Tensor, ended: Tensor) -> Tensor:
+    """For each of N rows, the row at which its episode ends, or N if it does not."""
+    size = len(stream)
+    stream, rows = stream.sort(stable=True)
+    # The offset keeps one stream's ends from counting for the stream before it.
+    offset = stream * (size + 1)
+    next_end = (offset + torch.where(ended[rows], rows, size)).flip(0).cummin(0).values.flip(0) - offset
+    return next_end[rows.argsort()]
+
+
+def _steps_after(stream: Tensor) -> Tensor:
+    """For each row, how many later ones are of its stream."""
+    stream, rows = stream.sort(stable=True)
+    return (torch.searchsorted(stream, stream, right=True) - 1 - torch.arange(len(stream)))[rows.argsort()]

@@ -1,0 +1,125 @@
+"""One rank's experience: its envs, its seeds, and the state that lets it go on after a resume."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+from torch import Generator
+
+from lit_ppo.core.protocols import BatchSource, Plugin, RolloutSource
+from lit_ppo.core.types import Segment, with_suffix
+from lit_ppo.envs.restore import CannotRestore
+from lit_ppo.networks.policy import Policy
+from lit_ppo.rollout.history import History
+from lit_ppo.rollout.roller import Roller
+from lit_ppo.support.distributed import fail_together, gather, rank, world_size
+from lit_ppo.support.seeding import Stream, derive_seed, generator, seed_globals
+
+log = logging.getLogger(__name__)
+
+
+class Collector:
+    """Every rank must call each method at the same point.
+
+    Attributes:
+        batch_sources: Each beside the name of the actor-critic that it serves.
+        plugins: The data side's, by the name under which their state is saved.
+        parts: All state that can differ between ranks, by that name.
+    """
+
+    roller: Roller
+    parts: dict[str, Any]
+    source: RolloutSource
+
+    def __init__(self, policy: Policy, history: History, steps: int) -> None:
+        self.policy, self.history, self.steps = policy, history, steps
+        self.batch_sources: list[tuple[str, BatchSource]] = []
+        self.plugins: dict[str, Plugin] = {}
+
+    def add(self, name: str, plugin: RolloutSource | BatchSource, key: str = "") -> None:
+        """Add a plug-in for the actor-critic `key`, or for the whole policy. The last rollout source is the one used."""
+        vars(plugin).update(name=name, policy=self.policy.actor_critics.get(key, self.policy))
+        self.plugins[with_suffix(name, key)] = plugin
+        if isinstance(plugin, BatchSource):
+            self.batch_sources.append((key, plugin))
+        else:
+            self.source = plugin
+
+    def start(self, seed: int, saved: list[dict[str, Any]] | None) -> None:
+        """Go on from `saved`, which has an entry for each rank. Failing that, start new episodes on all ranks."""
+        self.seed, self.roller.memory = seed, self.policy.blank_memory(self.roller.num_envs)
+        for plugin in self.plugins.values():
+            plugin.to(self.policy.device)
+        if saved is not None:
+            with fail_together():
+                problem = self._restore(saved)
+            problem = next(filter(None, gather(problem)), None)
+            if problem is None:
+                return
+            if rank() == 0:
+                log.warning(f"The resume is not exact, and new episodes start: {problem}.")
+            self.roller.vector_steps = 0  # ranks order their episodes by it, and only some may have restored it
+            for part in self.parts.values():
+                part.drop_unfinished()
+        # The seeds are consecutive over all ranks, so that no two envs can share one.
+        seed = derive_seed(self.seed, Stream.ENVS, self.history.epochs) + rank() * self.roller.num_envs
+        seed_globals(self.seed, rank(), self.history.epochs, 0)
+        with fail_together():
+            self.roller.reset(seed)
+
+    def collect(self, make_actor: Callable[[Generator], Any]) -> tuple[dict[str, Segment], dict[str, float]]:
+        """Seed this process and collect one rollout. Return each actor-critic's segment, and the run's statistics."""
+        counters, source, roller = (rank(), self.history.epochs), self.source, self.roller
+        # Reseeding makes an epoch independent of what ran before it, such as an evaluation or a restart.
+        seed_globals(self.seed, *counters)
+        actor = make_actor(generator(self.seed, Stream.ACTIONS, *counters))
+        roller.env_seconds, started, before = 0.0, time.perf_counter(), source.env_steps
+        with fail_together():
+            collected = source.collect(actor, self.steps)
+        self.rolled_at = time.perf_counter()
+        self.times = {"time/env": roller.env_seconds, "time/acting": self.rolled_at - started - roller.env_seconds}
+        self.stats = stats = self.history.add_rollout(source.env_steps - before, roller.episodes.kept, self.policy.spec)
+        roller.episodes.kept.clear()
+
+        collected = [collected] if isinstance(collected, Segment) else collected
+        segments = self.policy.split({segment.step.team: segment for segment in collected})
+        for key, batch_source in self.batch_sources:
+            batch_source.add(segments[key])
+        for plugin in self.plugins.values():
+            plugin.update(stats)
+        return segments, stats
+
+    def state_dict(self, whole: bool = True) -> dict[str, Any]:
+        """Return this rank's state. Unless it is to be `whole`, large batch sources are left out."""
+        names = [name for name in self.parts if whole or name not in self._large()]
+        return {"roller": self.roller.state_dict()} | {name: self.parts[name].state_dict() for name in names}
+
+    def _large(self) -> list[str]:
+        return [name for name, plugin in self.plugins.items() if getattr(plugin, "is_large", False)]
+
+    def _restore(self, saved: list[dict[str, Any]]) -> str | None:
+        """Load this rank's state. Return the reason why it cannot go on in mid-episode, if there is one."""
+        # A new rank takes the first one's state, such as a curriculum's level, but none of its stored experience.
+        stores = [*self._large(), "queue"]
+        mine = saved[rank()] if rank() < len(saved) else {key: saved[0][key] for key in saved[0].keys() - stores}
+        for name in self.parts:
+            if name in mine:
+                self.parts[name].load_state_dict(mine[name])
+        for name in {self.plugins[key].name: key for key in self._large() if rank() == 0}.items():
+            _warn_if_lost(*name, saved)
+        if len(saved) != world_size():
+            return f"the checkpoint has {len(saved)} ranks and this run has {world_size()}"
+        try:
+            self.roller.load_state_dict(mine["roller"])
+        except CannotRestore as problem:
+            return str(problem)
+        return None
+
+
+def _warn_if_lost(name: str, key: str, saved: list[dict[str, Any]]) -> None:
+    if key not in saved[0]:
+        log.warning(f"The {name} starts empty: this checkpoint has none. Of a run's own, only last.ckpt holds it.")
+    elif len(saved) != world_size():
+        fate = "are dropped" if len(saved) > world_size() else "start empty"
+        log.warning(f"Each rank has its own {name}, so those from rank {min(len(saved), world_size())} on {fate}.")

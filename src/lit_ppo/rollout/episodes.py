@@ -1,0 +1,121 @@
+"""Running totals of unfinished episodes, and records of finished ones."""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lit_ppo.envs.infos import SUCCESS, success_of
+from lit_ppo.envs.vector import Ending
+from lit_ppo.support.serialization import to_serializable
+
+Sums = dict[str, tuple[float, int]]  # by name, a sum over episodes and how many of them had the entry
+
+
+class Episode(NamedTuple):
+    reward: float  # the undiscounted return
+    length: int
+    cost: float
+    info: dict[str, Any]  # of its last step
+    env: int
+    ended_at: int  # the roller's `vector_steps` just after it ended
+    totals: dict[str, float]  # for each info key: the last value, the sum or the mean
+
+    @property
+    def stats(self) -> dict[str, float]:
+        """The numbers that are logged for it."""
+        stats = {"return": self.reward, "length": self.length}
+        return (stats if (success := success_of(self.info)) is None else stats | {SUCCESS: success}) | self.totals
+
+
+class Episodes:
+    """Keeps three records, each cleared on its own with `.clear()`.
+
+    Attributes:
+        recent: The last `window` episodes.
+        per_env: Each env's episodes, by env index, if `per_env` is set.
+        kept: Every episode, if `keep` is set.
+        total: How many have finished.
+        running: [2, B]: the return and the length so far of each env's unfinished episode.
+        infos: For each info key that was seen, [3, B]: its sum, its count and its last value in those episodes.
+    """
+
+    def __init__(self, num_envs: int, window: int, per_env: bool, keep: bool, info_keys: Mapping[str, str]) -> None:
+        self.recent: deque[Episode] = deque(maxlen=window)
+        self.per_env: dict[int, list[Episode]] = {}
+        self.kept: list[Episode] = []
+        self.total = 0
+        self.running = np.zeros((2, num_envs))
+        self.infos: dict[str, np.ndarray] = {}
+        self._by_env, self._keep, self._info_keys = per_env, keep, info_keys
+        self._no_totals = {key: 0.0 for key, reduction in info_keys.items() if reduction == "sum"}
+
+    def add(self, steps: np.ndarray, infos: dict[str, np.ndarray], endings: dict[int, Ending], before: int) -> None:
+        """Take in a segment that starts after `before` vector steps.
+
+        `steps` is [T, 2, B], like `running`. Each of `infos` is [T, 2, B]: its values, and 1 where the env gave one.
+        """
+        for key in infos.keys() - self.infos.keys():
+            self.infos[key] = np.zeros((3, steps.shape[2]))
+        for t, step in enumerate(steps):
+            self.running += step
+            for key, values in infos.items():
+                self.infos[key][:2] += values[t]
+                np.copyto(self.infos[key][2], values[t, 0], where=values[t, 1] > 0)
+            if (ending := endings.get(t)) is not None:
+                for env, info in zip(ending.envs, ending.infos, strict=True):
+                    self._record(self.so_far(env, info, before + t + 1))
+                self.restart(ending.envs)
+
+    def so_far(self, env: int, info: dict[str, Any], ended_at: int) -> Episode:
+        """Return the record that an env's episode would have if it ended now."""
+        totals = dict(self._no_totals)
+        for key, values in self.infos.items():
+            total, count, last = values[:, env].tolist()
+            if count:
+                totals[key] = {"sum": total, "mean": total / count, "last": last}[self._info_keys[key]]
+        reward, length = self.running[:, env].tolist()
+        return Episode(reward, int(length), totals["cost"], info, env, ended_at, totals)
+
+    def restart(self, envs: Any = slice(None)) -> None:
+        for totals in (self.running, *self.infos.values()):
+            totals[:, envs] = 0
+
+    def _record(self, episode: Episode) -> None:
+        self.total += 1
+        self.recent.append(episode)
+        if self._by_env:
+            self.per_env.setdefault(episode.env, []).append(episode)
+        if self._keep:
+            self.kept.append(episode)
+
+    def state_dict(self) -> dict[str, Any]:
+        names = ("recent", "per_env", "kept", "total", "running", "infos")
+        return to_serializable({name: getattr(self, name) for name in names})
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.recent = deque(map(Episode._make, state["recent"]), self.recent.maxlen)
+        self.per_env = {env: list(map(Episode._make, rows)) for env, rows in state["per_env"].items()}
+        self.kept = list(map(Episode._make, state["kept"]))
+        self.total = state["total"]
+        self.running = state["running"].numpy().copy()
+        self.infos = {key: part.numpy().copy() for key, part in state["infos"].items() if key in self._info_keys}
+
+
+def sum_stats(episodes: Iterable[Mapping[str, float]]) -> Sums:
+    columns = defaultdict(list)
+    for stats in episodes:
+        for name, value in stats.items():
+            columns[name].append(value)
+    return {name: (math.fsum(values), len(values)) for name, values in columns.items()}
+
+
+def mean_stats(*groups: Sums) -> dict[str, float]:
+    """Average each statistic over the episodes that have it. One that does not report a success counts as a failure."""
+    means = {}
+    for name in dict.fromkeys(name for sums in groups for name in sums):
+        count = sum(sums.get("return" if name == SUCCESS else name, (0, 0))[1] for sums in groups)
+        means[name] = sum(sums.get(name, (0, 0))[0] for sums in groups) / count
+    return means

@@ -1,0 +1,65 @@
+"""Playing whole episodes to score a policy: during a run, in `validate` and `predict`, and in the `test` command."""
+
+import math
+from contextlib import closing
+from typing import NamedTuple
+
+from gymnasium.vector import VectorEnv
+
+from lit_ppo.envs.make import EnvMaker
+from lit_ppo.networks.layers import evaluating
+from lit_ppo.networks.policy import Policy
+from lit_ppo.rollout.actor import Actor
+from lit_ppo.rollout.roller import Roller
+from lit_ppo.support.distributed import fail_together, gather, rank, world_size
+from lit_ppo.support.errors import TrainingError
+from lit_ppo.support.seeding import Stream, generator, seed_globals
+
+STRIDE = 16  # steps between checks of whether every episode has ended
+
+
+class Score(NamedTuple):
+    stats: dict[str, float]  # the return, the length, and whatever else is logged under `episode/`
+    ended: bool  # false if the episode was cut before its end
+
+
+def score_episodes(
+    policy: Policy, maker: EnvMaker, seeds: range, most_envs: int, deterministic: bool, max_steps: int
+) -> list[Score]:
+    """Play one episode from each seed, shared out over the ranks. Each is played to its end, or to `max_steps`, so
+    short episodes are not favoured."""
+    waves = world_size() * math.ceil(len(seeds) / (most_envs * world_size()))
+    seed_globals(seeds.start, rank())
+    scores: dict[int, Score] = {}
+    # The envs are new each time, so that nothing carries over from one evaluation to the next.
+    with fail_together(), closing(maker.vector(math.ceil(len(seeds) / waves))) as envs:
+        for first in seeds[rank() * envs.num_envs :: world_size() * envs.num_envs]:
+            wave = range(first, min(first + envs.num_envs, seeds.stop))
+            played = play_episodes(policy, envs, wave, deterministic, max_steps, maker.info_keys)
+            scores.update(zip(wave, played, strict=True))
+    scores = {seed: score for own in gather(scores) for seed, score in own.items()}
+    return [scores[seed] for seed in seeds]
+
+
+def play_episodes(
+    policy: Policy, envs: VectorEnv, seeds: range, deterministic: bool, max_steps: int, info_keys: dict | None = None
+) -> list[Score]:
+    """Play side by side on this rank alone. There must be an env for each seed."""
+    actor = Actor(policy, None if deterministic else generator(seeds.start, Stream.EVALUATION))
+    memory, wanted = policy.blank_memory(envs.num_envs), range(len(seeds))
+    roller = Roller(
+        envs, actor, seed=seeds.start, memory=memory, device=policy.device, per_env=True, info_keys=info_keys
+    )
+    try:
+        with evaluating(policy):
+            while roller.vector_steps < max_steps and any(env not in roller.episodes.per_env for env in wanted):
+                roller.roll(min(STRIDE, max_steps - roller.vector_steps))
+    except TrainingError as error:
+        raise TrainingError(f"In evaluation: {error}") from None
+    return [_score(policy, roller, env) for env in wanted]
+
+
+def _score(policy: Policy, roller: Roller, env: int) -> Score:
+    if ended := roller.episodes.per_env.get(env):
+        return Score(ended[0].stats | policy.spec.partial_returns(ended[0].info), True)
+    return Score(roller.episodes.so_far(env, {}, 0).stats, False)

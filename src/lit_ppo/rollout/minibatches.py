@@ -1,0 +1,98 @@
+"""One shuffled pass over a rollout, in chunks of consecutive steps.
+
+Chunks of 1 are shuffled steps, and chunks as long as the rollout are whole sequences.
+"""
+
+import math
+from collections.abc import Iterator
+from itertools import compress
+
+import torch
+from torch import Tensor
+
+from lit_ppo.core.trees import map_tensors, unstack
+from lit_ppo.core.types import Batch
+from lit_ppo.networks.policy import Policy
+from lit_ppo.support.distributed import stack_ranks
+from lit_ppo.support.errors import BadInput
+
+GATHERED_AT_ONCE = 2**22  # bytes of observations
+
+
+def minibatches(rollout: Batch, count: int, length: int, generator: torch.Generator) -> Iterator[Batch]:
+    """Yield every step of the [T, B] rollout once, in `count` batches of [length, M] whose M differ by at most one."""
+    flat, indices, active = _chunks(rollout, length, generator)
+    # A call costs more than a small copy, so n minibatches are gathered at once, as [n, length, M].
+    at_once = max(count * GATHERED_AT_ONCE // sum(part.nbytes for part in flat.step.obs.values()), 1)
+    for start, n, width in _blocks(indices.shape[1], count, at_once):
+        index, is_active = (
+            part.narrow(1, start, n * width).unflatten(1, (n, width)).transpose(0, 1).contiguous()
+            for part in (indices, active)
+        )
+        # Ranks can differ in their active steps. Dividing by the ranks' mean count makes DDP's average the true mean.
+        divisors = stack_ranks(is_active.sum((1, 2))).float().mean(0)
+        batches = unstack(_select(flat, index, is_active, torch.where(divisors > 0, divisors, 1.0)[:, None, None]))
+        # One of several actor-critics skips a batch with no active step, since momentum would move it even without a
+        # gradient. A lone one cannot skip, or an epoch might have no step at all.
+        yield from compress(batches, divisors.tolist() if rollout.step.team else [True] * n)
+
+
+@torch.no_grad()
+def current_log_prob(policy: Policy, rollout: Batch, length: int, value_batch_size: int) -> Tensor:
+    """Return the [T, B] log-probabilities as minibatches would give them now, and 0 where inactive."""
+    flat, *chunks = _chunks(rollout, length, None)
+    result = torch.zeros_like(flat.log_prob)
+    for index, active in zip(*(part.split(max(value_batch_size // length, 1), dim=1) for part in chunks), strict=True):
+        batch = _select(flat, index, active, 1.0)
+        result[index[active]] = policy(batch.step, batch.memory).distribution.log_prob(batch.action)[active]
+    return result.view_as(rollout.log_prob)
+
+
+def _chunks(rollout: Batch, length: int, shuffle: torch.Generator | None) -> tuple[Batch, Tensor, Tensor]:
+    """The rollout as [T x B], and as [length, chunks] the indices into that and which of them are active.
+
+    A stream's last chunk is padded with inactive repeats of its last step.
+    """
+    steps, streams = rollout.loss_weight.shape
+    flat, chunks = map_tensors(lambda tensor: tensor.flatten(0, 1), rollout), math.ceil(steps / length) * streams
+    order = torch.arange(chunks) if shuffle is None else torch.randperm(chunks, generator=shuffle)
+    order = order.to(flat.loss_weight.device)
+    if length == 1:  # the same in a quarter of the calls
+        return flat, order[None], flat.step.active[order][None]
+    time = order // streams * length + torch.arange(length, device=order.device)[:, None]
+    indices = time.clamp(max=steps - 1) * streams + order % streams
+    return flat, indices, flat.step.active[indices] & (time < steps)
+
+
+def _blocks(chunks: int, count: int, at_once: int) -> Iterator[tuple[int, int, int]]:
+    """Runs of up to `at_once` minibatches of one width: the first chunk, their number, and that width."""
+    (width, wider), start = divmod(chunks, count), 0
+    for left, size in ((wider, width + 1), (count - wider, width)):
+        while n := min(left, at_once):
+            yield start, n, size
+            start, left = start + n * size, left - n
+
+
+def _select(flat: Batch, index: Tensor, active: Tensor, divisor: Tensor | float) -> Batch:
+    """`index` and `active` are [..., L, M]."""
+    rows, shape = index.flatten(), index.shape
+    rest = flat._replace(step=flat.step._replace(active=None), memory=None, loss_weight=None)  # type: ignore[arg-type]
+    batch = map_tensors(lambda tensor: tensor.index_select(0, rows).unflatten(0, shape), rest)
+    memory = None if flat.memory is None else flat.memory[index[..., 0, :]]
+    return batch._replace(step=batch.step._replace(active=active), memory=memory, loss_weight=active / divisor)
+
+
+def count_minibatches(steps: int, streams: int, length: int, count: int, size: int | None) -> int:
+    """How many a pass over [steps, streams] has: `count`, unless `size` gives the most steps in one."""
+    chunks = math.ceil(steps / length) * streams
+    if size is not None:
+        if size < length:
+            raise BadInput(f"data.minibatch_size is {size}, less than one chunk of data.chunk_length = {length}.")
+        return math.ceil(chunks / (size // length))
+    if count > chunks:
+        what = "steps" if length == 1 else f"chunks of data.chunk_length = {length}"
+        raise BadInput(
+            f"data.num_minibatches is {count}, but data.num_envs x data.rollout_steps gives only {chunks} {what} "
+            "a rollout."
+        )
+    return count

@@ -1,0 +1,109 @@
+"""`data.whole_episodes`: steps are held until their episode ends, and then wait in a queue for an epoch."""
+
+import math
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any
+
+import torch
+
+from lit_ppo.algorithms.values import evaluate
+from lit_ppo.core.protocols import RolloutSource
+from lit_ppo.core.trees import concat, map_tensors
+from lit_ppo.core.types import Batch, Segment, SignalTargets, Step
+from lit_ppo.rollout.assembler import EpisodeAssembler
+from lit_ppo.support.errors import TrainingError
+from lit_ppo.support.serialization import to_serializable
+
+STRIDE = 16  # the most steps between checks of whether enough episodes have ended
+ENDS = ("start_memory", "final_step", "final_memory")  # the fields of a segment that have no time dimension
+STEPS = [name for name in Segment._fields if name not in (*ENDS, "ended_obs")]
+
+
+class WholeEpisodes(RolloutSource):
+    """Wraps another source. Ranks collect different numbers of steps, so nothing here may use a collective.
+
+    Args:
+        size: The steps that an epoch takes.
+        longest: The length at which an unfinished episode is an error.
+        value_batch_size: The most steps that go through the network at once.
+    """
+
+    def __init__(self, source: RolloutSource, size: int, longest: int, value_batch_size: int) -> None:
+        super().__init__()
+        self._collect, self._select = source.collect, source.select
+        self.size, self.longest, self.value_batch_size = size, longest, value_batch_size
+        self.assembler, self._taken = EpisodeAssembler(), 0
+        # For each actor-critic, [N, its agents]: episode after episode, in the order in which they ended.
+        self.ready: dict[str, Batch] | None = None
+
+    @property
+    def env_steps(self) -> int:
+        return self._taken
+
+    def collect(self, actor: Callable, steps: int) -> list[Segment]:
+        """Return the episodes that have just ended, end to end, as the segment of one env."""
+        segment = self._roll(actor)
+        # Record the log-probabilities now, since the policy may change before these episodes end.
+        parts, policies = self.policy.split({"": segment}), self.policy.actor_critics.items()
+        log_probs = {name: evaluate(own, parts[name], self.value_batch_size)[0] for name, own in policies}
+        segment = segment._replace(extras=segment.extras | {"log_prob": self.policy.join(log_probs)})
+        fields = {name: getattr(segment, name) for name in STEPS}
+        episodes = self.assembler.add(fields, segment.step.active, segment.ended)
+        self._taken, self._new = self._taken + self.size, len(episodes["reward"])
+        if not self._new:  # every rank must still give a segment, so give one inactive step
+            episodes, nothing = map_tensors(lambda part: part[0, :1], fields), torch.zeros_like(segment.ended[0, :1])
+            episodes["step"] = episodes["step"]._replace(active=nothing)
+        ends = map_tensors(itemgetter(slice(1)), {name: getattr(segment, name) for name in ENDS})
+        return [segment._replace(**map_tensors(lambda part: part[:, None], episodes), **ends)]
+
+    def select(self, rollouts: dict[str, Batch]) -> dict[str, Batch]:
+        """Queue the new episodes, and take the `size` env steps that have waited longest."""
+        rollouts = map_tensors(itemgetter(slice(self._new)), rollouts)
+        for name, waiting in (self.ready or {}).items():
+            if missing := rollouts[name].extras.keys() - waiting.extras.keys():
+                raise TrainingError(f"The queue of data.whole_episodes was saved without the column {missing.pop()!r}.")
+            self.ready[name] = waiting._replace(extras={key: waiting.extras[key] for key in rollouts[name].extras})  # type: ignore[index]
+        ready: dict[str, Batch] = concat([self.ready, rollouts])
+        self.ready = map_tensors(lambda tensor: tensor[self.size :].clone(), ready)
+        return self._select(map_tensors(itemgetter(slice(self.size)), ready))
+
+    def _roll(self, actor: Callable) -> Segment:
+        """Collect until enough episodes have ended to fill an epoch, and for at least one step."""
+        missing = self.size - (0 if self.ready is None else len(next(iter(self.ready.values())).loss_weight))
+        episodes, lengths = self.roller.episodes, self.roller.episodes.running[1]
+        segments: list[Segment] = []
+        while missing > 0 or not segments:
+            seen = len(episodes.kept)
+            collected = self._collect(actor, min(max(math.ceil(missing / len(lengths)), 1), STRIDE))
+            segments += [collected] if isinstance(collected, Segment) else collected
+            missing -= sum(episode.length for episode in episodes.kept[seen:])
+            if lengths.max() > self.longest:
+                raise TrainingError(
+                    f"An episode of env {lengths.argmax()} has not ended after {self.longest:,} steps, the most that "
+                    "data.whole_episodes holds. Give the env a time limit, or turn data.whole_episodes off."
+                )
+        joined = concat([segment._replace(**dict.fromkeys(ENDS)) for segment in segments])  # type: ignore[arg-type]
+        first, last = segments[0], segments[-1]
+        return joined._replace(
+            start_memory=first.start_memory, final_step=last.final_step, final_memory=last.final_memory
+        )
+
+    def drop_unfinished(self) -> None:
+        self.assembler.held = None
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return to_serializable({"held": self.assembler.held, "ready": self.ready})
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        held, ready = map_tensors(lambda tensor: tensor.to(self.policy.device), (state["held"], state["ready"]))
+        if held:
+            steps = held["steps"]
+            steps["step"], zeros = Step(*steps["step"]), torch.zeros_like(steps["reward"])
+            steps["infos"] = {key: steps["infos"].get(key, zeros) for key in self.roller.info_keys}
+        self.assembler.held, self.ready = held, ready and {name: _batch(*saved) for name, saved in ready.items()}
+
+
+def _batch(step: list, *fields: Any) -> Batch:
+    batch = Batch(Step(*step), *fields)
+    return batch._replace(signals={name: SignalTargets(*own) for name, own in batch.signals.items()})

@@ -1,0 +1,129 @@
+"""What ties `PPO` to Lightning, in a way that survives a subclass whose hooks do not call `super()`."""
+
+from collections.abc import Callable
+from copy import deepcopy
+from functools import wraps
+from typing import Any
+
+from pytorch_lightning import LightningModule, Trainer
+from torch import nn
+
+from lit_ppo.core.protocols import Plugin
+from lit_ppo.networks.policy import Policy
+from lit_ppo.rollout.agent import Agent
+from lit_ppo.runtime import building
+from lit_ppo.runtime.callbacks.evaluation import play_for_trainer
+from lit_ppo.runtime.compiling import CompiledLoss
+from lit_ppo.runtime.lifecycle import Lifecycle
+from lit_ppo.runtime.metrics import EpochLog
+from lit_ppo.runtime.optimization import Optimization
+from lit_ppo.runtime.storage import checkpoints
+from lit_ppo.runtime.storage.migrations import migrate
+from lit_ppo.support.errors import BadInput
+
+
+class BaseModule(LightningModule):
+    """The `Lifecycle` callback does what would otherwise be in hooks, so a subclass may override any of them."""
+
+    policy: Policy  # built once the spaces are known
+    build: Callable[[Any], None]
+    is_finished = False  # whether the last fit reached its end, rather than pausing
+
+    def __init__(self, compiles: bool) -> None:
+        super().__init__()
+        self.automatic_optimization = False  # for several optimisers, and because it is a fifth faster
+        self.compiles, self.epoch_log, self.optimization = compiles, EpochLog(), Optimization(self)
+        self.compiled_loss: CompiledLoss | None = None
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        """No callback is called at these three points, so our part is added to the subclass's own hook."""
+        super().__init_subclass__(**kwargs)
+        for wrap in (_configure_optimizers, _on_save_checkpoint, _on_load_checkpoint):
+            hook = getattr(cls, name := wrap.__name__[1:])
+            if not getattr(hook, "is_wrapped", False):
+                setattr(cls, name, wrapped := wraps(hook)(wrap(hook)))
+                wrapped.is_wrapped = True  # type: ignore[attr-defined]
+
+    @property
+    def trainer(self) -> Trainer:
+        return super().trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Any) -> None:
+        LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
+        if trainer is not None:
+            trainer.callbacks = [Lifecycle(), *(own for own in trainer.callbacks if not isinstance(own, Lifecycle))]
+            # Until `Lifecycle.setup`. Lightning would refuse clipping and accumulation, which `Optimization` does.
+            self.automatic_optimization = True
+
+    @property
+    def plugins(self) -> dict[str, Plugin]:
+        return {name: part for name, part in self.named_modules() if isinstance(part, Plugin)}
+
+    def adopt(self, weights: dict[str, nn.Parameter]) -> None:
+        """Train and save the weights of the datamodule's plug-ins. They keep any values from an earlier fit."""
+        earlier = getattr(self, "source_weights", {})
+        self.source_weights = nn.ParameterDict({name.replace(".", "/"): weight for name, weight in weights.items()})
+        for name, weight in self.source_weights.items():
+            if name in earlier and earlier[name].shape == weight.shape:
+                weight.data.copy_(earlier[name])
+
+    def agent(self) -> Agent:
+        """Return a copy of the present policy, on the CPU, as `load_agent` would from a checkpoint."""
+        if not hasattr(self, "policy"):
+            raise BadInput("The model has no policy yet: fit it, or load it from a checkpoint.")
+        return building.make_agent(deepcopy(self.policy).cpu())
+
+    def log(self, name: str, value: Any, prog_bar: bool = False, logger: Any = None, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
+        """In a fit, the value reaches the loggers in the epoch's row, so that they have one x axis."""
+        in_fit = self._trainer is not None and self.trainer.state.fn == "fit"
+        super().log(name, value, prog_bar, False if in_fit else logger, *args, **kwargs)
+
+    def validation_step(self, first_seed: int, *_: int) -> None:
+        self.log_dict(play_for_trainer(self, first_seed, "eval")[0], batch_size=1)
+
+    def test_step(self, first_seed: int, *_: int) -> None:
+        self.log_dict(play_for_trainer(self, first_seed, "test")[0], batch_size=1)
+
+    def predict_step(self, first_seed: int, *_: int) -> list[dict[str, float]]:
+        """Return each episode's return, length and other statistics."""
+        return [score.stats for score in play_for_trainer(self, first_seed, "test")[1]]
+
+    def __getstate__(self) -> dict[str, Any]:
+        fresh = {"optimization": Optimization(self), "compiled_loss": None}  # these hold the Trainer
+        return super().__getstate__() | fresh
+
+
+def _configure_optimizers(hook: Callable) -> Callable:
+    return lambda model: model.optimization.take_monitors(hook(model))
+
+
+def _on_save_checkpoint(hook: Callable) -> Callable:
+    def save(model: BaseModule, checkpoint: dict[str, Any]) -> None:
+        datamodule = model.trainer.datamodule  # type: ignore[attr-defined]
+        checkpoints.add_entries(checkpoint, building.policy_config(model.policy), model, datamodule)
+        model.optimization.save_rates(checkpoint)
+        hook(model, checkpoint)
+
+    return save
+
+
+def _on_load_checkpoint(hook: Callable) -> Callable:
+    def load(model: BaseModule, checkpoint: dict[str, Any]) -> None:
+        checkpoints.check_format(checkpoint)
+        migrate(checkpoint)
+        model.build(building.spec_from_dict(checkpoint["policy"]["spec"]))
+        building.check_fits(model.policy, checkpoint["policy"])
+        if type(model).__name__ != checkpoint["model_class"]:
+            building.check_unchanged(checkpoint)
+        trainer: Any = model._trainer
+        if trainer is not None:
+            checkpoints.address_data(checkpoint, trainer.datamodule)
+        if trainer is not None and trainer.state.fn == "fit":
+            model.optimization.saved_reference = checkpoint.get("reference_rate")
+        else:
+            weights = checkpoints.entries_under("source_weights.", checkpoint)
+            model.adopt({name: nn.Parameter(weight.clone()) for name, weight in weights.items()})
+        hook(model, checkpoint)
+
+    return load

@@ -1,0 +1,117 @@
+"""Building the policy, for one agent or several, from its spaces or from a checkpoint."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from lit_ppo.core.spaces import Layout, Spec
+from lit_ppo.multiagent.agent import Agents
+from lit_ppo.multiagent.joint import is_joint
+from lit_ppo.multiagent.policy import MultiAgentPolicy
+from lit_ppo.multiagent.spec import MultiAgentSpec, describe_spec_mismatch, spec_from_dict
+from lit_ppo.networks.actor_critic import ActorCritic
+from lit_ppo.networks.config import NetworkConfig, PolicyConfig
+from lit_ppo.networks.heads import check_head_is_used
+from lit_ppo.networks.policy import Policy
+from lit_ppo.rollout.agent import Agent
+from lit_ppo.support.errors import BadInput
+from lit_ppo.support.serialization import differs, to_serializable
+
+ACTING = ("act", "forward", "noise", "sample", "greedy", "to_env", "remember", "step")
+
+
+def build_policy(spec: Spec | MultiAgentSpec, config: PolicyConfig) -> Policy:
+    policy = MultiAgentPolicy(spec, config) if isinstance(spec, MultiAgentSpec) else ActorCritic(spec, config)
+    check_head_is_used(config.network, policy)
+    policy.as_built = _structure(policy)
+    return policy
+
+
+def make_agent(policy: Policy) -> Agent:
+    return Agents(policy) if isinstance(policy, MultiAgentPolicy) else Agent(policy)
+
+
+def policy_config(policy: Policy) -> dict[str, Any]:
+    """Return what `policy_from_config` needs as plain data, and the parts that it could not rebuild."""
+    built, now = getattr(policy, "as_built", {}), _structure(policy)
+    changed = [name for name in built | now if built.get(name) != now.get(name) or now[name] == "replaced"]
+    return {"spec": policy.spec.to_dict(), **to_serializable(policy.config), "changed": changed}
+
+
+def policy_from_config(saved: dict[str, Any]) -> Policy:
+    with torch.random.fork_rng(devices=[]):  # saved weights replace these, so leave the caller's stream alone
+        return build_policy(spec_from_dict(saved["spec"]), _config(saved))
+
+
+def check_unchanged(checkpoint: dict[str, Any]) -> None:
+    """Refuse to rebuild a policy that would not be the one that was trained."""
+    if changed := checkpoint["policy"]["changed"]:
+        name = checkpoint["model_class"]
+        raise BadInput(
+            f"The code that trained this checkpoint changed {changed[0]} in a way that a file cannot carry. Use "
+            f"{name}.load_from_checkpoint(path).agent() beside that code, or make the change under model.network."
+        )
+
+
+def check_fits(policy: Policy, saved: dict[str, Any]) -> None:
+    """Refuse to resume from weights that were trained on other spaces or with another network."""
+    if problem := describe_mismatch(policy, saved):
+        raise BadInput(problem)
+    if names := sorted({*saved["value_heads"]} ^ {*policy.config.value_heads}):
+        raise BadInput(
+            f"The value head for {names[0]!r}, of model.signals or model.lagrangian, cannot be turned on or off on "
+            "resume, since it changes the critic."
+        )
+
+
+def describe_mismatch(policy: Policy, saved: dict[str, Any]) -> str | None:
+    """Return the reason why the saved weights do not suit `policy`, if there is one."""
+    if (spec := spec_from_dict(saved["spec"])) != policy.spec:
+        return describe_spec_mismatch(spec, policy.spec)
+    old, own = _settings(_config(saved)), _settings(policy.config)
+    changed = [f"model.{key} {old[key]}, not {own[key]}" for key in own if differs(old[key], own[key])]
+    return f"The checkpoint has {'; '.join(changed)}." if changed else None
+
+
+def check_env_fits(policy: Policy, env: Spec) -> None:
+    """Refuse an env whose spaces are not those that a loaded policy was trained on."""
+    own, env = policy.spec, env._replace(observation=Layout(env.observation, "obs").space)
+    found: Spec | MultiAgentSpec = env
+    if isinstance(own, MultiAgentSpec):
+        found = replace(own, joint=env) if is_joint(env) else env
+    elif own.state is not None:
+        found = env.hiding(list(own.state))
+    if found != own:
+        raise BadInput(describe_spec_mismatch(own, found))
+
+
+def _config(saved: dict[str, Any]) -> PolicyConfig:
+    """A key that is newer than the checkpoint takes its default."""
+    flags = (saved[key] for key in ("normalize_observations", "normalize_values", "value_heads"))
+    return PolicyConfig(NetworkConfig(**saved["network"]), *flags)
+
+
+def _settings(config: PolicyConfig) -> dict[str, Any]:
+    network = {f"network.{key}": value for key, value in to_serializable(config.network).items()}
+    return network | {key: getattr(config, key) for key in ("normalize_observations", "normalize_values")}
+
+
+def _structure(policy: Policy) -> dict[str, str]:
+    """Describe each part that acts by its class and sizes, and say if one of its methods was replaced."""
+    parts = dict(policy.named_modules(prefix="policy"))
+    parts |= {f"the head of {name}": head for own in policy.actor_critics.values() for name, head in own.heads.items()}
+    structure = {}
+    for name, part in parts.items():
+        methods = [
+            getattr(type(part), method, None) for method in ACTING if type(part).__module__.startswith("lit_ppo.")
+        ]
+        is_patched = any(
+            not own.__globals__["__name__"].startswith(("lit_ppo.", "torch."))
+            for own in methods
+            if hasattr(own, "__globals__")
+        )
+        is_replaced = is_patched or any(method in vars(part) and hasattr(type(part), method) for method in ACTING)
+        if not {"critic", "value_head"} & set(name.split(".")):
+            structure[name] = "replaced" if is_replaced else f"{type(part)} {part.extra_repr()}"
+    return structure

@@ -1,0 +1,1 @@
+"""What the `fit` command adds around training: evaluation, saving, stopping, progress and tracking."""

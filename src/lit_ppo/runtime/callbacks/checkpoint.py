@@ -1,0 +1,108 @@
+"""When `last.ckpt` and `best.ckpt` are written."""
+
+import logging
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.callbacks import Checkpoint
+from pytorch_lightning.plugins.io import TorchCheckpointIO
+
+from lit_ppo.algorithms.losses import within_limit
+from lit_ppo.runtime.lifecycle import close_epoch
+from lit_ppo.runtime.storage.checkpoints import read_checkpoint, write_checkpoint
+from lit_ppo.runtime.storage.files import sync
+from lit_ppo.runtime.storage.run_folder import RunFolder
+from lit_ppo.support.distributed import gather
+from lit_ppo.support.errors import BadInput, number
+from lit_ppo.support.serialization import differs
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class CheckpointConfig:
+    """Saving.
+
+    Args:
+        every_seconds: Save at the first epoch end this long after the last save. 0 saves every epoch. A run also saves
+            when it ends, pauses or gets a signal.
+    """
+
+    every_seconds: float = 60.0
+
+    def __post_init__(self) -> None:
+        number("checkpoint.every_seconds", self.every_seconds)
+
+
+class AtomicIO(TorchCheckpointIO):
+    """Lightning's own is atomic only if the temporary folder is on the same disk, and hides a PermissionError."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
+        write_checkpoint(checkpoint, Path(path))
+
+
+class RunCheckpoint(Checkpoint):
+    """Saves at epoch ends only, since Lightning resumes properly from nowhere else.
+
+    As a `Checkpoint` it runs after all other callbacks, so the epoch's row is complete.
+    """
+
+    def __init__(self, config: CheckpointConfig, folder: RunFolder, run: dict[str, Any]) -> None:
+        self.config, self.folder, self.run = config, folder, run
+        self.best: dict[str, Any] | None = None  # the return of best.ckpt's evaluation, and any totals with a limit
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._saved_at = time.monotonic()
+        if trainer.is_global_zero and self.folder.best.exists():
+            self.best = self._score_to_beat()
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        close_epoch(trainer)
+        data, limits = trainer.datamodule, pl_module.signals.limits
+        score = {name: pl_module.epoch_log.row.get(f"eval/{name}") for name in ("return", *limits)}
+        is_best = score["return"] is not None and (not self.best or _merit(score, limits) >= _merit(self.best, limits))
+        is_due = time.monotonic() - self._saved_at >= self.config.every_seconds
+        is_best, is_due = gather((is_best, is_due))[0]  # rank 0's clock and disk decide for all
+        if is_best:
+            self.best = score
+            data.saves_all = False
+            trainer.save_checkpoint(self.folder.best, weights_only=False)
+            data.saves_all = True
+        if is_best or is_due or trainer.should_stop or trainer.current_epoch + 1 == trainer.max_epochs:
+            if trainer.is_global_zero:
+                sync(self.folder.metrics)  # so that no checkpoint is ahead of its rows after a power cut
+            trainer.save_checkpoint(self.folder.last, weights_only=False)
+            self._saved_at = time.monotonic()
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint["run"] = self.run
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self.best}
+
+    def _score_to_beat(self) -> dict[str, Any] | None:
+        """From `best.ckpt` itself, which can be newer than the checkpoint that this run resumes from."""
+        try:
+            best = read_checkpoint(self.folder.best)
+        except BadInput as error:
+            log.warning(f"{error} The next evaluation replaces it.")
+            return None
+        if "run" not in best or differs(_task(best["run"]["config"]), _task(self.run["config"])):
+            log.warning(f"{self.folder.best} was scored on another task. The next evaluation replaces it.")
+            return None
+        return best["callbacks"][self.state_key]["best"]
+
+
+def _merit(score: dict[str, Any], limits: dict[str, float]) -> tuple[float, float]:
+    """Rank the policies that keep every limit by their return, and below them, the others by their excess."""
+    totals = ((score.get(key) or 0.0, limit) for key, limit in limits.items())
+    return -sum(total - limit for total, limit in totals if not within_limit(total, limit)), score["return"]
+
+
+def _task(config: dict[str, Any]) -> tuple:
+    """The settings that decide what an evaluation's return means."""
+    data, evaluation = config["data"], config["evaluation"]
+    return data["env"], data["env_kwargs"], data["wrappers"], evaluation["deterministic"], evaluation["max_steps"]

@@ -1,0 +1,74 @@
+"""One bar over env steps on a terminal, and plain lines anywhere else."""
+
+import logging
+import sys
+import time
+from typing import Any
+
+from pytorch_lightning.callbacks import ProgressBar
+from tqdm import tqdm
+
+log = logging.getLogger(__name__)
+
+BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} steps{postfix}"
+SECONDS_BETWEEN_LINES = 30
+
+
+class Progress(ProgressBar):
+    def __init__(self) -> None:
+        super().__init__()
+        self._enabled = True
+        self._bar: tqdm | None = None
+        self._eval_return: float | None = None
+
+    def enable(self) -> None:
+        self._enabled = True
+
+    def disable(self) -> None:
+        self._enabled = False  # Lightning does this on every rank but the first
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        data = trainer.datamodule
+        self._first_step = data.history.env_steps
+        self._started = self._printed = time.monotonic()
+        if self._enabled and sys.stdout.isatty():
+            self._bar = tqdm(
+                total=data.total_steps,
+                initial=self._first_step,
+                bar_format=BAR,
+                unit_scale=True,
+                dynamic_ncols=True,
+                file=sys.stdout,
+            )
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        if not self._enabled:
+            return
+        data, now = trainer.datamodule, time.monotonic()
+        steps = data.history.env_steps
+        if (score := pl_module.epoch_log.row.get("eval/return")) is not None:
+            self._eval_return = score
+        row = pl_module.epoch_log.row
+        returns = {"return": row["episode/return"], "cost": row["episode/cost"] or None, "eval": self._eval_return}
+        speed = (steps - self._first_step) / max(now - self._started, 1e-9)
+        left = tqdm.format_interval(max(data.total_steps - steps, 0) / max(speed, 1e-9))
+        parts = [f"{name} {short(value)}" for name, value in returns.items() if value is not None]
+        status = ", ".join([*parts, f"{speed:,.0f} steps/s", f"{left} left"])
+
+        if self._bar is not None:
+            self._bar.set_postfix_str(status, refresh=False)
+            self._bar.update(min(steps, data.total_steps) - self._bar.n)
+        elif score is not None or self._printed == self._started or now - self._printed >= SECONDS_BETWEEN_LINES:
+            self._printed = now
+            log.info(f"{min(data.progress, 1):4.0%}  {steps:,}/{data.total_steps:,} steps, {status}")
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        self.on_train_end(trainer, pl_module)
+
+
+def short(value: float) -> str:
+    return f"{value:.1f}" if abs(value) >= 10 else f"{value:.3g}"

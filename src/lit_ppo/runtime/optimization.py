@@ -1,0 +1,171 @@
+"""From a loss to new weights. Under manual optimisation, this does what Lightning's automatic kind would."""
+
+from statistics import fmean
+from typing import Any
+
+import torch
+from pytorch_lightning import LightningModule
+from torch import Tensor
+from torch.nn.utils import get_total_norm
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from lit_ppo.core.types import Row
+from lit_ppo.networks.layers import full_precision
+from lit_ppo.support.errors import BadInput
+
+
+class ScaledRate(float):
+    """A parameter group's rate after annealing. It keeps the `base` rate that a user, a scheduler or a callback set,
+    even through `group["lr"] *= 0.5`, so that annealing is never applied twice."""
+
+    base: float
+
+    @classmethod
+    def of(cls, value: float, base: float) -> "ScaledRate":
+        rate = cls(value)
+        rate.base = base
+        return rate
+
+    def __mul__(self, other: Any) -> Any:
+        return self.of(float(self) * other, self.base * other) if type(other) in (int, float) else float(self) * other
+
+    def __truediv__(self, other: Any) -> Any:
+        return self.of(float(self) / other, self.base / other) if type(other) in (int, float) else float(self) / other
+
+    __rmul__ = __mul__
+
+
+class Optimization:
+    """Accumulates, clips and steps, for any number of optimisers and schedulers.
+
+    Each group trains at its own rate times `model.learning_rate / reference`, where the reference is the value that
+    `model.learning_rate` had when the optimisers were made. So annealing and schedules multiply a user's own rates.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.accumulated = model, 0
+        self.monitors: dict[Any, tuple[str, bool]] = {}  # by scheduler: its metric, and whether that must exist
+        self.saved_reference: float | None = None
+
+    def take_monitors(self, made: Any) -> Any:
+        """Take the metrics out of what `configure_optimizers` returned, since Lightning would drop them."""
+        if isinstance(made, list | tuple):
+            return type(made)(map(self.take_monitors, made))
+        if not isinstance(made, dict):
+            return made
+        made = {key: self.take_monitors(value) for key, value in made.items() if key != "reduce_on_plateau"}
+        if monitor := made.pop("monitor", None):
+            self.monitors[made.get("scheduler", made.get("lr_scheduler"))] = (monitor, made.pop("strict", True))
+        return made
+
+    def start(self) -> None:
+        model = self.model
+        self.reference = model.learning_rate if self.saved_reference is None else self.saved_reference
+        self.trainer, self.saved_reference, self.accumulated = model.trainer, None, 0
+        self.optimizers = own if isinstance(own := model.optimizers(), list) else [own]
+        self.scaler = getattr(self.trainer.precision_plugin, "scaler", None)
+        self._clips_itself = type(model).configure_gradient_clipping is not LightningModule.configure_gradient_clipping
+        self._used: list[list[float]] = []  # the groups' rates at each step of this epoch
+
+    def backward(self, loss: Tensor) -> None:
+        model, trainer = self.model, self.trainer
+        for optimizer in () if self.accumulated else trainer.optimizers:
+            for callback in trainer.callbacks:
+                callback.on_before_zero_grad(trainer, model, optimizer)
+            model.on_before_zero_grad(optimizer)
+            model.optimizer_zero_grad(trainer.current_epoch, trainer.fit_loop.batch_idx, optimizer)
+        with full_precision(loss.device):
+            model.manual_backward(
+                loss if trainer.accumulate_grad_batches == 1 else loss / trainer.accumulate_grad_batches
+            )
+        self.accumulated += 1
+
+    def clip(self, max_norm: float | None) -> Tensor | None:
+        """Clip all gradients as one vector, and return its norm from before. The Trainer's own setting comes first."""
+        limit, algorithm = self.trainer.gradient_clip_val, self.trainer.gradient_clip_algorithm
+        if self._clips_itself:
+            for optimizer in self.trainer.optimizers:
+                self.model.configure_gradient_clipping(optimizer, limit, algorithm)
+            return None
+        if not (limit or max_norm) or not (gradients := _gradients(self._groups())):
+            return None
+        norm = get_total_norm(gradients, foreach=True)
+        scale: Any = 1.0 if self.scaler is None else self.scaler.scale(torch.ones_like(norm))
+        norm = norm if self.scaler is None else norm / scale
+        if limit and algorithm == "value":
+            for gradient in gradients:  # an overflow must stay one, for the scaler to skip the step
+                gradient.copy_(gradient.clamp(-limit * scale, limit * scale).where(gradient.isfinite(), gradient))
+        else:
+            factor = ((limit or max_norm) / (norm + 1e-6)).clamp_(max=1.0)
+            for gradient in gradients:
+                gradient.mul_(factor)
+        return norm if self.scaler is None else norm.nan_to_num(0.0, 0.0)
+
+    def step(self) -> None:
+        model, trainer, before = self.model, self.trainer, self.trainer.global_step
+        self.scale_rates()
+        self._used.append([group["lr"] for group in self._groups()])
+        scale = self.scaler and self.scaler.get_scale()
+        for optimizer in self.optimizers:
+            if self.scaler is not None:  # Lightning may change the loss scale after each optimiser
+                if not (gradients := _gradients(optimizer.param_groups)):
+                    continue
+                for gradient in gradients if self.scaler.get_scale() != scale else ():
+                    gradient.mul_(self.scaler.get_scale() / scale)
+            with full_precision(model.device):
+                model.optimizer_step(trainer.current_epoch, trainer.fit_loop.batch_idx, optimizer, lambda: None)
+        if trainer.global_step == before:  # Lightning counts only the steps that are taken inside `training_step`
+            trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed()
+        self.accumulated = 0
+        self.step_schedulers("step", trainer.global_step // len(self.optimizers))
+
+    def scale_rates(self) -> None:
+        now = self.model.learning_rate
+        for group in self._groups():
+            base = _base(group["lr"])
+            group["lr"] = ScaledRate.of(now * (base / self.reference) if self.reference else base + now, base)
+
+    def step_schedulers(self, interval: str, count: int) -> None:
+        for config in self.trainer.lr_scheduler_configs:
+            if config.interval != interval or count % config.frequency:
+                continue
+            monitor, is_strict = self.monitors.get(config.scheduler, (None, True))
+            value = (
+                None
+                if monitor is None
+                else (self.trainer.callback_metrics | self.model.epoch_log.row).get(monitor, ...)
+            )
+            if (value is ... and is_strict) or (monitor is None and isinstance(config.scheduler, ReduceLROnPlateau)):
+                raise BadInput(f"{type(config.scheduler).__name__} needs a monitor that is logged, not {monitor!r}.")
+            if monitor is None or value not in (None, ...):
+                for group in config.scheduler.optimizer.param_groups:
+                    group["lr"] = _base(group["lr"])
+                self.model.lr_scheduler_step(config.scheduler, value)
+
+    def used_rates(self) -> Row:
+        """Return the epoch's mean rate: of the first group, and of each group if they differ."""
+        groups = self._groups()
+        used, self._used = self._used or [[group["lr"] for group in groups]], []
+        means = [fmean(rates) for rates in zip(*used, strict=False)]
+        each = {
+            f"ppo/learning_rate/{own.get('name', index)}": mean
+            for index, (own, mean) in enumerate(zip(groups, means, strict=False))
+        }
+        return {"ppo/learning_rate": means[0], **(each if len(set(means)) > 1 else {})}
+
+    def save_rates(self, checkpoint: dict[str, Any]) -> None:
+        for state in checkpoint.get("optimizer_states", ()):
+            checkpoint["reference_rate"] = self.reference
+            state["param_groups"] = [group | {"lr": _base(group["lr"])} for group in state["param_groups"]]
+
+    def _groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.trainer.optimizers for group in optimizer.param_groups]
+
+
+def _base(rate: Any) -> float:
+    return rate.base if isinstance(rate, ScaledRate) else float(rate)
+
+
+def _gradients(groups: list[dict[str, Any]]) -> list[Tensor]:
+    weights = dict.fromkeys(weight for group in groups for weight in group["params"])  # optimisers may share some
+    return [gradient for weight in weights if (gradient := weight.grad) is not None]

@@ -1,0 +1,111 @@
+"""The checkpoint format: a Lightning checkpoint with these entries added.
+
+format_version   `FORMAT_VERSION`
+policy           the spaces and network settings that rebuild the policy without an env
+model_class      the name of the class that was trained: PPO, or a subclass
+reference_rate   the `model.learning_rate` for which the optimisers' saved rates hold
+data             the datamodule's state, under one name whatever its class is called
+run              from the `fit` command only: the run's id and its whole config
+"""
+
+import io
+import pickle
+import zipfile
+import zlib
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from lit_ppo.core.trees import map_tensors
+from lit_ppo.runtime.storage.files import write_atomically
+from lit_ppo.runtime.storage.migrations import FORMAT_VERSION, migrate
+from lit_ppo.support.errors import BadInput
+from lit_ppo.support.serialization import to_serializable
+
+
+def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
+    buffer = io.BytesIO()
+    torch.save(checkpoint, buffer)
+    write_atomically(path, buffer.getbuffer())
+
+
+def read_checkpoint(path: Path, trust: bool = False, policy_only: bool = False) -> dict[str, Any]:
+    """Load onto the CPU. Unless `trust` is set, no code in the file is run.
+
+    With `policy_only`, the other tensors, such as a replay of many gigabytes, are never read from the disk.
+    """
+    if not path.is_file():
+        hint = " It is a folder: a run's checkpoint is checkpoints/last.ckpt." if path.is_dir() else ""
+        raise BadInput(f"There is no checkpoint at {path}.{hint}")
+    try:
+        with zipfile.ZipFile(path) as archive:
+            checkpoint = _load_policy(archive, path, trust) if policy_only else _load_all(archive, path, trust)
+    except (zipfile.BadZipFile, RuntimeError, EOFError, OSError) as error:
+        raise BadInput(f"{path} cannot be read: it is truncated, damaged or not a checkpoint.") from error
+    except pickle.UnpicklingError as error:
+        names = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(path)) or "Python objects"
+        raise BadInput(
+            f"{path} is not a plain lit_ppo checkpoint: opening it would run code ({names}). "
+            "If you trust the file, load_agent(path, trust=True) opens it."
+        ) from error
+    check_format(checkpoint, str(path))
+    migrate(checkpoint)
+    return checkpoint
+
+
+def _load_all(archive: zipfile.ZipFile, path: Path, trust: bool) -> Any:
+    if archive.testzip() is not None:  # torch.load would take flipped bits for weights
+        raise zipfile.BadZipFile
+    return torch.load(path, map_location="cpu", weights_only=not trust)
+
+
+def _load_policy(archive: zipfile.ZipFile, path: Path, trust: bool) -> Any:
+    """Maps the file into memory. Each tensor that is copied out must have one of the archive's checksums."""
+    checksums = {(entry.CRC, entry.file_size) for entry in archive.infolist()}
+    for name in archive.namelist():
+        if name.split("/")[1:2] != ["data"]:
+            archive.read(name)  # which checks it
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        content = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
+        if (zlib.crc32(content.data), len(content)) not in checksums:
+            raise zipfile.BadZipFile
+        return tensor.clone()
+
+    mapped = torch.load(path, map_location="cpu", weights_only=not trust, mmap=True)
+    wanted = {"format_version", "policy", "state_dict", "model_class", "datamodule_hyper_parameters"}
+    kept = mapped.keys() & wanted if isinstance(mapped, dict) else ()
+    return map_tensors(copy, {key: mapped[key] for key in kept})
+
+
+def entries_under(prefix: str, checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Return one submodule's part of the module's state."""
+    state = checkpoint["state_dict"].items()
+    return {key.removeprefix(prefix): value for key, value in state if key.startswith(prefix)}
+
+
+def check_format(checkpoint: object, name: str = "This file") -> None:
+    if not isinstance(checkpoint, dict) or not isinstance(version := checkpoint.get("format_version"), int):
+        raise BadInput(f"{name} is not a lit_ppo checkpoint.")
+    if version > FORMAT_VERSION:
+        raise BadInput(
+            f"{name} has checkpoint format version {version}, which is newer than this lit_ppo reads "
+            f"(version {FORMAT_VERSION}). Upgrade lit_ppo."
+        )
+    if missing := {"policy", "state_dict", "model_class"} - checkpoint.keys():
+        raise BadInput(f"{name} is not a whole lit_ppo checkpoint: it lacks {' and '.join(sorted(missing))}.")
+
+
+def add_entries(checkpoint: dict[str, Any], policy: dict[str, Any], model: object, datamodule: object) -> None:
+    checkpoint.update(format_version=FORMAT_VERSION, policy=policy, model_class=type(model).__name__)
+    for key in checkpoint.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
+        checkpoint[key] = to_serializable(checkpoint[key])
+    if (name := type(datamodule).__qualname__) in checkpoint:
+        checkpoint["data"] = checkpoint.pop(name)
+
+
+def address_data(checkpoint: dict[str, Any], datamodule: object) -> None:
+    """Lightning looks a datamodule's state up by class name, so a subclass would silently start afresh."""
+    if "data" in checkpoint:
+        checkpoint[type(datamodule).__qualname__] = checkpoint["data"]

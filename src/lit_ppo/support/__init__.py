@@ -1,0 +1,1 @@
+"""Errors, imports, seeding, collectives and running moments."""

@@ -1,0 +1,94 @@
+"""The two errors that are shown without a traceback, and the checks that raise them."""
+
+import dataclasses
+import difflib
+import math
+from collections.abc import Iterable, Mapping
+from numbers import Real
+from typing import Any
+
+
+class BadInput(ValueError):
+    """A config, env or checkpoint that cannot be used. Name the config key in the message. Exit code 2."""
+
+
+class TrainingError(RuntimeError):
+    """A run that cannot go on. Raise it on every rank at once. Exit code 1."""
+
+
+def number(key: str, value: float, low: float = 0.0, high: float = math.inf) -> float:
+    """`value`, if it is a finite number from `low` to `high`."""
+    if not (_is_finite(value) and low <= value <= high):
+        raise BadInput(f"{key} must be a number {_between(low, high)}, not {value!r}.")
+    return float(value)
+
+
+def positive(key: str, value: float) -> float:
+    """`value`, if it is a finite number above 0."""
+    if not (_is_finite(value) and value > 0):
+        raise BadInput(f"{key} must be a number above 0, not {value!r}.")
+    return float(value)
+
+
+def positive_or_none(key: str, value: float | None) -> float | None:
+    return None if value is None else positive(key, value)
+
+
+def below_one(key: str, value: float) -> float:
+    if not (_is_finite(value) and 0 <= value < 1):
+        raise BadInput(f"{key} must be a number of at least 0 and below 1, not {value!r}.")
+    return float(value)
+
+
+def count(key: str, value: float, low: int = 1, high: float = math.inf) -> int:
+    """`value` as an int, if it is a whole number from `low` to `high`. 1e6 is one."""
+    if not (_is_finite(value) and value == int(value) and low <= value <= high):
+        raise BadInput(f"{key} must be a whole number {_between(low, high)}, not {value!r}.")
+    return int(value)
+
+
+def count_or_none(key: str, value: float | None) -> int | None:
+    return None if value is None else count(key, value)
+
+
+def choice(key: str, value: Any, choices: Iterable[str]) -> Any:
+    """The one of `choices` that `value` is, in any case."""
+    if str(value).lower() not in choices:
+        raise BadInput(f"{key} must be one of {', '.join(choices)}, not {value!r}.")
+    return value.lower()
+
+
+def section(key: str, cls: Any, value: Any) -> Any:
+    """`value` as the dataclass `cls`, if it is a dict of its fields."""
+    if isinstance(value, cls | None):
+        return value
+    if not isinstance(value, Mapping):
+        raise BadInput(f"{key} must be a dict of its keys, not {value!r}.")
+    names = [field.name for field in dataclasses.fields(cls)]
+    for name in value.keys() - names:
+        raise BadInput(f"unknown key {key}.{name}.{suggestion(str(name), names)}")
+    return cls(**value)
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the nearest of `choices`, with a space before it, or "" if none is near."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
+
+
+def one_line(error: BaseException) -> str:
+    """Another library's error, short enough to quote in ours."""
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text[:300]}{'...' if len(text) > 300 else ''}"
+
+
+def _is_finite(value: float) -> bool:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    return is_number and abs(value) < math.inf
+
+
+def _between(low: float, high: float) -> str:
+    if low == -math.inf:
+        return "that is finite"
+    return f"of at least {low:,}" if high == math.inf else f"from {low:,} to {high:,}"

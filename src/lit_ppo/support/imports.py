@@ -1,0 +1,58 @@
+"""Finding the classes and functions that a config names."""
+
+import importlib
+import importlib.util
+import pkgutil
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from lit_ppo.support.errors import BadInput, one_line
+
+Choice = str | dict | Callable[..., Any]
+
+
+def find_modules_in_working_directory() -> None:
+    """`python -m` does this by itself; a console script does not."""
+    if (here := str(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+    importlib.invalidate_caches()
+
+
+def needs(extra: str) -> str:
+    return f'It needs the {extra} extra: pip install ".[{extra}]" in the lit_ppo checkout.'
+
+
+def require(extra: str, *packages: str) -> None:
+    for package in packages:
+        if importlib.util.find_spec(package) is None:
+            raise BadInput(f"{package} is not installed. {needs(extra)}")
+
+
+def resolve(key: str, path: str) -> Any:
+    """Import `package.module.name`, which the config gives under `key`."""
+    find_modules_in_working_directory()
+    module, _, name = path.rpartition(".")
+    try:
+        # With the colon, an error inside the user's module is reported rather than taken for a missing name.
+        return pkgutil.resolve_name(f"{module}:{name}" if module else path)
+    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
+        raise BadInput(f"{key}: cannot import {path!r} ({one_line(error)}).") from error
+
+
+def class_and_arguments(key: str, choice: Choice, default_package: str = "") -> tuple[Any, dict[str, Any]]:
+    """From a class or function, its path, or {"class_path": ..., "init_args": {...}}."""
+    factory: Any = choice
+    arguments: dict[str, Any] = {}
+    if isinstance(choice, dict):
+        arguments = dict(choice)
+        factory = arguments.pop("class_path", None)
+        if not isinstance(init_args := arguments.pop("init_args", None) or {}, dict):
+            raise BadInput(f"{key}.init_args must be a mapping, not {init_args!r}.")
+        arguments |= init_args
+    if isinstance(factory, str):
+        factory = resolve(key, factory if "." in factory or not default_package else f"{default_package}.{factory}")
+    if not callable(factory):
+        raise BadInput(f"{key} takes a class path, or {{class_path: ..., init_args: {{...}}}}, not {choice!r}.")
+    return factory, arguments

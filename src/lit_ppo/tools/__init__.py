@@ -1,0 +1,1 @@
+"""The work of the `doctor`, `report` and `export` commands, and videos."""

@@ -1,0 +1,159 @@
+"""Gymnasium's and PettingZoo's own checkers."""
+
+import io
+import re
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import closing, redirect_stdout
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.utils.env_checker import check_env
+from gymnasium.vector import VectorEnv
+
+from lit_ppo.core.masks import KEY, MaskLayout
+from lit_ppo.core.spaces import Layout, choices_of
+from lit_ppo.envs.adapter import Adapter, five_values
+from lit_ppo.envs.make import EnvMaker
+from lit_ppo.multiagent.env import JointEnv, five_dicts
+from lit_ppo.multiagent.joint import by_name
+from lit_ppo.support.errors import one_line
+from lit_ppo.tools.doctor import OWN_GENERATOR, Finding
+
+CYCLES = 200
+# What does not concern us: actions are rescaled, observations are normalised, and wrappers are part of the task.
+IRRELEVANT = re.compile(
+    "unwrapped version|is -?infinity|symmetric and normalized|values are equal|unconventional shape"
+)
+# Against the library's rules, though training copes.
+TOLERATED = re.compile(
+    "share an object|exact same space object|cannot be revived|expects a tuple|info are not equivalent"
+)
+SEEDING = re.compile("seed|determinis", re.IGNORECASE)
+
+
+def run_checker(maker: EnvMaker) -> Iterator[Finding]:
+    with closing(maker.make()) as env:
+        if isinstance(env, VectorEnv):
+            yield Finding(
+                "note", "env checker", "Gymnasium has none for a VectorEnv.", "Run doctor on a single env too."
+            )
+            return
+        name = "PettingZoo's parallel_api_test" if isinstance(env, JointEnv) else "Gymnasium's check_env"
+        with warnings.catch_warnings(record=True) as caught, redirect_stdout(io.StringIO()):
+            warnings.simplefilter("always", UserWarning)
+            failure = _failure(env)
+    advice = "Training can go on, but correct it unless it is meant."
+    texts = (_plain(str(warning.message)) for warning in caught if issubclass(warning.category, UserWarning))
+    for text in dict.fromkeys(text for text in texts if not IRRELEVANT.search(text)):
+        yield Finding("note", "env checker", f"{name} says: {text}", advice)
+    if failure is None:
+        yield Finding("ok", "env checker", f"{name} passes.")
+    elif TOLERATED.search(failure):
+        yield Finding("warning", "env checker", f"{name} stops at: {failure}", advice)
+    elif SEEDING.search(failure) and maker.wrappers and _passes_bare(maker):
+        advice = (
+            "A wrapper keeps state from one episode to the next. If it normalises, use the normalize_* keys instead."
+        )
+        yield Finding("warning", "env checker", f"{name} stops at: {failure}", advice)
+    else:
+        advice = OWN_GENERATOR if SEEDING.search(failure) else "Correct that, and run doctor again."
+        yield Finding("problem", "env checker", f"{name} fails: {failure}", advice)
+
+
+def _passes_bare(maker: EnvMaker) -> bool:
+    with closing(replace(maker, wrappers=()).make()) as env, warnings.catch_warnings(action="ignore"):
+        return _failure(env) is None
+
+
+def _failure(env: gym.Env) -> str | None:
+    try:
+        if isinstance(env, JointEnv):
+            from pettingzoo.test import parallel_api_test
+
+            parallel_api_test(_LegalAgents(env), CYCLES)
+        else:
+            check_env(_Legal(env), skip_render_check=True, skip_close_check=True)
+    except Exception as error:
+        if isinstance(error, AssertionError):
+            return _plain(str(error) or str(traceback.extract_tb(error.__traceback__)[-1].line))
+        return one_line(error)
+    return None
+
+
+def _plain(message: str) -> str:
+    return " ".join(re.sub(r"\x1b\[\d+m|WARN: ", "", message).split())[:300]
+
+
+class _Legal(gym.Wrapper):
+    """The checker knows neither masks nor six-value steps, and an env may raise at an illegal action."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self._adapter = Adapter(env, 0)
+        self.observation_space = self._adapter.observation_space
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self._last = self.env.reset(seed=seed, options=options or None)
+        return self._cast(self._last[0]), self._last[1]
+
+    def step(self, action: Any) -> Any:
+        row = self._adapter.mask(*self._last).get(KEY)
+        result = five_values(self.env.step(_made_legal(self._adapter.masks, action, row)))
+        self._last = result[0], result[4]
+        return self._cast(result[0]), *result[1:]
+
+    def _cast(self, obs: Any) -> Any:
+        """As training does. The checker would call a float64 array outside a float32 space."""
+        with warnings.catch_warnings(action="ignore"):
+            cast = self._adapter.tidy(obs)
+            only_type_differs = cast in self.observation_space and obs not in self.env.observation_space
+        if only_type_differs:
+            warnings.warn("The observation does not have its space's dtype, and is cast to it.", stacklevel=1)
+        return cast
+
+
+class _LegalAgents:
+    """The same for PettingZoo's, which reads masks only in some forms. It is shown none, and may sample freely."""
+
+    def __init__(self, joint: JointEnv) -> None:
+        self._joint, self._env = joint, joint.parallel_env
+        self.unwrapped = self  # it refuses an env that was converted from an AEC one, as the particle tasks are
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple:
+        return self._seen(self._env.reset(seed=seed, options=options))
+
+    def step(self, actions: dict[Any, Any]) -> tuple:
+        rows = self._joint.mask_rows(*self._last, set(map(str, actions)))
+        legal = {
+            agent: _made_legal(MaskLayout(self._env.action_space(agent)), action, rows.get(str(agent)))
+            for agent, action in actions.items()
+        }
+        return self._seen(five_dicts(self._env.step(legal)))
+
+    def _seen(self, result: tuple) -> tuple:
+        observations, *rest, infos = result
+        self._last = by_name(observations), by_name(infos)
+        return dict.fromkeys(observations), *rest, {agent: {} for agent in infos}
+
+
+def _made_legal(masks: MaskLayout, action: Any, row: np.ndarray | None) -> Any:
+    """Each choice moves to a legal one. The same action and mask always give the same, as the checker needs."""
+    if row is None:
+        return action
+    layout = Layout(masks.space, "action")
+    flat = deepcopy(layout.flatten(action))
+    for name, place in masks.slices.items():
+        leaf: Any = layout.leaves[name]
+        parts = np.split(row[place], np.cumsum(choices_of(leaf))[:-1])
+        drawn = zip(np.ravel(flat[name] - leaf.start), map(np.flatnonzero, parts), strict=True)
+        chosen = [legal[index % len(legal)] if len(legal) else index for index, legal in drawn]
+        flat[name] = np.reshape(chosen, leaf.shape) + leaf.start
+    return layout.unflatten(flat)

@@ -1,0 +1,87 @@
+"""Runs each check. One that fails becomes a finding, and the others still run."""
+
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from lit_ppo.core.spaces import Spec
+from lit_ppo.core.types import Segment
+from lit_ppo.datamodule import RolloutDataModule
+from lit_ppo.module import PPO
+from lit_ppo.multiagent.joint import agent_specs
+from lit_ppo.multiagent.spec import MultiAgentSpec
+from lit_ppo.rollout.minibatches import minibatches
+from lit_ppo.runtime.checks import warn_if_no_replay
+from lit_ppo.support.errors import BadInput, TrainingError, one_line
+from lit_ppo.tools.doctor import Finding, checkers, repeats, verdicts
+from lit_ppo.tools.doctor.survey import Survey
+
+# By a word of the error that would have stopped a run.
+ADVICE = {
+    "no legal choice": "Leave at least one action legal until the episode has ended, such as one that does nothing.",
+    "mask": "Give one entry for each choice: true or 1 where it is legal. docs/environments.md has the forms.",
+    "in its reward": "Make the reward finite. Look for a division by zero, or the log or root of a negative number.",
+    "in its ": "Make it finite. Look for a division by zero, or a simulation that diverges, and end the episode first.",
+    "does not fit": "The observation is outside its space. Widen its dtype, or clip the observation.",
+    "loss": "Correct that term of the loss.",
+    "which is not in": "The observation is outside its space. Widen observation_space, or correct the observation.",
+    "": "Correct the env, and run doctor again.",
+}
+
+
+def examine(model: PPO, data: RolloutDataModule, steps: int, seconds: float) -> Iterator[Finding]:
+    """`model` is built for the env of `data`."""
+    policy, maker = model.policy, data.env_maker
+    yield Finding("ok", "spaces", _spaces(data.spec))
+    yield Finding("ok", "encoders", policy.summary())
+    yield from _guarded("env checker", checkers.run_checker, maker)
+    survey = Survey(model, data, data.open_envs())
+    faults = list(_guarded("playing", survey.play, steps, seconds))
+    yield from _guarded("observations", verdicts.strays, survey)
+    if faults:
+        yield from faults
+        yield Finding("note", "other checks", "They need an env that can be played.", "Run doctor again once it can.")
+        return
+    yield from verdicts.of(survey)
+    yield from _guarded("seeding", repeats.seeding, policy, maker)
+    yield from _guarded("resume", repeats.resume, policy, maker)
+    yield from _guarded("recomputing", repeats.recomputing, model, data)
+    yield from _guarded("loss", _loss, model, data, survey.segment)
+
+
+def _loss(model: PPO, data: RolloutDataModule, segment: Segment) -> Iterator[Finding]:
+    """Run every loss term and reward signal, and a subclass's own loss."""
+    warn_if_no_replay(model.sil, data)
+    length = min(data.plan_minibatches(model.policy, ranks=1)[1], len(segment.reward))
+    stats = {"env_steps": 0.0, "progress": 0.0}
+    for rollout in model.standardize(model.prepare(model.policy.split({"": segment}), stats), stats).values():
+        for batch in minibatches(rollout, 1, length, torch.Generator()):
+            model.epoch_log.start_step(batch, model.policy, {})
+            model.loss(batch).backward()
+    model.epoch_log.checked_means(model, epoch=1)
+    yield Finding("ok", "loss", "It is finite on a first batch.")
+
+
+def _guarded(topic: str, check: Callable[..., Iterator[Finding] | None], *arguments: Any) -> Iterator[Finding]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module="gymnasium.utils.passive_env_checker")  # the env checker says it
+            yield from check(*arguments) or ()
+    except (BadInput, TrainingError) as error:
+        yield Finding(
+            "problem", topic, str(error), next(advice for word, advice in ADVICE.items() if word in str(error))
+        )
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        advice = f"It was raised in {place.filename}, line {place.lineno}. Correct that, and run doctor again."
+        yield Finding("problem", topic, one_line(error), advice)
+
+
+def _spaces(spec: Spec | MultiAgentSpec) -> str:
+    if not isinstance(spec, MultiAgentSpec):
+        return str(spec)
+    agents = agent_specs(spec.joint)
+    return "\n".join(f"{', '.join(members)}: {agents[members[0]]}" for members in spec.teams.values())

@@ -1,0 +1,131 @@
+"""Whether the same thing, done twice, comes out the same: from a seed, after a resume, and in the training path."""
+
+from collections.abc import Iterator
+from contextlib import closing
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_ppo.core.trees import leaves
+from lit_ppo.core.types import Segment
+from lit_ppo.datamodule import RolloutDataModule
+from lit_ppo.envs.make import EnvMaker
+from lit_ppo.envs.restore import CannotRestore
+from lit_ppo.networks.distributions import Joint
+from lit_ppo.networks.layers import OutputLayer, evaluating
+from lit_ppo.networks.policy import Policy
+from lit_ppo.rollout.actor import Actor
+from lit_ppo.rollout.minibatches import minibatches
+from lit_ppo.rollout.roller import Roller
+from lit_ppo.support.seeding import seed_globals
+from lit_ppo.tools.doctor import OWN_GENERATOR, Finding
+
+STEPS = 250
+STRETCHES = (7, 24, 77, 203, 61)  # between stops. Uneven, so that they fall at different points of an episode
+TOLERANCE = 1e-3
+
+
+def seeding(policy: Policy, maker: EnvMaker) -> Iterator[Finding]:
+    def play(seed: int, global_seed: int) -> Segment:
+        seed_globals(global_seed)
+        with closing(maker.vector(2)) as envs:
+            return _roll(policy, _roller(policy, envs, seed), STEPS)
+
+    first = play(0, 0)
+    if not _same(first, play(0, 0)):
+        text = "The env ignores its seed: the same seed and actions gave other episodes, so runs are not repeatable."
+        yield Finding("problem", "seeding", text, OWN_GENERATOR)
+    elif not _same(first, play(0, 1)):
+        text = "The env ignores its seed, and draws from a global generator. Only `sync` runs are then repeatable."
+        yield Finding("warning", "seeding", text, OWN_GENERATOR)
+    elif _same(first, play(1000, 0)):
+        advice = f"That is right if it has nothing random. Otherwise it ignores its seed. {OWN_GENERATOR}"
+        yield Finding("note", "seeding", "Repeatable, but another seed gave the same episodes.", advice)
+    else:
+        yield Finding("ok", "seeding", "Repeatable: the same seed gives the same episodes, and another gives others.")
+
+
+def resume(policy: Policy, maker: EnvMaker) -> Iterator[Finding]:
+    """Stops at several points, and each time plays on both in the same envs and in new ones that were restored."""
+    advice = "For an exact one, draw only from self.np_random and keep nothing from one episode to the next."
+    with closing(maker.vector(2)) as envs:
+        roller = _roller(policy, envs, 0)
+        _roll(policy, roller, STRETCHES[0])
+        for steps in STRETCHES[1:]:
+            state, segments = roller.state_dict(), []
+            with closing(maker.vector(2)) as others:
+                try:
+                    (restored := _roller(policy, others, None)).load_state_dict(state)
+                except CannotRestore as problem:
+                    if state["envs"] is None:
+                        advice = "For an exact one, give a single env, with data.vectorization sync or async."
+                    yield Finding(
+                        "warning", "resume", f"It will not be exact, and new episodes will start: {problem}.", advice
+                    )
+                    return
+                for own in (roller, restored):
+                    seed_globals(steps)  # as each epoch does
+                    segments.append(_roll(policy, own, steps))
+            if not _same(*segments):
+                text = "It will not be exact, and may not say so: a restored env went on differently."
+                yield Finding("warning", "resume", text, advice)
+                return
+    yield Finding("ok", "resume", "It will be exact: envs that were put back in mid-episode went on the same.")
+
+
+def recomputing(model: Any, data: RolloutDataModule) -> Iterator[Finding]:
+    """Stored log-probs are computed after acting, so they are also compared with what was really sampled from."""
+    model, sampled = deepcopy(model), dict[Any, list[Any]]()
+    policy = model.policy
+    for own in policy.actor_critics.values():
+        for head in own.heads.values():
+            for layer in (part for part in head.modules() if isinstance(part, OutputLayer)):
+                layer.weight.data *= 100  # or a policy this near to uniform would hide any difference
+            head.register_forward_hook(lambda head, _, output: sampled.setdefault(head, []).append(output))
+    counts, length = data.plan_minibatches(policy, ranks=1)
+    with closing(data.env_maker.vector(data.num_envs)) as envs:
+        segments = policy.split(
+            {"": _roll(policy, _roller(policy, envs, 0, data.env_maker.info_keys), data.rollout_steps)}
+        )
+    with evaluating(policy):
+        rollouts = model.prepare(segments, {})
+
+    gaps: dict[str, list[Tensor]] = {"log-probs": [], "values": []}
+    for team, rollout in rollouts.items():
+        real = torch.zeros_like(rollout.log_prob)
+        for name, head in policy.actor_critics[team].heads.items():
+            parts = zip(sampled[head], rollout.action[name], real, strict=False)
+            real += torch.stack([Joint({name: part}, like).log_prob({name: action}) for part, action, like in parts])
+        gaps["log-probs"].append((real - rollout.log_prob)[rollout.step.active])
+        for batch in minibatches(rollout, counts[team], length, torch.Generator()):
+            with torch.no_grad():
+                output = policy(batch.step, batch.memory)
+            gaps["log-probs"].append((output.distribution.log_prob(batch.action) - batch.log_prob)[batch.step.active])
+            gaps["values"].append((output.value - batch.value)[batch.step.active])
+    largest = {name: torch.cat([*parts, torch.zeros(1)]).abs().max().item() for name, parts in gaps.items()}
+    sizes = " and ".join(f"{gap:.1g} in {name}" for name, gap in largest.items())
+    if all(gap <= TOLERANCE for gap in largest.values()):
+        yield Finding("ok", "recomputing", "Minibatches give the log-probs and values that were stored.")
+    else:
+        advice = "The first ratio will not be 1. Take dropout, BatchNorm and noise out of model.network.encoder."
+        yield Finding("problem", "recomputing", f"Minibatches differ from what was stored, by up to {sizes}.", advice)
+
+
+def _roller(policy: Policy, envs: Any, seed: int | None, info_keys: Any = ()) -> Roller:
+    actor, memory = Actor(policy), policy.blank_memory(envs.num_envs)
+    return Roller(envs, actor, seed=seed, memory=memory, window=0, info_keys=info_keys)
+
+
+def _roll(policy: Policy, roller: Roller, steps: int) -> Segment:
+    roller.policy = Actor(policy, torch.Generator().manual_seed(0))
+    with evaluating(policy):
+        return roller.roll(steps)
+
+
+def _same(*segments: Segment) -> bool:
+    first, second = (
+        leaves({"obs": s.step.obs, "reward": s.reward, "cost": s.cost, "ended": s.ended}) for s in segments
+    )
+    return all(torch.equal(part, second[name]) for name, part in first.items())

@@ -1,0 +1,73 @@
+"""Playing the envs with an untrained policy, and noting what they give."""
+
+import time
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, MultiBinary
+from gymnasium.vector import VectorEnv
+
+from lit_ppo.core.types import Segment
+from lit_ppo.datamodule import RolloutDataModule
+from lit_ppo.module import PPO
+from lit_ppo.multiagent.joint import AGENTS
+from lit_ppo.networks.layers import evaluating
+from lit_ppo.rollout.actor import Actor
+from lit_ppo.rollout.roller import Roller
+from lit_ppo.support.seeding import seed_globals
+
+STRIDE = 32  # steps between looks at the clock
+
+
+class Survey:
+    def __init__(self, model: PPO, data: RolloutDataModule, envs: VectorEnv) -> None:
+        self.model, self.data, self.policy = model, data, model.policy
+        memory = self.policy.blank_memory(envs.num_envs)
+        actor = Actor(self.policy, torch.Generator().manual_seed(0))
+        self.roller = Roller(envs, actor, memory=memory, window=0, keep=True, info_keys=data.env_maker.info_keys)
+        self.strays: dict[str, str] = {}  # by entry, the first value outside its space
+        self.rewards: list[torch.Tensor] = []
+        self.legal: list[float] = []  # the share of choices, in each stretch that had a mask
+        self.saw_cost = self.saw_truncation = False
+        self.seconds = 0.0
+
+    def play(self, steps: int, seconds: float) -> None:
+        """Raises whatever would stop a run."""
+        seed_globals(0)
+        roller = self.roller
+        roller.reset(0)
+        while (
+            self.seconds < seconds and (left := steps * (1 if roller.episodes.total else 4) - roller.vector_steps) > 0
+        ):
+            started = time.perf_counter()
+            with evaluating(self.policy):
+                self.segment = roller.roll(min(STRIDE, self.data.rollout_steps, left))
+            self.seconds += time.perf_counter() - started
+            self._note(self.segment)
+
+    def _note(self, segment: Segment) -> None:
+        self.rewards.append(segment.reward[segment.step.active])
+        self.saw_cost |= bool(segment.cost.any())
+        if segment.step.action_mask is not None:
+            self.legal.append(segment.step.action_mask.float().mean().item())
+        segments = self.policy.split({"": segment})
+        for team, policy in self.policy.actor_critics.items():
+            own = segments[team]
+            self.saw_truncation |= bool(own.truncated.any())
+            cut = (own.truncated & ~own.terminated)[own.ended]  # no network sees what follows a termination
+            for name, leaf in policy.spec.leaves.items():
+                # A central critic's view of the agents has blanks for those that are absent.
+                if isinstance(leaf, Box | MultiBinary) and not name.startswith(AGENTS):
+                    values = torch.cat([own.step.obs[name][own.step.active], own.ended_obs[name][cut]])
+                    if stray := _stray(leaf, values.numpy()):
+                        self.strays.setdefault(repr(name) + f" of {team}" * bool(team), stray)
+
+
+def _stray(leaf: Box | MultiBinary, values: np.ndarray) -> str | None:
+    """The roller itself refuses a stray Discrete."""
+    low, high = (np.broadcast_to(getattr(leaf, name, bound), leaf.shape) for name, bound in (("low", 0), ("high", 1)))
+    if not len(outside := np.argwhere((values < low) | (values > high))):
+        return None
+    row, *index = outside[0].tolist()
+    place = tuple(index)
+    return f"the number at {index} is {values[row][place]:g}, and its bounds are {low[place]:g} and {high[place]:g}"

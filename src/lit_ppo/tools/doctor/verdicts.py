@@ -1,0 +1,114 @@
+"""What a `Survey` says about the env, and what to do about it."""
+
+import math
+from collections.abc import Iterator
+from contextlib import closing
+from statistics import fmean
+from typing import Any
+
+import gymnasium as gym
+import torch
+
+from lit_ppo.tools.doctor import Finding
+from lit_ppo.tools.doctor.survey import Survey
+
+LARGE_RETURN, SMALL_RETURN = 100, 0.01  # discounted. The first is for a critic that is not normalised
+LONG_EPISODE = 1000
+SLOW_STEP = 1e-3  # seconds, from which worker processes pay
+TIME_LIMIT = (
+    "Return truncated=True after some number of steps, or add {class_path: gymnasium.wrappers.TimeLimit, init_args: "
+    "{max_episode_steps: N}} to data.wrappers."
+)
+
+
+def strays(survey: Survey) -> Iterator[Finding]:
+    advice = "Widen observation_space, or clip the observation. Bounds decide how an image is scaled."
+    for name, stray in survey.strays.items():
+        yield Finding("problem", "observations", f"The observation {name} is outside its space: {stray}.", advice)
+
+
+def of(survey: Survey) -> Iterator[Finding]:
+    if not survey.strays:
+        yield Finding("ok", "observations", f"All {survey.roller.env_steps:,} were finite and within their space.")
+    legal = f"{fmean(survey.legal):.0%} of the choices are legal on average." if survey.legal else "The env gives none."
+    yield from (Finding("ok", "masks", legal), _costs(survey), _rewards(survey), _episodes(survey), _speed(survey))
+
+
+def _costs(survey: Survey) -> Finding:
+    lagrangian, episodes = survey.model.lagrangian, survey.roller.episodes.kept
+    if not survey.saw_cost:
+        if lagrangian is None:
+            return Finding("ok", "costs", "The env gave none.")
+        advice = 'Give it in info["cost"], or as the third of six values from step, unless costs are just rare.'
+        return Finding("warning", "costs", "model.lagrangian is set, but no cost was seen.", advice)
+    text = f"An episode costs {fmean(e.cost for e in episodes):.3g} on average." if episodes else "Steps have costs."
+    if lagrangian is None:
+        advice = "They are only logged. To limit them, set --model.lagrangian.cost_limit."
+        return Finding("note", "costs", text, advice)
+    return Finding("ok", "costs", f"{text} The limit is {lagrangian.config.cost_limit:g}.")
+
+
+def _rewards(survey: Survey) -> Finding:
+    rewards, episodes, data = torch.cat(survey.rewards).double(), survey.roller.episodes.kept, survey.data
+    if not rewards.any():
+        advice = "If it is just rare, shape it, raise model.entropy_coef, or add --config overlays/sil."
+        return Finding("warning", "reward scale", f"Every reward in {len(rewards):,} steps was 0.", advice)
+    text = f"From {rewards.min():.3g} to {rewards.max():.3g} a step"
+    text += f", and {fmean(e.reward for e in episodes):.4g} an episode on average." if episodes else "."
+    horizon = min(1 / max(1 - data.gamma, 1e-9), max((e.length for e in episodes), default=survey.roller.vector_steps))
+    scale = max(rewards.abs().mean().item() * horizon, rewards.abs().max().item())
+    if not (data.normalize_rewards or data.sign_rewards):
+        if scale > LARGE_RETURN and not survey.model.normalize_values:
+            advice = "The critic's loss would swamp the policy's. Set model.normalize_values to true."
+            return Finding("warning", "reward scale", text, advice)
+        if scale < SMALL_RETURN:
+            advice = "The critic's own noise would hide returns this small. Set data.normalize_rewards to true."
+            return Finding("warning", "reward scale", text, advice)
+    return Finding("ok", "reward scale", text)
+
+
+def _episodes(survey: Survey) -> Finding:
+    lengths, limit = [episode.length for episode in survey.roller.episodes.kept], _declared_limit(survey)
+    longest = int(survey.roller.episodes.running[1].max())
+    if not lengths:
+        text = f"No episode ended in {longest:,} steps"
+        if limit:
+            return Finding(
+                "note",
+                "episodes",
+                f"{text}. They are cut at {limit:,}.",
+                "Raise --steps or --seconds to see one end.",
+            )
+        advice = f"Without one there is no return to log, and each evaluation runs to its cap. {TIME_LIMIT}"
+        advice += " If the env has a longer limit of its own, raise --steps or --seconds to see it."
+        level: Any = "problem" if longest >= LONG_EPISODE else "warning"
+        return Finding(level, "episodes", f"{text}, and no time limit was found.", advice)
+    span = f"{min(lengths):,} to {max(lengths):,} steps, {fmean(lengths):,.1f} on average"
+    is_fixed = len(lengths) > 1 and min(lengths) == max(lengths) >= longest
+    text = f"{len(lengths):,} ended, with a length of {f'{lengths[0]:,}' if is_fixed else span}."
+    if limit or survey.saw_truncation or max(lengths) == 1:
+        return Finding("ok", "episodes", text + f" They are cut at {limit or 0:,}." * bool(limit))
+    if is_fixed:
+        advice = "If it is the clock that ends them, and the policy cannot see it, return truncated instead."
+        return Finding("note", "episodes", f"{text} All were terminated.", advice)
+    advice = f"A trained policy may never end an episode. Unless the env has a limit that is longer: {TIME_LIMIT}"
+    return Finding("warning", "episodes", f"{text} No time limit was found.", advice)
+
+
+def _declared_limit(survey: Survey) -> int | None:
+    with closing(survey.data.env_maker.make()) as env:
+        limits = [getattr(env.spec, "max_episode_steps", None)]
+        limits.append(getattr(env.spec, "kwargs", {}).get("max_num_frames_per_episode"))  # Atari's
+        while isinstance(env, gym.Wrapper):
+            limits.append(env._max_episode_steps if isinstance(env, gym.wrappers.TimeLimit) else None)
+            env = env.env
+    return min(filter(None, limits), default=None)
+
+
+def _speed(survey: Survey) -> Finding:
+    seconds, steps, data = survey.roller.env_seconds, survey.roller.env_steps, survey.data
+    envs, alone = f"{data.num_envs} envs under {data.env_maker.vectorization}", data.total_steps * seconds / steps
+    text = f"{steps / seconds:,.0f} steps a second, with {envs}: {math.ceil(alone):,} s for data.total_steps."
+    if seconds / steps > SLOW_STEP and data.env_maker.vectorization == "sync" and data.num_envs > 1:
+        return Finding("note", "env speed", text, "With several cores, set data.vectorization to async.")
+    return Finding("ok", "env speed", text)

@@ -1,0 +1,166 @@
+"""Finding runs, and grouping those whose configs differ only in the seed."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from lit_ppo.runtime.storage.metrics_file import MetricsFile
+from lit_ppo.runtime.storage.run_folder import RunFolder
+from lit_ppo.support.errors import BadInput, one_line
+
+# What changes neither what is learnt nor what a score means.
+IGNORED_KEYS = re.compile(
+    r"seed_everything|run_dir|ckpt_path|(wandb|checkpoint)(\..*)?|evaluation\.(every_steps|episodes|video)"
+    r"|data\.(value_batch_size|info_keys(\..*)?)|model\.compile|trainer\.(?!(devices|num_nodes|precision|limit_train_batches)$).*"
+)
+
+# The defaults of the keys that an earlier release's runs lack, so that those group with today's.
+NEWER_KEYS = {
+    "model.network.head": "gaussian",
+    "model.estimator": "gae",
+    "data.info_keys": [],
+    "data.rollout_source": None,
+}
+NEWER_KEYS |= {key: {} for key in ("model.signals", "model.schedules", "data.batch_sources")}
+
+
+@dataclass
+class Run:
+    path: Path
+    config: dict[str, Any]  # by dotted key
+    columns: dict[str, np.ndarray]  # NaN where a cell is empty
+    finished_at: int | None = None  # the env steps at which it ended, which a callback may have brought forward
+
+    @classmethod
+    def read(cls, path: Path) -> "Run":
+        folder = RunFolder(path)
+        try:
+            config = NEWER_KEYS | dict(_flatten(yaml.safe_load(folder.config.read_bytes())))
+            config["data.env"], config["data.total_steps"] = str(config["data.env"]), float(config["data.total_steps"])
+        except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
+            raise BadInput(f"{folder.config} is not a run's config ({one_line(error)}).") from error
+        if isinstance(devices := config.get("trainer.devices"), list):
+            config["trainer.devices"] = len(devices)  # which cards they are does not matter
+        if config.get("trainer.precision") in (32, "32", "32-true"):
+            config["trainer.precision"] = None
+        config["model_class"] = folder.noted("model_class") or "PPO"  # or a subclass with no keys would pass for PPO
+        rows = MetricsFile(folder.metrics).rows()
+        try:
+            columns = {
+                name: np.array([float(row[name] or "nan") for row in rows]) for name in (rows[0] if rows else ())
+            }
+        except (TypeError, ValueError) as error:
+            raise BadInput(f"{folder.metrics} holds a cell that is not a number ({one_line(error)}).") from error
+        return cls(path, config, columns, folder.noted("finished_at"))
+
+    @property
+    def steps(self) -> int:
+        return int(self.columns["env_steps"][-1]) if self.columns else 0
+
+    @property
+    def is_finished(self) -> bool:
+        return self.steps >= self.config["data.total_steps"] or self.steps == self.finished_at
+
+    def series(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
+        """The steps at which it has a value, and those values."""
+        if metric not in self.columns:
+            return np.zeros(0), np.zeros(0)
+        has_value = np.isfinite(self.columns[metric])
+        return self.columns["env_steps"][has_value], self.columns[metric][has_value]
+
+
+@dataclass
+class Group:
+    env: str
+    label: str  # what sets it apart from the env's other groups. Empty if there are none
+    runs: list[Run]
+
+    @property
+    def scored(self) -> list[Run]:
+        """The finished runs. Only if there are none, the unfinished ones that have logged something."""
+        return [run for run in self.runs if run.is_finished] or [run for run in self.runs if run.steps]
+
+
+def find_runs(paths: list[Path]) -> list[Run]:
+    """Each path is a run's folder, or has runs somewhere below it."""
+    found: dict[Path, Path] = {}
+    for path in paths:
+        if not path.is_dir():
+            raise BadInput(f"{path} is not a folder. Give run folders, or a folder that holds them.")
+        if not (folders := list(_run_folders(path, set()))):
+            raise BadInput(f"There is no run in {path}. A run's folder holds config.yaml and metrics.csv.")
+        found |= {folder.resolve(): folder for folder in folders}
+    return [Run.read(folder) for folder in found.values()]
+
+
+def group(runs: list[Run], ignored: Sequence[str] = ()) -> list[Group]:
+    """In the order in which they were given, but with each env's together."""
+    groups = []
+    _match_sources(runs)
+    for env in dict.fromkeys(run.config["data.env"] for run in runs):
+        own = [run for run in runs if run.config["data.env"] == env]
+        keys = [key for key in dict.fromkeys(key for run in own for key in run.config) if _differs(key, own)]
+        keys = [key for key in keys if not any(f"{key}.".startswith(f"{name}.") for name in ignored)]
+        by_label: dict[str, list[Run]] = {}
+        for run in own:
+            label = ", ".join(f"{key}={value}" for key in keys if (value := _shown(run.config, key)) is not None)
+            by_label.setdefault(label, []).append(run)
+        groups += [Group(env, label, members) for label, members in by_label.items()]
+    return groups
+
+
+def _match_sources(runs: list[Run]) -> None:
+    """Seeds that start from pre/1, pre/2 and so on are one experiment, which starts from pre/SEED."""
+    by_pattern: dict[str, list[Run]] = {}
+    for run in runs:
+        if source := run.config.get("init_from"):
+            pattern = re.sub(rf"(?<!\d){run.config.get('seed_everything')}(?!\d)", "SEED", source)
+            by_pattern.setdefault(pattern, []).append(run)
+    for pattern, members in by_pattern.items():
+        if len({run.config["init_from"] for run in members}) > 1:
+            for run in members:
+                run.config["init_from"] = pattern
+
+
+def _run_folders(path: Path, seen: set[Path]) -> Iterator[Path]:
+    folder = RunFolder(path)
+    if folder.config.is_file() and folder.metrics.is_file():
+        yield path  # and not what is below it, such as superseded/
+    elif path.resolve() not in seen:  # links can make a loop
+        seen.add(path.resolve())
+        for child in sorted(filter(Path.is_dir, path.iterdir()), key=_natural_order):
+            yield from _run_folders(child, seen)
+
+
+def _natural_order(path: Path) -> list[Any]:
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", path.name)]
+
+
+def _flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """A section is listed too, as {}, so that one that is on differs from one that is null."""
+    for name, value in tree.items():
+        yield f"{prefix}{name}", {} if isinstance(value, dict) else value
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{name}.")
+
+
+def _differs(key: str, runs: list[Run]) -> bool:
+    return not IGNORED_KEYS.fullmatch(key) and len({_shown(run.config, key) for run in runs} - {None}) > 1
+
+
+def _shown(config: dict[str, Any], key: str) -> str | None:
+    """None for a key of a section that is off, since the section's own entry says that."""
+    if key not in config:
+        section = key.rpartition(".")[0]
+        return "unset" if not section or config.get(section) == {} else None
+    value = config[key]
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return (
+        "on" if value == {} else "null" if value is None else str(value).lower() if type(value) is bool else str(value)
+    )

@@ -1,0 +1,64 @@
+"""The report's Markdown: a row for each group, and one for each run."""
+
+import numpy as np
+
+from lit_ppo.tools.report.intervals import estimate, interquartile_mean
+from lit_ppo.tools.report.runs import Group, Run
+
+METHOD = (
+    "Each cell is the interquartile mean of the runs' last values, with a 95% percentile bootstrap interval over the "
+    "runs. With fewer than four runs that is their mean, and the interval is too narrow. Unfinished runs are left out, "
+    "unless a group has no other: its runs are then compared at the last step that all of them reached."
+)
+
+
+def summary(groups: list[Group], metrics: list[str]) -> str:
+    rows = []
+    for group in groups:
+        runs, cells = group.scored, []
+        end = min((run.steps for run in runs), default=0)
+        for metric in metrics:
+            values = [value for run in runs if (value := _last(run, metric, end)) is not None]
+            cell = str(estimate(np.array(values), interquartile_mean)) if values else ""
+            cells.append(cell + f" ({len(values)} of {len(runs)} runs)" * (0 < len(values) < len(runs)))
+        rows.append([group.env, group.label, str(len(runs)), f"{end:,}", *cells, _notes(group)])
+    return _table(["Env", "Settings", "Runs", "Steps", *metrics, "Notes"], rows)
+
+
+def by_run(groups: list[Group], metrics: list[str]) -> str:
+    rows = []
+    for group in groups:
+        for run in group.runs:
+            values = (_last(run, metric, run.steps) for metric in metrics)
+            cells = ["" if value is None else f"{value:.6g}" for value in values]
+            state = "" if run.is_finished else f"unfinished, at {run.steps / run.config['data.total_steps']:.0%}"
+            rows.append([str(run.path), group.label, str(_seed(run)), f"{run.steps:,}", *cells, state])
+    return _table(["Run", "Settings", "Seed", "Steps", *metrics, "Notes"], rows)
+
+
+def _last(run: Run, metric: str, end: int) -> float | None:
+    steps, values = run.series(metric)
+    values = values if run.is_finished else values[steps <= end]
+    return values[-1] if len(values) else None
+
+
+def _notes(group: Group) -> str:
+    notes, unfinished = [], sum(not run.is_finished for run in group.runs)
+    if unfinished == len(group.runs):
+        notes.append(f"unfinished, of {group.runs[0].config['data.total_steps']:,.0f} steps")
+    elif unfinished:
+        notes.append(f"{unfinished} unfinished run{'s' * (unfinished > 1)} left out")
+    if len({_seed(run) for run in group.scored}) < len(group.scored):
+        notes.append("some runs share a seed, so they are not independent")
+    return "; ".join(notes)
+
+
+def _seed(run: Run) -> int | None:
+    return run.config.get("seed_everything")
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    """Without the columns that are empty."""
+    kept = [index for index in range(len(header)) if any(row[index] for row in rows)]
+    lines = [[line[index].replace("|", r"\|") for index in kept] for line in (header, ["---"] * len(header), *rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

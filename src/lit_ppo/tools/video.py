@@ -1,0 +1,143 @@
+"""Recording an episode as an MP4, with no display."""
+
+import ctypes.util
+import math
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium.vector import VectorEnv, VectorWrapper
+
+from lit_ppo.envs.adapter import five_values
+from lit_ppo.envs.make import EnvMaker
+from lit_ppo.rollout.evaluation import play_episodes
+from lit_ppo.runtime.building import Policy, check_env_fits
+from lit_ppo.runtime.storage.files import write_atomically
+from lit_ppo.support.errors import BadInput, one_line
+from lit_ppo.support.imports import require
+from lit_ppo.support.seeding import seed_globals
+
+MAX_STEPS = 10_000
+SMALLEST_SIDE = 320  # smaller frames are enlarged by a whole factor, since players would blur them
+HOW_TO_RENDER = 'For a video, data.env must take render_mode="rgb_array", and its render() must give an [H, W, 3] image'
+
+
+def prepare() -> None:
+    """Call before any env is made: renderers choose their backend when they are imported."""
+    require("video", "imageio_ffmpeg")
+    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
+    if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
+        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+        for backend in ("EGL", "OSMesa"):
+            if ctypes.util.find_library(backend):
+                os.environ.setdefault("MUJOCO_GL", backend.lower())
+
+
+def record(policy: Policy, maker: EnvMaker, path: Path, seed: int, deterministic: bool, max_steps: int) -> int:
+    """One episode, acted as in evaluation. Gives the number of frames."""
+    with TemporaryDirectory() as folder:
+        film = Path(folder, "film.mp4")
+        with _filming(policy, maker) as (envs, camera), ExitStack() as writing:
+            camera.open = lambda frame, fps: writing.enter_context(closing(_writer(film, frame, fps)))
+            seed_globals(seed)
+            play_episodes(policy, envs, range(seed, seed + 1), deterministic, min(max_steps, MAX_STEPS))
+        write_atomically(path, film.read_bytes())
+    return camera.frames
+
+
+def check(policy: Policy, maker: EnvMaker) -> None:
+    """Refuse an env that cannot be filmed."""
+    with _filming(policy, maker) as (envs, _):
+        envs.reset(seed=0)
+
+
+class Camera:
+    """Takes a frame at the first reset and after each step, until the episode ends. Frames are not held in memory."""
+
+    def __init__(self, env: Any) -> None:
+        self.env, self.frames, self.is_done = env, 0, False
+        self.open: Any = None
+        self._writer: Any = None
+
+    def shoot(self, is_last: bool = False) -> None:
+        if self.is_done:
+            return
+        frame = self._frame()
+        if not self.frames:
+            self._shape = frame.shape
+            self._writer = self.open and self.open(frame, self.env.metadata.get("render_fps") or 30)
+        if frame.shape != self._shape:
+            raise BadInput(f"data.env: render() changed the size of its frames, at step {self.frames}.")
+        if self._writer:
+            self._writer.send(frame)
+        self.frames, self.is_done = self.frames + 1, is_last
+
+    def _frame(self) -> np.ndarray:
+        try:
+            frame = self.env.render()
+        except gym.error.DependencyNotInstalled as error:
+            raise BadInput(f"data.env cannot be rendered: {error}") from error
+        except Exception as error:
+            raise BadInput(f"{HOW_TO_RENDER} ({one_line(error)}).") from error
+        frame = frame[0] if isinstance(self.env, VectorEnv) and frame is not None else frame
+        frame = frame.numpy(force=True) if isinstance(frame, torch.Tensor) else np.asarray(frame)
+        frame = frame[..., None] if frame.ndim == 2 else frame
+        if frame.ndim != 3 or frame.shape[-1] not in (1, 3, 4) or frame.dtype.kind not in "iu" or not frame.size:
+            got = f"{frame.dtype} {list(frame.shape)}" if frame.ndim else repr(frame.item())[:40]
+            raise BadInput(f"{HOW_TO_RENDER} of uint8, not {got}.")
+        factor = math.ceil(SMALLEST_SIDE / max(frame.shape[:2]))
+        frame = np.broadcast_to(frame[..., :3], (*frame.shape[:2], 3)).repeat(factor, 0).repeat(factor, 1)
+        padding = [(0, side % 2) for side in frame.shape[:2]]  # H.264 needs even sides
+        return np.ascontiguousarray(np.pad(frame, [*padding, (0, 0)], mode="edge"), np.uint8)
+
+
+class _Filmed:
+    env: Any
+    camera: Camera
+
+    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+        result = self.env.reset(seed=seed, options=options)
+        if not self.camera.frames:
+            self.camera.shoot()
+        return result
+
+    def step(self, action: Any) -> Any:
+        result = five_values(self.env.step(action))
+        self.camera.shoot(is_last=any(torch.as_tensor(flag).flatten()[0] for flag in result[2:4]))
+        return result
+
+
+class _FilmedEnv(_Filmed, gym.Wrapper):
+    pass
+
+
+class _FilmedVector(_Filmed, VectorWrapper):
+    """Its first env is the one that is filmed."""
+
+
+@contextmanager
+def _filming(policy: Policy, maker: EnvMaker) -> Iterator[tuple[VectorEnv, Camera]]:
+    env = replace(maker, renders=True).make()
+    filmed = _FilmedVector(env) if isinstance(env, VectorEnv) else _FilmedEnv(env)
+    filmed.camera = Camera(env)
+    with closing(EnvMaker(lambda: filmed, {}).vector(1, lambda spec, _: check_env_fits(policy, spec))) as envs:
+        yield envs, filmed.camera
+
+
+def _writer(path: Path, frame: np.ndarray, fps: float) -> Any:
+    import imageio_ffmpeg
+
+    size, options = (frame.shape[1], frame.shape[0]), ["-crf", "18", "-movflags", "+faststart"]
+    writer = imageio_ffmpeg.write_frames(
+        str(path), size, fps=fps, quality=None, macro_block_size=2, ffmpeg_log_level="error", output_params=options
+    )
+    writer.send(None)
+    return writer

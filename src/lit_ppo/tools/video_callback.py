@@ -1,0 +1,30 @@
+"""A video at each evaluation, from the seed of its first episode."""
+
+from pathlib import Path
+from typing import Any
+
+from pytorch_lightning import Callback
+
+from lit_ppo.runtime.callbacks.evaluation import Evaluation
+from lit_ppo.runtime.callbacks.tracking import WandbTracker
+from lit_ppo.support.distributed import fail_together
+from lit_ppo.tools import video
+
+
+class Videos(Callback):
+    """Records an episode in each epoch that has an evaluation."""
+
+    def __init__(self, evaluation: Evaluation, folder: Path) -> None:
+        self.evaluation, self.folder = evaluation, folder
+        video.prepare()
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        data, rules = trainer.datamodule, (self.evaluation.deterministic, self.evaluation.max_steps)
+        if pl_module.epoch_log.row.get("eval/return") is None:
+            return
+        with fail_together():
+            if trainer.is_global_zero:
+                path = self.folder / f"{data.history.env_steps}.mp4"
+                video.record(pl_module.policy, data.env_maker, path, data.val_dataloader()[0], *rules)
+                if isinstance(trainer.logger, WandbTracker):
+                    trainer.logger.log_episode(path, data.history.env_steps)
