@@ -1,0 +1,10 @@
+data:
+  env: CartPole-v1
+  total_steps: 40960
+  passes: 4
+model:
+  learning_rate: 0.002
+  entropy_coef: 0.01
+  optimizer:
+    class_path: own_optimizer.muon_and_adam
+    init_args: {momentum: 0.9}
