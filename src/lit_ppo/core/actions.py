@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 
 class ActionScaler(nn.Module):
-    """Stretches [-1, 1] over a Box where both bounds are finite, rounds and clips; or adds a choice's `start`."""
+    """Rescales [-1, 1] to a Box where both bounds are finite, then rounds and clips. A choice gets its `start`."""
 
     start: Tensor
     low: Tensor

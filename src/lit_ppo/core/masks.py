@@ -13,20 +13,20 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Tuple
 from torch import Tensor
 
-from lit_ppo.core.spaces import Layout, choices_of
+from lit_ppo.core.spaces import Layout, choices_of, leaf_spaces
 from lit_ppo.support.errors import BadInput
 
 KEY = "action_mask"  # in an info or a Dict observation
-METHOD = "action_masks"
+METHOD = "action_masks"  # of an env
 
 
 class MaskLayout:
-    """The masks of one action space.
+    """Reads and checks the masks of one action space.
 
     Attributes:
         size: The row's length.
         slices: Where each part of the action is in the row, by path.
-        applies: False for a purely continuous action. What such an env calls a mask is something else.
+        applies: False for a purely continuous action. Such an env's `action_mask` is ignored.
     """
 
     def __init__(self, action_space: Space) -> None:
@@ -46,7 +46,7 @@ class MaskLayout:
         self._starts = np.array([0, *accumulate(sizes[:-1])])
 
     def find(self, observation: Any, info: Mapping[str, Any] | None) -> np.ndarray | None:
-        """The row from one env's info, or else from its observation."""
+        """Return the row from one env's info, or else from its observation."""
         for source in (info, observation):
             if self.applies and isinstance(source, Mapping) and (mask := source.get(KEY)) is not None:
                 is_stacked = source is observation and isinstance(mask, np.ndarray) and mask.shape[1:] == (self.size,)
@@ -57,19 +57,19 @@ class MaskLayout:
         return _row(self.space, mask)
 
     def rows(self, masks: np.ndarray) -> np.ndarray:
-        """From flat masks that are stacked already."""
+        """Check and convert the flat masks of several envs, which are already stacked."""
         return _checked(self.space, masks.reshape(len(masks), -1), self.size)
 
     def find_empty_mask(self, rows: np.ndarray | Tensor) -> tuple[int, str] | None:
-        """The first of the [B, size] rows that leaves a part with no legal choice, and that part."""
-        is_open: Any
+        """Return the first of the [B, size] rows that leaves a part with no legal choice, and that part."""
+        has_legal: Any
         if isinstance(rows, Tensor):
-            is_open = torch.stack([part.any(1) for part in rows.tensor_split(self._starts[1:].tolist(), 1)], dim=1)
+            has_legal = torch.stack([part.any(1) for part in rows.tensor_split(self._starts[1:].tolist(), 1)], dim=1)
         else:
-            is_open = np.logical_or.reduceat(rows, self._starts, axis=1)
-        if is_open.all():
+            has_legal = np.logical_or.reduceat(rows, self._starts, axis=1)
+        if has_legal.all():
             return None
-        row, group = np.argwhere((~is_open).tolist())[0]
+        row, group = np.argwhere((~has_legal).tolist())[0]
         return int(row), self._groups[group]
 
 
@@ -105,17 +105,13 @@ def _checked(space: Space, flat: np.ndarray, size: int) -> np.ndarray:
 
 
 def _sizes(space: Space) -> list[int]:
-    if isinstance(space, Dict | Tuple):
-        return [size for child in (space.values() if isinstance(space, Dict) else space) for size in _sizes(child)]
-    return choices_of(space)
+    return [size for _, leaf in leaf_spaces(space) for size in choices_of(leaf)]
 
 
 def _is_nested(mask: Any) -> bool:
-    return (
-        isinstance(mask, tuple | list)
-        and len(mask) > 0
-        and (isinstance(mask[0], tuple | list | Mapping | None) or np.ndim(mask[0]) > 0)
-    )
+    if not isinstance(mask, tuple | list) or not mask:
+        return False
+    return isinstance(mask[0], tuple | list | Mapping | None) or np.ndim(mask[0]) > 0
 
 
 def _pieces(mask: Any) -> list[np.ndarray]:

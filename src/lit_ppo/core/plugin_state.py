@@ -1,6 +1,8 @@
 """Saving and restoring what a plug-in holds on one rank, as data that `torch.load(weights_only=True)` accepts."""
 
+import random
 from collections import Counter, OrderedDict, defaultdict, deque
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -17,11 +19,11 @@ NOT_STATE = {*vars(nn.Module()), "name", "policy", "roller", "_settings"}
 
 
 class NotData(Exception):
-    """A value, such as a function or a space, that is no part of a plug-in's state."""
+    """Raised for a value that is not saved, such as a function or a space."""
 
 
 class PluginState:
-    """A plug-in's buffers, and its attributes unless it chooses what to save with torch's `get_extra_state`."""
+    """Saves a plug-in's buffers, and its attributes unless it chooses its own state with `get_extra_state`."""
 
     def __init__(self, plugin: Any, device: torch.device) -> None:
         self.plugin, self.device = plugin, device
@@ -42,6 +44,7 @@ class PluginState:
 
 
 def remember_settings(plugin: nn.Module) -> None:
+    """Note the attributes' present values, which are saved only if they change."""
     vars(plugin)["_settings"] = {name: value for name, value in _attributes(plugin).items() if not tensors_in(value)}
 
 
@@ -49,12 +52,20 @@ def _attributes(plugin: nn.Module) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if type(plugin).get_extra_state is nn.Module.get_extra_state:
         for name in sorted(vars(plugin).keys() - NOT_STATE):
-            value = vars(plugin)[name]
-            try:
-                found[name] = ["object", value.state_dict()] if hasattr(value, "load_state_dict") else _pack(value)
-            except NotData:
-                continue
+            with suppress(NotData):
+                found[name] = _pack_attribute(vars(plugin)[name])
     return found
+
+
+def _pack_attribute(value: Any) -> Any:
+    """Also take an object, such as a running mean. Only an attribute can be one, since it is restored in place."""
+    if hasattr(value, "load_state_dict"):
+        return ["object", value.state_dict()]
+    if isinstance(value, random.Random):
+        return ["python generator", _pack(value.getstate())]
+    if type(value) not in CONTAINERS.values() and not isinstance(value, Tensor) and getattr(value, "__dict__", None):
+        return ["fields", _pack(vars(value))]
+    return _pack(value)
 
 
 def _pack(value: Any) -> Any:
@@ -84,6 +95,12 @@ def _unpack(packed: Any, device: torch.device, current: Any = None) -> Any:
             return tensor.numpy(force=True).copy() if kind == "array" else tensor.numpy(force=True)[()]
         case ["object", state]:
             current.load_state_dict(state)
+            return current
+        case ["fields", fields]:
+            getattr(current, "__dict__", {}).update(_unpack(fields, device))
+            return current
+        case ["python generator", state]:
+            (current := current or random.Random()).setstate(_unpack(state, device))
             return current
         case ["numpy generator", state]:
             current = current or np.random.default_rng()

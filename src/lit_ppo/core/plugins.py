@@ -20,7 +20,7 @@ BUILT_IN = {
     "Schedule": {"linear": "lit_ppo.algorithms.schedules.Linear"},
 }
 # Terms are logged as loss/<name>, and a signal's value head and normaliser are named after it.
-TAKEN = ("policy", "value", "cost_value", "entropy", "total", "sil")
+RESERVED = ("policy", "value", "cost_value", "entropy", "total", "sil")
 
 
 def find_plugin(key: str, choice: Choice, seam: type[P]) -> tuple[type[P], dict[str, Any]]:
@@ -68,8 +68,8 @@ def named_choices(key: str, choices: Any, taken: Container[str] = ()) -> dict[st
     for name in choices:
         if name in ("class_path", "init_args"):
             raise BadInput(f"{key} needs a name for each entry, as in {{my_name: {{class_path: ...}}}}.")
-        if name in TAKEN or not (isinstance(name, str) and re.fullmatch(r"[\w-]+", name)):
-            raise BadInput(f"{key}.{name}: a name has letters, digits, - and _, and is none of {', '.join(TAKEN)}.")
+        if name in RESERVED or not (isinstance(name, str) and re.fullmatch(r"[\w-]+", name)):
+            raise BadInput(f"{key}.{name}: a name has letters, digits, - and _, and is none of {', '.join(RESERVED)}.")
         if name in taken and choices[name] is not None:
             raise BadInput(f"{key}.{name}: that name is in use. Choose another.")
     return {name: choice for name, choice in choices.items() if choice is not None}

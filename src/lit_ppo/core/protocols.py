@@ -14,8 +14,8 @@ from lit_ppo.core.types import Batch, Output, Row, Segment
 
 
 class Plugin(nn.Module):
-    """What all seams share. Parameters are trained with the policy's. Buffers, and attributes that hold data, are saved
-    and restored on each rank."""
+    """The base of all seams. Parameters are trained with the policy's. Buffers, and attributes that hold data, are
+    saved and restored on each rank."""
 
     name: str  # from the config
     policy: Any  # the networks that it serves, from `setup` on. Heads and memories are part of them, and have none
@@ -61,7 +61,7 @@ class ActionHead(Plugin):
         return distribution.mode
 
     def to_env(self, sample: Tensor) -> Any:
-        """Stretch [-1, 1] over a Box and clip to its bounds, or count a choice from its space's `start`."""
+        """Rescale [-1, 1] to a Box and clip to its bounds, or add a discrete space's `start` to a choice."""
         return self.scaler.to_env(sample)
 
 
@@ -81,7 +81,7 @@ class Memory(Plugin):
         raise NotImplementedError(f"{type(self).__name__} must define step(x, state) or forward(x, first, state).")
 
     def forward(self, x: Tensor, first: Tensor, state: Any) -> tuple[Tensor, Any]:
-        """Map a chunk of [L, M, inputs] to [L, M, size] and its last state. Start afresh wherever `first` is true."""
+        """Map a chunk of [L, M, inputs] to [L, M, size] and its last state. Reset the state where `first` is true."""
         starts, outputs = [part.to(x.device) for part in tensors_in(self.initial_state())], []
         for inputs, is_first in zip(x, first, strict=True):
             pairs = zip(starts, tensors_in(state), strict=True)

@@ -10,6 +10,7 @@ from functools import reduce
 from operator import getitem
 from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 import torch
 from gymnasium import Space
@@ -18,11 +19,11 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from lit_ppo.support.errors import BadInput, one_line
 
 Arrays = dict[str, np.ndarray]
-Convert = Callable[[Any, Any], Any]  # a value and a NumPy dtype to an array
+Convert = Callable[[Any, Any], Any]  # makes an array from a value and a NumPy dtype
 
-AGENT_ID = "@id"
+AGENT_ID = "@id"  # the path of the input that tells a shared policy which agent it acts for
 
-# torch can hold these but hardly compute with them.
+# torch has few operations for unsigned integers above 8 bits, so they are converted to a wider dtype.
 WIDER = {np.dtype(narrow): np.dtype(wide) for narrow, wide in (("u2", "i4"), ("u4", "i8"), ("u8", "f8"))}
 
 
@@ -31,14 +32,14 @@ class Layout:
 
     def __init__(self, space: Space, root: str) -> None:
         self.root = root
-        self.left_out = [self._name(keys) for keys, leaf in _leaves(space) if root == "obs" and _is_text(leaf)]
+        self.left_out = [self._name(keys) for keys, leaf in leaf_spaces(space) if root == "obs" and _is_text(leaf)]
         self.space = _without_text(space) if self.left_out else space
-        found = list(_leaves(self.space))
+        found = list(leaf_spaces(self.space))
         self._keys = {self._name(keys): keys for keys, _ in found}
         self.leaves = {self._name(keys): leaf for keys, leaf in found}
         if not found or len(self.leaves) < len(found):
             raise BadInput(f"The {root} space {space} needs an entry that is not text, and no two with one path.")
-        self._form = self._form_of(self.space, ())
+        self._template = self._template_of(self.space, ())
         self.dtypes: dict[str, np.dtype] = {}
         self._ranges: dict[str, tuple[Any, Any]] = {}
         for name, leaf in self.leaves.items():
@@ -49,16 +50,10 @@ class Layout:
                 self._ranges[name] = (leaf.start, leaf.start + np.reshape(choices_of(leaf), leaf.shape))
 
     def flatten(self, value: Any, convert: Convert = np.asarray) -> Arrays:
-        flat = {}
-        for name, keys in self._keys.items():
-            leaf = value
-            for key in keys:
-                leaf = leaf[key]
-            flat[name] = convert(leaf, self.dtypes[name])
-        return flat
+        return {name: convert(reduce(getitem, keys, value), self.dtypes[name]) for name, keys in self._keys.items()}
 
     def flatten_one(self, value: Any) -> Arrays:
-        """A single value, refused unless it has the space's entries and shapes."""
+        """Flatten a single value, and refuse it unless it has the space's entries and shapes."""
         try:
             flat = self.flatten(value)
         except (LookupError, TypeError, ValueError, OverflowError) as error:
@@ -73,7 +68,7 @@ class Layout:
         return flat
 
     def is_in(self, value: Any) -> bool:
-        """Whether `value` has all of the space's entries."""
+        """Return whether `value` has all of the space's entries."""
         try:
             for keys in self._keys.values():
                 reduce(getitem, keys, value)
@@ -82,7 +77,7 @@ class Layout:
         return True
 
     def find_out_of_range(self, batch: Arrays, convert: Convert = np.asarray) -> tuple[int, str] | None:
-        """The first row with a Discrete or MultiDiscrete entry outside its space, and what is wrong with it."""
+        """Return the first row with a Discrete or MultiDiscrete entry outside its space, and what is wrong with it."""
         for name, (low, end) in self._ranges.items():
             outside = (batch[name] < convert(low, int)) | (batch[name] >= convert(end, int))
             if outside.any():
@@ -91,7 +86,7 @@ class Layout:
         return None
 
     def stack(self, values: list[Any]) -> Arrays:
-        """Single values as one flat batch."""
+        """Stack single values into one flat batch."""
         flats = [self.flatten(value) for value in values]
         return {
             name: np.array([flat[name] for flat in flats], self.dtypes[name]).reshape(len(values), *shape_of(leaf))
@@ -99,14 +94,14 @@ class Layout:
         }
 
     def unflatten(self, flat: Mapping[str, Any], convert: Convert = np.asarray) -> Any:
-        return _build(self._form, flat, convert)
+        return _build(self._template, flat, convert)
 
-    def _form_of(self, space: Space, keys: tuple) -> Any:
-        """Dicts and lists of (path, dtype, whether it is Discrete). Asking the spaces at each step would be slow."""
+    def _template_of(self, space: Space, keys: tuple) -> Any:
+        """Mirror the space in dicts and lists of (path, dtype, is Discrete), which are much faster to walk."""
         if isinstance(space, Dict):
-            return {key: self._form_of(child, (*keys, key)) for key, child in space.items()}
+            return {key: self._template_of(child, (*keys, key)) for key, child in space.items()}
         if isinstance(space, Tuple):
-            return [self._form_of(child, (*keys, key)) for key, child in enumerate(space)]
+            return [self._template_of(child, (*keys, key)) for key, child in enumerate(space)]
         return self._name(keys), space.dtype, isinstance(space, Discrete)
 
     def _name(self, keys: tuple) -> str:
@@ -114,16 +109,16 @@ class Layout:
 
 
 class Spec(NamedTuple):
-    """The spaces of one policy. An env's has just the first two."""
+    """The spaces of one policy. An env's spec sets only `observation` and `action`."""
 
     observation: Space | Any  # None, like `action`, for a critic that has no actor
     action: Space | Any
     state: Dict | None = None  # further entries, which only the critic sees
-    ids: int = 0  # if it is told which agent it acts for, how many there are
+    ids: int = 0  # the number of agents, if the policy is told which one it acts for
     has_critic: bool = True
 
     def extra_inputs(self, for_critic: bool) -> Dict | None:
-        """What the actor or the critic sees beside the observation."""
+        """Return what the actor or the critic sees beside the observation."""
         entries = list(self.state.items()) if for_critic and self.state else []
         if self.ids:
             entries.append((AGENT_ID, Discrete(self.ids)))
@@ -131,7 +126,7 @@ class Spec(NamedTuple):
 
     @property
     def leaves(self) -> dict[str, Space]:
-        """Of everything that either sees, by path."""
+        """The space of each entry that the actor or the critic sees, by path."""
         spaces = [space for space in (self.observation, self.extra_inputs(for_critic=True)) if space is not None]
         return {name: leaf for space in spaces for name, leaf in Layout(space, "obs").leaves.items()}
 
@@ -150,7 +145,7 @@ class Spec(NamedTuple):
         return {}
 
     def hiding(self, keys: Sequence[str]) -> "Spec":
-        """With those entries of a Dict observation moved to the state."""
+        """Return the spec with those entries of a Dict observation moved to the critic's state."""
         entries = list(self.observation.items()) if isinstance(self.observation, Dict) else []
         if not (hidden := [(key, space) for key, space in entries if key in keys]):
             return self
@@ -160,16 +155,11 @@ class Spec(NamedTuple):
         return self._replace(observation=seen, state=Dict(hidden))
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            name: _space_to_dict(part) if isinstance(part, Space) else part for name, part in self._asdict().items()
-        }
+        return {name: _to_data(part) for name, part in self._asdict().items()}
 
     @classmethod
     def from_dict(cls, data: dict[str, Any]) -> "Spec":
-        fields: dict[str, Any] = {
-            name: _space_from_dict(part) if isinstance(part, dict) else part for name, part in data.items()
-        }
-        return cls(**fields)
+        return cls(**{name: _from_data(part) for name, part in data.items()})
 
     def __str__(self) -> str:
         state = "" if self.state is None else f", the state {self.state}"
@@ -181,29 +171,29 @@ def shape_of(leaf: Space) -> tuple[int, ...]:
 
 
 def choices_of(leaf: Space) -> list[int]:
-    """How many values each number of a Discrete or MultiDiscrete can take. Other spaces have no choices."""
+    """Return how many values each number of a Discrete or MultiDiscrete can take. Other spaces have no choices."""
     if isinstance(leaf, MultiDiscrete):
         return leaf.nvec.flatten().tolist()
     return [int(leaf.n)] if isinstance(leaf, Discrete) else []
 
 
 def width_of(leaf: Space) -> int:
-    """How many numbers a network takes or gives for it: one for each choice, or else for each element."""
+    """Return how many numbers a network uses for a space: one for each choice, or else for each element."""
     return sum(choices_of(leaf)) or math.prod(shape_of(leaf))
 
 
-def _build(form: Any, flat: Mapping[str, Any], convert: Convert) -> Any:
-    if type(form) is dict:
-        return {key: _build(child, flat, convert) for key, child in form.items()}
-    if type(form) is list:
-        return tuple(_build(child, flat, convert) for child in form)
-    name, dtype, is_discrete = form
+def _build(template: Any, flat: Mapping[str, Any], convert: Convert) -> Any:
+    if type(template) is dict:
+        return {key: _build(child, flat, convert) for key, child in template.items()}
+    if type(template) is list:
+        return tuple(_build(child, flat, convert) for child in template)
+    name, dtype, is_discrete = template
     array = convert(flat[name], dtype)
     return array[()] if is_discrete else array  # a single Discrete value is a scalar
 
 
 def _is_text(space: Space) -> bool:
-    return space.dtype is not None and space.dtype.kind in "US"  # also MiniGrid's mission, which is no `Text`
+    return space.dtype is not None and space.dtype.kind in "US"  # also MiniGrid's mission, which is not a `Text`
 
 
 def _without_text(space: Space) -> Space:
@@ -214,44 +204,42 @@ def _without_text(space: Space) -> Space:
     return Tuple([]) if _is_text(space) else space  # an empty entry, so that the later ones keep their index
 
 
-def _leaves(space: Space, keys: tuple = ()) -> Iterator[tuple[tuple, Space]]:
+def leaf_spaces(space: Space, keys: tuple = ()) -> Iterator[tuple[tuple, Space]]:
+    """Yield each space that is not a Dict or a Tuple, after the keys that lead to it."""
     if isinstance(space, Dict | Tuple):
         for key, child in space.items() if isinstance(space, Dict) else enumerate(space):
-            yield from _leaves(child, (*keys, key))
+            yield from leaf_spaces(child, (*keys, key))
     else:
         yield keys, space
 
 
-def _space_to_dict(space: Space) -> dict[str, Any]:
-    if isinstance(space, Dict):
-        return {"type": "Dict", "entries": [[key, _space_to_dict(child)] for key, child in space.items()]}
-    if isinstance(space, Tuple):
-        return {"type": "Tuple", "entries": [_space_to_dict(child) for child in space]}
-    if isinstance(space, Discrete):
-        return {"type": "Discrete", "n": int(space.n), "start": int(space.start), "dtype": str(space.dtype)}
-    if isinstance(space, MultiDiscrete):
-        return {
-            "type": "MultiDiscrete",
-            "n": space.nvec.tolist(),
-            "start": space.start.tolist(),
-            "dtype": str(space.dtype),
-        }
-    if isinstance(space, MultiBinary):
-        return {"type": "MultiBinary", "n": space.n}
-    assert isinstance(space, Box), "the networks refuse every other space"
-    return {"type": "Box", "low": torch.tensor(space.low), "high": torch.tensor(space.high)}
+def _to_data(space: Any) -> Any:
+    """Describe a space in data that a checkpoint can hold. Anything else, such as None, stays as it is."""
+    match space:
+        case Dict():
+            return {"type": "Dict", "entries": [[key, _to_data(child)] for key, child in space.items()]}
+        case Tuple():
+            return {"type": "Tuple", "entries": [_to_data(child) for child in space]}
+        case Discrete(n=n) | MultiDiscrete(nvec=n):
+            kind = "Discrete" if isinstance(space, Discrete) else "MultiDiscrete"
+            return {"type": kind, "n": n.tolist(), "start": space.start.tolist(), "dtype": str(space.dtype)}
+        case MultiBinary():
+            return {"type": "MultiBinary", "n": space.n}
+        case Box():
+            return {"type": "Box", "low": torch.tensor(space.low), "high": torch.tensor(space.high)}
+    return space
 
 
-def _space_from_dict(data: dict[str, Any]) -> Space:
+def _from_data(data: Any) -> Any:
+    if not isinstance(data, dict):
+        return data
     match data["type"]:
         case "Dict":
-            return Dict([(key, _space_from_dict(child)) for key, child in data["entries"]])
+            return Dict([(key, _from_data(child)) for key, child in data["entries"]])
         case "Tuple":
-            return Tuple(_space_from_dict(child) for child in data["entries"])
-        case "Discrete":
-            return Discrete(data["n"], start=data["start"], dtype=data["dtype"])
-        case "MultiDiscrete":
-            return MultiDiscrete(data["n"], start=data["start"], dtype=data["dtype"])
+            return Tuple(map(_from_data, data["entries"]))
+        case "Discrete" | "MultiDiscrete" as kind:
+            return getattr(gymnasium.spaces, kind)(data["n"], start=data["start"], dtype=data["dtype"])
         case "MultiBinary":
             return MultiBinary(data["n"])
         case "Box":

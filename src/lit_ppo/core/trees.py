@@ -66,19 +66,16 @@ def unstack(tree: Any) -> Iterable[Any]:
     return repeat(tree)
 
 
-def concat(trees: Sequence[Tree | None]) -> Tree:
+def concat(trees: Sequence[Any]) -> Any:
     """Join trees of one structure along their tensors' first dimension. None is skipped."""
-    nodes: list[Any] = [tree for tree in trees if tree is not None]
-    head: Any = nodes[0] if nodes else None
+    nodes = [tree for tree in trees if tree is not None]
     if len(nodes) <= 1:
-        return head
-    if isinstance(head, Step):  # an env may give a mask at only some steps
+        return nodes[0] if nodes else None
+    if isinstance(first := nodes[0], Tensor):
+        return torch.cat(nodes)
+    if isinstance(first, dict):
+        return {key: concat([node[key] for node in nodes]) for key in first}
+    if isinstance(first, Step):  # an env may give a mask at only some steps
         choices = max(0 if step.action_mask is None else step.action_mask.shape[-1] for step in nodes)
         nodes = [step.with_mask(choices) for step in nodes]
-    if isinstance(head, Tensor):
-        head = torch.cat(nodes)
-    elif isinstance(head, dict):
-        head = {key: concat([node[key] for node in nodes]) for key in head}
-    elif isinstance(head, tuple):
-        head = type(head)(*map(concat, zip(*nodes, strict=True)))
-    return head
+    return type(first)(*map(concat, zip(*nodes, strict=True))) if isinstance(first, tuple) else first

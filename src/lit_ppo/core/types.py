@@ -81,7 +81,7 @@ class Segment(NamedTuple):
 
 
 class SignalTargets(NamedTuple):
-    """The same three columns as the reward has in a `Batch`, for a reward signal with a value head of its own."""
+    """The columns of a reward signal with a value head of its own. They match the reward's in a `Batch`."""
 
     value: Tensor
     target: Tensor
@@ -120,7 +120,7 @@ class ReplayBatch(NamedTuple):
 
 
 class SourceBatch(NamedTuple):
-    """Whatever a `BatchSource` with a loss of its own yields, beside that source."""
+    """A batch from a `BatchSource` that has a loss of its own, together with that source."""
 
     source: Any
     data: Any
@@ -131,7 +131,7 @@ AnyBatch = Batch | ReplayBatch | SourceBatch
 
 @dataclass
 class Output:
-    """What a policy makes of [...] steps. It unpacks to `distribution`, `value` and `cost_value`."""
+    """A policy's output for [...] steps. It unpacks to `distribution`, `value` and `cost_value`."""
 
     distribution: Any  # with `log_prob(action)`, `entropy()` and `kl(other)`, all [...], and its `parts` by path
     value: Tensor  # [...], in the critic's units
@@ -150,5 +150,5 @@ class Output:
 
 
 def with_suffix(name: str, suffix: str) -> str:
-    """Name a metric or a saved part for one of several actor-critics. A lone one has no suffix."""
+    """Name a metric or a saved part for one of several actor-critics. With only one, there is no suffix."""
     return f"{name}/{suffix}" if suffix else name

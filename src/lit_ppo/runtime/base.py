@@ -1,6 +1,6 @@
 """What ties `PPO` to Lightning, in a way that survives a subclass whose hooks do not call `super()`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import wraps
 from typing import Any
@@ -28,6 +28,7 @@ class BaseModule(LightningModule):
     policy: Policy  # built once the spaces are known
     build: Callable[[Any], None]
     is_finished = False  # whether the last fit reached its end, rather than pausing
+    _changed_for_training: Sequence[str] = ()  # by the code that trained the weights which were last loaded
 
     def __init__(self, compiles: bool) -> None:
         super().__init__()
@@ -36,7 +37,7 @@ class BaseModule(LightningModule):
         self.compiled_loss: CompiledLoss | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
-        """No callback is called at these three points, so our part is added to the subclass's own hook."""
+        """Wrap the three hooks whose work a callback cannot do, so that it is done even without `super()`."""
         super().__init_subclass__(**kwargs)
         for wrap in (_configure_optimizers, _on_save_checkpoint, _on_load_checkpoint):
             hook = getattr(cls, name := wrap.__name__[1:])
@@ -53,7 +54,7 @@ class BaseModule(LightningModule):
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
         if trainer is not None:
             trainer.callbacks = [Lifecycle(), *(own for own in trainer.callbacks if not isinstance(own, Lifecycle))]
-            # Until `Lifecycle.setup`. Lightning would refuse clipping and accumulation, which `Optimization` does.
+            # Lightning refuses clipping and accumulation under manual optimisation. `Lifecycle.setup` switches back.
             self.automatic_optimization = True
 
     @property
@@ -72,26 +73,33 @@ class BaseModule(LightningModule):
         """Return a copy of the present policy, on the CPU, as `load_agent` would from a checkpoint."""
         if not hasattr(self, "policy"):
             raise BadInput("The model has no policy yet: fit it, or load it from a checkpoint.")
+        building.check_changes_repeated(self.policy, self._changed_for_training)
         return building.make_agent(deepcopy(self.policy).cpu())
 
-    def log(self, name: str, value: Any, prog_bar: bool = False, logger: Any = None, *args: Any, **kwargs: Any) -> None:  # type: ignore[override]
-        """In a fit, the value reaches the loggers in the epoch's row, so that they have one x axis."""
-        in_fit = self._trainer is not None and self.trainer.state.fn == "fit"
-        super().log(name, value, prog_bar, False if in_fit else logger, *args, **kwargs)
+    def log(self, name: str, value: Any, prog_bar: bool = False, logger: Any = None, *args: Any, **kwargs: Any) -> None:
+        """Log as in Lightning. In a fit, the value reaches the loggers in the epoch's row, so they have one x axis."""
+        if self._trainer is not None and self.trainer.state.fn == "fit":
+            self.epoch_log.is_due[name], logger = logger is not False, False
+            kwargs["batch_size"] = kwargs.get("batch_size") or 1  # Lightning cannot read it from a `Batch`
+        super().log(name, value, prog_bar, logger, *args, **kwargs)
 
     def validation_step(self, first_seed: int, *_: int) -> None:
-        self.log_dict(play_for_trainer(self, first_seed, "eval")[0], batch_size=1)
+        self.log_dict(self._play(first_seed, "eval")[0], batch_size=1)
 
     def test_step(self, first_seed: int, *_: int) -> None:
-        self.log_dict(play_for_trainer(self, first_seed, "test")[0], batch_size=1)
+        self.log_dict(self._play(first_seed, "test")[0], batch_size=1)
 
     def predict_step(self, first_seed: int, *_: int) -> list[dict[str, float]]:
         """Return each episode's return, length and other statistics."""
-        return [score.stats for score in play_for_trainer(self, first_seed, "test")[1]]
+        return [score.stats for score in self._play(first_seed, "test")[1]]
+
+    def _play(self, first_seed: int, prefix: str) -> tuple[dict[str, float], list]:
+        building.check_changes_repeated(self.policy, self._changed_for_training)
+        return play_for_trainer(self, first_seed, prefix)
 
     def __getstate__(self) -> dict[str, Any]:
-        fresh = {"optimization": Optimization(self), "compiled_loss": None}  # these hold the Trainer
-        return super().__getstate__() | fresh
+        """Leave out what belongs to one fit, such as the Trainer. The next fit makes it again."""
+        return super().__getstate__() | {"optimization": Optimization(self), "compiled_loss": None, "targets": {}}
 
 
 def _configure_optimizers(hook: Callable) -> Callable:
@@ -100,8 +108,9 @@ def _configure_optimizers(hook: Callable) -> Callable:
 
 def _on_save_checkpoint(hook: Callable) -> Callable:
     def save(model: BaseModule, checkpoint: dict[str, Any]) -> None:
-        datamodule = model.trainer.datamodule  # type: ignore[attr-defined]
-        checkpoints.add_entries(checkpoint, building.policy_config(model.policy), model, datamodule)
+        # A subclass's forward hooks may change the actions. Those on a plain PPO are taken to only watch.
+        policy = building.policy_config(model.policy, with_hooks=type(model).__module__ != "lit_ppo.module")
+        checkpoints.add_entries(checkpoint, policy, model, model.trainer.datamodule)  # type: ignore[attr-defined]
         model.optimization.save_rates(checkpoint)
         hook(model, checkpoint)
 
@@ -122,6 +131,7 @@ def _on_load_checkpoint(hook: Callable) -> Callable:
         if trainer is not None and trainer.state.fn == "fit":
             model.optimization.saved_reference = checkpoint.get("reference_rate")
         else:
+            model._changed_for_training = checkpoint["policy"]["changed"]
             weights = checkpoints.entries_under("source_weights.", checkpoint)
             model.adopt({name: nn.Parameter(weight.clone()) for name, weight in weights.items()})
         hook(model, checkpoint)

@@ -1,9 +1,11 @@
 """Building the policy, for one agent or several, from its spaces or from a checkpoint."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import nn
 
 from lit_ppo.core.spaces import Layout, Spec
 from lit_ppo.multiagent.agent import Agents
@@ -18,7 +20,7 @@ from lit_ppo.rollout.agent import Agent
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.serialization import differs, to_serializable
 
-ACTING = ("act", "forward", "noise", "sample", "greedy", "to_env", "remember", "step")
+ACTING_METHODS = ("act", "forward", "noise", "sample", "greedy", "to_env", "remember", "step")
 
 
 def build_policy(spec: Spec | MultiAgentSpec, config: PolicyConfig) -> Policy:
@@ -32,10 +34,11 @@ def make_agent(policy: Policy) -> Agent:
     return Agents(policy) if isinstance(policy, MultiAgentPolicy) else Agent(policy)
 
 
-def policy_config(policy: Policy) -> dict[str, Any]:
+def policy_config(policy: Policy, with_hooks: bool = True) -> dict[str, Any]:
     """Return what `policy_from_config` needs as plain data, and the parts that it could not rebuild."""
     built, now = getattr(policy, "as_built", {}), _structure(policy)
     changed = [name for name in built | now if built.get(name) != now.get(name) or now[name] == "replaced"]
+    changed = [name for name in changed if with_hooks or not name.startswith("the hooks")]
     return {"spec": policy.spec.to_dict(), **to_serializable(policy.config), "changed": changed}
 
 
@@ -51,6 +54,15 @@ def check_unchanged(checkpoint: dict[str, Any]) -> None:
         raise BadInput(
             f"The code that trained this checkpoint changed {changed[0]} in a way that a file cannot carry. Use "
             f"{name}.load_from_checkpoint(path).agent() beside that code, or make the change under model.network."
+        )
+
+
+def check_changes_repeated(policy: Policy, changed: Sequence[str]) -> None:
+    """Refuse to act with loaded weights until the code has changed the same parts as it did for training."""
+    if changed and (missing := sorted({*changed} - {*policy_config(policy)["changed"]})):
+        raise BadInput(
+            f"The code that trained these weights changed {missing[0]}, but loading them did not. Make that change "
+            "in your subclass's build, which runs for both."
         )
 
 
@@ -87,7 +99,7 @@ def check_env_fits(policy: Policy, env: Spec) -> None:
 
 
 def _config(saved: dict[str, Any]) -> PolicyConfig:
-    """A key that is newer than the checkpoint takes its default."""
+    """Read a checkpoint's settings. A key that is newer than the checkpoint takes its default."""
     flags = (saved[key] for key in ("normalize_observations", "normalize_values", "value_heads"))
     return PolicyConfig(NetworkConfig(**saved["network"]), *flags)
 
@@ -98,20 +110,22 @@ def _settings(config: PolicyConfig) -> dict[str, Any]:
 
 
 def _structure(policy: Policy) -> dict[str, str]:
-    """Describe each part that acts by its class and sizes, and say if one of its methods was replaced."""
+    """Describe each part by its class, sizes and hooks. A critic does not act, so only its weights must fit."""
     parts = dict(policy.named_modules(prefix="policy"))
     parts |= {f"the head of {name}": head for own in policy.actor_critics.values() for name, head in own.heads.items()}
     structure = {}
     for name, part in parts.items():
-        methods = [
-            getattr(type(part), method, None) for method in ACTING if type(part).__module__.startswith("lit_ppo.")
-        ]
-        is_patched = any(
-            not own.__globals__["__name__"].startswith(("lit_ppo.", "torch."))
-            for own in methods
-            if hasattr(own, "__globals__")
-        )
-        is_replaced = is_patched or any(method in vars(part) and hasattr(type(part), method) for method in ACTING)
         if not {"critic", "value_head"} & set(name.split(".")):
-            structure[name] = "replaced" if is_replaced else f"{type(part)} {part.extra_repr()}"
+            structure[name] = "replaced" if _has_replaced_method(part) else f"{type(part)} {part.extra_repr()}"
+            structure[f"the hooks of {name}"] = str(len(part._forward_pre_hooks) + len(part._forward_hooks))
+        else:
+            structure |= {key: str(weight.shape) for key, weight in part.named_parameters(name, recurse=False)}
     return structure
+
+
+def _has_replaced_method(part: nn.Module) -> bool:
+    """Return whether a method for acting was assigned to the instance, or from outside to one of our classes."""
+    methods = {name: getattr(type(part), name) for name in ACTING_METHODS if hasattr(type(part), name)}
+    modules = [method.__globals__["__name__"] for method in methods.values() if hasattr(method, "__globals__")]
+    is_foreign = any(not module.startswith(("lit_ppo.", "torch.")) for module in modules)
+    return bool(methods.keys() & vars(part)) or (is_foreign and type(part).__module__.startswith("lit_ppo."))

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lit_ppo.algorithms.sil import SILConfig
 from lit_ppo.support.errors import BadInput
 
-log = logging.getLogger(__name__)
+rank_zero_warning = rank_zero_only(logging.getLogger(__name__).warning)
 
 
 def check_trainer(trainer: Trainer) -> None:
@@ -20,20 +20,18 @@ def check_trainer(trainer: Trainer) -> None:
 
 
 def check_stepped(trainer: Trainer) -> None:
-    """Under manual optimisation, Lightning drops a loss that `training_step` returns."""
+    """Catch a `training_step` that only returns its loss, which Lightning drops under manual optimisation."""
     if not trainer.global_step:
         raise BadInput("An epoch took no gradient step. A subclass should override loss, and not training_step.")
 
 
 def warn_if_no_replay(sil: SILConfig, data: Any) -> None:
     if sil != SILConfig() and data.replay is None and not data.batch_sources:
-        rank_zero_only(log.warning)(
-            "model.sil is set, but does nothing without data.replay: add --config overlays/sil."
-        )
+        rank_zero_warning("model.sil is set, but does nothing without data.replay: add --config overlays/sil.")
 
 
 def keep_own_buffers(trainer: Trainer) -> None:
-    """DDP would overwrite each rank's buffers at a process's first step, and so make a resumed run differ."""
+    """Stop DDP from overwriting each rank's buffers at a process's first step, or a resumed run would differ."""
     if isinstance(model := trainer.strategy.model, DistributedDataParallel):
         model.require_forward_param_sync = False
 
@@ -48,8 +46,7 @@ def share_buffers(trainer: Trainer, model: Any) -> None:
 
 
 def enable_find_unused_parameters(trainer: Trainer) -> None:
-    """Many steps leave some weights unused, which DDP would refuse. Lightning has no public way to allow that once the
-    Trainer is built.
+    """Let steps leave weights unused. Lightning has no public way to allow that once the Trainer is built.
 
     It also stops DDP from regrouping its gradients after a process's first step. From three ranks up that changes the
     order of their sum, so a resumed run would round differently.

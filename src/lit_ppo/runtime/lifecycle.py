@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from pytorch_lightning import Callback
-from pytorch_lightning.callbacks import LearningRateMonitor, Timer
+from pytorch_lightning.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint, Timer
 
 from lit_ppo.core.types import Batch
 from lit_ppo.runtime import checks
@@ -15,13 +15,16 @@ from lit_ppo.runtime.metrics import plugin_metrics, send_row, show_to_callbacks
 from lit_ppo.support.distributed import gather
 from lit_ppo.support.errors import BadInput
 
+# The attribute that says whether each of these callbacks looks at its metric when an epoch ends.
+CHECKS_AT_EPOCH_END = {EarlyStopping: "_check_on_train_epoch_end", ModelCheckpoint: "_save_on_train_epoch_end"}
+
 
 class Lifecycle(Callback):
     """The Trainer's first callback, so that every other one sees this epoch's rates and this epoch's row."""
 
     def __init__(self) -> None:
         self._undo = ExitStack()  # puts back the settings that a fit changes
-        self._is_open = False  # whether the epoch's row has yet to go to the loggers
+        self._has_unsent_row = False  # whether the loggers still wait for the last epoch's row
 
     def setup(self, trainer: Any, model: Any, stage: str) -> None:
         model.automatic_optimization = False
@@ -39,26 +42,18 @@ class Lifecycle(Callback):
         for callback in trainer.callbacks:
             if isinstance(callback, LearningRateMonitor):  # so that it logs after the rollout, at the row's env steps
                 self._change(callback, "logging_interval", "step")
-        self._validates_every = trainer.check_val_every_n_epoch or 1
+        self._epochs_between_evaluations = trainer.check_val_every_n_epoch or 1
         if type(model).validation_step.__module__.startswith("lit_ppo."):
             # Lightning would skip validation in an epoch that the KL stop cuts short. `Evaluation` takes its place.
-            for name, value in {"limit_val_batches": 0, "check_val_every_n_epoch": 1}.items():
-                self._change(trainer, name, value)
+            self._change(trainer, "limit_val_batches", 0)
+            self._change(trainer, "check_val_every_n_epoch", 1)
 
     def on_fit_start(self, trainer: Any, model: Any) -> None:
-        data = trainer.datamodule
-        trainer.should_stop |= data.progress >= 1  # Lightning would give a finished run one more epoch
+        trainer.should_stop |= trainer.datamodule.progress >= 1  # Lightning would give a finished run one more epoch
         model.optimization.start()
         self._undo.callback(model.schedules.restore)
         model.compiled_loss = CompiledLoss.of(model) if model.compiles else None
-        monitors = [getattr(own, "monitor", None) for own in trainer.callbacks]
-        monitors += [monitor for monitor, _ in model.optimization.monitors.values()]
-        self._evaluation = evaluation_of(trainer)
-        if self._evaluation is None and any(str(name).startswith("eval/") for name in monitors):
-            self._evaluation = Evaluation(
-                self._validates_every * data.num_envs * data.rollout_steps * trainer.world_size
-            )
-            self._evaluation.is_monitored = True
+        self._plan_evaluation(trainer, model)
 
     def on_train_epoch_start(self, trainer: Any, model: Any) -> None:
         self.close_epoch(trainer, model)
@@ -67,7 +62,7 @@ class Lifecycle(Callback):
             self._clock = time.perf_counter()
         self._steps_before, self._batches = data.history.env_steps, 0
         model.epoch_log.clear(model.device)
-        model.schedules.progress = data.progress
+        model.schedules.progress = min(data.progress, 1.0)  # the Trainer's `min_epochs` can outlast the run
         model.schedules.apply_values()
         model.optimization.scale_rates()
         if model.ewma is not None:
@@ -101,6 +96,8 @@ class Lifecycle(Callback):
         row |= model.optimization.used_rates() | epoch_log.scheduled(model.schedules)
         if self._evaluation is not None:
             row |= self._evaluation.row(trainer, model, self._steps_before)
+        for callback, flag in self._waiting:
+            setattr(callback, flag, row["eval/return"] is not None)
         seconds, self._clock = (now := time.perf_counter()) - self._clock, now
         data.history.seconds += seconds
         speed = (data.history.env_steps - self._steps_before) / seconds
@@ -108,26 +105,43 @@ class Lifecycle(Callback):
         show_to_callbacks(trainer, epoch_log)
         model.optimization.step_schedulers("epoch", trainer.current_epoch + 1)
         trainer.should_stop |= data.progress >= 1
-        self._is_open = True
+        self._has_unsent_row = True
 
     def close_epoch(self, trainer: Any, model: Any) -> None:
-        """Log the epoch's row, once all callbacks have had their say. If one has ended the run, evaluate first."""
-        if self._is_open:
-            self._is_open = False
+        """Log the epoch's row, after all callbacks have seen it. If one has ended the run, evaluate first."""
+        if self._has_unsent_row:
+            self._has_unsent_row = False
             model.is_finished = _is_finished(trainer)
             if model.is_finished and self._evaluation is not None and model.epoch_log.row["eval/return"] is None:
                 model.epoch_log.row |= self._evaluation.row(trainer, model, steps_before=None)
                 show_to_callbacks(trainer, model.epoch_log)
             send_row(trainer, model.epoch_log)
 
-    on_train_end = close_epoch
+    on_train_end = close_epoch  # type: ignore[assignment]
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self._undo.close()
 
     on_exception = teardown
 
+    def _plan_evaluation(self, trainer: Any, model: Any) -> None:
+        """Evaluate if the Trainer has an `Evaluation`, or if a callback or a scheduler monitors one of its metrics."""
+        data, self._evaluation, self._waiting = trainer.datamodule, evaluation_of(trainer), []
+        monitoring = [own for own in trainer.callbacks if str(getattr(own, "monitor", "")).startswith("eval/")]
+        is_scheduled = any(name.startswith("eval/") for name, _ in model.optimization.monitors.values())
+        if self._evaluation is None and (monitoring or is_scheduled):
+            epoch_steps = data.num_envs * data.rollout_steps * trainer.world_size
+            self._evaluation = Evaluation(self._epochs_between_evaluations * epoch_steps)
+        if self._evaluation is not None and self._evaluation.episodes:
+            # These look only after an evaluation, as after Lightning's validation, so patience counts evaluations.
+            flags = CHECKS_AT_EPOCH_END.items()
+            self._waiting = [(own, flag) for own in monitoring for cls, flag in flags if isinstance(own, cls)]
+            self._evaluation.is_monitored = len(monitoring) > len(self._waiting)
+            for callback, flag in self._waiting:
+                self._change(callback, flag, False)
+
     def _change(self, owner: Any, name: str, value: Any) -> None:
+        """Set an attribute until the fit ends."""
         self._undo.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
 
@@ -140,5 +154,5 @@ def _is_finished(trainer: Any) -> bool:
     """Tell a run that is over, as after `EarlyStopping`, from one that a signal or a time limit has paused."""
     if not trainer.should_stop or trainer.datamodule.progress >= 1:
         return trainer.should_stop
-    is_late = any(isinstance(own, Timer) and (own.time_remaining() or 1) < 0 for own in trainer.callbacks)
-    return not any(gather(is_late or any(getattr(own, "pauses", False) for own in trainer.callbacks)))
+    is_out_of_time = any(isinstance(own, Timer) and (own.time_remaining() or 1) < 0 for own in trainer.callbacks)
+    return not any(gather(is_out_of_time or any(getattr(own, "pauses", False) for own in trainer.callbacks)))

@@ -2,8 +2,9 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cache
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
@@ -15,8 +16,8 @@ from torchmetrics import Metric
 from lit_ppo.core.protocols import Plugin
 from lit_ppo.core.types import AnyBatch, ReplayBatch, Row, SourceBatch, with_suffix
 from lit_ppo.networks.policy import Policy
-from lit_ppo.support.distributed import gather, stack_ranks
-from lit_ppo.support.errors import TrainingError
+from lit_ppo.support.distributed import gather
+from lit_ppo.support.errors import BadInput, TrainingError
 
 ACTOR_TERMS = {"loss/policy", "loss/entropy", "ppo/approx_kl", "ppo/clip_fraction"}
 CRITIC_TERMS = {"loss/value"}
@@ -24,30 +25,28 @@ CRITIC_TERMS = {"loss/value"}
 
 def by_team(rows: Mapping[str, Mapping[str, float | None]], pools: Mapping[str, Callable] | None = None) -> Row:
     """Put each team's columns under its name, and their mean, or what `pools` gives, under the plain name."""
-    pooled: Row = {}
-    for name in dict.fromkeys(name for row in rows.values() for name in row):
-        values = [value for row in rows.values() if (value := row.get(name)) is not None]
-        pooled[name] = (pools or {}).get(name, fmean)(values) if values else None
-    return pooled | {
-        with_suffix(name, team): value for team, row in rows.items() if team for name, value in row.items()
-    }
+    named = {with_suffix(name, team): value for team, row in rows.items() if team for name, value in row.items()}
+    return _pooled(rows.values(), pools or {}) | named
 
 
 def plugin_metrics(plugins: Iterable[Plugin], policy: Policy) -> Row:
     """Pool what the plug-ins report over the ranks, and then over the actor-critics that they serve."""
-    teams, mine, pools = {own: name for name, own in policy.actor_critics.items()}, [], dict[str, Callable]()
+    teams, pools = {own: name for name, own in policy.actor_critics.items()}, dict[str, Callable]()
+    local: list[tuple[str, Row]] = []
     for plugin in plugins:
         pools |= plugin.reductions
-        team = teams.get(getattr(plugin, "policy", None), "")
-        mine += [(team, name, None if value is None else float(value)) for name, value in plugin.metrics().items()]
-    values: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for team, name, value in (entry for entries in gather(mine) for entry in entries):
-        values[team][name] += [] if value is None else [value]
-    rows = {
-        team: {name: pools.get(name, fmean)(own) if own else None for name, own in columns.items()}
-        for team, columns in values.items()
-    }
-    return by_team(rows, pools)
+        row = {name: None if value is None else float(value) for name, value in plugin.metrics().items()}
+        local.append((teams.get(getattr(plugin, "policy", None), ""), row))
+    rows = defaultdict(list)
+    for team, row in chain(*gather(local)):
+        rows[team].append(row)
+    return by_team({team: _pooled(own, pools) for team, own in rows.items()}, pools)
+
+
+def _pooled(rows: Collection[Mapping[str, float | None]], pools: Mapping[str, Callable]) -> Row:
+    """Reduce each column to one value, skipping None."""
+    columns = {name: [row[name] for row in rows if row.get(name) is not None] for name in dict.fromkeys(chain(*rows))}
+    return {name: pools.get(name, fmean)(values) if values else None for name, values in columns.items()}
 
 
 class Means(Metric):
@@ -70,7 +69,7 @@ class Means(Metric):
 
 @cache
 def _means(size: int, device: torch.device) -> Means:
-    """Making one takes longer than using it."""
+    """Reuse the metric, since making one takes longer than using it."""
     return Means(size).to(device)
 
 
@@ -80,6 +79,7 @@ class EpochLog:
     def __init__(self) -> None:
         self.row: Row = {}  # of the last epoch that ended
         self.published: set[str] = set()  # the names in all rows so far
+        self.is_due: dict[str, bool] = {}  # for each name given to `self.log`, whether it belongs in the next row
         self.clear(torch.device("cpu"))
 
     def clear(self, device: torch.device) -> None:
@@ -93,16 +93,15 @@ class EpochLog:
         self._pass_start = len(self._steps)
 
     def start_step(self, batch: AnyBatch, policy: Policy, scheduled: Mapping[str, float]) -> None:
-        """Attribute what is recorded next to this batch. One with no actor, or no critic, gets no columns for it."""
+        """File what is recorded next under this batch. A network with no actor or no critic skips those terms."""
         if isinstance(batch, SourceBatch):
             team, kind = "", batch.source.name
         else:
             team, kind = batch.step.team, "sil" if isinstance(batch, ReplayBatch) else "ppo"
         spec = policy.actor_critics[team].spec if team else policy.spec.env_spec
         self.terms, self._norm_name = {}, f"{kind}/grad_norm"
-        self._steps.append(
-            (team, self.terms, ACTOR_TERMS if spec.action is None else set() if spec.has_critic else CRITIC_TERMS)
-        )
+        skipped = ACTOR_TERMS if spec.action is None else set() if spec.has_critic else CRITIC_TERMS
+        self._steps.append((team, self.terms, skipped))
         self._scheduled.append(dict(scheduled))
 
     def record(self, terms: Mapping[str, Tensor | float]) -> None:
@@ -110,6 +109,10 @@ class EpochLog:
         for name, value in terms.items():
             if not isinstance(value, Tensor):
                 value = torch.full((), float(value), device=self._device)
+            elif value.dim():
+                if value.numel() != 1:
+                    raise BadInput(f"The term {name!r} has shape {list(value.shape)}. Reduce it with batch.mean.")
+                value = value.reshape(())
             self.terms[name] = value.detach() if value.requires_grad else value
 
     def record_norm(self, norm: Tensor | None) -> None:
@@ -121,10 +124,10 @@ class EpochLog:
         self._notes[team] |= row
 
     def pass_means(self) -> dict[str, float]:
-        return self._means_since(self._pass_start)
+        return {name: mean for (name, _), mean in self._means_since(self._pass_start).items()}
 
     def step_means(self) -> dict[str, float]:
-        return self._means_since(-1)
+        return {name: mean for (name, _), mean in self._means_since(-1).items()}
 
     def scheduled(self, schedules: Any) -> Row:
         """Return the mean value that each of `model.schedules` had in the epoch's steps."""
@@ -133,47 +136,43 @@ class EpochLog:
 
     def checked_means(self, model: nn.Module, epoch: int) -> Row:
         """Return each term's mean over the epoch and the ranks. Raise on all if a term or a weight is not finite."""
-        series, weights = self._series(), [weight.detach() for weight in model.parameters()]
-        metric = _means(len(series), weights[0].device)
-        metric.reset()
-        metric.update(list(series.values()))
-        means = dict(zip(series, metric.compute().reshape(-1).tolist(), strict=True))
+        means = self._means_since(0)
         if not all(map(math.isfinite, means.values())):
             raise TrainingError(f"{self._first_fault(means)} in epoch {epoch}. That epoch was not saved.")
-        if not torch.cat([weight.flatten() for weight in weights]).isfinite().all():
+        if not torch.cat([weight.detach().flatten() for weight in model.parameters()]).isfinite().all():
             raise TrainingError(f"The weights became NaN or inf in epoch {epoch}. That epoch was not saved.")
         rows = defaultdict(dict, {team: dict(row) for team, row in self._notes.items()})
         for (name, team), mean in means.items():
             rows[team][name] = mean
         return by_team(dict(sorted(rows.items())))  # sorted, since HAPPO's order changes
 
-    def _means_since(self, start: int) -> dict[str, float]:
-        """Return each term's mean over the steps from `start` on, and over the ranks."""
-        if not (series := self._series(start)):
+    def _means_since(self, start: int) -> dict[tuple[str, str], float]:
+        """Return each term's mean over the steps from `start` on and over the ranks, by its name and its team."""
+        series = defaultdict(list)
+        for key, value in self._records(start):
+            series[key].append(value.to(self._device))
+        if not series:
             return {}
-        means = stack_ranks(torch.stack([torch.stack(values).float().mean() for values in series.values()])).mean(0)
-        return {name: mean for (name, _), mean in zip(series, means.tolist(), strict=True)}
+        metric = _means(len(series), self._device)
+        metric.reset()
+        metric.update(list(series.values()))
+        return dict(zip(series, metric.compute().reshape(-1).tolist(), strict=True))
 
     def _records(self, start: int = 0) -> Iterator[tuple[tuple[str, str], Tensor]]:
         """Yield the values in order, each with its term's name and its team."""
-        for team, terms, meaningless in self._steps[start:]:
-            yield from (((name, team), value) for name, value in terms.items() if name not in meaningless)
-
-    def _series(self, start: int = 0) -> dict[tuple[str, str], list[Tensor]]:
-        series = defaultdict(list)
-        for name, value in self._records(start):
-            series[name].append(value)
-        return series
+        for team, terms, skipped in self._steps[start:]:
+            yield from (((name, team), value) for name, value in terms.items() if name not in skipped)
 
     def _first_fault(self, means: dict[tuple[str, str], float]) -> str:
-        """One NaN spreads to every term through the weights, so only the earliest names the cause."""
+        """Name the earliest term that is not finite. It is the cause, since a NaN spreads through the weights."""
         faults = ((index, with_suffix(*key), value.item()) for index, (key, value) in enumerate(self._records()))
         by_rank = gather(next((fault for fault in faults if not math.isfinite(fault[2])), None))
         found = [(*fault, rank) for rank, fault in enumerate(by_rank) if fault is not None]
         if not found:
             return f"{next(with_suffix(*key) for key, mean in means.items() if not math.isfinite(mean))} overflowed"
         _, name, value, rank = min(found, key=lambda fault: fault[0])
-        return f"{name} became {'NaN' if math.isnan(value) else value}" + (f" on rank {rank}" * (len(by_rank) > 1))
+        where = f" on rank {rank}" if len(by_rank) > 1 else ""
+        return f"{name} became {'NaN' if math.isnan(value) else value}{where}"
 
 
 def show_to_callbacks(trainer: Any, epoch_log: EpochLog) -> None:
@@ -184,8 +183,14 @@ def show_to_callbacks(trainer: Any, epoch_log: EpochLog) -> None:
 
 def send_row(trainer: Any, epoch_log: EpochLog) -> None:
     """Send the epoch's row to the loggers, with whatever went through `self.log`."""
-    logged = {name: float(value) for name, value in trainer.callback_metrics.items() if name not in epoch_log.published}
-    row = {name: value for name, value in (epoch_log.row | logged).items() if value is not None}
+    # Lightning keeps a value in `callback_metrics` for ever, but only the epoch that logged it should send it.
+    is_due = {name + end: due for name, due in epoch_log.is_due.items() for end in ("_step", "_epoch")}
+    is_due |= epoch_log.is_due | dict.fromkeys(epoch_log.published, False)
+    logged = {name: value for name, value in trainer.callback_metrics.items() if is_due.get(name, True)}
+    epoch_log.is_due = dict.fromkeys(epoch_log.is_due, False)
+    trainer.logged_metrics.update(logged)
+    row = {name: value for name, value in epoch_log.row.items() if value is not None}
+    row |= {name: float(value) for name, value in logged.items()}
     # `LearningRateMonitor` has already written these to Lightning's loggers. Ours take only whole rows.
     sent = tuple(name for own in trainer.callbacks if isinstance(own, LearningRateMonitor) for name in own.lrs)
     for logger in trainer.loggers:
