@@ -55,19 +55,25 @@ def test_it_agrees_with_eager_compiles_once_resumes_exactly_and_shares_checkpoin
     assert_close_runs("to_eager", "eager")
 
 
-def test_a_setting_that_a_callback_changes_takes_effect():
+def test_a_setting_that_a_callback_changes_takes_effect_with_any_optimiser_and_hook():
     class Switch(Callback):
         def on_train_epoch_start(self, trainer, module):
             module.value_coef = 0.5 if trainer.current_epoch < 2 else 50.0
 
+    class Hooked(PPO):
+        calls = 0
+
+        def on_after_backward(self):
+            Hooked.calls += 1
+
     def weights(compile):
         torch.manual_seed(0)
-        model = PPO(compile=compile, optimizer="AdamW", network={"hidden_sizes": []})
+        model = Hooked(compile=compile, optimizer="SGD", network={"hidden_sizes": []})
         return train(model, Switch(), env=toy_envs.Aim, **SMALL).lightning_module.state_dict()
 
     before = graphs()
     torch.testing.assert_close(weights(True), weights(False), atol=1e-6, rtol=1e-5)
-    assert graphs() == before + 2
+    assert graphs() == before + 2 and Hooked.calls == 2 * 16
 
 
 class Branching(PPO):
@@ -75,16 +81,9 @@ class Branching(PPO):
         return super().ppo_loss(batch) * (2 if batch.advantage.sum() > 0 else 1)
 
 
-class Hooked(PPO):
-    def on_after_backward(self):
-        pass
-
-
 @pytest.mark.parametrize(
     ("model_class", "model", "data", "reason"),
     [
-        (PPO, {"optimizer": "SGD"}, {}, "model.optimizer"),
-        (Hooked, {}, {}, "Hooked.on_after_backward"),
         (Branching, {}, {}, "branching"),
         (PPO, {"network": {"memory": "gru"}}, {"rollout_steps": 65, "chunk_length": 65}, "data.chunk_length"),
         (PPO, {"network": {"hidden_sizes": [3]}}, {}, "C++ compiler"),

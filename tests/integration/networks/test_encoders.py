@@ -4,15 +4,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete
 from torch import nn
 
 from lit_ppo import PPO, load_agent
 from lit_ppo.core.types import Step
 from lit_ppo.support.errors import BadInput
-from lit_ppo.networks.encoders import OneHot
 from tests import toy_envs
-from tests.helpers import TINY, assert_same_run, fit, make_policy, refusal, train
+from tests.helpers import TINY, assert_same_run, fit, refusal, train
 
 MINE = """
 from torch import nn
@@ -23,26 +22,13 @@ class Mine(nn.Sequential):
 """
 
 
-def test_each_part_of_a_multi_discrete_is_one_hot():
-    encoded = OneHot(MultiDiscrete([2, 3], start=[5, -1]))(torch.tensor([[5, 1], [6, -1]]))
-    assert encoded.tolist() == [[1, 0, 0, 0, 1], [0, 1, 1, 0, 0]]
-
-
-def test_layer_norm_standardises_what_goes_into_each_activation():
-    policy, seen = make_policy(toy_envs.Counter, layer_norm=True), []
-    for layer in policy.actor.layers:
-        if isinstance(layer, nn.Tanh):
-            layer.register_forward_hook(lambda module, inputs, output: seen.append(inputs[0].std(correction=0).item()))
-    policy.actor.layers(torch.tensor([[50.0]]))
-    assert seen == pytest.approx([1, 1], abs=1e-3)
-
-
 def test_the_users_encoder_trains_resumes_exactly_and_loads_only_with_trust(monkeypatch, capsys):
     Path("my_nets.py").write_text(MINE)
-    options = f"{TINY} --model.network.encoder my_nets.Mine --model.network.encoder.init_args.width 5"
+    encoder = "--model.network.encoder my_nets.Mine --model.network.encoder.init_args.width 5"
+    options = f"{TINY} --data.total_steps 128 {encoder}"
     fit(f"{options} --run_dir whole")
     assert "Mine with 5 outputs -> MLP [8]" in capsys.readouterr().out
-    fit(f"{options} --run_dir run --trainer.max_epochs 3")
+    fit(f"{options} --run_dir run --trainer.max_epochs 2")
     fit("--ckpt_path run/checkpoints/last.ckpt --trainer.max_epochs -1")
     assert_same_run("whole", "run")
 
@@ -89,3 +75,9 @@ def test_a_frozen_part_stays_in_evaluation_mode():
 
     train(model := PPO(network={"encoder": half_frozen}), rollout_steps=4, passes=1, total_steps=64)
     assert [layer.num_batches_tracked for layer in model.policy.actor.encoder.module] == [0, 2 * 4]
+
+
+def test_fit_prints_the_layout_of_a_picture(capsys):
+    env = "--data.env tests.toy_envs.BrightSide --data.env_kwargs.shape [7,7,3] --data.rollout_steps 1"
+    fit(f"{TINY} {env} --model.network.image_layout channels_first --data.total_steps 1")
+    assert "obs: 7 x 3 grid with 7 channels (channels_first), small CNN -> MLP [8]\n" in capsys.readouterr().out

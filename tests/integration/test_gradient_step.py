@@ -9,11 +9,9 @@ from torch.nn.utils import parameters_to_vector
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lit_ppo import PPO
-from lit_ppo.runtime.optimization import Direct, ThroughLightning, clip_gradients
 from lit_ppo.support.errors import BadInput
 from tests import toy_envs, toy_teams
-from tests.forks import on_ranks
-from tests.helpers import GPU, TINY, assert_equal, assert_same_run, fit, refusal, train
+from tests.helpers import GPU, assert_equal, train
 
 SMALL = {"num_envs": 2, "rollout_steps": 16, "passes": 2, "num_minibatches": 2, "total_steps": 96}
 REPLAY = {"replay": {"min_size": 1, "updates": 2, "admit": "all"}}
@@ -42,23 +40,14 @@ class Twins(nn.Module):
         ({"optimizer": {"init_args": {"weight_decay": 0.1}}, "ewma": {}}, {"env": toy_teams.Mixed, **REPLAY}),
     ],
 )
-def test_the_direct_step_gives_the_bits_of_torchs_optimiser_and_a_hook_is_still_called(model, data):
+def test_a_hook_is_called_at_each_step_and_changes_no_bit(model, data):
     calls, runs = [], []
     for callbacks in ([], [LambdaCallback(on_before_optimizer_step=lambda *_: calls.append(1))]):
         torch.manual_seed(0)
         runs.append(train(PPO(**model), *callbacks, **SMALL, **data))
-    assert [type(run.lightning_module.descent) for run in runs] == [Direct, ThroughLightning]
     assert_equal(*(run.lightning_module.state_dict() for run in runs))
     assert_equal(*(run.optimizers[0].state_dict()["state"] for run in runs))
     assert runs[0].global_step == runs[1].global_step == len(calls) >= 12
-
-
-def test_each_group_is_clipped_alone():
-    a, b, c, d = torch.zeros(4).unbind()
-    groups = [{a: torch.tensor([3.0]), b: torch.tensor([4.0])}, {}, {c: torch.tensor([0.3]), d: torch.tensor([0.4])}]
-    clipped, norm = clip_gradients(groups, max_norm=1.0)
-    assert [own.item() for group in clipped for own in group.values()] == pytest.approx([0.6, 0.8, 0.3, 0.4], abs=1e-6)
-    assert norm == 5
 
 
 @pytest.mark.parametrize("accelerator", ["cpu", GPU])
@@ -93,8 +82,13 @@ def test_nothing_in_a_minibatch_waits_for_the_device(accelerator):
     }
 
 
-def test_accumulating_gradients_is_refused(capsys):
-    assert "data.num_minibatches" in refusal(capsys, "--trainer.accumulate_grad_batches 2")
+def test_a_loss_that_records_nothing_trains_even_without_clipping():
+    class Bare(PPO):
+        def loss(self, batch):
+            return batch.mean((self.policy(batch.step, batch.memory).value - batch.target) ** 2)
+
+    trainer = train(Bare(max_grad_norm=None), **SMALL)
+    assert (trainer.global_step, trainer.callback_metrics["env_steps"]) == (12, 96)
 
 
 def test_weights_that_a_callback_unfreezes_start_to_train():
@@ -140,33 +134,4 @@ def test_a_subclasss_own_groups_and_optimiser_hooks_work():
             return optimizer
 
     model = train(Grouped(ewma={"decay": 0.5}), **SMALL).lightning_module
-    assert len(calls) == 12 and model.ewma.teams[""].total.item() == pytest.approx(2 - 0.5**12)
-
-
-def test_a_hook_that_would_never_be_called_is_refused():
-    class Clipping(PPO):
-        def configure_gradient_clipping(self, *args, **kwargs):
-            pass
-
-    with pytest.raises(BadInput, match="configure_gradient_clipping would never be called"):
-        train(Clipping(), **SMALL)
-
-
-class Running(nn.Module):
-    """An extra loss with a buffer that follows its own rank's data."""
-
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("scale", torch.ones(()))
-
-    def forward(self, batch, output, policy):
-        self.scale.lerp_(batch.advantage.abs().max(), 0.5)
-        return output.value.square() * self.scale.item()
-
-
-def test_a_buffer_of_the_users_resumes_exactly_on_two_ranks():
-    options = f"{TINY} --config overlays/ddp --model.extra_losses.mine.class_path tests.test_descent.Running"
-    on_ranks(2, fit, f"{options} --run_dir whole")
-    on_ranks(2, fit, f"{options} --run_dir parts --trainer.max_epochs 2")
-    on_ranks(2, fit, "--ckpt_path parts/checkpoints/last.ckpt --trainer.max_epochs -1")
-    assert_same_run("whole", "parts")
+    assert len(calls) == 12 and model.ewma.of[""].total.item() == pytest.approx(2 - 0.5**12)

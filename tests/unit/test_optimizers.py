@@ -3,12 +3,13 @@ from functools import partial
 import pytest
 import torch
 
+from lit_ppo.algorithms.optim import make_optimizers
 from lit_ppo.support.errors import BadInput
-from lit_ppo.algorithms.optim import make_optimizer
 
 
 def make(choice):
-    return make_optimizer(choice, torch.nn.Linear(1, 1).parameters())
+    model = torch.nn.Linear(1, 1)
+    return make_optimizers(choice, model, [model], lr=0.1)
 
 
 def test_adam_gets_ppos_epsilon_unless_told_otherwise():

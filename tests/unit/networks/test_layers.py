@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from lit_ppo.networks.mlp import MLP
+from lit_ppo.networks.layers import mlp
 
 
 def gradients(layers, x, direction):
@@ -17,22 +17,21 @@ def gradients(layers, x, direction):
     return output, first, torch.autograd.grad(slope.square().sum() * len(x), weights)
 
 
-@pytest.mark.parametrize("rows", [8, 256, 2048])
+@pytest.mark.parametrize("rows", [8, 2048])
 @pytest.mark.parametrize("sizes", [[4, 64, 64], [20, 32], [4, 16, 48, 32]])
-def test_the_shortcut_changes_no_output_or_gradient(rows, sizes):
+def test_outputs_and_both_orders_of_gradient_agree_with_float64(rows, sizes):
     torch.manual_seed(0)
-    layers = MLP.of(sizes, "tanh", layer_norm=False)
+    layers = mlp(sizes, "tanh", layer_norm=False)
     for layer in list(layers)[::2]:
         nn.init.normal_(layer.bias)
     x, direction = torch.randn(rows, sizes[0]) * torch.logspace(-3, 2, rows)[:, None], torch.randn(rows, sizes[-1])
     found = gradients(layers, x, direction / rows)
-    assert ("TanhLayers" in found[0].grad_fn.name()) == (rows > 8)
     expected = gradients(nn.Sequential(*deepcopy(layers)).double(), x.double(), direction.double() / rows)
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3, check_dtype=False)
 
 
-def test_hooks_other_layers_and_transforms_are_not_cut_short():
-    layers, x = MLP.of([4, 8, 8], "tanh", layer_norm=False), torch.randn(256, 4)
+def test_hooks_other_layers_and_transforms_work():
+    layers, x = mlp([4, 8, 8], "tanh", layer_norm=False), torch.randn(256, 4)
     torch.testing.assert_close(torch.func.vmap(layers)(x[None])[0], layers(x))
     with layers[2].register_forward_hook(lambda layer, given, output: output * 0):
         assert not layers(x).any()

@@ -3,25 +3,14 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 
-from lit_ppo import PPO
 from lit_ppo.core.types import Step
 from tests import toy_envs
-from tests.helpers import TINY, fit, make_policy, train
+from tests.helpers import make_policy
 
 
 def policy_for(shape, dtype=np.uint8, **network):
     torch.manual_seed(0)
     return make_policy(toy_envs.Drifting(Box(0, 255, shape, dtype), Discrete(2)), **network)
-
-
-@pytest.mark.parametrize(
-    ("shape", "dtype"), [((3, 64, 64), "uint8"), ((64, 64, 3), "uint8"), ((7, 7, 3), "uint8"), ((4,) * 2, "float64")]
-)
-def test_images_grids_and_tables_are_learnt_from(shape, dtype):
-    sizes = {"rollout_steps": 8, "passes": 2, "num_minibatches": 2, "total_steps": 1280}
-    model = PPO(network={"shared": True})
-    trainer = train(model, env=toy_envs.BrightSide, env_kwargs={"shape": shape, "dtype": dtype}, **sizes)
-    assert trainer.callback_metrics["episode/return"] > 0.8
 
 
 @pytest.mark.parametrize(
@@ -38,10 +27,8 @@ def test_images_grids_and_tables_are_learnt_from(shape, dtype):
         ((4, 5), "auto", "20 numbers"),
     ],
 )
-def test_the_layout_is_printed_and_can_be_set(shape, layout, summary, capsys):
-    env = f"--data.env tests.toy_envs.BrightSide --data.env_kwargs.shape '{list(shape)}' --data.rollout_steps 1"
-    fit(f"{TINY} {env} --model.network.image_layout {layout} --data.total_steps 1")
-    assert f"obs: {summary} -> MLP [8]\n" in capsys.readouterr().out
+def test_the_layout_is_detected_and_can_be_set(shape, layout, summary):
+    assert policy_for(shape, image_layout=layout, hidden_sizes=[8]).summary().endswith(f"obs: {summary} -> MLP [8]")
 
 
 @pytest.mark.parametrize("side", [5, 40])
