@@ -26,10 +26,8 @@ def load_policy(path: Path, imports: bool, unpickles: bool = False) -> tuple[Pol
     """Return the frozen policy and the checkpoint's small entries. The flags say which of its code may run."""
     checkpoint = read_checkpoint(path, unpickles, policy_only=True)
     check_unchanged(checkpoint)
-    for key in () if imports else ("encoder", "head", "memory"):
-        choice = checkpoint["policy"]["network"].get(key)
-        name = choice.get("class_path") if isinstance(choice, dict) else choice
-        if choice and (key == "encoder" or not any(str(name) in names for names in BUILT_IN.values())):
+    for key, name in custom_parts(checkpoint["policy"]["network"]).items():
+        if not imports:
             raise BadInput(
                 f"{path} has the custom {key} {name}, and importing that runs its code. If you trust the file, "
                 "load_agent(path, trust=True) opens it."
@@ -37,3 +35,11 @@ def load_policy(path: Path, imports: bool, unpickles: bool = False) -> tuple[Pol
     policy = policy_from_config(checkpoint["policy"])
     policy.load_state_dict(entries_under("policy.", checkpoint))
     return policy.eval().requires_grad_(False), checkpoint
+
+
+def custom_parts(network: dict[str, Any]) -> dict[str, str]:
+    """Return the class path of each part of `model.network` that is not built in."""
+    built_in = {"encoder": {}, "head": BUILT_IN["ActionHead"], "memory": BUILT_IN["Memory"]}
+    choices = {key: network[key] for key in built_in if network.get(key)}
+    paths = {key: str(own.get("class_path") if isinstance(own, dict) else own) for key, own in choices.items()}
+    return {key: path for key, path in paths.items() if path not in built_in[key]}

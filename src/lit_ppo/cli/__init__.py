@@ -30,7 +30,7 @@ def main(argv: list[str] | None = None, model_class: Any = None, datamodule_clas
     Args:
         argv: The words after the program's name. By default those of this process.
         model_class: A subclass of `PPO` for `fit` and `doctor` to use. Its own arguments become `model.*` keys.
-        datamodule_class: A subclass of `RolloutDataModule` for them. Its own arguments become `data.*` keys.
+        datamodule_class: A subclass of `RolloutDataModule` for them and `test`. Its own become `data.*` keys.
     """
     command, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
     if command in ("", "-h", "--help"):
@@ -39,13 +39,12 @@ def main(argv: list[str] | None = None, model_class: Any = None, datamodule_clas
     try:
         if command not in COMMANDS:
             raise BadInput(f"Unknown command {command!r}.{suggestion(command, COMMANDS) or ' See --help.'}")
-        # Read when torch loads. Otherwise each rank advises against an option that `enable_find_unused_parameters` needs.
+        # torch reads this on import. Without it, each rank warns about DDP's `find_unused_parameters`.
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-        run = getattr(import_module(f"lit_ppo.cli.{command}"), command)  # only now, since most of them load torch
-        classes = (
-            {"model_class": model_class, "datamodule_class": datamodule_class} if command in ("fit", "doctor") else {}
-        )
-        return run(arguments, **{name: cls for name, cls in classes.items() if cls})
+        run = getattr(import_module(f"lit_ppo.cli.{command}"), command)  # late, since most of them load torch
+        if command in ("fit", "doctor"):
+            return run(arguments, model_class, datamodule_class)
+        return run(arguments, datamodule_class) if command == "test" else run(arguments)
     except (BadInput, TrainingError, OSError) as error:
         if isinstance(error, OSError) and not error.filename:  # not a file of the user's, so it needs its traceback
             raise

@@ -1,6 +1,5 @@
-"""Finding, reading and writing YAML configs, however they were saved."""
+"""Finding, reading and writing YAML configs."""
 
-import codecs
 import re
 from collections.abc import Container, Iterator
 from pathlib import Path
@@ -16,13 +15,13 @@ MAX_DEPTH = 32
 MAX_VALUES = 100_000  # with aliases expanded
 
 INT, FLOAT = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
-PLAIN_TAGS = (":str", ":int", ":float", ":bool", ":null", ":seq", ":map")
+ALLOWED_TAGS = (":str", ":int", ":float", ":bool", ":null", ":seq", ":map")
 INTEGER = re.compile(r"[-+]?(\d[\d_]*|0x[\da-fA-F]+)$")
 DECIMAL = re.compile(r"[-+]?((\d[\d_]*\.?[\d_]*|\.\d[\d_]*)([eE][-+]?\d+)?|\.(inf|Inf|INF))$|\.(nan|NaN|NAN)$")
 
 
-class _Numbers(yaml.resolver.Resolver):
-    """Numbers, and None, as people mean them.
+class _NumberResolver(yaml.resolver.Resolver):
+    """Recognises numbers and None as Python writes them.
 
     YAML 1.1 takes 3e-4 for text, 010 for 8, 1:30 for 90 and 2026-01-01 for a date.
     """
@@ -38,7 +37,7 @@ class _Numbers(yaml.resolver.Resolver):
         return tag if tag.endswith(("bool", "null", "merge")) else self.DEFAULT_SCALAR_TAG
 
 
-class _Loader(_Numbers, yaml.SafeLoader):
+class _Loader(_NumberResolver, yaml.SafeLoader):
     depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
@@ -57,7 +56,7 @@ class _Loader(_Numbers, yaml.SafeLoader):
         return int(value) if "e" in text.lower() and value.is_integer() and abs(value) < 1e15 else value  # 1e6
 
 
-class _Dumper(_Numbers, yaml.SafeDumper):
+class _Dumper(_NumberResolver, yaml.SafeDumper):
     """Quotes the text that `_Loader` would take for a number."""
 
 
@@ -66,13 +65,13 @@ _Loader.add_constructor(FLOAT, _Loader.construct_number)
 
 
 def presets() -> Path:
-    """Inside the package when installed from a wheel; at the root of a checkout."""
+    """Return the presets' folder: inside the package in a wheel, and at the root in a checkout."""
     package = Path(lit_ppo.__file__).parent
     return package / "configs" if (package / "configs").is_dir() else package.parents[1] / "configs"
 
 
 def find_config(name: str) -> Path:
-    """A file, or else a preset by name."""
+    """Return the file of that name, or else the preset."""
     path = Path(name).expanduser()
     if path.exists() and not path.is_dir():
         return path
@@ -92,14 +91,14 @@ def read_config(path: Path, text_keys: Container[str] = ()) -> dict[str, Any]:
         raise BadInput(f"{path} cannot be read: {error.strerror}.") from error
     if len(content) > MAX_BYTES:
         raise BadInput(f"{path} is larger than the {MAX_BYTES:,} bytes that a config may have.")
-    config = parse_yaml(_decode(content), str(path), text_keys)
+    config = parse_yaml(content, str(path), text_keys)
     if not isinstance(config, dict):
         raise BadInput(f"{path} is empty." if config is None else f"{path} must hold `key: value` lines.")
     return config
 
 
-def parse_yaml(text: str, source: str, text_keys: Container[str] = ()) -> Any:
-    """Under the dotted `text_keys`, what looks like a number stays as typed: a run may be called 007."""
+def parse_yaml(text: str | bytes, source: str, text_keys: Container[str] = ()) -> Any:
+    """Parse YAML. Values of the dotted `text_keys` stay text even if they look like numbers, such as the name 007."""
     try:
         loader = _Loader(text)
         node = loader.get_single_node()
@@ -110,9 +109,10 @@ def parse_yaml(text: str, source: str, text_keys: Container[str] = ()) -> Any:
                 scalar.tag = loader.DEFAULT_SCALAR_TAG
         return loader.construct_document(node)
     except yaml.MarkedYAMLError as error:
-        raise BadInput(f"{source}{_explain(error, text)}.") from error
+        raise BadInput(f"{source}{_explain(error)}.") from error
     except yaml.reader.ReaderError as error:
-        raise BadInput(f"{source} is not a text file: it holds the character {error.character:#x}.") from error
+        problem = f"it holds {error.character:#04x} at position {error.position}. Save it as UTF-8"
+        raise BadInput(f"{source} is not a text file in UTF-8, or in UTF-16 with a BOM: {problem}.") from error
     except (ValueError, KeyError) as error:
         raise BadInput(f"{source}: {str(error)[:200]}.") from error
 
@@ -121,28 +121,15 @@ def to_yaml(value: Any) -> str:
     return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
-def _decode(content: bytes) -> str:
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return content.decode("utf-32", errors="replace")
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", errors="replace")
-    if 0 in content[:2]:
-        return content.decode("utf-16-be" if content[0] == 0 else "utf-16-le", errors="replace")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", errors="replace")  # what Windows calls ANSI
-
-
 def _scalars(root: yaml.Node) -> Iterator[tuple[str, yaml.Node]]:
-    """Each value with its dotted key. Refuses repeated keys, where YAML lets the last win, and unbounded aliases."""
+    """Yield each scalar with its dotted key. Refuse repeated keys, and aliases that expand without bound."""
     pending, seen = [(root, "", 0)], 0
     while pending:
         node, path, depth = pending.pop()
         seen += 1
         if seen + len(pending) > MAX_VALUES or depth > MAX_DEPTH:
             raise BadInput(f"it expands to more than {MAX_VALUES:,} values or {MAX_DEPTH} levels")
-        if not node.tag.endswith(PLAIN_TAGS):
+        if not node.tag.endswith(ALLOWED_TAGS):
             raise BadInput(f"the tag on line {node.start_mark.line + 1} is not allowed")
         if isinstance(node, yaml.ScalarNode):
             yield path.removesuffix("."), node
@@ -160,14 +147,15 @@ def _scalars(root: yaml.Node) -> Iterator[tuple[str, yaml.Node]]:
                 pending.append((value, f"{name}.", depth + 1))
 
 
-def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
+def _explain(error: yaml.MarkedYAMLError) -> str:
     if error.problem_mark is None:
         return f": {error.problem}"
-    line = "".join(text.splitlines()[error.problem_mark.line :][:1])
+    lines, number = str(error.problem_mark.buffer).rstrip("\0").splitlines(), error.problem_mark.line + 1
+    line = "".join(lines[number - 1 : number]).strip()
     problem = ", ".join(filter(None, (error.context, error.problem)))
     if "\\t" in problem:
         problem = "YAML does not allow a tab here; use spaces"
-    elif "\xa0" in "".join(text.splitlines()[: error.problem_mark.line + 1]):
+    elif "\xa0" in "".join(lines[:number]):
         problem += "; there is a non-breaking space on or before this line"
-    quote = f" ({line.strip()[:60]})" if line.strip() else ""
-    return f", line {error.problem_mark.line + 1}{quote}: {problem[:200]}"
+    quote = f" ({line[:60]})" if line else ""
+    return f", line {number}{quote}: {problem[:200]}"

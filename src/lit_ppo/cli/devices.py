@@ -1,10 +1,9 @@
 """Threads, the DDP strategy, and the processes of a run."""
 
 import os
+import re
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,38 +16,34 @@ from pytorch_lightning.plugins.environments import (
     TorchElasticEnvironment,
 )
 from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy
-from torch import nn
 
 from lit_ppo.runtime.threads import choose_threads
 from lit_ppo.support.errors import BadInput
 
 
-@contextmanager
-def choosing_threads(model: nn.Module) -> Iterator[None]:
-    """Goes round building the model, which is done on one thread so that its first weights are the same anywhere."""
+def build_and_choose_threads(model: Any, spec: Any) -> None:
+    """Build the model on one thread, so that its initial weights do not depend on the number of cores."""
     available = torch.get_num_threads()
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(1)
-    yield
+    model.build(spec)
     choose_threads(model, available)
 
 
-def would_take_a_gpu(options: dict[str, Any]) -> bool:
-    """Without having been asked to. Naming cards, or asking for all of them or for bfloat16, counts as asking."""
-    is_count = str(options["devices"]).isdigit()
-    is_open = options["accelerator"] == "auto" and is_count and options["precision"] in (None, 32, "32", "32-true")
-    return is_open and (CUDAAccelerator.is_available() or MPSAccelerator.is_available())
+def auto_selects_gpu(options: dict[str, Any]) -> bool:
+    """Return whether Lightning would pick a GPU unasked. Listing devices, or choosing bfloat16, counts as asking."""
+    is_auto = options["accelerator"] == "auto" and str(options["devices"]).isdigit()
+    is_float32 = options["precision"] in (None, 32, "32", "32-true")
+    return is_auto and is_float32 and (CUDAAccelerator.is_available() or MPSAccelerator.is_available())
 
 
 def check_strategy(strategy: Any) -> None:
-    if isinstance(strategy, str) and any(
-        word in strategy for word in ("spawn", "fork", "notebook", "fsdp", "deepspeed")
-    ):
+    if isinstance(strategy, str) and re.search("spawn|fork|notebook|fsdp|deepspeed", strategy):
         raise BadInput(f"trainer.strategy {strategy} is not supported: use auto or ddp.")
 
 
 def check_processes(trainer: Trainer, plugins: list[Any]) -> None:
-    """Otherwise each process that torchrun or srun started would train alone, or wait for ranks that never come."""
+    """Refuse a world size other than torchrun's or srun's: each process would train alone, or wait for ever."""
     if not isinstance(trainer.strategy, DDPStrategy | SingleDeviceStrategy):
         raise BadInput(f"trainer.strategy {type(trainer.strategy).__name__} is not supported: use auto or ddp.")
     if any(isinstance(plugin, ClusterEnvironment) for plugin in plugins):
@@ -66,15 +61,13 @@ def check_processes(trainer: Trainer, plugins: list[Any]) -> None:
 
 
 def is_child(trainer: Trainer) -> bool:
-    """Whether Lightning started this rank. If one exits non-zero, Lightning kills rank 0 even while it is saving."""
-    return (
-        isinstance(getattr(trainer.strategy, "cluster_environment", None), LightningEnvironment)
-        and trainer.local_rank > 0
-    )
+    """Return whether Lightning started this rank. If one exits non-zero, Lightning kills rank 0 even mid-save."""
+    environment = getattr(trainer.strategy, "cluster_environment", None)
+    return isinstance(environment, LightningEnvironment) and trainer.local_rank > 0
 
 
-def abandon_children(trainer: Trainer) -> None:
-    """After a failure that only this rank knows of, end the ranks that it started, which would wait for it."""
+def kill_children(trainer: Trainer) -> None:
+    """Kill the ranks that this one started. After a failure on this rank alone, they would wait for ever."""
     launcher = trainer.strategy.launcher
     if launcher is not None and getattr(launcher, "procs", None):
         sys.stdout.flush()

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from lit_ppo.cli.options import Options
+from lit_ppo.support.errors import plural
 from lit_ppo.tools.doctor import Finding
 
 log = logging.getLogger(__name__)
@@ -18,7 +19,7 @@ SECTIONS = ("--data", "--model", "--trainer", "--evaluation", "--checkpoint", "-
 FIT_OPTIONS = ("--config", "--seed_everything", "--run_dir", "--init_from", *SECTIONS)
 
 
-def doctor(arguments: list[str], **classes: Any) -> int:
+def doctor(arguments: list[str], *classes: Any) -> int:
     parser = Options("doctor", __doc__)
     parser.add_count("--steps", 5000, "to play in each env, or four times as many if no episode ends")
     parser.add_count("--seconds", 30, "and the longest to play for")
@@ -27,20 +28,15 @@ def doctor(arguments: list[str], **classes: Any) -> int:
     from lit_ppo.cli.fit import fit
     from lit_ppo.tools.doctor.examine import examine
 
-    return fit(rest, **classes, instead=lambda model, data: _show(examine(model, data, options.steps, options.seconds)))
+    return fit(rest, *classes, instead=lambda model, data: _show(examine(model, data, options.steps, options.seconds)))
 
 
 def _show(findings: Iterable[Finding]) -> int:
-    levels = Counter[str]()
-    for finding in findings:
-        levels[finding.level] += 1
-        lines = [*finding.text.splitlines(), *[f"-> {finding.advice}"] * bool(finding.advice)]
-        wrapped = [
-            part for line in lines for part in textwrap.wrap(line, 96, break_on_hyphens=False, break_long_words=False)
-        ]
-        log.info(f"{finding.level:9}{finding.topic:14}" + f"\n{'':23}".join(wrapped))
-    counts = [
-        f"{levels[level]} {level}{'s' * (levels[level] > 1)}" for level in ("problem", "warning") if levels[level]
-    ]
+    levels, wrap = Counter[str](), textwrap.TextWrapper(96, break_on_hyphens=False, break_long_words=False).wrap
+    for level, topic, text, advice in findings:
+        levels[level] += 1
+        lines = f"{text}\n-> {advice}" if advice else text
+        log.info(f"{level:9}{topic:14}" + f"\n{'':23}".join(part for line in lines.splitlines() for part in wrap(line)))
+    counts = [plural(levels[level], level) for level in ("problem", "warning") if levels[level]]
     log.info(f"\nFound {' and '.join(counts)}." if counts else "\nReady to train.")
     return int(levels["problem"] > 0)

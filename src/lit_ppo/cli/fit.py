@@ -2,8 +2,8 @@
 
 import logging
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException, SI
 
 from lit_ppo.cli import devices
 from lit_ppo.cli.parser import ConfiguredCLI, key_types, stack_settings
-from lit_ppo.cli.resume import Changes, Plan, Saved, check_class
+from lit_ppo.cli.resume import Changes, Plan, Saved, check_classes
 from lit_ppo.cli.settings import COMMAND_LINE, Settings, read_arguments
 from lit_ppo.cli.terminal import report_failure, set_up_terminal
 from lit_ppo.cli.warm_start import init_from
@@ -33,32 +33,28 @@ from lit_ppo.tools.video_callback import Videos
 
 log = logging.getLogger(__name__)
 
-Instead = Callable[[Any, Any], int]  # from the model and the datamodule to an exit code
+Command = Callable[[Any, Any], int]  # maps the model and the datamodule to an exit code
 
 
-def fit(
-    arguments: list[str],
-    model_class: type[PPO] = PPO,
-    datamodule_class: type[RolloutDataModule] = RolloutDataModule,
-    instead: Instead | None = None,
-) -> int:
-    """With `instead`, that is called in place of training, once everything has been checked."""
+def fit(arguments: list[str], model_class: Any, datamodule_class: Any, instead: Command | None = None) -> int:
+    """Check all settings, and then train, or call `instead` if that is given."""
     set_up_terminal()
     find_modules_in_working_directory()
-    layers, flags = read_arguments(arguments, types := key_types(model_class, datamodule_class))
+    classes = {"model_class": model_class or PPO, "datamodule_class": datamodule_class or RolloutDataModule}
+    layers, flags = read_arguments(arguments, types := key_types(**classes))
     for path in (Path(source) for _, source in layers):
         if path.name == "config.yaml":
-            check_class(path, RunFolder(path.parent).noted("model_class"), model_class.__name__)
+            check_classes(path, RunFolder(path.parent).metadata(), classes)
     settings, given = stack_settings(layers, types), None
     if (ckpt_path := settings.values.get("ckpt_path")) is not None:
         given = Saved(Path(ckpt_path).expanduser())
-        check_class(given.path, given.model_class, model_class.__name__)
+        check_classes(given.path, given.class_names, classes)
         settings = stack_settings([(given.config | {"run_dir": None}, ckpt_path), *layers], types)
-    settings.values.pop("ckpt_path", None)  # or LightningCLI would let its hyperparameters beat the command line
+    settings.values.pop("ckpt_path", None)  # or LightningCLI would let its hyperparameters override the command line
     try:
-        return Fit(settings, flags, (model_class, datamodule_class), given, _run_name(layers), instead).exit_code
+        return Fit(settings, flags, classes, given, _run_name(layers), instead).exit_code
     except BadInput as error:
-        raise settings.blame(error) from error
+        raise settings.with_sources(error) from error
     except (OSError, TrainingError) as error:  # such as a full disk, or a worker that cannot start
         report_failure(error)
         return 1
@@ -71,23 +67,23 @@ class Fit(ConfiguredCLI):
         self,
         settings: Settings,
         flags: list[str],
-        classes: tuple[type[PPO], type[RolloutDataModule]],
+        classes: dict[str, type],
         given: Saved | None,
         name: str | None,
-        instead: Instead | None,
+        instead: Command | None,
     ) -> None:
-        self.given, self.name, self.class_name = given, name, classes[0].__name__
-        self.instead, self.shutdown = instead, Shutdown()
-        self.exit_code = 0
-        super().__init__(settings, flags, *classes)
+        self.classes, self.given, self.name, self.instead = classes, given, name, instead
+        self.shutdown, self.exit_code = Shutdown(), 0
+        super().__init__(settings, flags, **classes)
 
     def before_instantiate_classes(self) -> None:
         self.run_config = self.full_config()
-        name = self.name or self.run_config["data"]["env"]
-        self.plan = Plan(self.run_config["run_dir"], self.given, name)
+        # A datamodule's subclass may set the env itself, and the config then has no such key.
+        self.env_name = self.run_config["data"].get("env", self.classes["datamodule_class"].__name__)
+        self.plan = Plan(self.run_config["run_dir"], self.given, self.name or self.env_name)
         if self.plan.start:
-            check_class(self.plan.start.path, self.plan.start.model_class, self.class_name)
-        self.plan.identity["model_class"] = self.class_name
+            check_classes(self.plan.start.path, self.plan.start.class_names, self.classes)
+        self.plan.identity |= {key: cls.__name__ for key, cls in self.classes.items()}
         self.changes = self._changes()
         self.plan.check(self.changes)
         self.run_config["run_dir"] = str(self.plan.folder.path)
@@ -99,11 +95,11 @@ class Fit(ConfiguredCLI):
             if options[key] != default:
                 raise BadInput(f"trainer.{key} breaks resuming. Use data.total_steps, or trainer.max_epochs to pause.")
 
-        if devices.would_take_a_gpu(options) and not self._is_worth_a_gpu():
+        if devices.auto_selects_gpu(options) and not self._is_worth_a_gpu():
             log.info("This network is faster on the CPU. To use the GPU anyway, add --trainer.accelerator gpu.")
             options["accelerator"] = "cpu"
 
-        with _as_bad_input():
+        try:
             callbacks = [built.evaluation, self.shutdown, *_as_list(options["callbacks"])]
             if built.evaluation.video:
                 callbacks.insert(1, Videos(built.evaluation, folder.videos))
@@ -125,23 +121,27 @@ class Fit(ConfiguredCLI):
             }
             devices.check_strategy(options["strategy"])
             trainer = Trainer(**options)
+        except BadInput:
+            raise
+        except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
+            raise BadInput(f"The trainer options cannot be used ({one_line(error)})") from error
         trainer.strategy.checkpoint_io = AtomicIO()
         return trainer
 
     def after_instantiate_classes(self) -> None:
-        """What `trainer.fit` would refuse too, but only after the folder is made."""
+        """Refuse what `trainer.fit` would refuse, before the run's folder is made."""
         check_trainer(self.trainer)
         devices.check_processes(self.trainer, _as_list(self.config_init.fit.trainer.plugins))
         self.datamodule.open_envs()
         with ExitStack() as on_failure:
             on_failure.callback(self.datamodule.close_envs)
-            self._build_model()
+            devices.build_and_choose_threads(self.model, self.datamodule.spec)
             self.datamodule.connect(self.model, self.trainer)
-            self.model.configure_optimizers()  # only to refuse a bad one now
+            self.model.configure_optimizers()  # only to refuse a bad one early
             if self.plan.start:
                 self.plan.start.check_fits(self.model)
             elif (source := self.run_config["init_from"]) is not None:
-                init_from(Path(source).expanduser(), self.model.policy, self.run_config["data"])
+                init_from(Path(source).expanduser(), self.model.policy, self.datamodule)
             if self.config_init.fit.evaluation.video:
                 video.check(self.model.policy, self.datamodule.env_maker)
             if isinstance(self.trainer.logger, WandbTracker) and self.trainer.is_global_zero:
@@ -155,14 +155,15 @@ class Fit(ConfiguredCLI):
             if self.instead is not None:
                 self.exit_code = self.instead(self.model, data)
                 return
-            if reason := self._nothing_to_do(steps, epochs):
+            if reason := self._reason_not_to_train(steps, epochs):
                 log.info(reason)
                 return
             with plan.folder.locked() if trainer.is_global_zero else nullcontext():
                 if trainer.is_global_zero:
+                    plan.identity["total_steps"] = data.total_steps  # for `report`, if the config lacks the key
                     plan.prepare(self.run_config, self.changes)
-                envs = f"{trainer.world_size} ranks x " * (trainer.world_size > 1) + f"{data.num_envs} envs"
-                log.info(f"Training on {self.run_config['data']['env']} with {envs}, in {plan.folder.path}")
+                ranks = f"{trainer.world_size} ranks x " if trainer.world_size > 1 else ""
+                log.info(f"Training on {self.env_name} with {ranks}{data.num_envs} envs, in {plan.folder.path}")
                 log.info(self.model.policy.summary())
                 if self.run_config["init_from"] and not plan.start:
                     log.info(f"Weights and statistics start from {self.run_config['init_from']}.")
@@ -171,14 +172,10 @@ class Fit(ConfiguredCLI):
         finally:
             data.close_envs()
 
-    def _build_model(self) -> None:
-        with devices.choosing_threads(self.model):
-            self.model.build(self.datamodule.spec)
-
     def _is_worth_a_gpu(self) -> bool:
         data = self.datamodule
         envs = data.open_envs().unwrapped
-        self._build_model()
+        devices.build_and_choose_threads(self.model, data.spec)
         size = data.minibatch_size or data.num_envs * data.rollout_steps // data.num_minibatches
         return str(getattr(envs, "device", "cpu")) not in ("cpu", "None") or is_worth_a_gpu(self.model, size)
 
@@ -188,14 +185,14 @@ class Fit(ConfiguredCLI):
             trainer.fit(**kwargs, ckpt_path=self.plan.start.path if self.plan.start else None, weights_only=True)
         except SIGTERMException:  # in the instant before our handler replaces Lightning's
             return 143
-        except TrainingError as error:  # every rank has it
+        except TrainingError as error:  # raised on every rank
             report_failure(error)
             return 0 if devices.is_child(trainer) else 1
         except Exception as error:
             report_failure(error)
-            devices.abandon_children(trainer)
+            devices.kill_children(trainer)
             return 2 if isinstance(error, BadInput | MisconfigurationException) else 1
-        log.info(self._closing_line())
+        log.info(self._final_message())
         if self.model.is_finished and trainer.is_global_zero:
             self.plan.folder.write_identity(self.plan.identity | {"finished_at": self.datamodule.history.env_steps})
         stopped = None if self.model.is_finished else self.shutdown.exit_code
@@ -210,7 +207,7 @@ class Fit(ConfiguredCLI):
         # A section that is turned on is one change: its keys had no value before.
         return {key: (old[key], value) for key, value in new.items() if key in old and differs(old[key], value)}
 
-    def _nothing_to_do(self, steps: int, epochs: int) -> str | None:
+    def _reason_not_to_train(self, steps: int, epochs: int) -> str | None:
         if steps >= self.datamodule.total_steps:
             return f"This run is already finished, at {steps:,} steps. A larger --data.total_steps trains it further."
         if self.plan.is_rerun and not self.changes and self.plan.identity.get("finished_at") == steps:
@@ -219,11 +216,11 @@ class Fit(ConfiguredCLI):
             return f"This run is paused after {epochs} epochs. Add --trainer.max_epochs -1 to let it finish."
         return None
 
-    def _closing_line(self) -> str:
+    def _final_message(self) -> str:
         data, folder = self.datamodule, self.plan.folder
         where = f"{data.history.env_steps:,} steps in {data.history.seconds:.0f} s"
         if not self.model.is_finished:
-            again = " --trainer.max_epochs -1" * (data.history.epochs == self.trainer.max_epochs)
+            again = " --trainer.max_epochs -1" if data.history.epochs == self.trainer.max_epochs else ""
             program = "-m lit_ppo" if (type(self.model), type(data)) == (PPO, RolloutDataModule) else sys.argv[0]
             resume = f" To go on: python {program} fit --ckpt_path {folder.last}{again}" if self.saves else ""
             return f"{'Stopped' if self.shutdown.exit_code else 'Paused'} after {where}.{resume}"
@@ -239,21 +236,11 @@ class Fit(ConfiguredCLI):
         return f"Finished {where}. {result} The run is in {folder.path}"
 
 
-@contextmanager
-def _as_bad_input() -> Iterator[None]:
-    try:
-        yield
-    except BadInput:
-        raise
-    except (MisconfigurationException, ValueError, TypeError, RuntimeError) as error:
-        raise BadInput(f"The trainer options cannot be used ({one_line(error)})") from error
-
-
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value] if value else []
 
 
 def _run_name(layers: list[tuple[dict[str, Any], str]]) -> str | None:
-    """The first config's name, unless that says nothing about the task."""
+    """Return the name of the first config file that is neither an overlay nor a run's config.yaml."""
     paths = [Path(source) for _, source in layers if source != COMMAND_LINE]
     return next((path.stem for path in paths if path.parent.name != "overlays" and path.stem != "config"), None)

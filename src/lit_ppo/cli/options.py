@@ -10,7 +10,7 @@ from lit_ppo.support.errors import BadInput, count, suggestion
 
 
 class Options(argparse.ArgumentParser):
-    """Takes values as `fit` does, and refuses with a `BadInput` rather than a page of usage."""
+    """Reads values as `fit` does, and raises `BadInput` rather than printing a page of usage."""
 
     def __init__(self, command: str, description: str | None) -> None:
         formatter = argparse.RawDescriptionHelpFormatter
@@ -26,12 +26,12 @@ class Options(argparse.ArgumentParser):
         read = _as_type(lambda text: count(name, convert(name, text, int), low, high))
         self.add_argument(name, type=read, default=default, metavar="N", help=f"{meaning} (default: {default})")
 
-    def add_switch(self, name: str, default: bool, meaning: str) -> None:
+    def add_bool(self, name: str, default: bool, meaning: str) -> None:
         read, meaning = _as_type(lambda text: convert(name, text, bool)), f"{meaning} (default: {str(default).lower()})"
         self.add_argument(name, type=read, default=default, metavar="true|false", help=meaning)
 
     def add_output(self, name: str, suffix: str, meaning: str, default: str | None = None) -> None:
-        """The suffix is checked so that a slip cannot overwrite a checkpoint."""
+        """Add an output file. Its suffix is checked, so that a typo cannot overwrite a checkpoint."""
 
         def output(text: str) -> Path:
             if (path := Path(text).expanduser()).suffix.lower() != suffix or path.is_dir():
@@ -41,7 +41,7 @@ class Options(argparse.ArgumentParser):
         self.add_argument(name, type=_as_type(output), default=default, metavar=f"FILE{suffix}", help=meaning)
 
     def read(self, arguments: list[str], others: tuple[str, ...] = ()) -> tuple[argparse.Namespace, list[str]]:
-        """The options, and the words of those that start with one of `others`."""
+        """Return the parsed options, and the unparsed words of the options that start with one of `others`."""
         known, rest = self.parse_known_intermixed_args(arguments)
         for word in rest:
             if not others or (word.startswith("--") and not word.startswith(others)):
@@ -54,7 +54,7 @@ class Options(argparse.ArgumentParser):
 
 
 def _as_type(read: Any) -> Any:
-    """argparse would replace the message of a ValueError by its own."""
+    """Wrap `read` so that argparse keeps its message, which it would replace for a ValueError."""
 
     def typed(text: str) -> Any:
         try:

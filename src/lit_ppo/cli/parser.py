@@ -20,6 +20,11 @@ from lit_ppo.runtime.callbacks.tracking import WandbConfig
 from lit_ppo.support.errors import BadInput, count
 
 SECTIONS = {"evaluation": Evaluation, "checkpoint": CheckpointConfig, "wandb": WandbConfig}
+PATHS = {
+    "run_dir": "The run's folder. By default runs/<preset or env>/<time>.",
+    "ckpt_path": "Resume from this checkpoint, with its config.",
+    "init_from": "Start a new run from this checkpoint's weights and statistics.",
+}
 TRAINER_DEFAULTS = {
     "max_epochs": -1,  # data.total_steps ends the run
     "devices": 1,  # each device multiplies the batch, so more must be asked for
@@ -29,7 +34,7 @@ TRAINER_DEFAULTS = {
 
 
 def key_types(model_class: type = PPO, datamodule_class: type = RolloutDataModule) -> dict[str, Any]:
-    types: dict[str, Any] = {"seed_everything": int} | dict.fromkeys(("run_dir", "ckpt_path", "init_from"), str | None)
+    types: dict[str, Any] = {"seed_everything": int} | dict.fromkeys(PATHS, str | None)
     classes: dict[str, type] = {"data": datamodule_class, "model": model_class, "trainer": Trainer, **SECTIONS}
     for section, cls in classes.items():
         types |= keys_of(section, cls)
@@ -38,7 +43,7 @@ def key_types(model_class: type = PPO, datamodule_class: type = RolloutDataModul
 
 
 def stack_settings(layers: list[tuple[dict[str, Any], str]], types: dict[str, Any]) -> Settings:
-    """The environment's W&B mode beats files, since a saved config always holds one, but not the command line."""
+    """Merge the layers. WANDB_MODE overrides files, which always hold a mode once saved, but not the command line."""
     settings = Settings(types)
     for tree, source in layers:
         settings.add(tree, source)
@@ -51,7 +56,7 @@ def stack_settings(layers: list[tuple[dict[str, Any], str]], types: dict[str, An
 class ConfiguredCLI(LightningCLI):
     """LightningCLI, fed from `Settings`, with `fit` as its one subcommand."""
 
-    def __init__(self, settings: Settings, flags: list[str], model_class: type[PPO], datamodule_class: type) -> None:
+    def __init__(self, settings: Settings, flags: list[str], model_class: Any, datamodule_class: Any) -> None:
         self.settings = settings
         # Every scalar is quoted or tagged, so that Lightning's parser cannot read it as another type.
         config = yaml.safe_dump(settings.tree(), default_style='"', sort_keys=False)
@@ -73,13 +78,8 @@ class ConfiguredCLI(LightningCLI):
 
     def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         parser.add_argument("--seed_everything", type=int, default=0, help="The root of every random stream.")
-        parser.add_argument(
-            "--run_dir", type=str | None, help="The run's folder. By default runs/<preset or env>/<time>."
-        )
-        parser.add_argument("--ckpt_path", type=str | None, help="Resume from this checkpoint, with its config.")
-        parser.add_argument(
-            "--init_from", type=str | None, help="Start a new run from this checkpoint's weights and statistics."
-        )
+        for key, meaning in PATHS.items():
+            parser.add_argument(f"--{key}", type=str | None, help=meaning)
 
     def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
         for section, cls in SECTIONS.items():
@@ -99,21 +99,20 @@ class ConfiguredCLI(LightningCLI):
             raise error.__cause__ if isinstance(error.__cause__, BadInput) else error from None
 
     def full_config(self, defaults: bool = False) -> dict[str, Any]:
-        """Every key with its value, or its default, as plain data."""
+        """Return every key with its value, or with its default, as plain data."""
         parser = self._parser("fit")
         config = parser.get_defaults() if defaults else self.config.fit
         tree = json.loads(parser.dump(config, format="json", skip_none=False))
-        tree["data"]["env_kwargs"] = deepcopy(config.data.env_kwargs)  # JSON would make the key 1 the text "1"
+        if "env_kwargs" in tree["data"]:  # JSON would make the key 1 the text "1"
+            tree["data"]["env_kwargs"] = deepcopy(config.data.env_kwargs)
         del tree["ckpt_path"]
         return tree
 
 
 def _condense(message: str) -> str:
-    """jsonargparse lists why each alternative of a type failed. The key and the last few reasons say enough."""
+    """Shorten jsonargparse's message, which lists why each alternative of a type failed, to the key and three
+    reasons."""
     lines = [" ".join(line.split()) for line in message.splitlines()]
-    reasons = [
-        line.removeprefix("- ")
-        for line in lines[1:]
-        if line and not re.match(r"Subtypes|Given|Errors|Does not|- Expected a <class 'NoneType", line)
-    ]
-    return "\n  ".join([lines[0], *(reason[:200] for reason in reasons[:3])])
+    filler = re.compile(r"$|Subtypes|Given|Errors|Does not|- Expected a <class 'NoneType")
+    reasons = [line.removeprefix("- ")[:200] for line in lines[1:] if not filler.match(line)]
+    return "\n  ".join([lines[0], *reasons[:3]])

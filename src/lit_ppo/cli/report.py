@@ -15,14 +15,9 @@ def report(arguments: list[str]) -> int:
     parser = Options("report", __doc__)
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's folder, or one that holds runs")
     parser.add_argument("--output", type=Path, default="report", metavar="DIR", help="(default: report)")
-    parser.add_argument(
-        "--metric",
-        action="append",
-        help="a column of metrics.csv; may be repeated (default: the returns, and any cost)",
-    )
-    parser.add_argument(
-        "--ignore", action="append", default=[], metavar="KEY", help="a config key that sets no group apart"
-    )
+    meaning = "a column of metrics.csv; may be repeated (default: the returns, and any cost)"
+    parser.add_argument("--metric", action="append", help=meaning)
+    parser.add_argument("--ignore", action="append", default=[], metavar="KEY", help="a config key not to group by")
     options, _ = parser.read(arguments)
 
     from lit_ppo.tools.report import curves, runs, table
@@ -35,7 +30,7 @@ def report(arguments: list[str]) -> int:
         raise BadInput(f"--metric: no run has logged {metric!r}.{suggestion(metric, logged)}")
     for key in set(options.ignore) - (keys := {key for run in found for key in run.config}):
         raise BadInput(f"--ignore: no run has the key {key}.{suggestion(key, keys)}")
-    costs = ["episode/cost"] * any(run.series("episode/cost")[1].any() for run in found)
+    costs = ["episode/cost"] if any(run.series("episode/cost")[1].any() for run in found) else []
     returns = [name for name in ("episode/return", "eval/return") if name in logged] or ["episode/return"]
     metrics, groups = list(dict.fromkeys(options.metric or returns + costs)), runs.group(found, options.ignore)
 
@@ -43,14 +38,8 @@ def report(arguments: list[str]) -> int:
     if folder.exists() and not folder.is_dir():
         raise BadInput(f"--output must be a folder, but {folder} is a file.")
     curves.draw(groups, metrics).savefig(picture := io.BytesIO(), format="png", dpi=200)
-    parts = [
-        "# Report",
-        summary,
-        table.METHOD,
-        "![Learning curves](curves.png)",
-        "## Runs",
-        table.by_run(groups, metrics),
-    ]
+    by_run = table.by_run(groups, metrics)
+    parts = ["# Report", summary, table.METHOD, "![Learning curves](curves.png)", "## Runs", by_run]
     write_atomically(folder / "curves.png", picture.getvalue())
     write_atomically(folder / "report.md", ("\n\n".join(parts) + "\n").encode())
     print(f"{summary}\n\nWrote {folder / 'report.md'} and {folder / 'curves.png'}")

@@ -1,4 +1,4 @@
-"""Deciding whether a command starts, continues or forks a run, and readying its folder for that."""
+"""Deciding whether a command starts, resumes or forks a run, and preparing its folder."""
 
 import logging
 import os
@@ -14,7 +14,7 @@ from lit_ppo.runtime.building import check_fits
 from lit_ppo.runtime.storage.checkpoints import read_checkpoint
 from lit_ppo.runtime.storage.files import write_atomically
 from lit_ppo.runtime.storage.metrics_file import MetricsFile
-from lit_ppo.runtime.storage.run_folder import RunFolder
+from lit_ppo.runtime.storage.run_folder import BASE_CLASSES, RunFolder
 from lit_ppo.support.errors import BadInput
 
 log = logging.getLogger(__name__)
@@ -36,22 +36,21 @@ Changes = dict[str, tuple[Any, Any]]  # key: (saved, asked for)
 
 
 class Saved:
-    """A checkpoint that training can go on from."""
+    """A checkpoint that training can resume from."""
 
     def __init__(self, path: Path) -> None:
-        self.stamp = _stamp(path)
+        self.mtime = _mtime(path)
         checkpoint = read_checkpoint(path)
         if not {"data", "optimizer_states"} <= checkpoint.keys():
             raise BadInput(f"{path} holds only weights, so training cannot resume from it.")
-        self.path = path
-        self.policy = checkpoint["policy"]
+        self.path, self.policy = path, checkpoint["policy"]
         self.env_steps: int = checkpoint["data"]["history"]["env_steps"]
         self.epochs: int = checkpoint["data"]["history"]["epochs"]
         self.shapes = _shapes(checkpoint["state_dict"])
         run = checkpoint.get("run", {})
-        self.model_class: str = checkpoint["model_class"]
+        self.class_names = {key: checkpoint.get(key) for key in BASE_CLASSES}
         self.run_id: str = run.get("id", "")
-        # One from a plain Trainer has only the arguments of the module and the datamodule.
+        # A plain Trainer's checkpoint has only the arguments of the module and the datamodule.
         self.config: dict[str, Any] = run.get("config") or {
             "model": checkpoint["hyper_parameters"],
             "data": checkpoint["datamodule_hyper_parameters"],
@@ -62,16 +61,16 @@ class Saved:
         if changed := sorted(name for name, _ in _shapes(model.state_dict()).items() ^ self.shapes.items()):
             raise BadInput(f"{changed[0]} cannot be added, dropped or resized on a resume. --init_from allows that.")
 
-    def home(self) -> RunFolder | None:
-        """The run's folder, if the checkpoint lies in it. By where it is now, since folders get moved."""
+    def run_folder(self) -> RunFolder | None:
+        """Return the run's folder if the checkpoint lies in it. Folders get moved, so the saved path is not used."""
         path = self.path if len(self.path.parts) > 2 and ".." not in self.path.parts else self.path.resolve()
         folder = RunFolder(path.parent.parent)
-        at_home = path.parent == folder.last.parent and folder.identity().get("id") == self.run_id
-        return folder if at_home else None
+        is_inside = path.parent == folder.last.parent and folder.identity().get("id") == self.run_id
+        return folder if is_inside else None
 
 
 class Plan:
-    """Made by reading the disk. Nothing changes there until `prepare`.
+    """Where a run starts and where it is written. Nothing changes on the disk until `prepare`.
 
     Attributes:
         start: The checkpoint to train from, or None for a new run.
@@ -80,12 +79,12 @@ class Plan:
     """
 
     def __init__(self, run_dir: str | None, given: Saved | None, name: str) -> None:
-        home = given.home() if given and not run_dir else None
+        own = given.run_folder() if given and not run_dir else None
         # The suffix keeps apart runs that start in the same second.
         default = Path("runs", re.sub(r"[^\w.-]+", "_", name), f"{_now()}_{secrets.token_hex(2)}")
-        self.folder = folder = home or RunFolder(Path(run_dir).expanduser() if run_dir else default)
-        self._stamps = {path: _stamp(path) for path in (folder.config, folder.last)}
-        self._stamps |= {given.path: given.stamp} if given else {}
+        self.folder = folder = own or RunFolder(Path(run_dir).expanduser() if run_dir else default)
+        self._mtimes = {path: _mtime(path) for path in (folder.config, folder.last)}
+        self._mtimes |= {given.path: given.mtime} if given else {}
         found = next(filter(Path.exists, folder.replaceable), None)  # first, since a new run writes its id first
         self.identity = folder.identity()
         origin = {"forked_from": f"{given.run_id} at step {given.env_steps}"} if given else {}
@@ -109,21 +108,21 @@ class Plan:
 
     def check(self, changes: Changes) -> None:
         if self.is_rerun:
-            if refused := _list({key: pair for key, pair in changes.items() if not FREE_KEYS.fullmatch(key)}):
+            if refused := _format_changes({key: pair for key, pair in changes.items() if not FREE_KEYS.fullmatch(key)}):
                 raise BadInput(
                     f"{self.folder.path} holds a run with a different config:{refused}\n"
                     "Give a new --run_dir, or change that run by resuming it with --ckpt_path."
                 )
-        elif refused := _list({key: pair for key, pair in changes.items() if FIXED_KEYS.fullmatch(key)}):
+        elif refused := _format_changes({key: pair for key, pair in changes.items() if FIXED_KEYS.fullmatch(key)}):
             raise BadInput(f"These cannot change on a resume:{refused}")
 
     def prepare(self, config: dict[str, Any], changes: Changes) -> None:
-        """Make the folder agree with where training starts. Safe to cut short and do again. Hold the folder's lock."""
+        """Make the folder agree with where training starts. It is safe to interrupt. The caller holds the lock."""
         folder, start = self.folder, self.start
-        if changed := [path for path, stamp in self._stamps.items() if _stamp(path) != stamp]:
+        if changed := [path for path, mtime in self._mtimes.items() if _mtime(path) != mtime]:
             raise BadInput(f"Another process changed {changed[0]} while this one was starting. Run the command again.")
         is_fork = start is not None and start.run_id != self.identity["id"]
-        source = start.home() if start and is_fork else folder
+        source = start.run_folder() if start and is_fork else folder
         rows = MetricsFile(source.metrics).rows(start.env_steps) if start and source else []
 
         folder.write_identity(self.identity)
@@ -136,12 +135,12 @@ class Plan:
             if folder.last.exists() and not folder.last.samefile(start.path):
                 self._rewind(start)
         if changes:
-            log.info(f"Changed settings:{_list(changes)}")
+            log.info(f"Changed settings:{_format_changes(changes)}")
         MetricsFile(folder.metrics).write(rows)
         write_atomically(folder.config, to_yaml(config).encode())
 
     def _rewind(self, start: Saved) -> None:
-        """Training is about to replace what came after `start`, so keep a copy of that."""
+        """Keep a copy of what came after `start`, which training is about to replace."""
         kept = self.folder.path / "superseded" / _now()
         for path in filter(Path.exists, self.folder.replaceable):
             _copy(path, kept / path.name)
@@ -149,20 +148,22 @@ class Plan:
         log.info(f"The last.ckpt and metrics that this replaces are kept in {kept}.")
 
 
-def check_class(path: Path, saved: str | None, name: str) -> None:
-    """Or a subclass's run would silently go on as plain PPO. Any subclass may use plain PPO's config."""
-    if saved not in (None, name) and (saved, path.suffix) != ("PPO", ".yaml"):
-        raise BadInput(
-            f"{path} was trained by the class {saved}, not {name}. Use the script that started it, or start a new run "
-            "from its weights with --init_from."
-        )
+def check_classes(path: Path, saved: dict[str, Any], classes: dict[str, type]) -> None:
+    """Refuse a run that was trained with other classes. A subclass may use the config file of a plain run."""
+    for key, cls in classes.items():
+        is_plain_config = path.suffix == ".yaml" and saved.get(key) == BASE_CLASSES[key]
+        if saved.get(key) not in (None, cls.__name__) and not is_plain_config:
+            raise BadInput(
+                f"{path} was trained by the class {saved[key]}, not {cls.__name__}. Use the script that started it, "
+                "or start a new run from its weights with --init_from."
+            )
 
 
 def _shapes(state: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     return {name: tuple(getattr(value, "shape", ())) for name, value in state.items()}
 
 
-def _stamp(path: Path) -> int | None:
+def _mtime(path: Path) -> int | None:
     return path.stat().st_mtime_ns if path.exists() else None
 
 
@@ -170,7 +171,7 @@ def _copy(source: Path, target: Path) -> None:
     write_atomically(target, source.read_bytes())
 
 
-def _list(changes: Changes) -> str:
+def _format_changes(changes: Changes) -> str:
     return "".join(f"\n  {key}: {old} -> {new}" for key, (old, new) in changes.items())
 
 

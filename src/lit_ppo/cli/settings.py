@@ -9,6 +9,7 @@ import inspect
 import json
 import re
 from collections.abc import Iterator, Mapping
+from functools import reduce
 from types import NoneType
 from typing import Any, get_type_hints
 
@@ -17,12 +18,13 @@ from lit_ppo.cli.values import convert, is_simple, is_text, kinds_of
 from lit_ppo.support.errors import BadInput, suggestion
 
 COMMAND_LINE = "the command line"
-SWITCH = object()  # the type of a section that null turns off, and that {} or any of its keys turns on
+OPTIONAL_SECTION = object()  # the type of a section that null turns off, and that {} or any of its keys turns on
 ON = "on"
+NAMED_CLASSES = ("model.extra_losses", "model.signals", "model.schedules", "data.batch_sources")
 
 
 def keys_of(section: str, cls: type) -> dict[str, Any]:
-    """The config keys that are `cls`'s arguments, with their types."""
+    """Return the config keys that are `cls`'s arguments, with their types."""
     hints = get_type_hints(cls.__init__)  # type: ignore[misc]
     keys: dict[str, Any] = {}
     for name, parameter in inspect.signature(cls).parameters.items():
@@ -34,7 +36,7 @@ def keys_of(section: str, cls: type) -> dict[str, Any]:
         if inner is None:
             keys[key] = hint
         else:
-            keys |= ({} if inner is hint else {key: SWITCH}) | keys_of(key, inner)  # type: ignore[arg-type]
+            keys |= ({} if inner is hint else {key: OPTIONAL_SECTION}) | keys_of(key, inner)  # type: ignore[arg-type]
     return keys
 
 
@@ -73,29 +75,26 @@ class Settings:
             section = parse_yaml(value, key) if isinstance(value, str) else value
             if not isinstance(section, dict | None):
                 raise BadInput(f"{key} must hold `key: value` lines, not {repr(value)[:100]}.")
-            if self.types.get(key) is SWITCH:
+            if self.types.get(key) is OPTIONAL_SECTION:
                 yield key, None if section is None else ON
             yield from self.flatten(section or {}, f"{key}.")
 
     def tree(self) -> dict[str, Any]:
-        tree: dict[str, Any] = {}
-        for key, value in self.values.items():
-            tree = _merge(tree, _nest(key, value))
-        return tree
+        return reduce(_merge, (_nest(key, value) for key, value in self.values.items()), {})
 
-    def blame(self, error: BadInput) -> BadInput:
-        """`error`, headed by the files that set the keys it names."""
+    def with_sources(self, error: BadInput) -> BadInput:
+        """Return `error`, prefixed with the files that set the keys that it names."""
         named = [source for key, source in self.sources.items() if re.search(rf"\b{re.escape(key)}\b", str(error))]
         files = [source for source in dict.fromkeys(named) if source != COMMAND_LINE]
         return BadInput(f"{', '.join(files)}: {error}") if files else error
 
     def _set(self, key: str, value: Any, source: str) -> None:
-        if self.types.get(key) is SWITCH:
-            return self._switch(key, value is ON, source)
-        owners = (known for known, hint in self.types.items() if hint is not SWITCH)
+        if self.types.get(key) is OPTIONAL_SECTION:
+            return self._set_section(key, value is ON, source)
+        owners = (known for known, hint in self.types.items() if hint is not OPTIONAL_SECTION)
         owner = next((known for known in owners if key == known or key.startswith((f"{known}.", f"{known}+"))), None)
         if owner is None:
-            raise BadInput(f"unknown key {ascii(key)[1:-1][:100]}.{self._nearest(key, value)}")
+            raise BadInput(f"unknown key {ascii(key)[1:-1][:100]}.{self._suggest(key, value)}")
         if key == "ckpt_path" and value is None:
             return  # `--print_config` writes this line, and it must not undo the option
         self.sources[owner] = source
@@ -109,28 +108,29 @@ class Settings:
         else:
             raise BadInput(f"unknown key {key}: {owner} has no keys of its own.")
 
-    def _switch(self, key: str, is_on: bool, source: str) -> None:
+    def _set_section(self, key: str, is_on: bool, source: str) -> None:
         if not is_on:
             self.values = {known: value for known, value in self.values.items() if not known.startswith(f"{key}.")}
         self.values[key], self.sources[key] = {} if is_on else None, source
 
     def _merged(self, owner: str, key: str, value: Any, source: str) -> Any:
+        """Return the value of the mapping `owner` once `key`, which is it or one of its entries, is set."""
         if key != owner:
-            typed = source == COMMAND_LINE and isinstance(value, str)
-            item = parse_yaml(value, key) if typed else value
+            item = parse_yaml(value, key) if source == COMMAND_LINE and isinstance(value, str) else value
             value = _nest(key.removeprefix(f"{owner}."), item)
-        hint = self.types[owner]
+        hint, old = self.types[owner], self.values.get(owner)
         value = convert(owner, {} if value is None and NoneType not in kinds_of(hint) else value, hint)
-        old = self.values.get(owner) or {}
-        if isinstance(old, str):  # a class path, or else a choice that a mapping replaces
-            old = {"class_path": old} if str in kinds_of(hint) else {}
-        old = old if isinstance(old, dict) else {}  # a list, which a mapping replaces
-        replaces = (
-            not isinstance(value, dict) or not value or value.get("class_path") not in (None, old.get("class_path"))
-        )
-        return value if replaces else _merge(old, value)
+        if isinstance(old, str) and str in kinds_of(hint):
+            old = {"class_path": old}
+        elif isinstance(old, list) and owner == "data.info_keys":
+            old = dict.fromkeys(old, "last")
+        if not (isinstance(old, dict) and isinstance(value, dict) and value):
+            return value
+        if value.get("class_path") not in (None, old.get("class_path")):
+            return value
+        return _merge(old, value, has_classes=owner in NAMED_CLASSES)
 
-    def _nearest(self, key: str, value: Any) -> str:
+    def _suggest(self, key: str, value: Any) -> str:
         if "\xa0" in key:
             return " It holds a non-breaking space; use plain spaces."
         name = key.rpartition(".")[2]
@@ -141,7 +141,7 @@ class Settings:
 
 
 def read_arguments(arguments: list[str], types: dict[str, Any]) -> tuple[list[tuple[dict[str, Any], str]], list[str]]:
-    """Each config file and option in order, as (tree, source); and the flags that take no value."""
+    """Return each config file and option in order, as (tree, source), and the flags that take no value."""
     layers, flags = [], []
     text_keys = {key for key, hint in types.items() if is_text(hint)}
     remaining = iter(arguments)
@@ -153,9 +153,8 @@ def read_arguments(arguments: list[str], types: dict[str, Any]) -> tuple[list[tu
         if not name.startswith("--") and name != "-c":
             raise BadInput(f"unexpected argument {argument!r}. Options look like --config FILE or --data.env ID.")
         if not has_value and (value := next(remaining, "--")).startswith("--"):
-            raise BadInput(
-                f"{name} needs a value.{'' if '.' in name else suggestion(name, ['--help', '--print_config'])}"
-            )
+            hint = "" if "." in name else suggestion(name, ["--help", "--print_config"])
+            raise BadInput(f"{name} needs a value.{hint}")
         if name in ("-c", "--config"):
             path = find_config(value)
             layers.append((read_config(path, text_keys), str(path)))
@@ -170,6 +169,12 @@ def _nest(key: str, value: Any) -> dict[str, Any]:
     return value
 
 
-def _merge(old: dict[str, Any], new: dict[str, Any]) -> dict[str, Any]:
-    both = [key for key in new if isinstance(old.get(key), dict) and isinstance(new[key], dict)]
-    return old | new | {key: _merge(old[key], new[key]) for key in both}
+def _merge(old: Any, new: Any, has_classes: bool = False) -> Any:
+    """Merge mappings. With `has_classes`, arguments join an earlier class path, and another class path drops them."""
+    if has_classes and isinstance(new, dict):
+        old = {"class_path": old} if isinstance(old, str) else old
+        if isinstance(old, dict) and "class_path" in old.keys() & new.keys() and old["class_path"] != new["class_path"]:
+            return new
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return old | {key: _merge(old.get(key), value, has_classes) for key, value in new.items()}

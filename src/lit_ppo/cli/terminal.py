@@ -1,4 +1,4 @@
-"""Keeping the terminal to what an RL run needs."""
+"""What is printed to the terminal, and what is hidden."""
 
 import errno
 import io
@@ -22,14 +22,14 @@ IRRELEVANT_WARNINGS = (
 )
 
 
-class _AboveTheBar(logging.Handler):
+class _TqdmHandler(logging.Handler):
     @rank_zero_only
     def emit(self, record: logging.LogRecord) -> None:
         try:
             tqdm.write(self.format(record), file=sys.stdout)
             sys.stdout.flush()
         except BrokenPipeError:
-            # Ctrl-C also ends a `| tee`. The run must still save, so it goes on with nobody listening.
+            # Ctrl-C also ends a `| tee`. The run must still save, so discard its output.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
@@ -38,7 +38,7 @@ def set_up_terminal() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # cluster shells often have an ASCII locale
     ours = logging.getLogger("lit_ppo")
-    ours.handlers, ours.propagate = [_AboveTheBar()], False
+    ours.handlers, ours.propagate = [_TqdmHandler()], False
     ours.setLevel(logging.INFO)
     for name in ("pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.WARNING)
@@ -47,12 +47,12 @@ def set_up_terminal() -> None:
 
 
 def report_failure(error: BaseException) -> None:
-    """Our own errors name their cause. A bug in an env or a loss needs its traceback, from the rank that met it."""
+    """Print our own errors as one message, and a bug in an env or a loss with its traceback."""
     is_explained = isinstance(error, TrainingError | BadInput | MisconfigurationException)
     if not (is_explained or (isinstance(error, OSError) and error.errno in DISK_ERRORS)):
         traceback.print_exception(error)
         return
     if isinstance(error, TrainingError) and not isinstance(error.__cause__, BadInput | TrainingError | None):
         traceback.print_exception(error.__cause__)
-    say = rank_zero_only(print) if isinstance(error, TrainingError) else print  # every rank has a TrainingError
+    say = rank_zero_only(print) if isinstance(error, TrainingError) else print  # all ranks raise that one
     say(f"Error: {error}", *getattr(error, "__notes__", ()), file=sys.stderr)

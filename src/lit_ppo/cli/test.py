@@ -5,23 +5,25 @@ The env is the one it was trained on. --data.env, --data.env_kwargs, --data.wrap
 """
 
 import re
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, get_args
 
 from lit_ppo.cli.options import Options
-from lit_ppo.cli.settings import Settings, read_arguments
+from lit_ppo.cli.settings import COMMAND_LINE, Settings, read_arguments
 from lit_ppo.support.errors import BadInput, choice, count
 
 if TYPE_CHECKING:
+    from lit_ppo.envs.make import EnvMaker
     from lit_ppo.rollout.evaluation import Score
 
 ENV_KEYS = {"env": str, "env_kwargs": dict, "wrappers": list[str | dict], "num_envs": int, "vectorization": str}
 
 
-def test(arguments: list[str]) -> int:
+def test(arguments: list[str], datamodule_class: Any) -> int:
     parser = Options("test", __doc__)
     parser.add_checkpoint()
     parser.add_count("--episodes", 100, "how many to play", high=1_000_000)
-    parser.add_switch("--deterministic", True, "take the likeliest action rather than a sampled one")
+    parser.add_bool("--deterministic", True, "take the likeliest action rather than a sampled one")
     parser.add_output("--video", ".mp4", "also record an episode; needs the video extra")
     parser.add_count("--seed", 0, "chooses the episodes, which are the same for every checkpoint", low=0)
     parser.add_count("--max_steps", 100_000, "where an episode that does not end is cut")
@@ -30,52 +32,57 @@ def test(arguments: list[str]) -> int:
     import torch
 
     from lit_ppo.agent import load_policy
-    from lit_ppo.envs.infos import check_info_keys
-    from lit_ppo.envs.make import EnvMaker
     from lit_ppo.rollout.evaluation import score_episodes
     from lit_ppo.runtime.building import check_env_fits
     from lit_ppo.runtime.threads import choose_threads
     from lit_ppo.support.seeding import test_seeds
+    from lit_ppo.support.serialization import to_serializable
     from lit_ppo.tools import video
 
     if options.video:
         video.prepare()
     policy, checkpoint = load_policy(options.ckpt_path.expanduser(), imports=True)
-    data = _env_settings(checkpoint.get("datamodule_hyper_parameters", {}), rest)
-    info_keys = check_info_keys(checkpoint.get("datamodule_hyper_parameters", {}).get("info_keys"))
-    with_state = getattr(policy.spec, "method", "ippo") != "ippo"
-    maker = EnvMaker(data["env"], data["env_kwargs"], data["wrappers"], data["vectorization"], with_state, info_keys)
+    maker, num_envs = _env_maker(checkpoint, rest, datamodule_class)
+    maker = replace(maker, with_state=getattr(policy.spec, "method", "ippo") != "ippo")
     maker.vector(1, lambda spec, _: check_env_fits(policy, spec)).close()
     seeds, rules = test_seeds(options.seed, options.episodes), (options.deterministic, options.max_steps)
     choose_threads(policy, torch.get_num_threads())
     if options.video:
         frames = video.record(policy, maker, options.video, seeds.start, *rules)
         print(f"Wrote {frames:,} frames to {options.video}")
-    scores = score_episodes(policy, maker, seeds, data["num_envs"], *rules)
-    print(f"{len(scores)} {'greedy' if options.deterministic else 'sampled'} episodes of {data['env']}")
+    scores = score_episodes(policy, maker, seeds, num_envs, *rules)
+    print(f"{len(scores)} {'greedy' if options.deterministic else 'sampled'} episodes of {to_serializable(maker.env)}")
     print(_summary(scores, options.max_steps))
     return 0
 
 
-def _env_settings(saved: dict[str, Any], arguments: list[str]) -> dict[str, Any]:
-    """The checkpoint's, under any options."""
-    from lit_ppo.envs.make import MAX_ENVS, Vectorization
+def _env_maker(checkpoint: dict[str, Any], arguments: list[str], datamodule_class: Any) -> "tuple[EnvMaker, int]":
+    """Return how to make the checkpoint's env, with the options applied, and how many to make."""
+    from lit_ppo.envs.infos import check_info_keys
+    from lit_ppo.envs.make import MAX_ENVS, EnvMaker, Vectorization
 
+    saved = checkpoint.get("datamodule_hyper_parameters", {})
     settings = Settings({f"data.{key}": hint for key, hint in ENV_KEYS.items()})
-    defaults = {"env_kwargs": {}, "wrappers": [], "num_envs": 8, "vectorization": "sync"}
+    defaults = {"env": "<missing>", "env_kwargs": {}, "wrappers": [], "num_envs": 8, "vectorization": "sync"}
     settings.add({"data": defaults | {key: saved[key] for key in ENV_KEYS if saved.get(key)}}, "the checkpoint")
     for tree, source in read_arguments(arguments, settings.types)[0]:
         settings.add(tree, source)
-    data = settings.tree()["data"]
     if settings.raw:
         raise BadInput("test cannot add to a list: give the whole of --data.wrappers.")
-    for key in ("env", "wrappers"):
-        if re.search(r"<\w+>|__main__\.", str(data.get(key, "<missing>"))):
-            raise BadInput(
-                f"The checkpoint's data.{key} was given in Python and cannot be imported. Name it with --data.{key}."
-            )
+    data = settings.tree()["data"]
+    num_envs = count("data.num_envs", data.pop("num_envs"), high=MAX_ENVS)
     data["vectorization"] = choice("data.vectorization", data["vectorization"], get_args(Vectorization))
-    return data | {"num_envs": count("data.num_envs", data["num_envs"], high=MAX_ENVS)}
+
+    maker = EnvMaker("", {}, info_keys=check_info_keys(saved.get("info_keys")))
+    if datamodule_class and "run" in checkpoint and checkpoint.get("datamodule_class") == datamodule_class.__name__:
+        # The subclass may make envs that no config can name, so only the options replace its settings.
+        maker = datamodule_class(**checkpoint["run"]["config"]["data"]).env_maker
+        data = {key: value for key, value in data.items() if settings.sources[f"data.{key}"] == COMMAND_LINE}
+    for key in ("env", "wrappers"):
+        if re.search(r"<\w+>|__main__\.", str(data.get(key))):
+            problem = f"The checkpoint's data.{key} was given in Python and cannot be imported."
+            raise BadInput(f"{problem} Name it with --data.{key}.")
+    return replace(maker, **{key.removeprefix("env_"): value for key, value in data.items()}), num_envs
 
 
 def _summary(scores: "list[Score]", max_steps: int) -> str:
@@ -83,9 +90,8 @@ def _summary(scores: "list[Score]", max_steps: int) -> str:
 
     from lit_ppo.tools.report.intervals import estimate, mean
 
-    names = sorted(
-        dict.fromkeys(name for score in scores for name in score.stats), key=lambda name: not name.startswith("return")
-    )
+    names = list(dict.fromkeys(name for score in scores for name in score.stats))
+    names.sort(key=lambda name: not name.startswith("return"))
     # An episode that reports no success counts as a failure, as in training.
     columns = {name: [own.stats.get(name, 0.0) for own in scores if name in {*own.stats, "success"}] for name in names}
     if not any(columns["cost"]):
@@ -93,7 +99,7 @@ def _summary(scores: "list[Score]", max_steps: int) -> str:
     width, lines = max(map(len, columns)), []
     for name, values in columns.items():
         value, low, high = estimate(np.array(values, float), mean)
-        interval = f" (95% confidence interval {low:.5g} to {high:.5g})" * (len(values) > 1)
+        interval = f" (95% confidence interval {low:.5g} to {high:.5g})" if len(values) > 1 else ""
         lines.append(f"  {name:{width}}  mean {value:.5g}{interval}, min {min(values):.5g}, max {max(values):.5g}")
     if cut := sum(not score.ended for score in scores):
         lines.append(f"{cut} of them were cut at --max_steps {max_steps}; their return so far counts.")

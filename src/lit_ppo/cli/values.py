@@ -1,4 +1,4 @@
-"""A value as it was typed, in the type that its key needs."""
+"""Converting a value from a file or the command line to the type of its key."""
 
 import collections.abc
 from types import NoneType, UnionType
@@ -15,17 +15,17 @@ NAMES = {
     dict: "a mapping",
     NoneType: "null",
 }
-NO_FIT = object()
+INVALID = object()
 
 
 def kinds_of(hint: Any) -> list[Any]:
-    """The alternatives of a type. Classes and functions can be given only in Python."""
+    """Return the alternatives of a type, without classes and functions, which can be given only in Python."""
     kinds = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
     return [kind for kind in kinds if get_origin(kind) not in (type, collections.abc.Callable)]
 
 
 def is_simple(hint: Any) -> bool:
-    """Whether `convert` handles it. Lightning's objects, such as loggers and callbacks, are left to its parser."""
+    """Return whether `convert` handles the type. Loggers, callbacks and the like are left to Lightning's parser."""
     return all(
         kind in NAMES or get_origin(kind) is Literal or (get_origin(kind) is list and is_simple(get_args(kind)[0]))
         for kind in kinds_of(hint)
@@ -37,7 +37,7 @@ def is_text(hint: Any) -> bool:
 
 
 def convert(key: str, value: Any, hint: Any) -> Any:
-    if (converted := _convert(key, value, hint)) is NO_FIT:
+    if (converted := _convert(key, value, hint)) is INVALID:
         wanted = " or ".join(_describe(kind) for kind in kinds_of(hint))
         raise BadInput(f"{key} must be {wanted}, not {'empty' if value is None else repr(value)[:100]}.")
     return converted
@@ -50,35 +50,35 @@ def _convert(key: str, value: Any, hint: Any) -> Any:
             return None
         if set(kinds) - {str, NoneType}:  # text from the command line, or a number in quotes
             value = _parse(key, value, kinds)
-    if type(value) in kinds and not any(
-        get_origin(kind) is Literal and _coerce(key, value, kind) is not NO_FIT for kind in kinds
-    ):
-        return value
-    return next((fit for kind in kinds if (fit := _coerce(key, value, kind)) is not NO_FIT), NO_FIT)
+    # A value that already has one of the types stays as it is, unless it spells a choice, such as LSTM for lstm.
+    is_valid = type(value) in kinds
+    results = (_coerce(key, value, kind) for kind in kinds if get_origin(kind) is Literal or not is_valid)
+    return next((result for result in results if result is not INVALID), value if is_valid else INVALID)
 
 
 def _parse(key: str, text: str, kinds: list[Any]) -> Any:
     text = text.strip()
-    if all(get_origin(kind) is list for kind in kinds):
+    is_mapping = dict in kinds and (text.startswith("{") or ": " in text)
+    if not is_mapping and {get_origin(kind) or kind for kind in kinds} in ({list}, {list, dict}):
         text = f"[{text.strip('[]()')}]"  # also 64,64 and (64, 64)
-    value = parse_yaml(text, key, text_keys={""} if kinds == [list[str]] else ())
+    value = parse_yaml(text, key, text_keys={""} if list[str] in kinds and not is_mapping else ())
     return text if isinstance(value, bool) and bool not in kinds else value
 
 
 def _coerce(key: str, value: Any, kind: Any) -> Any:
     is_number = type(value) in (int, float)
     if get_origin(kind) is Literal:
-        return next((choice for choice in get_args(kind) if str(choice).lower() == str(value).lower()), NO_FIT)
+        return next((choice for choice in get_args(kind) if str(choice).lower() == str(value).lower()), INVALID)
     if get_origin(kind) is list and value is not None:
         items = [_convert(key, item, get_args(kind)[0]) for item in (value if isinstance(value, list) else [value])]
-        return NO_FIT if NO_FIT in items else items
+        return INVALID if INVALID in items else items
     if kind is int and type(value) is float and value.is_integer():
         return int(value)
     if kind is float and is_number and abs(value) < 1e300:
         return float(value)
     if kind is bool and is_number and value in (0, 1):
         return bool(value)
-    return NO_FIT
+    return INVALID
 
 
 def _describe(kind: Any) -> str:

@@ -1,4 +1,4 @@
-"""Taking a user's env as it comes, and saying what is wrong when it cannot be taken."""
+"""Adapting a user's env to what a vector env needs, and explaining what is wrong if that fails."""
 
 import inspect
 import warnings
@@ -16,8 +16,8 @@ from lit_ppo.support.errors import BadInput
 
 
 class Adapter(gym.Wrapper):
-    """Gives a vector env only what it can stack: an observation in its space's dtypes and without text, a number for
-    the reward and each info key, a flat action mask wherever it came from, and the last info unopened."""
+    """Returns only what a vector env can stack: an observation in its space's dtypes and without text, a number for
+    the reward and each info key, a flat action mask, and each episode's last info as one object."""
 
     def __init__(self, env: gym.Env, index: int, info_keys: Iterable[str] = ALWAYS) -> None:
         super().__init__(env)
@@ -27,9 +27,8 @@ class Adapter(gym.Wrapper):
         self._shape, self._dtype = self.observation_space.shape, self.observation_space.dtype
         self.masks = MaskLayout(env.action_space)
         self.has_mask_method = self.masks.applies and env.has_wrapper_attr(METHOD)
-        if has_mask_entry(getattr(env.unwrapped, "observation_space", None)) and not (
-            has_mask_entry(env.observation_space) or self.has_mask_method
-        ):
+        shows_mask = has_mask_entry(env.observation_space) or self.has_mask_method
+        if has_mask_entry(getattr(env.unwrapped, "observation_space", None)) and not shows_mask:
             warnings.warn(f"A wrapper hides the observation's {KEY}. Only one in the info will be used.", stacklevel=1)
         parameters = inspect.signature(env.reset).parameters
         if not ({"seed", "options"} <= parameters.keys() or any(p.kind is p.VAR_KEYWORD for p in parameters.values())):
@@ -39,7 +38,7 @@ class Adapter(gym.Wrapper):
         options = options or None  # a vector env's partial reset passes on {}, which an env may take for a request
         if seed is None:
             obs, info = self.env.reset(seed=None, options=options)
-            return self.tidy(obs), self.mask(obs, info)
+            return self.cast(obs), self.mask(obs, info)
         # For envs that sample their own spaces, or forget `super().reset(seed=seed)`.
         inner = self.env.unwrapped
         for offset, name in enumerate(("observation_space", "action_space"), start=1):
@@ -50,7 +49,7 @@ class Adapter(gym.Wrapper):
         result = self.env.reset(seed=seed, options=options)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise BadInput("data.env: reset must return (observation, info).")
-        return self.tidy(result[0]), self.mask(*result)
+        return self.cast(result[0]), self.mask(*result)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         try:
@@ -66,9 +65,9 @@ class Adapter(gym.Wrapper):
         elif info or self.has_mask_method or (type(obs) is not np.ndarray and isinstance(obs, Mapping)):
             passed |= self.mask(obs, info)
         reward = reward if isinstance(reward, float) else one_number(reward, "reward", self.index)
-        return self.tidy(obs), reward, terminated, truncated, passed
+        return self.cast(obs), reward, terminated, truncated, passed
 
-    def tidy(self, obs: Any) -> Any:
+    def cast(self, obs: Any) -> Any:
         if type(obs) is np.ndarray and obs.shape == self._shape and obs.dtype == self._dtype:
             return obs
         try:
@@ -85,13 +84,12 @@ class Adapter(gym.Wrapper):
 
 
 def five_values(result: tuple) -> tuple:
-    """A `step`'s result, with the cost of a six-value one moved into the info."""
+    """Return a step's result as five values. The cost of a six-value result moves into the info."""
     if len(result) == 5:
         return result
     if len(result) != 6:
-        raise BadInput(
-            f"data.env: step must return (observation, reward, terminated, truncated, info), not {len(result)} values."
-        )
+        wanted = "(observation, reward, terminated, truncated, info)"
+        raise BadInput(f"data.env: step must return {wanted}, not {len(result)} values.")
     obs, reward, cost, terminated, truncated, info = result
     return obs, reward, terminated, truncated, {**info, "cost": cost}
 

@@ -1,4 +1,4 @@
-"""An env's arrays are NumPy's, or torch's on a device of its own. Either kind stays what it is, where it is."""
+"""One interface to NumPy arrays and torch tensors, so that an env's own kind is never converted or moved."""
 
 from functools import cache
 from types import ModuleType
@@ -19,7 +19,7 @@ class NumPyArrays:
     real: Any = np.float64  # the dtype of rewards
 
     def take(self, action: Any) -> Array:
-        """From a policy."""
+        """Convert an action that a policy returned."""
         return action.numpy(force=True) if isinstance(action, Tensor) else np.asarray(action)
 
 
@@ -44,14 +44,14 @@ class TorchArrays:
 
 
 def arrays_of(obs: Any) -> NumPyArrays | TorchArrays:
-    """The kind that an observation's first entry has."""
+    """Return the interface for the kind of array that an observation's first entry is."""
     while isinstance(obs, dict | tuple) and obs:
         obs = next(iter(obs.values() if isinstance(obs, dict) else obs))
     return TorchArrays(obs.device) if isinstance(obs, Tensor) else NumPyArrays()
 
 
 def library_of(array: Array) -> ModuleType:
-    """For the functions that both have, under one name."""
+    """Return numpy or torch, for the functions that both have under one name."""
     return np if isinstance(array, np.ndarray) else torch
 
 

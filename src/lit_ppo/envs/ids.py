@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import re
 from typing import Any
 
 import gymnasium as gym
@@ -12,13 +13,12 @@ from lit_ppo.support.imports import find_modules_in_working_directory, needs
 
 # The package that registers an id, by how the id starts. Atari's older ids have no prefix.
 PACKAGES = {"minigrid-": "minigrid", "babyai-": "minigrid", "popgym-": "popgym", "": "ale_py"}
-# What to install, by a word in the id or its entry point.
-EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "ale/": "atari", "noframeskip": "atari", "minigrid": "minigrid"}
-EXTRAS |= {"babyai": "minigrid"}
+# Each extra, and the words in an id or its entry point that call for it.
+EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "atari": "ale/|noframeskip", "minigrid": "minigrid|babyai"}
 
 
 def is_id(name: str) -> bool:
-    """As opposed to a dotted path."""
+    """Return whether the name is a Gymnasium id rather than a dotted path."""
     return "." not in name or ":" in name or "-" in name or name in gym.registry
 
 
@@ -48,8 +48,8 @@ def explain(name: str, error: Exception) -> str:
         source = f"{name} {gym.registry[name].entry_point if name in gym.registry else ''}".lower()
         if source.startswith("popgym-"):
             return "It needs POPGym: pip install popgym"
-        for word, extra in EXTRAS.items():
-            if word in source:
+        for extra, words in EXTRAS.items():
+            if re.search(words, source):
                 return needs(extra)
     return f"No env is registered under that id.{suggestion(name, gym.registry)}" if is_unknown else one_line(error)
 
@@ -62,7 +62,7 @@ def _register(name: str) -> EnvSpec | None:
     elif key not in gym.registry and _is_installed(key):
         package = importlib.import_module(_package(key))
         if hasattr(package, "ALEInterface"):
-            package.ALEInterface.setLoggerMode(package.LoggerMode.Error)  # its banner
+            package.ALEInterface.setLoggerMode(package.LoggerMode.Error)  # hides its banner
     return gym.registry.get(key)
 
 

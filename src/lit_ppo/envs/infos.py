@@ -15,7 +15,7 @@ LAST_INFO = "lit_ppo/last_info"  # where `Adapter` puts an episode's last info, 
 
 
 def info_of(info: Mapping[str, Any], index: int) -> dict[str, Any]:
-    """One env's part of a vector env's info, where the mask `_key` says which envs gave `key`."""
+    """Return one env's part of a vector env's info, where the mask `_key` says which envs gave `key`."""
     if LAST_INFO in info:
         return info[LAST_INFO][index][0]
     row: dict[str, Any] = {}
@@ -38,9 +38,7 @@ def check_info_keys(keys: Any) -> dict[str, str]:
     reductions = dict(keys) if isinstance(keys, Mapping) else dict.fromkeys(keys, "last")
     for key, reduction in reductions.items():
         if not isinstance(key, str) or key in ("return", "length", "action_mask"):
-            raise BadInput(
-                f"data.info_keys cannot hold {key!r}: a key is text, and none of return, length, action_mask."
-            )
+            raise BadInput(f"data.info_keys cannot hold {key!r}: keys are text, and not return, length or action_mask.")
         reductions[key] = choice(f"data.info_keys.{key}", reduction or "last", ("last", "sum", "mean"))
     return reductions | ALWAYS
 
@@ -50,7 +48,7 @@ def numbers_in(info: Mapping[str, Any], keys: Iterable[str], whose: int | str) -
 
 
 def one_number(value: Any, name: str, whose: int | str) -> float:
-    """`whose` is an env's index, or an agent's name."""
+    """Return the value as a float, or refuse it. `whose` is an env's index, or an agent's name."""
     try:
         return float(value.item() if isinstance(value, np.ndarray) else value)
     except (TypeError, ValueError) as error:
@@ -59,7 +57,7 @@ def one_number(value: Any, name: str, whose: int | str) -> float:
 
 
 def success_of(info: Mapping[str, Any]) -> float | None:
-    """Read `is_success` or `success`. Nobody asked for them, so one that is not a number is passed over."""
+    """Read `is_success` or `success`. They are logged unasked, so one that is not a number is ignored."""
     for key in ("is_success", SUCCESS):
         value = info.get(key)
         if isinstance(value, np.ndarray | np.generic | Tensor) and math.prod(value.shape) == 1:

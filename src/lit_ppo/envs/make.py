@@ -30,7 +30,7 @@ MAX_ENVS = 65_536
 
 @dataclass(frozen=True)
 class EnvMaker:
-    """`env` is a Gymnasium id, or a class or function, or the dotted path of one, that returns an Env, a
+    """Makes the envs. `env` is a Gymnasium id, or a class or function (or its dotted path) that returns an Env, a
     VectorEnv or a PettingZoo ParallelEnv. `with_state` says whether a critic wants the last one's `state()`."""
 
     env: str | Callable[..., Any]
@@ -42,7 +42,7 @@ class EnvMaker:
     renders: bool = False  # ask for images from `render()`, if it takes a render mode
 
     def vector(self, num_envs: int, check: Callable[[Spec, int], None] | None = None) -> VectorEnv:
-        """`check` sees the spaces and the number of envs once the first exists, before any more are made."""
+        """Make a vector env. `check` gets the spaces and the number of envs before any but the first is made."""
         first = self.make(num_envs)
         is_vector = isinstance(first, VectorEnv)
         try:
@@ -58,20 +58,18 @@ class EnvMaker:
             raise
         if is_vector:
             return first
-        # Resetting by hand gives each episode's last observation with no filler step and no object arrays.
+        # These have autoreset disabled, which gives final observations with no extra step and no object arrays.
         if self.vectorization == "async":
             first.close()
             return Workers([partial(self._adapted, index, num_envs) for index in range(num_envs)])
-        envs = [
-            Restorable(Adapter(first, 0, self.info_keys)),
-            *(self._adapted(index, num_envs) for index in range(1, num_envs)),
-        ]
+        envs: list[gym.Env] = [Restorable(Adapter(first, 0, self.info_keys))]
+        envs += [self._adapted(index, num_envs) for index in range(1, num_envs)]
         if len({id(getattr(env.unwrapped, "parallel_env", env.unwrapped)) for env in envs}) < num_envs:
             raise BadInput("data.env returned the same env twice. It must make a new one at each call.")
         return SyncEnvs(envs)
 
     def make(self, num_envs: int = 1) -> Any:
-        """What `env` gives, inside the wrappers. A PettingZoo env then becomes one Gymnasium env."""
+        """Make one env inside its wrappers. A PettingZoo env then becomes one Gymnasium env."""
         factory, kwargs = self._factory(), dict(self.kwargs)
         arguments = _arguments_of(factory)
         if "num_envs" in arguments:
@@ -85,10 +83,8 @@ class EnvMaker:
             cause = ids.explain(str(self.env), error)
             raise BadInput(f"data.env {self.env!r} cannot be made{given}. {cause}") from error
         if not _is_env(env):
-            raise BadInput(
-                f"data.env {self.env!r} gave a {type(env).__name__}, not a Gymnasium Env or VectorEnv, or a PettingZoo "
-                "ParallelEnv."
-            )
+            wanted = "a Gymnasium Env or VectorEnv, or a PettingZoo ParallelEnv"
+            raise BadInput(f"data.env {self.env!r} gave a {type(env).__name__}, not {wanted}.")
         for wrapper in self.wrappers:
             env = _wrap(env, wrapper)
         return JointEnv(env, self.with_state, self.info_keys) if has_agents(env) else env
@@ -135,7 +131,7 @@ def _wrap(env: gym.Env | VectorEnv, choice: Choice) -> Any:
 
 
 def _arguments_of(factory: Callable[..., Any]) -> set[str]:
-    """Their names, with "**" if it takes any."""
+    """Return the names of its parameters, with "**" if it takes any keyword."""
     try:
         parameters = inspect.signature(factory).parameters.values()
     except ValueError:  # compiled classes have no signature

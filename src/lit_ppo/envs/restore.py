@@ -64,12 +64,12 @@ class Restorable(gym.Wrapper):
         return result
 
     def snapshot(self) -> dict[str, Any]:
-        """With arrays rather than tensors, which would leave a worker process through shared memory."""
+        """Return what a replay needs, as arrays, since tensors would leave a worker through shared memory."""
         if len(self._actions) > MAX_REPLAY_STEPS:
             return {"problem": f"an episode is longer than the {MAX_REPLAY_STEPS:,} steps that are replayed"}
         actions = self._action_layout.stack(self._actions)
         start = {"seed": self._seed, "seeded": self._seeded, "start_rng": self._start_rng, "options": self._options}
-        return {**start, "emulator": self._start_emulator, "actions": actions, "end": self._evidence()}
+        return {**start, "emulator": self._start_emulator, "actions": actions, "end": self._end_state()}
 
     def _rng_state(self) -> Any:
         rng = self.np_random
@@ -81,8 +81,8 @@ class Restorable(gym.Wrapper):
             return None
         return np.frombuffer(inner.ale.cloneState(include_rng=True).serialize(), np.uint8)
 
-    def _evidence(self) -> dict[str, Any]:
-        """What a faithful replay must reproduce."""
+    def _end_state(self) -> dict[str, Any]:
+        """Return what a replay must reproduce."""
         rng = repr(self._rng_state())
         obs = self._observations.flatten(self._obs)
         return {"obs": obs, "mask": self._info.get(KEY), "return": self._return, "rng": rng}
@@ -107,7 +107,7 @@ class Restorable(gym.Wrapper):
                     return differs
         except Exception as error:  # an env that has drifted may refuse an action that was legal at the time
             return f"replaying an episode raised {one_line(error)}"
-        saved, now = snapshot["end"], self._evidence()
+        saved, now = snapshot["end"], self._end_state()
         pairs = [(saved["obs"][name], part) for name, part in now["obs"].items()]
         pairs += [(saved[key], now[key]) for key in ("mask", "return", "rng")]
         return None if all(np.array_equal(*pair) for pair in pairs) else differs

@@ -1,4 +1,4 @@
-"""`data.vectorization: sync`."""
+"""`data.vectorization: sync`: stepping the envs in turn, in this process."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -12,8 +12,8 @@ from gymnasium.vector.utils import concatenate, iterate
 
 
 class SyncEnvs(SyncVectorEnv):
-    """Gymnasium's own `step` takes half as long again as eight CartPoles do. This one leaves out what `Adapter` and
-    resetting by hand have made needless."""
+    """Has a leaner `step` than Gymnasium's, which costs more than cheap envs do. It skips what `Adapter` has already
+    done, and has no autoreset."""
 
     def __init__(self, envs: Sequence[gym.Env]) -> None:
         makers = [partial(envs.__getitem__, index) for index in range(len(envs))]

@@ -27,7 +27,7 @@ class Ending(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """What one action in each env earned: [B], and zero or false at a filler step. The next step may overwrite them."""
+    """The result of one step, as [B] arrays that the next step may overwrite. An autoreset step has zeros."""
 
     reward: Array
     terminated: Array
@@ -37,7 +37,7 @@ class Outcome(NamedTuple):
 
 
 class Envs:
-    """`obs`, `mask`, `first` and `active` describe the step that is about to be taken. It may overwrite `obs`.
+    """Steps a vector env. `obs`, `mask`, `first` and `active` describe the next step, which may overwrite `obs`.
 
     They are tensors if the env gives tensors, and then it is given tensors too.
     """
@@ -60,10 +60,9 @@ class Envs:
         self.first = np.ones(self.size, bool)
 
     def reset(self, seed: int | None) -> None:
-        """Gymnasium gives env i the seed `seed + i`."""
-        obs, info = self.vector.reset(
-            seed=seed, **({"options": dict(self.reset_options)} if self.reset_options else {})
-        )
+        """Reset all envs. Gymnasium gives env i the seed `seed + i`."""
+        options = {"options": dict(self.reset_options)} if self.reset_options else {}
+        obs, info = self.vector.reset(seed=seed, **options)
         if not isinstance(info, dict):
             raise BadInput(f"data.env: a vector env's info must be a dict, not a {type(info).__name__}.")
         self.arrays = arrays = arrays_of(obs)
@@ -73,11 +72,10 @@ class Envs:
 
     def step(self, action: Arrays) -> Outcome:
         convert, where = self.arrays.convert, self._library.where
-        obs, reward, terminated, truncated, info = five_values(
-            self.vector.step(self.actions.unflatten(action, convert))
-        )
+        result = self.vector.step(self.actions.unflatten(action, convert))
+        obs, reward, terminated, truncated, info = five_values(result)
         self.obs = self.observations.flatten(obs, convert)
-        reward, infos = convert(reward, self.arrays.real), self._numbers(info, self.active) if info else {}
+        reward, infos = convert(reward, self.arrays.real), self._info_values(info, self.active) if info else {}
         terminated, truncated = convert(terminated, bool), convert(truncated, bool)
 
         if self.mode is AutoresetMode.NEXT_STEP:
@@ -94,8 +92,8 @@ class Envs:
 
         if self.mode is AutoresetMode.SAME_STEP:
             ended_obs = self._final_obs(info["final_obs"], ended)
-            infos, info = self._numbers(info, ~done), info.get("final_info", info)  # the rest is from the reset
-            for key, (values, given) in self._numbers(info, done).items():
+            infos, info = self._info_values(info, ~done), info.get("final_info", info)  # the rest is from the reset
+            for key, (values, given) in self._info_values(info, done).items():
                 others, others_given = infos.get(key, (0, False))
                 infos[key] = values + others, given | others_given
         elif "final_obs" in info or "final_observation" in info:
@@ -118,7 +116,7 @@ class Envs:
         if (mask := self.masks.read(obs, info, which)) is not None:
             self.mask = mask if self.mask is None else mask & self.mask  # each allows all in the other's rows
 
-    def _numbers(self, info: dict[str, Any], wanted: Array) -> dict[str, tuple[Array, Array]]:
+    def _info_values(self, info: dict[str, Any], wanted: Array) -> dict[str, tuple[Array, Array]]:
         convert, found = self.arrays.convert, {}
         for key in filter(info.__contains__, self.info_keys):
             given = wanted & convert(info.get(f"_{key}", True), bool)

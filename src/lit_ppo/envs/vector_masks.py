@@ -16,7 +16,7 @@ from lit_ppo.envs.infos import info_of
 
 
 class VectorMasks:
-    """From an `action_masks()` method, or else the info, or else the observation."""
+    """Reads masks from an `action_masks()` method, or else the info, or else the observation."""
 
     def __init__(self, vector: VectorEnv, action_space: Space) -> None:
         self.layout = MaskLayout(action_space)
@@ -26,7 +26,7 @@ class VectorMasks:
         self.in_observation = not is_adapted and has_mask_entry(vector.observation_space)
 
     def read(self, obs: Any, info: dict[str, Any], needed: Array) -> Array | None:
-        """[B, size], or None if there are no masks. Envs that gave none, or are not `needed`, allow everything."""
+        """Return [B, size], or None without masks. Envs that gave none, or are not `needed`, allow everything."""
         if not self.layout.applies or (self.method is None and KEY not in info and not self.in_observation):
             return None
         arrays = arrays_of(needed)
@@ -50,7 +50,7 @@ class VectorMasks:
 
 
 def _find_method(vector: Any) -> Any:
-    """Of the vector env or a wrapper round it, or else of each env inside it."""
+    """Return the mask method of the vector env or its wrappers, or else one that calls each env's."""
     while not hasattr(vector, METHOD) and vector is not vector.unwrapped:
         vector = vector.env
     if hasattr(vector, METHOD):

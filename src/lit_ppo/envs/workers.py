@@ -23,13 +23,13 @@ from lit_ppo.support.errors import BadInput, TrainingError, one_line
 from lit_ppo.support.seeding import seed_globals
 
 MAX_WORKERS = 1024
-# These ask a run to finish its epoch and save. They reach every process of a job, and the workers must outlast them.
+# These ask a run to finish its epoch and save. They reach every process of a job, and the workers must survive them.
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
 class Workers(AsyncVectorEnv):
     def __init__(self, makers: Sequence[Callable[[], gym.Env]]) -> None:
-        self._in_step = False  # stays true if an exchange with the workers is cut short
+        self._is_waiting = False  # stays true if an exchange with the workers is interrupted
         self.processes = []
         atexit.register(self.close)  # or Python would wait for ever for the workers of envs that were left open
         in_workers = [
@@ -53,7 +53,7 @@ class Workers(AsyncVectorEnv):
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
         atexit.unregister(self.close)
-        if not (self._in_step or terminate) and all(process.is_alive() for process in self.processes):
+        if not (self._is_waiting or terminate) and all(process.is_alive() for process in self.processes):
             super().close_extras(timeout)
         for process in filter(lambda process: process.pid, self.processes):
             process.kill()  # Gymnasium would send SIGTERM, which they ignore
@@ -65,19 +65,19 @@ class Workers(AsyncVectorEnv):
 
     @contextmanager
     def _exchange(self) -> Iterator[None]:
-        self._in_step = True
+        self._is_waiting = True
         try:
             yield
         except (EOFError, ConnectionError) as error:
-            cause = self._death() or f"An env's worker process was lost ({one_line(error)})."
+            cause = self._describe_exit() or f"An env's worker process was lost ({one_line(error)})."
             self.close()
             raise TrainingError(cause) from None
         except BaseException:
             self.close()
             raise
-        self._in_step = False
+        self._is_waiting = False
 
-    def _death(self) -> str | None:
+    def _describe_exit(self) -> str | None:
         ended = wait([process.sentinel for process in self.processes], timeout=5)
         for index, process in enumerate(self.processes):
             if process.sentinel in ended:
@@ -88,7 +88,7 @@ class Workers(AsyncVectorEnv):
         return None
 
 
-class _InWorker(gym.Wrapper):
+class _WorkerEnv(gym.Wrapper):
     """Sends errors back as text: an env's own may not pickle, and Gymnasium would then wait for it for ever."""
 
     def __init__(self, env: gym.Env, index: int) -> None:
@@ -127,7 +127,7 @@ def _start(make: Callable[[], gym.Env], index: int, parent: int, seed: int) -> g
     torch.set_num_threads(1)  # a forked thread pool would hang
     seed_globals(seed, index)
     try:
-        return _InWorker(make(), index)
+        return _WorkerEnv(make(), index)
     except BadInput as error:  # Gymnasium has no way yet to send it back
         sys.exit(f"Env {index}: {error}")
 

@@ -21,18 +21,18 @@ class Agent:
         self._policy = policy.eval().requires_grad_(False)
         self._actions = Layout(policy.spec.env_spec.action, "action")
         self._expects_masks = any(own.saw_masks for own in policy.actor_critics.values())
-        self._seen, self._hidden = self._layouts()
+        self._actor_layout, self._critic_layout = self._layouts()
         self.reset()
 
     def reset(self) -> None:
-        """Call at the start of each episode. It clears the memory."""
+        """Clear the memory. Call it at the start of each episode."""
         self._memory = self._policy.blank_memory(1)
         self._last: tuple[Any, Step, Tensor | None] | None = None  # what `act` last got, and the memory before it
         self._values_first = False  # whether the caller asks for a step's value before its action
         self._critic_missed_a_step = False
 
     def act(self, observation: Any, info: Mapping[str, Any] | None = None, deterministic: bool = True) -> Any:
-        """An action for `env.step`: the likeliest, or one sampled with torch's global generator.
+        """Return an action for `env.step`: the likeliest, or one sampled with torch's global generator.
 
         The action mask is read from `info` or the observation. For an env with an `action_masks()` method, pass
         `{"action_mask": env.action_masks()}` as `info`. Entries that only the critic sees may be left out.
@@ -41,33 +41,32 @@ class Agent:
         return self._act(observation, observation, mask, deterministic)
 
     def value(self, observation: Any) -> float:
-        """The critic's estimate of the discounted return, in raw reward units. It leaves the memory alone.
+        """Return the critic's estimate of the discounted return, in raw reward units. It leaves the memory alone.
 
         It may be called before or after `act`: the object that `act` last got, unchanged, is still that step.
         """
         step = self._step(observation)
         # Python shares small ints, so there the same object may well be a new step.
-        is_last = (
-            self._last and self._last[0] is observation and not (self._values_first and isinstance(observation, int))
-        )
-        return self._value(step, bool(is_last), list(step.obs)).item()
+        may_be_new = self._values_first and isinstance(observation, int)
+        is_last = self._last is not None and self._last[0] is observation and not may_be_new
+        return self._value(step, is_last, list(step.obs)).item()
 
     def _layouts(self) -> tuple[Layout, Layout | None]:
-        """Of what the actor needs, and of what only the critic does."""
+        """Return the layouts of the actor's inputs, and of the inputs that only the critic has."""
         spec = self._policy.spec
         return Layout(spec.observation, "obs"), None if spec.state is None else Layout(spec.state, "obs")
 
     def _act(self, given: Any, observation: Any, mask: np.ndarray | None, deterministic: bool) -> Any:
-        step = self._step(observation)._replace(action_mask=self._checked(mask))
+        step = self._step(observation)._replace(action_mask=self._mask_tensor(mask))
         noise: Any = None if deterministic else self._policy.noise((1,), torch.default_generator)
         self._last = (given, step, self._memory)
-        self._critic_missed_a_step |= self._memory is not None and bool(self._lacking(step))
+        self._critic_missed_a_step |= self._memory is not None and bool(self._missing(step))
         action, self._memory, _ = self._policy.act(step, self._memory, noise)
         return self._actions.unflatten({name: part[0].numpy() for name, part in action.items()})
 
     def _value(self, step: Step, is_same_object: bool, compared: list[str]) -> Tensor:
-        if lacking := self._lacking(step):
-            names = map(self._shown, lacking)
+        if missing := self._missing(step):
+            names = map(self._shown, missing)
             raise BadInput(f"The value needs all that the critic sees: {', '.join(dict.fromkeys(names))}.")
         if self._critic_missed_a_step:
             raise BadInput("The critic has memory, so for a value, each `act` of the episode needs all that it sees.")
@@ -81,16 +80,16 @@ class Agent:
     def _shown(self, path: str) -> str:
         return path
 
-    def _lacking(self, step: Step) -> list[str]:
-        return [name for name in (self._hidden.leaves if self._hidden else ()) if name not in step.obs]
+    def _missing(self, step: Step) -> list[str]:
+        return [name for name in (self._critic_layout.leaves if self._critic_layout else ()) if name not in step.obs]
 
     def _step(self, observation: Any) -> Step:
-        obs = _tensors(self._seen, observation)
-        if self._hidden is not None and self._hidden.is_in(observation):
-            obs |= _tensors(self._hidden, observation)
+        obs = _tensors(self._actor_layout, observation)
+        if self._critic_layout is not None and self._critic_layout.is_in(observation):
+            obs |= _tensors(self._critic_layout, observation)
         return Step(obs, first=torch.tensor([self._last is None]), active=torch.tensor([True]))
 
-    def _checked(self, mask: np.ndarray | None) -> Tensor | None:
+    def _mask_tensor(self, mask: np.ndarray | None) -> Tensor | None:
         if mask is None:
             if self._expects_masks:
                 warnings.warn(
@@ -100,15 +99,15 @@ class Agent:
                 )
             self._expects_masks = False  # once is enough
             return None
-        if dead_end := self._policy.masks.find_empty_mask(mask[None]):
-            raise BadInput(f"The action mask leaves no legal choice for {dead_end[1]!r}.")
+        if empty := self._policy.masks.find_empty_mask(mask[None]):
+            raise BadInput(f"The action mask leaves no legal choice for {empty[1]!r}.")
         return torch.from_numpy(mask[None])
 
 
 def _tensors(layout: Layout, observation: Any) -> Tensors:
     obs = {name: part[None].copy() for name, part in layout.flatten_one(observation).items()}
-    if stray := layout.find_out_of_range(obs):
-        raise BadInput(f"The observation {stray[1]}.")
+    if problem := layout.find_out_of_range(obs):
+        raise BadInput(f"The observation {problem[1]}.")
     for name, part in obs.items():
         if not np.isfinite(part).all():
             raise BadInput(f"The observation {name!r} holds NaN or inf.")

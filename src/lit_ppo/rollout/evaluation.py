@@ -2,7 +2,7 @@
 
 import math
 from contextlib import closing
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gymnasium.vector import VectorEnv
 
@@ -15,7 +15,7 @@ from lit_ppo.support.distributed import fail_together, gather, rank, world_size
 from lit_ppo.support.errors import TrainingError
 from lit_ppo.support.seeding import Stream, generator, seed_globals
 
-STRIDE = 16  # steps between checks of whether every episode has ended
+CHECK_EVERY = 16  # steps between checks of whether every episode has ended
 
 
 class Score(NamedTuple):
@@ -24,19 +24,18 @@ class Score(NamedTuple):
 
 
 def score_episodes(
-    policy: Policy, maker: EnvMaker, seeds: range, most_envs: int, deterministic: bool, max_steps: int
+    policy: Policy, maker: EnvMaker, seeds: range, max_envs: int, deterministic: bool, max_steps: int
 ) -> list[Score]:
-    """Play one episode from each seed, shared out over the ranks. Each is played to its end, or to `max_steps`, so
-    short episodes are not favoured."""
-    waves = world_size() * math.ceil(len(seeds) / (most_envs * world_size()))
+    """Play one episode from each seed, split over the ranks. Each runs to its end, so short ones are not favoured."""
+    batches = world_size() * math.ceil(len(seeds) / (max_envs * world_size()))
     seed_globals(seeds.start, rank())
     scores: dict[int, Score] = {}
     # The envs are new each time, so that nothing carries over from one evaluation to the next.
-    with fail_together(), closing(maker.vector(math.ceil(len(seeds) / waves))) as envs:
+    with fail_together(), closing(maker.vector(math.ceil(len(seeds) / batches))) as envs:
         for first in seeds[rank() * envs.num_envs :: world_size() * envs.num_envs]:
-            wave = range(first, min(first + envs.num_envs, seeds.stop))
-            played = play_episodes(policy, envs, wave, deterministic, max_steps, maker.info_keys)
-            scores.update(zip(wave, played, strict=True))
+            batch = range(first, min(first + envs.num_envs, seeds.stop))
+            played = play_episodes(policy, envs, batch, deterministic, max_steps, maker.info_keys)
+            scores.update(zip(batch, played, strict=True))
     scores = {seed: score for own in gather(scores) for seed, score in own.items()}
     return [scores[seed] for seed in seeds]
 
@@ -44,16 +43,15 @@ def score_episodes(
 def play_episodes(
     policy: Policy, envs: VectorEnv, seeds: range, deterministic: bool, max_steps: int, info_keys: dict | None = None
 ) -> list[Score]:
-    """Play side by side on this rank alone. There must be an env for each seed."""
+    """Play the episodes in parallel, on this rank alone. There must be an env for each seed."""
     actor = Actor(policy, None if deterministic else generator(seeds.start, Stream.EVALUATION))
     memory, wanted = policy.blank_memory(envs.num_envs), range(len(seeds))
-    roller = Roller(
-        envs, actor, seed=seeds.start, memory=memory, device=policy.device, per_env=True, info_keys=info_keys
-    )
+    options: Any = {"device": policy.device, "per_env": True, "info_keys": info_keys}
+    roller = Roller(envs, actor, seed=seeds.start, memory=memory, **options)
     try:
         with evaluating(policy):
             while roller.vector_steps < max_steps and any(env not in roller.episodes.per_env for env in wanted):
-                roller.roll(min(STRIDE, max_steps - roller.vector_steps))
+                roller.roll(min(CHECK_EVERY, max_steps - roller.vector_steps))
     except TrainingError as error:
         raise TrainingError(f"In evaluation: {error}") from None
     return [_score(policy, roller, env) for env in wanted]

@@ -1,4 +1,4 @@
-"""Gathers over ranks. Every rank must make the same calls in the same order. In one process there is nothing to do."""
+"""Collectives. Every rank must make the same calls in the same order. In one process they do nothing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ def rank() -> int:
 
 
 def stack_ranks(tensor: Tensor) -> Tensor:
-    """Every rank's `tensor`, as [ranks, ...]. Reducing that gives the same bits on every rank."""
+    """All-gather `tensor` as [ranks, ...]. Reducing that gives the same bits on every rank."""
     if world_size() == 1:
         return tensor.unsqueeze(0)
     sent = tensor.to("cuda" if dist.get_backend() == "nccl" else "cpu").contiguous()
@@ -32,7 +32,7 @@ def stack_ranks(tensor: Tensor) -> Tensor:
 
 
 def gather(value: T) -> list[T]:
-    """Every rank's `value`, which must pickle."""
+    """All-gather `value`, which must pickle."""
     if world_size() == 1:
         return [value]
     values: list[Any] = [None] * world_size()
@@ -41,7 +41,7 @@ def gather(value: T) -> list[T]:
 
 
 def gather_on_first(value: T) -> list[T | None]:
-    """The same on rank 0, for values too large to give to all. Another rank's list has only its own."""
+    """Gather `value` on rank 0, if it is too large to send to all. Another rank's list has only its own."""
     values: list[Any] = [value if source == rank() else None for source in range(world_size())]
     for source in range(1, world_size()):
         if rank() == source:

@@ -17,14 +17,14 @@ class TrainingError(RuntimeError):
 
 
 def number(key: str, value: float, low: float = 0.0, high: float = math.inf) -> float:
-    """`value`, if it is a finite number from `low` to `high`."""
+    """Return `value`, if it is a finite number from `low` to `high`."""
     if not (_is_finite(value) and low <= value <= high):
         raise BadInput(f"{key} must be a number {_between(low, high)}, not {value!r}.")
     return float(value)
 
 
 def positive(key: str, value: float) -> float:
-    """`value`, if it is a finite number above 0."""
+    """Return `value`, if it is a finite number above 0."""
     if not (_is_finite(value) and value > 0):
         raise BadInput(f"{key} must be a number above 0, not {value!r}.")
     return float(value)
@@ -41,7 +41,7 @@ def below_one(key: str, value: float) -> float:
 
 
 def count(key: str, value: float, low: int = 1, high: float = math.inf) -> int:
-    """`value` as an int, if it is a whole number from `low` to `high`. 1e6 is one."""
+    """Return `value` as an int, if it is a whole number from `low` to `high`. 1e6 is one."""
     if not (_is_finite(value) and value == int(value) and low <= value <= high):
         raise BadInput(f"{key} must be a whole number {_between(low, high)}, not {value!r}.")
     return int(value)
@@ -52,14 +52,14 @@ def count_or_none(key: str, value: float | None) -> int | None:
 
 
 def choice(key: str, value: Any, choices: Iterable[str]) -> Any:
-    """The one of `choices` that `value` is, in any case."""
+    """Return the one of `choices` that `value` is, in upper or lower case."""
     if str(value).lower() not in choices:
         raise BadInput(f"{key} must be one of {', '.join(choices)}, not {value!r}.")
     return value.lower()
 
 
 def section(key: str, cls: Any, value: Any) -> Any:
-    """`value` as the dataclass `cls`, if it is a dict of its fields."""
+    """Return `value` as the dataclass `cls`, if it is a dict of its fields."""
     if isinstance(value, cls | None):
         return value
     if not isinstance(value, Mapping):
@@ -71,14 +71,18 @@ def section(key: str, cls: Any, value: Any) -> Any:
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """A sentence that names the nearest of `choices`, with a space before it, or "" if none is near."""
+    """Return a space and a sentence that names the nearest of `choices`, or "" if none is near."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
 
 
+def plural(amount: int, noun: str) -> str:
+    return f"{amount} {noun}" if amount == 1 else f"{amount} {noun}s"
+
+
 def one_line(error: BaseException) -> str:
-    """Another library's error, short enough to quote in ours."""
+    """Shorten another library's error, to quote it in ours."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text[:300]}{'...' if len(text) > 300 else ''}"
 

@@ -14,7 +14,7 @@ Choice = str | dict | Callable[..., Any]
 
 
 def find_modules_in_working_directory() -> None:
-    """`python -m` does this by itself; a console script does not."""
+    """Add the working directory to the import path, as `python -m` does and a console script does not."""
     if (here := str(Path.cwd())) not in sys.path:
         sys.path.append(here)
     importlib.invalidate_caches()
@@ -42,7 +42,7 @@ def resolve(key: str, path: str) -> Any:
 
 
 def class_and_arguments(key: str, choice: Choice, default_package: str = "") -> tuple[Any, dict[str, Any]]:
-    """From a class or function, its path, or {"class_path": ..., "init_args": {...}}."""
+    """Resolve a class or function, its path, or {"class_path": ..., "init_args": {...}}."""
     factory: Any = choice
     arguments: dict[str, Any] = {}
     if isinstance(choice, dict):

@@ -20,7 +20,7 @@ class Moments:
 
     @classmethod
     def of(cls, samples: Tensor) -> "Moments":
-        """Of [N, ...] samples, pooled over all ranks. N may be 0."""
+        """Return the moments of [N, ...] samples, pooled over all ranks. N may be 0."""
         table = cls.empty(samples.shape[1:]).table
         if len(samples):
             var, mean = torch.var_mean(samples.float(), dim=0, correction=0)
@@ -28,14 +28,14 @@ class Moments:
         return cls._pool(stack_ranks(table))
 
     def merge(self, new: "Moments", decay: float = 1.0) -> "Moments":
-        """With `decay` below 1 this is a moving average, and dividing by the decayed count corrects its bias."""
+        """Pool with `new`. With `decay` below 1 this is a moving average, whose bias the decayed count corrects."""
         tables = torch.stack([self.table, new.table])
         tables[0, 0] *= decay
         return self._pool(tables)
 
     @classmethod
     def _pool(cls, tables: Tensor) -> "Moments":
-        """The law of total variance, over the groups in [groups, 3, ...]."""
+        """Pool the groups in [groups, 3, ...] by the law of total variance."""
         counts, means, variances = tables.unbind(1)
         count = counts.sum(0)
         shares = counts / count.clamp(min=1e-12)
@@ -56,5 +56,5 @@ class Moments:
 
     @property
     def unbiased_std(self) -> Tensor:
-        """0 for a single sample."""
+        """The sample standard deviation, which is 0 for a single sample."""
         return (self.var * self.count / (self.count - 1).clamp(min=1)).sqrt()

@@ -8,7 +8,7 @@ import torch
 
 
 class Stream(IntEnum):
-    """Append only: the numbers decide what a seed means."""
+    """The purposes of random streams. Only append, since the numbers decide what a seed means."""
 
     GLOBAL = 0
     ENVS = 1
@@ -21,18 +21,18 @@ class Stream(IntEnum):
 
 
 def derive_seed(seed: int, stream: Stream, *counters: int) -> int:
-    """A seed below 2**30, which leaves room to add an env's index for envs that take only 31 bits."""
+    """Return a seed below 2**30, which leaves room to add an env's index for envs that take only 31 bits."""
     return int(np.random.SeedSequence(seed, spawn_key=(stream, *counters)).generate_state(1)[0]) >> 2
 
 
 def test_seeds(seed: int, episodes: int) -> range:
-    """Above all that `derive_seed` gives, so no training or evaluation has used them, and still below 2**31."""
+    """Return seeds above any from `derive_seed`, so that no run has used them, and still below 2**31."""
     first = 3 * 2**29 + (derive_seed(seed, Stream.TEST) >> 2)
     return range(first, first + episodes)
 
 
 def generator(seed: int, stream: Stream, *counters: int) -> torch.Generator:
-    """On the CPU, so that a seed gives the same draws on every device."""
+    """Return a CPU generator, so that a seed gives the same draws on every device."""
     return torch.Generator().manual_seed(derive_seed(seed, stream, *counters))
 
 

@@ -10,7 +10,7 @@ import torch
 
 
 def to_serializable(value: Any) -> Any:
-    """`value` as dicts, lists, tensors, numbers and strings.
+    """Convert `value` to dicts, lists, tensors, numbers and strings.
 
     Numeric arrays become tensors, and classes and functions their dotted path. Anything else is kept only as a name.
     """
@@ -34,5 +34,5 @@ def to_serializable(value: Any) -> Any:
 
 
 def differs(a: Any, b: Any) -> bool:
-    """`a != b` for config values, except that NaN equals itself."""
+    """Return `a != b` for config values, except that NaN equals itself."""
     return a != b and repr(a) != repr(b)

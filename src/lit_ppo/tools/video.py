@@ -31,7 +31,7 @@ HOW_TO_RENDER = 'For a video, data.env must take render_mode="rgb_array", and it
 
 
 def prepare() -> None:
-    """Call before any env is made: renderers choose their backend when they are imported."""
+    """Choose headless renderers. Call it before any env is made, since they pick a backend on import."""
     require("video", "imageio_ffmpeg")
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
@@ -42,32 +42,32 @@ def prepare() -> None:
 
 
 def record(policy: Policy, maker: EnvMaker, path: Path, seed: int, deterministic: bool, max_steps: int) -> int:
-    """One episode, acted as in evaluation. Gives the number of frames."""
+    """Record one episode, played as in evaluation, and return the number of frames."""
     with TemporaryDirectory() as folder:
-        film = Path(folder, "film.mp4")
-        with _filming(policy, maker) as (envs, camera), ExitStack() as writing:
-            camera.open = lambda frame, fps: writing.enter_context(closing(_writer(film, frame, fps)))
+        temporary = Path(folder, "video.mp4")
+        with _recording(policy, maker) as (envs, recorder), ExitStack() as writing:
+            recorder.open = lambda frame, fps: writing.enter_context(closing(_writer(temporary, frame, fps)))
             seed_globals(seed)
             play_episodes(policy, envs, range(seed, seed + 1), deterministic, min(max_steps, MAX_STEPS))
-        write_atomically(path, film.read_bytes())
-    return camera.frames
+        write_atomically(path, temporary.read_bytes())
+    return recorder.frames
 
 
 def check(policy: Policy, maker: EnvMaker) -> None:
-    """Refuse an env that cannot be filmed."""
-    with _filming(policy, maker) as (envs, _):
+    """Refuse an env that cannot be recorded."""
+    with _recording(policy, maker) as (envs, _):
         envs.reset(seed=0)
 
 
-class Camera:
-    """Takes a frame at the first reset and after each step, until the episode ends. Frames are not held in memory."""
+class Recorder:
+    """Captures a frame at the first reset and after each step, until the episode ends. It keeps none in memory."""
 
     def __init__(self, env: Any) -> None:
         self.env, self.frames, self.is_done = env, 0, False
         self.open: Any = None
         self._writer: Any = None
 
-    def shoot(self, is_last: bool = False) -> None:
+    def capture(self, is_last: bool = False) -> None:
         if self.is_done:
             return
         frame = self._frame()
@@ -99,37 +99,37 @@ class Camera:
         return np.ascontiguousarray(np.pad(frame, [*padding, (0, 0)], mode="edge"), np.uint8)
 
 
-class _Filmed:
+class _Recording:
     env: Any
-    camera: Camera
+    recorder: Recorder
 
     def reset(self, *, seed: Any = None, options: Any = None) -> Any:
         result = self.env.reset(seed=seed, options=options)
-        if not self.camera.frames:
-            self.camera.shoot()
+        if not self.recorder.frames:
+            self.recorder.capture()
         return result
 
     def step(self, action: Any) -> Any:
         result = five_values(self.env.step(action))
-        self.camera.shoot(is_last=any(torch.as_tensor(flag).flatten()[0] for flag in result[2:4]))
+        self.recorder.capture(is_last=any(torch.as_tensor(flag).flatten()[0] for flag in result[2:4]))
         return result
 
 
-class _FilmedEnv(_Filmed, gym.Wrapper):
+class _RecordingEnv(_Recording, gym.Wrapper):
     pass
 
 
-class _FilmedVector(_Filmed, VectorWrapper):
-    """Its first env is the one that is filmed."""
+class _RecordingVectorEnv(_Recording, VectorWrapper):
+    """Records its first env."""
 
 
 @contextmanager
-def _filming(policy: Policy, maker: EnvMaker) -> Iterator[tuple[VectorEnv, Camera]]:
+def _recording(policy: Policy, maker: EnvMaker) -> Iterator[tuple[VectorEnv, Recorder]]:
     env = replace(maker, renders=True).make()
-    filmed = _FilmedVector(env) if isinstance(env, VectorEnv) else _FilmedEnv(env)
-    filmed.camera = Camera(env)
-    with closing(EnvMaker(lambda: filmed, {}).vector(1, lambda spec, _: check_env_fits(policy, spec))) as envs:
-        yield envs, filmed.camera
+    wrapped = _RecordingVectorEnv(env) if isinstance(env, VectorEnv) else _RecordingEnv(env)
+    wrapped.recorder = Recorder(env)
+    with closing(EnvMaker(lambda: wrapped, {}).vector(1, lambda spec, _: check_env_fits(policy, spec))) as envs:
+        yield envs, wrapped.recorder
 
 
 def _writer(path: Path, frame: np.ndarray, fps: float) -> Any:

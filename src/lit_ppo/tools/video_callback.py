@@ -27,4 +27,4 @@ class Videos(Callback):
                 path = self.folder / f"{data.history.env_steps}.mp4"
                 video.record(pl_module.policy, data.env_maker, path, data.val_dataloader()[0], *rules)
                 if isinstance(trainer.logger, WandbTracker):
-                    trainer.logger.log_episode(path, data.history.env_steps)
+                    trainer.logger.log_video_file(path, data.history.env_steps)

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class CheckpointConfig:
-    """Saving.
+    """When checkpoints are saved.
 
     Args:
         every_seconds: Save at the first epoch end this long after the last save. 0 saves every epoch. A run also saves
@@ -38,7 +38,7 @@ class CheckpointConfig:
 
 
 class AtomicIO(TorchCheckpointIO):
-    """Lightning's own is atomic only if the temporary folder is on the same disk, and hides a PermissionError."""
+    """Writes atomically. Lightning does so only if the temporary folder is on the same disk, and hides errors."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
         write_checkpoint(checkpoint, Path(path))
@@ -57,13 +57,15 @@ class RunCheckpoint(Checkpoint):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_at = time.monotonic()
         if trainer.is_global_zero and self.folder.best.exists():
-            self.best = self._score_to_beat()
+            self.best = self._saved_best_score()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         close_epoch(trainer)
         data, limits = trainer.datamodule, pl_module.signals.limits
         score = {name: pl_module.epoch_log.row.get(f"eval/{name}") for name in ("return", *limits)}
-        is_best = score["return"] is not None and (not self.best or _merit(score, limits) >= _merit(self.best, limits))
+        is_best = score["return"] is not None
+        if is_best and self.best:
+            is_best = _ranking(score, limits) >= _ranking(self.best, limits)
         is_due = time.monotonic() - self._saved_at >= self.config.every_seconds
         is_best, is_due = gather((is_best, is_due))[0]  # rank 0's clock and disk decide for all
         if is_best:
@@ -83,8 +85,8 @@ class RunCheckpoint(Checkpoint):
     def state_dict(self) -> dict[str, Any]:
         return {"best": self.best}
 
-    def _score_to_beat(self) -> dict[str, Any] | None:
-        """From `best.ckpt` itself, which can be newer than the checkpoint that this run resumes from."""
+    def _saved_best_score(self) -> dict[str, Any] | None:
+        """Read the score from `best.ckpt`, which can be newer than the checkpoint that this run resumes from."""
         try:
             best = read_checkpoint(self.folder.best)
         except BadInput as error:
@@ -96,13 +98,13 @@ class RunCheckpoint(Checkpoint):
         return best["callbacks"][self.state_key]["best"]
 
 
-def _merit(score: dict[str, Any], limits: dict[str, float]) -> tuple[float, float]:
+def _ranking(score: dict[str, Any], limits: dict[str, float]) -> tuple[float, float]:
     """Rank the policies that keep every limit by their return, and below them, the others by their excess."""
     totals = ((score.get(key) or 0.0, limit) for key, limit in limits.items())
     return -sum(total - limit for total, limit in totals if not within_limit(total, limit)), score["return"]
 
 
 def _task(config: dict[str, Any]) -> tuple:
-    """The settings that decide what an evaluation's return means."""
+    """Return the settings that decide what an evaluation's return means."""
     data, evaluation = config["data"], config["evaluation"]
-    return data["env"], data["env_kwargs"], data["wrappers"], evaluation["deterministic"], evaluation["max_steps"]
+    return *map(data.get, ("env", "env_kwargs", "wrappers")), evaluation["deterministic"], evaluation["max_steps"]

@@ -51,8 +51,8 @@ class Evaluation(Callback):
         data = trainer.datamodule
         every = self.every_steps or math.ceil(data.total_steps / 10)
         is_due = steps_before is None or data.history.env_steps // every > steps_before // every or data.progress >= 1
-        is_missed = self.is_monitored and "eval/return" not in trainer.callback_metrics
-        if not (self.episodes and (is_due or is_missed)):
+        is_needed = self.is_monitored and "eval/return" not in trainer.callback_metrics
+        if not (self.episodes and (is_due or is_needed)):
             return dict.fromkeys(name for name in ("eval/return", *model.epoch_log.row) if name.startswith("eval/"))
         return {**self.play(model, data, data.val_dataloader()[0], "eval")[0]}
 
@@ -65,9 +65,9 @@ class Evaluation(Callback):
                 f"{cut} of {self.episodes} evaluation episodes were cut at evaluation.max_steps = {self.max_steps}; "
                 "their return so far counts."
             )
-        unasked = {"length", *ALWAYS} - model.signals.limits.keys()
+        left_out = {"length", *ALWAYS} - model.signals.limits.keys()
         means = mean_stats(sum_stats(score.stats for score in scores))
-        return {f"{prefix}/{name}": mean for name, mean in means.items() if name not in unasked}, scores
+        return {f"{prefix}/{name}": mean for name, mean in means.items() if name not in left_out}, scores
 
 
 def evaluation_of(trainer: Any) -> Evaluation | None:
@@ -77,7 +77,6 @@ def evaluation_of(trainer: Any) -> Evaluation | None:
 def play_for_trainer(model: Any, first_seed: int, prefix: str) -> tuple[dict[str, float], list[Score]]:
     """Play for `validate`, `test` or `predict`, by the rules of the Trainer's `Evaluation` or else the default ones."""
     given = evaluation_of(model.trainer)
+    evaluation = given if given and given.episodes else Evaluation()
     with isolate_rng():
-        return (given if given and given.episodes else Evaluation()).play(
-            model, model.trainer.datamodule, first_seed, prefix
-        )
+        return evaluation.play(model, model.trainer.datamodule, first_seed, prefix)

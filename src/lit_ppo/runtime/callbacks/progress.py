@@ -11,6 +11,7 @@ from tqdm import tqdm
 log = logging.getLogger(__name__)
 
 BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} steps{postfix}"
+BAR_STYLE: Any = {"bar_format": BAR, "unit_scale": True, "dynamic_ncols": True}
 SECONDS_BETWEEN_LINES = 30
 
 
@@ -32,23 +33,15 @@ class Progress(ProgressBar):
         self._first_step = data.history.env_steps
         self._started = self._printed = time.monotonic()
         if self._enabled and sys.stdout.isatty():
-            self._bar = tqdm(
-                total=data.total_steps,
-                initial=self._first_step,
-                bar_format=BAR,
-                unit_scale=True,
-                dynamic_ncols=True,
-                file=sys.stdout,
-            )
+            self._bar = tqdm(total=data.total_steps, initial=self._first_step, file=sys.stdout, **BAR_STYLE)
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         if not self._enabled:
             return
-        data, now = trainer.datamodule, time.monotonic()
+        data, row, now = trainer.datamodule, pl_module.epoch_log.row, time.monotonic()
         steps = data.history.env_steps
-        if (score := pl_module.epoch_log.row.get("eval/return")) is not None:
+        if (score := row.get("eval/return")) is not None:
             self._eval_return = score
-        row = pl_module.epoch_log.row
         returns = {"return": row["episode/return"], "cost": row["episode/cost"] or None, "eval": self._eval_return}
         speed = (steps - self._first_step) / max(now - self._started, 1e-9)
         left = tqdm.format_interval(max(data.total_steps - steps, 0) / max(speed, 1e-9))

@@ -24,7 +24,7 @@ class Shutdown(Callback):
     def __init__(self) -> None:
         self.exit_code: int | None = None  # set on all ranks once they have agreed to stop
         self._received: int | None = None
-        self._speaks = True
+        self._prints = True
 
     @property
     def pauses(self) -> bool:
@@ -32,8 +32,8 @@ class Shutdown(Callback):
 
     @contextmanager
     def listening(self, trainer: Trainer) -> Iterator[None]:
-        """Goes round `trainer.fit`, so that a signal while the ranks are starting leaves none of them waiting."""
-        self._speaks = trainer.local_rank == 0
+        """Handle the signals around `trainer.fit`, so that one during start-up leaves no rank waiting."""
+        self._prints = trainer.local_rank == 0
         previous = self._install(dict.fromkeys(STOP_SIGNALS, self._handle))
         try:
             yield
@@ -41,7 +41,7 @@ class Shutdown(Callback):
             self._install(previous)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._install(dict.fromkeys(STOP_SIGNALS, self._handle))  # Lightning has put its own in by now
+        self._install(dict.fromkeys(STOP_SIGNALS, self._handle))  # Lightning has installed its own by this point
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if received := next(filter(None, gather(self._received)), None):
@@ -52,7 +52,7 @@ class Shutdown(Callback):
         if number == signal.SIGINT and self._received == signal.SIGINT:
             os._exit(130)  # every write is atomic, so the last checkpoint is whole
         self._received = number
-        if self._speaks:
+        if self._prints:
             again = " Press Ctrl-C again to exit at once." if number == signal.SIGINT else ""
             message = f"\n{signal.Signals(number).name}: finishing this epoch, then saving.{again}\n"
             with suppress(BrokenPipeError):  # Ctrl-C also ends a `| tee`, and that must not stop the save
@@ -66,8 +66,8 @@ class Shutdown(Callback):
 
 
 class TimeLimit(Timer):
-    """`trainer.max_time`, at an epoch end and counted from this start. Lightning's would stop in mid-epoch, and after
-    a resume at once."""
+    """Applies `trainer.max_time` at epoch ends, counted from this start. Lightning's timer would stop in mid-epoch,
+    and at once after a resume."""
 
     def __init__(self, duration: Any) -> None:
         super().__init__(duration, interval="epoch")

@@ -1,4 +1,4 @@
-"""The run's two loggers. Both take one row an epoch, and pass over Lightning's calls that have no `env_steps`.
+"""The run's two loggers. Both take one row an epoch, and ignore Lightning's calls that have no `env_steps`.
 
 What goes through `self.log` still reaches them, since `metrics.send_row` puts it in the row.
 """
@@ -47,7 +47,7 @@ class WandbConfig:
 
 
 class WandbTracker(WandbLogger):
-    """Every start of a run has the same id, so W&B shows one run."""
+    """Logs to W&B. Every start of a run has the same id, so W&B shows one run."""
 
     takes_only_rows = True
 
@@ -68,7 +68,7 @@ class WandbTracker(WandbLogger):
         self._wandb_init.pop("anonymous", None)  # Lightning always passes it, and W&B warns that it is obsolete
         self._config, self._online = config, settings.mode == "online"
         self._folder, self._log_checkpoints = folder, settings.log_checkpoints
-        self._lost = False
+        self._has_failed = False
         self._latest: dict[str, float] = {}
 
     def check(self) -> None:
@@ -85,7 +85,7 @@ class WandbTracker(WandbLogger):
 
     @rank_zero_only
     def log_hyperparams(self, params: Any) -> None:
-        """Lightning's call at the start. The whole config says more than the module's part of it."""
+        """Log the whole config rather than the module's part, and send the rows that W&B lacks."""
         super().log_hyperparams(self._config)
         self.experiment.define_metric("env_steps")
         self.experiment.define_metric("*", step_metric="env_steps", overwrite=True)
@@ -98,33 +98,33 @@ class WandbTracker(WandbLogger):
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        if "env_steps" in metrics and not self._lost:
-            with self._outliving_wandb():
+        if "env_steps" in metrics and not self._has_failed:
+            with self._tolerating_failure():
                 # As W&B's own step too: that would start from 0 in each offline part, and the parts would collide.
                 self.experiment.log(dict(metrics), step=step, commit=True)
                 self._latest.update(metrics)
 
-    def log_episode(self, video: Path, step: int) -> None:
-        """It joins the epoch's row, which is logged next."""
+    def log_video_file(self, video: Path, step: int) -> None:
+        """Add a video to the epoch's row, which is logged next."""
         import wandb
 
-        if not self._lost:
-            with self._outliving_wandb():
+        if not self._has_failed:
+            with self._tolerating_failure():
                 self.experiment.log({"eval/video": wandb.Video(str(video), format="mp4")}, step=step, commit=False)
 
     @rank_zero_only
     def finalize(self, status: str) -> None:
         if self._experiment is None:
             return
-        with self._outliving_wandb():
+        with self._tolerating_failure():
             self.experiment.summary.update(self._latest)
             if self._log_checkpoints and status == "success" and self._latest:
                 self._log_artifacts()
             self.experiment.finish(exit_code=int(status != "success"))
-        if self._lost:
+        if self._has_failed:
             import wandb
 
-            with self._outliving_wandb():
+            with self._tolerating_failure():
                 wandb.teardown()  # now, or it fails at exit with a traceback
         elif status == "success" and self._latest:
             write_atomically(self._folder.wandb_delivered, str(self._latest["env_steps"]).encode())
@@ -139,14 +139,14 @@ class WandbTracker(WandbLogger):
             self.experiment.log_artifact(artifact)
 
     @contextmanager
-    def _outliving_wandb(self) -> Iterator[None]:
-        """A scheduler's SIGTERM reaches W&B's own process too, and that must not stop the run from saving."""
+    def _tolerating_failure(self) -> Iterator[None]:
+        """Go on without W&B if it fails. A scheduler's SIGTERM ends its process too, and the run must still save."""
         try:
             yield
         except Exception as error:  # W&B has no one class for a lost connection
-            if not self._lost:
+            if not self._has_failed:
                 log.warning(f"W&B has stopped ({one_line(error)}). The next start sends it what it missed.")
-            self._lost = True
+            self._has_failed = True
 
 
 class MetricsLogger(Logger):
@@ -166,7 +166,7 @@ class MetricsLogger(Logger):
         return ""
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
-        """They are in `config.yaml`."""
+        """Do nothing, since they are in `config.yaml`."""
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:

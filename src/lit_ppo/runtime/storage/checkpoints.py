@@ -3,6 +3,7 @@
 format_version   `FORMAT_VERSION`
 policy           the spaces and network settings that rebuild the policy without an env
 model_class      the name of the class that was trained: PPO, or a subclass
+datamodule_class the same for the datamodule, if there was one
 reference_rate   the `model.learning_rate` for which the optimisers' saved rates hold
 data             the datamodule's state, under one name whatever its class is called
 run              from the `fit` command only: the run's id and its whole config
@@ -22,6 +23,9 @@ from lit_ppo.runtime.storage.files import write_atomically
 from lit_ppo.runtime.storage.migrations import FORMAT_VERSION, migrate
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.serialization import to_serializable
+
+REQUIRED = {"policy", "state_dict", "model_class"}
+RUN_SETTINGS = {"datamodule_hyper_parameters", "datamodule_class", "run"}
 
 
 def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
@@ -61,7 +65,7 @@ def _load_all(archive: zipfile.ZipFile, path: Path, trust: bool) -> Any:
 
 
 def _load_policy(archive: zipfile.ZipFile, path: Path, trust: bool) -> Any:
-    """Maps the file into memory. Each tensor that is copied out must have one of the archive's checksums."""
+    """Memory-map the file, and copy out the small entries. Each tensor must match one of the archive's checksums."""
     checksums = {(entry.CRC, entry.file_size) for entry in archive.infolist()}
     for name in archive.namelist():
         if name.split("/")[1:2] != ["data"]:
@@ -74,8 +78,7 @@ def _load_policy(archive: zipfile.ZipFile, path: Path, trust: bool) -> Any:
         return tensor.clone()
 
     mapped = torch.load(path, map_location="cpu", weights_only=not trust, mmap=True)
-    wanted = {"format_version", "policy", "state_dict", "model_class", "datamodule_hyper_parameters"}
-    kept = mapped.keys() & wanted if isinstance(mapped, dict) else ()
+    kept = mapped.keys() & {"format_version", *REQUIRED, *RUN_SETTINGS} if isinstance(mapped, dict) else ()
     return map_tensors(copy, {key: mapped[key] for key in kept})
 
 
@@ -93,7 +96,7 @@ def check_format(checkpoint: object, name: str = "This file") -> None:
             f"{name} has checkpoint format version {version}, which is newer than this lit_ppo reads "
             f"(version {FORMAT_VERSION}). Upgrade lit_ppo."
         )
-    if missing := {"policy", "state_dict", "model_class"} - checkpoint.keys():
+    if missing := REQUIRED - checkpoint.keys():
         raise BadInput(f"{name} is not a whole lit_ppo checkpoint: it lacks {' and '.join(sorted(missing))}.")
 
 
@@ -102,10 +105,10 @@ def add_entries(checkpoint: dict[str, Any], policy: dict[str, Any], model: objec
     for key in checkpoint.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
         checkpoint[key] = to_serializable(checkpoint[key])
     if (name := type(datamodule).__qualname__) in checkpoint:
-        checkpoint["data"] = checkpoint.pop(name)
+        checkpoint.update(data=checkpoint.pop(name), datamodule_class=type(datamodule).__name__)
 
 
 def address_data(checkpoint: dict[str, Any], datamodule: object) -> None:
-    """Lightning looks a datamodule's state up by class name, so a subclass would silently start afresh."""
+    """Put the datamodule's state under its class name, where Lightning looks for it, or a subclass would lose it."""
     if "data" in checkpoint:
         checkpoint[type(datamodule).__qualname__] = checkpoint["data"]

@@ -7,7 +7,7 @@ from pathlib import Path
 def write_atomically(path: Path, content: bytes | memoryview) -> None:
     """Write beside `path`, sync, then rename over it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")  # a fixed name, so that kills leave no growing litter
+    partial = path.with_name(f".{path.name}.partial")  # a fixed name, so that killed runs leave at most one
     try:
         with partial.open("wb") as file:
             file.write(content)
@@ -17,7 +17,7 @@ def write_atomically(path: Path, content: bytes | memoryview) -> None:
         partial.unlink(missing_ok=True)
         raise OSError(error.errno, error.strerror, str(path)) from error
     if os.name == "posix":
-        sync(path.parent)  # the rename itself must outlive a power cut
+        sync(path.parent)  # the rename itself must survive a power cut
 
 
 def sync(path: Path) -> None:

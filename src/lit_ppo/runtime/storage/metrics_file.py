@@ -17,7 +17,7 @@ class MetricsFile:
         self._columns: list[str] = []
 
     def rows(self, up_to_step: float = float("inf")) -> list[dict[str, str]]:
-        """Whole rows only: a kill or a full disk can leave half of the last."""
+        """Return the complete rows. A kill or a full disk can leave half of the last."""
         text = self.path.read_text("utf-8-sig", errors="replace") if self.path.exists() else ""
         try:
             rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1]))

@@ -11,6 +11,8 @@ from filelock import FileLock, Timeout
 from lit_ppo.runtime.storage.files import write_atomically
 from lit_ppo.support.errors import BadInput
 
+BASE_CLASSES = {"model_class": "PPO", "datamodule_class": "RolloutDataModule"}  # by their key in run.json
+
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
@@ -25,7 +27,7 @@ class RunFolder:
         self._identity = path / "run.json"  # W&B needs the id before there is a checkpoint to hold it
 
     def identity(self) -> dict[str, Any]:
-        """The `id` of the run that is here, and what it was `forked_from`. Empty if there is none."""
+        """Return the `id` of the run that is here, and what it was `forked_from`. It is empty if there is no run."""
         if self._identity.is_file():
             try:
                 return {**json.loads(self._identity.read_bytes())}
@@ -36,9 +38,9 @@ class RunFolder:
         run = read_checkpoint(self.last).get("run") if self.last.exists() else None
         return {"id": run["id"]} if run else {}
 
-    def noted(self, key: str) -> Any:
-        """Return an entry of `run.json`, such as `model_class`, or None."""
-        return self.identity().get(key) if self._identity.is_file() else None
+    def metadata(self) -> dict[str, Any]:
+        """Return the entries of `run.json`, such as `model_class`, without opening a checkpoint."""
+        return self.identity() if self._identity.is_file() else {}
 
     def write_identity(self, identity: dict[str, Any]) -> None:
         write_atomically(self._identity, json.dumps(identity).encode())

@@ -2,11 +2,11 @@
 
 from typing import Literal, NamedTuple
 
-OWN_GENERATOR = "Call super().reset(seed=seed) first in reset, and draw only from self.np_random."
+SEEDING_ADVICE = "Call super().reset(seed=seed) first in reset, and draw only from self.np_random."
 
 
 class Finding(NamedTuple):
-    """A problem will stop a run or spoil it. A warning might."""
+    """The result of one check. A problem will stop or spoil a run, and a warning might."""
 
     level: Literal["ok", "note", "warning", "problem"]
     topic: str

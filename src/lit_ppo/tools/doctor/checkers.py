@@ -22,75 +22,68 @@ from lit_ppo.envs.make import EnvMaker
 from lit_ppo.multiagent.env import JointEnv, five_dicts
 from lit_ppo.multiagent.joint import by_name
 from lit_ppo.support.errors import one_line
-from lit_ppo.tools.doctor import OWN_GENERATOR, Finding
+from lit_ppo.tools.doctor import SEEDING_ADVICE, Finding
 
+TOPIC = "env checker"
 CYCLES = 200
-# What does not concern us: actions are rescaled, observations are normalised, and wrappers are part of the task.
-IRRELEVANT = re.compile(
-    "unwrapped version|is -?infinity|symmetric and normalized|values are equal|unconventional shape"
-)
-# Against the library's rules, though training copes.
-TOLERATED = re.compile(
-    "share an object|exact same space object|cannot be revived|expects a tuple|info are not equivalent"
-)
-SEEDING = re.compile("seed|determinis", re.IGNORECASE)
+# These warnings do not apply: actions are rescaled, observations are normalised, and wrappers are part of the task.
+IRRELEVANT = "unwrapped version|is -?infinity|symmetric and normalized|values are equal|unconventional shape"
+# These errors break the library's rules, but training still works.
+TOLERATED = "share an object|exact same space object|cannot be revived|expects a tuple|info are not equivalent"
+SEEDING = "(?i)seed|determinis"
 
 
 def run_checker(maker: EnvMaker) -> Iterator[Finding]:
     with closing(maker.make()) as env:
         if isinstance(env, VectorEnv):
-            yield Finding(
-                "note", "env checker", "Gymnasium has none for a VectorEnv.", "Run doctor on a single env too."
-            )
+            yield Finding("note", TOPIC, "Gymnasium has none for a VectorEnv.", "Run doctor on a single env too.")
             return
         name = "PettingZoo's parallel_api_test" if isinstance(env, JointEnv) else "Gymnasium's check_env"
         with warnings.catch_warnings(record=True) as caught, redirect_stdout(io.StringIO()):
             warnings.simplefilter("always", UserWarning)
-            failure = _failure(env)
+            failure = _checker_error(env)
     advice = "Training can go on, but correct it unless it is meant."
-    texts = (_plain(str(warning.message)) for warning in caught if issubclass(warning.category, UserWarning))
-    for text in dict.fromkeys(text for text in texts if not IRRELEVANT.search(text)):
-        yield Finding("note", "env checker", f"{name} says: {text}", advice)
+    texts = (_clean_message(str(warning.message)) for warning in caught if issubclass(warning.category, UserWarning))
+    for text in dict.fromkeys(text for text in texts if not re.search(IRRELEVANT, text)):
+        yield Finding("note", TOPIC, f"{name} says: {text}", advice)
     if failure is None:
-        yield Finding("ok", "env checker", f"{name} passes.")
-    elif TOLERATED.search(failure):
-        yield Finding("warning", "env checker", f"{name} stops at: {failure}", advice)
-    elif SEEDING.search(failure) and maker.wrappers and _passes_bare(maker):
-        advice = (
-            "A wrapper keeps state from one episode to the next. If it normalises, use the normalize_* keys instead."
-        )
-        yield Finding("warning", "env checker", f"{name} stops at: {failure}", advice)
+        yield Finding("ok", TOPIC, f"{name} passes.")
+    elif re.search(TOLERATED, failure):
+        yield Finding("warning", TOPIC, f"{name} stops at: {failure}", advice)
+    elif re.search(SEEDING, failure) and maker.wrappers and _passes_without_wrappers(maker):
+        advice = "A wrapper keeps state between episodes. If it normalises, use the normalize_* keys instead."
+        yield Finding("warning", TOPIC, f"{name} stops at: {failure}", advice)
     else:
-        advice = OWN_GENERATOR if SEEDING.search(failure) else "Correct that, and run doctor again."
-        yield Finding("problem", "env checker", f"{name} fails: {failure}", advice)
+        advice = SEEDING_ADVICE if re.search(SEEDING, failure) else "Correct that, and run doctor again."
+        yield Finding("problem", TOPIC, f"{name} fails: {failure}", advice)
 
 
-def _passes_bare(maker: EnvMaker) -> bool:
+def _passes_without_wrappers(maker: EnvMaker) -> bool:
     with closing(replace(maker, wrappers=()).make()) as env, warnings.catch_warnings(action="ignore"):
-        return _failure(env) is None
+        return _checker_error(env) is None
 
 
-def _failure(env: gym.Env) -> str | None:
+def _checker_error(env: gym.Env) -> str | None:
     try:
         if isinstance(env, JointEnv):
             from pettingzoo.test import parallel_api_test
 
-            parallel_api_test(_LegalAgents(env), CYCLES)
+            parallel_api_test(_MaskedParallelEnv(env), CYCLES)
         else:
-            check_env(_Legal(env), skip_render_check=True, skip_close_check=True)
+            check_env(_MaskedEnv(env), skip_render_check=True, skip_close_check=True)
     except Exception as error:
         if isinstance(error, AssertionError):
-            return _plain(str(error) or str(traceback.extract_tb(error.__traceback__)[-1].line))
+            return _clean_message(str(error) or str(traceback.extract_tb(error.__traceback__)[-1].line))
         return one_line(error)
     return None
 
 
-def _plain(message: str) -> str:
+def _clean_message(message: str) -> str:
     return " ".join(re.sub(r"\x1b\[\d+m|WARN: ", "", message).split())[:300]
 
 
-class _Legal(gym.Wrapper):
-    """The checker knows neither masks nor six-value steps, and an env may raise at an illegal action."""
+class _MaskedEnv(gym.Wrapper):
+    """Hides masks and six-value steps from Gymnasium's checker, and makes its random actions legal."""
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
@@ -103,22 +96,22 @@ class _Legal(gym.Wrapper):
 
     def step(self, action: Any) -> Any:
         row = self._adapter.mask(*self._last).get(KEY)
-        result = five_values(self.env.step(_made_legal(self._adapter.masks, action, row)))
+        result = five_values(self.env.step(_to_legal_action(self._adapter.masks, action, row)))
         self._last = result[0], result[4]
         return self._cast(result[0]), *result[1:]
 
     def _cast(self, obs: Any) -> Any:
-        """As training does. The checker would call a float64 array outside a float32 space."""
+        """Cast as training does. The checker would say that a float64 array is outside a float32 space."""
         with warnings.catch_warnings(action="ignore"):
-            cast = self._adapter.tidy(obs)
+            cast = self._adapter.cast(obs)
             only_type_differs = cast in self.observation_space and obs not in self.env.observation_space
         if only_type_differs:
             warnings.warn("The observation does not have its space's dtype, and is cast to it.", stacklevel=1)
         return cast
 
 
-class _LegalAgents:
-    """The same for PettingZoo's, which reads masks only in some forms. It is shown none, and may sample freely."""
+class _MaskedParallelEnv:
+    """Hides masks from PettingZoo's checker, which reads only some forms, and makes its random actions legal."""
 
     def __init__(self, joint: JointEnv) -> None:
         self._joint, self._env = joint, joint.parallel_env
@@ -128,24 +121,24 @@ class _LegalAgents:
         return getattr(self._env, name)
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple:
-        return self._seen(self._env.reset(seed=seed, options=options))
+        return self._hide_masks(self._env.reset(seed=seed, options=options))
 
     def step(self, actions: dict[Any, Any]) -> tuple:
         rows = self._joint.mask_rows(*self._last, set(map(str, actions)))
         legal = {
-            agent: _made_legal(MaskLayout(self._env.action_space(agent)), action, rows.get(str(agent)))
+            agent: _to_legal_action(MaskLayout(self._env.action_space(agent)), action, rows.get(str(agent)))
             for agent, action in actions.items()
         }
-        return self._seen(five_dicts(self._env.step(legal)))
+        return self._hide_masks(five_dicts(self._env.step(legal)))
 
-    def _seen(self, result: tuple) -> tuple:
+    def _hide_masks(self, result: tuple) -> tuple:
         observations, *rest, infos = result
         self._last = by_name(observations), by_name(infos)
         return dict.fromkeys(observations), *rest, {agent: {} for agent in infos}
 
 
-def _made_legal(masks: MaskLayout, action: Any, row: np.ndarray | None) -> Any:
-    """Each choice moves to a legal one. The same action and mask always give the same, as the checker needs."""
+def _to_legal_action(masks: MaskLayout, action: Any, row: np.ndarray | None) -> Any:
+    """Map each choice to a legal one. The result depends only on the action and the mask, as the checker needs."""
     if row is None:
         return action
     layout = Layout(masks.space, "action")

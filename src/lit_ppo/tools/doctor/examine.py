@@ -1,4 +1,4 @@
-"""Runs each check. One that fails becomes a finding, and the others still run."""
+"""Running the checks in turn. An error in one becomes a finding, and the others still run."""
 
 import traceback
 import warnings
@@ -19,7 +19,7 @@ from lit_ppo.support.errors import BadInput, TrainingError, one_line
 from lit_ppo.tools.doctor import Finding, checkers, repeats, verdicts
 from lit_ppo.tools.doctor.survey import Survey
 
-# By a word of the error that would have stopped a run.
+# The advice for an error that would have stopped a run, by a phrase in its message.
 ADVICE = {
     "no legal choice": "Leave at least one action legal until the episode has ended, such as one that does nothing.",
     "mask": "Give one entry for each choice: true or 1 where it is legal. docs/environments.md has the forms.",
@@ -33,23 +33,23 @@ ADVICE = {
 
 
 def examine(model: PPO, data: RolloutDataModule, steps: int, seconds: float) -> Iterator[Finding]:
-    """`model` is built for the env of `data`."""
+    """Yield the findings for `data`'s env, for which `model` must have been built."""
     policy, maker = model.policy, data.env_maker
     yield Finding("ok", "spaces", _spaces(data.spec))
     yield Finding("ok", "encoders", policy.summary())
-    yield from _guarded("env checker", checkers.run_checker, maker)
+    yield from _run_check("env checker", checkers.run_checker, maker)
     survey = Survey(model, data, data.open_envs())
-    faults = list(_guarded("playing", survey.play, steps, seconds))
-    yield from _guarded("observations", verdicts.strays, survey)
-    if faults:
-        yield from faults
+    errors = list(_run_check("playing", survey.play, steps, seconds))
+    yield from _run_check("observations", verdicts.out_of_bounds, survey)
+    if errors:
+        yield from errors
         yield Finding("note", "other checks", "They need an env that can be played.", "Run doctor again once it can.")
         return
-    yield from verdicts.of(survey)
-    yield from _guarded("seeding", repeats.seeding, policy, maker)
-    yield from _guarded("resume", repeats.resume, policy, maker)
-    yield from _guarded("recomputing", repeats.recomputing, model, data)
-    yield from _guarded("loss", _loss, model, data, survey.segment)
+    yield from verdicts.findings(survey)
+    yield from _run_check("seeding", repeats.seeding, policy, maker)
+    yield from _run_check("resume", repeats.resume, policy, maker)
+    yield from _run_check("recomputing", repeats.recomputing, model, data)
+    yield from _run_check("loss", _loss, model, data, survey.segment)
 
 
 def _loss(model: PPO, data: RolloutDataModule, segment: Segment) -> Iterator[Finding]:
@@ -65,15 +65,14 @@ def _loss(model: PPO, data: RolloutDataModule, segment: Segment) -> Iterator[Fin
     yield Finding("ok", "loss", "It is finite on a first batch.")
 
 
-def _guarded(topic: str, check: Callable[..., Iterator[Finding] | None], *arguments: Any) -> Iterator[Finding]:
+def _run_check(topic: str, check: Callable[..., Iterator[Finding] | None], *arguments: Any) -> Iterator[Finding]:
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="gymnasium.utils.passive_env_checker")  # the env checker says it
+            warnings.filterwarnings("ignore", module="gymnasium.utils.passive_env_checker")  # `checkers` reports it
             yield from check(*arguments) or ()
     except (BadInput, TrainingError) as error:
-        yield Finding(
-            "problem", topic, str(error), next(advice for word, advice in ADVICE.items() if word in str(error))
-        )
+        advice = next(advice for phrase, advice in ADVICE.items() if phrase in str(error))
+        yield Finding("problem", topic, str(error), advice)
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         advice = f"It was raised in {place.filename}, line {place.lineno}. Correct that, and run doctor again."

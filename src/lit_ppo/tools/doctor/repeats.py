@@ -1,4 +1,4 @@
-"""Whether the same thing, done twice, comes out the same: from a seed, after a resume, and in the training path."""
+"""Checks of reproducibility: from a seed, after a resume, and between acting and training."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_ppo.core.trees import leaves
 from lit_ppo.core.types import Segment
 from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.envs.make import EnvMaker
@@ -20,10 +19,10 @@ from lit_ppo.rollout.actor import Actor
 from lit_ppo.rollout.minibatches import minibatches
 from lit_ppo.rollout.roller import Roller
 from lit_ppo.support.seeding import seed_globals
-from lit_ppo.tools.doctor import OWN_GENERATOR, Finding
+from lit_ppo.tools.doctor import SEEDING_ADVICE, Finding
 
 STEPS = 250
-STRETCHES = (7, 24, 77, 203, 61)  # between stops. Uneven, so that they fall at different points of an episode
+RESUME_INTERVALS = (7, 24, 77, 203, 61)  # uneven, so that the stops fall at different points of an episode
 TOLERANCE = 1e-3
 
 
@@ -36,24 +35,24 @@ def seeding(policy: Policy, maker: EnvMaker) -> Iterator[Finding]:
     first = play(0, 0)
     if not _same(first, play(0, 0)):
         text = "The env ignores its seed: the same seed and actions gave other episodes, so runs are not repeatable."
-        yield Finding("problem", "seeding", text, OWN_GENERATOR)
+        yield Finding("problem", "seeding", text, SEEDING_ADVICE)
     elif not _same(first, play(0, 1)):
         text = "The env ignores its seed, and draws from a global generator. Only `sync` runs are then repeatable."
-        yield Finding("warning", "seeding", text, OWN_GENERATOR)
+        yield Finding("warning", "seeding", text, SEEDING_ADVICE)
     elif _same(first, play(1000, 0)):
-        advice = f"That is right if it has nothing random. Otherwise it ignores its seed. {OWN_GENERATOR}"
+        advice = f"That is right if it has nothing random. Otherwise it ignores its seed. {SEEDING_ADVICE}"
         yield Finding("note", "seeding", "Repeatable, but another seed gave the same episodes.", advice)
     else:
         yield Finding("ok", "seeding", "Repeatable: the same seed gives the same episodes, and another gives others.")
 
 
 def resume(policy: Policy, maker: EnvMaker) -> Iterator[Finding]:
-    """Stops at several points, and each time plays on both in the same envs and in new ones that were restored."""
+    """Stop at several points, and each time compare how the original envs and restored ones go on."""
     advice = "For an exact one, draw only from self.np_random and keep nothing from one episode to the next."
     with closing(maker.vector(2)) as envs:
         roller = _roller(policy, envs, 0)
-        _roll(policy, roller, STRETCHES[0])
-        for steps in STRETCHES[1:]:
+        _roll(policy, roller, RESUME_INTERVALS[0])
+        for steps in RESUME_INTERVALS[1:]:
             state, segments = roller.state_dict(), []
             with closing(maker.vector(2)) as others:
                 try:
@@ -61,9 +60,8 @@ def resume(policy: Policy, maker: EnvMaker) -> Iterator[Finding]:
                 except CannotRestore as problem:
                     if state["envs"] is None:
                         advice = "For an exact one, give a single env, with data.vectorization sync or async."
-                    yield Finding(
-                        "warning", "resume", f"It will not be exact, and new episodes will start: {problem}.", advice
-                    )
+                    text = f"It will not be exact, and new episodes will start: {problem}."
+                    yield Finding("warning", "resume", text, advice)
                     return
                 for own in (roller, restored):
                     seed_globals(steps)  # as each epoch does
@@ -76,21 +74,19 @@ def resume(policy: Policy, maker: EnvMaker) -> Iterator[Finding]:
 
 
 def recomputing(model: Any, data: RolloutDataModule) -> Iterator[Finding]:
-    """Stored log-probs are computed after acting, so they are also compared with what was really sampled from."""
+    """Compare the stored log-probs and values with the minibatches', and with the distributions that acted."""
     model, sampled = deepcopy(model), dict[Any, list[Any]]()
     policy = model.policy
     for own in policy.actor_critics.values():
         for head in own.heads.values():
             for layer in (part for part in head.modules() if isinstance(part, OutputLayer)):
-                layer.weight.data *= 100  # or a policy this near to uniform would hide any difference
+                layer.weight.data *= 100  # or a nearly uniform policy would hide any difference
             head.register_forward_hook(lambda head, _, output: sampled.setdefault(head, []).append(output))
     counts, length = data.plan_minibatches(policy, ranks=1)
     with closing(data.env_maker.vector(data.num_envs)) as envs:
-        segments = policy.split(
-            {"": _roll(policy, _roller(policy, envs, 0, data.env_maker.info_keys), data.rollout_steps)}
-        )
+        segment = _roll(policy, _roller(policy, envs, 0, data.env_maker.info_keys), data.rollout_steps)
     with evaluating(policy):
-        rollouts = model.prepare(segments, {})
+        rollouts = model.prepare(policy.split({"": segment}), {})
 
     gaps: dict[str, list[Tensor]] = {"log-probs": [], "values": []}
     for team, rollout in rollouts.items():
@@ -125,7 +121,5 @@ def _roll(policy: Policy, roller: Roller, steps: int) -> Segment:
 
 
 def _same(*segments: Segment) -> bool:
-    first, second = (
-        leaves({"obs": s.step.obs, "reward": s.reward, "cost": s.cost, "ended": s.ended}) for s in segments
-    )
-    return all(torch.equal(part, second[name]) for name, part in first.items())
+    first, second = ([*own.step.obs.values(), own.reward, own.cost, own.ended] for own in segments)
+    return all(map(torch.equal, first, second))

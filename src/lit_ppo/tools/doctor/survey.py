@@ -1,4 +1,4 @@
-"""Playing the envs with an untrained policy, and noting what they give."""
+"""Playing the envs with an untrained policy, and recording what they return."""
 
 import time
 
@@ -16,7 +16,7 @@ from lit_ppo.rollout.actor import Actor
 from lit_ppo.rollout.roller import Roller
 from lit_ppo.support.seeding import seed_globals
 
-STRIDE = 32  # steps between looks at the clock
+CHECK_EVERY = 32  # steps between checks of the time
 
 
 class Survey:
@@ -25,27 +25,27 @@ class Survey:
         memory = self.policy.blank_memory(envs.num_envs)
         actor = Actor(self.policy, torch.Generator().manual_seed(0))
         self.roller = Roller(envs, actor, memory=memory, window=0, keep=True, info_keys=data.env_maker.info_keys)
-        self.strays: dict[str, str] = {}  # by entry, the first value outside its space
+        self.out_of_bounds: dict[str, str] = {}  # by entry, the first value outside its space
         self.rewards: list[torch.Tensor] = []
-        self.legal: list[float] = []  # the share of choices, in each stretch that had a mask
+        self.legal: list[float] = []  # the share of legal choices, in each segment that had a mask
         self.saw_cost = self.saw_truncation = False
         self.seconds = 0.0
 
     def play(self, steps: int, seconds: float) -> None:
-        """Raises whatever would stop a run."""
+        """Play until the steps or the seconds are used up. Raise whatever would stop a run."""
         seed_globals(0)
         roller = self.roller
         roller.reset(0)
-        while (
-            self.seconds < seconds and (left := steps * (1 if roller.episodes.total else 4) - roller.vector_steps) > 0
-        ):
+        while self.seconds < seconds:
+            if (left := (steps if roller.episodes.total else 4 * steps) - roller.vector_steps) <= 0:
+                return
             started = time.perf_counter()
             with evaluating(self.policy):
-                self.segment = roller.roll(min(STRIDE, self.data.rollout_steps, left))
+                self.segment = roller.roll(min(CHECK_EVERY, self.data.rollout_steps, left))
             self.seconds += time.perf_counter() - started
-            self._note(self.segment)
+            self._record(self.segment)
 
-    def _note(self, segment: Segment) -> None:
+    def _record(self, segment: Segment) -> None:
         self.rewards.append(segment.reward[segment.step.active])
         self.saw_cost |= bool(segment.cost.any())
         if segment.step.action_mask is not None:
@@ -54,17 +54,17 @@ class Survey:
         for team, policy in self.policy.actor_critics.items():
             own = segments[team]
             self.saw_truncation |= bool(own.truncated.any())
-            cut = (own.truncated & ~own.terminated)[own.ended]  # no network sees what follows a termination
+            is_truncated = (own.truncated & ~own.terminated)[own.ended]  # a terminal observation is never used
             for name, leaf in policy.spec.leaves.items():
-                # A central critic's view of the agents has blanks for those that are absent.
+                # A central critic's view of the agents has zeros for those that are absent.
                 if isinstance(leaf, Box | MultiBinary) and not name.startswith(AGENTS):
-                    values = torch.cat([own.step.obs[name][own.step.active], own.ended_obs[name][cut]])
-                    if stray := _stray(leaf, values.numpy()):
-                        self.strays.setdefault(repr(name) + f" of {team}" * bool(team), stray)
+                    values = torch.cat([own.step.obs[name][own.step.active], own.ended_obs[name][is_truncated]])
+                    if problem := _find_out_of_bounds(leaf, values.numpy()):
+                        self.out_of_bounds.setdefault(f"{name!r} of {team}" if team else repr(name), problem)
 
 
-def _stray(leaf: Box | MultiBinary, values: np.ndarray) -> str | None:
-    """The roller itself refuses a stray Discrete."""
+def _find_out_of_bounds(leaf: Box | MultiBinary, values: np.ndarray) -> str | None:
+    """Describe the first value outside the bounds, if any. The roller itself checks Discrete spaces."""
     low, high = (np.broadcast_to(getattr(leaf, name, bound), leaf.shape) for name, bound in (("low", 0), ("high", 1)))
     if not len(outside := np.argwhere((values < low) | (values > high))):
         return None

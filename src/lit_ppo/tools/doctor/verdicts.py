@@ -14,38 +14,38 @@ from lit_ppo.tools.doctor.survey import Survey
 
 LARGE_RETURN, SMALL_RETURN = 100, 0.01  # discounted. The first is for a critic that is not normalised
 LONG_EPISODE = 1000
-SLOW_STEP = 1e-3  # seconds, from which worker processes pay
+SLOW_STEP = 1e-3  # seconds, above which worker processes are faster
 TIME_LIMIT = (
     "Return truncated=True after some number of steps, or add {class_path: gymnasium.wrappers.TimeLimit, init_args: "
     "{max_episode_steps: N}} to data.wrappers."
 )
 
 
-def strays(survey: Survey) -> Iterator[Finding]:
+def out_of_bounds(survey: Survey) -> Iterator[Finding]:
     advice = "Widen observation_space, or clip the observation. Bounds decide how an image is scaled."
-    for name, stray in survey.strays.items():
-        yield Finding("problem", "observations", f"The observation {name} is outside its space: {stray}.", advice)
+    for name, problem in survey.out_of_bounds.items():
+        yield Finding("problem", "observations", f"The observation {name} is outside its space: {problem}.", advice)
 
 
-def of(survey: Survey) -> Iterator[Finding]:
-    if not survey.strays:
+def findings(survey: Survey) -> Iterator[Finding]:
+    if not survey.out_of_bounds:
         yield Finding("ok", "observations", f"All {survey.roller.env_steps:,} were finite and within their space.")
     legal = f"{fmean(survey.legal):.0%} of the choices are legal on average." if survey.legal else "The env gives none."
     yield from (Finding("ok", "masks", legal), _costs(survey), _rewards(survey), _episodes(survey), _speed(survey))
 
 
 def _costs(survey: Survey) -> Finding:
-    lagrangian, episodes = survey.model.lagrangian, survey.roller.episodes.kept
+    limit, episodes = survey.model.signals.limits.get("cost"), survey.roller.episodes.kept
     if not survey.saw_cost:
-        if lagrangian is None:
+        if limit is None:
             return Finding("ok", "costs", "The env gave none.")
         advice = 'Give it in info["cost"], or as the third of six values from step, unless costs are just rare.'
         return Finding("warning", "costs", "model.lagrangian is set, but no cost was seen.", advice)
     text = f"An episode costs {fmean(e.cost for e in episodes):.3g} on average." if episodes else "Steps have costs."
-    if lagrangian is None:
+    if limit is None:
         advice = "They are only logged. To limit them, set --model.lagrangian.cost_limit."
         return Finding("note", "costs", text, advice)
-    return Finding("ok", "costs", f"{text} The limit is {lagrangian.config.cost_limit:g}.")
+    return Finding("ok", "costs", f"{text} The limit is {limit:g}.")
 
 
 def _rewards(survey: Survey) -> Finding:
@@ -73,12 +73,8 @@ def _episodes(survey: Survey) -> Finding:
     if not lengths:
         text = f"No episode ended in {longest:,} steps"
         if limit:
-            return Finding(
-                "note",
-                "episodes",
-                f"{text}. They are cut at {limit:,}.",
-                "Raise --steps or --seconds to see one end.",
-            )
+            advice = "Raise --steps or --seconds to see one end."
+            return Finding("note", "episodes", f"{text}. They are cut at {limit:,}.", advice)
         advice = f"Without one there is no return to log, and each evaluation runs to its cap. {TIME_LIMIT}"
         advice += " If the env has a longer limit of its own, raise --steps or --seconds to see it."
         level: Any = "problem" if longest >= LONG_EPISODE else "warning"
@@ -87,7 +83,7 @@ def _episodes(survey: Survey) -> Finding:
     is_fixed = len(lengths) > 1 and min(lengths) == max(lengths) >= longest
     text = f"{len(lengths):,} ended, with a length of {f'{lengths[0]:,}' if is_fixed else span}."
     if limit or survey.saw_truncation or max(lengths) == 1:
-        return Finding("ok", "episodes", text + f" They are cut at {limit or 0:,}." * bool(limit))
+        return Finding("ok", "episodes", f"{text} They are cut at {limit:,}." if limit else text)
     if is_fixed:
         advice = "If it is the clock that ends them, and the policy cannot see it, return truncated instead."
         return Finding("note", "episodes", f"{text} All were terminated.", advice)
@@ -107,8 +103,8 @@ def _declared_limit(survey: Survey) -> int | None:
 
 def _speed(survey: Survey) -> Finding:
     seconds, steps, data = survey.roller.env_seconds, survey.roller.env_steps, survey.data
-    envs, alone = f"{data.num_envs} envs under {data.env_maker.vectorization}", data.total_steps * seconds / steps
-    text = f"{steps / seconds:,.0f} steps a second, with {envs}: {math.ceil(alone):,} s for data.total_steps."
+    envs, total = f"{data.num_envs} envs under {data.env_maker.vectorization}", data.total_steps * seconds / steps
+    text = f"{steps / seconds:,.0f} steps a second, with {envs}: {math.ceil(total):,} s for data.total_steps."
     if seconds / steps > SLOW_STEP and data.env_maker.vectorization == "sync" and data.num_envs > 1:
         return Finding("note", "env speed", text, "With several cores, set data.vectorization to async.")
     return Finding("ok", "env speed", text)

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
+from lit_ppo.support.errors import plural
 from lit_ppo.tools.report.intervals import estimate, interquartile_mean
 from lit_ppo.tools.report.runs import Group, Run
 
@@ -25,13 +26,13 @@ class Curve(NamedTuple):
     value: np.ndarray
     low: np.ndarray
     high: np.ndarray
-    is_whole: np.ndarray  # false from where a run has ended
+    has_all_runs: np.ndarray  # false once any run has ended
 
 
 def curve_of(runs: list[Run], metric: str) -> Curve | None:
-    """Each run is interpolated between its own points, and never beyond them. The curve starts once all have one."""
-    # Last epochs overshoot by different amounts, so finished runs are brought to one end.
-    end = min((run.steps for run in runs if run.is_finished), default=np.inf)
+    """Aggregate the runs from where all have a value. Each is interpolated, and never extrapolated."""
+    # Last epochs overshoot `data.total_steps` by different amounts, so the runs that reached it are given one end.
+    end = min((run.steps for run in runs if run.is_finished and not run.stopped_early), default=np.inf)
     series = [(np.minimum(steps, end), values) for steps, values in (run.series(metric) for run in runs) if len(steps)]
     if not series:
         return None
@@ -59,13 +60,8 @@ def draw(groups: list[Group], metrics: list[str]) -> Figure:
         row.suptitle(env, parse_math=False)
         for metric, plot in zip(metrics, row.subplots(1, len(metrics), squeeze=False)[0], strict=True):
             _plot(plot, metric, own, styles)
-        legend = row.legend(
-            [Line2D([], [], **style) for style in styles],
-            labels[env],
-            loc="outside lower center",
-            frameon=False,
-            fontsize=9,
-        )
+        handles = [Line2D([], [], **style) for style in styles]
+        legend = row.legend(handles, labels[env], loc="outside lower center", frameon=False, fontsize=9)
         for text in legend.get_texts():
             text.set_parse_math(False)
     return figure
@@ -75,9 +71,9 @@ def _plot(plot: Any, metric: str, groups: list[Group], styles: list[dict[str, An
     for group, style in zip(groups, styles, strict=True):
         if (curve := curve_of(group.runs, metric)) is None:
             continue
-        whole = int(curve.is_whole.sum())
-        plot.plot(curve.steps[:whole], curve.value[:whole], **style | ({"marker": "o"} if whole == 1 else {}))
-        plot.plot(curve.steps[whole - 1 :], curve.value[whole - 1 :], linestyle="--", **style)
+        solid = int(curve.has_all_runs.sum())
+        plot.plot(curve.steps[:solid], curve.value[:solid], **style | ({"marker": "o"} if solid == 1 else {}))
+        plot.plot(curve.steps[solid - 1 :], curve.value[solid - 1 :], linestyle="--", **style)
         plot.fill_between(curve.steps, curve.low, curve.high, color=style["color"], alpha=0.18, linewidth=0)
         limit = group.runs[0].config.get("model.lagrangian.cost_limit")
         if metric.endswith("/cost") and limit is not None:
@@ -92,14 +88,16 @@ def _plot(plot: Any, metric: str, groups: list[Group], styles: list[dict[str, An
 
 
 def _style(index: int) -> dict[str, Any]:
-    lap, color = divmod(index, len(COLORS))
-    marker = {"marker": MARKERS[lap % len(MARKERS)], "markevery": 0.1, "markersize": 4} if lap else {}
+    cycle, color = divmod(index, len(COLORS))
+    marker = {"marker": MARKERS[cycle % len(MARKERS)], "markevery": 0.1, "markersize": 4} if cycle else {}
     return {"color": COLORS[color], "linewidth": 1.6, **marker}
 
 
 def _label(group: Group, width: int) -> str:
-    runs, unfinished = len(group.runs), sum(not run.is_finished for run in group.runs)
-    count = f"{runs} run{'s' * (runs > 1)}" + f", {unfinished} unfinished" * bool(unfinished)
-    count += "; dashed where some have ended" * (unfinished > 0 and len({run.steps for run in group.runs} - {0}) > 1)
+    count = plural(len(group.runs), "run")
+    if unfinished := sum(not run.is_finished for run in group.runs):
+        count += f", {unfinished} unfinished"
+    if len({min(run.steps, run.config["data.total_steps"]) for run in group.runs} - {0}) > 1:
+        count += "; dashed where some have ended"
     label = re.sub(r"(^|, )(model|data)\.", r"\1", group.label)  # the table has the whole keys
     return textwrap.fill(f"{label} ({count})" if label else count, width)

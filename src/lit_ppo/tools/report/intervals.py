@@ -1,12 +1,13 @@
 """Statistics over seeds or episodes, as Agarwal et al. 2021 advise. Samples are along the last axis."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 RESAMPLES = 10_000
-AT_ONCE = 2**22  # numbers
+BLOCK_SIZE = 2**22  # the most samples that are drawn at once
 
 Statistic = Callable[[np.ndarray], np.ndarray]
 
@@ -16,7 +17,7 @@ def mean(samples: np.ndarray) -> np.ndarray:
 
 
 def interquartile_mean(samples: np.ndarray) -> np.ndarray:
-    """The mean without the lowest and the highest quarter, each rounded down. Of three or fewer, that is the mean."""
+    """Average all but the lowest and the highest quarter, each rounded down. Of three or fewer, that is the mean."""
     size = samples.shape[-1]
     return np.sort(samples)[..., size // 4 : size - size // 4].mean(-1)
 
@@ -34,11 +35,11 @@ class Estimate(NamedTuple):
 
 
 def estimate(samples: np.ndarray, statistic: Statistic, resamples: int = RESAMPLES) -> Estimate:
-    """With a percentile bootstrap. Its draws are seeded, so the same samples in any order give the same interval."""
+    """Add a percentile bootstrap interval. It is seeded, so the same samples in any order give the same one."""
     samples = np.sort(samples)
     if len(samples) < 2:
         return Estimate(float(statistic(samples)), np.nan, np.nan)
-    generator, blocks = np.random.default_rng(0), -(-resamples * len(samples) // AT_ONCE)
-    shape = (-(-resamples // blocks), len(samples))
+    generator, blocks = np.random.default_rng(0), math.ceil(resamples * len(samples) / BLOCK_SIZE)
+    shape = (math.ceil(resamples / blocks), len(samples))
     draws = np.concatenate([statistic(generator.choice(samples, shape)) for _ in range(blocks)])
     return Estimate(float(statistic(samples)), *np.percentile(draws, [2.5, 97.5]).tolist())

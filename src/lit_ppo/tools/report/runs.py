@@ -1,5 +1,6 @@
 """Finding runs, and grouping those whose configs differ only in the seed."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,23 +11,19 @@ import numpy as np
 import yaml
 
 from lit_ppo.runtime.storage.metrics_file import MetricsFile
-from lit_ppo.runtime.storage.run_folder import RunFolder
+from lit_ppo.runtime.storage.run_folder import BASE_CLASSES, RunFolder
 from lit_ppo.support.errors import BadInput, one_line
 
-# What changes neither what is learnt nor what a score means.
+# These keys change neither what is learnt nor what a score means.
 IGNORED_KEYS = re.compile(
     r"seed_everything|run_dir|ckpt_path|(wandb|checkpoint)(\..*)?|evaluation\.(every_steps|episodes|video)"
-    r"|data\.(value_batch_size|info_keys(\..*)?)|model\.compile|trainer\.(?!(devices|num_nodes|precision|limit_train_batches)$).*"
+    r"|data\.(value_batch_size|info_keys(\..*)?)|model\.compile"
+    r"|trainer\.(?!(devices|num_nodes|precision|limit_train_batches)$).*"
 )
 
-# The defaults of the keys that an earlier release's runs lack, so that those group with today's.
-NEWER_KEYS = {
-    "model.network.head": "gaussian",
-    "model.estimator": "gae",
-    "data.info_keys": [],
-    "data.rollout_source": None,
-}
-NEWER_KEYS |= {key: {} for key in ("model.signals", "model.schedules", "data.batch_sources")}
+# The defaults of keys that an older run's config may lack, so that it groups with newer runs.
+DEFAULTS: dict[str, Any] = {"model.network.head": "gaussian", "model.estimator": "gae", "data.rollout_source": None}
+DEFAULTS |= {key: {} for key in ("model.signals", "model.schedules", "data.batch_sources")}
 
 
 @dataclass
@@ -34,29 +31,32 @@ class Run:
     path: Path
     config: dict[str, Any]  # by dotted key
     columns: dict[str, np.ndarray]  # NaN where a cell is empty
-    finished_at: int | None = None  # the env steps at which it ended, which a callback may have brought forward
+    finished_at: int | None = None  # the env steps at which it ended, even if a callback stopped it early
 
     @classmethod
     def read(cls, path: Path) -> "Run":
         folder = RunFolder(path)
+        metadata = folder.metadata()
+        config = DEFAULTS | {key: metadata.get(key, name) for key, name in BASE_CLASSES.items()}
+        if "total_steps" in metadata:  # for a datamodule's subclass that sets these itself
+            config |= {"data.env": config["datamodule_class"], "data.total_steps": metadata["total_steps"]}
         try:
-            config = NEWER_KEYS | dict(_flatten(yaml.safe_load(folder.config.read_bytes())))
+            saved = dict(_flatten(yaml.safe_load(folder.config.read_bytes())))
+            config = saved | config | saved  # the file's values, in the file's order
             config["data.env"], config["data.total_steps"] = str(config["data.env"]), float(config["data.total_steps"])
         except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
             raise BadInput(f"{folder.config} is not a run's config ({one_line(error)}).") from error
         if isinstance(devices := config.get("trainer.devices"), list):
-            config["trainer.devices"] = len(devices)  # which cards they are does not matter
+            config["trainer.devices"] = len(devices)  # which GPUs they are does not matter
         if config.get("trainer.precision") in (32, "32", "32-true"):
             config["trainer.precision"] = None
-        config["model_class"] = folder.noted("model_class") or "PPO"  # or a subclass with no keys would pass for PPO
         rows = MetricsFile(folder.metrics).rows()
+        names = rows[0] if rows else ()
         try:
-            columns = {
-                name: np.array([float(row[name] or "nan") for row in rows]) for name in (rows[0] if rows else ())
-            }
+            columns = {name: np.array([float(row[name] or "nan") for row in rows]) for name in names}
         except (TypeError, ValueError) as error:
             raise BadInput(f"{folder.metrics} holds a cell that is not a number ({one_line(error)}).") from error
-        return cls(path, config, columns, folder.noted("finished_at"))
+        return cls(path, config, columns, metadata.get("finished_at"))
 
     @property
     def steps(self) -> int:
@@ -66,8 +66,13 @@ class Run:
     def is_finished(self) -> bool:
         return self.steps >= self.config["data.total_steps"] or self.steps == self.finished_at
 
+    @property
+    def stopped_early(self) -> bool:
+        """Whether a callback, such as `EarlyStopping`, finished it before `data.total_steps`."""
+        return self.is_finished and self.steps < self.config["data.total_steps"]
+
     def series(self, metric: str) -> tuple[np.ndarray, np.ndarray]:
-        """The steps at which it has a value, and those values."""
+        """Return the steps at which the metric has a value, and those values."""
         if metric not in self.columns:
             return np.zeros(0), np.zeros(0)
         has_value = np.isfinite(self.columns[metric])
@@ -82,12 +87,12 @@ class Group:
 
     @property
     def scored(self) -> list[Run]:
-        """The finished runs. Only if there are none, the unfinished ones that have logged something."""
+        """The runs to score: the finished ones, or if there are none, those that have logged something."""
         return [run for run in self.runs if run.is_finished] or [run for run in self.runs if run.steps]
 
 
 def find_runs(paths: list[Path]) -> list[Run]:
-    """Each path is a run's folder, or has runs somewhere below it."""
+    """Read the runs at or below each path."""
     found: dict[Path, Path] = {}
     for path in paths:
         if not path.is_dir():
@@ -99,23 +104,23 @@ def find_runs(paths: list[Path]) -> list[Run]:
 
 
 def group(runs: list[Run], ignored: Sequence[str] = ()) -> list[Group]:
-    """In the order in which they were given, but with each env's together."""
+    """Group the runs in the order in which they were given, but with each env's groups together."""
     groups = []
-    _match_sources(runs)
+    _unify_init_from(runs)
     for env in dict.fromkeys(run.config["data.env"] for run in runs):
         own = [run for run in runs if run.config["data.env"] == env]
         keys = [key for key in dict.fromkeys(key for run in own for key in run.config) if _differs(key, own)]
         keys = [key for key in keys if not any(f"{key}.".startswith(f"{name}.") for name in ignored)]
         by_label: dict[str, list[Run]] = {}
         for run in own:
-            label = ", ".join(f"{key}={value}" for key in keys if (value := _shown(run.config, key)) is not None)
+            label = ", ".join(f"{key}={value}" for key in keys if (value := _format_value(run.config, key)) is not None)
             by_label.setdefault(label, []).append(run)
         groups += [Group(env, label, members) for label, members in by_label.items()]
     return groups
 
 
-def _match_sources(runs: list[Run]) -> None:
-    """Seeds that start from pre/1, pre/2 and so on are one experiment, which starts from pre/SEED."""
+def _unify_init_from(runs: list[Run]) -> None:
+    """Treat seeds that start from pre/1, pre/2 and so on as one experiment, which starts from pre/SEED."""
     by_pattern: dict[str, list[Run]] = {}
     for run in runs:
         if source := run.config.get("init_from"):
@@ -142,7 +147,7 @@ def _natural_order(path: Path) -> list[Any]:
 
 
 def _flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """A section is listed too, as {}, so that one that is on differs from one that is null."""
+    """Yield each value by dotted key. A section is yielded too, as {}, so that it differs from one that is null."""
     for name, value in tree.items():
         yield f"{prefix}{name}", {} if isinstance(value, dict) else value
         if isinstance(value, dict):
@@ -150,17 +155,15 @@ def _flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]
 
 
 def _differs(key: str, runs: list[Run]) -> bool:
-    return not IGNORED_KEYS.fullmatch(key) and len({_shown(run.config, key) for run in runs} - {None}) > 1
+    return not IGNORED_KEYS.fullmatch(key) and len({_format_value(run.config, key) for run in runs} - {None}) > 1
 
 
-def _shown(config: dict[str, Any], key: str) -> str | None:
-    """None for a key of a section that is off, since the section's own entry says that."""
+def _format_value(config: dict[str, Any], key: str) -> str | None:
+    """Return a value as text, or None for a key of a section that is off."""
     if key not in config:
         section = key.rpartition(".")[0]
         return "unset" if not section or config.get(section) == {} else None
     value = config[key]
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return (
-        "on" if value == {} else "null" if value is None else str(value).lower() if type(value) is bool else str(value)
-    )
+    if value is None or isinstance(value, bool):
+        return json.dumps(value)
+    return "on" if value == {} else str(int(value) if isinstance(value, float) and value.is_integer() else value)
