@@ -1,7 +1,6 @@
 """The data side's settings, and its place in Lightning's life cycle."""
 
 import logging
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Literal, get_args
@@ -38,7 +37,9 @@ from lit_ppo.support.serialization import to_serializable
 log = logging.getLogger(__name__)
 
 CHUNK_LENGTH = 16  # for a network with memory, when `chunk_length` is auto
-PATIENCE = 100_000  # the most env steps that a replay goes without a new episode before a warning
+REPLAY_PATIENCE = 100_000  # the most env steps that a replay goes without a new episode before a warning
+REPLAY_KEYS = ("env", "env_kwargs", "wrappers", "gamma", "sign_rewards")  # what a replay's returns depend on
+TAKEN_NAMES = ("replay", "ppo", "queue", "rollout_source", "rewards", "roller")  # of metrics, and of saved state
 
 
 class RolloutDataModule(LightningDataModule):
@@ -112,11 +113,9 @@ class RolloutDataModule(LightningDataModule):
         wrappers = wrappers if isinstance(wrappers, list | tuple) else [wrappers] if wrappers else []
         self.multi_agent = section("data.multi_agent", MultiAgentConfig, multi_agent or {})
         self.critic_keys = sorted([critic_keys] if isinstance(critic_keys, str) else critic_keys or ())
+        self.info_keys = keys = check_info_keys(info_keys)
         with_state = self.multi_agent.method != "ippo"
-        self.info_keys = check_info_keys(info_keys)
-        self.env_maker = EnvMaker(
-            env, dict(env_kwargs or {}), tuple(wrappers), vectorization, with_state, self.info_keys
-        )
+        self.env_maker = EnvMaker(env, dict(env_kwargs or {}), tuple(wrappers), vectorization, with_state, keys)
         self.num_envs = count("data.num_envs", num_envs, high=MAX_WORKERS if vectorization == "async" else MAX_ENVS)
         self.total_steps = count("data.total_steps", total_steps)
         self.rollout_steps = count("data.rollout_steps", rollout_steps)
@@ -135,18 +134,14 @@ class RolloutDataModule(LightningDataModule):
         self.rollout_source = rollout_source or RolloutSource
         if isinstance(batch_sources, list | tuple):
             batch_sources = {f"source_{index}": source for index, source in enumerate(batch_sources)}
-        self.batch_sources = named_choices(
-            "data.batch_sources",
-            batch_sources or {},
-            taken=("replay", "ppo", "queue", "rollout_source", "rewards", "roller"),
-        )
+        self.batch_sources = named_choices("data.batch_sources", batch_sources or {}, TAKEN_NAMES)
 
         self.seed = 0
         self.history = History(self.total_steps)
         self.saves_all = True  # false while a checkpoint is written without the replay
         self._envs: VectorEnv | None = None
-        self._is_running = False
-        self._saved_ranks: list[Any] | None = None  # the collectors' state while none is running
+        self._is_running = self._has_checked_info_keys = False
+        self._saved_ranks: list[Any] | None = None  # each rank's state, while the envs are not running
 
     @property
     def progress(self) -> float:
@@ -155,7 +150,7 @@ class RolloutDataModule(LightningDataModule):
     def open_envs(self) -> VectorEnv:
         """Make the envs unless they exist. Bad env settings are refused here."""
         if self._envs is None:
-            with torch.random.fork_rng(devices=[]):  # or an env that calls `manual_seed` would make all seeds one
+            with torch.random.fork_rng(devices=[]):  # an env that calls `manual_seed` must not override the run's seed
                 self._envs = self.env_maker.vector(self.num_envs, self._take_spaces)
         return self._envs
 
@@ -166,14 +161,15 @@ class RolloutDataModule(LightningDataModule):
 
     def plan_minibatches(self, policy: Policy, ranks: int) -> tuple[dict[str, int], int]:
         """Return each actor-critic's minibatches in a pass, and the chunk length. Refuse sizes that do not fit."""
-        sizes.check_rollout_fits(self._step_bytes(policy), self.num_envs, self.rollout_steps)
+        step_bytes = sizes.bytes_per_step(self.spec, policy.memory_shape)
+        sizes.check_rollout_fits(step_bytes, self.num_envs, self.rollout_steps)
         if self.replay is not None:
             step_bytes = sum(map(sizes.bytes_per_replayed_step, policy.imitators.values()))
             sizes.check_replay_fits("data.replay.capacity", self.replay.capacity, step_bytes, ranks)
         length = min(self.chunk_length or (CHUNK_LENGTH if policy.memory_shape else 1), self.rollout_steps)
-        steps, envs = (
-            (self.rollout_steps * self.num_envs, 1) if self.whole_episodes else (self.rollout_steps, self.num_envs)
-        )
+        steps, envs = self.rollout_steps, self.num_envs
+        if self.whole_episodes:  # the episodes lie end to end, as if from one env
+            steps, envs = steps * envs, 1
         counts = {
             name: count_minibatches(steps, envs * streams, length, self.num_minibatches, self.minibatch_size)
             for name, (_, streams) in self.spec.streams.items()
@@ -191,19 +187,16 @@ class RolloutDataModule(LightningDataModule):
         remember_settings(model.estimator)
         self.collector = collector = self._new_collector(model)
 
-        asking = [model, *model.plugins.values(), *collector.plugins.values()]
-        columns = tuple(dict.fromkeys(name for own in asking for name in own.columns))
-        keys = [
-            *(key for own in asking[1:] for key in own.info_keys),
-            *(name for name in columns if name not in STEP_COLUMNS),
-        ]
+        plugins = {f"model.{name}": plugin for name, plugin in model.plugins.items()} | collector.plugins
+        columns = tuple(dict.fromkeys(name for own in (model, *plugins.values()) for name in own.columns))
+        keys = [key for plugin in plugins.values() for key in plugin.info_keys]
+        keys += [name for name in columns if name not in STEP_COLUMNS]
         info_keys = check_info_keys(dict.fromkeys(keys, "sum")) | self.info_keys
         if info_keys != self.env_maker.info_keys:  # the envs pass on only the entries that are asked for
             self.close_envs()
             self.env_maker = replace(self.env_maker, info_keys=info_keys)
         # `History` has the window of episodes. The roller's would put their infos, of any size, in the checkpoint.
-        options = {"device": device, "window": 0, "keep": True, "info_keys": info_keys}
-        collector.roller = Roller(self.open_envs(), policy.act, **options)
+        collector.roller = Roller(self.open_envs(), policy.act, device=device, window=0, keep=True, info_keys=info_keys)
         for plugin in collector.plugins.values():
             if isinstance(plugin, RolloutSource):
                 plugin.roller = collector.roller
@@ -211,32 +204,27 @@ class RolloutDataModule(LightningDataModule):
 
         model.adopt(dict(pair for name, own in collector.plugins.items() for pair in own.named_parameters(name)))
         model.build_targets({name: self._target_config(own) for name, own in policy.actor_critics.items()}, columns)
-        plugins = {f"model.{name}": plugin for name, plugin in model.plugins.items()} | collector.plugins
-        collector.parts = {name: PluginState(plugin, device) for name, plugin in plugins.items()}
-        collector.parts |= {
-            with_suffix("rewards", name): own.scaler for name, own in model.targets.items() if own.scaler
-        }
+        scalers = {with_suffix("rewards", name): own.scaler for name, own in model.targets.items() if own.scaler}
+        collector.parts = {name: PluginState(plugin, device) for name, plugin in plugins.items()} | scalers
 
     def start(self) -> bool:
-        """Reset or restore the envs, unless they are running. Return whether they had to be."""
+        """Reset or restore the envs, unless they are running. Return whether they were started."""
         if self._is_running:
             return False
         if len(set(gather(self.history.env_steps))) > 1:
             raise TrainingError("The ranks did not load the same checkpoint. Do all nodes see the run's folder?")
         self.collector.start(self.seed, self._saved_ranks)
-        self._is_running, self._saved_ranks, self._is_new = True, None, True
+        self._is_running, self._saved_ranks, self._has_checked_info_keys = True, None, False
         return True
 
     def metrics(self) -> Row:
         """Return the data side of the epoch's row."""
         row = self.history.metrics()
-        if self._is_new and self.history.episodes:
-            self._is_new = False
-            for key in self.env_maker.info_keys.keys() - ALWAYS.keys():
-                if not any(gather(key in self.collector.roller.episodes.infos)) and row.get(f"episode/{key}") in (
-                    0,
-                    None,
-                ):
+        if self.history.episodes and not self._has_checked_info_keys:
+            self._has_checked_info_keys = True
+            given = set(ALWAYS).union(*gather(list(self.collector.roller.episodes.infos)))
+            for key in self.env_maker.info_keys:
+                if key not in given and not row.get(f"episode/{key}"):
                     rank_zero_only(log.warning)(f"No env has given info[{key!r}] so far. Is its name right?")
         return row | {name: value for name, value in self.collector.stats.items() if name.startswith("signal/")}
 
@@ -265,10 +253,10 @@ class RolloutDataModule(LightningDataModule):
         return self.test_dataloader()
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
-        return batch  # it was made there
+        return batch  # it is already on the device
 
     def state_dict(self) -> dict[str, Any]:
-        """The state is whole only on rank 0, which writes the checkpoint."""
+        """Return the run's state. It is complete only on rank 0, which writes the checkpoint."""
         ranks = gather_on_first(self.collector.state_dict(self.saves_all)) if self._is_running else self._saved_ranks
         return {"seed": self.seed, "history": self.history.state_dict(), "ranks": ranks}
 
@@ -288,16 +276,15 @@ class RolloutDataModule(LightningDataModule):
         collector = Collector(policy, self.history, self.rollout_steps)
         collector.add("rollout_source", source)
         if self.whole_episodes:
-            longest = sizes.longest_episode(self._step_bytes(policy), self.num_envs)
+            longest = sizes.longest_episode(sizes.bytes_per_step(self.spec, policy.memory_shape), self.num_envs)
             size = self._target_config(policy).value_batch_size
             collector.add("queue", WholeEpisodes(source, self.rollout_steps * self.num_envs, longest, size))
         if self.replay is not None:
-            task = {
-                f"data.{key}": self.hparams[key] for key in ("env", "env_kwargs", "wrappers", "gamma", "sign_rewards")
-            }
-            rules = (task, min(self.total_steps / 4, PATIENCE), model.signals.limits)
+            settings = {f"data.{key}": self.hparams[key] for key in REPLAY_KEYS}
+            patience, limits = min(self.total_steps / 4, REPLAY_PATIENCE), model.signals.limits
             for key, own in policy.imitators.items():
-                collector.add("replay", SILBuffer(self.replay, self._target_config(own), *rules), key)
+                buffer = SILBuffer(self.replay, self._target_config(own), settings, patience, limits)
+                collector.add("replay", buffer, key)
         for name, given in self.batch_sources.items():
             for key in policy.actor_critics:
                 collector.add(name, build_plugin(f"data.batch_sources.{name}", given, BatchSource), key)
@@ -306,9 +293,6 @@ class RolloutDataModule(LightningDataModule):
     def _target_config(self, policy: Policy) -> TargetConfig:
         size = self.value_batch_size or sizes.steps_valued_at_once(policy.spec.env_spec)
         return TargetConfig(self.gamma, self.normalize_advantages, self.normalize_rewards, self.sign_rewards, size)
-
-    def _step_bytes(self, policy: Policy) -> int:
-        return sizes.bytes_per_step(self.spec, math.prod(policy.memory_shape or [0]))
 
     def _take_spaces(self, spec: Spec, num_envs: int) -> None:
         """Take the spaces from the first env, before the others are made."""

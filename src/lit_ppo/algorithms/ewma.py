@@ -24,7 +24,7 @@ class EWMAConfig:
     """An averaged proximal policy. Setting it, or any of its keys, turns it on.
 
     Args:
-        decay: The decay of the weights' average at each optimiser step. Its age is decay / (1 - decay) steps.
+        decay: The decay of the weights' average at each optimiser step. Its mean age is decay / (1 - decay) steps.
         advantage_decay: The decay of the advantages' mean and variance at each epoch. 0 uses the epoch's own.
     """
 
@@ -54,18 +54,18 @@ class EWMA(nn.Module):
     def update(self) -> None:
         """After an optimiser step, update the average only for the actors that got a gradient in it."""
         for averages in self.of.values():
-            if any(weight.grad is not None for weight in averages.live.values()):
+            if any(weight.grad is not None for weight in averages.current.values()):
                 averages.update()
 
     def start(self) -> None:
         """Start each new average from the present weights, which may have been loaded."""
         for averages in self.of.values():
-            if averages.live and not averages.total:
+            if averages.current and not averages.total:
                 averages.update()
 
 
 class Averages(nn.Module):
-    """Only the actor's weights are averaged: the proximal policy uses the present observation statistics."""
+    """Averages one actor's weights. The proximal policy uses them with the current observation statistics."""
 
     total: Tensor
     weights: Tensor
@@ -73,10 +73,9 @@ class Averages(nn.Module):
     def __init__(self, policy: ActorCritic, config: EWMAConfig) -> None:
         super().__init__()
         self._policy = (policy,)  # in a tuple, so that it is not saved twice
-        self.decay = config.decay
-        self.live = policy.actor_weights()
-        self._sizes = [weight.numel() for weight in self.live.values()]
-        self.register_buffer("total", torch.zeros(()))  # W, the sum of the decayed shares. 0 until `start`
+        self.config, self.current = config, policy.actor_weights()
+        self._sizes = [weight.numel() for weight in self.current.values()]
+        self.register_buffer("total", torch.zeros(()))  # W, which corrects the average's bias. 0 until `start`
         self.register_buffer("weights", torch.zeros(sum(self._sizes)))
         self.advantages = Normalizer(decay=config.advantage_decay)
         for name in policy.config.value_heads:
@@ -90,14 +89,14 @@ class Averages(nn.Module):
 
     @torch.no_grad()
     def update(self) -> None:
-        """W' = 1 + beta W,  theta_p = (theta + beta W theta_p) / W'."""
-        self.total.mul_(self.decay).add_(1)
-        self.weights.lerp_(parameters_to_vector(self.live.values()), 1 / self.total)
+        """Add the current weights:  W' = 1 + beta W,  theta_p = (theta + beta W theta_p) / W'."""
+        self.total.mul_(self.config.decay).add_(1)
+        self.weights.lerp_(parameters_to_vector(self.current.values()), 1 / self.total)
 
     @torch.no_grad()
     def log_prob(self, batch: Batch) -> Tensor:
-        parts = zip(self.live.items(), self.weights.split(self._sizes), strict=True)
-        weights, (policy,) = {name: part.view_as(live) for (name, live), part in parts}, self._policy
+        parts = zip(self.current.items(), self.weights.split(self._sizes), strict=True)
+        weights, (policy,) = {name: part.view_as(own) for (name, own), part in parts}, self._policy
         with evaluating(policy):
             output = functional_call(policy, weights, (batch.step, batch.memory), {"with_critic": False})
         return output.distribution.log_prob(batch.action)

@@ -31,26 +31,30 @@ class ExtraLosses(nn.Module):
                 attach(term, name, policy)
 
     def losses(self, batch: Batch, output: Output, policy: nn.Module) -> Tensors:
-        return {
-            f"loss/{name}": reduce_term(f"model.extra_losses.{name}", term(batch, output, policy), batch)
-            for name, term in self.by_name.items()
-        }
+        terms = {name: term(batch, output, policy) for name, term in self.by_name.items()}
+        return reduce_terms("model.extra_losses", terms, batch)
 
 
-def reduce_term(key: str, loss: Any, batch: Batch) -> Tensor:
-    """Average a loss for each step over the active ones. A scalar stays as it is."""
-    if not isinstance(loss, Tensor) or loss.shape not in ((), batch.loss_weight.shape):
-        got, wanted = list(loss.shape) if isinstance(loss, Tensor) else type(loss).__name__, batch.loss_weight.shape
-        raise BadInput(f"{key} must give a scalar or a loss for each step, {list(wanted)} here, but gave {got}.")
-    return batch.mean(loss) if loss.dim() else loss
+def reduce_terms(key: str, terms: Mapping[str, Any], batch: Batch) -> Tensors:
+    """Return each term as a scalar, under its logged name. A loss for each step is averaged over the active steps."""
+    for name, loss in terms.items():
+        if not isinstance(loss, Tensor) or loss.shape not in ((), batch.loss_weight.shape):
+            got, shape = describe_shape(loss), describe_shape(batch.loss_weight)
+            raise BadInput(f"{key}.{name} must give a scalar or a loss for each step, {shape} here, but gave {got}.")
+    return {f"loss/{name}": batch.mean(loss) if loss.dim() else loss for name, loss in terms.items()}
+
+
+def describe_shape(value: Any) -> str:
+    return str(list(value.shape)) if isinstance(value, Tensor) else type(value).__name__
 
 
 def _build(key: str, choice: Choice) -> Callable[..., Any]:
-    factory, arguments = class_and_arguments(key, choice)
+    term, arguments = class_and_arguments(key, choice)
     try:
-        term: Any = (
-            factory(**arguments) if isclass(factory) else partial(factory, **arguments) if arguments else factory
-        )
+        if isclass(term):
+            term = term(**arguments)
+        elif arguments:
+            term = partial(term, **arguments)
         signature(term.forward if isinstance(term, nn.Module) else term).bind("batch", "output", "policy")
     except (TypeError, ValueError) as error:
         raise BadInput(f"{key} cannot be built and called as (batch, output, policy) ({one_line(error)}).") from error

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-MAX_RATIO = 100  # to the policy that acted, under PPO-EWMA
+MAX_RATIO = 100  # PPO-EWMA's cap on the probability ratio to the policy that acted
 
 
 def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:
-    """-min(r A, clip(r, 1 - eps, 1 + eps) A)  (Schulman et al. 2017, eq. 7)."""
+    """Return -min(r A, clip(r, 1 - eps, 1 + eps) A)  (Schulman et al. 2017, eq. 7)."""
     ratio = log_ratio.exp()
     clipped = ratio.detach().clamp(1 - clip_range, 1 + clip_range)  # where it differs from r, it has no gradient
     return -(ratio * advantage).clamp(max=clipped * advantage)
@@ -20,9 +20,9 @@ def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip_range: float) -
 def decoupled_surrogate(
     log_prob: Tensor, proximal: Tensor, behaviour: Tensor, advantage: Tensor, clip_range: float
 ) -> Tensor:
-    """-(pi_p / pi_b) min(r A, clip(r, 1 - eps, 1 + eps) A), where r = pi / pi_p  (Hilton et al. 2022).
+    """Return -(pi_p / pi_b) min(r A, clip(r, 1 - eps, 1 + eps) A), where r = pi / pi_p  (Hilton et al. 2022).
 
-    The first three are log-probs: now, under the proximal policy, and under the one that acted.
+    The first three arguments are log-probabilities: under the current policy, the proximal one, and the one that acted.
     """
     behaviour = behaviour.maximum(log_prob.detach() - math.log(MAX_RATIO))
     eps = log_prob.new_zeros(()) + clip_range
@@ -33,10 +33,9 @@ def decoupled_surrogate(
 def value_error(
     value: Tensor, old_value: Tensor, target: Tensor, clip: float | None = None, huber_delta: float | None = None
 ) -> Tensor:
-    """(V - G)^2, which turns linear beyond `huber_delta`.
+    """Return (V - G)^2, which turns linear beyond `huber_delta`.
 
-    With `clip`, the worse of that and the same for a V held within `clip` of its old value, so that moving further
-    gains nothing.
+    With `clip`, take the larger of that and the error of V clipped to within `clip` of its old value.
     """
 
     def error(estimate: Tensor) -> Tensor:
@@ -51,12 +50,12 @@ def value_error(
 
 
 def approx_kl(log_ratio: Tensor) -> Tensor:
-    """r - 1 - ln r, whose mean estimates KL(old || new) and is never negative."""
+    """Return r - 1 - ln r, whose mean estimates KL(old || new) and is never negative."""
     return log_ratio.expm1() - log_ratio
 
 
 def is_clipped(log_ratio: Tensor, clip_range: float) -> Tensor:
-    """|r - 1| > eps."""
+    """Return whether |r - 1| > eps."""
     return log_ratio.expm1().abs() > clip_range
 
 
@@ -66,5 +65,5 @@ def weighted(coef: float | Tensor, term: Tensor) -> float | Tensor:
 
 
 def within_limit(total: Any, limit: float) -> Any:
-    """Compare a number or a tensor with a signal's limit. The slack is for rounding: ten times 0.1 is within 1."""
+    """Return whether a number or a tensor is at most `limit`, allowing for rounding: ten times 0.1 is within 1."""
     return total <= limit + 1e-6 * abs(limit)

@@ -28,7 +28,8 @@ def make_optimizers(choice: OptimizerChoice, model: nn.Module, parts: Iterable[n
     if not (isinstance(cls, type) and issubclass(cls, Optimizer)):
         return _from_factory(factory, list(model.named_parameters()), arguments, lr)
     if factory in (torch.optim.Adam, torch.optim.AdamW):
-        arguments = {"eps": 1e-5, "fused": not arguments.get("foreach")} | arguments
+        can_fuse = not arguments.get("foreach") and all(weight.is_floating_point() for weight in model.parameters())
+        arguments = {"eps": 1e-5, "fused": can_fuse} | arguments
     others = [list(part.parameters()) for part in parts][1:]
     taken = {weight for weights in others for weight in weights}
     groups = [[weight for weight in model.parameters() if weight not in taken], *others]
@@ -43,10 +44,10 @@ def _from_factory(factory: Callable[..., Any], named: list, arguments: dict[str,
         arguments = arguments | ({"lr": lr} if "lr" in signature(factory).parameters else {})
         signature(factory).bind(named, **arguments)
     except (TypeError, ValueError) as error:
-        raise BadInput(
-            f"model.optimizer is not a torch optimiser, or a factory of them ({one_line(error)})."
-        ) from error
-    made = factory(named, **arguments)
-    if not isinstance(made, Optimizer | list | tuple | dict):
-        raise BadInput(f"model.optimizer gave a {type(made).__name__}, which is not a torch optimiser.")
+        raise BadInput(f"model.optimizer is not a torch optimiser or a factory of one ({one_line(error)}).") from error
+    made = first = factory(named, **arguments)
+    while isinstance(first, list | tuple | dict) and first:
+        first = first.get("optimizer") if isinstance(first, dict) else first[0]
+    if not isinstance(first, Optimizer):
+        raise BadInput(f"model.optimizer gave a {type(made).__name__}, and no torch optimiser.")
     return made

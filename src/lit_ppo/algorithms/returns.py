@@ -6,7 +6,7 @@ from lit_ppo.core.protocols import Estimator
 
 
 class GAE(Estimator):
-    """Generalised advantage estimation (Schulman et al. 2016).
+    """Computes generalised advantage estimates (Schulman et al. 2016).
 
     delta_t = r_t + discount_t V_{t+1} - V_t        A_t = delta_t + discount_t lambda A_{t+1}        G_t = A_t + V_t
     """
@@ -22,12 +22,12 @@ class GAE(Estimator):
 
 
 def discounted_returns(reward: Tensor, discount: Tensor) -> Tensor:
-    """R_t = r_t + discount_t R_{t+1}."""
+    """Return R_t = r_t + discount_t R_{t+1}."""
     return accumulate(reward.flip(0), discount.flip(0)).flip(0)
 
 
 def accumulate(terms: Tensor, decay: Tensor, start: Tensor | None = None) -> Tensor:
-    """y_t = terms_t + decay_t y_{t-1}, where y_{-1} is `start`, or 0.
+    """Return y_t = terms_t + decay_t y_{t-1}, where y_{-1} is `start`, or 0.
 
     Each round doubles the steps that y_t sums, so T steps take log2(T) rounds rather than T.
     """

@@ -1,4 +1,4 @@
-"""`data.normalize_rewards`."""
+"""Reward scaling, for `data.normalize_rewards`."""
 
 from typing import Any
 
@@ -12,20 +12,16 @@ from lit_ppo.support.moments import Moments
 
 
 class RewardScaler:
-    """Divides rewards by the running deviation of the discounted return so far.
+    """Divides rewards by the running standard deviation of the discounted return so far.
 
     The statistics are in `normalizer`, which belongs to the policy. Only each stream's return so far is kept here.
     """
 
-    returns: Tensor
-
     def __init__(self, normalizer: Normalizer, gamma: float) -> None:
-        self.normalizer = normalizer
-        self.gamma = gamma
-        self.drop_unfinished()
+        self.normalizer, self.gamma, self.returns = normalizer, gamma, torch.zeros(1)
 
     def __call__(self, reward: Tensor, step: Step) -> Tensor:
-        """Update the statistics with [T, B] rewards, and return those scaled and clipped."""
+        """Update the statistics with [T, B] rewards, and return them scaled and clipped."""
         returns = accumulate(reward, self.gamma * (~step.first).float(), self.returns.to(reward.device))
         self.returns = returns[-1].to("cpu", copy=True)
         self.normalizer.observe(Moments.of(returns[step.active]))

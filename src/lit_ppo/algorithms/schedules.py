@@ -10,20 +10,22 @@ from lit_ppo.core.plugins import attach, build_plugin
 from lit_ppo.core.protocols import Schedule
 from lit_ppo.support.errors import BadInput, choice, number, suggestion
 
+INTERVALS = ("pass", "step")
+
 
 class Linear(Schedule):
     """Goes from the configured value to `end` over `data.total_steps`."""
 
     def __init__(self, end: float = 0.0) -> None:
         super().__init__()
-        self.end = number("model.schedules: end", end, low=-float("inf"))
+        self.end = number("model.schedules: end", end, low=-math.inf)
 
     def forward(self, initial: float, progress: float) -> float:
         return initial * (1 - progress) + self.end * progress
 
 
 class Entry:
-    """A schedule, and the attribute that it sets. That has several owners if a signal has several instances."""
+    """Ties a schedule to the attribute that it sets. A signal with several instances gives it several owners."""
 
     def __init__(self, schedule: Schedule, owners: list[Any], attribute: str) -> None:
         self.schedule, self.owners, self.attribute = schedule, owners, attribute
@@ -46,21 +48,23 @@ class Schedules(nn.Module):
         super().__init__()
         if not isinstance(choices, Mapping):
             raise BadInput(f"model.schedules must map keys to schedules, not {choices!r}.")
-        own = dict(_entries([model], choices, ""))
-        self.entries = dict(_entries([model], dict.fromkeys(annealed, "linear"), "")) | own
-        for entry in own.values():
-            entry.is_logged = True
+        self.entries = dict(_entries([model], dict.fromkeys(annealed, "linear"), ""))
+        for key, entry in _entries([model], choices, ""):
+            self.entries[key], entry.is_logged = entry, True
         self.instances = nn.ModuleList(attach(entry.schedule, key, model.policy) for key, entry in self.entries.items())
         self.progress = 0.0  # the share of `data.total_steps` before this epoch
         self.values: dict[str, float] = {}  # as they were last written
-        self.observers = {interval: self._observers(interval) for interval in ("pass", "step")}
+        observers = [
+            own.schedule for own in self.entries.values() if type(own.schedule).observe is not Schedule.observe
+        ]
+        self.observers = {key: [own for own in observers if own.interval == key] for key in INTERVALS}
 
     def apply_values(self) -> None:
         for key, entry in self.entries.items():
             if entry.value != self.values.get(key):
                 entry.initial = entry.value  # a callback has set it, so the schedule goes on from there
             value = float(entry.schedule(entry.initial, self.progress))
-            entry.value = self.values[key] = number(f"The value of model.schedules.{key}", value, low=-float("inf"))
+            entry.value = self.values[key] = number(f"The value of model.schedules.{key}", value, low=-math.inf)
 
     def observe(self, interval: str, stats: Mapping[str, float]) -> None:
         if all(map(math.isfinite, stats.values())):  # a NaN is reported by its name at the epoch's end
@@ -72,10 +76,6 @@ class Schedules(nn.Module):
         """Put the configured values back, so that another fit starts from them."""
         for entry in self.entries.values():
             entry.value = entry.initial
-
-    def _observers(self, interval: str) -> list[Schedule]:
-        schedules = (entry.schedule for entry in self.entries.values())
-        return [own for own in schedules if own.interval == interval and type(own).observe is not Schedule.observe]
 
 
 def _entries(owners: list[Any], choices: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Entry]]:
@@ -90,7 +90,7 @@ def _entries(owners: list[Any], choices: Mapping[str, Any], prefix: str) -> Iter
         if isinstance(found, int | float) and not isinstance(found, bool):
             given = {"class_path": "linear"} | given if isinstance(given, dict) else given
             schedule = build_plugin(f"model.schedules.{key}", given, Schedule)
-            choice(f"The interval of model.schedules.{key}", schedule.interval, ("pass", "step"))
+            choice(f"The interval of model.schedules.{key}", schedule.interval, INTERVALS)
             yield key, Entry(schedule, owners, name)
         elif hasattr(found, "__dict__") and isinstance(given, Mapping) and name != "network":
             yield from _entries(list(found) if isinstance(found, nn.ModuleList) else [found], given, f"{key}.")

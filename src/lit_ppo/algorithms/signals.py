@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_ppo.algorithms.extra_losses import reduce_term
+from lit_ppo.algorithms.extra_losses import describe_shape, reduce_terms
 from lit_ppo.core.plugins import attach, build_plugin, named_choices
 from lit_ppo.core.protocols import RewardSignal
 from lit_ppo.core.types import Batch, Output, Segment, Tensors
@@ -17,15 +17,13 @@ from lit_ppo.support.moments import Moments
 
 
 class Signals(nn.Module):
-    """Each critic has its own instance of a signal, unless the signal is `shared`."""
+    """Holds the reward signals. Each critic has its own instance of a signal, unless the signal is `shared`."""
 
     def __init__(self, choices: Mapping[str, Any], implied: Mapping[str, Any], taken: Mapping[str, Any]) -> None:
         super().__init__()
         self.by_name: dict[str, Any] = {}
-        for name, choice in {
-            **implied,
-            **named_choices("model.signals", choices, [*implied, *taken, "reward"]),
-        }.items():
+        named = named_choices("model.signals", choices, taken=[*implied, *taken, "reward"])
+        for name, choice in {**implied, **named}.items():
             signal = build_plugin(f"model.signals.{name}", choice, RewardSignal)
             if not signal.value_head and (signal.gamma is not None or not signal.episodic):
                 raise BadInput(f"model.signals.{name}: gamma and episodic apply only with value_head = True.")
@@ -39,7 +37,7 @@ class Signals(nn.Module):
 
     def setup(self, policy: Any) -> None:
         critics = {key: own for key, own in policy.actor_critics.items() if own.spec.has_critic}
-        self._critics = set(critics)
+        self._critics = list(critics)
         self.of: dict[str, dict[str, RewardSignal]] = {key: {} for key in policy.actor_critics}
         for name, instances in self.by_name.items():
             served = [policy] if instances[0].shared else list(critics.values())
@@ -53,31 +51,23 @@ class Signals(nn.Module):
 
     @torch.no_grad()
     def rewards(self, segments: dict[str, Segment], stats: dict[str, float]) -> dict[str, Tensors]:
-        """Return what each signal pays each actor-critic, and add its mean over the active steps to `stats`."""
-        paid: dict[str, Tensors] = {key: {} for key in self.of}
+        """Return the signals' rewards by actor-critic and name, and add each signal's mean reward to `stats`."""
+        rewards: dict[str, Tensors] = {key: {} for key in self.of}
         for name in self.by_name:
-            samples = []
             for key, signals in self.of.items():
                 segment = segments[key]
                 reward = signals[name].reward(segment) if key in self._critics else torch.zeros_like(segment.reward)
                 if not isinstance(reward, Tensor) or reward.shape != segment.reward.shape:
-                    got, shape = (
-                        list(reward.shape) if isinstance(reward, Tensor) else type(reward),
-                        segment.reward.shape,
-                    )
-                    raise BadInput(f"model.signals.{name} must give a reward of [T, B] = {list(shape)}, not {got}.")
-                paid[key][name] = reward.to(segment.reward).where(segment.step.active, 0.0)
-                samples += [paid[key][name][segment.step.active]] if key in self._critics else []
+                    got, shape = describe_shape(reward), describe_shape(segment.reward)
+                    raise BadInput(f"model.signals.{name} must give a reward of [T, B] = {shape}, not {got}.")
+                rewards[key][name] = reward.to(segment.reward).where(segment.step.active, 0.0)
+            samples = [rewards[key][name][segments[key].step.active] for key in self._critics]
             stats[f"signal/{name}"] = mean = Moments.of(torch.cat(samples)).mean.item()
             if not math.isfinite(mean):
                 raise TrainingError(f"model.signals.{name} gave a reward of NaN or inf. That epoch was not saved.")
-        return paid
+        return rewards
 
     def losses(self, batch: Batch, output: Output) -> Tensors:
         signals = self.of[batch.step.team] if batch.step.team in self._critics else {}
         terms = {name: signal.loss(batch, output) for name, signal in signals.items()}
-        return {
-            f"loss/{name}": reduce_term(f"model.signals.{name}", term, batch)
-            for name, term in terms.items()
-            if term is not None
-        }
+        return reduce_terms("model.signals", {name: term for name, term in terms.items() if term is not None}, batch)

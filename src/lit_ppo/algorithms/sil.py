@@ -40,15 +40,15 @@ class SILConfig:
 
 
 def imitation_error(log_prob: Tensor, advantage: Tensor, max_nlogp: float | None) -> Tensor:
-    """-d log pi(a|s)  (eq. 2)."""
+    """Return -d log pi(a|s), where d is the clipped advantage  (eq. 2)."""
     return advantage * (-log_prob if max_nlogp is None else (-log_prob).clamp(max=max_nlogp))
 
 
 def shortfall_error(shortfall: Tensor, clip: float) -> Tensor:
-    """D^2 / 2  (eq. 3), which turns linear beyond `clip` so that its gradient is the clipped advantage."""
+    """Return D^2 / 2 for D = (R - V)+  (eq. 3). It turns linear beyond `clip`, so that its gradient is clipped too."""
     return functional.huber_loss(shortfall, torch.zeros_like(shortfall), reduction="none", delta=clip)
 
 
 def loss_weights(valid: Tensor, min_samples: int) -> Tensor:
-    """m / max(sum m, min_samples), with the sum over all ranks, once DDP has averaged over them."""
+    """Return the weights that, after DDP's averaging, come to valid / max(all ranks' valid steps, min_samples)."""
     return valid * world_size() / stack_ranks(valid.sum()).sum().clamp(min=min_samples)

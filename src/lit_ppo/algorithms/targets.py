@@ -22,7 +22,7 @@ REWARDS = "training_rewards"  # the column that keeps the rewards for an estimat
 
 @dataclass(frozen=True)
 class TargetConfig:
-    """The `data` keys that decide the targets."""
+    """Holds the `data` keys that the targets depend on."""
 
     gamma: float = 0.99
     normalize_advantages: bool = True
@@ -47,19 +47,19 @@ class Targets:
     pool: Callable[[str, Moments], Moments] = lambda name, moments: moments
 
     def __post_init__(self) -> None:
-        scales = self.config.normalize_rewards and self.policy.spec.has_critic
-        self.scaler = RewardScaler(self.policy.reward_normalizer, self.config.gamma) if scales else None
-        self._scales: dict[str, Moments] = {}  # this epoch's advantage statistics, by signal
+        is_scaled = self.config.normalize_rewards and self.policy.spec.has_critic
+        self.scaler = RewardScaler(self.policy.reward_normalizer, self.config.gamma) if is_scaled else None
+        self._advantage_stats: dict[str, Moments] = {}  # this epoch's, by signal
 
-    def rewards(self, segment: Segment, paid: Tensors) -> Tensor:
-        """Return the [T, B, K] rewards to train on, given what each signal `paid`. This updates the reward scale."""
+    def rewards(self, segment: Segment, signal_rewards: Tensors) -> Tensor:
+        """Return the [T, B, K] rewards to train on, given the signals' own. This updates the reward scale."""
         reward = self.config.unscaled_reward(segment)
         if self.scaler is not None:
             reward = self.scaler(reward, segment.step)
-        for name, bonus in paid.items():
+        for name, bonus in signal_rewards.items():
             if not self.signals[name].value_head:
                 reward = reward + self.signals[name].weight * bonus
-        return torch.stack([reward, *(paid[name] for name in self.policy.signal_heads)], dim=-1)
+        return torch.stack([reward, *(signal_rewards[name] for name in self.policy.signal_heads)], dim=-1)
 
     @torch.no_grad()
     def estimate(self, segment: Segment, rewards: Tensor) -> Batch:
@@ -91,30 +91,31 @@ class Targets:
     @torch.no_grad()
     def estimate_again(self, rollout: Batch) -> Batch:
         """Redo a rollout's advantages and targets with the present weights, keeping this epoch's statistics."""
-        if not (self.estimator.each_pass and self.policy.spec.has_critic):
+        if not self.policy.spec.has_critic:
             return rollout
         fresh = self.estimate(self._as_segment(rollout), rollout.extras[REWARDS])
-        return self.adjust(self.standardize(fresh._replace(extras=rollout.extras), observes=False)[0])
+        fresh = self.adjust(self.standardize(fresh._replace(extras=rollout.extras), update_stats=False)[0])
+        return fresh if fresh.action else fresh._replace(advantage=rollout.advantage)  # a lone critic has none
 
-    def standardize(self, rollout: Batch, observes: bool = True) -> tuple[Batch, float | None]:
+    def standardize(self, rollout: Batch, update_stats: bool = True) -> tuple[Batch, float | None]:
         """Return the rollout as the losses take it, and the share of the returns' variance that the critic explained.
 
-        With `observes`, the value normalisers first take in the targets. So the critic has followed the new scale by
-        the time it next values a rollout.
+        With `update_stats`, the value normalisers are first updated with the targets. The critic is then trained on the
+        new scale before it next values a rollout.
         """
         policy, active = self.policy, rollout.step.active
 
         def standardized(name: str, advantage: Tensor) -> Tensor:
             if self.config.normalize_advantages:
-                if observes:
-                    self._scales[name] = self.pool(name, Moments.of(advantage[active]))
-                moments = self._scales[name]
+                if update_stats:
+                    self._advantage_stats[name] = self.pool(name, Moments.of(advantage[active]))
+                moments = self._advantage_stats[name]
                 advantage = (advantage - moments.mean.item()) / (moments.unbiased_std.item() + 1e-8)
             return advantage * active
 
         def rescaled(name: str, target: Tensor) -> Tensor:
             normalizer = policy.signal_normalizers.get(name, policy.value_normalizer)
-            if observes and (name in policy.signal_normalizers or (not name and policy.config.normalize_values)):
+            if update_stats and (name in policy.signal_normalizers or (not name and policy.config.normalize_values)):
                 normalizer.observe(Moments.of(target[active]))
                 normalizer.refresh()
             return normalizer(target)

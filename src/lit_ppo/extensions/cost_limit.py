@@ -15,7 +15,7 @@ from lit_ppo import BadInput, Batch, RewardSignal, Segment
 log = logging.getLogger(__name__)
 
 SCALE_DECAY = 0.8  # of the recent cost, at each epoch
-LARGEST_EXCESS = 10.0  # without it, under a limit of 0 one rare cost would decide the rest of the run
+MAX_EXCESS = 10.0  # without this cap, one rare cost under a limit of 0 would set the multiplier for the whole run
 PATIENCE = 10_000  # the most env steps without any cost before a warning
 
 
@@ -65,7 +65,7 @@ class CostLimit(RewardSignal):
         return segment.infos["cost"]
 
     def update(self, stats: Mapping[str, float]) -> None:
-        """e = (cost - limit) / scale      I = (I + learning_rate e)+      lambda = (I + damping e)+"""
+        """Set lambda = (I + damping e)+, where I = (I + learning_rate e)+ and e = (cost - limit) / scale."""
         self._warn_of_no_cost(stats)
         self.cost = cost = stats.get("rollout/cost")
         if cost is None:
@@ -73,7 +73,7 @@ class CostLimit(RewardSignal):
         # The excess is relative, so that the cost's unit does not matter. This epoch's cost stays out of the scale,
         # or high costs would count for less than low ones and the mean would settle above the limit.
         limit, recent = self.config.cost_limit, self._recent_cost or abs(cost)
-        excess = min((cost - limit) / (max(limit, recent) or 1.0), LARGEST_EXCESS)
+        excess = min((cost - limit) / (max(limit, recent) or 1.0), MAX_EXCESS)
         self._recent_cost = SCALE_DECAY * recent + (1 - SCALE_DECAY) * abs(cost)
         self._integral = max(self._integral + self.config.learning_rate * excess, 0.0)
         # After the cost has fallen far, the scale is still large. Measuring the slack against the limit lowers the
@@ -99,6 +99,6 @@ class CostLimit(RewardSignal):
         if self._may_warn and (stats["env_steps"] >= PATIENCE or stats["progress"] >= 0.25):
             self._may_warn = False
             rank_zero_only(log.warning)(
-                f"model.lagrangian is set, but no cost has been seen in {stats['env_steps']:,} steps, so the limit does "
-                'nothing. An env gives its cost in info["cost"], or as the third of six values from step.'
+                f"model.lagrangian is set, but no cost has been seen in {stats['env_steps']:,} steps, so the limit "
+                'does nothing. An env gives its cost in info["cost"], or as the third of six values from step.'
             )

@@ -17,7 +17,7 @@ class Agents(Agent):
     _policy: MultiAgentPolicy
 
     def __init__(self, policy: MultiAgentPolicy) -> None:
-        self._joiner = JointObservations(policy.spec.joint)
+        self._joint = JointObservations(policy.spec.joint)
         super().__init__(policy)
 
     def reset(self) -> None:
@@ -25,15 +25,15 @@ class Agents(Agent):
         self._acted: set[str] = set()
 
     def act(self, observation: Any, info: Any = None, deterministic: bool = True, state: Any = None) -> dict[Any, Any]:
-        """An action for each agent in `observation`, except one whose mask allows nothing.
+        """Return an action for each agent in `observation`, except one whose mask allows nothing.
 
         An env also shows the agents that have just ended, so give only those in `env.agents`. `state` is needed only to
-        keep up the memory of a critic that sees `env.state()`.
+        update the memory of a critic that sees `env.state()`.
         """
         seen, infos = self._by_name(observation), by_name(info or {})
-        rows = self._joiner.rows(seen, as_infos(infos[KEY]) if KEY in infos else infos, seen)
-        idle = {agent for agent, row in rows.items() if not row.any()}
-        mask = self._joiner.mask({agent: row for agent, row in rows.items() if agent not in idle})
+        masks = self._joint.agent_masks(seen, as_infos(infos[KEY]) if KEY in infos else infos, seen)
+        idle = {agent for agent, own in masks.items() if not own.any()}
+        mask = self._joint.joint_mask({agent: own for agent, own in masks.items() if agent not in idle})
         if not (active := seen.keys() - idle):
             return {}
         actions = self._act(observation, self._joined(seen, active, state), mask, deterministic)
@@ -41,12 +41,12 @@ class Agents(Agent):
         return {agent: actions[str(agent)] for agent in observation if str(agent) in active}
 
     def value(self, observation: Any, state: Any = None) -> dict[Any, float]:  # type: ignore[override]
-        """For each agent in `observation`. A central critic needs `state=env.state()`, if the env has that."""
+        """Return a value for each agent in `observation`. A central critic needs `state=env.state()`, if it exists."""
         seen = self._by_name(observation)
         step = self._step(self._joined(seen, set(seen), state))
         is_last = bool(self._last and self._last[0] is observation)
         values = self._value(step, is_last, [name for name in step.obs if name.startswith(AGENTS)])[0].tolist()
-        return {agent: values[self._joiner.agents.index(str(agent))] for agent in observation if str(agent) in seen}
+        return {agent: values[self._joint.agents.index(str(agent))] for agent in observation if str(agent) in seen}
 
     def _layouts(self) -> tuple[Layout, Layout | None]:
         seen, hidden = self._policy.spec.deployed()
@@ -54,18 +54,17 @@ class Agents(Agent):
 
     def _by_name(self, observation: Any) -> dict[str, Any]:
         if not isinstance(observation, Mapping):
-            raise BadInput(
-                f"This policy is for several agents: give it a dict by agent, not a {type(observation).__name__}."
-            )
-        known = {name: obs for name, obs in by_name(observation).items() if name in self._joiner.agents}
+            kind = type(observation).__name__
+            raise BadInput(f"This policy is for several agents: give it a dict by agent, not a {kind}.")
+        known = {name: obs for name, obs in by_name(observation).items() if name in self._joint.agents}
         # PettingZoo allows other entries, such as "common", and training ignores them. A likely typo is refused.
         for name in by_name(observation).keys() - known.keys():
-            if (hint := suggestion(name, self._joiner.agents)) or not known:
+            if (hint := suggestion(name, self._joint.agents)) or not known:
                 raise BadInput(f"This policy has no agent {name!r}.{hint}")
         return known
 
     def _joined(self, seen: dict[str, Any], active: set[str], state: Any) -> dict[str, Any]:
-        joint = self._joiner.observation(seen, {}, active=active, first=active - self._acted)
+        joint = self._joint.observation(seen, {}, active=active, first=active - self._acted)
         return joint if state is None else joint | {STATE: state}
 
     def _shown(self, path: str) -> str:

@@ -17,12 +17,12 @@ from lit_ppo.support.errors import BadInput, one_line
 
 
 def has_agents(env: Any) -> bool:
-    """Whether it is PettingZoo's, which need not be installed."""
+    """Return whether the env is PettingZoo's, without importing PettingZoo."""
     return not isinstance(env, gym.Env) and any(hasattr(env, name) for name in ("possible_agents", "max_num_agents"))
 
 
 class JointEnv(gym.Env):
-    """Its reward and cost are sums over the agents, and its episode ends when no agent is left.
+    """Steps all agents at once. Its reward is their sum, and its episode ends when no agent is left.
 
     Args:
         with_state: Whether a critic wants `state()`.
@@ -57,11 +57,11 @@ class JointEnv(gym.Env):
         state_space = self._state_space() if with_state else None
         spec = joint_spec(specs, state_space)
         self.observation_space, self.action_space = spec.observation, spec.action
-        self._joiner, self._has_state = JointObservations(spec), state_space is not None
+        self._joint, self._has_state = JointObservations(spec), state_space is not None
 
     @property
     def np_random(self) -> np.random.Generator:
-        """The env's own if it can be found, since a resume saves its state."""
+        """Return the wrapped env's own generator if it can be found, since a checkpoint saves its state."""
         return self._own_generator() or super().np_random
 
     @np_random.setter
@@ -96,7 +96,7 @@ class JointEnv(gym.Env):
         rewards = {name: one_number(rewards[name], "reward", name) for name in self._ids if name in rewards}
         for name, reward in rewards.items():
             self._returns[name] += reward
-        obs, info, was_cut = self._advance(seen, rewards, terminations, truncations, infos)
+        obs, info, truncated = self._advance(seen, rewards, terminations, truncations, infos)
         own = {name: infos[name] for name in self._ids if infos.get(name)}
         numbers = [numbers_in(entries, self._info_keys, name) for name, entries in own.items()]
         for key, reduction in self._info_keys.items():
@@ -106,7 +106,7 @@ class JointEnv(gym.Env):
         if ended := not self._active:
             success = {SUCCESS: fmean(self._successes.values())} if self._successes else {}
             info = success | info | {RETURNS: dict(self._returns)}
-        return obs, sum(rewards.values()), ended and not was_cut, ended and was_cut, info
+        return obs, sum(rewards.values()), ended and not truncated, ended and truncated, info
 
     def render(self) -> Any:
         return self.parallel_env.render()
@@ -117,16 +117,15 @@ class JointEnv(gym.Env):
     def mask_rows(self, seen: Mapping[str, Any], infos: Mapping[str, Any], active: set[str]) -> dict[str, np.ndarray]:
         if active and (masks := getattr(self.parallel_env, METHOD, None)) is not None:
             infos = as_infos(masks() if callable(masks) else masks)
-        return self._joiner.rows(seen, infos, active)
+        return self._joint.agent_masks(seen, infos, active)
 
     def _advance(
         self, seen: dict[str, Any], rewards: dict[str, float], terminations: dict, truncations: dict, infos: dict
     ) -> tuple[dict[str, Any], dict[str, Any], bool]:
-        """The observation, the info, and whether a time limit cut some agent."""
+        """Return the joint observation, the info, and whether some agent was truncated."""
         before, listed = self._active, set(map(str, self.parallel_env.agents))
         active = {name for name in listed if not (terminations.get(name) or truncations.get(name))}
-        if stray := active - (self._ids.keys() & seen.keys()):
-            name = min(stray)
+        for name in sorted(active - (self._ids.keys() & seen.keys())):
             lack = "has no observation" if name in self._ids else "is not in possible_agents"
             raise BadInput(f"data.env: the agent {name!r} is in env.agents, but {lack}.")
         truncated = {name for name in before - active if truncations.get(name) and not terminations.get(name)}
@@ -136,14 +135,14 @@ class JointEnv(gym.Env):
         self._active = active
 
         flags = {"first": active - before, "terminated": before - active - truncated, "truncated": truncated}
-        obs = self._joiner.observation(self._seen, rewards, active=active, **flags)
+        obs = self._joint.observation(self._seen, rewards, active=active, **flags)
         if self._has_state:
-            obs[STATE] = self.parallel_env.state() if self._seen else self._joiner.blank_state
-        mask = self._joiner.mask(self.mask_rows(seen, infos, active))
+            obs[STATE] = self.parallel_env.state() if self._seen else self._joint.blank_state
+        mask = self._joint.joint_mask(self.mask_rows(seen, infos, active))
         return obs, {} if mask is None else {KEY: mask}, bool(truncated)
 
     def _state_space(self) -> gym.Space | None:
-        """None if the env has no `state()`, which only calling it can tell."""
+        """Return the state's space, or None if the env has no `state()`, which only calling it can tell."""
         if not hasattr(self.parallel_env, "state"):
             return None
         self.parallel_env.reset(seed=0)
@@ -151,14 +150,16 @@ class JointEnv(gym.Env):
             state = self.parallel_env.state() if callable(self.parallel_env.state) else None
         except NotImplementedError:
             return None
-        if state is None or isinstance(getattr(self.parallel_env, "state_space", None), gym.Space):
-            return None if state is None else self.parallel_env.state_space
+        if state is None:
+            return None
+        if isinstance(space := getattr(self.parallel_env, "state_space", None), gym.Space):
+            return space
         if np.asarray(state).dtype.kind not in "biuf":
             raise BadInput("data.env: a state() that is not an array of numbers needs a state_space.")
         return Box(-np.inf, np.inf, np.shape(state))
 
     def _own_generator(self) -> np.random.Generator | None:
-        """An attribute of the env, or of a Gymnasium env inside it, if there is just one."""
+        """Return the generator that the env, or a Gymnasium env inside it, holds, if there is exactly one."""
         parts = vars(getattr(self.parallel_env, "unwrapped", self.parallel_env)).values()
         candidates = (part.np_random if isinstance(part, gym.Env) else part for part in parts)
         found = {id(part): part for part in candidates if isinstance(part, np.random.Generator)}
@@ -166,14 +167,14 @@ class JointEnv(gym.Env):
 
 
 def five_dicts(result: tuple) -> tuple:
-    """A `step`'s result, with the costs of a six-value one moved into the infos."""
+    """Return a step's result as five dicts. If it has six, move the costs into the infos."""
     if len(result) not in (5, 6) or not all(isinstance(part, Mapping) for part in result):
         raise BadInput("data.env: step must return (observations, rewards, terminations, truncations, infos).")
     if len(result) == 5:
         return result
     seen, rewards, costs, *ends, infos = result
-    charged = {agent: {**(infos.get(agent) or {}), "cost": cost} for agent, cost in costs.items()}
-    return seen, rewards, *ends, {**infos, **charged}
+    with_costs = {agent: {**(infos.get(agent) or {}), "cost": cost} for agent, cost in costs.items()}
+    return seen, rewards, *ends, {**infos, **with_costs}
 
 
 def _accepts(function: Callable[..., Any], **arguments: Any) -> bool:

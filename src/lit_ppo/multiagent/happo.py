@@ -10,24 +10,24 @@ from lit_ppo.multiagent.spec import CRITIC
 
 
 def with_central_advantage(rollouts: dict[str, Batch]) -> dict[str, Batch]:
-    """The actors get the critic's advantage, and the critic keeps only its target."""
+    """Give the actors the critic's advantage, and leave the critic only its target."""
     critic = rollouts[CRITIC]
-    nothing = torch.zeros_like(critic.advantage)
+    zeros = torch.zeros_like(critic.advantage)
     actors = {
-        team: rollout._replace(advantage=critic.advantage, signals=critic.signals, target=nothing)
+        team: rollout._replace(advantage=critic.advantage, signals=critic.signals, target=zeros)
         for team, rollout in rollouts.items()
     }
-    return actors | {CRITIC: critic._replace(advantage=nothing)}
+    return actors | {CRITIC: critic._replace(advantage=zeros)}
 
 
 def turns(
     rollouts: dict[str, Batch], log_prob: Callable[[Batch], Tensor], generator: torch.Generator | None
 ) -> Iterator[Batch]:
-    """Each agent's [T, B] rollout, shuffled by `generator` if there is one, and then the critic's. Train on each
-    before asking for the next.
+    """Yield each agent's [T, B] rollout, and then the critic's. Train on each before asking for the next.
 
     An agent's objective is F min(r A, clip(r) A), where the factor F is the product of the ratios by which the agents
     before it have moved. F is positive, so it goes into the advantage, and samplers and losses need not know of it.
+    With a `generator`, the agents come in a random order.
     """
     agents = [team for team in rollouts if team != CRITIC]
     if generator is not None:

@@ -1,4 +1,4 @@
-"""Several agents as one: the observation and the action of the Gymnasium env that stands for a PettingZoo env.
+"""The joint observation and action of the Gymnasium env that wraps a PettingZoo env.
 
 The action is a Dict by agent. The observation is a Dict of these, where [n] follows the order of the agents:
 
@@ -6,9 +6,9 @@ The action is a Dict by agent. The observation is a Dict of these, where [n] fol
     @state       what `state()` gave, if a central critic needs it and the env has it
     @active      [n]: who acts now
     @first       [n]: for whom this is the first step since it joined
-    @reward      [n]: what the previous step paid
-    @terminated  [n]: who ended at the previous step
-    @truncated   [n]: who was cut off at the previous step. Its observation is then its last
+    @reward      [n]: the previous step's reward
+    @terminated  [n]: who terminated at the previous step
+    @truncated   [n]: who was truncated at the previous step. Its observation is then its final one
 
 So the vector envs, the roller and the checkpoint need to know nothing of agents.
 """
@@ -21,12 +21,12 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict
 
 from lit_ppo.core.masks import KEY, METHOD, MaskLayout
-from lit_ppo.core.spaces import Layout, Spec, shape_of
+from lit_ppo.core.spaces import Arrays, Layout, Spec, shape_of
 from lit_ppo.support.errors import BadInput
 
 AGENTS, STATE, ACTIVE, FIRST = "@agents", "@state", "@active", "@first"
 REWARD, TERMINATED, TRUNCATED = "@reward", "@terminated", "@truncated"
-RETURNS = "lit_ppo/returns"  # each agent's, in an episode's last info
+RETURNS = "lit_ppo/returns"  # the key of the agents' returns in an episode's last info
 
 
 def joint_spec(agents: Mapping[str, Spec], state: Space | None) -> Spec:
@@ -49,7 +49,7 @@ def agent_specs(joint: Spec) -> dict[str, Spec]:
 
 
 class JointObservations:
-    """From PettingZoo's dicts, with each agent's name as text, to one observation and one mask."""
+    """Turns PettingZoo's dicts, keyed by each agent's name as text, into one observation and one mask."""
 
     def __init__(self, joint: Spec) -> None:
         specs = agent_specs(joint)
@@ -60,7 +60,7 @@ class JointObservations:
         self.blank_state = _blank(Layout(seen[STATE], "obs")) if STATE in seen.spaces else None
 
     def observation(self, seen: Mapping[str, Any], rewards: Mapping[str, float], **flags: set[str]) -> dict[str, Any]:
-        """All but the state. `flags` gives the agents for which `active`, `first` and so on are true."""
+        """Return the joint observation without the state. `flags` says which agents are `active`, `first` and so on."""
         joint: dict[str, Any] = {AGENTS: self._blanks | dict(seen)}
         joint[REWARD] = np.array([rewards.get(agent, 0.0) for agent in self.agents], np.float32)
         for name in (ACTIVE, FIRST, TERMINATED, TRUNCATED):
@@ -68,20 +68,20 @@ class JointObservations:
             joint[name] = np.array([agent in agents for agent in self.agents])
         return joint
 
-    def rows(self, seen: Mapping[str, Any], infos: Mapping[str, Any], agents: Iterable[str]) -> dict[str, np.ndarray]:
-        """The masks of those of `agents` that have one."""
-        rows = {}
+    def agent_masks(self, seen: Mapping[str, Any], infos: Mapping[str, Any], agents: Iterable[str]) -> Arrays:
+        """Return the mask of each of `agents` that has one."""
+        found = {}
         for agent in sorted(agents):  # so that an error always names the same one
             try:
-                rows[agent] = self.masks[agent].find(seen[agent], infos.get(agent))
+                found[agent] = self.masks[agent].find(seen[agent], infos.get(agent))
             except BadInput as error:
                 raise BadInput(f"For the agent {agent!r}: {error}") from error
-        return {agent: row for agent, row in rows.items() if row is not None}
+        return {agent: mask for agent, mask in found.items() if mask is not None}
 
-    def mask(self, rows: Mapping[str, np.ndarray]) -> np.ndarray | None:
-        if not rows:
-            return None
-        return np.concatenate([rows.get(agent, np.ones(layout.size, bool)) for agent, layout in self.masks.items()])
+    def joint_mask(self, masks: Arrays) -> np.ndarray | None:
+        """Join the agents' masks. An agent that has none may choose anything."""
+        parts = (masks.get(agent, np.ones(layout.size, bool)) for agent, layout in self.masks.items())
+        return np.concatenate(list(parts)) if masks else None
 
 
 def by_name(values: Mapping[Any, Any]) -> dict[str, Any]:
@@ -89,7 +89,7 @@ def by_name(values: Mapping[Any, Any]) -> dict[str, Any]:
 
 
 def as_infos(masks: Any) -> dict[str, Any]:
-    """From what `action_masks()` gives."""
+    """Turn what `action_masks()` gives into an info for each agent."""
     if not isinstance(masks, Mapping):
         raise BadInput(f"With several agents, {METHOD}() must give a dict by agent, not a {type(masks).__name__}.")
     return {name: {KEY: mask} for name, mask in by_name(masks).items()}

@@ -10,14 +10,12 @@ from torch import Tensor, nn
 from lit_ppo.core.masks import MaskLayout
 from lit_ppo.core.types import Batch, Output, Segment, Step, Tensors
 from lit_ppo.multiagent.happo import turns, with_central_advantage
-from lit_ppo.multiagent.joint import ACTIVE
-from lit_ppo.multiagent.segments import split_by_team
+from lit_ppo.multiagent.joint import ACTIVE, REWARD, TERMINATED, TRUNCATED
 from lit_ppo.multiagent.spec import CRITIC, MultiAgentSpec
 from lit_ppo.multiagent.team_index import TeamIndex
 from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.config import PolicyConfig
 from lit_ppo.networks.distributions import Joint
-from lit_ppo.networks.normalizers import Normalizer
 from lit_ppo.networks.policy import Policy
 
 
@@ -36,6 +34,9 @@ class MultiAgentPolicy(Policy):
             self.indices[team] = TeamIndex(spec, team, slots, self.masks, policy.heads)
             slots += self.indices[team].size
         self.memory_shape = policy.memory_shape and (slots, *policy.memory_shape)
+        if self.is_happo:  # the joint replay reads these. Assigning would make them submodules, and save them twice
+            names = ("value_normalizer", "reward_normalizer", "signal_normalizers")
+            vars(self).update({name: getattr(self.teams[CRITIC], name) for name in names})
 
     @property
     def actor_critics(self) -> dict[str, Any]:
@@ -43,11 +44,18 @@ class MultiAgentPolicy(Policy):
 
     @property
     def imitators(self) -> dict[str, Any]:
-        """HAPPO's agents have one return and one critic, so they imitate together."""
+        """Return the teams, or under HAPPO the joint policy, whose agents share one return and one critic."""
         return {"": self} if self.is_happo else self.teams
 
     def split(self, segments: dict[str, Segment]) -> dict[str, Segment]:
-        return segments | split_by_team(self.indices, segments[""]) if "" in segments else segments
+        if (joint := segments.get("")) is None:
+            return segments
+        outcomes = joint.next_obs_at(torch.ones_like(joint.ended), [REWARD, TERMINATED, TRUNCATED])
+        outcomes = {name: part.unflatten(0, joint.ended.shape) for name, part in outcomes.items()}
+        some_ended = (outcomes[TERMINATED] | outcomes[TRUNCATED]).any(-1)
+        active = some_ended[some_ended]
+        last = Step(joint.next_obs_at(some_ended, joint.step.obs), ~active, active)
+        return segments | {team: own.segment(joint, outcomes, last, some_ended) for team, own in self.indices.items()}
 
     def join(self, columns: Tensors) -> Tensor:
         return torch.cat([columns[team].unflatten(1, (-1, own.size)) for team, own in self.indices.items()], dim=2)
@@ -59,12 +67,14 @@ class MultiAgentPolicy(Policy):
         return turns(rollouts, log_prob, generator) if self.is_happo else iter(rollouts.values())
 
     def forward(self, step: Step, memory: Tensor | None) -> Output:
-        """Evaluate a team's step with that team's networks. For a joint step, which only HAPPO replays, return the
-        central critic's output with the distribution of all the active agents' actions."""
+        """Evaluate a team's step with that team's networks.
+
+        A joint step, which only HAPPO replays, gets the central critic's value and all active agents' distributions.
+        """
         if step.team:
             return self.teams[step.team](step, memory)
         parts: dict[str, Any] = {}
-        for policy, index, own, state in self._each(step, memory):
+        for policy, index, own, state in self._per_team(step, memory):
             if index.agents and own.active.any():  # an agent that is left out gets no gradient, and so does not move
                 for name, part in policy(own, state).distribution.parts.items():
                     parts[index.samples[name][0]] = WhereActive(part, own.active)
@@ -73,62 +83,51 @@ class MultiAgentPolicy(Policy):
 
     def act(self, step: Step, memory: Any, noise: dict | None = None) -> tuple[Tensors, Any, dict]:
         action, sample, states = Tensors(), Tensors(), []
-        for policy, index, own, state in self._each(step, memory):
+        for policy, index, own, state in self._per_team(step, memory):
             own_action, state, extras = policy.act(own, state, None if noise is None else noise[index.team])
             action |= index.unfold(own_action, index.actions)
             sample |= index.unfold(extras["sample"], index.samples)
             states.append(state)
         if memory is None:
             return action, None, {"sample": sample}
-        return action, self._join(states), {"sample": sample, "memory": memory}
+        return action, self._join_memory(states), {"sample": sample, "memory": memory}
 
     def remember(self, step: Step, memory: Tensor) -> Tensor:
-        return self._join([policy.remember(own, state) for policy, _, own, state in self._each(step, memory)])
+        return self._join_memory(
+            [policy.remember(own, state) for policy, _, own, state in self._per_team(step, memory)]
+        )
 
     def noise(self, shape: tuple[int, ...], generator: torch.Generator) -> dict[str, Tensors]:
         *steps, envs = shape
-        return {
-            team: own.noise((*steps, envs * self.indices[team].size), generator) for team, own in self.teams.items()
-        }
+        streams = {team: envs * index.size for team, index in self.indices.items()}
+        return {team: own.noise((*steps, streams[team]), generator) for team, own in self.teams.items()}
 
     def raw_value(self, step: Step, memory: Tensor | None) -> Tensor:
-        """[B, all agents]. Under HAPPO each has the central critic's, which is of their summed reward."""
+        """Return [B, all agents] values. Under HAPPO each is the central critic's, of the agents' summed reward."""
         values = torch.zeros_like(step.obs[ACTIVE], dtype=torch.float32)
-        for policy, index, own, state in self._each(step, memory):
+        for policy, index, own, state in self._per_team(step, memory):
             if policy.spec.has_critic:
                 values[:, index.agents or slice(None)] = policy.raw_value(own, state).view(-1, index.size)
         return values
 
-    @property
-    def value_normalizer(self) -> Normalizer:
-        return self.teams[CRITIC].value_normalizer
-
-    @property
-    def reward_normalizer(self) -> Normalizer:
-        return self.teams[CRITIC].reward_normalizer
-
-    @property
-    def signal_normalizers(self) -> dict[str, Normalizer]:
-        return self.teams[CRITIC].signal_normalizers
-
     def summary(self) -> str:
         lines = [f"Several agents, with {self.spec.method.upper()}:"]
         for team, policy in self.teams.items():
-            agents = self.spec.teams.get(team, [team])
-            lines.append(f"  {team}{f' x {len(agents)}' * (len(agents) > 1)}. {policy.summary()}")
+            size = self.indices[team].size
+            lines.append(f"  {team}{f' x {size}' if size > 1 else ''}. {policy.summary()}")
         return "\n".join(lines)
 
-    def _each(self, step: Step, memory: Tensor | None) -> Iterator[tuple[ActorCritic, TeamIndex, Step, Any]]:
+    def _per_team(self, step: Step, memory: Tensor | None) -> Iterator[tuple[ActorCritic, TeamIndex, Step, Any]]:
         for team, index in self.indices.items():
             yield self.teams[team], index, index.step(step), index.memory(memory)
 
-    def _join(self, states: list[Tensor]) -> Tensor:
+    def _join_memory(self, states: list[Tensor]) -> Tensor:
         sizes = (index.size for index in self.indices.values())
         return torch.cat([state.unflatten(0, (-1, size)) for state, size in zip(states, sizes, strict=True)], dim=1)
 
 
 class WhereActive:
-    """One agent's part of a joint action, which counts for nothing at steps where the agent is absent."""
+    """Wraps one agent's distribution, so that its log-probability and entropy are 0 where the agent is absent."""
 
     def __init__(self, part: Any, active: Tensor) -> None:
         self.part, self.active = Joint({"": part}, active), active

@@ -16,7 +16,8 @@ from lit_ppo.support.errors import BadInput, choice, suggestion
 Method = Literal["ippo", "mappo", "happo"]
 Sharing = Literal["auto", "shared", "each"]
 
-CRITIC = "critic"  # HAPPO's central critic takes its turn as a team of its own
+CRITIC = "critic"  # HAPPO's central critic is updated as a team of its own
+SETTINGS = ("method", "teams", "agent_ids", "critic_keys")  # the fields of `MultiAgentSpec` after `joint`
 
 
 @dataclass
@@ -45,7 +46,7 @@ class MultiAgentConfig:
 
 @dataclass(frozen=True)
 class MultiAgentSpec:
-    """What the policies of a PettingZoo env are built from, as a `Spec` is for one agent."""
+    """Describes the spaces and the teams of a PettingZoo env, as a `Spec` does the spaces for one agent."""
 
     joint: Spec
     method: str
@@ -54,17 +55,18 @@ class MultiAgentSpec:
     critic_keys: list[str]
 
     @cached_property
+    def agents(self) -> dict[str, Spec]:
+        """Return each agent's spaces, with the critic's keys split off."""
+        return {agent: spec.hiding(self.critic_keys) for agent, spec in agent_specs(self.joint).items()}
+
+    @cached_property
     def specs(self) -> dict[str, Spec]:
-        """Of each team, and under HAPPO of the critic."""
-        agents = {agent: spec.hiding(self.critic_keys) for agent, spec in agent_specs(self.joint).items()}
-        seen: Any = self.joint.observation
+        """Return the spaces of each team, and under HAPPO of the critic."""
+        agents, seen = self.agents, cast(Dict, self.joint.observation)
         central = {STATE: seen[STATE]} if STATE in seen.spaces else {AGENTS: seen[AGENTS]}
         if self.method == "happo":
-            critic = Spec(None, None, Dict(dict(self.deployed()[1]) | central))
-            actors = {
-                team: agents[agent]._replace(state=None, has_critic=False) for team, (agent,) in self.teams.items()
-            }
-            return actors | {CRITIC: critic}
+            actors = {team: agents[own]._replace(state=None, has_critic=False) for team, (own,) in self.teams.items()}
+            return actors | {CRITIC: Spec(None, None, Dict(dict(self.deployed()[1]) | central))}
         specs = {}
         for team, members in self.teams.items():
             spec = agents[members[0]]._replace(ids=len(members) if self.agent_ids and len(members) > 1 else 0)
@@ -78,7 +80,7 @@ class MultiAgentSpec:
 
     @property
     def streams(self) -> dict[str, tuple[Spec, int]]:
-        """Each team's spaces, and how many streams it has for each env."""
+        """Return each team's spaces, and how many streams it has for each env."""
         return {team: (own, len(self.teams.get(team, [team]))) for team, own in self.specs.items()}
 
     def partial_returns(self, last_info: Mapping[str, Any]) -> dict[str, float]:
@@ -87,9 +89,8 @@ class MultiAgentSpec:
         return {f"return/{team}": sum(returns[agent] for agent in agents) for team, agents in self.teams.items()}
 
     def deployed(self) -> tuple[Dict, Dict]:
-        """The joint observation, split into what the actors need and what only the critics do."""
-        agents = {agent: spec.hiding(self.critic_keys) for agent, spec in agent_specs(self.joint).items()}
-        entries = dict(cast(Dict, self.joint.observation))
+        """Split the joint observation space into what the actors need and what only the critics do."""
+        agents, entries = self.agents, dict(cast(Dict, self.joint.observation))
         hidden = {STATE: entries.pop(STATE)} if STATE in entries else {}
         if own := [(agent, spec.state) for agent, spec in agents.items() if spec.state is not None]:
             hidden[AGENTS] = Dict(own)
@@ -97,11 +98,10 @@ class MultiAgentSpec:
         return Dict(entries), Dict(hidden)
 
     def to_dict(self) -> dict[str, Any]:
-        settings = {name: getattr(self, name) for name in ("method", "teams", "agent_ids", "critic_keys")}
-        return {"joint": self.joint.to_dict(), **settings}
+        return {"joint": self.joint.to_dict()} | {name: getattr(self, name) for name in SETTINGS}
 
     def __eq__(self, other: object) -> bool:
-        """Order counts, though a dict's equality ignores it: weights and memory are saved by position."""
+        """Compare the order of agents and teams too, since weights and memory are saved by position."""
         return isinstance(other, MultiAgentSpec) and self._identity() == other._identity()
 
     def _identity(self) -> tuple:
@@ -114,7 +114,7 @@ class MultiAgentSpec:
 
 
 def make_spec(spec: Spec, config: MultiAgentConfig, critic_keys: Sequence[str]) -> Spec | MultiAgentSpec:
-    """What the policy for an env with `spec` is built from."""
+    """Return the spec that the policy is built from, given the env's. Refuse teams that cannot share a policy."""
     agents = agent_specs(spec) if is_joint(spec) else {"": spec}
     entries = {key for own in agents.values() if isinstance(own.observation, Dict) for key in own.observation}
     for key in set(critic_keys) - entries:
@@ -123,17 +123,17 @@ def make_spec(spec: Spec, config: MultiAgentConfig, critic_keys: Sequence[str]) 
     if not is_joint(spec):
         return spec.hiding(critic_keys)
     teams = _teams(agents, config)
-    for team, (leader, *others) in teams.items():
+    for team, (first, *others) in teams.items():
         for agent in others:
             if config.method == "happo":
                 raise BadInput(
-                    f"data.multi_agent.teams puts {leader} and {agent} in one team, but happo updates one agent at a "
+                    f"data.multi_agent.teams puts {first} and {agent} in one team, but happo updates one agent at a "
                     "time, and a shared policy would move them all. Use mappo, or teams: each."
                 )
-            if agents[agent] != agents[leader]:
+            if agents[agent] != agents[first]:
                 raise BadInput(
-                    f"data.multi_agent.teams: {leader} and {agent} cannot share the policy {team!r}. {leader} has "
-                    f"{agents[leader]}, and {agent} has {agents[agent]}."
+                    f"data.multi_agent.teams: {first} and {agent} cannot share the policy {team!r}. {first} has "
+                    f"{agents[first]}, and {agent} has {agents[agent]}."
                 )
     if config.method == "happo" and CRITIC in teams:
         raise BadInput(f"data.multi_agent.teams: under happo, {CRITIC!r} is the critic's name. Give the team another.")
@@ -141,7 +141,7 @@ def make_spec(spec: Spec, config: MultiAgentConfig, critic_keys: Sequence[str]) 
 
 
 def describe_spec_mismatch(saved: Spec | MultiAgentSpec, now: Spec | MultiAgentSpec) -> str:
-    """What differs between a checkpoint's spaces and a run's, by name."""
+    """Return a sentence that names the first difference between a checkpoint's spaces and a run's."""
     before, after = _parts(saved), _parts(now)
     name = next((name for name, part in before.items() if after.get(name) != part), "")
     old, new = (before[name], after.get(name)) if name else (saved, now)
@@ -164,9 +164,7 @@ def _parts(spec: Spec | MultiAgentSpec) -> dict[str, Any]:
 def spec_from_dict(data: dict[str, Any]) -> Spec | MultiAgentSpec:
     if "joint" not in data:
         return Spec.from_dict(data)
-    return MultiAgentSpec(
-        Spec.from_dict(data["joint"]), data["method"], data["teams"], data["agent_ids"], data["critic_keys"]
-    )
+    return MultiAgentSpec(Spec.from_dict(data["joint"]), *(data[name] for name in SETTINGS))
 
 
 def _teams(agents: dict[str, Spec], config: MultiAgentConfig) -> dict[str, list[str]]:
@@ -178,21 +176,18 @@ def _teams(agents: dict[str, Spec], config: MultiAgentConfig) -> dict[str, list[
         team_of = {agent: agent for agent in agents}
     else:
         team_of = _by_stem(agents)
-    teams: dict[str, list[str]] = {}
-    for agent in agents:
-        teams.setdefault(team_of[agent], []).append(agent)
-    return teams
+    return {team_of[first]: [agent for agent in agents if team_of[agent] == team_of[first]] for first in agents}
 
 
 def _by_stem(agents: dict[str, Spec]) -> dict[str, str]:
-    """A team is called by its stem, or by its first agent if the stem has several teams."""
+    """Group agents by spaces and name stem. Teams that share a stem are named after their first agents."""
     stems = {agent: re.sub(r"[\W_]*\d+$", "", agent) or "agent" for agent in agents}
-    leaders = {
+    firsts = {
         agent: next(other for other in agents if stems[other] == stems[agent] and agents[other] == spec)
         for agent, spec in agents.items()
     }
-    kinds = Counter(stems[leader] for leader in set(leaders.values()))
-    return {agent: stems[agent] if kinds[stems[agent]] == 1 else leader for agent, leader in leaders.items()}
+    kinds = Counter(stems[first] for first in set(firsts.values()))
+    return {agent: stems[agent] if kinds[stems[agent]] == 1 else first for agent, first in firsts.items()}
 
 
 def _named(agents: list[str], teams: Mapping[Any, Any]) -> dict[str, str]:

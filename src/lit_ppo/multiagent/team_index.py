@@ -9,19 +9,21 @@ from torch import Tensor
 
 from lit_ppo.core.masks import MaskLayout
 from lit_ppo.core.spaces import AGENT_ID, Layout
-from lit_ppo.core.types import Step, Tensors
-from lit_ppo.multiagent.joint import ACTIVE, AGENTS, FIRST, agent_specs
+from lit_ppo.core.trees import map_tensors
+from lit_ppo.core.types import Segment, Step, Tensors
+from lit_ppo.multiagent.joint import ACTIVE, AGENTS, FIRST, REWARD, TERMINATED, TRUNCATED, agent_specs
 from lit_ppo.multiagent.spec import MultiAgentSpec
 
 
 class TeamIndex:
-    """Where one team's A agents are in the joint env's tensors. They fold into the streams: [..., B] becomes
-    [..., B x A], so that advantages, chunks, replay and losses never see an agent.
+    """Locates one team's A agents in the joint env's tensors.
+
+    Each agent becomes a stream: [..., B] turns into [..., B x A], so advantages, replay and losses never see agents.
 
     Attributes:
         size: A. HAPPO's critic has no agent, and one stream for each env.
-        agents: Their places among all agents.
-        slots: Their places in the joint memory, which is [B, slots, ...].
+        agents: Their indices among all agents.
+        slots: Their indices in the joint memory, which is [B, slots, ...].
         actions: For each part of the team's action, each agent's path in the joint action.
         samples: The same for each head's sample.
     """
@@ -53,28 +55,65 @@ class TeamIndex:
         mask = None
         if joint.action_mask is not None and self._choices:
             mask = joint.action_mask[..., self._choices].reshape(*shape, len(self._choices) // self.size)
-        return Step(obs, self.of(joint.obs[FIRST]), self.of(joint.obs[ACTIVE]), mask, self.team)
+        return Step(obs, self.select(joint.obs[FIRST]), self.select(joint.obs[ACTIVE]), mask, self.team)
 
-    def of(self, by_agent: Tensor) -> Tensor:
-        """From [..., B, all agents]."""
+    def segment(self, joint: Segment, outcomes: Tensors, last: Step, some_ended: Tensor) -> Segment:
+        """Return the team's [T, B x A] segment, with its agents' rewards and endings. HAPPO's critic gets the env's.
+
+        `outcomes` has all agents' rewards and endings. `last` has the next observation wherever `some_ended` is true.
+        """
+
+        def repeated(column: Tensor) -> Tensor:
+            return column.repeat_interleave(self.size, dim=1)
+
+        def folded(parts: Tensors, paths: dict[str, list[str]], prefix: str = "") -> Tensors:
+            return {prefix + name: self.fold([parts[path] for path in own], 2) for name, own in paths.items()}
+
+        step = self.step(joint.step)
+        step = step._replace(active=step.active & repeated(joint.step.active))
+        reward, terminated, truncated = joint.reward, joint.terminated, joint.truncated
+        if self.agents:
+            reward, terminated, truncated = (self.select(outcomes[name]) for name in (REWARD, TERMINATED, TRUNCATED))
+        ended = (terminated | truncated).view(*some_ended.shape, self.size)[some_ended].flatten()
+        extras: dict = {
+            name: self.memory(part, 2) if name in ("memory", "log_prob") else repeated(part)
+            for name, part in joint.extras.items()
+            if not name.startswith("sample/")
+        }
+        return Segment(
+            step=step,
+            action=folded(joint.action, self.actions),
+            reward=reward * step.active,
+            terminated=terminated,
+            truncated=truncated,
+            infos=map_tensors(repeated, joint.infos),
+            extras=extras | folded(joint.sample, self.samples, "sample/"),
+            ended_obs={name: part[ended] for name, part in self.step(last).obs.items()},
+            start_memory=self.memory(joint.start_memory),
+            final_step=self.step(joint.final_step),
+            final_memory=self.memory(joint.final_memory),
+        )
+
+    def select(self, by_agent: Tensor) -> Tensor:
+        """Map [..., B, all agents] to the team's [..., B x A]."""
         return by_agent[..., self.agents].flatten(-2)
 
     def memory(self, joint: Tensor | None, axis: int = 1) -> Tensor | None:
-        """From a tensor whose slots are at `axis`."""
+        """Take the team's part of a joint tensor whose slots are at `axis`."""
         return None if joint is None else joint.narrow(axis, self.slots.start, self.size).flatten(axis - 1, axis)
 
     def fold(self, each: list[Tensor], axis: int) -> Tensor:
-        """From one tensor for each agent, where B is just before `axis`."""
+        """Merge the agents' tensors, whose B is just before `axis`, into one with B x A there."""
         return each[0] if self.size == 1 else torch.stack(each, axis).flatten(axis - 1, axis)
 
     def unfold(self, action: Tensors, paths: dict[str, list[str]]) -> Tensors:
-        """From [B x A, ...] to [B, ...] by joint path."""
+        """Split [B x A, ...] into each agent's [B, ...], by its path in the joint action."""
         parts = {name: part.unflatten(0, (-1, self.size)).unbind(1) for name, part in action.items()}
         return {path: part for name, own in paths.items() for path, part in zip(own, parts[name], strict=True)}
 
 
 def _paths(spaces: dict[str, Space], root: str, prefix: str) -> dict[str, list[str]]:
-    """For each entry of the agents' equal spaces, each agent's path in the joint one."""
+    """Map each entry of the agents' equal spaces to every agent's path for it in the joint space."""
     paths: dict[str, list[str]] = {}
     for agent, space in spaces.items():
         joint = Layout(Dict({f"{prefix}{agent}": space}), root).leaves

@@ -1,4 +1,4 @@
-"""Prioritised replay (Schaul et al. 2016). Needs no Lightning."""
+"""Prioritised replay (Schaul et al. 2016). It needs no Lightning."""
 
 from collections.abc import Mapping
 from operator import itemgetter
@@ -13,7 +13,7 @@ from lit_ppo.replay.sum_tree import SumTree
 from lit_ppo.rollout.sizes import check_replay_fits
 from lit_ppo.support.errors import BadInput, count, number
 
-LEAST_PRIORITY = 1e-6
+MIN_PRIORITY = 1e-6
 
 Columns = dict[str, Any]  # [N, ...] tensors, in dicts that may be nested
 
@@ -25,7 +25,7 @@ class Draw(NamedTuple):
 
 
 class PrioritizedReplay:
-    """A ring of steps in the host's memory, where the oldest are overwritten first.
+    """Stores steps in a ring buffer in the host's memory, and overwrites the oldest first.
 
     A step is one row of a dict of tensors or arrays, which may be nested. The first `add` fixes their names, shapes
     and dtypes.
@@ -49,14 +49,14 @@ class PrioritizedReplay:
 
     @property
     def steps(self) -> Columns:
-        """Views of all that is stored, by slot."""
+        """Return views of all stored steps, by slot."""
         return map_tensors(itemgetter(slice(self._size)), self._ring)
 
     def clear(self) -> None:
         self._ring: Columns = {}
         self._priorities = np.zeros(self.capacity, np.float32)
         self._tree = SumTree(self.capacity)
-        self._highest = 1.0
+        self._max_priority = 1.0
         self._size = self._next = 0
 
     def add(self, steps: Mapping[str, Any]) -> None:
@@ -72,40 +72,40 @@ class PrioritizedReplay:
         for name, column in leaves(columns).items():
             head, tail = column[-added:].tensor_split([before_the_end])
             ring[name][self._next : self._next + len(head)], ring[name][: len(tail)] = head, tail
-        self._set((self._next + np.arange(added)) % self.capacity, np.array(self._highest))
+        self._set((self._next + np.arange(added)) % self.capacity, np.array(self._max_priority))
         self._size, self._next = min(self._size + added, self.capacity), (self._next + added) % self.capacity
 
     def sample(self, batch_size: int, generator: torch.Generator | None = None) -> Draw:
-        """Copies of `batch_size` steps, or of as many as are stored. By default torch's global generator decides."""
+        """Return copies of `batch_size` steps, or of as many as are stored. The default generator is torch's own."""
         if not self._size:
             raise BadInput("The replay is empty: add steps before sampling.")
         size = min(count("batch_size", batch_size), self._size)
         rng = np.random.default_rng(int(torch.randint(2**62, (), generator=generator)))
         slots = self._tree.draw(size, rng) if self.alpha else rng.choice(self._size, size, replace=False)
-        weight = torch.from_numpy((self._tree.masses[slots] / self._tree.least) ** -self.beta).float()
+        weight = torch.from_numpy((self._tree.masses[slots] / self._tree.min_mass) ** -self.beta).float()
         index = torch.from_numpy(slots)
         return Draw(_rows(self._ring, index), index, weight)
 
     def update_priorities(self, slots: Tensor, priorities: Tensor) -> None:
-        """A priority below 1e-6 counts as that, so that every step can still be drawn."""
+        """Set the priorities of `slots`. The lowest that counts is 1e-6, so that every step can still be drawn."""
         index = torch.as_tensor(slots).numpy(force=True)
         values = torch.as_tensor(priorities).float().numpy(force=True)
         if index.ndim != 1 or index.dtype.kind not in "iu" or ((index < 0) | (index >= self._size)).any():
             raise BadInput(f"slots must be a list of whole numbers from 0 to {self._size - 1}, as `sample` gives.")
         if values.shape != index.shape or not (np.isfinite(values) & (values >= 0)).all():
             raise BadInput(f"priorities must be {len(index)} finite numbers of at least 0, one for each slot.")
-        self._set(index, values.clip(min=LEAST_PRIORITY))
-        self._highest = float(values.max(initial=self._highest))
+        self._set(index, values.clip(min=MIN_PRIORITY))
+        self._max_priority = float(values.max(initial=self._max_priority))
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data. As with a module's, the tensors may be the replay's own."""
+        """Return plain data. As with a module's state, the tensors may share the replay's memory."""
         # A view would be saved with the empty slots behind it.
         steps = self._ring if self._size == self.capacity else map_tensors(torch.clone, self.steps)
         priorities = torch.tensor(self._priorities[: self._size])
-        return {"steps": steps, "priorities": priorities, "highest": self._highest, "next": self._next}
+        return {"steps": steps, "priorities": priorities, "highest": self._max_priority, "next": self._next}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """With another capacity than the saved one's, the newest steps that fit are kept."""
+        """Load a saved replay. If the capacity differs, keep the newest steps that fit."""
         self.clear()
         if not (size := len(state["priorities"])):
             return
@@ -114,14 +114,14 @@ class PrioritizedReplay:
         slots = (self._next + torch.arange(len(order))) % self.capacity
         self.add(_rows(state["steps"], order))
         self.update_priorities(slots, state["priorities"][order])
-        self._highest = state["highest"]
+        self._max_priority = state["highest"]
 
     def _set(self, slots: np.ndarray, priorities: np.ndarray) -> None:
         self._priorities[slots] = priorities
         self._tree.set(slots, self._priorities[slots].astype(np.float64) ** self.alpha)
 
     def _check(self, columns: Columns) -> int:
-        """How many steps there are."""
+        """Refuse columns that do not match each other or the stored ones, and return their length."""
         lengths = {name: len(column) if column.dim() else None for name, column in leaves(columns).items()}
         if len(set(lengths.values())) != 1 or (length := lengths.popitem()[1]) is None:
             raise BadInput(f"Every entry must have one row for each step, but their lengths are {lengths or None}.")
@@ -134,7 +134,7 @@ class PrioritizedReplay:
 
 def _rows(columns: Columns, index: Tensor) -> Columns:
     def select(column: Tensor) -> Tensor:
-        """`index_select` is faster, but has no flat form for uint16 and up."""
+        # `index_select` is faster, but does not take one-dimensional tensors of uint16 or wider unsigned types.
         return column.index_select(0, index) if column.is_signed() or column.dim() > 1 else column[index]
 
     return map_tensors(lambda column: select(column.cpu()), columns)

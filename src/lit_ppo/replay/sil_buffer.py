@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
-from operator import itemgetter, methodcaller
+from operator import itemgetter
 from types import MappingProxyType
 from typing import Any, Literal, get_args
 
@@ -68,10 +68,10 @@ class ReplayConfig:
 
 
 class SILBuffer(BatchSource):
-    """One replay on one rank, and the unfinished episodes that may yet enter it. Both are in the host's memory.
+    """Holds one rank's replay, and the unfinished episodes that may yet enter it, in the host's memory.
 
     Args:
-        task: The settings, by key, that what is stored depends on. A replay that was saved under others is not loaded.
+        settings: Those that the stored returns depend on, by key. A replay that was saved under others is not loaded.
         patience: The env steps without a new episode after which it warns.
         limits: An episode whose total of one of these info keys is above its limit is not stored.
     """
@@ -80,20 +80,15 @@ class SILBuffer(BatchSource):
     reductions = MappingProxyType({"sil/stored_steps": sum, "sil/stored_episodes": sum, "sil/best_return": max})
 
     def __init__(
-        self,
-        config: ReplayConfig,
-        targets: TargetConfig,
-        task: dict[str, Any],
-        patience: float,
-        limits: dict[str, float],
+        self, config: ReplayConfig, targets: TargetConfig, settings: dict, patience: float, limits: dict[str, float]
     ) -> None:
         super().__init__()
         self.config, self.targets, self.max_batches = config, targets, config.updates
-        self.task = task | {f"limit on {key}": limit for key, limit in limits.items()}
+        self.settings = settings | {f"limit on {key}": limit for key, limit in limits.items()}
         self.replay = PrioritizedReplay(config.capacity, config.alpha, config.beta)
         self.patience, self.limits = patience, limits
         self._admitted = False  # since the last `update`
-        self._waits_since: float | None = None  # in env steps
+        self._last_admitted_at: float | None = None  # in env steps
         self.drop_unfinished()
 
     def drop_unfinished(self) -> None:
@@ -108,7 +103,7 @@ class SILBuffer(BatchSource):
         value = truncation_bootstrap_value(self.policy, segment, self.targets.value_batch_size)[..., 0]
         reward = self.targets.unscaled_reward(segment) + gamma * value * self.policy.reward_normalizer.std
         columns, reward, ended = map_tensors(Tensor.cpu, (self._columns(segment), reward, segment.ended))
-        self._stand_in = map_tensors(lambda column: column[0, :1].clone(), columns)
+        self._placeholder = map_tensors(lambda column: column[0, :1].clone(), columns)
 
         score, admitted = self._totals(segment)
         steps = {"columns": columns, "reward": reward, "ended": ended, "score": score, "admitted": admitted}
@@ -124,21 +119,21 @@ class SILBuffer(BatchSource):
         self.replay.add(episodes)
 
     def batches(self, rollout: Batch, generator: torch.Generator) -> Iterator[ReplayBatch]:
-        """Each is drawn only once the one before has been trained on, and so with its new priorities."""
+        """Yield the replay batches. Each is drawn after the one before was trained on, with the new priorities."""
         updates = self.config.updates if len(self.replay) >= max(self.config.min_size, 1) else 0
         for update in range(max(gather(updates))):
             if update < updates:
                 steps, slots, weight = self.replay.sample(self.config.batch_size, generator)
-            else:  # the other ranks wait for this one's gradient, so it gives them one of zero
-                steps, slots, weight = self._stand_in | {"returns": torch.zeros(1)}, None, torch.zeros(1)
+            else:  # the other ranks wait for this one's gradient, so it contributes zeros
+                steps, slots, weight = self._placeholder | {"returns": torch.zeros(1)}, None, torch.zeros(1)
             yield self._batch(steps, slots, weight)
 
     def update(self, stats: Mapping[str, float]) -> None:
         """Warn once if no rank has admitted anything for a long time."""
         env_steps = stats["env_steps"]
-        if any(gather(self._admitted)) or self._waits_since is None:
-            self._admitted, self._waits_since = False, env_steps
-        elif (waited := env_steps - self._waits_since) >= self.patience and rank() == 0:
+        if any(gather(self._admitted)) or self._last_admitted_at is None:
+            self._admitted, self._last_admitted_at = False, env_steps
+        elif (waited := env_steps - self._last_admitted_at) >= self.patience and rank() == 0:
             self.patience = math.inf
             rule = " and had a positive reward. If the task has none, set data.replay.admit to all"
             limit = f" within the limit on {' and '.join(self.limits)}" if self.limits else ""
@@ -156,10 +151,11 @@ class SILBuffer(BatchSource):
 
     def get_extra_state(self) -> dict[str, Any]:
         unfinished = {"held": self._assembler.held, "so_far": self._so_far}
-        return {"task": self.task, "replay": self.replay.state_dict(), **unfinished}
+        return {"task": self.settings, "replay": self.replay.state_dict(), **unfinished}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        if changed := [key for key in self.task | state["task"] if differs(state["task"].get(key), self.task.get(key))]:
+        saved = state["task"]
+        if changed := [key for key in self.settings | saved if differs(saved.get(key), self.settings.get(key))]:
             log.warning(f"The replay starts empty: its returns were earned under another {' and '.join(changed)}.")
             return
         self.replay.load_state_dict(state["replay"])
@@ -168,17 +164,13 @@ class SILBuffer(BatchSource):
     def _columns(self, segment: Segment) -> Columns:
         """Return what is stored of each step. It has a mask even if the env gave none, since a later step may."""
         step, choices = segment.step, self.policy.masks.size
-        seen = {
-            "obs": step.obs,
-            "first": step.first,
-            "action_mask": step.with_mask(choices).action_mask if choices else None,
-        }
-        return seen | {"memory": segment.extras.get("memory"), "action": segment.sample}
+        mask, memory = step.with_mask(choices).action_mask if choices else None, segment.extras.get("memory")
+        return {"obs": step.obs, "first": step.first, "action_mask": mask, "memory": memory, "action": segment.sample}
 
     def _totals(self, segment: Segment) -> tuple[Tensor, Tensor]:
         """Return each step's raw episode return so far, and whether the episode would be admitted if it ended there.
 
-        An episode that began before the replay did has no known totals, so it gets -inf and breaks any limit.
+        An episode that began before the replay did has no known totals, so its return is -inf and it exceeds any limit.
         """
         reward, first = segment.reward.cpu().double(), segment.step.first.cpu()
         terms = torch.stack([reward, reward > 0, first, *(segment.infos[key].cpu() for key in self.limits)], dim=1)
@@ -196,10 +188,8 @@ class SILBuffer(BatchSource):
             steps, weight = as_tensors((steps, weight), policy.device)
         active = torch.full_like(steps["first"], slots is not None)
         step = Step(steps["obs"], steps["first"], active, steps["action_mask"], self._team)
-        returns = policy.value_normalizer(steps["returns"] / policy.reward_normalizer.std)  # by today's statistics
-        step, action, returns, weight = map_tensors(
-            methodcaller("unsqueeze", 0), (step, steps["action"], returns, weight)
-        )
+        returns = policy.value_normalizer(steps["returns"] / policy.reward_normalizer.std)  # by the current statistics
+        step, action, returns, weight = map_tensors(itemgetter(None), (step, steps["action"], returns, weight))
         prioritize, is_full = partial(self._prioritize, slots), weight.numel() == self.config.batch_size
         return ReplayBatch(step, steps["memory"], action, returns, weight, prioritize, is_full)
 

@@ -6,18 +6,18 @@ import numpy as np
 import torch
 
 BRANCHES = 16
-WIDEST_TOP = 4096  # the top level is searched whole
+MAX_TOP_SIZE = 4096  # the top level is searched in one call
 
 
 class SumTree:
     """Each level holds the sums of groups in the level below. Empty slots have no mass.
 
-    The tree is wide and shallow, since a call costs more than the numbers in it. Groups are summed afresh at each
-    change, so no rounding builds up, and the same masses always give the same draws.
+    The tree is wide and shallow, since NumPy's overhead for a call exceeds the arithmetic. Groups are summed again
+    at each change, so no rounding builds up, and the same masses always give the same draws.
     """
 
     def __init__(self, slots: int) -> None:
-        depth = max(1, math.ceil(math.log(slots / WIDEST_TOP, BRANCHES)))
+        depth = max(1, math.ceil(math.log(slots / MAX_TOP_SIZE, BRANCHES)))
         sizes = [math.ceil(slots / BRANCHES**depth) * BRANCHES**level for level in range(depth, -1, -1)]
         self._sums = [np.zeros(size) for size in sizes]
         self._minima = np.full(sizes[1], np.inf)  # of the lowest groups
@@ -27,14 +27,14 @@ class SumTree:
         return self._sums[0]
 
     @property
-    def least(self) -> float:
+    def min_mass(self) -> float:
         return self._minima.min()
 
     def set(self, slots: np.ndarray, masses: np.ndarray | float) -> None:
         self._sums[0][slots] = masses
         for level, sums in enumerate(self._sums[1:]):
             slots = slots // BRANCHES
-            slots = slots[np.diff(slots, prepend=-1) != 0] if len(slots) > WIDEST_TOP // 8 else slots
+            slots = slots[np.diff(slots, prepend=-1) != 0] if len(slots) > MAX_TOP_SIZE // 8 else slots
             groups = self._groups(level, slots)
             sums[slots] = _running_totals(groups)[:, -1]
             if level == 0:
@@ -42,7 +42,8 @@ class SumTree:
                 self._minima[slots] = groups.T.copy().min(0)  # NumPy is slow along a short last axis
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        """With replacement. Each level has its own random number in (0, 1], so rounding never picks an empty slot."""
+        """Draw slots with replacement."""
+        # Each level has its own random number in (0, 1], so that rounding never picks an empty slot.
         top, *lower = 1 - rng.random((len(self._sums), count))
         totals = self._sums[-1].cumsum()
         slots = totals.searchsorted(top * totals[-1])
@@ -56,5 +57,4 @@ class SumTree:
 
 
 def _running_totals(groups: np.ndarray) -> np.ndarray:
-    """torch is several times quicker at this."""
-    return torch.from_numpy(groups).cumsum(1).numpy()
+    return torch.from_numpy(groups).cumsum(1).numpy()  # several times faster than NumPy's

@@ -1,4 +1,4 @@
-"""Stitching steps together into finished episodes, however many rollouts those span."""
+"""Assembling steps into finished episodes, however many rollouts those span."""
 
 from operator import itemgetter
 from typing import Any
@@ -13,7 +13,7 @@ class EpisodeAssembler:
     """Holds each stream's steps until its episode ends.
 
     Args:
-        longest: If set, only this many of an unfinished episode's steps are held: the latest.
+        longest: If set, only this many of the latest steps of an unfinished episode are held.
     """
 
     def __init__(self, longest: int | None = None) -> None:
@@ -21,8 +21,10 @@ class EpisodeAssembler:
         self.held: Any = None  # {"steps", "stream"}: [N], in the order in which they were taken
 
     def add(self, steps: Any, active: Tensor, ended: Tensor) -> Any:
-        """Take in a tree of [T, B, ...] tensors. Give out, as [N, ...], the active steps of the episodes that ended in
-        it: one episode after another, in the order of their ends."""
+        """Add a tree of [T, B, ...] tensors, and return the active steps of the episodes that ended, as [N, ...].
+
+        The episodes come one after another, in the order in which they ended.
+        """
         stream = torch.arange(active.shape[1], device=active.device).expand_as(active)
         rows = concat([self.held, map_tensors(itemgetter(active), {"steps": steps, "stream": stream})])
         stream, ended = rows["stream"].cpu(), ended[active].cpu()
@@ -36,7 +38,7 @@ class EpisodeAssembler:
 
 
 def _ends(stream: Tensor, ended: Tensor) -> Tensor:
-    """For each of N rows, the row at which its episode ends, or N if it does not."""
+    """Return for each of N rows the row at which its episode ends, or N if it does not end."""
     size = len(stream)
     stream, rows = stream.sort(stable=True)
     # The offset keeps one stream's ends from counting for the stream before it.
@@ -46,6 +48,6 @@ def _ends(stream: Tensor, ended: Tensor) -> Tensor:
 
 
 def _steps_after(stream: Tensor) -> Tensor:
-    """For each row, how many later ones are of its stream."""
+    """Count for each row the later rows of the same stream."""
     stream, rows = stream.sort(stable=True)
     return (torch.searchsorted(stream, stream, right=True) - 1 - torch.arange(len(stream)))[rows.argsort()]

@@ -20,11 +20,11 @@ log = logging.getLogger(__name__)
 
 
 class Collector:
-    """Every rank must call each method at the same point.
+    """Collects this rank's rollouts. Every rank must call each method at the same point.
 
     Attributes:
-        batch_sources: Each beside the name of the actor-critic that it serves.
-        plugins: The data side's, by the name under which their state is saved.
+        batch_sources: Pairs of an actor-critic's name and a batch source that serves it.
+        plugins: The datamodule's plug-ins, by the name under which their state is saved.
         parts: All state that can differ between ranks, by that name.
     """
 
@@ -38,7 +38,7 @@ class Collector:
         self.plugins: dict[str, Plugin] = {}
 
     def add(self, name: str, plugin: RolloutSource | BatchSource, key: str = "") -> None:
-        """Add a plug-in for the actor-critic `key`, or for the whole policy. The last rollout source is the one used."""
+        """Add a plug-in for the actor-critic `key`, or for the whole policy. The last rollout source is used."""
         vars(plugin).update(name=name, policy=self.policy.actor_critics.get(key, self.policy))
         self.plugins[with_suffix(name, key)] = plugin
         if isinstance(plugin, BatchSource):
@@ -47,15 +47,14 @@ class Collector:
             self.source = plugin
 
     def start(self, seed: int, saved: list[dict[str, Any]] | None) -> None:
-        """Go on from `saved`, which has an entry for each rank. Failing that, start new episodes on all ranks."""
+        """Resume from `saved`, which has an entry for each rank. If that fails, start new episodes on all ranks."""
         self.seed, self.roller.memory = seed, self.policy.blank_memory(self.roller.num_envs)
         for plugin in self.plugins.values():
             plugin.to(self.policy.device)
         if saved is not None:
             with fail_together():
                 problem = self._restore(saved)
-            problem = next(filter(None, gather(problem)), None)
-            if problem is None:
+            if (problem := next(filter(None, gather(problem)), None)) is None:
                 return
             if rank() == 0:
                 log.warning(f"The resume is not exact, and new episodes start: {problem}.")
@@ -99,15 +98,17 @@ class Collector:
         return [name for name, plugin in self.plugins.items() if getattr(plugin, "is_large", False)]
 
     def _restore(self, saved: list[dict[str, Any]]) -> str | None:
-        """Load this rank's state. Return the reason why it cannot go on in mid-episode, if there is one."""
+        """Load this rank's state. Return the reason why it cannot resume in mid-episode, if there is one."""
         # A new rank takes the first one's state, such as a curriculum's level, but none of its stored experience.
-        stores = [*self._large(), "queue"]
-        mine = saved[rank()] if rank() < len(saved) else {key: saved[0][key] for key in saved[0].keys() - stores}
+        stored = [*self._large(), "queue"]
+        mine = saved[rank()] if rank() < len(saved) else {key: saved[0][key] for key in saved[0].keys() - stored}
         for name in self.parts:
             if name in mine:
                 self.parts[name].load_state_dict(mine[name])
-        for name in {self.plugins[key].name: key for key in self._large() if rank() == 0}.items():
-            _warn_if_lost(*name, saved)
+        if rank() == 0:
+            for name, key in {self.plugins[key].name: key for key in self._large()}.items():
+                _warn_if_lost(name, key, saved)
+        self.roller.reset_options = mine["roller"]["reset_options"]  # they apply to new episodes too
         if len(saved) != world_size():
             return f"the checkpoint has {len(saved)} ranks and this run has {world_size()}"
         try:

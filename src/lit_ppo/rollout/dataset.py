@@ -20,8 +20,11 @@ from lit_ppo.support.seeding import Stream, generator
 
 @dataclass(eq=False)
 class RolloutDataset(IterableDataset[AnyBatch]):
-    """`__iter__` must stay lazy and `__len__` must stay defined. Otherwise Lightning reads a batch ahead, and the
-    rollout, the KL stop and the replay would see stale weights and priorities."""
+    """Yields one epoch's batches.
+
+    `__iter__` must stay lazy and `__len__` must stay defined. Otherwise Lightning reads a batch ahead, and the rollout,
+    the KL stop and the replay would see stale weights and priorities.
+    """
 
     model: Any  # the `PPO`
     collector: Collector
@@ -38,12 +41,13 @@ class RolloutDataset(IterableDataset[AnyBatch]):
             segments, stats = collector.collect(model.actor)
             rollouts = collector.source.select(model.prepare(segments, stats))
             rollouts = model.standardize(rollouts, stats)
+        del segments  # their final observations can take as much memory as the rollout
 
         shuffle, order, draws = self._generators()
         for rollout in model.policy.in_turn(rollouts, self._log_prob, order):
             for index in range(self.passes):
                 model.epoch_log.start_pass()
-                if index:
+                if index and model.estimator.each_pass:
                     with self._inference():
                         rollout = model.targets[rollout.step.team].estimate_again(rollout)
                 yield from minibatches(rollout, self.num_minibatches[rollout.step.team], self.chunk_length, shuffle)
@@ -60,7 +64,7 @@ class RolloutDataset(IterableDataset[AnyBatch]):
         return self._running
 
     def __len__(self) -> int:
-        """The most batches that an epoch can have."""
+        """Return the most batches that an epoch can have."""
         extra = sum(source.max_batches for _, source in self.collector.batch_sources)
         return self.passes * sum(self.num_minibatches.values()) + extra
 
@@ -74,7 +78,7 @@ class RolloutDataset(IterableDataset[AnyBatch]):
             yield
 
     def _generators(self) -> tuple[Generator, Generator | None, Generator]:
-        """Return those for shuffling, for the order of the agents, which all ranks share, and for batch sources."""
+        """Return the generators for shuffling, for the agents' order (the same on all ranks), and for batch sources."""
         seed, epoch = self.collector.seed, self.collector.history.epochs
         order = None if self.fixed_order else generator(seed, Stream.TURNS, epoch)
         return generator(seed, Stream.SHUFFLE, rank(), epoch), order, generator(seed, Stream.REPLAY, rank(), epoch)
@@ -86,7 +90,7 @@ class RolloutDataset(IterableDataset[AnyBatch]):
 
 
 def _batches_of(source: BatchSource, rollout: Any, draws: Generator) -> Iterator[AnyBatch]:
-    """Refuse what would make Lightning drop batches, or DDP hang."""
+    """Yield a source's batches. Refuse a count that would make Lightning drop some, or DDP hang."""
     key, batches, done = f"data.batch_sources.{source.name}", iter(source.batches(rollout, draws)), object()
     has_loss = type(source).loss is not BatchSource.loss
     for index in range(source.max_batches + 1):

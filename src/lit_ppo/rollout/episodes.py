@@ -25,13 +25,13 @@ class Episode(NamedTuple):
 
     @property
     def stats(self) -> dict[str, float]:
-        """The numbers that are logged for it."""
+        """Return the numbers that are logged for this episode."""
         stats = {"return": self.reward, "length": self.length}
         return (stats if (success := success_of(self.info)) is None else stats | {SUCCESS: success}) | self.totals
 
 
 class Episodes:
-    """Keeps three records, each cleared on its own with `.clear()`.
+    """Keeps three collections of finished episodes. Clear any of them with `.clear()`.
 
     Attributes:
         recent: The last `window` episodes.
@@ -53,7 +53,7 @@ class Episodes:
         self._no_totals = {key: 0.0 for key, reduction in info_keys.items() if reduction == "sum"}
 
     def add(self, steps: np.ndarray, infos: dict[str, np.ndarray], endings: dict[int, Ending], before: int) -> None:
-        """Take in a segment that starts after `before` vector steps.
+        """Add a segment that starts after `before` vector steps.
 
         `steps` is [T, 2, B], like `running`. Each of `infos` is [T, 2, B]: its values, and 1 where the env gave one.
         """
@@ -66,7 +66,7 @@ class Episodes:
                 np.copyto(self.infos[key][2], values[t, 0], where=values[t, 1] > 0)
             if (ending := endings.get(t)) is not None:
                 for env, info in zip(ending.envs, ending.infos, strict=True):
-                    self._record(self.so_far(env, info, before + t + 1))
+                    self._record(self.so_far(env, info, ended_at=before + t + 1))
                 self.restart(ending.envs)
 
     def so_far(self, env: int, info: dict[str, Any], ended_at: int) -> Episode:

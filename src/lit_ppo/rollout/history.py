@@ -1,6 +1,7 @@
-"""How far a run has come. It is the same on every rank, so it outlives a change in their number."""
+"""A run's counters and recent episodes. They are the same on all ranks, so a resume may change the ranks' number."""
 
 from collections import deque
+from dataclasses import dataclass, field
 from typing import Any
 
 from lit_ppo.core.types import Row
@@ -8,23 +9,19 @@ from lit_ppo.envs.infos import ALWAYS
 from lit_ppo.rollout.episodes import Episode, mean_stats, sum_stats
 from lit_ppo.support.distributed import gather
 
-WINDOW = 100
+WINDOW = 100  # the episodes that the logged means are taken over
 
 
+@dataclass
 class History:
-    def __init__(self, total_steps: int) -> None:
-        self.total_steps = total_steps
-        self.epochs = 0
-        self.env_steps = 0
-        self.seconds = 0.0
-        self.episodes: deque[dict[str, float]] = deque(maxlen=WINDOW)  # the statistics of the latest ones
-
-    @property
-    def progress(self) -> float:
-        return self.env_steps / self.total_steps
+    total_steps: int
+    epochs: int = 0
+    env_steps: int = 0
+    seconds: float = 0.0
+    episodes: deque[dict[str, float]] = field(default_factory=lambda: deque(maxlen=WINDOW))  # their statistics
 
     def add_rollout(self, env_steps: int, episodes: list[Episode], spec: Any) -> dict[str, float]:
-        """Add this rank's rollout and every other's. Return the statistics that plug-ins get in `update`."""
+        """Add the rollouts of all ranks. Return the statistics that plug-ins get in `update`."""
         stats = [episode.stats | spec.partial_returns(episode.info) for episode in episodes]
         recent = [(episode.ended_at, own) for episode, own in zip(episodes[-WINDOW:], stats[-WINDOW:], strict=True)]
         steps, ranks, sums = zip(*gather((env_steps, recent, sum_stats(stats))), strict=True)
@@ -32,19 +29,20 @@ class History:
         self.env_steps += sum(steps)
         self.episodes.extend(own for _, own in sorted((row for rows in ranks for row in rows), key=lambda row: row[0]))
         latest = {f"rollout/{name}": value for name, value in mean_stats(*sums).items()}
-        return (
-            {name: value for name, value in self.metrics().items() if value is not None}
-            | latest
-            | {"progress": self.progress}
-        )
+        logged = {name: value for name, value in self.metrics().items() if value is not None}
+        return logged | latest | {"progress": self.env_steps / self.total_steps}
 
     def metrics(self) -> Row:
         means = dict.fromkeys(("return", "length", *ALWAYS)) | mean_stats(sum_stats(self.episodes))
         return {"env_steps": self.env_steps} | {f"episode/{name}": value for name, value in means.items()}
 
     def state_dict(self) -> dict[str, Any]:
-        counters = {name: getattr(self, name) for name in ("epochs", "env_steps", "seconds")}
-        return counters | {"episodes": list(self.episodes)}
+        return {
+            "epochs": self.epochs,
+            "env_steps": self.env_steps,
+            "seconds": self.seconds,
+            "episodes": [*self.episodes],
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state, episodes=deque(state["episodes"], WINDOW))

@@ -10,17 +10,18 @@ from lit_ppo.networks.policy import Policy
 from lit_ppo.support.errors import BadInput
 
 BYTES_PER_STEP = 128  # flags, rewards, values, targets and indices, beside the observation and the action
-VALUED_AT_ONCE = 2**22  # numbers of input, when `value_batch_size` is auto
+VALUED_AT_ONCE = 2**22  # the input numbers in one call of the critic, when `value_batch_size` is auto
 LONGEST_EPISODE = 50_000  # under `whole_episodes`
 COPIES_WHILE_QUEUEING = 4
 BYTES_PER_SLOT = 24  # a priority, and its place in the tree
 COPIES_WHILE_SAVING = 3
 
 
-def bytes_per_step(spec: Any, memory_numbers: int = 0) -> int:
-    """Count one env's step. With several actor-critics, it is held beside the copy for each."""
+def bytes_per_step(spec: Any, memory_shape: tuple[int, ...] | None = None) -> int:
+    """Count the bytes of one env's step. With several actor-critics, that includes the copy for each."""
     streams = ({"": (spec.env_spec, 1)} | spec.streams).values()
-    return sum(n * (BYTES_PER_STEP + _bytes(own, action_copies=3)) for own, n in streams) + 2 * 4 * memory_numbers
+    memory = 2 * 4 * math.prod(memory_shape or [0])
+    return sum(n * (BYTES_PER_STEP + _bytes(own, action_copies=3)) for own, n in streams) + memory
 
 
 def check_rollout_fits(step_bytes: int, num_envs: int, rollout_steps: int) -> None:
@@ -37,10 +38,10 @@ def bytes_per_replayed_step(policy: Policy) -> int:
 
 
 def check_replay_fits(key: str, capacity: int, step_bytes: int, replays: int = 1) -> None:
-    """`replays` is one for each rank, since rank 0 holds them all while it saves."""
+    """Refuse a replay that would not fit in memory. Count all ranks' `replays`: rank 0 holds them while it saves."""
     size, limit = (step_bytes + BYTES_PER_SLOT) * capacity * replays, 2 * _limit() // COPIES_WHILE_SAVING
     if size > limit:
-        where = f" over {replays} ranks" * (replays > 1)
+        where = f" over {replays} ranks" if replays > 1 else ""
         raise BadInput(
             f"{key} = {capacity:,} needs {size / 2**30:,.1f} GiB{where}. The limit is a third of this machine's "
             f"memory, since saving makes copies: {limit / 2**30:.1f} GiB."
@@ -52,12 +53,12 @@ def longest_episode(step_bytes: int, num_envs: int) -> int:
 
 
 def steps_valued_at_once(spec: Spec) -> int:
-    numbers = sum(map(width_of, spec.leaves.values()))
-    return min(max(VALUED_AT_ONCE // max(numbers, 1), 1), 4096)
+    width = sum(map(width_of, spec.leaves.values()))
+    return min(max(VALUED_AT_ONCE // max(width, 1), 1), 4096)
 
 
 def _bytes(spec: Spec, action_copies: int) -> int:
-    """Of what is seen, the action and its mask."""
+    """Count the bytes of the observation, the action and its mask."""
     actions = [] if spec.action is None else list(Layout(spec.action, "action").leaves.values())
     seen, action = (
         sum(math.prod(shape_of(leaf)) * Layout(leaf, "obs").dtypes["obs"].itemsize for leaf in leaves)

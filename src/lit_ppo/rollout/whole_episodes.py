@@ -15,9 +15,9 @@ from lit_ppo.rollout.assembler import EpisodeAssembler
 from lit_ppo.support.errors import TrainingError
 from lit_ppo.support.serialization import to_serializable
 
-STRIDE = 16  # the most steps between checks of whether enough episodes have ended
-ENDS = ("start_memory", "final_step", "final_memory")  # the fields of a segment that have no time dimension
-STEPS = [name for name in Segment._fields if name not in (*ENDS, "ended_obs")]
+CHECK_EVERY = 16  # the most steps between checks of whether enough episodes have ended
+BOUNDARY_FIELDS = ("start_memory", "final_step", "final_memory")  # the fields of a segment that have no time dimension
+STEP_FIELDS = [name for name in Segment._fields if name not in (*BOUNDARY_FIELDS, "ended_obs")]
 
 
 class WholeEpisodes(RolloutSource):
@@ -33,13 +33,13 @@ class WholeEpisodes(RolloutSource):
         super().__init__()
         self._collect, self._select = source.collect, source.select
         self.size, self.longest, self.value_batch_size = size, longest, value_batch_size
-        self.assembler, self._taken = EpisodeAssembler(), 0
+        self.assembler, self._used_steps = EpisodeAssembler(), 0
         # For each actor-critic, [N, its agents]: episode after episode, in the order in which they ended.
         self.ready: dict[str, Batch] | None = None
 
     @property
     def env_steps(self) -> int:
-        return self._taken
+        return self._used_steps
 
     def collect(self, actor: Callable, steps: int) -> list[Segment]:
         """Return the episodes that have just ended, end to end, as the segment of one env."""
@@ -48,22 +48,23 @@ class WholeEpisodes(RolloutSource):
         parts, policies = self.policy.split({"": segment}), self.policy.actor_critics.items()
         log_probs = {name: evaluate(own, parts[name], self.value_batch_size)[0] for name, own in policies}
         segment = segment._replace(extras=segment.extras | {"log_prob": self.policy.join(log_probs)})
-        fields = {name: getattr(segment, name) for name in STEPS}
+        fields = {name: getattr(segment, name) for name in STEP_FIELDS}
         episodes = self.assembler.add(fields, segment.step.active, segment.ended)
-        self._taken, self._new = self._taken + self.size, len(episodes["reward"])
-        if not self._new:  # every rank must still give a segment, so give one inactive step
+        self._used_steps, self._new_steps = self._used_steps + self.size, len(episodes["reward"])
+        if not self._new_steps:  # every rank must still give a segment, so give one inactive step
             episodes, nothing = map_tensors(lambda part: part[0, :1], fields), torch.zeros_like(segment.ended[0, :1])
             episodes["step"] = episodes["step"]._replace(active=nothing)
-        ends = map_tensors(itemgetter(slice(1)), {name: getattr(segment, name) for name in ENDS})
-        return [segment._replace(**map_tensors(lambda part: part[:, None], episodes), **ends)]
+        boundary = map_tensors(itemgetter(slice(1)), {name: getattr(segment, name) for name in BOUNDARY_FIELDS})
+        return [segment._replace(**map_tensors(lambda part: part[:, None], episodes), **boundary)]
 
     def select(self, rollouts: dict[str, Batch]) -> dict[str, Batch]:
         """Queue the new episodes, and take the `size` env steps that have waited longest."""
-        rollouts = map_tensors(itemgetter(slice(self._new)), rollouts)
-        for name, waiting in (self.ready or {}).items():
+        rollouts = map_tensors(itemgetter(slice(self._new_steps)), rollouts)
+        queued = self.ready or {}
+        for name, waiting in queued.items():  # after a resume, the plug-ins may ask for other columns
             if missing := rollouts[name].extras.keys() - waiting.extras.keys():
                 raise TrainingError(f"The queue of data.whole_episodes was saved without the column {missing.pop()!r}.")
-            self.ready[name] = waiting._replace(extras={key: waiting.extras[key] for key in rollouts[name].extras})  # type: ignore[index]
+            queued[name] = waiting._replace(extras={key: waiting.extras[key] for key in rollouts[name].extras})
         ready: dict[str, Batch] = concat([self.ready, rollouts])
         self.ready = map_tensors(lambda tensor: tensor[self.size :].clone(), ready)
         return self._select(map_tensors(itemgetter(slice(self.size)), ready))
@@ -75,7 +76,7 @@ class WholeEpisodes(RolloutSource):
         segments: list[Segment] = []
         while missing > 0 or not segments:
             seen = len(episodes.kept)
-            collected = self._collect(actor, min(max(math.ceil(missing / len(lengths)), 1), STRIDE))
+            collected = self._collect(actor, min(max(math.ceil(missing / len(lengths)), 1), CHECK_EVERY))
             segments += [collected] if isinstance(collected, Segment) else collected
             missing -= sum(episode.length for episode in episodes.kept[seen:])
             if lengths.max() > self.longest:
@@ -83,11 +84,9 @@ class WholeEpisodes(RolloutSource):
                     f"An episode of env {lengths.argmax()} has not ended after {self.longest:,} steps, the most that "
                     "data.whole_episodes holds. Give the env a time limit, or turn data.whole_episodes off."
                 )
-        joined = concat([segment._replace(**dict.fromkeys(ENDS)) for segment in segments])  # type: ignore[arg-type]
-        first, last = segments[0], segments[-1]
-        return joined._replace(
-            start_memory=first.start_memory, final_step=last.final_step, final_memory=last.final_memory
-        )
+        joined = concat([segment._replace(**dict.fromkeys(BOUNDARY_FIELDS)) for segment in segments])  # type: ignore[arg-type]
+        final = {name: getattr(segments[-1], name) for name in ("final_step", "final_memory")}
+        return joined._replace(start_memory=segments[0].start_memory, **final)
 
     def drop_unfinished(self) -> None:
         self.assembler.held = None
