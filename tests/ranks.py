@@ -1,16 +1,15 @@
-"""What `test_distributed.py` runs on each rank, with a plain Trainer."""
+"""What the DDP tests run on each rank, and the classes that their configs name."""
 
 import math
-from pathlib import Path
+import os
 
 import torch
 from gymnasium.spaces import flatdim
 from pytorch_lightning import Callback, seed_everything
 from pytorch_lightning.callbacks import ModelCheckpoint
 
-from lit_ppo import PPO
+from lit_ppo import PPO, RolloutSource
 from lit_ppo.core.types import ReplayBatch, Segment, Step
-from lit_ppo.rollout.roller import Roller
 from lit_ppo.support.distributed import rank, world_size
 from lit_ppo.support.errors import TrainingError
 from tests import toy_envs, toy_teams
@@ -19,26 +18,30 @@ from tests.helpers import step_of, train
 SMALL = {"num_envs": 2, "rollout_steps": 8, "passes": 3, "num_minibatches": 2, "total_steps": 128}
 
 
-def fixed_rollout(self, steps):
-    """This rank's share of the same four streams. The first two hold most of the inactive steps."""
-    generator, share = torch.Generator().manual_seed(self.vector_steps), 4 // world_size()
-    numbers = torch.randn(5, steps + 1, 4, generator=generator) + torch.arange(4)
-    obs, reward, action, ended, active = numbers[..., rank() * share : (rank() + 1) * share]
-    obs, action, ended, active = obs[..., None], {"action": (action[1:] > 1).long()}, ended > 2.5, active > 0.5
-    self.vector_steps += steps
-    self.env_steps += int(active[1:].sum())
-    step, final = Step({"obs": obs[1:]}, ended[:-1], active[1:]), Step({"obs": obs[0]}, ended[0], active[0])
-    extras = {"sample/action": action["action"]}
-    return Segment(
-        step, action, reward[1:], reward[:-1].abs(), ended[1:], ended[1:] & False, extras, {}, None, final, None
-    )
+class FixedRollouts(RolloutSource):
+    """Gives this rank's share of the same four streams. The first two hold most of the inactive steps."""
+
+    def collect(self, actor, steps):
+        generator, share = torch.Generator().manual_seed(self.roller.vector_steps), 4 // world_size()
+        numbers = torch.randn(5, steps + 1, 4, generator=generator) + torch.arange(4)
+        obs, reward, action, ended, active = numbers[..., rank() * share : (rank() + 1) * share]
+        obs, action, ended, active = obs[..., None], {"action": (action[1:] > 1).long()}, ended > 2.5, active > 0.5
+        self.roller.vector_steps += steps
+        self.roller.env_steps += int(active[1:].sum())
+        step, final = Step({"obs": obs[1:]}, ended[:-1], active[1:]), Step({"obs": obs[0]}, ended[0], active[0])
+        infos, extras = {"cost": reward[:-1].abs()}, {"sample/action": action["action"]}
+        return [Segment(step, action, reward[1:], ended[1:], ended[1:] & False, infos, extras, {}, None, final, None)]
 
 
 def same_data(ranks):
-    Roller.roll = fixed_rollout
     extensions = {"ewma": {"advantage_decay": 0.5}, "lagrangian": {"multiplier_init": 1}}
     model = PPO(optimizer="SGD", learning_rate=0.1, entropy_coef=0.1, max_grad_norm=None, **extensions)  # scale shows
-    data = SMALL | {"num_envs": 4 // ranks, "num_minibatches": 1, "normalize_rewards": True}
+    data = SMALL | {
+        "num_envs": 4 // ranks,
+        "num_minibatches": 1,
+        "normalize_rewards": True,
+        "rollout_source": FixedRollouts,
+    }
     return train(model, trainer={"devices": ranks, "max_epochs": 3}, env=toy_envs.Counter, **data)
 
 
@@ -104,21 +107,39 @@ def nan_on_one_rank(ranks):
     return train(Broken(), saver, trainer={"devices": ranks, "enable_checkpointing": True}, **SMALL)
 
 
+SCENARIOS = (
+    same_data,
+    kl_on_one_rank,
+    replay_on_one_rank,
+    same_replay_batch,
+    agents_on_one_rank,
+    team_replay_on_one_rank,
+    nan_on_one_rank,
+)
+
+
 def play(scenario, ranks):
+    """Return the scenario's weights, step count and metrics, or the message of the error that stopped it."""
     seed_everything(0)
     try:
-        trainer = globals()[scenario](ranks)
-        metrics = {name: value for name, value in trainer.callback_metrics.items() if not name.startswith("time/")}
-        result = {"state": trainer.lightning_module.state_dict(), "steps": trainer.global_step, "metrics": metrics}
+        trainer = scenario(ranks)
     except TrainingError as error:
-        result = str(error)
-    torch.save(result, Path(f"{rank()}-of-{ranks}.pt"))
-    if world_size() > 1:
+        return str(error)
+    metrics = {name: value for name, value in trainer.callback_metrics.items() if not name.startswith("time/")}
+    return {"state": trainer.lightning_module.state_dict(), "steps": trainer.global_step, "metrics": metrics}
+
+
+def play_all(folder):
+    """Play every scenario on one pair of ranks, since starting processes takes longer than any of them."""
+    os.chdir(folder)
+    torch.set_num_threads(1)
+    for scenario in SCENARIOS:
+        torch.save(play(scenario, 2), f"{scenario.__name__}-{rank()}.pt")
         torch.distributed.barrier()
 
 
 class KeepState(Callback):
-    """A checkpoint holds only rank 0's."""
+    """Saves each rank's weights, since a checkpoint holds only rank 0's."""
 
     def on_train_end(self, trainer, module):
         torch.save(module.state_dict(), f"state-{trainer.global_rank}.pt")
@@ -132,3 +153,14 @@ class Joining(torch.nn.Linear):
 
     def forward(self, x):
         return super().forward(torch.cat(list(x.values()), 1) if isinstance(x, dict) else x)
+
+
+class Pull(torch.nn.Module):
+    """A loss term with a weight of its own, which it pulls towards `to`."""
+
+    def __init__(self, to=1.0):
+        super().__init__()
+        self.to, self.weight = to, torch.nn.Parameter(torch.zeros(()))
+
+    def forward(self, batch, output, policy):
+        return (self.weight - self.to) ** 2

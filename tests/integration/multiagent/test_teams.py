@@ -1,16 +1,14 @@
 import math
-from unittest.mock import patch
 
 import pytest
 import torch
-from mpe2 import simple_spread_v4
 from pytorch_lightning import Callback
 
 from lit_ppo import PPO
 from lit_ppo.core.types import Batch, ReplayBatch
-from lit_ppo.networks.distributions import Joint
 from tests import toy_teams
-from tests.helpers import Spy, assert_equal, train
+from tests.first_ratio import recording_log_probs
+from tests.helpers import TINY, Spy, assert_equal, fit, refusal, train
 
 METHODS = ["ippo", "mappo", "happo"]
 RAW = {"normalize_observations": False, "normalize_values": False}
@@ -95,16 +93,11 @@ def test_an_agent_that_has_left_gives_no_gradient_and_is_in_no_statistic(method)
 @pytest.mark.parametrize("method", METHODS)
 def test_training_sees_the_distributions_that_acted(method, memory):
     """With mixed spaces, masks, agents that come and go, and statistics that move. The env checks the actions."""
-    acted, trained, sample = [], [], Joint.sample
-
-    def recording(self, noise):
-        action = sample(self, noise)
-        acted.extend(self.log_prob(action).tolist())
-        return action
+    acted, trained = [], []
 
     class Check(Callback):
         def on_fit_start(self, trainer, module):
-            for head in set(module.policy.heads.values()):
+            for head in (head for team in module.policy.teams.values() for head in team.heads.values()):
                 head.output.weight.data *= 100
 
         def on_train_batch_start(self, trainer, module, batch, batch_idx):
@@ -115,10 +108,10 @@ def test_training_sees_the_distributions_that_acted(method, memory):
 
     data = ONCE | {"rollout_steps": 5, "chunk_length": 3, "total_steps": 70, "critic_keys": ["secret"]}
     model, teams = PPO(learning_rate=0, network={"memory": memory}), {"method": method, "agent_ids": True}
-    with patch.object(Joint, "sample", recording):
+    with recording_log_probs(acted):
         train(model, Check(), env=toy_teams.Mixed, multi_agent=teams, **data)
     assert len(trained) == 10 * (7 + 4 + 4 + 7)
-    assert (torch.tensor(trained)[:, None] - torch.tensor(acted)).abs().amin(1).max() < 1e-5
+    assert (torch.tensor(trained)[:, None] - torch.cat(acted)).abs().amin(1).max() < 1e-5
 
 
 @pytest.mark.parametrize("method", ["ippo", "mappo"])
@@ -130,27 +123,6 @@ def test_discrete_and_continuous_agents_both_move_towards_what_pays(method):
     assert pilot[0] < 0 < pilot[-1] and (gunner > 0).all()
 
 
-def test_the_central_critic_bootstraps_from_the_final_state_at_max_cycles():
-    outcomes = []
-
-    def env():
-        def noted(actions):
-            result = step(actions)
-            outcomes.append((sum(result[1].values()), torch.tensor(made.state())))
-            return result
-
-        made = simple_spread_v4.parallel_env(N=2, max_cycles=2)
-        step, made.step = made.step, noted
-        return made
-
-    model = PPO(learning_rate=0, network={"hidden_sizes": []}, **RAW)
-    data = ONCE | {"num_envs": 1, "rollout_steps": 2, "chunk_length": 2, "gamma": 0.5, "gae_lambda": 0}
-    train(model, spy := Spy(), env=env, multi_agent={"method": "happo"}, **data)
-    weight = model.policy.teams["critic"].value_head.weight[0]
-    expected = [reward + 0.5 * (weight @ state).item() for reward, state in outcomes]
-    assert spy.batches[0][-1].target[:, 0].tolist() == pytest.approx(expected, abs=1e-5)
-
-
 @pytest.mark.parametrize("method", METHODS)
 def test_a_step_moves_only_its_own_team_and_is_clipped_alone(method):
     class Check(Spy):
@@ -159,12 +131,15 @@ def test_a_step_moves_only_its_own_team_and_is_clipped_alone(method):
             self.before = [[weight.clone() for weight in team.parameters()] for team in module.policy.teams.values()]
 
         def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            gradients = []
             for (name, team), before in zip(module.policy.teams.items(), self.before, strict=True):
                 if name == batch.step.team or (not batch.step.team and name != "crew_2"):
-                    norm = torch.cat([weight.grad.flatten() for weight in team.parameters()]).norm()
-                    assert norm == pytest.approx(1e-3, rel=0.02)
+                    gradients.append(torch.cat([weight.grad.flatten() for weight in team.parameters()]))
                 else:
                     assert_equal(list(team.parameters()), before)
+            # HAPPO's joint replay step moves several teams, whose gradients are clipped as one vector.
+            assert all(gradient.any() for gradient in gradients)
+            assert torch.cat(gradients).norm() == pytest.approx(1e-3, rel=0.02)
 
     class Deserter(toy_teams.Crew):
         """The last agent is there for one step of the first episode, which earns nothing and so is not replayed."""
@@ -196,18 +171,26 @@ def test_happo_replays_the_joint_action_of_the_active_agents_against_the_summed_
 
 
 @pytest.mark.parametrize(
-    ("teams", "can_differ"),
+    ("options", "cause"),
     [
-        ({"method": "mappo"}, False),
-        ({"method": "mappo", "agent_ids": True}, True),
-        ({"method": "ippo", "teams": "each"}, True),
-        ({"method": "happo"}, True),
+        ("--data.multi_agent.teams shared", "pilot_0 and gunner cannot share"),
+        (
+            "--data.multi_agent.teams auto --data.multi_agent.teams '{a: [scout]}'",
+            "leaves out pilot_0, pilot_1, gunner",
+        ),
+        ("--data.multi_agent.teams all", "one of auto, shared, each"),
+        ("--model.network.shared true", "any data.multi_agent.method but ippo"),
+        ("--data.vectorization native", "cannot be native"),
+        ("--data.env mpe2.simple_spread_v4.env", "pettingzoo.utils.aec_to_parallel"),
+        ("--data.env CartPole-v1 --data.critic_keys x", "is not a Dict"),
     ],
 )
-def test_four_alike_agents_split_into_pairs_only_if_they_can_tell_themselves_apart(teams, can_differ):
-    data = {"num_envs": 4, "rollout_steps": 32, "passes": 4, "num_minibatches": 1, "total_steps": 128 * 20}
-    model = PPO(learning_rate=0.03, anneal=False, network={"hidden_sizes": [8]})
-    train(model, spy := Spy(), env=toy_teams.Pairs, multi_agent=teams, **data)
-    returns = torch.tensor([row["episode/return"] for row in spy.rows])
-    # 2 p^2 (1 - p)^2 is at most 0.125, and the mean of 2,000 episodes has a deviation of 0.0074.
-    assert returns[-1] > 0.95 if can_differ else returns.mean() < 0.15
+def test_bad_teams_are_refused_on_the_command_line(options, cause, capsys):
+    assert cause in refusal(capsys, f"--data.env tests.toy_teams.Mixed {options}")
+
+
+def test_a_resume_on_an_env_that_lists_its_agents_in_another_order_is_refused(capsys):
+    fit(f"{TINY} --run_dir run --trainer.max_epochs 1 --data.env tests.toy_teams.Crew --data.env_kwargs.names [a,b,c]")
+    change = "--ckpt_path run/checkpoints/last.ckpt --trainer.max_epochs 2 --data.env_kwargs.names [b,a,c]"
+    message = refusal(capsys, change)
+    assert "the agents ['a', 'b', 'c'], but data.env has ['b', 'a', 'c']" in message

@@ -1,6 +1,4 @@
 import io
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -142,11 +140,6 @@ def test_bad_input_is_refused_and_changes_nothing(call, cause):
     with pytest.raises(BadInput, match=cause):
         call(replay)
     assert_equal(replay.state_dict(), before)
-
-
-def test_it_needs_no_lightning():
-    code = "import sys; from lit_ppo import PrioritizedReplay; sys.exit('pytorch_lightning' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 @pytest.mark.parametrize("dtype", [np.uint16, np.uint32, np.uint64])

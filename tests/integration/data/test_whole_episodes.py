@@ -31,7 +31,7 @@ def used_by_epoch(spy):
 
 def waiting(trainer):
     """The steps of unfinished episodes, and those in the queue."""
-    queue = trainer.datamodule.state_dict()["ranks"][0]["queue"]
+    queue = trainer.datamodule.state_dict()["ranks"][0]["queue"]["buffers"]["_extra_state"]
     return numbers(queue["held"]["steps"]["step"][0]), numbers(queue["ready"][""][0][0])
 
 

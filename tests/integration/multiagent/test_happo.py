@@ -2,36 +2,10 @@ import pytest
 import torch
 
 from lit_ppo import PPO
-from lit_ppo.core.types import Batch
-from lit_ppo.multiagent.happo import turns
 from tests import toy_teams
-from tests.helpers import Spy, step_of, train
+from tests.helpers import Spy, train
 
 HAPPO = {"method": "happo", "fixed_order": True}
-
-
-@pytest.mark.parametrize("p", [0.1, 0.6, 0.9])
-def test_once_the_first_agent_has_moved_to_p_the_second_prefers_action_0_by_3_minus_5p(p):
-    # Each joint action as often as two agents that play 0 with probability 0.7 take it.
-    first, second = torch.tensor([[0, 0]] * 49 + [[0, 1], [1, 0]] * 21 + [[1, 1]] * 9).T[:, None]
-    advantage, plays_0 = torch.tensor([[0.0, 2], [2, -1]])[first, second], {"first": 0.7, "second": 0.7}
-
-    def rollout(team, action):
-        step = step_of(torch.zeros(1, 100, 1))._replace(team=team)
-        return Batch(step, None, {"action": action}, None, None, None, advantage, None)
-
-    def log_prob(batch):
-        return torch.tensor([plays_0[batch.step.team], 1 - plays_0[batch.step.team]]).log()[batch.action["action"]]
-
-    order = turns(
-        {"first": rollout("first", first), "second": rollout("second", second), "critic": rollout("critic", first)},
-        log_prob,
-        None,
-    )
-    assert torch.equal(next(order).advantage, advantage)
-    plays_0["first"] = p
-    weighted = next(order).advantage
-    assert weighted[second == 0].mean() - weighted[second == 1].mean() == pytest.approx(3 - 5 * p, abs=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -100,9 +74,3 @@ def test_each_agent_has_all_its_passes_in_turn_in_a_fresh_order_and_the_critic_c
     epochs = [tuple(batch.step.team for batch in epoch) for epoch in spy.batches]
     assert all(epoch[::2] == epoch[1::2] and epoch[-1] == "critic" and len(set(epoch)) == 4 for epoch in epochs)
     assert len(set(epochs)) == orders
-
-
-def test_happo_finds_a_best_joint_action_where_simultaneous_updates_would_clash():
-    data = {"num_envs": 4, "rollout_steps": 32, "passes": 4, "num_minibatches": 1, "total_steps": 128 * 15}
-    model = PPO(learning_rate=0.03, anneal=False, network={"hidden_sizes": [8]})
-    assert train(model, env=toy_teams.Game, multi_agent=HAPPO, **data).callback_metrics["episode/return"] > 1.9

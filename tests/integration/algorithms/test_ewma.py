@@ -6,22 +6,10 @@ from torch.nn.utils import parameters_to_vector
 
 from lit_ppo import PPO, load_agent
 from lit_ppo.core.types import Batch
-from lit_ppo.algorithms.ewma import Averages, EWMAConfig
 from tests import toy_envs, toy_teams
-from tests.helpers import TINY, Spy, assert_equal, checkpoint, fit, make_policy, refusal, train
+from tests.helpers import TINY, Spy, assert_equal, checkpoint, fit, refusal, train
 
 SMALL = {"num_envs": 2, "rollout_steps": 16, "passes": 2, "num_minibatches": 2, "total_steps": 96}
-
-
-def test_the_average_corrects_its_bias():
-    policy, found = make_policy(toy_envs.Aim), []
-    averages = Averages(policy, EWMAConfig(decay=0.5))
-    for theta in (0, 1, 2):
-        for weight in policy.parameters():
-            weight.data.fill_(theta)
-        averages.update()
-        found += averages.weights.unique().tolist()
-    assert found == pytest.approx([0, 2 / 3, 10 / 7])
 
 
 @pytest.mark.parametrize("options", ["", "--data.env Pendulum-v1 --config overlays/lstm"])

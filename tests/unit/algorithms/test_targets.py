@@ -3,7 +3,8 @@ import torch
 from gymnasium.vector import AutoresetMode
 
 from lit_ppo import Roller
-from lit_ppo.algorithms.targets import Targets
+from lit_ppo.algorithms.returns import GAE
+from lit_ppo.algorithms.targets import TargetConfig, Targets
 from lit_ppo.support.moments import Moments
 from tests import toy_envs
 from tests.helpers import as_numbers, make_policy, step_of
@@ -18,8 +19,9 @@ def linear_critic(slope, **options):
 
 def targets_of(envs, policy, steps, gamma=0.5, lam=1.0, normalize=False, batch_size=1000):
     segment = Roller(envs, policy.act, memory=policy.blank_memory(envs.num_envs)).roll(steps)
-    targets = Targets(policy, gamma, lam, normalize, batch_size)
-    return targets.standardize(targets.estimate(segment))
+    targets = Targets(policy, TargetConfig(gamma, normalize, value_batch_size=batch_size), GAE(), signals={})
+    targets.estimator.gae_lambda = lam
+    return targets.standardize(targets.estimate(segment, targets.rewards(segment, {})))
 
 
 @pytest.mark.parametrize("mode", list(AutoresetMode))

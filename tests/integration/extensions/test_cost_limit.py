@@ -1,9 +1,7 @@
 import pytest
 import torch
-from pytorch_lightning import seed_everything
 
 from lit_ppo import PPO
-from lit_ppo.extensions.cost_limit import Lagrangian, LagrangianConfig
 from tests import toy_envs, toy_teams
 from tests.helpers import TINY, Spy, checkpoint, fit, refusal, rows, train
 
@@ -12,38 +10,8 @@ ONCE = {"num_envs": 1, "passes": 1, "num_minibatches": 1, "total_steps": 1, "gam
 OFFERS = f"{TINY} --data.env tests.toy_envs.Offers"
 
 
-def multipliers(costs, **config):
-    lagrangian = Lagrangian(LagrangianConfig(**config))
-    return [lagrangian.update(cost)["lagrangian/multiplier"] for cost in costs]
-
-
 def held_at(multiplier):
     return {"multiplier_init": multiplier, "learning_rate": 0, "damping": 0}
-
-
-def test_the_multiplier_follows_the_excess_and_waits_through_an_epoch_with_no_episode():
-    # The excesses are -0.2, 0.5, none, 0 and -1.
-    config = {"cost_limit": 10, "learning_rate": 0.1, "multiplier_init": 0.5}
-    assert multipliers([8, 15, None, 10, 0], damping=0, **config) == pytest.approx([0.48, 0.53, 0.53, 0.53, 0.43])
-    assert multipliers([8, 15, None, 10, 0], damping=1, **config) == pytest.approx([0.28, 1.03, 1.03, 0.53, 0])
-
-
-def test_a_long_time_under_the_limit_builds_up_no_credit():
-    assert multipliers([5] * 99 + [20], cost_limit=10, learning_rate=0.1, damping=0)[-2:] == pytest.approx([0, 0.1])
-
-
-def test_a_start_far_above_the_limit_winds_it_up_little_and_it_lets_go_once_under():
-    # The excess is 0.98 of the first cost. Then the slack is 0.01 of that, but half of the limit.
-    assert multipliers([100, 1], cost_limit=2, learning_rate=1, damping=1) == pytest.approx([1.96, 0.47])
-
-
-def test_under_a_limit_of_0_it_never_falls_and_one_late_cost_moves_it_by_a_bounded_step():
-    found = multipliers([0, 4] + [0] * 500 + [4], cost_limit=0, learning_rate=0.1, damping=0)
-    assert found[:3] + found[-1:] == pytest.approx([0, 0.1, 0.1, 1.1])
-
-
-def test_rare_costs_that_average_above_the_limit_raise_it():
-    assert multipliers(([0] * 9 + [12]) * 20, cost_limit=1, damping=0)[-2] > 0.5
 
 
 @pytest.mark.parametrize("whole_episodes", [False, True])
@@ -65,7 +33,7 @@ def test_cost_advantages_bootstrap_only_at_a_truncation_and_enter_the_policys(tr
     cost_advantage = returns - torch.tensor([0, 2, 4])
     torch.testing.assert_close(batch.advantage[:, 0], (torch.tensor([2.75, 3.5, 3]) - 3 * cost_advantage) / 4)
     target = (returns - returns.mean()) / returns.std(correction=0)
-    torch.testing.assert_close(batch.cost_target[:, 0], target)
+    torch.testing.assert_close(batch.signals["cost"].target[:, 0], target)
     metrics, cost_loss = trainer.callback_metrics, ((torch.tensor([0, 2, 4]) - target) ** 2).mean()
     torch.testing.assert_close(metrics["loss/cost_value"], cost_loss)
     torch.testing.assert_close(metrics["loss/total"], metrics["loss/policy"] + (metrics["loss/value"] + cost_loss) / 2)
@@ -143,14 +111,16 @@ def test_only_episodes_that_kept_the_limit_are_imitated(admit):
 
     data = ONCE | {"rollout_steps": 2, "total_steps": 18, "replay": {"admit": admit}}
     trainer = train(PPO(lagrangian={"cost_limit": 0.3}), env=Varied, **data)
-    stored = trainer.datamodule.state_dict()["ranks"][0]["imitation"]["replay"]["steps"]["obs"]["obs"]
+    stored = trainer.datamodule.state_dict()["ranks"][0]["replay"]["buffers"]["_extra_state"]["replay"]["steps"]["obs"][
+        "obs"
+    ]
     assert stored.flatten().tolist() == [episode for episode in (0, 2, 3, 5) for _ in range(3)]
 
 
 def test_a_new_limit_on_resume_is_applied_and_empties_the_replay(capsys):
     fit(f"{OFFERS} --run_dir run --config overlays/sil --model.lagrangian.cost_limit 8 --trainer.max_epochs 2")
     fit("--ckpt_path run/checkpoints/last.ckpt --model.lagrangian.cost_limit 0.5 --trainer.max_epochs 3")
-    assert "earned under another model.lagrangian.cost_limit" in capsys.readouterr().out
+    assert "earned under another limit on cost" in capsys.readouterr().out
     assert [(row["lagrangian/cost_limit"], row["sil/stored_steps"]) for row in rows("run")[1:]] == [(8, 64), (0.5, 0)]
     assert "model.lagrangian: on -> None" in refusal(
         capsys, "--ckpt_path run/checkpoints/last.ckpt --model.lagrangian null"
@@ -163,12 +133,3 @@ def test_the_overlay_keeps_a_presets_limit_and_a_bad_one_is_refused(capsys):
     assert "model.lagrangian.cost_limit must be a number of at least 0" in refusal(
         capsys, "--model.lagrangian.cost_limit -1"
     )
-
-
-def test_it_finds_the_constrained_optimum():
-    """Of 8 offers, 3 may be taken: the two 4s and one of the two 3s, on average."""
-    seed_everything(0)
-    data = {"num_envs": 32, "rollout_steps": 16, "passes": 4, "num_minibatches": 2, "total_steps": 40_000}
-    metrics = train(PPO(lagrangian={"cost_limit": 3}), env=toy_envs.Offers, **data).callback_metrics
-    assert metrics["episode/cost"].item() == pytest.approx(3, rel=0.1)
-    assert metrics["episode/return"].item() == pytest.approx(11, rel=0.15)

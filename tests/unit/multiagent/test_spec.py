@@ -1,17 +1,16 @@
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
-from lit_ppo.support.errors import BadInput
+from lit_ppo.core.spaces import Spec
 from lit_ppo.multiagent.joint import joint_spec
 from lit_ppo.multiagent.spec import MultiAgentConfig, make_spec, spec_from_dict
-from lit_ppo.core.spaces import Spec
-from tests.helpers import TINY, fit, refusal
+from lit_ppo.support.errors import BadInput
 
 SMALL, LARGE = Spec(Box(0, 1), Discrete(2)), Spec(Box(0, 1), Discrete(3))
 SECRETIVE = Spec(Dict(seen=Box(0, 1), secret=Discrete(2)), Discrete(2))
 
 
-def lineup(agents, state=None, critic_keys=(), **config):
+def spec_of(agents, state=None, critic_keys=(), **config):
     return make_spec(joint_spec(agents, state), MultiAgentConfig(**config), critic_keys)
 
 
@@ -27,7 +26,7 @@ def lineup(agents, state=None, critic_keys=(), **config):
     ],
 )
 def test_teams_follow_stems_and_spaces_or_the_config_and_keep_the_envs_order(config, teams):
-    result = lineup({"red_9": SMALL, "blue_0": SMALL, "red_10": SMALL, "blue_1": LARGE, "blue_2": SMALL}, **config)
+    result = spec_of({"red_9": SMALL, "blue_0": SMALL, "red_10": SMALL, "blue_1": LARGE, "blue_2": SMALL}, **config)
     assert list(result.teams.items()) == list(teams.items())
     assert spec_from_dict(result.to_dict()) == result
 
@@ -46,7 +45,7 @@ def test_teams_follow_stems_and_spaces_or_the_config_and_keep_the_envs_order(con
     ],
 )
 def test_what_critics_and_actors_see(method, state, sees):
-    specs = lineup({"a0": SECRETIVE, "a1": SECRETIVE}, state, ["secret"], method=method, agent_ids=True).specs
+    specs = spec_of({"a0": SECRETIVE, "a1": SECRETIVE}, state, ["secret"], method=method, agent_ids=True).specs
     first, *_, last = *specs.values(), specs.get("critic", specs.get("a"))
     assert set(last.leaves) == set(sees) and list(first.observation) == ["seen"]
 
@@ -64,32 +63,6 @@ def test_what_critics_and_actors_see(method, state, sees):
         ({"critic_keys": ["secret", "seen"]}, "leaves nothing"),
     ],
 )
-def test_a_bad_lineup_is_refused(config, cause):
+def test_bad_teams_are_refused(config, cause):
     with pytest.raises(BadInput, match=cause):
-        lineup({"x_0": SECRETIVE, "x_1": SECRETIVE}, **config).specs  # noqa: B018
-
-
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        ("--data.multi_agent.teams shared", "pilot_0 and gunner cannot share"),
-        (
-            "--data.multi_agent.teams auto --data.multi_agent.teams '{a: [scout]}'",
-            "leaves out pilot_0, pilot_1, gunner",
-        ),
-        ("--data.multi_agent.teams all", "one of auto, shared, each"),
-        ("--model.network.shared true", "any data.multi_agent.method but ippo"),
-        ("--data.vectorization native", "cannot be native"),
-        ("--data.env mpe2.simple_spread_v4.env", "pettingzoo.utils.aec_to_parallel"),
-        ("--data.env CartPole-v1 --data.critic_keys x", "is not a Dict"),
-    ],
-)
-def test_on_the_command_line_too(options, cause, capsys):
-    assert cause in refusal(capsys, f"--data.env tests.toy_teams.Mixed {options}")
-
-
-def test_a_resume_on_an_env_that_lists_its_agents_in_another_order_is_refused(capsys):
-    fit(f"{TINY} --run_dir run --trainer.max_epochs 1 --data.env tests.toy_teams.Crew --data.env_kwargs.names [a,b,c]")
-    change = "--ckpt_path run/checkpoints/last.ckpt --trainer.max_epochs 2 --data.env_kwargs.names [b,a,c]"
-    message = refusal(capsys, change)
-    assert "the agents ['a', 'b', 'c'], but data.env has ['b', 'a', 'c']" in message
+        spec_of({"x_0": SECRETIVE, "x_1": SECRETIVE}, **config).specs  # noqa: B018

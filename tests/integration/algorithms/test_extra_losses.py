@@ -1,25 +1,15 @@
 import math
 
 import pytest
-import torch
-from torch import nn
 
 from lit_ppo import PPO
 from lit_ppo.support.errors import BadInput, TrainingError
 from tests import toy_envs
 from tests.helpers import TINY, Spy, assert_same_run, checkpoint, fit, refusal, rows, train
+from tests.ranks import Pull
 
 SMALL = {"num_envs": 2, "rollout_steps": 8, "passes": 1, "num_minibatches": 1, "total_steps": 1}
-PULL = f"--model.extra_losses.pull.class_path {__name__}.Pull"
-
-
-class Pull(nn.Module):
-    def __init__(self, to=1.0):
-        super().__init__()
-        self.to, self.weight = to, nn.Parameter(torch.zeros(()))
-
-    def forward(self, batch, output, policy):
-        return (self.weight - self.to) ** 2
+PULL = "--model.extra_losses.pull.class_path tests.ranks.Pull"
 
 
 def observed(batch, output, policy, scale=1.0):
@@ -50,11 +40,11 @@ def test_a_terms_weights_resume_exactly_and_cannot_be_dropped(capsys):
 @pytest.mark.parametrize(
     ("option", "cause"),
     [
-        (f"value {__name__}.Pull", "is none of policy, value"),
+        ("value tests.ranks.Pull", "is none of policy, value"),
         ("mine nowhere.Loss", "model.extra_losses.mine: cannot import"),
         ("mine torch.nn.ReLU", "called as (batch, output, policy)"),
-        (f"class_path {__name__}.Pull", "needs a name for each term"),
-        (f"mine '{{class_path: {__name__}.Pull, init_args: {{too: 1}}}}'", "'too'"),
+        ("class_path tests.ranks.Pull", "needs a name for each entry"),
+        ("mine '{class_path: tests.ranks.Pull, init_args: {too: 1}}'", "'too'"),
     ],
 )
 def test_a_bad_term_is_refused(option, cause, capsys):

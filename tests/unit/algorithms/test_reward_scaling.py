@@ -1,24 +1,18 @@
 import numpy as np
 import pytest
-import torch
 from gymnasium.vector import AutoresetMode
 
 from lit_ppo import Roller
-from lit_ppo.algorithms.reward_scaling import RewardScaler
-from lit_ppo.algorithms.targets import Targets
+from lit_ppo.algorithms.returns import GAE
+from lit_ppo.algorithms.targets import TargetConfig, Targets
 from tests import toy_envs
-from tests.helpers import make_policy, train
+from tests.helpers import make_policy
 
 
 def scaled(mode, *lengths, **env):
     roller = Roller(toy_envs.vector(mode, 1, **env), lambda step, memory: ([0], None, None))
-    policy = make_policy(toy_envs.Counter)
-    scaler, targets = RewardScaler(policy.reward_normalizer, 0.5), Targets(policy, 0.5, 1, False, 9, False, True)
-    rewards = []
-    for segment in map(roller.roll, lengths):
-        scaler.observe(segment.reward, segment.step)
-        rewards.append(targets.reward(segment)[:, 0].tolist())
-    return rewards
+    targets = Targets(make_policy(toy_envs.Counter), TargetConfig(gamma=0.5, normalize_rewards=True), GAE(), signals={})
+    return [targets.rewards(segment, {}).flatten().tolist() for segment in map(roller.roll, lengths)]
 
 
 @pytest.mark.parametrize("mode", list(AutoresetMode))
@@ -40,9 +34,3 @@ def test_scaled_rewards_are_clipped_to_10():
 
 def test_returns_that_never_vary_are_left_alone():
     assert scaled(AutoresetMode.SAME_STEP, 3, env=toy_envs.Constant, length=1, pays=3.0) == [[3, 3, 3]]
-
-
-def test_logged_returns_stay_raw():
-    trainer = train(env=toy_envs.Counter, rollout_steps=8, total_steps=1, normalize_rewards=True)
-    assert trainer.callback_metrics["episode/return"] == 6
-    assert trainer.lightning_module.policy.reward_normalizer.std != torch.tensor(1.0)

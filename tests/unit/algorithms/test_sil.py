@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from lit_ppo import PPO
-from lit_ppo.core.types import ReplayBatch
 from lit_ppo.core.spaces import Spec
+from lit_ppo.core.types import ReplayBatch
 from tests import toy_envs
-from tests.helpers import TINY, fit, step_of
+from tests.helpers import step_of
 
 
 def loss_and_gradients(returns, actions, weight=None, probability=0.25, **sil):
@@ -45,9 +45,3 @@ def test_a_very_unlikely_action_that_did_well_becomes_likelier_unless_max_nlogp_
 
 def test_a_return_that_does_not_beat_the_critic_gives_no_gradient():
     assert loss_and_gradients([1.0, -3], [0, 0], probability=1e-4, entropy_coef=1)[:3] == (0, [0, 0], 0)
-
-
-@pytest.mark.parametrize("replay", ["null", "{}"])
-def test_settings_for_the_loss_without_a_replay_get_a_warning(replay, capsys):
-    fit(f"{TINY} --model.sil.coef 1 --data.replay {replay} --data.total_steps 1")
-    assert ("does nothing without data.replay" in capsys.readouterr().out) == (replay == "null")

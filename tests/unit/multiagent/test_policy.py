@@ -5,7 +5,6 @@ from torch import nn
 
 from lit_ppo import PPO, Roller, RolloutDataModule
 from lit_ppo.core.trees import map_tensors
-from lit_ppo.multiagent.segments import split
 from tests import toy_teams
 from tests.helpers import make_policy, step_of
 
@@ -20,7 +19,7 @@ def test_a_shared_recurrent_policy_gives_each_of_three_agents_what_it_would_get_
     model.build(data.spec)
     policy, shared = model.policy, model.policy.teams["crew"]
     shared.heads["action"].output.weight.data *= 100  # or every memory would give almost the same logits
-    (segment,) = split(policy, Roller(envs, policy.act, memory=policy.blank_memory(2)).roll(12)).values()
+    segment = policy.split({"": Roller(envs, policy.act, memory=policy.blank_memory(2)).roll(12)})["crew"]
     in_one_chunk = numbers(policy(segment.step, segment.start_memory))
     flat = map_tensors(lambda tensor: tensor.flatten(0, 1), (segment.step, segment.extras["memory"]))
     from_stored_memory = numbers(policy(*flat)).view(12, 6, 3)
