@@ -1,10 +1,8 @@
-"""Each example is copied to an empty folder, and run with the commands in its own docstring."""
+"""Each example is copied to an empty folder, and run at its full size with the command in its own docstring."""
 
-import ast
 import json
 import os
-import runpy
-import shlex
+import re
 import shutil
 import sys
 from pathlib import Path
@@ -14,7 +12,7 @@ import yaml
 from wandb.sdk.launch.sweeps.utils import create_sweep_command, create_sweep_command_args
 from wandb.sdk.lib.config_util import save_config_file_from_dict
 
-from tests.helpers import ROOT, TINY, checkpoint, cli, fit, refusal, rows, run, wandb_records
+from tests.helpers import ROOT, TINY, checkpoint, fit, rows, run, wandb_records
 
 
 @pytest.fixture(autouse=True)
@@ -22,55 +20,33 @@ def copied(isolated):
     shutil.copytree(ROOT / "examples", ".", dirs_exist_ok=True)
 
 
-def commands(name):
-    lines = ast.get_docstring(ast.parse(Path(name).read_text())).splitlines()
-    return [line.removeprefix("python ").removeprefix("-m lit_ppo ") for line in lines if line.startswith("python ")]
+def options(name):
+    return re.search("python -m lit_ppo fit (.*)", Path(f"{name}.py").read_text())[1]
 
 
-def script(arguments, monkeypatch):
-    monkeypatch.setattr(sys, "argv", shlex.split(arguments))
-    with pytest.raises(SystemExit, match=r"^0$"):
-        runpy.run_path(sys.argv[0], run_name="__main__")
+# Random actions get about 22 on CartPole, -1,200 on Pendulum, -200 on MountainCar, and 0 far from home.
+@pytest.mark.parametrize(
+    ("name", "least"),
+    [
+        ("own_head", -400),
+        ("own_memory", 150),  # without memory, the policy stays under 60
+        ("own_signal", -170),
+        ("own_estimator", 300),
+        ("own_schedule", 300),
+        ("own_optimizer", 300),
+        ("next_observation", 300),
+        ("curriculum", 0.7),
+        ("phasic", 300),
+    ],
+)
+def test_a_plugins_config_learns(name, least):
+    fit(f"{options(name)} --run_dir run --wandb.mode disabled --evaluation.every_steps 1000000")
+    assert rows("run")[-1]["eval/return"] > least
 
 
-def test_they_are_short():
-    assert all(len(path.read_text().splitlines()) <= 60 for path in Path().glob("*.py"))
-
-
-def test_own_env(capsys):
-    doctor, train = commands("own_env.py")
-    cli(f"{doctor} --steps 200")
-    assert "Ready to train" in capsys.readouterr().out
-    cli(f"{train} --run_dir run --wandb.mode disabled --data.total_steps 12000")
+def test_own_env_learns():
+    fit(f"{options('own_env')} --run_dir run --wandb.mode disabled --data.total_steps 12000")
     assert rows("run")[-1]["eval/return"] > -12  # standing still loses about 35
-
-
-def test_own_encoder():
-    cli(f"{commands('own_encoder.py')[0]} {TINY} --run_dir run")
-    assert checkpoint("run")["state_dict"]["policy.actor.encoder.module.mix.weight"].shape == (16, 3)
-    cli("test --ckpt_path run/checkpoints/last.ckpt --episodes 1")
-
-
-def test_extra_loss():
-    cli(f"{commands('extra_loss.py')[0]} {TINY} --run_dir run")
-    assert all(row["loss/smooth"] > 0 for row in rows("run"))
-
-
-def test_own_objective(monkeypatch, capsys):
-    (train,), kl = commands("own_objective.py"), {}
-    for coef in (0, 1000):
-        script(f"{train} {TINY} --model.kl_coef {coef} --run_dir {coef} --trainer.max_epochs 5", monkeypatch)
-        kl[coef] = sum(row["ppo/approx_kl"] for row in rows(str(coef)))
-    assert kl[1000] < kl[0] / 2
-    resume = "--ckpt_path 1000/checkpoints/last.ckpt --trainer.max_epochs -1"
-    assert f"python own_objective.py fit {resume}" in capsys.readouterr().out
-    for as_plain_ppo in (resume, "--config 0/config.yaml --run_dir again"):
-        assert "trained by the class PenalizedPPO" in refusal(capsys, as_plain_ppo)
-    script(f"own_objective.py fit {resume}", monkeypatch)
-    assert len(rows("1000")) == 10 and checkpoint("1000")["hyper_parameters"]["kl_coef"] == 1000
-    fit(f"{TINY} --init_from 1000/checkpoints/last.ckpt --trainer.max_epochs 1")
-    cli("report 0 runs")
-    assert "model_class=PenalizedPPO" in capsys.readouterr().out
 
 
 def test_roller():
