@@ -41,9 +41,10 @@ class Curiosity(RewardSignal):
     def reward(self, segment):
         """Return the [T, B] errors over their running mean, so that the bonus keeps its size as the model learns."""
         error = self.error(segment.step, segment.sample, segment.next_obs)
-        mean = error[segment.step.active].mean().item()
-        self.mean_error = mean if self.mean_error is None else self.decay * self.mean_error + (1 - self.decay) * mean
-        return error / (self.mean_error + 1e-8)
+        if segment.step.active.any():  # under `data.whole_episodes`, a segment may be empty
+            mean = error[segment.step.active].mean().item()
+            self.mean_error = self.decay * (self.mean_error or mean) + (1 - self.decay) * mean
+        return error / (self.mean_error or 1.0)
 
     def loss(self, batch, output):
         """Return the [L, M] errors to train the model on. Their mean is logged as loss/curiosity."""
