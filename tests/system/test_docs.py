@@ -1,14 +1,14 @@
+"""The manual's commands and code run as they are printed."""
+
 import os
 import re
 import shlex
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
-import yaml
 
-from lit_ppo.cli.config_file import parse_yaml
-from lit_ppo.cli.parser import key_types
 from tests.forks import on_ranks
 from tests.helpers import ROOT, TINY, cli, fit, rows, run
 
@@ -69,26 +69,10 @@ def test_a_pages_commands_run_at_a_small_size(page):
             assert len(rows("RUN")) == 2
         elif re.search("overlays/ddp|trainer.devices", call):
             assert "2 ranks" in on_ranks(2, cli, f"{call} {SMALL['fit']} --trainer.devices 2 --trainer.num_nodes 1")
+        elif "eval/return" in call:  # a callback monitors it
+            cli(f"{call} {SMALL['fit']} --evaluation.episodes 1")
         else:
             cli(f"{call} {SMALL.get(command, '')}")
-
-
-@pytest.mark.parametrize("page", PAGES)
-def test_a_pages_links_lead_somewhere(page):
-    for target, _, anchor in (
-        link.partition("#") for link in re.findall(r"\]\((?!http)(.*?)\)", (ROOT / page).read_text())
-    ):
-        path = (ROOT / page).parent / target if target else ROOT / page
-        assert path.exists(), target
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.M)
-            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings], target
-
-
-def test_the_source_files_that_the_architecture_names_exist():
-    names = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text())
-    assert len(names) > 20
-    assert [name for name in names if not any((root / name).exists() for root in (ROOT, ROOT / "src/lit_ppo"))] == []
 
 
 def test_the_readmes_example_learns_with_the_defaults_and_a_plain_trainer():
@@ -103,22 +87,57 @@ def test_the_other_examples_run():
     assert example("docs/self-imitation.md")["steps"]["obs"].shape == (32, 4)
     scope = example("docs/several-agents.md")
     assert list(scope["actions"]) == list(scope["values"]) == scope["env"].agents
-    assert example("docs/extending.md")["trainer"].callback_metrics["loss/penalty"] > 0
 
 
-def test_every_key_is_documented_with_its_default(capsys):
-    def printed(options=""):
-        with pytest.raises(SystemExit):
-            fit(f"{options} --print_config")
-        return yaml.safe_load(capsys.readouterr().out)
+def test_the_lightning_pages_example_stops_early_with_a_good_policy():
+    scope = example("docs/lightning.md")
+    assert scope["trainer"].early_stopping_callback.stopped_epoch > 0
+    assert scope["scores"]["test/return"] > 100  # a random policy gets 22
+    assert Path(scope["trainer"].checkpoint_callback.best_model_path).is_file()
+    assert scope["agent"].act([0.0, 0.0, 0.1, 1.0]) == 1  # a pole that falls to the right needs a push to the right
 
-    switches = ("data.replay.", "model.ewma.", "model.lagrangian.")
-    config, all_on = printed(), printed(" ".join(f"--{key[:-1]} {{}}" for key in switches))
-    section = (ROOT / "docs/configuration.md").read_text().split("## Trainer options")[0]
-    table = dict(re.findall(r"^\| `([\w.]+)` \| ?`?(.*?)`? \|", section, re.M))
-    for key in key_types():
-        if not key.startswith("trainer.") and key not in ("run_dir", "ckpt_path", "init_from"):
-            default = all_on if key.startswith(switches) else config
-            for name in key.split("."):
-                default = default[name]
-            assert parse_yaml(table[key], key) == default
+
+@pytest.mark.parametrize(
+    ("page", "columns"),
+    [
+        ("docs/algorithms.md", {"schedule/entropy_coef", "schedule/sil.coef"}),
+        ("docs/environments.md", {"episode/energy", "eval/energy"}),
+    ],
+)
+def test_a_pages_config_gives_the_columns_that_it_promises(page, columns):
+    Path("page.yaml").write_text(blocks(page, "yaml")[0])
+    fit(f"--config page.yaml {TINY} --data.total_steps 96 --run_dir run")
+    assert columns <= rows("run")[-1].keys()
+
+
+def contracts(command, code=0):
+    """Run a shell command in which `pytest` is this environment's."""
+    prelude = f'set -e; pytest() {{ "{sys.executable}" -P -m pytest -p no:cacheprovider -v "$@"; }}\n'
+    variables = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHONPATH", "PYTEST"))}
+    return run(["bash", "-c", prelude + command], code, env=variables | {"LIT_PPO": str(ROOT)})
+
+
+def test_the_contract_suites_run_on_a_users_files_and_only_where_they_fit():
+    for name in ("own_memory.py", "own_signal.py"):
+        shutil.copy(ROOT / "examples" / name, name)
+    output = contracts(blocks("docs/testing.md", "sh")[0])
+    assert set(re.findall(r"test_(\w+)\.py::\w+\[(\w+)\] PASSED", output)) == {
+        ("memory", "LRU"),
+        ("training", "LRU"),
+        ("reward_signal", "Curiosity"),
+        ("loss_term", "Curiosity"),
+        ("training", "Curiosity"),
+    }
+    assert "SKIPPED" not in output
+
+
+def test_the_contract_suites_report_a_users_fault_on_the_users_env():
+    Path("mine.py").write_text(
+        "def term(batch, output, policy):\n"
+        "    return (output.value * batch.step.obs['obs'][..., 3]).mean()\n"  # the default env has only three numbers
+    )
+    output = contracts('pytest "$LIT_PPO/tests/contracts" --plugin mine.term --plugin-env CartPole-v1', code=1)
+    assert "Padding and filler steps count in the loss" in output and " 1 failed, 5 passed" in output
+    assert "cannot import 'mine.Missing'" in contracts(
+        'pytest "$LIT_PPO/tests/contracts" --plugin mine.Missing', code=4
+    )

@@ -1,0 +1,60 @@
+"""The manual agrees with the source: its links, the files that it names, its keys, and the code that it quotes."""
+
+import inspect
+import re
+import textwrap
+
+import pytest
+import yaml
+
+from lit_ppo.cli.config_file import parse_yaml
+from lit_ppo.cli.parser import key_types
+from lit_ppo.rollout.dataset import RolloutDataset
+from tests.helpers import ROOT, fit
+
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_a_pages_links_lead_somewhere(page):
+    for target, _, anchor in (
+        link.partition("#") for link in re.findall(r"\]\((?!http)(.*?)\)", (ROOT / page).read_text())
+    ):
+        path = (ROOT / page).parent / target if target else ROOT / page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text().lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings], target
+
+
+def test_the_source_files_that_the_architecture_names_exist():
+    names = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text())
+    assert len(names) > 20
+    assert [name for name in names if not any((root / name).exists() for root in (ROOT, ROOT / "src/lit_ppo"))] == []
+
+
+def test_the_architecture_quotes_the_iteration_as_it_is():
+    assert textwrap.dedent(inspect.getsource(RolloutDataset.iteration)) in (ROOT / "docs/architecture.md").read_text()
+
+
+def test_the_readme_lists_every_page():
+    manual = (ROOT / "README.md").read_text().partition("## Manual")[2]
+    assert [page for page in PAGES[1:] if f"({page})" not in manual] == []
+
+
+def test_every_key_is_documented_with_its_default(capsys):
+    def printed(options=""):
+        with pytest.raises(SystemExit):
+            fit(f"{options} --print_config")
+        return yaml.safe_load(capsys.readouterr().out)
+
+    switches = ("data.replay.", "model.ewma.", "model.lagrangian.")
+    config, all_on = printed(), printed(" ".join(f"--{key[:-1]} {{}}" for key in switches))
+    section = (ROOT / "docs/configuration.md").read_text().split("## Trainer options")[0]
+    table = dict(re.findall(r"^\| `([\w.]+)` \| ?`?(.*?)`? \|", section, re.M))
+    for key in key_types():
+        if not key.startswith("trainer.") and key not in ("run_dir", "ckpt_path", "init_from"):
+            default = all_on if key.startswith(switches) else config
+            for name in key.split("."):
+                default = default[name]
+            assert parse_yaml(table[key], key) == default
