@@ -27,6 +27,7 @@ class BaseModule(LightningModule):
 
     policy: Policy  # built once the spaces are known
     build: Callable[[Any], None]
+    clip_range: float
     is_finished = False  # whether the last fit reached its end, rather than pausing
     _changed_for_training: Sequence[str] = ()  # by the code that trained the weights which were last loaded
 
@@ -39,11 +40,10 @@ class BaseModule(LightningModule):
     def __init_subclass__(cls, **kwargs: Any) -> None:
         """Wrap the three hooks whose work a callback cannot do, so that it is done even without `super()`."""
         super().__init_subclass__(**kwargs)
-        for wrap in (_configure_optimizers, _on_save_checkpoint, _on_load_checkpoint):
-            hook = getattr(cls, name := wrap.__name__[1:])
-            if not getattr(hook, "is_wrapped", False):
-                setattr(cls, name, wrapped := wraps(hook)(wrap(hook)))
-                wrapped.is_wrapped = True  # type: ignore[attr-defined]
+        wrappers = {"configure_optimizers": _take_monitors, "on_save_checkpoint": _save, "on_load_checkpoint": _load}
+        for name, wrapper in wrappers.items():
+            if not getattr(hook := getattr(cls, name), "is_wrapped", False):
+                setattr(cls, name, _wrap(hook, wrapper))
 
     @property
     def trainer(self) -> Trainer:
@@ -60,6 +60,11 @@ class BaseModule(LightningModule):
     @property
     def plugins(self) -> dict[str, Plugin]:
         return {name: part for name, part in self.named_modules() if isinstance(part, Plugin)}
+
+    @property
+    def current_clip_range(self) -> float:
+        """Another name for `clip_range`, which a schedule changes in place."""
+        return self.clip_range
 
     def adopt(self, weights: dict[str, nn.Parameter]) -> None:
         """Train and save the weights of the datamodule's plug-ins. They keep any values from an earlier fit."""
@@ -102,38 +107,38 @@ class BaseModule(LightningModule):
         return super().__getstate__() | {"optimization": Optimization(self), "compiled_loss": None, "targets": {}}
 
 
-def _configure_optimizers(hook: Callable) -> Callable:
-    return lambda model: model.optimization.take_monitors(hook(model))
+def _wrap(hook: Callable, wrapper: Callable) -> Callable:
+    method: Any = wraps(hook)(lambda *args, **kwargs: wrapper(hook, *args, **kwargs))
+    method.is_wrapped = True
+    return method
 
 
-def _on_save_checkpoint(hook: Callable) -> Callable:
-    def save(model: BaseModule, checkpoint: dict[str, Any]) -> None:
-        # A subclass's forward hooks may change the actions. Those on a plain PPO are taken to only watch.
-        policy = building.policy_config(model.policy, with_hooks=type(model).__module__ != "lit_ppo.module")
-        checkpoints.add_entries(checkpoint, policy, model, model.trainer.datamodule)  # type: ignore[attr-defined]
-        model.optimization.save_rates(checkpoint)
-        hook(model, checkpoint)
-
-    return save
+def _take_monitors(hook: Callable, model: BaseModule) -> Any:
+    return model.optimization.take_monitors(hook(model))
 
 
-def _on_load_checkpoint(hook: Callable) -> Callable:
-    def load(model: BaseModule, checkpoint: dict[str, Any]) -> None:
-        checkpoints.check_format(checkpoint)
-        migrate(checkpoint)
-        model.build(building.spec_from_dict(checkpoint["policy"]["spec"]))
-        building.check_fits(model.policy, checkpoint["policy"])
-        if type(model).__name__ != checkpoint["model_class"]:
-            building.check_unchanged(checkpoint)
-        trainer: Any = model._trainer
-        if trainer is not None:
-            checkpoints.address_data(checkpoint, trainer.datamodule)
-        if trainer is not None and trainer.state.fn == "fit":
-            model.optimization.saved_reference = checkpoint.get("reference_rate")
-        else:
-            model._changed_for_training = checkpoint["policy"]["changed"]
-            weights = checkpoints.entries_under("source_weights.", checkpoint)
-            model.adopt({name: nn.Parameter(weight.clone()) for name, weight in weights.items()})
-        hook(model, checkpoint)
+def _save(hook: Callable, model: BaseModule, checkpoint: dict[str, Any]) -> None:
+    # A subclass's forward hooks may change the actions. Those on a plain PPO are taken to only watch.
+    policy = building.policy_config(model.policy, with_hooks=type(model).__module__ != "lit_ppo.module")
+    checkpoints.add_entries(checkpoint, policy, model, model.trainer.datamodule)  # type: ignore[attr-defined]
+    model.optimization.save_rates(checkpoint)
+    hook(model, checkpoint)
 
-    return load
+
+def _load(hook: Callable, model: BaseModule, checkpoint: dict[str, Any]) -> None:
+    checkpoints.check_format(checkpoint)
+    migrate(checkpoint)
+    model.build(building.spec_from_dict(checkpoint["policy"]["spec"]))
+    building.check_fits(model.policy, checkpoint["policy"])
+    if type(model).__name__ != checkpoint["model_class"]:
+        building.check_unchanged(checkpoint)
+    trainer: Any = model._trainer
+    if trainer is not None:
+        checkpoints.address_data(checkpoint, trainer.datamodule)
+    if trainer is not None and trainer.state.fn == "fit":
+        model.optimization.saved_reference = checkpoint.get("reference_rate")
+    else:
+        model._changed_for_training = checkpoint["policy"]["changed"]
+        weights = checkpoints.entries_under("source_weights.", checkpoint)
+        model.adopt({name: nn.Parameter(weight.clone()) for name, weight in weights.items()})
+    hook(model, checkpoint)
