@@ -5,13 +5,14 @@ JOBS ?= 1
 OUT ?= runs/$(shell echo $(basename $(notdir $(CONFIG))) | tr " " +)-seeds
 COMMA := ,
 BIN := .venv/bin
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 .DEFAULT_GOAL := help
-.PHONY: help train seeds test lint format results bench clean
+.PHONY: help train seeds test test-system test-all lint format results bench clean
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / {printf "  make %-8s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
 
 train: .venv/.installed ## Train CartPole, or CONFIG=... with ARGS="..."
 	$(BIN)/python -m lit_ppo fit $(addprefix --config ,$(CONFIG)) $(ARGS)
@@ -21,8 +22,13 @@ seeds: .venv/.installed ## Train CONFIG=... on SEEDS="1 2 3", JOBS at a time, in
 		$(BIN)/python -m lit_ppo fit $(addprefix --config ,$(CONFIG)) $(ARGS) --seed_everything @SEED --run_dir "$(OUT)/@SEED"
 	$(BIN)/python -m lit_ppo report "$(OUT)" --output "$(OUT)"
 
-test: .venv/.installed-dev ## Run the tests, with ARGS="..." for pytest
-	$(BIN)/python -m pytest --numprocesses 2 $(ARGS)
+test: .venv/.installed-dev ## Run the unit, contract and integration tests, with ARGS="..." for pytest
+	$(PYTEST) tests/unit tests/contracts tests/integration $(ARGS)
+
+test-system: .venv/.installed-dev ## Run the system tests, which are slow
+	$(PYTEST) tests/system $(ARGS)
+
+test-all: test test-system ## Run all tests
 
 lint: .venv/.installed-dev ## Check style, types and the direction of imports
 	$(BIN)/ruff check .

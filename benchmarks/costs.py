@@ -14,8 +14,8 @@ import numpy as np
 from runner import train_all
 
 from lit_ppo.agent import load_policy
-from lit_ppo.rollout.evaluation import score_episodes
 from lit_ppo.envs.make import EnvMaker
+from lit_ppo.rollout.evaluation import score_episodes
 from lit_ppo.support.seeding import test_seeds
 
 SEEDS, EPISODES, LENGTH = 3, 1000, 20
@@ -68,7 +68,7 @@ def score(run: Path, deterministic: bool) -> tuple[float, float]:
     data = checkpoint["datamodule_hyper_parameters"]
     maker = EnvMaker(data["env"], data["env_kwargs"], data["wrappers"])
     scores = score_episodes(policy, maker, test_seeds(0, EPISODES), 100, deterministic, max_steps=1000)
-    return fmean(score.reward for score in scores), fmean(score.cost for score in scores)
+    return tuple(fmean(score.stats[key] for score in scores) for key in ("return", "cost"))
 
 
 def main() -> None:

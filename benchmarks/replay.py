@@ -11,9 +11,9 @@ import torch
 from pytorch_lightning import Callback, Trainer
 
 from lit_ppo import PPO, PrioritizedReplay, RolloutDataModule
+from lit_ppo.cli import main
 from lit_ppo.core.trees import map_tensors
 from lit_ppo.core.types import ReplayBatch
-from lit_ppo.cli import main
 from lit_ppo.replay.sil_buffer import SILBuffer
 
 SIZES = (50_000, 1_000_000)
@@ -38,7 +38,7 @@ def time_shares() -> None:
     class Fill(Callback):
         def on_train_epoch_start(self, trainer, module) -> None:
             if trainer.current_epoch == 1:
-                replay = trainer.datamodule._collector.imitations[""].replay
+                replay = trainer.datamodule.collector.plugins["replay"].replay
                 while len(replay) < replay.capacity:
                     replay.add(map_tensors(torch.clone, replay.steps))
                 replay.update_priorities(torch.arange(len(replay)), torch.rand(len(replay)))

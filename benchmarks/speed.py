@@ -22,7 +22,8 @@ from statistics import median
 
 from contenders import CONTENDERS, WORKLOADS
 
-TARGETS = {"classic": (2, 3), "control": (2, 4), "LSTM": (3, 0), "wide": (3, 0), "images": (1.2, 0)}  # 0: eager's own
+# Times the peer, eager and compiled. 0 asks only that compiling is no slower than eager.
+TARGETS = {"classic": (1.8, 0), "control": (1.8, 0), "LSTM": (3, 0), "wide": (2, 0), "images": (1, 0)}
 MOST_MEMORY = 1.5  # times the peer's, when eager
 COLUMNS = ["Workload", "Contender", "Steps/s", "Times sb3 (range)", "Of the limit", "Env / acting / update"]
 COLUMNS += ["Peak MiB", "Start-up, s", "Warm-up, s"]

@@ -11,11 +11,11 @@ import torch
 from pytorch_lightning import Callback, Trainer
 
 from lit_ppo import PPO, NetworkConfig, RolloutDataModule
-from lit_ppo.core.types import Step
 from lit_ppo.cli import main
+from lit_ppo.core.spaces import Spec
+from lit_ppo.core.types import Step
 from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.config import PolicyConfig
-from lit_ppo.core.spaces import Spec
 
 ROOT = Path(__file__).parents[1]
 GPU = pytest.param("gpu", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"))

@@ -22,7 +22,7 @@ from lit_ppo.support.errors import BadInput
 
 
 class ActorCritic(Policy):
-    """It holds no episode state.
+    """The networks of one agent, or of several that share them. It holds no episode state.
 
     Steps are [M], or chunks of [L, M]. `memory` is [M, *memory_shape], from before their first step, and None for a
     network without memory. It is cleared wherever `step.first` is true.
@@ -84,20 +84,18 @@ class ActorCritic(Policy):
 
         Returns the actions for the env, the next memory, and what to record. The critic runs only to keep its memory.
         """
-        action, sample = {}, {}
-        extras: dict[str, Any] = {"sample": sample}
+        sample: Tensors = {}
+        actor, extras = self.towers[0], {"sample": sample} if memory is None else {"sample": sample, "memory": memory}
         if memory is not None:
-            extras["memory"] = memory
             features, memory = self._remember(step, memory)
-        elif (actor := self.actor) is not None:
-            seen = {name: part for name, part in step.obs.items() if name not in self._state}
+        elif self.heads:
+            seen = {name: step.obs[name] for name in step.obs.keys() - self._state} if self._state else step.obs
             features, _ = actor.remember(self.inputs(seen), step.first, None)
         if self.heads:
-            for name, distribution in self._distributions(self.towers[0].layers(features), step).items():
+            for name, distribution in self._distributions(actor.layers(features), step).items():
                 head = self.heads[name]
                 sample[name] = head.greedy(distribution) if noise is None else head.sample(distribution, noise[name])
-            action = self.to_env(sample)
-        return action, memory, extras
+        return self.to_env(sample), memory, extras
 
     def to_env(self, sample: Tensors) -> Tensors:
         """Map the heads' [N, ...] samples to the env's actions, by path."""
@@ -129,7 +127,7 @@ class ActorCritic(Policy):
         return to_vectors(self._seen, self.inputs(obs)).unflatten(0, next(iter(obs.values())).shape[:2])
 
     def flatten_action(self, sample: Tensors, step: Step) -> Tensor:
-        """Map the [L, M, ...] samples that were drawn at `step` to [L, M, action_size]: the env's actions, or one-hot."""
+        """Map the [L, M, ...] samples drawn at `step` to [L, M, action_size]: the env's actions, or one-hot."""
         if not sample:
             return torch.zeros(*step.first.shape, 0, device=self.device)
         action = self.to_env({name: part.flatten(0, 1) for name, part in sample.items()})

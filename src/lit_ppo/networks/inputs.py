@@ -18,7 +18,7 @@ UNBOUNDED = 1e9  # many envs write their dtype's largest value for "no bound"
 
 
 class Standardized(nn.Module):
-    """By running statistics: of each number, or for a picture of each channel, as a CNN treats all places alike."""
+    """Standardises each number by its running statistics, or each channel of a picture, which a CNN treats alike."""
 
     def __init__(self, shape: tuple[int, ...], picture: Picture | None) -> None:
         super().__init__()
@@ -29,7 +29,7 @@ class Standardized(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.normalizer(x.reshape(-1, *self.shape).float()).clamp_(-CLIP, CLIP)
+        return self.normalizer(_rows(x, self.shape).float()).clamp_(-CLIP, CLIP)
 
     def observe(self, x: Tensor) -> None:
         samples = x.movedim(self.pooled, tuple(range(len(self.pooled))))
@@ -37,7 +37,7 @@ class Standardized(nn.Module):
 
 
 class Stretched(nn.Module):
-    """An image, from its bounds to [0, 1]. Only here does it stop being uint8."""
+    """Maps an image from its bounds to [0, 1]. Until here it stays uint8."""
 
     scale: Tensor
     offset: Tensor
@@ -59,12 +59,12 @@ class Unscaled(nn.Module):
         self.shape, self.is_index = shape_of(space), isinstance(space, Discrete | MultiDiscrete)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.reshape(-1, *self.shape)
+        x = _rows(x, self.shape)
         return x.long() if self.is_index else x.float()
 
 
 class Inputs(nn.Module):
-    """Each entry that it is given, from any leading shape to [N, *its shape]. Actor and critic share it."""
+    """Scales each entry of an observation, and flattens its leading dimensions to one. Actor and critic share it."""
 
     def __init__(self, leaves: dict[str, Space], layout: ImageLayout, normalize: bool) -> None:
         super().__init__()
@@ -83,6 +83,10 @@ class Inputs(nn.Module):
     def refresh(self) -> None:
         for part in self._standardized.values():
             part.normalizer.refresh()
+
+
+def _rows(x: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return x if x.dim() == len(shape) + 1 else x.reshape(-1, *shape)
 
 
 def _input_for(name: str, space: Space, layout: ImageLayout, normalize: bool) -> nn.Module:

@@ -50,10 +50,10 @@ def full_precision(device: torch.device) -> AbstractContextManager:
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
     """Switch off dropout and batch statistics for a while. A part that was in evaluation mode stays so."""
-    modes = {part: part.training for part in module.modules()}
+    modes = [(part, part.training) for part in module.modules()]
     try:
         module.eval()
         yield
     finally:
-        for part, mode in modes.items():
+        for part, mode in modes:
             vars(part)["training"] = mode

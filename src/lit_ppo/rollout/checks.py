@@ -1,4 +1,4 @@
-"""Stopping at what an env should not have returned, before it can reach an action, a statistic or a weight."""
+"""Checks of what an env returns, made before it can reach an action, a statistic or a weight."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from lit_ppo.support.errors import TrainingError
 
 
 def check_finite(field: str, arrays: Arrays, step: int, envs: Sequence[int] | None = None) -> None:
-    """`envs` says whose each row is, if not every env has one."""
+    """Raise at the first NaN or inf. `envs` gives each row's env, if not every env has a row."""
     for name, array in arrays.items():
         if not _is_finite(array):
             index = tuple(np.argwhere(~np.isfinite(array.tolist()))[0].tolist())
@@ -35,22 +35,22 @@ def check_rewards_finite(columns: dict[str, Tensor], first_step: int) -> None:
 
 def check_observation(envs: Envs, step: int) -> None:
     check_finite("observation", envs.obs, step)
-    if stray := envs.observations.find_out_of_range(envs.obs, envs.arrays.convert):
-        raise TrainingError(f"In env {stray[0]} at step {step}, the observation {stray[1]}.")
+    if found := envs.observations.find_out_of_range(envs.obs, envs.arrays.convert):
+        raise TrainingError(f"In env {found[0]} at step {step}, the observation {found[1]}.")
 
 
 def check_last_observations(envs: Envs, ending: Ending, terminated: Array, step: int) -> None:
-    """After a termination no network sees it, so it may be a state outside the space."""
+    """Check the final observations. After a termination no network sees one, so it may be outside the space."""
     check_finite("last observation", ending.obs, step, ending.envs)
     cut = [row for row, is_over in enumerate(terminated[ending.envs].tolist()) if not is_over]
     obs = {name: part[cut] for name, part in ending.obs.items() if cut}
-    if cut and (stray := envs.observations.find_out_of_range(obs, envs.arrays.convert)):
-        raise TrainingError(f"In env {ending.envs[cut[stray[0]]]} at step {step}, the last observation {stray[1]}.")
+    if cut and (found := envs.observations.find_out_of_range(obs, envs.arrays.convert)):
+        raise TrainingError(f"In env {ending.envs[cut[found[0]]]} at step {step}, the last observation {found[1]}.")
 
 
 def check_mask(layout: MaskLayout, mask: Array, step: int) -> None:
-    if dead_end := layout.find_empty_mask(mask):
-        env, part = dead_end
+    if found := layout.find_empty_mask(mask):
+        env, part = found
         raise TrainingError(f"Env {env} gave an action mask with no legal choice for {part!r} at step {step}.")
 
 

@@ -20,7 +20,7 @@ class ExtrasRecorder:
         self._layout: dict[str, tuple[Any, ...]] | None = None
 
     def flatten(self, extras: Mapping[str, Any] | None) -> dict[str, Any]:
-        """A checked copy, since a policy may reuse its buffers."""
+        """Return a checked copy, since a policy may reuse its buffers."""
         flat: dict[str, Any] = {}
         _copy_into(flat, extras or {}, "")
         layout = {name: (value.dtype, value.shape) for name, value in flat.items()}
@@ -56,5 +56,5 @@ def _copy_into(flat: dict[str, Any], tree: Mapping[str, Any], prefix: str) -> No
 
 
 def _described(layout: dict[str, tuple[Any, ...]]) -> dict[str, str]:
-    """Alike for an array and a tensor."""
+    """Describe arrays and tensors in the same words."""
     return {name: f"{str(dtype).removeprefix('torch.')} of {list(shape)}" for name, (dtype, shape) in layout.items()}

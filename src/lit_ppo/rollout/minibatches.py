@@ -49,7 +49,7 @@ def current_log_prob(policy: Policy, rollout: Batch, length: int, value_batch_si
 
 
 def _chunks(rollout: Batch, length: int, shuffle: torch.Generator | None) -> tuple[Batch, Tensor, Tensor]:
-    """The rollout as [T x B], and as [length, chunks] the indices into that and which of them are active.
+    """Return the rollout as [T x B], the [length, chunks] indices into that, and which of them are active.
 
     A stream's last chunk is padded with inactive repeats of its last step.
     """
@@ -65,7 +65,7 @@ def _chunks(rollout: Batch, length: int, shuffle: torch.Generator | None) -> tup
 
 
 def _blocks(chunks: int, count: int, at_once: int) -> Iterator[tuple[int, int, int]]:
-    """Runs of up to `at_once` minibatches of one width: the first chunk, their number, and that width."""
+    """Group up to `at_once` minibatches of one width. Yield each group's first chunk, its size, and that width."""
     (width, wider), start = divmod(chunks, count), 0
     for left, size in ((wider, width + 1), (count - wider, width)):
         while n := min(left, at_once):
@@ -74,7 +74,7 @@ def _blocks(chunks: int, count: int, at_once: int) -> Iterator[tuple[int, int, i
 
 
 def _select(flat: Batch, index: Tensor, active: Tensor, divisor: Tensor | float) -> Batch:
-    """`index` and `active` are [..., L, M]."""
+    """Gather the steps at `index`. It and `active` are [..., L, M]."""
     rows, shape = index.flatten(), index.shape
     rest = flat._replace(step=flat.step._replace(active=None), memory=None, loss_weight=None)  # type: ignore[arg-type]
     batch = map_tensors(lambda tensor: tensor.index_select(0, rows).unflatten(0, shape), rest)
@@ -83,7 +83,7 @@ def _select(flat: Batch, index: Tensor, active: Tensor, divisor: Tensor | float)
 
 
 def count_minibatches(steps: int, streams: int, length: int, count: int, size: int | None) -> int:
-    """How many a pass over [steps, streams] has: `count`, unless `size` gives the most steps in one."""
+    """Count a pass's minibatches: `count`, unless `size` gives the most steps in one."""
     chunks = math.ceil(steps / length) * streams
     if size is not None:
         if size < length:

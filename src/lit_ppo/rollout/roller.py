@@ -86,7 +86,7 @@ class Roller:
         check_observation(self._envs, self.vector_steps)
 
     def step(self, **kwargs: Any) -> Segment:
-        """A segment of one step."""
+        """Take one step in each env."""
         return self.roll(1, **kwargs)
 
     @torch.no_grad()
@@ -149,7 +149,7 @@ class Roller:
         )
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data, provided that the memory is made of tensors."""
+        """Return the state as plain data, provided that the memory is made of tensors."""
         return {
             "envs": self._envs.snapshot() if self._started else None,
             "first": self._envs.first.tolist(),
@@ -194,7 +194,7 @@ def _blank(layout: Layout, shape: tuple[int, ...], arrays: NumPyArrays | TorchAr
 
 
 def _last_observations(obs: dict[str, Array], endings: dict[int, Ending]) -> dict[str, Array]:
-    """[K, ...]. The segment's own `obs` give the shapes and dtypes, since K may be 0."""
+    """Return them as [K, ...]. The segment's own `obs` give the shapes and dtypes, since K may be 0."""
     return {
         name: library_of(part).concatenate([part[0, :0], *(ending.obs[name] for ending in endings.values())])
         for name, part in obs.items()

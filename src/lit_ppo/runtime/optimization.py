@@ -1,12 +1,13 @@
 """From a loss to new weights. Under manual optimisation, this does what Lightning's automatic kind would."""
 
+from collections.abc import Iterable
 from statistics import fmean
 from typing import Any
 
 import torch
 from pytorch_lightning import LightningModule
 from torch import Tensor
-from torch.nn.utils import get_total_norm
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lit_ppo.core.types import Row
@@ -64,7 +65,10 @@ class Optimization:
         self.trainer, self.saved_reference, self.accumulated = model.trainer, None, 0
         self.optimizers = own if isinstance(own := model.optimizers(), list) else [own]
         self.scaler = getattr(self.trainer.precision_plugin, "scaler", None)
-        self._clips_itself = type(model).configure_gradient_clipping is not LightningModule.configure_gradient_clipping
+        self._clips_itself = _overrides(model, LightningModule, "configure_gradient_clipping")
+        self._zeroes_itself = _overrides(model, LightningModule, "optimizer_zero_grad") or any(
+            _overrides(own, Optimizer, "zero_grad") for own in self.trainer.optimizers
+        )
         self._used: list[list[float]] = []  # the groups' rates at each step of this epoch
 
     def backward(self, loss: Tensor) -> None:
@@ -73,36 +77,52 @@ class Optimization:
             for callback in trainer.callbacks:
                 callback.on_before_zero_grad(trainer, model, optimizer)
             model.on_before_zero_grad(optimizer)
-            model.optimizer_zero_grad(trainer.current_epoch, trainer.fit_loop.batch_idx, optimizer)
+            if self._zeroes_itself:
+                model.optimizer_zero_grad(trainer.current_epoch, trainer.fit_loop.batch_idx, optimizer)
+            else:  # what `zero_grad` does, without its profiling, which takes ten times as long
+                for weight in _weights(optimizer.param_groups):
+                    weight.grad = None
+        batches = trainer.accumulate_grad_batches
         with full_precision(loss.device):
-            model.manual_backward(
-                loss if trainer.accumulate_grad_batches == 1 else loss / trainer.accumulate_grad_batches
-            )
+            model.manual_backward(loss if batches == 1 else loss / batches)
         self.accumulated += 1
 
     def clip(self, max_norm: float | None) -> Tensor | None:
         """Clip all gradients as one vector, and return its norm from before. The Trainer's own setting comes first."""
         limit, algorithm = self.trainer.gradient_clip_val, self.trainer.gradient_clip_algorithm
         if self._clips_itself:
-            for optimizer in self.trainer.optimizers:
-                self.model.configure_gradient_clipping(optimizer, limit, algorithm)
+            self._clip_by_hook(limit, algorithm)
             return None
-        if not (limit or max_norm) or not (gradients := _gradients(self._groups())):
+        if not (limit := limit or max_norm) or not (gradients := _gradients(self._groups())):
             return None
-        norm = get_total_norm(gradients, foreach=True)
+        norm = torch.linalg.vector_norm(torch.cat([gradient.flatten() for gradient in gradients]))
         scale: Any = 1.0 if self.scaler is None else self.scaler.scale(torch.ones_like(norm))
         norm = norm if self.scaler is None else norm / scale
-        if limit and algorithm == "value":
+        if self.trainer.gradient_clip_val and algorithm == "value":
             for gradient in gradients:  # an overflow must stay one, for the scaler to skip the step
                 gradient.copy_(gradient.clamp(-limit * scale, limit * scale).where(gradient.isfinite(), gradient))
         else:
-            factor = ((limit or max_norm) / (norm + 1e-6)).clamp_(max=1.0)
+            factor = (norm + 1e-6).reciprocal_().mul_(limit).clamp_(max=1.0)
             for gradient in gradients:
                 gradient.mul_(factor)
         return norm if self.scaler is None else norm.nan_to_num(0.0, 0.0)
 
+    def _clip_by_hook(self, limit: float | None, algorithm: str | None) -> None:
+        """Call a subclass's `configure_gradient_clipping`, with any loss scale taken out of the gradients."""
+        scaled, scale = ([], 1.0) if self.scaler is None else (_gradients(self._groups()), self.scaler.get_scale())
+        if not all(gradient.isfinite().all() for gradient in scaled):
+            return  # an overflow must stay one, for the scaler to skip the step
+        for gradient in scaled:
+            gradient.div_(scale)
+        for optimizer in self.trainer.optimizers:
+            self.model.configure_gradient_clipping(optimizer, limit, algorithm)
+        for gradient in scaled:
+            gradient.mul_(scale)
+
     def step(self) -> None:
         model, trainer, before = self.model, self.trainer, self.trainer.global_step
+        if model.learning_rate != model.schedules.values.get("learning_rate", model.learning_rate):
+            model.schedules.apply_values()  # a callback has set the rate in mid-epoch
         self.scale_rates()
         self._used.append([group["lr"] for group in self._groups()])
         scale = self.scaler and self.scaler.get_scale()
@@ -114,7 +134,8 @@ class Optimization:
                     gradient.mul_(self.scaler.get_scale() / scale)
             with full_precision(model.device):
                 model.optimizer_step(trainer.current_epoch, trainer.fit_loop.batch_idx, optimizer, lambda: None)
-        if trainer.global_step == before:  # Lightning counts only the steps that are taken inside `training_step`
+        # Lightning counts one step for each optimiser, but only those that are taken inside `training_step`.
+        for _ in range(before + len(self.optimizers) - trainer.global_step):
             trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed()
         self.accumulated = 0
         self.step_schedulers("step", trainer.global_step // len(self.optimizers))
@@ -130,11 +151,8 @@ class Optimization:
             if config.interval != interval or count % config.frequency:
                 continue
             monitor, is_strict = self.monitors.get(config.scheduler, (None, True))
-            value = (
-                None
-                if monitor is None
-                else (self.trainer.callback_metrics | self.model.epoch_log.row).get(monitor, ...)
-            )
+            logged = self.trainer.callback_metrics | self.model.epoch_log.row
+            value = None if monitor is None else logged.get(monitor, ...)
             if (value is ... and is_strict) or (monitor is None and isinstance(config.scheduler, ReduceLROnPlateau)):
                 raise BadInput(f"{type(config.scheduler).__name__} needs a monitor that is logged, not {monitor!r}.")
             if monitor is None or value not in (None, ...):
@@ -166,6 +184,13 @@ def _base(rate: Any) -> float:
     return rate.base if isinstance(rate, ScaledRate) else float(rate)
 
 
+def _overrides(instance: Any, base: type, method: str) -> bool:
+    return getattr(type(instance), method) is not getattr(base, method)
+
+
+def _weights(groups: list[dict[str, Any]]) -> Iterable[Tensor]:
+    return {id(weight): weight for group in groups for weight in group["params"]}.values()  # optimisers may share some
+
+
 def _gradients(groups: list[dict[str, Any]]) -> list[Tensor]:
-    weights = dict.fromkeys(weight for group in groups for weight in group["params"])  # optimisers may share some
-    return [gradient for weight in weights if (gradient := weight.grad) is not None]
+    return [gradient for weight in _weights(groups) if (gradient := weight.grad) is not None]

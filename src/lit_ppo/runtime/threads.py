@@ -2,7 +2,6 @@
 
 import os
 
-import psutil
 import torch
 from torch import nn
 
@@ -22,15 +21,8 @@ def is_worth_a_gpu(model: nn.Module, minibatch_size: int) -> bool:
     return has_convolutions or not is_small(model) or _weights(model) * minibatch_size > SMALL_STEP
 
 
-def user_chose_threads() -> bool:
-    """By a variable, or by `torch.set_num_threads`, which shows only if the count is not the number of cores."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
-    cores = (psutil.cpu_count(logical=False), psutil.cpu_count(), allowed)
-    return "OMP_NUM_THREADS" in os.environ or torch.get_num_threads() not in cores
-
-
 def choose_threads(model: nn.Module, available: int) -> None:
-    """For a command's whole process, unless the user has chosen."""
+    """Set the threads of a command's process, unless the user has chosen."""
     if "OMP_NUM_THREADS" in os.environ:
         return
     torch.set_num_threads(1 if is_small(model) else available)

@@ -49,8 +49,9 @@ def _rank_from_format_1(parts: dict[str, Any]) -> None:
         parts["queue"] = _as_plugin(queue)
     for name in [name for name in parts if name.startswith("imitation")]:
         replay = parts.pop(name)
-        limit = replay["task"].pop("model.lagrangian.cost_limit")
-        replay["task"] |= {} if limit is None else {"limit on cost": limit}
+        replay["task"] = dict(replay["task"])  # all teams' replays share one
+        if (limit := replay["task"].pop("model.lagrangian.cost_limit")) is not None:
+            replay["task"]["limit on cost"] = limit
         replay["so_far"] = replay["so_far"][[0, 1, 3] if limit is None else [0, 1, 3, 2]]
         if queue:  # the queue holds the unfinished episodes too, and now hands them over whole
             replay["held"], replay["so_far"] = None, torch.zeros_like(replay["so_far"][:, :1])

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from lit_ppo import PPO, load_agent
-from lit_ppo.support.errors import BadInput
 from lit_ppo.runtime.storage.checkpoints import FORMAT_VERSION
+from lit_ppo.support.errors import BadInput
 from tests.fixtures.make import KINDS, behaviour
 from tests.helpers import ROOT, fit, refusal, rows
 
@@ -24,7 +24,13 @@ def test_every_format_loads_acts_and_resumes(version, kind, capsys):
     fit("--ckpt_path old.ckpt --run_dir run --trainer.max_epochs -1")
     assert [row["env_steps"] for row in rows("run")] == [48, 64]
     assert "starts empty" not in capsys.readouterr().out
-    assert rows("run")[0].get("sil/stored_steps") == (24 if kind == "recurrent" else None)
+    row = rows("run")[0]
+    if (next_row := path.with_suffix(".next_row.json")).exists():
+        # With whole episodes, format 1's release measured this on the steps it trained on, not on the newest.
+        expected = {name: value for name, value in json.loads(next_row.read_text()).items() if "explained" not in name}
+        assert {name: row[name] for name in expected} == pytest.approx(expected, rel=1e-2, abs=1e-4)
+    else:
+        assert row.get("sil/stored_steps") == (24 if kind == "recurrent" else None)
 
 
 def flip_a_weight(content):
