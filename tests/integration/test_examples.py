@@ -24,7 +24,7 @@ from torch.testing import assert_close
 import lit_ppo
 from lit_ppo import PPO, BadInput, Batch, Step, load_agent
 from lit_ppo.support import seeding
-from tests import toy_envs
+from tests import toy_envs, toy_teams
 from tests.forks import on_ranks
 from tests.helpers import ROOT, TINY, Spy, assert_equal, assert_same_run, checkpoint, cli, fit, refusal, rows, train
 
@@ -222,6 +222,14 @@ def test_the_next_observation_loss_is_the_squared_error_and_trains_the_shared_fe
         loss = term(batch, output, model.policy)
         assert_close(loss, 2 * (predicted - (batch.step.obs["obs"].squeeze(-1) + 2 * choice - 1)) ** 2)
     assert all(part.any() for part in torch.autograd.grad(loss.sum(), list(model.policy.actor.parameters())))
+
+
+def test_each_team_predicts_its_own_next_observation():
+    model = PPO(network={"hidden_sizes": [8]}, extra_losses={"next": "next_observation.NextObservation"})
+    train(model, spy := Spy(), env=toy_teams.Crew, multi_agent={"teams": "each"}, **SMALL)
+    terms = model.extra_losses.by_name["next"]
+    assert [term.policy for term in terms] == list(model.policy.teams.values()) and len(terms) > 1
+    assert all(spy.rows[-1][f"loss/next/{team}"] > 0 for team in model.policy.teams)
 
 
 # own_estimator, own_schedule and own_optimizer
