@@ -77,14 +77,14 @@ class Averages(nn.Module):
         self._sizes = [weight.numel() for weight in self.current.values()]
         self.register_buffer("total", torch.zeros(()))  # W, which corrects the average's bias. 0 until `start`
         self.register_buffer("weights", torch.zeros(sum(self._sizes)))
-        self.advantages = Normalizer(decay=config.advantage_decay)
+        self.advantages = Normalizer()
         for name in policy.config.value_heads:
-            self.add_module(f"{name}_advantages", Normalizer(decay=config.advantage_decay))
+            self.add_module(f"{name}_advantages", Normalizer())
 
     def pool(self, signal: str, moments: Moments) -> Moments:
         """Average an epoch's advantage statistics, of a signal or of the reward, with those of the epochs before."""
         normalizer = getattr(self, f"{signal}_advantages" if signal else "advantages")
-        normalizer.observe(moments)
+        normalizer.moments = normalizer.moments.merge(moments, self.config.advantage_decay)
         return normalizer.moments
 
     @torch.no_grad()

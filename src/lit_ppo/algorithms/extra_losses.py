@@ -1,6 +1,7 @@
 """`model.extra_losses`: the user's own terms, added to PPO's loss without editing it."""
 
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from functools import partial
 from inspect import isclass, signature
 from typing import Any
@@ -25,13 +26,24 @@ class ExtraLosses(nn.Module):
             if isinstance(term, nn.Module):
                 self.add_module(f"term_{name}", term)
 
-    def setup(self, policy: nn.Module) -> None:
+    def setup(self, policy: Any) -> None:
+        """Give each actor-critic its own instance of a `LossTerm`, since teams differ in their spaces."""
+        self.of = {key: dict(self.by_name) for key in policy.actor_critics}
         for name, term in self.by_name.items():
             if isinstance(term, LossTerm):
-                attach(term, name, policy)
+                instances = nn.ModuleList([term, *(deepcopy(term) for _ in range(len(self.of) - 1))])
+                for instance, (key, own) in zip(instances, policy.actor_critics.items(), strict=True):
+                    self.of[key][name] = attach(instance, name, own)
+                if len(instances) > 1:
+                    self.by_name[name] = instances
+                    self.add_module(f"term_{name}", instances)
 
     def losses(self, batch: Batch, output: Output, policy: nn.Module) -> Tensors:
-        terms = {name: term(batch, output, policy) for name, term in self.by_name.items()}
+        # A `LossTerm` gets the networks that it was set up for, and any other term the whole policy.
+        terms = {
+            name: term(batch, output, term.policy if isinstance(term, LossTerm) else policy)
+            for name, term in self.of[batch.step.team].items()
+        }
         return reduce_terms("model.extra_losses", terms, batch)
 
 

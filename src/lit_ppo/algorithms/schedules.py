@@ -83,15 +83,18 @@ def _entries(owners: list[Any], choices: Mapping[str, Any], prefix: str) -> Iter
     for path, given in choices.items():
         name, _, rest = str(path).partition(".")
         key, given = f"{prefix}{name}", {rest: given} if rest else given
-        members = getattr(owners[0], "by_name", None) or vars(owners[0])
-        found = members.get(name, getattr(owners[0], name, None))
         if given is None:
             continue
+        # A part such as `model.ewma` keeps its settings in `config`, which its keys leave out.
+        holders = [own.config if hasattr(getattr(own, "config", None), name) else own for own in owners]
+        members = getattr(holders[0], "by_name", None) or vars(holders[0])
+        is_property = isinstance(getattr(type(holders[0]), name, None), property)
+        found = None if is_property else members.get(name, getattr(holders[0], name, None))
         if isinstance(found, int | float) and not isinstance(found, bool):
             given = {"class_path": "linear"} | given if isinstance(given, dict) else given
             schedule = build_plugin(f"model.schedules.{key}", given, Schedule)
             choice(f"The interval of model.schedules.{key}", schedule.interval, INTERVALS)
-            yield key, Entry(schedule, owners, name)
+            yield key, Entry(schedule, holders, name)
         elif hasattr(found, "__dict__") and isinstance(given, Mapping) and name != "network":
             yield from _entries(list(found) if isinstance(found, nn.ModuleList) else [found], given, f"{key}.")
         else:

@@ -84,6 +84,8 @@ class Targets:
                 raise BadInput(f"model.estimator must give an advantage and a target of [T, B] = {list(reward.shape)}.")
             heads.append(SignalTargets(outputs[..., k].contiguous(), target.float(), advantage.float()))
 
+        # Taken here, since a queued step's value is in the units of an earlier value normaliser.
+        self._errors_and_targets = torch.stack([heads[0].target - value[:-1, :, 0], heads[0].target], dim=-1)[active]
         signals = dict(zip(policy.signal_heads, heads[1:], strict=True))
         steps = (segment.step, segment.extras.get("memory"), segment.sample, behaviour)
         return Batch(*steps, *heads[0], active.float(), signals, self._extras(segment, rewards))
@@ -98,7 +100,7 @@ class Targets:
         return fresh if fresh.action else fresh._replace(advantage=rollout.advantage)  # a lone critic has none
 
     def standardize(self, rollout: Batch, update_stats: bool = True) -> tuple[Batch, float | None]:
-        """Return the rollout as the losses take it, and the share of the returns' variance that the critic explained.
+        """Return the rollout as the losses take it, and the critic's explained variance in the last `estimate`.
 
         With `update_stats`, the value normalisers are first updated with the targets. The critic is then trained on the
         new scale before it next values a rollout.
@@ -124,10 +126,10 @@ class Targets:
         for name, own in rollout.signals.items():
             advantage = advantage + self.signals[name].weight * own.advantage
             signals[name] = SignalTargets(own.value, rescaled(name, own.target), standardized(name, own.advantage))
-        errors, targets = rollout.target - policy.value_normalizer.inverse(rollout.value), rollout.target
-        unexplained, variance = Moments.of(torch.stack([errors[active], targets[active]], dim=1)).var.tolist()
-        rollout = rollout._replace(target=rescaled("", targets), advantage=standardized("", advantage), signals=signals)
-        return rollout, 1 - unexplained / variance if variance > 0 else None
+        unexplained, variance = Moments.of(self._errors_and_targets).var.tolist()
+        target, advantage = rescaled("", rollout.target), standardized("", advantage)
+        rollout = rollout._replace(target=target, advantage=advantage, signals=signals)
+        return rollout, 1 - unexplained / variance if variance > 0 and policy.spec.has_critic else None
 
     def adjust(self, rollout: Batch) -> Batch:
         """Let each signal change the standardised advantage."""

@@ -14,6 +14,7 @@ from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.history import History
 from lit_ppo.rollout.roller import Roller
 from lit_ppo.support.distributed import fail_together, gather, rank, world_size
+from lit_ppo.support.errors import BadInput
 from lit_ppo.support.seeding import Stream, derive_seed, generator, seed_globals
 
 log = logging.getLogger(__name__)
@@ -75,13 +76,12 @@ class Collector:
         actor = make_actor(generator(self.seed, Stream.ACTIONS, *counters))
         roller.env_seconds, started, before = 0.0, time.perf_counter(), source.env_steps
         with fail_together():
-            collected = source.collect(actor, self.steps)
+            collected = collect_from(source, actor, self.steps)
         self.rolled_at = time.perf_counter()
         self.times = {"time/env": roller.env_seconds, "time/acting": self.rolled_at - started - roller.env_seconds}
         self.stats = stats = self.history.add_rollout(source.env_steps - before, roller.episodes.kept, self.policy.spec)
         roller.episodes.kept.clear()
 
-        collected = [collected] if isinstance(collected, Segment) else collected
         segments = self.policy.split({segment.step.team: segment for segment in collected})
         for key, batch_source in self.batch_sources:
             batch_source.add(segments[key])
@@ -116,6 +116,15 @@ class Collector:
         except CannotRestore as problem:
             return str(problem)
         return None
+
+
+def collect_from(source: RolloutSource, actor: Callable, steps: int) -> list[Segment]:
+    """Return the source's segments as a list, even if it gave just one."""
+    given: Any = source.collect(actor, steps)
+    segments = [given] if isinstance(given, Segment) else given
+    if not (isinstance(segments, list | tuple) and segments and all(isinstance(own, Segment) for own in segments)):
+        raise BadInput(f"data.rollout_source must return a list of Segments from collect, not {type(given).__name__}.")
+    return list(segments)
 
 
 def _warn_if_lost(name: str, key: str, saved: list[dict[str, Any]]) -> None:

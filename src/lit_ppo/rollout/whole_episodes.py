@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -12,6 +13,7 @@ from lit_ppo.core.protocols import RolloutSource
 from lit_ppo.core.trees import concat, map_tensors
 from lit_ppo.core.types import Batch, Segment, SignalTargets, Step
 from lit_ppo.rollout.assembler import EpisodeAssembler
+from lit_ppo.rollout.collector import collect_from
 from lit_ppo.support.errors import TrainingError
 from lit_ppo.support.serialization import to_serializable
 
@@ -31,7 +33,7 @@ class WholeEpisodes(RolloutSource):
 
     def __init__(self, source: RolloutSource, size: int, longest: int, value_batch_size: int) -> None:
         super().__init__()
-        self._collect, self._select = source.collect, source.select
+        self._collect, self._select = partial(collect_from, source), source.select  # the source is saved on its own
         self.size, self.longest, self.value_batch_size = size, longest, value_batch_size
         self.assembler, self._used_steps = EpisodeAssembler(), 0
         # For each actor-critic, [N, its agents]: episode after episode, in the order in which they ended.
@@ -76,8 +78,7 @@ class WholeEpisodes(RolloutSource):
         segments: list[Segment] = []
         while missing > 0 or not segments:
             seen = len(episodes.kept)
-            collected = self._collect(actor, min(max(math.ceil(missing / len(lengths)), 1), CHECK_EVERY))
-            segments += [collected] if isinstance(collected, Segment) else collected
+            segments += self._collect(actor, min(max(math.ceil(missing / len(lengths)), 1), CHECK_EVERY))
             missing -= sum(episode.length for episode in episodes.kept[seen:])
             if lengths.max() > self.longest:
                 raise TrainingError(

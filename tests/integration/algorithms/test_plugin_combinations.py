@@ -199,6 +199,28 @@ def test_a_batch_source_that_yields_more_than_it_declares_is_refused():
         train(batch_sources={"pull": {"class_path": Pulling, "init_args": {"batches": 3}}}, rollout_steps=4, **ONCE)
 
 
+@pytest.mark.parametrize("whole_episodes", [False, True])
+def test_a_rollout_source_that_returns_no_segment_is_refused(whole_episodes):
+    class Forgetful(RolloutSource):
+        def collect(self, actor, steps):
+            super().collect(actor, steps)
+
+    with pytest.raises(BadInput, match=r"data\.rollout_source must return a list of Segments .* not NoneType"):
+        train(rollout_source=Forgetful, whole_episodes=whole_episodes, rollout_steps=4, **ONCE)
+
+
+@pytest.mark.parametrize("method", ["mappo", "happo"])
+def test_teams_train_from_the_queue_in_epochs_in_which_no_episode_ends(method):
+    """The first epoch queues two episodes of 7 steps, which last for seven epochs."""
+    model = PPO(network={"memory": "gru", "memory_size": 4}, signals=bonus(), lagrangian={"cost_limit": 99})
+    data = ONCE | {"num_envs": 2, "rollout_steps": 1, "total_steps": 8, "chunk_length": 1, "normalize_rewards": True}
+    options = {"multi_agent": {"method": method}, "replay": {"admit": "all", "min_size": 1, "updates": 1}}
+    train(model, spy := Spy(), env=toy_teams.Mixed, whole_episodes=True, **data, **options)
+    assert [row["env_steps"] for row in spy.rows] == [2, 4, 6, 8]
+    assert {row["sil/stored_steps"] for row in spy.rows} == {2 * (7 if method == "happo" else 7 + 4 + 4 + 7)}
+    assert all(math.isfinite(value) for row in spy.rows for value in row.values())
+
+
 def test_adam_takes_a_plugins_complex_weights():
     class Complex(nn.Module):
         def __init__(self):
@@ -215,9 +237,15 @@ def test_adam_takes_a_plugins_complex_weights():
 
 
 def test_a_scheduled_ewma_decay_is_the_one_that_is_used():
-    model = PPO(ewma={"decay": 0.5}, schedules={"ewma.config.decay": {"end": 0.0}})
+    model = PPO(ewma={"decay": 0.5}, schedules={"ewma.decay": {"end": 0.0}})
     train(model, rollout_steps=4, **ONCE | {"total_steps": 8})
     assert model.ewma.averages[0].total.item() == 1 + 0.25 * (1 + 0.5)
+
+
+@pytest.mark.parametrize("key", ["global_step", "value_clip", "anneal", "ewma.delay"])
+def test_a_schedule_for_anything_but_a_number_that_can_be_set_is_refused(key):
+    with pytest.raises(BadInput, match=f"model.{key} is not a number that can be scheduled"):
+        train(PPO(ewma={}, schedules={key: "linear"}), rollout_steps=4, **ONCE)
 
 
 def test_info_keys_are_reduced_over_the_agents_and_a_missing_one_gets_one_warning(caplog):

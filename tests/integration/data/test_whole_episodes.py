@@ -114,6 +114,27 @@ def test_a_step_that_waited_keeps_the_log_prob_of_the_policy_that_took_it():
     assert waited > 100
 
 
+def test_explained_variance_compares_values_and_targets_in_the_same_units():
+    """The critic is kept perfect, while the value normaliser moves and steps wait in the queue."""
+
+    class Growing(toy_envs.Counter):
+        def observe(self):
+            return self.total
+
+        def reward(self, action):
+            return float(self.total)
+
+    class Perfect(Spy):
+        def on_train_epoch_start(self, trainer, module):
+            super().on_train_epoch_start(trainer, module)
+            head, normalizer = module.policy.value_head, module.policy.value_normalizer
+            head.weight.data[:], head.bias.data[:] = 1 / normalizer.std, -normalizer.mean / normalizer.std
+
+    model = PPO(learning_rate=0, normalize_observations=False, network={"hidden_sizes": []})
+    train(model, spy := Perfect(), env=Growing, env_kwargs={"length": 5}, gamma=0, total_steps=96, **WHOLE)
+    assert [row["ppo/explained_variance"] for row in spy.rows] == pytest.approx([1] * 4)
+
+
 def test_an_episode_that_never_ends_is_an_error_at_the_limit(monkeypatch):
     monkeypatch.setattr(sizes, "LONGEST_EPISODE", 200)
     with pytest.raises(TrainingError, match=r"env 0 has not ended after 200 steps.*data.whole_episodes"):
