@@ -31,12 +31,12 @@ class ExtraLosses(nn.Module):
         self.of = {key: dict(self.by_name) for key in policy.actor_critics}
         for name, term in self.by_name.items():
             if isinstance(term, LossTerm):
-                instances = nn.ModuleList([term, *(deepcopy(term) for _ in range(len(self.of) - 1))])
+                instances = [term, *(deepcopy(term) for _ in range(len(self.of) - 1))]
                 for instance, (key, own) in zip(instances, policy.actor_critics.items(), strict=True):
                     self.of[key][name] = attach(instance, name, own)
                 if len(instances) > 1:
-                    self.by_name[name] = instances
-                    self.add_module(f"term_{name}", instances)
+                    self.by_name[name] = modules = nn.ModuleList(instances)
+                    self.add_module(f"term_{name}", modules)
 
     def losses(self, batch: Batch, output: Output, policy: nn.Module) -> Tensors:
         # A `LossTerm` gets the networks that it was set up for, and any other term the whole policy.
