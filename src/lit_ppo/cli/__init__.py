@@ -14,14 +14,12 @@ COMMANDS = {
     "report": "Compare runs: learning curves over seeds, and a table.",
     "export": "Write a checkpoint's policy as ONNX.",
 }
-USAGE = "\n".join(
-    [
-        "usage: python -m lit_ppo COMMAND [options]\n",
-        *(f"  {name:8}{summary}" for name, summary in COMMANDS.items()),
-        "\nFor example: python -m lit_ppo fit --config cartpole",
-        "A command's options: python -m lit_ppo COMMAND --help",
-    ]
-)
+USAGE = """usage: python -m lit_ppo COMMAND [options]
+
+{}
+
+For example: python -m lit_ppo fit --config cartpole
+A command's options: python -m lit_ppo COMMAND --help"""
 
 
 def main(argv: list[str] | None = None, model_class: Any = None, datamodule_class: Any = None) -> int:
@@ -34,7 +32,8 @@ def main(argv: list[str] | None = None, model_class: Any = None, datamodule_clas
     """
     command, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
     if command in ("", "-h", "--help"):
-        print(USAGE, file=sys.stdout if command else sys.stderr)
+        summaries = "\n".join(f"  {name:8}{summary}" for name, summary in COMMANDS.items())
+        print(USAGE.format(summaries), file=sys.stdout if command else sys.stderr)
         return 0 if command else 2
     try:
         if command not in COMMANDS:

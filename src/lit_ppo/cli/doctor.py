@@ -19,7 +19,7 @@ SECTIONS = ("--data", "--model", "--trainer", "--evaluation", "--checkpoint", "-
 FIT_OPTIONS = ("--config", "--seed_everything", "--run_dir", "--init_from", *SECTIONS)
 
 
-def doctor(arguments: list[str], *classes: Any) -> int:
+def doctor(arguments: list[str], model_class: Any, datamodule_class: Any) -> int:
     parser = Options("doctor", __doc__)
     parser.add_count("--steps", 5000, "to play in each env, or four times as many if no episode ends")
     parser.add_count("--seconds", 30, "and the longest to play for")
@@ -28,7 +28,10 @@ def doctor(arguments: list[str], *classes: Any) -> int:
     from lit_ppo.cli.fit import fit
     from lit_ppo.tools.doctor.examine import examine
 
-    return fit(rest, *classes, instead=lambda model, data: _show(examine(model, data, options.steps, options.seconds)))
+    def check(model: Any, data: Any) -> int:
+        return _show(examine(model, data, options.steps, options.seconds))
+
+    return fit(rest, model_class, datamodule_class, instead=check)
 
 
 def _show(findings: Iterable[Finding]) -> int:

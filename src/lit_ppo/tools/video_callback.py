@@ -15,16 +15,19 @@ class Videos(Callback):
     """Records an episode in each epoch that has an evaluation."""
 
     def __init__(self, evaluation: Evaluation, folder: Path) -> None:
-        self.evaluation, self.folder = evaluation, folder
+        self.evaluation, self.folder, self._recorded_at = evaluation, folder, 0
         video.prepare()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         data, rules = trainer.datamodule, (self.evaluation.deterministic, self.evaluation.max_steps)
-        if pl_module.epoch_log.row.get("eval/return") is None:
+        if pl_module.epoch_log.row.get("eval/return") is None or self._recorded_at == data.history.env_steps:
             return
+        self._recorded_at = steps = data.history.env_steps
         with fail_together():
             if trainer.is_global_zero:
-                path = self.folder / f"{data.history.env_steps}.mp4"
+                path = self.folder / f"{steps}.mp4"
                 video.record(pl_module.policy, data.env_maker, path, data.val_dataloader()[0], *rules)
                 if isinstance(trainer.logger, WandbTracker):
-                    trainer.logger.log_video_file(path, data.history.env_steps)
+                    trainer.logger.log_video_file(path, steps)
+
+    on_train_end = on_train_epoch_end  # a run that a callback stops is evaluated only after the epoch's end

@@ -108,7 +108,7 @@ class WandbTracker(WandbLogger):
         """Add a video to the epoch's row, which is logged next."""
         import wandb
 
-        if not self._has_failed:
+        if not self._has_failed and step > self._latest.get("env_steps", 0):  # W&B cannot add to a row that was sent
             with self._tolerating_failure():
                 self.experiment.log({"eval/video": wandb.Video(str(video), format="mp4")}, step=step, commit=False)
 
@@ -152,18 +152,10 @@ class WandbTracker(WandbLogger):
 class MetricsLogger(Logger):
     """Writes `metrics.csv`."""
 
-    takes_only_rows = True
+    name, version, takes_only_rows = "metrics", "", True
 
     def __init__(self, folder: RunFolder) -> None:
         self._file = MetricsFile(folder.metrics)
-
-    @property
-    def name(self) -> str:
-        return "metrics"
-
-    @property
-    def version(self) -> str:
-        return ""
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """Do nothing, since they are in `config.yaml`."""
