@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.forks import free_port, on_ranks
-from tests.helpers import TINY, assert_same_run, checkpoint, command, fit, rows, run
+from tests.helpers import TINY, assert_same_run, checkpoint, command, fit, refusal, rows, run
 
 TWO = f"{TINY} --config overlays/ddp"
 MOMENTS = "policy.inputs.parts.0.normalizer._extra_state"
@@ -96,3 +96,25 @@ def test_two_gpus_resume_exactly():
     run(f"{options} --run_dir run --trainer.max_epochs 2")
     run(f"{options} --run_dir run")
     assert_same_run("whole", "run")
+
+
+@pytest.mark.parametrize(
+    ("options", "stays_on_cpu"),
+    [
+        ("", True),
+        ("--trainer.devices [0]", False),
+        ("--model.network.hidden_sizes [1000,1000]", False),
+        ("--model.network.hidden_sizes [256,256] --data.rollout_steps 2000", False),
+        ("--data.env tests.toy_envs.BrightSide --data.env_kwargs.shape [40,40,3]", False),
+    ],
+)
+def test_auto_leaves_a_small_network_on_the_cpu(options, stays_on_cpu, monkeypatch, capsys):
+    """Lightning is told that there is a GPU, and is stopped once it has been asked for an accelerator."""
+
+    def stop(**trainer):
+        raise ValueError(f"asked for {trainer['accelerator']}")
+
+    monkeypatch.setattr("lit_ppo.cli.devices.CUDAAccelerator.is_available", lambda: True)
+    monkeypatch.setattr("lit_ppo.cli.fit.Trainer", stop)
+    message = refusal(capsys, f"{TINY} --trainer.accelerator auto {options}")
+    assert f"asked for {'cpu' if stays_on_cpu else 'auto'}" in message
