@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import yaml
 from hypothesis import settings
 
 settings.register_profile("quick", derandomize=True, max_examples=50, deadline=None, database=None)
@@ -33,3 +34,17 @@ def isolated(tmp_path, monkeypatch):
     os.environ.update(saved)
     for path in tmp_path.glob("*.py"):  # or the next test's file of that name would not be imported
         sys.modules.pop(path.stem, None)
+
+
+@pytest.fixture
+def config_of(capsys):
+    """Give a function from the options of `fit` to the config that they print."""
+    from tests.helpers import fit
+
+    def printed(arguments):
+        with pytest.raises(SystemExit) as stop:
+            fit(f"{arguments} --print_config")
+        assert stop.value.code == 0
+        return yaml.safe_load(capsys.readouterr().out)
+
+    return printed

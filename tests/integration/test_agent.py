@@ -1,4 +1,6 @@
+import json
 import shutil
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ from lit_ppo.core.trees import map_tensors
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.support.errors import BadInput
 from tests import toy_envs, toy_teams
-from tests.helpers import step_of, train
+from tests.helpers import run, step_of, train
 
 
 @pytest.fixture(scope="module")
@@ -175,3 +177,20 @@ def test_one_agent_acts_without_its_critic_keys_and_values_with_them():
     assert [agent.value({"seen": [0.0], "hint": hint}) for hint in (0, 1)] == pytest.approx([0, 5], abs=0.3)
     with pytest.raises(BadInput, match="the critic sees: hint"):
         agent.value({"seen": [0.0]})
+
+
+def test_observations_near_1000_give_the_same_actions_in_a_new_process(model):
+    observations = np.linspace(999, 1001, 21)[:, None].tolist()
+    script = f"""
+import sys
+from lit_ppo import load_agent
+agent = load_agent("a.ckpt")
+agent.reset()
+print([[int(agent.act(x, {{}})), agent.value(x)] for x in {observations}])
+assert "pytorch_lightning" not in sys.modules and "tests.toy_envs" not in sys.modules
+"""
+    actions, values = zip(*json.loads(run([sys.executable, "-c", script])), strict=True)
+    step = step_of(observations)
+    assert list(actions) == model.policy.act(step, None)[0]["action"].tolist()
+    assert (actions[0], actions[-1]) == (0, 1)
+    assert values == pytest.approx(model.policy.raw_value(step, None).tolist(), abs=1e-5)

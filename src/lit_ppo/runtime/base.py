@@ -107,7 +107,7 @@ class BaseModule(LightningModule):
         return super().__getstate__() | {"optimization": Optimization(self), "compiled_loss": None, "targets": {}}
 
 
-def _wrap(hook: Callable, wrapper: Callable) -> Callable:
+def _wrap(hook: Callable, wrapper: Any) -> Callable:
     method: Any = wraps(hook)(lambda *args, **kwargs: wrapper(hook, *args, **kwargs))
     method.is_wrapped = True
     return method

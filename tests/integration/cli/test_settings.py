@@ -1,20 +1,8 @@
 from pathlib import Path
 
 import pytest
-import yaml
 
-from tests.helpers import fit, refusal
-
-
-@pytest.fixture
-def config_of(capsys):
-    def printed(arguments):
-        with pytest.raises(SystemExit) as stop:
-            fit(f"{arguments} --print_config")
-        assert stop.value.code == 0
-        return yaml.safe_load(capsys.readouterr().out)
-
-    return printed
+from tests.helpers import refusal
 
 
 def test_later_files_and_options_win_and_mappings_merge(config_of):

@@ -1,20 +1,8 @@
 import resource
 from pathlib import Path
 
-from lit_ppo.rollout.evaluation import Score
-from tests.helpers import TINY, assert_same_run, checkpoint, fit, rows, run
-
-EVERY_EPOCH = f"{TINY} --checkpoint.every_seconds 0"
-
-
-def give_scores(monkeypatch, returns, cost=0):
-    """Make each evaluation give the next of `returns`."""
-    scores = (Score({"return": value, "length": 1, "cost": cost}, ended=True) for value in returns)
-    monkeypatch.setattr("lit_ppo.runtime.callbacks.evaluation.score_episodes", lambda *args: [next(scores)])
-
-
-def steps_in(folder, name="last"):
-    return checkpoint(folder, name)["data"]["history"]["env_steps"]
+from tests.helpers import TINY, assert_same_run, fit, rows, run
+from tests.integration.callbacks.test_checkpoint import EVERY_EPOCH, give_scores, steps_in
 
 
 def test_under_a_cost_limit_best_keeps_it_or_else_comes_nearest(monkeypatch):

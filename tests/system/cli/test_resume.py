@@ -6,16 +6,8 @@ import torch
 
 from tests.forks import on_ranks
 from tests.helpers import TINY, assert_same_run, checkpoint, fit, rows, run
+from tests.integration.cli.test_resume import EVERYTHING, SIL
 
-# A ring that wraps round before the stop, and again after it.
-SIL = "--data.replay '{capacity: 70, min_size: 20, batch_size: 16, updates: 3, admit: all}'"
-EVERYTHING = (
-    "--data.normalize_rewards true --model.anneal_clip true --model.value_clip 0.2 --model.huber_delta 1 "
-    "--model.entropy_coef 0.01 --model.target_kl 1e-5 --model.network.shared true --evaluation.deterministic false "
-    "--config overlays/gru --data.chunk_length 5 --data.whole_episodes true --model.network.layer_norm true "
-    f"{SIL} --config overlays/ewma --model.ewma.advantage_decay 0.5 --model.lagrangian.cost_limit 3 "
-    "--evaluation.every_steps 200"
-)
 PICKY = "--data.env tests.toy_envs.Picky --data.env_kwargs.source method --data.vectorization async"
 CREW = (
     "--data.env tests.toy_teams.Mixed --data.critic_keys secret --data.multi_agent.agent_ids true "

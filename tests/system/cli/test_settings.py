@@ -1,18 +1,4 @@
 import pytest
-import yaml
-
-from tests.helpers import fit
-
-
-@pytest.fixture
-def config_of(capsys):
-    def printed(arguments):
-        with pytest.raises(SystemExit) as stop:
-            fit(f"{arguments} --print_config")
-        assert stop.value.code == 0
-        return yaml.safe_load(capsys.readouterr().out)
-
-    return printed
 
 
 @pytest.mark.parametrize(
