@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Dict, Tuple
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from gymnasium.vector.utils import concatenate, iterate
+from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 
 class SyncEnvs(SyncVectorEnv):
@@ -19,18 +20,34 @@ class SyncEnvs(SyncVectorEnv):
         makers = [partial(envs.__getitem__, index) for index in range(len(envs))]
         super().__init__(makers, copy=False, autoreset_mode=AutoresetMode.DISABLED)
         self._nested_actions = isinstance(self.single_action_space, Dict | Tuple)
-        self._nested_obs = isinstance(self.single_observation_space, Dict | Tuple)
+        self._nested_obs = isinstance(space := self.single_observation_space, Dict | Tuple)
+        self._latest: list[Any] = [None] * len(envs)  # each env's observation
+        self._buffer = create_empty_array(space, len(envs))
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        options, infos = dict(options or {}), [dict[str, Any]()] * self.num_envs
+        for index in np.flatnonzero(options.pop("reset_mask", [True] * self.num_envs)).tolist():
+            own_seed = None if seed is None else seed + index
+            self._latest[index], infos[index] = self.envs[index].reset(seed=own_seed, options=options)
+        return self._stack_observations(), _stack_infos(infos)
 
     def step(self, actions: Any) -> Any:
         each = iterate(self.action_space, actions) if self._nested_actions else actions
         results = [env.step(action) for env, action in zip(self.envs, each, strict=True)]
-        self._env_obs[:], rewards, terminated, truncated, own_infos = zip(*results, strict=True)
-        infos: dict[str, Any] = {}
-        if any(own_infos):
-            for index, info in enumerate(own_infos):
-                infos = self._add_info(infos, info, index)
+        self._latest[:], rewards, terminated, truncated, infos = zip(*results, strict=True)
+        stacked = _stack_infos(infos) if any(infos) else {}
+        return self._stack_observations(), np.array(rewards), np.array(terminated), np.array(truncated), stacked
+
+    def _stack_observations(self) -> Any:
         if self._nested_obs:
-            obs = concatenate(self.single_observation_space, self._env_obs, self._observations)
-        else:
-            obs = np.array(self._env_obs)
-        return obs, np.array(rewards), np.array(terminated), np.array(truncated), infos
+            return concatenate(self.single_observation_space, self._latest, self._buffer)
+        return np.array(self._latest)
+
+
+def _stack_infos(infos: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Stack each key's values. As in Gymnasium, `_key` says which envs gave one, and the other rows mean nothing."""
+    stacked = {}
+    for key, filler in dict(chain.from_iterable(info.items() for info in infos)).items():
+        stacked[key] = np.array([info.get(key, filler) for info in infos])
+        stacked[f"_{key}"] = np.array([key in info for info in infos])
+    return stacked
