@@ -75,7 +75,8 @@ def resume(policy: Policy, maker: EnvMaker) -> Iterator[Finding]:
 
 def recomputing(model: Any, data: RolloutDataModule) -> Iterator[Finding]:
     """Compare the stored log-probs and values with the minibatches', and with the distributions that acted."""
-    model, sampled = deepcopy(model), dict[Any, list[Any]]()
+    targets, model, sampled = model.targets, deepcopy(model), dict[Any, list[Any]]()
+    model.build_targets({team: own.config for team, own in targets.items()}, ())  # a copy has none
     policy = model.policy
     for own in policy.actor_critics.values():
         for head in own.heads.values():
