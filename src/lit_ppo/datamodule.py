@@ -11,8 +11,8 @@ from pytorch_lightning import LightningDataModule
 from pytorch_lightning.utilities import rank_zero_only
 
 from lit_ppo.algorithms.targets import STEP_COLUMNS, TargetConfig
-from lit_ppo.core.plugin_state import PluginState, remember_settings
-from lit_ppo.core.plugins import attach, build_plugin, named_choices
+from lit_ppo.core.plugin_state import PluginState, change_setting
+from lit_ppo.core.plugins import asked_for, attach, build_plugin, named_choices
 from lit_ppo.core.protocols import BatchSource, RolloutSource
 from lit_ppo.core.spaces import Layout, Spec
 from lit_ppo.core.types import Row, with_suffix
@@ -183,14 +183,16 @@ class RolloutDataModule(LightningDataModule):
         if trainer.current_epoch == 0:  # a new run, unless a checkpoint is loaded next
             self.seed = gather(torch.initial_seed())[0]  # what `seed_everything` set
             self.history, self._saved_ranks = History(self.total_steps), None
-        self.history.total_steps, model.estimator.gae_lambda = self.total_steps, self.gae_lambda
-        remember_settings(model.estimator)
+        self.history.total_steps = self.total_steps
+        if not model.estimator.has_own_lambda:
+            change_setting(model.estimator, "gae_lambda", self.gae_lambda)
         self.collector = collector = self._new_collector(model)
 
         plugins = {f"model.{name}": plugin for name, plugin in model.plugins.items()} | collector.plugins
-        columns = tuple(dict.fromkeys(name for own in (model, *plugins.values()) for name in own.columns))
-        keys = [key for plugin in plugins.values() for key in plugin.info_keys]
-        keys += [name for name in columns if name not in STEP_COLUMNS]
+        for _, source in collector.batch_sources:
+            attach(source, source.name, source.policy)
+        columns = asked_for("columns", [model, *plugins.values()])
+        keys = [*asked_for("info_keys", plugins.values()), *(name for name in columns if name not in STEP_COLUMNS)]
         info_keys = check_info_keys(dict.fromkeys(keys, "sum")) | self.info_keys
         if info_keys != self.env_maker.info_keys:  # the envs pass on only the entries that are asked for
             self.close_envs()
@@ -200,12 +202,14 @@ class RolloutDataModule(LightningDataModule):
         for plugin in collector.plugins.values():
             if isinstance(plugin, RolloutSource):
                 plugin.roller = collector.roller
-            attach(plugin, plugin.name, plugin.policy)
+                attach(plugin, plugin.name, plugin.policy)
 
         model.adopt(dict(pair for name, own in collector.plugins.items() for pair in own.named_parameters(name)))
         model.build_targets({name: self._target_config(own) for name, own in policy.actor_critics.items()}, columns)
         scalers = {with_suffix("rewards", name): own.scaler for name, own in model.targets.items() if own.scaler}
-        collector.parts = {name: PluginState(plugin, device) for name, plugin in plugins.items()} | scalers
+        modules = {f"model.extra_losses.{name}": term for name, term in model.extra_losses.plain_modules.items()}
+        collector.parts = {name: PluginState(own, device) for name, own in (plugins | modules).items()} | scalers
+        collector.parts |= {f"model.schedules.{key}": entry for key, entry in model.schedules.entries.items()}
 
     def start(self) -> bool:
         """Reset or restore the envs, unless they are running. Return whether they were started."""

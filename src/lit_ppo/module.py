@@ -21,11 +21,12 @@ from lit_ppo.algorithms.losses import (
     weighted,
 )
 from lit_ppo.algorithms.optim import OptimizerChoice, make_optimizers
+from lit_ppo.algorithms.returns import build_estimator
 from lit_ppo.algorithms.schedules import Schedules
 from lit_ppo.algorithms.signals import Signals
 from lit_ppo.algorithms.sil import SILConfig, imitation_error, loss_weights, shortfall_error
 from lit_ppo.algorithms.targets import TargetConfig, Targets
-from lit_ppo.core.plugins import attach, build_plugin
+from lit_ppo.core.plugins import attach
 from lit_ppo.core.protocols import Estimator
 from lit_ppo.core.types import AnyBatch, Batch, ReplayBatch, Segment, SourceBatch
 from lit_ppo.extensions.cost_limit import LagrangianConfig
@@ -112,7 +113,7 @@ class PPO(BaseModule):
         self.extra_losses = ExtraLosses(extra_losses or {})
         implied = {} if lagrangian is None else section("model.lagrangian", LagrangianConfig, lagrangian).as_signal()
         self.signals = Signals(signals or {}, implied, taken=self.extra_losses.by_name)
-        self.estimator = build_plugin("model.estimator", estimator, Estimator)
+        self.estimator = build_estimator(estimator)
         self._optimizer_choice, self._schedule_choices = optimizer, schedules or {}
 
     # From a rollout to its targets. Each dict has an entry for each actor-critic.

@@ -21,16 +21,20 @@ from lit_ppo import (
     ActionHead,
     BadInput,
     Evaluation,
+    Memory,
     ReplayBatch,
     RewardSignal,
     RolloutDataModule,
+    RolloutSource,
     Schedule,
     load_agent,
 )
+from lit_ppo.algorithms.returns import GAE
 from lit_ppo.cli import main
 from lit_ppo.networks import heads
 from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.distributions import Categorical
+from lit_ppo.networks.memory import StatePacker
 from lit_ppo.support.seeding import test_seeds as seeds_of_the_test_command
 from tests import toy_envs, toy_teams
 from tests.helpers import (
@@ -693,3 +697,72 @@ def test_a_bonus_is_trained_on_but_counts_in_no_return_and_admits_no_episode(val
     assert not any(isinstance(batch, ReplayBatch) for batches in spy.batches for batch in batches)
     first = spy.batches[0][0]
     torch.testing.assert_close(first.advantage, 1 - first.value)
+
+
+# Slips in a plug-in
+
+
+class TwoSegments(RolloutSource):
+    def collect(self, actor, steps):
+        return super().collect(actor, steps // 2) + super().collect(actor, steps // 2)
+
+
+class WholeAction(ActionHead):
+    spaces = (gym.spaces.Tuple,)
+
+    def forward(self, features, mask):
+        return None
+
+    def sample(self, distribution, noise):
+        return {"0": torch.zeros(len(noise))}
+
+
+class WholeActionWithToEnv(WholeAction):
+    def to_env(self, sample):
+        return sample
+
+
+def with_tuple_action(env):
+    return gym.wrappers.TransformAction(env, lambda action: action[0], gym.spaces.Tuple([env.action_space]))
+
+
+@pytest.mark.parametrize(
+    ("network", "data", "message"),
+    [
+        ({}, {"rollout_source": TwoSegments}, "at most one Segment for each actor-critic"),
+        ({"head": WholeAction}, {"wrappers": [with_tuple_action]}, "must define to_env"),
+        ({"head": WholeActionWithToEnv}, {"wrappers": [with_tuple_action]}, "must sample one tensor"),
+    ],
+)
+def test_a_plug_in_that_breaks_its_seams_rules_is_refused(network, data, message):
+    with pytest.raises(BadInput, match=message):
+        train(PPO(network=network), **SMALL | data)
+
+
+class OwnLambda(GAE):
+    gae_lambda = 0.5
+
+
+def test_an_estimator_keeps_a_lambda_of_its_own():
+    for estimator, expected in ((OwnLambda, 0.5), ("gae", 0.8)):
+        train(model := PPO(estimator=estimator), **ONE_STEP, gae_lambda=0.8)
+        assert model.estimator.gae_lambda == expected
+
+
+class SumAndCount(Memory):
+    """Returns its state's keys in another order than `initial_state` has."""
+
+    def initial_state(self):
+        return {"sum": torch.zeros(self.size), "count": torch.zeros(self.size)}
+
+    def step(self, x, state):
+        state = {"count": state["count"] + 1, "sum": state["sum"] + x}
+        return state["sum"] / state["count"], state
+
+
+def test_a_memorys_state_is_matched_by_key():
+    memory, x, first = SumAndCount(1, 1), torch.tensor([2.0, 4.0, 9.0]).view(3, 1, 1), torch.zeros(3, 1, dtype=bool)
+    packer = StatePacker(memory.initial_state())
+    means, state = memory(x[:2], first[:2], packer.unpack(torch.zeros(1, 2)))
+    last, _ = memory(x[2:], first[2:], packer.unpack(packer.pack(state)))
+    assert [*means.flatten().tolist(), last.item()] == [2, 3, 5]

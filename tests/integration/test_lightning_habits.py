@@ -7,9 +7,16 @@ import numpy as np
 import pytest
 import torch
 from pytorch_lightning import Callback
-from pytorch_lightning.callbacks import EarlyStopping, LambdaCallback, LearningRateMonitor, ModelCheckpoint
+from pytorch_lightning.callbacks import (
+    EarlyStopping,
+    GradientAccumulationScheduler,
+    LambdaCallback,
+    LearningRateMonitor,
+    ModelCheckpoint,
+)
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.plugins import MixedPrecision
+from pytorch_lightning.tuner import Tuner
 from torch.nn.utils import parameters_to_vector
 
 from lit_ppo import PPO, BadInput, Evaluation, RolloutDataModule, load_agent
@@ -223,6 +230,20 @@ def test_no_gradient_is_dropped_or_carried_into_the_next_rollout(model, trainer,
     trainer = train(PPO(**model), note, spy := Spy(), trainer=trainer | {"accumulate_grad_batches": 3}, **SMALL)
     assert [len(own) for own in spy.batches] == [batches] * 4
     assert taken == np.repeat(range(4), steps).tolist() and trainer.global_step == 4 * steps
+
+
+def test_a_callback_can_schedule_the_accumulation():
+    assert train(PPO(), GradientAccumulationScheduler({0: 1, 2: 2}), **SMALL).global_step == 4 + 4 + 2 + 2
+
+
+def test_the_tuner_is_refused():
+    with pytest.raises(BadInput, match="Tuner does not suit PPO"):
+        Tuner(make_trainer()).lr_find(PPO(), datamodule=RolloutDataModule(**SMALL))
+
+
+def test_a_change_to_the_datamodule_during_a_fit_is_reported_once(caplog):
+    train(PPO(), LambdaCallback(on_train_epoch_start=lambda own, _: setattr(own.datamodule, "gamma", 0.5)), **SMALL)
+    assert caplog.text.count("data.gamma was changed during the fit") == 1
 
 
 def test_float16_with_loss_scaling_gives_nearly_the_float32_update():

@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from lit_ppo.core.plugin_state import remember_settings
 from lit_ppo.core.plugins import attach, named_choices
 from lit_ppo.core.protocols import LossTerm
 from lit_ppo.core.types import Batch, Output, Tensors
@@ -25,6 +26,9 @@ class ExtraLosses(nn.Module):
         for name, term in self.by_name.items():
             if isinstance(term, nn.Module):
                 self.add_module(f"term_{name}", term)
+                remember_settings(term)
+        modules = {name: term for name, term in self.by_name.items() if isinstance(term, nn.Module)}
+        self.plain_modules = {name: term for name, term in modules.items() if not isinstance(term, LossTerm)}
 
     def setup(self, policy: Any) -> None:
         """Give each actor-critic its own instance of a `LossTerm`, since teams differ in their spaces."""

@@ -2,7 +2,9 @@
 
 from torch import Tensor
 
+from lit_ppo.core.plugins import build_plugin
 from lit_ppo.core.protocols import Estimator
+from lit_ppo.support.imports import Choice
 
 
 class GAE(Estimator):
@@ -19,6 +21,12 @@ class GAE(Estimator):
         delta = reward + discount * value[1:] - value[:-1]
         advantage = discounted_returns(delta, discount * self.gae_lambda)
         return advantage, advantage + value[:-1]
+
+
+def build_estimator(choice: Choice) -> Estimator:
+    estimator = build_plugin("model.estimator", choice, Estimator)
+    estimator.has_own_lambda = "gae_lambda" in vars(estimator) or estimator.gae_lambda != Estimator.gae_lambda
+    return estimator
 
 
 def discounted_returns(reward: Tensor, discount: Tensor) -> Tensor:

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from lit_ppo.algorithms.rates import ScaledRate, base_of
+from lit_ppo.core.plugin_state import change_setting
 from lit_ppo.core.plugins import attach, build_plugin
 from lit_ppo.core.protocols import Schedule
 from lit_ppo.support.errors import BadInput, choice, number, suggestion
@@ -30,6 +32,8 @@ class Entry:
     def __init__(self, schedule: Schedule, owners: list[Any], attribute: str) -> None:
         self.schedule, self.owners, self.attribute = schedule, owners, attribute
         self.initial, self.is_logged = self.value, False
+        self._written: float | None = None
+        self._was_set = False  # whether `initial` comes from a callback, rather than from the config
 
     @property
     def value(self) -> Any:
@@ -39,6 +43,36 @@ class Entry:
     def value(self, value: Any) -> None:
         for owner in self.owners:
             setattr(owner, self.attribute, value)
+
+    def apply(self, progress: float) -> float:
+        """Write the schedule's value. If a callback has set the number, the schedule goes on from there."""
+        if self.value != self._written:
+            self.initial, self._was_set = base_of(self.value), self._was_set or self._written is not None
+        value = float(self.schedule(self.initial, progress))
+        self._written = number(f"The value of model.schedules.{self.schedule.name}", value, low=-math.inf)
+        self._write(ScaledRate.of(value, self.initial) if self.schedule.name == "learning_rate" else value)
+        return value
+
+    def restore(self) -> None:
+        """Put the configured value back, so that another fit starts from it."""
+        self._write(self.initial)
+        self._written = None
+
+    def state_dict(self) -> dict[str, float]:
+        if self._written is not None and self.value != self._written:
+            return {"initial": base_of(self.value)}
+        return {"initial": self.initial} if self._was_set else {}
+
+    def load_state_dict(self, state: dict[str, float]) -> None:
+        if state:
+            self.value, self._was_set = state["initial"], True
+
+    def drop_unfinished(self) -> None:
+        """Do nothing, since a schedule does not depend on episodes."""
+
+    def _write(self, value: float) -> None:
+        for owner in self.owners:
+            change_setting(owner, self.attribute, value)
 
 
 class Schedules(nn.Module):
@@ -60,22 +94,13 @@ class Schedules(nn.Module):
         self.observers = {key: [own for own in observers if own.interval == key] for key in INTERVALS}
 
     def apply_values(self) -> None:
-        for key, entry in self.entries.items():
-            if entry.value != self.values.get(key):
-                entry.initial = entry.value  # a callback has set it, so the schedule goes on from there
-            value = float(entry.schedule(entry.initial, self.progress))
-            entry.value = self.values[key] = number(f"The value of model.schedules.{key}", value, low=-math.inf)
+        self.values = {key: entry.apply(self.progress) for key, entry in self.entries.items()}
 
     def observe(self, interval: str, stats: Mapping[str, float]) -> None:
         if all(map(math.isfinite, stats.values())):  # a NaN is reported by its name at the epoch's end
             for schedule in self.observers[interval]:
                 schedule.observe(stats)
             self.apply_values()
-
-    def restore(self) -> None:
-        """Put the configured values back, so that another fit starts from them."""
-        for entry in self.entries.values():
-            entry.value = entry.initial
 
 
 def _entries(owners: list[Any], choices: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Entry]]:

@@ -1,46 +1,50 @@
-"""Saving and restoring what a plug-in holds on one rank, as data that `torch.load(weights_only=True)` accepts."""
+"""Saving and restoring what a plug-in holds on one rank."""
 
-import random
-from collections import Counter, OrderedDict, defaultdict, deque
-from contextlib import suppress
+import logging
+import sys
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lit_ppo.core.packing import KNOWN, NotData, pack, unpack
 from lit_ppo.core.trees import map_tensors, tensors_in
-from lit_ppo.core.types import Batch, Segment, SignalTargets, Step
+from lit_ppo.support.errors import BadInput
 
-SCALARS = (type(None), bool, int, float, str, bytes)
-STANDARD = (list, tuple, set, frozenset, deque, dict, Counter, OrderedDict, defaultdict)
-CONTAINERS: dict[str, Any] = {cls.__name__: cls for cls in (*STANDARD, Step, Segment, SignalTargets, Batch)}
+log = logging.getLogger(__name__)
+
 NOT_STATE = {*vars(nn.Module()), "name", "policy", "roller", "_settings"}
-
-
-class NotData(Exception):
-    """Raised for a value that is not saved, such as a function or a space."""
 
 
 class PluginState:
     """Saves a plug-in's buffers, and its attributes unless it chooses its own state with `get_extra_state`."""
 
-    def __init__(self, plugin: Any, device: torch.device) -> None:
+    def __init__(self, plugin: nn.Module, device: torch.device) -> None:
         self.plugin, self.device = plugin, device
-        self.drop_unfinished = plugin.drop_unfinished
+        self._weights = dict(plugin.named_parameters(remove_duplicate=False))  # the module saves these
 
     def state_dict(self) -> dict[str, Any]:
-        # Attributes that still have their first value are left out, so that a resume can change the settings.
-        settings, attributes = vars(self.plugin).get("_settings", {}), _attributes(self.plugin).items()
-        changed = {name: value for name, value in attributes if tensors_in(value) or settings.get(name, ...) != value}
-        weights = dict(self.plugin.named_parameters(remove_duplicate=False))
-        buffers = {name: value for name, value in self.plugin.state_dict().items() if name not in weights}
-        return {"attributes": changed, "buffers": map_tensors(Tensor.cpu, buffers)}
+        now = self.plugin.named_parameters(remove_duplicate=False)
+        saved = {name for name, weight in now if weight is self._weights.get(name)}
+        buffers = {name: value for name, value in self.plugin.state_dict().items() if name not in saved}
+        return {"attributes": changed_attributes(self.plugin), "buffers": map_tensors(Tensor.cpu, buffers)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.plugin.load_state_dict(state["buffers"], strict=False)
-        for name, value in state["attributes"].items():
-            setattr(self.plugin, name, _unpack(value, self.device, getattr(self.plugin, name, None)))
+        restore_attributes(self.plugin, state["attributes"], self.device)
+
+    def drop_unfinished(self) -> None:
+        if hasattr(self.plugin, "drop_unfinished"):  # a loss term may be a plain module
+            self.plugin.drop_unfinished()  # type: ignore[operator]
+
+    def check_weights(self) -> None:
+        """Refuse weights that were made too late. A frozen copy may replace another, as a target network does."""
+        for name, weight in self.plugin.named_parameters():
+            if name not in self._weights or (weight is not self._weights[name] and weight.grad is not None):
+                raise BadInput(
+                    f"{type(self.plugin).__name__} made its parameter {name} after the fit had started, so it would "
+                    "be neither trained nor restored. Make it in the constructor or in setup."
+                )
 
 
 def remember_settings(plugin: nn.Module) -> None:
@@ -48,71 +52,50 @@ def remember_settings(plugin: nn.Module) -> None:
     vars(plugin)["_settings"] = {name: value for name, value in _attributes(plugin).items() if not tensors_in(value)}
 
 
+def change_setting(owner: Any, name: str, value: float) -> None:
+    """Set a number that follows from the config, so that a plug-in does not save it as its own state."""
+    setattr(owner, name, value)
+    vars(owner).get("_settings", {})[name] = value
+
+
+def changed_attributes(plugin: nn.Module) -> dict[str, Any]:
+    """Leave out the attributes that still have their first value, so that a resume can change the settings."""
+    settings, attributes = vars(plugin).get("_settings", {}), _attributes(plugin).items()
+    return {name: value for name, value in attributes if tensors_in(value) or settings.get(name, ...) != value}
+
+
+def restore_attributes(plugin: nn.Module, saved: dict[str, Any], device: Any = "cpu") -> None:
+    # Beside the standard types, a checkpoint may name those that the user's own files define or import.
+    own_files = {cls.__module__ for cls in type(plugin).__mro__ if cls not in nn.Module.__mro__}
+    names = [vars(sys.modules[name]) for name in own_files & sys.modules.keys() if not name.startswith("lit_ppo.")]
+    classes = [value for found in names for value in found.values() if isinstance(value, type)]
+    by_name = {cls.__name__: cls for cls in (*KNOWN, *classes)}
+    for name, value in saved.items():
+        try:
+            setattr(plugin, name, unpack(value, getattr(plugin, name, None), device, by_name))
+        except NotData as problem:
+            log.warning(
+                f"{type(plugin).__name__}.{name} is not restored, since its {problem} cannot be rebuilt from a "
+                "checkpoint. Make it in setup, or save it with get_extra_state and set_extra_state."
+            )
+
+
+def fit_buffers(plugin: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Before a load, give a plug-in's buffers their saved shapes, since they may have grown or been added."""
+    weights = dict(plugin.named_parameters(recurse=False, remove_duplicate=False))
+    for name, saved in ((key.removeprefix(prefix), state[key]) for key in state if key.startswith(prefix)):
+        buffer = getattr(plugin, name, None)
+        is_buffer = isinstance(saved, Tensor) and "." not in name and name not in (*weights, "_extra_state")
+        if is_buffer and (buffer is None or buffer.shape != saved.shape):
+            plugin.register_buffer(name, torch.empty_like(saved, device=getattr(buffer, "device", None)))
+
+
 def _attributes(plugin: nn.Module) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if type(plugin).get_extra_state is nn.Module.get_extra_state:
         for name in sorted(vars(plugin).keys() - NOT_STATE):
-            with suppress(NotData):
-                found[name] = _pack_attribute(vars(plugin)[name])
+            try:
+                found[name] = pack(vars(plugin)[name])
+            except NotData as problem:  # if it was not there at the start, a resume says that it is lost
+                found[name] = ["kept", str(problem), None]
     return found
-
-
-def _pack_attribute(value: Any) -> Any:
-    """Also take an object, such as a running mean. Only an attribute can be one, since it is restored in place."""
-    if hasattr(value, "load_state_dict"):
-        return ["object", value.state_dict()]
-    if isinstance(value, random.Random):
-        return ["python generator", _pack(value.getstate())]
-    if type(value) not in CONTAINERS.values() and not isinstance(value, Tensor) and getattr(value, "__dict__", None):
-        return ["fields", _pack(vars(value))]
-    return _pack(value)
-
-
-def _pack(value: Any) -> Any:
-    """Return a scalar as it is, and anything else as its kind and its content."""
-    if type(value) in SCALARS:
-        return value
-    if isinstance(value, Tensor):
-        return ["tensor" if value.is_cpu else "device tensor", value.detach().to("cpu", copy=True)]
-    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
-        return ["array" if isinstance(value, np.ndarray) else "number", torch.from_numpy(np.array(value))]
-    if isinstance(value, np.random.Generator):
-        return ["numpy generator", _pack(value.bit_generator.state)]
-    if isinstance(value, torch.Generator):
-        return ["torch generator", value.get_state()]
-    if type(value) not in CONTAINERS.values():
-        raise NotData
-    items = value.items() if isinstance(value, dict) else value
-    return [type(value).__name__, [_pack(item) for item in items], getattr(value, "maxlen", None)]
-
-
-def _unpack(packed: Any, device: torch.device, current: Any = None) -> Any:
-    """Invert `_pack`. `current` is the attribute's present value, which supplies what data cannot, such as a class."""
-    match packed:
-        case ["tensor" | "device tensor" as kind, tensor]:
-            return tensor.to("cpu" if kind == "tensor" else device, copy=True)
-        case ["array" | "number" as kind, tensor]:
-            return tensor.numpy(force=True).copy() if kind == "array" else tensor.numpy(force=True)[()]
-        case ["object", state]:
-            current.load_state_dict(state)
-            return current
-        case ["fields", fields]:
-            getattr(current, "__dict__", {}).update(_unpack(fields, device))
-            return current
-        case ["python generator", state]:
-            (current := current or random.Random()).setstate(_unpack(state, device))
-            return current
-        case ["numpy generator", state]:
-            current = current or np.random.default_rng()
-            current.bit_generator.state = _unpack(state, device)
-            return current
-        case ["torch generator", state]:
-            return (current or torch.Generator()).set_state(state.cpu())
-        case [kind, content, maxlen]:
-            cls, items = CONTAINERS[kind], [_unpack(item, device) for item in content]
-            if cls is defaultdict:
-                return cls(getattr(current, "default_factory", None), items)
-            if cls is deque:
-                return cls(items, maxlen)
-            return cls(dict(items)) if issubclass(cls, dict) else getattr(cls, "_make", cls)(items)
-    return packed

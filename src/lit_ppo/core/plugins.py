@@ -1,7 +1,7 @@
 """Building the plug-ins that a config names."""
 
 import re
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from inspect import signature
 from typing import Any, TypeVar
 
@@ -59,6 +59,12 @@ def attach(plugin: P, name: str, policy: Any) -> P:
     plugin.setup()
     remember_settings(plugin)
     return plugin
+
+
+def asked_for(attribute: str, askers: Iterable[Any]) -> tuple[str, ...]:
+    """Join the names that each lists in `attribute`. A lone string is one name, as in `columns = ("reward")`."""
+    lists = [getattr(own, attribute) for own in askers]
+    return tuple(dict.fromkeys(name for names in lists for name in ([names] if isinstance(names, str) else names)))
 
 
 def named_choices(key: str, choices: Any, taken: Container[str] = ()) -> dict[str, Choice]:

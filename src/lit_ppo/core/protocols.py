@@ -1,15 +1,18 @@
 """The seams: subclass one, and name your class in the config. `types.py` says what the letters in shapes mean."""
 
 from collections.abc import Callable, Iterator, Mapping
+from functools import reduce
 from types import MappingProxyType
 from typing import Any
 
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
+from torch.distributions import TransformedDistribution
 
 from lit_ppo.core.actions import ActionScaler
-from lit_ppo.core.trees import map_tensors, tensors_in
+from lit_ppo.core.plugin_state import fit_buffers
+from lit_ppo.core.trees import map_tensors, tensors_in, tensors_like
 from lit_ppo.core.types import Batch, Output, Row, Segment
 
 
@@ -22,6 +25,10 @@ class Plugin(nn.Module):
     columns: tuple[str, ...] = ()  # to put in `batch.extras`: reward, terminated, truncated, next_obs or an info key
     info_keys: tuple[str, ...] = ()  # entries of the envs' `info` to put in `segment.infos`
     reductions: Mapping[str, Callable] = MappingProxyType({})  # how to pool a metric over ranks, if not by its mean
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_load_state_dict_pre_hook(fit_buffers)
 
     def setup(self) -> None:
         """Build whatever depends on the spaces or on the networks, which are in `self.policy`."""
@@ -58,6 +65,10 @@ class ActionHead(Plugin):
         return distribution.sample()
 
     def greedy(self, distribution: Any) -> Tensor:
+        if type(distribution) is TransformedDistribution:  # it has no mode, so transform that of its base
+            return reduce(
+                lambda x, transform: transform(x), distribution.transforms, self.greedy(distribution.base_dist)
+            )
         return distribution.mode
 
     def to_env(self, sample: Tensor) -> Any:
@@ -82,11 +93,11 @@ class Memory(Plugin):
 
     def forward(self, x: Tensor, first: Tensor, state: Any) -> tuple[Tensor, Any]:
         """Map a chunk of [L, M, inputs] to [L, M, size] and its last state. Reset the state where `first` is true."""
-        starts, outputs = [part.to(x.device) for part in tensors_in(self.initial_state())], []
+        starts, outputs = map_tensors(lambda part: part.to(x.device), self.initial_state()), []
         for inputs, is_first in zip(x, first, strict=True):
-            pairs = zip(starts, tensors_in(state), strict=True)
+            pairs = zip(tensors_in(starts), tensors_like(starts, state), strict=True)
             kept = iter([torch.where(is_first.view(-1, *[1] * start.dim()), start, part) for start, part in pairs])
-            output, state = self.step(inputs, map_tensors(lambda _: next(kept), state))  # noqa: B023
+            output, state = self.step(inputs, map_tensors(lambda _: next(kept), starts))  # noqa: B023
             outputs.append(output)
         return torch.stack(outputs), state
 
@@ -126,6 +137,7 @@ class Estimator(Plugin):
     """Computes advantages and value targets. It is called for the reward, and for each signal with a value head."""
 
     gae_lambda: float = 0.95  # `data.gae_lambda` is put here when a fit starts
+    has_own_lambda: bool = False  # true if the subclass or its constructor has set it, and then it stays
     each_pass: bool = False  # whether to estimate again before each later pass, with the weights as they then are
 
     def forward(self, reward: Tensor, value: Tensor, discount: Tensor, log_ratio: Tensor) -> tuple[Tensor, Tensor]:

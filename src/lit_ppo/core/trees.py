@@ -43,6 +43,14 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return found
 
 
+def tensors_like(form: Any, tree: Any) -> list[Tensor]:
+    """List the tensors of a tree in the order of `form`, which has the same structure. Dicts are matched by key."""
+    if isinstance(form, dict | tuple | list):
+        keys = form if isinstance(form, dict) else range(len(form))
+        return [part for key in keys for part in tensors_like(form[key], tree[key])]
+    return [tree] if isinstance(form, Tensor) else []
+
+
 def as_tensors(tree: Tree, device: torch.device) -> Tree:
     """Turn every array and tensor into a tensor on `device`."""
 

@@ -22,7 +22,7 @@ class SyncEnvs(SyncVectorEnv):
         self._nested_actions = isinstance(self.single_action_space, Dict | Tuple)
         self._nested_obs = isinstance(space := self.single_observation_space, Dict | Tuple)
         self._latest: list[Any] = [None] * len(envs)  # each env's observation
-        self._buffer = create_empty_array(space, len(envs))
+        self._buffer: Any = create_empty_array(space, len(envs))
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         options, infos = dict(options or {}), [dict[str, Any]()] * self.num_envs

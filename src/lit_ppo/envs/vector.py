@@ -1,12 +1,14 @@
 """One way to step a Gymnasium vector env, whichever of the three reset modes it has."""
 
 from collections.abc import Iterable
+from functools import partial
 from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from lit_ppo.core.packing import NotData, pack, unpack
 from lit_ppo.core.spaces import Arrays, Layout
 from lit_ppo.core.trees import map_tensors
 from lit_ppo.envs.adapter import five_values, spec_of
@@ -135,7 +137,9 @@ class Envs:
 
     def snapshot(self) -> list[dict[str, Any]] | None:
         vector: Any = self.vector
-        return to_serializable(vector.call("snapshot")) if vector.metadata.get("restorable") else None
+        if not vector.metadata.get("restorable"):
+            return None
+        return [to_serializable(own) | {"options": pack_options(own.get("options"))} for own in vector.call("snapshot")]
 
     def restore(self, snapshots: list[dict[str, Any]] | None) -> None:
         """Put each env back where it was. After a `CannotRestore` the envs need a `reset`."""
@@ -144,7 +148,17 @@ class Envs:
             raise CannotRestore("an env that comes as a VectorEnv cannot be replayed")
         if len(snapshots) != self.size:
             raise CannotRestore(f"the checkpoint has {len(snapshots)} envs a rank and this run has {self.size}")
-        vector.set_attr("to_restore", map_tensors(methodcaller("numpy"), snapshots))
+        as_arrays = partial(map_tensors, methodcaller("numpy"))
+        vector.set_attr("to_restore", [as_arrays(own) | {"options": unpack(own.get("options"))} for own in snapshots])
         self.reset(seed=None)
         if problem := next(filter(None, vector.get_attr("restore_problem")), None):
             raise CannotRestore(problem)
+
+
+def pack_options(options: dict[str, Any] | None) -> Any:
+    """Pack a reset's options for a checkpoint, and refuse any that could not be read back."""
+    try:
+        unpack(packed := pack(options))
+    except NotData as problem:
+        raise BadInput(f"reset_options cannot hold a {problem}: use numbers, text, arrays and containers.") from None
+    return packed

@@ -101,6 +101,10 @@ class ActorCritic(Policy):
         """Map the heads' [N, ...] samples to the env's actions, by path."""
         action: Tensors = {}
         for name, head in self.heads.items():
+            if not isinstance(sample[name], Tensor):
+                raise BadInput(
+                    f"{type(head).__name__} must sample one tensor. Stack its parts, and split them in to_env."
+                )
             part = head.to_env(sample[name])
             action |= part if isinstance(part, dict) else {name: part}
         return action

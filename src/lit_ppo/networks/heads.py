@@ -90,6 +90,8 @@ def build_heads(space: Space, features: int, network: NetworkConfig) -> dict[str
         elif not isinstance(part, Box | MultiDiscrete | MultiBinary):
             raise BadInput(f"data.env: the action {name!r} is a {type(part).__name__}, which is not supported.")
         heads[name] = build_plugin(KEY, choice, ActionHead, part, features, log_std_init=network.log_std_init)
+    if is_whole and type(heads["action"]).to_env is ActionHead.to_env:
+        raise BadInput(f"{KEY} serves the whole action, so it must define to_env and return the parts by path.")
     return heads
 
 

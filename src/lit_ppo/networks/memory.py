@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_ppo.core.protocols import Memory
-from lit_ppo.core.trees import map_tensors, tensors_in
+from lit_ppo.core.trees import map_tensors, tensors_in, tensors_like
 from lit_ppo.networks.config import check_weights
 
 
@@ -63,7 +63,7 @@ class StatePacker:
     def pack(self, state: Any) -> Tensor:
         if not self.is_packed:
             return state
-        parts = (torch.view_as_real(part) if part.is_complex() else part for part in tensors_in(state))
+        parts = (torch.view_as_real(part) if part.is_complex() else part for part in tensors_like(self.form, state))
         return torch.cat([part.reshape(part.shape[0], -1).float() for part in parts], dim=1)
 
     def unpack(self, packed: Tensor) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Generator
 
+from lit_ppo.core.packing import unpack
 from lit_ppo.core.protocols import BatchSource, Plugin, RolloutSource
 from lit_ppo.core.types import Segment, with_suffix
 from lit_ppo.envs.restore import CannotRestore
@@ -108,7 +109,7 @@ class Collector:
         if rank() == 0:
             for name, key in {self.plugins[key].name: key for key in self._large()}.items():
                 _warn_if_lost(name, key, saved)
-        self.roller.reset_options = mine["roller"]["reset_options"]  # they apply to new episodes too
+        self.roller.reset_options = unpack(mine["roller"]["reset_options"])  # they apply to new episodes too
         if len(saved) != world_size():
             return f"the checkpoint has {len(saved)} ranks and this run has {world_size()}"
         try:
@@ -124,6 +125,8 @@ def collect_from(source: RolloutSource, actor: Callable, steps: int) -> list[Seg
     segments = [given] if isinstance(given, Segment) else given
     if not (isinstance(segments, list | tuple) and segments and all(isinstance(own, Segment) for own in segments)):
         raise BadInput(f"data.rollout_source must return a list of Segments from collect, not {type(given).__name__}.")
+    if len({own.step.team for own in segments}) < len(segments):
+        raise BadInput("data.rollout_source must return at most one Segment for each actor-critic from collect.")
     return list(segments)
 
 

@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 
+from lit_ppo.core.packing import unpack
 from lit_ppo.core.spaces import Arrays, Layout, shape_of
 from lit_ppo.core.trees import as_tensors, map_tensors, unstack
 from lit_ppo.core.types import Segment, Step
 from lit_ppo.envs.arrays import Array, NumPyArrays, TorchArrays, library_of
 from lit_ppo.envs.infos import check_info_keys
-from lit_ppo.envs.vector import Ending, Envs
+from lit_ppo.envs.vector import Ending, Envs, pack_options
 from lit_ppo.rollout.checks import check_last_observations, check_mask, check_observation, check_rewards_finite
 from lit_ppo.rollout.episodes import Episodes
 from lit_ppo.rollout.extras import ExtrasRecorder, stack
 from lit_ppo.support.errors import BadInput, count
-from lit_ppo.support.serialization import to_serializable
 
 
 class Roller:
@@ -156,13 +156,13 @@ class Roller:
             "memory": map_tensors(lambda tensor: tensor.to("cpu", copy=True), self.memory),
             "vector_steps": self.vector_steps,
             "env_steps": self.env_steps,
-            "reset_options": to_serializable(self.reset_options),
+            "reset_options": pack_options(self.reset_options),
             "episodes": self.episodes.state_dict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on in mid-episode. Raise `CannotRestore` if the envs cannot be replayed."""
-        self._started, self.reset_options = False, state["reset_options"]
+        self._started, self.reset_options = False, unpack(state["reset_options"])
         self._envs.restore(state["envs"])
         self._started = True
         self._envs.first = np.array(state["first"])

@@ -11,7 +11,7 @@ from torch import nn
 from lit_ppo.core.protocols import Plugin
 from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.agent import Agent
-from lit_ppo.runtime import building
+from lit_ppo.runtime import building, checks
 from lit_ppo.runtime.callbacks.evaluation import play_for_trainer
 from lit_ppo.runtime.compiling import CompiledLoss
 from lit_ppo.runtime.lifecycle import Lifecycle
@@ -121,8 +121,8 @@ def _save(hook: Callable, model: BaseModule, checkpoint: dict[str, Any]) -> None
     # A subclass's forward hooks may change the actions. Those on a plain PPO are taken to only watch.
     policy = building.policy_config(model.policy, with_hooks=type(model).__module__ != "lit_ppo.module")
     checkpoints.add_entries(checkpoint, policy, model, model.trainer.datamodule)  # type: ignore[attr-defined]
-    model.optimization.save_rates(checkpoint)
     hook(model, checkpoint)
+    model.optimization.save_rates(checkpoint)
 
 
 def _load(hook: Callable, model: BaseModule, checkpoint: dict[str, Any]) -> None:
@@ -137,8 +137,10 @@ def _load(hook: Callable, model: BaseModule, checkpoint: dict[str, Any]) -> None
         checkpoints.address_data(checkpoint, trainer.datamodule)
     if trainer is not None and trainer.state.fn == "fit":
         model.optimization.saved_reference = checkpoint.get("reference_rate")
+        checks.close_last_epoch(checkpoint)
     else:
         model._changed_for_training = checkpoint["policy"]["changed"]
+        building.restore_plugins(model.policy, checkpoint["policy"])
         weights = checkpoints.entries_under("source_weights.", checkpoint)
         model.adopt({name: nn.Parameter(weight.clone()) for name, weight in weights.items()})
     hook(model, checkpoint)

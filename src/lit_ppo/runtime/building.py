@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from lit_ppo.core.plugin_state import changed_attributes, restore_attributes
+from lit_ppo.core.protocols import Plugin
 from lit_ppo.core.spaces import Layout, Spec
 from lit_ppo.multiagent.agent import Agents
 from lit_ppo.multiagent.joint import is_joint
@@ -39,12 +41,21 @@ def policy_config(policy: Policy, with_hooks: bool = True) -> dict[str, Any]:
     built, now = getattr(policy, "as_built", {}), _structure(policy)
     changed = [name for name in built | now if built.get(name) != now.get(name) or now[name] == "replaced"]
     changed = [name for name in changed if with_hooks or not name.startswith("the hooks")]
-    return {"spec": policy.spec.to_dict(), **to_serializable(policy.config), "changed": changed}
+    plugins = {name: changed_attributes(part) for name, part in policy.named_modules() if isinstance(part, Plugin)}
+    return {"spec": policy.spec.to_dict(), **to_serializable(policy.config), "changed": changed, "attributes": plugins}
 
 
 def policy_from_config(saved: dict[str, Any]) -> Policy:
     with torch.random.fork_rng(devices=[]):  # saved weights replace these, so leave the caller's stream alone
-        return build_policy(spec_from_dict(saved["spec"]), _config(saved))
+        policy = build_policy(spec_from_dict(saved["spec"]), _config(saved))
+    restore_plugins(policy, saved)
+    return policy
+
+
+def restore_plugins(policy: Policy, saved: dict[str, Any]) -> None:
+    """Give the heads and memories the attributes that they had on rank 0, since those may decide the actions."""
+    for name, part in policy.named_modules():
+        restore_attributes(part, saved["attributes"].get(name, {}))
 
 
 def check_unchanged(checkpoint: dict[str, Any]) -> None:

@@ -1,28 +1,67 @@
 """What a fit needs of the Trainer and of DDP."""
 
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 from pytorch_lightning import Trainer
+from pytorch_lightning.callbacks import BatchSizeFinder, LearningRateFinder
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities import rank_zero_only
 from torch.nn.parallel import DistributedDataParallel
 
 from lit_ppo.algorithms.sil import SILConfig
+from lit_ppo.core.plugin_state import PluginState
+from lit_ppo.core.protocols import Plugin
 from lit_ppo.support.errors import BadInput
+
+# The datamodule's numbers and flags that a fit reads once, when it starts.
+FIXED = ("num_envs", "rollout_steps", "passes", "num_minibatches", "minibatch_size", "chunk_length", "whole_episodes")
+FIXED_FOR_TARGETS = ("gamma", "gae_lambda", "normalize_rewards", "sign_rewards", "normalize_advantages")
 
 rank_zero_warning = rank_zero_only(logging.getLogger(__name__).warning)
 
 
-def check_trainer(trainer: Trainer) -> None:
+def check_trainer(trainer: Any) -> None:
     if trainer.precision not in ("32-true", "bf16-mixed", "16-mixed"):
         raise BadInput(f"trainer.precision must be 32-true, bf16-mixed or 16-mixed, not {trainer.precision}.")
+    if any(isinstance(own, BatchSizeFinder | LearningRateFinder) for own in trainer.callbacks):
+        raise BadInput("Lightning's Tuner does not suit PPO, whose data change as it trains. Compare whole runs.")
+
+
+def close_last_epoch(checkpoint: dict[str, Any]) -> None:
+    """Have Lightning resume with a whole new epoch. It would go on in mid-epoch, but a rollout is not saved."""
+    if loop := checkpoint.get("loops", {}).get("fit_loop"):
+        epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
+        if epochs["total"]["started"] > epochs["total"]["processed"] and not batches["is_last_batch"]:
+            rank_zero_warning("The resume is not exact: it skips the rest of the checkpoint's last epoch.")
+        for counts in (epochs["total"], epochs["current"], batches["total"]):
+            counts.update(dict.fromkeys(counts, counts["started"]))
+        batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
 
 
 def check_stepped(trainer: Trainer) -> None:
     """Catch a `training_step` that only returns its loss, which Lightning drops under manual optimisation."""
     if not trainer.global_step:
         raise BadInput("An epoch took no gradient step. A subclass should override loss, and not training_step.")
+
+
+def check_plugin_weights(parts: Iterable[Any]) -> None:
+    for part in parts:
+        if isinstance(part, PluginState) and isinstance(part.plugin, Plugin):  # a plain module has no setup
+            part.check_weights()
+
+
+def settings_of(data: Any) -> dict[str, Any]:
+    return {key: getattr(data, key) for key in (*FIXED, *FIXED_FOR_TARGETS)}
+
+
+def warn_if_settings_changed(data: Any, before: dict[str, Any]) -> dict[str, Any]:
+    """Return the present settings, so that each change is reported once."""
+    for key, value in (now := settings_of(data)).items():
+        if value != before[key]:
+            rank_zero_warning(f"data.{key} was changed during the fit. That has no effect until the next fit starts.")
+    return now
 
 
 def warn_if_no_replay(sil: SILConfig, data: Any) -> None:

@@ -5,7 +5,13 @@ from contextlib import ExitStack
 from typing import Any
 
 from pytorch_lightning import Callback
-from pytorch_lightning.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint, Timer
+from pytorch_lightning.callbacks import (
+    EarlyStopping,
+    GradientAccumulationScheduler,
+    LearningRateMonitor,
+    ModelCheckpoint,
+    Timer,
+)
 
 from lit_ppo.core.types import Batch
 from lit_ppo.runtime import checks
@@ -38,6 +44,7 @@ class Lifecycle(Callback):
         checks.warn_if_no_replay(model.sil, data)
         checks.enable_find_unused_parameters(trainer)
         data.connect(model, trainer)
+        self._data_settings = checks.settings_of(data)
         self._change(trainer, "log_every_n_steps", 0)
         for callback in trainer.callbacks:
             if isinstance(callback, LearningRateMonitor):  # so that it logs after the rollout, at the row's env steps
@@ -51,11 +58,17 @@ class Lifecycle(Callback):
     def on_fit_start(self, trainer: Any, model: Any) -> None:
         trainer.should_stop |= trainer.datamodule.progress >= 1  # Lightning would give a finished run one more epoch
         model.optimization.start()
-        self._undo.callback(model.schedules.restore)
+        for entry in model.schedules.entries.values():
+            self._undo.callback(entry.restore)
         model.compiled_loss = CompiledLoss.of(model) if model.compiles else None
         self._plan_evaluation(trainer, model)
 
+    def on_train_start(self, trainer: Any, model: Any) -> None:
+        # This callback refuses manual optimisation here, although `gradient_step` does accumulate.
+        model.automatic_optimization = any(isinstance(own, GradientAccumulationScheduler) for own in trainer.callbacks)
+
     def on_train_epoch_start(self, trainer: Any, model: Any) -> None:
+        model.automatic_optimization = False
         self.close_epoch(trainer, model)
         data = trainer.datamodule
         if data.start():
@@ -88,6 +101,8 @@ class Lifecycle(Callback):
             trainer.train_dataloader.finish()
         model.apply_gradients()  # in case the Trainer cut the epoch short
         checks.check_stepped(trainer)
+        checks.check_plugin_weights(data.collector.parts.values())
+        self._data_settings = checks.warn_if_settings_changed(data, self._data_settings)
         times = data.collector.times | {"time/update": time.perf_counter() - data.collector.rolled_at}
         checks.share_buffers(trainer, model)
 

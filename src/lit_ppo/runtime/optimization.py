@@ -10,30 +10,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from lit_ppo.algorithms.rates import ScaledRate, base_of, with_plain_rates
 from lit_ppo.core.types import Row
 from lit_ppo.networks.layers import full_precision
 from lit_ppo.support.errors import BadInput
-
-
-class ScaledRate(float):
-    """A parameter group's rate after annealing. It keeps the `base` rate that a user, a scheduler or a callback set,
-    even through `group["lr"] *= 0.5`, so that annealing is never applied twice."""
-
-    base: float
-
-    @classmethod
-    def of(cls, value: float, base: float) -> "ScaledRate":
-        rate = cls(value)
-        rate.base = base
-        return rate
-
-    def __mul__(self, other: Any) -> Any:
-        return self.of(float(self) * other, self.base * other) if type(other) in (int, float) else float(self) * other
-
-    def __truediv__(self, other: Any) -> Any:
-        return self.of(float(self) / other, self.base / other) if type(other) in (int, float) else float(self) / other
-
-    __rmul__ = __mul__
 
 
 class Optimization:
@@ -61,7 +41,7 @@ class Optimization:
 
     def start(self) -> None:
         model = self.model
-        self.reference = model.learning_rate if self.saved_reference is None else self.saved_reference
+        self.reference = base_of(model.learning_rate) if self.saved_reference is None else self.saved_reference
         self.trainer, self.saved_reference, self.accumulated = model.trainer, None, 0
         self.optimizers = own if isinstance(own := model.optimizers(), list) else [own]
         self.scaler = getattr(self.trainer.precision_plugin, "scaler", None)
@@ -141,9 +121,9 @@ class Optimization:
         self.step_schedulers("step", trainer.global_step // len(self.optimizers))
 
     def scale_rates(self) -> None:
-        now = self.model.learning_rate
+        now = float(self.model.learning_rate)
         for group in self._groups():
-            base = _base(group["lr"])
+            base = base_of(group["lr"])
             group["lr"] = ScaledRate.of(now * (base / self.reference) if self.reference else base + now, base)
 
     def step_schedulers(self, interval: str, count: int) -> None:
@@ -157,7 +137,7 @@ class Optimization:
                 raise BadInput(f"{type(config.scheduler).__name__} needs a monitor that is logged, not {monitor!r}.")
             if monitor is None or value not in (None, ...):
                 for group in config.scheduler.optimizer.param_groups:
-                    group["lr"] = _base(group["lr"])
+                    group["lr"] = base_of(group["lr"])
                 self.model.lr_scheduler_step(config.scheduler, value)
 
     def used_rates(self) -> Row:
@@ -172,16 +152,12 @@ class Optimization:
         return {"ppo/learning_rate": means[0], **(each if len(set(means)) > 1 else {})}
 
     def save_rates(self, checkpoint: dict[str, Any]) -> None:
-        for state in checkpoint.get("optimizer_states", ()):
+        checkpoint.update({key: with_plain_rates(entry) for key, entry in checkpoint.items() if key != "data"})
+        if checkpoint.get("optimizer_states"):
             checkpoint["reference_rate"] = self.reference
-            state["param_groups"] = [group | {"lr": _base(group["lr"])} for group in state["param_groups"]]
 
     def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.trainer.optimizers for group in optimizer.param_groups]
-
-
-def _base(rate: Any) -> float:
-    return rate.base if isinstance(rate, ScaledRate) else float(rate)
 
 
 def _overrides(instance: Any, base: type, method: str) -> bool:

@@ -1,7 +1,10 @@
 import random
-from collections import defaultdict, deque
+import threading
+from collections import defaultdict, deque, namedtuple
+from dataclasses import dataclass, field
 
 import numpy as np
+import pytest
 import torch
 from gymnasium.spaces import Discrete
 
@@ -42,3 +45,81 @@ def test_all_that_a_plug_in_changed_survives_a_safe_load_and_its_settings_come_f
     PluginState(resumed, torch.device("cpu")).load_state_dict(torch.load("state", weights_only=True))
 
     assert resumed.advance("new") == original.advance("new") and resumed.rate == 2
+
+
+Pair = namedtuple("Pair", "first second")
+
+
+@dataclass
+class Cell:
+    visits: int = 0
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+
+
+class Table:
+    values = np.zeros(2)
+
+    def state_dict(self):
+        return {"values": self.values}
+
+    def load_state_dict(self, state):
+        self.values = state["values"]
+
+
+class Holder(Schedule):
+    def __init__(self, make):
+        super().__init__()
+        self.held = make()
+
+
+def resume(make, change):
+    """Return a plug-in that `change` has changed, and a new one that has loaded its state."""
+    original, resumed = (build_plugin("key", Holder, Schedule, make) for _ in range(2))
+    change(original)
+    torch.save(PluginState(original, torch.device("cpu")).state_dict(), "state")
+    PluginState(resumed, torch.device("cpu")).load_state_dict(torch.load("state", weights_only=True))
+    return original, resumed
+
+
+def count_in(held, name):
+    setattr(held, name, getattr(held, name) + 1)
+    return np.sum(getattr(held, name))
+
+
+def made_on_first_use(cls, name):
+    def use(plugin):
+        plugin.held = plugin.held or cls()
+        return count_in(plugin.held, name)
+
+    return use
+
+
+def count_nested(plugin):
+    inner = plugin.held["outer"]
+    inner[len(inner)] += 1
+    return len(inner)
+
+
+@pytest.mark.parametrize(
+    ("make", "use"),
+    [
+        (lambda: {"obs": RunningMean(), "f": len}, lambda own: count_in(own.held["obs"], "count") + own.held["f"]("")),
+        (lambda: {"a": Table()}, lambda own: count_in(own.held["a"], "values")),
+        (dict, lambda own: count_in(own.held.setdefault((0, 1), Cell()), "visits")),
+        (deque, lambda own: own.held.append(Pair(1, 2)) or sum(pair.second for pair in own.held)),
+        (lambda: defaultdict(lambda: defaultdict(int)), count_nested),
+        (np.random.RandomState, lambda own: own.held.rand()),
+        (lambda: [random.Random(), np.random.default_rng()], lambda own: [rng.random() for rng in own.held]),
+        (lambda: None, made_on_first_use(RunningMean, "count")),
+        (lambda: None, made_on_first_use(Table, "values")),
+    ],
+)
+def test_objects_survive_inside_containers_and_if_they_were_made_later(make, use, caplog):
+    original, resumed = resume(make, use)
+    assert use(resumed) == use(original) and not caplog.text
+
+
+@pytest.mark.parametrize("value", [threading.Lock(), [lambda: 0], threading.local(), pytest.ExitCode.OK])
+def test_a_resume_names_an_attribute_that_it_cannot_restore(value, caplog):
+    _, resumed = resume(lambda: None, lambda plugin: setattr(plugin, "held", value))
+    assert resumed.held is None and "Holder.held is not restored" in caplog.text

@@ -17,7 +17,7 @@ def migrate(checkpoint: dict[str, Any]) -> None:
 def _from_format_1(checkpoint: dict[str, Any]) -> None:
     """Format 1 had the cost limit and the replay built in, where format 2 has plug-ins."""
     policy, state = checkpoint["policy"], checkpoint["state_dict"]
-    policy.update(value_heads=["cost"] if policy.pop("cost_critic") else [], changed=[])
+    policy.update(value_heads=["cost"] if policy.pop("cost_critic") else [], changed=[], attributes={})
     for name in list(state):
         value = state.pop(name)
         name = "signals.signal_cost.0._extra_state" if name == "lagrangian._extra_state" else name

@@ -1,0 +1,128 @@
+"""Turning users' values into data that `torch.load(weights_only=True)` accepts, and back into the same types."""
+
+import inspect
+import random
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Mapping
+from enum import Enum
+from functools import partial
+from logging import Logger
+from pathlib import PurePath
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.vector import VectorEnv
+from torch import Tensor, nn
+
+from lit_ppo.core.types import Batch, Segment, SignalTargets, Step
+
+SCALARS = (type(None), bool, int, float, str, bytes)
+CONTAINERS = (list, tuple, set, frozenset, deque, dict, Counter, OrderedDict, defaultdict, torch.Size)
+GENERATORS = (random.Random, np.random.RandomState, torch.Generator)
+# These hold no state, or are saved elsewhere. So they are not stored, and a load keeps the one that is there.
+KEPT = (type, partial, ModuleType, Space, VectorEnv, Logger, PurePath, np.dtype, torch.dtype, range, nn.Parameter)
+KNOWN = (*SCALARS, *CONTAINERS, *GENERATORS, Step, Segment, SignalTargets, Batch)
+
+
+class NotData(Exception):
+    """Raised for a value that cannot be saved or rebuilt, such as an open file. The message is its type's name."""
+
+
+def pack(value: Any, inside: tuple[int, ...] = ()) -> Any:
+    """Return a scalar as it is, and anything else as its kind, its type's name and its content."""
+    if type(value) in SCALARS:
+        return value
+    name = type(value).__name__
+    if id(value) in inside:  # it refers to itself
+        raise NotData(name)
+    each = partial(pack, inside=(*inside, id(value)))
+    match value:
+        case dict():
+            factory = getattr(getattr(value, "default_factory", None), "__name__", None)
+            return ["dict", name, [[[each(key), each(item)] for key, item in value.items()], factory]]
+        case _ if isinstance(value, CONTAINERS):
+            return ["items", name, [[each(item) for item in value], getattr(value, "maxlen", None)]]
+        case _ if isinstance(value, KEPT) or inspect.isroutine(value):
+            return ["kept", name, getattr(value, "__name__", None)]
+        case Tensor():
+            return ["tensor", name, [value.detach().to("cpu", copy=True), value.is_cpu]]
+        case np.ndarray() | np.generic() if value.dtype.kind in "biuf":
+            return ["array", name, torch.from_numpy(np.array(value))]
+        case float():
+            return float(value)
+        case torch.device():
+            return ["device", name, value.type == "cpu"]
+        case Enum():
+            return ["member", name, value.name]
+        case np.random.Generator():
+            return ["bits", name, each(value.bit_generator.state)]
+        case random.Random() | np.random.RandomState() | torch.Generator():
+            return ["generator", name, each((getattr(value, "get_state", None) or value.getstate)())]  # type: ignore[union-attr]
+        case _ if hasattr(value, "load_state_dict"):
+            return ["object", name, each(value.state_dict())]
+        case _ if hasattr(value, "__dict__") and not isinstance(value, SCALARS):
+            return ["fields", name, each(vars(value))]
+    raise NotData(name)
+
+
+def unpack(packed: Any, current: Any = None, device: Any = "cpu", classes: Mapping[str, type] | None = None) -> Any:
+    """Invert `pack`. Nothing is imported: a type must be a standard one, one of `classes`, or that of `current`.
+
+    `current` is the value that is being replaced. An object there is restored in place.
+    """
+    if not isinstance(packed, list):
+        return packed
+    kind, name, content = packed
+    classes = classes or {own.__name__: own for own in KNOWN}
+    each = partial(unpack, device=device, classes=classes)
+    match kind:
+        case "tensor":
+            return content[0].to("cpu" if content[1] else device, copy=True)
+        case "array":
+            return content.numpy(force=True).copy() if name == "ndarray" else content.numpy(force=True)[()]
+        case "device":
+            return torch.device("cpu" if content else device)
+        case "bits":
+            state = each(content)
+            current = current or np.random.Generator(vars(np.random)[state["bit_generator"]]())
+            current.bit_generator.state = state
+            return current
+
+    current = current if type(current).__name__ == name else None
+    cls: Any = classes.get(name) if current is None else type(current)
+    if cls is None or (kind == "kept" and (current is None or getattr(current, "__name__", None) != content)):
+        raise NotData(name)
+    match kind:
+        case "member":
+            return cls[content]
+        case "generator":
+            current = current or cls()
+            (getattr(current, "set_state", None) or current.setstate)(each(content))
+        case "object":
+            current = _built(cls) if current is None else current
+            current.load_state_dict(each(content, current.state_dict()))
+        case "fields":
+            current = cls.__new__(cls) if current is None else current
+            vars(current).update(each(content, vars(current)))
+        case "dict":
+            pairs, factory = content
+            if factory and (factory := getattr(current, "default_factory", None) or classes.get(factory)) is None:
+                raise NotData(name)
+            old, current = current or {}, cls(factory) if factory else _built(cls)
+            for key, item in ((each(key), item) for key, item in pairs):
+                current[key] = each(item, old[key] if key in old else factory and factory())
+        case "items":
+            old = iter(current or ())
+            items = [each(item, next(old, None)) for item in content[0]]
+            return cls(items, content[1]) if cls is deque else getattr(cls, "_make", cls)(items)
+    return current
+
+
+def _built(cls: type) -> Any:
+    try:
+        return cls()
+    except TypeError as error:  # its constructor needs arguments
+        raise NotData(cls.__name__) from error
