@@ -27,9 +27,9 @@ def test_terms_are_averaged_over_the_real_steps_added_logged_and_trained():
 
 
 def test_a_terms_weights_resume_exactly_and_cannot_be_dropped(capsys):
-    options = f"{TINY} {PULL} --data.env tests.toy_teams.Mixed"
+    options = f"{TINY} {PULL} --data.env tests.toy_teams.Mixed --data.total_steps 128"
     fit(f"{options} --run_dir whole")
-    fit(f"{options} --run_dir run --trainer.max_epochs 5")
+    fit(f"{options} --run_dir run --trainer.max_epochs 2")
     resume = "--ckpt_path run/checkpoints/last.ckpt --trainer.max_epochs -1"
     assert "extra_losses.term_pull.weight cannot be" in refusal(capsys, f"{resume} --model.extra_losses.pull null")
     fit(resume)

@@ -1,4 +1,4 @@
-"""Each example is copied to an empty folder, and run there at a small size. Learning is tested in `tests/system`."""
+"""Each example is copied to an empty folder, and run there at a small size. `test_examples.py` tests learning."""
 
 import ast
 import math
