@@ -60,7 +60,11 @@ def pack(value: Any, inside: tuple[int, ...] = ()) -> Any:
         case np.random.Generator():
             return ["bits", name, each(value.bit_generator.state)]
         case random.Random() | np.random.RandomState() | torch.Generator():
-            return ["generator", name, each((getattr(value, "get_state", None) or value.getstate)())]  # type: ignore[union-attr]
+            return [
+                "generator",
+                name,
+                each(value.getstate() if isinstance(value, random.Random) else value.get_state()),
+            ]
         case _ if hasattr(value, "load_state_dict"):
             return ["object", name, each(value.state_dict())]
         case _ if hasattr(value, "__dict__") and not isinstance(value, SCALARS):
@@ -86,8 +90,8 @@ def unpack(packed: Any, current: Any = None, device: Any = "cpu", classes: Mappi
         case "device":
             return torch.device("cpu" if content else device)
         case "bits":
-            state = each(content)
-            current = current or np.random.Generator(vars(np.random)[state["bit_generator"]]())
+            state, kinds = each(content), {cls.__name__: cls for cls in np.random.BitGenerator.__subclasses__()}
+            current = current or np.random.Generator(_built(kinds[state["bit_generator"]]))
             current.bit_generator.state = state
             return current
 
@@ -100,7 +104,7 @@ def unpack(packed: Any, current: Any = None, device: Any = "cpu", classes: Mappi
             return cls[content]
         case "generator":
             current = current or cls()
-            (getattr(current, "set_state", None) or current.setstate)(each(content))
+            (current.setstate if isinstance(current, random.Random) else current.set_state)(each(content))
         case "object":
             current = _built(cls) if current is None else current
             current.load_state_dict(each(content, current.state_dict()))

@@ -55,7 +55,8 @@ def policy_from_config(saved: dict[str, Any]) -> Policy:
 def restore_plugins(policy: Policy, saved: dict[str, Any]) -> None:
     """Give the heads and memories the attributes that they had on rank 0, since those may decide the actions."""
     for name, part in policy.named_modules():
-        restore_attributes(part, saved["attributes"].get(name, {}))
+        if isinstance(part, Plugin):
+            restore_attributes(part, saved["attributes"].get(name, {}))
 
 
 def check_unchanged(checkpoint: dict[str, Any]) -> None:

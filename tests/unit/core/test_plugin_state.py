@@ -110,6 +110,7 @@ def count_nested(plugin):
         (lambda: defaultdict(lambda: defaultdict(int)), count_nested),
         (np.random.RandomState, lambda own: own.held.rand()),
         (lambda: [random.Random(), np.random.default_rng()], lambda own: [rng.random() for rng in own.held]),
+        (list, lambda own: (own.held or own.held.append(np.random.default_rng()) or own.held)[0].random()),
         (lambda: None, made_on_first_use(RunningMean, "count")),
         (lambda: None, made_on_first_use(Table, "values")),
     ],
