@@ -17,8 +17,8 @@ OptimizerChoice = str | dict | Callable[..., Any]
 def make_optimizers(choice: OptimizerChoice, model: nn.Module, parts: Iterable[nn.Module], lr: float) -> Any:
     """Return what `configure_optimizers` does, from an optimiser's class or from a factory.
 
-    A class gets a parameter group for each of `parts`, and the model's other weights join the first. A factory gets
-    the list of named parameters, and `lr` if it takes that.
+    A class gets one parameter group, in which the later `parts` come last, since saved state is by position. A factory
+    gets the list of named parameters, and `lr` if it takes that.
     """
     named = {"class_path": "Adam", **choice} if isinstance(choice, dict) else choice
     factory, arguments = class_and_arguments("model.optimizer", named, "torch.optim")
@@ -30,13 +30,21 @@ def make_optimizers(choice: OptimizerChoice, model: nn.Module, parts: Iterable[n
     if factory in (torch.optim.Adam, torch.optim.AdamW):
         can_fuse = not arguments.get("foreach") and all(weight.is_floating_point() for weight in model.parameters())
         arguments = {"eps": 1e-5, "fused": can_fuse} | arguments
-    others = [list(part.parameters()) for part in parts][1:]
-    taken = {weight for weights in others for weight in weights}
-    groups = [[weight for weight in model.parameters() if weight not in taken], *others]
+    last = {weight for part in list(parts)[1:] for weight in part.parameters()}
     try:
-        return factory([{"params": weights} for weights in groups], lr=lr, **arguments)
+        optimizer = factory([{"params": sorted(model.parameters(), key=last.__contains__)}], lr=lr, **arguments)
     except (TypeError, ValueError) as error:
         raise BadInput(f"model.optimizer cannot be built ({one_line(error)}).") from error
+    optimizer.register_load_state_dict_pre_hook(_join_groups)
+    return optimizer
+
+
+def _join_groups(optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+    """Accept checkpoint format 1, which has a group for each team, all with the same settings."""
+    groups = state["param_groups"]
+    teams = max(len(groups) - len(optimizer.param_groups), 0) + 1  # a subclass may have added groups after those
+    joined = groups[0] | {"params": [index for group in groups[:teams] for index in group["params"]]}
+    return state | {"param_groups": [joined, *groups[teams:]]}
 
 
 def _from_factory(factory: Callable[..., Any], named: list, arguments: dict[str, Any], lr: float) -> Any:

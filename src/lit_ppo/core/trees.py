@@ -56,8 +56,8 @@ def as_tensors(tree: Tree, device: torch.device) -> Tree:
 
     def place(array: Any) -> Tensor:
         tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
-        if device.type == "mps" and tensor.dtype == torch.float64:
-            tensor = tensor.float()  # Apple's GPUs have no float64
+        if tensor.dtype == torch.float64 and device.type not in ("cpu", "cuda"):
+            tensor = tensor.float()  # other devices, such as Apple's GPUs, may have no float64
         return tensor.to(device)
 
     return map_tensors(place, tree, (Tensor, np.ndarray))

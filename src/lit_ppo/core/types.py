@@ -73,10 +73,12 @@ class Segment(NamedTuple):
         """Return some entries of `next_obs[where]`, without building the rest."""
         time, env = where.nonzero().unbind(1)
         is_last, ended = time == len(where) - 1, self.ended
+        # These are indices rather than masks, each use of which would wait for the device.
+        (last,), (ending,), (wanted,) = (own.nonzero().unbind(1) for own in (is_last, ended[where], where[ended]))
         found = {name: self.step.obs[name][time + ~is_last, env] for name in names}
         for name, part in found.items():
-            part[is_last] = self.final_step.obs[name][env[is_last]]
-            part[ended[where]] = self.ended_obs[name][where[ended]]
+            part[last] = self.final_step.obs[name][env[last]]
+            part[ending] = self.ended_obs[name][wanted]
         return found
 
 

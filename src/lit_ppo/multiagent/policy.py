@@ -83,7 +83,7 @@ class MultiAgentPolicy(Policy):
 
     def act(self, step: Step, memory: Any, noise: dict | None = None) -> tuple[Tensors, Any, dict]:
         action, sample, states = Tensors(), Tensors(), []
-        for policy, index, own, state in self._per_team(step, memory):
+        for policy, index, own, state in self._per_team(step, memory, with_state=memory is not None):
             own_action, state, extras = policy.act(own, state, None if noise is None else noise[index.team])
             action |= index.unfold(own_action, index.actions)
             sample |= index.unfold(extras["sample"], index.samples)
@@ -117,9 +117,11 @@ class MultiAgentPolicy(Policy):
             lines.append(f"  {team}{f' x {size}' if size > 1 else ''}. {policy.summary()}")
         return "\n".join(lines)
 
-    def _per_team(self, step: Step, memory: Tensor | None) -> Iterator[tuple[ActorCritic, TeamIndex, Step, Any]]:
+    def _per_team(
+        self, step: Step, memory: Tensor | None, with_state: bool = True
+    ) -> Iterator[tuple[ActorCritic, TeamIndex, Step, Any]]:
         for team, index in self.indices.items():
-            yield self.teams[team], index, index.step(step), index.memory(memory)
+            yield self.teams[team], index, index.step(step, with_state), index.memory(memory)
 
     def _join_memory(self, states: list[Tensor]) -> Tensor:
         sizes = (index.size for index in self.indices.values())

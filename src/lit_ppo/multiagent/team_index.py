@@ -35,18 +35,22 @@ class TeamIndex:
         specs = agent_specs(spec.joint)
         self.size = len(members) or 1
         self.agents = [list(specs).index(agent) for agent in members]
+        self._agents = _as_index(self.agents)
         self.slots = slice(first_slot, first_slot + self.size)
         self.actions = _paths({agent: specs[agent].action for agent in members}, "action", "")
         self.samples = {name: self.actions.get(name, members) for name in heads}  # a head may serve a whole Dict
         own = _paths({agent: specs[agent].observation for agent in members}, "obs", f"{AGENTS}/")
         # What is not an agent's own is the state, which has the same path in the joint observation.
-        self._obs = {name: own.get(name, [name] * self.size) for name in self.spec.leaves if name != AGENT_ID}
+        self._obs = {name: own.get(name, [name]) for name in self.spec.leaves if name != AGENT_ID}
+        self._own = {name: paths for name, paths in self._obs.items() if name in own}
         places = [masks.slices.get(path) for paths in zip(*self.actions.values(), strict=True) for path in paths]
-        self._choices = [column for place in places if place for column in range(place.start, place.stop)]
+        self._choices = _as_index([column for place in places if place for column in range(place.start, place.stop)])
 
-    def step(self, joint: Step) -> Step:
+    def step(self, joint: Step, with_state: bool = True) -> Step:
+        """Return the team's step. The state is repeated for each agent, so leave it out if no critic will run."""
         axis, shape = joint.first.dim(), (*joint.first.shape[:-1], joint.first.shape[-1] * self.size)
-        present = {name: paths for name, paths in self._obs.items() if paths[0] in joint.obs}  # `Agent` may lack state
+        wanted = (self._obs if with_state else self._own).items()
+        present = {name: paths for name, paths in wanted if paths[0] in joint.obs}  # `Agent` may lack the state
         obs = {name: self.fold([joint.obs[path] for path in paths], axis) for name, paths in present.items()}
         if not self.agents:
             return Step(obs, joint.first, joint.active, None, self.team)
@@ -54,7 +58,7 @@ class TeamIndex:
             obs[AGENT_ID] = (torch.arange(shape[-1], device=joint.first.device) % self.size).expand(shape)
         mask = None
         if joint.action_mask is not None and self._choices:
-            mask = joint.action_mask[..., self._choices].reshape(*shape, len(self._choices) // self.size)
+            mask = joint.action_mask[..., self._choices].unflatten(-1, (self.size, -1)).flatten(-3, -2)
         return Step(obs, self.select(joint.obs[FIRST]), self.select(joint.obs[ACTIVE]), mask, self.team)
 
     def segment(self, joint: Segment, outcomes: Tensors, last: Step, some_ended: Tensor) -> Segment:
@@ -67,7 +71,7 @@ class TeamIndex:
             return column.repeat_interleave(self.size, dim=1)
 
         def folded(parts: Tensors, paths: dict[str, list[str]], prefix: str = "") -> Tensors:
-            return {prefix + name: self.fold([parts[path] for path in own], 2) for name, own in paths.items()}
+            return {prefix + name: self.fold([parts[prefix + path] for path in own], 2) for name, own in paths.items()}
 
         step = self.step(joint.step)
         step = step._replace(active=step.active & repeated(joint.step.active))
@@ -87,7 +91,7 @@ class TeamIndex:
             terminated=terminated,
             truncated=truncated,
             infos=map_tensors(repeated, joint.infos),
-            extras=extras | folded(joint.sample, self.samples, "sample/"),
+            extras=extras | folded(joint.extras, self.samples, "sample/"),
             ended_obs={name: part[ended] for name, part in self.step(last).obs.items()},
             start_memory=self.memory(joint.start_memory),
             final_step=self.step(joint.final_step),
@@ -96,20 +100,28 @@ class TeamIndex:
 
     def select(self, by_agent: Tensor) -> Tensor:
         """Map [..., B, all agents] to the team's [..., B x A]."""
-        return by_agent[..., self.agents].flatten(-2)
+        return by_agent[..., self._agents].flatten(-2)
 
     def memory(self, joint: Tensor | None, axis: int = 1) -> Tensor | None:
         """Take the team's part of a joint tensor whose slots are at `axis`."""
         return None if joint is None else joint.narrow(axis, self.slots.start, self.size).flatten(axis - 1, axis)
 
     def fold(self, each: list[Tensor], axis: int) -> Tensor:
-        """Merge the agents' tensors, whose B is just before `axis`, into one with B x A there."""
-        return each[0] if self.size == 1 else torch.stack(each, axis).flatten(axis - 1, axis)
+        """Merge the agents' tensors, whose B is just before `axis`, into one with B x A there. They may share one."""
+        if len(each) == 1:
+            return each[0] if self.size == 1 else each[0].repeat_interleave(self.size, axis - 1)
+        return torch.stack(each, axis).flatten(axis - 1, axis)
 
     def unfold(self, action: Tensors, paths: dict[str, list[str]]) -> Tensors:
         """Split [B x A, ...] into each agent's [B, ...], by its path in the joint action."""
         parts = {name: part.unflatten(0, (-1, self.size)).unbind(1) for name, part in action.items()}
         return {path: part for name, own in paths.items() for path, part in zip(own, parts[name], strict=True)}
+
+
+def _as_index(indices: list[int]) -> list[int] | slice:
+    """Return a slice if the indices are consecutive. A list must be copied to the device at each use."""
+    is_consecutive = indices and indices == list(range(indices[0], indices[-1] + 1))
+    return slice(indices[0], indices[-1] + 1) if is_consecutive else indices
 
 
 def _paths(spaces: dict[str, Space], root: str, prefix: str) -> dict[str, list[str]]:

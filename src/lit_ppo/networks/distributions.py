@@ -37,7 +37,7 @@ class Categorical:
         return -(self.log_probs.exp() * self.log_probs).sum(-1)
 
     def to_torch(self) -> distributions.Distribution:
-        return distributions.Categorical(logits=self.logits)
+        return distributions.Categorical(logits=self.logits, validate_args=False)  # checking would wait for a GPU
 
 
 class Gaussian:
@@ -55,7 +55,7 @@ class Gaussian:
         return (self.log_std + (0.5 + LOG_SQRT_2PI)).expand_as(self.mean).sum(-1)
 
     def to_torch(self) -> distributions.Distribution:
-        return distributions.Normal(self.mean, self.log_std.exp())
+        return distributions.Normal(self.mean, self.log_std.exp(), validate_args=False)
 
 
 class Joint:

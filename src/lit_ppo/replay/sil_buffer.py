@@ -91,6 +91,10 @@ class SILBuffer(BatchSource):
         self._last_admitted_at: float | None = None  # in env steps
         self.drop_unfinished()
 
+    def setup(self) -> None:
+        leaves = self.policy.spec.env_spec.leaves
+        self._float64 = [name for name, leaf in leaves.items() if leaf.dtype in ("f8", "u8")]
+
     def drop_unfinished(self) -> None:
         # A return depends only on later rewards, so steps that the ring would overwrite at once need not be held.
         self._assembler = EpisodeAssembler(longest=self.config.capacity)
@@ -103,6 +107,8 @@ class SILBuffer(BatchSource):
         value = truncation_bootstrap_value(self.policy, segment, self.targets.value_batch_size)[..., 0]
         reward = self.targets.unscaled_reward(segment) + gamma * value * self.policy.reward_normalizer.std
         columns, reward, ended = map_tensors(Tensor.cpu, (self._columns(segment), reward, segment.ended))
+        for name in self._float64:  # a device may have rounded them, and the run may resume on one that does not
+            columns["obs"][name] = columns["obs"][name].double()
         self._placeholder = map_tensors(lambda column: column[0, :1].clone(), columns)
 
         score, admitted = self._totals(segment)

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Generator, Tensor
+from torch import Generator, Tensor, nn
 from torch.utils.data import IterableDataset
 
 from lit_ppo.core.protocols import BatchSource
@@ -73,8 +73,8 @@ class RolloutDataset(IterableDataset[AnyBatch]):
         next(self._running, None)
 
     @contextmanager
-    def _inference(self) -> Iterator[None]:
-        with self.precision(), evaluating(self.model):
+    def _inference(self, part: nn.Module | None = None) -> Iterator[None]:
+        with self.precision(), evaluating(part or self.model):
             yield
 
     def _generators(self) -> tuple[Generator, Generator | None, Generator]:
@@ -84,9 +84,9 @@ class RolloutDataset(IterableDataset[AnyBatch]):
         return generator(seed, Stream.SHUFFLE, rank(), epoch), order, generator(seed, Stream.REPLAY, rank(), epoch)
 
     def _log_prob(self, rollout: Batch) -> Tensor:
-        size = self.model.targets[rollout.step.team].config.value_batch_size
-        with self._inference():
-            return current_log_prob(self.model.policy, rollout, self.chunk_length, size)
+        targets = self.model.targets[rollout.step.team]
+        with self._inference(targets.policy):  # switching all teams' modes at each turn would take quadratic time
+            return current_log_prob(self.model.policy, rollout, self.chunk_length, targets.config.value_batch_size)
 
 
 def _batches_of(source: BatchSource, rollout: Any, draws: Generator) -> Iterator[AnyBatch]:

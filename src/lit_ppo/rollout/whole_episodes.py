@@ -10,7 +10,7 @@ import torch
 
 from lit_ppo.algorithms.values import evaluate
 from lit_ppo.core.protocols import RolloutSource
-from lit_ppo.core.trees import concat, map_tensors
+from lit_ppo.core.trees import as_tensors, concat, map_tensors
 from lit_ppo.core.types import Batch, Segment, SignalTargets, Step
 from lit_ppo.rollout.assembler import EpisodeAssembler
 from lit_ppo.rollout.collector import collect_from
@@ -96,7 +96,7 @@ class WholeEpisodes(RolloutSource):
         return to_serializable({"held": self.assembler.held, "ready": self.ready})
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
-        held, ready = map_tensors(lambda tensor: tensor.to(self.policy.device), (state["held"], state["ready"]))
+        held, ready = as_tensors((state["held"], state["ready"]), self.policy.device)
         if held:
             steps = held["steps"]
             steps["step"], zeros = Step(*steps["step"]), torch.zeros_like(steps["reward"])

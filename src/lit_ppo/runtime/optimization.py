@@ -165,6 +165,8 @@ def _overrides(instance: Any, base: type, method: str) -> bool:
 
 
 def _weights(groups: list[dict[str, Any]]) -> Iterable[Tensor]:
+    if len(groups) == 1:
+        return groups[0]["params"]
     return {id(weight): weight for group in groups for weight in group["params"]}.values()  # optimisers may share some
 
 

@@ -29,7 +29,7 @@ class Tensors(VectorWrapper):
         return self.given(self.env.reset(seed=seed, options=self.taken(options)))
 
     def step(self, actions):
-        assert all(type(part) is torch.Tensor for part in (actions.values() if type(actions) is dict else [actions]))
+        assert all(torch.is_tensor(part) for part in (actions.values() if type(actions) is dict else [actions]))
         return self.given(self.env.step(self.taken(actions)))
 
     def taken(self, tree):
