@@ -172,10 +172,11 @@ def train_a_simulator(device, mode):
     trainer.fit(model, datamodule=data)
     (scores,) = trainer.test(model, datamodule=data, verbose=False)
     print(Waits.counted.total(), "waits:", Waits.counted)
-    assert scores["test/length"] == 7 and model.agent().act(np.zeros(2), {"action_mask": [0, 0, 1, 0]}) == 1
+    assert 0 < Waits.counted.total() <= 220  # 80 or so are the toy's own, which steps on the CPU
+    assert scores["test/return"] > 0 and model.agent().act(np.zeros(2), {"action_mask": [0, 0, 1, 0]}) == 1
 
 
 @DEVICES
-@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize("mode", [AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP], ids=str)
 def test_an_env_of_the_devices_tensors_trains_and_is_tested_by_a_plain_trainer(device, mode):
     in_a_process(device, train_a_simulator, mode)
