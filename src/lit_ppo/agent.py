@@ -9,6 +9,7 @@ from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.agent import Agent
 from lit_ppo.runtime.building import check_unchanged, make_agent, policy_from_config
 from lit_ppo.runtime.storage.checkpoints import entries_under, read_checkpoint
+from lit_ppo.runtime.storage.damage import reading
 from lit_ppo.support.errors import BadInput
 
 
@@ -25,15 +26,16 @@ def load_agent(path: str | PathLike[str], trust: bool = False) -> Agent:
 def load_policy(path: Path, imports: bool, unpickles: bool = False) -> tuple[Policy, dict[str, Any]]:
     """Return the frozen policy and the checkpoint's small entries. The flags say which of its code may run."""
     checkpoint = read_checkpoint(path, unpickles, policy_only=True)
-    check_unchanged(checkpoint)
-    for key, name in custom_parts(checkpoint["policy"]["network"]).items():
-        if not imports:
-            raise BadInput(
-                f"{path} has the custom {key} {name}, and importing that runs its code. If you trust the file, "
-                "load_agent(path, trust=True) opens it."
-            )
-    policy = policy_from_config(checkpoint["policy"])
-    policy.load_state_dict(entries_under("policy.", checkpoint))
+    with reading(path):
+        check_unchanged(checkpoint)
+        for key, name in custom_parts(checkpoint["policy"]["network"]).items():
+            if not imports:
+                raise BadInput(
+                    f"{path} has the custom {key} {name}, and importing that runs its code. If you trust the file, "
+                    "load_agent(path, trust=True) opens it."
+                )
+        policy = policy_from_config(checkpoint["policy"])
+        policy.load_state_dict(entries_under("policy.", checkpoint, policy))
     return policy.eval().requires_grad_(False), checkpoint
 
 

@@ -7,9 +7,9 @@ import textwrap
 import pytest
 import yaml
 
-from lit_ppo.cli.config_file import parse_yaml
 from lit_ppo.cli.parser import key_types
 from lit_ppo.rollout.dataset import RolloutDataset
+from lit_ppo.support.yaml_files import parse_yaml
 from tests.helpers import ROOT, fit
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]

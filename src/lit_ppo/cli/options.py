@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from lit_ppo.cli.values import convert
-from lit_ppo.support.errors import BadInput, count, suggestion
+from lit_ppo.support.errors import BadInput, count, file_path, suggestion
 
 
 class Options(argparse.ArgumentParser):
@@ -19,8 +19,10 @@ class Options(argparse.ArgumentParser):
         )
 
     def add_checkpoint(self) -> None:
-        example = "such as RUN/checkpoints/last.ckpt"
-        self.add_argument("--ckpt_path", type=Path, required=True, metavar="FILE", help=example)
+        self.add_path("--ckpt_path", required=True, metavar="FILE", help="such as RUN/checkpoints/last.ckpt")
+
+    def add_path(self, name: str, **options: Any) -> None:
+        self.add_argument(name, type=_as_type(lambda text: file_path(name, text)), **options)
 
     def add_count(self, name: str, default: int, meaning: str, low: int = 1, high: int = 10**9) -> None:
         read = _as_type(lambda text: count(name, convert(name, text, int), low, high))
@@ -34,7 +36,7 @@ class Options(argparse.ArgumentParser):
         """Add an output file. Its suffix is checked, so that a typo cannot overwrite a checkpoint."""
 
         def output(text: str) -> Path:
-            if (path := Path(text).expanduser()).suffix.lower() != suffix or path.is_dir():
+            if (path := file_path(name, text)).suffix.lower() != suffix or path.is_dir():
                 raise BadInput(f"{name} must be a file that ends in {suffix}, not {text!r}.")
             return path
 

@@ -17,7 +17,7 @@ from lit_ppo.module import PPO
 from lit_ppo.runtime.callbacks.checkpoint import CheckpointConfig
 from lit_ppo.runtime.callbacks.evaluation import Evaluation
 from lit_ppo.runtime.callbacks.tracking import WandbConfig
-from lit_ppo.support.errors import BadInput, count
+from lit_ppo.support.errors import BadInput, count, file_path
 
 SECTIONS = {"evaluation": Evaluation, "checkpoint": CheckpointConfig, "wandb": WandbConfig}
 PATHS = {
@@ -50,6 +50,11 @@ def stack_settings(layers: list[tuple[dict[str, Any], str]], types: dict[str, An
     mode = os.environ.get("WANDB_MODE") or ("online" if os.environ.get("WANDB_SWEEP_ID") else None)
     if mode and settings.sources.get("wandb.mode") != COMMAND_LINE:
         settings.add({"wandb.mode": {"dryrun": "offline", "run": "online"}.get(mode, mode)}, "WANDB_MODE")
+    for key in PATHS:
+        file_path(key, settings.values.get(key) or "")
+    for key, value in settings.values.items():
+        if key.startswith("trainer.") and type(value) is int and abs(value) >= 2**63:
+            raise BadInput(f"{key} is too large for torch: {value}.")
     return settings
 
 

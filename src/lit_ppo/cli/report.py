@@ -4,7 +4,6 @@ Writes curves.png, with each group's interquartile mean and 95% bootstrap interv
 """
 
 import io
-from pathlib import Path
 
 from lit_ppo.cli.options import Options
 from lit_ppo.runtime.storage.files import write_atomically
@@ -13,8 +12,8 @@ from lit_ppo.support.errors import BadInput, suggestion
 
 def report(arguments: list[str]) -> int:
     parser = Options("report", __doc__)
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's folder, or one that holds runs")
-    parser.add_argument("--output", type=Path, default="report", metavar="DIR", help="(default: report)")
+    parser.add_path("runs", nargs="+", metavar="RUN", help="a run's folder, or one that holds runs")
+    parser.add_path("--output", default="report", metavar="DIR", help="(default: report)")
     meaning = "a column of metrics.csv; may be repeated (default: the returns, and any cost)"
     parser.add_argument("--metric", action="append", help=meaning)
     parser.add_argument("--ignore", action="append", default=[], metavar="KEY", help="a config key not to group by")
@@ -22,7 +21,7 @@ def report(arguments: list[str]) -> int:
 
     from lit_ppo.tools.report import curves, runs, table
 
-    found = runs.find_runs([path.expanduser() for path in options.runs])
+    found = runs.find_runs(options.runs)
     logged = {name for run in found for name in run.columns if len(run.series(name)[0])}
     if not logged:
         raise BadInput("None of these runs has finished an epoch, so there is nothing to report.")
@@ -34,7 +33,7 @@ def report(arguments: list[str]) -> int:
     returns = [name for name in ("episode/return", "eval/return") if name in logged] or ["episode/return"]
     metrics, groups = list(dict.fromkeys(options.metric or returns + costs)), runs.group(found, options.ignore)
 
-    summary, folder = table.summary(groups, metrics), options.output.expanduser()
+    summary, folder = table.summary(groups, metrics), options.output
     if folder.exists() and not folder.is_dir():
         raise BadInput(f"--output must be a folder, but {folder} is a file.")
     curves.draw(groups, metrics).savefig(picture := io.BytesIO(), format="png", dpi=200)

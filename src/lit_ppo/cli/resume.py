@@ -8,14 +8,14 @@ import time
 from pathlib import Path
 from typing import Any
 
-from lit_ppo.cli.config_file import read_config, to_yaml
 from lit_ppo.module import PPO
 from lit_ppo.runtime.building import check_fits
 from lit_ppo.runtime.storage.checkpoints import read_checkpoint
+from lit_ppo.runtime.storage.damage import reading
 from lit_ppo.runtime.storage.files import write_atomically
-from lit_ppo.runtime.storage.metrics_file import MetricsFile
 from lit_ppo.runtime.storage.run_folder import BASE_CLASSES, RunFolder
 from lit_ppo.support.errors import BadInput
+from lit_ppo.support.yaml_files import read_config, to_yaml
 
 log = logging.getLogger(__name__)
 
@@ -41,23 +41,27 @@ class Saved:
     def __init__(self, path: Path) -> None:
         self.mtime = _mtime(path)
         checkpoint = read_checkpoint(path)
-        if not {"data", "optimizer_states"} <= checkpoint.keys():
-            raise BadInput(f"{path} holds only weights, so training cannot resume from it.")
-        self.path, self.policy = path, checkpoint["policy"]
-        self.env_steps: int = checkpoint["data"]["history"]["env_steps"]
-        self.epochs: int = checkpoint["data"]["history"]["epochs"]
-        self.shapes = _shapes(checkpoint["state_dict"])
-        run = checkpoint.get("run", {})
-        self.class_names = {key: checkpoint.get(key) for key in BASE_CLASSES}
-        self.run_id: str = run.get("id", "")
-        # A plain Trainer's checkpoint has only the arguments of the module and the datamodule.
-        self.config: dict[str, Any] = run.get("config") or {
-            "model": checkpoint["hyper_parameters"],
-            "data": checkpoint["datamodule_hyper_parameters"],
-        }
+        if missing := sorted({"data", "optimizer_states", "lr_schedulers", "loops"} - checkpoint.keys()):
+            raise BadInput(
+                f"{path} lacks {missing[0]}, so training cannot resume from it. --init_from takes its weights."
+            )
+        with reading(path):
+            self.path, self.policy = path, checkpoint["policy"]
+            self.env_steps = int(checkpoint["data"]["history"]["env_steps"])
+            self.epochs = int(checkpoint["data"]["history"]["epochs"])
+            self.shapes = _shapes(checkpoint["state_dict"])
+            run = checkpoint.get("run", {})
+            self.class_names = {key: checkpoint.get(key) for key in BASE_CLASSES}
+            self.run_id: str = run.get("id", "")
+            # A plain Trainer's checkpoint has only the arguments of the module and the datamodule.
+            self.config: dict[str, Any] = dict(
+                run.get("config")
+                or {"model": checkpoint["hyper_parameters"], "data": checkpoint["datamodule_hyper_parameters"]}
+            )
 
     def check_fits(self, model: PPO) -> None:
-        check_fits(model.policy, self.policy)
+        with reading(self.path):
+            check_fits(model.policy, self.policy)
         if changed := sorted(name for name, _ in _shapes(model.state_dict()).items() ^ self.shapes.items()):
             raise BadInput(f"{changed[0]} cannot be added, dropped or resized on a resume. --init_from allows that.")
 
@@ -80,9 +84,9 @@ class Plan:
 
     def __init__(self, run_dir: str | None, given: Saved | None, name: str) -> None:
         own = given.run_folder() if given and not run_dir else None
-        # The suffix keeps apart runs that start in the same second.
-        default = Path("runs", re.sub(r"[^\w.-]+", "_", name), f"{_now()}_{secrets.token_hex(2)}")
+        default = Path("runs", re.sub(r"[^\w.-]+", "_", name)[:100], _new_name())
         self.folder = folder = own or RunFolder(Path(run_dir).expanduser() if run_dir else default)
+        folder.check_layout()
         self._mtimes = {path: _mtime(path) for path in (folder.config, folder.last)}
         self._mtimes |= {given.path: given.mtime} if given else {}
         found = next(filter(Path.exists, folder.replaceable), None)  # first, since a new run writes its id first
@@ -99,8 +103,15 @@ class Plan:
             if given and not origin.items() <= self.identity.items():
                 raise BadInput(f"{folder.path} holds a run that did not start from {given.path}. Give a new --run_dir.")
             if folder.last.exists():
-                self.start = Saved(folder.last)
+                try:
+                    self.start = Saved(folder.last)
+                except BadInput as error:
+                    raise BadInput(f"{error}\nGive another --ckpt_path, or move it away to start again.") from error
                 self.earlier_config = self.start.config
+                if self.start.run_id != self.identity["id"]:
+                    raise BadInput(
+                        f"{folder.last} is of another run than {folder.identity_file}. Move one of them away."
+                    )
             elif "forked_from" in self.identity and not given:
                 raise BadInput(f"{folder.path} is a fork that has not saved yet. Give its --ckpt_path again.")
             elif folder.config.exists():
@@ -123,29 +134,35 @@ class Plan:
             raise BadInput(f"Another process changed {changed[0]} while this one was starting. Run the command again.")
         is_fork = start is not None and start.run_id != self.identity["id"]
         source = start.run_folder() if start and is_fork else folder
-        rows = MetricsFile(source.metrics).rows(start.env_steps) if start and source else []
+        rows = source.metrics_file.rows(start.env_steps) if start and source else []
+        best = Saved(source.best) if is_fork and source and source.best.exists() else None
 
-        folder.write_identity(self.identity)
-        if start and is_fork:
-            log.info(f"Forking from {start.path} at step {start.env_steps:,}.")
-            if source and source.best.exists() and Saved(source.best).env_steps <= start.env_steps:
-                _copy(source.best, folder.best)
-        elif start:
-            log.info(f"Resuming from {start.path} at step {start.env_steps:,}.")
-            if folder.last.exists() and not folder.last.samefile(start.path):
+        if folder.last.exists():
+            if start and not folder.last.samefile(start.path):
                 self._rewind(start)
+        elif folder.best.exists() or folder.metrics_file.rows():
+            log.warning(f"{folder.last} is missing, so the run goes back to step {start.env_steps if start else 0:,}.")
+            self._rewind(start)
+        folder.write_identity(self.identity)
+        if start:
+            log.info(f"{'Forking' if is_fork else 'Resuming'} from {start.path} at step {start.env_steps:,}.")
+            if source and (end := int(rows[-1]["env_steps"]) if rows else 0) < start.env_steps:
+                log.warning(f"{source.metrics} lacks its rows after step {end:,}. They cannot be recovered.")
+            if best and best.env_steps <= start.env_steps:
+                _copy(best.path, folder.best)
         if changes:
             log.info(f"Changed settings:{_format_changes(changes)}")
-        MetricsFile(folder.metrics).write(rows)
-        write_atomically(folder.config, to_yaml(config).encode())
+        folder.metrics_file.write(rows)
+        folder.write(folder.config, to_yaml(config).encode())
 
-    def _rewind(self, start: Saved) -> None:
-        """Keep a copy of what came after `start`, which training is about to replace."""
-        kept = self.folder.path / "superseded" / _now()
-        for path in filter(Path.exists, self.folder.replaceable):
+    def _rewind(self, start: Saved | None) -> None:
+        """Keep a copy of what came after `start`, or of the whole run, which training is about to replace."""
+        kept, found = self.folder.superseded / _new_name(), [*filter(Path.exists, self.folder.replaceable)]
+        for path in found:
             _copy(path, kept / path.name)
-        _copy(start.path, self.folder.last)
-        log.info(f"The last.ckpt and metrics that this replaces are kept in {kept}.")
+        if start and start.run_id == self.identity["id"]:
+            _copy(start.path, self.folder.last)
+        log.info(f"What this replaces is kept in {kept}: {', '.join(path.name for path in found)}.")
 
 
 def check_classes(path: Path, saved: dict[str, Any], classes: dict[str, type]) -> None:
@@ -160,7 +177,11 @@ def check_classes(path: Path, saved: dict[str, Any], classes: dict[str, type]) -
 
 
 def _shapes(state: dict[str, Any]) -> dict[str, tuple[int, ...]]:
-    return {name: tuple(getattr(value, "shape", ())) for name, value in state.items()}
+    """Return each entry's shape. Extra state may have any."""
+    return {
+        name: () if name.endswith("_extra_state") else tuple(getattr(value, "shape", ()))
+        for name, value in state.items()
+    }
 
 
 def _mtime(path: Path) -> int | None:
@@ -175,5 +196,6 @@ def _format_changes(changes: Changes) -> str:
     return "".join(f"\n  {key}: {old} -> {new}" for key, (old, new) in changes.items())
 
 
-def _now() -> str:
-    return time.strftime("%Y-%m-%d_%H-%M-%S")
+def _new_name() -> str:
+    """Return the time, with a suffix that keeps apart folders which are made in the same second."""
+    return f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(2)}"

@@ -13,9 +13,12 @@ from functools import reduce
 from types import NoneType
 from typing import Any, get_type_hints
 
-from lit_ppo.cli.config_file import find_config, parse_yaml, read_config
-from lit_ppo.cli.values import convert, is_simple, is_text, kinds_of
+import yaml
+
+from lit_ppo.cli.config_file import find_config
+from lit_ppo.cli.values import check_length, convert, is_simple, is_text, kinds_of
 from lit_ppo.support.errors import BadInput, suggestion
+from lit_ppo.support.yaml_files import MAX_DEPTH, parse_yaml, read_config
 
 COMMAND_LINE = "the command line"
 OPTIONAL_SECTION = object()  # the type of a section that null turns off, and that {} or any of its keys turns on
@@ -93,14 +96,14 @@ class Settings:
             return self._set_section(key, value is ON, source)
         owners = (known for known, hint in self.types.items() if hint is not OPTIONAL_SECTION)
         owner = next((known for known in owners if key == known or key.startswith((f"{known}.", f"{known}+"))), None)
-        if owner is None:
+        if owner is None or key.count(".") > MAX_DEPTH:
             raise BadInput(f"unknown key {ascii(key)[1:-1][:100]}.{self._suggest(key, value)}")
         if key == "ckpt_path" and value is None:
             return  # `--print_config` writes this line, and it must not undo the option
         self.sources[owner] = source
         hint = self.types[owner]
         if key.endswith("+") or not is_simple(hint):
-            self.raw.append(f"--{key}={value if isinstance(value, str) else json.dumps(value)}")
+            self.raw.append(f"--{key}={_checked_text(key, value)}")
         elif dict in kinds_of(hint):
             self.values[owner] = self._merged(owner, key, value, source)
         elif key == owner:
@@ -161,6 +164,16 @@ def read_arguments(arguments: list[str], types: dict[str, Any]) -> tuple[list[tu
         else:
             layers.append(({name.removeprefix("--"): value}, COMMAND_LINE))
     return layers, flags
+
+
+def _checked_text(key: str, value: Any) -> str:
+    """Return a value as text for Lightning's parser, which has no limits of its own."""
+    try:
+        check_length(key, parse_yaml(value, key) if isinstance(value, str) else value)
+    except BadInput as error:
+        if not isinstance(error.__cause__, yaml.YAMLError):  # that parser takes what is not YAML for plain text
+            raise
+    return value if isinstance(value, str) else json.dumps(value)
 
 
 def _nest(key: str, value: Any) -> dict[str, Any]:

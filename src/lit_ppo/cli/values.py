@@ -4,8 +4,8 @@ import collections.abc
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-from lit_ppo.cli.config_file import parse_yaml
 from lit_ppo.support.errors import BadInput
+from lit_ppo.support.yaml_files import parse_yaml
 
 NAMES = {
     bool: "true or false",
@@ -16,6 +16,8 @@ NAMES = {
     NoneType: "null",
 }
 INVALID = object()
+# Of a key's own value, and not of what a mapping holds.
+MAX_LENGTHS: dict[type, tuple[int, str]] = {str: (10_000, "characters"), list: (1000, "items")}
 
 
 def kinds_of(hint: Any) -> list[Any]:
@@ -38,9 +40,15 @@ def is_text(hint: Any) -> bool:
 
 def convert(key: str, value: Any, hint: Any) -> Any:
     if (converted := _convert(key, value, hint)) is INVALID:
-        wanted = " or ".join(_describe(kind) for kind in kinds_of(hint))
-        raise BadInput(f"{key} must be {wanted}, not {'empty' if value is None else repr(value)[:100]}.")
+        raise BadInput(f"{key} must be {_describe(hint)}, not {'empty' if value is None else repr(value)[:100]}.")
     return converted
+
+
+def check_length(key: str, value: Any) -> None:
+    """Refuse a value that Lightning's parser would take seconds over."""
+    limit, unit = MAX_LENGTHS.get(type(value), (0, ""))
+    if limit and len(value) > limit:
+        raise BadInput(f"{key} has {len(value):,} {unit}, and the limit is {limit:,}.")
 
 
 def _convert(key: str, value: Any, hint: Any) -> Any:
@@ -50,6 +58,7 @@ def _convert(key: str, value: Any, hint: Any) -> Any:
             return None
         if set(kinds) - {str, NoneType}:  # text from the command line, or a number in quotes
             value = _parse(key, value, kinds)
+    check_length(key, value)
     # A value that already has one of the types stays as it is, unless it spells a choice, such as LSTM for lstm.
     is_valid = type(value) in kinds
     results = (_coerce(key, value, kind) for kind in kinds if get_origin(kind) is Literal or not is_valid)
@@ -81,7 +90,9 @@ def _coerce(key: str, value: Any, kind: Any) -> Any:
     return INVALID
 
 
-def _describe(kind: Any) -> str:
-    if get_origin(kind) is Literal:
+def _describe(hint: Any) -> str:
+    if len(kinds := kinds_of(hint)) > 1:
+        return " or ".join(map(_describe, kinds))
+    if get_origin(kind := kinds[0]) is Literal:
         return f"one of {', '.join(map(str, get_args(kind)))}"
     return f"a list, each item {_describe(get_args(kind)[0])}" if get_origin(kind) is list else NAMES[kind]

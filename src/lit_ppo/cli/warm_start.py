@@ -5,6 +5,7 @@ from typing import Any
 
 from lit_ppo.runtime.building import Policy, describe_mismatch
 from lit_ppo.runtime.storage.checkpoints import entries_under, read_checkpoint
+from lit_ppo.runtime.storage.damage import reading
 from lit_ppo.support.errors import BadInput
 
 
@@ -14,12 +15,14 @@ def init_from(path: Path, policy: Policy, data: Any) -> None:
         checkpoint = read_checkpoint(path, policy_only=True)
     except BadInput as error:
         raise BadInput(f"init_from: {error}") from error
-    problem = describe_mismatch(policy, checkpoint["policy"])
+    with reading(path):
+        problem = describe_mismatch(policy, checkpoint["policy"])
     saved = checkpoint.get("datamodule_hyper_parameters", {})
     for key in ("normalize_rewards", "sign_rewards"):  # the critic's unit depends on them
         if problem is None and key in saved and saved[key] != getattr(data, key):
             problem = f"The checkpoint has data.{key} {saved[key]}, not {getattr(data, key)}."
     if problem is not None:
         raise BadInput(f"init_from {path} does not fit. {problem}")
-    weights = entries_under("policy.", checkpoint)
-    policy.load_state_dict({name: weights.get(name, own) for name, own in policy.state_dict().items()})
+    with reading(path):
+        weights = entries_under("policy.", checkpoint, policy)
+        policy.load_state_dict({name: weights.get(name, own) for name, own in policy.state_dict().items()})

@@ -1,15 +1,17 @@
 """Turning users' values into data that `torch.load(weights_only=True)` accepts, and back into the same types."""
 
 import inspect
+import io
 import random
+import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from enum import Enum
 from functools import partial
 from logging import Logger
-from pathlib import PurePath
-from types import ModuleType
-from typing import Any
+from pathlib import Path, PurePath
+from types import ModuleType, SimpleNamespace
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -23,17 +25,30 @@ SCALARS = (type(None), bool, int, float, str, bytes)
 CONTAINERS = (list, tuple, set, frozenset, deque, dict, Counter, OrderedDict, defaultdict, torch.Size)
 GENERATORS = (random.Random, np.random.RandomState, torch.Generator)
 # These hold no state, or are saved elsewhere. So they are not stored, and a load keeps the one that is there.
-KEPT = (type, partial, ModuleType, Space, VectorEnv, Logger, PurePath, np.dtype, torch.dtype, range, nn.Parameter)
-KNOWN = (*SCALARS, *CONTAINERS, *GENERATORS, Step, Segment, SignalTargets, Batch)
+KEPT = (type, partial, ModuleType, Space, VectorEnv, Logger, np.dtype, torch.dtype, range, nn.Parameter)
+KNOWN = (*SCALARS, *CONTAINERS, *GENERATORS, SimpleNamespace, Step, Segment, SignalTargets, Batch)
+LIBRARIES = {"lit_ppo", "torch", "torchmetrics", "pytorch_lightning", "lightning_fabric", *sys.stdlib_module_names}
 
 
 class NotData(Exception):
     """Raised for a value that cannot be saved or rebuilt, such as an open file. The message is its type's name."""
 
 
+def is_scalar(value: Any) -> bool:
+    return type(value) in SCALARS and value != b""  # pickle writes that as a call, which torch refuses
+
+
+def classes_near(owners: Iterable[object]) -> dict[str, type]:
+    """Return the types that a checkpoint may name: the standard ones, and those in the files of the users' classes."""
+    files = {cls.__module__ for owner in owners for cls in type(owner).__mro__} & sys.modules.keys()
+    own = sorted(name for name in files if name.partition(".")[0] not in LIBRARIES)
+    classes = [value for name in own for value in vars(sys.modules[name]).values() if isinstance(value, type)]
+    return {cls.__name__: cls for cls in (*KNOWN, *classes)}
+
+
 def pack(value: Any, inside: tuple[int, ...] = ()) -> Any:
     """Return a scalar as it is, and anything else as its kind, its type's name and its content."""
-    if type(value) in SCALARS:
+    if is_scalar(value):
         return value
     name = type(value).__name__
     if id(value) in inside:  # it refers to itself
@@ -43,14 +58,21 @@ def pack(value: Any, inside: tuple[int, ...] = ()) -> Any:
         case dict():
             factory = getattr(getattr(value, "default_factory", None), "__name__", None)
             return ["dict", name, [[[each(key), each(item)] for key, item in value.items()], factory]]
-        case _ if isinstance(value, CONTAINERS):
+        case _ if isinstance(value, (*CONTAINERS, bytes)):
             return ["items", name, [[each(item) for item in value], getattr(value, "maxlen", None)]]
         case _ if isinstance(value, KEPT) or inspect.isroutine(value):
             return ["kept", name, getattr(value, "__name__", None)]
         case Tensor():
             return ["tensor", name, [value.detach().to("cpu", copy=True), value.is_cpu]]
-        case np.ndarray() | np.generic() if value.dtype.kind in "biuf":
+        case np.ndarray() | np.generic() if value.dtype.char in "?bBhHiIlLqefd" and value.dtype.isnative:
             return ["array", name, torch.from_numpy(np.array(value))]
+        case np.ndarray() | np.generic() if not value.dtype.hasobject:  # of a dtype that torch lacks, such as text
+            np.save(file := io.BytesIO(), value)
+            return ["npy", name, file.getvalue()]
+        case complex():
+            return ["complex", name, [value.real, value.imag]]
+        case PurePath():
+            return ["path", name, str(value)]
         case float():
             return float(value)
         case torch.device():
@@ -66,7 +88,7 @@ def pack(value: Any, inside: tuple[int, ...] = ()) -> Any:
                 each(value.getstate() if isinstance(value, random.Random) else value.get_state()),
             ]
         case _ if hasattr(value, "load_state_dict"):
-            return ["object", name, each(value.state_dict())]
+            return ["object", name, each(cast(Any, value).state_dict())]
         case _ if hasattr(value, "__dict__") and not isinstance(value, SCALARS):
             return ["fields", name, each(vars(value))]
     raise NotData(name)
@@ -85,8 +107,13 @@ def unpack(packed: Any, current: Any = None, device: Any = "cpu", classes: Mappi
     match kind:
         case "tensor":
             return content[0].to("cpu" if content[1] else device, copy=True)
-        case "array":
-            return content.numpy(force=True).copy() if name == "ndarray" else content.numpy(force=True)[()]
+        case "array" | "npy":
+            array = content.numpy(force=True).copy() if kind == "array" else np.load(io.BytesIO(content))
+            return array if name == "ndarray" else array[()]
+        case "complex":
+            return complex(*content)
+        case "path":
+            return (PurePath if name.startswith("Pure") else Path)(content)
         case "device":
             return torch.device("cpu" if content else device)
         case "bits":

@@ -1,14 +1,14 @@
 """Saving and restoring what a plug-in holds on one rank."""
 
 import logging
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lit_ppo.core.packing import KNOWN, NotData, pack, unpack
+from lit_ppo.core.packing import NotData, classes_near, pack, unpack
 from lit_ppo.core.trees import map_tensors, tensors_in
+from lit_ppo.core.user_state import pack_state, unpack_state
 from lit_ppo.support.errors import BadInput
 
 log = logging.getLogger(__name__)
@@ -27,10 +27,12 @@ class PluginState:
         now = self.plugin.named_parameters(remove_duplicate=False)
         saved = {name for name, weight in now if weight is self._weights.get(name)}
         buffers = {name: value for name, value in self.plugin.state_dict().items() if name not in saved}
+        pack_state(buffers, [self.plugin])  # before it is sent to rank 0, whose save reports what cannot be resumed
         return {"attributes": changed_attributes(self.plugin), "buffers": map_tensors(Tensor.cpu, buffers)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.plugin.load_state_dict(state["buffers"], strict=False)
+        unpack_state(buffers := dict(state["buffers"]), [self.plugin], self.plugin.state_dict)
+        self.plugin.load_state_dict(buffers, strict=False)
         restore_attributes(self.plugin, state["attributes"], self.device)
 
     def drop_unfinished(self) -> None:
@@ -65,11 +67,7 @@ def changed_attributes(plugin: nn.Module) -> dict[str, Any]:
 
 
 def restore_attributes(plugin: nn.Module, saved: dict[str, Any], device: Any = "cpu") -> None:
-    # Beside the standard types, a checkpoint may name those that the user's own files define or import.
-    own_files = {cls.__module__ for cls in type(plugin).__mro__ if cls not in nn.Module.__mro__}
-    names = [vars(sys.modules[name]) for name in own_files & sys.modules.keys() if not name.startswith("lit_ppo.")]
-    classes = [value for found in names for value in found.values() if isinstance(value, type)]
-    by_name = {cls.__name__: cls for cls in (*KNOWN, *classes)}
+    by_name = classes_near([plugin])
     for name, value in saved.items():
         try:
             setattr(plugin, name, unpack(value, getattr(plugin, name, None), device, by_name))

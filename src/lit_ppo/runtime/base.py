@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import wraps
-from typing import Any
+from typing import Any, cast
 
 from pytorch_lightning import LightningModule, Trainer
 from torch import nn
 
 from lit_ppo.core.protocols import Plugin
+from lit_ppo.core.user_state import pack_state, unpack_state
 from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.agent import Agent
 from lit_ppo.runtime import building, checks
@@ -17,7 +18,7 @@ from lit_ppo.runtime.compiling import CompiledLoss
 from lit_ppo.runtime.lifecycle import Lifecycle
 from lit_ppo.runtime.metrics import EpochLog
 from lit_ppo.runtime.optimization import Optimization
-from lit_ppo.runtime.storage import checkpoints
+from lit_ppo.runtime.storage import checkpoints, damage
 from lit_ppo.runtime.storage.migrations import migrate
 from lit_ppo.support.errors import BadInput
 
@@ -30,6 +31,7 @@ class BaseModule(LightningModule):
     clip_range: float
     is_finished = False  # whether the last fit reached its end, rather than pausing
     _changed_for_training: Sequence[str] = ()  # by the code that trained the weights which were last loaded
+    _reported: frozenset[str] = frozenset()  # what a save has already said cannot be resumed
 
     def __init__(self, compiles: bool) -> None:
         super().__init__()
@@ -120,18 +122,28 @@ def _take_monitors(hook: Callable, model: BaseModule) -> Any:
 def _save(hook: Callable, model: BaseModule, checkpoint: dict[str, Any]) -> None:
     # A subclass's forward hooks may change the actions. Those on a plain PPO are taken to only watch.
     policy = building.policy_config(model.policy, with_hooks=type(model).__module__ != "lit_ppo.module")
-    checkpoints.add_entries(checkpoint, policy, model, model.trainer.datamodule)  # type: ignore[attr-defined]
+    checkpoints.add_entries(checkpoint, policy, model, data := model.trainer.datamodule)  # type: ignore[attr-defined]
     hook(model, checkpoint)
     model.optimization.save_rates(checkpoint)
+    problems = pack_state(checkpoint, _owners(model))
+    if data is not None and "history" not in checkpoint.get("data", ()):
+        name = type(data).__name__
+        problems.append(f"This run cannot be resumed: {name}.state_dict must add its entries to super().state_dict().")
+    for problem in problems:
+        if problem not in model._reported:
+            checks.rank_zero_warning(problem)
+    model._reported |= {*problems}
+    checkpoint["outline"] = damage.outline(checkpoint)
 
 
 def _load(hook: Callable, model: BaseModule, checkpoint: dict[str, Any]) -> None:
-    checkpoints.check_format(checkpoint)
+    damage.check_format(checkpoint)
     migrate(checkpoint)
     model.build(building.spec_from_dict(checkpoint["policy"]["spec"]))
     building.check_fits(model.policy, checkpoint["policy"])
     if type(model).__name__ != checkpoint["model_class"]:
         building.check_unchanged(checkpoint)
+    unpack_state(checkpoint, _owners(model), lambda: _present_state(model))
     trainer: Any = model._trainer
     if trainer is not None:
         checkpoints.address_data(checkpoint, trainer.datamodule)
@@ -144,3 +156,24 @@ def _load(hook: Callable, model: BaseModule, checkpoint: dict[str, Any]) -> None
         weights = checkpoints.entries_under("source_weights.", checkpoint)
         model.adopt({name: nn.Parameter(weight.clone()) for name, weight in weights.items()})
     hook(model, checkpoint)
+
+
+def _owners(model: BaseModule) -> list[object]:
+    """Return the objects whose hooks add to a checkpoint, and which exist before one is loaded."""
+    if (trainer := cast(Any, model._trainer)) is None:
+        return [*model.modules()]
+    collector = getattr(trainer.datamodule, "collector", None)
+    return [
+        *model.modules(),
+        *trainer.callbacks,
+        trainer.datamodule,
+        *(collector.plugins.values() if collector else ()),
+    ]
+
+
+def _present_state(model: BaseModule) -> dict[str, Any]:
+    state: dict[str, Any] = {"state_dict": model.state_dict()}
+    if (trainer := cast(Any, model._trainer)) is not None:
+        state["callbacks"] = {callback.state_key: callback.state_dict() for callback in trainer.callbacks}
+        state["data"] = trainer.datamodule.state_dict()
+    return state

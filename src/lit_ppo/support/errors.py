@@ -5,15 +5,35 @@ import difflib
 import math
 from collections.abc import Iterable, Mapping
 from numbers import Real
+from pathlib import Path
 from typing import Any
+
+MAX_LINES, MAX_LINE_LENGTH = 10, 500  # of a message
 
 
 class BadInput(ValueError):
     """A config, env or checkpoint that cannot be used. Name the config key in the message. Exit code 2."""
 
+    def __str__(self) -> str:
+        """Keep the message short, whatever values it quotes."""
+        lines = super().__str__().split("\n")
+        if len(lines) > MAX_LINES:
+            lines[MAX_LINES - 2 : -1] = [f"  ... and {len(lines) - MAX_LINES + 1:,} more lines"]
+        return "\n".join(map(shorten, lines))
+
 
 class TrainingError(RuntimeError):
     """A run that cannot go on. Raise it on every rank at once. Exit code 1."""
+
+    def __str__(self) -> str:
+        """Keep the first line short. The others may be the traceback of a worker process, which stays whole."""
+        first, newline, others = super().__str__().partition("\n")
+        return shorten(first) + newline + others
+
+
+def shorten(line: str, length: int = MAX_LINE_LENGTH) -> str:
+    """Leave out the middle of a long line, since its start names the key and its end says what to do."""
+    return line if len(line) <= length else f"{line[: length // 2 - 3]} ... {line[2 - length // 2 :]}"
 
 
 def number(key: str, value: float, low: float = 0.0, high: float = math.inf) -> float:
@@ -58,6 +78,17 @@ def choice(key: str, value: Any, choices: Iterable[str]) -> Any:
     return value.lower()
 
 
+def file_path(key: str, value: str) -> Path:
+    """Return `value` as a path with `~` expanded, if the system takes it for one. The file need not exist."""
+    try:
+        (path := Path(value).expanduser()).stat()
+    except (FileNotFoundError, NotADirectoryError):
+        pass
+    except (OSError, ValueError, RuntimeError) as error:
+        raise BadInput(f"{key} {value!r} cannot be used: {getattr(error, 'strerror', error)}.") from error
+    return path
+
+
 def section(key: str, cls: Any, value: Any) -> Any:
     """Return `value` as the dataclass `cls`, if it is a dict of its fields."""
     if isinstance(value, cls | None):
@@ -73,7 +104,7 @@ def section(key: str, cls: Any, value: Any) -> Any:
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """Return a space and a sentence that names the nearest of `choices`, or "" if none is near."""
     by_lower_case = {choice.lower(): choice for choice in choices}
-    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    nearest = difflib.get_close_matches(shorten(word).lower(), by_lower_case, n=1)
     return f" Did you mean {by_lower_case[nearest[0]]}?" if nearest else ""
 
 
@@ -83,8 +114,7 @@ def plural(amount: int, noun: str) -> str:
 
 def one_line(error: BaseException) -> str:
     """Shorten another library's error, to quote it in ours."""
-    text = " ".join(str(error).split())
-    return f"{type(error).__name__}: {text[:300]}{'...' if len(text) > 300 else ''}"
+    return f"{type(error).__name__}: {shorten(' '.join(str(error).split()), 300)}"
 
 
 def _is_finite(value: float) -> bool:

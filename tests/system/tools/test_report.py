@@ -1,9 +1,11 @@
 import json
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 import pytest
 import yaml
+from markdown_it import MarkdownIt
 from matplotlib.image import imread
 
 from lit_ppo.tools.report.curves import curve_of, draw
@@ -171,3 +173,25 @@ def test_bad_input(arguments, cause, capsys):
         write(folder, returns)
     Path("config/config.yaml").write_text("[")
     assert cause in refusal(capsys, arguments, "report")
+
+
+def test_names_and_settings_stay_text_in_the_tables_and_the_figure():
+    texts = ["<img src=x> &amp;", "a|b \\| `c` *d* _e_ ~~f~~", "![g](h) [i](j) <k:l>", "$\\bad{$", "m\n\n# n"]
+    for seed, text in enumerate(texts):
+        write(f"runs/{text}", [1], seed, env_kwargs={"tag": text})
+        Path(f"runs/{text}/metrics.csv").write_text("env_steps,$\\bad{$\n10,1\n")
+    cli("report runs --metric '$\\bad{$'")
+    tokens = MarkdownIt().enable(["table", "strikethrough"]).parse(Path("report/report.md").read_text())
+    cells = [token.children for before, token in pairwise(tokens) if before.tag in ("td", "th") and token.children]
+    assert {part.type for cell in cells for part in cell} == {"text"}
+    shown = {"".join(part.content for part in cell) for cell in cells}
+    for text in (text.replace("\n", "\\n") for text in texts):
+        assert {f"runs/{text}", f"data.env_kwargs.tag={text}"} <= shown
+
+
+def test_a_run_that_lost_its_config_is_refused_rather_than_left_out(capsys):
+    for name in ("a", "b"):
+        write(f"runs/{name}", [1])
+    Path("runs/b/run.json").write_text('{"id": "b"}')
+    Path("runs/b/config.yaml").unlink()
+    assert "runs/b/config.yaml" in refusal(capsys, "runs", "report")

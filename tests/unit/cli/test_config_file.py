@@ -4,8 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lit_ppo.cli.config_file import find_config, parse_yaml, read_config, to_yaml
+from lit_ppo.cli.config_file import find_config
 from lit_ppo.support.errors import BadInput
+from lit_ppo.support.yaml_files import parse_yaml, read_config, to_yaml
 from tests.helpers import ROOT
 
 

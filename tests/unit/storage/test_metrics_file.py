@@ -1,6 +1,9 @@
 from pathlib import Path
 
+import pytest
+
 from lit_ppo.runtime.storage.metrics_file import MetricsFile
+from lit_ppo.support.errors import BadInput
 from tests.helpers import rows
 
 
@@ -18,3 +21,18 @@ def test_half_a_row_and_rows_past_a_step_are_dropped():
     Path("metrics.csv").write_text("env_steps,a\n10,1\n20,2\n3")
     assert MetricsFile(Path("metrics.csv")).rows() == [{"env_steps": "10", "a": "1"}, {"env_steps": "20", "a": "2"}]
     assert MetricsFile(Path("metrics.csv")).rows(up_to_step=10) == [{"env_steps": "10", "a": "1"}]
+
+
+@pytest.mark.parametrize("name", ["a,b", 'a"b', "a\nb", "a\rb", "a\u2028b"])
+def test_any_name_stays_one_column(name):
+    file = MetricsFile(Path("metrics.csv"))
+    file.append({"env_steps": 1, name: 2})
+    file.append({"env_steps": 2, "later": 3})
+    assert [row[name] for row in file.rows()] == ["2", ""]
+
+
+@pytest.mark.parametrize("line", ["20,text", "20,2,3", ",2", "nan,2", "inf,2"])
+def test_an_edited_row_is_refused_by_its_line(line):
+    Path("metrics.csv").write_text(f"env_steps,a\n10,1\n{line}\n")
+    with pytest.raises(BadInput, match="on line 3"):
+        MetricsFile(Path("metrics.csv")).rows()

@@ -155,7 +155,7 @@ class MetricsLogger(Logger):
     name, version, takes_only_rows = "metrics", "", True
 
     def __init__(self, folder: RunFolder) -> None:
-        self._file = MetricsFile(folder.metrics)
+        self._folder = folder
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """Do nothing, since they are in `config.yaml`."""
@@ -163,4 +163,4 @@ class MetricsLogger(Logger):
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         if "env_steps" in metrics:
-            self._file.append(metrics)
+            self._folder.add_row(metrics)

@@ -7,6 +7,7 @@ datamodule_class the same for the datamodule, if there was one
 reference_rate   the `model.learning_rate` for which the optimisers' saved rates hold
 data             the datamodule's state, under one name whatever its class is called
 run              from the `fit` command only: the run's id and its whole config
+outline          a checksum of each entry's structure, by which a resume notices an edit
 """
 
 import io
@@ -16,16 +17,21 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from lit_ppo.core.trees import map_tensors
+from lit_ppo.core.user_state import unpack_state
+from lit_ppo.runtime.storage.damage import REQUIRED, check_format, check_outline, reading
 from lit_ppo.runtime.storage.files import write_atomically
 from lit_ppo.runtime.storage.migrations import FORMAT_VERSION, migrate
-from lit_ppo.support.errors import BadInput
+from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.serialization import to_serializable
 
-REQUIRED = {"policy", "state_dict", "model_class"}
 RUN_SETTINGS = {"datamodule_hyper_parameters", "datamodule_class", "run"}
+# Format 1 holds a callback's NumPy numbers and arrays as they are. These are what rebuilds them.
+NUMPY_GLOBALS: set[Any] = {np.ndarray, np.dtype, np.zeros(0).__reduce__()[0], np.float64(0).__reduce__()[0]}
+NUMPY_GLOBALS |= {type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}
 
 
 def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
@@ -44,24 +50,36 @@ def read_checkpoint(path: Path, trust: bool = False, policy_only: bool = False) 
         raise BadInput(f"There is no checkpoint at {path}.{hint}")
     try:
         with zipfile.ZipFile(path) as archive:
+            if any(entry.external_attr & 0x10 for entry in archive.infolist()):  # torch would leave it unread
+                raise zipfile.BadZipFile("an entry is marked as a folder")
             checkpoint = _load_policy(archive, path, trust) if policy_only else _load_all(archive, path, trust)
-    except (zipfile.BadZipFile, RuntimeError, EOFError, OSError) as error:
-        raise BadInput(f"{path} cannot be read: it is truncated, damaged or not a checkpoint.") from error
     except pickle.UnpicklingError as error:
-        names = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(path)) or "Python objects"
+        with reading(path):
+            names = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(path)) or "Python objects"
         raise BadInput(
             f"{path} is not a plain lit_ppo checkpoint: opening it would run code ({names}). "
             "If you trust the file, load_agent(path, trust=True) opens it."
         ) from error
+    except Exception as error:  # a flipped bit can make zipfile raise nearly any kind
+        problem = f"it is truncated, damaged or not a checkpoint ({one_line(error)})"
+        raise BadInput(f"{path} cannot be read: {problem}.") from error
     check_format(checkpoint, str(path))
-    migrate(checkpoint)
+    with reading(path):
+        check_outline(checkpoint, path, policy_only)
+        migrate(checkpoint)
     return checkpoint
+
+
+def load_file(path: Path, trust: bool = False, mmap: bool = False) -> Any:
+    # Leaving the block forbids its names again, so it gets none that the user has allowed.
+    with torch.serialization.safe_globals([*NUMPY_GLOBALS - {*torch.serialization.get_safe_globals()}]):
+        return torch.load(path, map_location="cpu", weights_only=not trust, mmap=mmap)
 
 
 def _load_all(archive: zipfile.ZipFile, path: Path, trust: bool) -> Any:
     if archive.testzip() is not None:  # torch.load would take flipped bits for weights
-        raise zipfile.BadZipFile
-    return torch.load(path, map_location="cpu", weights_only=not trust)
+        raise zipfile.BadZipFile("a checksum is wrong")
+    return load_file(path, trust)
 
 
 def _load_policy(archive: zipfile.ZipFile, path: Path, trust: bool) -> Any:
@@ -74,30 +92,21 @@ def _load_policy(archive: zipfile.ZipFile, path: Path, trust: bool) -> Any:
     def copy(tensor: torch.Tensor) -> torch.Tensor:
         content = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy()
         if (zlib.crc32(content.data), len(content)) not in checksums:
-            raise zipfile.BadZipFile
+            raise zipfile.BadZipFile("a checksum is wrong")
         return tensor.clone()
 
-    mapped = torch.load(path, map_location="cpu", weights_only=not trust, mmap=True)
-    kept = mapped.keys() & {"format_version", *REQUIRED, *RUN_SETTINGS} if isinstance(mapped, dict) else ()
+    mapped = load_file(path, trust, mmap=True)
+    kept = mapped.keys() & {"format_version", "outline", *REQUIRED, *RUN_SETTINGS} if isinstance(mapped, dict) else ()
     return map_tensors(copy, {key: mapped[key] for key in kept})
 
 
-def entries_under(prefix: str, checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Return one submodule's part of the module's state."""
+def entries_under(prefix: str, checkpoint: dict[str, Any], owner: torch.nn.Module | None = None) -> dict[str, Any]:
+    """Return one submodule's part of the module's state. Given that submodule, unpack its extra state too."""
     state = checkpoint["state_dict"].items()
-    return {key.removeprefix(prefix): value for key, value in state if key.startswith(prefix)}
-
-
-def check_format(checkpoint: object, name: str = "This file") -> None:
-    if not isinstance(checkpoint, dict) or not isinstance(version := checkpoint.get("format_version"), int):
-        raise BadInput(f"{name} is not a lit_ppo checkpoint.")
-    if version > FORMAT_VERSION:
-        raise BadInput(
-            f"{name} has checkpoint format version {version}, which is newer than this lit_ppo reads "
-            f"(version {FORMAT_VERSION}). Upgrade lit_ppo."
-        )
-    if missing := REQUIRED - checkpoint.keys():
-        raise BadInput(f"{name} is not a whole lit_ppo checkpoint: it lacks {' and '.join(sorted(missing))}.")
+    entries = {key.removeprefix(prefix): value for key, value in state if key.startswith(prefix)}
+    if owner is not None:
+        unpack_state(entries, owner.modules(), owner.state_dict)
+    return entries
 
 
 def add_entries(checkpoint: dict[str, Any], policy: dict[str, Any], model: object, datamodule: object) -> None:

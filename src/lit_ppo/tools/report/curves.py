@@ -9,9 +9,9 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter
 
-from lit_ppo.support.errors import plural
+from lit_ppo.support.errors import plural, shorten
 from lit_ppo.tools.report.intervals import estimate, interquartile_mean
-from lit_ppo.tools.report.runs import Group, Run
+from lit_ppo.tools.report.runs import Group, Run, printable
 
 POINTS, RESAMPLES = 200, 2000
 # Okabe and Ito's, which are colour-blind safe.
@@ -57,7 +57,7 @@ def draw(groups: list[Group], metrics: list[str]) -> Figure:
         # The same settings have the same colour for every env, if there are colours enough.
         order = settings if len(settings) <= len(COLORS) else [group.label for group in own]
         styles = [_style(order.index(group.label)) for group in own]
-        row.suptitle(env, parse_math=False)
+        row.suptitle(printable(shorten(env, 100)), parse_math=False)
         for metric, plot in zip(metrics, row.subplots(1, len(metrics), squeeze=False)[0], strict=True):
             _plot(plot, metric, own, styles)
         handles = [Line2D([], [], **style) for style in styles]
@@ -76,12 +76,13 @@ def _plot(plot: Any, metric: str, groups: list[Group], styles: list[dict[str, An
         plot.plot(curve.steps[solid - 1 :], curve.value[solid - 1 :], linestyle="--", **style)
         plot.fill_between(curve.steps, curve.low, curve.high, color=style["color"], alpha=0.18, linewidth=0)
         limit = group.runs[0].config.get("model.lagrangian.cost_limit")
-        if metric.endswith("/cost") and limit is not None:
+        if metric.endswith("/cost") and isinstance(limit, int | float):
             plot.axhline(limit, color=style["color"], linestyle=":", linewidth=1)
     if not plot.lines:
         plot.text(0.5, 0.5, "not logged", ha="center", color="grey", transform=plot.transAxes)
         plot.set(xticks=[], yticks=[])
-    plot.set(xlabel="Env steps", ylabel=TITLES.get(metric, metric), xlim=(0, None))
+    plot.set(xlabel="Env steps", xlim=(0, None))
+    plot.set_ylabel(TITLES.get(metric, printable(metric)), parse_math=False)
     plot.xaxis.set_major_formatter(EngFormatter(sep=""))
     plot.spines[["top", "right"]].set_visible(False)
     plot.grid(alpha=0.25, linewidth=0.6)
@@ -99,5 +100,5 @@ def _label(group: Group, width: int) -> str:
         count += f", {unfinished} unfinished"
     if len({min(run.steps, run.config["data.total_steps"]) for run in group.runs} - {0}) > 1:
         count += "; dashed where some have ended"
-    label = re.sub(r"(^|, )(model|data)\.", r"\1", group.label)  # the table has the whole keys
+    label = re.sub(r"(^|, )(model|data)\.", r"\1", printable(shorten(group.label)))  # the table has the whole keys
     return textwrap.fill(f"{label} ({count})" if label else count, width)

@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 
-from lit_ppo.runtime.storage.metrics_file import MetricsFile
 from lit_ppo.runtime.storage.run_folder import BASE_CLASSES, RunFolder
-from lit_ppo.support.errors import BadInput, one_line
+from lit_ppo.support.errors import BadInput, count
+from lit_ppo.support.yaml_files import read_config
 
 # These keys change neither what is learnt nor what a score means.
 IGNORED_KEYS = re.compile(
@@ -41,21 +40,18 @@ class Run:
         if "total_steps" in metadata:  # for a datamodule's subclass that sets these itself
             config |= {"data.env": config["datamodule_class"], "data.total_steps": metadata["total_steps"]}
         try:
-            saved = dict(_flatten(yaml.safe_load(folder.config.read_bytes())))
+            saved = dict(_flatten(read_config(folder.config)))
             config = saved | config | saved  # the file's values, in the file's order
-            config["data.env"], config["data.total_steps"] = str(config["data.env"]), float(config["data.total_steps"])
-        except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError) as error:
-            raise BadInput(f"{folder.config} is not a run's config ({one_line(error)}).") from error
+            count("data.total_steps", config.get("data.total_steps", 0))
+        except BadInput as error:
+            raise BadInput(f"{folder.config} is not a run's config: {error}") from error
+        config["data.env"] = str(config.get("data.env"))
         if isinstance(devices := config.get("trainer.devices"), list):
             config["trainer.devices"] = len(devices)  # which GPUs they are does not matter
         if config.get("trainer.precision") in (32, "32", "32-true"):
             config["trainer.precision"] = None
-        rows = MetricsFile(folder.metrics).rows()
-        names = rows[0] if rows else ()
-        try:
-            columns = {name: np.array([float(row[name] or "nan") for row in rows]) for name in names}
-        except (TypeError, ValueError) as error:
-            raise BadInput(f"{folder.metrics} holds a cell that is not a number ({one_line(error)}).") from error
+        rows = folder.metrics_file.rows()
+        columns = {name: np.array([float(row[name] or "nan") for row in rows]) for name in (rows[0] if rows else ())}
         return cls(path, config, columns, metadata.get("finished_at"))
 
     @property
@@ -119,12 +115,18 @@ def group(runs: list[Run], ignored: Sequence[str] = ()) -> list[Group]:
     return groups
 
 
+def printable(text: str) -> str:
+    """Spell out newlines and other control characters, as Python does."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
 def _unify_init_from(runs: list[Run]) -> None:
     """Treat seeds that start from pre/1, pre/2 and so on as one experiment, which starts from pre/SEED."""
     by_pattern: dict[str, list[Run]] = {}
     for run in runs:
-        if source := run.config.get("init_from"):
-            pattern = re.sub(rf"(?<!\d){run.config.get('seed_everything')}(?!\d)", "SEED", source)
+        if isinstance(source := run.config.get("init_from"), str):
+            seed = re.escape(str(run.config.get("seed_everything")))
+            pattern = re.sub(rf"(?<!\d){seed}(?!\d)", "SEED", source)
             by_pattern.setdefault(pattern, []).append(run)
     for pattern, members in by_pattern.items():
         if len({run.config["init_from"] for run in members}) > 1:
@@ -134,7 +136,7 @@ def _unify_init_from(runs: list[Run]) -> None:
 
 def _run_folders(path: Path, seen: set[Path]) -> Iterator[Path]:
     folder = RunFolder(path)
-    if folder.config.is_file() and folder.metrics.is_file():
+    if sum(map(Path.exists, (folder.config, folder.metrics, folder.identity_file))) >= 2:  # a run may have lost one
         yield path  # and not what is below it, such as superseded/
     elif path.resolve() not in seen:  # links can make a loop
         seen.add(path.resolve())

@@ -1,10 +1,13 @@
 """The report's Markdown: a row for each group, and one for each run."""
 
+import html
+import re
+
 import numpy as np
 
-from lit_ppo.support.errors import plural
+from lit_ppo.support.errors import plural, shorten
 from lit_ppo.tools.report.intervals import estimate, interquartile_mean
-from lit_ppo.tools.report.runs import Group, Run
+from lit_ppo.tools.report.runs import Group, Run, printable
 
 METHOD = (
     "Each cell is the interquartile mean of the runs' last values, with a 95% percentile bootstrap interval over the "
@@ -12,6 +15,8 @@ METHOD = (
     "unless a group has no other: its runs are then compared at the last step that all of them reached. A run that "
     "a callback stopped early counts as finished."
 )
+# What Markdown could take for formatting, maths or a link. An underscore inside a word is none.
+MARKUP = re.compile(r"[\\`*~$|@]|(?<![^\W_])_|_(?![^\W_])|\](?=\()|(?<=!)\[|:(?=//)|(?<=www)\.")
 
 
 def summary(groups: list[Group], metrics: list[str]) -> str:
@@ -38,7 +43,7 @@ def by_run(groups: list[Group], metrics: list[str]) -> str:
             progress = run.steps / run.config["data.total_steps"]
             state = "stopped early" if run.is_finished else "unfinished"
             note = f"{state}, at {progress:.0%}" if progress < 1 else ""
-            rows.append([str(run.path), group.label, str(_seed(run)), f"{run.steps:,}", *cells, note])
+            rows.append([str(run.path), group.label, _seed(run), f"{run.steps:,}", *cells, note])
     return _table(["Run", "Settings", "Seed", "Steps", *metrics, "Notes"], rows)
 
 
@@ -61,12 +66,16 @@ def _notes(group: Group) -> str:
     return "; ".join(notes)
 
 
-def _seed(run: Run) -> int | None:
-    return run.config.get("seed_everything")
+def _seed(run: Run) -> str:
+    return str(run.config.get("seed_everything"))
+
+
+def _as_text(cell: str) -> str:
+    return html.escape(MARKUP.sub(r"\\\g<0>", printable(shorten(cell, 2000))), quote=False)
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:
     """Return a Markdown table, without the columns that are empty."""
     kept = [index for index in range(len(header)) if any(row[index] for row in rows)]
-    lines = [[line[index].replace("|", r"\|") for index in kept] for line in (header, ["---"] * len(header), *rows)]
+    lines = [[_as_text(line[index]) for index in kept] for line in (header, ["---"] * len(header), *rows)]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
