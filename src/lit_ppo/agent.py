@@ -13,14 +13,16 @@ from lit_ppo.runtime.storage.damage import reading
 from lit_ppo.support.errors import BadInput
 
 
-def load_agent(path: str | PathLike[str], trust: bool = False) -> Agent:
+def load_agent(path: str | PathLike[str], trust: bool = False, env: Any = None) -> Agent:
     """Load a checkpoint's policy onto the CPU.
 
     Args:
         path: The checkpoint.
         trust: Allow code that the checkpoint holds or names to run. Without it, such a checkpoint is refused.
+        env: The wrapped env that the agent will act in. Wrappers such as `NormalizeObservation` get the state that
+            they had in training, and keep it.
     """
-    return make_agent(load_policy(Path(path), imports=trust, unpickles=trust)[0])
+    return make_agent(load_policy(Path(path), imports=trust, unpickles=trust)[0], env)
 
 
 def load_policy(path: Path, imports: bool, unpickles: bool = False) -> tuple[Policy, dict[str, Any]]:

@@ -5,6 +5,7 @@ The env is the one it was trained on. --data.env, --data.env_kwargs, --data.wrap
 """
 
 import re
+from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -26,12 +27,14 @@ def test(arguments: list[str], datamodule_class: Any) -> int:
     parser.add_bool("--deterministic", True, "take the likeliest action rather than a sampled one")
     parser.add_output("--video", ".mp4", "also record an episode; needs the video extra")
     parser.add_count("--seed", 0, "chooses the episodes, which are the same for every checkpoint", low=0)
-    parser.add_count("--max_steps", 100_000, "where an episode that does not end is cut")
+    parser.add_count("--max_steps", 100_000, "where an endless episode is cut; sooner, as in evaluation, if not given")
+    parser.set_defaults(max_steps=None)
     options, rest = parser.read(arguments, others=("--data.",))
 
     import torch
 
     from lit_ppo.agent import load_policy
+    from lit_ppo.envs.wrapper_state import warn_if_unused
     from lit_ppo.rollout.evaluation import score_episodes
     from lit_ppo.runtime.building import check_env_fits
     from lit_ppo.runtime.threads import choose_threads
@@ -44,7 +47,10 @@ def test(arguments: list[str], datamodule_class: Any) -> int:
     policy, checkpoint = load_policy(options.ckpt_path.expanduser(), imports=True)
     maker, num_envs = _env_maker(checkpoint, rest, datamodule_class)
     maker = replace(maker, with_state=getattr(policy.spec, "method", "ippo") != "ippo")
-    maker.vector(1, lambda spec, _: check_env_fits(policy, spec)).close()
+    with closing(maker.vector(1, lambda spec, _: check_env_fits(policy, spec))) as envs:
+        warn_if_unused(policy.wrapper_states, envs)
+    if any(word.startswith(("--data.env", "--data.wrappers")) for word in rest):
+        policy.longest_episode = None  # another env's episodes may be longer
     seeds, rules = test_seeds(options.seed, options.episodes), (options.deterministic, options.max_steps)
     choose_threads(policy, torch.get_num_threads())
     if options.video:
@@ -52,7 +58,7 @@ def test(arguments: list[str], datamodule_class: Any) -> int:
         print(f"Wrote {frames:,} frames to {options.video}")
     scores = score_episodes(policy, maker, seeds, num_envs, *rules)
     print(f"{len(scores)} {'greedy' if options.deterministic else 'sampled'} episodes of {to_serializable(maker.env)}")
-    print(_summary(scores, options.max_steps))
+    print(_summary(scores))
     return 0
 
 
@@ -85,7 +91,7 @@ def _env_maker(checkpoint: dict[str, Any], arguments: list[str], datamodule_clas
     return replace(maker, **{key.removeprefix("env_"): value for key, value in data.items()}), num_envs
 
 
-def _summary(scores: "list[Score]", max_steps: int) -> str:
+def _summary(scores: "list[Score]") -> str:
     import numpy as np
 
     from lit_ppo.tools.report.intervals import estimate, mean
@@ -101,6 +107,6 @@ def _summary(scores: "list[Score]", max_steps: int) -> str:
         value, low, high = estimate(np.array(values, float), mean)
         interval = f" (95% confidence interval {low:.5g} to {high:.5g})" if len(values) > 1 else ""
         lines.append(f"  {name:{width}}  mean {value:.5g}{interval}, min {min(values):.5g}, max {max(values):.5g}")
-    if cut := sum(not score.ended for score in scores):
-        lines.append(f"{cut} of them were cut at --max_steps {max_steps}; their return so far counts.")
+    if cut := [score.stats["length"] for score in scores if not score.ended]:
+        lines.append(f"{len(cut)} of them were cut at --max_steps {max(cut)}; their return so far counts.")
     return "\n".join(lines)

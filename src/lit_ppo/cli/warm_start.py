@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from lit_ppo.runtime.building import Policy, describe_mismatch
+from lit_ppo.runtime.building import Policy, describe_mismatch, saved_wrapper_states
 from lit_ppo.runtime.storage.checkpoints import entries_under, read_checkpoint
 from lit_ppo.runtime.storage.damage import reading
 from lit_ppo.support.errors import BadInput
@@ -24,5 +24,6 @@ def init_from(path: Path, policy: Policy, data: Any) -> None:
     if problem is not None:
         raise BadInput(f"init_from {path} does not fit. {problem}")
     with reading(path):
+        policy.wrapper_states = saved_wrapper_states(checkpoint["policy"])
         weights = entries_under("policy.", checkpoint, policy)
         policy.load_state_dict({name: weights.get(name, own) for name, own in policy.state_dict().items()})

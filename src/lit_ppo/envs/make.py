@@ -63,7 +63,11 @@ class EnvMaker:
             first.close()
             return Workers([partial(self._adapted, index, num_envs) for index in range(num_envs)])
         envs: list[gym.Env] = [Restorable(Adapter(first, 0, self.info_keys))]
-        envs += [self._adapted(index, num_envs) for index in range(1, num_envs)]
+        with ExitStack() as on_failure:  # those that were made may hold licences
+            for index in range(1, num_envs):
+                on_failure.callback(envs[-1].close)
+                envs.append(self._adapted(index, num_envs))
+            on_failure.pop_all()
         if len({id(getattr(env.unwrapped, "parallel_env", env.unwrapped)) for env in envs}) < num_envs:
             raise BadInput("data.env returned the same env twice. It must make a new one at each call.")
         return SyncEnvs(envs)

@@ -12,6 +12,8 @@ import numpy as np
 
 from lit_ppo.core.masks import KEY
 from lit_ppo.core.spaces import Layout
+from lit_ppo.envs.layers import time_limit
+from lit_ppo.envs.wrapper_state import StatefulWrappers, States, encode
 from lit_ppo.support.errors import one_line
 
 MAX_REPLAY_STEPS = 50_000  # per env; it also bounds the memory that an endless episode takes
@@ -22,7 +24,7 @@ class CannotRestore(RuntimeError):
 
 
 class Restorable(gym.Wrapper):
-    """Records each reset's options, the generator's state before it (for Atari, the emulator's), and the actions.
+    """Records each reset's options, the state of the generator, wrappers and any emulator before it, and the actions.
 
     To restore, set `to_restore` to a `snapshot()` and call `reset`; then `restore_problem` is None or says what went
     wrong. It goes through `reset` so that a vector env around this one picks up the observation and the mask.
@@ -36,6 +38,9 @@ class Restorable(gym.Wrapper):
         self.metadata = {**env.metadata, "restorable": True}
         self.to_restore: dict[str, Any] | None = None
         self.restore_problem: str | None = None
+        self.wrappers_to_load: States = {}  # a vector env can set an attribute for each env, but calls all alike
+        self._wrappers = StatefulWrappers(env)
+        self.wrapper_names = list(self._wrappers.by_name)
         self._seed: int | None = None
         self._observations = Layout(env.observation_space, "obs")
         self._action_layout = Layout(env.action_space, "action")
@@ -50,6 +55,7 @@ class Restorable(gym.Wrapper):
         self._seeded, self._options = seed is not None, deepcopy(options) if options else None
         self._start_rng = None if self._seeded else self._rng_state()
         self._start_emulator = None if self._seeded else self._emulator_state()
+        self._start_wrappers = self._wrappers.copy()
         self._actions: list[Any] = []
         self._return = 0.0
         self._obs, self._info = self.env.reset(seed=seed, options=options)
@@ -69,7 +75,17 @@ class Restorable(gym.Wrapper):
             return {"problem": f"an episode is longer than the {MAX_REPLAY_STEPS:,} steps that are replayed"}
         actions = self._action_layout.stack(self._actions)
         start = {"seed": self._seed, "seeded": self._seeded, "start_rng": self._start_rng, "options": self._options}
-        return {**start, "emulator": self._start_emulator, "actions": actions, "end": self._end_state()}
+        start |= {"emulator": self._start_emulator, "wrappers": encode(self._start_wrappers)}
+        return {**start, "actions": actions, "end": self._end_state()}
+
+    def save_wrappers(self) -> States:
+        return self._wrappers.save()
+
+    def load_wrappers(self) -> None:
+        self._wrappers.load(self.wrappers_to_load)
+
+    def time_limit(self) -> int | None:
+        return time_limit(self.env)
 
     def _rng_state(self) -> Any:
         rng = self.np_random
@@ -88,6 +104,7 @@ class Restorable(gym.Wrapper):
         return {"obs": obs, "mask": self._info.get(KEY), "return": self._return, "rng": rng}
 
     def _replay(self, snapshot: dict[str, Any]) -> str | None:
+        self._wrappers.load(wrappers := snapshot.get("wrappers", {}))
         # The first seed may have fixed things that later resets leave alone.
         self.reset(seed=snapshot.get("seed"), options=snapshot.get("options"))
         if "problem" in snapshot:
@@ -100,6 +117,7 @@ class Restorable(gym.Wrapper):
                 ale = self.get_wrapper_attr("ale")
                 ale.restoreState(type(ale.cloneState())(snapshot["emulator"].tobytes()))
             if not snapshot["seeded"]:
+                self._wrappers.load(wrappers)
                 self.reset(options=snapshot.get("options"))
             actions = {name: part.copy() for name, part in snapshot["actions"].items()}
             for parts in zip(*actions.values(), strict=True):

@@ -17,6 +17,8 @@ class Policy(nn.Module):
     masks: MaskLayout
     memory_shape: tuple[int, ...] | None
     as_built: dict[str, str]  # its structure before any subclass of `PPO` could change it
+    wrapper_states: dict[str, Any] = {}  # noqa: RUF012 (replaced, never changed) of the env that it was trained on
+    longest_episode: int | None = None  # of the last ones in training: 0 if none ended, and None if that is not known
     act: Callable[..., tuple[Tensors, Any, dict]]
     noise: Callable[[tuple[int, ...], torch.Generator], Any]
     remember: Callable[[Step, Tensor], Tensor]

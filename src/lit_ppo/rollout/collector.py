@@ -11,12 +11,14 @@ from lit_ppo.core.packing import unpack
 from lit_ppo.core.protocols import BatchSource, Plugin, RolloutSource
 from lit_ppo.core.types import Segment, with_suffix
 from lit_ppo.envs.restore import CannotRestore
+from lit_ppo.envs.wrapper_state import load_states, save_states, warn_if_unused
 from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.history import History
 from lit_ppo.rollout.roller import Roller
 from lit_ppo.support.distributed import fail_together, gather, rank, world_size
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.seeding import Stream, derive_seed, generator, seed_globals
+from lit_ppo.support.serialization import to_serializable
 
 log = logging.getLogger(__name__)
 
@@ -53,10 +55,15 @@ class Collector:
         self.seed, self.roller.memory = seed, self.policy.blank_memory(self.roller.num_envs)
         for plugin in self.plugins.values():
             plugin.to(self.policy.device)
+        with fail_together():
+            problem = None if saved is None else self._restore(saved)
+            # A new run's wrappers start from the state that its policy was trained with, if it was.
+            states = saved[rank() % len(saved)].get("data.wrappers") if saved else [self.policy.wrapper_states]
+            if states and states[0]:
+                load_states(self.roller.envs, states)
         if saved is not None:
-            with fail_together():
-                problem = self._restore(saved)
             if (problem := next(filter(None, gather(problem)), None)) is None:
+                self._tell_policy(is_first=True)
                 return
             if rank() == 0:
                 log.warning(f"The resume is not exact, and new episodes start: {problem}.")
@@ -68,6 +75,8 @@ class Collector:
         seed_globals(self.seed, rank(), self.history.epochs, 0)
         with fail_together():
             self.roller.reset(seed)
+            warn_if_unused(self.policy.wrapper_states, self.roller.envs)
+        self._tell_policy(is_first=True)
 
     def collect(self, make_actor: Callable[[Generator], Any]) -> tuple[dict[str, Segment], dict[str, float]]:
         """Seed this process and collect one rollout. Return each actor-critic's segment, and the run's statistics."""
@@ -82,6 +91,7 @@ class Collector:
         self.times = {"time/env": roller.env_seconds, "time/acting": self.rolled_at - started - roller.env_seconds}
         self.stats = stats = self.history.add_rollout(source.env_steps - before, roller.episodes.kept, self.policy.spec)
         roller.episodes.kept.clear()
+        self._tell_policy()
 
         segments = self.policy.split({segment.step.team: segment for segment in collected})
         for key, batch_source in self.batch_sources:
@@ -93,7 +103,18 @@ class Collector:
     def state_dict(self, whole: bool = True) -> dict[str, Any]:
         """Return this rank's state. Unless it is to be `whole`, large batch sources are left out."""
         names = [name for name in self.parts if whole or name not in self._large()]
-        return {"roller": self.roller.state_dict()} | {name: self.parts[name].state_dict() for name in names}
+        state = {"roller": self.roller.state_dict()} | {name: self.parts[name].state_dict() for name in names}
+        if self.policy.wrapper_states:
+            state["data.wrappers"] = to_serializable(save_states(self.roller.envs))
+        return state
+
+    def _tell_policy(self, is_first: bool = False) -> None:
+        """Give the policy what it takes to play it on other envs. It gets the wrappers' state of rank 0's first env."""
+        self.policy.longest_episode = int(max((own["length"] for own in self.history.episodes), default=0))
+        if is_first or self.policy.wrapper_states:
+            with fail_together():
+                states = save_states(self.roller.envs)[0]
+            self.policy.wrapper_states = gather(states)[0]
 
     def _large(self) -> list[str]:
         return [name for name, plugin in self.plugins.items() if getattr(plugin, "is_large", False)]

@@ -1,5 +1,6 @@
 """Building the policy, for one agent or several, from its spaces or from a checkpoint."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,6 +11,7 @@ from torch import nn
 from lit_ppo.core.plugin_state import changed_attributes, restore_attributes
 from lit_ppo.core.protocols import Plugin
 from lit_ppo.core.spaces import Layout, Spec
+from lit_ppo.envs.wrapper_state import changing_observations, freeze, warn_if_unused
 from lit_ppo.multiagent.agent import Agents
 from lit_ppo.multiagent.joint import is_joint
 from lit_ppo.multiagent.policy import MultiAgentPolicy
@@ -32,7 +34,16 @@ def build_policy(spec: Spec | MultiAgentSpec, config: PolicyConfig) -> Policy:
     return policy
 
 
-def make_agent(policy: Policy) -> Agent:
+def make_agent(policy: Policy, env: Any = None) -> Agent:
+    """Return an agent, and give `env`'s wrappers the state that they had in training."""
+    if env is not None:
+        warn_if_unused(policy.wrapper_states, freeze(env, policy.wrapper_states))
+    elif names := changing_observations(policy.wrapper_states):
+        warnings.warn(
+            f"This policy was trained with the wrapper {names}, and may act otherwise without its state. Wrap your env "
+            "as in training, and call load_agent(path, env=env) to give it that state.",
+            stacklevel=3,
+        )
     return Agents(policy) if isinstance(policy, MultiAgentPolicy) else Agent(policy)
 
 
@@ -42,7 +53,8 @@ def policy_config(policy: Policy, with_hooks: bool = True) -> dict[str, Any]:
     changed = [name for name in built | now if built.get(name) != now.get(name) or now[name] == "replaced"]
     changed = [name for name in changed if with_hooks or not name.startswith("the hooks")]
     plugins = {name: changed_attributes(part) for name, part in policy.named_modules() if isinstance(part, Plugin)}
-    return {"spec": policy.spec.to_dict(), **to_serializable(policy.config), "changed": changed, "attributes": plugins}
+    saved = {"spec": policy.spec.to_dict(), **to_serializable(policy.config), "changed": changed, "attributes": plugins}
+    return saved | {"wrapper_states": to_serializable(policy.wrapper_states), "longest_episode": policy.longest_episode}
 
 
 def policy_from_config(saved: dict[str, Any]) -> Policy:
@@ -53,10 +65,15 @@ def policy_from_config(saved: dict[str, Any]) -> Policy:
 
 
 def restore_plugins(policy: Policy, saved: dict[str, Any]) -> None:
-    """Give the heads and memories the attributes that they had on rank 0, since those may decide the actions."""
+    """Give the heads, memories and env wrappers the state that they had on rank 0, since it may decide the actions."""
+    policy.wrapper_states, policy.longest_episode = saved_wrapper_states(saved), saved.get("longest_episode")
     for name, part in policy.named_modules():
         if isinstance(part, Plugin):
             restore_attributes(part, saved["attributes"].get(name, {}))
+
+
+def saved_wrapper_states(saved: dict[str, Any]) -> dict[str, Any]:
+    return {name: state.numpy(force=True) for name, state in saved.get("wrapper_states", {}).items()}
 
 
 def check_unchanged(checkpoint: dict[str, Any]) -> None:

@@ -1,7 +1,8 @@
 """The bookkeeping at each point of a fit: building, schedules, the epoch's row and the end of the run."""
 
 import time
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from pytorch_lightning import Callback
@@ -13,10 +14,11 @@ from pytorch_lightning.callbacks import (
     Timer,
 )
 
-from lit_ppo.core.types import Batch
+from lit_ppo.core.types import Batch, Row
 from lit_ppo.runtime import checks
 from lit_ppo.runtime.callbacks.evaluation import Evaluation, evaluation_of
 from lit_ppo.runtime.compiling import CompiledLoss
+from lit_ppo.runtime.first_ratio import warn_if_first_ratio_moves
 from lit_ppo.runtime.metrics import plugin_metrics, send_row, show_to_callbacks
 from lit_ppo.support.distributed import gather
 from lit_ppo.support.errors import BadInput
@@ -28,9 +30,13 @@ CHECKS_AT_EPOCH_END = {EarlyStopping: "_check_on_train_epoch_end", ModelCheckpoi
 class Lifecycle(Callback):
     """The Trainer's first callback, so that every other one sees this epoch's rates and this epoch's row."""
 
+    _evaluation: Any  # the `Evaluation` of this fit, or None
+
     def __init__(self) -> None:
         self._undo = ExitStack()  # puts back the settings that a fit changes
         self._has_unsent_row = False  # whether the loggers still wait for the last epoch's row
+        self._has_checked_ratio = False
+        self._error: Exception | None = None  # of an evaluation or a video, until its epoch is saved
 
     def setup(self, trainer: Any, model: Any, stage: str) -> None:
         model.automatic_optimization = False
@@ -69,7 +75,7 @@ class Lifecycle(Callback):
 
     def on_train_epoch_start(self, trainer: Any, model: Any) -> None:
         model.automatic_optimization = False
-        self.close_epoch(trainer, model)
+        self._close_and_raise(trainer, model)
         data = trainer.datamodule
         if data.start():
             self._clock = time.perf_counter()
@@ -88,6 +94,9 @@ class Lifecycle(Callback):
             trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.datamodule.history.env_steps
             model.schedules.apply_values()  # again, since a callback may have set a number
             checks.keep_own_buffers(trainer)
+        if not self._has_checked_ratio and isinstance(batch, Batch) and batch.action:
+            self._has_checked_ratio = True
+            warn_if_first_ratio_moves(model.policy.actor_critics[batch.step.team], batch)
         model.optimization.scale_rates()
         model.epoch_log.start_step(batch, model.policy, model.schedules.values)
 
@@ -110,7 +119,7 @@ class Lifecycle(Callback):
         row |= plugin_metrics([*model.plugins.values(), *data.collector.plugins.values()], model.policy)
         row |= model.optimization.used_rates() | epoch_log.scheduled(model.schedules)
         if self._evaluation is not None:
-            row |= self._evaluation.row(trainer, model, self._steps_before)
+            row |= self._evaluate(trainer, model, self._steps_before)
         for callback, flag in self._waiting:
             setattr(callback, flag, row["eval/return"] is not None)
         seconds, self._clock = (now := time.perf_counter()) - self._clock, now
@@ -126,18 +135,39 @@ class Lifecycle(Callback):
         """Log the epoch's row, after all callbacks have seen it. If one has ended the run, evaluate first."""
         if self._has_unsent_row:
             self._has_unsent_row = False
-            model.is_finished = _is_finished(trainer)
+            model.is_finished = self._error is None and _is_finished(trainer)
             if model.is_finished and self._evaluation is not None and model.epoch_log.row["eval/return"] is None:
-                model.epoch_log.row |= self._evaluation.row(trainer, model, steps_before=None)
+                model.epoch_log.row |= self._evaluate(trainer, model, steps_before=None)
                 show_to_callbacks(trainer, model.epoch_log)
             send_row(trainer, model.epoch_log)
 
-    on_train_end = close_epoch  # type: ignore[assignment]
+    def _close_and_raise(self, trainer: Any, model: Any) -> None:
+        self.close_epoch(trainer, model)
+        if self._error is not None:
+            raise self._error
+
+    on_train_end = _close_and_raise  # type: ignore[assignment]
+
+    @contextmanager
+    def saving_first(self, trainer: Any, what: str) -> Iterator[None]:
+        """Stop the fit if the block raises, as it must on all ranks, but raise only once the epoch has been saved."""
+        try:
+            yield
+        except Exception as error:
+            where = f"The {what} at {trainer.datamodule.history.env_steps:,} steps failed."
+            error.add_note(f"{where} Its epoch was logged first, and saved if the run saves, so no training is lost.")
+            self._error, trainer.should_stop = error, True
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self._undo.close()
 
     on_exception = teardown
+
+    def _evaluate(self, trainer: Any, model: Any, steps_before: int | None) -> Row:
+        row: Row = dict.fromkeys(name for name in ("eval/return", *model.epoch_log.row) if name.startswith("eval/"))
+        with self.saving_first(trainer, "evaluation"):
+            return self._evaluation.row(trainer, model, steps_before) or row
+        return row
 
     def _plan_evaluation(self, trainer: Any, model: Any) -> None:
         """Evaluate if the Trainer has an `Evaluation`, or if a callback or a scheduler monitors one of its metrics."""
@@ -161,8 +191,12 @@ class Lifecycle(Callback):
         setattr(owner, name, value)
 
 
+def lifecycle_of(trainer: Any) -> Lifecycle:
+    return next(own for own in trainer.callbacks if isinstance(own, Lifecycle))
+
+
 def close_epoch(trainer: Any) -> None:
-    next(own for own in trainer.callbacks if isinstance(own, Lifecycle)).close_epoch(trainer, trainer.lightning_module)
+    lifecycle_of(trainer).close_epoch(trainer, trainer.lightning_module)
 
 
 def _is_finished(trainer: Any) -> bool:

@@ -18,6 +18,7 @@ from lit_ppo.agent import custom_parts
 from lit_ppo.core.masks import KEY
 from lit_ppo.core.spaces import AGENT_ID, Layout
 from lit_ppo.core.types import Step, Tensors
+from lit_ppo.envs.wrapper_state import changing_observations
 from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.inputs import Standardized, Stretched
 from lit_ppo.networks.policy import Policy
@@ -82,6 +83,13 @@ class ExportedActor(nn.Module):
 
 def to_onnx(policy: Policy) -> dict[str, Any]:
     """Return an `onnx.ModelProto` for each team that acts, checked against torch under onnxruntime."""
+    if names := changing_observations(policy.wrapper_states):
+        warnings.warn(
+            f"The ONNX file takes observations as they leave the wrapper {names}, whose state it does not hold. "
+            "load_agent(path, env=env) restores that state. With model.normalize_observations in its place, the "
+            "statistics are exported.",
+            stacklevel=1,
+        )
     models = {}
     for team, own in policy.actor_critics.items():
         if own.actor is not None:

@@ -18,7 +18,7 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 
 from lit_ppo.envs.adapter import five_values
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.rollout.evaluation import play_episodes
+from lit_ppo.rollout.evaluation import as_trained, default_max_steps, play_episodes
 from lit_ppo.runtime.building import Policy, check_env_fits
 from lit_ppo.runtime.storage.files import write_atomically
 from lit_ppo.support.errors import BadInput, one_line
@@ -41,20 +41,25 @@ def prepare() -> None:
                 os.environ.setdefault("MUJOCO_GL", backend.lower())
 
 
-def record(policy: Policy, maker: EnvMaker, path: Path, seed: int, deterministic: bool, max_steps: int) -> int:
+def record(policy: Policy, maker: EnvMaker, path: Path, seed: int, deterministic: bool, max_steps: int | None) -> int:
     """Record one episode, played as in evaluation, and return the number of frames."""
     with TemporaryDirectory() as folder:
         temporary = Path(folder, "video.mp4")
         with _recording(policy, maker) as (envs, recorder), ExitStack() as writing:
             recorder.open = lambda frame, fps: writing.enter_context(closing(_writer(temporary, frame, fps)))
             seed_globals(seed)
-            play_episodes(policy, envs, range(seed, seed + 1), deterministic, min(max_steps, MAX_STEPS))
+            max_steps = min(max_steps or default_max_steps(policy, envs), MAX_STEPS)
+            play_episodes(policy, envs, range(seed, seed + 1), deterministic, max_steps)
         write_atomically(path, temporary.read_bytes())
     return recorder.frames
 
 
 def check(policy: Policy, maker: EnvMaker) -> None:
-    """Refuse an env that cannot be recorded."""
+    """Refuse an env that cannot be recorded. If no further env can be made, the first evaluation says so."""
+    try:
+        maker.make().close()
+    except Exception:
+        return
     with _recording(policy, maker) as (envs, _):
         envs.reset(seed=0)
 
@@ -125,7 +130,7 @@ class _RecordingVectorEnv(_Recording, VectorWrapper):
 
 @contextmanager
 def _recording(policy: Policy, maker: EnvMaker) -> Iterator[tuple[VectorEnv, Recorder]]:
-    env = replace(maker, renders=True).make()
+    env = replace(as_trained(maker, policy), renders=True).make()
     wrapped = _RecordingVectorEnv(env) if isinstance(env, VectorEnv) else _RecordingEnv(env)
     wrapped.recorder = Recorder(env)
     with closing(EnvMaker(lambda: wrapped, {}).vector(1, lambda spec, _: check_env_fits(policy, spec))) as envs:

@@ -7,6 +7,7 @@ from pytorch_lightning import Callback
 
 from lit_ppo.runtime.callbacks.evaluation import Evaluation
 from lit_ppo.runtime.callbacks.tracking import WandbTracker
+from lit_ppo.runtime.lifecycle import lifecycle_of
 from lit_ppo.support.distributed import fail_together
 from lit_ppo.tools import video
 
@@ -19,6 +20,10 @@ class Videos(Callback):
         video.prepare()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        with lifecycle_of(trainer).saving_first(trainer, "video"):
+            self._record(trainer, pl_module)
+
+    def _record(self, trainer: Any, pl_module: Any) -> None:
         data, rules = trainer.datamodule, (self.evaluation.deterministic, self.evaluation.max_steps)
         if pl_module.epoch_log.row.get("eval/return") is None or self._recorded_at == data.history.env_steps:
             return
@@ -30,4 +35,4 @@ class Videos(Callback):
                 if isinstance(trainer.logger, WandbTracker):
                     trainer.logger.log_video_file(path, steps)
 
-    on_train_end = on_train_epoch_end  # a run that a callback stops is evaluated only after the epoch's end
+    on_train_end = _record  # a run that a callback stops is evaluated only after the epoch's end

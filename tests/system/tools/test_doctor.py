@@ -1,6 +1,7 @@
 import re
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.spaces import Box
@@ -97,7 +98,8 @@ def test_a_sound_env_gets_a_full_report_and_no_complaint(capsys):
         ("outside", "problem", "observations", "'obs' is outside its space: the number at [1]"),
         ("'ignored seed'", "problem", "seeding", "ignores its seed"),
         ("nan", "problem", "playing", "NaN in its reward at step 9"),
-        ("endless --steps 250", "problem", "episodes", "no time limit"),
+        ("endless --steps 250", "warning", "episodes", "meant to go on"),
+        ("endless --steps 250 --data.whole_episodes true", "problem", "episodes", "data.whole_episodes"),
         ("mask", "problem", "playing", "mask with no legal choice"),
         ("raises", "problem", "playing", "planted.py, line"),
         ("survivable", "warning", "episodes", "No time limit"),
@@ -132,7 +134,30 @@ def test_acting_that_differs_from_the_training_path_is_found(capsys, monkeypatch
 
 def test_a_wrapper_with_statistics_is_not_taken_for_an_ignored_seed(capsys):
     found = findings(capsys, "--data.wrappers gymnasium.wrappers.NormalizeObservation", 0)
-    assert "A wrapper keeps state" in found["warning", "env checker"]
+    assert "A wrapper keeps state" in found["warning", "env checker"] and ("ok", "resume") in found
+
+
+class Remembers(gym.RewardWrapper):
+    total = 0
+
+    def reward(self, reward):
+        self.total += 1
+        return reward + self.total
+
+
+@pytest.mark.parametrize(("steps", "level", "words"), [(50, "note", "Unknown"), (600, "warning", "will not be exact")])
+def test_a_resume_is_judged_only_in_an_episode_after_the_first(steps, level, words, capsys):
+    options = f"--data.env tests.toy_envs.Constant --data.env_kwargs.length 500 --data.wrappers {__name__}.Remembers"
+    assert words in findings(capsys, f"{options} --steps {steps}", 0)[level, "resume"]
+
+
+def test_an_env_that_forgets_to_seed_its_generator_is_accepted(capsys, monkeypatch):
+    monkeypatch.setattr("tests.toy_envs.Constant.t", 0, raising=False)
+    monkeypatch.setattr("tests.toy_envs.Constant.reset", lambda self, seed=None, options=None: (self._obs(), {}))
+    monkeypatch.setattr("tests.toy_envs.Constant.info", lambda self: {})
+    assert ("ok", "env checker") in findings(
+        capsys, "--data.env tests.toy_envs.Constant --data.env_kwargs.length 1e9", 0
+    )
 
 
 def test_an_integer_that_would_wrap_round_is_found(capsys, monkeypatch):

@@ -11,6 +11,8 @@ from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from lit_ppo.algorithms.losses import within_limit
+from lit_ppo.rollout.evaluation import MAX_STEPS
+from lit_ppo.runtime.callbacks.evaluation import evaluation_of
 from lit_ppo.runtime.lifecycle import close_epoch
 from lit_ppo.runtime.storage.checkpoints import load_file, read_checkpoint, write_checkpoint
 from lit_ppo.runtime.storage.damage import reading
@@ -70,6 +72,8 @@ class RunCheckpoint(Checkpoint):
         lost = self._find_deleted() if trainer.is_global_zero else set()
         data, limits = trainer.datamodule, pl_module.signals.limits
         score = {name: pl_module.epoch_log.row.get(f"eval/{name}") for name in ("return", *limits)}
+        if getattr(evaluation_of(trainer), "is_provisional", False):
+            score["is_provisional"] = True  # it ranks below any evaluation of whole episodes
         is_best = score["return"] is not None
         if is_best and self.best:
             is_best = _ranking(score, limits) >= _ranking(self.best, limits)
@@ -119,13 +123,15 @@ class RunCheckpoint(Checkpoint):
             return None
 
 
-def _ranking(score: dict[str, Any], limits: dict[str, float]) -> tuple[float, float]:
+def _ranking(score: dict[str, Any], limits: dict[str, float]) -> tuple[float, ...]:
     """Rank the policies that keep every limit by their return, and below them, the others by their excess."""
     totals = ((score.get(key) or 0.0, limit) for key, limit in limits.items())
-    return -sum(total - limit for total, limit in totals if not within_limit(total, limit)), score["return"]
+    excess = sum(total - limit for total, limit in totals if not within_limit(total, limit))
+    return "is_provisional" not in score, -excess, score["return"]
 
 
 def _task(config: dict[str, Any]) -> tuple:
     """Return the settings that decide what an evaluation's return means."""
     data, evaluation = config["data"], config["evaluation"]
-    return *map(data.get, ("env", "env_kwargs", "wrappers")), evaluation["deterministic"], evaluation["max_steps"]
+    max_steps = evaluation["max_steps"] or MAX_STEPS  # which was once the default
+    return *map(data.get, ("env", "env_kwargs", "wrappers")), evaluation["deterministic"], max_steps

@@ -51,7 +51,9 @@ def run_checker(maker: EnvMaker) -> Iterator[Finding]:
     elif re.search(TOLERATED, failure):
         yield Finding("warning", TOPIC, f"{name} stops at: {failure}", advice)
     elif re.search(SEEDING, failure) and maker.wrappers and _passes_without_wrappers(maker):
-        advice = "A wrapper keeps state between episodes. If it normalises, use the normalize_* keys instead."
+        advice = (
+            "A wrapper keeps state between episodes. It is saved if it has state_dict, or is Gymnasium's normaliser."
+        )
         yield Finding("warning", TOPIC, f"{name} stops at: {failure}", advice)
     else:
         advice = SEEDING_ADVICE if re.search(SEEDING, failure) else "Correct that, and run doctor again."
@@ -91,6 +93,8 @@ class _MaskedEnv(gym.Wrapper):
         self.observation_space = self._adapter.observation_space
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None and isinstance(self.unwrapped.np_random, np.random.Generator):
+            gym.Env.reset(self.unwrapped, seed=seed)  # as training does, for an env that forgets to
         self._last = self.env.reset(seed=seed, options=options or None)
         return self._cast(self._last[0]), self._last[1]
 

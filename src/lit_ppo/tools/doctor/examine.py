@@ -13,6 +13,7 @@ from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.module import PPO
 from lit_ppo.multiagent.joint import agent_specs
 from lit_ppo.multiagent.spec import MultiAgentSpec
+from lit_ppo.rollout.evaluation import CannotEvaluate, open_for_evaluation
 from lit_ppo.rollout.minibatches import minibatches
 from lit_ppo.runtime.checks import warn_if_no_replay
 from lit_ppo.support.errors import BadInput, TrainingError, one_line
@@ -37,19 +38,30 @@ def examine(model: PPO, data: RolloutDataModule, steps: int, seconds: float) -> 
     policy, maker = model.policy, data.env_maker
     yield Finding("ok", "spaces", _spaces(data.spec))
     yield Finding("ok", "encoders", policy.summary())
-    yield from _run_check("env checker", checkers.run_checker, maker)
     survey = Survey(model, data, data.open_envs())
     errors = list(_run_check("playing", survey.play, steps, seconds))
+    evaluation = [] if errors else list(_run_check("evaluation", _evaluation, data))
+    data.close_envs()  # no check holds more envs than training does, since some can exist only once
+    yield from _run_check("env checker", checkers.run_checker, maker)
     yield from _run_check("observations", verdicts.out_of_bounds, survey)
     if errors:
         yield from errors
         yield Finding("note", "other checks", "They need an env that can be played.", "Run doctor again once it can.")
         return
     yield from verdicts.findings(survey)
-    yield from _run_check("seeding", repeats.seeding, policy, maker)
-    yield from _run_check("resume", repeats.resume, policy, maker)
+    yield from evaluation
+    yield from _run_check("seeding", repeats.seeding, policy, maker, num_envs := min(data.num_envs, 2))
+    yield from _run_check("resume", repeats.resume, policy, maker, num_envs, survey.roller)
     yield from _run_check("recomputing", repeats.recomputing, model, data)
     yield from _run_check("loss", _loss, model, data, survey.segment)
+
+
+def _evaluation(data: RolloutDataModule) -> Iterator[Finding]:
+    try:
+        open_for_evaluation(data.env_maker, 1, data.open_envs()).close()
+    except CannotEvaluate as problem:
+        text = f"A run will not be evaluated, since no env can be made beside the training envs: {problem}"
+        yield Finding("note", "evaluation", text, "Set evaluation.episodes to 0, and score it with the test command.")
 
 
 def _loss(model: PPO, data: RolloutDataModule, segment: Segment) -> Iterator[Finding]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from lit_ppo.core.types import Segment
 from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.envs.restore import CannotRestore
+from lit_ppo.envs.restore import MAX_REPLAY_STEPS, CannotRestore
 from lit_ppo.networks.distributions import Joint
 from lit_ppo.networks.layers import OutputLayer, evaluating
 from lit_ppo.networks.policy import Policy
@@ -26,10 +26,10 @@ RESUME_INTERVALS = (7, 24, 77, 203, 61)  # uneven, so that the stops fall at dif
 TOLERANCE = 1e-3
 
 
-def seeding(policy: Policy, maker: EnvMaker) -> Iterator[Finding]:
+def seeding(policy: Policy, maker: EnvMaker, num_envs: int) -> Iterator[Finding]:
     def play(seed: int, global_seed: int) -> Segment:
         seed_globals(global_seed)
-        with closing(maker.vector(2)) as envs:
+        with closing(maker.vector(num_envs)) as envs:
             return _roll(policy, _roller(policy, envs, seed), STEPS)
 
     first = play(0, 0)
@@ -46,31 +46,54 @@ def seeding(policy: Policy, maker: EnvMaker) -> Iterator[Finding]:
         yield Finding("ok", "seeding", "Repeatable: the same seed gives the same episodes, and another gives others.")
 
 
-def resume(policy: Policy, maker: EnvMaker) -> Iterator[Finding]:
+def resume(policy: Policy, maker: EnvMaker, num_envs: int, surveyed: Roller) -> Iterator[Finding]:
     """Stop at several points, and each time compare how the original envs and restored ones go on."""
-    advice = "For an exact one, draw only from self.np_random and keep nothing from one episode to the next."
-    with closing(maker.vector(2)) as envs:
-        roller = _roller(policy, envs, 0)
-        _roll(policy, roller, RESUME_INTERVALS[0])
-        for steps in RESUME_INTERVALS[1:]:
-            state, segments = roller.state_dict(), []
-            with closing(maker.vector(2)) as others:
-                try:
-                    (restored := _roller(policy, others, None)).load_state_dict(state)
-                except CannotRestore as problem:
-                    if state["envs"] is None:
-                        advice = "For an exact one, give a single env, with data.vectorization sync or async."
-                    text = f"It will not be exact, and new episodes will start: {problem}."
-                    yield Finding("warning", "resume", text, advice)
-                    return
-                for own in (roller, restored):
-                    seed_globals(steps)  # as each epoch does
-                    segments.append(_roll(policy, own, steps))
-            if not _same(*segments):
+    advice = (
+        "For an exact one, draw only from self.np_random, and keep whatever outlasts an episode in a wrapper that has "
+        "state_dict and load_state_dict."
+    )
+    stops = _stops(policy, maker, num_envs, surveyed.vector_steps if surveyed.episodes.total else 0)
+    for state, segment in stops:
+        with closing(maker.vector(num_envs)) as envs:
+            try:
+                (restored := _roller(policy, envs, None)).load_state_dict(state)
+            except CannotRestore as problem:
+                if state["envs"] is None:
+                    advice = "For an exact one, give a single env, with data.vectorization sync or async."
+                text = f"It will not be exact, and new episodes will start: {problem}."
+                yield Finding("warning", "resume", text, advice)
+                return
+            seed_globals(steps := len(segment.reward))
+            if not _same(segment, _roll(policy, restored, steps)):
                 text = "It will not be exact, and may not say so: a restored env went on differently."
                 yield Finding("warning", "resume", text, advice)
                 return
-    yield Finding("ok", "resume", "It will be exact: envs that were put back in mid-episode went on the same.")
+    if stops[-1][0]["episodes"]["total"]:
+        yield Finding("ok", "resume", "It will be exact: envs that were put back in mid-episode went on the same.")
+        return
+    text = "Unknown: envs that were put back in their first episode went on the same, but no later episode was reached."
+    advice = (
+        f"Raise --steps or --seconds to reach one. An episode of over {MAX_REPLAY_STEPS:,} steps is never put back."
+    )
+    yield Finding("note", "resume", text, advice)
+
+
+def _stops(policy: Policy, maker: EnvMaker, num_envs: int, patience: int) -> list[tuple[dict[str, Any], Segment]]:
+    """Return the roller's state at each stop, and the steps that followed.
+
+    State that outlasts an episode shows only in a later one, so the last stop waits up to `patience` steps for that.
+    """
+    stops = []
+    with closing(maker.vector(num_envs)) as envs:
+        roller = _roller(policy, envs, 0)
+        _roll(policy, roller, RESUME_INTERVALS[0])
+        for steps in RESUME_INTERVALS[1:]:
+            while steps == RESUME_INTERVALS[-1] and not roller.episodes.total and roller.vector_steps < patience:
+                _roll(policy, roller, steps, seed=roller.vector_steps)
+            state = roller.state_dict()
+            seed_globals(steps)  # as each epoch does
+            stops.append((state, _roll(policy, roller, steps)))
+    return stops
 
 
 def recomputing(model: Any, data: RolloutDataModule) -> Iterator[Finding]:
@@ -115,8 +138,8 @@ def _roller(policy: Policy, envs: Any, seed: int | None, info_keys: Any = ()) ->
     return Roller(envs, actor, seed=seed, memory=memory, window=0, info_keys=info_keys)
 
 
-def _roll(policy: Policy, roller: Roller, steps: int) -> Segment:
-    roller.policy = Actor(policy, torch.Generator().manual_seed(0))
+def _roll(policy: Policy, roller: Roller, steps: int, seed: int = 0) -> Segment:
+    roller.policy = Actor(policy, torch.Generator().manual_seed(seed))
     with evaluating(policy):
         return roller.roll(steps)
 

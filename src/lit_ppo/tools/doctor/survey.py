@@ -9,6 +9,7 @@ from gymnasium.vector import VectorEnv
 
 from lit_ppo.core.types import Segment
 from lit_ppo.datamodule import RolloutDataModule
+from lit_ppo.envs.layers import time_limit
 from lit_ppo.module import PPO
 from lit_ppo.multiagent.joint import AGENTS
 from lit_ppo.networks.layers import evaluating
@@ -25,6 +26,7 @@ class Survey:
         memory = self.policy.blank_memory(envs.num_envs)
         actor = Actor(self.policy, torch.Generator().manual_seed(0))
         self.roller = Roller(envs, actor, memory=memory, window=0, keep=True, info_keys=data.env_maker.info_keys)
+        self.time_limit = time_limit(envs)
         self.out_of_bounds: dict[str, str] = {}  # by entry, the first value outside its space
         self.rewards: list[torch.Tensor] = []
         self.legal: list[float] = []  # the share of legal choices, in each segment that had a mask

@@ -2,13 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import closing
 from statistics import fmean
-from typing import Any
 
-import gymnasium as gym
 import torch
 
+from lit_ppo.rollout.evaluation import MIN_STEPS
 from lit_ppo.tools.doctor import Finding
 from lit_ppo.tools.doctor.survey import Survey
 
@@ -68,17 +66,22 @@ def _rewards(survey: Survey) -> Finding:
 
 
 def _episodes(survey: Survey) -> Finding:
-    lengths, limit = [episode.length for episode in survey.roller.episodes.kept], _declared_limit(survey)
+    lengths, limit = [episode.length for episode in survey.roller.episodes.kept], survey.time_limit
     longest = int(survey.roller.episodes.running[1].max())
     if not lengths:
         text = f"No episode ended in {longest:,} steps"
         if limit:
             advice = "Raise --steps or --seconds to see one end."
             return Finding("note", "episodes", f"{text}. They are cut at {limit:,}.", advice)
-        advice = f"Without one there is no return to log, and each evaluation runs to its cap. {TIME_LIMIT}"
-        advice += " If the env has a longer limit of its own, raise --steps or --seconds to see it."
-        level: Any = "problem" if longest >= LONG_EPISODE else "warning"
-        return Finding(level, "episodes", f"{text}, and no time limit was found.", advice)
+        text, advice = f"{text}, and no time limit was found.", "If it has a longer one, raise --steps or --seconds."
+        if survey.data.whole_episodes:
+            advice = f"data.whole_episodes trains only on episodes that end. {advice} Otherwise: {TIME_LIMIT}"
+            return Finding("problem" if longest >= LONG_EPISODE else "warning", "episodes", text, advice)
+        advice = (
+            "A task that is meant to go on trains as it is: episode/return stays empty, and evaluation cuts its "
+            f"episodes at evaluation.max_steps, or else at {MIN_STEPS:,}. {advice} Otherwise: {TIME_LIMIT}"
+        )
+        return Finding("warning", "episodes", text, advice)
     span = f"{min(lengths):,} to {max(lengths):,} steps, {fmean(lengths):,.1f} on average"
     is_fixed = len(lengths) > 1 and min(lengths) == max(lengths) >= longest
     text = f"{len(lengths):,} ended, with a length of {f'{lengths[0]:,}' if is_fixed else span}."
@@ -89,16 +92,6 @@ def _episodes(survey: Survey) -> Finding:
         return Finding("note", "episodes", f"{text} All were terminated.", advice)
     advice = f"A trained policy may never end an episode. Unless the env has a limit that is longer: {TIME_LIMIT}"
     return Finding("warning", "episodes", f"{text} No time limit was found.", advice)
-
-
-def _declared_limit(survey: Survey) -> int | None:
-    with closing(survey.data.env_maker.make()) as env:
-        limits = [getattr(env.spec, "max_episode_steps", None)]
-        limits.append(getattr(env.spec, "kwargs", {}).get("max_num_frames_per_episode"))  # Atari's
-        while isinstance(env, gym.Wrapper):
-            limits.append(env._max_episode_steps if isinstance(env, gym.wrappers.TimeLimit) else None)
-            env = env.env
-    return min(filter(None, limits), default=None)
 
 
 def _speed(survey: Survey) -> Finding:

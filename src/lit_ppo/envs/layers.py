@@ -1,0 +1,27 @@
+"""Looking through an env's wrappers."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from gymnasium.vector import SyncVectorEnv, VectorEnv
+from gymnasium.wrappers import TimeLimit
+
+
+def layers_of(env: Any, index: int = 0) -> Iterator[Any]:
+    """Yield the wrappers from the outside in, and then the env. In a `SyncVectorEnv`, go on with env `index`."""
+    while env is not None:
+        yield env
+        attributes = {"env": env.envs[index]} if isinstance(env, SyncVectorEnv) else getattr(env, "__dict__", {})
+        env = next((attributes[name] for name in ("env", "parallel_env", "aec_env") if name in attributes), None)
+
+
+def time_limit(env: Any) -> int | None:
+    """Return the number of steps at which an env or a vector env says that it cuts its episodes."""
+    if isinstance(env, VectorEnv) and env.metadata.get("restorable"):
+        return env.call("time_limit")[0]  # type: ignore[attr-defined]
+    spec = getattr(env.unwrapped, "spec", None)
+    limits: list[Any] = [own._max_episode_steps for own in layers_of(env) if isinstance(own, TimeLimit)]
+    limits.append(getattr(spec, "kwargs", {}).get("max_num_frames_per_episode"))  # Atari's
+    if isinstance(env, VectorEnv):
+        limits.append(getattr(env.unwrapped, "max_episode_steps", None) or getattr(spec, "max_episode_steps", None))
+    return min(filter(None, limits), default=None)

@@ -1,0 +1,186 @@
+"""Saving, loading and freezing the state that wrappers keep from one episode to the next, such as statistics."""
+
+import io
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass
+from functools import partial
+from itertools import cycle, islice
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import wrappers
+from gymnasium.vector import SyncVectorEnv, VectorEnv
+
+from lit_ppo.core.packing import NotData, pack, unpack
+from lit_ppo.envs.layers import layers_of
+from lit_ppo.support.errors import BadInput
+
+log = logging.getLogger(__name__)
+
+# Gymnasium's normalisers have no `state_dict`, so these attributes stand for it.
+STATISTICS = {
+    wrappers.NormalizeObservation: ("obs_rms",),
+    wrappers.NormalizeReward: ("return_rms", "discounted_reward"),
+    wrappers.vector.NormalizeObservation: ("obs_rms",),
+    wrappers.vector.NormalizeReward: ("return_rms",),
+}
+
+# One env's state, by wrapper. Each is an array of bytes, which leaves a worker and enters a checkpoint unchanged.
+States = dict[str, Any]
+
+
+@dataclass
+class Statistics:
+    """Gives one of Gymnasium's normalisers the two methods."""
+
+    wrapper: Any
+    names: tuple[str, ...]
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: getattr(self.wrapper, name) for name in self.names}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        vars(self.wrapper).update(state)
+
+
+class StatefulWrappers:
+    """Holds an env's wrappers that have state, by their class's name. That still matches if others are added."""
+
+    def __init__(self, env: Any, index: int = 0) -> None:
+        self.by_name: dict[str, Any] = {}
+        for layer in list(layers_of(env, index))[:-1]:
+            cls, names = type(layer), [names for own, names in STATISTICS.items() if isinstance(layer, own)]
+            has_methods = hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict")
+            if has_methods or names:
+                name = cls.__name__ if cls.__name__ not in self.by_name else f"{cls.__name__} {len(self.by_name) + 1}"
+                self.by_name[name] = layer if has_methods else Statistics(layer, names[0])
+
+    def copy(self) -> dict[str, Any]:
+        """Return the present state, quickly enough for each reset. `encode` makes it fit to save."""
+        states = ((name, _state_or_none(own)) for name, own in self.by_name.items())
+        return {name: _packed(name, state) for name, state in states if state is not None}
+
+    def save(self) -> States:
+        return encode({name: _packed(name, own.state_dict()) for name, own in self.by_name.items()})
+
+    def load(self, states: States) -> None:
+        for name in filter(states.__contains__, self.by_name):
+            packed = torch.load(io.BytesIO(np.asarray(states[name]).tobytes()), weights_only=True)
+            try:
+                state = unpack(packed, _state_or_none(self.by_name[name]))
+            except NotData as problem:
+                text = f"The wrapper {name} starts afresh, since the {problem} in its state_dict cannot be rebuilt."
+                log.warning(f"{text} Use numbers, text, arrays and containers.")
+            else:
+                self.by_name[name].load_state_dict(state)
+
+
+def encode(packed: dict[str, Any]) -> States:
+    return {name: _as_bytes(state) for name, state in packed.items()}
+
+
+def save_states(envs: Any) -> list[States]:
+    """Return the state of each env's wrappers. A `VectorEnv` that is not made of single envs has one for all."""
+    if envs.metadata.get("restorable"):
+        return list(envs.call("save_wrappers"))
+    return [own.save() for own in _of_each_env(envs)]
+
+
+def load_states(envs: Any, states: list[States]) -> None:
+    """Give each env one of the states, and go round them again if there are more envs."""
+    arrays = cycle({name: np.asarray(state) for name, state in own.items()} for own in states)
+    if envs.metadata.get("restorable"):
+        envs.set_attr("wrappers_to_load", list(islice(arrays, envs.num_envs)))
+        envs.call("load_wrappers")
+    else:
+        for own in _of_each_env(envs):
+            own.load(next(arrays))
+
+
+def freeze(env: Any, states: States) -> Any:
+    """Give the env's wrappers these states, and keep them there. Return the env, so that this can be a wrapper."""
+    for stateful in _of_each_env(env):
+        for name in filter(states.__contains__, stateful.by_name):
+            own, load = stateful.by_name[name], partial(stateful.load, {name: states[name]})
+            wrapper = own.wrapper if isinstance(own, Statistics) else own
+            if "update_running_mean" in dir(wrapper):
+                load()
+                wrapper.update_running_mean = False
+            else:
+                Frozen(wrapper, load)
+    return env
+
+
+def warn_if_unused(states: States, env: Any) -> None:
+    """Name any wrapper whose state a policy was trained with, but which this env or vector env lacks."""
+    is_restorable = isinstance(env, VectorEnv) and env.metadata.get("restorable")
+    present = env.call("wrapper_names")[0] if is_restorable else StatefulWrappers(env).by_name
+    if missing := changing_observations(states.keys() - set(present)):
+        log.warning(f"The policy was trained with the wrapper {missing}, which this env lacks.")
+
+
+def changing_observations(names: Any) -> str:
+    """Join the names of the wrappers that may change what a policy sees."""
+    return " and ".join(name for name in sorted(names) if not name.startswith("NormalizeReward"))
+
+
+def _of_each_env(env: Any) -> list[StatefulWrappers]:
+    inner = getattr(env, "unwrapped", None)
+    return [StatefulWrappers(env, index) for index in range(inner.num_envs if isinstance(inner, SyncVectorEnv) else 1)]
+
+
+def _packed(name: str, state: Any) -> Any:
+    try:
+        return pack(state)
+    except NotData as problem:
+        raise BadInput(f"data.wrappers: the state_dict of {name} holds a {problem}, which cannot be saved.") from None
+
+
+def _as_bytes(packed: Any) -> np.ndarray:
+    torch.save(packed, buffer := io.BytesIO())
+    return np.frombuffer(buffer.getvalue(), np.uint8)
+
+
+def _state_or_none(wrapper: Any) -> Any:
+    with suppress(AttributeError):  # it may make some attributes at its first reset
+        return wrapper.state_dict()
+
+
+class Frozen:
+    """Replaces a wrapper's `reset` and `step` with ones that first undo any change to its state.
+
+    An entry that a reset overwrites, such as the episode's step count, must go on changing. The first reset is made
+    twice to find those, since they come out the same from a new wrapper and from the saved state.
+    """
+
+    def __init__(self, wrapper: Any, load: Callable[[], None]) -> None:
+        self.wrapper, self._load = wrapper, load
+        self._reset, self._step = partial(type(wrapper).reset, wrapper), partial(type(wrapper).step, wrapper)
+        self._lasting: dict[str, Any] | None = None
+        wrapper.reset, wrapper.step = self.reset, self.step
+
+    def reset(self, *args: Any, **kwargs: Any) -> Any:
+        if self._lasting is not None:
+            self._undo()
+            return self._reset(*args, **kwargs)
+        self._reset(*args, **kwargs)
+        new = self._entries()
+        self._load()
+        saved, result = deepcopy(self.wrapper.state_dict()), self._reset(*args, **kwargs)
+        now = self._entries()
+        self._lasting = {key: saved[key] for key in saved if new.get(key) != now.get(key)}
+        return result
+
+    def step(self, action: Any) -> Any:
+        self._undo()
+        return self._step(action)
+
+    def _entries(self) -> dict[str, bytes]:
+        return {key: _as_bytes(pack(value)).tobytes() for key, value in self.wrapper.state_dict().items()}
+
+    def _undo(self) -> None:
+        self.wrapper.load_state_dict({**self.wrapper.state_dict(), **deepcopy(self._lasting or {})})

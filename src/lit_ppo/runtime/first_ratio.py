@@ -1,0 +1,57 @@
+"""Noticing a network that gives another distribution in the updates than it gave while acting."""
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+from pytorch_lightning.utilities.seed import isolate_rng
+from torch import Tensor, nn
+
+from lit_ppo.core.trees import tensors_in
+from lit_ppo.core.types import Batch
+from lit_ppo.runtime.checks import rank_zero_warning
+
+TOLERANCE = 1e-4
+
+
+def warn_if_first_ratio_moves(policy: nn.Module, batch: Batch) -> None:
+    """Evaluate the batch as in an update and as in acting, and name the first layer whose outputs differ.
+
+    Both runs have the same weights, shapes and precision, so they round alike. They use a copy and leave the random
+    streams alone, so the fit's numbers do not change.
+    """
+    with isolate_rng(include_cuda=batch.log_prob.is_cuda):
+        try:
+            policy = deepcopy(policy)
+        except (TypeError, RuntimeError):  # a layer may hold a lock or a graph, and a notice must not stop the fit
+            return
+        calls: list[tuple[nn.Module, list[Tensor]]] = []
+        for part in policy.modules():  # an inner layer returns first, and so comes first
+            part.register_forward_hook(lambda part, _, output: calls.append((part, _copies(output))))
+        updating, middle = _outputs(policy, batch), len(calls)
+        acting = _outputs(policy.eval(), batch)
+    if not _differ(updating, acting):
+        return
+    pairs = zip(calls[:middle], calls[middle:], strict=False)
+    layer = next((part for (part, ours), (_, theirs) in pairs if _differ(ours, theirs)), None)
+    name = next((name for name, part in policy.named_modules() if part is layer), None)
+    rank_zero_warning(
+        f"The first ratio is not 1: {f'the layer {name} ({type(layer).__name__})' if name else 'the action head'} "
+        "gives other outputs in the updates than while acting, so steps are clipped before the policy has moved. Take "
+        "dropout, BatchNorm and noise out of model.network's encoder, memory and head; LayerNorm is safe."
+    )
+
+
+def _outputs(policy: nn.Module, batch: Batch) -> list[Tensor]:
+    """Return the features too, since a new policy's output layer is so small that it hides a difference."""
+    output = policy(batch.step, batch.memory)
+    return [output.features[batch.step.active], output.distribution.log_prob(batch.action)[batch.step.active]]
+
+
+def _copies(output: Any) -> list[Tensor]:
+    return [part.detach().clone() for part in tensors_in(output)]  # the next layer may work in place
+
+
+def _differ(first: list[Tensor], second: list[Tensor]) -> bool:
+    pairs = zip(first, second, strict=False)
+    return any(a.shape != b.shape or not torch.allclose(a, b, TOLERANCE, TOLERANCE, equal_nan=True) for a, b in pairs)
