@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import replace
+from multiprocessing import get_all_start_methods
 from typing import Any, Literal, get_args
 
 import torch
@@ -10,35 +11,36 @@ from gymnasium.vector import VectorEnv
 from pytorch_lightning import LightningDataModule
 from pytorch_lightning.utilities import rank_zero_only
 
-from lit_ppo.algorithms.targets import STEP_COLUMNS, TargetConfig
-from lit_ppo.core.plugin_state import PluginState, change_setting
-from lit_ppo.core.plugins import asked_for, attach, build_plugin, named_choices
-from lit_ppo.core.protocols import BatchSource, RolloutSource
+from lit_ppo.algorithms.targets import STEP_COLUMNS
+from lit_ppo.core.plugin_state import change_setting
+from lit_ppo.core.plugins import asked_for, named_choices
+from lit_ppo.core.protocols import RolloutSource
 from lit_ppo.core.spaces import Layout, Spec
-from lit_ppo.core.types import Row, with_suffix
+from lit_ppo.core.types import Row
 from lit_ppo.envs.infos import ALWAYS, check_info_keys
 from lit_ppo.envs.make import MAX_ENVS, EnvMaker, Vectorization
-from lit_ppo.envs.workers import MAX_WORKERS
+from lit_ppo.envs.workers import MAX_WORKERS, StartMethod
 from lit_ppo.multiagent.spec import MultiAgentConfig, MultiAgentSpec, make_spec
+from lit_ppo.networks.heads import describe_wide_bounds
 from lit_ppo.networks.policy import Policy
-from lit_ppo.replay.sil_buffer import ReplayConfig, SILBuffer
+from lit_ppo.networks.scales import describe_reward_scale
+from lit_ppo.replay.sil_buffer import ReplayConfig
 from lit_ppo.rollout import sizes
 from lit_ppo.rollout.collector import Collector
 from lit_ppo.rollout.dataset import RolloutDataset
 from lit_ppo.rollout.history import History
 from lit_ppo.rollout.minibatches import count_minibatches
 from lit_ppo.rollout.roller import Roller
-from lit_ppo.rollout.whole_episodes import WholeEpisodes
+from lit_ppo.runtime.collecting import build_collector, join_to_model
 from lit_ppo.support.distributed import gather, gather_on_first
 from lit_ppo.support.errors import TrainingError, choice, count, count_or_none, number, section
+from lit_ppo.support.notices import warn_once
 from lit_ppo.support.seeding import Stream, derive_seed, test_seeds
 from lit_ppo.support.serialization import to_serializable
 
 log = logging.getLogger(__name__)
 
 CHUNK_LENGTH = 16  # for a network with memory, when `chunk_length` is auto
-REPLAY_PATIENCE = 100_000  # the most env steps that a replay goes without a new episode before a warning
-REPLAY_KEYS = ("env", "env_kwargs", "wrappers", "gamma", "sign_rewards")  # what a replay's returns depend on
 TAKEN_NAMES = ("replay", "ppo", "queue", "rollout_source", "rewards", "roller")  # of metrics, and of saved state
 
 
@@ -74,6 +76,7 @@ class RolloutDataModule(LightningDataModule):
         info_keys: Entries of `info` to log as `episode/<key>`: a list, or a mapping to `last`, `sum` or `mean`.
         rollout_source: Your own `RolloutSource`, which collects each epoch's experience.
         batch_sources: Your own `BatchSource`s, by name. They yield further batches after PPO's passes.
+        start_method: How `async` starts its workers. Use `spawn` or `forkserver` for an env that cannot be forked.
     """
 
     spec: Spec | MultiAgentSpec
@@ -105,6 +108,7 @@ class RolloutDataModule(LightningDataModule):
         info_keys: list[str] | dict = [],  # noqa: B006
         rollout_source: str | dict | type[RolloutSource] | None = None,
         batch_sources: dict | list[str | dict] = {},  # noqa: B006
+        start_method: StartMethod | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(ignore=["env", "env_kwargs", "wrappers"])  # Lightning would deep-copy them
@@ -113,9 +117,10 @@ class RolloutDataModule(LightningDataModule):
         wrappers = wrappers if isinstance(wrappers, list | tuple) else [wrappers] if wrappers else []
         self.multi_agent = section("data.multi_agent", MultiAgentConfig, multi_agent or {})
         self.critic_keys = sorted([critic_keys] if isinstance(critic_keys, str) else critic_keys or ())
-        self.info_keys = keys = check_info_keys(info_keys)
-        with_state = self.multi_agent.method != "ippo"
-        self.env_maker = EnvMaker(env, dict(env_kwargs or {}), tuple(wrappers), vectorization, with_state, keys)
+        self.info_keys = check_info_keys(info_keys)
+        start_method = start_method and choice("data.start_method", start_method, get_all_start_methods())
+        settings = (dict(env_kwargs or {}), tuple(wrappers), vectorization, self.multi_agent.method != "ippo")
+        self.env_maker = EnvMaker(env, *settings, self.info_keys, start_method=start_method)
         self.num_envs = count("data.num_envs", num_envs, high=MAX_WORKERS if vectorization == "async" else MAX_ENVS)
         self.total_steps = count("data.total_steps", total_steps)
         self.rollout_steps = count("data.rollout_steps", rollout_steps)
@@ -140,7 +145,7 @@ class RolloutDataModule(LightningDataModule):
         self.history = History(self.total_steps)
         self.saves_all = True  # false while a checkpoint is written without the replay
         self._envs: VectorEnv | None = None
-        self._is_running = self._has_checked_info_keys = False
+        self._is_running = self._has_checked_info_keys = self._has_checked_rewards = False
         self._saved_ranks: list[Any] | None = None  # each rank's state, while the envs are not running
 
     @property
@@ -186,30 +191,19 @@ class RolloutDataModule(LightningDataModule):
         self.history.total_steps = self.total_steps
         if not model.estimator.has_own_lambda:
             change_setting(model.estimator, "gae_lambda", self.gae_lambda)
-        self.collector = collector = self._new_collector(model)
+        self.collector = collector = build_collector(self, model)
+        warn_once.cache_clear()
 
-        plugins = {f"model.{name}": plugin for name, plugin in model.plugins.items()} | collector.plugins
-        for _, source in collector.batch_sources:
-            attach(source, source.name, source.policy)
-        columns = asked_for("columns", [model, *plugins.values()])
-        keys = [*asked_for("info_keys", plugins.values()), *(name for name in columns if name not in STEP_COLUMNS)]
+        plugins = [*model.plugins.values(), *collector.plugins.values()]
+        columns = asked_for("columns", [model, *plugins])
+        keys = [*asked_for("info_keys", plugins), *(name for name in columns if name not in STEP_COLUMNS)]
         info_keys = check_info_keys(dict.fromkeys(keys, "sum")) | self.info_keys
-        if info_keys != self.env_maker.info_keys:  # the envs pass on only the entries that are asked for
+        if info_keys | ALWAYS != self.env_maker.info_keys | ALWAYS:  # the envs pass on only these entries
             self.close_envs()
-            self.env_maker = replace(self.env_maker, info_keys=info_keys)
+        self.env_maker = replace(self.env_maker, info_keys=info_keys)
         # `History` has the window of episodes. The roller's would put their infos, of any size, in the checkpoint.
         collector.roller = Roller(self.open_envs(), policy.act, device=device, window=0, keep=True, info_keys=info_keys)
-        for plugin in collector.plugins.values():
-            if isinstance(plugin, RolloutSource):
-                plugin.roller = collector.roller
-                attach(plugin, plugin.name, plugin.policy)
-
-        model.adopt(dict(pair for name, own in collector.plugins.items() for pair in own.named_parameters(name)))
-        model.build_targets({name: self._target_config(own) for name, own in policy.actor_critics.items()}, columns)
-        scalers = {with_suffix("rewards", name): own.scaler for name, own in model.targets.items() if own.scaler}
-        modules = {f"model.extra_losses.{name}": term for name, term in model.extra_losses.plain_modules.items()}
-        collector.parts = {name: PluginState(own, device) for name, own in (plugins | modules).items()} | scalers
-        collector.parts |= {f"model.schedules.{key}": entry for key, entry in model.schedules.entries.items()}
+        join_to_model(self, model, columns, device)
 
     def start(self) -> bool:
         """Reset or restore the envs, unless they are running. Return whether they were started."""
@@ -217,6 +211,8 @@ class RolloutDataModule(LightningDataModule):
             return False
         if len(set(gather(self.history.env_steps))) > 1:
             raise TrainingError("The ranks did not load the same checkpoint. Do all nodes see the run's folder?")
+        if warning := describe_wide_bounds(self.collector.policy):
+            warn_once(warning)
         self.collector.start(self.seed, self._saved_ranks)
         self._is_running, self._saved_ranks, self._has_checked_info_keys = True, None, False
         return True
@@ -230,6 +226,11 @@ class RolloutDataModule(LightningDataModule):
             for key in self.env_maker.info_keys:
                 if key not in given and not row.get(f"episode/{key}"):
                     rank_zero_only(log.warning)(f"No env has given info[{key!r}] so far. Is its name right?")
+        low, high = self.collector.roller.episodes.reward_range
+        if (low or high) and not (self._has_checked_rewards or self.sign_rewards):
+            self._has_checked_rewards, values = True, self.collector.policy.config.normalize_values
+            if warning := describe_reward_scale(low, high, self.normalize_rewards, values):
+                warn_once(warning)
         return row | {name: value for name, value in self.collector.stats.items() if name.startswith("signal/")}
 
     # Lightning's hooks
@@ -274,29 +275,6 @@ class RolloutDataModule(LightningDataModule):
 
     def on_exception(self, exception: BaseException) -> None:
         self.close_envs()
-
-    def _new_collector(self, model: Any) -> Collector:
-        policy, source = model.policy, build_plugin("data.rollout_source", self.rollout_source, RolloutSource)
-        collector = Collector(policy, self.history, self.rollout_steps)
-        collector.add("rollout_source", source)
-        if self.whole_episodes:
-            longest = sizes.longest_episode(sizes.bytes_per_step(self.spec, policy.memory_shape), self.num_envs)
-            size = self._target_config(policy).value_batch_size
-            collector.add("queue", WholeEpisodes(source, self.rollout_steps * self.num_envs, longest, size))
-        if self.replay is not None:
-            settings = {f"data.{key}": self.hparams[key] for key in REPLAY_KEYS}
-            patience, limits = min(self.total_steps / 4, REPLAY_PATIENCE), model.signals.limits
-            for key, own in policy.imitators.items():
-                buffer = SILBuffer(self.replay, self._target_config(own), settings, patience, limits)
-                collector.add("replay", buffer, key)
-        for name, given in self.batch_sources.items():
-            for key in policy.actor_critics:
-                collector.add(name, build_plugin(f"data.batch_sources.{name}", given, BatchSource), key)
-        return collector
-
-    def _target_config(self, policy: Policy) -> TargetConfig:
-        size = self.value_batch_size or sizes.steps_valued_at_once(policy.spec.env_spec)
-        return TargetConfig(self.gamma, self.normalize_advantages, self.normalize_rewards, self.sign_rewards, size)
 
     def _take_spaces(self, spec: Spec, num_envs: int) -> None:
         """Take the spaces from the first env, before the others are made."""

@@ -7,15 +7,22 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
+WIDE = 20  # a range this many times the size of its smallest action, or of 1, may stand for no bound
+
 
 class ActionScaler(nn.Module):
-    """Rescales [-1, 1] to a Box where both bounds are finite, then rounds and clips. A choice gets its `start`."""
+    """Rescales [-1, 1] to a Box where both bounds are finite, then rounds and clips. A choice gets its `start`.
+
+    Attributes:
+        is_wide: For each number of a Box, whether its bounds are wide or missing.
+    """
 
     start: Tensor
     low: Tensor
     high: Tensor
     center: Tensor
     radius: Tensor
+    is_wide: Tensor
 
     def __init__(self, space: Any) -> None:
         super().__init__()
@@ -29,6 +36,7 @@ class ActionScaler(nn.Module):
             largest = float(np.iinfo(np.int32).max if self.rounds else np.finfo(np.float32).max)
             bounded = (low > -largest) & (high < largest)
             buffers = {
+                "is_wide": ~bounded | (high - low > WIDE * torch.maximum(low, -high).clamp(min=1)),
                 "center": torch.where(bounded, (low + high) / 2, 0.0).float(),
                 "radius": torch.where(bounded, (high - low + self.rounds) / 2, 1.0).float(),
                 # Round inwards, or float32(0.1) would lie outside a float64 bound of 0.1.
@@ -37,6 +45,13 @@ class ActionScaler(nn.Module):
             }
         for name, buffer in buffers.items():
             self.register_buffer(name, buffer, persistent=False)
+
+    def set_scale(self, scale: float) -> None:
+        """Where the bounds are wide or missing, map [-1, 1] to `scale` on each side of 0, or as near as they allow."""
+        radius = ((self.high - self.low + self.rounds) / 2).clamp(max=scale)
+        margin = radius - self.rounds / 2
+        center = torch.zeros_like(radius).clamp(self.low + margin, self.high - margin)
+        self.center, self.radius = center.where(self.is_wide, self.center), radius.where(self.is_wide, self.radius)
 
     def to_env(self, sample: Tensor) -> Tensor:
         """Map [N, ...] samples, flat or in the space's shape, to [N, *shape] actions."""

@@ -3,7 +3,8 @@
 The row has the choices of each Discrete and MultiDiscrete part of the action, in the order of the action space.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
@@ -13,11 +14,14 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Tuple
 from torch import Tensor
 
+from lit_ppo.core.casts import as_array
 from lit_ppo.core.spaces import Layout, choices_of, leaf_spaces
 from lit_ppo.support.errors import BadInput
+from lit_ppo.support.notices import warn_once
 
 KEY = "action_mask"  # in an info or a Dict observation
 METHOD = "action_masks"  # of an env
+FROM_METHOD, FROM_INFO, FROM_OBSERVATION = f"{METHOD}()", f'info["{KEY}"]', f'the observation\'s "{KEY}"'
 
 
 class MaskLayout:
@@ -34,6 +38,7 @@ class MaskLayout:
         leaves = Layout(action_space, "action").leaves
         self.applies = not all(isinstance(leaf, Box) and leaf.low.dtype.kind == "f" for leaf in leaves.values())
         self.size = 0
+        self._disagreeing: set[tuple[str, str]] = set()
         self.slices: dict[str, slice] = {}
         self._groups: list[str] = []  # a name for each set of choices from which one is taken
         sizes: list[int] = []
@@ -45,13 +50,32 @@ class MaskLayout:
                 sizes += choices
         self._starts = np.array([0, *accumulate(sizes[:-1])])
 
-    def find(self, observation: Any, info: Mapping[str, Any] | None) -> np.ndarray | None:
-        """Return the row from one env's info, or else from its observation."""
-        for source in (info, observation):
-            if self.applies and isinstance(source, Mapping) and (mask := source.get(KEY)) is not None:
-                is_stacked = source is observation and isinstance(mask, np.ndarray) and mask.shape[1:] == (self.size,)
-                return self.row(mask[-1] if is_stacked else mask)  # the newest of stacked frames
-        return None
+    def find(self, observation: Any, info: Mapping[str, Any] | None, from_method: Any = None) -> np.ndarray | None:
+        """Return the row from one env's method, or else from its info, or else from its observation."""
+        if not self.applies:
+            return None
+        in_info, seen = (own.get(KEY) if isinstance(own, Mapping) else None for own in (info, observation))
+        if isinstance(seen, np.ndarray) and seen.shape[1:] == (self.size,):
+            seen = seen[-1]  # the newest of stacked frames
+        masks = {FROM_METHOD: from_method, FROM_INFO: in_info, FROM_OBSERVATION: seen}
+        return self.first_of({source: mask for source, mask in masks.items() if mask is not None}, self.row)
+
+    def first_of(self, masks: dict[str, Any], read: Callable[[Any], Any]) -> Any:
+        """Return the first source's mask as `read` converts it, and warn if a later source disagrees."""
+        if not masks:
+            return None
+        used, *others = masks
+        rows = read(masks[used])
+        for other in others:
+            with suppress(BadInput):  # a mask for the actions inside a wrapper disagrees, but is not used
+                if (used, other) in self._disagreeing or (read(masks[other]) == rows).all():
+                    continue
+            self._disagreeing.add((used, other))
+            warn_once(
+                f"data.env gives action masks that disagree, in {used} and in {other}. The one in {used} is used. "
+                "Unless that is meant, make them agree or give only one."
+            )
+        return rows
 
     def row(self, mask: Any) -> np.ndarray:
         return _row(self.space, mask)
@@ -111,9 +135,8 @@ def _sizes(space: Space) -> list[int]:
 def _is_nested(mask: Any) -> bool:
     if not isinstance(mask, tuple | list) or not mask:
         return False
-    return isinstance(mask[0], tuple | list | Mapping | None) or np.ndim(mask[0]) > 0
+    return isinstance(mask[0], tuple | list | Mapping | None) or getattr(mask[0], "ndim", 0) > 0
 
 
 def _pieces(mask: Any) -> list[np.ndarray]:
-    mask = mask.numpy(force=True) if isinstance(mask, Tensor) else mask
-    return [piece for part in mask for piece in _pieces(part)] if _is_nested(mask) else [np.asarray(mask).reshape(-1)]
+    return [piece for part in mask for piece in _pieces(part)] if _is_nested(mask) else [as_array(mask).reshape(-1)]

@@ -5,7 +5,7 @@ Text in an observation is left out.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
 from operator import getitem
 from typing import Any, NamedTuple
@@ -16,10 +16,10 @@ import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
+from lit_ppo.core.casts import Convert, as_array, conform
 from lit_ppo.support.errors import BadInput, one_line
 
 Arrays = dict[str, np.ndarray]
-Convert = Callable[[Any, Any], Any]  # makes an array from a value and a NumPy dtype
 
 AGENT_ID = "@id"  # the path of the input that tells a shared policy which agent it acts for
 
@@ -52,19 +52,17 @@ class Layout:
     def flatten(self, value: Any, convert: Convert = np.asarray) -> Arrays:
         return {name: convert(reduce(getitem, keys, value), self.dtypes[name]) for name, keys in self._keys.items()}
 
-    def flatten_one(self, value: Any) -> Arrays:
-        """Flatten a single value, and refuse it unless it has the space's entries and shapes."""
-        try:
-            flat = self.flatten(value)
-        except (LookupError, TypeError, ValueError, OverflowError) as error:
-            raise BadInput(f"the {self.root} does not have the form of {self.space} ({one_line(error)}).") from error
-        for name, leaf in self.leaves.items():
-            if flat[name].shape != leaf.shape:
-                raise BadInput(f"{name!r} has shape {flat[name].shape}, but its space has shape {leaf.shape}.")
-            if flat[name].dtype.kind in "iu" and flat[name].itemsize < 8:  # a cast would turn 300 into 44
-                given = np.asarray(reduce(getitem, self._keys[name], value))
-                if given.dtype != flat[name].dtype and len(lost := given[~(np.abs(given - flat[name]) < 1)]):
-                    raise BadInput(f"{name!r} holds {lost[0]}, which does not fit its space's {leaf.dtype}.")
+    def flatten_one(self, value: Any, convert: Convert = as_array, batch: tuple[int, ...] = ()) -> Arrays:
+        """Flatten one value, or one `batch`, and refuse it unless it fits the space's entries, shapes and dtypes."""
+        flat = {}
+        for name, keys in self._keys.items():
+            try:
+                array = conform(reduce(getitem, keys, value), self.leaves[name], name, convert, batch)
+            except BadInput:
+                raise
+            except (LookupError, TypeError, ValueError, OverflowError, RuntimeError) as error:
+                raise BadInput(f"{name!r} does not have the form of its space ({one_line(error)}).") from error
+            flat[name] = convert(array, self.dtypes[name])
         return flat
 
     def is_in(self, value: Any) -> bool:

@@ -1,27 +1,31 @@
 """Adapting a user's env to what a vector env needs, and explaining what is wrong if that fails."""
 
 import inspect
+import reprlib
 import warnings
 from collections.abc import Iterable, Mapping
+from numbers import Number
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from lit_ppo.core.masks import KEY, METHOD, MaskLayout, has_mask_entry
 from lit_ppo.core.spaces import Layout, Spec
-from lit_ppo.envs.infos import ALWAYS, LAST_INFO, numbers_in, one_number
-from lit_ppo.support.errors import BadInput
+from lit_ppo.envs.infos import ALWAYS, BAD_COST, LAST_INFO, as_info, numbers_in, one_flag, one_number
+from lit_ppo.support.errors import BadInput, TrainingError
+from lit_ppo.support.imports import contained, describe_exit
 
 
 class Adapter(gym.Wrapper):
     """Returns only what a vector env can stack: an observation in its space's dtypes and without text, a number for
     the reward and each info key, a flat action mask, and each episode's last info as one object."""
 
-    def __init__(self, env: gym.Env, index: int, info_keys: Iterable[str] = ALWAYS) -> None:
+    def __init__(self, env: gym.Env, index: int, info_keys: Iterable[str] = ()) -> None:
         super().__init__(env)
-        self.index, self.info_keys = index, tuple(info_keys)
+        self.index, self.info_keys = index, tuple(dict.fromkeys([*info_keys, *ALWAYS, BAD_COST]))
+        self.title = f"Env {index} of data.env ({name_of(env)})"
         self.observations = Layout(env.observation_space, "obs")
         self.observation_space = self.observations.space
         self._shape, self._dtype = self.observation_space.shape, self.observation_space.dtype
@@ -36,30 +40,29 @@ class Adapter(gym.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         options = options or None  # a vector env's partial reset passes on {}, which an env may take for a request
-        if seed is None:
-            obs, info = self.env.reset(seed=None, options=options)
-            return self.cast(obs), self.mask(obs, info)
-        # For envs that sample their own spaces, or forget `super().reset(seed=seed)`.
-        inner = self.env.unwrapped
-        for offset, name in enumerate(("observation_space", "action_space"), start=1):
-            if isinstance(space := getattr(inner, name, None), gym.Space):
-                space.seed(seed + offset * 2**32)
-        if isinstance(inner.np_random, np.random.Generator):
-            gym.Env.reset(inner, seed=seed)
-        result = self.env.reset(seed=seed, options=options)
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-            raise BadInput("data.env: reset must return (observation, info).")
-        return self.cast(result[0]), self.mask(*result)
+        if seed is not None:  # for envs that sample their own spaces, or forget `super().reset(seed=seed)`
+            inner = self.env.unwrapped
+            for offset, name in enumerate(("observation_space", "action_space"), start=1):
+                if isinstance(space := getattr(inner, name, None), gym.Space):
+                    space.seed(seed + offset * 2**32)
+            if isinstance(inner.np_random, np.random.Generator):
+                gym.Env.reset(inner, seed=seed)
+        with contained(self.title):
+            obs, info = two_values(self.env.reset(seed=seed, options=options))
+        return self.cast(obs), self.mask(obs, info)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         try:
             result = self.env.step(action)
+        except SystemExit as stop:
+            raise TrainingError(describe_exit(self.title, stop)) from None
         except Exception as error:
             error.add_note(f"Raised in the step of env {self.index}.")
             raise
         obs, reward, terminated, truncated, info = five_values(result)
         passed = numbers_in(info, self.info_keys, self.index) if info else {}
-        terminated, truncated = bool(terminated), bool(truncated)
+        terminated = one_flag(terminated, "terminated flag", self.index)
+        truncated = one_flag(truncated, "truncated flag", self.index)
         if terminated or truncated:
             passed[LAST_INFO] = (dict(info),)
         elif info or self.has_mask_method or (type(obs) is not np.ndarray and isinstance(obs, Mapping)):
@@ -67,31 +70,47 @@ class Adapter(gym.Wrapper):
         reward = reward if isinstance(reward, float) else one_number(reward, "reward", self.index)
         return self.cast(obs), reward, terminated, truncated, passed
 
+    def close(self) -> None:
+        with contained(self.title):
+            self.env.close()
+
     def cast(self, obs: Any) -> Any:
+        """Return a copy in the space's form, since envs may all write into one buffer."""
         if type(obs) is np.ndarray and obs.shape == self._shape and obs.dtype == self._dtype:
-            return obs
+            return obs.copy()
         try:
-            return self.observations.unflatten(self.observations.flatten_one(obs))
+            return self.observations.unflatten(self.observations.flatten_one(obs), np.array)
         except BadInput as error:
             raise BadInput(f"data.env: in env {self.index}, {error}") from error
 
-    def mask(self, obs: Any, info: dict[str, Any]) -> dict[str, Any]:
-        if self.has_mask_method:
-            method = self.env.get_wrapper_attr(METHOD)
-            info = {KEY: method() if callable(method) else method}
-        row = self.masks.find(obs, info)
+    def mask(self, obs: Any, info: Mapping[str, Any]) -> dict[str, Any]:
+        method = self.env.get_wrapper_attr(METHOD) if self.has_mask_method else None
+        row = self.masks.find(obs, info, method() if callable(method) else method)
         return {} if row is None else {KEY: row}
 
 
-def five_values(result: tuple) -> tuple:
+def two_values(result: Any) -> tuple[Any, Any]:
+    """Return a reset's result as an observation and an info."""
+    if not (isinstance(result, tuple | list) and len(result) == 2) or isinstance(result[1], Number):
+        raise BadInput("data.env: reset must return (observation, info).")
+    return result[0], as_info(result[1])
+
+
+def five_values(result: Any) -> tuple:
     """Return a step's result as five values. The cost of a six-value result moves into the info."""
-    if len(result) == 5:
+    if type(result) is tuple and len(result) == 5 and type(result[4]) is dict:
         return result
-    if len(result) != 6:
-        wanted = "(observation, reward, terminated, truncated, info)"
-        raise BadInput(f"data.env: step must return {wanted}, not {len(result)} values.")
-    obs, reward, cost, terminated, truncated, info = result
-    return obs, reward, terminated, truncated, {**info, "cost": cost}
+    if not (is_sequence := isinstance(result, tuple | list)) or len(result) not in (5, 6):
+        given = f"{len(result)} values" if is_sequence else reprlib.repr(result)
+        raise BadInput(f"data.env: step must return (observation, reward, terminated, truncated, info), not {given}.")
+    obs, reward, *cost, terminated, truncated, info = result
+    return obs, reward, terminated, truncated, {**as_info(info), **({"cost": cost[0]} if cost else {})}
+
+
+def name_of(env: gym.Env | VectorEnv) -> str:
+    """Return the class of the user's own env, inside any wrappers."""
+    inner = (env.envs[0] if isinstance(env, SyncVectorEnv) else env).unwrapped
+    return type(getattr(inner, "parallel_env", inner)).__name__
 
 
 def spec_of(env: gym.Env | VectorEnv) -> Spec:

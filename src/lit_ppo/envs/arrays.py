@@ -1,5 +1,6 @@
 """One interface to NumPy arrays and torch tensors, so that an env's own kind is never converted or moved."""
 
+from collections.abc import Mapping
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -8,11 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_ppo.core.casts import as_array
+
 Array = Any  # of either kind
 
 
 class NumPyArrays:
-    convert: Any = staticmethod(np.asarray)
+    convert: Any = staticmethod(as_array)
     empty: Any = staticmethod(np.empty)
     full: Any = staticmethod(np.full)
     copy: Any = staticmethod(np.array)
@@ -45,8 +48,8 @@ class TorchArrays:
 
 def arrays_of(obs: Any) -> NumPyArrays | TorchArrays:
     """Return the interface for the kind of array that an observation's first entry is."""
-    while isinstance(obs, dict | tuple) and obs:
-        obs = next(iter(obs.values() if isinstance(obs, dict) else obs))
+    while isinstance(obs, Mapping | tuple) and len(obs):
+        obs = next(iter(obs.values() if isinstance(obs, Mapping) else obs))
     return TorchArrays(obs.device) if isinstance(obs, Tensor) else NumPyArrays()
 
 

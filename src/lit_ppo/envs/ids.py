@@ -9,7 +9,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
 from lit_ppo.support.errors import BadInput, one_line, suggestion
-from lit_ppo.support.imports import find_modules_in_working_directory, needs
+from lit_ppo.support.imports import contained, find_modules_in_working_directory, needs
 
 # The package that registers an id, by how the id starts. Atari's older ids have no prefix.
 PACKAGES = {"minigrid-": "minigrid", "babyai-": "minigrid", "popgym-": "popgym", "": "ale_py"}
@@ -30,7 +30,8 @@ def check_installed(path: str) -> None:
 
 def make_single(name: str, /, **kwargs: Any) -> gym.Env:
     _register(name)
-    return gym.make(name, **kwargs)
+    # Gymnasium's checker refuses slips that `Adapter` mends. `doctor` runs a fuller one.
+    return gym.make(name, **{"disable_env_checker": True, **kwargs})
 
 
 def make_native(name: str, /, num_envs: int, **kwargs: Any) -> gym.vector.VectorEnv:
@@ -58,7 +59,8 @@ def _register(name: str) -> EnvSpec | None:
     module, _, key = name.rpartition(":")
     if module:
         find_modules_in_working_directory()
-        importlib.import_module(module)
+        with contained("its module", ImportError):
+            importlib.import_module(module)
     elif key not in gym.registry and _is_installed(key):
         package = importlib.import_module(_package(key))
         if hasattr(package, "ALEInterface"):

@@ -1,15 +1,18 @@
 """Reading the entries of an env's info."""
 
 import math
+import reprlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from lit_ppo.core.casts import as_array
 from lit_ppo.support.errors import BadInput, choice
 
 ALWAYS = {"cost": "sum"}  # recorded and logged without being asked for
+BAD_COST = "lit_ppo/bad_cost"  # given in place of a cost that is not a number, which only some runs mind
 SUCCESS = "success"
 LAST_INFO = "lit_ppo/last_info"  # where `Adapter` puts an episode's last info, inside a tuple so that it is not stacked
 
@@ -40,20 +43,43 @@ def check_info_keys(keys: Any) -> dict[str, str]:
         if not isinstance(key, str) or key in ("return", "length", "action_mask"):
             raise BadInput(f"data.info_keys cannot hold {key!r}: keys are text, and not return, length or action_mask.")
         reductions[key] = choice(f"data.info_keys.{key}", reduction or "last", ("last", "sum", "mean"))
-    return reductions | ALWAYS
+    return {key: ALWAYS.get(key, reduction) for key, reduction in reductions.items()}
+
+
+def as_info(info: Any) -> Mapping[str, Any]:
+    """Return an env's info as a mapping. None stands for an empty one."""
+    if type(info) is dict or isinstance(info, Mapping):
+        return info
+    if info is None or (isinstance(info, list | tuple) and not any(info)):
+        return {}
+    raise BadInput(f"data.env: info must be a dict, not a {type(info).__name__}.")
 
 
 def numbers_in(info: Mapping[str, Any], keys: Iterable[str], whose: int | str) -> dict[str, Any]:
-    return {key: one_number(info[key], key, whose) for key in keys if key in info}
+    numbers = {}
+    for key in keys:
+        if (value := info.get(key)) is not None:
+            try:
+                numbers[key] = one_number(value, key, whose)
+            except BadInput:
+                if key != "cost":
+                    raise
+                numbers[BAD_COST] = 1.0
+    return numbers
 
 
 def one_number(value: Any, name: str, whose: int | str) -> float:
     """Return the value as a float, or refuse it. `whose` is an env's index, or an agent's name."""
     try:
-        return float(value.item() if isinstance(value, np.ndarray) else value)
-    except (TypeError, ValueError) as error:
+        return float(value if isinstance(value, (float, int)) else as_array(value).item())
+    except (TypeError, ValueError, OverflowError) as error:
         source = f"env {whose}" if isinstance(whose, int) else f"the agent {whose!r}"
-        raise BadInput(f"data.env: {source} gave the {name} {value!r}, which is not one number.") from error
+        raise BadInput(f"data.env: {source} gave the {name} {reprlib.repr(value)}, which is not one number.") from error
+
+
+def one_flag(value: Any, name: str, whose: int | str) -> bool:
+    """Return `terminated` or `truncated` as a bool. Python's own `bool` would take [False] for true."""
+    return value if type(value) is bool else value is not None and one_number(value, name, whose) != 0
 
 
 def success_of(info: Mapping[str, Any]) -> float | None:

@@ -13,14 +13,13 @@ from gymnasium.vector import VectorEnv
 
 from lit_ppo.core.spaces import Spec
 from lit_ppo.envs import ids
-from lit_ppo.envs.adapter import Adapter, spec_of
-from lit_ppo.envs.infos import ALWAYS
+from lit_ppo.envs.adapter import Adapter, name_of, spec_of
 from lit_ppo.envs.restore import Restorable
 from lit_ppo.envs.sync import SyncEnvs
-from lit_ppo.envs.workers import Workers
+from lit_ppo.envs.workers import StartMethod, Workers
 from lit_ppo.multiagent.env import JointEnv, has_agents
 from lit_ppo.support.errors import BadInput, one_line
-from lit_ppo.support.imports import Choice, class_and_arguments, resolve
+from lit_ppo.support.imports import Choice, class_and_arguments, contained, resolve
 from lit_ppo.support.serialization import to_serializable
 
 Vectorization = Literal["sync", "async", "native"]
@@ -38,8 +37,9 @@ class EnvMaker:
     wrappers: Sequence[Choice] = ()
     vectorization: Vectorization = "sync"
     with_state: bool = False
-    info_keys: dict[str, str] = field(default_factory=ALWAYS.copy)  # how each is reduced over an episode
+    info_keys: dict[str, str] = field(default_factory=dict)  # those that are asked for, and how each is reduced
     renders: bool = False  # ask for images from `render()`, if it takes a render mode
+    start_method: StartMethod | None = None  # of the workers under `async`
 
     def vector(self, num_envs: int, check: Callable[[Spec, int], None] | None = None) -> VectorEnv:
         """Make a vector env. `check` gets the spaces and the number of envs before any but the first is made."""
@@ -60,8 +60,9 @@ class EnvMaker:
             return first
         # These have autoreset disabled, which gives final observations with no extra step and no object arrays.
         if self.vectorization == "async":
-            first.close()
-            return Workers([partial(self._adapted, index, num_envs) for index in range(num_envs)])
+            with contained(f"data.env ({name_of(first)})"):
+                first.close()
+            return Workers([partial(self._adapted, index, num_envs) for index in range(num_envs)], self.start_method)
         envs: list[gym.Env] = [Restorable(Adapter(first, 0, self.info_keys))]
         with ExitStack() as on_failure:  # those that were made may hold licences
             for index in range(1, num_envs):
@@ -80,18 +81,23 @@ class EnvMaker:
             kwargs.setdefault("num_envs", num_envs)
         if self.renders and arguments & {"render_mode", "**"}:
             kwargs["render_mode"] = "rgb_array"
-        try:
-            env = factory(**kwargs)
-        except Exception as error:
-            given = f" with data.env_kwargs {self.kwargs}" if self.kwargs else ""
-            cause = ids.explain(str(self.env), error)
-            raise BadInput(f"data.env {self.env!r} cannot be made{given}. {cause}") from error
+        with contained(f"data.env {self.env!r}", BadInput):
+            try:
+                env = factory(**kwargs)
+            except Exception as error:
+                given = f" with data.env_kwargs {self.kwargs}" if self.kwargs else ""
+                cause = ids.explain(str(self.env), error)
+                raise BadInput(f"data.env {self.env!r} cannot be made{given}. {cause}") from error
         if not _is_env(env):
             wanted = "a Gymnasium Env or VectorEnv, or a PettingZoo ParallelEnv"
             raise BadInput(f"data.env {self.env!r} gave a {type(env).__name__}, not {wanted}.")
         for wrapper in self.wrappers:
-            env = _wrap(env, wrapper)
-        return JointEnv(env, self.with_state, self.info_keys) if has_agents(env) else env
+            with contained(f"data.wrappers: {to_serializable(wrapper)}", BadInput):
+                env = _wrap(env, wrapper)
+        if isinstance(env, VectorEnv):  # it gets no `Adapter`, which does this for the others
+            env.close = contained(f"data.env ({name_of(env)})")(env.close)  # type: ignore[method-assign]
+        with contained(f"data.env {self.env!r}", BadInput):  # it may be reset, to see whether it has a state
+            return JointEnv(env, self.with_state, self.info_keys) if has_agents(env) else env
 
     def _adapted(self, index: int, num_envs: int) -> gym.Env:
         return Restorable(Adapter(self.make(num_envs), index, self.info_keys))

@@ -1,6 +1,6 @@
 """One way to step a Gymnasium vector env, whichever of the three reset modes it has."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import partial
 from operator import methodcaller
 from typing import Any, NamedTuple
@@ -11,12 +11,13 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from lit_ppo.core.packing import NotData, pack, unpack
 from lit_ppo.core.spaces import Arrays, Layout
 from lit_ppo.core.trees import map_tensors
-from lit_ppo.envs.adapter import five_values, spec_of
+from lit_ppo.envs.adapter import five_values, spec_of, two_values
 from lit_ppo.envs.arrays import Array, NumPyArrays, TorchArrays, arrays_of, library_of
-from lit_ppo.envs.infos import ALWAYS, info_of
+from lit_ppo.envs.infos import ALWAYS, BAD_COST, as_info, info_of
 from lit_ppo.envs.restore import CannotRestore
 from lit_ppo.envs.vector_masks import VectorMasks
 from lit_ppo.support.errors import BadInput
+from lit_ppo.support.notices import warn_once
 from lit_ppo.support.serialization import to_serializable
 
 
@@ -50,8 +51,9 @@ class Envs:
     active: Array
     arrays: NumPyArrays | TorchArrays
 
-    def __init__(self, vector: VectorEnv, info_keys: Iterable[str] = ALWAYS) -> None:
-        self.vector, self.info_keys = vector, tuple(info_keys)
+    def __init__(self, vector: VectorEnv, info_keys: Iterable[str] = ()) -> None:
+        self.vector, self.asked_keys = vector, tuple(info_keys)
+        self.info_keys = tuple(dict.fromkeys([*self.asked_keys, *ALWAYS]))
         self.reset_options: dict[str, Any] = {}
         self.size = vector.num_envs
         self.mode = AutoresetMode(vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
@@ -64,21 +66,19 @@ class Envs:
     def reset(self, seed: int | None) -> None:
         """Reset all envs. Gymnasium gives env i the seed `seed + i`."""
         options = {"options": dict(self.reset_options)} if self.reset_options else {}
-        obs, info = self.vector.reset(seed=seed, **options)
-        if not isinstance(info, dict):
-            raise BadInput(f"data.env: a vector env's info must be a dict, not a {type(info).__name__}.")
+        obs, info = two_values(self.vector.reset(seed=seed, **options))
         self.arrays = arrays = arrays_of(obs)
         self.first, self.active = arrays.full((2, self.size), True, bool)
         self._library = library_of(self.first)
-        self.obs, self.mask = self.observations.flatten(obs, arrays.convert), self.masks.read(obs, info, self.active)
+        self.obs, self.mask = self._read(obs, self.size), self.masks.read(obs, info, self.active)
 
     def step(self, action: Arrays) -> Outcome:
-        convert, where = self.arrays.convert, self._library.where
-        result = self.vector.step(self.actions.unflatten(action, convert))
+        where, per_env = self._library.where, self._per_env
+        result = self.vector.step(self.actions.unflatten(action, self.arrays.convert))
         obs, reward, terminated, truncated, info = five_values(result)
-        self.obs = self.observations.flatten(obs, convert)
-        reward, infos = convert(reward, self.arrays.real), self._info_values(info, self.active) if info else {}
-        terminated, truncated = convert(terminated, bool), convert(truncated, bool)
+        self.obs, infos = self._read(obs, self.size), self._info_values(info, self.active) if info else {}
+        reward = per_env(reward, self.arrays.real, "the reward")
+        terminated, truncated = per_env(terminated, bool, "terminated"), per_env(truncated, bool, "truncated")
 
         if self.mode is AutoresetMode.NEXT_STEP:
             # The step after an ending ignores its action and only delivers the next episode's first observation.
@@ -94,7 +94,8 @@ class Envs:
 
         if self.mode is AutoresetMode.SAME_STEP:
             ended_obs = self._final_obs(info["final_obs"], ended)
-            infos, info = self._info_values(info, ~done), info.get("final_info", info)  # the rest is from the reset
+            # Beside `final_info`, the info of an env that ended is from its reset.
+            infos, info = self._info_values(info, ~done), as_info(info.get("final_info", info))
             for key, (values, given) in self._info_values(info, done).items():
                 others, others_given = infos.get(key, (0, False))
                 infos[key] = values + others, given | others_given
@@ -113,27 +114,51 @@ class Envs:
         return Outcome(reward, terminated, truncated, infos, ending)
 
     def _reset_some(self, which: Array) -> None:
-        obs, info = self.vector.reset(options=self.reset_options | {"reset_mask": self.arrays.copy(which)})
-        self.obs = self.observations.flatten(obs, self.arrays.convert)
+        options = self.reset_options | {"reset_mask": self.arrays.copy(which)}
+        obs, info = two_values(self.vector.reset(options=options))
+        self.obs = self._read(obs, self.size)
         if (mask := self.masks.read(obs, info, which)) is not None:
             self.mask = mask if self.mask is None else mask & self.mask  # each allows all in the other's rows
 
-    def _info_values(self, info: dict[str, Any], wanted: Array) -> dict[str, tuple[Array, Array]]:
-        convert, found = self.arrays.convert, {}
-        for key in filter(info.__contains__, self.info_keys):
-            given = wanted & convert(info.get(f"_{key}", True), bool)
-            try:
-                values = convert(info[key], self.arrays.real)
-                found[key] = self._library.where(given, values.reshape(-1) if values.ndim else values, 0.0), given
-            except (TypeError, ValueError, RuntimeError) as error:
-                raise BadInput(f"data.env: info[{key!r}] must hold one number for each env.") from error
+    def _read(self, obs: Any, *batch: int) -> Arrays:
+        try:
+            return self.observations.flatten_one(obs, self.arrays.convert, batch)
+        except BadInput as error:
+            raise BadInput(f"data.env: in the vector env, {error}") from error
+
+    def _per_env(self, value: Any, dtype: Any, name: str) -> Array:
+        """Return [B] values. Axes of size 1 are dropped, and a lone number counts for every env."""
+        try:
+            if (array := self.arrays.convert(self.arrays.convert(value, None), dtype)).shape == (self.size,):
+                return array
+            return array.reshape(self.size) if array.ndim else self._library.broadcast_to(array, (self.size,))
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise BadInput(f"data.env: {name} must hold one number for each env.") from error
+
+    def _info_values(self, info: Mapping[str, Any], wanted: Array) -> dict[str, tuple[Array, Array]]:
+        found, has_bad_cost = {}, BAD_COST in info
+        for key in self.info_keys:
+            if (values := info.get(key)) is not None:
+                given = wanted & self.arrays.convert(info.get(f"_{key}", True), bool)
+                try:
+                    values = self._per_env(values, self.arrays.real, f"info[{key!r}]")
+                    found[key] = self._library.where(given, values, 0.0), given
+                except BadInput:
+                    if key != "cost":
+                        raise
+                    has_bad_cost = True
+        if has_bad_cost:
+            problem = "data.env gave an info['cost'] that is not one number"
+            if "cost" in self.asked_keys:
+                raise BadInput(f"{problem}, which model.lagrangian, data.info_keys or a plug-in needs. Give the total.")
+            warn_once(f"{problem}, so it counts as 0. To log the cost or to limit it, give the total.")
         return found
 
     def _final_obs(self, final: Any, ended: Array) -> Arrays:
         if isinstance(final, np.ndarray) and final.dtype == object:
-            each = [self.observations.flatten(final[index], self.arrays.convert) for index in ended.tolist()]
+            each = [self._read(final[index]) for index in ended.tolist()]
             return {name: self._library.stack([obs[name] for obs in each]) for name in self.obs}
-        return {name: part[ended] for name, part in self.observations.flatten(final, self.arrays.convert).items()}
+        return {name: part[ended] for name, part in self._read(final, self.size).items()}
 
     def snapshot(self) -> list[dict[str, Any]] | None:
         vector: Any = self.vector

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space
+from gymnasium.spaces import Dict, Tuple
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import iterate
 from torch import Tensor
 
-from lit_ppo.core.masks import KEY, METHOD, MaskLayout, has_mask_entry
+from lit_ppo.core.masks import FROM_INFO, FROM_METHOD, FROM_OBSERVATION, KEY, METHOD, MaskLayout, has_mask_entry
 from lit_ppo.envs.arrays import Array, arrays_of, library_of
 from lit_ppo.envs.infos import info_of
 
@@ -25,21 +26,26 @@ class VectorMasks:
         self.method = _find_method(vector) if self.layout.applies and not is_adapted else None
         self.in_observation = not is_adapted and has_mask_entry(vector.observation_space)
 
-    def read(self, obs: Any, info: dict[str, Any], needed: Array) -> Array | None:
+    def read(self, obs: Any, info: Mapping[str, Any], needed: Array) -> Array | None:
         """Return [B, size], or None without masks. Envs that gave none, or are not `needed`, allow everything."""
         if not self.layout.applies or (self.method is None and KEY not in info and not self.in_observation):
             return None
-        arrays = arrays_of(needed)
+        arrays, masks = arrays_of(needed), {}
         if self.method is not None:
-            masks = self.method()
-        elif KEY in info:
-            masks, needed = info[KEY], needed & arrays.convert(info.get(f"_{KEY}", True), bool)
-            if isinstance(masks, Mapping):
-                masks = [info_of(masks, index) for index in range(len(needed))]
-        else:
+            masks[FROM_METHOD] = self.method()
+        if (given := info.get(KEY)) is not None:
+            has_mask = arrays.convert(info.get(f"_{KEY}", True), bool)
+            if self.method is None or has_mask.all():
+                is_nested, needed = isinstance(given, Mapping), needed & has_mask
+                masks[FROM_INFO] = [info_of(given, index) for index in range(len(needed))] if is_nested else given
+        if self.in_observation:
             space: Any = self.vector.observation_space
-            masks = obs[KEY] if isinstance(obs[KEY], np.ndarray | Tensor) else list(iterate(space[KEY], obs[KEY]))
+            is_flat = not isinstance(space[KEY], Dict | Tuple)
+            masks[FROM_OBSERVATION] = obs[KEY] if is_flat else list(iterate(space[KEY], obs[KEY]))
+        return self.layout.first_of(masks, partial(self._rows, needed))
 
+    def _rows(self, needed: Array, masks: Any) -> Array:
+        arrays = arrays_of(needed)
         rows = arrays.full((len(needed), self.layout.size), True, bool)
         if isinstance(masks, np.ndarray | Tensor) and masks.dtype != object and needed.any():
             rows[needed] = self.layout.rows(arrays.convert(masks, None)[needed])

@@ -3,6 +3,7 @@
 import atexit
 import multiprocessing
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -12,40 +13,51 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from multiprocessing.connection import wait
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium as gym
 import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
+from gymnasium.vector.utils import CloudpickleWrapper
 
 from lit_ppo.envs.infos import LAST_INFO, SUCCESS, success_of
 from lit_ppo.support.errors import BadInput, TrainingError, one_line
+from lit_ppo.support.imports import describe_exit
+from lit_ppo.support.notices import held_back, warn_once
 from lit_ppo.support.seeding import seed_globals
 
+StartMethod = Literal["fork", "forkserver", "spawn"]
+
 MAX_WORKERS = 1024
+NOTICES = "lit_ppo/notices"  # where a worker puts its warnings, so that the run shows each once
 # These ask a run to finish its epoch and save. They reach every process of a job, and the workers must survive them.
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
 class Workers(AsyncVectorEnv):
-    def __init__(self, makers: Sequence[Callable[[], gym.Env]]) -> None:
+    def __init__(self, makers: Sequence[Callable[[], gym.Env]], start_method: StartMethod | None = None) -> None:
         self._is_waiting = False  # stays true if an exchange with the workers is interrupted
         self.processes = []
+        self._forks = multiprocessing.get_context(start_method).get_start_method() == "fork"
+        if not self._forks:
+            _check_pickles(makers[0])
         atexit.register(self.close)  # or Python would wait for ever for the workers of envs that were left open
         in_workers = [
             partial(_start, make, index, os.getpid(), torch.initial_seed()) for index, make in enumerate(makers)
         ]
         with self._exchange():
             # Daemons could not start processes of their own, as simulators do.
-            super().__init__(in_workers, copy=False, daemon=False, autoreset_mode=AutoresetMode.DISABLED)
+            super().__init__(
+                in_workers, copy=False, context=start_method, daemon=False, autoreset_mode=AutoresetMode.DISABLED
+            )
 
     def reset(self, **kwargs: Any) -> Any:
         with self._exchange():
-            return super().reset(**kwargs)
+            return _show_notices(super().reset(**kwargs))
 
     def step(self, actions: Any) -> Any:
         with self._exchange():
-            return super().step(actions)
+            return _show_notices(super().step(actions))
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> Any:
         with self._exchange():
@@ -70,8 +82,9 @@ class Workers(AsyncVectorEnv):
             yield
         except (EOFError, ConnectionError) as error:
             cause = self._describe_exit() or f"An env's worker process was lost ({one_line(error)})."
+            advice = " If the env cannot be forked, set data.start_method to spawn." if self._forks else ""
             self.close()
-            raise TrainingError(cause) from None
+            raise TrainingError(cause + advice) from None
         except BaseException:
             self.close()
             raise
@@ -110,12 +123,35 @@ class _WorkerEnv(gym.Wrapper):
 
     def _run(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
-            return method(*args, **kwargs)
-        except BadInput as error:
-            raise BadInput(str(error)) from None
+            with held_back() as texts:
+                result = method(*args, **kwargs)
+        except SystemExit as stop:
+            raise TrainingError(describe_exit(f"Env {self.index} of data.env", stop)) from None
+        except (BadInput, TrainingError) as error:
+            raise (BadInput if isinstance(error, BadInput) else TrainingError)(str(error)) from None
         except Exception as error:
             summary = f"Env {self.index} raised {one_line(error)} in its worker process."
             raise TrainingError(f"{summary}\n{traceback.format_exc().rstrip()}") from None
+        if texts:
+            result[-1][NOTICES] = tuple(texts)
+        return result
+
+
+def _show_notices(result: tuple) -> tuple:
+    for texts in result[-1].pop(NOTICES, ()):
+        for text in texts or ():
+            warn_once(text)
+    return result
+
+
+def _check_pickles(make: Callable[[], gym.Env]) -> None:
+    try:
+        pickle.dumps(CloudpickleWrapper(make))
+    except (TypeError, pickle.PicklingError) as error:
+        raise BadInput(
+            "Unless data.start_method is fork, data.env, its env_kwargs and its wrappers must pickle "
+            f"({one_line(error)}). Make such objects inside the env."
+        ) from error
 
 
 def _start(make: Callable[[], gym.Env], index: int, parent: int, seed: int) -> gym.Env:

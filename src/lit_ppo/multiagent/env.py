@@ -1,7 +1,7 @@
 """A PettingZoo `ParallelEnv` as one Gymnasium env, with the spaces of `joint.py`."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from statistics import fmean
 from typing import Any
 
@@ -11,8 +11,9 @@ from gymnasium.spaces import Box
 
 from lit_ppo.core.masks import KEY, METHOD
 from lit_ppo.core.spaces import Spec
-from lit_ppo.envs.infos import ALWAYS, SUCCESS, numbers_in, one_number, success_of
-from lit_ppo.multiagent.joint import RETURNS, STATE, JointObservations, as_infos, by_name, joint_spec
+from lit_ppo.envs.adapter import two_values
+from lit_ppo.envs.infos import ALWAYS, BAD_COST, SUCCESS, as_info, numbers_in, one_flag, one_number, success_of
+from lit_ppo.multiagent.joint import RETURNS, STATE, JointObservations, by_name, joint_spec
 from lit_ppo.support.errors import BadInput, one_line
 
 
@@ -30,7 +31,7 @@ class JointEnv(gym.Env):
     """
 
     def __init__(self, env: Any, with_state: bool, info_keys: Mapping[str, str] = ALWAYS) -> None:
-        self.parallel_env, self._info_keys = env, info_keys
+        self.parallel_env, self._info_keys = env, {**info_keys, **ALWAYS, BAD_COST: "sum"}
         if hasattr(env, "agent_iter"):
             raise BadInput(
                 "data.env is a turn-based (AEC) env. Name its parallel_env instead, or if its agents act once a cycle, "
@@ -77,7 +78,8 @@ class JointEnv(gym.Env):
         # unseeded one, only a seed for each episode makes the run repeatable.
         if seed is None and generator is not self._own_generator():
             result = self.parallel_env.reset(seed=int(generator.integers(2**31)), options=options)
-        if not (isinstance(result, tuple) and len(result) == 2 and all(isinstance(part, Mapping) for part in result)):
+        seen, infos = two_values(result)
+        if not isinstance(seen, Mapping):
             raise BadInput("data.env: reset must return (observations, infos), both dicts by agent.")
         if not hasattr(self.parallel_env, "agents"):
             raise BadInput("data.env must list the agents that are to act in env.agents, from its reset on.")
@@ -85,7 +87,7 @@ class JointEnv(gym.Env):
         self._seen: dict[str, Any] = {}
         self._returns = dict.fromkeys(self._ids, 0.0)
         self._successes: dict[str, float] = {}  # each agent's latest report
-        obs, info, _ = self._advance(by_name(result[0]), {}, {}, {}, by_name(result[1]))
+        obs, info, _ = self._advance(by_name(seen), {}, {}, {}, by_name(infos))
         if not self._active:
             raise BadInput("data.env has no agent in env.agents after a reset.")
         return obs, info
@@ -97,7 +99,7 @@ class JointEnv(gym.Env):
         for name, reward in rewards.items():
             self._returns[name] += reward
         obs, info, truncated = self._advance(seen, rewards, terminations, truncations, infos)
-        own = {name: infos[name] for name in self._ids if infos.get(name)}
+        own = {name: entries for name in self._ids if (entries := as_info(infos.get(name)))}
         numbers = [numbers_in(entries, self._info_keys, name) for name, entries in own.items()]
         for key, reduction in self._info_keys.items():
             if values := [entries[key] for entries in numbers if key in entries]:
@@ -115,9 +117,8 @@ class JointEnv(gym.Env):
         self.parallel_env.close()
 
     def mask_rows(self, seen: Mapping[str, Any], infos: Mapping[str, Any], active: set[str]) -> dict[str, np.ndarray]:
-        if active and (masks := getattr(self.parallel_env, METHOD, None)) is not None:
-            infos = as_infos(masks() if callable(masks) else masks)
-        return self._joint.agent_masks(seen, infos, active)
+        method = getattr(self.parallel_env, METHOD, None) if active else None
+        return self._joint.agent_masks(seen, infos, active, method() if callable(method) else method)
 
     def _advance(
         self, seen: dict[str, Any], rewards: dict[str, float], terminations: dict, truncations: dict, infos: dict
@@ -166,15 +167,23 @@ class JointEnv(gym.Env):
         return found.popitem()[1] if len(found) == 1 else None
 
 
-def five_dicts(result: tuple) -> tuple:
+def five_dicts(result: Any) -> tuple:
     """Return a step's result as five dicts. If it has six, move the costs into the infos."""
-    if len(result) not in (5, 6) or not all(isinstance(part, Mapping) for part in result):
+    is_whole = isinstance(result, tuple | list) and len(result) in (5, 6)
+    if not (is_whole and all(isinstance(part, Mapping) for part in result[:-3])):
         raise BadInput("data.env: step must return (observations, rewards, terminations, truncations, infos).")
-    if len(result) == 5:
-        return result
-    seen, rewards, costs, *ends, infos = result
-    with_costs = {agent: {**(infos.get(agent) or {}), "cost": cost} for agent, cost in costs.items()}
+    seen, rewards, *costs = result[:-3]
+    ends, infos = [_flags(part, seen) for part in result[-3:-1]], as_info(result[-1])
+    if not costs:
+        return seen, rewards, *ends, infos
+    with_costs = {agent: {**(infos.get(agent) or {}), "cost": cost} for agent, cost in costs[0].items()}
     return seen, rewards, *ends, {**infos, **with_costs}
+
+
+def _flags(flags: Any, agents: Iterable[Any]) -> dict[Any, bool]:
+    """Return a bool by agent. A lone flag counts for all of them."""
+    by_agent = flags if isinstance(flags, Mapping) else dict.fromkeys(agents, flags)
+    return {agent: one_flag(flag, "termination or truncation", str(agent)) for agent, flag in by_agent.items()}
 
 
 def _accepts(function: Callable[..., Any], **arguments: Any) -> bool:

@@ -68,12 +68,16 @@ class JointObservations:
             joint[name] = np.array([agent in agents for agent in self.agents])
         return joint
 
-    def agent_masks(self, seen: Mapping[str, Any], infos: Mapping[str, Any], agents: Iterable[str]) -> Arrays:
-        """Return the mask of each of `agents` that has one."""
-        found = {}
+    def agent_masks(
+        self, seen: Mapping[str, Any], infos: Mapping[str, Any], agents: Iterable[str], from_method: Any = None
+    ) -> Arrays:
+        """Return the mask of each of `agents` that has one. `from_method` is what `action_masks()` gave."""
+        found, from_method = {}, {} if from_method is None else as_infos(from_method)
         for agent in sorted(agents):  # so that an error always names the same one
             try:
-                found[agent] = self.masks[agent].find(seen[agent], infos.get(agent))
+                found[agent] = self.masks[agent].find(
+                    seen[agent], infos.get(agent), from_method.get(agent, {}).get(KEY)
+                )
             except BadInput as error:
                 raise BadInput(f"For the agent {agent!r}: {error}") from error
         return {agent: mask for agent, mask in found.items() if mask is not None}

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 from torch import nn
 
 from lit_ppo.core.protocols import ActionHead, Memory
-from lit_ppo.support.errors import BadInput, choice, count, number
+from lit_ppo.support.errors import BadInput, choice, count, number, positive_or_none
 
 Activation = Literal["tanh", "relu", "elu", "gelu", "silu"]
 ImageLayout = Literal["auto", "channels_first", "channels_last", "flat"]
@@ -31,6 +31,8 @@ class NetworkConfig:
         image_layout: Where the channels of images and grids are. `flat` gives them to the hidden layers with no CNN.
         encoder: Your own module in place of the encoders that the spaces choose: a class path, or
             `{class_path: ..., init_args: {...}}`. It is given the observation space first.
+        action_scale: The size of a typical Box action, where the bounds are wide or missing. By default [-1, 1] is
+            stretched over any finite bounds.
     """
 
     hidden_sizes: list[int] = field(default_factory=lambda: [64, 64])
@@ -44,11 +46,13 @@ class NetworkConfig:
     image_layout: ImageLayout = "auto"
     encoder: str | dict | type[nn.Module] | None = None
     head: Literal["gaussian"] | str | dict | type[ActionHead] = "gaussian"
+    action_scale: float | None = None
 
     def __post_init__(self) -> None:
         self.hidden_sizes = [count("model.network.hidden_sizes", size) for size in self.hidden_sizes]
         self.activation = choice("model.network.activation", self.activation, get_args(Activation))
         number("model.network.log_std_init", self.log_std_init, -20, 20)
+        self.action_scale = positive_or_none("model.network.action_scale", self.action_scale)
         if isinstance(self.memory, str) and "." not in self.memory:
             self.memory = self.memory.lower()
         self.memory_size = count("model.network.memory_size", self.memory_size)

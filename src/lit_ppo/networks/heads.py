@@ -14,6 +14,7 @@ from lit_ppo.core.spaces import Layout, choices_of, width_of
 from lit_ppo.networks.config import NetworkConfig, check_weights
 from lit_ppo.networks.distributions import Categorical, Gaussian
 from lit_ppo.networks.layers import OutputLayer
+from lit_ppo.networks.policy import Policy
 from lit_ppo.support.errors import BadInput
 
 KEY = "model.network.head"
@@ -90,6 +91,8 @@ def build_heads(space: Space, features: int, network: NetworkConfig) -> dict[str
         elif not isinstance(part, Box | MultiDiscrete | MultiBinary):
             raise BadInput(f"data.env: the action {name!r} is a {type(part).__name__}, which is not supported.")
         heads[name] = build_plugin(KEY, choice, ActionHead, part, features, log_std_init=network.log_std_init)
+        if isinstance(part, Box) and network.action_scale is not None:
+            heads[name].scaler.set_scale(network.action_scale)
     if is_whole and type(heads["action"]).to_env is ActionHead.to_env:
         raise BadInput(f"{KEY} serves the whole action, so it must define to_env and return the parts by path.")
     return heads
@@ -100,6 +103,24 @@ def check_head_is_used(network: NetworkConfig, policy: nn.Module) -> None:
     if cls is not GaussianHead and not any(isinstance(part, cls) for part in policy.modules()):
         kinds = " and ".join(kind.__name__ for kind in cls.spaces)
         raise BadInput(f"{KEY}: {cls.__name__} serves {kinds} actions, and data.env has none.")
+
+
+def describe_wide_bounds(policy: Policy) -> str | None:
+    """Return a warning if the policy starts with actions all over bounds that may stand for no bound at all."""
+    for team, own in policy.actor_critics.items() if policy.config.network.action_scale is None else ():
+        for name, head in own.heads.items():
+            scaler = head.scaler
+            if not scaler.is_box or type(head).to_env is not ActionHead.to_env:
+                continue
+            if (stretched := scaler.is_wide & (scaler.radius > 1)).any():
+                low, high = scaler.low[stretched][0], scaler.high[stretched][0]
+                return (
+                    f"The action {name!r}{f' of {team}' if team else ''} has the bounds {low:g} and {high:g}, and the "
+                    "first actions spread over all of that. If the bounds stand for no limit, little will be learned: "
+                    "start a new run with --model.network.action_scale 1, or the size of a typical action. If the "
+                    f"whole range is meant, {scaler.radius[stretched].max():g} keeps it and ends this warning."
+                )
+    return None
 
 
 def _choices(space: Any) -> list[int]:

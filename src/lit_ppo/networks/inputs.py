@@ -11,10 +11,13 @@ from lit_ppo.core.types import Tensors
 from lit_ppo.networks.config import ImageLayout
 from lit_ppo.networks.normalizers import CLIP, Normalizer
 from lit_ppo.networks.pictures import Picture
+from lit_ppo.networks.scales import describe_image_scale, describe_number_scale
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.moments import Moments
+from lit_ppo.support.notices import warn_once
 
 UNBOUNDED = 1e9  # many envs write their dtype's largest value for "no bound"
+CHECKED_NUMBERS = 2**20
 
 
 class Standardized(nn.Module):
@@ -71,6 +74,7 @@ class Inputs(nn.Module):
         self.entries = {name: _input_for(name, leaf, layout, normalize) for name, leaf in leaves.items()}
         self.parts = nn.ModuleList(self.entries.values())  # a ModuleDict would refuse names such as "keys" or "a.b"
         self._standardized = {name: part for name, part in self.entries.items() if isinstance(part, Standardized)}
+        self.unchecked = [name for name, leaf in leaves.items() if isinstance(leaf, Box)]
 
     def forward(self, obs: Tensors) -> Tensors:
         return {name: part(obs[name]) for name, part in self.entries.items() if name in obs}
@@ -79,10 +83,27 @@ class Inputs(nn.Module):
         """Add the active steps of all ranks to the statistics."""
         for name, part in self._standardized.items():
             part.observe(obs[name][active])
+        if self.unchecked and active.any():
+            self._check_scales(obs, active)
 
     def refresh(self) -> None:
         for part in self._standardized.values():
             part.normalizer.refresh()
+
+    def _check_scales(self, obs: Tensors, active: Tensor) -> None:
+        """Warn of units that stop learning. Only the first rollout is looked at, and of large entries a sample."""
+        steps = active.nonzero()
+        for name in self.unchecked:
+            part, stride = self.entries[name], 1 + obs[name].numel() // CHECKED_NUMBERS
+            raw = obs[name][steps[::stride].unbind(1)]
+            if isinstance(part, Stretched):
+                problem = describe_image_scale(raw, part(raw))
+            else:
+                problem = describe_number_scale(raw, part.normalizer if isinstance(part, Standardized) else None)
+            if problem:
+                warn_once(f"The observation {name!r} {problem}")
+                break  # the agents of one env would each have the same to say
+        self.unchecked = []
 
 
 def _rows(x: Tensor, shape: tuple[int, ...]) -> Tensor:

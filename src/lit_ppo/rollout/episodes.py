@@ -39,6 +39,7 @@ class Episodes:
         kept: Every episode, if `keep` is set.
         total: How many have finished.
         running: [2, B]: the return and the length so far of each env's unfinished episode.
+        reward_range: The least and the greatest reward of a step so far. It is not saved.
         infos: For each info key that was seen, [3, B]: its sum, its count and its last value in those episodes.
     """
 
@@ -48,6 +49,7 @@ class Episodes:
         self.kept: list[Episode] = []
         self.total = 0
         self.running = np.zeros((2, num_envs))
+        self.reward_range = (math.inf, -math.inf)
         self.infos: dict[str, np.ndarray] = {}
         self._by_env, self._keep, self._info_keys = per_env, keep, info_keys
         self._no_totals = {key: 0.0 for key, reduction in info_keys.items() if reduction == "sum"}
@@ -57,6 +59,8 @@ class Episodes:
 
         `steps` is [T, 2, B], like `running`. Each of `infos` is [T, 2, B]: its values, and 1 where the env gave one.
         """
+        rewards, (low, high) = steps[:, 0][steps[:, 1] > 0], self.reward_range
+        self.reward_range = (float(rewards.min(initial=low)), float(rewards.max(initial=high)))
         for key in infos.keys() - self.infos.keys():
             self.infos[key] = np.zeros((3, steps.shape[2]))
         for t, step in enumerate(steps):

@@ -13,13 +13,15 @@ from lit_ppo.core.packing import unpack
 from lit_ppo.core.spaces import Arrays, Layout, shape_of
 from lit_ppo.core.trees import as_tensors, map_tensors, unstack
 from lit_ppo.core.types import Segment, Step
+from lit_ppo.envs.adapter import name_of
 from lit_ppo.envs.arrays import Array, NumPyArrays, TorchArrays, library_of
-from lit_ppo.envs.infos import check_info_keys
+from lit_ppo.envs.infos import ALWAYS, check_info_keys
 from lit_ppo.envs.vector import Ending, Envs, pack_options
 from lit_ppo.rollout.checks import check_last_observations, check_mask, check_observation, check_rewards_finite
 from lit_ppo.rollout.episodes import Episodes
 from lit_ppo.rollout.extras import ExtrasRecorder, stack
-from lit_ppo.support.errors import BadInput, count
+from lit_ppo.support.errors import BadInput, TrainingError, count
+from lit_ppo.support.imports import contained, describe_exit
 
 
 class Roller:
@@ -66,10 +68,12 @@ class Roller:
         self.vector_steps = 0
         self.env_steps = 0
         self.env_seconds = 0.0
-        self.envs, self.num_envs, self.info_keys = envs, envs.num_envs, check_info_keys(info_keys)
+        asked_keys = check_info_keys(info_keys)
+        self.envs, self.num_envs, self.info_keys = envs, envs.num_envs, asked_keys | ALWAYS
         self.episodes = Episodes(envs.num_envs, count("window", window, low=0), per_env, keep, self.info_keys)
         self.reset_options: dict[str, Any] = {}
-        self._envs = Envs(envs, self.info_keys)
+        self._envs = Envs(envs, asked_keys)
+        self._title = f"data.env ({name_of(envs)})"
         self._action_shapes = {
             name: (envs.num_envs, *shape_of(leaf)) for name, leaf in self._envs.actions.leaves.items()
         }
@@ -80,7 +84,8 @@ class Roller:
     def reset(self, seed: int | None = None) -> None:
         """Start new episodes, dropping the unfinished ones. Counters and records stay."""
         self._envs.reset_options = self.reset_options
-        self._envs.reset(seed)
+        with contained(self._title):
+            self._envs.reset(seed)
         self.episodes.restart()
         self._started = True
         check_observation(self._envs, self.vector_steps)
@@ -90,6 +95,7 @@ class Roller:
         return self.roll(1, **kwargs)
 
     @torch.no_grad()
+    @contained("The policy")  # once for all steps, also for the env's warning filters
     def roll(self, steps: int, /, **kwargs: Any) -> Segment:
         """Take `steps` steps in each env. Keyword arguments go to the policy."""
         if not self._started:
@@ -121,7 +127,10 @@ class Roller:
                 actions[name][t] = part
 
             started = time.perf_counter()
-            reward[t], terminated[t], truncated[t], given, ending = envs.step(action)
+            try:
+                reward[t], terminated[t], truncated[t], given, ending = envs.step(action)
+            except SystemExit as stop:
+                raise TrainingError(describe_exit(self._title, stop)) from None
             self.env_seconds += time.perf_counter() - started
             self.vector_steps += 1
             check_observation(envs, self.vector_steps)

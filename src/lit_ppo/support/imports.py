@@ -1,16 +1,37 @@
-"""Finding the classes and functions that a config names."""
+"""Finding the classes and functions that a config names, and keeping their code from ending the process."""
 
 import importlib
 import importlib.util
 import pkgutil
 import sys
-from collections.abc import Callable
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lit_ppo.support.errors import BadInput, one_line
+from lit_ppo.support.errors import BadInput, TrainingError, one_line
 
 Choice = str | dict | Callable[..., Any]
+
+
+@contextmanager
+def contained(name: str, error: type[Exception] = TrainingError) -> Iterator[None]:
+    """Run a user's code. Its `sys.exit` becomes an error, and its turning warnings into errors ends with the block."""
+    before = list(warnings.filters)
+    try:
+        yield
+    except SystemExit as stop:
+        raise error(describe_exit(name, stop)) from None
+    finally:
+        if warnings.filters != before:  # its other filters stay, since they hide warnings that it knows of
+            warnings.filters[:] = [own for own in warnings.filters if own[0] != "error" or own in before]  # type: ignore[index]
+
+
+def describe_exit(name: str, stop: SystemExit) -> str:
+    place = traceback.extract_tb(stop.__traceback__)[-1]
+    return f"{name} called sys.exit({stop.code!r}), in {place.filename} at line {place.lineno}."
 
 
 def find_modules_in_working_directory() -> None:
@@ -36,7 +57,8 @@ def resolve(key: str, path: str) -> Any:
     module, _, name = path.rpartition(".")
     try:
         # With the colon, an error inside the user's module is reported rather than taken for a missing name.
-        return pkgutil.resolve_name(f"{module}:{name}" if module else path)
+        with contained("its module", ImportError):
+            return pkgutil.resolve_name(f"{module}:{name}" if module else path)
     except (ImportError, AttributeError, ValueError, SyntaxError) as error:
         raise BadInput(f"{key}: cannot import {path!r} ({one_line(error)}).") from error
 

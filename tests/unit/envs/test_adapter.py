@@ -73,7 +73,11 @@ def test_the_seed_decides_even_a_careless_env(env):
         ("reset", lambda self, **kwargs: np.zeros(1), r"must return \(observation, info\)"),
         ("step", lambda self, action: (np.zeros(1), 0, False, {}), "not 4 values"),
         ("observe", lambda self: np.zeros(3), r"shape \(3,\), but its space has shape \(1,\)"),
-        ("info", lambda self: {"cost": np.zeros(2)}, "env 0 gave the cost"),
+        ("step", lambda self, action: None, "step must return .* not None"),
+        ("observe", lambda self: None, "in env 0, 'obs' is None"),
+        ("reward", lambda self, action: None, "env 0 gave the reward None"),
+        ("info", lambda self: "done", "info must be a dict, not a str"),
+        ("step", lambda self, action: (0, 0, [True, False], False, {}), r"terminated flag \[True, False\]"),
     ],
 )
 def test_an_env_that_breaks_the_interface_is_told_how(method, replacement, message):

@@ -1,0 +1,54 @@
+"""Giving a value its space's shape and dtype, and saying so if that would change it."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box
+
+from lit_ppo.core.trees import map_tensors
+from lit_ppo.support.errors import BadInput
+from lit_ppo.support.notices import warn_once
+
+Convert = Callable[[Any, Any], Any]  # makes an array from a value and a NumPy dtype
+
+MANY_LEVELS = 255  # an integer Box this wide, such as an image, loses little with its fractions
+
+
+def as_array(value: Any, dtype: Any = None) -> np.ndarray:
+    """Convert like `np.asarray`, and also tensors that need a gradient, are on a GPU or are bfloat16."""
+    try:
+        return np.asarray(value, dtype)
+    except (RuntimeError, TypeError):
+        return np.asarray(map_tensors(lambda tensor: tensor.detach().cpu().double(), value), dtype)
+
+
+def conform(value: Any, leaf: Space, name: str, convert: Convert, batch: tuple[int, ...]) -> Any:
+    """Return the value as an array of the leaf's dtype and [*batch, *shape]. Axes of size 1 may come or go."""
+    if value is None:
+        raise BadInput(f"{name!r} is None.")
+    given, shape = convert(value, None), batch + (leaf.shape or ())
+    if given.shape != shape:
+        if [size for size in given.shape if size != 1] != [size for size in shape if size != 1]:
+            raise BadInput(f"{name!r} has shape {tuple(given.shape)}, but its space has shape {shape}.")
+        given = given.reshape(shape)
+    if given.dtype is leaf.dtype:
+        return given
+    dtype = np.dtype(leaf.dtype)
+    with np.errstate(all="ignore"):
+        array = convert(given, dtype)
+        if array.dtype == given.dtype or (dtype.kind == "f" and dtype.itemsize > 2):
+            return array
+        before, after = convert(given, np.float32), convert(array, np.float32)
+        lost = (abs(after) == math.inf) & (after != before) if dtype.kind == "f" else after != before
+    if lost.any():
+        is_fine = isinstance(leaf, Box) and float(leaf.high.max()) - float(leaf.low.min()) >= MANY_LEVELS
+        advice = "Declare it as a Box of float32 in data.env's observation_space, or round it and keep it in range."
+        if not (is_fine and (abs(after - before) < 1).all()):
+            raise BadInput(
+                f"{name!r} holds {before[lost][0]:g}, which does not fit its space's dtype {dtype}. {advice}"
+            )
+        warn_once(f"The observation {name!r} holds fractions, which its space's dtype {dtype} cuts off. {advice}")
+    return array

@@ -1,0 +1,63 @@
+"""Putting a datamodule's collector together, and joining it to the model."""
+
+from typing import Any
+
+import torch
+
+from lit_ppo.algorithms.targets import TargetConfig
+from lit_ppo.core.plugin_state import PluginState
+from lit_ppo.core.plugins import attach, build_plugin
+from lit_ppo.core.protocols import BatchSource, RolloutSource
+from lit_ppo.core.types import with_suffix
+from lit_ppo.networks.policy import Policy
+from lit_ppo.replay.sil_buffer import SILBuffer
+from lit_ppo.rollout import sizes
+from lit_ppo.rollout.collector import Collector
+from lit_ppo.rollout.whole_episodes import WholeEpisodes
+
+REPLAY_PATIENCE = 100_000  # the most env steps that a replay goes without a new episode before a warning
+REPLAY_KEYS = ("env", "env_kwargs", "wrappers", "gamma", "sign_rewards")  # what a replay's returns depend on
+
+
+def build_collector(data: Any, model: Any) -> Collector:
+    """Return a collector with the rollout source and the batch sources that `data` asks for, and no roller yet."""
+    policy, source = model.policy, build_plugin("data.rollout_source", data.rollout_source, RolloutSource)
+    collector = Collector(policy, data.history, data.rollout_steps)
+    collector.add("rollout_source", source)
+    if data.whole_episodes:
+        longest = sizes.longest_episode(sizes.bytes_per_step(data.spec, policy.memory_shape), data.num_envs)
+        size = _target_config(data, policy).value_batch_size
+        collector.add("queue", WholeEpisodes(source, data.rollout_steps * data.num_envs, longest, size))
+    if data.replay is not None:
+        settings = {f"data.{key}": data.hparams[key] for key in REPLAY_KEYS}
+        patience, limits = min(data.total_steps / 4, REPLAY_PATIENCE), model.signals.limits
+        for key, own in policy.imitators.items():
+            collector.add("replay", SILBuffer(data.replay, _target_config(data, own), settings, patience, limits), key)
+    for name, given in data.batch_sources.items():
+        for key in policy.actor_critics:
+            collector.add(name, build_plugin(f"data.batch_sources.{name}", given, BatchSource), key)
+    for _, batch_source in collector.batch_sources:
+        attach(batch_source, batch_source.name, batch_source.policy)
+    return collector
+
+
+def join_to_model(data: Any, model: Any, columns: tuple[str, ...], device: torch.device) -> None:
+    """Give the model the data side's weights and settings, and the collector all state that is saved for each rank."""
+    collector = data.collector
+    for plugin in collector.plugins.values():
+        if isinstance(plugin, RolloutSource):
+            plugin.roller = collector.roller
+            attach(plugin, plugin.name, plugin.policy)
+    model.adopt(dict(pair for name, own in collector.plugins.items() for pair in own.named_parameters(name)))
+    model.build_targets({name: _target_config(data, own) for name, own in model.policy.actor_critics.items()}, columns)
+
+    plugins = {f"model.{name}": plugin for name, plugin in model.plugins.items()} | collector.plugins
+    plugins |= {f"model.extra_losses.{name}": term for name, term in model.extra_losses.plain_modules.items()}
+    collector.parts = {name: PluginState(own, device) for name, own in plugins.items()}
+    collector.parts |= {with_suffix("rewards", name): own.scaler for name, own in model.targets.items() if own.scaler}
+    collector.parts |= {f"model.schedules.{key}": entry for key, entry in model.schedules.entries.items()}
+
+
+def _target_config(data: Any, policy: Policy) -> TargetConfig:
+    size = data.value_batch_size or sizes.steps_valued_at_once(policy.spec.env_spec)
+    return TargetConfig(data.gamma, data.normalize_advantages, data.normalize_rewards, data.sign_rewards, size)
