@@ -1,4 +1,5 @@
 """Kill a run with SIGKILL at random moments, run the same command again each time, and compare with an undisturbed run.
+Then upload it to a mock W&B server on this machine, which must have every row once.
 
 python benchmarks/kills.py [--kills 50] [options for fit, such as --config overlays/ddp]
 """
@@ -17,6 +18,9 @@ from collections import Counter
 from pathlib import Path
 
 import torch
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.mock_wandb import connected
 
 # Saving every short epoch, so that many kills land inside a write.
 OPTIONS = "--config=cartpole --data.rollout_steps=32 --data.total_steps=150000 --checkpoint.every_seconds=0"
@@ -45,6 +49,18 @@ def kill_once(command: list[str], folder: Path, rng: random.Random) -> str:
     return "writing a file" if any(folder.rglob("*.partial")) else "starting" if early else "training"
 
 
+def check_wandb(folder: Path) -> None:
+    """Upload the run with each of the manual's commands, to a server of its own, and compare with metrics.csv."""
+    with (folder / "metrics.csv").open() as file:
+        expected = [{key: float(cell) for key, cell in row.items() if cell} for row in csv.DictReader(file)]
+    run_id = json.loads((folder / "run.json").read_text())["id"]
+    for words in (["wandb", "sync", *folder.glob("wandb/offline-run-*")], ["lit_ppo", "sync", folder]):
+        with connected() as server:
+            subprocess.run([sys.executable, "-m", *words], check=True, capture_output=True, cwd=folder.parent)
+        assert [key[2] for key in server.runs] == [run_id], f"W&B has the runs {list(server.runs)}"
+        assert [run.history for run in server.runs.values()] == [expected], f"After {words[0]} sync, W&B's rows differ"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--kills", type=int, default=50)
@@ -53,7 +69,16 @@ def main() -> None:
     rng = random.Random(arguments.kill_seed)
     with tempfile.TemporaryDirectory() as root:
         calm, killed = Path(root, "calm"), Path(root, "killed")
-        fit = [sys.executable, "-m", "lit_ppo", "fit", *OPTIONS.split(), *fit_options, "--run_dir"]
+        fit = [
+            sys.executable,
+            "-m",
+            "lit_ppo",
+            "fit",
+            *OPTIONS.split(),
+            *fit_options,
+            "--wandb.mode=offline",
+            "--run_dir",
+        ]
         subprocess.run([*fit, str(calm)], check=True, stdout=subprocess.DEVNULL)
         moments = Counter(kill_once([*fit, str(killed)], killed, rng) for _ in range(arguments.kills))
         reached = len(rows(killed))
@@ -65,10 +90,9 @@ def main() -> None:
             ]
             torch.testing.assert_close(*weights, rtol=0, atol=0)
         assert rows(calm) == rows(killed), "metrics.csv differs"
-        ids = {part.name.rpartition("-")[2] for part in killed.glob("wandb/offline-run-*")}
-        assert ids <= {json.loads((killed / "run.json").read_text())["id"]}, f"W&B has the runs {ids}"
+        check_wandb(killed)
         print(f"{arguments.kills} kills in the first {reached} of {len(rows(calm))} epochs: {dict(moments)}.")
-        print("Weights and metrics equal the undisturbed run's bit for bit, and W&B has one run.")
+        print("Weights and metrics equal the undisturbed run's bit for bit, and W&B has one run with every row once.")
 
 
 if __name__ == "__main__":

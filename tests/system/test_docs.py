@@ -11,6 +11,7 @@ import pytest
 
 from tests.forks import on_ranks
 from tests.helpers import ROOT, TINY, cli, fit, rows, run
+from tests.mock_wandb import connected
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 SMALL = {
@@ -27,7 +28,7 @@ srun() { "$@"; }
 make() { command make --dry-run --directory "$LIT_PPO" "$@"; }
 python3() { mkdir -p .venv/bin; touch .venv/bin/activate; }
 pip() { test -f "${2%%[*}/pyproject.toml"; }
-wandb() { test "$1" = sync; }
+wandb() { python -m wandb "$@"; }
 """
 
 
@@ -54,19 +55,42 @@ def what_a_reader_has():
         shutil.copytree("RUN", f"runs/{name}")
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if "-m lit_ppo" in "".join(blocks(page, "sh"))])
-def test_a_pages_commands_run_at_a_small_size(page):
-    what_a_reader_has()
+def commands(page):
+    """The arguments that the page's shell blocks give to Python."""
     slurm = {"SLURM_JOB_ID": "7", "SLURM_NNODES": "1", "SLURM_NTASKS_PER_NODE": "2"}
     for block in blocks(page, "sh"):
         run(["bash", "-c", RECORDERS + block], env=os.environ | slurm | {"LIT_PPO": str(ROOT)})
-    calls = [line.partition("-m lit_ppo ")[2] for line in Path("calls").read_text().splitlines()]
+    return Path("calls").read_text().splitlines()
+
+
+def test_the_wandb_pages_commands_reach_a_server():
+    with connected() as server:
+        fit(f"{TINY} --run_dir RUN --trainer.max_epochs 2 --wandb.mode offline")
+        online, theirs, ours = commands("docs/wandb.md")
+        cli(f"{online.removeprefix('-m lit_ppo')} {SMALL['fit'].replace('--wandb.mode disabled', '')} --run_dir live")
+        run([sys.executable, *shlex.split(theirs)])
+        histories = {key[1]: own.history for key, own in server.runs.items()}
+        assert histories == {"control": rows("live", timing=True), "lit_ppo": rows("RUN", timing=True)}
+        fit("--ckpt_path RUN/checkpoints/last.ckpt --trainer.max_epochs 3")
+        cli(ours.removeprefix("-m lit_ppo"))
+        assert [own.history for key, own in server.runs.items() if key[1] == "lit_ppo"] == [rows("RUN", timing=True)]
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "-m lit_ppo" in "".join(blocks(page, "sh")) and page != "docs/wandb.md"]
+)
+def test_a_pages_commands_run_at_a_small_size(page):
+    what_a_reader_has()
+    calls = [line.partition("-m lit_ppo ")[2] for line in commands(page)]
     assert any(calls)
     for call in filter(None, calls):
         command = shlex.split(call)[0]
         if command == "fit" and "--ckpt_path" in call:
             cli(f"{call} --trainer.max_epochs 2")
             assert len(rows("RUN")) == 2
+        elif command == "sync":
+            with connected():
+                cli(call)
         elif re.search("overlays/ddp|trainer.devices", call):
             assert "2 ranks" in on_ranks(2, cli, f"{call} {SMALL['fit']} --trainer.devices 2 --trainer.num_nodes 1")
         elif "eval/return" in call:  # a callback monitors it

@@ -13,6 +13,7 @@ COMMANDS = {
     "test": "Score a checkpoint on fresh episodes, and record a video.",
     "report": "Compare runs: learning curves over seeds, and a table.",
     "export": "Write a checkpoint's policy as ONNX.",
+    "sync": "Send W&B the rows of a run that it lacks.",
 }
 USAGE = """usage: python -m lit_ppo COMMAND [options]
 

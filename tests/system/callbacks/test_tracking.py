@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from tests.helpers import TINY, assert_same_run, checkpoint, fit, refusal, rows, run, wandb_records
+from tests.helpers import TINY, assert_same_run, fit, refusal, rows, run, wandb_records
 
 OFFLINE = f"{TINY} --wandb.mode offline --evaluation.every_steps 100"
 
@@ -49,24 +49,7 @@ def test_saved_at_epoch_10_killed_at_13_and_resumed_is_one_run_with_each_epoch_o
     fit(f"{options} --run_dir run")
     assert_same_run("whole", "run")
     assert len({record.run_id for record in records("run", "run")}) == 1
-    assert {row["env_steps"]: row for row in history("run")} == {row["env_steps"]: row for row in rows("run", True)}
-
-
-def test_rows_that_a_kill_took_from_wandbs_buffer_are_sent_again():
-    options = f"{OFFLINE} --data.env tests.toy_envs.Signalling --evaluation.episodes 0 --checkpoint.every_seconds 0"
-    run(f"{options} --run_dir run", -signal.SIGKILL, env=os.environ | {"SIGNAL": "SIGKILL 50 0"})
-    fit(f"{options} --run_dir run --trainer.max_epochs 6")
-    fit(f"{options} --run_dir run")
-    assert history("run")[-10:] == rows("run", timing=True)
-
-
-def test_a_sigterm_that_also_ends_wandbs_process_still_saves():
-    options = f"{OFFLINE} --data.env tests.toy_envs.Signalling --evaluation.episodes 0 --run_dir run"
-    output = run(options, 143, env=os.environ | {"SIGNAL": "SIGTERM 50 0 children"})
-    assert output.count("W&B has stopped") == 1 and "Traceback" not in output
-    assert checkpoint("run")["data"]["history"]["env_steps"] == 128
-    fit(options)
-    assert history("run")[-10:] == rows("run", timing=True)
+    assert history("run") == rows("run", timing=True)
 
 
 def test_a_fork_is_another_wandb_run_with_the_whole_curve():
@@ -74,6 +57,14 @@ def test_a_fork_is_another_wandb_run_with_the_whole_curve():
     fit("--ckpt_path run/checkpoints/last.ckpt --run_dir fork --trainer.max_epochs 3")
     assert records("run", "run")[0].run_id != records("fork", "run")[0].run_id
     assert history("fork") == rows("fork", timing=True) and len(rows("fork")) == 3
+    config = values(item for record in records("fork", "config") for item in record.update)
+    assert config["forked_from"] == f"{records('run', 'run')[0].run_id} at step 64"
+
+
+def test_without_checkpoints_a_run_that_starts_again_is_another_wandb_run():
+    for _ in range(2):
+        fit(f"{OFFLINE} --run_dir run --trainer.max_epochs 2 --trainer.enable_checkpointing false")
+    assert len({record.run_id for record in records("run", "run")}) == 2 and len(history("run")) == 4
 
 
 def test_online_without_a_key_is_refused():

@@ -7,17 +7,18 @@ import logging
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from pytorch_lightning.loggers import Logger, WandbLogger
+from pytorch_lightning.loggers.logger import DummyLogger
 from pytorch_lightning.utilities import rank_zero_only
 
-from lit_ppo.runtime.storage.files import write_atomically
 from lit_ppo.runtime.storage.metrics_file import MetricsFile
 from lit_ppo.runtime.storage.run_folder import RunFolder
+from lit_ppo.runtime.storage.wandb_ledger import Rows, WandbLedger, project_of
 from lit_ppo.support.errors import BadInput, one_line
 
 log = logging.getLogger(__name__)
@@ -47,7 +48,7 @@ class WandbConfig:
 
 
 class WandbTracker(WandbLogger):
-    """Logs to W&B. Every start of a run has the same id, so W&B shows one run."""
+    """Logs to W&B. A row waits until `last.ckpt` holds its epoch, since W&B could not take it back after a kill."""
 
     takes_only_rows = True
 
@@ -55,9 +56,8 @@ class WandbTracker(WandbLogger):
         super().__init__(
             save_dir=folder.path.absolute(),  # W&B's service process may have another working directory
             id=run_id,
-            resume="allow" if settings.mode == "online" else None,
             mode=settings.mode,
-            project=settings.project or os.environ.get("WANDB_PROJECT", "lit_ppo"),
+            project=project_of(settings.project),
             entity=settings.entity,
             group=settings.group,
             name=settings.name,
@@ -66,9 +66,10 @@ class WandbTracker(WandbLogger):
             settings={"console": "off", "silent": settings.mode != "online"},
         )
         self._wandb_init.pop("anonymous", None)  # Lightning always passes it, and W&B warns that it is obsolete
-        self._config, self._online = config, settings.mode == "online"
-        self._folder, self._log_checkpoints = folder, settings.log_checkpoints
-        self._has_failed = False
+        self._settings, self._online = settings, settings.mode == "online"
+        self._folder, self._run_id, self._config = folder, run_id, config
+        self.failure: str | None = None  # why W&B has stopped
+        self._waiting: Rows = {}
         self._latest: dict[str, float] = {}
 
     def check(self) -> None:
@@ -77,66 +78,137 @@ class WandbTracker(WandbLogger):
 
         try:
             wandb.Settings(project=self.name, run_id=self._id, run_tags=self._wandb_init["tags"])
-            if self._online and not wandb.login():
-                raise wandb.errors.UsageError("no API key was given")
-        except (wandb.Error, ValueError) as error:
-            hint = " Run `wandb login`, or set wandb.mode to offline." if self._online else ""
+            if self._online:
+                wandb.setup(wandb.Settings(mode="online"))  # or `login` would do nothing under WANDB_MODE=offline
+                if not wandb.login():
+                    raise wandb.errors.UsageError("no API key was given")
+        except (wandb.Error, ValueError, TypeError) as error:
+            hint = " Run `wandb login`, or train with wandb.mode offline." if self._online else ""
             raise BadInput(f"W&B cannot start ({one_line(error)}).{hint}") from error
 
-    @rank_zero_only
+    @property
+    def experiment(self) -> Any:
+        """Return W&B's run, which the first call starts. On other ranks, or if W&B has failed, it does nothing."""
+        if rank_zero_only.rank == 0 and self._experiment is None and not self.failure:
+            with self._tolerating_failure():
+                entity = self._settings.entity or os.environ.get("WANDB_ENTITY", "")
+                self._ledger = WandbLedger(self._folder, self._run_id, entity, str(self.name))
+                known_id = self._ledger.entries.id
+                self._ledger.plan(self._online)
+                self._start(is_new=self._ledger.entries.id != known_id)
+        return DummyLogger().experiment if self.failure or self._experiment is None else self._experiment
+
     def log_hyperparams(self, params: Any) -> None:
-        """Log the whole config rather than the module's part, and send the rows that W&B lacks."""
-        super().log_hyperparams(self._config)
-        self.experiment.define_metric("env_steps")
-        self.experiment.define_metric("*", step_metric="env_steps", overwrite=True)
-        # A kill loses the rows that W&B had buffered, and a fork starts with rows that it has never had.
-        delivered = self._folder.wandb_delivered
-        after = int(delivered.read_text()) if delivered.exists() else -1
-        for row in MetricsFile(self._folder.metrics).rows():
-            if (step := int(row["env_steps"])) > after:
-                self.log_metrics({name: float(cell) for name, cell in row.items() if cell} | {"env_steps": step}, step)
+        """Do nothing, since the start of W&B's run logs the whole config rather than the module's part."""
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        if "env_steps" in metrics and not self._has_failed:
-            with self._tolerating_failure():
-                # As W&B's own step too: that would start from 0 in each offline part, and the parts would collide.
-                self.experiment.log(dict(metrics), step=step, commit=True)
-                self._latest.update(metrics)
+        if "env_steps" not in metrics or self._experiment is None or self.failure:
+            return
+        with self._tolerating_failure():
+            if (step := int(metrics["env_steps"])) <= self._sent:  # as when the ledger was lost before going back
+                self.experiment.finish()
+                self._ledger.fork("has rows that metrics.csv no longer has")
+                self._start(is_new=True)
+            if (saved_at := self._checkpoint_time()) not in (0, self._saved_at):
+                self._saved_at = saved_at
+                self._send()
+            self._waiting[step] = dict(metrics)
+            self._latest.update(metrics)
+            if self._config.get("trainer", {}).get("enable_checkpointing") is False:  # nothing to wait for
+                self._send()
+            if self._online:
+                self.experiment.summary.update(dict(metrics))
 
     def log_video_file(self, video: Path, step: int) -> None:
-        """Add a video to the epoch's row, which is logged next."""
-        import wandb
-
-        if not self._has_failed and step > self._latest.get("env_steps", 0):  # W&B cannot add to a row that was sent
-            with self._tolerating_failure():
-                self.experiment.log({"eval/video": wandb.Video(str(video), format="mp4")}, step=step, commit=False)
+        """Do nothing, since a row takes its video from the run's folder when it is sent."""
 
     @rank_zero_only
     def finalize(self, status: str) -> None:
         if self._experiment is None:
             return
-        with self._tolerating_failure():
-            self.experiment.summary.update(self._latest)
-            if self._log_checkpoints and status == "success" and self._latest:
-                self._log_artifacts()
-            self.experiment.finish(exit_code=int(status != "success"))
-        if self._has_failed:
-            import wandb
+        self._finish(status == "success")
+        if self.failure and status == "success":  # a new service gets what the one that died has lost
+            self.failure = self._experiment = None
+            self._finish(True)
 
-            with self._tolerating_failure():
-                wandb.teardown()  # now, or it fails at exit with a traceback
-        elif status == "success" and self._latest:
-            write_atomically(self._folder.wandb_delivered, str(self._latest["env_steps"]).encode())
+    def _start(self, is_new: bool) -> None:
+        """Start W&B's run, and send it the rows that it lacks."""
+        import wandb
+
+        ledger, resume = self._ledger, "allow" if self._online and not is_new else None
+        self._experiment = run = wandb.init(**self._wandb_init | {"id": ledger.entries.id, "resume": resume})
+        ledger.entries.id = run.id  # a sweep's agent has the last word
+        if self._online:
+            ledger.go_on_from(run.summary.get("_step", 0) if run.resumed else 0)
+        ledger.begin()
+        origin = ledger.entries.forked_from or self._folder.metadata().get("forked_from")
+        super().log_hyperparams(self._config | ({"forked_from": origin} if origin else {}))
+        run.define_metric("env_steps")
+        run.define_metric("*", step_metric="env_steps", overwrite=True)
+        self._sent, self._next_step, self._saved_at = ledger.entries.delivered, 0, self._checkpoint_time()
+        self._waiting = {step: row for step, row in ledger.rows.items() if step > self._sent}
+        self._latest = {name: value for row in ledger.rows.values() for name, value in row.items()}
+        self._send()
+
+    def _finish(self, succeeded: bool) -> None:
+        import wandb
+
+        with self._tolerating_failure():
+            run = self.experiment
+            if not self.failure:
+                is_saved = succeeded or not self._waiting or self._checkpoint_time() not in (0, self._saved_at)
+                # The next start can still replace an offline part, and so that takes the unsaved rows too.
+                if is_saved or not self._online:
+                    self._send(is_saved)
+                else:
+                    log.warning(f"W&B lacks the rows since the last checkpoint. {self._how_to_send()}")
+                run.summary.update(self._latest)
+                if self._settings.log_checkpoints and succeeded and self._latest:
+                    self._log_artifacts()
+                part = None if self._online else Path(run.settings.sync_file)
+                run.finish(exit_code=int(not succeeded))
+                if is_saved or self._online:
+                    self._ledger.end(self._sent, part)
+        if self.failure:
+            with self._tolerating_failure(), suppress(SystemExit):  # W&B exits with the code of its service
+                wandb.teardown(exit_code=1)  # now, or it fails at exit with a traceback
+
+    def _send(self, is_saved: bool = True) -> None:
+        import wandb
+
+        if not self._waiting:
+            return
+        run, rows, self._waiting, self._sent = self.experiment, self._waiting, {}, max(self._waiting)
+        if is_saved:
+            self._ledger.sending(rows[self._sent], self._online)
+        # W&B drops a row that is below its step, which a callback's own `log` may have moved on while the rows waited.
+        lowest = 0 if run.step == self._next_step else run.step
+        for index, (step, row) in enumerate(rows.items()):
+            video = self._folder.videos / f"{step}.mp4"
+            media = (
+                {"eval/video": wandb.Video(str(video), format="mp4")}
+                if "eval/return" in row and video.is_file()
+                else {}
+            )
+            # Env steps are W&B's own step too: that would start from 0 in each offline part.
+            run.log(row | media, step=max(step, lowest + index), commit=True)
+        self._next_step = run.step
+
+    def _checkpoint_time(self) -> int:
+        return self._folder.last.stat().st_mtime_ns if self._folder.last.exists() else 0
 
     def _log_artifacts(self) -> None:
         import wandb
 
-        run = re.sub(r"[^\w.-]", "_", str(self._id), flags=re.ASCII)
+        run = re.sub(r"[^\w.-]", "_", self.experiment.id, flags=re.ASCII)
         for path in filter(Path.exists, (self._folder.last, self._folder.best)):
             artifact = wandb.Artifact(f"{path.stem}-{run}", type="model")
             artifact.add_file(str(path))
             self.experiment.log_artifact(artifact)
+
+    def _how_to_send(self) -> str:
+        return f"The next start sends what it lacks, and so does: python -m lit_ppo sync {self._folder.path}"
 
     @contextmanager
     def _tolerating_failure(self) -> Iterator[None]:
@@ -144,9 +216,9 @@ class WandbTracker(WandbLogger):
         try:
             yield
         except Exception as error:  # W&B has no one class for a lost connection
-            if not self._has_failed:
-                log.warning(f"W&B has stopped ({one_line(error)}). The next start sends it what it missed.")
-            self._has_failed = True
+            if not self.failure:
+                self.failure = one_line(error)
+                log.warning(f"W&B has stopped ({self.failure}). {self._how_to_send()}")
 
 
 class MetricsLogger(Logger):

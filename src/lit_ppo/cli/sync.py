@@ -1,0 +1,53 @@
+"""Send W&B the rows of each run's metrics.csv that it lacks, with the config and the videos.
+
+It asks the server what it has, so it can be run again, and after any kill. A run that is training is left alone.
+"""
+
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from lit_ppo.cli.config_file import read_config
+from lit_ppo.cli.options import Options
+from lit_ppo.support.errors import BadInput, TrainingError, section
+
+
+def sync(arguments: list[str]) -> int:
+    parser = Options("sync", __doc__)
+    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's folder")
+    options, _ = parser.read(arguments)
+    code = 0
+    for path in options.runs:
+        try:
+            _sync_run(path.expanduser())
+        except (BadInput, TrainingError) as error:  # the other runs are still sent
+            print(f"Error: {error}", file=sys.stderr)
+            code = 2 if isinstance(error, BadInput) else code or 1
+    return code
+
+
+def _sync_run(path: Path) -> None:
+    from lit_ppo.runtime.callbacks.tracking import WandbConfig, WandbTracker
+    from lit_ppo.runtime.storage.metrics_file import MetricsFile
+    from lit_ppo.runtime.storage.run_folder import RunFolder
+    from lit_ppo.runtime.storage.wandb_ledger import read_entries
+
+    folder = RunFolder(path)
+    if not (run_id := folder.identity().get("id")):
+        raise BadInput(f"{path} is not a run's folder, which holds run.json and metrics.csv.")
+    with folder.locked():
+        # Without rows, the W&B run would be replaced by an empty one.
+        if not (rows := MetricsFile(folder.metrics).rows()):
+            raise BadInput(f"{folder.metrics} has no rows to send.")
+        config = read_config(folder.config)
+        settings = replace(section("wandb", WandbConfig, config.get("wandb") or {}), mode="online")
+        if entries := read_entries(folder):  # WANDB_PROJECT and WANDB_ENTITY may have been set only for training
+            settings.project = settings.project or entries.projects[-1]
+            settings.entity = settings.entity or entries.entity or None
+        tracker = WandbTracker(settings, folder, run_id, config)
+        tracker.check()
+        url = tracker.experiment.url
+        tracker.finalize("success")
+    if tracker.failure:
+        raise TrainingError(f"{path} was not sent whole.")
+    print(f"{path}: W&B has its {len(rows):,} rows, at {url}")
