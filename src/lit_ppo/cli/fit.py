@@ -1,7 +1,7 @@
 """`python -m lit_ppo fit`. Everything is checked before the run's folder is touched."""
 
 import logging
-import sys
+import signal
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
@@ -10,21 +10,21 @@ from typing import Any
 from pytorch_lightning import Trainer
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
-from lit_ppo.cli import devices
+from lit_ppo.cli import devices, launchers, messages
 from lit_ppo.cli.parser import ConfiguredCLI, key_types, stack_settings
+from lit_ppo.cli.ranks import Ranks
 from lit_ppo.cli.resume import Changes, Plan, Saved, check_classes
 from lit_ppo.cli.settings import COMMAND_LINE, Settings, read_arguments
-from lit_ppo.cli.terminal import report_failure, set_up_terminal
+from lit_ppo.cli.terminal import set_up_terminal
 from lit_ppo.cli.warm_start import init_from
 from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.module import PPO
 from lit_ppo.runtime.callbacks.checkpoint import AtomicIO, RunCheckpoint
-from lit_ppo.runtime.callbacks.progress import Progress, short
-from lit_ppo.runtime.callbacks.shutdown import Shutdown, TimeLimit
+from lit_ppo.runtime.callbacks.progress import Progress
+from lit_ppo.runtime.callbacks.shutdown import Shutdown, Stopped, TimeLimit
 from lit_ppo.runtime.callbacks.tracking import MetricsLogger, WandbTracker
 from lit_ppo.runtime.checks import check_trainer
 from lit_ppo.runtime.storage.run_folder import RunFolder
-from lit_ppo.runtime.threads import is_worth_a_gpu
 from lit_ppo.support.errors import BadInput, TrainingError, one_line
 from lit_ppo.support.imports import find_modules_in_working_directory
 from lit_ppo.support.serialization import differs
@@ -39,6 +39,14 @@ Command = Callable[[Any, Any], int]  # maps the model and the datamodule to an e
 def fit(arguments: list[str], model_class: Any, datamodule_class: Any, instead: Command | None = None) -> int:
     """Check all settings, and then train, or call `instead` if that is given."""
     set_up_terminal()
+    # The signals are handled inside the block of `ranks`, and until it has ended.
+    with ExitStack() as signals, Ranks(Shutdown(), trains=instead is None) as ranks:
+        signals.enter_context(ranks.shutdown.listening(ranks.abort))
+        ranks.exit_code = _fit(arguments, model_class, datamodule_class, instead, ranks)
+    return ranks.exit_code
+
+
+def _fit(arguments: list[str], model_class: Any, datamodule_class: Any, instead: Command | None, ranks: Ranks) -> int:
     find_modules_in_working_directory()
     classes = {"model_class": model_class or PPO, "datamodule_class": datamodule_class or RolloutDataModule}
     layers, flags = read_arguments(arguments, types := key_types(**classes))
@@ -52,12 +60,11 @@ def fit(arguments: list[str], model_class: Any, datamodule_class: Any, instead: 
         settings = stack_settings([(given.config | {"run_dir": None}, ckpt_path), *layers], types)
     settings.values.pop("ckpt_path", None)  # or LightningCLI would let its hyperparameters override the command line
     try:
-        return Fit(settings, flags, classes, given, _run_name(layers), instead).exit_code
+        return Fit(settings, flags, classes, given, _run_name(layers), instead, ranks).exit_code
     except BadInput as error:
         raise settings.with_sources(error) from error
     except (OSError, TrainingError) as error:  # such as a full disk, or a worker that cannot start
-        report_failure(error)
-        return 1
+        return ranks.fail(error)
 
 
 class Fit(ConfiguredCLI):
@@ -71,9 +78,10 @@ class Fit(ConfiguredCLI):
         given: Saved | None,
         name: str | None,
         instead: Command | None,
+        ranks: Ranks,
     ) -> None:
         self.classes, self.given, self.name, self.instead = classes, given, name, instead
-        self.shutdown, self.exit_code = Shutdown(), 0
+        self.ranks, self.shutdown, self.exit_code = ranks, ranks.shutdown, 0
         super().__init__(settings, flags, **classes)
 
     def before_instantiate_classes(self) -> None:
@@ -95,9 +103,8 @@ class Fit(ConfiguredCLI):
             if options[key] != default:
                 raise BadInput(f"trainer.{key} breaks resuming. Use data.total_steps, or trainer.max_epochs to pause.")
 
-        if devices.auto_selects_gpu(options) and not self._is_worth_a_gpu():
-            log.info("This network is faster on the CPU. To use the GPU anyway, add --trainer.accelerator gpu.")
-            options["accelerator"] = "cpu"
+        options["accelerator"] = devices.choose_accelerator(options, self.model, self.datamodule)
+        self.plugins = launchers.with_environment(_as_list(options["plugins"]), options["num_nodes"])
 
         try:
             callbacks = [built.evaluation, self.shutdown, *_as_list(options["callbacks"])]
@@ -115,6 +122,7 @@ class Fit(ConfiguredCLI):
                 options["logger"] = WandbTracker(built.wandb, folder, run_id, self.run_config) if tracked else None
             options |= {
                 "callbacks": callbacks,
+                "plugins": self.plugins,
                 "logger": [*_as_list(options["logger"]), MetricsLogger(folder)],
                 "default_root_dir": options["default_root_dir"] or folder.path,
                 "max_epochs": -1 if options["max_epochs"] is None else options["max_epochs"],
@@ -131,7 +139,9 @@ class Fit(ConfiguredCLI):
     def after_instantiate_classes(self) -> None:
         """Refuse what `trainer.fit` would refuse, before the run's folder is made."""
         check_trainer(self.trainer)
-        devices.check_processes(self.trainer, _as_list(self.config_init.fit.trainer.plugins))
+        launchers.check_processes(self.trainer, self.plugins)
+        self.ranks.join(self.trainer, self.plan.folder.last if self.saves else None, messages.program(self.classes))
+        self.trainer.accelerator.setup_device(self.trainer.strategy.root_device)  # an env may allocate on "cuda"
         self.datamodule.open_envs()
         with ExitStack() as on_failure:
             on_failure.callback(self.datamodule.close_envs)
@@ -150,13 +160,12 @@ class Fit(ConfiguredCLI):
 
     def fit(self, **kwargs: Any) -> None:
         trainer, data, plan = self.trainer, self.datamodule, self.plan
-        steps, epochs = (plan.start.env_steps, plan.start.epochs) if plan.start else (0, 0)
         try:
             if self.instead is not None:
                 self.exit_code = self.instead(self.model, data)
                 return
-            if reason := self._reason_not_to_train(steps, epochs):
-                log.info(reason)
+            if reason := messages.reason_not_to_train(trainer, data, plan, self.changes):
+                self.ranks.decline(reason)
                 return
             with plan.folder.locked() if trainer.is_global_zero else nullcontext():
                 if trainer.is_global_zero:
@@ -167,36 +176,27 @@ class Fit(ConfiguredCLI):
                 log.info(self.model.policy.summary())
                 if self.run_config["init_from"] and not plan.start:
                     log.info(f"Weights and statistics start from {self.run_config['init_from']}.")
-                with self.shutdown.listening(trainer):
-                    self.exit_code = self._train(**kwargs)
+                self.shutdown.defer(prints=trainer.local_rank == 0)
+                self.ranks.start_others()
+                self.exit_code = self._train(**kwargs)
         finally:
             data.close_envs()
-
-    def _is_worth_a_gpu(self) -> bool:
-        data = self.datamodule
-        envs = data.open_envs().unwrapped
-        devices.build_and_choose_threads(self.model, data.spec)
-        size = data.minibatch_size or data.num_envs * data.rollout_steps // data.num_minibatches
-        return str(getattr(envs, "device", "cpu")) not in ("cpu", "None") or is_worth_a_gpu(self.model, size)
 
     def _train(self, **kwargs: Any) -> int:
         trainer = self.trainer
         try:
             trainer.fit(**kwargs, ckpt_path=self.plan.start.path if self.plan.start else None, weights_only=True)
         except SIGTERMException:  # in the instant before our handler replaces Lightning's
-            return 143
-        except TrainingError as error:  # raised on every rank
-            report_failure(error)
-            return 0 if devices.is_child(trainer) else 1
+            return self.ranks.fail(Stopped(signal.SIGTERM))
         except Exception as error:
-            report_failure(error)
-            devices.kill_children(trainer)
-            return 2 if isinstance(error, BadInput | MisconfigurationException) else 1
-        log.info(self._final_message())
+            return self.ranks.fail(error)
+        if self.model.is_finished:
+            log.info(messages.finished(self.model, self.datamodule, self.config.fit.evaluation.episodes, self.plan))
+        else:
+            log.info(messages.unfinished(trainer, self.datamodule, self.shutdown.pauses, self.ranks.advice()))
         if self.model.is_finished and trainer.is_global_zero:
             self.plan.folder.write_identity(self.plan.identity | {"finished_at": self.datamodule.history.env_steps})
-        stopped = None if self.model.is_finished else self.shutdown.exit_code
-        return 0 if devices.is_child(trainer) else stopped or 0
+        return 0 if self.model.is_finished else self.shutdown.exit_code or 0
 
     def _changes(self) -> Changes:
         if self.plan.earlier_config is None:
@@ -206,34 +206,6 @@ class Fit(ConfiguredCLI):
         new = {key: value for key, value in flatten(self.run_config) if key != "run_dir"}
         # A section that is turned on is one change: its keys had no value before.
         return {key: (old[key], value) for key, value in new.items() if key in old and differs(old[key], value)}
-
-    def _reason_not_to_train(self, steps: int, epochs: int) -> str | None:
-        if steps >= self.datamodule.total_steps:
-            return f"This run is already finished, at {steps:,} steps. A larger --data.total_steps trains it further."
-        if self.plan.is_rerun and not self.changes and self.plan.identity.get("finished_at") == steps:
-            return f"A callback finished this run at {steps:,} steps. To train it further, give its --ckpt_path."
-        if 0 <= self.trainer.fit_loop.max_epochs <= epochs:  # type: ignore[operator]
-            return f"This run is paused after {epochs} epochs. Add --trainer.max_epochs -1 to let it finish."
-        return None
-
-    def _final_message(self) -> str:
-        data, folder = self.datamodule, self.plan.folder
-        where = f"{data.history.env_steps:,} steps in {data.history.seconds:.0f} s"
-        if not self.model.is_finished:
-            again = " --trainer.max_epochs -1" if data.history.epochs == self.trainer.max_epochs else ""
-            program = "-m lit_ppo" if (type(self.model), type(data)) == (PPO, RolloutDataModule) else sys.argv[0]
-            resume = f" To go on: python {program} fit --ckpt_path {folder.last}{again}" if self.saves else ""
-            return f"{'Stopped' if self.shutdown.exit_code else 'Paused'} after {where}.{resume}"
-        if (score := self.model.epoch_log.row.get("eval/return")) is not None:
-            result = f"Score {short(score)} over {self.config.fit.evaluation.episodes} evaluation episodes."
-        elif (score := data.history.metrics()["episode/return"]) is not None:
-            result = f"Score {short(score)} over the last {len(data.history.episodes)} training episodes."
-        else:
-            result = "No episode ended, so there is no score."
-        for key, limit in self.model.signals.limits.items():
-            if (total := data.history.metrics().get(f"episode/{key}")) is not None:
-                result += f" Training episodes {key} {short(total)}, against a limit of {limit:g}."
-        return f"Finished {where}. {result} The run is in {folder.path}"
 
 
 def _as_list(value: Any) -> list[Any]:

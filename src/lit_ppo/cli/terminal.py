@@ -12,9 +12,10 @@ from pytorch_lightning.utilities import rank_zero_only
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from tqdm import tqdm
 
-from lit_ppo.support.errors import BadInput, TrainingError
+from lit_ppo.support.errors import BadInput, TrainingError, one_line
 
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
+LONGEST_MESSAGE = 600
 IRRELEVANT_WARNINGS = (
     r".*isinstance\(treespec, LeafSpec\)",  # between Lightning and torch
     r".*GPU available but not used",
@@ -46,13 +47,23 @@ def set_up_terminal() -> None:
         warnings.filterwarnings("ignore", pattern)
 
 
-def report_failure(error: BaseException) -> None:
-    """Print our own errors as one message, and a bug in an env or a loss with its traceback."""
-    is_explained = isinstance(error, TrainingError | BadInput | MisconfigurationException)
-    if not (is_explained or (isinstance(error, OSError) and error.errno in DISK_ERRORS)):
+def is_explained(error: BaseException) -> bool:
+    """Return whether the error's message is all that the user needs."""
+    is_disk_error = isinstance(error, OSError) and error.errno in DISK_ERRORS
+    return is_disk_error or isinstance(error, TrainingError | BadInput | MisconfigurationException)
+
+
+def report_failure(error: BaseException) -> str:
+    """Print the traceback of a bug in an env or a loss, and return the message for the run to end with."""
+    if not is_explained(error):
         traceback.print_exception(error)
-        return
+        return one_line(error)
     if isinstance(error, TrainingError) and not isinstance(error.__cause__, BadInput | TrainingError | None):
         traceback.print_exception(error.__cause__)
-    say = rank_zero_only(print) if isinstance(error, TrainingError) else print  # all ranks raise that one
-    say(f"Error: {error}", *getattr(error, "__notes__", ()), file=sys.stderr)
+    # The text of our own errors is bounded where they are made.
+    message = str(error) if isinstance(error, TrainingError | BadInput) else _shorten(str(error))
+    return " ".join([message, *map(_shorten, getattr(error, "__notes__", [])[:3])])
+
+
+def _shorten(text: str) -> str:
+    return text if len(text) <= LONGEST_MESSAGE else f"{text[:LONGEST_MESSAGE]}..."

@@ -3,11 +3,10 @@
 import math
 from typing import Any
 
-import psutil
-
 from lit_ppo.core.spaces import Layout, Spec, choices_of, shape_of, width_of
 from lit_ppo.networks.policy import Policy
 from lit_ppo.support.errors import BadInput
+from lit_ppo.support.memory import memory_limit
 
 BYTES_PER_STEP = 128  # flags, rewards, values, targets and indices, beside the observation and the action
 VALUED_AT_ONCE = 2**22  # the input numbers in one call of the critic, when `value_batch_size` is auto
@@ -25,10 +24,11 @@ def bytes_per_step(spec: Any, memory_shape: tuple[int, ...] | None = None) -> in
 
 
 def check_rollout_fits(step_bytes: int, num_envs: int, rollout_steps: int) -> None:
-    if (needed := step_bytes * num_envs * rollout_steps) > _limit():
+    memory, whose = memory_limit()
+    if (needed := step_bytes * num_envs * rollout_steps) > memory // 2:
         raise BadInput(
             f"data.num_envs x data.rollout_steps = {num_envs:,} x {rollout_steps:,} needs about "
-            f"{needed // 2**30:,} GiB a rollout. The limit is half of this machine's memory: {_limit() // 2**30} GiB."
+            f"{needed / 2**30:,.1f} GiB a rollout. The limit is half of {whose}: {memory / 2 / 2**30:.1f} GiB."
         )
 
 
@@ -39,17 +39,18 @@ def bytes_per_replayed_step(policy: Policy) -> int:
 
 def check_replay_fits(key: str, capacity: int, step_bytes: int, replays: int = 1) -> None:
     """Refuse a replay that would not fit in memory. Count all ranks' `replays`: rank 0 holds them while it saves."""
-    size, limit = (step_bytes + BYTES_PER_SLOT) * capacity * replays, 2 * _limit() // COPIES_WHILE_SAVING
+    memory, whose = memory_limit()
+    size, limit = (step_bytes + BYTES_PER_SLOT) * capacity * replays, memory // COPIES_WHILE_SAVING
     if size > limit:
         where = f" over {replays} ranks" if replays > 1 else ""
         raise BadInput(
-            f"{key} = {capacity:,} needs {size / 2**30:,.1f} GiB{where}. The limit is a third of this machine's "
-            f"memory, since saving makes copies: {limit / 2**30:.1f} GiB."
+            f"{key} = {capacity:,} needs {size / 2**30:,.1f} GiB{where}. The limit is a third of {whose}, "
+            f"since saving makes copies: {limit / 2**30:.1f} GiB."
         )
 
 
 def longest_episode(step_bytes: int, num_envs: int) -> int:
-    return min(LONGEST_EPISODE, _limit() // (COPIES_WHILE_QUEUEING * step_bytes * num_envs))
+    return min(LONGEST_EPISODE, memory_limit()[0] // 2 // (COPIES_WHILE_QUEUEING * step_bytes * num_envs))
 
 
 def steps_valued_at_once(spec: Spec) -> int:
@@ -65,7 +66,3 @@ def _bytes(spec: Spec, action_copies: int) -> int:
         for leaves in (spec.leaves.values(), actions)
     )
     return seen + action_copies * action + sum(sum(choices_of(leaf)) for leaf in actions)
-
-
-def _limit() -> int:
-    return psutil.virtual_memory().total // 2

@@ -42,7 +42,8 @@ def test_one_machine_two_torchrun_nodes_and_two_slurm_tasks_give_the_same_single
     assert_same_run("local", folder)
 
     job = {"SLURM_NTASKS": "2", "SLURM_NTASKS_PER_NODE": "1", "SLURM_NNODES": "2", "SLURM_LOCALID": "0"}
-    job |= {"SLURM_JOB_ID": "1", "SLURM_JOB_NAME": "job", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    job |= {"SLURM_JOB_ID": "1", "SLURM_STEP_ID": "0", "SLURM_JOB_NAME": "job"}
+    job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     words = command(f"{options} --trainer.num_nodes 2 --run_dir slurm")
     run_all(*((words, job | {"SLURM_PROCID": task, "SLURM_NODEID": task}) for task in "01"))
     assert_same_run("local", "slurm")
@@ -103,6 +104,8 @@ def test_two_gpus_resume_exactly():
     [
         ("", True),
         ("--trainer.devices [0]", False),
+        ("--trainer.devices 4", False),
+        ("--trainer.num_nodes 2", False),
         ("--model.network.hidden_sizes [1000,1000]", False),
         ("--model.network.hidden_sizes [256,256] --data.rollout_steps 2000", False),
         ("--data.env tests.toy_envs.BrightSide --data.env_kwargs.shape [40,40,3]", False),
@@ -115,6 +118,7 @@ def test_auto_leaves_a_small_network_on_the_cpu(options, stays_on_cpu, monkeypat
         raise ValueError(f"asked for {trainer['accelerator']}")
 
     monkeypatch.setattr("lit_ppo.cli.devices.CUDAAccelerator.is_available", lambda: True)
+    monkeypatch.setattr("lit_ppo.cli.devices.CUDAAccelerator.auto_device_count", lambda: 4)
     monkeypatch.setattr("lit_ppo.cli.fit.Trainer", stop)
     message = refusal(capsys, f"{TINY} --trainer.accelerator auto {options}")
     assert f"asked for {'cpu' if stays_on_cpu else 'auto'}" in message

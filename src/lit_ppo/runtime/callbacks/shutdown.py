@@ -3,8 +3,8 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
 from typing import Any
 
@@ -13,10 +13,19 @@ from pytorch_lightning.callbacks import Timer
 
 from lit_ppo.envs.workers import STOP_SIGNALS
 from lit_ppo.support.distributed import gather
+from lit_ppo.support.signals import on_second
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal that came during start-up, when there is nothing to save."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__(f"{signal.Signals(number).name} stopped the run before it began to train.")
+        self.exit_code = exit_code_of(number)
 
 
 class Shutdown(Callback):
-    """A signal to any rank stops all of them at the end of the epoch. A second Ctrl-C exits at once.
+    """A signal to any rank stops all of them at the end of the epoch. A second signal ends the run at once.
 
     Lightning's own handlers would stop in mid-epoch, save nothing and exit 0.
     """
@@ -24,39 +33,58 @@ class Shutdown(Callback):
     def __init__(self) -> None:
         self.exit_code: int | None = None  # set on all ranks once they have agreed to stop
         self._received: int | None = None
-        self._prints = True
+        self._interrupts, self._prints = True, False
 
     @property
     def pauses(self) -> bool:
         return self.exit_code is not None
 
     @contextmanager
-    def listening(self, trainer: Trainer) -> Iterator[None]:
-        """Handle the signals around `trainer.fit`, so that one during start-up leaves no rank waiting."""
-        self._prints = trainer.local_rank == 0
-        previous = self._install(dict.fromkeys(STOP_SIGNALS, self._handle))
-        try:
+    def listening(self, abort: Callable[[int], None]) -> Iterator[None]:
+        """Handle the signals. Until `defer`, the first one raises `Stopped`. A second one calls `abort` in a thread."""
+        with ExitStack() as stack:
+            previous = self._install(dict.fromkeys(STOP_SIGNALS, self._handle))
+            stack.callback(self._install, previous)
+            if previous and os.name == "posix":
+                stack.enter_context(on_second(STOP_SIGNALS, abort))
+                with self.held():
+                    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # a rank starts with them blocked
             yield
-        finally:
-            self._install(previous)
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Let the block finish before a signal raises `Stopped`."""
+        self._interrupts = False
+        yield
+        self._interrupts = True
+        self._interrupt_if_signalled()
+
+    def defer(self, prints: bool = False) -> None:
+        """From now on, leave a signal for the end of the epoch."""
+        self._interrupts, self._prints = False, prints
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._install(dict.fromkeys(STOP_SIGNALS, self._handle))  # Lightning has installed its own by this point
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if received := next(filter(None, gather(self._received)), None):
-            self.exit_code = 130 if received == signal.SIGINT else 143
+            self.exit_code = exit_code_of(received)
             trainer.should_stop = True
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT and self._received == signal.SIGINT:
-            os._exit(130)  # every write is atomic, so the last checkpoint is whole
-        self._received = number
+        self._received = self._received or number
+        self._interrupt_if_signalled()
         if self._prints:
-            again = " Press Ctrl-C again to exit at once." if number == signal.SIGINT else ""
-            message = f"\n{signal.Signals(number).name}: finishing this epoch, then saving.{again}\n"
+            self._prints = False
+            again = "Press Ctrl-C again" if number == signal.SIGINT else "Send it again"
+            message = f"\n{signal.Signals(number).name}: finishing this epoch, then saving. {again} to exit at once.\n"
             with suppress(BrokenPipeError):  # Ctrl-C also ends a `| tee`, and that must not stop the save
                 os.write(2, message.encode())
+
+    def _interrupt_if_signalled(self) -> None:
+        if self._interrupts and self._received:
+            self._interrupts = False
+            raise Stopped(self._received)
 
     @staticmethod
     def _install(handlers: dict[Any, Any]) -> dict[Any, Any]:
@@ -74,3 +102,7 @@ class TimeLimit(Timer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         pass
+
+
+def exit_code_of(number: int) -> int:
+    return 130 if number == signal.SIGINT else 143

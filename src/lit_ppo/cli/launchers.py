@@ -1,0 +1,157 @@
+"""Who starts the ranks (torchrun, srun or the command itself), and how each gets a connection to rank 0."""
+
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from typing import Any
+
+import psutil
+import torch.distributed as dist
+from pytorch_lightning import Trainer
+from pytorch_lightning.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy
+
+from lit_ppo.envs.workers import STOP_SIGNALS
+from lit_ppo.support.errors import BadInput, TrainingError, one_line
+from lit_ppo.support.signals import blocked
+
+CONNECTION = "LIT_PPO_CONNECTION"  # the variable that gives a rank that we start its file descriptor
+PORT_KEY = "lit_ppo/port"
+MEETING_SECONDS = 300  # imports from a shared filesystem can be much slower on one node than on another
+NO_SRUN_SECONDS = 10
+
+
+def with_environment(plugins: list[Any], num_nodes: int) -> list[Any]:
+    """On one node of a batch script without srun, start the ranks here. Lightning would wait for srun's."""
+    if _is_batch_script() and num_nodes == 1 and not _has_environment(plugins):
+        return [*plugins, LightningEnvironment()]
+    return plugins
+
+
+def check_processes(trainer: Trainer, plugins: list[Any]) -> None:
+    """Refuse a world size other than torchrun's or srun's: each process would train alone, or wait for ever."""
+    if not isinstance(trainer.strategy, DDPStrategy | SingleDeviceStrategy):
+        raise BadInput(f"trainer.strategy {type(trainer.strategy).__name__} is not supported: use auto or ddp.")
+    if _has_environment(plugins) or (environment := _detect()) is None:
+        return
+    launcher, nodes = "torchrun", trainer.num_nodes
+    if isinstance(environment, SLURMEnvironment):
+        launcher, nodes = "SLURM", int(os.environ.get("SLURM_NNODES", nodes))
+    if (started := environment.world_size()) != trainer.num_nodes * trainer.num_devices or nodes != trainer.num_nodes:
+        raise BadInput(
+            f"{launcher} has {started} process(es) for this run, but trainer.num_nodes x trainer.devices is "
+            f"{trainer.num_nodes} x {trainer.num_devices}. Set them to the nodes, and the processes on each."
+        )
+
+
+def environment_of_launcher() -> ClusterEnvironment | None:
+    """Return the environment of torchrun or srun, if one of them has started several ranks that can meet."""
+    can_meet = not _is_batch_script() and {"MASTER_PORT", "SLURM_STEP_ID"} & os.environ.keys()
+    environment = _detect() if can_meet else None
+    return environment if environment and environment.world_size() > 1 else None
+
+
+def start(environment: ClusterEnvironment, devices: int) -> Iterator[tuple[int, Connection, subprocess.Popen]]:
+    """Start this node's other ranks. Lightning's launcher would kill this rank, even in mid-save, if one ended."""
+    os.environ.update(_address(environment), WORLD_SIZE=str(environment.world_size()))
+    os.environ["LOCAL_RANK"] = "0"  # so that Lightning starts none itself
+    for local_rank in range(1, devices):
+        ours, theirs = socket.socketpair()
+        variables = os.environ | {"LOCAL_RANK": str(local_rank), CONNECTION: str(theirs.fileno())}
+        with theirs, blocked(STOP_SIGNALS):  # a signal must not end the rank during its imports
+            process = subprocess.Popen([sys.executable, *sys.orig_argv[1:]], env=variables, pass_fds=[theirs.fileno()])
+        yield environment.global_rank() + local_rank, Connection(ours.detach()), process
+
+
+def wait(children: list[subprocess.Popen], seconds: float) -> None:
+    for child in children:
+        with suppress(subprocess.TimeoutExpired):
+            child.wait(seconds)
+
+
+def kill(children: list[subprocess.Popen]) -> None:
+    """Kill the ranks that `start` started, and their workers."""
+    for child in children:
+        with suppress(psutil.Error):  # it may be exiting by itself
+            for worker in psutil.Process(child.pid).children(recursive=True):
+                worker.kill()
+        child.kill()
+        child.wait()
+
+
+def inherited() -> dict[int, Connection]:
+    """Return the connection to the rank that started this one, if one did."""
+    if (descriptor := os.environ.pop(CONNECTION, None)) is None:
+        return {}
+    os.set_inheritable(int(descriptor), False)
+    return {0: Connection(int(descriptor))}
+
+
+def meet(environment: ClusterEnvironment, seconds: float | None = None) -> tuple[dict[int, Connection], dist.Store]:
+    """Connect rank 0 with each other rank. Keep the store: DDP's own shares its server."""
+    rank, size, address = environment.global_rank(), environment.world_size(), environment.main_address
+    lacks_srun = isinstance(environment, SLURMEnvironment) and _is_batch_script()
+    seconds = seconds or (NO_SRUN_SECONDS if lacks_srun else MEETING_SECONDS)
+    os.environ.update(_address(environment))
+    try:
+        store, *_ = next(dist.rendezvous("env://", rank, size, timeout=timedelta(seconds=seconds)))
+        if rank == 0:
+            return _accept(store, size - 1, seconds), store
+        connection = _wrap(socket.create_connection((address, int(store.get(PORT_KEY))), seconds))
+        connection.send_bytes(str(rank).encode())
+        return {0: connection}, store
+    except (dist.DistError, OSError, EOFError) as error:
+        if lacks_srun:
+            raise BadInput(
+                "trainer.num_nodes is above 1, but no srun started the ranks. Put srun before python."
+            ) from None
+        raise TrainingError(
+            f"The {size} ranks did not meet at {address}:{environment.main_port} ({one_line(error)}). "
+            "Did one end as it started, or is MASTER_PORT taken?"
+        ) from None
+
+
+def _detect() -> ClusterEnvironment | None:
+    return next((cls() for cls in (TorchElasticEnvironment, SLURMEnvironment) if cls.detect()), None)
+
+
+def _accept(store: dist.Store, count: int, seconds: float) -> dict[int, Connection]:
+    is_dual = socket.has_dualstack_ipv6()
+    family = socket.AF_INET6 if is_dual else socket.AF_INET
+    with socket.create_server(("", 0), family=family, backlog=count, dualstack_ipv6=is_dual) as server:
+        server.settimeout(seconds)
+        store.set(PORT_KEY, str(server.getsockname()[1]))
+        try:
+            connections = [_wrap(server.accept()[0]) for _ in range(count)]
+        finally:
+            store.delete_key(PORT_KEY)  # torchrun keeps its store when it restarts the ranks
+    return {int(connection.recv_bytes(16)): connection for connection in connections}
+
+
+def _wrap(connected: socket.socket) -> Connection:
+    connected.setblocking(True)
+    return Connection(connected.detach())
+
+
+def _address(environment: ClusterEnvironment) -> dict[str, str]:
+    return {"MASTER_ADDR": environment.main_address, "MASTER_PORT": str(environment.main_port)}
+
+
+def _has_environment(plugins: list[Any]) -> bool:
+    """Return whether the user has said who starts the processes."""
+    return any(isinstance(plugin, ClusterEnvironment) for plugin in plugins)
+
+
+def _is_batch_script() -> bool:
+    """Return whether SLURM's variables are those of a batch script. Only srun adds the step's id."""
+    return "SLURM_NTASKS" in os.environ and "SLURM_STEP_ID" not in os.environ and not TorchElasticEnvironment.detect()

@@ -1,0 +1,221 @@
+"""Ending all ranks when one of them ends, with its cause.
+
+A collective cannot do that: a rank may end before DDP starts, or while the others are in a rollout, and NCCL does not
+notice a dead process. So rank 0 keeps a connection to each rank. A rank sends why it ends, and rank 0 passes that on.
+A connection that closes without a word means that its process was killed.
+"""
+
+import atexit
+import json
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn, Self
+
+from pytorch_lightning.utilities.exceptions import MisconfigurationException
+
+from lit_ppo.cli import launchers
+from lit_ppo.cli.terminal import is_explained, report_failure
+from lit_ppo.runtime.callbacks.shutdown import Shutdown, Stopped, exit_code_of
+from lit_ppo.support.errors import BadInput, one_line
+
+GRACE_SECONDS = 3  # for a rank to end by itself once another has
+CLEANUP_SECONDS = 60  # more for one that has begun to, since W&B may be uploading
+REFUSAL_SECONDS = 20  # how long a rank that failed early waits for the others to start, to tell them
+
+
+class Ending(NamedTuple):
+    rank: int | None  # None if the message names the rank
+    code: int
+    message: str
+
+
+class Ranks:
+    """This process's connections to the other ranks. Leaving its block waits for them, and prints why the run ended."""
+
+    def __init__(self, shutdown: Shutdown, trains: bool) -> None:
+        self.shutdown, self.exit_code = shutdown, 0
+        self._rank = int(os.environ.get("LOCAL_RANK", 0))
+        self._trainer: Any = None
+        self._checkpoint: str | None = None
+        self._program = "-m lit_ppo"
+        self._connections: dict[int, Connection] = {}
+        self._children: list[subprocess.Popen] = []
+        self._threads: list[threading.Thread] = []
+        self._heard: list[Ending] = []
+        self._ending: Ending | None = None
+        self._is_printed = False
+        self._has_heard, self._is_closing = threading.Event(), threading.Event()
+        self._is_child = bool(inherited := launchers.inherited())
+        self._must_meet = trains and not self._is_child
+        self._connect(inherited)
+
+    def join(self, trainer: Any, checkpoint: Path | None, program: str) -> None:
+        """Connect to the ranks that a launcher has started."""
+        self._trainer, self._rank, self._program = trainer, trainer.global_rank, program
+        if trainer.is_global_zero and checkpoint:  # without a run_dir, only rank 0 knows the folder's name
+            self._checkpoint = str(checkpoint)
+        must_meet, self._must_meet = self._must_meet, False
+        if must_meet and trainer.world_size > 1 and trainer.strategy.cluster_environment.creates_processes_externally:
+            with self.shutdown.held():
+                connections, self._store = launchers.meet(trainer.strategy.cluster_environment)
+                self._connect(connections)
+
+    def start_others(self) -> None:
+        """Start this node's other ranks, unless a launcher has."""
+        environment = getattr(self._trainer.strategy, "cluster_environment", None)
+        if self._trainer.world_size > 1 and environment and not environment.creates_processes_externally:
+            for rank, connection, child in launchers.start(environment, self._trainer.num_devices):
+                self._children.append(child)
+                self._connect({rank: connection})
+            atexit.register(launchers.wait, self._children, GRACE_SECONDS)
+
+    def advice(self) -> str:
+        """Return a space and a sentence that says how to resume, or "" if the run does not save."""
+        if self._checkpoint and Path(self._checkpoint).exists():
+            return f" To go on: python {self._program} fit --ckpt_path {self._checkpoint}"
+        return " It has no checkpoint yet, so run the same command again." if self._checkpoint else ""
+
+    def decline(self, reason: str) -> None:
+        """End the run because there is nothing to train."""
+        self._end(Ending(self._rank, 0, reason))
+
+    def fail(self, error: BaseException) -> int:
+        """End the run on this error, and return the exit code."""
+        self.shutdown.defer()
+        if isinstance(error, Stopped):
+            return self._end(Ending(None, error.exit_code, str(error)))
+        if self._connections and not is_explained(error) and self._has_heard.wait(1):
+            return self._end(self._heard[0])  # a collective failed because that rank had left
+        self._is_printed = not is_explained(error)
+        code = 2 if isinstance(error, BadInput | MisconfigurationException) else 1
+        self._end(ending := Ending(self._rank, code, report_failure(error)))
+        if not self._connections:
+            self._print(ending)  # now, since closing the envs may hang
+        return code
+
+    def abort(self, number: int) -> NoReturn:
+        """End the run on a second signal. Every write is atomic, so the last checkpoint is whole."""
+        message = f"A second signal ({signal.Signals(number).name}) ended the run without a save.{self.advice()}"
+        self._exit(Ending(None, exit_code_of(number), message))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+        self.shutdown.defer()
+        if self._must_meet and (self._ending or isinstance(error, Exception | Stopped)):
+            self._meet_to_refuse()
+        # A process that is alone leaves its errors to the caller.
+        is_handled = isinstance(error, Stopped) or (isinstance(error, Exception) and bool(self._connections))
+        is_handled &= self._ending is None  # an error while cleaning up must not hide the first one
+        if error and is_handled:
+            self.exit_code = self.fail(error)
+        elif error and self._ending is None:
+            self._is_printed = True
+            self._end(Ending(self._rank, 1, f"The process ended with {one_line(error)}."))
+        self._is_closing.set()
+        self._send(None)
+        self._wait_for_others()
+        if self._ending:
+            launchers.kill(self._children)
+            self._print(self._ending)
+        self._disconnect()
+        return is_handled
+
+    def _wait_for_others(self) -> None:
+        """Stay until rank 0 has finished writing, since a launcher may kill all ranks when one exits."""
+        if 0 in self._connections:
+            self._threads[0].join(CLEANUP_SECONDS if self._ending else None)
+        deadline = time.monotonic() + GRACE_SECONDS + 2
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+
+    def _meet_to_refuse(self) -> None:
+        """Connect without a Trainer, since the other ranks may have got further than this one."""
+        with suppress(RuntimeError):  # this rank's own error says more than a failure to meet
+            if environment := launchers.environment_of_launcher():
+                self._rank = environment.global_rank()
+                connections, self._store = launchers.meet(environment, REFUSAL_SECONDS)
+                self._connect(connections)
+                if self._ending:
+                    self._end(self._ending._replace(rank=self._rank))
+
+    def _connect(self, connections: dict[int, Connection]) -> None:
+        self._connections = self._connections | connections
+        for rank, connection in connections.items():
+            self._threads.append(threading.Thread(target=self._listen, args=(rank, connection), daemon=True))
+            self._threads[-1].start()
+        if connections:
+            os.register_at_fork(after_in_child=self._disconnect)  # or a worker would keep a dead rank's connection open
+            self._send({"checkpoint": self._checkpoint})
+
+    def _disconnect(self) -> None:
+        for connection in self._connections.values():
+            connection.close()
+
+    def _send(self, message: Any) -> None:
+        """Send the checkpoint's path, an `Ending`, or None once this rank has finished."""
+        for connection in self._connections.values():
+            with suppress(OSError):  # `_listen` reports a rank that is gone
+                connection.send_bytes(json.dumps(message).encode())
+
+    def _listen(self, rank: int, connection: Connection) -> None:
+        try:
+            while (message := json.loads(connection.recv_bytes())) is not None:
+                if isinstance(message, dict):
+                    self._checkpoint = self._checkpoint or message["checkpoint"]
+                else:
+                    self._hear(Ending(*message))
+        except (EOFError, OSError):
+            self._is_child = False  # nobody else may be left to print
+            self._hear(Ending(None, 1, f"Rank {rank} was killed or crashed, so the run has ended.{self.advice()}"))
+
+    def _hear(self, ending: Ending) -> None:
+        self._heard.append(ending)
+        if self._heard[0] is ending:
+            self._has_heard.set()
+            if 0 not in self._connections:  # this is the rank that the others are connected to
+                self._send(ending)
+            threading.Thread(target=self._exit_unless_closing, daemon=True).start()
+
+    def _exit_unless_closing(self) -> None:
+        if not self._is_closing.wait(GRACE_SECONDS):
+            is_cleaning_up = self._ending or (self._trainer and self._trainer.interrupted)
+            if not (is_cleaning_up and self._is_closing.wait(CLEANUP_SECONDS)):
+                self._exit(self._ending or self._heard[0])
+
+    def _end(self, ending: Ending) -> int:
+        self._ending = ending
+        self._send(ending)
+        return ending.code
+
+    def _exit(self, ending: Ending) -> NoReturn:
+        try:
+            self._end(ending)
+            self._send(None)
+            launchers.kill(self._children)
+            self._print(ending)
+            for worker in multiprocessing.active_children():  # one that hangs with the GIL cannot exit by itself
+                worker.kill()
+        finally:
+            os._exit(ending.code)
+
+    def _print(self, ending: Ending) -> None:
+        """Print the cause once, unless rank 0 prints it to the same terminal or has the same one."""
+        is_own = ending.rank == self._rank
+        is_repeat = is_own and self._rank > 0 and ending._replace(rank=0) in self._heard
+        if not (self._is_printed or self._is_child or is_repeat):
+            self._is_printed = True
+            is_named = ending.rank is None or (is_own and self._rank == 0) or ending.message.startswith("Rank ")
+            message = ending.message if is_named else f"Rank {ending.rank}: {ending.message}"
+            with suppress(BrokenPipeError):  # Ctrl-C also ends a `| tee`
+                prefix = "Error: " if ending.code in (1, 2) else ""
+                print(prefix + message, file=sys.stderr if ending.code else sys.stdout, flush=True)

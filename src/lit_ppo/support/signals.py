@@ -1,0 +1,52 @@
+"""The operating system's side of signals: holding them back, and noticing a second one in a process that hangs."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from lit_ppo.support import watchdog
+
+
+@contextmanager
+def blocked(numbers: list[signal.Signals]) -> Iterator[None]:
+    """Have the processes that the block starts hold these signals back, until they unblock them."""
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
+
+
+@contextmanager
+def on_second(numbers: list[signal.Signals], end: Callable[[int], None]) -> Iterator[None]:
+    """Call `end` in a thread when a second signal comes. The process is killed if that cannot run, or returns."""
+    ours, theirs = socket.socketpair()
+    ours.setblocking(False)
+    words = [sys.executable, "-I", "-S", watchdog.__file__, *map(str, [os.getpid(), *numbers])]
+    with blocked(numbers):  # for good, since a scheduler signals every process of a job
+        process = subprocess.Popen(words, stdin=theirs.fileno(), stdout=subprocess.PIPE)
+
+    def wait() -> None:
+        process.wait()  # its first process ends at once
+        with process:
+            if process.stdout and (second := process.stdout.readline()):
+                end(int(second))
+
+    def stop() -> None:
+        if ours.fileno() != -1:
+            signal.set_wakeup_fd(previous)
+            ours.close()
+            theirs.close()
+
+    threading.Thread(target=wait, daemon=True).start()
+    previous = signal.set_wakeup_fd(ours.fileno(), warn_on_full_buffer=False)
+    os.register_at_fork(after_in_child=stop)  # or a worker's signals would count as this process's
+    try:
+        yield
+    finally:
+        stop()
