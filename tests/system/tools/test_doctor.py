@@ -199,3 +199,15 @@ def test_bad_input(capsys):
     assert "Did you mean data.gamma?" in refusal(capsys, "--data.gama 1", "doctor")
     assert "no checkpoint at" in refusal(capsys, "--init_from nowhere.ckpt", "doctor")
     assert refusal(capsys, "--steps 0", "doctor").startswith("Error: --steps must be a whole number")
+
+
+def test_an_env_that_slips_passes_and_wide_bounds_and_tiny_observations_are_warnings(capsys):
+    Path("careless.py").write_text(
+        "import gymnasium as gym\nfrom tests.slipping_envs import Task, slipping\n"
+        "class Wide(Task):\n    action_space = gym.spaces.Box(-100, 100, (1,))\n"
+        "Slips = slipping(gym.Wrapper, obs='gradient', flags='list', info='none')\n"
+        "make = lambda: Slips(Wide(show=lambda number: [1e-6 * number]))"
+    )
+    cli("doctor --data.env careless.make --data.num_envs 2 --data.rollout_steps 16 --steps 32")
+    said = " ".join(capsys.readouterr().out.split())
+    assert "model.network.action_scale 1" in said and "too little to standardise" in said and "2 warnings" in said

@@ -17,7 +17,9 @@ from gymnasium.vector import VectorEnv
 
 from lit_ppo.core.masks import KEY, MaskLayout
 from lit_ppo.core.spaces import Layout, choices_of
-from lit_ppo.envs.adapter import Adapter, five_values
+from lit_ppo.core.trees import tensors_in
+from lit_ppo.envs.adapter import Adapter, five_values, two_values
+from lit_ppo.envs.infos import one_flag
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.multiagent.env import JointEnv, five_dicts
 from lit_ppo.multiagent.joint import by_name
@@ -95,20 +97,22 @@ class _MaskedEnv(gym.Wrapper):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None and isinstance(self.unwrapped.np_random, np.random.Generator):
             gym.Env.reset(self.unwrapped, seed=seed)  # as training does, for an env that forgets to
-        self._last = self.env.reset(seed=seed, options=options or None)
-        return self._cast(self._last[0]), self._last[1]
+        self._last = two_values(self.env.reset(seed=seed, options=options or None))
+        return self._cast(self._last[0]), dict(self._last[1])
 
     def step(self, action: Any) -> Any:
         row = self._adapter.mask(*self._last).get(KEY)
         result = five_values(self.env.step(_to_legal_action(self._adapter.masks, action, row)))
         self._last = result[0], result[4]
-        return self._cast(result[0]), *result[1:]
+        return self._cast(result[0]), result[1], *(one_flag(own, "flag", 0) for own in result[2:4]), result[4]
 
     def _cast(self, obs: Any) -> Any:
         """Cast as training does. The checker would say that a float64 array is outside a float32 space."""
         with warnings.catch_warnings(action="ignore"):
             cast = self._adapter.cast(obs)
-            only_type_differs = cast in self.observation_space and obs not in self.env.observation_space
+            only_type_differs = cast in self.observation_space and (
+                bool(tensors_in(obs)) or obs not in self.env.observation_space
+            )
         if only_type_differs:
             warnings.warn("The observation does not have its space's dtype, and is cast to it.", stacklevel=1)
         return cast
@@ -125,7 +129,7 @@ class _MaskedParallelEnv:
         return getattr(self._env, name)
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple:
-        return self._hide_masks(self._env.reset(seed=seed, options=options))
+        return self._hide_masks(two_values(self._env.reset(seed=seed, options=options)))
 
     def step(self, actions: dict[Any, Any]) -> tuple:
         rows = self._joint.mask_rows(*self._last, set(map(str, actions)))
@@ -138,7 +142,7 @@ class _MaskedParallelEnv:
     def _hide_masks(self, result: tuple) -> tuple:
         observations, *rest, infos = result
         self._last = by_name(observations), by_name(infos)
-        return dict.fromkeys(observations), *rest, {agent: {} for agent in infos}
+        return dict.fromkeys(observations), *rest, {agent: {} for agent in infos or observations}
 
 
 def _to_legal_action(masks: MaskLayout, action: Any, row: np.ndarray | None) -> Any:

@@ -13,10 +13,12 @@ from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.module import PPO
 from lit_ppo.multiagent.joint import agent_specs
 from lit_ppo.multiagent.spec import MultiAgentSpec
+from lit_ppo.networks.heads import describe_wide_bounds
 from lit_ppo.rollout.evaluation import CannotEvaluate, open_for_evaluation
 from lit_ppo.rollout.minibatches import minibatches
 from lit_ppo.runtime.checks import warn_if_no_replay
 from lit_ppo.support.errors import BadInput, TrainingError, one_line
+from lit_ppo.support.notices import held_back
 from lit_ppo.tools.doctor import Finding, checkers, repeats, verdicts
 from lit_ppo.tools.doctor.survey import Survey
 
@@ -31,6 +33,7 @@ ADVICE = {
     "which is not in": "The observation is outside its space. Widen observation_space, or correct the observation.",
     "": "Correct the env, and run doctor again.",
 }
+UNLESS_MEANT = "Training can go on, but correct it unless it is meant."
 
 
 def examine(model: PPO, data: RolloutDataModule, steps: int, seconds: float) -> Iterator[Finding]:
@@ -38,8 +41,12 @@ def examine(model: PPO, data: RolloutDataModule, steps: int, seconds: float) -> 
     policy, maker = model.policy, data.env_maker
     yield Finding("ok", "spaces", _spaces(data.spec))
     yield Finding("ok", "encoders", policy.summary())
+    if bounds := describe_wide_bounds(policy):
+        yield Finding("warning", "action bounds", bounds, UNLESS_MEANT)
     survey = Survey(model, data, data.open_envs())
     errors = list(_run_check("playing", survey.play, steps, seconds))
+    yield from (own for own in errors if own.level == "warning")
+    errors = [own for own in errors if own.level != "warning"]
     evaluation = [] if errors else list(_run_check("evaluation", _evaluation, data))
     data.close_envs()  # no check holds more envs than training does, since some can exist only once
     yield from _run_check("env checker", checkers.run_checker, maker)
@@ -67,6 +74,8 @@ def _evaluation(data: RolloutDataModule) -> Iterator[Finding]:
 def _loss(model: PPO, data: RolloutDataModule, segment: Segment) -> Iterator[Finding]:
     """Run every loss term and reward signal, and a subclass's own loss."""
     warn_if_no_replay(model.sil, data)
+    for own in model.policy.actor_critics.values():
+        own.inputs.unchecked.clear()  # `recomputing` has reported their scale
     length = min(data.plan_minibatches(model.policy, ranks=1)[1], len(segment.reward))
     stats = {"env_steps": 0.0, "progress": 0.0}
     for rollout in model.standardize(model.prepare(model.policy.split({"": segment}), stats), stats).values():
@@ -79,9 +88,10 @@ def _loss(model: PPO, data: RolloutDataModule, segment: Segment) -> Iterator[Fin
 
 def _run_check(topic: str, check: Callable[..., Iterator[Finding] | None], *arguments: Any) -> Iterator[Finding]:
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), held_back() as texts:
             warnings.filterwarnings("ignore", module="gymnasium.utils.passive_env_checker")  # `checkers` reports it
             yield from check(*arguments) or ()
+        yield from (Finding("warning", "env", text, UNLESS_MEANT) for text in texts)
     except (BadInput, TrainingError) as error:
         advice = next(advice for phrase, advice in ADVICE.items() if phrase in str(error))
         yield Finding("problem", topic, str(error), advice)

@@ -6,6 +6,7 @@ from statistics import fmean
 
 import torch
 
+from lit_ppo.networks.scales import describe_reward_scale
 from lit_ppo.rollout.evaluation import MIN_STEPS
 from lit_ppo.tools.doctor import Finding
 from lit_ppo.tools.doctor.survey import Survey
@@ -55,6 +56,9 @@ def _rewards(survey: Survey) -> Finding:
     text += f", and {fmean(e.reward for e in episodes):.4g} an episode on average." if episodes else "."
     horizon = min(1 / max(1 - data.gamma, 1e-9), max((e.length for e in episodes), default=survey.roller.vector_steps))
     scale = max(rewards.abs().mean().item() * horizon, rewards.abs().max().item())
+    flags = (data.normalize_rewards, survey.model.normalize_values)
+    if not data.sign_rewards and (problem := describe_reward_scale(*survey.roller.episodes.reward_range, *flags)):
+        return Finding("warning", "reward scale", text, problem)
     if not (data.normalize_rewards or data.sign_rewards):
         if scale > LARGE_RETURN and not survey.model.normalize_values:
             advice = "The critic's loss would swamp the policy's. Set model.normalize_values to true."
