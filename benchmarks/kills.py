@@ -69,16 +69,8 @@ def main() -> None:
     rng = random.Random(arguments.kill_seed)
     with tempfile.TemporaryDirectory() as root:
         calm, killed = Path(root, "calm"), Path(root, "killed")
-        fit = [
-            sys.executable,
-            "-m",
-            "lit_ppo",
-            "fit",
-            *OPTIONS.split(),
-            *fit_options,
-            "--wandb.mode=offline",
-            "--run_dir",
-        ]
+        options = [*OPTIONS.split(), *fit_options, "--wandb.mode=offline"]
+        fit = [sys.executable, "-m", "lit_ppo", "fit", *options, "--run_dir"]
         subprocess.run([*fit, str(calm)], check=True, stdout=subprocess.DEVNULL)
         moments = Counter(kill_once([*fit, str(killed)], killed, rng) for _ in range(arguments.kills))
         reached = len(rows(killed))

@@ -2,7 +2,6 @@
 
 from functools import partial
 from itertools import count
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -245,13 +244,20 @@ class CountsInAnIterator(RewardSignal):
         return segment.reward / next(self.counter)
 
 
-@fails(training.test_a_resumed_run_equals_an_unbroken_one, "SimpleNamespace, which a weights_only load refuses")
-class SavesAnObject(CountsInAnIterator):
+@fails(training.test_a_resumed_run_equals_an_unbroken_one, "Some state is not saved")
+class SavesAFunction(RewardSignal):
+    def setup(self):
+        self.scale = lambda: 1.0
+
+    def reward(self, segment):
+        self.scale = partial(float, self.scale() / 2)
+        return segment.reward * self.scale()
+
     def get_extra_state(self):
-        return SimpleNamespace(next=next(self.counter))
+        return {"scale": self.scale}
 
     def set_extra_state(self, state):
-        self.counter = count(state.next + 1)
+        self.scale = state["scale"]
 
 
 @fails(training.test_every_weight_of_the_plug_in_gets_a_gradient, "No gradient reached model.weight")

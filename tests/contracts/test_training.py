@@ -59,8 +59,6 @@ def test_every_weight_of_the_plug_in_gets_a_gradient(candidate):
 
 def test_a_resumed_run_equals_an_unbroken_one(candidate):
     run = run_of(candidate)
-    if names := torch.serialization.get_unsafe_globals_in_checkpoint(run.paused):
-        raise AssertionError(f"The state holds {', '.join(names)}, which a weights_only load refuses. Save plain data.")
     (model, data), watch = make(candidate, run.epochs), Watch()
     make_trainer(watch, max_epochs=2 * run.epochs).fit(model, datamodule=data, ckpt_path=run.paused, weights_only=True)
     for resumed, unbroken in zip(watch.rows, run.watch.rows[PAUSE:], strict=False):

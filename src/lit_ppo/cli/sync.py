@@ -7,19 +7,19 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from lit_ppo.cli.config_file import read_config
 from lit_ppo.cli.options import Options
 from lit_ppo.support.errors import BadInput, TrainingError, section
+from lit_ppo.support.yaml_files import read_config
 
 
 def sync(arguments: list[str]) -> int:
     parser = Options("sync", __doc__)
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run's folder")
+    parser.add_path("runs", nargs="+", metavar="RUN", help="a run's folder")
     options, _ = parser.read(arguments)
     code = 0
     for path in options.runs:
         try:
-            _sync_run(path.expanduser())
+            _sync_run(path)
         except (BadInput, TrainingError) as error:  # the other runs are still sent
             print(f"Error: {error}", file=sys.stderr)
             code = 2 if isinstance(error, BadInput) else code or 1
@@ -28,7 +28,6 @@ def sync(arguments: list[str]) -> int:
 
 def _sync_run(path: Path) -> None:
     from lit_ppo.runtime.callbacks.tracking import WandbConfig, WandbTracker
-    from lit_ppo.runtime.storage.metrics_file import MetricsFile
     from lit_ppo.runtime.storage.run_folder import RunFolder
     from lit_ppo.runtime.storage.wandb_ledger import read_entries
 
@@ -37,7 +36,7 @@ def _sync_run(path: Path) -> None:
         raise BadInput(f"{path} is not a run's folder, which holds run.json and metrics.csv.")
     with folder.locked():
         # Without rows, the W&B run would be replaced by an empty one.
-        if not (rows := MetricsFile(folder.metrics).rows()):
+        if not (rows := folder.metrics_file.rows()):
             raise BadInput(f"{folder.metrics} has no rows to send.")
         config = read_config(folder.config)
         settings = replace(section("wandb", WandbConfig, config.get("wandb") or {}), mode="online")

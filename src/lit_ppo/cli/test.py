@@ -79,7 +79,7 @@ def _env_maker(checkpoint: dict[str, Any], arguments: list[str], datamodule_clas
     num_envs = count("data.num_envs", data.pop("num_envs"), high=MAX_ENVS)
     data["vectorization"] = choice("data.vectorization", data["vectorization"], get_args(Vectorization))
 
-    maker = EnvMaker("", {}, info_keys=check_info_keys(saved.get("info_keys")))
+    maker = EnvMaker("", {}, info_keys=check_info_keys(saved.get("info_keys")), start_method=saved.get("start_method"))
     if datamodule_class and "run" in checkpoint and checkpoint.get("datamodule_class") == datamodule_class.__name__:
         # The subclass may make envs that no config can name, so only the options replace its settings.
         maker = datamodule_class(**checkpoint["run"]["config"]["data"]).env_maker

@@ -151,6 +151,10 @@ class JointEnv(gym.Env):
             state = self.parallel_env.state() if callable(self.parallel_env.state) else None
         except NotImplementedError:
             return None
+        except AttributeError as error:
+            if error.name != "metadata":  # which PettingZoo reads to word its NotImplementedError
+                raise
+            return None
         if state is None:
             return None
         if isinstance(space := getattr(self.parallel_env, "state_space", None), gym.Space):

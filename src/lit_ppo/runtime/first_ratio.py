@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from lit_ppo.core.trees import tensors_in
 from lit_ppo.core.types import Batch
+from lit_ppo.networks.layers import evaluating
 from lit_ppo.runtime.checks import rank_zero_warning
 
 TOLERANCE = 1e-4
@@ -25,27 +26,34 @@ def warn_if_first_ratio_moves(policy: nn.Module, batch: Batch) -> None:
             policy = deepcopy(policy)
         except (TypeError, RuntimeError):  # a layer may hold a lock or a graph, and a notice must not stop the fit
             return
-        calls: list[tuple[nn.Module, list[Tensor]]] = []
-        for part in policy.modules():  # an inner layer returns first, and so comes first
-            part.register_forward_hook(lambda part, _, output: calls.append((part, _copies(output))))
-        updating, middle = _outputs(policy, batch), len(calls)
-        acting = _outputs(policy.eval(), batch)
-    if not _differ(updating, acting):
-        return
+        updating = _outputs(policy, batch)
+        with evaluating(policy):
+            acting = _outputs(policy, batch)
+        if _differ(updating, acting):
+            rank_zero_warning(
+                f"The first ratio is not 1: {_find_cause(policy, batch)} gives other outputs in the updates than while "
+                "acting, so steps are clipped before the policy has moved. Take dropout, BatchNorm and noise out of "
+                "model.network's encoder, memory and head; LayerNorm is safe."
+            )
+
+
+def _find_cause(policy: nn.Module, batch: Batch) -> str:
+    calls: list[tuple[nn.Module, list[Tensor]]] = []
+    for part in policy.modules():  # an inner layer returns first, and so comes first
+        part.register_forward_hook(lambda part, _, output: calls.append((part, _copies(output))))
+    _outputs(policy, batch)
+    middle = len(calls)
+    _outputs(policy.eval(), batch)
     pairs = zip(calls[:middle], calls[middle:], strict=False)
     layer = next((part for (part, ours), (_, theirs) in pairs if _differ(ours, theirs)), None)
     name = next((name for name, part in policy.named_modules() if part is layer), None)
-    rank_zero_warning(
-        f"The first ratio is not 1: {f'the layer {name} ({type(layer).__name__})' if name else 'the action head'} "
-        "gives other outputs in the updates than while acting, so steps are clipped before the policy has moved. Take "
-        "dropout, BatchNorm and noise out of model.network's encoder, memory and head; LayerNorm is safe."
-    )
+    return f"the layer {name} ({type(layer).__name__})" if name else "the action head"
 
 
 def _outputs(policy: nn.Module, batch: Batch) -> list[Tensor]:
     """Return the features too, since a new policy's output layer is so small that it hides a difference."""
     output = policy(batch.step, batch.memory)
-    return [output.features[batch.step.active], output.distribution.log_prob(batch.action)[batch.step.active]]
+    return [part.detach()[batch.step.active] for part in (output.features, output.distribution.log_prob(batch.action))]
 
 
 def _copies(output: Any) -> list[Tensor]:

@@ -58,7 +58,7 @@ def check(policy: Policy, maker: EnvMaker) -> None:
     """Refuse an env that cannot be recorded. If no further env can be made, the first evaluation says so."""
     try:
         maker.make().close()
-    except Exception:
+    except BadInput:
         return
     with _recording(policy, maker) as (envs, _):
         envs.reset(seed=0)

@@ -6,14 +6,13 @@ from typing import Any
 from pytorch_lightning import Callback
 
 from lit_ppo.runtime.callbacks.evaluation import Evaluation
-from lit_ppo.runtime.callbacks.tracking import WandbTracker
 from lit_ppo.runtime.lifecycle import lifecycle_of
 from lit_ppo.support.distributed import fail_together
 from lit_ppo.tools import video
 
 
 class Videos(Callback):
-    """Records an episode in each epoch that has an evaluation."""
+    """Records an episode in each epoch that has an evaluation. W&B takes it from the folder, with that row."""
 
     def __init__(self, evaluation: Evaluation, folder: Path) -> None:
         self.evaluation, self.folder, self._recorded_at = evaluation, folder, 0
@@ -32,7 +31,5 @@ class Videos(Callback):
             if trainer.is_global_zero:
                 path = self.folder / f"{steps}.mp4"
                 video.record(pl_module.policy, data.env_maker, path, data.val_dataloader()[0], *rules)
-                if isinstance(trainer.logger, WandbTracker):
-                    trainer.logger.log_video_file(path, steps)
 
     on_train_end = _record  # a run that a callback stops is evaluated only after the epoch's end

@@ -2,6 +2,7 @@ import math
 
 import pytest
 import torch
+from pettingzoo import ParallelEnv
 from pytorch_lightning import Callback
 
 from lit_ppo import PPO
@@ -63,6 +64,14 @@ def test_an_agent_that_leaves_early_ends_on_its_own_last_observation(truncate, e
 def test_without_a_state_the_critic_sees_all_observations():
     found, spy = targets(toy_teams.Stateless, "mappo", {"spans": [(0, 2), (0, 2)], "truncate": True}, rollout_steps=2)
     assert found["crew", 0, 1][0] == pytest.approx(2 + 0.5 * 0.2)
+    assert set(spy.batches[0][0].step.obs) == {"obs", "@agents/crew_0", "@agents/crew_1"}
+
+
+def test_pettingzoos_own_state_method_counts_as_none_even_without_metadata():
+    class Bare(toy_teams.Stateless):
+        metadata, state = property(lambda self: object().metadata), ParallelEnv.state
+
+    _, spy = targets(Bare, "mappo", {"spans": [(0, 2), (0, 2)]}, rollout_steps=2)
     assert set(spy.batches[0][0].step.obs) == {"obs", "@agents/crew_0", "@agents/crew_1"}
 
 

@@ -110,7 +110,8 @@ class Evaluation(Callback):
             self._say_once(
                 "endless",
                 f"No episode has ended in {steps:,} steps of each env, and no time limit was found. If the task is not "
-                f"meant to go on, give it one. Evaluation cuts episodes at evaluation.max_steps, or else {MIN_STEPS:,}.",
+                "meant to go on, give it one. Evaluation cuts episodes at evaluation.max_steps, or else at "
+                f"{MIN_STEPS:,} steps.",
             )
 
     def _say_once(self, topic: str, text: str) -> None:

@@ -16,7 +16,6 @@ from pytorch_lightning.loggers import Logger, WandbLogger
 from pytorch_lightning.loggers.logger import DummyLogger
 from pytorch_lightning.utilities import rank_zero_only
 
-from lit_ppo.runtime.storage.metrics_file import MetricsFile
 from lit_ppo.runtime.storage.run_folder import RunFolder
 from lit_ppo.runtime.storage.wandb_ledger import Rows, WandbLedger, project_of
 from lit_ppo.support.errors import BadInput, one_line
@@ -71,6 +70,7 @@ class WandbTracker(WandbLogger):
         self.failure: str | None = None  # why W&B has stopped
         self._waiting: Rows = {}
         self._latest: dict[str, float] = {}
+        self._sent = self._next_step = self._saved_at = 0  # our last row, W&B's own step after it, last.ckpt's time
 
     def check(self) -> None:
         """Refuse a missing key or a bad name before the run's folder exists."""
@@ -89,7 +89,7 @@ class WandbTracker(WandbLogger):
     @property
     def experiment(self) -> Any:
         """Return W&B's run, which the first call starts. On other ranks, or if W&B has failed, it does nothing."""
-        if rank_zero_only.rank == 0 and self._experiment is None and not self.failure:
+        if getattr(rank_zero_only, "rank", 0) == 0 and self._experiment is None and not self.failure:
             with self._tolerating_failure():
                 entity = self._settings.entity or os.environ.get("WANDB_ENTITY", "")
                 self._ledger = WandbLedger(self._folder, self._run_id, entity, str(self.name))
@@ -120,9 +120,6 @@ class WandbTracker(WandbLogger):
             if self._online:
                 self.experiment.summary.update(dict(metrics))
 
-    def log_video_file(self, video: Path, step: int) -> None:
-        """Do nothing, since a row takes its video from the run's folder when it is sent."""
-
     @rank_zero_only
     def finalize(self, status: str) -> None:
         if self._experiment is None:
@@ -137,7 +134,8 @@ class WandbTracker(WandbLogger):
         import wandb
 
         ledger, resume = self._ledger, "allow" if self._online and not is_new else None
-        self._experiment = run = wandb.init(**self._wandb_init | {"id": ledger.entries.id, "resume": resume})
+        options: dict[str, Any] = self._wandb_init | {"id": ledger.entries.id, "resume": resume}
+        self._experiment = run = wandb.init(**options)
         ledger.entries.id = run.id  # a sweep's agent has the last word
         if self._online:
             ledger.go_on_from(run.summary.get("_step", 0) if run.resumed else 0)
@@ -186,11 +184,8 @@ class WandbTracker(WandbLogger):
         lowest = 0 if run.step == self._next_step else run.step
         for index, (step, row) in enumerate(rows.items()):
             video = self._folder.videos / f"{step}.mp4"
-            media = (
-                {"eval/video": wandb.Video(str(video), format="mp4")}
-                if "eval/return" in row and video.is_file()
-                else {}
-            )
+            has_video = "eval/return" in row and video.is_file()
+            media = {"eval/video": wandb.Video(str(video), format="mp4")} if has_video else {}
             # Env steps are W&B's own step too: that would start from 0 in each offline part.
             run.log(row | media, step=max(step, lowest + index), commit=True)
         self._next_step = run.step

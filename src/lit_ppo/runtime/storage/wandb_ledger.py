@@ -15,7 +15,6 @@ from pathlib import Path
 
 from lit_ppo.runtime.storage.checkpoints import read_checkpoint
 from lit_ppo.runtime.storage.files import write_atomically
-from lit_ppo.runtime.storage.metrics_file import MetricsFile
 from lit_ppo.runtime.storage.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
@@ -146,9 +145,9 @@ def read_entries(folder: RunFolder) -> Entries | None:
 
 
 def _numbered_rows(folder: RunFolder) -> Rows:
-    rows = {int(float(row["env_steps"])): row for row in MetricsFile(folder.metrics).rows()}
+    rows = {int(row["env_steps"]): row for row in folder.metrics_file.rows()}
     return {
-        step: {name: float(cell) for name, cell in rows[step].items() if name and cell} | {"env_steps": step}
+        step: {name: float(cell) for name, cell in rows[step].items() if cell} | {"env_steps": step}
         for step in sorted(rows)
     }
 
