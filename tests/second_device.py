@@ -14,6 +14,7 @@ from torch.nn.functional import linear
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
+from lit_ppo.core import user_state
 from lit_ppo.core.trees import map_tensors, tensors_in
 
 aten = torch.ops.aten
@@ -72,6 +73,9 @@ class DeviceTensor(Tensor):
 
     def __repr__(self):
         return f"{self.on_host} on {DEVICE}"
+
+
+user_state.TORCH_TYPES += (DeviceTensor,)  # a GPU's tensor is a plain one, which a checkpoint takes as it is
 
 
 def is_on_host(value):

@@ -39,7 +39,8 @@ class Env(gym.Env):
         self.t, self.total = self.t + 1, self.total + 1
         if self.has("raises"):
             raise KeyError("the simulator broke")
-        reward = np.nan if self.has("nan") else {"tiny": 1e-6, "silent": 0.0, "huge": 1e3}.get(self.fault, 1.0)
+        rewards = {"tiny": 1e-6, "small": 2e-4, "silent": 0.0, "huge": 1e3}
+        reward = np.nan if self.has("nan") else rewards.get(self.fault, 1.0)
         reward += self.fault == "wears out" and self.total > 300 and self.t == 20
         ended = self.fault == "survivable" and self.np_random.random() < 0.1
         truncated = self.t == 20 and self.fault not in ("endless", "survivable")
@@ -109,7 +110,8 @@ def test_a_sound_env_gets_a_full_report_and_no_complaint(capsys):
         ("float64", "note", "env checker", "dtype"),
         ("counts", "warning", "env checker", "info"),
         (f"none --model.extra_losses.mine {__name__}.not_a_number", "problem", "loss", "loss/mine became NaN"),
-        ("tiny", "warning", "reward scale", "data.normalize_rewards"),
+        ("small", "warning", "reward scale", "data.normalize_rewards"),
+        ("tiny", "warning", "reward scale", "Rescale them"),
         ("silent", "warning", "reward scale", "was 0"),
         ("huge --model.normalize_values false", "warning", "reward scale", "model.normalize_values"),
         ("none --config overlays/lagrangian", "warning", "costs", "no cost"),
