@@ -96,7 +96,8 @@ class Lifecycle(Callback):
             checks.keep_own_buffers(trainer)
         if not self._has_checked_ratio and isinstance(batch, Batch) and batch.action:
             self._has_checked_ratio = True
-            warn_if_first_ratio_moves(model.policy.actor_critics[batch.step.team], batch)
+            with trainer.precision_plugin.forward_context():
+                warn_if_first_ratio_moves(model.policy.actor_critics[batch.step.team], batch)
         model.optimization.scale_rates()
         model.epoch_log.start_step(batch, model.policy, model.schedules.values)
 

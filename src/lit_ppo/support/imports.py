@@ -30,7 +30,8 @@ def contained(name: str, error: type[Exception] = TrainingError) -> Iterator[Non
 
 
 def describe_exit(name: str, stop: SystemExit) -> str:
-    place = traceback.extract_tb(stop.__traceback__)[-1]
+    frames = traceback.extract_tb(stop.__traceback__)
+    place = next(frame for frame in reversed(frames) if frame.name != "exit")  # W&B puts its own in place of sys.exit
     return f"{name} called sys.exit({stop.code!r}), in {place.filename} at line {place.lineno}."
 
 
