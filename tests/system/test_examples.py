@@ -33,7 +33,7 @@ def options(name):
         ("own_signal", -170),
         ("own_estimator", 300),
         ("own_schedule", 300),
-        ("own_optimizer", 300),
+        ("own_optimizer", 150),  # Muon computes in bfloat16, so its score differs from one processor to the next
         ("next_observation", 300),
         ("curriculum", 0.7),
         ("phasic", 300),
