@@ -7,6 +7,7 @@ import sys
 import time
 from collections import Counter
 from dataclasses import dataclass, field
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class Workload:
     ours: str = ""  # further options of `fit`
     policy: str = "MlpPolicy"
     policy_kwargs: dict = field(default_factory=lambda: {"net_arch": [64, 64]})
+    peer: str = "sb3"
 
 
 LSTM = {"policy": "MlpLstmPolicy", "policy_kwargs": {"lstm_hidden_size": 64, "net_arch": [64]}}
@@ -33,6 +35,12 @@ WORKLOADS = {
     "wide": Workload("CartPole-v1", 256, 32, 4, 4, 4, "--data.vectorization native"),
     "images": Workload("ALE/Pong-v5", 8, 128, 4, 4, 1, "--config pong --data.vectorization sync", **CNN),
 }
+ROBOT = "--config overlays/robot --model.learning_rate 1e-3"
+WORKLOADS |= {
+    f"robot-{envs}": Workload("own_simulator.Joints", envs, 24, 5, 4, epochs, ROBOT, peer="rsl_rl")
+    for envs, epochs in ((64, 8), (1024, 1), (4096, 1))
+}
+sys.path.append(str(Path(__file__).parents[1] / "examples"))
 ENDLESS = 10**9  # steps. `speed.py` ends the process
 
 
@@ -78,10 +86,12 @@ def ours(work: Workload, device: str, options: str = "") -> None:
             trainer.strategy.barrier()
 
     PPO.configure_callbacks = lambda self: TakesTurns()
-    options += f""" {work.ours} --data.env {work.env} --data.num_envs {work.envs} --data.total_steps {ENDLESS}
+    options += f""" --data.env {work.env} --data.num_envs {work.envs} --data.total_steps {ENDLESS}
         --data.rollout_steps {work.steps} --data.passes {work.passes} --data.num_minibatches {work.minibatches}
         --model.learning_rate 3e-4 --evaluation.episodes 0 --wandb.mode disabled --trainer.accelerator {device}
-        --run_dir {os.environ["RUN_DIR"]}"""
+        --run_dir {os.environ["RUN_DIR"]} {work.ours}"""
+    if work.peer == "rsl_rl":
+        options += f" --data.env_kwargs.device {device}"
     sys.exit(main(["fit", *options.split()]))
 
 
@@ -110,6 +120,17 @@ def peer(work: Workload, device: str, library: str) -> None:
     sizes = {"n_steps": work.steps, "n_epochs": work.passes, "batch_size": work.envs * work.steps // work.minibatches}
     model = PPO(work.policy, envs, **sizes, policy_kwargs=dict(work.policy_kwargs), seed=0, device=device)
     model.learn(ENDLESS, TakesTurns())
+
+
+def rsl_rl(work: Workload, device: str) -> None:
+    """Its own runner, with its observation normalisers, checks and TensorBoard log."""
+    from rsl_rl_peer import JointsForRslRl, make_runner
+
+    turns = Turns(work.epochs)
+    runner = make_runner(JointsForRslRl(work.envs, device=device), Path(os.environ["RUN_DIR"]), device)
+    runner.iteration_callbacks.append(lambda *_: turns.epoch_starts())
+    turns.epoch_starts()
+    runner.learn(ENDLESS, init_at_random_ep_len=True)
 
 
 def env_alone(work: Workload, device: str) -> None:
@@ -142,10 +163,18 @@ CONTENDERS = {
     "env": env_alone,
     "sb3": lambda *given: peer(*given, "sb3"),
     "sbx": lambda *given: peer(*given, "sbx"),
+    "rsl_rl": rsl_rl,
     "eager": ours,
     "compiled": lambda *given: ours(*given, "--model.compile true"),
     "two-ranks": lambda *given: ours(*given, "--config overlays/ddp"),
 }
+
+
+def contenders_for(workload: str) -> list[str]:
+    if WORKLOADS[workload].peer == "rsl_rl":
+        return ["rsl_rl", "eager", "compiled"]
+    return [name for name in CONTENDERS if name != "rsl_rl" and (workload, name) != ("LSTM", "sbx")]  # SBX has no LSTM
+
 
 if __name__ == "__main__":
     workload, contender, device = sys.argv[1:]

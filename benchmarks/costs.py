@@ -67,7 +67,7 @@ def score(run: Path, deterministic: bool) -> tuple[float, float]:
     policy, checkpoint = load_policy(run / "checkpoints" / "last.ckpt", imports=False)
     data = checkpoint["datamodule_hyper_parameters"]
     maker = EnvMaker(data["env"], data["env_kwargs"], data["wrappers"])
-    scores = score_episodes(policy, maker, test_seeds(0, EPISODES), 100, deterministic, max_steps=1000)
+    scores = score_episodes(policy, maker.vector(100), test_seeds(0, EPISODES), deterministic, max_steps=1000)
     return tuple(fmean(score.stats[key] for score in scores) for key in ("return", "cost"))
 
 

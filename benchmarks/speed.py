@@ -1,4 +1,4 @@
-"""Env steps a second, beside Stable-Baselines3, sb3-contrib and SBX. Use an idle Linux machine.
+"""Env steps a second, beside Stable-Baselines3, sb3-contrib, SBX and rsl_rl. Use an idle Linux machine.
 
 python benchmarks/speed.py                             # the docs' tables
 python benchmarks/speed.py classic --only sb3 eager    # a part
@@ -20,12 +20,13 @@ from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 
-from contenders import CONTENDERS, WORKLOADS
+from contenders import CONTENDERS, WORKLOADS, contenders_for
 
 # Times the peer, eager and compiled. 0 asks only that compiling is no slower than eager.
 TARGETS = {"classic": (1.8, 0), "control": (1.8, 0), "LSTM": (3, 0), "wide": (2, 0), "images": (1, 0)}
+TARGETS |= {"robot-64": (1.5, 0), "robot-1024": (1, 0), "robot-4096": (1, 0)}
 MOST_MEMORY = 1.5  # times the peer's, when eager
-COLUMNS = ["Workload", "Contender", "Steps/s", "Times sb3 (range)", "Of the limit", "Env / acting / update"]
+COLUMNS = ["Workload", "Contender", "Steps/s", "Times the peer (range)", "Of the limit", "Env / acting / update"]
 COLUMNS += ["Peak MiB", "Start-up, s", "Warm-up, s"]
 
 
@@ -95,7 +96,7 @@ def rows(workload: str, found: dict[str, Contender]) -> list[list[str]]:
     table = []
     for name, own in found.items():
         rate = own.ranks * work.envs * work.steps * work.epochs / own.median()
-        ratios, limit = (own.ratios(found[other]) if other in found else None for other in ("sb3", "env"))
+        ratios, limit = (own.ratios(found[other]) if other in found else None for other in (work.peer, "env"))
         split = " / ".join(
             f"{own.median(part) / own.median():.0%}" for part in ("env", "acting", "update") if part in own.turns[0]
         )
@@ -106,8 +107,8 @@ def rows(workload: str, found: dict[str, Contender]) -> list[list[str]]:
 
 
 def misses(workload: str, found: dict[str, Contender]) -> list[str]:
-    eager, compiled = TARGETS[workload]
-    wanted = [("eager", "sb3", eager), ("compiled", "sb3", compiled) if compiled else ("compiled", "eager", 1)]
+    (eager, compiled), peer = TARGETS[workload], WORKLOADS[workload].peer
+    wanted = [("eager", peer, eager), ("compiled", peer, compiled) if compiled else ("compiled", "eager", 1)]
     missed = [
         f"{workload}: {name} is {ratio:.2f} times as fast as {other}, and should be {target}"
         for name, other, target in wanted
@@ -123,7 +124,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=", ".join(WORKLOADS))
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--turns", type=int, help="By default 15, and 3 for images.")
+    parser.add_argument("--turns", type=int, help="By default 15, and 3 for images and robot-4096.")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--cache", help="A folder for compiled code. Without one, each run compiles afresh.")
     arguments = parser.parse_args()
@@ -133,8 +134,8 @@ def main() -> None:
     print(f"| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|")
     missed = []
     for workload in arguments.workloads:
-        names = [name for name in arguments.only if (workload, name) != ("LSTM", "sbx")]  # SBX has no LSTM
-        turns = arguments.turns or (3 if workload == "images" else 15)
+        names = [name for name in arguments.only if name in contenders_for(workload)]
+        turns = arguments.turns or (3 if workload in ("images", "robot-4096") else 15)
         found = race(workload, names, turns, arguments.device, arguments.cache)
         for row in rows(workload, found):
             print(f"| {' | '.join(row)} |", flush=True)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from lit_ppo.datamodule import RolloutDataModule
     from lit_ppo.module import PPO
     from lit_ppo.networks.config import NetworkConfig
+    from lit_ppo.networks.layers import OutputLayer
     from lit_ppo.replay.buffer import PrioritizedReplay
     from lit_ppo.rollout.minibatches import minibatches
     from lit_ppo.rollout.roller import Roller
@@ -32,6 +33,7 @@ _EXPORTS = {
     "datamodule": "RolloutDataModule",
     "module": "PPO",
     "networks.config": "NetworkConfig",
+    "networks.layers": "OutputLayer",
     "replay.buffer": "PrioritizedReplay",
     "rollout.minibatches": "minibatches",
     "rollout.roller": "Roller",

@@ -46,4 +46,5 @@ def custom_parts(network: dict[str, Any]) -> dict[str, str]:
     built_in = {"encoder": {}, "head": BUILT_IN["ActionHead"], "memory": BUILT_IN["Memory"]}
     choices = {key: network[key] for key in built_in if network.get(key)}
     paths = {key: str(own.get("class_path") if isinstance(own, dict) else own) for key, own in choices.items()}
-    return {key: path for key, path in paths.items() if path not in built_in[key]}
+    of_critic = custom_parts(network["critic"]) if network.get("critic") else {}
+    return of_critic | {key: path for key, path in paths.items() if path not in built_in[key]}

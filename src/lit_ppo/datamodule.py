@@ -17,8 +17,10 @@ from lit_ppo.core.plugins import asked_for, named_choices
 from lit_ppo.core.protocols import RolloutSource
 from lit_ppo.core.spaces import Layout, Spec
 from lit_ppo.core.types import Row
+from lit_ppo.envs.adapter import spec_of
+from lit_ppo.envs.conventions import actor_groups
 from lit_ppo.envs.infos import ALWAYS, check_info_keys
-from lit_ppo.envs.make import MAX_ENVS, EnvMaker, Vectorization
+from lit_ppo.envs.make import MAX_ENVS, Autoreset, EnvMaker, Vectorization
 from lit_ppo.envs.workers import MAX_WORKERS, StartMethod
 from lit_ppo.multiagent.spec import MultiAgentConfig, MultiAgentSpec, make_spec
 from lit_ppo.networks.heads import describe_wide_bounds
@@ -28,12 +30,13 @@ from lit_ppo.replay.sil_buffer import ReplayConfig
 from lit_ppo.rollout import sizes
 from lit_ppo.rollout.collector import Collector
 from lit_ppo.rollout.dataset import RolloutDataset
+from lit_ppo.rollout.evaluation_envs import EvaluationEnvs
 from lit_ppo.rollout.history import History
 from lit_ppo.rollout.minibatches import count_minibatches
 from lit_ppo.rollout.roller import Roller
 from lit_ppo.runtime.collecting import build_collector, join_to_model
 from lit_ppo.support.distributed import gather, gather_on_first
-from lit_ppo.support.errors import TrainingError, choice, count, count_or_none, number, section
+from lit_ppo.support.errors import BadInput, TrainingError, choice, count, count_or_none, number, section
 from lit_ppo.support.notices import warn_once
 from lit_ppo.support.seeding import Stream, derive_seed, test_seeds
 from lit_ppo.support.serialization import to_serializable
@@ -41,6 +44,7 @@ from lit_ppo.support.serialization import to_serializable
 log = logging.getLogger(__name__)
 
 CHUNK_LENGTH = 16  # for a network with memory, when `chunk_length` is auto
+OWN_COLUMNS = ("signal/", "env/")  # the rollout's statistics that go into the row as they are
 TAKEN_NAMES = ("replay", "ppo", "queue", "rollout_source", "rewards", "roller")  # of metrics, and of saved state
 
 
@@ -48,8 +52,9 @@ class RolloutDataModule(LightningDataModule):
     """The envs, and how their rollouts become minibatches.
 
     Args:
-        env: A Gymnasium id (also `module:Id`), or the dotted path of a class or function that returns a Gymnasium
-            `Env` or `VectorEnv`, or a PettingZoo `ParallelEnv`. In Python, also the class or function itself.
+        env: A Gymnasium id (also `module:Id`), an id that starts with `envpool:`, `vmas:`, `mjlab:` or `mani_skill:`,
+            or the dotted path of a class or function that returns a Gymnasium `Env` or `VectorEnv`, a batched
+            simulator or a PettingZoo `ParallelEnv`. In Python, also the class or function itself.
         env_kwargs: Passed to it.
         wrappers: Applied in order. Each is a dotted path, or `{class_path: ..., init_args: {...}}`.
         num_envs: Envs in each process.
@@ -74,9 +79,12 @@ class RolloutDataModule(LightningDataModule):
         multi_agent: How the agents of a PettingZoo env are trained. In Python, also a dict.
         critic_keys: Entries of a Dict observation that only the critic sees.
         info_keys: Entries of `info` to log as `episode/<key>`: a list, or a mapping to `last`, `sum` or `mean`.
-        rollout_source: Your own `RolloutSource`, which collects each epoch's experience.
+        rollout_source: What collects each epoch's experience: `staggered`, or your own `RolloutSource`.
         batch_sources: Your own `BatchSource`s, by name. They yield further batches after PPO's passes.
         start_method: How `async` starts its workers. Use `spawn` or `forkserver` for an env that cannot be forked.
+        autoreset: When a vector env that does not say so starts the next episode: `same_step` or `next_step`.
+        actor_keys: The only entries of a Dict observation that the actor sees. For a simulator, they are by default
+            its group `policy` or `actor`.
     """
 
     spec: Spec | MultiAgentSpec
@@ -109,6 +117,8 @@ class RolloutDataModule(LightningDataModule):
         rollout_source: str | dict | type[RolloutSource] | None = None,
         batch_sources: dict | list[str | dict] = {},  # noqa: B006
         start_method: StartMethod | None = None,
+        autoreset: Autoreset | None = None,
+        actor_keys: list[str] = [],  # noqa: B006
     ) -> None:
         super().__init__()
         self.save_hyperparameters(ignore=["env", "env_kwargs", "wrappers"])  # Lightning would deep-copy them
@@ -116,11 +126,14 @@ class RolloutDataModule(LightningDataModule):
         vectorization = choice("data.vectorization", vectorization, get_args(Vectorization))
         wrappers = wrappers if isinstance(wrappers, list | tuple) else [wrappers] if wrappers else []
         self.multi_agent = section("data.multi_agent", MultiAgentConfig, multi_agent or {})
-        self.critic_keys = sorted([critic_keys] if isinstance(critic_keys, str) else critic_keys or ())
+        self.critic_keys, self.actor_keys = _sorted_keys(critic_keys), _sorted_keys(actor_keys)
+        if self.critic_keys and self.actor_keys:
+            raise BadInput("Set data.actor_keys or data.critic_keys, not both: each decides the other.")
+        autoreset = autoreset and choice("data.autoreset", autoreset, get_args(Autoreset))
         self.info_keys = check_info_keys(info_keys)
         start_method = start_method and choice("data.start_method", start_method, get_all_start_methods())
         settings = (dict(env_kwargs or {}), tuple(wrappers), vectorization, self.multi_agent.method != "ippo")
-        self.env_maker = EnvMaker(env, *settings, self.info_keys, start_method=start_method)
+        self.env_maker = EnvMaker(env, *settings, self.info_keys, start_method=start_method, autoreset=autoreset)
         self.num_envs = count("data.num_envs", num_envs, high=MAX_WORKERS if vectorization == "async" else MAX_ENVS)
         self.total_steps = count("data.total_steps", total_steps)
         self.rollout_steps = count("data.rollout_steps", rollout_steps)
@@ -145,6 +158,7 @@ class RolloutDataModule(LightningDataModule):
         self.history = History(self.total_steps)
         self.saves_all = True  # false while a checkpoint is written without the replay
         self._envs: VectorEnv | None = None
+        self.evaluation_envs = EvaluationEnvs()
         self._is_running = self._has_checked_info_keys = self._has_checked_rewards = False
         self._saved_ranks: list[Any] | None = None  # each rank's state, while the envs are not running
 
@@ -160,6 +174,7 @@ class RolloutDataModule(LightningDataModule):
         return self._envs
 
     def close_envs(self) -> None:
+        self.evaluation_envs.close()
         if self._envs is not None:
             self._envs.close()
         self._envs, self._is_running = None, False
@@ -198,7 +213,9 @@ class RolloutDataModule(LightningDataModule):
         columns = asked_for("columns", [model, *plugins])
         keys = [*asked_for("info_keys", plugins), *(name for name in columns if name not in STEP_COLUMNS)]
         info_keys = check_info_keys(dict.fromkeys(keys, "sum")) | self.info_keys
-        if info_keys | ALWAYS != self.env_maker.info_keys | ALWAYS:  # the envs pass on only these entries
+        # Single envs and those of several agents pass on only these entries, so they have to be made again.
+        is_filtered = isinstance(self.spec, MultiAgentSpec) or self.open_envs().metadata.get("restorable")
+        if is_filtered and info_keys | ALWAYS != self.env_maker.info_keys | ALWAYS:
             self.close_envs()
         self.env_maker = replace(self.env_maker, info_keys=info_keys)
         # `History` has the window of episodes. The roller's would put their infos, of any size, in the checkpoint.
@@ -231,7 +248,7 @@ class RolloutDataModule(LightningDataModule):
             self._has_checked_rewards, values = True, self.collector.policy.config.normalize_values
             if warning := describe_reward_scale(low, high, self.normalize_rewards, values):
                 warn_once(warning)
-        return row | {name: value for name, value in self.collector.stats.items() if name.startswith("signal/")}
+        return row | {name: value for name, value in self.collector.stats.items() if name.startswith(OWN_COLUMNS)}
 
     # Lightning's hooks
 
@@ -276,14 +293,21 @@ class RolloutDataModule(LightningDataModule):
     def on_exception(self, exception: BaseException) -> None:
         self.close_envs()
 
-    def _take_spaces(self, spec: Spec, num_envs: int) -> None:
+    def _take_spaces(self, env: Any, num_envs: int) -> None:
         """Take the spaces from the first env, before the others are made."""
+        spec = spec_of(env)
         observations = Layout(spec.observation, "obs")
         if observations.left_out:
             rank_zero_only(log.warning)(f"Text is left out of the observation: {', '.join(observations.left_out)}.")
-        self.spec = make_spec(spec._replace(observation=observations.space), self.multi_agent, self.critic_keys)
+        actor_keys = self.actor_keys or ([] if self.critic_keys else actor_groups(env))
+        spec = spec._replace(observation=observations.space)
+        self.spec = make_spec(spec, self.multi_agent, self.critic_keys, actor_keys)
         self.num_envs = num_envs
         sizes.check_rollout_fits(sizes.bytes_per_step(self.spec), num_envs, self.rollout_steps)
+
+
+def _sorted_keys(keys: Any) -> list[str]:
+    return sorted([keys] if isinstance(keys, str) else keys or ())
 
 
 def _count_or_auto(key: str, value: Any) -> int | None:

@@ -59,11 +59,13 @@ class PPO(BaseModule):
         sil: The self-imitation loss. In Python, also a dict.
         ewma: Clip against an averaged policy. In Python, also a dict.
         lagrangian: Hold the mean cost of an episode to a limit. In Python, also a dict.
-        extra_losses: Your own terms, by name. Each is a class path, or `{class_path: ..., init_args: {...}}`.
+        extra_losses: Further terms, by name: `distill`, `symmetry`, a class path, or `{class_path: ..., init_args:
+            {...}}`.
         compile: Compile the loss and its gradient. It takes about a minute to start, and is then faster.
         signals: Further rewards for training, by name. Each is a `RewardSignal`.
         estimator: What computes the advantages: `gae`, or your own `Estimator`.
-        schedules: By key, how the rate or any other number changes: `{end: ...}`, or your own `Schedule`.
+        schedules: By key, how the rate or any other number changes: `{end: ...}`, `adaptive_kl`, or your own
+            `Schedule`.
     """
 
     columns: tuple[str, ...] = ()  # what a subclass wants in `batch.extras`, as in `Plugin.columns`
@@ -128,8 +130,9 @@ class PPO(BaseModule):
         """Update the running statistics, add the reward signals, and estimate the advantages."""
         rollouts, paid = {}, self.signals.rewards(segments, stats)
         for name, targets in self.targets.items():
-            targets.policy.observe(segments[name].step)
-            rollouts[name] = targets.estimate(segments[name], targets.rewards(segments[name], paid[name]))
+            segment = self.extra_losses.add_columns(name, segments[name])
+            targets.policy.observe(segment.step)
+            rollouts[name] = targets.estimate(segment, targets.rewards(segment, paid[name]))
         return self.policy.share_advantages(rollouts)
 
     def standardize(self, rollouts: dict[str, Batch], stats: dict[str, float]) -> dict[str, Batch]:

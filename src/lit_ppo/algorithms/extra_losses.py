@@ -6,12 +6,13 @@ from functools import partial
 from inspect import isclass, signature
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from lit_ppo.core.plugin_state import remember_settings
-from lit_ppo.core.plugins import attach, named_choices
+from lit_ppo.core.plugins import BUILT_IN, attach, named_choices, with_class_path
 from lit_ppo.core.protocols import LossTerm
-from lit_ppo.core.types import Batch, Output, Tensors
+from lit_ppo.core.types import Batch, Output, Segment, Tensors
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.imports import Choice, class_and_arguments
 
@@ -22,7 +23,7 @@ class ExtraLosses(nn.Module):
     def __init__(self, choices: Mapping[str, Choice | None]) -> None:
         super().__init__()
         named = named_choices("model.extra_losses", choices)
-        self.by_name = {name: _build(f"model.extra_losses.{name}", choice) for name, choice in named.items()}
+        self.by_name = {name: _build(name, choice) for name, choice in named.items()}
         for name, term in self.by_name.items():
             if isinstance(term, nn.Module):
                 self.add_module(f"term_{name}", term)
@@ -41,6 +42,12 @@ class ExtraLosses(nn.Module):
                 if len(instances) > 1:
                     self.by_name[name] = modules = nn.ModuleList(instances)
                     self.add_module(f"term_{name}", modules)
+
+    @torch.no_grad()
+    def add_columns(self, team: str, segment: Segment) -> Segment:
+        terms = [term for term in self.of[team].values() if isinstance(term, LossTerm)]
+        columns = {name: column for term in terms for name, column in term.add_columns(segment).items()}
+        return segment._replace(extras=segment.extras | columns)
 
     def losses(self, batch: Batch, output: Output, policy: nn.Module) -> Tensors:
         # A `LossTerm` gets the networks that it was set up for, and any other term the whole policy.
@@ -64,8 +71,11 @@ def describe_shape(value: Any) -> str:
     return str(list(value.shape)) if isinstance(value, Tensor) else type(value).__name__
 
 
-def _build(key: str, choice: Choice) -> Callable[..., Any]:
-    term, arguments = class_and_arguments(key, choice)
+def _build(name: str, choice: Choice) -> Callable[..., Any]:
+    key = f"model.extra_losses.{name}"
+    if isinstance(choice, dict) and name in BUILT_IN["LossTerm"]:  # so that {distill: {teacher: ...}} is enough
+        choice = {"class_path": name} | choice
+    term, arguments = class_and_arguments(key, with_class_path(key, choice, LossTerm))
     try:
         if isclass(term):
             term = term(**arguments)

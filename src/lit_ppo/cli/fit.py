@@ -142,7 +142,7 @@ class Fit(ConfiguredCLI):
         launchers.check_processes(self.trainer, self.plugins)
         self.ranks.join(self.trainer, self.plan.folder.last if self.saves else None, messages.program(self.classes))
         self.trainer.accelerator.setup_device(self.trainer.strategy.root_device)  # an env may allocate on "cuda"
-        self.datamodule.open_envs()
+        envs = self.datamodule.open_envs()
         with ExitStack() as on_failure:
             on_failure.callback(self.datamodule.close_envs)
             devices.build_and_choose_threads(self.model, self.datamodule.spec)
@@ -152,8 +152,10 @@ class Fit(ConfiguredCLI):
                 self.plan.start.check_fits(self.model)
             elif (source := self.run_config["init_from"]) is not None:
                 init_from(Path(source).expanduser(), self.model.policy, self.datamodule)
-            if self.config_init.fit.evaluation.video:
-                video.check(self.model.policy, self.datamodule.env_maker)
+            evaluation = self.config_init.fit.evaluation
+            if evaluation.video and (evaluation.has_own_envs or not envs.metadata.get("made_once")):
+                video.check(self.model.policy, evaluation.maker(self.datamodule.env_maker))
+            evaluation.check(self.model, self.datamodule, self.trainer.world_size)
             if isinstance(self.trainer.logger, WandbTracker) and self.trainer.is_global_zero:
                 self.trainer.logger.check()
             on_failure.pop_all()

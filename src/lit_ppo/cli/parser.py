@@ -108,8 +108,9 @@ class ConfiguredCLI(LightningCLI):
         parser = self._parser("fit")
         config = parser.get_defaults() if defaults else self.config.fit
         tree = json.loads(parser.dump(config, format="json", skip_none=False))
-        if "env_kwargs" in tree["data"]:  # JSON would make the key 1 the text "1"
-            tree["data"]["env_kwargs"] = deepcopy(config.data.env_kwargs)
+        for section in ("data", "evaluation"):
+            if "env_kwargs" in tree[section]:  # JSON would make the key 1 the text "1"
+                tree[section]["env_kwargs"] = deepcopy(config[section].env_kwargs)
         del tree["ckpt_path"]
         return tree
 

@@ -29,7 +29,7 @@ FREE_KEYS = re.compile(
 FIXED_KEYS = re.compile(
     r"seed_everything|init_from|model\.(network\..*|normalize_.*|optimizer|ewma|lagrangian(\.multiplier_init)?)"
     r"|data\.(normalize_rewards|whole_episodes)"
-    r"|data\.(critic_keys|multi_agent\.(method|teams|agent_ids))"
+    r"|data\.(actor_keys|critic_keys|multi_agent\.(method|teams|agent_ids))"
 )
 
 Changes = dict[str, tuple[Any, Any]]  # key: (saved, asked for)

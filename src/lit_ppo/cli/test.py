@@ -36,9 +36,10 @@ def test(arguments: list[str], datamodule_class: Any) -> int:
     from lit_ppo.agent import load_policy
     from lit_ppo.envs.wrapper_state import warn_if_unused
     from lit_ppo.rollout.evaluation import score_episodes
-    from lit_ppo.runtime.building import check_env_fits
+    from lit_ppo.rollout.evaluation_envs import EvaluationEnvs, envs_needed
+    from lit_ppo.runtime.building import env_check
     from lit_ppo.runtime.threads import choose_threads
-    from lit_ppo.support.seeding import test_seeds
+    from lit_ppo.support.seeding import seed_globals, test_seeds
     from lit_ppo.support.serialization import to_serializable
     from lit_ppo.tools import video
 
@@ -47,8 +48,6 @@ def test(arguments: list[str], datamodule_class: Any) -> int:
     policy, checkpoint = load_policy(options.ckpt_path.expanduser(), imports=True)
     maker, num_envs = _env_maker(checkpoint, rest, datamodule_class)
     maker = replace(maker, with_state=getattr(policy.spec, "method", "ippo") != "ippo")
-    with closing(maker.vector(1, lambda spec, _: check_env_fits(policy, spec))) as envs:
-        warn_if_unused(policy.wrapper_states, envs)
     if any(word.startswith(("--data.env", "--data.wrappers")) for word in rest):
         policy.longest_episode = None  # another env's episodes may be longer
     seeds, rules = test_seeds(options.seed, options.episodes), (options.deterministic, options.max_steps)
@@ -56,7 +55,12 @@ def test(arguments: list[str], datamodule_class: Any) -> int:
     if options.video:
         frames = video.record(policy, maker, options.video, seeds.start, *rules)
         print(f"Wrote {frames:,} frames to {options.video}")
-    scores = score_episodes(policy, maker, seeds, num_envs, *rules)
+    with closing(EvaluationEnvs()) as own:
+        seed_globals(seeds.start, 0)
+        envs = own.open(maker, policy, envs_needed(len(seeds), num_envs, ranks=1))
+        env_check(policy)(envs, envs.num_envs)
+        warn_if_unused(policy.wrapper_states, envs)
+        scores = score_episodes(policy, envs, seeds, *rules, maker.info_keys)
     print(f"{len(scores)} {'greedy' if options.deterministic else 'sampled'} episodes of {to_serializable(maker.env)}")
     print(_summary(scores))
     return 0
@@ -80,6 +84,8 @@ def _env_maker(checkpoint: dict[str, Any], arguments: list[str], datamodule_clas
     data["vectorization"] = choice("data.vectorization", data["vectorization"], get_args(Vectorization))
 
     maker = EnvMaker("", {}, info_keys=check_info_keys(saved.get("info_keys")), start_method=saved.get("start_method"))
+    if saved.get("autoreset"):  # another env may well declare its own
+        maker = replace(maker, autoreset=saved["autoreset"], is_lenient=True)
     if datamodule_class and "run" in checkpoint and checkpoint.get("datamodule_class") == datamodule_class.__name__:
         # The subclass may make envs that no config can name, so only the options replace its settings.
         maker = datamodule_class(**checkpoint["run"]["config"]["data"]).env_maker

@@ -14,24 +14,39 @@ P = TypeVar("P", bound=Plugin)
 
 # The short names of the built-in plug-ins, by seam.
 BUILT_IN = {
-    "ActionHead": {"gaussian": "lit_ppo.networks.heads.GaussianHead"},
+    "ActionHead": {
+        "gaussian": "lit_ppo.networks.heads.GaussianHead",
+        "beta": "lit_ppo.extensions.beta_head.BetaHead",
+        "squashed": "lit_ppo.extensions.squashed_head.SquashedHead",
+        "gsde": "lit_ppo.extensions.gsde_head.GSDEHead",
+    },
     "Memory": {"gru": "lit_ppo.networks.memory.GRU", "lstm": "lit_ppo.networks.memory.LSTM"},
     "Estimator": {"gae": "lit_ppo.algorithms.returns.GAE"},
-    "Schedule": {"linear": "lit_ppo.algorithms.schedules.Linear"},
+    "LossTerm": {"distill": "lit_ppo.extensions.distill.Distill", "symmetry": "lit_ppo.extensions.symmetry.Symmetry"},
+    "RolloutSource": {"staggered": "lit_ppo.extensions.stagger.Staggered"},
+    "Schedule": {
+        "linear": "lit_ppo.algorithms.schedules.Linear",
+        "adaptive_kl": "lit_ppo.extensions.adaptive_kl.AdaptiveKL",
+    },
 }
 # Terms are logged as loss/<name>, and a signal's value head and normaliser are named after it.
 RESERVED = ("policy", "value", "cost_value", "entropy", "total", "sil")
 
 
-def find_plugin(key: str, choice: Choice, seam: type[P]) -> tuple[type[P], dict[str, Any]]:
-    """Return the class and the arguments that the config's `key` chooses, by a short name or a class path."""
+def with_class_path(key: str, choice: Choice, seam: type[Plugin]) -> Choice:
+    """Replace a built-in plug-in's short name with its class path."""
     built_in, path = BUILT_IN.get(seam.__name__, {}), choice.get("class_path") if isinstance(choice, dict) else choice
     if isinstance(path, str) and "." not in path and ":" not in path:
         if path.lower() not in built_in:
             wanted = " or ".join([*built_in, "a class path such as my_file.MyClass"])
             raise BadInput(f"{key} must be {wanted}, not {path[:100]!r}.{suggestion(path, built_in)}")
         choice = (choice if isinstance(choice, dict) else {}) | {"class_path": built_in[path.lower()]}
-    cls, arguments = class_and_arguments(key, choice)
+    return choice
+
+
+def find_plugin(key: str, choice: Choice, seam: type[P]) -> tuple[type[P], dict[str, Any]]:
+    """Return the class and the arguments that the config's `key` chooses, by a short name or a class path."""
+    cls, arguments = class_and_arguments(key, with_class_path(key, choice, seam))
     if not (isinstance(cls, type) and issubclass(cls, seam)):
         given = getattr(cls, "__name__", f"an instance of {type(cls).__name__}")
         raise BadInput(f"{key} must name a subclass of lit_ppo.{seam.__name__}, not {given}.")

@@ -48,10 +48,11 @@ class ActionHead(Plugin):
     """Turns features into a distribution over one part of the action, and a sample into what the env takes."""
 
     spaces: tuple[type[Space], ...] = ()  # the kinds that it serves; by default every part of the action
+    noise_steps: int = 128  # the most steps that one call of `noise` is asked for
 
     def __init__(self, space: Any, features: int) -> None:
         super().__init__()
-        self.scaler = ActionScaler(space)
+        self.space, self.scaler = space, ActionScaler(space)
 
     def forward(self, features: Tensor, mask: Tensor | None) -> Any:
         """Map [..., F] features and a [..., choices] mask to a distribution, such as any of `torch.distributions`."""
@@ -74,6 +75,11 @@ class ActionHead(Plugin):
     def to_env(self, sample: Tensor) -> Any:
         """Rescale [-1, 1] to a Box and clip to its bounds, or add a discrete space's `start` to a choice."""
         return self.scaler.to_env(sample)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        """Return the samples that give [L, M, ...] actions of a discrete space."""
+        choices = action.long() - self.scaler.start
+        return choices.flatten(2) if choices.dim() > 3 else choices
 
 
 class Memory(Plugin):
@@ -127,6 +133,10 @@ class RewardSignal(Plugin):
 
 class LossTerm(Plugin):
     """A term to add to PPO's loss. A function or a plain module with the arguments of `forward` works too."""
+
+    def add_columns(self, segment: Segment) -> dict[str, Tensor]:
+        """Return [T, B, ...] tensors for `batch.extras`. It is called once for each rollout, without gradients."""
+        return {}
 
     def forward(self, batch: Batch, output: Output, policy: Any) -> Tensor:
         """Return a scalar, or [L, M] with a value for each step."""

@@ -49,6 +49,10 @@ class Layout:
             if isinstance(leaf, Discrete | MultiDiscrete):
                 self._ranges[name] = (leaf.start, leaf.start + np.reshape(choices_of(leaf), leaf.shape))
 
+    @property
+    def has_ranges(self) -> bool:
+        return bool(self._ranges)
+
     def flatten(self, value: Any, convert: Convert = np.asarray) -> Arrays:
         return {name: convert(reduce(getitem, keys, value), self.dtypes[name]) for name, keys in self._keys.items()}
 

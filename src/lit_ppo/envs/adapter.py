@@ -81,7 +81,9 @@ class Adapter(gym.Wrapper):
         try:
             return self.observations.unflatten(self.observations.flatten_one(obs), np.array)
         except BadInput as error:
-            raise BadInput(f"data.env: in env {self.index}, {error}") from error
+            hint = " If it is a batch, it needs single_observation_space and single_action_space."
+            is_batch = self.env.has_wrapper_attr("num_envs")
+            raise BadInput(f"data.env: in env {self.index}, {error}{hint if is_batch else ''}") from error
 
     def mask(self, obs: Any, info: Mapping[str, Any]) -> dict[str, Any]:
         method = self.env.get_wrapper_attr(METHOD) if self.has_mask_method else None
@@ -110,7 +112,13 @@ def five_values(result: Any) -> tuple:
 def name_of(env: gym.Env | VectorEnv) -> str:
     """Return the class of the user's own env, inside any wrappers."""
     inner = (env.envs[0] if isinstance(env, SyncVectorEnv) else env).unwrapped
-    return type(getattr(inner, "parallel_env", inner)).__name__
+    return type(users_own(inner)).__name__
+
+
+def users_own(env: Any) -> Any:
+    """Return the PettingZoo env or the simulator that one of our adapters holds, or else the env itself."""
+    own = vars(env).get("parallel_env" if isinstance(env, gym.Env) else "simulator")
+    return env if own is None else own
 
 
 def spec_of(env: gym.Env | VectorEnv) -> Spec:

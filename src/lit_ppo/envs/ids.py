@@ -6,10 +6,10 @@ import re
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from lit_ppo.support.errors import BadInput, one_line, suggestion
-from lit_ppo.support.imports import contained, find_modules_in_working_directory, needs
+from lit_ppo.support.imports import arguments_of, contained, find_modules_in_working_directory, needs
 
 # The package that registers an id, by how the id starts. Atari's older ids have no prefix.
 PACKAGES = {"minigrid-": "minigrid", "babyai-": "minigrid", "popgym-": "popgym", "": "ale_py"}
@@ -28,8 +28,10 @@ def check_installed(path: str) -> None:
         raise BadInput(f"data.env {path!r} cannot be made. {needs('multiagent')}")
 
 
-def make_single(name: str, /, **kwargs: Any) -> gym.Env:
-    _register(name)
+def make_single(name: str, num_envs: int, /, **kwargs: Any) -> gym.Env:
+    creator = getattr(_register(name), "entry_point", None)
+    if "num_envs" in arguments_of(load_env_creator(creator) if isinstance(creator, str) else creator):
+        kwargs.setdefault("num_envs", num_envs)
     # Gymnasium's checker refuses slips that `Adapter` mends. `doctor` runs a fuller one.
     return gym.make(name, **{"disable_env_checker": True, **kwargs})
 

@@ -15,6 +15,26 @@ ALWAYS = {"cost": "sum"}  # recorded and logged without being asked for
 BAD_COST = "lit_ppo/bad_cost"  # given in place of a cost that is not a number, which only some runs mind
 SUCCESS = "success"
 LAST_INFO = "lit_ppo/last_info"  # where `Adapter` puts an episode's last info, inside a tuple so that it is not stacked
+UNDER_WAY = "lit_ppo/under_way"  # in a reset's info, the envs whose episodes could not be started anew
+FOR_ALL_ENVS = ("log", "final_obs", "final_observation")  # entries that are no part of one episode's last info
+
+
+def infos_of(info: Mapping[str, Any], envs: Any, size: int) -> list[dict[str, Any]]:
+    """Return `info_of` for each of `envs`, an array of indices. A device's tensors are copied to the host just once."""
+    if LAST_INFO in info:
+        return [info_of(info, index) for index in envs.tolist()]
+    rows = _rows_of({key: info[key] for key in info if str(key).removeprefix("_") not in FOR_ALL_ENVS}, envs, size)
+    return [info_of(rows, row) for row in range(len(envs))] if rows else [{} for _ in range(len(envs))]
+
+
+def _rows_of(values: Any, envs: Any, size: int) -> Any:
+    if isinstance(values, dict):
+        return {key: _rows_of(part, envs, size) for key, part in values.items()}
+    if not (isinstance(values, np.ndarray | Tensor) and values.shape[:1] == (size,)):
+        return None if getattr(values, "ndim", 0) else values  # such an array belongs to no one env
+    if isinstance(values, np.ndarray):
+        return values[envs.tolist()]
+    return values.detach()[envs if getattr(envs, "device", None) == values.device else envs.tolist()].cpu()
 
 
 def info_of(info: Mapping[str, Any], index: int) -> dict[str, Any]:
@@ -29,7 +49,7 @@ def info_of(info: Mapping[str, Any], index: int) -> dict[str, Any]:
         if isinstance(values, dict):
             row[key] = info_of(values, index)
         elif isinstance(values, np.ndarray | Tensor) and values.ndim:
-            row[key] = values[[index]][0]  # a copy, since the env may reuse the array
+            row[key] = values[index]
         else:
             row[key] = values
     return row

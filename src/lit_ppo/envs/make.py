@@ -1,6 +1,5 @@
 """From `data.env` and the keys beside it to a Gymnasium vector env."""
 
-import inspect
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -9,28 +8,29 @@ from functools import partial
 from typing import Any, Literal
 
 import gymnasium as gym
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
 
-from lit_ppo.core.spaces import Spec
 from lit_ppo.envs import ids
-from lit_ppo.envs.adapter import Adapter, name_of, spec_of
+from lit_ppo.envs.adapter import Adapter, name_of, users_own
+from lit_ppo.envs.conventions import adapt, describe_unknown, simulator_factory
 from lit_ppo.envs.restore import Restorable
 from lit_ppo.envs.sync import SyncEnvs
 from lit_ppo.envs.workers import StartMethod, Workers
 from lit_ppo.multiagent.env import JointEnv, has_agents
 from lit_ppo.support.errors import BadInput, one_line
-from lit_ppo.support.imports import Choice, class_and_arguments, contained, resolve
+from lit_ppo.support.imports import Choice, arguments_of, class_and_arguments, contained, resolve
 from lit_ppo.support.serialization import to_serializable
 
 Vectorization = Literal["sync", "async", "native"]
+Autoreset = Literal["same_step", "next_step"]
 
 MAX_ENVS = 65_536
 
 
 @dataclass(frozen=True)
 class EnvMaker:
-    """Makes the envs. `env` is a Gymnasium id, or a class or function (or its dotted path) that returns an Env, a
-    VectorEnv or a PettingZoo ParallelEnv. `with_state` says whether a critic wants the last one's `state()`."""
+    """Makes the envs. `env` is an id, or a class or function (or its dotted path) that returns an Env, a VectorEnv,
+    a batched simulator or a PettingZoo ParallelEnv. `with_state` says whether a critic wants that one's `state()`."""
 
     env: str | Callable[..., Any]
     kwargs: dict[str, Any]
@@ -40,19 +40,21 @@ class EnvMaker:
     info_keys: dict[str, str] = field(default_factory=dict)  # those that are asked for, and how each is reduced
     renders: bool = False  # ask for images from `render()`, if it takes a render mode
     start_method: StartMethod | None = None  # of the workers under `async`
+    autoreset: Autoreset | None = None  # of a vector env that does not say
+    is_lenient: bool = False  # whether to ignore a `vectorization` or `autoreset` that was meant for another env
 
-    def vector(self, num_envs: int, check: Callable[[Spec, int], None] | None = None) -> VectorEnv:
-        """Make a vector env. `check` gets the spaces and the number of envs before any but the first is made."""
+    def vector(self, num_envs: int, check: Callable[[Any, int], None] | None = None) -> VectorEnv:
+        """Make a vector env. `check` gets the first env and the number of envs, before any other is made."""
         first = self.make(num_envs)
         is_vector = isinstance(first, VectorEnv)
         try:
-            if self.vectorization == ("async" if is_vector else "native"):
+            if self.vectorization == ("async" if is_vector else "native") and not self.is_lenient:
                 raise BadInput(
                     f"data.vectorization cannot be {self.vectorization}: data.env {to_serializable(self.env)!r} gives "
                     f"{'a VectorEnv already' if is_vector else 'one env, not a VectorEnv'}."
                 )
             if check is not None:
-                check(spec_of(first), first.num_envs if is_vector else num_envs)
+                check(first, first.num_envs if is_vector else num_envs)
         except BadInput:
             first.close()
             raise
@@ -69,14 +71,14 @@ class EnvMaker:
                 on_failure.callback(envs[-1].close)
                 envs.append(self._adapted(index, num_envs))
             on_failure.pop_all()
-        if len({id(getattr(env.unwrapped, "parallel_env", env.unwrapped)) for env in envs}) < num_envs:
+        if len({id(users_own(env.unwrapped)) for env in envs}) < num_envs:
             raise BadInput("data.env returned the same env twice. It must make a new one at each call.")
         return SyncEnvs(envs)
 
     def make(self, num_envs: int = 1) -> Any:
         """Make one env inside its wrappers. A PettingZoo env then becomes one Gymnasium env."""
-        factory, kwargs = self._factory(), dict(self.kwargs)
-        arguments = _arguments_of(factory)
+        factory, kwargs = self._factory(num_envs), dict(self.kwargs)
+        arguments = arguments_of(factory)
         if "num_envs" in arguments:
             kwargs.setdefault("num_envs", num_envs)
         if self.renders and arguments & {"render_mode", "**"}:
@@ -88,9 +90,12 @@ class EnvMaker:
                 given = f" with data.env_kwargs {self.kwargs}" if self.kwargs else ""
                 cause = ids.explain(str(self.env), error)
                 raise BadInput(f"data.env {self.env!r} cannot be made{given}. {cause}") from error
+            env = adapt(env, self.info_keys)
         if not _is_env(env):
-            wanted = "a Gymnasium Env or VectorEnv, or a PettingZoo ParallelEnv"
-            raise BadInput(f"data.env {self.env!r} gave a {type(env).__name__}, not {wanted}.")
+            raise BadInput(f"data.env {self.env!r} {describe_unknown(env)}")
+        if self.autoreset is not None and not _declare(env, self.autoreset) and not self.is_lenient:
+            env.close()
+            raise BadInput("data.autoreset is only for a vector env that does not say how it resets. Leave it out.")
         for wrapper in self.wrappers:
             with contained(f"data.wrappers: {to_serializable(wrapper)}", BadInput):
                 env = _wrap(env, wrapper)
@@ -102,12 +107,16 @@ class EnvMaker:
     def _adapted(self, index: int, num_envs: int) -> gym.Env:
         return Restorable(Adapter(self.make(num_envs), index, self.info_keys))
 
-    def _factory(self) -> Callable[..., Any]:
+    def _factory(self, num_envs: int) -> Callable[..., Any]:
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
         factory = self.env
         if isinstance(factory, str):
+            if (simulator := simulator_factory(factory)) is not None:
+                return simulator
+            if ids.is_id(factory) and self.vectorization == "native" and not self.is_lenient:
+                return partial(ids.make_native, factory)
             if ids.is_id(factory):
-                return partial(ids.make_native if self.vectorization == "native" else ids.make_single, factory)
+                return partial(ids.make_single, factory, num_envs)
             ids.check_installed(factory)
             factory = resolve("data.env", factory)
             factory = getattr(factory, "parallel_env", factory)  # PettingZoo's envs are known by their module
@@ -118,6 +127,17 @@ class EnvMaker:
 
 def _is_env(env: Any) -> bool:
     return isinstance(env, gym.Env | VectorEnv) or has_agents(env)
+
+
+def _declare(env: Any, autoreset: Autoreset) -> bool:
+    """Write the mode into a vector env's metadata, unless that says otherwise. Return whether it could be."""
+    if not isinstance(env, VectorEnv):
+        return False
+    mode, metadata = AutoresetMode[autoreset.upper()], env.metadata
+    if not metadata.get("is_mode_assumed") and AutoresetMode(metadata.get("autoreset_mode", mode)) is not mode:
+        return False
+    env.metadata = {**metadata, "autoreset_mode": mode}  # a copy, since the class may share its dict
+    return True
 
 
 def _wrap(env: gym.Env | VectorEnv, choice: Choice) -> Any:
@@ -138,12 +158,3 @@ def _wrap(env: gym.Env | VectorEnv, choice: Choice) -> Any:
             raise BadInput(f"data.wrappers: {name} gave a {type(wrapped).__name__}, not an env.")
         on_failure.pop_all()
     return wrapped
-
-
-def _arguments_of(factory: Callable[..., Any]) -> set[str]:
-    """Return the names of its parameters, with "**" if it takes any keyword."""
-    try:
-        parameters = inspect.signature(factory).parameters.values()
-    except ValueError:  # compiled classes have no signature
-        return set()
-    return {"**" if parameter.kind is parameter.VAR_KEYWORD else parameter.name for parameter in parameters}

@@ -13,19 +13,27 @@ from lit_ppo.core.spaces import Arrays, Layout
 from lit_ppo.core.trees import map_tensors
 from lit_ppo.envs.adapter import five_values, spec_of, two_values
 from lit_ppo.envs.arrays import Array, NumPyArrays, TorchArrays, arrays_of, library_of
-from lit_ppo.envs.infos import ALWAYS, BAD_COST, as_info, info_of
+from lit_ppo.envs.infos import ALWAYS, BAD_COST, UNDER_WAY, as_info, infos_of
+from lit_ppo.envs.logs import EnvLogs
 from lit_ppo.envs.restore import CannotRestore
 from lit_ppo.envs.vector_masks import VectorMasks
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.notices import warn_once
 from lit_ppo.support.serialization import to_serializable
 
+HOW_TO_DECLARE = 'Set data.autoreset to same_step or next_step, or declare it in the env\'s metadata["autoreset_mode"].'
+NO_FINAL_OBSERVATION = (
+    'data.env resets in the same step and gives no info["final_obs"], so a time-out is bootstrapped from the value of '
+    "the observation before its last step."
+)
+
 
 class Ending(NamedTuple):
     """The K episodes that ended at one step."""
 
     envs: list[int]
-    obs: Arrays  # [K, ...]: their last observations
+    index: Array  # the same, on the env's device
+    obs: Arrays | None  # [K, ...]: their last observations, if the env showed them
     infos: list[dict[str, Any]]
 
 
@@ -42,7 +50,8 @@ class Outcome(NamedTuple):
 class Envs:
     """Steps a vector env. `obs`, `mask`, `first` and `active` describe the next step, which may overwrite `obs`.
 
-    They are tensors if the env gives tensors, and then it is given tensors too.
+    They are tensors if the env gives tensors, and then it is given tensors too. After a reset, `under_way` lists the
+    envs that could not start a new episode.
     """
 
     obs: dict[str, Array]
@@ -57,6 +66,8 @@ class Envs:
         self.reset_options: dict[str, Any] = {}
         self.size = vector.num_envs
         self.mode = AutoresetMode(vector.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self.is_mode_known = "autoreset_mode" in vector.metadata
+        self.logs = EnvLogs()
         spec = spec_of(vector)
         self.observations = Layout(spec.observation, "obs")
         self.actions = Layout(spec.action, "action")
@@ -71,6 +82,7 @@ class Envs:
         self.first, self.active = arrays.full((2, self.size), True, bool)
         self._library = library_of(self.first)
         self.obs, self.mask = self._read(obs, self.size), self.masks.read(obs, info, self.active)
+        self.under_way = self._library.where(info[UNDER_WAY])[0].tolist() if UNDER_WAY in info else []
 
     def step(self, action: Arrays) -> Outcome:
         where, per_env = self._library.where, self._per_env
@@ -79,6 +91,10 @@ class Envs:
         self.obs, infos = self._read(obs, self.size), self._info_values(info, self.active) if info else {}
         reward = per_env(reward, self.arrays.real, "the reward")
         terminated, truncated = per_env(terminated, bool, "terminated"), per_env(truncated, bool, "truncated")
+        final = next((info[key] for key in ("final_obs", "final_observation") if info.get(key) is not None), None)
+        self.logs.add(info.get("log"))
+        if not self.is_mode_known:
+            self._guess_mode(reward, terminated | truncated, final)
 
         if self.mode is AutoresetMode.NEXT_STEP:
             # The step after an ending ignores its action and only delivers the next episode's first observation.
@@ -93,30 +109,47 @@ class Envs:
             return Outcome(reward, terminated, truncated, infos, None)
 
         if self.mode is AutoresetMode.SAME_STEP:
-            ended_obs = self._final_obs(info["final_obs"], ended)
+            ended_obs = self._final_obs(final, ended)
+            if "final_observation" in info:  # where ManiSkill logs
+                self.logs.add(as_info(info.get("final_info")).get("episode"), ended)
             # Beside `final_info`, the info of an env that ended is from its reset.
             infos, info = self._info_values(info, ~done), as_info(info.get("final_info", info))
             for key, (values, given) in self._info_values(info, done).items():
                 others, others_given = infos.get(key, (0, False))
                 infos[key] = values + others, given | others_given
-        elif "final_obs" in info or "final_observation" in info:
+        elif final is not None:
             raise BadInput(
-                'data.env: the vector env resets in the same step. It must set metadata["autoreset_mode"] to '
-                'AutoresetMode.SAME_STEP, and give info["final_obs"].'
+                "data.env gives final observations in its info, so it resets in the same step. Set its "
+                'metadata["autoreset_mode"] to AutoresetMode.SAME_STEP, and leave data.autoreset out.'
             )
         else:
             ended_obs = {name: part[ended] for name, part in self.obs.items()}
-        envs = ended.tolist()
-        ending = Ending(envs, ended_obs, [info_of(info, index) for index in envs])
+        ending = Ending(ended.tolist(), ended, ended_obs, infos_of(info, ended, self.size))
         if self.mode is AutoresetMode.DISABLED:  # a reset may clear the env's own arrays
             reward, terminated, truncated = map(self.arrays.copy, (reward, terminated, truncated))
             self._reset_some(done)
         return Outcome(reward, terminated, truncated, infos, ending)
 
+    def _guess_mode(self, reward: Array, done: Array, final: Any) -> None:
+        """Judge an env that declares no mode. Under next-step reset, the step after an ending pays and ends nothing."""
+        if final is not None:
+            self.mode, self.is_mode_known = AutoresetMode.SAME_STEP, True
+        elif (((reward != 0) | done) & ~self.active).any():
+            raise BadInput(
+                "data.env does not say how it resets. It paid a reward or ended an episode in the step after an "
+                f"ending, so it seems to reset in the same step. {HOW_TO_DECLARE}"
+            )
+        elif not self.active.all():
+            warn_once(
+                "data.env does not say how it resets, so the step after each ending is left out, as Gymnasium's "
+                f"next-step reset asks. Most simulators reset in the same step. {HOW_TO_DECLARE}"
+            )
+
     def _reset_some(self, which: Array) -> None:
         options = self.reset_options | {"reset_mask": self.arrays.copy(which)}
         obs, info = two_values(self.vector.reset(options=options))
         self.obs = self._read(obs, self.size)
+        self.logs.add(info.get("log"))
         if (mask := self.masks.read(obs, info, which)) is not None:
             self.mask = mask if self.mask is None else mask & self.mask  # each allows all in the other's rows
 
@@ -154,7 +187,10 @@ class Envs:
             warn_once(f"{problem}, so it counts as 0. To log the cost or to limit it, give the total.")
         return found
 
-    def _final_obs(self, final: Any, ended: Array) -> Arrays:
+    def _final_obs(self, final: Any, ended: Array) -> Arrays | None:
+        if final is None:
+            warn_once(NO_FINAL_OBSERVATION)
+            return None
         if isinstance(final, np.ndarray) and final.dtype == object:
             each = [self._read(final[index]) for index in ended.tolist()]
             return {name: self._library.stack([obs[name] for obs in each]) for name in self.obs}

@@ -17,6 +17,7 @@ from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.config import PolicyConfig
 from lit_ppo.networks.distributions import Joint
 from lit_ppo.networks.policy import Policy
+from lit_ppo.networks.tower import joint_state_shape
 
 
 class MultiAgentPolicy(Policy):
@@ -31,8 +32,13 @@ class MultiAgentPolicy(Policy):
         self.indices: dict[str, TeamIndex] = {}
         slots = 0
         for team, policy in self.teams.items():
+            policy.team = team
             self.indices[team] = TeamIndex(spec, team, slots, self.masks, policy.heads)
             slots += self.indices[team].size
+        # HAPPO's actors and critic have a tower each, and their memories may differ.
+        shape = joint_state_shape([tower for own in self.teams.values() for tower in own.towers])
+        for policy in self.teams.values():
+            policy.memory_shape = shape and (len(policy.towers), *shape[1:])
         self.memory_shape = policy.memory_shape and (slots, *policy.memory_shape)
         if self.is_happo:  # the joint replay reads these. Assigning would make them submodules, and save them twice
             names = ("value_normalizer", "reward_normalizer", "signal_normalizers")

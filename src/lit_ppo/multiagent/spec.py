@@ -86,7 +86,7 @@ class MultiAgentSpec:
     def partial_returns(self, last_info: Mapping[str, Any]) -> dict[str, float]:
         """Sum an episode's return over each team's agents."""
         returns = last_info[RETURNS]
-        return {f"return/{team}": sum(returns[agent] for agent in agents) for team, agents in self.teams.items()}
+        return {f"return/{team}": float(sum(map(returns.get, agents))) for team, agents in self.teams.items()}
 
     def deployed(self) -> tuple[Dict, Dict]:
         """Split the joint observation space into what the actors need and what only the critics do."""
@@ -113,13 +113,18 @@ class MultiAgentSpec:
         return f"{self.method} for {', '.join(agent_specs(self.joint))}, as {'; '.join(teams)}"
 
 
-def make_spec(spec: Spec, config: MultiAgentConfig, critic_keys: Sequence[str]) -> Spec | MultiAgentSpec:
+def make_spec(
+    spec: Spec, config: MultiAgentConfig, critic_keys: Sequence[str], actor_keys: Sequence[str] = ()
+) -> Spec | MultiAgentSpec:
     """Return the spec that the policy is built from, given the env's. Refuse teams that cannot share a policy."""
     agents = agent_specs(spec) if is_joint(spec) else {"": spec}
     entries = {key for own in agents.values() if isinstance(own.observation, Dict) for key in own.observation}
-    for key in set(critic_keys) - entries:
-        has = f"has {', '.join(sorted(entries))}" if entries else "is not a Dict"
-        raise BadInput(f"data.critic_keys names {key!r}, but the observation {has}.{suggestion(key, entries)}")
+    for setting, keys in {"data.critic_keys": critic_keys, "data.actor_keys": actor_keys}.items():
+        for key in set(keys) - entries:
+            has = f"has {', '.join(sorted(entries))}" if entries else "is not a Dict"
+            raise BadInput(f"{setting} names {key!r}, but the observation {has}.{suggestion(key, entries)}")
+    if actor_keys:
+        critic_keys = sorted(entries - set(actor_keys))
     if not is_joint(spec):
         return spec.hiding(critic_keys)
     teams = _teams(agents, config)

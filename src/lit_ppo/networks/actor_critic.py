@@ -17,7 +17,7 @@ from lit_ppo.networks.inputs import Inputs
 from lit_ppo.networks.layers import OutputLayer
 from lit_ppo.networks.normalizers import Normalizer
 from lit_ppo.networks.policy import Policy
-from lit_ppo.networks.tower import Tower
+from lit_ppo.networks.tower import Tower, joint_state_shape
 from lit_ppo.support.errors import BadInput
 
 
@@ -29,6 +29,7 @@ class ActorCritic(Policy):
     """
 
     saw_masks: Tensor
+    team = ""  # its name, if there are several
 
     def __init__(self, spec: Spec, config: PolicyConfig) -> None:
         super().__init__(spec, config)
@@ -36,15 +37,16 @@ class ActorCritic(Policy):
         if network.shared and (spec.state is not None or not spec.has_critic):
             raise BadInput(
                 "model.network.shared cannot be true when the critic sees more than the actor, as with "
-                "data.critic_keys, and with any data.multi_agent.method but ippo."
+                "data.critic_keys, a simulator's critic group, and any data.multi_agent.method but ippo."
             )
         self._seen, self._actions = spec.leaves, Layout(spec.action, "action").leaves if has_actor else {}
         self._state = set() if spec.state is None else set(Layout(spec.state, "obs").leaves)
+        self.actor_inputs = {name: leaf for name, leaf in self._seen.items() if name not in self._state}
         self.inputs = Inputs(self._seen, network.image_layout, config.normalize_observations)
         self.actor = self._tower(for_critic=False) if has_actor else None
         self.critic = self._tower(for_critic=True) if spec.has_critic and not network.shared else None
         self.towers = [tower for tower in (self.actor, self.critic) if tower is not None]
-        self.memory_shape = (len(self.towers), *self.towers[0].packer.shape) if network.memory else None
+        self.memory_shape = joint_state_shape(self.towers)
         self.feature_size = self.towers[0].size
         self.observation_size, self.action_size = (sum(map(width_of, s.values())) for s in (self._seen, self._actions))
 
@@ -143,19 +145,18 @@ class ActorCritic(Policy):
         return {name: weight for name, weight in named if name.startswith(("actor.", "action_heads."))}
 
     def summary(self) -> str:
-        network, memory, stages = self.config.network, self.towers[0].memory, [self.towers[0].summary()]
-        if memory is not None:
-            stages.append(f"{type(memory).__name__} {[memory.size] * network.memory_layers}")
-        if network.hidden_sizes:
-            stages.append(f"MLP {network.hidden_sizes}")
+        network, stages = self.config.network, self.towers[0].summary()
         if self.actor is None or not self.spec.has_critic:
-            return f"Network: {' -> '.join(stages)}"
+            return f"Network: {stages}"
+        if network.critic:
+            return f"Actor: {stages}. Critic: {self.towers[1].summary()}"
         state = "" if self.spec.state is None else f". The critic also sees {', '.join(self.spec.state)}"
         whose = "shared by" if network.shared else "one each for"
-        return f"Network, {whose} actor and critic: {' -> '.join(stages)}{state}"
+        return f"Network, {whose} actor and critic: {stages}{state}"
 
     def _tower(self, for_critic: bool) -> Tower:
-        return Tower(self.spec.observation, self.spec.extra_inputs(for_critic), self.config.network, self.inputs)
+        network = self.config.network.of_critic() if for_critic else self.config.network
+        return Tower(self.spec.observation, self.spec.extra_inputs(for_critic), network, self.inputs)
 
     def _with_states(self, memory: Tensor | None) -> Iterator[tuple[Tower, Tensor | None]]:
         """Pair the towers with their memory. A deployed policy's memory has only the actor's part."""

@@ -1,16 +1,17 @@
 """The keys under `model.network`."""
 
-from dataclasses import dataclass, field
-from typing import Literal, get_args
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, get_args
 
 from torch import nn
 
 from lit_ppo.core.protocols import ActionHead, Memory
-from lit_ppo.support.errors import BadInput, choice, count, number, positive_or_none
+from lit_ppo.support.errors import BadInput, choice, count, number, positive_or_none, suggestion
 
 Activation = Literal["tanh", "relu", "elu", "gelu", "silu"]
 ImageLayout = Literal["auto", "channels_first", "channels_last", "flat"]
 
+CRITIC_KEYS = ("hidden_sizes", "activation", "layer_norm", "encoder", "memory", "memory_size", "memory_layers")
 MAX_WEIGHTS = 500_000_000
 
 
@@ -24,7 +25,8 @@ class NetworkConfig:
         layer_norm: Put a LayerNorm before each of those activations.
         shared: Whether actor and critic use the same encoder, memory and hidden layers.
         log_std_init: The first log-deviation of Box actions, where the bounds count as -1 and 1.
-        head: The head for Box actions: `gaussian`, or your own `ActionHead`, which may serve any space.
+        head: The head for Box actions: `gaussian`, `beta`, `squashed`, `gsde`, or your own `ActionHead`, which may
+            serve any space.
         memory: The recurrent layer, if any: `gru`, `lstm`, or your own `Memory`.
         memory_size: The width of each recurrent layer.
         memory_layers: How many recurrent layers there are.
@@ -33,6 +35,8 @@ class NetworkConfig:
             `{class_path: ..., init_args: {...}}`. It is given the observation space first.
         action_scale: The size of a typical Box action, where the bounds are wide or missing. By default [-1, 1] is
             stretched over any finite bounds.
+        critic: What differs in the critic's network: `hidden_sizes`, `activation`, `layer_norm`, `encoder`, `memory`,
+            `memory_size` or `memory_layers`.
     """
 
     hidden_sizes: list[int] = field(default_factory=lambda: [64, 64])
@@ -45,8 +49,9 @@ class NetworkConfig:
     memory_layers: int = 1
     image_layout: ImageLayout = "auto"
     encoder: str | dict | type[nn.Module] | None = None
-    head: Literal["gaussian"] | str | dict | type[ActionHead] = "gaussian"
+    head: Literal["gaussian", "beta", "squashed", "gsde"] | str | dict | type[ActionHead] = "gaussian"
     action_scale: float | None = None
+    critic: dict | None = None
 
     def __post_init__(self) -> None:
         self.hidden_sizes = [count("model.network.hidden_sizes", size) for size in self.hidden_sizes]
@@ -58,6 +63,28 @@ class NetworkConfig:
         self.memory_size = count("model.network.memory_size", self.memory_size)
         self.memory_layers = count("model.network.memory_layers", self.memory_layers, high=100)
         self.image_layout = choice("model.network.image_layout", self.image_layout, get_args(ImageLayout))
+        self.critic = self.critic or None
+        self.of_critic()
+
+    def of_critic(self) -> "NetworkConfig":
+        if self.critic is None:
+            return self
+        if not isinstance(self.critic, dict):
+            raise BadInput(f"model.network.critic must be a mapping, not {self.critic!r}.")
+        if self.shared:
+            raise BadInput("model.network.critic cannot be set when model.network.shared is true.")
+        changes: dict[str, Any] = dict(self.critic)
+        for key in changes.keys() - set(CRITIC_KEYS):
+            hint = suggestion(str(key), CRITIC_KEYS) or f" It takes {', '.join(CRITIC_KEYS)}."
+            raise BadInput(f"model.network.critic has no key {key!r}.{hint}")
+        if not isinstance(sizes := changes.get("hidden_sizes", []), list | tuple):
+            changes["hidden_sizes"] = [sizes]
+        if not isinstance(changes.get("layer_norm", False), bool):
+            raise BadInput(f"model.network.critic.layer_norm must be true or false, not {changes['layer_norm']!r}.")
+        try:
+            return replace(self, **changes, critic=None)
+        except BadInput as error:
+            raise BadInput(str(error).replace("model.network.", "model.network.critic.")) from error
 
 
 @dataclass

@@ -1,10 +1,12 @@
 """The body of the actor or the critic: encoder, memory, hidden layers."""
 
+import math
 from itertools import pairwise
 
 import torch
 from gymnasium import Space
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from lit_ppo.core.plugins import build_plugin
 from lit_ppo.core.protocols import Memory
@@ -37,14 +39,16 @@ class Tower(nn.Module):
         self.extra_encoder = None if extra is None else EncoderBySpace(extra, network.image_layout)
         width = self.encoder.size + (0 if self.extra_encoder is None else self.extra_encoder.size)
         self.memory = None
+        self.state_shape: tuple[int, ...] = (0,)
         if network.memory:
             sizes, layers = (width, network.memory_size), network.memory_layers
             self.memory = build_plugin("model.network.memory", network.memory, Memory, *sizes, memory_layers=layers)
             self.packer, width = StatePacker(self.memory.initial_state()), self.memory.size
+            self.state_shape = self.packer.shape
         widths = [width, *network.hidden_sizes]
         check_weights(sum(a * b for a, b in pairwise(widths)), "model.network.hidden_sizes")
         self.layers = mlp(widths, network.activation, network.layer_norm)
-        self.size = widths[-1]
+        self.size, self.network = widths[-1], network
 
     def forward(self, inputs: Tensors, first: Tensor, state: Tensor | None) -> Tensor:
         return self.layers(self.remember(inputs, first, state)[0])
@@ -55,14 +59,31 @@ class Tower(nn.Module):
         if self.extra_encoder is not None:
             x = torch.cat([x, self.extra_encoder(inputs)], dim=1)
         if state is None or self.memory is None:
-            return x, None
+            return x, state
+        # Where the actor's and the critic's states differ in shape, both are flat and padded to the larger.
+        is_padded, size = state.shape[1:] != self.state_shape, math.prod(self.state_shape)
+        own = state[:, :size].unflatten(1, self.state_shape) if is_padded else state
         first = first if first.dim() == 2 else first.unsqueeze(0)
         with full_precision(x.device):  # bfloat16's rounding would pile up from step to step
-            x, state = self.memory(x.float().unflatten(0, first.shape), first, self.packer.unpack(state))
-        return x.flatten(0, 1), self.packer.pack(state)
+            x, own = self.memory(x.float().unflatten(0, first.shape), first, self.packer.unpack(own))
+        own = self.packer.pack(own)
+        return x.flatten(0, 1), pad(own.flatten(1), (0, state.shape[1] - size)) if is_padded else own
 
     def summary(self) -> str:
-        return "; ".join(encoder.summary() for encoder in (self.encoder, self.extra_encoder) if encoder is not None)
+        stages = ["; ".join(own.summary() for own in (self.encoder, self.extra_encoder) if own is not None)]
+        if self.memory is not None:
+            stages.append(f"{type(self.memory).__name__} {[self.memory.size] * self.network.memory_layers}")
+        if self.network.hidden_sizes:
+            stages.append(f"MLP {self.network.hidden_sizes}")
+        return " -> ".join(stages)
+
+
+def joint_state_shape(towers: list[Tower]) -> tuple[int, ...] | None:
+    """Return the shape of one stream's memory, which has a row for each tower."""
+    if all(tower.memory is None for tower in towers):
+        return None
+    shapes = {tower.state_shape for tower in towers}
+    return (len(towers), *shapes.pop()) if len(shapes) == 1 else (len(towers), max(map(math.prod, shapes)))
 
 
 def _example(space: Space) -> Tensors:

@@ -11,7 +11,7 @@ from lit_ppo.core.trees import unstack
 from lit_ppo.core.types import Step
 from lit_ppo.networks.policy import Policy
 
-NOISE_STEPS, NOISE_NUMBERS = 128, 2**22  # the most that is drawn at once
+NOISE_NUMBERS = 2**22  # the most that is drawn at once
 
 
 class Actor:
@@ -20,13 +20,14 @@ class Actor:
     def __init__(self, policy: Policy, generator: torch.Generator | None = None) -> None:
         self.policy, self.generator = policy, generator
         self._width = sum(map(width_of, Layout(policy.spec.env_spec.action, "action").leaves.values()))
+        self._most_steps = min(head.noise_steps for own in policy.actor_critics.values() for head in own.heads.values())
         self._noise: Iterator[Any] = iter(())
         self._streams = 0
 
     def __call__(self, step: Step, memory: Tensor | None) -> Any:
         noise, streams = None, step.first.shape[0]
         if self.generator is not None and (streams != self._streams or (noise := next(self._noise, None)) is None):
-            steps = min(NOISE_STEPS, NOISE_NUMBERS // (streams * self._width or 1) + 1)
+            steps = min(self._most_steps, NOISE_NUMBERS // (streams * self._width or 1) + 1)
             self._streams, self._noise = streams, iter(unstack(self.policy.noise((steps, streams), self.generator)))
             noise = next(self._noise)
         return self.policy.act(step, memory, noise)

@@ -24,6 +24,11 @@ class Agent:
         self._actor_layout, self._critic_layout = self._layouts()
         self.reset()
 
+    @property
+    def policy(self) -> Policy:
+        """The frozen networks, with the methods that a plug-in's `self.policy` has."""
+        return self._policy
+
     def reset(self) -> None:
         """Clear the memory. Call it at the start of each episode."""
         self._memory = self._policy.blank_memory(1)

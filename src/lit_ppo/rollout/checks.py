@@ -41,7 +41,10 @@ def check_observation(envs: Envs, step: int) -> None:
 
 def check_last_observations(envs: Envs, ending: Ending, terminated: Array, step: int) -> None:
     """Check the final observations. After a termination no network sees one, so it may be outside the space."""
+    assert ending.obs is not None
     check_finite("last observation", ending.obs, step, ending.envs)
+    if not envs.observations.has_ranges:
+        return
     cut = [row for row, is_over in enumerate(terminated[ending.envs].tolist()) if not is_over]
     obs = {name: part[cut] for name, part in ending.obs.items() if cut}
     if cut and (found := envs.observations.find_out_of_range(obs, envs.arrays.convert)):

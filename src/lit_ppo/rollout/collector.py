@@ -10,6 +10,7 @@ from torch import Generator
 from lit_ppo.core.packing import unpack
 from lit_ppo.core.protocols import BatchSource, Plugin, RolloutSource
 from lit_ppo.core.types import Segment, with_suffix
+from lit_ppo.envs.logs import mean_logs
 from lit_ppo.envs.restore import CannotRestore
 from lit_ppo.envs.wrapper_state import load_states, save_states, warn_if_unused
 from lit_ppo.networks.policy import Policy
@@ -67,9 +68,15 @@ class Collector:
                 return
             if rank() == 0:
                 log.warning(f"The resume is not exact, and new episodes start: {problem}.")
-            self.roller.vector_steps = 0  # ranks order their episodes by it, and only some may have restored it
-            for part in self.parts.values():
-                part.drop_unfinished()
+            self.drop_unfinished()
+        self.start_episodes()
+
+    def drop_unfinished(self) -> None:
+        self.roller.vector_steps = 0  # ranks order their episodes by it, and only some may have restored it
+        for part in self.parts.values():
+            part.drop_unfinished()
+
+    def start_episodes(self) -> None:
         # The seeds are consecutive over all ranks, so that no two envs can share one.
         seed = derive_seed(self.seed, Stream.ENVS, self.history.epochs) + rank() * self.roller.num_envs
         seed_globals(self.seed, rank(), self.history.epochs, 0)
@@ -91,6 +98,8 @@ class Collector:
         self.times = {"time/env": roller.env_seconds, "time/acting": self.rolled_at - started - roller.env_seconds}
         self.stats = stats = self.history.add_rollout(source.env_steps - before, roller.episodes.kept, self.policy.spec)
         roller.episodes.kept.clear()
+        if not roller.envs.metadata.get("restorable"):  # single envs pass on no logs
+            stats |= mean_logs(gather(roller.logs.sums()))
         self._tell_policy()
 
         segments = self.policy.split({segment.step.team: segment for segment in collected})

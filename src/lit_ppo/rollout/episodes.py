@@ -41,6 +41,7 @@ class Episodes:
         running: [2, B]: the return and the length so far of each env's unfinished episode.
         reward_range: The least and the greatest reward of a step so far. It is not saved.
         infos: For each info key that was seen, [3, B]: its sum, its count and its last value in those episodes.
+        left_out: [B]: which of those episodes will not be recorded.
     """
 
     def __init__(self, num_envs: int, window: int, per_env: bool, keep: bool, info_keys: Mapping[str, str]) -> None:
@@ -51,6 +52,7 @@ class Episodes:
         self.running = np.zeros((2, num_envs))
         self.reward_range = (math.inf, -math.inf)
         self.infos: dict[str, np.ndarray] = {}
+        self.left_out = np.zeros(num_envs, bool)
         self._by_env, self._keep, self._info_keys = per_env, keep, info_keys
         self._no_totals = {key: 0.0 for key, reduction in info_keys.items() if reduction == "sum"}
 
@@ -70,7 +72,8 @@ class Episodes:
                 np.copyto(self.infos[key][2], values[t, 0], where=values[t, 1] > 0)
             if (ending := endings.get(t)) is not None:
                 for env, info in zip(ending.envs, ending.infos, strict=True):
-                    self._record(self.so_far(env, info, ended_at=before + t + 1))
+                    if not self.left_out[env]:
+                        self._record(self.so_far(env, info, ended_at=before + t + 1))
                 self.restart(ending.envs)
 
     def so_far(self, env: int, info: dict[str, Any], ended_at: int) -> Episode:
@@ -86,6 +89,11 @@ class Episodes:
     def restart(self, envs: Any = slice(None)) -> None:
         for totals in (self.running, *self.infos.values()):
             totals[:, envs] = 0
+        self.left_out[envs] = False
+
+    def leave_out(self, envs: Any = slice(None)) -> None:
+        """Do not record these envs' unfinished episodes, since their returns will not be those of whole ones."""
+        self.left_out[envs] = True
 
     def _record(self, episode: Episode) -> None:
         self.total += 1
@@ -96,7 +104,7 @@ class Episodes:
             self.kept.append(episode)
 
     def state_dict(self) -> dict[str, Any]:
-        names = ("recent", "per_env", "kept", "total", "running", "infos")
+        names = ("recent", "per_env", "kept", "total", "running", "infos", "left_out")
         return to_serializable({name: getattr(self, name) for name in names})
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -105,6 +113,7 @@ class Episodes:
         self.kept = list(map(Episode._make, state["kept"]))
         self.total = state["total"]
         self.running = state["running"].numpy().copy()
+        self.left_out[:] = np.asarray(state.get("left_out", False))
         self.infos = {key: part.numpy().copy() for key, part in state["infos"].items() if key in self._info_keys}
 
 

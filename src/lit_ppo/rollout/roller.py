@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
 
 from lit_ppo.core.packing import unpack
 from lit_ppo.core.spaces import Arrays, Layout, shape_of
@@ -47,6 +47,7 @@ class Roller:
         env_seconds: Time spent stepping and resetting the envs. It is not saved.
         reset_options: The `options` that the envs get at each reset from now on. They are saved.
         episodes: The count and the records of finished episodes.
+        logs: What a simulator logged by itself during the last `roll`.
     """
 
     def __init__(
@@ -73,6 +74,7 @@ class Roller:
         self.episodes = Episodes(envs.num_envs, count("window", window, low=0), per_env, keep, self.info_keys)
         self.reset_options: dict[str, Any] = {}
         self._envs = Envs(envs, asked_keys)
+        self.logs = self._envs.logs
         self._title = f"data.env ({name_of(envs)})"
         self._action_shapes = {
             name: (envs.num_envs, *shape_of(leaf)) for name, leaf in self._envs.actions.leaves.items()
@@ -81,12 +83,17 @@ class Roller:
         self._seed = seed
         self._started = False
 
+    @property
+    def autoreset_mode(self) -> AutoresetMode:
+        return self._envs.mode
+
     def reset(self, seed: int | None = None) -> None:
         """Start new episodes, dropping the unfinished ones. Counters and records stay."""
         self._envs.reset_options = self.reset_options
-        with contained(self._title):
+        with contained(self._title), torch.no_grad():
             self._envs.reset(seed)
         self.episodes.restart()
+        self.episodes.leave_out(self._envs.under_way)
         self._started = True
         check_observation(self._envs, self.vector_steps)
 
@@ -106,6 +113,7 @@ class Roller:
         first, active, terminated, truncated = arrays.empty((4, *shape), bool)
         reward, infos = arrays.empty(shape, arrays.real), {}
         masks, extras, endings = None, [], {}
+        self.logs.clear()
         # On the CPU these tensors share the arrays' memory, so a step needs no conversion.
         views = unstack(map_tensors(torch.as_tensor, Step(obs, first, active), np.ndarray))
         must_move = torch.as_tensor(first).device != self.device
@@ -139,7 +147,10 @@ class Roller:
                     infos[key] = arrays.full((shape[0], 2, envs.size), 0, arrays.real)
                 infos[key][t, 0], infos[key][t, 1] = values
             if ending is not None:
-                check_last_observations(envs, ending, terminated[t], self.vector_steps)
+                if ending.obs is None:  # the next episode's first observation would give a wrong value
+                    ending = ending._replace(obs={name: part[t, ending.index] for name, part in obs.items()})
+                else:
+                    check_last_observations(envs, ending, terminated[t], self.vector_steps)
                 endings[t] = ending
 
         rewards = torch.as_tensor(reward).float()
@@ -204,7 +215,7 @@ def _blank(layout: Layout, shape: tuple[int, ...], arrays: NumPyArrays | TorchAr
 
 def _last_observations(obs: dict[str, Array], endings: dict[int, Ending]) -> dict[str, Array]:
     """Return them as [K, ...]. The segment's own `obs` give the shapes and dtypes, since K may be 0."""
+    each = [ending.obs for ending in endings.values() if ending.obs is not None]
     return {
-        name: library_of(part).concatenate([part[0, :0], *(ending.obs[name] for ending in endings.values())])
-        for name, part in obs.items()
+        name: library_of(part).concatenate([part[0, :0], *(own[name] for own in each)]) for name, part in obs.items()
     }

@@ -1,7 +1,7 @@
 """Building the policy, for one agent or several, from its spaces or from a checkpoint."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import nn
 from lit_ppo.core.plugin_state import changed_attributes, restore_attributes
 from lit_ppo.core.protocols import Plugin
 from lit_ppo.core.spaces import Layout, Spec
+from lit_ppo.envs.adapter import spec_of
 from lit_ppo.envs.wrapper_state import changing_observations, freeze, warn_if_unused
 from lit_ppo.multiagent.agent import Agents
 from lit_ppo.multiagent.joint import is_joint
@@ -113,6 +114,11 @@ def describe_mismatch(policy: Policy, saved: dict[str, Any]) -> str | None:
     old, own = _settings(_config(saved)), _settings(policy.config)
     changed = [f"model.{key} {old[key]}, not {own[key]}" for key in own if differs(old[key], own[key])]
     return f"The checkpoint has {'; '.join(changed)}." if changed else None
+
+
+def env_check(policy: Policy) -> Callable[[Any, int], None]:
+    """Return a check for `EnvMaker.vector`."""
+    return lambda env, _: check_env_fits(policy, spec_of(env))
 
 
 def check_env_fits(policy: Policy, env: Spec) -> None:

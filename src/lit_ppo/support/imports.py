@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import inspect
 import pkgutil
 import sys
 import traceback
@@ -79,3 +80,12 @@ def class_and_arguments(key: str, choice: Choice, default_package: str = "") -> 
     if not callable(factory):
         raise BadInput(f"{key} takes a class path, or {{class_path: ..., init_args: {{...}}}}, not {choice!r}.")
     return factory, arguments
+
+
+def arguments_of(factory: Any) -> set[str]:
+    """Return the names of its parameters, with "**" if it takes any keyword."""
+    try:
+        parameters = inspect.signature(factory).parameters.values()
+    except (TypeError, ValueError):  # compiled classes have no signature
+        return set()
+    return {"**" if parameter.kind is parameter.VAR_KEYWORD else parameter.name for parameter in parameters}

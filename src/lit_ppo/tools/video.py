@@ -18,8 +18,9 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 
 from lit_ppo.envs.adapter import five_values
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.rollout.evaluation import as_trained, default_max_steps, play_episodes
-from lit_ppo.runtime.building import Policy, check_env_fits
+from lit_ppo.rollout.evaluation import default_max_steps, play_episodes
+from lit_ppo.rollout.evaluation_envs import as_trained
+from lit_ppo.runtime.building import Policy, env_check
 from lit_ppo.runtime.storage.files import write_atomically
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.imports import require
@@ -133,7 +134,7 @@ def _recording(policy: Policy, maker: EnvMaker) -> Iterator[tuple[VectorEnv, Rec
     env = replace(as_trained(maker, policy), renders=True).make()
     wrapped = _RecordingVectorEnv(env) if isinstance(env, VectorEnv) else _RecordingEnv(env)
     wrapped.recorder = Recorder(env)
-    with closing(EnvMaker(lambda: wrapped, {}).vector(1, lambda spec, _: check_env_fits(policy, spec))) as envs:
+    with closing(EnvMaker(lambda: wrapped, {}).vector(1, env_check(policy))) as envs:
         yield envs, wrapped.recorder
 
 

@@ -26,10 +26,13 @@ class Videos(Callback):
         data, rules = trainer.datamodule, (self.evaluation.deterministic, self.evaluation.max_steps)
         if pl_module.epoch_log.row.get("eval/return") is None or self._recorded_at == data.history.env_steps:
             return
+        if self.evaluation.has_borrowed:  # no env can be made to render
+            return
         self._recorded_at = steps = data.history.env_steps
         with fail_together():
+            data.evaluation_envs.close()  # the video's env may need one of their licences
             if trainer.is_global_zero:
-                path = self.folder / f"{steps}.mp4"
-                video.record(pl_module.policy, data.env_maker, path, data.val_dataloader()[0], *rules)
+                path, maker = self.folder / f"{steps}.mp4", self.evaluation.maker(data.env_maker)
+                video.record(pl_module.policy, maker, path, data.val_dataloader()[0], *rules)
 
     on_train_end = _record  # a run that a callback stops is evaluated only after the epoch's end

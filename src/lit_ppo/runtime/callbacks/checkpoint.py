@@ -134,4 +134,5 @@ def _task(config: dict[str, Any]) -> tuple:
     """Return the settings that decide what an evaluation's return means."""
     data, evaluation = config["data"], config["evaluation"]
     max_steps = evaluation["max_steps"] or MAX_STEPS  # which was once the default
-    return *map(data.get, ("env", "env_kwargs", "wrappers")), evaluation["deterministic"], max_steps
+    env = [own.get(key) for own in (data, evaluation) for key in ("env", "env_kwargs", "wrappers")]
+    return *env, evaluation["deterministic"], max_steps

@@ -1,18 +1,26 @@
 """Scoring the policy on separate envs."""
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
+from gymnasium.vector import VectorEnv
 from pytorch_lightning import Callback
 from pytorch_lightning.utilities.seed import isolate_rng
 
 from lit_ppo.core.types import Row
 from lit_ppo.envs.infos import ALWAYS
 from lit_ppo.envs.layers import time_limit
+from lit_ppo.envs.make import MAX_ENVS, EnvMaker
 from lit_ppo.rollout.episodes import mean_stats, sum_stats
-from lit_ppo.rollout.evaluation import MIN_STEPS, CannotEvaluate, Score, score_episodes
+from lit_ppo.rollout.evaluation import MIN_STEPS, Score, score_episodes
+from lit_ppo.rollout.evaluation_envs import CannotEvaluate, can_be_lent, envs_needed
+from lit_ppo.runtime.building import env_check
 from lit_ppo.runtime.checks import rank_zero_warning
+from lit_ppo.support.distributed import rank, world_size
 from lit_ppo.support.errors import BadInput, count, count_or_none
+from lit_ppo.support.seeding import seed_globals
 
 
 class Evaluation(Callback):
@@ -25,10 +33,15 @@ class Evaluation(Callback):
         max_steps: Where an episode that does not end is cut. By default at the env's time limit, five times the
             longest recent training episode or 1,000 steps, whichever is most, and at 100,000 at the latest.
         video: Record an episode at each evaluation, in the run's videos/ and in W&B. It needs the video extra.
+        env: The env to evaluate on, if it is not `data.env`. It needs the same spaces.
+        env_kwargs: These are laid over `data.env_kwargs`. Beside another `env`, they replace them.
+        wrappers: In place of `data.wrappers`.
+        num_envs: Envs in each process. By default as many as the episodes need, up to `data.num_envs`.
     """
 
     is_monitored = False  # a callback that monitors a metric refuses an epoch in which it is missing
     is_provisional = False  # whether the last one cut episodes before any in training had shown how long they last
+    has_borrowed = False  # whether the last one was played in the training envs
     _waits_until = 0  # the env steps before which only the last evaluation is made
 
     def __init__(
@@ -38,12 +51,19 @@ class Evaluation(Callback):
         deterministic: bool = True,
         max_steps: int | None = None,
         video: bool = False,
+        env: str | Callable[..., Any] | None = None,
+        env_kwargs: dict | None = None,
+        wrappers: list[str | dict | Callable[..., Any]] | None = None,
+        num_envs: int | None = None,
     ) -> None:
         self.every_steps = count_or_none("evaluation.every_steps", every_steps)
         self.episodes = count("evaluation.episodes", episodes, low=0, high=1_000_000)
         self.deterministic = deterministic
         self.max_steps = count_or_none("evaluation.max_steps", max_steps)
         self.video = video
+        self.env, self.env_kwargs, self.wrappers = env, env_kwargs, wrappers
+        self.num_envs = None if num_envs is None else count("evaluation.num_envs", num_envs, high=MAX_ENVS)
+        self.has_own_envs = any(own is not None for own in (env, env_kwargs, wrappers, num_envs))
         self._said: set[str] = set()
         if video and not episodes:
             raise BadInput("evaluation.video records evaluations, but evaluation.episodes is 0.")
@@ -52,6 +72,26 @@ class Evaluation(Callback):
         self._said = set()
         if trainer.current_epoch == 0:  # a new run, unless a checkpoint is loaded next
             self._waits_until = 0
+        if stage == "fit":
+            self.check(pl_module, trainer.datamodule, trainer.world_size)
+
+    def maker(self, training: EnvMaker) -> EnvMaker:
+        """Return the maker of the training envs, changed where this evaluation differs."""
+        maker = replace(training, kwargs=training.kwargs | (self.env_kwargs or {}))
+        if self.env not in (None, training.env):
+            kwargs = training.kwargs if self.env_kwargs is None else self.env_kwargs
+            maker = replace(maker, env=self.env, kwargs=kwargs, is_lenient=True)
+        return maker if self.wrappers is None else replace(maker, wrappers=tuple(self.wrappers))
+
+    def check(self, model: Any, data: Any, ranks: int) -> None:
+        """Make any envs that have settings of their own, so that bad ones are refused before training."""
+        if self.episodes and self.has_own_envs and data.evaluation_envs.envs is None:
+            try:
+                with isolate_rng():
+                    envs = self.maker(data.env_maker).vector(self._size(data, ranks), env_check(model.policy))
+            except BadInput as error:
+                raise BadInput(f"With the evaluation's own env settings: {error}") from error
+            data.evaluation_envs.keep(envs, data.open_envs())
 
     def state_dict(self) -> dict[str, Any]:
         return {"waits_until": self._waits_until} if self._waits_until else {}
@@ -72,22 +112,27 @@ class Evaluation(Callback):
             self._warn_if_endless(data)
             return {}
         try:
-            means, scores = self.play(model, data, data.val_dataloader()[0], "eval")
+            envs, self.has_borrowed = self._open(model, data), False
         except CannotEvaluate as problem:
-            text = f"The run is not evaluated, since no env can be made beside the training envs: {problem}"
-            self._say_once("envs", f"{text}\nTraining goes on. Set evaluation.episodes to 0 to stop trying.")
-            return {}
+            envs, self.has_borrowed = data.open_envs(), True
+            if not self._may_borrow(model, data, problem, is_last=steps_before is None or data.progress >= 1):
+                return {}
+        means, scores = self.play(model, data, envs, data.val_dataloader()[0], "eval")
+        if self.has_borrowed:  # in case the Trainer goes on
+            data.collector.drop_unfinished()
+            data.collector.start_episodes()
         # Episodes that do not end would take most of the run, so training gets as many steps before the next.
         cut_steps = 0 if self.max_steps else int(sum(score.stats["length"] for score in scores if not score.ended))
         self._waits_until = cut_steps and steps + cut_steps
         self.is_provisional = bool(cut_steps) and not data.history.episodes
         return {**means}
 
-    def play(self, model: Any, data: Any, first_seed: int, prefix: str) -> tuple[dict[str, float], list[Score]]:
+    def play(
+        self, model: Any, data: Any, envs: VectorEnv, first_seed: int, prefix: str
+    ) -> tuple[dict[str, float], list[Score]]:
         """Return the means to log, and each episode's score."""
         seeds, rules = range(first_seed, first_seed + self.episodes), (self.deterministic, self.max_steps)
-        in_use = data.open_envs() if model.trainer.state.fn == "fit" else None
-        scores = score_episodes(model.policy, data.env_maker, seeds, data.num_envs, *rules, in_use)
+        scores = score_episodes(model.policy, envs, seeds, *rules, data.env_maker.info_keys)
         if cut := [score.stats["length"] for score in scores if not score.ended]:
             which = f"{len(cut)} of {self.episodes} evaluation episodes"
             if self.max_steps:
@@ -102,6 +147,33 @@ class Evaluation(Callback):
         left_out = {"length", *ALWAYS} - model.signals.limits.keys()
         means = mean_stats(sum_stats(score.stats for score in scores))
         return {f"{prefix}/{name}": mean for name, mean in means.items() if name not in left_out}, scores
+
+    def envs_for_trainer(self, model: Any, data: Any) -> VectorEnv:
+        """Return the envs for `validate`, `test` or `predict`. Outside a fit, the datamodule's only gave the spaces."""
+        if model.trainer.state.fn == "fit":
+            return self._open(model, data)
+        if not self.has_own_envs and can_be_lent(data.open_envs(), model.policy):
+            return data.open_envs()
+        data.close_envs()  # some envs can exist only once
+        return data.evaluation_envs.open(self.maker(data.env_maker), model.policy, self._size(data, world_size()))
+
+    def _open(self, model: Any, data: Any) -> VectorEnv:
+        seed_globals(data.val_dataloader()[0], rank())  # an env may draw its layout when it is made
+        size = self._size(data, world_size())
+        return data.evaluation_envs.open(self.maker(data.env_maker), model.policy, size, data.open_envs())
+
+    def _size(self, data: Any, ranks: int) -> int:
+        return self.num_envs or envs_needed(self.episodes, data.num_envs, ranks)
+
+    def _may_borrow(self, model: Any, data: Any, problem: Exception, is_last: bool) -> bool:
+        """Say what happens with no envs to evaluate on. Borrowing cuts training episodes, so it waits for the end."""
+        if not self.has_own_envs and can_be_lent(data.open_envs(), model.policy):
+            text = f"The run is evaluated only at its end, on the training envs, since no others can be made: {problem}"
+            self._say_once("envs", f"{text}\nTo evaluate as it goes, set evaluation.env to an env of the same spaces.")
+            return is_last
+        text = f"The run is not evaluated, since no env can be made beside the training envs: {problem}"
+        self._say_once("envs", f"{text}\nTraining goes on. Set evaluation.episodes to 0 to stop trying.")
+        return False
 
     def _warn_if_endless(self, data: Any) -> None:
         """Speak before the first evaluation, which in a long run may be hours away."""
@@ -128,7 +200,6 @@ def play_for_trainer(model: Any, first_seed: int, prefix: str) -> tuple[dict[str
     """Play for `validate`, `test` or `predict`, by the rules of the Trainer's `Evaluation` or else the default ones."""
     given = evaluation_of(model.trainer)
     evaluation = given if given and given.episodes else Evaluation()
-    if model.trainer.state.fn != "fit":
-        model.trainer.datamodule.close_envs()  # they only gave the spaces, and some envs can exist only once
     with isolate_rng():
-        return evaluation.play(model, model.trainer.datamodule, first_seed, prefix)
+        envs = evaluation.envs_for_trainer(model, data := model.trainer.datamodule)
+        return evaluation.play(model, data, envs, first_seed, prefix)

@@ -13,7 +13,6 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.utils.env_checker import check_env
-from gymnasium.vector import VectorEnv
 
 from lit_ppo.core.masks import KEY, MaskLayout
 from lit_ppo.core.spaces import Layout, choices_of
@@ -37,9 +36,6 @@ SEEDING = "(?i)seed|determinis"
 
 def run_checker(maker: EnvMaker) -> Iterator[Finding]:
     with closing(maker.make()) as env:
-        if isinstance(env, VectorEnv):
-            yield Finding("note", TOPIC, "Gymnasium has none for a VectorEnv.", "Run doctor on a single env too.")
-            return
         name = "PettingZoo's parallel_api_test" if isinstance(env, JointEnv) else "Gymnasium's check_env"
         with warnings.catch_warnings(record=True) as caught, redirect_stdout(io.StringIO()):
             warnings.simplefilter("always", UserWarning)

@@ -3,6 +3,7 @@
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import closing, nullcontext
 from typing import Any
 
 import torch
@@ -10,20 +11,23 @@ import torch
 from lit_ppo.core.spaces import Spec
 from lit_ppo.core.types import Segment
 from lit_ppo.datamodule import RolloutDataModule
+from lit_ppo.envs.vector import NO_FINAL_OBSERVATION
 from lit_ppo.module import PPO
 from lit_ppo.multiagent.joint import agent_specs
 from lit_ppo.multiagent.spec import MultiAgentSpec
 from lit_ppo.networks.heads import describe_wide_bounds
-from lit_ppo.rollout.evaluation import CannotEvaluate, open_for_evaluation
+from lit_ppo.networks.policy import Policy
+from lit_ppo.rollout.evaluation_envs import CannotEvaluate, can_be_lent
 from lit_ppo.rollout.minibatches import minibatches
 from lit_ppo.runtime.checks import warn_if_no_replay
 from lit_ppo.support.errors import BadInput, TrainingError, one_line
 from lit_ppo.support.notices import held_back
-from lit_ppo.tools.doctor import Finding, checkers, repeats, verdicts
+from lit_ppo.tools.doctor import Finding, checkers, repeats, simulators, verdicts
 from lit_ppo.tools.doctor.survey import Survey
 
 # The advice for an error that would have stopped a run, by a phrase in its message.
 ADVICE = {
+    "how it resets": "Say how it does, and run doctor again.",
     "no legal choice": "Leave at least one action legal until the episode has ended, such as one that does nothing.",
     "mask": "Give one entry for each choice: true or 1 where it is legal. docs/environments.md has the forms.",
     "in its reward": "Make the reward finite. Look for a division by zero, or the log or root of a negative number.",
@@ -47,9 +51,11 @@ def examine(model: PPO, data: RolloutDataModule, steps: int, seconds: float) -> 
     errors = list(_run_check("playing", survey.play, steps, seconds))
     yield from (own for own in errors if own.level == "warning")
     errors = [own for own in errors if own.level != "warning"]
-    evaluation = [] if errors else list(_run_check("evaluation", _evaluation, data))
-    data.close_envs()  # no check holds more envs than training does, since some can exist only once
-    yield from _run_check("env checker", checkers.run_checker, maker)
+    evaluation = [] if errors else list(_run_check("evaluation", _evaluation, policy, data))
+    is_batch = not survey.roller.envs.metadata.get("restorable")
+    if not is_batch:  # a batch is checked as it is, since a simulator may be made only once
+        data.close_envs()  # no check holds more envs than training does, since some can exist only once
+        yield from _run_check("env checker", checkers.run_checker, maker)
     yield from _run_check("observations", verdicts.out_of_bounds, survey)
     if errors:
         yield from errors
@@ -57,18 +63,33 @@ def examine(model: PPO, data: RolloutDataModule, steps: int, seconds: float) -> 
         return
     yield from verdicts.findings(survey)
     yield from evaluation
-    yield from _run_check("seeding", repeats.seeding, policy, maker, num_envs := min(data.num_envs, 2))
-    yield from _run_check("resume", repeats.resume, policy, maker, num_envs, survey.roller)
+    if is_batch:
+        yield from simulators.findings(survey)
+        for found in _run_check("seeding", repeats.seeding, policy, lambda: nullcontext(data.open_envs())):
+            yield simulators.soften(found)
+    else:
+        num_envs = min(data.num_envs, 2)
+        yield from _run_check("seeding", repeats.seeding, policy, lambda: closing(maker.vector(num_envs)))
+        yield from _run_check("resume", repeats.resume, policy, maker, num_envs, survey.roller)
     yield from _run_check("recomputing", repeats.recomputing, model, data)
     yield from _run_check("loss", _loss, model, data, survey.segment)
 
 
-def _evaluation(data: RolloutDataModule) -> Iterator[Finding]:
+def _evaluation(policy: Policy, data: RolloutDataModule) -> Iterator[Finding]:
     try:
-        open_for_evaluation(data.env_maker, 1, data.open_envs()).close()
+        data.evaluation_envs.open(data.env_maker, policy, 1, data.open_envs())
     except CannotEvaluate as problem:
-        text = f"A run will not be evaluated, since no env can be made beside the training envs: {problem}"
-        yield Finding("note", "evaluation", text, "Set evaluation.episodes to 0, and score it with the test command.")
+        cause = f"since no env can be made beside the training envs: {problem}"
+        if can_be_lent(data.open_envs(), policy):
+            text, advice = (
+                f"A run will be evaluated only at its end, {cause}",
+                "To evaluate as it goes, set evaluation.env.",
+            )
+        else:
+            text = f"A run will not be evaluated, {cause}"
+            advice = "Set evaluation.episodes to 0, and score it with the test command."
+        yield Finding("note", "evaluation", text, advice)
+    data.evaluation_envs.close()
 
 
 def _loss(model: PPO, data: RolloutDataModule, segment: Segment) -> Iterator[Finding]:
@@ -91,7 +112,8 @@ def _run_check(topic: str, check: Callable[..., Iterator[Finding] | None], *argu
         with warnings.catch_warnings(), held_back() as texts:
             warnings.filterwarnings("ignore", module="gymnasium.utils.passive_env_checker")  # `checkers` reports it
             yield from check(*arguments) or ()
-        yield from (Finding("warning", "env", text, UNLESS_MEANT) for text in texts)
+        said_elsewhere = {NO_FINAL_OBSERVATION}  # under "resets"
+        yield from (Finding("warning", "env", text, UNLESS_MEANT) for text in texts if text not in said_elsewhere)
     except (BadInput, TrainingError) as error:
         advice = next(advice for phrase, advice in ADVICE.items() if phrase in str(error))
         yield Finding("problem", topic, str(error), advice)

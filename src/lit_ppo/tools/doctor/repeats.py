@@ -1,7 +1,7 @@
 """Checks of reproducibility: from a seed, after a resume, and between acting and training."""
 
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing
 from copy import deepcopy
 from typing import Any
 
@@ -26,10 +26,10 @@ RESUME_INTERVALS = (7, 24, 77, 203, 61)  # uneven, so that the stops fall at dif
 TOLERANCE = 1e-3
 
 
-def seeding(policy: Policy, maker: EnvMaker, num_envs: int) -> Iterator[Finding]:
+def seeding(policy: Policy, open_envs: Callable[[], AbstractContextManager]) -> Iterator[Finding]:
     def play(seed: int, global_seed: int) -> Segment:
         seed_globals(global_seed)
-        with closing(maker.vector(num_envs)) as envs:
+        with open_envs() as envs:
             return _roll(policy, _roller(policy, envs, seed), STEPS)
 
     first = play(0, 0)
@@ -58,8 +58,6 @@ def resume(policy: Policy, maker: EnvMaker, num_envs: int, surveyed: Roller) -> 
             try:
                 (restored := _roller(policy, envs, None)).load_state_dict(state)
             except CannotRestore as problem:
-                if state["envs"] is None:
-                    advice = "For an exact one, give a single env, with data.vectorization sync or async."
                 text = f"It will not be exact, and new episodes will start: {problem}."
                 yield Finding("warning", "resume", text, advice)
                 return
@@ -107,8 +105,7 @@ def recomputing(model: Any, data: RolloutDataModule) -> Iterator[Finding]:
                 layer.weight.data *= 100  # or a nearly uniform policy would hide any difference
             head.register_forward_hook(lambda head, _, output: sampled.setdefault(head, []).append(output))
     counts, length = data.plan_minibatches(policy, ranks=1)
-    with closing(data.env_maker.vector(data.num_envs)) as envs:
-        segment = _roll(policy, _roller(policy, envs, 0, data.env_maker.info_keys), data.rollout_steps)
+    segment = _roll(policy, _roller(policy, data.open_envs(), 0, data.env_maker.info_keys), data.rollout_steps)
     with evaluating(policy):
         rollouts = model.prepare(policy.split({"": segment}), {})
 

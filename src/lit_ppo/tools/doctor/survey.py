@@ -1,6 +1,7 @@
 """Playing the envs with an untrained policy, and recording what they return."""
 
 import time
+from collections import Counter
 
 import numpy as np
 import torch
@@ -31,6 +32,7 @@ class Survey:
         self.rewards: list[torch.Tensor] = []
         self.legal: list[float] = []  # the share of legal choices, in each segment that had a mask
         self.saw_cost = self.saw_truncation = False
+        self.endings = Counter[str]()  # how many of them there were, and how many of each kind in `_count_endings`
         self.seconds = 0.0
 
     def play(self, steps: int, seconds: float) -> None:
@@ -52,6 +54,7 @@ class Survey:
         self.saw_cost |= bool(segment.cost.any())
         if segment.step.action_mask is not None:
             self.legal.append(segment.step.action_mask.float().mean().item())
+        self._count_endings(segment)
         segments = self.policy.split({"": segment})
         for team, policy in self.policy.actor_critics.items():
             own = segments[team]
@@ -63,6 +66,20 @@ class Survey:
                     values = torch.cat([own.step.obs[name][own.step.active], own.ended_obs[name][is_truncated]])
                     if problem := _find_out_of_bounds(leaf, values.numpy()):
                         self.out_of_bounds.setdefault(f"{name!r} of {team}" if team else repr(name), problem)
+
+    def _count_endings(self, segment: Segment) -> None:
+        """Count the endings whose final observation equals the one "before" or "after" it, and of those that were
+        "followed" by a step, the ones where it was "unpaid" or ended an episode "at_once"."""
+        ended, obs, last = segment.ended, segment.step.obs, segment.final_step.obs
+        before = {name: part[ended] for name, part in obs.items()}
+        after = {name: torch.cat([part[1:], last[name][None]])[ended] for name, part in obs.items()}
+        if count := int(ended.sum()):
+            self.endings.update(all=count, at_once=int((ended[1:] & ended[:-1]).sum()))
+            for which, other in {"before": before, "after": after}.items():
+                equal = [(part == other[name]).reshape(count, -1).all(1) for name, part in segment.ended_obs.items()]
+                self.endings[which] += int(torch.stack(equal).all(0).sum())
+            following = segment.reward[1:][ended[:-1]]
+            self.endings.update(followed=len(following), unpaid=int((following == 0).sum()))
 
 
 def _find_out_of_bounds(leaf: Box | MultiBinary, values: np.ndarray) -> str | None:

@@ -15,14 +15,14 @@ from lit_ppo.support.yaml_files import read_config
 
 # These keys change neither what is learnt nor what a score means.
 IGNORED_KEYS = re.compile(
-    r"seed_everything|run_dir|ckpt_path|(wandb|checkpoint)(\..*)?|evaluation\.(every_steps|episodes|video)"
+    r"seed_everything|run_dir|ckpt_path|(wandb|checkpoint)(\..*)?|evaluation\.(every_steps|episodes|video|num_envs)"
     r"|data\.(value_batch_size|start_method|info_keys(\..*)?)|model\.compile"
     r"|trainer\.(?!(devices|num_nodes|precision|limit_train_batches)$).*"
 )
 
 # The defaults of keys that an older run's config may lack, so that it groups with newer runs.
 DEFAULTS: dict[str, Any] = {"model.network.head": "gaussian", "model.estimator": "gae", "data.rollout_source": None}
-DEFAULTS |= {key: {} for key in ("model.signals", "model.schedules", "data.batch_sources")}
+DEFAULTS |= {key: {} for key in ("model.signals", "model.schedules", "data.batch_sources")} | {"data.actor_keys": []}
 
 
 @dataclass

@@ -1,0 +1,84 @@
+"""Recognising which convention an env follows, and which package an id is for."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.vector import VectorEnv
+
+from lit_ppo.envs.layers import layers_of
+from lit_ppo.envs.simulators import batched, envpool, maniskill, mjlab, rsl_rl
+from lit_ppo.envs.simulators.base import Simulator, attribute, is_from
+from lit_ppo.multiagent import vmas
+from lit_ppo.support.imports import require
+from lit_ppo.support.notices import warn_once
+
+# For an id such as "envpool:Hopper-v4": by the package's name, its extra and the function that makes the env.
+PACKAGES: dict[str, tuple[str, Callable[..., Any]]] = {
+    "envpool": ("envpool", envpool.EnvPoolEnvs),
+    "mani_skill": ("maniskill", maniskill.make),
+    "mjlab": ("mjlab", mjlab.make),
+    "vmas": ("vmas", vmas.make),
+}
+CONVENTIONS = {
+    "an rsl_rl VecEnv": rsl_rl.NEEDS,
+    "a batch like Isaac Lab's": batched.NEEDS,
+    "a PettingZoo ParallelEnv": ("possible_agents", "observation_space", "action_space", "reset", "step"),
+}
+
+
+def simulator_factory(name: str) -> Callable[..., Any] | None:
+    package, _, task = name.partition(":")
+    if not task or package not in PACKAGES:
+        return None
+    extra, make = PACKAGES[package]
+    require(extra, package)
+    return partial(make, task)
+
+
+def adapt(env: Any, info_keys: Mapping[str, str]) -> Any:
+    """Return a batched simulator as a Gymnasium vector env, and anything else as it is."""
+    if isinstance(getattr(env, "unwrapped", None), Simulator):
+        return env
+    is_batch = not isinstance(env, VectorEnv) and not _lacks(env, batched.NEEDS)
+    if not isinstance(env, gym.Env | VectorEnv) and not _lacks(env, vmas.NEEDS):
+        return vmas.VmasEnvs(env, info_keys)
+    if attribute(env, "single_action_space") is not None and is_from(env, "vmas"):  # its wrapper never resets
+        return vmas.VmasEnvs(env.unwrapped, info_keys)
+    if is_from(env, "mani_skill") and (isinstance(env, VectorEnv) or (is_batch and not _is_unbatched(env))):
+        return maniskill.ManiSkillEnvs(env)
+    if not isinstance(env, VectorEnv) and not _lacks(env, rsl_rl.NEEDS) and not (is_batch and _has_five_values(env)):
+        return rsl_rl.RslRlEnvs(env)
+    if is_batch:
+        return mjlab.MjlabEnvs(env) if mjlab.resets_by_hand(env) else batched.BatchedEnvs(env)
+    return env
+
+
+def actor_groups(env: Any) -> list[str]:
+    """Return the groups of a simulator's observation that are the actor's. For any other env it sees all."""
+    if not isinstance(env, VectorEnv):
+        return []
+    groups = getattr(getattr(env, "single_observation_space", None), "spaces", ())
+    if "actor_keys" not in env.metadata and "critic" in groups:
+        warn_once("The actor also sees the observation's entry 'critic'. To hide it, set data.critic_keys to [critic].")
+    return [name for name in env.metadata.get("actor_keys", ()) if name in groups]
+
+
+def describe_unknown(env: Any) -> str:
+    """Say what an object lacks for each convention."""
+    lacks = [f"For {name}, it lacks {', '.join(_lacks(env, needs))}." for name, needs in CONVENTIONS.items()]
+    return "\n".join([f"gave a {type(env).__name__}, not a Gymnasium Env or VectorEnv.", *lacks])
+
+
+def _lacks(env: Any, names: tuple[str, ...]) -> list[str]:
+    return [name for name in names if attribute(env, name) is None]
+
+
+def _has_five_values(env: Any) -> bool:
+    return isinstance(env, gym.Env) or bool(attribute(env, "is_vector_env"))
+
+
+def _is_unbatched(env: Any) -> bool:
+    """Return whether ManiSkill's own wrapper has made it an ordinary single env."""
+    return any(type(layer).__name__ == "CPUGymWrapper" for layer in layers_of(env))

@@ -1,0 +1,72 @@
+"""EnvPool's tasks by name."""
+
+import warnings
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from lit_ppo.envs.simulators.base import Simulator
+from lit_ppo.support.errors import suggestion
+
+REWARD_TERM = "reward_"  # how the info's entries for the terms of the reward begin
+OWN_KEYS = ("seed", "env_seed", "batch_size")
+
+
+class EnvPoolEnvs(Simulator):
+    """A pool takes its seed only when it is made, so each reset with a seed makes one.
+
+    Episodes that end are reset at once, which saves the filler step of the pool's own next-step reset.
+    """
+
+    def __init__(self, task: str, /, num_envs: int, **kwargs: Any) -> None:
+        self._envpool, self._task, self._kwargs = import_module("envpool"), task, kwargs
+        if task not in self._envpool.list_all_envs():
+            raise ValueError(f"EnvPool has no such task.{suggestion(task, self._envpool.list_all_envs())}")
+        if taken := sorted(kwargs.keys() & OWN_KEYS):
+            raise ValueError(f"{taken[0]} cannot be set: the run seeds the envs, and steps all of them together.")
+        spec = self._envpool.make_spec(task, **{key: kwargs[key] for key in kwargs.keys() - {"render_mode"}})
+        if spec.config.max_num_players > 1:
+            raise ValueError("it has several players, which is not supported.")
+        with warnings.catch_warnings(action="ignore"):  # Gymnasium warns of the bounds' precision
+            observation, action = spec.gymnasium_observation_space, spec.gymnasium_action_space
+        super().__init__(None, num_envs, observation, action, AutoresetMode.DISABLED)
+        self._limit, self._lengths = spec.config.max_episode_steps, np.zeros(num_envs, int)
+
+    @property
+    def max_episode_steps(self) -> int | None:
+        return self._limit if self._limit < np.iinfo(np.int32).max else None
+
+    @property
+    def episode_length_buf(self) -> np.ndarray:
+        return self._lengths
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if (which := (options or {}).get("reset_mask")) is not None:
+            new, _ = self.simulator.reset(options=options)
+            self._lengths[which] = 0
+            return _replace_rows(self._obs, which, new), {}
+        if seed is not None or self.simulator is None:
+            self.close_extras()
+            self.simulator = self._envpool.make_gymnasium(  # env i gets seed + i
+                self._task, num_envs=self.num_envs, seed=seed or 0, **self._kwargs
+            )
+        self._lengths[:] = 0
+        return self.simulator.reset(options=options)[0], {}
+
+    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        self._obs, reward, terminated, truncated, info = self.simulator.step(actions)
+        self._lengths += 1
+        info = {key: value for key, value in info.items() if key != "players"}
+        if terms := {key: value for key, value in info.items() if key.startswith(REWARD_TERM)}:
+            info["log"] = terms
+        return self._obs, reward, terminated, truncated | (self._lengths >= self._limit), info
+
+
+def _replace_rows(old: Any, which: np.ndarray, new: Any) -> Any:
+    if isinstance(old, dict):
+        return {name: _replace_rows(part, which, new[name]) for name, part in old.items()}
+    merged = old.copy()
+    merged[which] = new
+    return merged

@@ -1,0 +1,79 @@
+"""rsl_rl's `VecEnv`, in its present form and its two earlier ones."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space, spaces
+from gymnasium.vector import AutoresetMode
+from torch import Tensor
+
+from lit_ppo.envs.infos import UNDER_WAY, as_info
+from lit_ppo.envs.simulators.base import Simulator
+from lit_ppo.support.errors import BadInput
+
+NEEDS = ("num_envs", "num_actions", "get_observations", "step")
+
+
+class RslRlEnvs(Simulator):
+    """It has no spaces, so they come from its first observations. It need not have `reset` either."""
+
+    def __init__(self, simulator: Any) -> None:
+        self.simulator, self._ended = simulator, None
+        actions = spaces.Box(-np.inf, np.inf, (int(simulator.num_actions),))
+        super().__init__(simulator, simulator.num_envs, _space_of(self._observe()), actions, AutoresetMode.SAME_STEP)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if seed is not None and callable(getattr(self.simulator, "seed", None)):
+            self.simulator.seed(seed)
+        if hasattr(self.simulator, "reset"):
+            self.simulator.reset()
+            self._ended = None
+        return self._observe(), {} if self._ended is None else {UNDER_WAY: ~self._ended}
+
+    def step(self, actions: Tensor) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        result = self.simulator.step(actions)
+        if not isinstance(result, tuple | list) or len(result) not in (4, 5):
+            raise BadInput("data.env: the step of an rsl_rl VecEnv must return (observations, rewards, dones, extras).")
+        obs, *privileged, reward, dones, extras = result
+        info = dict(as_info(extras))
+        obs = _groups(obs, info.pop("observations", None), *privileged)
+        self._ended = ended = dones.bool().reshape(-1)
+        time_outs = info.pop("time_outs", None)  # which may be left over from an earlier step
+        truncated = torch.zeros_like(ended) if time_outs is None else ended & time_outs.bool().reshape(-1)
+        if "episode" in info:
+            info["log"] = {**as_info(info.pop("episode")), **as_info(info.get("log"))}
+        if isinstance(obs, dict) and isinstance(info.get("final_obs"), Tensor):  # it lacks the critic's group
+            del info["final_obs"]
+        return obs, reward, ended & ~truncated, truncated, info
+
+    def _observe(self) -> Any:
+        obs = self.simulator.get_observations()
+        obs, extras = obs if isinstance(obs, tuple) else (obs, {})
+        privileged = getattr(self.simulator, "get_privileged_observations", lambda: None)()
+        return _groups(obs, as_info(extras).get("observations"), privileged)
+
+
+def _groups(obs: Any, others: Any, privileged: Tensor | None = None) -> Any:
+    """Return the observation as a dict of groups, or as the one tensor that it is."""
+    if not isinstance(obs, Tensor):
+        return _as_dict(obs)
+    others = {"critic": privileged} if privileged is not None else _as_dict(others or {})
+    return {**others, "policy": obs} if others.keys() - {"policy"} else obs
+
+
+def _as_dict(tree: Any) -> Any:
+    if isinstance(tree, Tensor):
+        return tree
+    if not hasattr(tree, "items"):
+        raise BadInput(f"data.env: observations must be tensors, or a TensorDict of them, not {type(tree).__name__}.")
+    return {name: _as_dict(part) for name, part in tree.items()}
+
+
+def _space_of(obs: Any) -> Space:
+    if isinstance(obs, Mapping):
+        return spaces.Dict({name: _space_of(part) for name, part in obs.items()})
+    if obs.dtype == torch.uint8:
+        return spaces.Box(0, 255, tuple(obs.shape[1:]), np.uint8)
+    return spaces.Box(-np.inf, np.inf, tuple(obs.shape[1:]))

@@ -1,0 +1,38 @@
+"""A learning rate that follows the KL divergence, as in rsl_rl (Rudin et al. 2021)."""
+
+from collections.abc import Mapping
+from numbers import Real
+
+from lit_ppo import BadInput, Schedule
+
+
+class AdaptiveKL(Schedule):
+    """After each minibatch, divides the rate by `factor` if the KL is above twice the target, and multiplies it by
+    `factor` if the KL is below half. The rate stays between `low` and `high`."""
+
+    interval = "step"
+
+    def __init__(self, target: float = 0.01, factor: float = 1.5, low: float = 1e-5, high: float = 1e-2) -> None:
+        super().__init__()
+        settings = (target, factor, low, high)
+        if not (all(isinstance(own, Real) for own in settings) and target > 0 and factor >= 1 and 0 < low <= high):
+            raise BadInput(
+                "model.schedules: adaptive_kl needs numbers with target > 0, factor >= 1 and 0 < low <= high."
+            )
+        self.target, self.factor, self.low, self.high = settings
+        # Keeping a multiple of the configured rate lets a callback, or a resume with another rate, take effect.
+        self.multiple, self.initial = 1.0, 0.0
+
+    def forward(self, initial: float, progress: float) -> float:
+        self.initial = initial
+        return initial * self.multiple
+
+    def observe(self, stats: Mapping[str, float]) -> None:
+        if (kl := stats.get("ppo/approx_kl")) is None or not self.initial:  # a critic's own step has no KL
+            return
+        rate = self.initial * self.multiple
+        if kl > 2 * self.target:
+            rate /= self.factor
+        elif kl < self.target / 2:
+            rate *= self.factor
+        self.multiple = min(max(rate, self.low), self.high) / self.initial

@@ -1,0 +1,74 @@
+"""Distillation: the student acts, and is pulled to the actions of a teacher that may see more."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from gymnasium.spaces import Box
+from torch import Tensor
+
+from lit_ppo import BadInput, Batch, LossTerm, Output, Segment, Step, load_agent
+
+
+class Distill(LossTerm):
+    """For a Box, the loss is the squared gap between the two greedy actions. For a choice, it is the student's
+    negative log-probability of the teacher's.
+
+    Args:
+        teacher: The teacher's checkpoint.
+        weight: Multiplies the loss.
+        inputs: For an entry of the teacher's observation, the entry of this env's to give it, if their names differ.
+        trust: Allow the teacher's own encoder, memory or head to be imported.
+    """
+
+    def __init__(
+        self, teacher: str, weight: float = 1.0, inputs: Mapping[str, str] | None = None, trust: bool = False
+    ) -> None:
+        super().__init__()
+        self.path, self.weight, self.renamed, self.trust = str(teacher), float(weight), dict(inputs or {}), trust
+        self.memory: Tensor | None = None
+
+    def setup(self) -> None:
+        if not self.policy.heads:  # a central critic has no actions to learn
+            return
+        key, student = f"model.extra_losses.{self.name}", self.policy
+        teachers = load_agent(Path(self.path).expanduser(), self.trust).policy.actor_critics
+        if (teacher := teachers.get(student.team)) is None:
+            raise BadInput(f"{key}: the teacher has no policy for {student.team or 'a single agent'}.")
+        if teacher.spec.action != student.spec.action:
+            raise BadInput(f"{key}: the teacher acts in {teacher.spec.action}, not in {student.spec.action}.")
+        for name in self.renamed.keys() - teacher.actor_inputs.keys():
+            raise BadInput(f"{key}: inputs names {name!r}, but the teacher sees {', '.join(teacher.actor_inputs)}.")
+        for name, space in teacher.actor_inputs.items():
+            if getattr(student.spec.leaves.get(self.renamed.get(name, name)), "shape", None) != space.shape:
+                has = ", ".join(f"{own} {leaf.shape}" for own, leaf in student.spec.leaves.items())
+                raise BadInput(f"{key}: the teacher sees {name} {space.shape}, but data.env has {has}. Set inputs.")
+        self.teacher = teacher  # as a submodule it is saved, so a resume keeps this teacher
+
+    def add_columns(self, segment: Segment) -> dict[str, Tensor]:
+        """Let the teacher follow the rollout once, since it may have memory."""
+        if not self.policy.heads:
+            return {}
+        teacher, step, actions = self.teacher.eval(), segment.step, []
+        if self.memory is None or len(self.memory) != step.first.shape[1]:
+            self.memory = teacher.blank_memory(step.first.shape[1])
+        for t in range(len(step.first)):
+            obs = {name: step.obs[self.renamed.get(name, name)][t] for name in teacher.actor_inputs}
+            mask = None if step.action_mask is None else step.action_mask[t]
+            memory = None if self.memory is None else self.memory.to(teacher.device)
+            action, self.memory, _ = teacher.act(Step(obs, step.first[t], step.active[t], mask), memory)
+            actions.append(action)
+        return {f"{self.name}/{path}": torch.stack([own[path] for own in actions]) for path in actions[0]}
+
+    def forward(self, batch: Batch, output: Output, policy: Any) -> Tensor:
+        loss = torch.zeros_like(batch.loss_weight)
+        for path, head in policy.heads.items():
+            distribution, target = output.distribution.parts[path], batch.extras[f"{self.name}/{path}"]
+            if isinstance(head.space, Box):
+                action = head.to_env(head.greedy(distribution).flatten(0, 1)).view_as(target)
+                gap = (action - target).square()
+            else:
+                gap = -distribution.log_prob(head.from_env(target))
+            loss = loss + gap.reshape(*loss.shape, -1).sum(-1)
+        return self.weight * loss

@@ -1,0 +1,36 @@
+"""First episodes of random length, so that thousands of envs do not all reach their time limit together."""
+
+import logging
+from collections.abc import Callable
+
+import torch
+from pytorch_lightning.utilities import rank_zero_only
+
+from lit_ppo import RolloutSource, Segment
+
+log = logging.getLogger(__name__)
+
+
+class Staggered(RolloutSource):
+    """Advances the simulator's own step counters by a random amount. The shortened episodes are trained on, but are
+    left out of the logged returns."""
+
+    is_due = True
+
+    def collect(self, actor: Callable, steps: int) -> list[Segment]:
+        if self.is_due:
+            self.is_due = False
+            self._stagger(self.roller.envs.unwrapped)
+        return super().collect(actor, steps)
+
+    def drop_unfinished(self) -> None:
+        self.is_due = True
+
+    def _stagger(self, envs: object) -> None:
+        counters, limit = (getattr(envs, name, None) for name in ("episode_length_buf", "max_episode_steps"))
+        if counters is None or not limit:
+            rank_zero_only(log.info)("data.env has no step counters to advance, so its episodes are not staggered.")
+            return
+        shared = torch.as_tensor(counters)  # for a NumPy array too, this writes to the env's own memory
+        shared.copy_(torch.randint(limit, shared.shape))
+        self.roller.episodes.leave_out()

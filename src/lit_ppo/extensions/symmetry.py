@@ -1,0 +1,79 @@
+"""A mirror loss (Yu et al. 2018): in the mirrored state, the policy should take the mirrored action."""
+
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from gymnasium.spaces import Box
+from torch import Tensor
+
+from lit_ppo import BadInput, Batch, LossTerm, Output
+
+Mirror = str | Callable[[Any], Any]
+
+
+class Symmetry(LossTerm):
+    """For a Box, the loss is the squared gap between the greedy actions. For a choice, it is the squared gap between
+    the log-probabilities of the action that was taken and of its mirror image.
+
+    Args:
+        observation: A function, or its dotted path, that mirrors the actor's raw observations. It maps a [N, ...]
+            tensor, or for a Dict a dict of them by path, to the same.
+        action: The same for the env's actions.
+        weight: Multiplies the loss.
+    """
+
+    def __init__(self, observation: Mirror, action: Mirror, weight: float = 1.0) -> None:
+        super().__init__()
+        self.mirrors = {"observation": _resolve(observation), "action": _resolve(action)}
+        self.weight = float(weight)
+
+    def forward(self, batch: Batch, output: Output, policy: Any) -> Tensor:
+        loss = torch.zeros_like(batch.loss_weight)
+        if not policy.heads:  # a central critic has no actions
+            return loss
+        # The mirror images of the memory and of the mask are not known, so both sides go without them.
+        step, blank = batch.step._replace(action_mask=None), policy.blank_memory(loss.shape[1])
+        if blank is not None or batch.step.action_mask is not None:
+            step = step._replace(first=torch.cat([torch.ones_like(step.first[:1]), step.first[1:]]))
+            output = policy(step, blank, with_critic=False)
+        seen = {name: step.obs[name].flatten(0, 1) for name in policy.actor_inputs if not name.startswith("@")}
+        obs = {name: part.unflatten(0, loss.shape) for name, part in self._mirror("observation", seen).items()}
+        ours = output.distribution.parts
+        theirs = policy(step._replace(obs=step.obs | obs), blank, with_critic=False).distribution.parts
+
+        is_box = {path: isinstance(head.space, Box) for path, head in policy.heads.items()}
+        samples = {path: policy.heads[path].greedy(ours[path]) if is_box[path] else batch.action[path] for path in ours}
+        targets = self._mirror(
+            "action", policy.to_env({path: own.detach().flatten(0, 1) for path, own in samples.items()})
+        )
+        for path, head in policy.heads.items():
+            if is_box[path]:
+                gap = head.to_env(head.greedy(theirs[path]).flatten(0, 1)) - targets[path]
+            else:
+                mirrored = head.from_env(targets[path].unflatten(0, loss.shape))
+                gap = theirs[path].log_prob(mirrored) - ours[path].log_prob(samples[path]).detach()
+            loss = loss + gap.square().reshape(*loss.shape, -1).sum(-1)
+        return self.weight * loss
+
+    def _mirror(self, which: str, parts: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Call the user's function on a copy, which it may change in place."""
+        copies, is_plain = {name: part.clone() for name, part in parts.items()}, parts.keys() in ({"obs"}, {"action"})
+        given = self.mirrors[which](*copies.values() if is_plain else [copies])
+        mirrored = dict.fromkeys(parts, given) if is_plain or not isinstance(given, dict) else given
+        for name, part in parts.items():
+            if getattr(mirrored.get(name), "shape", None) != part.shape:
+                problem = f"the mirror of the {which} must give {name!r} as a tensor of {list(part.shape)}"
+                raise BadInput(f"model.extra_losses.{self.name}: {problem}.")
+        return {name: mirrored[name] for name in parts}
+
+
+def _resolve(mirror: Mirror) -> Callable[[Any], Any]:
+    try:
+        function = pkgutil.resolve_name(mirror) if isinstance(mirror, str) else mirror
+    except (ImportError, AttributeError, ValueError) as error:
+        raise BadInput(f"cannot import {mirror!r}: {error}") from error
+    if not callable(function):
+        raise BadInput(f"{mirror!r} is not a function")
+    return function

@@ -1,0 +1,89 @@
+"""The envs that evaluations play in. They are made once and kept, since a simulator can take minutes to make."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from gymnasium.vector import VectorEnv
+
+from lit_ppo.envs.adapter import users_own
+from lit_ppo.envs.make import EnvMaker
+from lit_ppo.envs.wrapper_state import freeze
+from lit_ppo.networks.policy import Policy
+from lit_ppo.support.distributed import fail_together, gather
+from lit_ppo.support.errors import BadInput, TrainingError, one_line
+
+
+class CannotEvaluate(BadInput):
+    """No env can be made for an evaluation. It is raised on every rank, and says why."""
+
+
+class EvaluationEnvs:
+    def __init__(self) -> None:
+        self.envs: VectorEnv | None = None
+        self.problem: str | None = None  # why none can be made. They are not tried for again
+
+    def open(self, maker: EnvMaker, policy: Policy, wanted: int, in_use: VectorEnv | None = None) -> VectorEnv:
+        """Return the same number of envs on every rank: those wanted or, as when licences are short, just one.
+
+        `in_use` are the training envs, which must be left alone.
+        """
+        if self.problem is not None:
+            raise CannotEvaluate(self.problem)
+        if self.envs is None and in_use is not None and in_use.metadata.get("made_once"):
+            raise CannotEvaluate("This simulator can be made only once in a process.")
+        if policy.wrapper_states:  # they have changed since the envs were made
+            self.close()
+        for size in () if self.envs is not None else dict.fromkeys((wanted, 1)):
+            problem, cause = self._try(partial(as_trained(maker, policy).vector, size), in_use)
+            if not any(problems := gather(problem)):
+                break
+            with fail_together():  # which also waits until every rank has given its envs back
+                self.close()
+            # A second try is only for single envs, of which fewer may fit.
+            if size == 1 or (in_use is not None and not in_use.metadata.get("restorable")):
+                self.problem = next(filter(None, problems))
+                raise CannotEvaluate(self.problem) from cause
+        assert self.envs is not None
+        return self.envs
+
+    def keep(self, envs: VectorEnv, in_use: VectorEnv | None) -> None:
+        """Take envs that were just made, unless they are the training envs again."""
+        if in_use is None or not _instances(envs) & _instances(in_use):
+            self.envs = envs
+
+    def close(self) -> None:
+        envs, self.envs, self.problem = self.envs, None, None
+        if envs is not None:
+            envs.close()
+
+    def _try(self, make: Callable[[], VectorEnv], in_use: VectorEnv | None) -> tuple[str | None, Exception | None]:
+        try:
+            envs = make()
+        except Exception as error:
+            return str(error) if isinstance(error, BadInput | TrainingError) else one_line(error), error
+        self.keep(envs, in_use)
+        return None if self.envs is envs else "data.env returns the env that is being trained on.", None
+
+
+def can_be_lent(envs: VectorEnv, policy: Policy) -> bool:
+    """Return whether playing in the training envs loses nothing: no exact resume, and no wrapper's state."""
+    return not (envs.metadata.get("restorable") or policy.wrapper_states)
+
+
+def envs_needed(episodes: int, most: int, ranks: int) -> int:
+    """Return the fewest envs on each rank that play the episodes in as few rounds as `most` would."""
+    return math.ceil(episodes / (ranks * math.ceil(episodes / (most * ranks))))
+
+
+def as_trained(maker: EnvMaker, policy: Policy) -> EnvMaker:
+    """Return a maker of envs whose wrappers keep the state that the policy was trained with."""
+    if not policy.wrapper_states:
+        return maker
+    return replace(maker, wrappers=(*maker.wrappers, partial(freeze, states=policy.wrapper_states)))
+
+
+def _instances(envs: Any) -> set[int]:
+    return {id(users_own(env.unwrapped)) for env in getattr(envs, "envs", [envs])}

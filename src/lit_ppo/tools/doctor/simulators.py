@@ -1,0 +1,59 @@
+"""What a `Survey` says about a batched simulator, or any other env that comes as a vector env."""
+
+from collections.abc import Iterator
+
+import torch
+from gymnasium.vector import AutoresetMode
+
+from lit_ppo.envs.vector import NO_FINAL_OBSERVATION
+from lit_ppo.tools.doctor import Finding
+from lit_ppo.tools.doctor.survey import Survey
+
+ENOUGH = 8  # endings, before a pattern in all of them means something
+MODES = {
+    AutoresetMode.SAME_STEP: "It starts the next episode in the step that ends one",
+    AutoresetMode.NEXT_STEP: "It starts the next episode in the step after one ends, which is left out of training",
+    AutoresetMode.DISABLED: "Each env is reset when its episode ends",
+}
+
+
+def findings(survey: Survey) -> Iterator[Finding]:
+    yield _resets(survey)
+    text = "It will not be exact, and new episodes will start. The weights, the statistics and the curve go on."
+    yield Finding("note", "resume", text, "For an exact one, give a single env, with data.vectorization sync or async.")
+
+
+def soften(finding: Finding) -> Finding:
+    """Make a seeding fault a note. Simulators keep curricula across resets, and a GPU's physics need not repeat."""
+    if finding.level == "ok" or not finding.text.startswith("The env ignores"):
+        return finding
+    text = "A second reset with the same seed gave other episodes, so each evaluation may play other ones."
+    return Finding("note", "seeding", text, "To make them repeat, let reset(seed=...) decide all that is random.")
+
+
+def _resets(survey: Survey) -> Finding:
+    endings, mode = survey.endings, survey.roller.autoreset_mode
+    if not endings["all"]:
+        return Finding("note", "resets", "Unknown: no episode ended.", "Raise --steps or --seconds to see one end.")
+    lengths = [episode.length for episode in survey.roller.episodes.kept]
+    if (
+        max(lengths, default=1) > 1
+        and endings["followed"] >= ENOUGH
+        and endings["at_once"] >= endings["followed"] * 0.99
+    ):
+        text = "Once an env's episode has ended, it ends again at every step, so the env does not reset itself."
+        return Finding("problem", "resets", text, "In step, reset each env whose episode has ended.")
+    if mode is AutoresetMode.SAME_STEP and endings["unpaid"] == endings["followed"] >= ENOUGH:
+        rewards = torch.cat(survey.rewards)
+        if int((rewards == 0).sum()) <= endings["all"]:
+            text = "The step after an ending never pays, and all others do, so it seems to be a filler step."
+            return Finding(
+                "warning", "resets", text, "If the env resets in that step, set data.autoreset to next_step."
+            )
+    if mode is AutoresetMode.SAME_STEP and endings["before"] == endings["all"]:
+        advice = 'For an exact bootstrap, give all envs\' observations from before any reset as info["final_obs"].'
+        return Finding("note", "resets", NO_FINAL_OBSERVATION, advice)
+    if mode is AutoresetMode.SAME_STEP and endings["after"] == endings["all"] >= ENOUGH:
+        text = "Each final observation equals the next episode's first, so time-outs get the wrong value."
+        return Finding("problem", "resets", text, "Copy the final observations before the reset overwrites them.")
+    return Finding("ok", "resets", f"{MODES[mode]}.")
