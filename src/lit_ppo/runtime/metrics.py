@@ -16,7 +16,7 @@ from torchmetrics import Metric
 from lit_ppo.core.protocols import Plugin
 from lit_ppo.core.types import AnyBatch, ReplayBatch, Row, SourceBatch, with_suffix
 from lit_ppo.networks.policy import Policy
-from lit_ppo.support.distributed import gather
+from lit_ppo.support.distributed import gather, stack_ranks
 from lit_ppo.support.errors import BadInput, TrainingError
 
 ACTOR_TERMS = {"loss/policy", "loss/entropy", "ppo/approx_kl", "ppo/clip_fraction"}
@@ -127,7 +127,10 @@ class EpochLog:
         return {name: mean for (name, _), mean in self._means_since(self._pass_start).items()}
 
     def step_means(self) -> dict[str, float]:
-        return {name: mean for (name, _), mean in self._means_since(-1).items()}
+        """Return the last step's terms, averaged over the ranks. A torchmetrics call at each step would be slow."""
+        if not (terms := {name: value.to(self._device) for (name, _), value in self._records(-1)}):
+            return {}
+        return dict(zip(terms, stack_ranks(torch.stack([*terms.values()]).float()).mean(0).tolist(), strict=True))
 
     def scheduled(self, schedules: Any) -> Row:
         """Return the mean value that each of `model.schedules` had in the epoch's steps."""
