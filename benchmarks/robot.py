@@ -75,7 +75,9 @@ def ours(task: str, seed: int, folder: Path) -> dict:
 
     def act(obs) -> torch.Tensor:
         flags = torch.ones(len(obs), dtype=bool)
-        return policy.act(Step({name: obs[group] for group, name in own.names.items()}, flags, flags), None)[0]["action"]
+        return policy.act(Step({name: obs[group] for group, name in own.names.items()}, flags, flags), None)[0][
+            "action"
+        ]
 
     curves = {"return": "episode/return"} | ({TRACKING: f"env/{TRACKING}"} if task == "go1" else {})
     return {"score": score(task, act), "curves": {name: rows[column].tolist() for name, column in curves.items()}}

@@ -116,9 +116,14 @@ def seam_of(cls, arguments):
 
 def built_in():
     heads = (with_actions(Candidate("ActionHead", "built_in"), kind) for kind in list(ACTION_SPACES)[:4])
+    mirrors = {"observation": "torch.neg", "action": "torch.neg"}
     replay = {"admit": "all", "min_size": 1, "batch_size": 8, "updates": 2, "capacity": 100}
     return [
         *heads,
+        *(Candidate("ActionHead", name, {"model.network.head": name}) for name in ("beta", "squashed", "gsde")),
+        Candidate("LossTerm", "symmetry", {KEYS["LossTerm"]: {"class_path": "symmetry", "init_args": mirrors}}),
+        Candidate("Schedule", "adaptive_kl", {KEYS["Schedule"]: "adaptive_kl"}),
+        Candidate("RolloutSource", "staggered", {"data.rollout_source": "staggered"}),
         Candidate("Memory", "gru", {"model.network.memory": "gru"}),
         Candidate("Memory", "lstm", {"model.network.memory": "lstm", "model.network.memory_layers": 2}),
         Candidate("RewardSignal", "cost_limit", {"model.lagrangian": {"cost_limit": 1}}),

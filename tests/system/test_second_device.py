@@ -13,7 +13,7 @@ from gymnasium.vector import AutoresetMode
 from pytorch_lightning import Callback
 
 from lit_ppo import PPO, RolloutDataModule
-from tests import toy_envs
+from tests import toy_envs, toy_simulators
 from tests.forks import on_ranks
 from tests.helpers import GPU, ROOT, TINY, assert_same_run, checkpoint, cli, fit, make_trainer, rows
 from tests.integration.cli.test_resume import EVERYTHING
@@ -25,6 +25,7 @@ SHORT = f"{TINY} --data.rollout_steps {STEPS} --data.total_steps 48 --data.passe
 LAST_ONLY = "--evaluation.every_steps 1000 --evaluation.max_steps 7"
 REPLAY = "--data.replay '{capacity: 20, min_size: 1, batch_size: 8, updates: 2, admit: all}'"
 CARTPOLE = "--data.env CartPole-v1 --data.env_kwargs.max_episode_steps 7"
+PENDULUM = "--data.env Pendulum-v1 --data.env_kwargs.max_episode_steps 7"
 SPACES = f"--data.env {__name__}.every_space"
 # A new feature adds a row, with the most times that the host may wait for the device in an epoch. Each env step copies
 # an observation, two flags and an action, which makes 32. The rest is once a rollout, and none is in a PPO step.
@@ -39,6 +40,12 @@ FEATURES = {
     "bf16": (f"{CARTPOLE} --trainer.precision bf16-mixed", 75),
     "mappo": (f"{EVERYTHING} {REPLAY} {CREW} --data.multi_agent.method mappo", 850),
     "happo": (f"{CREW} {REPLAY} --data.multi_agent.method happo", 520),
+    "beta head": (f"{PENDULUM} --model.network.head beta", 75),
+    "squashed head": (f"{PENDULUM} --model.network.head squashed", 75),
+    "gsde head": (f"{PENDULUM} --model.network.head gsde", 80),
+    "adaptive rate and own critic": (f"{PENDULUM} --config overlays/robot --model.network.critic.memory gru", 80),
+    "symmetry": (f"{PENDULUM} --model.extra_losses.symmetry '{{observation: torch.neg, action: torch.neg}}'", 75),
+    "distillation": (f"{PENDULUM} --model.extra_losses.distill.teacher teacher/checkpoints/last.ckpt", 75),
     "own head": ("--config own_head.yaml", 75),
     "own memory": ("--config own_memory.yaml", 120),
     "own signal": ("--config own_signal.yaml", 100),
@@ -127,6 +134,8 @@ def train_and_resume(device, options, most_waits):
 @pytest.mark.parametrize(("features", "most_waits"), FEATURES.values(), ids=FEATURES)
 def test_a_feature_trains_as_on_the_cpu_and_resumes_exactly_with_few_waits(device, features, most_waits):
     shutil.copytree(ROOT / "examples", ".", dirs_exist_ok=True)
+    if "teacher" in features:
+        fit(f"{PENDULUM} {SHORT} --config overlays/gru --run_dir teacher")
     options = f"{features} {SHORT} {LAST_ONLY}"
     in_a_process(device, train_and_resume, options, most_waits)
     assert_same_run("whole", "run")
@@ -180,3 +189,26 @@ def train_a_simulator(device, mode):
 @pytest.mark.parametrize("mode", [AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP], ids=str)
 def test_an_env_of_the_devices_tensors_trains_and_is_tested_by_a_plain_trainer(device, mode):
     in_a_process(device, train_a_simulator, mode)
+
+
+def train_a_convention(device, name):
+    place, scores = "cuda" if device == "gpu" else "second:0", []
+    for accelerator, env_device in ((device, place), ("cpu", "cpu")):
+        torch.manual_seed(0)
+        sizes = {"num_envs": 4, "rollout_steps": STEPS, "total_steps": 96, "passes": 1, "num_minibatches": 2}
+        data = RolloutDataModule(getattr(toy_simulators, name), {"device": env_device}, **sizes)
+        callbacks = [] if accelerator == "cpu" else [Waits()]
+        trainer = make_trainer(
+            *callbacks, accelerator=accelerator, strategy=device if accelerator == "second" else "auto"
+        )
+        trainer.fit(PPO(), datamodule=data)
+        scores.append([trainer.callback_metrics[key].item() for key in ("episode/return", "loss/value", "env/level")])
+    print(Waits.counted.total(), "waits:", Waits.counted)
+    assert 0 < Waits.counted.total() <= 100
+    assert scores[0] == pytest.approx(scores[1], rel=2e-3)
+
+
+@DEVICES
+@pytest.mark.parametrize("name", ["LeggedGym", "IsaacLab", "ManiSkill"])
+def test_a_simulator_on_the_device_trains_as_on_the_cpu(device, name):
+    in_a_process(device, train_a_convention, name)

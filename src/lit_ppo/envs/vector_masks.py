@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Dict, Tuple
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
-from gymnasium.vector.utils import iterate
+from gymnasium.vector.utils import batch_space, iterate
 from torch import Tensor
 
 from lit_ppo.core.masks import FROM_INFO, FROM_METHOD, FROM_OBSERVATION, KEY, METHOD, MaskLayout, has_mask_entry
@@ -24,7 +24,7 @@ class VectorMasks:
         self.vector = vector
         is_adapted = bool(vector.metadata.get("restorable"))  # then `Adapter` has put every mask in the info
         self.method = _find_method(vector) if self.layout.applies and not is_adapted else None
-        self.in_observation = not is_adapted and has_mask_entry(vector.observation_space)
+        self.in_observation = not is_adapted and has_mask_entry(vector.single_observation_space)
 
     def read(self, obs: Any, info: Mapping[str, Any], needed: Array) -> Array | None:
         """Return [B, size], or None without masks. Envs that gave none, or are not `needed`, allow everything."""
@@ -39,9 +39,10 @@ class VectorMasks:
                 is_nested, needed = isinstance(given, Mapping), needed & has_mask
                 masks[FROM_INFO] = [info_of(given, index) for index in range(len(needed))] if is_nested else given
         if self.in_observation:
-            space: Any = self.vector.observation_space
-            is_flat = not isinstance(space[KEY], Dict | Tuple)
-            masks[FROM_OBSERVATION] = obs[KEY] if is_flat else list(iterate(space[KEY], obs[KEY]))
+            space: Any = self.vector.single_observation_space
+            masks[FROM_OBSERVATION] = obs[KEY]
+            if isinstance(space[KEY], Dict | Tuple):
+                masks[FROM_OBSERVATION] = list(iterate(batch_space(space[KEY], len(needed)), obs[KEY]))
         return self.layout.first_of(masks, partial(self._rows, needed))
 
     def _rows(self, needed: Array, masks: Any) -> Array:

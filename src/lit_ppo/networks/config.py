@@ -84,7 +84,7 @@ class NetworkConfig:
         try:
             return replace(self, **changes, critic=None)
         except BadInput as error:
-            raise BadInput(str(error).replace("model.network.", "model.network.critic.")) from error
+            raise BadInput(str(error).replace("model.network.", "model.network.critic.")) from None
 
 
 @dataclass

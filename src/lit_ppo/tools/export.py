@@ -124,7 +124,7 @@ def _trace(actor: ExportedActor) -> Any:
             raise
         raise BadInput(f"model.network.{keys} cannot be exported ({one_line(error.__cause__ or error)}).") from error
     assert program is not None
-    model = program.model_proto
+    model: Any = program.model_proto
     for part in (*model.graph.node, *model.graph.value_info, *model.graph.input, *model.graph.output, model.graph):
         del part.metadata_props[:]  # stack traces, with the paths of this machine
     return model

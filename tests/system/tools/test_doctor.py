@@ -8,6 +8,7 @@ from gymnasium.spaces import Box
 from torch import nn
 
 from lit_ppo.networks.actor_critic import ActorCritic
+from tests import toy_simulators
 from tests.helpers import cli, refusal
 
 # A sound env, and a fault to plant in it. Each begins late, where the library's own checker does not look.
@@ -213,3 +214,38 @@ def test_an_env_that_slips_passes_and_wide_bounds_and_tiny_observations_are_warn
     cli("doctor --data.env careless.make --data.num_envs 2 --data.rollout_steps 16 --steps 32")
     said = " ".join(capsys.readouterr().out.split())
     assert "model.network.action_scale 1" in said and "too little to standardise" in said and "2 warnings" in said
+
+
+class NeverResets(toy_simulators.BatchedGymEnv):
+    def step(self, action):
+        self.advance(action)
+        return self.groups, self.reward, self.failed, self.timed_out, self.extras
+
+
+class ResetsLate(toy_simulators.BatchedGymEnv):
+    reset, step = toy_simulators.UndeclaredNextStep.reset, toy_simulators.UndeclaredNextStep.step
+
+
+class OverwritesTheFinalObservation(toy_simulators.BatchedGymEnv):
+    def step(self, action):
+        return *super().step(action)[:4], {"final_obs": self.groups}
+
+
+@pytest.mark.parametrize(
+    ("env", "level", "text"),
+    [
+        ("tests.toy_simulators.ManiSkill", "ok", "in the step that ends one"),
+        ("tests.toy_simulators.OnlyOnce", "note", "observation before its last step"),
+        ("tests.toy_simulators.RslRl", "note", "observation before its last step"),
+        ("envpool:CartPole-v1", "ok", "is reset when its episode ends"),
+        ("tests.toy_simulators.vmas_reach", "ok", "is reset when its episode ends"),
+        (f"{__name__}.NeverResets", "problem", "does not reset itself"),
+        (f"{__name__}.ResetsLate", "warning", "set data.autoreset to next_step"),
+        (f"{__name__}.OverwritesTheFinalObservation", "problem", "equals the next episode's first"),
+    ],
+)
+def test_a_simulators_way_of_resetting_is_checked(capsys, env, level, text):
+    toy_simulators.Reach.made.clear()
+    found = findings(capsys, f"--data.env {env}", int(level == "problem"))
+    assert text in found[level, "resets"]
+    assert level in ("problem", "warning") or not bad(found)
