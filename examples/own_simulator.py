@@ -1,6 +1,6 @@
 """A batched simulator in rsl_rl's convention, to make your own.
 
-python -m lit_ppo fit --config overlays/robot --data.env own_simulator.Joints --data.num_envs 256 --data.total_steps 500000
+python -m lit_ppo fit --config overlays/robot --data.env own_simulator.Joints --data.num_envs 64
 """
 
 import torch

@@ -49,6 +49,11 @@ def test_own_env_learns():
     assert rows("run")[-1]["eval/return"] > -12  # standing still loses about 35
 
 
+def test_own_simulator_learns():
+    fit(f"{options('own_simulator')} --run_dir run --wandb.mode disabled --evaluation.every_steps 1000000")
+    assert rows("run")[-1]["eval/return"] > 50  # standing still gets about 22, of at most 100
+
+
 def test_roller():
     check = "import runpy, sys; runpy.run_path('roller.py'); assert 'pytorch_lightning' not in sys.modules"
     assert float(run([sys.executable, "-c", check]).split()[-1]) > 150

@@ -11,9 +11,8 @@ HEADS = pytest.mark.parametrize("head", ["beta", "squashed", "gsde"])
 
 @HEADS
 def test_a_head_solves_pendulum_and_exports(head):
-    fit(
-        f"--config pendulum --model.network.head {head} --evaluation.every_steps 1000000 --wandb.mode disabled --run_dir run"
-    )
+    quiet = "--evaluation.every_steps 1000000 --wandb.mode disabled"
+    fit(f"--config pendulum --model.network.head {head} {quiet} --run_dir run")
     assert rows("run")[-1]["eval/return"] > -250  # a random policy gets -1,200, and the best about -150
     cli("export --ckpt_path run/checkpoints/last.ckpt --output policy.onnx")
     agent, session = load_agent("run/checkpoints/last.ckpt"), onnxruntime.InferenceSession("policy.onnx")
