@@ -38,7 +38,7 @@ from lit_ppo.runtime.collecting import build_collector, join_to_model
 from lit_ppo.support.distributed import gather, gather_on_first
 from lit_ppo.support.errors import BadInput, TrainingError, choice, count, count_or_none, number, section
 from lit_ppo.support.notices import warn_once
-from lit_ppo.support.seeding import Stream, derive_seed, test_seeds
+from lit_ppo.support.seeding import Stream, derive_seed, seed_globals, test_seeds
 from lit_ppo.support.serialization import to_serializable
 
 log = logging.getLogger(__name__)
@@ -170,6 +170,9 @@ class RolloutDataModule(LightningDataModule):
         """Make the envs unless they exist. Bad env settings are refused here."""
         if self._envs is None:
             with torch.random.fork_rng(devices=[]):  # an env that calls `manual_seed` must not override the run's seed
+                # Lightning knows the rank before torch does. Each rank's simulator should draw a terrain of its own.
+                if rank := getattr(rank_zero_only, "rank", 0):
+                    seed_globals(torch.initial_seed(), rank)
                 self._envs = self.env_maker.vector(self.num_envs, self._take_spaces)
         return self._envs
 

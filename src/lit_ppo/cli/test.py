@@ -57,7 +57,12 @@ def test(arguments: list[str], datamodule_class: Any) -> int:
         print(f"Wrote {frames:,} frames to {options.video}")
     with closing(EvaluationEnvs()) as own:
         seed_globals(seeds.start, 0)
-        envs = own.open(maker, policy, envs_needed(len(seeds), num_envs, ranks=1))
+        try:
+            envs = own.open(maker, policy, envs_needed(len(seeds), num_envs, ranks=1))
+        except BadInput as error:
+            if not options.video:
+                raise
+            raise BadInput(f"{error}\nIf it can be made only once, run test without --video for the score.") from error
         env_check(policy)(envs, envs.num_envs)
         warn_if_unused(policy.wrapper_states, envs)
         scores = score_episodes(policy, envs, seeds, *rules, maker.info_keys)

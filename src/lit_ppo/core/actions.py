@@ -60,4 +60,6 @@ class ActionScaler(nn.Module):
         if not self.is_box:
             return sample + self.start if self.has_start else sample
         action = torch.addcmul(self.center, self.radius, sample)
+        if action.requires_grad:  # a loss on the action must still pull a mean back from beyond the bounds
+            return self.to_env(sample.detach()) + (action - action.detach())
         return (action.round_() if self.rounds else action).clamp_(self.low, self.high)

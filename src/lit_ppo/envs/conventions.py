@@ -7,10 +7,12 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
+from lit_ppo.envs.adapter import two_values
 from lit_ppo.envs.layers import layers_of
 from lit_ppo.envs.simulators import batched, envpool, maniskill, mjlab, rsl_rl
-from lit_ppo.envs.simulators.base import Simulator, attribute, is_from
+from lit_ppo.envs.simulators.base import CRITIC_GROUPS, Simulator, attribute, is_from
 from lit_ppo.multiagent import vmas
+from lit_ppo.support.errors import BadInput
 from lit_ppo.support.imports import require
 from lit_ppo.support.notices import warn_once
 
@@ -41,17 +43,22 @@ def adapt(env: Any, info_keys: Mapping[str, str]) -> Any:
     """Return a batched simulator as a Gymnasium vector env, and anything else as it is."""
     if isinstance(getattr(env, "unwrapped", None), Simulator):
         return env
+    if isinstance(env, gym.Env) and _is_unbatched(env):
+        return env
     is_batch = not isinstance(env, VectorEnv) and not _lacks(env, batched.NEEDS)
     if not isinstance(env, gym.Env | VectorEnv) and not _lacks(env, vmas.NEEDS):
         return vmas.VmasEnvs(env, info_keys)
     if attribute(env, "single_action_space") is not None and is_from(env, "vmas"):  # its wrapper never resets
         return vmas.VmasEnvs(env.unwrapped, info_keys)
-    if is_from(env, "mani_skill") and (isinstance(env, VectorEnv) or (is_batch and not _is_unbatched(env))):
+    if is_from(env, "mani_skill") and (isinstance(env, VectorEnv) or is_batch):
         return maniskill.ManiSkillEnvs(env)
     if not isinstance(env, VectorEnv) and not _lacks(env, rsl_rl.NEEDS) and not (is_batch and _has_five_values(env)):
         return rsl_rl.RslRlEnvs(env)
     if is_batch:
         return mjlab.MjlabEnvs(env) if mjlab.resets_by_hand(env) else batched.BatchedEnvs(env)
+    if isinstance(env, gym.Env) and _holds_several(env):  # or it would be made once for each env
+        env.close()
+        raise BadInput(f"data.env holds a batch of envs, but lacks {', '.join(_lacks(env, batched.NEEDS))}.")
     return env
 
 
@@ -60,8 +67,8 @@ def actor_groups(env: Any) -> list[str]:
     if not isinstance(env, VectorEnv):
         return []
     groups = getattr(getattr(env, "single_observation_space", None), "spaces", ())
-    if "actor_keys" not in env.metadata and "critic" in groups:
-        warn_once("The actor also sees the observation's entry 'critic'. To hide it, set data.critic_keys to [critic].")
+    for name in () if "actor_keys" in env.metadata else (own for own in CRITIC_GROUPS if own in groups):
+        warn_once(f"The actor also sees the observation's entry {name!r}. To hide it, add it to data.critic_keys.")
     return [name for name in env.metadata.get("actor_keys", ()) if name in groups]
 
 
@@ -73,6 +80,19 @@ def describe_unknown(env: Any) -> str:
 
 def _lacks(env: Any, names: tuple[str, ...]) -> list[str]:
     return [name for name in names if attribute(env, name) is None]
+
+
+def _holds_several(env: gym.Env) -> bool:
+    """Tell a batch from a single env that merely knows how many there are, by the shape of an observation."""
+    if not isinstance(size := attribute(env, "num_envs"), int) or size < 2:
+        return False
+    obs, space = two_values(env.reset())[0], getattr(env, "observation_space", None)
+    while isinstance(obs, Mapping) and obs:
+        name = next(iter(obs))
+        obs, space = obs[name], getattr(space, "spaces", {}).get(name)
+    shape, actions = tuple(getattr(obs, "shape", ())), getattr(getattr(env, "action_space", None), "shape", None) or ()
+    spaces_are_batched = len(shape) > 1 and len(actions) > 1 and actions[:1] == (size,)
+    return shape[:1] == (size,) and (shape != getattr(space, "shape", None) or spaces_are_batched)
 
 
 def _has_five_values(env: Any) -> bool:

@@ -28,9 +28,10 @@ class EnvLogs:
             if isinstance(value, Tensor | np.ndarray) and rows is not None and value.ndim:
                 value = value[rows]
             if isinstance(value, Tensor) and value.numel():
-                self._steps[name].append(value.detach().mean(dtype=torch.float32))
+                self._steps[name].append(value.detach().float().nan_to_num(math.nan, math.nan, math.nan).nanmean())
             elif isinstance(value, np.ndarray | np.generic) and value.size and value.dtype.kind in "biuf":
-                self._steps[name].append(float(np.asarray(value).mean()))
+                finite = np.asarray(value)[np.isfinite(value)]
+                self._steps[name].append(float(finite.mean()) if finite.size else math.nan)
             elif isinstance(value, Real):
                 self._steps[name].append(float(value))
             else:

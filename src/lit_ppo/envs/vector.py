@@ -33,7 +33,7 @@ class Ending(NamedTuple):
 
     envs: list[int]
     index: Array  # the same, on the env's device
-    obs: Arrays | None  # [K, ...]: their last observations, if the env showed them
+    obs: Arrays  # [K, ...]: the entries of their last observations that the env showed
     infos: list[dict[str, Any]]
 
 
@@ -109,7 +109,7 @@ class Envs:
             return Outcome(reward, terminated, truncated, infos, None)
 
         if self.mode is AutoresetMode.SAME_STEP:
-            ended_obs = self._final_obs(final, ended)
+            ended_obs = self._final_obs(final, obs, ended)
             if "final_observation" in info:  # where ManiSkill logs
                 self.logs.add(as_info(info.get("final_info")).get("episode"), ended)
             # Beside `final_info`, the info of an env that ended is from its reset.
@@ -153,11 +153,11 @@ class Envs:
         if (mask := self.masks.read(obs, info, which)) is not None:
             self.mask = mask if self.mask is None else mask & self.mask  # each allows all in the other's rows
 
-    def _read(self, obs: Any, *batch: int) -> Arrays:
+    def _read(self, obs: Any, *batch: int, where: str = "the vector env") -> Arrays:
         try:
             return self.observations.flatten_one(obs, self.arrays.convert, batch)
         except BadInput as error:
-            raise BadInput(f"data.env: in the vector env, {error}") from error
+            raise BadInput(f"data.env: in {where}, {error}") from error
 
     def _per_env(self, value: Any, dtype: Any, name: str) -> Array:
         """Return [B] values. Axes of size 1 are dropped, and a lone number counts for every env."""
@@ -187,14 +187,22 @@ class Envs:
             warn_once(f"{problem}, so it counts as 0. To log the cost or to limit it, give the total.")
         return found
 
-    def _final_obs(self, final: Any, ended: Array) -> Arrays | None:
+    def _final_obs(self, final: Any, obs: Any, ended: Array) -> Arrays:
+        read, missing = partial(self._read, where='info["final_obs"]'), set()
         if final is None:
             warn_once(NO_FINAL_OBSERVATION)
-            return None
+            return {}
         if isinstance(final, np.ndarray) and final.dtype == object:
-            each = [self._read(final[index]) for index in ended.tolist()]
+            each = [read(final[index]) for index in ended.tolist()]
             return {name: self._library.stack([obs[name] for obs in each]) for name in self.obs}
-        return {name: part[ended] for name, part in self._read(final, self.size).items()}
+        if isinstance(final, Mapping) and isinstance(obs, Mapping) and (missing := set(obs.keys()) - set(final.keys())):
+            warn_once(
+                f'info["final_obs"] lacks {", ".join(sorted(missing))}. In its place, a time-out is bootstrapped from '
+                "the observation before its last step."
+            )
+            final = {**obs, **final}
+        parts = read(final, self.size).items()
+        return {name: part[ended] for name, part in parts if name not in missing and name.split("/")[0] not in missing}
 
     def snapshot(self) -> list[dict[str, Any]] | None:
         vector: Any = self.vector

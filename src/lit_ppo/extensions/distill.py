@@ -44,7 +44,8 @@ class Distill(LossTerm):
             if getattr(student.spec.leaves.get(self.renamed.get(name, name)), "shape", None) != space.shape:
                 has = ", ".join(f"{own} {leaf.shape}" for own, leaf in student.spec.leaves.items())
                 raise BadInput(f"{key}: the teacher sees {name} {space.shape}, but data.env has {has}. Set inputs.")
-        self.teacher = teacher  # as a submodule it is saved, so a resume keeps this teacher
+        # As a submodule it is saved, so a resume keeps this teacher. Lightning would warn of its evaluation mode.
+        self.teacher = teacher.train()
 
     def add_columns(self, segment: Segment) -> dict[str, Tensor]:
         """Let the teacher follow the rollout once, since it may have memory."""

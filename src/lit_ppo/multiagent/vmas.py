@@ -47,6 +47,8 @@ class VmasEnvs(Simulator):
             self._seed()
             obs, which = self.simulator.reset(), torch.ones(self.num_envs, dtype=torch.bool, device=self.device)
             self._rewards = torch.zeros_like(self._returns)
+        elif which.all():  # `reset_at` takes about as long for one env
+            obs = self.simulator.reset()
         else:
             *others, last = which.nonzero()[:, 0].tolist()
             for index in others:

@@ -62,13 +62,16 @@ def play_episodes(
     try:
         with evaluating(policy):
             roller.reset(seeds.start)
-            if roller.episodes.left_out.any():  # a simulator with no reset must first finish those episodes
-                max_steps *= 2
-            while roller.vector_steps < max_steps and any(env not in roller.episodes.per_env for env in wanted):
-                roller.roll(min(CHECK_EVERY, max_steps - roller.vector_steps))
+            # A simulator with no reset first finishes the episodes that are under way, so each env has its own count.
+            scores: dict[int, Score] = {}
+            while playing := [env for env in wanted if env not in scores]:
+                lengths = roller.episodes.running[1]
+                roller.roll(min(CHECK_EVERY, max_steps - int(lengths[playing].max())))
+                done = (env for env in playing if env in roller.episodes.per_env or lengths[env] >= max_steps)
+                scores |= {env: _score(policy, roller, env) for env in done}
     except TrainingError as error:
         raise TrainingError(f"In evaluation: {error}") from error.__cause__
-    return [_score(policy, roller, env) for env in wanted]
+    return [scores[env] for env in wanted]
 
 
 def _score(policy: Policy, roller: Roller, env: int) -> Score:

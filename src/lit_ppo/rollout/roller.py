@@ -17,6 +17,7 @@ from lit_ppo.envs.adapter import name_of
 from lit_ppo.envs.arrays import Array, NumPyArrays, TorchArrays, library_of
 from lit_ppo.envs.infos import ALWAYS, check_info_keys
 from lit_ppo.envs.vector import Ending, Envs, pack_options
+from lit_ppo.networks.layers import full_precision
 from lit_ppo.rollout.checks import check_last_observations, check_mask, check_observation, check_rewards_finite
 from lit_ppo.rollout.episodes import Episodes
 from lit_ppo.rollout.extras import ExtrasRecorder, stack
@@ -90,7 +91,7 @@ class Roller:
     def reset(self, seed: int | None = None) -> None:
         """Start new episodes, dropping the unfinished ones. Counters and records stay."""
         self._envs.reset_options = self.reset_options
-        with contained(self._title), torch.no_grad():
+        with contained(self._title), torch.no_grad(), full_precision(self.device):
             self._envs.reset(seed)
         self.episodes.restart()
         self.episodes.leave_out(self._envs.under_way)
@@ -136,7 +137,8 @@ class Roller:
 
             started = time.perf_counter()
             try:
-                reward[t], terminated[t], truncated[t], given, ending = envs.step(action)
+                with full_precision(self.device):  # mixed precision is for the policy, not for a simulator's physics
+                    reward[t], terminated[t], truncated[t], given, ending = envs.step(action)
             except SystemExit as stop:
                 raise TrainingError(describe_exit(self._title, stop)) from None
             self.env_seconds += time.perf_counter() - started
@@ -147,9 +149,10 @@ class Roller:
                     infos[key] = arrays.full((shape[0], 2, envs.size), 0, arrays.real)
                 infos[key][t, 0], infos[key][t, 1] = values
             if ending is not None:
-                if ending.obs is None:  # the next episode's first observation would give a wrong value
-                    ending = ending._replace(obs={name: part[t, ending.index] for name, part in obs.items()})
-                else:
+                is_shown = bool(ending.obs)
+                for name in obs.keys() - ending.obs.keys():  # the next episode's first would give a wrong value
+                    ending.obs[name] = obs[name][t, ending.index]
+                if is_shown:
                     check_last_observations(envs, ending, terminated[t], self.vector_steps)
                 endings[t] = ending
 
@@ -215,7 +218,7 @@ def _blank(layout: Layout, shape: tuple[int, ...], arrays: NumPyArrays | TorchAr
 
 def _last_observations(obs: dict[str, Array], endings: dict[int, Ending]) -> dict[str, Array]:
     """Return them as [K, ...]. The segment's own `obs` give the shapes and dtypes, since K may be 0."""
-    each = [ending.obs for ending in endings.values() if ending.obs is not None]
+    each = [ending.obs for ending in endings.values()]
     return {
         name: library_of(part).concatenate([part[0, :0], *(own[name] for own in each)]) for name, part in obs.items()
     }

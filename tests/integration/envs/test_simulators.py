@@ -1,3 +1,6 @@
+import json
+import os
+import random
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -9,8 +12,10 @@ import pytest
 import torch
 from pytorch_lightning import Callback
 
-from lit_ppo import PPO, BadInput, Evaluation, RolloutDataModule, load_agent
+from lit_ppo import PPO, BadInput, Evaluation, Roller, RolloutDataModule, load_agent
+from lit_ppo.envs.make import EnvMaker
 from tests import toy_simulators as toys
+from tests.forks import on_ranks
 from tests.helpers import TINY, Spy, assert_equal, checkpoint, cli, fit, refusal, rows, train
 from tests.toy_simulators import LIMIT, Reach
 
@@ -237,3 +242,125 @@ def test_a_simulator_combines_with_memory_self_imitation_and_a_cost_limit():
     train(model, spy := Spy(), env=Costly, replay=replay, **SMALL)
     assert spy.rows[-1]["episode/cost"] == pytest.approx(2 * spy.rows[-1]["episode/length"])
     assert spy.rows[-1]["sil/valid_samples"] > 0
+
+
+class PaysOne(toys.RslRl):
+    """Its episodes last `limit` steps."""
+
+    def __init__(self, num_envs, limit):
+        super().__init__(num_envs)
+        self.limit = limit
+
+    def advance(self, action):
+        self.episode_length_buf += 1
+        self.reward.fill_(1)
+        return self.episode_length_buf >= self.limit
+
+
+@pytest.mark.parametrize(("limit", "expected"), [(7, 7), (50, 20), (100_000, 20)])
+def test_a_simulator_with_no_reset_is_scored_on_whole_episodes_or_on_max_steps(limit, expected):
+    evaluation = Evaluation(every_steps=96, episodes=2, max_steps=20)
+    train(None, evaluation, spy := Spy(), env=PaysOne, env_kwargs={"limit": limit}, **SMALL | {"total_steps": 480})
+    assert [row["eval/return"] for row in spy.rows] == [expected] * 5
+
+
+def test_mixed_precision_does_not_reach_the_simulators_own_maths():
+    class Multiplies(PaysOne):
+        def advance(self, action):
+            ended = super().advance(action)
+            self.reward.copy_(torch.full((self.num_envs, 1), 100.3) @ torch.ones(1))
+            return ended
+
+    train(None, spy := Spy(), trainer={"precision": "bf16-mixed"}, env=Multiplies, env_kwargs={"limit": 10}, **SMALL)
+    assert spy.rows[0]["episode/return"] == pytest.approx(1003)
+
+
+class GymnasiumsFive(toys.RslRl):
+    def step(self, action):
+        obs, reward, *_ = super().step(action)
+        return obs, reward, self.failed, self.timed_out, {}
+
+
+class NumPyFlags(toys.RslRl):
+    def step(self, action):
+        obs, reward, dones, extras = super().step(action)
+        return obs, reward, dones.numpy(), {"time_outs": extras["time_outs"].numpy()}
+
+
+class ObservesAfterAResetByIds(toys.RslRl):
+    is_ready = False
+
+    def get_observations(self):
+        return self.groups if self.is_ready else None
+
+    def reset(self, env_ids):
+        self.is_ready = env_ids.tolist() == list(range(self.num_envs))
+
+
+class TakesNoSeed(toys.Batched):
+    def reset(self):
+        return super().reset()
+
+
+@pytest.mark.parametrize("env", [GymnasiumsFive, NumPyFlags, ObservesAfterAResetByIds, TakesNoSeed])
+def test_a_simulator_that_strays_from_its_convention_logs_its_true_episodes(env):
+    train(None, spy := Spy(), env=env, **SMALL)
+    assert_logs_the_true_episodes(spy.rows[-1], Reach.made[0].episodes)
+
+
+@pytest.mark.parametrize("form", ["groups", "the actor's group", "a tensor"])
+def test_a_final_observation_is_used_for_the_groups_that_it_has(form):
+    class Shows(toys.RslRl):
+        def step(self, action):
+            ended = self.advance(action)
+            final = {"policy": self.groups["policy"].clone(), "critic": 9 + self.groups["critic"]}
+            final = {"groups": final, "the actor's group": {"policy": final["policy"]}, "a tensor": final["policy"]}[
+                form
+            ]
+            self.restart(ended)
+            return self.get_observations(), self.reward, ended, {"final_obs": final}
+
+    segment = Roller(EnvMaker(Shows, {}).vector(4), lambda step, memory: (torch.zeros(4, 1), None, None)).roll(6)
+    before = {name: part[segment.ended] for name, part in segment.step.obs.items()}
+    assert_equal(segment.ended_obs["policy"], before["policy"] + torch.tensor([0, 1]))
+    assert_equal(segment.ended_obs["critic"], before["critic"] + 9 * (form == "groups"))
+
+
+@pytest.mark.parametrize("batch", [(), (8,)])
+def test_a_batch_without_single_spaces_is_made_once_and_told_what_it_lacks(batch):
+    class Bare(Reach, gym.Env):
+        observation_space, action_space = (gym.spaces.Box(-1, 1, (*batch, size)) for size in (2, 1))
+
+        def reset(self, *, seed=None, options=None):
+            return self.groups["policy"], {}
+
+    with pytest.raises(BadInput, match="holds a batch of envs, but lacks single_observation_space, single_action"):
+        train(env=Bare, **SMALL)
+    assert len(Reach.made) == 1
+
+
+def test_a_single_env_may_know_how_many_there_are():
+    def make(num_envs):
+        (env := gym.make("CartPole-v1")).num_envs = num_envs
+        return env
+
+    assert train(env=make, **SMALL | {"num_envs": 4}).datamodule.history.env_steps == 192
+
+
+def draws_its_terrain(num_envs):
+    drawn = [random.random(), np.random.rand(), torch.rand(()).item()]
+    Path(f"terrain{os.environ['LOCAL_RANK']}").write_text(json.dumps(drawn))
+    return toys.LeggedGym(num_envs)
+
+
+def test_each_rank_draws_a_simulator_of_its_own_and_all_keep_one_adaptive_rate():
+    options = f"--config overlays/robot --config overlays/ddp {TINY} --data.env {__name__}.draws_its_terrain"
+    on_ranks(2, fit, f"{options} --evaluation.episodes 0 --trainer.callbacks [{__name__}.SavesWeights] --run_dir run")
+    assert len({number for own in "01" for number in json.loads(Path(f"terrain{own}").read_text())}) == 6
+    assert_equal(torch.load("weights0"), torch.load("weights1"))
+    assert len({row["ppo/learning_rate"] for row in rows("run")}) > 1
+
+
+class SavesWeights(Callback):
+    def on_train_end(self, trainer, module):
+        torch.save(module.state_dict(), f"weights{trainer.global_rank}")

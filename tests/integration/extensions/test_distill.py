@@ -103,3 +103,18 @@ def test_inputs_gives_the_teacher_another_entry():
 def test_a_teacher_that_does_not_fit_is_refused(capsys, options, cause):
     fit(f"{TINY} --run_dir teacher --trainer.max_epochs 1")
     assert cause in refusal(capsys, f"{TINY} --model.extra_losses.distill.teacher {TEACHER} {options}")
+
+
+def test_a_student_whose_mean_is_beyond_the_bounds_is_pulled_back():
+    class Beyond(Spy):
+        def on_train_start(self, trainer, module):
+            module.policy.heads["action"].output.bias.data.fill_(1.5)
+
+    class OnlyDistills(PPO):
+        def surrogate(self, batch, log_prob, proximal):
+            return 0 * log_prob
+
+    data = {"env": "Pendulum-v1", "num_envs": 2, "rollout_steps": 8, "total_steps": 160}
+    train(PPO(learning_rate=0.0), **data | {"total_steps": 16}).save_checkpoint("teacher.ckpt")
+    train(OnlyDistills(learning_rate=0.01, extra_losses=distill()), spy := Beyond(), **data)
+    assert spy.rows[-1]["loss/distill"] < 0.1  # it starts at 4, with actions of 2 and about 0

@@ -64,6 +64,17 @@ def test_no_two_of_envpools_streams_are_alike_over_seeds_and_ranks(tmp_path):
     assert len(torch.cat(starts).unique(dim=0)) == 64
 
 
+def test_envpool_makes_one_pool_for_training_and_one_for_all_evaluations(monkeypatch):
+    import envpool
+
+    sizes, make = [], envpool.make_gymnasium
+    monkeypatch.setattr(
+        envpool, "make_gymnasium", lambda task, **own: sizes.append(own["num_envs"]) or make(task, **own)
+    )
+    fit(f"{TINY} --data.env envpool:CartPole-v1 --data.num_envs 4 --evaluation.episodes 6 --evaluation.every_steps 64")
+    assert sizes == [4, 3]
+
+
 def test_the_go1_preset_hides_the_privileged_state_from_the_actor_and_logs_the_rewards_terms():
     fit(f"--config go1 {TINY} --data.total_steps 32 --evaluation.max_steps 5 --run_dir run")
     assert list(load_agent("run/checkpoints/last.ckpt").policy.actor_inputs) == ["state"]

@@ -2,10 +2,12 @@
 
 from typing import Any
 
+from gymnasium.spaces import Discrete
 from gymnasium.vector import AutoresetMode
 
 from lit_ppo.envs.adapter import five_values
-from lit_ppo.envs.simulators.base import Simulator, attribute, to_gymnasium
+from lit_ppo.envs.simulators.base import Simulator, attribute, is_from, to_gymnasium
+from lit_ppo.support.imports import arguments_of
 
 NEEDS = ("num_envs", "single_observation_space", "single_action_space", "reset", "step")
 
@@ -22,8 +24,11 @@ class BatchedEnvs(Simulator):
         self._limit_is_the_end = getattr(self.find("cfg"), "is_finite_horizon", False)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        return self.simulator.reset(seed=seed, **{"options": options} if options else {})
+        given: dict[str, Any] = {"seed": seed} if arguments_of(self.simulator.reset) & {"seed", "**"} else {}
+        return self.simulator.reset(**given, **{"options": options} if options else {})
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        if isinstance(self.single_action_space, Discrete) and is_from(self.simulator, "isaaclab"):
+            actions = actions[:, None]
         obs, reward, terminated, truncated, info = five_values(self.simulator.step(actions))
         return obs, reward, terminated | truncated if self._limit_is_the_end else terminated, truncated, info

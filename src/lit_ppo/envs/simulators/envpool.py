@@ -15,7 +15,7 @@ OWN_KEYS = ("seed", "env_seed", "batch_size")
 
 
 class EnvPoolEnvs(Simulator):
-    """A pool takes its seed only when it is made, so each reset with a seed makes one.
+    """A pool takes its seed only when it is made, so the first reset makes it, and later seeds are ignored.
 
     Episodes that end are reset at once, which saves the filler step of the pool's own next-step reset.
     """
@@ -47,8 +47,7 @@ class EnvPoolEnvs(Simulator):
             new, _ = self.simulator.reset(options=options)
             self._lengths[which] = 0
             return _replace_rows(self._obs, which, new), {}
-        if seed is not None or self.simulator is None:
-            self.close_extras()
+        if self.simulator is None:
             self.simulator = self._envpool.make_gymnasium(  # env i gets seed + i
                 self._task, num_envs=self.num_envs, seed=seed or 0, **self._kwargs
             )

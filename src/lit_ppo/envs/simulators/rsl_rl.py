@@ -1,5 +1,6 @@
 """rsl_rl's `VecEnv`, in its present form and its two earlier ones."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from lit_ppo.envs.infos import UNDER_WAY, as_info
-from lit_ppo.envs.simulators.base import Simulator
+from lit_ppo.envs.simulators.base import ACTOR_GROUPS, Simulator
 from lit_ppo.support.errors import BadInput
 
 NEEDS = ("num_envs", "num_actions", "get_observations", "step")
@@ -19,8 +20,12 @@ NEEDS = ("num_envs", "num_actions", "get_observations", "step")
 class RslRlEnvs(Simulator):
     """It has no spaces, so they come from its first observations. It need not have `reset` either."""
 
+    _ended: Tensor | None = None
+
     def __init__(self, simulator: Any) -> None:
-        self.simulator, self._ended = simulator, None
+        self.simulator = simulator
+        if simulator.get_observations() is None:
+            self.reset()
         actions = spaces.Box(-np.inf, np.inf, (int(simulator.num_actions),))
         super().__init__(simulator, simulator.num_envs, _space_of(self._observe()), actions, AutoresetMode.SAME_STEP)
 
@@ -28,7 +33,11 @@ class RslRlEnvs(Simulator):
         if seed is not None and callable(getattr(self.simulator, "seed", None)):
             self.simulator.seed(seed)
         if hasattr(self.simulator, "reset"):
-            self.simulator.reset()
+            parameters = inspect.signature(self.simulator.reset).parameters.values()
+            if any(own.name == "env_ids" and own.default is own.empty for own in parameters):
+                self.simulator.reset(env_ids=torch.arange(self.simulator.num_envs, device=self.find("device")))
+            else:
+                self.simulator.reset()
             self._ended = None
         return self._observe(), {} if self._ended is None else {UNDER_WAY: ~self._ended}
 
@@ -36,16 +45,20 @@ class RslRlEnvs(Simulator):
         result = self.simulator.step(actions)
         if not isinstance(result, tuple | list) or len(result) not in (4, 5):
             raise BadInput("data.env: the step of an rsl_rl VecEnv must return (observations, rewards, dones, extras).")
-        obs, *privileged, reward, dones, extras = result
-        info = dict(as_info(extras))
+        info = dict(as_info(result[-1]))
+        if len(result) == 5 and torch.as_tensor(result[2]).dtype == torch.bool:  # Gymnasium's five, not legged_gym's
+            obs, reward, terminated, truncated = result[0], *map(torch.as_tensor, result[1:4])
+            result = obs, reward, terminated | truncated.bool(), info
+            info["time_outs"] = truncated.bool() & ~terminated
+        obs, *privileged, reward, dones, _ = result
         obs = _groups(obs, info.pop("observations", None), *privileged)
-        self._ended = ended = dones.bool().reshape(-1)
+        self._ended = ended = torch.as_tensor(dones).bool().reshape(-1)
         time_outs = info.pop("time_outs", None)  # which may be left over from an earlier step
-        truncated = torch.zeros_like(ended) if time_outs is None else ended & time_outs.bool().reshape(-1)
+        truncated = ended & (False if time_outs is None else torch.as_tensor(time_outs).bool().reshape(-1))
         if "episode" in info:
             info["log"] = {**as_info(info.pop("episode")), **as_info(info.get("log"))}
-        if isinstance(obs, dict) and isinstance(info.get("final_obs"), Tensor):  # it lacks the critic's group
-            del info["final_obs"]
+        if isinstance(obs, dict) and isinstance(info.get("final_obs"), Tensor):
+            info["final_obs"] = {next((name for name in ACTOR_GROUPS if name in obs), "policy"): info["final_obs"]}
         return obs, reward, ended & ~truncated, truncated, info
 
     def _observe(self) -> Any:

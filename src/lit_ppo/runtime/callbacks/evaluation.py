@@ -81,6 +81,8 @@ class Evaluation(Callback):
         if self.env not in (None, training.env):
             kwargs = training.kwargs if self.env_kwargs is None else self.env_kwargs
             maker = replace(maker, env=self.env, kwargs=kwargs, is_lenient=True)
+        if self.num_envs and "num_envs" in maker.kwargs:
+            maker = replace(maker, kwargs=maker.kwargs | {"num_envs": self.num_envs})
         return maker if self.wrappers is None else replace(maker, wrappers=tuple(self.wrappers))
 
     def check(self, model: Any, data: Any, ranks: int) -> None:
@@ -168,7 +170,8 @@ class Evaluation(Callback):
     def _may_borrow(self, model: Any, data: Any, problem: Exception, is_last: bool) -> bool:
         """Say what happens with no envs to evaluate on. Borrowing cuts training episodes, so it waits for the end."""
         if not self.has_own_envs and can_be_lent(data.open_envs(), model.policy):
-            text = f"The run is evaluated only at its end, on the training envs, since no others can be made: {problem}"
+            how = "on the training envs and with no video" if self.video else "on the training envs"
+            text = f"The run is evaluated only at its end, {how}, since no others can be made: {problem}"
             self._say_once("envs", f"{text}\nTo evaluate as it goes, set evaluation.env to an env of the same spaces.")
             return is_last
         text = f"The run is not evaluated, since no env can be made beside the training envs: {problem}"

@@ -100,8 +100,9 @@ def _episodes(survey: Survey) -> Finding:
 
 def _speed(survey: Survey) -> Finding:
     seconds, steps, data = survey.roller.env_seconds, survey.roller.env_steps, survey.data
-    envs, total = f"{data.num_envs} envs under {data.env_maker.vectorization}", data.total_steps * seconds / steps
+    how = f"under {data.env_maker.vectorization}" if survey.roller.envs.metadata.get("restorable") else "in a batch"
+    envs, total = f"{survey.roller.num_envs} envs {how}", data.total_steps * seconds / steps
     text = f"{steps / seconds:,.0f} steps a second, with {envs}: {math.ceil(total):,} s for data.total_steps."
-    if seconds / steps > SLOW_STEP and data.env_maker.vectorization == "sync" and data.num_envs > 1:
+    if seconds / steps > SLOW_STEP and how == "under sync" and data.num_envs > 1:
         return Finding("note", "env speed", text, "With several cores, set data.vectorization to async.")
     return Finding("ok", "env speed", text)
