@@ -41,6 +41,6 @@ class BetaHead(ActionHead):
         return SymmetricBeta(*(1 + softplus(self.output(features))).chunk(2, dim=-1))  # above 1, so it has one peak
 
     def greedy(self, distribution: SymmetricBeta) -> Tensor:
-        """Return the mean, since the mode of a nearly flat density jumps about."""
+        """Return the mode. The mean stays too far from the bounds for a task that needs full force."""
         alpha, beta = distribution.unit.concentration1, distribution.unit.concentration0
-        return (alpha - beta) / (alpha + beta)
+        return (alpha - beta) / (alpha + beta - 2).clamp(min=1e-6)

@@ -11,9 +11,9 @@ HEADS = pytest.mark.parametrize("head", ["beta", "squashed", "gsde"])
 
 @HEADS
 def test_a_head_solves_pendulum_and_exports(head):
-    quiet = "--evaluation.every_steps 1000000 --wandb.mode disabled"
+    quiet = "--evaluation.every_steps 1000000 --evaluation.episodes 100 --evaluation.num_envs 50 --wandb.mode disabled"
     fit(f"--config pendulum --model.network.head {head} {quiet} --run_dir run")
-    assert rows("run")[-1]["eval/return"] > -250  # a random policy gets -1,200, and the best about -150
+    assert rows("run")[-1]["eval/return"] > -200  # a random policy gets -1,200, and the best about -150
     cli("export --ckpt_path run/checkpoints/last.ckpt --output policy.onnx")
     agent, session = load_agent("run/checkpoints/last.ckpt"), onnxruntime.InferenceSession("policy.onnx")
     seen = np.stack([gym.make("Pendulum-v1").reset(seed=seed)[0] for seed in range(8)])

@@ -43,7 +43,7 @@ def test_the_beta_head_is_a_beta_of_one_plus_softplus_stretched_over_the_bounds(
     sample = ours.sample()
     assert_close(ours.log_prob(sample), reference.log_prob(sample.double()).float())
     assert_close(ours.entropy(), entropy_on_a_grid(reference), rtol=0, atol=1e-4)
-    assert_close(head.to_env(head.greedy(ours))[:, 1], (5 * alpha / (alpha + beta))[:, 1].float())
+    assert_close(head.to_env(head.greedy(ours))[:, 1], 5 * Beta(alpha, beta).mode[:, 1].float())
     assert ours.log_prob(torch.tensor([-1.0, 1.0])).isfinite().all()
 
 
