@@ -18,7 +18,8 @@ from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.config import PolicyConfig
 
 ROOT = Path(__file__).parents[1]
-GPU = pytest.param("gpu", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"))
+# `is_available` would start CUDA, and the processes that `tests/forks.py` forks could then not use it.
+GPU = pytest.param("gpu", marks=pytest.mark.skipif(not torch.cuda.device_count(), reason="needs a CUDA GPU"))
 # 32 steps an epoch on each rank.
 TINY = (
     "--data.num_envs 2 --data.rollout_steps 16 --data.passes 2 --data.num_minibatches 2 --data.total_steps 320 "
