@@ -589,7 +589,7 @@ def test_a_schedule_of_ones_own_reacts_to_each_interval_and_resumes_exactly(inte
     [
         ({"entropy_ceof": {"end": 0}}, "entropy_coef"),
         ({"anneal": {"end": 0}}, "not a number"),
-        ({"clip_range": "cosine"}, "must be linear or a class path"),
+        ({"clip_range": "cosine"}, "must be linear or adaptive_kl or a class path"),
         ({"clip_range": {"end": math.nan}}, "end"),
     ],
 )

@@ -155,11 +155,19 @@ def test_a_value_that_is_not_finite_names_env_step_and_field(field, at, value):
         make(lambda: next(envs)).roll(8)
 
 
-def test_a_same_step_vector_env_that_does_not_say_so_is_refused():
+def test_a_vector_env_that_gives_final_observations_resets_in_the_same_step_without_saying_so():
+    declared, silent = toy_envs.vector(AutoresetMode.SAME_STEP), toy_envs.vector(AutoresetMode.SAME_STEP)
+    silent.metadata = {}
+    expected = Roller(declared, idle).roll(12)
+    assert expected.ended.any()
+    assert_equal(Roller(silent, idle).roll(12), expected)
+
+
+def test_a_vector_env_that_gives_final_observations_and_claims_next_step_reset_is_refused():
     envs = toy_envs.vector(AutoresetMode.SAME_STEP)
-    del envs.metadata["autoreset_mode"]
+    envs.metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}
     with pytest.raises(BadInput, match="autoreset_mode"):
-        Roller(envs, idle).roll(4)
+        Roller(envs, idle).roll(12)
 
 
 def test_worker_processes_give_the_same_segment():
