@@ -58,9 +58,9 @@ def resolve(key: str, path: str) -> Any:
     find_modules_in_working_directory()
     module, _, name = path.rpartition(".")
     try:
-        # With the colon, an error inside the user's module is reported rather than taken for a missing name.
+        # As `from module import name` does, this finds a submodule too, and reports an error inside the module.
         with contained("its module", ImportError):
-            return pkgutil.resolve_name(f"{module}:{name}" if module else path)
+            return getattr(__import__(module, fromlist=[name]), name) if module else pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError, SyntaxError) as error:
         raise BadInput(f"{key}: cannot import {path!r} ({one_line(error)}).") from error
 
