@@ -1,6 +1,7 @@
 """An epoch's work grows no faster than the number of agents. `benchmarks/agents.py` times it."""
 
 import cProfile
+import gc
 import pstats
 
 import pytest
@@ -12,6 +13,7 @@ from tests.toy_teams import Crew
 
 class CountCalls(Callback):
     def on_train_epoch_start(self, trainer, module):
+        gc.collect()  # or the finalisers of earlier tests' objects may be counted
         self.profile = cProfile.Profile()
         self.profile.enable()
 
