@@ -2,7 +2,7 @@ data:
   env: CartPole-v1
   total_steps: 65536
   passes: 1 # as in the paper: it is the auxiliary phase that reuses the data
-  num_minibatches: 8
+  num_minibatches: 32
   batch_sources:
     phasic:
       class_path: phasic.AuxiliaryPhase
