@@ -1,7 +1,7 @@
 """Ours and the installed rsl_rl, with the same networks and updates, on the same env and steps.
 
 python benchmarks/robot.py joints    # five seeds each on examples/own_simulator.py
-python benchmarks/robot.py go1       # one seed each, for half an hour; also draws docs/go1.png
+python benchmarks/robot.py go1       # one seed each, for 40 minutes; also draws docs/go1.png
 
 A score is the mean return of greedy episodes after training, played by the same loop for both. Runs are kept in
 --folder, and finished ones are not trained again.
@@ -42,9 +42,15 @@ TASKS = {
     "go1": Task(
         1,
         128,
-        1000,
+        2000,
         "--config go1 --data.env_kwargs.num_threads 1",
-        {"gamma": 0.97, "std": math.exp(-0.7)},
+        {
+            "gamma": 0.98,
+            "desired_kl": 0.04,
+            "entropy_coef": 0.015,
+            "use_clipped_value_loss": False,
+            "std": math.exp(-1.3),
+        },
         {"policy": "state"},
     ),
 }
