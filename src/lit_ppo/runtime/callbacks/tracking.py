@@ -138,7 +138,7 @@ class WandbTracker(WandbLogger):
         self._experiment = run = wandb.init(**options)
         ledger.entries.id = run.id  # a sweep's agent has the last word
         if self._online:
-            ledger.go_on_from(run.summary.get("_step", 0) if run.resumed else 0)
+            ledger.go_on_from(_last_step(run) if run.resumed else 0)
         ledger.begin()
         origin = ledger.entries.forked_from or self._folder.metadata().get("forked_from")
         super().log_hyperparams(self._config | ({"forked_from": origin} if origin else {}))
@@ -214,6 +214,11 @@ class WandbTracker(WandbLogger):
             if not self.failure:
                 self.failure = one_line(error)
                 log.warning(f"W&B has stopped ({self.failure}). {self._how_to_send()}")
+
+
+def _last_step(run: Any) -> int:
+    """Return the step of the server's last row. After a kill, an older client's summary can be one row ahead of it."""
+    return max(run.starting_step - 1, 0) if hasattr(run, "starting_step") else run.summary.get("_step", 0)
 
 
 class MetricsLogger(Logger):
