@@ -3,7 +3,7 @@
 data:
   env: envpool:Go1JoystickFlatTerrain-v1
   num_envs: 128
-  total_steps: 6144000 # 2,000 epochs
+  total_steps: 3072000 # 1,000 epochs. In a longer run the noise keeps growing, and the gait is lost.
   rollout_steps: 24
   passes: 5
   num_minibatches: 4
