@@ -2,10 +2,9 @@ import re
 from functools import partial
 
 import pytest
-import torch
 
 from tests.forks import on_ranks
-from tests.helpers import TINY, assert_same_run, checkpoint, fit, rows, run
+from tests.helpers import GPU, TINY, assert_same_run, checkpoint, fit, rows, run
 from tests.integration.cli.test_resume import EVERYTHING, SIL
 
 PICKY = "--data.env tests.toy_envs.Picky --data.env_kwargs.source method --data.vectorization async"
@@ -49,7 +48,7 @@ RUNS = {
     "three ranks": "--trainer.devices 3 --data.total_steps 960",  # with two, the order of a sum cannot matter
     "gpu": pytest.param(
         f"{EVERYTHING} --trainer.accelerator gpu --trainer.deterministic true",
-        marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU"),
+        marks=GPU.marks,
     ),
 }
 LAST = "--ckpt_path run/checkpoints/last.ckpt"
