@@ -14,7 +14,7 @@ model:
   schedules:
     learning_rate:
       class_path: adaptive_kl
-      init_args: {target: 0.04} # with smaller steps, or less entropy, the robot learned to turn but not to walk
+      init_args: {target: 0.04} # in trials with smaller steps, the robot did not learn to walk
   entropy_coef: 0.015
   value_coef: 1.0
   max_grad_norm: 1.0
