@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from lit_ppo.agent import load_agent
+    from lit_ppo.algorithms.visits import VisitCounter
     from lit_ppo.core.protocols import (
         ActionHead,
         BatchSource,
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "agent": "load_agent",
+    "algorithms.visits": "VisitCounter",
     "core.protocols": "ActionHead BatchSource Estimator LossTerm Memory RewardSignal RolloutSource Schedule",
     "core.types": "Batch Output ReplayBatch Segment Step",
     "datamodule": "RolloutDataModule",

@@ -45,7 +45,15 @@ log = logging.getLogger(__name__)
 
 CHUNK_LENGTH = 16  # for a network with memory, when `chunk_length` is auto
 OWN_COLUMNS = ("signal/", "env/")  # the rollout's statistics that go into the row as they are
-TAKEN_NAMES = ("replay", "ppo", "queue", "rollout_source", "rewards", "roller")  # of metrics, and of saved state
+TAKEN_NAMES = (
+    "replay",
+    "demonstrations",
+    "ppo",
+    "queue",
+    "rollout_source",
+    "rewards",
+    "roller",
+)  # of metrics, and of saved state
 
 
 class RolloutDataModule(LightningDataModule):
@@ -85,6 +93,8 @@ class RolloutDataModule(LightningDataModule):
         autoreset: When a vector env that does not say so starts the next episode: `same_step` or `next_step`.
         actor_keys: The only entries of a Dict observation that the actor sees. For a simulator, they are by default
             its group `policy` or `actor`.
+        demonstrations: A Minari dataset, by folder or id, to imitate beside the agent's own successes. It turns
+            self-imitation on.
     """
 
     spec: Spec | MultiAgentSpec
@@ -119,6 +129,7 @@ class RolloutDataModule(LightningDataModule):
         start_method: StartMethod | None = None,
         autoreset: Autoreset | None = None,
         actor_keys: list[str] = [],  # noqa: B006
+        demonstrations: str | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(ignore=["env", "env_kwargs", "wrappers"])  # Lightning would deep-copy them
@@ -148,7 +159,8 @@ class RolloutDataModule(LightningDataModule):
         self.sign_rewards = sign_rewards
         self.normalize_advantages = normalize_advantages
         self.value_batch_size = _count_or_auto("data.value_batch_size", value_batch_size)
-        self.replay = section("data.replay", ReplayConfig, replay)
+        self.demonstrations = self.hparams["demonstrations"] = demonstrations and str(demonstrations)  # or a Path
+        self.replay = section("data.replay", ReplayConfig, (replay or {}) if demonstrations else replay)
         self.rollout_source = rollout_source or RolloutSource
         if isinstance(batch_sources, list | tuple):
             batch_sources = {f"source_{index}": source for index, source in enumerate(batch_sources)}
@@ -209,7 +221,7 @@ class RolloutDataModule(LightningDataModule):
         self.history.total_steps = self.total_steps
         if not model.estimator.has_own_lambda:
             change_setting(model.estimator, "gae_lambda", self.gae_lambda)
-        self.collector = collector = build_collector(self, model)
+        self.collector = collector = build_collector(self, model, chunk_length=self._plan[1])
         warn_once.cache_clear()
 
         plugins = [*model.plugins.values(), *collector.plugins.values()]

@@ -62,7 +62,7 @@ class PPO(BaseModule):
         extra_losses: Further terms, by name: `distill`, `symmetry`, a class path, or `{class_path: ..., init_args:
             {...}}`.
         compile: Compile the loss and its gradient. It takes about a minute to start, and is then faster.
-        signals: Further rewards for training, by name. Each is a `RewardSignal`.
+        signals: Further rewards for training, by name. Each is `count`, `rnd`, or your own `RewardSignal`.
         estimator: What computes the advantages: `gae`, or your own `Estimator`.
         schedules: By key, how the rate or any other number changes: `{end: ...}`, `adaptive_kl`, or your own
             `Schedule`.
@@ -187,9 +187,12 @@ class PPO(BaseModule):
         """Equations 1 to 3 of Oh et al.: imitate past steps, as far as they did better than the critic now expects."""
         distribution, value, _ = self.policy(batch.step, batch.memory)
         shortfall = (batch.returns - value).clamp(min=0) * batch.step.active
-        advantage, valid = shortfall.detach().clamp(max=self.sil.clip), shortfall > 0
+        if self.sil.normalize:  # then neither the critic's units nor the reward's scale matter
+            shortfall = shortfall / batch.scale
+        advantage = shortfall.detach().clamp(batch.min_advantage, self.sil.clip) * batch.step.active
         batch.set_priorities(advantage)
 
+        valid = advantage > 0
         weight = loss_weights(valid, self.sil.min_samples) * batch.weight
         log_prob = distribution.log_prob(batch.action)
         policy_loss = (weight * imitation_error(log_prob, advantage, self.sil.max_nlogp)).sum()

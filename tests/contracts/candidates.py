@@ -127,12 +127,16 @@ def built_in():
         Candidate("Memory", "gru", {"model.network.memory": "gru"}),
         Candidate("Memory", "lstm", {"model.network.memory": "lstm", "model.network.memory_layers": 2}),
         Candidate("RewardSignal", "cost_limit", {"model.lagrangian": {"cost_limit": 1}}),
+        Candidate("RewardSignal", "count", {KEYS["RewardSignal"]: "count"}),
+        Candidate("RewardSignal", "relative_count", {"model.signals.count": {"relative_weight": 0.5}}),
+        Candidate("RewardSignal", "rnd", {KEYS["RewardSignal"]: "rnd"}),
         Candidate("Estimator", "gae"),
         Candidate("Schedule", "linear", {"model.schedules.entropy_coef": {"end": 0.1}}),
         Candidate("Optimizer", "adam"),
         Candidate("RolloutSource", "fixed_length"),
         Candidate("RolloutSource", "whole_episodes", {"data.whole_episodes": True}),
         Candidate("BatchSource", "self_imitation", {"data.replay": replay}),
+        Candidate("BatchSource", "ranked", {"data.replay": replay | {"admit": "ranked", "capacity": 40}}),
     ]
 
 

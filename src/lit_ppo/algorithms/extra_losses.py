@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_ppo.core.plugin_state import remember_settings
-from lit_ppo.core.plugins import BUILT_IN, attach, named_choices, with_class_path
+from lit_ppo.core.plugins import attach, named_choices, named_for_built_in, with_class_path
 from lit_ppo.core.protocols import LossTerm
 from lit_ppo.core.types import Batch, Output, Segment, Tensors
 from lit_ppo.support.errors import BadInput, one_line
@@ -73,8 +73,7 @@ def describe_shape(value: Any) -> str:
 
 def _build(name: str, choice: Choice) -> Callable[..., Any]:
     key = f"model.extra_losses.{name}"
-    if isinstance(choice, dict) and name in BUILT_IN["LossTerm"]:  # so that {distill: {teacher: ...}} is enough
-        choice = {"class_path": name} | choice
+    choice = named_for_built_in(name, choice, LossTerm)
     term, arguments = class_and_arguments(key, with_class_path(key, choice, LossTerm))
     try:
         if isclass(term):

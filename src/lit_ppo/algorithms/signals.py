@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_ppo.algorithms.extra_losses import describe_shape, reduce_terms
-from lit_ppo.core.plugins import attach, build_plugin, named_choices
+from lit_ppo.core.plugins import attach, build_plugin, named_choices, named_for_built_in
 from lit_ppo.core.protocols import RewardSignal
 from lit_ppo.core.types import Batch, Output, Segment, Tensors
 from lit_ppo.support.errors import BadInput, TrainingError
@@ -24,7 +24,7 @@ class Signals(nn.Module):
         self.by_name: dict[str, Any] = {}
         named = named_choices("model.signals", choices, taken=[*implied, *taken, "reward"])
         for name, choice in {**implied, **named}.items():
-            signal = build_plugin(f"model.signals.{name}", choice, RewardSignal)
+            signal = build_plugin(f"model.signals.{name}", named_for_built_in(name, choice, RewardSignal), RewardSignal)
             if not signal.value_head and (signal.gamma is not None or not signal.episodic):
                 raise BadInput(f"model.signals.{name}: gamma and episodic apply only with value_head = True.")
             self.by_name[name] = nn.ModuleList([signal])

@@ -18,9 +18,11 @@ class SILConfig:
         coef: The weight of the whole loss.
         value_coef: The weight of its value term.
         entropy_coef: The weight of its entropy bonus.
-        clip: The largest advantage that counts, in the critic's units.
+        clip: The largest advantage that counts.
         min_samples: The loss is divided by the number of steps that beat the critic, but by no less than this.
         max_nlogp: Actions whose negative log-prob is above this give no gradient.
+        normalize: Measure advantages as a share of the largest return so far. False keeps the critic's units, as the
+            paper does.
     """
 
     coef: float = 0.1
@@ -29,6 +31,7 @@ class SILConfig:
     clip: float = 1.0
     min_samples: int = 64
     max_nlogp: float | None = None
+    normalize: bool = True
 
     def __post_init__(self) -> None:
         self.coef = number("model.sil.coef", self.coef)

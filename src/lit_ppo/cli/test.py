@@ -5,7 +5,7 @@ The env is the one it was trained on. --data.env, --data.env_kwargs, --data.wrap
 """
 
 import re
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, get_args
 
@@ -26,6 +26,9 @@ def test(arguments: list[str], datamodule_class: Any) -> int:
     parser.add_count("--episodes", 100, "how many to play", high=1_000_000)
     parser.add_bool("--deterministic", True, "take the likeliest action rather than a sampled one")
     parser.add_output("--video", ".mp4", "also record an episode; needs the video extra")
+    parser.add_path(
+        "--record", metavar="DIR", help="also write the episodes as a Minari dataset; needs the minari extra"
+    )
     parser.add_count("--seed", 0, "chooses the episodes, which are the same for every checkpoint", low=0)
     parser.add_count("--max_steps", 100_000, "where an endless episode is cut; sooner, as in evaluation, if not given")
     parser.set_defaults(max_steps=None)
@@ -41,11 +44,13 @@ def test(arguments: list[str], datamodule_class: Any) -> int:
     from lit_ppo.runtime.threads import choose_threads
     from lit_ppo.support.seeding import seed_globals, test_seeds
     from lit_ppo.support.serialization import to_serializable
-    from lit_ppo.tools import video
+    from lit_ppo.tools import record, video
 
     if options.video:
         video.prepare()
     policy, checkpoint = load_policy(options.ckpt_path.expanduser(), imports=True)
+    if options.record:
+        record.check(options.record, policy)
     maker, num_envs = _env_maker(checkpoint, rest, datamodule_class)
     maker = replace(maker, with_state=getattr(policy.spec, "method", "ippo") != "ippo")
     if any(word.startswith(("--data.env", "--data.wrappers")) for word in rest):
@@ -65,9 +70,12 @@ def test(arguments: list[str], datamodule_class: Any) -> int:
             raise BadInput(f"{error}\nIf it can be made only once, run test without --video for the score.") from error
         env_check(policy)(envs, envs.num_envs)
         warn_if_unused(policy.wrapper_states, envs)
-        scores = score_episodes(policy, envs, seeds, *rules, maker.info_keys)
+        with record.recording(options.record, maker, envs) if options.record else nullcontext() as recorder:
+            scores = score_episodes(policy, envs, seeds, *rules, maker.info_keys, recorder)
     print(f"{len(scores)} {'greedy' if options.deterministic else 'sampled'} episodes of {to_serializable(maker.env)}")
     print(_summary(scores))
+    if options.record:
+        print(f"Wrote them to {options.record}")
     return 0
 
 

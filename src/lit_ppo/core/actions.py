@@ -63,3 +63,10 @@ class ActionScaler(nn.Module):
         if action.requires_grad:  # a loss on the action must still pull a mean back from beyond the bounds
             return self.to_env(sample.detach()) + (action - action.detach())
         return (action.round_() if self.rounds else action).clamp_(self.low, self.high)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        """Map [L, M, *shape] actions to their samples, which are flat."""
+        if self.is_box:
+            return ((action - self.center) / self.radius).where(self.radius > 0, 0.0).reshape(*action.shape[:2], -1)
+        choices = action.long() - self.start
+        return choices.flatten(2) if choices.dim() > 3 else choices

@@ -21,6 +21,7 @@ BUILT_IN = {
         "gsde": "lit_ppo.extensions.gsde_head.GSDEHead",
     },
     "Memory": {"gru": "lit_ppo.networks.memory.GRU", "lstm": "lit_ppo.networks.memory.LSTM"},
+    "RewardSignal": {"count": "lit_ppo.extensions.count.CountBonus", "rnd": "lit_ppo.extensions.rnd.RND"},
     "Estimator": {"gae": "lit_ppo.algorithms.returns.GAE"},
     "LossTerm": {"distill": "lit_ppo.extensions.distill.Distill", "symmetry": "lit_ppo.extensions.symmetry.Symmetry"},
     "RolloutSource": {"staggered": "lit_ppo.extensions.stagger.Staggered"},
@@ -42,6 +43,11 @@ def with_class_path(key: str, choice: Choice, seam: type[Plugin]) -> Choice:
             raise BadInput(f"{key} must be {wanted}, not {path[:100]!r}.{suggestion(path, built_in)}")
         choice = (choice if isinstance(choice, dict) else {}) | {"class_path": built_in[path.lower()]}
     return choice
+
+
+def named_for_built_in(name: str, choice: Choice, seam: type[Plugin]) -> Choice:
+    """Let an entry's name choose the built-in plug-in, so that `{distill: {teacher: ...}}` is enough."""
+    return {"class_path": name} | choice if isinstance(choice, dict) and name in BUILT_IN[seam.__name__] else choice
 
 
 def find_plugin(key: str, choice: Choice, seam: type[P]) -> tuple[type[P], dict[str, Any]]:

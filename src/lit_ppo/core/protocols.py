@@ -14,6 +14,7 @@ from lit_ppo.core.actions import ActionScaler
 from lit_ppo.core.plugin_state import fit_buffers
 from lit_ppo.core.trees import map_tensors, tensors_in, tensors_like
 from lit_ppo.core.types import Batch, Output, Row, Segment
+from lit_ppo.support.errors import BadInput
 
 
 class Plugin(nn.Module):
@@ -77,9 +78,10 @@ class ActionHead(Plugin):
         return self.scaler.to_env(sample)
 
     def from_env(self, action: Tensor) -> Tensor:
-        """Return the samples that give [L, M, ...] actions of a discrete space."""
-        choices = action.long() - self.scaler.start
-        return choices.flatten(2) if choices.dim() > 3 else choices
+        """Undo `to_env` for [L, M, ...] actions."""
+        if isinstance(action, dict):
+            raise BadInput(f"{type(self).__name__} serves the whole action, so it must define its own from_env.")
+        return self.scaler.from_env(action)
 
 
 class Memory(Plugin):

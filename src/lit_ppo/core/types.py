@@ -110,15 +110,17 @@ class Batch(NamedTuple):
 
 
 class ReplayBatch(NamedTuple):
-    """[1, M] steps of past episodes, for the self-imitation loss."""
+    """[L, M] steps of past episodes, for the self-imitation loss."""
 
     step: Step
-    memory: Tensor | None  # [M, ...], as it was when the step was played
+    memory: Tensor | None  # [M, ...], from before each chunk
     action: Tensors
     returns: Tensor  # the discounted return that followed, in the critic's units
     weight: Tensor  # the importance weight
     set_priorities: Callable[[Tensor], None]  # takes the new priorities back to the replay
     is_full: bool = True  # false while the replay holds less than a batch
+    scale: Tensor | float = 1.0  # the size of the largest return, in the critic's units
+    min_advantage: float = 0.0  # above 0, steps are imitated even if the critic expects as much
 
 
 class SourceBatch(NamedTuple):

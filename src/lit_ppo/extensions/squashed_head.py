@@ -11,6 +11,7 @@ from torch.nn.functional import softplus
 from lit_ppo import ActionHead, OutputLayer
 
 LOG_STD_RANGE = (-20.0, 2.0)
+EDGE = 0.995  # an action at its bound would need an infinite sample
 NODES = 32  # of the Gauss-Hermite rule
 
 
@@ -65,3 +66,6 @@ class SquashedHead(ActionHead):
 
     def to_env(self, sample: Tensor) -> Tensor:
         return super().to_env(sample.tanh())
+
+    def from_env(self, action: Tensor) -> Tensor:
+        return super().from_env(action).clamp(-EDGE, EDGE).atanh()

@@ -75,6 +75,16 @@ class PrioritizedReplay:
         self._set((self._next + np.arange(added)) % self.capacity, np.array(self._max_priority))
         self._size, self._next = min(self._size + added, self.capacity), (self._next + added) % self.capacity
 
+    def replace(self, slots: Tensor, steps: Mapping[str, Any]) -> None:
+        """Store [N, ...] steps in place of those in N `slots`, with the highest priority so far."""
+        columns = _as_tensors(steps)
+        if self._check(columns) != len(slots):
+            raise BadInput(f"replace needs one step for each of the {len(slots)} slots.")
+        if len(slots):
+            self.update_priorities(slots, torch.full((len(slots),), self._max_priority))
+            for name, column in leaves(columns).items():
+                leaves(self._ring)[name][slots] = column
+
     def sample(self, batch_size: int, generator: torch.Generator | None = None) -> Draw:
         """Return copies of `batch_size` steps, or of as many as are stored. The default generator is torch's own."""
         if not self._size:

@@ -27,7 +27,7 @@ from lit_ppo.support.serialization import differs
 
 log = logging.getLogger(__name__)
 
-Admit = Literal["positive", "all"]
+Admit = Literal["positive", "all", "ranked"]
 
 
 @dataclass
@@ -41,7 +41,8 @@ class ReplayConfig:
         batch_size: Steps in one process's replay batch.
         updates: Replay batches in an epoch, after the PPO passes.
         min_size: The stored steps at which they begin.
-        admit: Which finished episodes are stored: those with a `positive` reward at some step, or `all`.
+        admit: Which finished episodes are stored: those with a `positive` reward at some step, or `all`. `ranked` keeps
+            the best by return and novelty, and imitates all their steps alike.
     """
 
     capacity: int = 50_000
@@ -77,6 +78,7 @@ class SILBuffer(BatchSource):
     """
 
     is_large = True
+    min_advantage = 0.0  # of its batches
     reductions = MappingProxyType({"sil/stored_steps": sum, "sil/stored_episodes": sum, "sil/best_return": max})
 
     def __init__(
@@ -87,6 +89,7 @@ class SILBuffer(BatchSource):
         self.settings = settings | {f"limit on {key}": limit for key, limit in limits.items()}
         self.replay = PrioritizedReplay(config.capacity, config.alpha, config.beta)
         self.patience, self.limits = patience, limits
+        self.largest_return = 0.0  # in size, of the admitted steps and of their rewards alone
         self._admitted = False  # since the last `update`
         self._last_admitted_at: float | None = None  # in env steps
         self.drop_unfinished()
@@ -105,34 +108,31 @@ class SILBuffer(BatchSource):
         gamma, self._team = self.targets.gamma, segment.step.team
         # On truncation, bootstrap: add gamma * V(final observation) to the last reward.
         value = truncation_bootstrap_value(self.policy, segment, self.targets.value_batch_size)[..., 0]
-        reward = self.targets.unscaled_reward(segment) + gamma * value * self.policy.reward_normalizer.std
-        columns, reward, ended = map_tensors(Tensor.cpu, (self._columns(segment), reward, segment.ended))
+        bootstrap, reward = gamma * value * self.policy.reward_normalizer.std, self.targets.unscaled_reward(segment)
+        steps = {"columns": self._columns(segment), "reward": reward, "bootstrap": bootstrap, "ended": segment.ended}
+        steps = map_tensors(Tensor.cpu, steps)
+        columns = steps["columns"]
         for name in self._float64:  # a device may have rounded them, and the run may resume on one that does not
             columns["obs"][name] = columns["obs"][name].double()
         self._placeholder = map_tensors(lambda column: column[0, :1].clone(), columns)
 
-        score, admitted = self._totals(segment)
-        steps = {"columns": columns, "reward": reward, "ended": ended, "score": score, "admitted": admitted}
-        steps = self._assembler.add(steps, segment.step.active.cpu(), ended)
-        ended = steps["ended"]
-        episodes = steps["columns"] | {
-            "returns": discounted_returns(steps["reward"].double(), gamma * (~ended).double()).float(),
-            "score": torch.where(ended, steps["score"], -math.inf),  # only an episode's last step has it
-        }
-        episode = ended.cumsum(0) - ended.long()
-        episodes = map_tensors(itemgetter(steps["admitted"][ended][episode]), episodes)
-        self._admitted |= len(episodes["returns"]) > 0
-        self.replay.add(episodes)
+        steps["score"], steps["admitted"] = self._totals(segment)
+        steps = self._assembler.add(steps, segment.step.active.cpu(), steps["ended"])
+        steps = map_tensors(itemgetter(steps["admitted"][steps["ended"]][_episode_of(steps["ended"])]), steps)
+        if len(steps["ended"]):
+            self._admitted = True
+            self._store(self._finish(steps, _episode_of(steps["ended"])))
 
     def batches(self, rollout: Batch, generator: torch.Generator) -> Iterator[ReplayBatch]:
         """Yield the replay batches. Each is drawn after the one before was trained on, with the new priorities."""
         updates = self.config.updates if len(self.replay) >= max(self.config.min_size, 1) else 0
-        for update in range(max(gather(updates))):
+        most_updates, largest_return = map(max, zip(*gather((updates, self.largest_return)), strict=True))
+        for update in range(most_updates):
             if update < updates:
                 steps, slots, weight = self.replay.sample(self.config.batch_size, generator)
             else:  # the other ranks wait for this one's gradient, so it contributes zeros
                 steps, slots, weight = self._placeholder | {"returns": torch.zeros(1)}, None, torch.zeros(1)
-            yield self._batch(steps, slots, weight)
+            yield self._batch(steps, slots, weight, largest_return)
 
     def update(self, stats: Mapping[str, float]) -> None:
         """Warn once if no rank has admitted anything for a long time."""
@@ -157,14 +157,18 @@ class SILBuffer(BatchSource):
 
     def get_extra_state(self) -> dict[str, Any]:
         unfinished = {"held": self._assembler.held, "so_far": self._so_far}
-        return {"task": self.settings, "replay": self.replay.state_dict(), **unfinished}
+        return {"task": self.settings, "replay": self.replay.state_dict(), "largest": self.largest_return, **unfinished}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         saved = state["task"]
         if changed := [key for key in self.settings | saved if differs(saved.get(key), self.settings.get(key))]:
             log.warning(f"The replay starts empty: its returns were earned under another {' and '.join(changed)}.")
-            return
+        else:
+            self._load(state)
+
+    def _load(self, state: dict[str, Any]) -> None:
         self.replay.load_state_dict(state["replay"])
+        self.largest_return = state["largest"]
         self._assembler.held, self._so_far = map_tensors(Tensor.cpu, (state["held"], state["so_far"]))
 
     def _columns(self, segment: Segment) -> Columns:
@@ -172,6 +176,18 @@ class SILBuffer(BatchSource):
         step, choices = segment.step, self.policy.masks.size
         mask, memory = step.with_mask(choices).action_mask if choices else None, segment.extras.get("memory")
         return {"obs": step.obs, "first": step.first, "action_mask": mask, "memory": memory, "action": segment.sample}
+
+    def _finish(self, steps: Columns, episode: Tensor) -> Columns:
+        """Return what is stored of the [N] steps of finished episodes. `episode` numbers those from 0."""
+        discount = self.targets.gamma * (~steps["ended"]).double()
+        earned, bootstrap = (discounted_returns(steps[name].double(), discount) for name in ("reward", "bootstrap"))
+        # Before any reward, a bootstrap is only the critic's noise, which must not set the scale.
+        self.largest_return = max(self.largest_return, earned.abs().max().item())
+        score = torch.where(steps["ended"], steps["score"], -math.inf)  # only an episode's last step has it
+        return steps["columns"] | {"returns": (earned + bootstrap).float(), "score": score}
+
+    def _store(self, steps: Columns) -> None:
+        self.replay.add(steps)
 
     def _totals(self, segment: Segment) -> tuple[Tensor, Tensor]:
         """Return each step's raw episode return so far, and whether the episode would be admitted if it ended there.
@@ -183,23 +199,34 @@ class SILBuffer(BatchSource):
         totals = accumulate(terms, (~first).double()[:, None], self._so_far)
         self._so_far = totals[-1].clone()
         score, positives, starts, *limited = totals.unbind(1)
-        admitted = (positives > 0) | (self.config.admit == "all")
+        admitted = (positives > 0) | (self.config.admit != "positive")
         for total, limit in zip(limited, self.limits.values(), strict=True):
             admitted &= (starts > 0) & within_limit(total, limit)
         return torch.where(starts > 0, score, -math.inf).float(), admitted
 
-    def _batch(self, steps: Columns, slots: Tensor | None, weight: Tensor) -> ReplayBatch:
+    def _batch(self, steps: Columns, slots: Tensor | None, weight: Tensor, largest_return: float) -> ReplayBatch:
         policy = self.policy
         if policy.device.type != "cpu":
             steps, weight = as_tensors((steps, weight), policy.device)
         active = torch.full_like(steps["first"], slots is not None)
         step = Step(steps["obs"], steps["first"], active, steps["action_mask"], self._team)
-        returns = policy.value_normalizer(steps["returns"] / policy.reward_normalizer.std)  # by the current statistics
+        returns, scale = in_critic_units(policy, steps["returns"], largest_return)
         step, action, returns, weight = map_tensors(itemgetter(None), (step, steps["action"], returns, weight))
         prioritize, is_full = partial(self._prioritize, slots), weight.numel() == self.config.batch_size
-        return ReplayBatch(step, steps["memory"], action, returns, weight, prioritize, is_full)
+        rest = (prioritize, is_full, scale, self.min_advantage)
+        return ReplayBatch(step, steps["memory"], action, returns, weight, *rest)
 
     def _prioritize(self, slots: Tensor | None, priorities: Tensor) -> None:
         if slots is not None:
             # A NaN is in the loss too, and stops all ranks at the epoch's end with the term's name.
             self.replay.update_priorities(slots, priorities.detach().flatten().nan_to_num())
+
+
+def in_critic_units(policy: Any, returns: Tensor, largest_return: float) -> tuple[Tensor, Tensor]:
+    """Return a `ReplayBatch`'s returns and scale, by the present statistics. With no reward yet, no step stands out."""
+    reward_unit, normalizer = policy.reward_normalizer.std, policy.value_normalizer
+    return normalizer(returns / reward_unit), (largest_return or math.inf) / (reward_unit * normalizer.std)
+
+
+def _episode_of(ended: Tensor) -> Tensor:
+    return ended.cumsum(0) - ended.long()

@@ -1,9 +1,11 @@
 """Playing whole episodes to score a policy: during a run, in `validate` and `predict`, and in the `test` command."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gymnasium.vector import VectorEnv
 
+from lit_ppo.core.types import Segment
 from lit_ppo.envs.layers import time_limit
 from lit_ppo.networks.layers import evaluating
 from lit_ppo.networks.policy import Policy
@@ -21,10 +23,20 @@ TIMES_LONGEST = 5  # a greedy policy may last longer than the sampled episodes o
 class Score(NamedTuple):
     stats: dict[str, float]  # the return, the length, and whatever else is logged under `episode/`
     ended: bool  # false if the episode was cut before its end
+    ended_at: int = 0  # the vector steps from the reset to its end, or to the cut
+
+
+Record = Callable[[range, list[Score], list[Segment]], None]  # takes episodes' seeds and scores, and all their steps
 
 
 def score_episodes(
-    policy: Policy, envs: VectorEnv, seeds: range, deterministic: bool, max_steps: int | None, info_keys: Any = None
+    policy: Policy,
+    envs: VectorEnv,
+    seeds: range,
+    deterministic: bool,
+    max_steps: int | None,
+    info_keys: Any = None,
+    record: Record | None = None,
 ) -> list[Score]:
     """Play one episode from each seed, split over the ranks. Each runs to its end, so short ones are not favoured."""
     seed_globals(seeds.start, rank())
@@ -32,7 +44,7 @@ def score_episodes(
     with fail_together():
         for first in seeds[rank() * envs.num_envs :: world_size() * envs.num_envs]:
             batch = range(first, min(first + envs.num_envs, seeds.stop))
-            played = play_episodes(policy, envs, batch, deterministic, max_steps, info_keys)
+            played = play_episodes(policy, envs, batch, deterministic, max_steps, info_keys, record)
             scores.update(zip(batch, played, strict=True))
     scores = {seed: score for own in gather(scores) for seed, score in own.items()}
     return [scores[seed] for seed in seeds]
@@ -52,13 +64,14 @@ def play_episodes(
     deterministic: bool,
     max_steps: int | None,
     info_keys: dict | None = None,
+    record: Record | None = None,
 ) -> list[Score]:
     """Play the episodes in parallel, on this rank alone. There must be an env for each seed."""
     max_steps = max_steps or default_max_steps(policy, envs)
     actor = Actor(policy, None if deterministic else generator(seeds.start, Stream.EVALUATION))
     memory, wanted = policy.blank_memory(envs.num_envs), range(len(seeds))
     options: Any = {"device": policy.device, "per_env": True, "info_keys": info_keys}
-    roller = Roller(envs, actor, memory=memory, **options)
+    roller, segments = Roller(envs, actor, memory=memory, **options), []
     try:
         with evaluating(policy):
             roller.reset(seeds.start)
@@ -66,15 +79,20 @@ def play_episodes(
             scores: dict[int, Score] = {}
             while playing := [env for env in wanted if env not in scores]:
                 lengths = roller.episodes.running[1]
-                roller.roll(min(CHECK_EVERY, max_steps - int(lengths[playing].max())))
+                segment = roller.roll(min(CHECK_EVERY, max_steps - int(lengths[playing].max())))
+                if record is not None:
+                    segments.append(segment)
                 done = (env for env in playing if env in roller.episodes.per_env or lengths[env] >= max_steps)
                 scores |= {env: _score(policy, roller, env) for env in done}
     except TrainingError as error:
         raise TrainingError(f"In evaluation: {error}") from error.__cause__
-    return [scores[env] for env in wanted]
+    played = [scores[env] for env in wanted]
+    if record is not None:
+        record(seeds, played, segments)
+    return played
 
 
 def _score(policy: Policy, roller: Roller, env: int) -> Score:
     if ended := roller.episodes.per_env.get(env):
-        return Score(ended[0].stats | policy.spec.partial_returns(ended[0].info), True)
-    return Score(roller.episodes.so_far(env, {}, 0).stats, False)
+        return Score(ended[0].stats | policy.spec.partial_returns(ended[0].info), True, ended[0].ended_at)
+    return Score(roller.episodes.so_far(env, {}, 0).stats, False, roller.vector_steps)

@@ -10,6 +10,8 @@ from lit_ppo.core.plugins import attach, build_plugin
 from lit_ppo.core.protocols import BatchSource, RolloutSource
 from lit_ppo.core.types import with_suffix
 from lit_ppo.networks.policy import Policy
+from lit_ppo.replay.demonstrations import Demonstrations
+from lit_ppo.replay.ranked import RankedBuffer
 from lit_ppo.replay.sil_buffer import SILBuffer
 from lit_ppo.rollout import sizes
 from lit_ppo.rollout.collector import Collector
@@ -19,7 +21,7 @@ REPLAY_PATIENCE = 100_000  # the most env steps that a replay goes without a new
 REPLAY_KEYS = ("env", "env_kwargs", "wrappers", "gamma", "sign_rewards")  # what a replay's returns depend on
 
 
-def build_collector(data: Any, model: Any) -> Collector:
+def build_collector(data: Any, model: Any, chunk_length: int) -> Collector:
     """Return a collector with the rollout source and the batch sources that `data` asks for, and no roller yet."""
     policy, source = model.policy, build_plugin("data.rollout_source", data.rollout_source, RolloutSource)
     collector = Collector(policy, data.history, data.rollout_steps)
@@ -31,8 +33,12 @@ def build_collector(data: Any, model: Any) -> Collector:
     if data.replay is not None:
         settings = {f"data.{key}": data.hparams[key] for key in REPLAY_KEYS}
         patience, limits = min(data.total_steps / 4, REPLAY_PATIENCE), model.signals.limits
+        buffer = RankedBuffer if data.replay.admit == "ranked" else SILBuffer
         for key, own in policy.imitators.items():
-            collector.add("replay", SILBuffer(data.replay, _target_config(data, own), settings, patience, limits), key)
+            collector.add("replay", buffer(data.replay, _target_config(data, own), settings, patience, limits), key)
+    if data.demonstrations:
+        shown = Demonstrations(data.demonstrations, data.replay, _target_config(data, policy), chunk_length)
+        collector.add("demonstrations", shown)
     for name, given in data.batch_sources.items():
         for key in policy.actor_critics:
             collector.add(name, build_plugin(f"data.batch_sources.{name}", given, BatchSource), key)

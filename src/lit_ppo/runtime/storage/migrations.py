@@ -53,6 +53,10 @@ def _rank_from_format_1(parts: dict[str, Any]) -> None:
         if (limit := replay["task"].pop("model.lagrangian.cost_limit")) is not None:
             replay["task"]["limit on cost"] = limit
         replay["so_far"] = replay["so_far"][[0, 1, 3] if limit is None else [0, 1, 3, 2]]
+        returns = replay["replay"]["steps"].get("returns", torch.zeros(1))
+        replay["largest"] = returns.abs().max().item()
+        if replay["held"]:  # only an episode's last step has a bootstrap
+            replay["held"]["steps"]["bootstrap"] = torch.zeros_like(replay["held"]["steps"]["reward"])
         if queue:  # the queue holds the unfinished episodes too, and now hands them over whole
             replay["held"], replay["so_far"] = None, torch.zeros_like(replay["so_far"][:, :1])
         parts[name.replace("imitation", "replay", 1)] = _as_plugin(replay)

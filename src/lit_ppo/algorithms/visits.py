@@ -1,0 +1,109 @@
+"""Counting visits to observations, for the `count` signal and for ranking episodes."""
+
+import zlib
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lit_ppo.core.types import Segment, Tensors
+from lit_ppo.support.errors import count
+
+MAX_IN_EPISODE = 10_000  # distinct observations that a stream remembers before it starts afresh
+REACH = 3.0  # the furthest that a hyperplane lies from the mean, in standard deviations
+
+
+class VisitCounter:
+    """Counts this rank's visits to each observation, in bounded memory.
+
+    Whole numbers are compared exactly. Real numbers are standardised, and compared by the side that they lie on of
+    each of some random hyperplanes: SimHash (Tang et al. 2017).
+
+    Args:
+        bits: The number of hyperplanes. More of them tell apart observations that are closer.
+        table_size: The number of counts. Observations whose hashes collide share one.
+    """
+
+    def __init__(self, bits: int = 32, table_size: int = 2**20) -> None:
+        self.bits = count("bits", bits, high=4096)
+        self.table = np.zeros(count("table_size", table_size, high=2**28), np.float32)
+        self.planes: np.ndarray | None = None  # [numbers + 1, bits]: unit normals, and then offsets
+        self.moments: tuple[int, Any, Any] = (0, 0.0, 0.0)  # the count, mean and variance of the real numbers
+        self.drop_unfinished()
+
+    def drop_unfinished(self) -> None:
+        self.seen: list[set[int]] = []  # the hashes in each stream's episode so far
+
+    def visit(self, segment: Segment) -> tuple[Tensor, Tensor]:
+        """Count the observation that each step led to.
+
+        Returns two [T, B] tensors: whether it is new to its episode, and its visits in the run, this segment included.
+        """
+        step, active = segment.step, segment.step.active.numpy(force=True)
+        is_new, visits = np.zeros(active.shape, bool), np.ones(active.shape, np.float32)
+        if active.any():
+            self._observe(_real_numbers(_rows(step.obs, step.active)))
+            starts = iter(self._hash(_rows(step.obs, step.first & step.active)))
+            hashes = self._hash(_rows(segment.next_obs, step.active))
+            if len(self.seen) != active.shape[1]:
+                self.seen = [set() for _ in range(active.shape[1])]
+            firsts, streams = step.first.numpy(force=True)[active].tolist(), active.nonzero()[1].tolist()
+            found = []
+            for key, is_first, stream in zip(hashes, firsts, streams, strict=True):
+                if is_first or len(self.seen[stream]) >= MAX_IN_EPISODE:
+                    self.seen[stream] = {next(starts)} if is_first else set()
+                found.append(key not in self.seen[stream])
+                self.seen[stream].add(key)
+            slots = np.array(hashes) % len(self.table)
+            np.add.at(self.table, slots, 1)
+            is_new[active], visits[active] = found, self.table[slots]
+        return torch.from_numpy(is_new).to(step.first.device), torch.from_numpy(visits).to(step.first.device)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return plain data. Only the counts above 0 are listed, since most of the table stays empty."""
+        (slots,), (size, mean, variance) = self.table.nonzero(), self.moments
+        return {
+            "table": (len(self.table), torch.from_numpy(slots).int(), torch.from_numpy(self.table[slots])),
+            "planes": None if self.planes is None else torch.from_numpy(self.planes),
+            "moments": (size, torch.tensor(mean, dtype=torch.float64), torch.tensor(variance, dtype=torch.float64)),
+            "seen": [torch.tensor(sorted(own), dtype=torch.int64) for own in self.seen],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Load the counts, together with the `bits` and `table_size` that they were taken under."""
+        (table_size, slots, counts), (size, mean, variance) = state["table"], state["moments"]
+        self.table = np.zeros(table_size, np.float32)
+        self.table[slots.numpy(force=True)] = counts.numpy(force=True)
+        self.planes = None if state["planes"] is None else state["planes"].numpy(force=True)
+        self.moments = (size, mean.numpy(force=True), variance.numpy(force=True))
+        self.seen = [set(own.tolist()) for own in state["seen"]]
+
+    def _observe(self, reals: np.ndarray) -> None:
+        """Add [N, numbers] to the running moments, and draw the hyperplanes when their size is first known."""
+        before, mean, variance = self.moments
+        share, shift = len(reals) / (before + len(reals)), reals.mean(0, dtype=float) - mean
+        variance = (1 - share) * (variance + share * shift**2) + share * reals.var(0, dtype=float)
+        self.moments = (before + len(reals), mean + share * shift, variance)
+        if self.planes is None:
+            normals = torch.nn.functional.normalize(torch.randn(reals.shape[1], self.bits), dim=0)
+            # Hyperplanes through the mean would tell only directions apart, and not distances.
+            self.planes = torch.cat([normals, torch.linspace(-REACH, REACH, self.bits + 2)[None, 1:-1]]).numpy()
+
+    def _hash(self, rows: list[np.ndarray]) -> list[int]:
+        assert self.planes is not None
+        parts = [part.view(np.uint8) for part in rows if part.dtype.kind != "f"]
+        if (reals := _real_numbers(rows)).shape[1]:
+            _, mean, variance = self.moments
+            standardized = np.nan_to_num((reals - mean) / np.sqrt(variance + 1e-16), posinf=0, neginf=0)
+            parts.append(np.packbits(standardized @ self.planes[:-1] > self.planes[-1], axis=1))
+        return [zlib.crc32(row) for row in np.concatenate(parts, axis=1)]
+
+
+def _rows(obs: Tensors, where: Tensor) -> list[np.ndarray]:
+    """Return each entry of the observations at `where`, as [N, numbers]."""
+    return [obs[name].reshape(*where.shape, -1)[where].numpy(force=True) for name in sorted(obs)]
+
+
+def _real_numbers(rows: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.empty((len(rows[0]), 0), "f4"), *(part for part in rows if part.dtype.kind == "f")], 1)

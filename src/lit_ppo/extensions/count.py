@@ -1,0 +1,49 @@
+"""A count bonus: an episode is paid for each observation that it reaches, and most for those that are rare."""
+
+import math
+from numbers import Real
+
+from torch import Tensor
+
+from lit_ppo import BadInput, Batch, RewardSignal, Segment, VisitCounter
+
+
+class CountBonus(RewardSignal):
+    """Pays N^-`power` for an observation's first visit in an episode, where N counts its visits in the whole run.
+
+    Args:
+        weight: Multiplies the bonus, which is added to the env's reward.
+        relative_weight: If set, it replaces `weight`. The bonus gets a value head, and its standardised advantage
+            times this is added to the reward's. So the reward's scale does not matter.
+        power: 0 pays every first visit alike.
+        bits: The hyperplanes that tell real-valued observations apart.
+        table_size: The number of counts that each rank keeps.
+    """
+
+    def __init__(
+        self,
+        weight: float = 0.005,
+        relative_weight: float | None = None,
+        power: float = 0.5,
+        bits: int = 32,
+        table_size: int = 2**20,
+    ) -> None:
+        super().__init__()
+        for name, value in {"weight": weight, "relative_weight": relative_weight or 0, "power": power}.items():
+            if isinstance(value, bool) or not (isinstance(value, Real) and 0 <= float(value) < math.inf):
+                raise BadInput(f"The count signal's {name} must be a number of at least 0, not {value!r}.")
+        self.value_head = relative_weight is not None
+        self.weight, self.relative_weight, self.power = 0.0 if self.value_head else weight, relative_weight, power
+        self.counter = VisitCounter(bits, table_size)
+
+    def reward(self, segment: Segment) -> Tensor:
+        is_new, visits = self.counter.visit(segment)
+        return is_new * visits**-self.power
+
+    def adjust_advantage(self, rollout: Batch) -> Tensor:
+        if self.relative_weight is None:
+            return rollout.advantage
+        return rollout.advantage + self.relative_weight * rollout.signals[self.name].advantage
+
+    def drop_unfinished(self) -> None:
+        self.counter.drop_unfinished()

@@ -1,0 +1,88 @@
+"""Random network distillation (Burda et al. 2018): a bonus for observations that never repeat exactly."""
+
+import math
+from numbers import Real
+
+import torch
+from torch import Tensor, nn
+
+from lit_ppo import BadInput, Batch, Output, RewardSignal, Segment
+
+CLIP = 5.0  # of a standardised input
+
+
+class RunningMoments:
+    """The mean and the variance of all the [N, ...] samples so far, on this rank."""
+
+    def __init__(self) -> None:
+        self.count, self.mean, self.variance = 0, torch.zeros(()), torch.zeros(())
+
+    def add(self, samples: Tensor) -> None:
+        self.count += len(samples)
+        variance, mean = torch.var_mean(samples.float(), dim=0, correction=0)
+        share, shift = len(samples) / self.count, mean - self.mean.to(mean.device)
+        self.variance = (1 - share) * (self.variance.to(mean.device) + share * shift**2) + share * variance
+        self.mean = mean - (1 - share) * shift
+
+
+class RND(RewardSignal):
+    """Pays a predictor's error at imitating a fixed random network, over the deviation of that error's return.
+
+    Args:
+        weight: The weight of the bonus's advantage, beside that of the env's reward.
+        gamma: The bonus's discount.
+        hidden_size: The width of both networks.
+    """
+
+    value_head = True
+    episodic = False  # or the end of an episode would be a loss of bonus, and the agent would shun all risk
+    columns = ("next_obs",)
+
+    def __init__(self, weight: float = 0.5, gamma: float = 0.99, hidden_size: int = 64) -> None:
+        super().__init__()
+        for name, value, high in (("weight", weight, math.inf), ("gamma", gamma, 1)):
+            if isinstance(value, bool) or not (isinstance(value, Real) and math.isfinite(value) and 0 <= value <= high):
+                raise BadInput(f"The rnd signal's {name} must be a number from 0 to {high}, not {value!r}.")
+        if type(hidden_size) is not int or not 1 <= hidden_size <= 4096:
+            raise BadInput(f"The rnd signal's hidden_size must be a whole number from 1 to 4096, not {hidden_size!r}.")
+        self.weight, self.gamma, self.hidden_size = weight, gamma, hidden_size
+        self.inputs, self.returns = RunningMoments(), RunningMoments()
+        self.drop_unfinished()
+
+    def setup(self) -> None:
+        self.target = self._network(hidden_layers=1).requires_grad_(False)
+        self.predictor = self._network(hidden_layers=2)
+
+    def drop_unfinished(self) -> None:
+        self.return_so_far = torch.zeros(1)
+
+    def reward(self, segment: Segment) -> Tensor:
+        active, inputs = segment.step.active, self._inputs(segment.next_obs)
+        if not active.any():
+            return torch.zeros_like(segment.reward)
+        self.inputs.add(inputs[active])
+        error, returns = self._error(inputs), []
+        total = self.return_so_far.to(error.device)
+        for row, is_active in zip(error, active, strict=True):
+            returns.append(total := torch.where(is_active, row + self.gamma * total, total))  # type: ignore[operator]
+        self.return_so_far = total
+        self.returns.add(torch.stack(returns)[active])
+        return error / (self.returns.variance.sqrt() + 1e-8)
+
+    def loss(self, batch: Batch, output: Output) -> Tensor:
+        return self._error(self._inputs(batch.extras["next_obs"]))
+
+    def _inputs(self, obs: dict[str, Tensor]) -> Tensor:
+        return self.policy.flatten_observation(obs).nan_to_num(0.0, 0.0, 0.0)  # a terminal one may hold anything
+
+    def _error(self, inputs: Tensor) -> Tensor:
+        """Standardise each input, since the fixed network cannot adapt to their scales."""
+        mean, variance = self.inputs.mean.to(inputs.device), self.inputs.variance.to(inputs.device)
+        inputs = ((inputs - mean) / (variance + 1e-8).sqrt()).clamp(-CLIP, CLIP)
+        return (self.predictor(inputs).float() - self.target(inputs).float()).square().mean(-1)
+
+    def _network(self, hidden_layers: int) -> nn.Module:
+        layers: list[nn.Module] = [nn.Linear(self.policy.observation_size, self.hidden_size)]
+        for _ in range(hidden_layers):
+            layers += [nn.ReLU(), nn.Linear(self.hidden_size, self.hidden_size)]
+        return nn.Sequential(*layers)

@@ -1,0 +1,99 @@
+"""Reading a Minari dataset as episodes in a policy's own layout."""
+
+from collections.abc import Iterator, Mapping
+from importlib import import_module
+from operator import itemgetter
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box
+
+from lit_ppo.core.masks import KEY, MaskLayout
+from lit_ppo.core.spaces import Arrays, Layout, Spec
+from lit_ppo.core.trees import map_tensors
+from lit_ppo.rollout.sizes import BYTES_PER_STEP, bytes_per_step, check_replay_fits
+from lit_ppo.support.errors import BadInput, file_path, one_line
+from lit_ppo.support.imports import require
+
+# What Minari and its storage libraries raise for a missing or damaged file.
+DAMAGE = (OSError, ValueError, LookupError, TypeError, AssertionError, NotImplementedError, ImportError, RuntimeError)
+
+
+class Episode(NamedTuple):
+    """N steps, and the N + 1 observations around them."""
+
+    obs: Arrays
+    action: Arrays
+    action_mask: np.ndarray | None  # [N, choices]
+    reward: np.ndarray
+    terminated: bool
+
+
+def import_minari() -> Any:
+    require("minari", "minari", "h5py")
+    return import_module("minari")
+
+
+def read_episodes(name: str, spec: Spec, masks: MaskLayout) -> list[Episode]:
+    """Read the dataset with this folder or id. Refuse it unless its spaces are those of `spec`."""
+    minari, key = import_minari(), f"data.demonstrations {name!r}"
+    folder = file_path("data.demonstrations", name)
+    try:
+        if not folder.is_dir():
+            dataset = minari.load_dataset(name)
+        else:
+            dataset = minari.MinariDataset(folder / "data" if Path(folder, "data").is_dir() else folder)
+        observations, actions = Layout(dataset.observation_space, "obs"), Layout(dataset.action_space, "action")
+        for kind, own, env in (
+            ("observation", observations.leaves, spec.leaves),
+            ("action", actions.leaves, Layout(spec.action, "action").leaves),
+        ):
+            if difference := next(_differences(own, env), None):
+                raise BadInput(f"its {kind} {difference}")
+        check_replay_fits("Its number of steps", dataset.total_steps, bytes_per_step(spec) - BYTES_PER_STEP)
+        episodes = [_episode(own, observations, actions, masks) for own in dataset if len(own.rewards)]
+    except FileNotFoundError as error:
+        raise BadInput(
+            f"{key} is neither a folder nor a dataset on this machine. `minari download ID` fetches a public one."
+        ) from error
+    except BadInput as error:
+        raise BadInput(f"{key}: {error}") from error
+    except DAMAGE as error:
+        raise BadInput(f"{key} cannot be read as a Minari dataset ({one_line(error)}).") from error
+    if not episodes:
+        raise BadInput(f"{key} has no steps.")
+    return episodes
+
+
+def _differences(own: Mapping[str, Space], env: Mapping[str, Space]) -> Iterator[str]:
+    if own.keys() != env.keys():
+        yield f"has the entries {', '.join(own)}, but that of data.env has {', '.join(env)}."
+    for name, space in env.items():
+        is_box = isinstance(space, Box) and isinstance(own[name], Box)
+        if own[name] != space:
+            found, wanted = (" ".join(str(each).split()) for each in (own[name], space))
+            bounds = ": the bounds differ" if is_box and found == wanted else ""
+            yield f"{name!r} is {found}, but that of data.env is {wanted}{bounds}."
+
+
+def _episode(data: Any, observations: Layout, actions: Layout, masks: MaskLayout) -> Episode:
+    reward, steps = np.asarray(data.rewards, float), len(data.rewards)
+    obs = observations.flatten_one(data.observations, batch=(steps + 1,))
+    action, terminated = actions.flatten_one(data.actions, batch=(steps,)), bool(data.terminations[-1])
+    if terminated:  # the last observation is then never valued, and may lie outside its space
+        obs = {name: np.concatenate([part[:-1], part[-2:-1]]) for name, part in obs.items()}
+    for name, part in (obs | action | {"reward": reward}).items():
+        if not np.isfinite(part).all():
+            raise BadInput(f"in episode {data.id}, {name!r} holds NaN or inf.")
+    if problem := observations.find_out_of_range(obs) or actions.find_out_of_range(action):
+        raise BadInput(f"at step {problem[0]} of episode {data.id}, {problem[1]}.")
+
+    given = [
+        {KEY: own[KEY]} if isinstance(own, Mapping) and KEY in own else {} for own in (data.observations, data.infos)
+    ]
+    if not (masks.applies and any(given)):
+        return Episode(obs, action, None, reward, terminated)
+    rows = [masks.find(*map_tensors(itemgetter(t), given, np.ndarray)) for t in range(steps)]  # type: ignore[arg-type]
+    return Episode(obs, action, np.array(rows), reward, terminated)

@@ -1,0 +1,67 @@
+"""`data.replay.admit: ranked`: cloning the best episodes so far, before any has succeeded (RAPID, Zha et al. 2021)."""
+
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_ppo.algorithms.visits import VisitCounter
+from lit_ppo.core.trees import map_tensors
+from lit_ppo.core.types import Segment
+from lit_ppo.replay.buffer import Columns
+from lit_ppo.replay.sil_buffer import SILBuffer
+
+DISTINCT_WEIGHT, RARITY_WEIGHT = 0.1, 0.001  # the paper's
+
+
+class RankedBuffer(SILBuffer):
+    """Keeps the steps of the episodes with the highest scores, and has all of them imitated alike.
+
+    An episode scores its return, plus 0.1 times its share of distinct observations, plus 0.001 times its mean of
+    1 / sqrt(visits in the whole run).
+    """
+
+    min_advantage = 1.0
+
+    def __init__(self, *arguments: Any) -> None:
+        self.counter = VisitCounter()
+        super().__init__(*arguments)
+        self.settings |= {"data.replay.admit": "ranked"}
+
+    def drop_unfinished(self) -> None:
+        super().drop_unfinished()
+        self.counter.drop_unfinished()
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return super().get_extra_state() | {"counter": self.counter.state_dict()}
+
+    def _load(self, state: dict[str, Any]) -> None:
+        super()._load(state)
+        self.counter.load_state_dict(state["counter"])
+        if len(state["replay"]["priorities"]) > self.config.capacity:  # keep the best steps, rather than the newest
+            self.replay.clear()
+            self._store(state["replay"]["steps"])
+
+    def _columns(self, segment: Segment) -> Columns:
+        is_new, visits = self.counter.visit(segment)
+        novelty = DISTINCT_WEIGHT * is_new + RARITY_WEIGHT * visits.rsqrt()
+        return super()._columns(segment) | {"novelty": novelty}
+
+    def _finish(self, steps: Columns, episode: Tensor) -> Columns:
+        """Give each step its episode's return and mean novelty."""
+        columns, ended = super()._finish(steps, episode), steps["ended"]
+        novelty = torch.zeros(int(ended.sum())).index_add(0, episode, columns["novelty"]) / episode.bincount()
+        return columns | {"novelty": novelty[episode], "episode_return": steps["score"][ended][episode]}
+
+    def _store(self, steps: Columns) -> None:
+        """Fill the empty slots, and then put the new steps in place of any that score lower."""
+        size, capacity = len(self.replay), self.config.capacity
+        parts = [self.replay.steps, steps] if size else [steps]
+        # Returns count in units of the largest, so that the reward's scale does not matter.
+        scores = torch.cat([own["episode_return"] / (self.largest_return or 1.0) + own["novelty"] for own in parts])
+        is_kept = torch.zeros_like(scores, dtype=torch.bool)
+        is_kept[scores.argsort(stable=True)[-capacity:]] = True  # of equal scores, the newer steps stay
+        entering, slots = is_kept[size:].nonzero()[:, 0], (~is_kept[:size]).nonzero()[:, 0]
+        self.replay.replace(slots, map_tensors(itemgetter(entering[: len(slots)]), steps))
+        self.replay.add(map_tensors(itemgetter(entering[len(slots) :]), steps))

@@ -1,0 +1,103 @@
+"""`test --record`: writing the episodes that were played as a Minari dataset."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from importlib.metadata import version
+from operator import itemgetter
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+from gymnasium.vector import VectorEnv
+
+from lit_ppo.core.masks import KEY
+from lit_ppo.core.spaces import Layout, Spec
+from lit_ppo.core.trees import concat, map_tensors
+from lit_ppo.core.types import Segment
+from lit_ppo.envs.make import EnvMaker
+from lit_ppo.networks.policy import Policy
+from lit_ppo.replay.minari_files import import_minari
+from lit_ppo.rollout.evaluation import Score
+from lit_ppo.support.errors import BadInput
+from lit_ppo.support.serialization import to_serializable
+
+FIELDS = ("step", "action", "reward", "terminated", "truncated")  # of a segment
+
+
+def check(folder: Path, policy: Policy) -> None:
+    """Refuse what cannot be recorded, before any episode is played."""
+    import_minari()
+    if not isinstance(policy.spec, Spec):
+        raise BadInput("--record needs an env with one agent, as Minari's datasets have.")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise BadInput(f"--record would overwrite {folder}. Give a new or an empty folder.")
+
+
+@contextmanager
+def recording(folder: Path, maker: EnvMaker, envs: VectorEnv) -> Iterator["Recorder"]:
+    """Write the dataset under another name, and move it into place once it is whole."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".partial", dir=folder) as partial:
+        yield Recorder(Path(partial, "data"), folder.resolve().name, maker, envs)
+        Path(partial, "data").rename(folder / "data")
+
+
+class Recorder:
+    """Takes each batch of episodes from `play_episodes`."""
+
+    def __init__(self, path: Path, name: str, maker: EnvMaker, envs: VectorEnv) -> None:
+        self.minari, self.has_seeds = import_minari(), envs.metadata.get("restorable", False)
+        self.observations = Layout(envs.single_observation_space, "obs")
+        self.actions = Layout(envs.single_action_space, "action")
+        spaces = (self.observations.space, self.actions.space)
+        self.storage = self.minari.dataset.minari_storage.MinariStorage.new(
+            path, *spaces, _env_spec(maker), jpeg_encoding=False
+        )
+        name = re.sub(r"[^\w-]+", "_", name) or "recorded"
+        self.storage.update_metadata(
+            {
+                "dataset_id": name if re.search(r".-v\d+$", name) else f"{name}-v0",
+                "minari_version": version("minari"),
+                "algorithm_name": "lit_ppo",
+                "description": f"Episodes of {to_serializable(maker.env)}, played by a policy that lit_ppo trained.",
+            }
+        )
+
+    def __call__(self, seeds: range, scores: list[Score], segments: list[Segment]) -> None:
+        columns = concat(
+            [{"next_obs": own.next_obs, **{name: getattr(own, name) for name in FIELDS}} for own in segments]
+        )
+        episodes = []
+        for env, (seed, score) in enumerate(zip(seeds, scores, strict=True)):
+            times = columns["step"].active[: score.ended_at, env].nonzero()[-int(score.stats["length"]) :, 0]
+            episodes.append(self._episode(map_tensors(itemgetter((times, env)), columns), seed))
+        self.storage.update_episodes(episodes)
+
+    def _episode(self, steps: dict[str, Any], seed: int) -> Any:
+        step, terminated, truncated = steps["step"], steps["terminated"].numpy(), steps["truncated"].numpy()
+        truncated[-1] |= not terminated[-1]  # it was cut at --max_steps
+        obs = {name: torch.cat([part, steps["next_obs"][name][-1:]]) for name, part in step.obs.items()}
+        mask = step.action_mask  # Minari has an info for each observation, so the final one allows everything
+        return self.minari.data_collector.EpisodeBuffer(
+            seed=seed if self.has_seeds else None,
+            observations=self.observations.unflatten(map_tensors(torch.Tensor.numpy, obs)),
+            actions=self.actions.unflatten(map_tensors(torch.Tensor.numpy, steps["action"])),
+            rewards=steps["reward"].numpy(),
+            terminations=terminated,
+            truncations=truncated,
+            infos={} if mask is None else {KEY: np.concatenate([mask, torch.ones_like(mask[:1])]).astype(np.int8)},
+        )
+
+
+def _env_spec(maker: EnvMaker) -> Any:
+    """Return what lets Minari make the env again, if a Gymnasium id and its arguments are all that it takes."""
+    if maker.wrappers or (spec := gym.registry.get(str(maker.env))) is None:
+        return None
+    kwargs = dict(maker.kwargs)
+    limit = kwargs.pop("max_episode_steps", spec.max_episode_steps)
+    return replace(spec, kwargs=spec.kwargs | kwargs, max_episode_steps=limit)
