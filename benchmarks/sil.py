@@ -1,7 +1,7 @@
-"""The same settings with and without `overlays/sil`, on many seeds. Prints a table and draws the curves.
+"""The tables of docs/exploration.md and docs/self-imitation.md.
 
-python benchmarks/sil.py                  # the table in docs/self-imitation.md
-python benchmarks/sil.py hopper_delayed   # hours; needs the mujoco extra
+python benchmarks/sil.py                  # all of them, which takes hours
+python benchmarks/sil.py parts safety     # some of them
 
 Runs are kept in --folder, so it can be stopped and started again. Other options go to every `fit`.
 """
@@ -11,92 +11,149 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
-from runner import read, train_all, with_error
+from pytorch_lightning import Callback
+from runner import read, train, train_all, with_error
+
+from lit_ppo import cli
+
+RETURN, WINDOW = "episode/return", 100  # the return is a mean over so many episodes
 
 
 class Task(NamedTuple):
-    seeds: int
     options: str
+    target: float | None = None  # a run stops on reaching it, and its figure is then the steps that it took
+    seeds: int = 5
 
 
-TASKS = {
-    "frozenlake": Task(10, "--config frozenlake"),
-    "frozenlake_slippery": Task(10, "--config frozenlake --data.env_kwargs.is_slippery true --data.total_steps 198656"),
-    "doorkey_8x8": Task(8, "--config doorkey_8x8"),
-    "cartpole": Task(5, "--config cartpole"),
+SIL, EXPLORE = "--config overlays/sil", "--config overlays/explore"
+NO_REPLAY, NO_BONUS = "--data.replay null", "--model.signals.count null"
+RANKED = "--data.replay.admit ranked --data.replay.capacity 10000"
+SLIPPERY = "--config frozenlake --data.env_kwargs.is_slippery true --data.total_steps 198656"
+DELAYED = (
+    "--data.wrappers+ lit_ppo.envs.wrappers.DelayReward --data.total_steps 100352 --data.rollout_steps 256 "
+    "--data.passes 4 --data.num_minibatches 8"
+)
+# The runs whose last policies play the demonstrations. The poor one is stopped while it still wanders.
+TEACHERS = {"good": f"{EXPLORE} --trainer.max_epochs 60", "poor": f"{EXPLORE} --trainer.max_epochs 15"}
+
+# Each table has a row for each task, and a column for each arm.
+TABLES = {
+    "presets": (
+        {
+            "multiroom": Task("--config multiroom", 0.75),
+            "multiroom_large": Task("--config multiroom_large", 0.6),
+            "keycorridor": Task("--config keycorridor", 0.9),
+        },
+        {"preset": ""},
+    ),
+    "parts": (
+        {
+            "multiroom": Task("--config multiroom --data.total_steps 249856", 0.75),
+            "frozenlake": Task(f"--config frozenlake {SIL} --model.signals.count.power 0", 0.9),
+        },
+        {
+            "ppo": f"{NO_BONUS} {NO_REPLAY}",
+            "sil": NO_BONUS,
+            "bonus": NO_REPLAY,
+            "ranking": f"{NO_BONUS} {RANKED}",
+            "preset": "",
+            "all": RANKED,
+        },
+    ),
+    "untuned": (
+        {
+            "mountaincar": Task("--data.env MountainCar-v0"),
+            "doorkey": Task("--data.env MiniGrid-DoorKey-8x8-v0", 0.9),
+            "maze": Task("--data.env maze.Maze", 0.9),
+        },
+        {"ppo": "", "explore": EXPLORE},
+    ),
+    "safety": (
+        {
+            "cartpole": Task("--config cartpole", seeds=10),
+            "pendulum": Task("--config pendulum", seeds=10),
+            "lake": Task(SLIPPERY, seeds=10),
+        },
+        {"ppo": "", "sil": SIL, "explore": EXPLORE},
+    ),
+    "demonstrations": (
+        {"doorkey_8x8": Task("--config doorkey_8x8", 0.9)},
+        {"ppo": "", "sil": SIL, **{name: f"{SIL} --data.demonstrations {{folder}}/{name}/demos" for name in TEACHERS}},
+    ),
+    "delayed": (
+        {"swimmer": Task(f"--data.env Swimmer-v5 {DELAYED}"), "walker": Task(f"--data.env Walker2d-v5 {DELAYED}")},
+        {"ppo": "", "sil": "--data.replay.admit all --model.sil.max_nlogp 100"},
+    ),
 }
-ON_REQUEST = {"hopper_delayed": Task(5, "--config hopper --data.wrappers+ lit_ppo.envs.wrappers.DelayReward")}
-# The sparse presets leave values raw for self-imitation's sake. Alone, PPO may do better with them normalised.
-ARMS = {"ppo": "", "sil": "--config overlays/sil", "normalized": "--model.normalize_values true"}
-LABELS = {"ppo": "PPO", "sil": "PPO + self-imitation", "normalized": "PPO, normalised values"}
-RETURN = "episode/return"
-DRAWN = [RETURN, "loss/policy", "loss/value", "loss/entropy", "loss/sil"]
-
-Runs = dict[str, list[np.ndarray]]  # each arm's `metrics.csv` files
 
 
-def table(results: dict[str, Runs]) -> str:
-    lines = [
-        "| Task | Steps | Seeds | With the overlay | PPO | Ratio | PPO, normalised values | Ratio |",
-        "|---" * 8 + "|",
-    ]
-    for task, runs in results.items():
-        ppo, sil, normalized = (np.array([np.nanmean(run[RETURN]) for run in runs[arm]]) for arm in ARMS)
-        cells = [f"`{task}`", f"{runs['ppo'][0]['env_steps'][-1] / 1000:.0f}k", str(len(ppo)), with_error(sil)]
-        for peer in ppo, normalized:
-            cells += [with_error(peer), f"{sil.mean() / peer.mean():.2f}"]
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines)
+def has_reached(row, target: float):
+    """The first episodes to end are the lucky ones, so the steps must also be enough to have filled the window."""
+    return (row[RETURN] >= target) & (row["env_steps"] >= WINDOW * row["episode/length"])
 
 
-def draw(results: dict[str, Runs]) -> Figure:
-    """Means over seeds, with one standard error."""
-    figure = Figure(figsize=(3.2 * len(results), 2 * len(DRAWN)), layout="constrained")
-    grid = figure.subplots(len(DRAWN), len(results), sharex="col", squeeze=False)
-    for (task, runs), plots in zip(results.items(), grid.T, strict=True):
-        plots[0].set_title(task)
-        plots[-1].set_xlabel("env steps, thousands")
-        for column, plot, leftmost in zip(DRAWN, plots, grid[:, 0], strict=True):
-            leftmost.set_ylabel(column)
-            plot.spines[["top", "right"]].set_visible(False)
-            plot.set_yscale("log" if column == "loss/value" else "linear")  # the arms' critics differ in units
-            for index, arm in enumerate(ARMS):
-                if any(column in run.dtype.names for run in runs[arm]):
-                    steps, values = runs[arm][0]["env_steps"] / 1000, curves(runs[arm], column)
-                    mean, error = values.mean(0), values.std(0, ddof=1) / np.sqrt(values.count(0))
-                    plot.plot(steps, mean, color=f"C{index}", linewidth=1.2, label=LABELS[arm])
-                    plot.fill_between(steps, mean - error, mean + error, color=f"C{index}", alpha=0.2, linewidth=0)
-    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=len(ARMS), frameon=False)
-    return figure
+class StopAt(Callback):
+    def __init__(self, target: float) -> None:
+        self.target = target
+
+    def on_train_epoch_end(self, trainer, module) -> None:
+        if RETURN in trainer.callback_metrics and has_reached(trainer.callback_metrics, self.target):
+            trainer.should_stop = True
 
 
-def curves(runs: list[np.ndarray], column: str) -> np.ma.MaskedArray:
-    """[seeds, epochs], masked where a run has no value, as before its first replay."""
-    return np.ma.masked_invalid([run[column] for run in runs if column in run.dtype.names])
+def options(task: Task, arm: str, folder: Path) -> str:
+    stop = f"--trainer.callbacks+ sil.StopAt --trainer.callbacks.target {task.target}" if task.target else ""
+    return f"{task.options} {arm.format(folder=folder)} {stop}"
+
+
+def record_demonstrations(folder: Path, extra: list[str]) -> None:
+    for name, own in TEACHERS.items():
+        if not (demos := folder / name / "demos").exists():
+            run = folder / name / "teacher"
+            train([*f"--config doorkey_8x8 {own} --seed_everything 100".split(), *extra, f"--run_dir={run}"])
+            test = ["test", f"--ckpt_path={run}/checkpoints/last.ckpt", "--deterministic=false"]
+            if cli.main([*test, "--episodes=5", f"--record={demos}"]):
+                raise RuntimeError(f"Recording {demos} failed.")
+
+
+def cell(runs: list[np.ndarray], target: float | None) -> str:
+    """Give the last return with its standard error, or the median and the range of the steps to the target."""
+    last = np.array([run[RETURN][-1] for run in runs])
+    if target is None:
+        return with_error(last)
+    steps = np.sort([min(run["env_steps"][has_reached(run, target)], default=np.inf) for run in runs])
+    if np.isinf(steps[0]):
+        return f"none, ends at {with_error(last)}"
+    low, median, high = (f"{own / 1000:.0f}k" if own < np.inf else "never" for own in steps[[0, len(steps) // 2, -1]])
+    return f"{median} ({low} to {high}), {np.isfinite(steps).sum()} of {len(steps)}"
+
+
+def table(name: str, folder: Path, extra: list[str], jobs: int) -> str:
+    tasks, arms = TABLES[name]
+    if name == "demonstrations":
+        record_demonstrations(folder, extra)
+    settings = {
+        folder / task / arm: (options(tasks[task], arms[arm], folder), tasks[task].seeds)
+        for task in tasks
+        for arm in arms
+    }
+    runs = train_all(settings, extra, jobs)
+    lines = [[name, *arms], ["---"] * (1 + len(arms))]
+    for task, (_, target, _) in tasks.items():
+        lines.append([task, *(cell([read(run) for run in runs[folder / task / arm]], target) for arm in arms)])
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("tasks", nargs="*", default=list(TASKS), help=", ".join(TASKS | ON_REQUEST))
+    parser.add_argument("tables", nargs="*", default=list(TABLES), help=", ".join(TABLES))
     parser.add_argument("--folder", type=Path, default=Path("runs/sil"))
     parser.add_argument("--jobs", type=int, default=2)
     arguments, fit_options = parser.parse_known_args()
-    for task in set(arguments.tasks) - set(TASKS | ON_REQUEST):
-        parser.error(f"there is no task {task}")
-
-    settings = {}
-    for task in arguments.tasks:
-        seeds, options = (TASKS | ON_REQUEST)[task]
-        settings |= {arguments.folder / task / arm: (f"{options} {overlay}", seeds) for arm, overlay in ARMS.items()}
-    runs = train_all(settings, fit_options, arguments.jobs)
-
-    results = {
-        task: {arm: list(map(read, runs[arguments.folder / task / arm])) for arm in ARMS} for task in arguments.tasks
-    }
-    print(table(results))
-    draw(results).savefig(arguments.folder / "curves.png", dpi=100)
-    print(f"The curves are in {arguments.folder / 'curves.png'}")
+    for name in set(arguments.tables) - set(TABLES):
+        parser.error(f"there is no table {name}")
+    for name in arguments.tables:
+        print(table(name, arguments.folder / name, fit_options, arguments.jobs), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

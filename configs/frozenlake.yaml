@@ -9,4 +9,3 @@ model:
   learning_rate: 5e-4
   anneal: false
   entropy_coef: 0.01
-  normalize_values: false # or overlays/sil would clip all advantages alike

@@ -45,15 +45,8 @@ log = logging.getLogger(__name__)
 
 CHUNK_LENGTH = 16  # for a network with memory, when `chunk_length` is auto
 OWN_COLUMNS = ("signal/", "env/")  # the rollout's statistics that go into the row as they are
-TAKEN_NAMES = (
-    "replay",
-    "demonstrations",
-    "ppo",
-    "queue",
-    "rollout_source",
-    "rewards",
-    "roller",
-)  # of metrics, and of saved state
+# The names of metrics, and of saved state, that a batch source of the user's may not have.
+TAKEN_NAMES = ("replay", "demonstrations", "ppo", "queue", "rollout_source", "rewards", "roller")
 
 
 class RolloutDataModule(LightningDataModule):

@@ -543,6 +543,7 @@ def test_a_scheduler_under_annealing_resumes_exactly(name):
 def test_schedules_set_any_coefficient_and_log_the_value_that_was_used():
     seen = []
     schedules = {"entropy_coef": {"end": 0.0}, "learning_rate": {"end": 0.002}, "sil.coef": {"end": 3}}
+    schedules["sil.clip"] = {"end": 2, "fraction": 0.5}
     model = PPO(entropy_coef=0.4, sil={"coef": 1.0}, schedules=schedules)
     watch = LambdaCallback(on_before_backward=lambda trainer, model, loss: seen.append(model.entropy_coef))
     train(model, watch, spy := Rates(), replay={"min_size": 10**4}, **SMALL)
@@ -550,6 +551,7 @@ def test_schedules_set_any_coefficient_and_log_the_value_that_was_used():
     assert seen == pytest.approx(np.repeat([0.4, 0.3, 0.2, 0.1], 4))
     assert column(spy, "schedule/entropy_coef") == pytest.approx([0.4, 0.3, 0.2, 0.1])
     assert column(spy, "schedule/sil.coef") == pytest.approx([1, 1.5, 2, 2.5])
+    assert column(spy, "schedule/sil.clip") == pytest.approx([1, 1.5, 2, 2])
     assert spy.used[::4] == pytest.approx([1e-3, 1.25e-3, 1.5e-3, 1.75e-3])
     assert column(spy, "schedule/learning_rate") == pytest.approx(spy.used[::4])
     for row, coef in zip(spy.rows, seen[::4], strict=True):

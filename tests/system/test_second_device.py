@@ -36,6 +36,10 @@ FEATURES = {
     "images": ("--data.env tests.toy_envs.BrightSide --data.env_kwargs.shape [3,12,12]", 75),
     "lstm": (f"{CARTPOLE} --config overlays/lstm --model.network.memory_layers 2 --data.chunk_length 5", 80),
     "self-imitation": (f"{CARTPOLE} {REPLAY}", 110),
+    "count bonus": (f"{CARTPOLE} --config overlays/explore --config overlays/gru {REPLAY}", 145),
+    "rnd": (f"{SPACES} --model.signals.rnd rnd", 170),
+    "ranked replay": (f"{CARTPOLE} {REPLAY} --data.replay.admit ranked", 125),
+    "demonstrations": (f"{CARTPOLE} {REPLAY} --config overlays/gru --data.demonstrations demos", 200),
     "everything": (f"{EVERYTHING} {REPLAY} {SPACES}", 380),
     "bf16": (f"{CARTPOLE} --trainer.precision bf16-mixed", 75),
     "mappo": (f"{EVERYTHING} {REPLAY} {CREW} --data.multi_agent.method mappo", 850),
@@ -136,6 +140,9 @@ def test_a_feature_trains_as_on_the_cpu_and_resumes_exactly_with_few_waits(devic
     shutil.copytree(ROOT / "examples", ".", dirs_exist_ok=True)
     if "teacher" in features:
         fit(f"{PENDULUM} {SHORT} --config overlays/gru --run_dir teacher")
+    if "demos" in features:
+        fit(f"{CARTPOLE} {SHORT} --run_dir teacher")
+        cli("test --ckpt_path teacher/checkpoints/last.ckpt --episodes 2 --record demos")
     options = f"{features} {SHORT} {LAST_ONLY}"
     in_a_process(device, train_and_resume, options, most_waits)
     assert_same_run("whole", "run")

@@ -10,19 +10,21 @@ from lit_ppo.algorithms.rates import ScaledRate, base_of
 from lit_ppo.core.plugin_state import change_setting
 from lit_ppo.core.plugins import attach, build_plugin
 from lit_ppo.core.protocols import Schedule
-from lit_ppo.support.errors import BadInput, choice, number, suggestion
+from lit_ppo.support.errors import BadInput, choice, number, positive, suggestion
 
 INTERVALS = ("pass", "step")
 
 
 class Linear(Schedule):
-    """Goes from the configured value to `end` over `data.total_steps`."""
+    """Goes from the configured value to `end` over a `fraction` of `data.total_steps`, and then stays there."""
 
-    def __init__(self, end: float = 0.0) -> None:
+    def __init__(self, end: float = 0.0, fraction: float = 1.0) -> None:
         super().__init__()
         self.end = number("model.schedules: end", end, low=-math.inf)
+        self.fraction = positive("model.schedules: fraction", fraction)
 
     def forward(self, initial: float, progress: float) -> float:
+        progress = min(progress / self.fraction, 1.0)
         return initial * (1 - progress) + self.end * progress
 
 

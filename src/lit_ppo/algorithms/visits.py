@@ -87,8 +87,10 @@ class VisitCounter:
         self.moments = (before + len(reals), mean + share * shift, variance)
         if self.planes is None:
             normals = torch.nn.functional.normalize(torch.randn(reals.shape[1], self.bits), dim=0)
-            # Hyperplanes through the mean would tell only directions apart, and not distances.
-            self.planes = torch.cat([normals, torch.linspace(-REACH, REACH, self.bits + 2)[None, 1:-1]]).numpy()
+            # Hyperplanes through the mean would tell only directions apart, and not distances. No offset is the
+            # negative of another, or two hyperplanes with opposite normals would be the same.
+            offsets = REACH * (2 * (torch.arange(self.bits) + 0.25) / self.bits - 1)
+            self.planes = torch.cat([normals, offsets[None]]).numpy()
 
     def _hash(self, rows: list[np.ndarray]) -> list[int]:
         assert self.planes is not None

@@ -42,7 +42,8 @@ def check(folder: Path, policy: Policy) -> None:
 def recording(folder: Path, maker: EnvMaker, envs: VectorEnv) -> Iterator["Recorder"]:
     """Write the dataset under another name, and move it into place once it is whole."""
     folder.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=".partial", dir=folder) as partial:
+    # Minari's storage cannot size a dataset at a relative path.
+    with TemporaryDirectory(prefix=".partial", dir=folder.absolute()) as partial:
         yield Recorder(Path(partial, "data"), folder.resolve().name, maker, envs)
         Path(partial, "data").rename(folder / "data")
 

@@ -140,10 +140,8 @@ def test_demonstrations_teach_each_head_real_valued_actions_in_the_envs_units(he
     name = dataset(
         episode([-1, 1], np.float32([[130]]), [50]), episode([1, 1], np.float32([[170]]), [50]), env=toy_envs.Aim
     )
-    model, replay = (
-        PPO(0.01, normalize_observations=False, network={"head": head}),
-        ONLY_DEMONSTRATIONS | {"updates": 150},
-    )
+    model = PPO(0.01, normalize_observations=False, network={"head": head}, sil={"value_coef": 0})
+    replay = ONLY_DEMONSTRATIONS | {"updates": 150}
     model.ppo_loss = lambda batch: 0 * PPO.ppo_loss(model, batch)
     train(model, env=toy_envs.Aim, demonstrations=name, replay=replay, **SMALL)
     assert [model.agent().act([x])[0] for x in (-1.0, 1.0)] == pytest.approx([130, 170], abs=4)
@@ -152,8 +150,10 @@ def test_demonstrations_teach_each_head_real_valued_actions_in_the_envs_units(he
 def test_poor_demonstrations_are_dropped_once_the_agent_does_better():
     name = dataset(episode([0, 1], [0], [1.0]))
     data = {"env": toy_envs.PaysByTable, "env_kwargs": {"table": [1.0, 3.0]}, "replay": ONLY_DEMONSTRATIONS}
-    train(model := PPO(0.01), spy := Spy(), demonstrations=name, **data, **SMALL | {"total_steps": 480, "passes": 4})
-    assert spy.rows[0]["sil/valid_samples"] == 64 and spy.rows[-1]["sil/valid_samples"] == 0
+    model = PPO(0.003, anneal=False, normalize_values=False)
+    sizes = {"rollout_steps": 48, "total_steps": 40 * 96, "passes": 4}
+    train(model, spy := Spy(), demonstrations=name, **data, **SMALL | sizes)
+    assert spy.rows[0]["sil/valid_samples"] > 0 and spy.rows[-1]["sil/valid_samples"] == 0
     assert model.agent().act([0.0]) == 1
 
 

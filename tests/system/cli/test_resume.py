@@ -4,7 +4,7 @@ from functools import partial
 import pytest
 
 from tests.forks import on_ranks
-from tests.helpers import GPU, TINY, assert_same_run, checkpoint, fit, rows, run
+from tests.helpers import GPU, TINY, assert_same_run, checkpoint, cli, fit, rows, run
 from tests.integration.cli.test_resume import EVERYTHING, SIL
 
 PICKY = "--data.env tests.toy_envs.Picky --data.env_kwargs.source method --data.vectorization async"
@@ -12,6 +12,7 @@ CREW = (
     "--data.env tests.toy_teams.Mixed --data.critic_keys secret --data.multi_agent.agent_ids true "
     "--model.network.shared false --model.lagrangian.cost_limit 11 --model.lagrangian.multiplier_init 0.5"
 )
+EXPLORE = "--config overlays/explore --model.signals.rnd rnd --data.replay '{admit: ranked, capacity: 60}'"
 # A feature with state of its own adds a row here. Episodes are short, so that resumes fall inside later ones.
 RUNS = {
     "cartpole": "",
@@ -26,6 +27,11 @@ RUNS = {
     "whole episodes": "--data.whole_episodes true",
     "self-imitation": f"{SIL} --data.env Pendulum-v1 --data.env_kwargs.max_episode_steps 21",
     "uniform replay": "--config overlays/sil --data.replay.alpha 0 --data.sign_rewards true",
+    "exploration": f"{EXPLORE} --data.env Pendulum-v1 --data.env_kwargs.max_episode_steps 21",
+    "exploration with everything on two ranks": (
+        f"{EVERYTHING} {PICKY} {EXPLORE} --trainer.devices 2 --data.total_steps 640"
+    ),
+    "exploration in teams": f"{EVERYTHING} {CREW} {EXPLORE} --data.multi_agent.method happo",
     "costs": "--data.env tests.toy_envs.Offers --data.env_kwargs.length 21 --model.lagrangian.cost_limit 5",
     "async": "--data.vectorization async",
     "minigrid": "--data.env MiniGrid-DoorKey-5x5-v0 --data.env_kwargs.max_steps 30 --data.vectorization async",
@@ -82,6 +88,17 @@ def test_every_compatible_feature_at_once_trains_and_resumes_exactly_on_two_rank
     last, state = rows("run")[-1], checkpoint("run")["state_dict"]
     assert all(last[name] != 0 for name in ("loss/pull", "loss/cost_value", "loss/policy/gunner", "sil/stored_steps"))
     assert "loss/sil" in last and state["ewma.averages.0.total"] > 1 and state["policy.policies.0.saw_masks"]
+
+
+def test_demonstrations_with_memory_and_masks_resume_exactly_on_two_ranks():
+    options = f"{TINY} {EVERYTHING} {PICKY} {EXPLORE} --data.vectorization sync"
+    fit(f"{options} --run_dir teacher --trainer.max_epochs 1")
+    cli("test --ckpt_path teacher/checkpoints/last.ckpt --episodes 3 --deterministic false --record demos")
+    options += " --data.demonstrations demos --trainer.devices 2 --data.total_steps 256"
+    on_ranks(2, fit, f"{options} --run_dir whole")
+    on_ranks(2, fit, f"{options} --run_dir run --trainer.max_epochs 2")
+    assert "not exact" not in on_ranks(2, fit, FINISH)
+    assert_same_run("whole", "run")
 
 
 def test_stopping_after_every_epoch_changes_nothing():
