@@ -28,13 +28,14 @@ class Task(NamedTuple):
 SIL, EXPLORE = "--config overlays/sil", "--config overlays/explore"
 NO_REPLAY, NO_BONUS = "--data.replay null", "--model.signals.count null"
 RANKED = "--data.replay.admit ranked --data.replay.capacity 10000"
+DOORKEY = "--data.env MiniGrid-DoorKey-8x8-v0"
 SLIPPERY = "--config frozenlake --data.env_kwargs.is_slippery true --data.total_steps 198656"
 DELAYED = (
     "--data.wrappers+ lit_ppo.envs.wrappers.DelayReward --data.total_steps 100352 --data.rollout_steps 256 "
     "--data.passes 4 --data.num_minibatches 8"
 )
 # The runs whose last policies play the demonstrations. The poor one is stopped while it still wanders.
-TEACHERS = {"good": f"{EXPLORE} --trainer.max_epochs 60", "poor": f"{EXPLORE} --trainer.max_epochs 15"}
+TEACHERS = {"good": "--trainer.max_epochs 60", "poor": "--trainer.max_epochs 14"}
 
 # Each table has a row for each task, and a column for each arm.
 TABLES = {
@@ -63,8 +64,9 @@ TABLES = {
     "untuned": (
         {
             "mountaincar": Task("--data.env MountainCar-v0"),
-            "doorkey": Task("--data.env MiniGrid-DoorKey-8x8-v0", 0.9),
-            "maze": Task("--data.env maze.Maze", 0.9),
+            "doorkey": Task(DOORKEY, 0.9),
+            "maze": Task("--data.env sparse_envs.Maze --data.total_steps 199680", 0.9),
+            "swingup": Task("--data.env sparse_envs.SwingUp", 0.9),
         },
         {"ppo": "", "explore": EXPLORE},
     ),
@@ -110,7 +112,7 @@ def record_demonstrations(folder: Path, extra: list[str]) -> None:
     for name, own in TEACHERS.items():
         if not (demos := folder / name / "demos").exists():
             run = folder / name / "teacher"
-            train([*f"--config doorkey_8x8 {own} --seed_everything 100".split(), *extra, f"--run_dir={run}"])
+            train([*f"{DOORKEY} {EXPLORE} {own} --seed_everything 100".split(), *extra, f"--run_dir={run}"])
             test = ["test", f"--ckpt_path={run}/checkpoints/last.ckpt", "--deterministic=false"]
             if cli.main([*test, "--episodes=5", f"--record={demos}"]):
                 raise RuntimeError(f"Recording {demos} failed.")

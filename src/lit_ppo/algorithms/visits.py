@@ -11,22 +11,24 @@ from lit_ppo.core.types import Segment, Tensors
 from lit_ppo.support.errors import count
 
 MAX_IN_EPISODE = 10_000  # distinct observations that a stream remembers before it starts afresh
-REACH = 3.0  # the furthest that a hyperplane lies from the mean, in standard deviations
+PERIOD = 6.0  # the distance at which each hyperplane repeats, in standard deviations
 
 
 class VisitCounter:
     """Counts this rank's visits to each observation, in bounded memory.
 
-    Whole numbers are compared exactly. Real numbers are standardised, and compared by the side that they lie on of
-    each of some random hyperplanes: SimHash (Tang et al. 2017).
+    Whole numbers are compared exactly. Real numbers are divided by their deviation, and compared by the side that they
+    lie on of each of some random hyperplanes, as in SimHash (Tang et al. 2017). Each hyperplane repeats at even
+    distances, so that observations far from the mean, which are the rare ones, are told apart as finely as any.
 
     Args:
-        bits: The number of hyperplanes. More of them tell apart observations that are closer.
+        bits: The number of hyperplanes. More of them tell apart observations that are closer. By default there are more
+            for fewer numbers, since the cells that they cut multiply with each dimension.
         table_size: The number of counts. Observations whose hashes collide share one.
     """
 
-    def __init__(self, bits: int = 32, table_size: int = 2**20) -> None:
-        self.bits = count("bits", bits, high=4096)
+    def __init__(self, bits: int | None = None, table_size: int = 2**20) -> None:
+        self.bits = None if bits is None else count("bits", bits, high=4096)
         self.table = np.zeros(count("table_size", table_size, high=2**28), np.float32)
         self.planes: np.ndarray | None = None  # [numbers + 1, bits]: unit normals, and then offsets
         self.moments: tuple[int, Any, Any] = (0, 0.0, 0.0)  # the count, mean and variance of the real numbers
@@ -86,19 +88,20 @@ class VisitCounter:
         variance = (1 - share) * (variance + share * shift**2) + share * reals.var(0, dtype=float)
         self.moments = (before + len(reals), mean + share * shift, variance)
         if self.planes is None:
-            normals = torch.nn.functional.normalize(torch.randn(reals.shape[1], self.bits), dim=0)
-            # Hyperplanes through the mean would tell only directions apart, and not distances. No offset is the
-            # negative of another, or two hyperplanes with opposite normals would be the same.
-            offsets = REACH * (2 * (torch.arange(self.bits) + 0.25) / self.bits - 1)
+            bits = self.bits or max(32, 512 // max(reals.shape[1], 1) ** 2)
+            normals = torch.nn.functional.normalize(torch.randn(reals.shape[1], bits), dim=0)
+            # No offset is the negative of another, or two hyperplanes with opposite normals would be the same.
+            offsets = PERIOD * (torch.arange(bits) + 0.25) / bits
             self.planes = torch.cat([normals, offsets[None]]).numpy()
 
     def _hash(self, rows: list[np.ndarray]) -> list[int]:
         assert self.planes is not None
         parts = [part.view(np.uint8) for part in rows if part.dtype.kind != "f"]
         if (reals := _real_numbers(rows)).shape[1]:
-            _, mean, variance = self.moments
-            standardized = np.nan_to_num((reals - mean) / np.sqrt(variance + 1e-16), posinf=0, neginf=0)
-            parts.append(np.packbits(standardized @ self.planes[:-1] > self.planes[-1], axis=1))
+            # The unit is the deviation, rounded to a power of 2. If it drifted, old places would keep looking new.
+            unit = np.exp2(np.round(np.log2(self.moments[2] + 1e-16) / 2))
+            scaled = np.nan_to_num(reals / unit, posinf=0, neginf=0)
+            parts.append(np.floor((scaled @ self.planes[:-1] - self.planes[-1]) / PERIOD).view(np.uint8))
         return [zlib.crc32(row) for row in np.concatenate(parts, axis=1)]
 
 

@@ -3,6 +3,7 @@
 import math
 from numbers import Real
 
+import torch
 from torch import Tensor
 
 from lit_ppo import BadInput, Batch, RewardSignal, Segment, VisitCounter
@@ -14,9 +15,10 @@ class CountBonus(RewardSignal):
     Args:
         weight: Multiplies the bonus, which is added to the env's reward.
         relative_weight: If set, it replaces `weight`. The bonus gets a value head, and its standardised advantage
-            times this is added to the reward's. So the reward's scale does not matter.
+            times this is added to the reward's. So the reward's scale does not matter. Until the reward has told any
+            two paths apart, the bonus's advantage is used alone.
         power: 0 pays every first visit alike.
-        bits: The hyperplanes that tell real-valued observations apart.
+        bits: The hyperplanes that tell real-valued observations apart. By default 32, or more for under four numbers.
         table_size: The number of counts that each rank keeps.
     """
 
@@ -25,7 +27,7 @@ class CountBonus(RewardSignal):
         weight: float = 0.005,
         relative_weight: float | None = None,
         power: float = 0.5,
-        bits: int = 32,
+        bits: int | None = None,
         table_size: int = 2**20,
     ) -> None:
         super().__init__()
@@ -35,15 +37,22 @@ class CountBonus(RewardSignal):
         self.value_head = relative_weight is not None
         self.weight, self.relative_weight, self.power = 0.0 if self.value_head else weight, relative_weight, power
         self.counter = VisitCounter(bits, table_size)
+        self.lowest, self.highest = math.inf, -math.inf  # of the env's rewards so far
 
     def reward(self, segment: Segment) -> Tensor:
+        # After a termination, the rewards are 0. So it tells paths apart even if every step pays the same.
+        earned = torch.cat([segment.reward[segment.step.active], 0 * segment.reward[segment.terminated]]).tolist()
+        self.lowest, self.highest = min([self.lowest, *earned]), max([self.highest, *earned])
         is_new, visits = self.counter.visit(segment)
         return is_new * visits**-self.power
 
     def adjust_advantage(self, rollout: Batch) -> Tensor:
         if self.relative_weight is None:
             return rollout.advantage
-        return rollout.advantage + self.relative_weight * rollout.signals[self.name].advantage
+        own = rollout.signals[self.name].advantage
+        if self.lowest >= self.highest:  # the reward's advantage is then the critic's noise, standardised
+            return own
+        return rollout.advantage + self.relative_weight * own
 
     def drop_unfinished(self) -> None:
         self.counter.drop_unfinished()

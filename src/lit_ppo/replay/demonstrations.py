@@ -101,7 +101,8 @@ class Demonstrations(BatchSource):
         return as_tensors(map_tensors(itemgetter(index), self.rows[column]), self.policy.device)
 
     def _rows_of(self, episode: Episode) -> dict[str, Any]:
-        obs, action, mask, reward, _ = as_tensors(episode, torch.device("cpu"))
+        parts: Any = as_tensors(episode, torch.device("cpu"))
+        obs, action, mask, reward, _ = parts
         if mask is not None:
             self._check_legal(action, mask)
         steps, reward = len(reward), reward.sign() if self.targets.sign_rewards else reward

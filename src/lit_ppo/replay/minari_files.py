@@ -95,5 +95,5 @@ def _episode(data: Any, observations: Layout, actions: Layout, masks: MaskLayout
     ]
     if not (masks.applies and any(given)):
         return Episode(obs, action, None, reward, terminated)
-    rows = [masks.find(*map_tensors(itemgetter(t), given, np.ndarray)) for t in range(steps)]  # type: ignore[arg-type]
+    rows = [masks.find(*map_tensors(itemgetter(t), given, np.ndarray)) for t in range(steps)]
     return Episode(obs, action, np.array(rows), reward, terminated)

@@ -86,8 +86,8 @@ class Recorder:
         mask = step.action_mask  # Minari has an info for each observation, so the final one allows everything
         return self.minari.data_collector.EpisodeBuffer(
             seed=seed if self.has_seeds else None,
-            observations=self.observations.unflatten(map_tensors(torch.Tensor.numpy, obs)),
-            actions=self.actions.unflatten(map_tensors(torch.Tensor.numpy, steps["action"])),
+            observations=self.observations.unflatten({name: part.numpy() for name, part in obs.items()}),
+            actions=self.actions.unflatten({name: part.numpy() for name, part in steps["action"].items()}),
             rewards=steps["reward"].numpy(),
             terminations=terminated,
             truncations=truncated,

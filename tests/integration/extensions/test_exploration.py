@@ -57,6 +57,27 @@ def test_the_count_bonus_equals_a_worked_example():
     assert trainer.callback_metrics["signal/count"] == pytest.approx((1 / 2 + 1 / 2**0.5) / 4)
 
 
+@pytest.mark.parametrize(
+    ("table", "truncate", "is_informative"),
+    [([0, 0], False, False), ([-1, -1], True, False), ([-1, -1], False, True), ([0, 1], True, True)],
+)
+def test_the_rewards_advantage_counts_only_once_the_reward_tells_paths_apart(table, truncate, is_informative):
+    class Pays(toy_envs.Counter):
+        def reward(self, action):
+            return float(table[self.t % 2])
+
+    class Advantages(PPO):
+        def standardize(self, rollouts, stats):
+            self.plain, _ = self.targets[""].standardize(rollouts[""], update_stats=True)
+            self.mixed = super().standardize(rollouts, stats)
+            return self.mixed
+
+    model = Advantages(signals={"count": {"relative_weight": 0.25}})
+    train(model, env=Pays, env_kwargs={"truncate": truncate}, **ONE_EPOCH)
+    own = model.plain.signals["count"].advantage
+    torch.testing.assert_close(model.mixed[""].advantage, model.plain.advantage + own / 4 if is_informative else own)
+
+
 @pytest.mark.parametrize("signal", ["{count: count}", "{count: {relative_weight: 1}}", "{rnd: rnd}"])
 def test_a_bonus_is_in_no_return_no_evaluation_and_no_replay(signal):
     fit(f"{TINY} --data.env {__name__}.BackAndForth --model.signals '{signal}' --config overlays/sil --run_dir run")

@@ -60,14 +60,28 @@ def test_whole_numbers_are_counted_as_a_slow_reference_does_across_segments_and_
 @pytest.mark.parametrize(("unit", "offset"), [(1, 0), (1e-5, 0), (1e3, 1e6)])
 def test_real_numbers_are_the_same_when_close_whatever_their_units(unit, offset):
     path = [[offset + unit * x] for x in (0, 1, 1.001, 2, 3, 0.001, 4)]
-    is_new, counts = visit(path, Box(-np.inf, np.inf, (1,), np.float64))
+    is_new, counts = visit(path, Box(-np.inf, np.inf, (1,), np.float64), bits=32)
     assert is_new == [True, False, True, True, False, True] and counts == [2, 2, 1, 1, 1, 1]
 
 
 def test_more_bits_tell_more_real_numbers_apart():
     path, space = np.linspace(0, 1, 500)[:, None], Box(0, 1, (1,))
-    # The hyperplanes are spread evenly over 3 deviations each way, and a uniform range spans sqrt(3) of them.
-    assert [sum(visit(path, space, bits=bits)[0]) for bits in (16, 64)] == pytest.approx([9.2, 37], abs=1.5)
+    # The deviation of 0.29 is rounded to 0.25, so the range spans 4 units. The hyperplanes repeat every 6.
+    assert [sum(visit(path, space, bits=bits)[0]) for bits in (16, 64)] == pytest.approx(
+        [16 * 4 / 6, 64 * 4 / 6], abs=2
+    )
+
+
+def test_rare_real_numbers_far_from_the_mean_are_told_apart():
+    path = np.float32([0] * 500 + [10, 11, 12])[:, None]  # these lie 12 to 14 deviations out
+    assert visit(path, Box(0, 12, (1,)))[0][-3:] == [True, True, True]
+
+
+def test_counts_of_real_numbers_survive_a_drift_of_the_mean():
+    path, counter = np.float32([0, *np.tile([0, 1], 20), *[1] * 39, 0])[:, None], VisitCounter()
+    roller = roller_of(toy_envs.vector(AutoresetMode.DISABLED, 1, Path, path=path, space=Box(0, 1, (1,))))
+    assert counter.visit(roller.roll(40))[1][-2:, 0].tolist() == [20, 20]
+    assert counter.visit(roller.roll(40))[1][-2:, 0].tolist() == [59, 21]
 
 
 def test_its_memory_is_bounded_in_an_endless_episode(monkeypatch):
