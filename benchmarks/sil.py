@@ -146,16 +146,26 @@ def table(name: str, folder: Path, extra: list[str], jobs: int) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
+def epoch_times(folder: Path, extra: list[str], jobs: int) -> str:
+    """A small network and a replay that fills at once make the overlay's share of the time large."""
+    task = "--config doorkey_8x8 --data.env MiniGrid-DoorKey-5x5-v0 --data.total_steps 122880"
+    runs = train_all({folder / "ppo": (task, 1), folder / "explore": (f"{task} {EXPLORE}", 1)}, extra, jobs)
+    plain, explore = (np.diff(read(run)["time/seconds"]) for (run,) in runs.values())
+    early, late = (np.median(explore[own]) / np.median(plain[own]) for own in (slice(2, 6), slice(29, 60)))
+    return f"An epoch with the overlay takes {early:.2f} times as long at first, and {late:.2f} at ten times the steps."
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("tables", nargs="*", default=list(TABLES), help=", ".join(TABLES))
+    parser.add_argument("tables", nargs="*", default=[*TABLES, "time"], help=", ".join([*TABLES, "time"]))
     parser.add_argument("--folder", type=Path, default=Path("runs/sil"))
     parser.add_argument("--jobs", type=int, default=2)
     arguments, fit_options = parser.parse_known_args()
-    for name in set(arguments.tables) - set(TABLES):
+    for name in set(arguments.tables) - {*TABLES, "time"}:
         parser.error(f"there is no table {name}")
     for name in arguments.tables:
-        print(table(name, arguments.folder / name, fit_options, arguments.jobs), end="\n\n", flush=True)
+        where = (arguments.folder / name, fit_options, arguments.jobs)
+        print(epoch_times(*where) if name == "time" else table(name, *where), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

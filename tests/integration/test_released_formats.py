@@ -21,7 +21,8 @@ def test_every_format_loads_acts_and_resumes(version, kind, capsys):
     then = json.loads(path.with_suffix(".json").read_text())
     assert behaviour("old.ckpt", kind) == pytest.approx(then, rel=1e-4, abs=1e-4)
     assert PPO.load_from_checkpoint("old.ckpt").network.hidden_sizes == [4]
-    fit("--ckpt_path old.ckpt --run_dir run --trainer.max_epochs -1")
+    loss = "--model.sil.normalize false" if version == 1 else ""  # the loss that its next row was written with
+    fit(f"--ckpt_path old.ckpt --run_dir run --trainer.max_epochs -1 {loss}")
     assert [row["env_steps"] for row in rows("run")] == [48, 64]
     assert "starts empty" not in capsys.readouterr().out
     row = rows("run")[0]

@@ -65,11 +65,10 @@ def test_real_numbers_are_the_same_when_close_whatever_their_units(unit, offset)
 
 
 def test_more_bits_tell_more_real_numbers_apart():
-    path, space = np.linspace(0, 1, 500)[:, None], Box(0, 1, (1,))
+    path, space = np.linspace(0, 1, 2000)[:, None], Box(0, 1, (1,))
     # The deviation of 0.29 is rounded to 0.25, so the range spans 4 units. The hyperplanes repeat every 6.
-    assert [sum(visit(path, space, bits=bits)[0]) for bits in (16, 64)] == pytest.approx(
-        [16 * 4 / 6, 64 * 4 / 6], abs=2
-    )
+    cells = [sum(visit(path, space, bits=bits)[0]) for bits in (96, 384)]
+    assert cells == pytest.approx([96 * 4 / 6, 384 * 4 / 6], rel=0.15)  # each one's normal has a random sign
 
 
 def test_rare_real_numbers_far_from_the_mean_are_told_apart():

@@ -25,10 +25,6 @@ def _from_format_1(checkpoint: dict[str, Any]) -> None:
             state[name.replace(".further.", ".extra_encoder.") if name.startswith("policy.") else name] = value
     for optimizer in checkpoint.get("optimizer_states", ()):
         checkpoint["reference_rate"] = optimizer["param_groups"][0]["lr"]  # every group had the annealed rate
-    if "hyper_parameters" in checkpoint and checkpoint.get("datamodule_hyper_parameters", {}).get("replay") is not None:
-        # A run with self-imitation keeps the loss that it began with.
-        for model in (checkpoint["hyper_parameters"], checkpoint.get("run", {}).get("config", {}).get("model", {})):
-            model["sil"] = (model.get("sil") or {}) | {"normalize": False}
     if "data" not in checkpoint:
         return
     history = checkpoint["data"]["history"]
