@@ -1,6 +1,7 @@
 """A count bonus: an episode is paid for each observation that it reaches, and most for those that are rare."""
 
 import math
+from collections.abc import Mapping
 from numbers import Real
 
 import torch
@@ -16,7 +17,7 @@ class CountBonus(RewardSignal):
         weight: Multiplies the bonus, which is added to the env's reward.
         relative_weight: If set, it replaces `weight`. The bonus gets a value head, and its standardised advantage
             times this is added to the reward's. So the reward's scale does not matter. Until the reward has told any
-            two paths apart, the bonus's advantage is used alone.
+            two paths apart, the bonus's advantage is used alone, unless there is another signal.
         power: 0 pays every first visit alike.
         bits: The hyperplanes that tell real-valued observations apart. By default 32, or more for under four numbers.
         table_size: The number of counts that each rank keeps.
@@ -38,6 +39,7 @@ class CountBonus(RewardSignal):
         self.weight, self.relative_weight, self.power = 0.0 if self.value_head else weight, relative_weight, power
         self.counter = VisitCounter(bits, table_size)
         self.lowest, self.highest = math.inf, -math.inf  # of the env's rewards so far
+        self.is_only_signal = True
 
     def reward(self, segment: Segment) -> Tensor:
         # After a termination, the rewards are 0. So it tells paths apart even if every step pays the same.
@@ -46,11 +48,14 @@ class CountBonus(RewardSignal):
         is_new, visits = self.counter.visit(segment)
         return is_new * visits**-self.power
 
+    def update(self, stats: Mapping[str, float]) -> None:
+        self.is_only_signal = [key for key in stats if key.startswith("signal/")] == [f"signal/{self.name}"]
+
     def adjust_advantage(self, rollout: Batch) -> Tensor:
         if self.relative_weight is None:
             return rollout.advantage
         own = rollout.signals[self.name].advantage
-        if self.lowest >= self.highest:  # the reward's advantage is then the critic's noise, standardised
+        if self.is_only_signal and self.lowest >= self.highest:  # the rest is the critic's noise, standardised
             return own
         return rollout.advantage + self.relative_weight * own
 

@@ -46,7 +46,7 @@ class RND(RewardSignal):
         if type(hidden_size) is not int or not 1 <= hidden_size <= 4096:
             raise BadInput(f"The rnd signal's hidden_size must be a whole number from 1 to 4096, not {hidden_size!r}.")
         self.weight, self.gamma, self.hidden_size = weight, gamma, hidden_size
-        self.inputs, self.returns = RunningMoments(), RunningMoments()
+        self.inputs, self.returns, self.rollouts = RunningMoments(), RunningMoments(), 0
         self.drop_unfinished()
 
     def setup(self) -> None:
@@ -60,6 +60,10 @@ class RND(RewardSignal):
         active, inputs = segment.step.active, self._inputs(segment.next_obs)
         if not active.any():
             return torch.zeros_like(segment.reward)
+        self.rollouts += 1
+        if self.rollouts == 2:  # the policy had no statistics for the first, so its inputs were in other units
+            self.inputs, self.returns = RunningMoments(), RunningMoments()
+            self.drop_unfinished()
         self.inputs.add(inputs[active])
         error, returns = self._error(inputs), []
         total = self.return_so_far.to(error.device)

@@ -52,7 +52,9 @@ class RankedBuffer(SILBuffer):
         """Give each step its episode's return and mean novelty."""
         columns, ended = super()._finish(steps, episode), steps["ended"]
         novelty = torch.zeros(int(ended.sum())).index_add(0, episode, columns["novelty"]) / episode.bincount()
-        return columns | {"novelty": novelty[episode], "episode_return": steps["score"][ended][episode]}
+        # These are the rewards that are trained on, and so in the units of `largest_return`.
+        earned = torch.zeros_like(novelty).index_add(0, episode, steps["reward"].float())
+        return columns | {"novelty": novelty[episode], "episode_return": earned[episode]}
 
     def _store(self, steps: Columns) -> None:
         """Fill the empty slots, and then put the new steps in place of any that score lower."""

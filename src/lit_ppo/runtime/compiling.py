@@ -25,7 +25,7 @@ class CompiledLoss:
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        self._graphs: dict[tuple[type, str], Callable[..., Any] | None] = {}
+        self._graphs: dict[tuple, Callable[..., Any] | None] = {}
 
     @classmethod
     def of(cls, model: Any) -> "CompiledLoss | None":
@@ -58,7 +58,7 @@ class CompiledLoss:
         return self.model.loss(batch) if loss is None else loss
 
     def _graph_for(self, batch: Batch | ReplayBatch) -> Callable[..., Any] | None:
-        if (kind := (type(batch), batch.step.team)) in self._graphs:
+        if (kind := _kind(batch)) in self._graphs:
             return self._graphs[kind]
         if batch.memory is not None and len(batch.step.first) > LONGEST_CHUNK:
             self._give_up(batch, f"data.chunk_length is above {LONGEST_CHUNK}.")
@@ -70,7 +70,7 @@ class CompiledLoss:
 
     def _give_up(self, batch: Batch | ReplayBatch, reason: str) -> None:
         log.warning(f"model.compile cannot apply, so the {_name(batch)} run eagerly: {reason}")
-        self._graphs[type(batch), batch.step.team] = None
+        self._graphs[_kind(batch)] = None
 
 
 def _loss(model: Any, batch: Any) -> tuple[Tensor, list[Tensor]]:
@@ -78,6 +78,11 @@ def _loss(model: Any, batch: Any) -> tuple[Tensor, list[Tensor]]:
     priorities: list[Tensor] = []
     batch = batch._replace(set_priorities=priorities.append) if isinstance(batch, ReplayBatch) else batch
     return model.loss(batch), priorities
+
+
+def _kind(batch: Batch | ReplayBatch) -> tuple:
+    """The replay's single steps are compiled even if the chunks of demonstrations are too long for it."""
+    return type(batch), batch.step.team, len(batch.step.first) > LONGEST_CHUNK
 
 
 def _name(batch: Batch | ReplayBatch) -> str:

@@ -99,6 +99,8 @@ def _env_spec(maker: EnvMaker) -> Any:
     """Return what lets Minari make the env again, if a Gymnasium id and its arguments are all that it takes."""
     if maker.wrappers or (spec := gym.registry.get(str(maker.env))) is None:
         return None
+    if any(map(callable, vars(spec).values())):  # an id that was registered with a class cannot be written as JSON
+        return None
     kwargs = dict(maker.kwargs)
     limit = kwargs.pop("max_episode_steps", spec.max_episode_steps)
     return replace(spec, kwargs=spec.kwargs | kwargs, max_episode_steps=limit)

@@ -58,10 +58,16 @@ def test_the_count_bonus_equals_a_worked_example():
 
 
 @pytest.mark.parametrize(
-    ("table", "truncate", "is_informative"),
-    [([0, 0], False, False), ([-1, -1], True, False), ([-1, -1], False, True), ([0, 1], True, True)],
+    ("table", "truncate", "others", "is_informative"),
+    [
+        ([0, 0], False, {}, False),
+        ([-1, -1], True, {}, False),
+        ([-1, -1], False, {}, True),
+        ([0, 1], True, {}, True),
+        ([0, 0], False, {"other": "count"}, True),
+    ],
 )
-def test_the_rewards_advantage_counts_only_once_the_reward_tells_paths_apart(table, truncate, is_informative):
+def test_the_rewards_advantage_counts_only_once_the_reward_tells_paths_apart(table, truncate, others, is_informative):
     class Pays(toy_envs.Counter):
         def reward(self, action):
             return float(table[self.t % 2])
@@ -72,7 +78,7 @@ def test_the_rewards_advantage_counts_only_once_the_reward_tells_paths_apart(tab
             self.mixed = super().standardize(rollouts, stats)
             return self.mixed
 
-    model = Advantages(signals={"count": {"relative_weight": 0.25}})
+    model = Advantages(signals={"count": {"relative_weight": 0.25}, **others})
     train(model, env=Pays, env_kwargs={"truncate": truncate}, **ONE_EPOCH)
     own = model.plain.signals["count"].advantage
     torch.testing.assert_close(model.mixed[""].advantage, model.plain.advantage + own / 4 if is_informative else own)
@@ -107,6 +113,7 @@ def test_a_bonus_finds_a_reward_that_chance_does_not(signals, pays, is_found):
 def test_rnd_divides_the_error_by_the_deviation_of_its_return_which_runs_across_episodes_and_rollouts():
     signal = attach(RND(gamma=0.5), "rnd", policy := make_policy(toy_envs.Counter))
     roller, returns, total = Roller(toy_envs.vector(AutoresetMode.DISABLED, 1), policy.act), [], 0
+    signal.reward(roller.roll(3))  # its statistics are dropped
     for count in (1, 2):
         with torch.no_grad():
             reward = signal.reward(roller.roll(6)).flatten()

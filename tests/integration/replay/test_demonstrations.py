@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import gymnasium as gym
 import minari
 import numpy as np
 import pytest
@@ -63,6 +64,11 @@ def test_recorded_episodes_play_back_in_the_env_that_minari_makes_again():
         np.testing.assert_array_equal(data.observations, [first, *obs])
         np.testing.assert_array_equal([data.rewards, data.terminations, data.truncations], rest)
         assert data.terminations[-1] or len(data) == 17
+
+
+def test_an_env_that_was_registered_with_a_class_is_recorded(monkeypatch):
+    monkeypatch.setitem(gym.registry, "Mine-v0", gym.envs.registration.EnvSpec("Mine-v0", toy_envs.Counter))
+    assert record("--data.env Mine-v0").total_steps == 9
 
 
 def counters(num_envs, mode):
