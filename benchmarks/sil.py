@@ -64,7 +64,7 @@ TABLES = {
     "untuned": (
         {
             "mountaincar": Task("--data.env MountainCar-v0"),
-            "doorkey": Task(DOORKEY, 0.9),
+            "doorkey": Task(f"{DOORKEY} --data.total_steps 199680", 0.9),
             "maze": Task("--data.env sparse_envs.Maze --data.total_steps 199680", 0.9),
             "swingup": Task("--data.env sparse_envs.SwingUp", 0.9),
         },

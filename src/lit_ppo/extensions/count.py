@@ -9,6 +9,9 @@ from torch import Tensor
 
 from lit_ppo import BadInput, Batch, RewardSignal, Segment, VisitCounter
 
+FADE = 0.8  # the share of a relative weight that is gone once every episode succeeds
+DECAY = 0.95  # of the success rate, for each episode
+
 
 class CountBonus(RewardSignal):
     """Pays N^-`power` for an observation's first visit in an episode, where N counts its visits in the whole run.
@@ -17,7 +20,8 @@ class CountBonus(RewardSignal):
         weight: Multiplies the bonus, which is added to the env's reward.
         relative_weight: If set, it replaces `weight`. The bonus gets a value head, and its standardised advantage
             times this is added to the reward's. So the reward's scale does not matter. Until the reward has told any
-            two paths apart, the bonus's advantage is used alone, unless there is another signal.
+            two paths apart, the bonus's advantage is used alone, unless there is another signal. The weight falls to a
+            fifth as more of the episodes earn a positive reward.
         power: 0 pays every first visit alike.
         bits: The hyperplanes that tell real-valued observations apart. By default 32, or more for under four numbers.
         table_size: The number of counts that each rank keeps.
@@ -39,12 +43,11 @@ class CountBonus(RewardSignal):
         self.weight, self.relative_weight, self.power = 0.0 if self.value_head else weight, relative_weight, power
         self.counter = VisitCounter(bits, table_size)
         self.lowest, self.highest = math.inf, -math.inf  # of the env's rewards so far
-        self.is_only_signal = True
+        self.success_rate, self.is_only_signal = 0.0, True
 
     def reward(self, segment: Segment) -> Tensor:
-        # After a termination, the rewards are 0. So it tells paths apart even if every step pays the same.
-        earned = torch.cat([segment.reward[segment.step.active], 0 * segment.reward[segment.terminated]]).tolist()
-        self.lowest, self.highest = min([self.lowest, *earned]), max([self.highest, *earned])
+        if self.value_head:
+            self._watch_rewards(segment)
         is_new, visits = self.counter.visit(segment)
         return is_new * visits**-self.power
 
@@ -57,7 +60,16 @@ class CountBonus(RewardSignal):
         own = rollout.signals[self.name].advantage
         if self.is_only_signal and self.lowest >= self.highest:  # the rest is the critic's noise, standardised
             return own
-        return rollout.advantage + self.relative_weight * own
+        return rollout.advantage + self.relative_weight * (1 - FADE * self.success_rate) * own
 
     def drop_unfinished(self) -> None:
         self.counter.drop_unfinished()
+
+    def _watch_rewards(self, segment: Segment) -> None:
+        """Update the rewards' range, and the success rate: the positive rewards for each episode, up to 1."""
+        # After a termination, the rewards are 0. So it tells paths apart even if every step pays the same.
+        earned = torch.cat([segment.reward[segment.step.active], 0 * segment.reward[segment.terminated]]).tolist()
+        self.lowest, self.highest = min([self.lowest, *earned]), max([self.highest, *earned])
+        if episodes := int(segment.ended.sum()):
+            rate = min(sum(reward > 0 for reward in earned) / episodes, 1)
+            self.success_rate += (1 - DECAY**episodes) * (rate - self.success_rate)

@@ -81,7 +81,9 @@ def test_the_rewards_advantage_counts_only_once_the_reward_tells_paths_apart(tab
     model = Advantages(signals={"count": {"relative_weight": 0.25}, **others})
     train(model, env=Pays, env_kwargs={"truncate": truncate}, **ONE_EPOCH)
     own = model.plain.signals["count"].advantage
-    torch.testing.assert_close(model.mixed[""].advantage, model.plain.advantage + own / 4 if is_informative else own)
+    weight = 0.25 * (1 - 0.8 * (1 - 0.95**2)) if 1 in table else 0.25  # two episodes have ended
+    expected = model.plain.advantage + weight * own if is_informative else own
+    torch.testing.assert_close(model.mixed[""].advantage, expected)
 
 
 @pytest.mark.parametrize("signal", ["{count: count}", "{count: {relative_weight: 1}}", "{rnd: rnd}"])
