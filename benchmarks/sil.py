@@ -31,7 +31,7 @@ RANKED = "--data.replay.admit ranked --data.replay.capacity 10000"
 DOORKEY = "--data.env MiniGrid-DoorKey-8x8-v0"
 SLIPPERY = "--config frozenlake --data.env_kwargs.is_slippery true --data.total_steps 198656"
 DELAYED = (
-    "--data.wrappers+ lit_ppo.envs.wrappers.DelayReward --data.total_steps 100352 --data.rollout_steps 256 "
+    "--data.wrappers+ lit_ppo.envs.wrappers.DelayReward --data.total_steps 61440 --data.rollout_steps 256 "
     "--data.passes 4 --data.num_minibatches 8"
 )
 # The runs whose last policies play the demonstrations. The poor one is stopped while it still wanders.
@@ -49,7 +49,7 @@ TABLES = {
     ),
     "parts": (
         {
-            "multiroom": Task("--config multiroom --data.total_steps 249856", 0.75),
+            "multiroom": Task("--config multiroom --data.total_steps 199680", 0.75),
             "frozenlake": Task(f"--config frozenlake {SIL} --model.signals.count.power 0", 0.9),
         },
         {
@@ -79,7 +79,7 @@ TABLES = {
         {"ppo": "", "sil": SIL, "explore": EXPLORE},
     ),
     "demonstrations": (
-        {"doorkey_8x8": Task("--config doorkey_8x8", 0.9)},
+        {"doorkey_8x8": Task("--config doorkey_8x8 --data.total_steps 199680", 0.9)},
         {"ppo": "", "sil": SIL, **{name: f"{SIL} --data.demonstrations {{folder}}/{name}/demos" for name in TEACHERS}},
     ),
     "delayed": (
