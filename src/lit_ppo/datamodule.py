@@ -23,6 +23,7 @@ from lit_ppo.envs.infos import ALWAYS, check_info_keys
 from lit_ppo.envs.make import MAX_ENVS, Autoreset, EnvMaker, Vectorization
 from lit_ppo.envs.workers import MAX_WORKERS, StartMethod
 from lit_ppo.multiagent.spec import MultiAgentConfig, MultiAgentSpec, make_spec
+from lit_ppo.multiagent.turns.self_play import SelfPlayConfig
 from lit_ppo.networks.heads import describe_wide_bounds
 from lit_ppo.networks.policy import Policy
 from lit_ppo.networks.scales import describe_reward_scale
@@ -46,16 +47,16 @@ log = logging.getLogger(__name__)
 CHUNK_LENGTH = 16  # for a network with memory, when `chunk_length` is auto
 OWN_COLUMNS = ("signal/", "env/")  # the rollout's statistics that go into the row as they are
 # The names of metrics, and of saved state, that a batch source of the user's may not have.
-TAKEN_NAMES = ("replay", "demonstrations", "ppo", "queue", "rollout_source", "rewards", "roller")
+TAKEN_NAMES = ("replay", "demonstrations", "ppo", "queue", "rollout_source", "rewards", "roller", "self_play", "turns")
 
 
 class RolloutDataModule(LightningDataModule):
     """The envs, and how their rollouts become minibatches.
 
     Args:
-        env: A Gymnasium id (also `module:Id`), an id that starts with `envpool:`, `vmas:`, `mjlab:` or `mani_skill:`,
-            or the dotted path of a class or function that returns a Gymnasium `Env` or `VectorEnv`, a batched
-            simulator or a PettingZoo `ParallelEnv`. In Python, also the class or function itself.
+        env: A Gymnasium id (also `module:Id`), an id that starts with `envpool:`, `vmas:`, `mjlab:`, `mani_skill:` or
+            `openspiel:`, or the dotted path of a class or function that returns a Gymnasium `Env` or `VectorEnv`, a
+            batched simulator or a PettingZoo `ParallelEnv` or `AECEnv`. In Python, also the class or function itself.
         env_kwargs: Passed to it.
         wrappers: Applied in order. Each is a dotted path, or `{class_path: ..., init_args: {...}}`.
         num_envs: Envs in each process.
@@ -88,6 +89,7 @@ class RolloutDataModule(LightningDataModule):
             its group `policy` or `actor`.
         demonstrations: A Minari dataset, by folder or id, to imitate beside the agent's own successes. It turns
             self-imitation on.
+        self_play: Games of a turn-based env against past policies. In Python, also a dict.
     """
 
     spec: Spec | MultiAgentSpec
@@ -123,6 +125,7 @@ class RolloutDataModule(LightningDataModule):
         autoreset: Autoreset | None = None,
         actor_keys: list[str] = [],  # noqa: B006
         demonstrations: str | None = None,
+        self_play: SelfPlayConfig | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(ignore=["env", "env_kwargs", "wrappers"])  # Lightning would deep-copy them
@@ -154,6 +157,7 @@ class RolloutDataModule(LightningDataModule):
         self.value_batch_size = _count_or_auto("data.value_batch_size", value_batch_size)
         self.demonstrations = self.hparams["demonstrations"] = demonstrations and str(demonstrations)  # or a Path
         self.replay = section("data.replay", ReplayConfig, (replay or {}) if demonstrations else replay)
+        self.self_play = section("data.self_play", SelfPlayConfig, self_play)
         self.rollout_source = rollout_source or RolloutSource
         if isinstance(batch_sources, list | tuple):
             batch_sources = {f"source_{index}": source for index, source in enumerate(batch_sources)}
@@ -170,6 +174,10 @@ class RolloutDataModule(LightningDataModule):
     @property
     def progress(self) -> float:
         return self.history.env_steps / self.total_steps
+
+    def make_env(self) -> Any:
+        """Return a new env inside its wrappers, to play an agent in. It is the caller's to close."""
+        return self.env_maker.wrapped()
 
     def open_envs(self) -> VectorEnv:
         """Make the envs unless they exist. Bad env settings are refused here."""
@@ -194,8 +202,8 @@ class RolloutDataModule(LightningDataModule):
         if self.replay is not None:
             step_bytes = sum(map(sizes.bytes_per_replayed_step, policy.imitators.values()))
             sizes.check_replay_fits("data.replay.capacity", self.replay.capacity, step_bytes, ranks)
-        length = min(self.chunk_length or (CHUNK_LENGTH if policy.memory_shape else 1), self.rollout_steps)
-        steps, envs = self.rollout_steps, self.num_envs
+        steps, envs = self.spec.steps_per_stream(self.rollout_steps), self.num_envs
+        length = min(self.chunk_length or (CHUNK_LENGTH if policy.memory_shape else 1), steps)
         if self.whole_episodes:  # the episodes lie end to end, as if from one env
             steps, envs = steps * envs, 1
         counts = {
@@ -310,6 +318,8 @@ class RolloutDataModule(LightningDataModule):
         actor_keys = self.actor_keys or ([] if self.critic_keys else actor_groups(env))
         spec = spec._replace(observation=observations.space)
         self.spec = make_spec(spec, self.multi_agent, self.critic_keys, actor_keys)
+        if self.self_play is not None:
+            self.self_play.check(self.spec)
         self.num_envs = num_envs
         sizes.check_rollout_fits(sizes.bytes_per_step(self.spec), num_envs, self.rollout_steps)
 

@@ -59,8 +59,8 @@ class PPO(BaseModule):
         sil: The self-imitation loss. In Python, also a dict.
         ewma: Clip against an averaged policy. In Python, also a dict.
         lagrangian: Hold the mean cost of an episode to a limit. In Python, also a dict.
-        extra_losses: Further terms, by name: `distill`, `symmetry`, a class path, or `{class_path: ..., init_args:
-            {...}}`.
+        extra_losses: Further terms, by name: `distill`, `magnet`, `symmetry`, a class path, or `{class_path: ...,
+            init_args: {...}}`.
         compile: Compile the loss and its gradient. It takes about a minute to start, and is then faster.
         signals: Further rewards for training, by name. Each is `count`, `rnd`, or your own `RewardSignal`.
         estimator: What computes the advantages: `gae`, or your own `Estimator`.

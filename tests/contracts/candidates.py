@@ -122,6 +122,7 @@ def built_in():
         *heads,
         *(Candidate("ActionHead", name, {"model.network.head": name}) for name in ("beta", "squashed", "gsde")),
         Candidate("LossTerm", "symmetry", {KEYS["LossTerm"]: {"class_path": "symmetry", "init_args": mirrors}}),
+        Candidate("LossTerm", "magnet", {KEYS["LossTerm"]: "magnet"}),
         Candidate("Schedule", "adaptive_kl", {KEYS["Schedule"]: "adaptive_kl"}),
         Candidate("RolloutSource", "staggered", {"data.rollout_source": "staggered"}),
         Candidate("Memory", "gru", {"model.network.memory": "gru"}),

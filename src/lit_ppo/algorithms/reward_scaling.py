@@ -22,7 +22,8 @@ class RewardScaler:
 
     def __call__(self, reward: Tensor, step: Step) -> Tensor:
         """Update the statistics with [T, B] rewards, and return them scaled and clipped."""
-        returns = accumulate(reward, self.gamma * (~step.first).float(), self.returns.to(reward.device))
+        decay = (self.gamma * (~step.first).float()).where(step.active, 1.0)
+        returns = accumulate(reward, decay, self.returns.to(reward.device))
         self.returns = returns[-1].to("cpu", copy=True)
         self.normalizer.observe(Moments.of(returns[step.active]))
         if self.normalizer.moments.var > self.normalizer.min_var:  # returns that never vary have no scale to divide by

@@ -10,14 +10,14 @@ from torch import Tensor
 from lit_ppo.algorithms.reward_scaling import RewardScaler
 from lit_ppo.algorithms.values import denormalize, evaluate, truncation_bootstrap_value, value_of
 from lit_ppo.core.protocols import Estimator, RewardSignal
-from lit_ppo.core.trees import map_tensors
+from lit_ppo.core.trees import map_tensors, rows_where
 from lit_ppo.core.types import Batch, Segment, SignalTargets, Step, Tensors
 from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.moments import Moments
 
 STEP_COLUMNS = ("reward", "terminated", "truncated", "next_obs")  # a plug-in's other columns are entries of `info`
-REWARDS = "training_rewards"  # the column that keeps the rewards for an estimator that runs at each pass
+REWARDS, NEXT_FIRST = "training_rewards", "next_first"  # columns for an estimator that runs at each pass
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,8 @@ class Targets:
                 # On truncation, bootstrap: add gamma * V(final observation) to the last reward.
                 reward, discount = rewards[..., k] + gamma * bootstrap[..., k], gamma * (~segment.ended).float()
             else:
-                reward, discount = rewards[..., k], torch.where(active, gamma, 1.0)
+                reward, discount = rewards[..., k], torch.full_like(log_prob, gamma)
+            discount = discount.where(active, 1.0)  # no time passes at an inactive step
             advantage, target = self.estimator(reward, value[..., k], discount, (log_prob - behaviour) * active)
             if advantage.shape != reward.shape or target.shape != reward.shape:
                 raise BadInput(f"model.estimator must give an advantage and a target of [T, B] = {list(reward.shape)}.")
@@ -144,7 +145,12 @@ class Targets:
         columns = {*self.columns, *(STEP_COLUMNS if self.estimator.each_pass else ())} - extras.keys()
         for name in sorted(columns):
             extras[name] = getattr(segment, name) if name in STEP_COLUMNS else segment.infos[name]
-        return extras | ({REWARDS: rewards} if self.estimator.each_pass else {})
+        if self.estimator.each_pass:
+            extras |= {
+                REWARDS: rewards,
+                NEXT_FIRST: torch.cat([segment.step.first[1:], segment.final_step.first[None]]),
+            }
+        return extras
 
     def _as_segment(self, rollout: Batch) -> Segment:
         """Rebuild as much of a segment as `estimate` reads."""
@@ -154,6 +160,7 @@ class Targets:
         final_obs = {name: part[-1].clone() for name, part in columns["next_obs"].items()}
         for name, part in final_obs.items():  # after a termination, the observation may be outside its space
             part[columns["terminated"][-1]] = last.obs[name][columns["terminated"][-1]]
+        after = None if memory is None else self.policy.remember(last, memory[-1])
         return Segment(
             step=step,
             action={},
@@ -162,6 +169,6 @@ class Targets:
             extras=extras if memory is None else extras | {"memory": memory},
             ended_obs=map_tensors(itemgetter(ended), columns["next_obs"]),
             start_memory=None,
-            final_step=Step(final_obs, ~last.active, last.active),
-            final_memory=None if memory is None else self.policy.remember(last, memory[-1]),
+            final_step=Step(final_obs, columns[NEXT_FIRST][-1] & ~last.active, last.active),
+            final_memory=None if memory is None else rows_where(last.active, after, memory[-1]),
         )

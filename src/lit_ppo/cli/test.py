@@ -7,6 +7,7 @@ The env is the one it was trained on. --data.env, --data.env_kwargs, --data.wrap
 import re
 from contextlib import closing, nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from lit_ppo.cli.options import Options
@@ -15,7 +16,8 @@ from lit_ppo.support.errors import BadInput, choice, count
 
 if TYPE_CHECKING:
     from lit_ppo.envs.make import EnvMaker
-    from lit_ppo.rollout.evaluation import Score
+    from lit_ppo.networks.policy import Policy
+    from lit_ppo.rollout.evaluation import MakePlayer, Score
 
 ENV_KEYS = {"env": str, "env_kwargs": dict, "wrappers": list[str | dict], "num_envs": int, "vectorization": str}
 
@@ -31,6 +33,11 @@ def test(arguments: list[str], datamodule_class: Any) -> int:
     )
     parser.add_count("--seed", 0, "chooses the episodes, which are the same for every checkpoint", low=0)
     parser.add_count("--max_steps", 100_000, "where an endless episode is cut; sooner, as in evaluation, if not given")
+    parser.add_argument(
+        "--opponent",
+        metavar="random|self|FILE",
+        help="who takes the other seats of a turn-based game; random by default",
+    )
     parser.set_defaults(max_steps=None)
     options, rest = parser.read(arguments, others=("--data.",))
 
@@ -51,6 +58,7 @@ def test(arguments: list[str], datamodule_class: Any) -> int:
     policy, checkpoint = load_policy(options.ckpt_path.expanduser(), imports=True)
     if options.record:
         record.check(options.record, policy)
+    player, rival = _player(options.opponent, policy)
     maker, num_envs = _env_maker(checkpoint, rest, datamodule_class)
     maker = replace(maker, with_state=getattr(policy.spec, "method", "ippo") != "ippo")
     if any(word.startswith(("--data.env", "--data.wrappers")) for word in rest):
@@ -58,7 +66,7 @@ def test(arguments: list[str], datamodule_class: Any) -> int:
     seeds, rules = test_seeds(options.seed, options.episodes), (options.deterministic, options.max_steps)
     choose_threads(policy, torch.get_num_threads())
     if options.video:
-        frames = video.record(policy, maker, options.video, seeds.start, *rules)
+        frames = video.record(policy, maker, options.video, seeds.start, *rules, player)
         print(f"Wrote {frames:,} frames to {options.video}")
     with closing(EvaluationEnvs()) as own:
         seed_globals(seeds.start, 0)
@@ -71,12 +79,31 @@ def test(arguments: list[str], datamodule_class: Any) -> int:
         env_check(policy)(envs, envs.num_envs)
         warn_if_unused(policy.wrapper_states, envs)
         with record.recording(options.record, maker, envs) if options.record else nullcontext() as recorder:
-            scores = score_episodes(policy, envs, seeds, *rules, maker.info_keys, recorder)
-    print(f"{len(scores)} {'greedy' if options.deterministic else 'sampled'} episodes of {to_serializable(maker.env)}")
+            scores = score_episodes(policy, envs, seeds, *rules, maker.info_keys, recorder, player)
+    how = "greedy" if options.deterministic else "sampled"
+    print(f"{len(scores)} {how} episodes of {to_serializable(maker.env)}{rival}")
     print(_summary(scores))
     if options.record:
         print(f"Wrote them to {options.record}")
     return 0
+
+
+def _player(opponent: str | None, policy: "Policy") -> "tuple[MakePlayer, str]":
+    """Return how the episodes are played, and the words that say against whom."""
+    from lit_ppo.agent import load_policy
+    from lit_ppo.multiagent.turns.match import against, check_same_game, has_rivals
+
+    if not has_rivals(policy.spec):
+        if opponent is not None:
+            raise BadInput("--opponent needs a turn-based game with two or more players.")
+        return against("self", policy), ""
+    if opponent == "self":
+        return against("self", policy), ", in all seats"
+    if opponent in (None, "random"):
+        return against("random", policy), ", in each seat in turn against a random player"
+    other = load_policy(Path(str(opponent)).expanduser(), imports=True)[0]
+    check_same_game(policy.spec, other.spec)
+    return against(other, policy), f", in each seat in turn against {opponent}"
 
 
 def _env_maker(checkpoint: dict[str, Any], arguments: list[str], datamodule_class: Any) -> "tuple[EnvMaker, int]":

@@ -35,7 +35,8 @@ class MaskLayout:
 
     def __init__(self, action_space: Space) -> None:
         self.space = action_space
-        leaves = Layout(action_space, "action").leaves
+        self._layout = Layout(action_space, "action")
+        leaves = self._layout.leaves
         self.applies = not all(isinstance(leaf, Box) and leaf.low.dtype.kind == "f" for leaf in leaves.values())
         self.size = 0
         self._disagreeing: set[tuple[str, str]] = set()
@@ -49,12 +50,15 @@ class MaskLayout:
                 self._groups += [name] if len(choices) == 1 else [f"{name}[{i}]" for i in range(len(choices))]
                 sizes += choices
         self._starts = np.array([0, *accumulate(sizes[:-1])])
+        lowest = [low for name in self.slices for low in np.ravel(leaves[name].start).tolist()]  # type: ignore[attr-defined]
+        self._ranges = [range(low, low + size) for low, size in zip(lowest, sizes, strict=True)]
 
     def find(self, observation: Any, info: Mapping[str, Any] | None, from_method: Any = None) -> np.ndarray | None:
         """Return the row from one env's method, or else from its info, or else from its observation."""
         if not self.applies:
             return None
-        in_info, seen = (own.get(KEY) if isinstance(own, Mapping) else None for own in (info, observation))
+        in_info = info.get(KEY) if isinstance(info, (dict, Mapping)) else None
+        seen = observation.get(KEY) if isinstance(observation, (dict, Mapping)) else None
         if isinstance(seen, np.ndarray) and seen.shape[1:] == (self.size,):
             seen = seen[-1]  # the newest of stacked frames
         masks = {FROM_METHOD: from_method, FROM_INFO: in_info, FROM_OBSERVATION: seen}
@@ -78,11 +82,20 @@ class MaskLayout:
         return rows
 
     def row(self, mask: Any) -> np.ndarray:
+        if type(mask) is np.ndarray and mask.ndim == 1:  # the usual form needs no walk through the space
+            return _checked(self.space, mask, self.size)
         return _row(self.space, mask)
 
     def rows(self, masks: np.ndarray) -> np.ndarray:
         """Check and convert the flat masks of several envs, which are already stacked."""
         return _checked(self.space, masks.reshape(len(masks), -1), self.size)
+
+    def allows(self, row: np.ndarray, action: Any) -> bool:
+        """Return whether a row allows one env's action, as the env takes it."""
+        parts = self._layout.flatten(action)
+        values = [value for name in self.slices for value in parts[name].ravel().tolist()]
+        groups = zip(values, self._ranges, self._starts.tolist(), strict=True)
+        return all(value in own and row[start + value - own.start] for value, own, start in groups)
 
     def find_empty_mask(self, rows: np.ndarray | Tensor) -> tuple[int, str] | None:
         """Return the first of the [B, size] rows that leaves a part with no legal choice, and that part."""
@@ -123,7 +136,8 @@ def _checked(space: Space, flat: np.ndarray, size: int) -> np.ndarray:
             "MultiDiscrete parts. Only those can be masked."
         )
     legal = flat == 1
-    if flat.dtype != bool and not (legal | (flat == 0)).all():  # 0 and -inf would be read the wrong way round
+    # A mask of 0 and -inf would be read the wrong way round.
+    if flat.dtype != bool and np.count_nonzero(legal) + np.count_nonzero(flat == 0) < flat.size:
         raise BadInput("An action mask must hold only true or 1 for legal, and false or 0 for illegal.")
     return legal
 

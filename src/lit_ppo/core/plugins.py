@@ -23,7 +23,11 @@ BUILT_IN = {
     "Memory": {"gru": "lit_ppo.networks.memory.GRU", "lstm": "lit_ppo.networks.memory.LSTM"},
     "RewardSignal": {"count": "lit_ppo.extensions.count.CountBonus", "rnd": "lit_ppo.extensions.rnd.RND"},
     "Estimator": {"gae": "lit_ppo.algorithms.returns.GAE"},
-    "LossTerm": {"distill": "lit_ppo.extensions.distill.Distill", "symmetry": "lit_ppo.extensions.symmetry.Symmetry"},
+    "LossTerm": {
+        "distill": "lit_ppo.extensions.distill.Distill",
+        "magnet": "lit_ppo.extensions.magnet.Magnet",
+        "symmetry": "lit_ppo.extensions.symmetry.Symmetry",
+    },
     "RolloutSource": {"staggered": "lit_ppo.extensions.stagger.Staggered"},
     "Schedule": {
         "linear": "lit_ppo.algorithms.schedules.Linear",

@@ -158,7 +158,7 @@ class Estimator(Plugin):
         Args:
             reward: [T, B]. On truncation it includes the bootstrap, gamma * V(final observation).
             value: [T + 1, B], in the reward's units. The last row is the value of the step after the rollout.
-            discount: [T, B]: gamma, or 0 at an episode's last step.
+            discount: [T, B]: gamma, or 0 at an episode's last step, or 1 at an inactive step.
             log_ratio: [T, B]: the action's log-probability now, minus that under the policy that acted.
         """
         raise NotImplementedError(f"{type(self).__name__} must define forward(reward, value, discount, log_ratio).")

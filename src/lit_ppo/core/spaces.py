@@ -69,6 +69,11 @@ class Layout:
             flat[name] = convert(array, self.dtypes[name])
         return flat
 
+    def cast(self, value: Any) -> Any:
+        """Return a copy of one value in the space's own form, or refuse it as `flatten_one` does."""
+        copy = _exact_copy(self._template, value)
+        return self.unflatten(self.flatten_one(value), np.array) if copy is None else copy
+
     def is_in(self, value: Any) -> bool:
         """Return whether `value` has all of the space's entries."""
         try:
@@ -89,22 +94,22 @@ class Layout:
 
     def stack(self, values: list[Any]) -> Arrays:
         """Stack single values into one flat batch."""
-        flats = [self.flatten(value) for value in values]
-        return {
-            name: np.array([flat[name] for flat in flats], self.dtypes[name]).reshape(len(values), *shape_of(leaf))
-            for name, leaf in self.leaves.items()
-        }
+        flat = {}
+        for name, keys in self._keys.items():
+            parts = reduce(lambda parents, key: [parent[key] for parent in parents], keys, values)
+            flat[name] = np.array(parts, self.dtypes[name]).reshape(len(values), *shape_of(self.leaves[name]))
+        return flat
 
     def unflatten(self, flat: Mapping[str, Any], convert: Convert = np.asarray) -> Any:
         return _build(self._template, flat, convert)
 
     def _template_of(self, space: Space, keys: tuple) -> Any:
-        """Mirror the space in dicts and lists of (path, dtype, is Discrete), which are much faster to walk."""
+        """Mirror the space in dicts and lists of (path, dtype, is Discrete, shape), which are much faster to walk."""
         if isinstance(space, Dict):
             return {key: self._template_of(child, (*keys, key)) for key, child in space.items()}
         if isinstance(space, Tuple):
             return [self._template_of(child, (*keys, key)) for key, child in enumerate(space)]
-        return self._name(keys), space.dtype, isinstance(space, Discrete)
+        return self._name(keys), space.dtype, isinstance(space, Discrete), space.shape
 
     def _name(self, keys: tuple) -> str:
         return "/".join(map(str, keys)) if keys else self.root
@@ -138,6 +143,10 @@ class Spec(NamedTuple):
         return self
 
     @property
+    def is_turn_based(self) -> bool:
+        return False
+
+    @property
     def streams(self) -> dict[str, tuple["Spec", int]]:
         """Each actor-critic's spaces, and how many streams it has for each env."""
         return {"": (self, 1)}
@@ -145,6 +154,10 @@ class Spec(NamedTuple):
     def partial_returns(self, last_info: Mapping[str, Any]) -> dict[str, float]:
         """Return each actor-critic's share of an episode's return, if there are several."""
         return {}
+
+    def steps_per_stream(self, env_steps: int) -> int:
+        """Return how many of an env's steps each stream takes."""
+        return env_steps
 
     def hiding(self, keys: Sequence[str]) -> "Spec":
         """Return the spec with those entries of a Dict observation moved to the critic's state."""
@@ -189,9 +202,26 @@ def _build(template: Any, flat: Mapping[str, Any], convert: Convert) -> Any:
         return {key: _build(child, flat, convert) for key, child in template.items()}
     if type(template) is list:
         return tuple(_build(child, flat, convert) for child in template)
-    name, dtype, is_discrete = template
+    name, dtype, is_discrete, _ = template
     array = convert(flat[name], dtype)
     return array[()] if is_discrete else array  # a single Discrete value is a scalar
+
+
+def _exact_copy(template: Any, value: Any) -> Any:
+    """Copy a value that already has its space's form, which is much faster than converting it. Else return None."""
+    if type(template) is tuple:
+        _, dtype, is_discrete, shape = template
+        if is_discrete:
+            return value if type(value) is dtype.type else None
+        return value.copy() if type(value) is np.ndarray and value.dtype is dtype and value.shape == shape else None
+    if type(template) is not dict or type(value) is not dict:
+        return None
+    copy = {}
+    for key, child in template.items():
+        copy[key] = part = _exact_copy(child, value.get(key))
+        if part is None:
+            return None
+    return copy
 
 
 def _is_text(space: Space) -> bool:

@@ -63,6 +63,11 @@ def as_tensors(tree: Tree, device: torch.device) -> Tree:
     return map_tensors(place, tree, (Tensor, np.ndarray))
 
 
+def rows_where(condition: Tensor, chosen: Any, other: Any) -> Tensor:
+    """Act like `torch.where`, with a condition that has only the leading dimensions."""
+    return torch.where(condition.view(*condition.shape, *[1] * (chosen.dim() - condition.dim())), chosen, other)
+
+
 def unstack(tree: Any) -> Iterable[Any]:
     """Split dicts and named tuples of tensors along their first dimension, keeping their structure."""
     if isinstance(tree, Tensor):

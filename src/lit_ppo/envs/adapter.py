@@ -79,7 +79,7 @@ class Adapter(gym.Wrapper):
         if type(obs) is np.ndarray and obs.shape == self._shape and obs.dtype == self._dtype:
             return obs.copy()
         try:
-            return self.observations.unflatten(self.observations.flatten_one(obs), np.array)
+            return self.observations.cast(obs)
         except BadInput as error:
             hint = " If it is a batch, it needs single_observation_space and single_action_space."
             is_batch = self.env.has_wrapper_attr("num_envs")
@@ -117,7 +117,7 @@ def name_of(env: gym.Env | VectorEnv) -> str:
 
 def users_own(env: Any) -> Any:
     """Return the PettingZoo env or the simulator that one of our adapters holds, or else the env itself."""
-    own = vars(env).get("parallel_env" if isinstance(env, gym.Env) else "simulator")
+    own = vars(env).get("pettingzoo_env" if isinstance(env, gym.Env) else "simulator")
     return env if own is None else own
 
 

@@ -16,13 +16,22 @@ from lit_ppo.support.errors import BadInput
 from lit_ppo.support.imports import require
 from lit_ppo.support.notices import warn_once
 
+
+def _openspiel(name: str, /, **parameters: Any) -> Any:
+    from lit_ppo.multiagent.turns.openspiel import OpenSpielEnv  # it imports the optional packages
+
+    return OpenSpielEnv(name, **parameters)
+
+
 # For an id such as "envpool:Hopper-v4": by the package's name, its extra and the function that makes the env.
 PACKAGES: dict[str, tuple[str, Callable[..., Any]]] = {
     "envpool": ("envpool", envpool.EnvPoolEnvs),
     "mani_skill": ("maniskill", maniskill.make),
     "mjlab": ("mjlab", mjlab.make),
     "vmas": ("vmas", vmas.make),
+    "openspiel": ("openspiel", _openspiel),
 }
+MODULES = {"openspiel": ["pyspiel", "pettingzoo"]}  # what an id needs, if that is not the package of its name
 CONVENTIONS = {
     "an rsl_rl VecEnv": rsl_rl.NEEDS,
     "a batch like Isaac Lab's": batched.NEEDS,
@@ -35,7 +44,7 @@ def simulator_factory(name: str) -> Callable[..., Any] | None:
     if not task or package not in PACKAGES:
         return None
     extra, make = PACKAGES[package]
-    require(extra, package)
+    require(extra, *MODULES.get(package, [package]))
     return partial(make, task)
 
 

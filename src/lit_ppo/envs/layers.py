@@ -12,7 +12,7 @@ def layers_of(env: Any, index: int = 0) -> Iterator[Any]:
     while env is not None:
         yield env
         attributes = {"env": env.envs[index]} if isinstance(env, SyncVectorEnv) else getattr(env, "__dict__", {})
-        env = next((attributes[name] for name in ("env", "parallel_env", "aec_env") if name in attributes), None)
+        env = next((attributes[name] for name in ("env", "pettingzoo_env", "aec_env") if name in attributes), None)
 
 
 def time_limit(env: Any) -> int | None:

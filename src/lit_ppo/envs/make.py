@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
+from types import ModuleType
 from typing import Any, Literal
 
 import gymnasium as gym
@@ -16,7 +17,9 @@ from lit_ppo.envs.conventions import adapt, describe_unknown, simulator_factory
 from lit_ppo.envs.restore import Restorable
 from lit_ppo.envs.sync import SyncEnvs
 from lit_ppo.envs.workers import StartMethod, Workers
-from lit_ppo.multiagent.env import JointEnv, has_agents
+from lit_ppo.multiagent.base_env import has_agents
+from lit_ppo.multiagent.env import JointEnv
+from lit_ppo.multiagent.turns.env import TurnEnv
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.imports import Choice, arguments_of, class_and_arguments, contained, resolve
 from lit_ppo.support.serialization import to_serializable
@@ -30,7 +33,7 @@ MAX_ENVS = 65_536
 @dataclass(frozen=True)
 class EnvMaker:
     """Makes the envs. `env` is an id, or a class or function (or its dotted path) that returns an Env, a VectorEnv,
-    a batched simulator or a PettingZoo ParallelEnv. `with_state` says whether a critic wants that one's `state()`."""
+    a batched simulator or a PettingZoo env. `with_state` says whether a critic wants that one's `state()`."""
 
     env: str | Callable[..., Any]
     kwargs: dict[str, Any]
@@ -77,6 +80,13 @@ class EnvMaker:
 
     def make(self, num_envs: int = 1) -> Any:
         """Make one env inside its wrappers. A PettingZoo env then becomes one Gymnasium env."""
+        if not has_agents(env := self.wrapped(num_envs)):
+            return env
+        with contained(f"data.env {self.env!r}", BadInput):  # it may be reset, to see whether it has a state
+            return (TurnEnv if hasattr(env, "agent_iter") else JointEnv)(env, self.with_state, self.info_keys)
+
+    def wrapped(self, num_envs: int = 1) -> Any:
+        """Make one env inside its wrappers."""
         factory, kwargs = self._factory(num_envs), dict(self.kwargs)
         arguments = arguments_of(factory)
         if "num_envs" in arguments:
@@ -101,8 +111,7 @@ class EnvMaker:
                 env = _wrap(env, wrapper)
         if isinstance(env, VectorEnv):  # it gets no `Adapter`, which does this for the others
             env.close = contained(f"data.env ({name_of(env)})")(env.close)  # type: ignore[method-assign]
-        with contained(f"data.env {self.env!r}", BadInput):  # it may be reset, to see whether it has a state
-            return JointEnv(env, self.with_state, self.info_keys) if has_agents(env) else env
+        return env
 
     def _adapted(self, index: int, num_envs: int) -> gym.Env:
         return Restorable(Adapter(self.make(num_envs), index, self.info_keys))
@@ -119,7 +128,10 @@ class EnvMaker:
                 return partial(ids.make_single, factory, num_envs)
             ids.check_installed(factory)
             factory = resolve("data.env", factory)
-            factory = getattr(factory, "parallel_env", factory)  # PettingZoo's envs are known by their module
+            # PettingZoo's envs are known by their module, and that of a turn-based one has no `parallel_env`.
+            for name in ("parallel_env", "env") if isinstance(factory, ModuleType) else ("parallel_env",):
+                if hasattr(factory, name):
+                    return getattr(factory, name)
         if not callable(factory):
             raise BadInput(f"data.env must be an id, or a class or function that makes an env, not {self.env!r}.")
         return factory

@@ -63,7 +63,7 @@ class Restorable(gym.Wrapper):
 
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         if len(self._actions) <= MAX_REPLAY_STEPS:
-            self._actions.append(action if isinstance(action, np.generic) else _copy(action))
+            self._actions.append(_copy(action))
         result = self.env.step(action)
         self._obs, self._info = result[0], result[4]
         self._return += float(result[1])
@@ -132,4 +132,8 @@ class Restorable(gym.Wrapper):
 
 
 def _copy(action: Any) -> Any:
+    if isinstance(action, np.generic):
+        return action
+    if type(action) is dict:
+        return {key: _copy(part) for key, part in action.items()}
     return action.copy() if type(action) is np.ndarray else deepcopy(action)

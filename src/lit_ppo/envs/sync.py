@@ -9,7 +9,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Dict, Tuple
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
-from gymnasium.vector.utils import concatenate, create_empty_array, iterate
+from gymnasium.vector.utils import iterate
+
+from lit_ppo.core.spaces import Layout
 
 
 class SyncEnvs(SyncVectorEnv):
@@ -20,9 +22,9 @@ class SyncEnvs(SyncVectorEnv):
         makers = [partial(envs.__getitem__, index) for index in range(len(envs))]
         super().__init__(makers, copy=False, autoreset_mode=AutoresetMode.DISABLED)
         self._nested_actions = isinstance(self.single_action_space, Dict | Tuple)
-        self._nested_obs = isinstance(space := self.single_observation_space, Dict | Tuple)
+        is_nested = isinstance(space := self.single_observation_space, Dict | Tuple)
+        self._layout = Layout(space, "obs") if is_nested else None
         self._latest: list[Any] = [None] * len(envs)  # each env's observation
-        self._buffer: Any = create_empty_array(space, len(envs))
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
         options, infos = dict(options or {}), [dict[str, Any]()] * self.num_envs
@@ -39,8 +41,8 @@ class SyncEnvs(SyncVectorEnv):
         return self._stack_observations(), np.array(rewards), np.array(terminated), np.array(truncated), stacked
 
     def _stack_observations(self) -> Any:
-        if self._nested_obs:
-            return concatenate(self.single_observation_space, self._latest, self._buffer)
+        if self._layout is not None:
+            return self._layout.unflatten(self._layout.stack(self._latest))
         return np.array(self._latest)
 
 

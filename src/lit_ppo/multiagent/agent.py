@@ -44,9 +44,14 @@ class Agents(Agent):
         """Return a value for each agent in `observation`. A central critic needs `state=env.state()`, if it exists."""
         seen = self._by_name(observation)
         step = self._step(self._joined(seen, set(seen), state))
-        is_last = bool(self._last and self._last[0] is observation)
-        values = self._value(step, is_last, [name for name in step.obs if name.startswith(AGENTS)])[0].tolist()
+        values = self._value(step, self._is_last(observation), [name for name in step.obs if name.startswith(AGENTS)])[
+            0
+        ].tolist()
         return {agent: values[self._joint.agents.index(str(agent))] for agent in observation if str(agent) in seen}
+
+    def _is_last(self, observation: Any) -> bool:
+        """Return whether this is the object that `act` last got."""
+        return bool(self._last and self._last[0] is observation)
 
     def _layouts(self) -> tuple[Layout, Layout | None]:
         seen, hidden = self._policy.spec.deployed()

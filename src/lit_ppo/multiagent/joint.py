@@ -9,6 +9,7 @@ The action is a Dict by agent. The observation is a Dict of these, where [n] fol
     @reward      [n]: the previous step's reward
     @terminated  [n]: who terminated at the previous step
     @truncated   [n]: who was truncated at the previous step. Its observation is then its final one
+    @turn        only in a turn-based game: the index of the one player who acts now
 
 So the vector envs, the roller and the checkpoint need to know nothing of agents.
 """
@@ -18,7 +19,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict
+from gymnasium.spaces import Box, Dict, Discrete
 
 from lit_ppo.core.masks import KEY, METHOD, MaskLayout
 from lit_ppo.core.spaces import Arrays, Layout, Spec, shape_of
@@ -26,20 +27,28 @@ from lit_ppo.support.errors import BadInput
 
 AGENTS, STATE, ACTIVE, FIRST = "@agents", "@state", "@active", "@first"
 REWARD, TERMINATED, TRUNCATED = "@reward", "@terminated", "@truncated"
+TURN = "@turn"
+FLAGS = {"active": ACTIVE, "first": FIRST, "terminated": TERMINATED, "truncated": TRUNCATED}
 RETURNS = "lit_ppo/returns"  # the key of the agents' returns in an episode's last info
 
 
-def joint_spec(agents: Mapping[str, Spec], state: Space | None) -> Spec:
-    flags = {name: Box(0, 1, (len(agents),), np.bool_) for name in (ACTIVE, FIRST, TERMINATED, TRUNCATED)}  # type: ignore[arg-type]
+def joint_spec(agents: Mapping[str, Spec], state: Space | None, is_turn_based: bool = False) -> Spec:
+    flags = {name: Box(0, 1, (len(agents),), np.bool_) for name in FLAGS.values()}  # type: ignore[arg-type]
     # Lists of pairs, since Gymnasium would sort a dict.
     seen = Dict([(agent, spec.observation) for agent, spec in agents.items()])
-    entries = {AGENTS: seen, REWARD: Box(-np.inf, np.inf, (len(agents),)), **flags}
+    entries: dict[str, Space] = {AGENTS: seen, REWARD: Box(-np.inf, np.inf, (len(agents),)), **flags}
+    if is_turn_based:
+        entries[TURN] = Discrete(len(agents))
     actions = Dict([(agent, spec.action) for agent, spec in agents.items()])
     return Spec(Dict(entries | ({} if state is None else {STATE: state})), actions)
 
 
 def is_joint(spec: Spec) -> bool:
     return isinstance(spec.observation, Dict) and AGENTS in spec.observation.spaces
+
+
+def is_turn_based(joint: Spec) -> bool:
+    return isinstance(joint.observation, Dict) and {AGENTS, TURN} <= joint.observation.keys()
 
 
 def agent_specs(joint: Spec) -> dict[str, Spec]:
@@ -53,8 +62,10 @@ class JointObservations:
 
     def __init__(self, joint: Spec) -> None:
         specs = agent_specs(joint)
-        self.agents = list(specs)
+        self.agents, self._is_turn_based = list(specs), is_turn_based(joint)
         self.masks = {agent: MaskLayout(spec.action) for agent, spec in specs.items()}
+        self._nobody = np.zeros(len(specs), bool)
+        self._all_legal = {agent: np.ones(layout.size, bool) for agent, layout in self.masks.items()}
         self._blanks = {agent: _blank(Layout(spec.observation, "obs")) for agent, spec in specs.items()}
         seen: Any = joint.observation
         self.blank_state = _blank(Layout(seen[STATE], "obs")) if STATE in seen.spaces else None
@@ -63,9 +74,11 @@ class JointObservations:
         """Return the joint observation without the state. `flags` says which agents are `active`, `first` and so on."""
         joint: dict[str, Any] = {AGENTS: self._blanks | dict(seen)}
         joint[REWARD] = np.array([rewards.get(agent, 0.0) for agent in self.agents], np.float32)
-        for name in (ACTIVE, FIRST, TERMINATED, TRUNCATED):
-            agents = flags.get(name.removeprefix("@"), ())
-            joint[name] = np.array([agent in agents for agent in self.agents])
+        for name, path in FLAGS.items():
+            agents = flags.get(name)
+            joint[path] = np.array([agent in agents for agent in self.agents]) if agents else self._nobody
+        if self._is_turn_based:
+            joint[TURN] = joint[ACTIVE].argmax()
         return joint
 
     def agent_masks(
@@ -84,8 +97,7 @@ class JointObservations:
 
     def joint_mask(self, masks: Arrays) -> np.ndarray | None:
         """Join the agents' masks. An agent that has none may choose anything."""
-        parts = (masks.get(agent, np.ones(layout.size, bool)) for agent, layout in self.masks.items())
-        return np.concatenate(list(parts)) if masks else None
+        return np.concatenate(list((self._all_legal | masks).values())) if masks else None
 
 
 def by_name(values: Mapping[Any, Any]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Which agents share a policy, and what each team's actor and critic see."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any, Literal, cast, get_args
 from gymnasium.spaces import Dict
 
 from lit_ppo.core.spaces import Spec
-from lit_ppo.multiagent.joint import AGENTS, RETURNS, STATE, agent_specs, is_joint
+from lit_ppo.multiagent.joint import AGENTS, RETURNS, STATE, agent_specs, is_joint, is_turn_based
 from lit_ppo.support.errors import BadInput, choice, suggestion
 
 Method = Literal["ippo", "mappo", "happo"]
@@ -64,6 +65,8 @@ class MultiAgentSpec:
         """Return the spaces of each team, and under HAPPO of the critic."""
         agents, seen = self.agents, cast(Dict, self.joint.observation)
         central = {STATE: seen[STATE]} if STATE in seen.spaces else {AGENTS: seen[AGENTS]}
+        if self.is_turn_based:  # the players who wait are not observed
+            central.pop(AGENTS, None)
         if self.method == "happo":
             actors = {team: agents[own]._replace(state=None, has_critic=False) for team, (own,) in self.teams.items()}
             return actors | {CRITIC: Spec(None, None, Dict(dict(self.deployed()[1]) | central))}
@@ -71,7 +74,7 @@ class MultiAgentSpec:
         for team, members in self.teams.items():
             spec = agents[members[0]]._replace(ids=len(members) if self.agent_ids and len(members) > 1 else 0)
             state = Dict([*(spec.state or {}).items(), *central.items()])
-            specs[team] = spec._replace(state=state) if self.method == "mappo" else spec
+            specs[team] = spec._replace(state=state) if self.method == "mappo" and state.spaces else spec
         return specs
 
     @property
@@ -79,14 +82,22 @@ class MultiAgentSpec:
         return self.joint
 
     @property
+    def is_turn_based(self) -> bool:
+        return is_turn_based(self.joint)
+
+    @property
     def streams(self) -> dict[str, tuple[Spec, int]]:
         """Return each team's spaces, and how many streams it has for each env."""
         return {team: (own, len(self.teams.get(team, [team]))) for team, own in self.specs.items()}
 
     def partial_returns(self, last_info: Mapping[str, Any]) -> dict[str, float]:
-        """Sum an episode's return over each team's agents."""
-        returns = last_info[RETURNS]
-        return {f"return/{team}": float(sum(map(returns.get, agents))) for team, agents in self.teams.items()}
+        """Sum an episode's return over each team's agents. Players who take turns are rivals, so list each too."""
+        returns, players = last_info[RETURNS], {name: [name] for name in self.agents if self.is_turn_based}
+        return {f"return/{name}": float(sum(map(returns.get, own))) for name, own in (players | self.teams).items()}
+
+    def steps_per_stream(self, env_steps: int) -> int:
+        """Return how many of an env's steps are each agent's, on average."""
+        return math.ceil(env_steps / len(self.agents)) if self.is_turn_based else env_steps
 
     def deployed(self) -> tuple[Dict, Dict]:
         """Split the joint observation space into what the actors need and what only the critics do."""
@@ -127,6 +138,8 @@ def make_spec(
         critic_keys = sorted(entries - set(actor_keys))
     if not is_joint(spec):
         return spec.hiding(critic_keys)
+    if config.method == "happo" and is_turn_based(spec):
+        raise BadInput("data.multi_agent.method cannot be happo: its agents act at once, and data.env is turn-based.")
     teams = _teams(agents, config)
     for team, (first, *others) in teams.items():
         for agent in others:
@@ -160,6 +173,7 @@ def _parts(spec: Spec | MultiAgentSpec) -> dict[str, Any]:
         return {"the agents": "[one]", "data.critic_keys": list(spec.state or ()), **seen}
     agents = agent_specs(spec.joint)
     parts: dict[str, Any] = {"the agents": list(agents), "data.critic_keys": spec.critic_keys}
+    parts["agents that act"] = "in turn" if spec.is_turn_based else "at once"
     for agent, own in agents.items():
         parts |= {f"{agent}'s observations": own.observation, f"{agent}'s actions": own.action}
     parts |= {f"data.multi_agent.{key}": getattr(spec, key) for key in ("method", "teams", "agent_ids")}

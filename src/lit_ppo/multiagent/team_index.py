@@ -33,7 +33,7 @@ class TeamIndex:
     ) -> None:
         members, self.spec, self.team = spec.teams.get(team, []), spec.specs[team], team
         specs = agent_specs(spec.joint)
-        self.size = len(members) or 1
+        self.size, self._is_turn_based = len(members) or 1, spec.is_turn_based
         self.agents = [list(specs).index(agent) for agent in members]
         self._agents = _as_index(self.agents)
         self.slots = slice(first_slot, first_slot + self.size)
@@ -87,7 +87,7 @@ class TeamIndex:
         return Segment(
             step=step,
             action=folded(joint.action, self.actions),
-            reward=reward * step.active,
+            reward=reward if self._is_turn_based else reward * step.active,  # a player is also paid while it waits
             terminated=terminated,
             truncated=truncated,
             infos=map_tensors(repeated, joint.infos),

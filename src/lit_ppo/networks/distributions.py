@@ -76,7 +76,7 @@ class Joint:
     def kl(self, other: "Joint") -> Tensor:
         """Return KL(self || other)."""
         pairs = ((part, other.parts[name]) for name, part in self.parts.items())
-        return self._total([_kl(*(p.to_torch() if hasattr(p, "to_torch") else p for p in pair)) for pair in pairs])
+        return self._total([_kl(p, q) for p, q in pairs])
 
     def _total(self, terms: list[Tensor]) -> Tensor:
         if not terms:  # a critic that has no actor
@@ -98,6 +98,9 @@ def _entropy(part: Any) -> Tensor:
 
 def _kl(p: Any, q: Any) -> Tensor:
     """Return the exact KL(p || q), or where there is no formula, an unbiased estimate of it and of its gradient."""
+    if type(p) is type(q) is Categorical:  # torch's is infinite once a probability of q rounds to 0
+        return (p.log_probs.exp() * (p.log_probs - q.log_probs)).sum(-1)
+    p, q = (own.to_torch() if hasattr(own, "to_torch") else own for own in (p, q))
     try:
         return distributions.kl_divergence(p, q)
     except NotImplementedError:

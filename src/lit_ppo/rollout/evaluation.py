@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 from gymnasium.vector import VectorEnv
 
-from lit_ppo.core.types import Segment
+from lit_ppo.core.types import Segment, Step
 from lit_ppo.envs.layers import time_limit
 from lit_ppo.networks.layers import evaluating
 from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.actor import Actor
+from lit_ppo.rollout.episodes import Episode
 from lit_ppo.rollout.roller import Roller
 from lit_ppo.support.distributed import fail_together, gather, rank, world_size
 from lit_ppo.support.errors import TrainingError
@@ -29,6 +30,20 @@ class Score(NamedTuple):
 Record = Callable[[range, list[Score], list[Segment]], None]  # takes episodes' seeds and scores, and all their steps
 
 
+class Player(Actor):
+    """Plays one episode from each of `seeds`, in the first envs, and says what each scored."""
+
+    def __init__(self, policy: Policy, seeds: range, deterministic: bool) -> None:
+        super().__init__(policy, None if deterministic else generator(seeds.start, Stream.EVALUATION))
+
+    def stats(self, episode: Episode, cut_at: Step | None) -> dict[str, float]:
+        """Return an episode's numbers. If it has not ended, `cut_at` is the step that the envs have reached."""
+        return episode.stats | (self.policy.spec.partial_returns(episode.info) if cut_at is None else {})
+
+
+MakePlayer = Callable[[Policy, range, bool], Player]
+
+
 def score_episodes(
     policy: Policy,
     envs: VectorEnv,
@@ -37,6 +52,7 @@ def score_episodes(
     max_steps: int | None,
     info_keys: Any = None,
     record: Record | None = None,
+    player: MakePlayer = Player,
 ) -> list[Score]:
     """Play one episode from each seed, split over the ranks. Each runs to its end, so short ones are not favoured."""
     seed_globals(seeds.start, rank())
@@ -44,7 +60,7 @@ def score_episodes(
     with fail_together():
         for first in seeds[rank() * envs.num_envs :: world_size() * envs.num_envs]:
             batch = range(first, min(first + envs.num_envs, seeds.stop))
-            played = play_episodes(policy, envs, batch, deterministic, max_steps, info_keys, record)
+            played = play_episodes(policy, envs, batch, deterministic, max_steps, info_keys, record, player)
             scores.update(zip(batch, played, strict=True))
     scores = {seed: score for own in gather(scores) for seed, score in own.items()}
     return [scores[seed] for seed in seeds]
@@ -65,10 +81,11 @@ def play_episodes(
     max_steps: int | None,
     info_keys: dict | None = None,
     record: Record | None = None,
+    player: MakePlayer = Player,
 ) -> list[Score]:
     """Play the episodes in parallel, on this rank alone. There must be an env for each seed."""
     max_steps = max_steps or default_max_steps(policy, envs)
-    actor = Actor(policy, None if deterministic else generator(seeds.start, Stream.EVALUATION))
+    actor = player(policy, seeds, deterministic)
     memory, wanted = policy.blank_memory(envs.num_envs), range(len(seeds))
     options: Any = {"device": policy.device, "per_env": True, "info_keys": info_keys}
     roller, segments = Roller(envs, actor, memory=memory, **options), []
@@ -83,7 +100,7 @@ def play_episodes(
                 if record is not None:
                     segments.append(segment)
                 done = (env for env in playing if env in roller.episodes.per_env or lengths[env] >= max_steps)
-                scores |= {env: _score(policy, roller, env) for env in done}
+                scores |= {env: _score(actor, roller, env, segment.final_step) for env in done}
     except TrainingError as error:
         raise TrainingError(f"In evaluation: {error}") from error.__cause__
     played = [scores[env] for env in wanted]
@@ -92,7 +109,7 @@ def play_episodes(
     return played
 
 
-def _score(policy: Policy, roller: Roller, env: int) -> Score:
+def _score(player: Player, roller: Roller, env: int, step: Step) -> Score:
     if ended := roller.episodes.per_env.get(env):
-        return Score(ended[0].stats | policy.spec.partial_returns(ended[0].info), True, ended[0].ended_at)
-    return Score(roller.episodes.so_far(env, {}, 0).stats, False, roller.vector_steps)
+        return Score(player.stats(ended[0], None), True, ended[0].ended_at)
+    return Score(player.stats(roller.episodes.so_far(env, {}, 0), step), False, roller.vector_steps)

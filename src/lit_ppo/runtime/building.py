@@ -17,6 +17,8 @@ from lit_ppo.multiagent.agent import Agents
 from lit_ppo.multiagent.joint import is_joint
 from lit_ppo.multiagent.policy import MultiAgentPolicy
 from lit_ppo.multiagent.spec import MultiAgentSpec, describe_spec_mismatch, spec_from_dict
+from lit_ppo.multiagent.turns.agent import Players
+from lit_ppo.multiagent.turns.policy import TurnPolicy
 from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.config import NetworkConfig, PolicyConfig
 from lit_ppo.networks.heads import check_head_is_used
@@ -29,7 +31,10 @@ ACTING_METHODS = ("act", "forward", "noise", "sample", "greedy", "to_env", "reme
 
 
 def build_policy(spec: Spec | MultiAgentSpec, config: PolicyConfig) -> Policy:
-    policy = MultiAgentPolicy(spec, config) if isinstance(spec, MultiAgentSpec) else ActorCritic(spec, config)
+    if isinstance(spec, MultiAgentSpec):
+        policy: Policy = (TurnPolicy if spec.is_turn_based else MultiAgentPolicy)(spec, config)
+    else:
+        policy = ActorCritic(spec, config)
     check_head_is_used(config.network, policy)
     policy.as_built = _structure(policy)
     return policy
@@ -45,6 +50,8 @@ def make_agent(policy: Policy, env: Any = None) -> Agent:
             "as in training, and call load_agent(path, env=env) to give it that state.",
             stacklevel=3,
         )
+    if isinstance(policy, TurnPolicy):
+        return Players(policy)
     return Agents(policy) if isinstance(policy, MultiAgentPolicy) else Agent(policy)
 
 

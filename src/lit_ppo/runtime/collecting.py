@@ -9,6 +9,8 @@ from lit_ppo.core.plugin_state import PluginState
 from lit_ppo.core.plugins import attach, build_plugin
 from lit_ppo.core.protocols import BatchSource, RolloutSource
 from lit_ppo.core.types import with_suffix
+from lit_ppo.multiagent.turns.self_play import SelfPlay
+from lit_ppo.multiagent.turns.source import Turns
 from lit_ppo.networks.policy import Policy
 from lit_ppo.replay.demonstrations import Demonstrations
 from lit_ppo.replay.ranked import RankedBuffer
@@ -26,9 +28,13 @@ def build_collector(data: Any, model: Any, chunk_length: int) -> Collector:
     policy, source = model.policy, build_plugin("data.rollout_source", data.rollout_source, RolloutSource)
     collector = Collector(policy, data.history, data.rollout_steps)
     collector.add("rollout_source", source)
-    if data.whole_episodes:
-        longest = sizes.longest_episode(sizes.bytes_per_step(data.spec, policy.memory_shape), data.num_envs)
-        size = _target_config(data, policy).value_batch_size
+    longest = sizes.longest_episode(sizes.bytes_per_step(data.spec, policy.memory_shape), data.num_envs)
+    size = _target_config(data, policy).value_batch_size
+    if data.self_play is not None:
+        collector.add("self_play", source := SelfPlay(source, data.self_play, data.total_steps))
+    if data.spec.is_turn_based:
+        collector.add("turns", Turns(source, data.whole_episodes, longest, size))
+    elif data.whole_episodes:
         collector.add("queue", WholeEpisodes(source, data.rollout_steps * data.num_envs, longest, size))
     if data.replay is not None:
         settings = {f"data.{key}": data.hparams[key] for key in REPLAY_KEYS}

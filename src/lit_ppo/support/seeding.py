@@ -18,6 +18,7 @@ class Stream(IntEnum):
     REPLAY = 5
     TURNS = 6
     TEST = 7
+    OPPONENT = 8
 
 
 def derive_seed(seed: int, stream: Stream, *counters: int) -> int:

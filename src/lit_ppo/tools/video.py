@@ -18,7 +18,7 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 
 from lit_ppo.envs.adapter import five_values
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.rollout.evaluation import default_max_steps, play_episodes
+from lit_ppo.rollout.evaluation import MakePlayer, Player, default_max_steps, play_episodes
 from lit_ppo.rollout.evaluation_envs import as_trained
 from lit_ppo.runtime.building import Policy, env_check
 from lit_ppo.runtime.storage.files import write_atomically
@@ -42,7 +42,15 @@ def prepare() -> None:
                 os.environ.setdefault("MUJOCO_GL", backend.lower())
 
 
-def record(policy: Policy, maker: EnvMaker, path: Path, seed: int, deterministic: bool, max_steps: int | None) -> int:
+def record(
+    policy: Policy,
+    maker: EnvMaker,
+    path: Path,
+    seed: int,
+    deterministic: bool,
+    max_steps: int | None,
+    player: MakePlayer = Player,
+) -> int:
     """Record one episode, played as in evaluation, and return the number of frames."""
     with TemporaryDirectory() as folder:
         temporary = Path(folder, "video.mp4")
@@ -50,7 +58,7 @@ def record(policy: Policy, maker: EnvMaker, path: Path, seed: int, deterministic
             recorder.open = lambda frame, fps: writing.enter_context(closing(_writer(temporary, frame, fps)))
             seed_globals(seed)
             max_steps = min(max_steps or default_max_steps(policy, envs), MAX_STEPS)
-            play_episodes(policy, envs, range(seed, seed + 1), deterministic, max_steps)
+            play_episodes(policy, envs, range(seed, seed + 1), deterministic, max_steps, player=player)
         write_atomically(path, temporary.read_bytes())
     return recorder.frames
 

@@ -33,6 +33,7 @@ class Videos(Callback):
             data.evaluation_envs.close()  # the video's env may need one of their licences
             if trainer.is_global_zero:
                 path, maker = self.folder / f"{steps}.mp4", self.evaluation.maker(data.env_maker)
-                video.record(pl_module.policy, maker, path, data.val_dataloader()[0], *rules)
+                player = self.evaluation.player(pl_module.policy)
+                video.record(pl_module.policy, maker, path, data.val_dataloader()[0], *rules, player)
 
     on_train_end = _record  # a run that a callback stops is evaluated only after the epoch's end

@@ -191,7 +191,6 @@ def test_happo_replays_the_joint_action_of_the_active_agents_against_the_summed_
         ("--data.multi_agent.teams all", "one of auto, shared, each"),
         ("--model.network.shared true", "any data.multi_agent.method but ippo"),
         ("--data.vectorization native", "cannot be native"),
-        ("--data.env mpe2.simple_spread_v4.env", "pettingzoo.utils.aec_to_parallel"),
         ("--data.env CartPole-v1 --data.critic_keys x", "is not a Dict"),
     ],
 )

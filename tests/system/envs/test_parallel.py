@@ -12,7 +12,7 @@ def test_a_one_agent_env_trains_like_its_gymnasium_twin_under_ippo(options):
     assert_equal(*(list(checkpoint(run)["state_dict"].values()) for run in ("gym", "zoo")))
 
 
-def test_a_turn_based_env_trains_with_the_conversion_that_its_refusal_names():
+def test_a_turn_based_env_trains_as_a_parallel_one_once_it_is_converted():
     trainer = train(
         env="mpe2.simple_spread_v4.env", wrappers=["pettingzoo.utils.aec_to_parallel"], num_envs=1, total_steps=1
     )

@@ -72,8 +72,11 @@ class RunCheckpoint(Checkpoint):
         lost = self._find_deleted() if trainer.is_global_zero else set()
         data, limits = trainer.datamodule, pl_module.signals.limits
         score = {name: pl_module.epoch_log.row.get(f"eval/{name}") for name in ("return", *limits)}
-        if getattr(evaluation_of(trainer), "is_provisional", False):
+        evaluation = evaluation_of(trainer)
+        if evaluation is not None and evaluation.is_provisional:
             score["is_provisional"] = True  # it ranks below any evaluation of whole episodes
+        if evaluation is not None and evaluation.champion.has_changed:
+            score["champion_since"] = data.history.env_steps
         is_best = score["return"] is not None
         if is_best and self.best:
             is_best = _ranking(score, limits) >= _ranking(self.best, limits)
@@ -124,10 +127,13 @@ class RunCheckpoint(Checkpoint):
 
 
 def _ranking(score: dict[str, Any], limits: dict[str, float]) -> tuple[float, ...]:
-    """Rank the policies that keep every limit by their return, and below them, the others by their excess."""
+    """Rank the policies that keep every limit by their return, and below them, the others by their excess.
+
+    In a turn-based game the return is against a random player and soon says little, so the latest champion is first.
+    """
     totals = ((score.get(key) or 0.0, limit) for key, limit in limits.items())
     excess = sum(total - limit for total, limit in totals if not within_limit(total, limit))
-    return "is_provisional" not in score, -excess, score["return"]
+    return "is_provisional" not in score, -excess, score.get("champion_since", 0), score["return"]
 
 
 def _task(config: dict[str, Any]) -> tuple:
@@ -135,4 +141,4 @@ def _task(config: dict[str, Any]) -> tuple:
     data, evaluation = config["data"], config["evaluation"]
     max_steps = evaluation["max_steps"] or MAX_STEPS  # which was once the default
     env = [own.get(key) for own in (data, evaluation) for key in ("env", "env_kwargs", "wrappers")]
-    return *env, evaluation["deterministic"], max_steps
+    return *env, evaluation["deterministic"], max_steps, evaluation.get("opponent", "random")

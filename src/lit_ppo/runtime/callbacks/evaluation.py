@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal, get_args
 
 from gymnasium.vector import VectorEnv
 from pytorch_lightning import Callback
@@ -13,14 +13,19 @@ from lit_ppo.core.types import Row
 from lit_ppo.envs.infos import ALWAYS
 from lit_ppo.envs.layers import time_limit
 from lit_ppo.envs.make import MAX_ENVS, EnvMaker
+from lit_ppo.multiagent.turns.champion import Champion
+from lit_ppo.multiagent.turns.match import against
+from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.episodes import mean_stats, sum_stats
-from lit_ppo.rollout.evaluation import MIN_STEPS, Score, score_episodes
+from lit_ppo.rollout.evaluation import MIN_STEPS, MakePlayer, Player, Score, score_episodes
 from lit_ppo.rollout.evaluation_envs import CannotEvaluate, can_be_lent, envs_needed
 from lit_ppo.runtime.building import env_check
 from lit_ppo.runtime.checks import rank_zero_warning
 from lit_ppo.support.distributed import rank, world_size
-from lit_ppo.support.errors import BadInput, count, count_or_none
+from lit_ppo.support.errors import BadInput, choice, count, count_or_none
 from lit_ppo.support.seeding import seed_globals
+
+Opponent = Literal["random", "self"]
 
 
 class Evaluation(Callback):
@@ -37,6 +42,8 @@ class Evaluation(Callback):
         env_kwargs: These are laid over `data.env_kwargs`. Beside another `env`, they replace them.
         wrappers: In place of `data.wrappers`.
         num_envs: Envs in each process. By default as many as the episodes need, up to `data.num_envs`.
+        opponent: Who takes the other seats of a turn-based game: a `random` player, or for a cooperative game, `self`,
+            which is the policy.
     """
 
     is_monitored = False  # a callback that monitors a metric refuses an epoch in which it is missing
@@ -55,6 +62,7 @@ class Evaluation(Callback):
         env_kwargs: dict | None = None,
         wrappers: list[str | dict | Callable[..., Any]] | None = None,
         num_envs: int | None = None,
+        opponent: Opponent = "random",
     ) -> None:
         self.every_steps = count_or_none("evaluation.every_steps", every_steps)
         self.episodes = count("evaluation.episodes", episodes, low=0, high=1_000_000)
@@ -64,6 +72,8 @@ class Evaluation(Callback):
         self.env, self.env_kwargs, self.wrappers = env, env_kwargs, wrappers
         self.num_envs = None if num_envs is None else count("evaluation.num_envs", num_envs, high=MAX_ENVS)
         self.has_own_envs = any(own is not None for own in (env, env_kwargs, wrappers, num_envs))
+        self.opponent = choice("evaluation.opponent", opponent, get_args(Opponent))
+        self.champion = Champion()
         self._said: set[str] = set()
         if video and not episodes:
             raise BadInput("evaluation.video records evaluations, but evaluation.episodes is 0.")
@@ -71,7 +81,7 @@ class Evaluation(Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._said = set()
         if trainer.current_epoch == 0:  # a new run, unless a checkpoint is loaded next
-            self._waits_until = 0
+            self._waits_until, self.champion = 0, Champion()
         if stage == "fit":
             self.check(pl_module, trainer.datamodule, trainer.world_size)
 
@@ -96,10 +106,14 @@ class Evaluation(Callback):
             data.evaluation_envs.keep(envs, data.open_envs())
 
     def state_dict(self) -> dict[str, Any]:
-        return {"waits_until": self._waits_until} if self._waits_until else {}
+        state = {"waits_until": self._waits_until, "champion": self.champion.weights}
+        return {name: value for name, value in state.items() if value}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._waits_until = state_dict["waits_until"]
+        self._waits_until, self.champion.weights = state_dict.get("waits_until", 0), state_dict.get("champion")
+
+    def player(self, policy: Policy) -> MakePlayer:
+        return against(self.opponent, policy)
 
     def row(self, trainer: Any, model: Any, steps_before: int | None) -> Row:
         """Evaluate if that fell due in an epoch that began at `steps_before`, or if that is None."""
@@ -120,6 +134,9 @@ class Evaluation(Callback):
             if not self._may_borrow(model, data, problem, is_last=steps_before is None or data.progress >= 1):
                 return {}
         means, scores = self.play(model, data, envs, data.val_dataloader()[0], "eval")
+        if self.player(model.policy) is not Player:
+            seeds = range(first := data.val_dataloader()[0], first + self.episodes)
+            means["eval/margin_over_best"] = self.champion.challenge(model.policy, envs, seeds, self.max_steps)
         if self.has_borrowed:  # in case the Trainer goes on
             data.collector.drop_unfinished()
             data.collector.start_episodes()
@@ -134,7 +151,8 @@ class Evaluation(Callback):
     ) -> tuple[dict[str, float], list[Score]]:
         """Return the means to log, and each episode's score."""
         seeds, rules = range(first_seed, first_seed + self.episodes), (self.deterministic, self.max_steps)
-        scores = score_episodes(model.policy, envs, seeds, *rules, data.env_maker.info_keys)
+        player = self.player(model.policy)
+        scores = score_episodes(model.policy, envs, seeds, *rules, data.env_maker.info_keys, player=player)
         if cut := [score.stats["length"] for score in scores if not score.ended]:
             which = f"{len(cut)} of {self.episodes} evaluation episodes"
             if self.max_steps:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing, redirect_stdout
 from copy import deepcopy
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any
 
 import gymnasium as gym
@@ -22,11 +23,13 @@ from lit_ppo.envs.infos import one_flag
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.multiagent.env import JointEnv, five_dicts
 from lit_ppo.multiagent.joint import by_name
+from lit_ppo.multiagent.turns.env import TurnEnv
 from lit_ppo.support.errors import one_line
 from lit_ppo.tools.doctor import SEEDING_ADVICE, Finding
 
 TOPIC = "env checker"
 CYCLES = 200
+CHECKERS = {JointEnv: "PettingZoo's parallel_api_test", TurnEnv: "PettingZoo's play_test"}
 # These warnings do not apply: actions are rescaled, observations are normalised, and wrappers are part of the task.
 IRRELEVANT = "unwrapped version|is -?infinity|symmetric and normalized|values are equal|unconventional shape"
 # These errors break the library's rules, but training still works.
@@ -36,7 +39,7 @@ SEEDING = "(?i)seed|determinis"
 
 def run_checker(maker: EnvMaker) -> Iterator[Finding]:
     with closing(maker.make()) as env:
-        name = "PettingZoo's parallel_api_test" if isinstance(env, JointEnv) else "Gymnasium's check_env"
+        name = CHECKERS.get(type(env), "Gymnasium's check_env")
         with warnings.catch_warnings(record=True) as caught, redirect_stdout(io.StringIO()):
             warnings.simplefilter("always", UserWarning)
             failure = _checker_error(env)
@@ -46,7 +49,7 @@ def run_checker(maker: EnvMaker) -> Iterator[Finding]:
         yield Finding("note", TOPIC, f"{name} says: {text}", advice)
     if failure is None:
         yield Finding("ok", TOPIC, f"{name} passes.")
-    elif re.search(TOLERATED, failure):
+    elif re.search(TOLERATED, failure) or isinstance(env, TurnEnv):  # "playing" finds what would stop its training
         yield Finding("warning", TOPIC, f"{name} stops at: {failure}", advice)
     elif re.search(SEEDING, failure) and maker.wrappers and _passes_without_wrappers(maker):
         advice = (
@@ -69,6 +72,11 @@ def _checker_error(env: gym.Env) -> str | None:
             from pettingzoo.test import parallel_api_test
 
             parallel_api_test(_MaskedParallelEnv(env), CYCLES)
+        elif isinstance(env, TurnEnv):
+            from pettingzoo.test.api_test import play_test
+
+            env.reset(seed=0)
+            play_test(_MaskedAECEnv(env), _MaskedAECEnv.SHOWN, CYCLES)
         else:
             check_env(_MaskedEnv(env), skip_render_check=True, skip_close_check=True)
     except Exception as error:
@@ -118,7 +126,7 @@ class _MaskedParallelEnv:
     """Hides masks from PettingZoo's checker, which reads only some forms, and makes its random actions legal."""
 
     def __init__(self, joint: JointEnv) -> None:
-        self._joint, self._env = joint, joint.parallel_env
+        self._joint, self._env = joint, joint.pettingzoo_env
         self.unwrapped = self  # it refuses an env that was converted from an AEC one, as the particle tasks are
 
     def __getattr__(self, name: str) -> Any:
@@ -139,6 +147,28 @@ class _MaskedParallelEnv:
         observations, *rest, infos = result
         self._last = by_name(observations), by_name(infos)
         return dict.fromkeys(observations), *rest, {agent: {} for agent in infos or observations}
+
+
+class _MaskedAECEnv:
+    """Does the same for a turn-based env. It also hides the observations, which are checked while playing."""
+
+    SHOWN = np.ones(2, np.float32)
+
+    def __init__(self, turns: TurnEnv) -> None:
+        self._turns, self._env = turns, turns.pettingzoo_env
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+    def observation_space(self, agent: Any) -> gym.Space:
+        return gym.spaces.Box(0, 1, self.SHOWN.shape)
+
+    def action_space(self, agent: Any) -> SimpleNamespace:
+        space, row = self._env.action_space(agent), self._turns.mask_of(str(agent), self._env.observe(agent))
+        return SimpleNamespace(sample=lambda mask=None: _to_legal_action(MaskLayout(space), space.sample(), row))
+
+    def last(self) -> tuple:
+        return self.SHOWN, *self._env.last(observe=False)[1:]
 
 
 def _to_legal_action(masks: MaskLayout, action: Any, row: np.ndarray | None) -> Any:

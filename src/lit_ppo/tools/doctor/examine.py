@@ -29,6 +29,7 @@ from lit_ppo.tools.doctor.survey import Survey
 ADVICE = {
     "how it resets": "Say how it does, and run doctor again.",
     "no legal choice": "Leave at least one action legal until the episode has ended, such as one that does nothing.",
+    "is illegal": "Have your own head, or your change to act, choose only what the mask allows.",
     "mask": "Give one entry for each choice: true or 1 where it is legal. docs/environments.md has the forms.",
     "in its reward": "Make the reward finite. Look for a division by zero, or the log or root of a negative number.",
     "in its ": "Make it finite. Look for a division by zero, or a simulation that diverges, and end the episode first.",
@@ -99,7 +100,8 @@ def _loss(model: PPO, data: RolloutDataModule, segment: Segment) -> Iterator[Fin
         own.inputs.unchecked.clear()  # `recomputing` has reported their scale
     length = min(data.plan_minibatches(model.policy, ranks=1)[1], len(segment.reward))
     stats = {"env_steps": 0.0, "progress": 0.0}
-    for rollout in model.standardize(model.prepare(model.policy.split({"": segment}), stats), stats).values():
+    segments = repeats.as_trained_on(model.policy, model.policy.split({"": segment}))
+    for rollout in model.standardize(model.prepare(segments, stats), stats).values():
         for batch in minibatches(rollout, 1, length, torch.Generator()):
             model.epoch_log.start_step(batch, model.policy, {})
             model.loss(batch).backward()
@@ -120,7 +122,7 @@ def _run_check(topic: str, check: Callable[..., Iterator[Finding] | None], *argu
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         advice = f"It was raised in {place.filename}, line {place.lineno}. Correct that, and run doctor again."
-        yield Finding("problem", topic, one_line(error), advice)
+        yield Finding("problem", topic, " ".join([one_line(error), *getattr(error, "__notes__", ())]), advice)
 
 
 def _spaces(spec: Spec | MultiAgentSpec) -> str:

@@ -12,6 +12,7 @@ from lit_ppo.core.types import Segment
 from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.envs.restore import MAX_REPLAY_STEPS, CannotRestore
+from lit_ppo.multiagent.turns.chains import own_moves
 from lit_ppo.networks.distributions import Joint
 from lit_ppo.networks.layers import OutputLayer, evaluating
 from lit_ppo.networks.policy import Policy
@@ -24,6 +25,7 @@ from lit_ppo.tools.doctor import SEEDING_ADVICE, Finding
 STEPS = 250
 RESUME_INTERVALS = (7, 24, 77, 203, 61)  # uneven, so that the stops fall at different points of an episode
 TOLERANCE = 1e-3
+ACTED = "log_prob_while_acting"
 
 
 def seeding(policy: Policy, open_envs: Callable[[], AbstractContextManager]) -> Iterator[Finding]:
@@ -106,16 +108,19 @@ def recomputing(model: Any, data: RolloutDataModule) -> Iterator[Finding]:
             head.register_forward_hook(lambda head, _, output: sampled.setdefault(head, []).append(output))
     counts, length = data.plan_minibatches(policy, ranks=1)
     segment = _roll(policy, _roller(policy, data.open_envs(), 0, data.env_maker.info_keys), data.rollout_steps)
+    segments = policy.split({"": segment})
+    for team, own in policy.actor_critics.items():
+        real = torch.zeros_like(segments[team].reward)
+        for name, head in own.heads.items():
+            parts = zip(sampled[head], segments[team].sample[name], real, strict=True)
+            real += torch.stack([Joint({name: part}, like).log_prob({name: action}) for part, action, like in parts])
+        segments[team] = segments[team]._replace(extras=segments[team].extras | {ACTED: real})
     with evaluating(policy):
-        rollouts = model.prepare(policy.split({"": segment}), {})
+        rollouts = model.prepare(as_trained_on(policy, segments), {})
 
     gaps: dict[str, list[Tensor]] = {"log-probs": [], "values": []}
     for team, rollout in rollouts.items():
-        real = torch.zeros_like(rollout.log_prob)
-        for name, head in policy.actor_critics[team].heads.items():
-            parts = zip(sampled[head], rollout.action[name], real, strict=False)
-            real += torch.stack([Joint({name: part}, like).log_prob({name: action}) for part, action, like in parts])
-        gaps["log-probs"].append((real - rollout.log_prob)[rollout.step.active])
+        gaps["log-probs"].append((rollout.extras[ACTED] - rollout.log_prob)[rollout.step.active])
         for batch in minibatches(rollout, counts[team], length, torch.Generator()):
             with torch.no_grad():
                 output = policy(batch.step, batch.memory)
@@ -128,6 +133,14 @@ def recomputing(model: Any, data: RolloutDataModule) -> Iterator[Finding]:
     else:
         advice = "The first ratio will not be 1. Take dropout, BatchNorm and noise out of model.network.encoder."
         yield Finding("problem", "recomputing", f"Minibatches differ from what was stored, by up to {sizes}.", advice)
+
+
+def as_trained_on(policy: Policy, segments: dict[str, Segment]) -> dict[str, Segment]:
+    """Keep only each player's own moves, if the game is turn-based."""
+    if not policy.spec.is_turn_based:
+        return segments
+    length = policy.spec.steps_per_stream(len(segments[""].reward))
+    return {team: own_moves(segments[team], min_length=length)[0] for team in policy.actor_critics}
 
 
 def _roller(policy: Policy, envs: Any, seed: int | None, info_keys: Any = ()) -> Roller:

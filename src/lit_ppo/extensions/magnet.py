@@ -1,0 +1,43 @@
+"""The KL term of magnetic mirror descent (Sokota et al. 2023), which makes self-play converge rather than circle."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_ppo import BadInput, Batch, LossTerm, Output
+
+
+class Magnet(LossTerm):
+    """Adds KL(policy || magnet), where the magnet is a slow copy of the policy.
+
+    Args:
+        weight: Multiplies the loss.
+        rate: How far the magnet's weights move towards the policy's at each epoch, from 0 to 1.
+    """
+
+    def __init__(self, weight: float = 0.4, rate: float = 0.02) -> None:
+        super().__init__()
+        self.weight, self.rate, self.epochs = float(weight), float(rate), 0
+        if not (self.weight >= 0 and 0 <= self.rate <= 1):
+            raise BadInput(f"magnet needs a weight of 0 or more and a rate from 0 to 1, not {weight} and {rate}.")
+
+    def setup(self) -> None:
+        self.magnet = deepcopy(self.policy).requires_grad_(False)
+
+    @torch.no_grad()
+    def update(self, stats: Mapping[str, float]) -> None:
+        self.epochs += 1
+        # At first this is the plain mean, so nothing is left of the weights that `--init_from` has replaced.
+        rate = max(self.rate, 1 / self.epochs)
+        for slow, weight in zip(self.magnet.parameters(), self.policy.parameters(), strict=True):
+            slow.lerp_(weight, rate)
+        for slow, statistic in zip(self.magnet.buffers(), self.policy.buffers(), strict=True):
+            slow.copy_(statistic)
+
+    def forward(self, batch: Batch, output: Output, policy: Any) -> Tensor:
+        with torch.no_grad():
+            slow = self.magnet(batch.step, batch.memory, with_critic=False).distribution
+        return self.weight * output.distribution.kl(slow)

@@ -1,0 +1,36 @@
+"""Choosing the best policy of a run by playing each against the best before it."""
+
+import math
+from copy import deepcopy
+from statistics import fmean, pstdev
+
+from gymnasium.vector import VectorEnv
+
+from lit_ppo.core.types import Tensors
+from lit_ppo.multiagent.turns.match import against
+from lit_ppo.networks.policy import Policy
+from lit_ppo.rollout.evaluation import score_episodes
+
+STANDARD_ERRORS = 2.0
+
+
+class Champion:
+    """Holds the best weights so far. Later ones take over unless they are clearly worse: near perfect play, or in a
+    game of luck, a few games cannot show that they are better."""
+
+    def __init__(self) -> None:
+        self.weights: Tensors | None = None
+        self.has_changed = False  # at the last challenge
+
+    def challenge(self, policy: Policy, envs: VectorEnv, seeds: range, max_steps: int | None) -> float:
+        """Return the policy's mean return less its opponents'. Both sample, or their games might all be the same."""
+        margins = [0.0]
+        if self.weights is not None:
+            opponent = deepcopy(policy).eval()
+            opponent.load_state_dict(self.weights)
+            scores = score_episodes(policy, envs, seeds, False, max_steps, player=against(opponent, policy))
+            margins = [score.stats["margin"] for score in scores]
+        self.has_changed = fmean(margins) >= -STANDARD_ERRORS * pstdev(margins) / math.sqrt(len(margins))
+        if self.has_changed:
+            self.weights = {name: part.to("cpu", copy=True) for name, part in policy.state_dict().items()}
+        return fmean(margins)

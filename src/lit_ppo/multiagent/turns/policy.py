@@ -1,0 +1,28 @@
+"""The policies of a turn-based game's players."""
+
+from typing import Any
+
+from torch import Tensor
+
+from lit_ppo.core.trees import rows_where
+from lit_ppo.core.types import Step, Tensors
+from lit_ppo.multiagent.joint import ACTIVE
+from lit_ppo.multiagent.policy import MultiAgentPolicy
+
+
+class TurnPolicy(MultiAgentPolicy):
+    """Acts for every seat of every env in one batch. Only the mover's action is used, and only its memory moves on."""
+
+    def act(self, step: Step, memory: Any, noise: dict | None = None) -> tuple[Tensors, Any, dict]:
+        action, after, extras = super().act(step, memory, noise)
+        return action, None if memory is None else self._kept(step, after, memory), extras
+
+    def remember(self, step: Step, memory: Tensor) -> Tensor:
+        return self._kept(step, super().remember(step, memory), memory)
+
+    def summary(self) -> str:
+        return "\n".join([f"A turn-based game of {', '.join(self.spec.agents)}:", *super().summary().split("\n")[1:]])
+
+    def _kept(self, step: Step, after: Tensor, before: Tensor) -> Tensor:
+        moved = {team: index.select(step.obs[ACTIVE])[None] for team, index in self.indices.items()}
+        return rows_where(self.join(moved)[0], after, before)

@@ -1,0 +1,85 @@
+"""The rollout source of a turn-based game."""
+
+from collections.abc import Callable
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_ppo.core.protocols import RolloutSource
+from lit_ppo.core.trees import as_tensors, map_tensors
+from lit_ppo.core.types import Batch, Segment
+from lit_ppo.multiagent.turns.chains import Rows, own_moves
+from lit_ppo.rollout.collector import collect_from
+from lit_ppo.support.distributed import gather
+from lit_ppo.support.errors import TrainingError
+
+
+class Turns(RolloutSource):
+    """Wraps another source, and turns its segment into the players' own moves, with a segment for each team.
+
+    Args:
+        whole_games: Whether a move waits for its game's end, rather than for the player's next turn.
+        longest: The most moves of one player that may wait.
+        value_batch_size: The most steps that go through the network at once.
+    """
+
+    def __init__(self, source: RolloutSource, whole_games: bool, longest: int, value_batch_size: int) -> None:
+        super().__init__()
+        self._collect, self._select = partial(collect_from, source), source.select  # the source is saved on its own
+        self.whole_games, self.longest, self.value_batch_size = whole_games, longest, value_batch_size
+        self.waiting: dict[str, Rows | None] = {}
+
+    def collect(self, actor: Callable, steps: int) -> list[Segment]:
+        """Collect until some move is ready to be trained on, which the first `steps` nearly always give."""
+        while True:
+            (joint,) = self._collect(actor, steps)
+            parts, length = self.policy.split({"": joint}), self.policy.spec.steps_per_stream(steps)
+            segments = [self._own_moves(parts[team], joint.step.first[0], length) for team in self.policy.teams]
+            if any(own.step.active.any() for own in segments):
+                return segments
+
+    def select(self, rollouts: dict[str, Batch]) -> dict[str, Batch]:
+        """Repeat the last row, which is padding, since all ranks must cut their rollouts into the same minibatches."""
+        lengths = gather({team: len(own.loss_weight) for team, own in rollouts.items()})
+        for team, rollout in rollouts.items():
+            if (longest := max(own[team] for own in lengths)) > (length := len(rollout.loss_weight)):
+                rows = torch.arange(longest, device=rollout.loss_weight.device).clamp(max=length - 1)
+                rollouts[team] = map_tensors(itemgetter(rows), rollout)
+        return self._select(rollouts)
+
+    def drop_unfinished(self) -> None:
+        self.waiting = {}
+
+    def _own_moves(self, segment: Segment, is_new_game: Tensor, min_length: int) -> Segment:
+        team = segment.step.team
+        segment = segment._replace(extras=segment.extras | {"log_prob": self._log_prob(segment)})
+        waiting = as_tensors(self.waiting.get(team), self.policy.device)
+        if waiting is not None:
+            # A game that a source has dropped by resetting the envs has no next turn to wait for.
+            goes_on = ~is_new_game.repeat_interleave(self.policy.indices[team].size)
+            zeros = torch.zeros_like(waiting["reward"])  # after a resume, the plug-ins may ask for other infos
+            waiting["step"] = waiting["step"]._replace(active=waiting["step"].active & goes_on)
+            waiting["infos"] = {key: waiting["infos"].get(key, zeros) for key in segment.infos}
+        segment, waiting = own_moves(segment, waiting, min_length, self.whole_games)
+        self.waiting[team] = waiting
+        if waiting is not None and len(waiting["reward"]) > self.longest:
+            raise TrainingError(
+                f"A game has not ended after {self.longest:,} moves of one player, the most that data.whole_episodes "
+                "holds. Give the env a time limit, or turn data.whole_episodes off."
+            )
+        return segment
+
+    @torch.no_grad()
+    def _log_prob(self, segment: Segment) -> Tensor:
+        """Return the moves' log-probabilities now, since the policy changes before those that wait are trained on."""
+        policy: Any = self.policy.teams[segment.step.team]
+        log_prob = torch.zeros_like(segment.reward)
+        for index in segment.step.active.nonzero().split(self.value_batch_size):
+            if len(index):
+                at = itemgetter(tuple(index.T))
+                step, memory, sample = map_tensors(at, (segment.step, segment.extras.get("memory"), segment.sample))
+                log_prob[tuple(index.T)] = policy(step, memory, with_critic=False).distribution.log_prob(sample).float()
+        return log_prob
