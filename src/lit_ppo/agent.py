@@ -43,7 +43,7 @@ def load_policy(path: Path, imports: bool, unpickles: bool = False) -> tuple[Pol
 
 def custom_parts(network: dict[str, Any]) -> dict[str, str]:
     """Return the class path of each part of `model.network` that is not built in."""
-    built_in = {"encoder": {}, "head": BUILT_IN["ActionHead"], "memory": BUILT_IN["Memory"]}
+    built_in = {"encoder": BUILT_IN["encoder"], "head": BUILT_IN["ActionHead"], "memory": BUILT_IN["Memory"]}
     choices = {key: network[key] for key in built_in if network.get(key)}
     paths = {key: str(own.get("class_path") if isinstance(own, dict) else own) for key, own in choices.items()}
     of_critic = custom_parts(network["critic"]) if network.get("critic") else {}

@@ -67,7 +67,8 @@ class RolloutDataModule(LightningDataModule):
         rollout_steps: Steps of each env in an epoch.
         passes: Passes over each rollout: the PPO paper's epochs.
         num_minibatches: Minibatches in a pass.
-        minibatch_size: The most steps in one process's minibatch. If set, it decides their number.
+        minibatch_size: The most steps in one process's minibatch. If set, it decides their number. In a turn-based
+            game it is the mean.
         chunk_length: Consecutive steps that stay together in a minibatch. 1 shuffles steps, and `rollout_steps` keeps
             whole sequences. `auto` is 1 without memory, and else 16.
         whole_episodes: Train only on finished episodes, and carry what does not fit to the next epoch.

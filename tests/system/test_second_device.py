@@ -18,7 +18,7 @@ from tests.forks import on_ranks
 from tests.helpers import GPU, ROOT, TINY, assert_same_run, checkpoint, cli, fit, make_trainer, rows
 from tests.integration.cli.test_resume import EVERYTHING
 from tests.integration.envs.test_arrays import Tensors
-from tests.system.cli.test_resume import CREW
+from tests.system.cli.test_resume import BRAWL, CREW
 
 STEPS = 8  # in a rollout
 SHORT = f"{TINY} --data.rollout_steps {STEPS} --data.total_steps 48 --data.passes 1 --checkpoint.every_seconds 0"
@@ -44,6 +44,7 @@ FEATURES = {
     "bf16": (f"{CARTPOLE} --trainer.precision bf16-mixed", 75),
     "mappo": (f"{EVERYTHING} {REPLAY} {CREW} --data.multi_agent.method mappo", 850),
     "happo": (f"{CREW} {REPLAY} --data.multi_agent.method happo", 520),
+    "turns": (f"{BRAWL} {REPLAY} --config overlays/gru", 420),
     "beta head": (f"{PENDULUM} --model.network.head beta", 75),
     "squashed head": (f"{PENDULUM} --model.network.head squashed", 75),
     "gsde head": (f"{PENDULUM} --model.network.head gsde", 80),

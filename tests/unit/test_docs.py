@@ -48,7 +48,7 @@ def test_every_key_is_documented_with_its_default(capsys):
             fit(f"{options} --print_config")
         return yaml.safe_load(capsys.readouterr().out)
 
-    switches = ("data.replay.", "model.ewma.", "model.lagrangian.")
+    switches = ("data.replay.", "data.self_play.", "model.ewma.", "model.lagrangian.")
     config, all_on = printed(), printed(" ".join(f"--{key[:-1]} {{}}" for key in switches))
     section = (ROOT / "docs/configuration.md").read_text().split("## Trainer options")[0]
     table = dict(re.findall(r"^\| `([\w.]+)` \| ?`?(.*?)`? \|", section, re.M))

@@ -17,7 +17,7 @@ from lit_ppo.support.errors import BadInput
 from lit_ppo.support.moments import Moments
 
 STEP_COLUMNS = ("reward", "terminated", "truncated", "next_obs")  # a plug-in's other columns are entries of `info`
-REWARDS, NEXT_FIRST = "training_rewards", "next_first"  # columns for an estimator that runs at each pass
+REWARDS = "training_rewards"  # the column that keeps the rewards for an estimator that runs at each pass
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Targets:
                 reward, discount = rewards[..., k] + gamma * bootstrap[..., k], gamma * (~segment.ended).float()
             else:
                 reward, discount = rewards[..., k], torch.full_like(log_prob, gamma)
-            discount = discount.where(active, 1.0)  # no time passes at an inactive step
+            discount = discount.where(active, 1.0)  # padding is not discounted
             advantage, target = self.estimator(reward, value[..., k], discount, (log_prob - behaviour) * active)
             if advantage.shape != reward.shape or target.shape != reward.shape:
                 raise BadInput(f"model.estimator must give an advantage and a target of [T, B] = {list(reward.shape)}.")
@@ -145,12 +145,7 @@ class Targets:
         columns = {*self.columns, *(STEP_COLUMNS if self.estimator.each_pass else ())} - extras.keys()
         for name in sorted(columns):
             extras[name] = getattr(segment, name) if name in STEP_COLUMNS else segment.infos[name]
-        if self.estimator.each_pass:
-            extras |= {
-                REWARDS: rewards,
-                NEXT_FIRST: torch.cat([segment.step.first[1:], segment.final_step.first[None]]),
-            }
-        return extras
+        return extras | ({REWARDS: rewards} if self.estimator.each_pass else {})
 
     def _as_segment(self, rollout: Batch) -> Segment:
         """Rebuild as much of a segment as `estimate` reads."""
@@ -160,6 +155,8 @@ class Targets:
         final_obs = {name: part[-1].clone() for name, part in columns["next_obs"].items()}
         for name, part in final_obs.items():  # after a termination, the observation may be outside its space
             part[columns["terminated"][-1]] = last.obs[name][columns["terminated"][-1]]
+        # Inactive steps at the end either follow an episode's end, or are copies of the step that comes next.
+        is_over = ended.gather(0, step.active.cumsum(0).argmax(0, keepdim=True))[0]
         after = None if memory is None else self.policy.remember(last, memory[-1])
         return Segment(
             step=step,
@@ -169,6 +166,6 @@ class Targets:
             extras=extras if memory is None else extras | {"memory": memory},
             ended_obs=map_tensors(itemgetter(ended), columns["next_obs"]),
             start_memory=None,
-            final_step=Step(final_obs, columns[NEXT_FIRST][-1] & ~last.active, last.active),
+            final_step=Step(final_obs, is_over & ~last.active, last.active),
             final_memory=None if memory is None else rows_where(last.active, after, memory[-1]),
         )

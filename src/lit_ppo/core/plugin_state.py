@@ -51,7 +51,9 @@ class PluginState:
 
 def remember_settings(plugin: nn.Module) -> None:
     """Note the attributes' present values, which are saved only if they change."""
-    vars(plugin)["_settings"] = {name: value for name, value in _attributes(plugin).items() if not tensors_in(value)}
+    vars(plugin)["_settings"] = {
+        name: value for name, value in packed_attributes(plugin).items() if not tensors_in(value)
+    }
 
 
 def change_setting(owner: Any, name: str, value: float) -> None:
@@ -62,7 +64,7 @@ def change_setting(owner: Any, name: str, value: float) -> None:
 
 def changed_attributes(plugin: nn.Module) -> dict[str, Any]:
     """Leave out the attributes that still have their first value, so that a resume can change the settings."""
-    settings, attributes = vars(plugin).get("_settings", {}), _attributes(plugin).items()
+    settings, attributes = vars(plugin).get("_settings", {}), packed_attributes(plugin).items()
     return {name: value for name, value in attributes if tensors_in(value) or settings.get(name, ...) != value}
 
 
@@ -88,7 +90,7 @@ def fit_buffers(plugin: nn.Module, state: dict[str, Any], prefix: str, *_: Any) 
             plugin.register_buffer(name, torch.empty_like(saved, device=getattr(buffer, "device", None)))
 
 
-def _attributes(plugin: nn.Module) -> dict[str, Any]:
+def packed_attributes(plugin: nn.Module) -> dict[str, Any]:
     found: dict[str, Any] = {}
     if type(plugin).get_extra_state is nn.Module.get_extra_state:
         for name in sorted(vars(plugin).keys() - NOT_STATE):

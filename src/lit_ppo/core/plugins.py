@@ -20,6 +20,7 @@ BUILT_IN = {
         "squashed": "lit_ppo.extensions.squashed_head.SquashedHead",
         "gsde": "lit_ppo.extensions.gsde_head.GSDEHead",
     },
+    "encoder": {"board": "lit_ppo.extensions.board.Board"},
     "Memory": {"gru": "lit_ppo.networks.memory.GRU", "lstm": "lit_ppo.networks.memory.LSTM"},
     "RewardSignal": {"count": "lit_ppo.extensions.count.CountBonus", "rnd": "lit_ppo.extensions.rnd.RND"},
     "Estimator": {"gae": "lit_ppo.algorithms.returns.GAE"},
@@ -38,9 +39,10 @@ BUILT_IN = {
 RESERVED = ("policy", "value", "cost_value", "entropy", "total", "sil")
 
 
-def with_class_path(key: str, choice: Choice, seam: type[Plugin]) -> Choice:
+def with_class_path(key: str, choice: Choice, seam: type[Plugin] | str) -> Choice:
     """Replace a built-in plug-in's short name with its class path."""
-    built_in, path = BUILT_IN.get(seam.__name__, {}), choice.get("class_path") if isinstance(choice, dict) else choice
+    built_in = BUILT_IN.get(seam if isinstance(seam, str) else seam.__name__, {})
+    path = choice.get("class_path") if isinstance(choice, dict) else choice
     if isinstance(path, str) and "." not in path and ":" not in path:
         if path.lower() not in built_in:
             wanted = " or ".join([*built_in, "a class path such as my_file.MyClass"])

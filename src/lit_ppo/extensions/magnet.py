@@ -18,7 +18,7 @@ class Magnet(LossTerm):
         rate: How far the magnet's weights move towards the policy's at each epoch, from 0 to 1.
     """
 
-    def __init__(self, weight: float = 0.4, rate: float = 0.02) -> None:
+    def __init__(self, weight: float = 0.4, rate: float = 0.025) -> None:
         super().__init__()
         self.weight, self.rate, self.epochs = float(weight), float(rate), 0
         if not (self.weight >= 0 and 0 <= self.rate <= 1):

@@ -106,8 +106,12 @@ class PettingZooEnv(gym.Env):
         if not hasattr(self.pettingzoo_env, "state"):
             return None
         self.pettingzoo_env.reset(seed=0)
+        # Some envs keep data of their own under that name, which a wrapper's method would try to call.
+        layers = (self.pettingzoo_env, getattr(self.pettingzoo_env, "unwrapped", None))
+        if not all(callable(own.state) for own in layers if hasattr(own, "state")):
+            return None
         try:
-            state = self.pettingzoo_env.state() if callable(self.pettingzoo_env.state) else None
+            state = self.pettingzoo_env.state()
         except NotImplementedError:
             return None
         except AttributeError as error:

@@ -31,7 +31,7 @@ class NetworkConfig:
         memory_size: The width of each recurrent layer.
         memory_layers: How many recurrent layers there are.
         image_layout: Where the channels of images and grids are. `flat` gives them to the hidden layers with no CNN.
-        encoder: Your own module in place of the encoders that the spaces choose: a class path, or
+        encoder: A module in place of the encoders that the spaces choose: `board`, a class path, or
             `{class_path: ..., init_args: {...}}`. It is given the observation space first.
         action_scale: The size of a typical Box action, where the bounds are wide or missing. By default [-1, 1] is
             stretched over any finite bounds.

@@ -9,6 +9,7 @@ from gymnasium import Space
 from gymnasium.spaces import Dict, Discrete, MultiDiscrete, Tuple
 from torch import Tensor, nn
 
+from lit_ppo.core.plugins import with_class_path
 from lit_ppo.core.spaces import Layout, choices_of, shape_of
 from lit_ppo.core.types import Tensors
 from lit_ppo.networks.config import ImageLayout
@@ -71,7 +72,8 @@ class OwnEncoder(nn.Module):
     def __init__(self, space: Space, choice: Choice, example: Tensors) -> None:
         super().__init__()
         self.names = list(example) if isinstance(space, Dict | Tuple) else None
-        factory, arguments = class_and_arguments("model.network.encoder", choice)
+        key = "model.network.encoder"
+        factory, arguments = class_and_arguments(key, with_class_path(key, choice, "encoder"))
         try:
             self.module = factory(space, **arguments)
             with torch.no_grad(), evaluating(self):

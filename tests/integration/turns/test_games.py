@@ -6,6 +6,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 from lit_ppo import PPO, RolloutDataModule, load_agent
 from lit_ppo.core.types import Batch, ReplayBatch
+from lit_ppo.envs.make import EnvMaker
 from lit_ppo.networks.heads import CategoricalHead
 from lit_ppo.support.errors import BadInput, TrainingError
 from tests import toy_games
@@ -41,6 +42,25 @@ class ByMethod(toy_games.Brawl):
 
     def state(self):
         return np.array([self.clock])
+
+
+class OneBuffer(toy_games.Scripted):
+    buffer = np.zeros(2, np.float32)
+
+    def observe(self, agent):
+        self.buffer[:] = super().observe(agent)
+        return self.buffer
+
+
+class NothingAtTheEnd(toy_games.Scripted):
+    def observe(self, agent):
+        return super().observe(agent) if self.moves else None
+
+
+class EmptiesAgents(toy_games.Scripted):
+    def step(self, action):
+        super().step(action)
+        self.agents = self.agents if self.moves else []
 
 
 class OtherActions(toy_games.Scripted):
@@ -100,6 +120,26 @@ def test_players_may_differ_in_their_actions_and_a_random_opponent_keeps_to_them
     assert (scores["eval/losses/player_0"], scores["eval/wins/player_1"], scores["eval/wins"]) == (1, 1, 0.5)
 
 
+@pytest.mark.parametrize(
+    ("env", "final"),
+    [(OneBuffer, [[0, 2], [1, 2]]), (NothingAtTheEnd, [[0, 0], [1, 1]]), (EmptiesAgents, [[0, 0], [1, 1]])],
+)
+def test_a_cut_game_gives_each_player_its_own_final_observation_or_else_its_previous_one(env, final):
+    env = EnvMaker(env, {"games": [[(0, (0, 0), ()), (1, (0, 0), ())]]}).make()
+    env.reset()
+    env.step({"player_0": 0})
+    obs, _, terminated, truncated, _ = env.step({"player_1": 0})
+    assert truncated and not terminated and obs["@truncated"].all()
+    assert [own.tolist() for own in obs["@agents"].values()] == final
+
+
+@pytest.mark.parametrize(
+    "env", ["pettingzoo.classic.rps.rps.env", "pettingzoo.classic.tictactoe.tictactoe", "mpe2.simple_spread_v4.env"]
+)
+def test_pettingzoos_own_envs_train_inside_their_wrappers(env):
+    assert train(env=env, **SMALL).callback_metrics["loss/entropy"] > 0
+
+
 def test_a_mask_with_no_legal_move_names_the_player_and_the_step():
     with pytest.raises(TrainingError, match="no legal choice to the player 'player_1' at step 2"):
         train(env=toy_games.Higher, env_kwargs={"masks": [(1, 1, 1), (0, 0, 0)]}, **SMALL)
@@ -154,7 +194,7 @@ def test_an_agent_keeps_a_memory_for_each_seat_whether_it_plays_one_or_all():
                 continue
             value = alone[player].value({player: obs})
             action = everyone.act({player: obs}, {player: info})
-            assert action == alone[player].act({player: obs}, {player: info})
+            assert action == alone[player].act({player: obs}, info)
             assert everyone.value({player: obs}) == pytest.approx(value)
             env.step(action[player])
 

@@ -2,11 +2,14 @@ import re
 
 import pytest
 import torch
+from gymnasium.spaces import Discrete
 from pytorch_lightning import Callback
 
 from lit_ppo import PPO, Evaluation
+from lit_ppo.networks.distributions import Categorical
+from lit_ppo.networks.heads import CategoricalHead
 from tests import toy_games
-from tests.helpers import TINY, Spy, checkpoint, cli, fit, refusal, rows, train
+from tests.helpers import TINY, Spy, assert_same_run, checkpoint, cli, fit, refusal, rows, train
 
 SMALL = {"num_envs": 8, "rollout_steps": 32, "passes": 1, "num_minibatches": 1}
 HIGHER = f"{TINY} --data.env tests.toy_games.Higher --model.learning_rate 0"
@@ -83,6 +86,52 @@ def test_a_cooperative_game_is_scored_with_the_policy_in_all_seats():
     data = {"env": toy_games.Scripted, "env_kwargs": {"games": [[(0, (1, 10), (0, 1))]]}, "total_steps": 256, **SMALL}
     metrics = train(PPO(), Evaluation(opponent="self"), **data).callback_metrics
     assert metrics["eval/return"] == 11 and "eval/wins" not in metrics
+
+
+class Together(toy_games.Higher):
+    def step(self, action):
+        super().step(action)
+        self.rewards = dict.fromkeys(self.rewards, sum(self.named) if len(self.named) == 2 else 0)
+
+
+def test_where_all_players_get_the_same_return_that_chooses_the_best_and_the_run_says_so(capsys):
+    fit(f"{naming(2, 0)} --data.env {__name__}.Together --run_dir run --evaluation.every_steps 1")
+    assert checkpoint("run", "best")["epoch"] == 0 and "set evaluation.opponent to self" in capsys.readouterr().out
+
+
+class CostlyTwo(toy_games.Higher):
+    def info(self, agent):
+        return super().info(agent) | {"cost": float(self.named[-1:] == [2])}
+
+
+def test_a_limited_cost_is_measured_without_the_random_players():
+    model = PPO(learning_rate=0, lagrangian={"cost_limit": 0.1})
+    metrics = train(
+        model, Names([1]), Evaluation(episodes=16), env=CostlyTwo, total_steps=256, **SMALL
+    ).callback_metrics
+    assert metrics["eval/cost"] == 0 and metrics["eval/losses"] > 0
+
+
+class Cooling(CategoricalHead):
+    spaces = (Discrete,)
+
+    def __init__(self, space, features):
+        super().__init__(space, features)
+        self.bias = 5.0
+
+    def forward(self, features, mask):
+        return Categorical(super().forward(features, mask).logits + self.bias * torch.arange(3))
+
+    def update(self, stats):
+        self.bias -= 2.5
+
+
+def test_past_policies_keep_their_heads_attributes_over_a_resume():
+    options = f"{HIGHER} --model.network.head {__name__}.Cooling --data.self_play.share 1 --evaluation.every_steps 1"
+    fit(f"{options} --data.total_steps 192 --run_dir whole")
+    fit(f"{options} --data.total_steps 192 --run_dir run --trainer.max_epochs 4")
+    fit(f"{options} --data.total_steps 192 --run_dir run")
+    assert_same_run("whole", "run")
 
 
 class MisleadingRandomPlay(toy_games.Higher):

@@ -13,6 +13,10 @@ CREW = (
     "--model.network.shared false --model.lagrangian.cost_limit 11 --model.lagrangian.multiplier_init 0.5"
 )
 EXPLORE = "--config overlays/explore --model.signals.rnd rnd --data.replay '{admit: ranked, capacity: 60}'"
+BRAWL = (
+    "--data.env tests.toy_games.Brawl --data.self_play '{share: 0.6, pool_size: 2, every_steps: 1}' "
+    "--model.extra_losses.magnet.rate 0.3"
+)
 # A feature with state of its own adds a row here. Episodes are short, so that resumes fall inside later ones.
 RUNS = {
     "cartpole": "",
@@ -50,6 +54,12 @@ RUNS = {
         )
         for method in ("ippo", "happo")
     },
+    "poker": "--config kuhn --data.num_envs 2 --data.rollout_steps 16 --data.total_steps 320 --evaluation.episodes 4",
+    "turns with everything on two ranks": f"{EVERYTHING} {BRAWL} --trainer.devices 2 --data.total_steps 640",
+    "turns with a policy each": (
+        f"{BRAWL} {EXPLORE} --data.multi_agent.teams each --data.vectorization async --config overlays/gru "
+        "--model.estimator '{class_path: gae, init_args: {each_pass: true}}' --trainer.precision bf16-mixed"
+    ),
     "particles": "--config speaker_listener --data.num_envs 2 --data.rollout_steps 16 --data.total_steps 320",
     "three ranks": "--trainer.devices 3 --data.total_steps 960",  # with two, the order of a sum cannot matter
     "gpu": pytest.param(

@@ -1,7 +1,9 @@
 """A trained policy that plays any of a turn-based game's seats."""
 
+from collections.abc import Mapping
 from typing import Any
 
+from lit_ppo.core.masks import KEY
 from lit_ppo.multiagent.agent import Agents
 
 
@@ -10,6 +12,8 @@ class Players(Agents):
 
     def act(self, observation: Any, info: Any = None, deterministic: bool = True, state: Any = None) -> dict[Any, Any]:
         """Map `{player: observation}` and `{player: info}` to `{player: action}`."""
+        if info and KEY in info and not isinstance(info[KEY], Mapping):
+            info = dict.fromkeys(observation, info)  # the mover's own info, or its `action_masks()`
         earlier, actions = self._acted, super().act(observation, info, deterministic, state)
         self._acted = self._acted | earlier
         return actions

@@ -39,7 +39,7 @@ def own_moves(
     if not whole_games:  # only a stream's last move can lack a next turn
         ready = ready.maximum(count - (~segment.final_step.active).long())
 
-    # Below each stream's moves stands the step that follows the segment.
+    # `final_step` becomes one more row, and `times` lists each stream's moves and then that row.
     final = map_tensors(itemgetter(None), (segment.final_step, segment.final_memory))
     seen = [concat(pair) for pair in zip((rows["step"], rows["extras"].get("memory")), final, strict=True)]
     times = (~torch.cat([moved, torch.ones_like(moved[:1])])).long().argsort(dim=0, stable=True)
@@ -62,8 +62,10 @@ def own_moves(
 
 
 def _credit(rows: Rows) -> tuple[Rows, Tensor]:
-    """Give each move what happened until its player's next move. Also number the endings from 1, as `ended_obs` has
-    them, and return the number of the one that followed each move, or 0."""
+    """Give each move the rewards and the ending that came before its player's next move.
+
+    Also return each move's index into `ended_obs` plus 1, or 0 if no ending followed it.
+    """
     moved, ended = rows["step"].active, rows["terminated"] | rows["truncated"]
     goes_on = ~ended & ~moved.roll(-1, 0)
 

@@ -1,12 +1,12 @@
 """Choosing the best policy of a run by playing each against the best before it."""
 
 import math
-from copy import deepcopy
 from statistics import fmean, pstdev
+from typing import Any
 
 from gymnasium.vector import VectorEnv
 
-from lit_ppo.core.types import Tensors
+from lit_ppo.multiagent.turns.copies import frozen_copy, save_policy
 from lit_ppo.multiagent.turns.match import against
 from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.evaluation import score_episodes
@@ -15,22 +15,21 @@ STANDARD_ERRORS = 2.0
 
 
 class Champion:
-    """Holds the best weights so far. Later ones take over unless they are clearly worse: near perfect play, or in a
-    game of luck, a few games cannot show that they are better."""
+    """Holds the best policy so far. A later one takes over unless it is clearly worse: near perfect play, or in a
+    game of luck, a few games cannot show that it is better."""
 
     def __init__(self) -> None:
-        self.weights: Tensors | None = None
+        self.saved: dict[str, Any] | None = None
         self.has_changed = False  # at the last challenge
 
     def challenge(self, policy: Policy, envs: VectorEnv, seeds: range, max_steps: int | None) -> float:
         """Return the policy's mean return less its opponents'. Both sample, or their games might all be the same."""
         margins = [0.0]
-        if self.weights is not None:
-            opponent = deepcopy(policy).eval()
-            opponent.load_state_dict(self.weights)
+        if self.saved is not None:
+            opponent = frozen_copy(policy, self.saved)
             scores = score_episodes(policy, envs, seeds, False, max_steps, player=against(opponent, policy))
             margins = [score.stats["margin"] for score in scores]
         self.has_changed = fmean(margins) >= -STANDARD_ERRORS * pstdev(margins) / math.sqrt(len(margins))
         if self.has_changed:
-            self.weights = {name: part.to("cpu", copy=True) for name, part in policy.state_dict().items()}
+            self.saved = save_policy(policy)
         return fmean(margins)

@@ -1,6 +1,7 @@
 """A PettingZoo `AECEnv` as one Gymnasium env, with the spaces of `joint.py`. One step is one player's move."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ class TurnEnv(PettingZooEnv):
             raise BadInput(f"data.env is turn-based, so its reset must set {', '.join(lacking)}.")
         self._moves = 0
         self._playing: set[str] = set()  # who has moved in this game, and has not left it
+        self._last_seen: dict[str, Any] = {}  # by each player
         obs, info, _ = self._advance({})
         if self._mover is None:
             raise BadInput("data.env has no player who can move after a reset.")
@@ -62,11 +64,19 @@ class TurnEnv(PettingZooEnv):
         """Go on to the next turn. Return the joint observation, the info, and whether some player was truncated."""
         env = self.pettingzoo_env
         self._mover, seen = self._remove_finished()
-        truncated, listed = set(seen), set() if self._mover is None else set(map(str, env.agents))
+        listed = set() if self._mover is None else set(map(str, env.agents))
+        for name in self._playing - listed:  # one that is truncated with no final observation keeps its previous one
+            key = self._ids[name]
+            is_truncated = name in seen or (env.truncations.get(key) and not env.terminations.get(key))
+            if is_truncated and seen.get(name) is None:
+                seen[name] = self._last_seen[name]
+        seen = {name: own for name, own in seen.items() if own is not None}
+        truncated = set(seen)
         terminated, active, info = self._playing - listed - truncated, set(), {}
         self._playing &= listed
         if self._mover is not None:
             seen[self._mover], active = env.observe(self._ids[self._mover]), {self._mover}
+            self._last_seen[self._mover] = seen[self._mover]
             self._mask = self.mask_of(self._mover, seen[self._mover])
             if self._mask is not None and self._joint.masks[self._mover].find_empty_mask(self._mask[None]):
                 raise TrainingError(f"data.env gave an action mask with no legal choice to {self._whose_turn()}.")
@@ -93,7 +103,7 @@ class TurnEnv(PettingZooEnv):
                 return str(selected), final_obs
             for key in [selected] if going_on else players:
                 if not terminated.get(key):  # after a termination nothing is bootstrapped
-                    final_obs[str(key)] = env.observe(key)
+                    final_obs[str(key)] = deepcopy(env.observe(key))  # the env may write each into one buffer
             if not going_on:
                 return None, final_obs
             env.step(None)

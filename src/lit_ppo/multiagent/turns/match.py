@@ -97,8 +97,9 @@ class RandomPlayer:
         for name, space in self.spaces.items():
             if mask is not None and name in self.masks.slices:
                 legal = mask[:, self.masks.slices[name]].numpy(force=True)
-                lots = np.split(legal + self.random.random(legal.shape), np.cumsum(choices_of(space))[:-1], axis=1)
-                action[name] = np.stack([own.argmax(1) for own in lots], 1).reshape(games, *space.shape) + space.start
+                scores = legal + self.random.random(legal.shape)  # every legal choice is as likely to score highest
+                parts = np.split(scores, np.cumsum(choices_of(space))[:-1], axis=1)
+                action[name] = np.stack([own.argmax(1) for own in parts], 1).reshape(games, *space.shape) + space.start
             else:
                 action[name] = np.stack([space.sample() for _ in range(games)])
         return as_tensors(action, step.first.device), None, {}

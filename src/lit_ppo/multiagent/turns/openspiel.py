@@ -22,8 +22,10 @@ class OpenSpielEnv(AECEnv):
 
     metadata = {"name": "openspiel", "render_modes": ["ansi"]}  # noqa: RUF012 (as PettingZoo has it)
 
-    def __init__(self, name: str, /, **parameters: Any) -> None:
+    def __init__(self, name: str, /, render_mode: str = "ansi", **parameters: Any) -> None:
         super().__init__()
+        if render_mode != "ansi":
+            raise BadInput("OpenSpiel's games render only as text, so they have no video.")
         self.game = game = _load(name, parameters)
         kind = game.get_type()
         if not (kind.provides_information_state_tensor or kind.provides_observation_tensor):

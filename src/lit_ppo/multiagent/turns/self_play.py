@@ -1,7 +1,6 @@
 """`data.self_play`: some games are played against past policies, so that the present one does not forget them."""
 
 from collections.abc import Callable, Mapping
-from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
@@ -15,9 +14,10 @@ from lit_ppo.core.protocols import RolloutSource
 from lit_ppo.core.trees import map_tensors
 from lit_ppo.core.types import Batch, Row, Segment, Step
 from lit_ppo.multiagent.joint import ACTIVE, RETURNS, TURN
+from lit_ppo.multiagent.turns.copies import frozen_copy, save_policy
 from lit_ppo.multiagent.turns.match import has_rivals
+from lit_ppo.multiagent.turns.source import collect_game
 from lit_ppo.networks.policy import Policy
-from lit_ppo.rollout.collector import collect_from
 from lit_ppo.support.errors import BadInput, count, count_or_none, number
 
 ALL_SEATS = -1
@@ -62,7 +62,7 @@ class SelfPlay(RolloutSource):
 
     def __init__(self, source: RolloutSource, config: SelfPlayConfig, total_steps: int) -> None:
         super().__init__()
-        self._collect, self._select = partial(collect_from, source), source.select  # the source is saved on its own
+        self._collect, self._select = partial(collect_game, source), source.select  # the source is saved on its own
         self.config, self.every_steps = config, config.every_steps or max(total_steps // COPIES_IN_A_RUN, 1)
         self.pool: dict[int, Policy] = {}
         self._returns: list[float] = []  # against past policies, in this epoch
@@ -78,7 +78,7 @@ class SelfPlay(RolloutSource):
         opponent = list(self.pool)[int(torch.randint(len(self.pool), ()))] if self.pool else None
         episodes = self.roller.episodes.kept
         before, earlier = self.roller.vector_steps, len(episodes)
-        (segment,) = self._collect(partial(self._act, actor, opponent), steps)
+        segment = self._collect(partial(self._act, actor, opponent), steps)
         seats, players = segment.extras.pop(SEAT), list(self.policy.spec.agents)
         first_row = max(before, self.roller.vector_steps - len(seats))
         for own in (own for own in episodes[earlier:] if own.ended_at > first_row):
@@ -95,7 +95,7 @@ class SelfPlay(RolloutSource):
         """Copy the policy if that is due, and keep the newest copies."""
         steps = int(stats["env_steps"])
         if not self.pool or steps // self.every_steps > max(self.pool) // self.every_steps:
-            self.pool[steps] = self._copy()
+            self.pool[steps] = frozen_copy(self.policy)
         self.pool = dict(list(self.pool.items())[-self.config.pool_size :])
 
     def metrics(self) -> Row:
@@ -103,17 +103,12 @@ class SelfPlay(RolloutSource):
         return {"self_play/return": fmean(returns) if returns else None, "self_play/pool_size": len(self.pool)}
 
     def get_extra_state(self) -> dict[str, Any]:
-        pool = {steps: dict(own.state_dict()) for steps, own in self.pool.items()}
+        pool = {steps: save_policy(own) for steps, own in self.pool.items()}
         return {"pool": pool, "seats": self.seats.clone(), "opponents": self.opponents.clone()}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self.seats, self.opponents = (state[name].to("cpu", copy=True) for name in ("seats", "opponents"))
-        self.pool = {steps: self._copy() for steps in state["pool"]}
-        for steps, own in self.pool.items():
-            own.load_state_dict(state["pool"][steps])
-
-    def _copy(self) -> Policy:
-        return deepcopy(self.policy).eval().requires_grad_(False)
+        self.pool = {steps: frozen_copy(self.policy, saved) for steps, saved in state["pool"].items()}
 
     def _act(self, actor: Callable, opponent: int | None, step: Step, memory: Any) -> Any:
         self._draw_seats(step.first.cpu(), opponent)

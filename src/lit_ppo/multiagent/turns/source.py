@@ -14,7 +14,14 @@ from lit_ppo.core.types import Batch, Segment
 from lit_ppo.multiagent.turns.chains import Rows, own_moves
 from lit_ppo.rollout.collector import collect_from
 from lit_ppo.support.distributed import gather
-from lit_ppo.support.errors import TrainingError
+from lit_ppo.support.errors import BadInput, TrainingError
+
+
+def collect_game(source: RolloutSource, actor: Callable, steps: int) -> Segment:
+    segment, *others = collect_from(source, actor, steps)
+    if others or segment.step.team:
+        raise BadInput("In a turn-based game, data.rollout_source must return the roller's one segment from collect.")
+    return segment
 
 
 class Turns(RolloutSource):
@@ -28,30 +35,35 @@ class Turns(RolloutSource):
 
     def __init__(self, source: RolloutSource, whole_games: bool, longest: int, value_batch_size: int) -> None:
         super().__init__()
-        self._collect, self._select = partial(collect_from, source), source.select  # the source is saved on its own
+        self._collect, self._select = partial(collect_game, source), source.select  # the source is saved on its own
         self.whole_games, self.longest, self.value_batch_size = whole_games, longest, value_batch_size
         self.waiting: dict[str, Rows | None] = {}
+        self.lengths: dict[str, int] = {}
 
     def collect(self, actor: Callable, steps: int) -> list[Segment]:
-        """Collect until some move is ready to be trained on, which the first `steps` nearly always give."""
+        """Collect until some move is ready to be trained on. Ranks may differ in that, so nothing here may gather."""
         while True:
-            (joint,) = self._collect(actor, steps)
+            joint = self._collect(actor, steps)
             parts, length = self.policy.split({"": joint}), self.policy.spec.steps_per_stream(steps)
             segments = [self._own_moves(parts[team], joint.step.first[0], length) for team in self.policy.teams]
             if any(own.step.active.any() for own in segments):
                 return segments
 
     def select(self, rollouts: dict[str, Batch]) -> dict[str, Batch]:
-        """Repeat the last row, which is padding, since all ranks must cut their rollouts into the same minibatches."""
-        lengths = gather({team: len(own.loss_weight) for team, own in rollouts.items()})
+        """Repeat the last row, which is padding, up to the longest rollout of any rank so far.
+
+        All ranks must cut theirs into the same minibatches, and a compiled loss is compiled again for each new shape.
+        """
+        lengths = gather({team: max(len(own.loss_weight), self.lengths.get(team, 0)) for team, own in rollouts.items()})
         for team, rollout in rollouts.items():
-            if (longest := max(own[team] for own in lengths)) > (length := len(rollout.loss_weight)):
+            self.lengths[team] = longest = max(own[team] for own in lengths)
+            if longest > (length := len(rollout.loss_weight)):
                 rows = torch.arange(longest, device=rollout.loss_weight.device).clamp(max=length - 1)
                 rollouts[team] = map_tensors(itemgetter(rows), rollout)
         return self._select(rollouts)
 
     def drop_unfinished(self) -> None:
-        self.waiting = {}
+        self.waiting, self.lengths = {}, {}
 
     def _own_moves(self, segment: Segment, is_new_game: Tensor, min_length: int) -> Segment:
         team = segment.step.team

@@ -106,11 +106,11 @@ class Evaluation(Callback):
             data.evaluation_envs.keep(envs, data.open_envs())
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"waits_until": self._waits_until, "champion": self.champion.weights}
+        state = {"waits_until": self._waits_until, "champion": self.champion.saved}
         return {name: value for name, value in state.items() if value}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._waits_until, self.champion.weights = state_dict.get("waits_until", 0), state_dict.get("champion")
+        self._waits_until, self.champion.saved = state_dict.get("waits_until", 0), state_dict.get("champion")
 
     def player(self, policy: Policy) -> MakePlayer:
         return against(self.opponent, policy)
@@ -134,7 +134,9 @@ class Evaluation(Callback):
             if not self._may_borrow(model, data, problem, is_last=steps_before is None or data.progress >= 1):
                 return {}
         means, scores = self.play(model, data, envs, data.val_dataloader()[0], "eval")
-        if self.player(model.policy) is not Player:
+        self.champion.has_changed = False
+        # Where no player ever leads, as in a cooperative game, games against the best so far would decide nothing.
+        if self.player(model.policy) is not Player and any(score.stats["margin"] for score in scores):
             seeds = range(first := data.val_dataloader()[0], first + self.episodes)
             means["eval/margin_over_best"] = self.champion.challenge(model.policy, envs, seeds, self.max_steps)
         if self.has_borrowed:  # in case the Trainer goes on
@@ -164,6 +166,8 @@ class Evaluation(Callback):
                     f"{which} did not end, and were cut at {max(cut):,} steps; their return so far counts. If the "
                     "task is not meant to go on, give it a time limit. evaluation.max_steps sets where they are cut.",
                 )
+        if player is not Player:
+            scores = self._checked_match(model, envs, seeds, scores, data.env_maker.info_keys)
         left_out = {"length", *ALWAYS} - model.signals.limits.keys()
         means = mean_stats(sum_stats(score.stats for score in scores))
         return {f"{prefix}/{name}": mean for name, mean in means.items() if name not in left_out}, scores
@@ -176,6 +180,17 @@ class Evaluation(Callback):
             return data.open_envs()
         data.close_envs()  # some envs can exist only once
         return data.evaluation_envs.open(self.maker(data.env_maker), model.policy, self._size(data, world_size()))
+
+    def _checked_match(self, model: Any, envs: VectorEnv, seeds: range, scores: list[Score], keys: dict) -> list[Score]:
+        """Point out a cooperative game. Measure a limited cost with the policy in all seats, as training does."""
+        if any(score.stats["return"] for score in scores) and not any(score.stats["margin"] for score in scores):
+            text = "All players got the same return. If the game is cooperative, set evaluation.opponent to self."
+            self._say_once("cooperative", text)
+        if not (limits := model.signals.limits):
+            return scores
+        alone = score_episodes(model.policy, envs, seeds, self.deterministic, self.max_steps, keys)
+        costs = [{key: own.stats[key] for key in limits} for own in alone]
+        return [score._replace(stats=score.stats | cost) for score, cost in zip(scores, costs, strict=True)]
 
     def _open(self, model: Any, data: Any) -> VectorEnv:
         seed_globals(data.val_dataloader()[0], rank())  # an env may draw its layout when it is made

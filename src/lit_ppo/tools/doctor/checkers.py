@@ -49,7 +49,7 @@ def run_checker(maker: EnvMaker) -> Iterator[Finding]:
         yield Finding("note", TOPIC, f"{name} says: {text}", advice)
     if failure is None:
         yield Finding("ok", TOPIC, f"{name} passes.")
-    elif re.search(TOLERATED, failure) or isinstance(env, TurnEnv):  # "playing" finds what would stop its training
+    elif re.search(TOLERATED, failure) or isinstance(env, TurnEnv):  # training needs none of its rules
         yield Finding("warning", TOPIC, f"{name} stops at: {failure}", advice)
     elif re.search(SEEDING, failure) and maker.wrappers and _passes_without_wrappers(maker):
         advice = (

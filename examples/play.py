@@ -1,0 +1,75 @@
+"""Play a turn-based game against a checkpoint, in the terminal. The game needs a Discrete action.
+
+python examples/play.py runs/tictactoe/*/checkpoints/best.ckpt --seat 1
+"""
+
+import argparse
+
+import numpy as np
+
+from lit_ppo import BadInput, RolloutDataModule, load_agent
+
+
+def show(env, observation):
+    """Return the env's own text if it has one, or else a board from two planes: your pieces and your opponent's."""
+    if "ansi" in env.metadata.get("render_modes", ()) and isinstance(text := env.render(), str):
+        return text
+    board = observation.get("observation", observation) if isinstance(observation, dict) else observation
+    if np.ndim(board) == 3 and board.shape[-1] == 2:
+        return "\n".join(" ".join("X" if ours else "O" if theirs else "." for ours, theirs in row) for row in board)
+    return str(board)
+
+
+def ask(env, player, observation, info):
+    space = env.action_space(player)
+    mask = info.get("action_mask", observation.get("action_mask") if isinstance(observation, dict) else None)
+    moves = [str(space.start + index) for index in range(space.n) if mask is None or mask[index]]
+    print(f"\n{show(env, observation)}")
+    while (move := input(f"Your move ({' '.join(moves)}): ").strip()) not in moves:
+        print("That is not a legal move.")
+    return int(move)
+
+
+def play(path, seat, deterministic, seed):
+    env = RolloutDataModule.load_from_checkpoint(path).make_env()
+    agent = load_agent(path, trust=True, env=env)
+    if not hasattr(env, "agent_iter"):
+        raise BadInput(f"{path} was not trained on a turn-based game.")
+    if not 0 <= seat < len(env.possible_agents):
+        raise BadInput(f"--seat must be from 0 to {len(env.possible_agents) - 1}.")
+    you, returns = env.possible_agents[seat], dict.fromkeys(env.possible_agents, 0.0)
+    print(f"You are {you}.")
+    env.reset(seed=seed)
+    for player in env.agent_iter():
+        observation, reward, terminated, truncated, info = env.last()
+        returns[player] += reward
+        if hasattr(env, "action_masks") and not (terminated or truncated):
+            mask = env.action_masks()
+            info = {"action_mask": mask[player] if isinstance(mask, dict) else mask}
+        if terminated or truncated:
+            action = None
+            if player == you:
+                print(f"\n{show(env, observation)}")
+        elif player == you:
+            action = ask(env, player, observation, info)
+        else:
+            action = agent.act({player: observation}, {player: info}, deterministic)[player]
+            print(f"{player} plays {action}.")
+        env.step(action)
+    yours, best = returns.pop(you), max(returns.values(), default=0)
+    print(f"You {'win' if yours > best else 'lose' if yours < best else 'draw'}, with a return of {yours:g}.")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("checkpoint", help="the env that it names is imported, so use one that you trust")
+    parser.add_argument("--seat", type=int, default=0, help="your place among the players, from 0")
+    parser.add_argument("--sample", action="store_true", help="let it sample its moves, as it should in a card game")
+    parser.add_argument("--seed", type=int, help="fixes the deal")
+    options = parser.parse_args()
+    try:
+        play(options.checkpoint, options.seat, not options.sample, options.seed)
+    except (BadInput, OSError) as error:
+        parser.error(str(error))
+    except (EOFError, KeyboardInterrupt):
+        print("\nYou left the game.")
