@@ -1,6 +1,6 @@
 """A two-player game of your own, trained by self-play until it is played perfectly.
 
-python -m lit_ppo fit --config overlays/self_play --data.env examples.own_game.Nim
+python -m lit_ppo fit --config overlays/self_play --data.env own_game.Nim
 """
 
 import numpy as np

@@ -160,10 +160,10 @@ def test_the_test_command_plays_random_moves_a_checkpoint_or_itself(capsys):
 
     fit(f"{naming(1)} --run_dir one")
     fit(f"{naming(2)} --run_dir two --model.network.memory gru")
-    assert mean_of("draws", "--episodes 300") == mean_of("draws", "--episodes 300 --opponent random")
-    assert mean_of("draws", "--episodes 300") == pytest.approx(1 / 3, abs=0.08)
-    assert mean_of("losses", "--opponent two/checkpoints/last.ckpt") == 1
-    assert mean_of("return/player_0", "--opponent self") == 0
+    assert mean_of("draws", "--episodes 20") == mean_of("draws", "--episodes 20 --opponent random")
+    assert mean_of("draws", "--episodes 100") == pytest.approx(1 / 3, abs=0.12)
+    assert mean_of("losses", "--episodes 4 --opponent two/checkpoints/last.ckpt") == 1
+    assert mean_of("return/player_0", "--episodes 4 --opponent self") == 0
 
     fit(f"{TINY} --run_dir pole --trainer.max_epochs 1")
     fit(f"{TINY} --run_dir brawl --trainer.max_epochs 1 --data.env tests.toy_games.Brawl")

@@ -58,6 +58,7 @@ RUNS = {
     "turns with everything on two ranks": f"{EVERYTHING} {BRAWL} --trainer.devices 2 --data.total_steps 640",
     "turns with a policy each": (
         f"{BRAWL} {EXPLORE} --data.multi_agent.teams each --data.vectorization async --config overlays/gru "
+        "--data.replay.updates 2 --evaluation.every_steps 200 "
         "--model.estimator '{class_path: gae, init_args: {each_pass: true}}' --trainer.precision bf16-mixed"
     ),
     "particles": "--config speaker_listener --data.num_envs 2 --data.rollout_steps 16 --data.total_steps 320",

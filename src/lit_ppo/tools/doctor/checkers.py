@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import closing, redirect_stdout
 from copy import deepcopy
 from dataclasses import replace
+from itertools import count
 from types import SimpleNamespace
 from typing import Any
 
@@ -29,6 +30,7 @@ from lit_ppo.tools.doctor import SEEDING_ADVICE, Finding
 
 TOPIC = "env checker"
 CYCLES = 200
+GAMES = 10  # of a turn-based env, since one may end with no reward
 CHECKERS = {JointEnv: "PettingZoo's parallel_api_test", TurnEnv: "PettingZoo's play_test"}
 # These warnings do not apply: actions are rescaled, observations are normalised, and wrappers are part of the task.
 IRRELEVANT = "unwrapped version|is -?infinity|symmetric and normalized|values are equal|unconventional shape"
@@ -76,7 +78,9 @@ def _checker_error(env: gym.Env) -> str | None:
             from pettingzoo.test.api_test import play_test
 
             env.reset(seed=0)
-            play_test(_MaskedAECEnv(env), _MaskedAECEnv.SHOWN, CYCLES)
+            masked = _MaskedAECEnv(env)
+            for _ in range(GAMES):
+                play_test(masked, masked.SHOWN, CYCLES)
         else:
             check_env(_MaskedEnv(env), skip_render_check=True, skip_close_check=True)
     except Exception as error:
@@ -155,7 +159,7 @@ class _MaskedAECEnv:
     SHOWN = np.ones(2, np.float32)
 
     def __init__(self, turns: TurnEnv) -> None:
-        self._turns, self._env = turns, turns.pettingzoo_env
+        self._turns, self._env, self._seeds = turns, turns.pettingzoo_env, count()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._env, name)
@@ -164,7 +168,8 @@ class _MaskedAECEnv:
         return gym.spaces.Box(0, 1, self.SHOWN.shape)
 
     def action_space(self, agent: Any) -> SimpleNamespace:
-        space, row = self._env.action_space(agent), self._turns.mask_of(str(agent), self._env.observe(agent))
+        space, row = deepcopy(self._env.action_space(agent)), self._turns.mask_of(str(agent), self._env.observe(agent))
+        space.seed(next(self._seeds))
         return SimpleNamespace(sample=lambda mask=None: _to_legal_action(MaskLayout(space), space.sample(), row))
 
     def last(self) -> tuple:
