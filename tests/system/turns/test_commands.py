@@ -42,6 +42,7 @@ def test_doctor_passes_a_sound_game(options, capsys):
     cli(DOCTOR.replace("doctor", f"doctor {options}"))
     output = capsys.readouterr().out
     assert all(text in output for text in ("play_test passes", "It will be exact", "Minibatches give the log-probs"))
+    assert "Ready to train" in output and "From -" in output  # although the players' rewards may sum to 0
 
 
 @pytest.mark.parametrize(

@@ -50,12 +50,15 @@ class Survey:
             self._record(self.segment)
 
     def _record(self, segment: Segment) -> None:
-        self.rewards.append(segment.reward[segment.step.active])
         self.saw_cost |= bool(segment.cost.any())
-        if segment.step.action_mask is not None:
-            self.legal.append(segment.step.action_mask.float().mean().item())
         self._count_endings(segment)
         segments = self.policy.split({"": segment})
+        # In a turn-based game, the rewards' sum is often 0, and only the mover has a mask.
+        is_turn_based = self.policy.spec.is_turn_based
+        for own in [segments[team] for team in self.policy.actor_critics] if is_turn_based else [segment]:
+            self.rewards.append(own.reward.flatten() if is_turn_based else own.reward[own.step.active])
+            if own.step.action_mask is not None and own.step.active.any():
+                self.legal.append(own.step.action_mask[own.step.active].float().mean().item())
         for team, policy in self.policy.actor_critics.items():
             own = segments[team]
             self.saw_truncation |= bool(own.truncated.any())

@@ -52,12 +52,14 @@ def _rewards(survey: Survey) -> Finding:
     if not rewards.any():
         advice = "If it is just rare, shape it, raise model.entropy_coef, or add --config overlays/sil."
         return Finding("warning", "reward scale", f"Every reward in {len(rewards):,} steps was 0.", advice)
-    text = f"From {rewards.min():.3g} to {rewards.max():.3g} a step"
-    text += f", and {fmean(e.reward for e in episodes):.4g} an episode on average." if episodes else "."
+    low, high = rewards.min().item(), rewards.max().item()
+    text = f"From {low:.3g} to {high:.3g} a step"
+    has_mean = episodes and not data.spec.is_turn_based
+    text += f", and {fmean(e.reward for e in episodes):.4g} an episode on average." if has_mean else "."
     horizon = min(1 / max(1 - data.gamma, 1e-9), max((e.length for e in episodes), default=survey.roller.vector_steps))
     scale = max(rewards.abs().mean().item() * horizon, rewards.abs().max().item())
     flags = (data.normalize_rewards, survey.model.normalize_values)
-    if not data.sign_rewards and (problem := describe_reward_scale(*survey.roller.episodes.reward_range, *flags)):
+    if not data.sign_rewards and (problem := describe_reward_scale(low, high, *flags)):
         return Finding("warning", "reward scale", text, problem)
     if not (data.normalize_rewards or data.sign_rewards):
         if scale > LARGE_RETURN and not survey.model.normalize_values:
@@ -89,7 +91,7 @@ def _episodes(survey: Survey) -> Finding:
     span = f"{min(lengths):,} to {max(lengths):,} steps, {fmean(lengths):,.1f} on average"
     is_fixed = len(lengths) > 1 and min(lengths) == max(lengths) >= longest
     text = f"{len(lengths):,} ended, with a length of {f'{lengths[0]:,}' if is_fixed else span}."
-    if limit or survey.saw_truncation or max(lengths) == 1:
+    if limit or survey.saw_truncation or max(lengths) == 1 or survey.data.spec.is_turn_based:  # its rules end a game
         return Finding("ok", "episodes", f"{text} They are cut at {limit:,}." if limit else text)
     if is_fixed:
         advice = "If it is the clock that ends them, and the policy cannot see it, return truncated instead."
