@@ -15,8 +15,6 @@ from lit_ppo.envs.infos import ALWAYS, BAD_COST, SUCCESS, one_number, success_of
 from lit_ppo.multiagent.joint import RETURNS, JointObservations, joint_spec
 from lit_ppo.support.errors import BadInput, one_line
 
-HOLDERS = (np.random.Generator, gym.Env)
-
 
 def has_agents(env: Any) -> bool:
     """Return whether the env is PettingZoo's, without importing PettingZoo."""
@@ -24,7 +22,7 @@ def has_agents(env: Any) -> bool:
 
 
 class PettingZooEnv(gym.Env):
-    """Its reward is the sum over the agents, and its episode ends when no agent is left.
+    """Wraps a PettingZoo env. Its reward is the sum over the agents, and its episode ends when no agent is left.
 
     Args:
         with_state: Whether a critic wants `state()`.
@@ -129,7 +127,7 @@ class PettingZooEnv(gym.Env):
     def _own_generator(self) -> np.random.Generator | None:
         """Return the generator that the env, or a Gymnasium env inside it, holds, if there is exactly one."""
         parts = vars(getattr(self.pettingzoo_env, "unwrapped", self.pettingzoo_env)).values()
-        holders = [part for part in parts if isinstance(part, HOLDERS)]
+        holders = [part for part in parts if isinstance(part, (np.random.Generator, gym.Env))]
         candidates = (part.np_random if isinstance(part, gym.Env) else part for part in holders)
         found = {id(part): part for part in candidates if isinstance(part, np.random.Generator)}
         return found.popitem()[1] if len(found) == 1 else None

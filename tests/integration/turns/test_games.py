@@ -106,6 +106,12 @@ def test_rollouts_of_one_step_train_every_move_once():
     assert sorted(torch.cat(clocks).tolist()) == list(range(9))
 
 
+def test_whole_episodes_stops_at_a_game_that_does_not_end(monkeypatch):
+    monkeypatch.setattr("lit_ppo.rollout.sizes.LONGEST_EPISODE", 30)
+    with pytest.raises(TrainingError, match="has not ended after 30 moves of one player"):
+        train(env=toy_games.Scripted, env_kwargs={"games": [[(0, (0, 0), ())] * 99]}, whole_episodes=True, **SMALL)
+
+
 def test_a_mask_may_come_from_a_method_and_the_critic_sees_the_state():
     spy = Spy()
     train(PPO(), spy, env=ByMethod, **SMALL)  # the env refuses an illegal move

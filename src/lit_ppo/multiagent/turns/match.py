@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
+from statistics import fmean
 from typing import Any, Literal
 
 import numpy as np
@@ -79,7 +80,7 @@ class Match(Player):
         ours = returns.pop(seat)
         best = max(returns)
         own = {"return": ours, "wins": float(ours > best), "draws": float(ours == best), "losses": float(ours < best)}
-        margin = {"margin": ours - sum(returns) / len(returns)}
+        margin = {"margin": fmean(ours - other for other in returns)}
         return episode.stats | own | margin | {f"{name}/{self.players[seat]}": value for name, value in own.items()}
 
 

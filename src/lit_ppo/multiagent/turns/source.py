@@ -29,7 +29,7 @@ class Turns(RolloutSource):
 
     Args:
         whole_games: Whether a move waits for its game's end, rather than for the player's next turn.
-        longest: The most moves of one player that may wait.
+        longest: The most moves of one player that may wait for a game's end.
         value_batch_size: The most steps that go through the network at once.
     """
 
@@ -77,7 +77,7 @@ class Turns(RolloutSource):
             waiting["infos"] = {key: waiting["infos"].get(key, zeros) for key in segment.infos}
         segment, waiting = own_moves(segment, waiting, min_length, self.whole_games)
         self.waiting[team] = waiting
-        if waiting is not None and len(waiting["reward"]) > self.longest:
+        if self.whole_games and waiting is not None and len(waiting["reward"]) > self.longest:
             raise TrainingError(
                 f"A game has not ended after {self.longest:,} moves of one player, the most that data.whole_episodes "
                 "holds. Give the env a time limit, or turn data.whole_episodes off."

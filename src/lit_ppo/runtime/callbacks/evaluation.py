@@ -113,6 +113,7 @@ class Evaluation(Callback):
         self._waits_until, self.champion.saved = state_dict.get("waits_until", 0), state_dict.get("champion")
 
     def player(self, policy: Policy) -> MakePlayer:
+        """Return how the policy plays: against the opponent in a turn-based game, and otherwise alone."""
         return against(self.opponent, policy)
 
     def row(self, trainer: Any, model: Any, steps_before: int | None) -> Row:
