@@ -12,6 +12,7 @@ from pytorch_lightning import LightningDataModule
 from pytorch_lightning.utilities import rank_zero_only
 
 from lit_ppo.algorithms.targets import STEP_COLUMNS
+from lit_ppo.core.padding import MOST_ITEMS
 from lit_ppo.core.plugin_state import change_setting
 from lit_ppo.core.plugins import asked_for, named_choices
 from lit_ppo.core.protocols import RolloutSource
@@ -91,6 +92,7 @@ class RolloutDataModule(LightningDataModule):
         demonstrations: A Minari dataset, by folder or id, to imitate beside the agent's own successes. It turns
             self-imitation on.
         self_play: Games of a turn-based env against past policies. In Python, also a dict.
+        max_items: The most items of a Sequence observation, or nodes of a Graph. They are padded to this many.
     """
 
     spec: Spec | MultiAgentSpec
@@ -127,6 +129,7 @@ class RolloutDataModule(LightningDataModule):
         actor_keys: list[str] = [],  # noqa: B006
         demonstrations: str | None = None,
         self_play: SelfPlayConfig | None = None,
+        max_items: int | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(ignore=["env", "env_kwargs", "wrappers"])  # Lightning would deep-copy them
@@ -141,7 +144,9 @@ class RolloutDataModule(LightningDataModule):
         self.info_keys = check_info_keys(info_keys)
         start_method = start_method and choice("data.start_method", start_method, get_all_start_methods())
         settings = (dict(env_kwargs or {}), tuple(wrappers), vectorization, self.multi_agent.method != "ippo")
-        self.env_maker = EnvMaker(env, *settings, self.info_keys, start_method=start_method, autoreset=autoreset)
+        max_items = None if max_items is None else count("data.max_items", max_items, high=MOST_ITEMS)
+        options: dict[str, Any] = {"start_method": start_method, "autoreset": autoreset, "max_items": max_items}
+        self.env_maker = EnvMaker(env, *settings, self.info_keys, **options)
         self.num_envs = count("data.num_envs", num_envs, high=MAX_WORKERS if vectorization == "async" else MAX_ENVS)
         self.total_steps = count("data.total_steps", total_steps)
         self.rollout_steps = count("data.rollout_steps", rollout_steps)
@@ -198,13 +203,12 @@ class RolloutDataModule(LightningDataModule):
 
     def plan_minibatches(self, policy: Policy, ranks: int) -> tuple[dict[str, int], int]:
         """Return each actor-critic's minibatches in a pass, and the chunk length. Refuse sizes that do not fit."""
-        step_bytes = sizes.bytes_per_step(self.spec, policy.memory_shape)
-        sizes.check_rollout_fits(step_bytes, self.num_envs, self.rollout_steps)
-        if self.replay is not None:
-            step_bytes = sum(map(sizes.bytes_per_replayed_step, policy.imitators.values()))
-            sizes.check_replay_fits("data.replay.capacity", self.replay.capacity, step_bytes, ranks)
         steps, envs = self.spec.steps_per_stream(self.rollout_steps), self.num_envs
         length = min(self.chunk_length or (CHUNK_LENGTH if policy.memory_shape else 1), steps)
+        sizes.check_rollout_fits(sizes.bytes_per_step(self.spec, policy, length), self.num_envs, self.rollout_steps)
+        if self.replay is not None:
+            step_bytes = sum(sizes.bytes_per_replayed_step(own, length) for own in policy.imitators.values())
+            sizes.check_replay_fits("data.replay.capacity", self.replay.capacity, step_bytes, ranks)
         if self.whole_episodes:  # the episodes lie end to end, as if from one env
             steps, envs = steps * envs, 1
         counts = {
@@ -237,7 +241,7 @@ class RolloutDataModule(LightningDataModule):
         self.env_maker = replace(self.env_maker, info_keys=info_keys)
         # `History` has the window of episodes. The roller's would put their infos, of any size, in the checkpoint.
         collector.roller = Roller(self.open_envs(), policy.act, device=device, window=0, keep=True, info_keys=info_keys)
-        join_to_model(self, model, columns, device)
+        join_to_model(self, model, columns, device, chunk_length=self._plan[1])
 
     def start(self) -> bool:
         """Reset or restore the envs, unless they are running. Return whether they were started."""

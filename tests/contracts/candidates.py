@@ -118,6 +118,7 @@ def built_in():
     heads = (with_actions(Candidate("ActionHead", "built_in"), kind) for kind in list(ACTION_SPACES)[:4])
     mirrors = {"observation": "torch.neg", "action": "torch.neg"}
     replay = {"admit": "all", "min_size": 1, "batch_size": 8, "updates": 2, "capacity": 100}
+    short = {"class_path": "attention", "init_args": {"window": 4}}
     return [
         *heads,
         *(Candidate("ActionHead", name, {"model.network.head": name}) for name in ("beta", "squashed", "gsde")),
@@ -127,6 +128,8 @@ def built_in():
         Candidate("RolloutSource", "staggered", {"data.rollout_source": "staggered"}),
         Candidate("Memory", "gru", {"model.network.memory": "gru"}),
         Candidate("Memory", "lstm", {"model.network.memory": "lstm", "model.network.memory_layers": 2}),
+        Candidate("Memory", "attention", {"model.network.memory": "attention"}),
+        Candidate("Memory", "short_attention", {"model.network.memory": short, "model.network.memory_layers": 2}),
         Candidate("RewardSignal", "cost_limit", {"model.lagrangian": {"cost_limit": 1}}),
         Candidate("RewardSignal", "count", {KEYS["RewardSignal"]: "count"}),
         Candidate("RewardSignal", "relative_count", {"model.signals.count": {"relative_weight": 0.5}}),

@@ -21,8 +21,8 @@ def test_text_is_left_out_with_a_notice_also_under_async(caplog):
 @pytest.mark.parametrize(
     ("observation_space", "action_space", "message"),
     [
-        (Dict(map=Graph(Discrete(2), None)), Discrete(2), "Graph at 'map'"),
-        (Sequence(Discrete(2)), Discrete(2), "Sequence at 'obs'"),
+        (Dict(map=Graph(Discrete(2), None)), Discrete(2), "'map' is a Graph. Set data.max_items to the most nodes"),
+        (Discrete(2), Sequence(Discrete(2)), "Sequence at 'action'"),
         (Discrete(2), OneOf([Discrete(2), Discrete(3)]), "OneOf at 'action'"),
         (Discrete(2), Dict(say=Text(5)), "Text at 'say'"),
         (Text(5), Discrete(2), "needs an entry that is not text"),

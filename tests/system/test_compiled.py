@@ -9,6 +9,7 @@ from lit_ppo import PPO
 from tests import toy_envs
 from tests.forks import on_ranks
 from tests.helpers import GPU, TINY, assert_equal, assert_same_run, checkpoint, fit, rows, train
+from tests.system.cli.test_resume import ATTENTION, SCENES
 
 pytestmark = pytest.mark.skipif(not any(map(shutil.which, ("g++", "clang++"))), reason="needs a C++ compiler")
 
@@ -53,6 +54,16 @@ def test_it_agrees_with_eager_compiles_once_resumes_exactly_and_shares_checkpoin
     fit("--ckpt_path to_eager/checkpoints/last.ckpt --trainer.max_epochs 5 --model.compile false")
     fit("--ckpt_path to_eager/checkpoints/last.ckpt --trainer.max_epochs -1 --model.compile true")
     assert_close_runs("to_eager", "eager")
+
+
+def test_attention_over_sets_and_graphs_compiles_with_its_replay_of_chunks(capsys):
+    replay = "--data.replay '{min_size: 1, batch_size: 8, updates: 1, admit: all}'"
+    options = f"{TINY} {ATTENTION} {SCENES} {replay} --model.network.shared true --data.chunk_length 4"
+    options, before = f"{options} --data.total_steps 64 --evaluation.episodes 0", graphs()
+    fit(f"{options} --run_dir eager")
+    fit(f"{options} --run_dir compiled --model.compile true")
+    assert graphs() == before + 2 and "eagerly" not in "".join(capsys.readouterr())
+    assert rows("compiled") == [pytest.approx(row, rel=1e-3, abs=1e-4) for row in rows("eager")]
 
 
 def test_a_setting_that_a_callback_changes_takes_effect_with_any_optimiser_and_hook():

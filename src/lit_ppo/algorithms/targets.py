@@ -13,6 +13,7 @@ from lit_ppo.core.protocols import Estimator, RewardSignal
 from lit_ppo.core.trees import map_tensors, rows_where
 from lit_ppo.core.types import Batch, Segment, SignalTargets, Step, Tensors
 from lit_ppo.networks.actor_critic import ActorCritic
+from lit_ppo.networks.chunk_memory import memory_after
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.moments import Moments
 
@@ -29,6 +30,7 @@ class TargetConfig:
     normalize_rewards: bool = False
     sign_rewards: bool = False
     value_batch_size: int = 4096
+    chunk_length: int = 1
 
     def unscaled_reward(self, segment: Segment) -> Tensor:
         return segment.reward.sign() if self.sign_rewards else segment.reward
@@ -65,7 +67,7 @@ class Targets:
     def estimate(self, segment: Segment, rewards: Tensor) -> Batch:
         """Return the [T, B] rollout, with its advantages and targets still in the units of `rewards`."""
         policy, size, active = self.policy, self.config.value_batch_size, segment.step.active
-        log_prob, outputs = evaluate(policy, segment, size)
+        log_prob, outputs, memory = evaluate(policy, segment, size, self.config.chunk_length)
         behaviour = segment.extras.get("log_prob", log_prob)  # recorded if an earlier policy took the steps
         final_value = value_of(policy, segment.final_step, segment.final_memory, size)
         value = torch.cat([denormalize(policy, outputs), final_value[None]])
@@ -88,7 +90,7 @@ class Targets:
         # Taken here, since a queued step's value is in the units of an earlier value normaliser.
         self._errors_and_targets = torch.stack([heads[0].target - value[:-1, :, 0], heads[0].target], dim=-1)[active]
         signals = dict(zip(policy.signal_heads, heads[1:], strict=True))
-        steps = (segment.step, segment.extras.get("memory"), segment.sample, behaviour)
+        steps = (segment.step, memory, segment.sample, behaviour)
         return Batch(*steps, *heads[0], active.float(), signals, self._extras(segment, rewards))
 
     @torch.no_grad()
@@ -157,15 +159,22 @@ class Targets:
             part[columns["terminated"][-1]] = last.obs[name][columns["terminated"][-1]]
         # Inactive steps at the end either follow an episode's end, or are copies of the step that comes next.
         is_over = ended.gather(0, step.active.cumsum(0).argmax(0, keepdim=True))[0]
-        after = None if memory is None else self.policy.remember(last, memory[-1])
+        if memory is None:
+            after = None
+        elif len(memory) == len(step.first):
+            extras["memory"] = memory
+            after = rows_where(last.active, self.policy.remember(last, memory[-1]), memory[-1])
+        else:  # it is stored once a chunk
+            last_chunk = slice((len(memory) - 1) * self.config.chunk_length, None)
+            after = memory_after(self.policy, map_tensors(itemgetter(last_chunk), step), memory[-1])
         return Segment(
             step=step,
             action={},
             **{name: columns[name] for name in ("reward", "terminated", "truncated")},
             infos=columns,
-            extras=extras if memory is None else extras | {"memory": memory},
+            extras=extras,
             ended_obs=map_tensors(itemgetter(ended), columns["next_obs"]),
-            start_memory=None,
+            start_memory=None if memory is None else memory[0],
             final_step=Step(final_obs, is_over & ~last.active, last.active),
-            final_memory=None if memory is None else rows_where(last.active, after, memory[-1]),
+            final_memory=after,
         )

@@ -1,7 +1,7 @@
 """Running the networks over a whole segment, without gradients.
 
-Each step's memory was recorded while acting, so steps can go through the network in any grouping. `size` is the most
-that go at once. K counts the critic's outputs: the reward's value, and then that of each signal with a value head.
+Steps go through the network singly if their memory was recorded while acting, and otherwise in chunks. `size` is the
+most that go at once. K counts the critic's outputs: the reward's value, and then that of each signal with a value head.
 """
 
 from collections.abc import Iterator
@@ -13,19 +13,28 @@ from torch import Tensor
 
 from lit_ppo.core.trees import Tree, map_tensors
 from lit_ppo.core.types import Output, Segment, Step
+from lit_ppo.networks.chunk_memory import chunk_memory, memory_at
 
 
 @torch.no_grad()
-def evaluate(policy: Any, segment: Segment, size: int) -> tuple[Tensor, Tensor]:
-    """Return each sample's log-probability, [T, B], and the critic's outputs, [T, B, K]."""
-    steps = (segment.step, segment.extras.get("memory"), segment.sample)
+def evaluate(policy: Any, segment: Segment, size: int, length: int) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Return each sample's log-probability, [T, B], the critic's outputs, [T, B, K], and the memory to train from.
+
+    That is the recorded one, or else the state from before each chunk of `length` steps.
+    """
     # Write in place: small results kept between the slices' large activations would fragment the heap.
     results = segment.reward.new_empty(segment.reward.shape), _zeros(policy, segment)
-    flat = map_tensors(lambda tensor: tensor.flatten(0, 1), (steps, results))
-    for (step, memory, sample), (log_prob, outputs) in _slices(flat, segment.reward.numel(), size):
-        output = policy(step, memory)
+    memory, columns = segment.extras.get("memory"), (segment.step, segment.sample, results)
+    if _is_recorded(segment):
+        flat = map_tensors(lambda tensor: tensor.flatten(0, 1), (columns, memory))
+        pieces = _slices(flat, segment.reward.numel(), size)
+    else:
+        memory = chunk_memory(policy, segment.step, segment.start_memory, length)
+        pieces = _chunks(columns, memory, length, max(size // length, 1))
+    for (step, sample, (log_prob, outputs)), state in pieces:
+        output = policy(step, state)
         log_prob[:], outputs[:] = output.distribution.log_prob(sample), _stacked(output)
-    return results
+    return *results, memory
 
 
 @torch.no_grad()
@@ -41,7 +50,9 @@ def truncation_bootstrap_value(policy: Any, segment: Segment, size: int) -> Tens
     value, truncated = _zeros(policy, segment), segment.truncated & ~segment.terminated
     if count := int(truncated.sum()):
         obs, active = map_tensors(itemgetter(truncated[segment.ended]), segment.ended_obs), truncated[truncated]
-        if (memory := segment.extras.get("memory")) is not None:
+        if not _is_recorded(segment):
+            memory = _recompute_after(policy, segment, truncated)
+        elif (memory := segment.extras.get("memory")) is not None:
             steps = map_tensors(itemgetter(truncated), (segment.step, memory))
             memory = torch.cat([policy.remember(*part) for part in _slices(steps, count, size)])
         value[truncated] = value_of(policy, Step(obs, ~active, active), memory, size)
@@ -51,6 +62,26 @@ def truncation_bootstrap_value(policy: Any, segment: Segment, size: int) -> Tens
 def denormalize(policy: Any, outputs: Tensor) -> Tensor:
     normalizers = [policy.value_normalizer, *policy.signal_normalizers.values()]
     return torch.stack([own.inverse(part) for own, part in zip(normalizers, outputs.unbind(-1), strict=True)], dim=-1)
+
+
+def _is_recorded(segment: Segment) -> bool:
+    """Return whether the segment has each step's memory, or needs none."""
+    return "memory" in segment.extras or segment.start_memory is None
+
+
+def _recompute_after(policy: Any, segment: Segment, where: Tensor) -> Any:
+    """Return the memory after the steps at which `where` is true, in the order of `where.nonzero()`."""
+    times = where.any(1).nonzero()[:, 0].tolist()
+    states = memory_at(policy, segment.step, segment.start_memory, [time + 1 for time in times])
+    return torch.cat([state[where[time]] for time, state in zip(times, states, strict=True)])
+
+
+def _chunks(columns: Any, memory: Tensor, length: int, width: int) -> Iterator[tuple[Any, Any]]:
+    """Yield views of up to [length, width] steps, each with its memory."""
+    for index, states in enumerate(memory):
+        for start in range(0, len(states), width):
+            time, streams = slice(index * length, (index + 1) * length), slice(start, start + width)
+            yield map_tensors(itemgetter((time, streams)), columns), states[streams]
 
 
 def _stacked(output: Output) -> Tensor:

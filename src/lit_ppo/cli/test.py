@@ -124,6 +124,7 @@ def _env_maker(checkpoint: dict[str, Any], arguments: list[str], datamodule_clas
     data["vectorization"] = choice("data.vectorization", data["vectorization"], get_args(Vectorization))
 
     maker = EnvMaker("", {}, info_keys=check_info_keys(saved.get("info_keys")), start_method=saved.get("start_method"))
+    maker = replace(maker, max_items=saved.get("max_items"))
     if saved.get("autoreset"):  # another env may well declare its own
         maker = replace(maker, autoreset=saved["autoreset"], is_lenient=True)
     if datamodule_class and "run" in checkpoint and checkpoint.get("datamodule_class") == datamodule_class.__name__:

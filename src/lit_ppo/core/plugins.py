@@ -21,7 +21,11 @@ BUILT_IN = {
         "gsde": "lit_ppo.extensions.gsde_head.GSDEHead",
     },
     "encoder": {"board": "lit_ppo.extensions.board.Board"},
-    "Memory": {"gru": "lit_ppo.networks.memory.GRU", "lstm": "lit_ppo.networks.memory.LSTM"},
+    "Memory": {
+        "gru": "lit_ppo.networks.memory.GRU",
+        "lstm": "lit_ppo.networks.memory.LSTM",
+        "attention": "lit_ppo.extensions.attention.Attention",
+    },
     "RewardSignal": {"count": "lit_ppo.extensions.count.CountBonus", "rnd": "lit_ppo.extensions.rnd.RND"},
     "Estimator": {"gae": "lit_ppo.algorithms.returns.GAE"},
     "LossTerm": {

@@ -87,6 +87,8 @@ class ActionHead(Plugin):
 class Memory(Plugin):
     """A recurrent layer with `size` outputs. Its state goes in and comes out, and is any tree of tensors."""
 
+    is_large: bool = False  # whether to store the state once a chunk, at the cost of computing it a second time
+
     def __init__(self, inputs: int, size: int) -> None:
         super().__init__()
         self.size = size

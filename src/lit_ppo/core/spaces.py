@@ -32,7 +32,7 @@ class Layout:
 
     def __init__(self, space: Space, root: str) -> None:
         self.root = root
-        self.left_out = [self._name(keys) for keys, leaf in leaf_spaces(space) if root == "obs" and _is_text(leaf)]
+        self.left_out = [self._name(keys) for keys, leaf in leaf_spaces(space) if root == "obs" and is_text(leaf)]
         self.space = _without_text(space) if self.left_out else space
         found = list(leaf_spaces(self.space))
         self._keys = {self._name(keys): keys for keys, _ in found}
@@ -224,16 +224,16 @@ def _exact_copy(template: Any, value: Any) -> Any:
     return copy
 
 
-def _is_text(space: Space) -> bool:
+def is_text(space: Space) -> bool:
     return space.dtype is not None and space.dtype.kind in "US"  # also MiniGrid's mission, which is not a `Text`
 
 
 def _without_text(space: Space) -> Space:
     if isinstance(space, Dict):
-        return Dict([(key, _without_text(child)) for key, child in space.items() if not _is_text(child)])
+        return Dict([(key, _without_text(child)) for key, child in space.items() if not is_text(child)])
     if isinstance(space, Tuple):
         return Tuple(map(_without_text, space))
-    return Tuple([]) if _is_text(space) else space  # an empty entry, so that the later ones keep their index
+    return Tuple([]) if is_text(space) else space  # an empty entry, so that the later ones keep their index
 
 
 def leaf_spaces(space: Space, keys: tuple = ()) -> Iterator[tuple[tuple, Space]]:

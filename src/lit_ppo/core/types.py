@@ -94,7 +94,8 @@ class Batch(NamedTuple):
     """Steps with their targets: [T, B] for a whole rollout, and [L, M] for a minibatch."""
 
     step: Step
-    memory: Tensor | None  # in a rollout, from before each step; in a minibatch, [M, ...] from before each chunk
+    # In a minibatch, [M, ...] from before each chunk. In a rollout, before each step, or each chunk if it is large.
+    memory: Tensor | None
     action: Tensors  # as it was drawn, before rescaling and clipping
     log_prob: Tensor  # under the policy that acted
     value: Tensor  # the critic's output when the advantage was computed

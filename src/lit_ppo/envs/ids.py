@@ -14,7 +14,13 @@ from lit_ppo.support.imports import arguments_of, contained, find_modules_in_wor
 # The package that registers an id, by how the id starts. Atari's older ids have no prefix.
 PACKAGES = {"minigrid-": "minigrid", "babyai-": "minigrid", "popgym-": "popgym", "": "ale_py"}
 # Each extra, and the words in an id or its entry point that call for it.
-EXTRAS = {"box2d": "box2d", "mujoco": "mujoco", "atari": "ale/|noframeskip", "minigrid": "minigrid|babyai"}
+EXTRAS = {
+    "box2d": "box2d",
+    "mujoco": "mujoco",
+    "atari": "ale/|noframeskip",
+    "minigrid": "minigrid|babyai",
+    "popgym": "^popgym-",
+}
 
 
 def is_id(name: str) -> bool:
@@ -49,8 +55,6 @@ def explain(name: str, error: Exception) -> str:
     is_unknown = isinstance(error, gym.error.UnregisteredEnv)
     if isinstance(error, gym.error.DependencyNotInstalled | ImportError) or (is_unknown and not _is_installed(name)):
         source = f"{name} {gym.registry[name].entry_point if name in gym.registry else ''}".lower()
-        if source.startswith("popgym-"):
-            return "It needs POPGym: pip install popgym"
         for extra, words in EXTRAS.items():
             if re.search(words, source):
                 return needs(extra)

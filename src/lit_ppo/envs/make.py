@@ -14,6 +14,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from lit_ppo.envs import ids
 from lit_ppo.envs.adapter import Adapter, name_of, users_own
 from lit_ppo.envs.conventions import adapt, describe_unknown, simulator_factory
+from lit_ppo.envs.padded import with_padding
 from lit_ppo.envs.restore import Restorable
 from lit_ppo.envs.sync import SyncEnvs
 from lit_ppo.envs.workers import StartMethod, Workers
@@ -45,6 +46,7 @@ class EnvMaker:
     start_method: StartMethod | None = None  # of the workers under `async`
     autoreset: Autoreset | None = None  # of a vector env that does not say
     is_lenient: bool = False  # whether to ignore a `vectorization` or `autoreset` that was meant for another env
+    max_items: int | None = None  # what Sequences and Graphs are padded to
 
     def vector(self, num_envs: int, check: Callable[[Any, int], None] | None = None) -> VectorEnv:
         """Make a vector env. `check` gets the first env and the number of envs, before any other is made."""
@@ -79,11 +81,12 @@ class EnvMaker:
         return SyncEnvs(envs)
 
     def make(self, num_envs: int = 1) -> Any:
-        """Make one env inside its wrappers. A PettingZoo env then becomes one Gymnasium env."""
+        """Make one env inside its wrappers, with padded observations. A PettingZoo env becomes one Gymnasium env."""
         if not has_agents(env := self.wrapped(num_envs)):
-            return env
+            return with_padding(env, self.max_items)
         with contained(f"data.env {self.env!r}", BadInput):  # it may be reset, to see whether it has a state
-            return (TurnEnv if hasattr(env, "agent_iter") else JointEnv)(env, self.with_state, self.info_keys)
+            kind = TurnEnv if hasattr(env, "agent_iter") else JointEnv
+            return with_padding(kind(env, self.with_state, self.info_keys, self.max_items), self.max_items)
 
     def wrapped(self, num_envs: int = 1) -> Any:
         """Make one env inside its wrappers."""

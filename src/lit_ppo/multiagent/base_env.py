@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from lit_ppo.core.masks import METHOD
+from lit_ppo.core.padding import padded_space
 from lit_ppo.core.spaces import Spec
 from lit_ppo.envs.infos import ALWAYS, BAD_COST, SUCCESS, one_number, success_of
 from lit_ppo.multiagent.joint import RETURNS, JointObservations, joint_spec
@@ -27,11 +28,14 @@ class PettingZooEnv(gym.Env):
     Args:
         with_state: Whether a critic wants `state()`.
         info_keys: The entries of the agents' infos to pass on, and how each is reduced over an episode.
+        max_items: What Sequences and Graphs are padded to. Only the spaces are padded here, and not the observations.
     """
 
     is_turn_based = False
 
-    def __init__(self, env: Any, with_state: bool, info_keys: Mapping[str, str] = ALWAYS) -> None:
+    def __init__(
+        self, env: Any, with_state: bool, info_keys: Mapping[str, str] = ALWAYS, max_items: int | None = None
+    ) -> None:
         self.pettingzoo_env, self._info_keys = env, {**info_keys, **ALWAYS, BAD_COST: "sum"}
         try:
             self._ids = {str(agent): agent for agent in env.possible_agents}
@@ -54,6 +58,7 @@ class PettingZooEnv(gym.Env):
         self.metadata = {"render_fps": (getattr(env, "metadata", None) or {}).get("render_fps")}
         state_space = self._state_space() if with_state else None
         spec = joint_spec(specs, state_space, self.is_turn_based)
+        spec = spec._replace(observation=padded_space(spec.observation, max_items))
         self.observation_space, self.action_space = spec.observation, spec.action
         self._joint, self._has_state = JointObservations(spec), state_space is not None
 
@@ -105,7 +110,7 @@ class PettingZooEnv(gym.Env):
             return None
         self.pettingzoo_env.reset(seed=0)
         # Some envs keep data of their own under that name, which a wrapper's method would try to call.
-        layers = (self.pettingzoo_env, getattr(self.pettingzoo_env, "unwrapped", None))
+        layers: Any = (self.pettingzoo_env, getattr(self.pettingzoo_env, "unwrapped", None))
         if not all(callable(own.state) for own in layers if hasattr(own, "state")):
             return None
         try:

@@ -37,8 +37,10 @@ class MultiAgentPolicy(Policy):
             slots += self.indices[team].size
         # HAPPO's actors and critic have a tower each, and their memories may differ.
         shape = joint_state_shape([tower for own in self.teams.values() for tower in own.towers])
+        self.has_large_memory = any(own.has_large_memory for own in self.teams.values())
         for policy in self.teams.values():
             policy.memory_shape = shape and (len(policy.towers), *shape[1:])
+            policy.has_large_memory = self.has_large_memory
         self.memory_shape = policy.memory_shape and (slots, *policy.memory_shape)
         if self.is_happo:  # the joint replay reads these. Assigning would make them submodules, and save them twice
             names = ("value_normalizer", "reward_normalizer", "signal_normalizers")
@@ -96,7 +98,11 @@ class MultiAgentPolicy(Policy):
             states.append(state)
         if memory is None:
             return action, None, {"sample": sample}
-        return action, self._join_memory(states), {"sample": sample, "memory": memory}
+        return (
+            action,
+            self._join_memory(states),
+            {"sample": sample} | ({"memory": memory} if self.records_memory else {}),
+        )
 
     def remember(self, step: Step, memory: Tensor) -> Tensor:
         return self._join_memory(

@@ -47,6 +47,7 @@ class ActorCritic(Policy):
         self.critic = self._tower(for_critic=True) if spec.has_critic and not network.shared else None
         self.towers = [tower for tower in (self.actor, self.critic) if tower is not None]
         self.memory_shape = joint_state_shape(self.towers)
+        self.has_large_memory = any(tower.memory is not None and tower.memory.is_large for tower in self.towers)
         self.feature_size = self.towers[0].size
         self.observation_size, self.action_size = (sum(map(width_of, s.values())) for s in (self._seen, self._actions))
 
@@ -87,8 +88,9 @@ class ActorCritic(Policy):
         Returns the actions for the env, the next memory, and what to record. The critic runs only to keep its memory.
         """
         sample: Tensors = {}
-        actor, extras = self.towers[0], {"sample": sample} if memory is None else {"sample": sample, "memory": memory}
+        actor, extras = self.towers[0], dict[str, Any](sample=sample)
         if memory is not None:
+            extras |= {"memory": memory} if self.records_memory else {}
             features, memory = self._remember(step, memory)
         elif self.heads:
             seen = {name: step.obs[name] for name in step.obs.keys() - self._state} if self._state else step.obs
@@ -116,7 +118,7 @@ class ActorCritic(Policy):
         return {name: head.noise(shape, generator).to(self.device) for name, head in self.heads.items()}
 
     def remember(self, step: Step, memory: Tensor) -> Tensor:
-        """Return the memory after `step`."""
+        """Return the memory after `step`, which may be a chunk."""
         return self._remember(step, memory)[1]
 
     def raw_value(self, step: Step, memory: Tensor | None) -> Tensor:

@@ -27,9 +27,9 @@ class NetworkConfig:
         log_std_init: The first log-deviation of Box actions, where the bounds count as -1 and 1.
         head: The head for Box actions: `gaussian`, `beta`, `squashed`, `gsde`, or your own `ActionHead`, which may
             serve any space.
-        memory: The recurrent layer, if any: `gru`, `lstm`, or your own `Memory`.
-        memory_size: The width of each recurrent layer.
-        memory_layers: How many recurrent layers there are.
+        memory: The memory, if any: `gru`, `lstm`, `attention`, or your own `Memory`.
+        memory_size: The width of each of its layers.
+        memory_layers: How many layers it has.
         image_layout: Where the channels of images and grids are. `flat` gives them to the hidden layers with no CNN.
         encoder: A module in place of the encoders that the spaces choose: `board`, a class path, or
             `{class_path: ..., init_args: {...}}`. It is given the observation space first.
@@ -44,7 +44,7 @@ class NetworkConfig:
     layer_norm: bool = False
     shared: bool = False
     log_std_init: float = 0.0
-    memory: Literal["gru", "lstm"] | str | dict | type[Memory] | None = None
+    memory: Literal["gru", "lstm", "attention"] | str | dict | type[Memory] | None = None
     memory_size: int = 64
     memory_layers: int = 1
     image_layout: ImageLayout = "auto"

@@ -1,7 +1,9 @@
 """From the entries that `Inputs` gives to one vector a step, [N, size]."""
 
 import math
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,12 +11,14 @@ from gymnasium import Space
 from gymnasium.spaces import Dict, Discrete, MultiDiscrete, Tuple
 from torch import Tensor, nn
 
+from lit_ppo.core.padding import EDGES, ITEMS, LINK, NODES, OPTIONS, PRESENT, item_space, padding_kind
 from lit_ppo.core.plugins import with_class_path
-from lit_ppo.core.spaces import Layout, choices_of, shape_of
+from lit_ppo.core.spaces import choices_of, is_text, shape_of
 from lit_ppo.core.types import Tensors
 from lit_ppo.networks.config import ImageLayout
-from lit_ppo.networks.layers import evaluating
+from lit_ppo.networks.layers import evaluating, mlp
 from lit_ppo.networks.pictures import CNN, Picture
+from lit_ppo.networks.sets import POOLED_WIDTH, WIDTH, MessagePassing, SelfAttention, pool
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.imports import Choice, class_and_arguments
 
@@ -50,20 +54,97 @@ class OneHot(nn.Module):
 
 
 class EncoderBySpace(nn.Module):
-    """Encodes each entry as its space suggests, and joins them."""
+    """Encodes each entry as its space suggests, and joins them. The items of a set or a graph also see the rest."""
 
-    def __init__(self, space: Space, layout: ImageLayout) -> None:
+    def __init__(self, space: Space, layout: ImageLayout, path: str = "") -> None:
         super().__init__()
-        self.entries = {name: _encoder_for(leaf, layout) for name, leaf in Layout(space, "obs").leaves.items()}
-        self.parts = nn.ModuleList(self.entries.values())
-        self.size = sum(part.size for part in self.entries.values())
+        found = dict(_entries(space, path))
+        self.entries = {name: _encoder_for(own, layout) for name, own in found.items() if not padding_kind(own)}
+        self.parts, width = nn.ModuleList(self.entries.values()), sum(part.size for part in self.entries.values())
+        kinds: dict[str, Any] = {ITEMS: SetEncoder, NODES: GraphEncoder, OPTIONS: OneOfEncoder}
+        padded = {name: (kind, own) for name, own in found.items() if (kind := padding_kind(own))}
+        prefixes = {name: "" if own is space and not path else f"{name}/" for name, (_, own) in padded.items()}
+        self.padded = {name: kinds[kind](own, layout, prefixes[name], width) for name, (kind, own) in padded.items()}
+        self.parts.extend(self.padded.values())
+        self.size = width + sum(part.size for part in self.padded.values())
 
     def forward(self, inputs: Tensors) -> Tensor:
         parts = [part(inputs[name]) for name, part in self.entries.items()]
+        parts += [part(inputs, parts) for part in self.padded.values()]
         return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
     def summary(self) -> str:
-        return "; ".join(f"{name}: {part.summary()}" for name, part in self.entries.items())
+        return "; ".join(f"{name}: {part.summary()}" for name, part in (self.entries | self.padded).items())
+
+
+class Items(nn.Module):
+    """Encodes each item of a padded Sequence by its space, after the paths that start with `prefix`."""
+
+    def __init__(self, space: Any, layout: ImageLayout, prefix: str) -> None:
+        super().__init__()
+        self.path, self.present = prefix + ITEMS, prefix + PRESENT
+        self.encoder = EncoderBySpace(item_space(space[ITEMS]), layout, self.path)
+        self.size = self.encoder.size
+
+    def forward(self, inputs: Tensors, context: Sequence[Tensor] = ()) -> tuple[Tensor, Tensor]:
+        """Return the [N, items, size] items, each followed by the [N, ...] `context`, and which of them are present."""
+        present = inputs[self.present] > 0
+        own = {name: part.flatten(0, 1) for name, part in inputs.items() if f"{name}/".startswith(f"{self.path}/")}
+        items = torch.where(present[..., None], self.encoder(own).view(*present.shape, self.size), 0.0)
+        return torch.cat([items, *(part[:, None].expand(*present.shape, -1) for part in context)], dim=-1), present
+
+
+class SetEncoder(nn.Module):
+    size = POOLED_WIDTH
+
+    def __init__(self, space: Any, layout: ImageLayout, prefix: str, context: int) -> None:
+        super().__init__()
+        self.items = Items(space, layout, prefix)
+        self.layers = mlp([self.items.size + context, WIDTH, WIDTH], "relu", layer_norm=False)
+        self.attention = SelfAttention()
+
+    def forward(self, inputs: Tensors, context: list[Tensor]) -> Tensor:
+        items, present = self.items(inputs, context)
+        return pool(self.attention(self.layers(items), present), present)
+
+    def summary(self) -> str:
+        return f"set of items with {self.items.size} features, self-attention"
+
+
+class GraphEncoder(nn.Module):
+    size = POOLED_WIDTH
+
+    def __init__(self, space: Any, layout: ImageLayout, prefix: str, context: int) -> None:
+        super().__init__()
+        self.nodes, self.edges = Items(space[NODES], layout, f"{prefix}{NODES}/"), None
+        self.links, self.has_edge = f"{prefix}{EDGES}/{ITEMS}/{LINK}", f"{prefix}{EDGES}/{PRESENT}"
+        if features := [(key, own) for key, own in space[EDGES][ITEMS].items() if key != LINK]:
+            self.edges = Items({ITEMS: Dict(features)}, layout, f"{prefix}{EDGES}/")
+        self.layers = mlp([self.nodes.size + context, WIDTH], "relu", layer_norm=False)
+        self.passing = MessagePassing(0 if self.edges is None else self.edges.size)
+
+    def forward(self, inputs: Tensors, context: list[Tensor]) -> Tensor:
+        nodes, present = self.nodes(inputs, context)
+        edges = inputs[self.links], None if self.edges is None else self.edges(inputs)[0], inputs[self.has_edge] > 0
+        return pool(self.passing(self.layers(nodes), *edges), present)
+
+    def summary(self) -> str:
+        return f"graph of nodes with {self.nodes.size} features, message passing"
+
+
+class OneOfEncoder(nn.Module):
+    """Gives each option's features, which are 0 unless it was chosen, and whether it was."""
+
+    def __init__(self, space: Any, layout: ImageLayout, prefix: str, context: int) -> None:
+        super().__init__()
+        options = [Items(own, layout, f"{prefix}{OPTIONS}/{index}/") for index, own in enumerate(space[OPTIONS])]
+        self.options, self.size = nn.ModuleList(options), sum(option.size + 1 for option in options)
+
+    def forward(self, inputs: Tensors, context: list[Tensor]) -> Tensor:
+        return torch.cat([part.flatten(1).float() for option in self.options for part in option(inputs)], dim=1)
+
+    def summary(self) -> str:
+        return f"one of {len(self.options)} spaces"
 
 
 class OwnEncoder(nn.Module):
@@ -93,6 +174,15 @@ class OwnEncoder(nn.Module):
 
     def summary(self) -> str:
         return f"{type(self.module).__name__} with {self.size} outputs"
+
+
+def _entries(space: Space, path: str) -> Iterator[tuple[str, Space]]:
+    """Yield each leaf and each padded space, after its path. Text is left out."""
+    if isinstance(space, Dict | Tuple) and not padding_kind(space):
+        for key, child in space.items() if isinstance(space, Dict) else enumerate(space):
+            yield from _entries(child, f"{path}/{key}" if path else str(key))
+    elif not is_text(space):
+        yield path or "obs", space
 
 
 def _encoder_for(space: Space, layout: ImageLayout) -> Flat | OneHot | CNN:

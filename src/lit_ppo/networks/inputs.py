@@ -6,6 +6,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from torch import Tensor, nn
 
+from lit_ppo.core.padding import ITEMS, LINK, PRESENT, item_space
 from lit_ppo.core.spaces import shape_of
 from lit_ppo.core.types import Tensors
 from lit_ppo.networks.config import ImageLayout
@@ -57,9 +58,9 @@ class Stretched(nn.Module):
 
 
 class Unscaled(nn.Module):
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, is_index: bool = False) -> None:
         super().__init__()
-        self.shape, self.is_index = shape_of(space), isinstance(space, Discrete | MultiDiscrete)
+        self.shape, self.is_index = shape_of(space), is_index or isinstance(space, Discrete | MultiDiscrete)
 
     def forward(self, x: Tensor) -> Tensor:
         x = _rows(x, self.shape)
@@ -71,18 +72,22 @@ class Inputs(nn.Module):
 
     def __init__(self, leaves: dict[str, Space], layout: ImageLayout, normalize: bool) -> None:
         super().__init__()
+        # The items of a padded entry are scaled alike, and share their statistics.
+        self._padded = {name: shape_of(leaf) for name, leaf in leaves.items() if ITEMS in name.split("/")}
+        leaves = leaves | {name: _one_item(name, leaves[name]) for name in self._padded}
         self.entries = {name: _input_for(name, leaf, layout, normalize) for name, leaf in leaves.items()}
         self.parts = nn.ModuleList(self.entries.values())  # a ModuleDict would refuse names such as "keys" or "a.b"
         self._standardized = {name: part for name, part in self.entries.items() if isinstance(part, Standardized)}
-        self.unchecked = [name for name, leaf in leaves.items() if isinstance(leaf, Box)]
+        self.unchecked = [name for name, leaf in leaves.items() if isinstance(leaf, Box) and not name.endswith(LINK)]
 
     def forward(self, obs: Tensors) -> Tensors:
-        return {name: part(obs[name]) for name, part in self.entries.items() if name in obs}
+        scaled = {name: part(obs[name]) for name, part in self.entries.items() if name in obs}
+        return scaled | {name: scaled[name].reshape(-1, *shape) for name, shape in self._padded.items() if name in obs}
 
     def observe(self, obs: Tensors, active: Tensor) -> None:
         """Add the active steps of all ranks to the statistics."""
         for name, part in self._standardized.items():
-            part.observe(obs[name][active])
+            part.observe(obs[name][self._is_real(name, obs, active)])
         if self.unchecked and active.any():
             self._check_scales(obs, active)
 
@@ -90,10 +95,18 @@ class Inputs(nn.Module):
         for part in self._standardized.values():
             part.normalizer.refresh()
 
+    def _is_real(self, name: str, obs: Tensors, active: Tensor) -> Tensor:
+        """Return which steps of an entry count, or which of their items if it is padded."""
+        keys = name.split("/")
+        for depth in (depth for depth, key in enumerate(keys) if key == ITEMS):
+            active = active[..., None] & (obs["/".join([*keys[:depth], PRESENT])] > 0)
+        return active
+
     def _check_scales(self, obs: Tensors, active: Tensor) -> None:
         """Warn of units that stop learning. Only the first rollout is looked at, and of large entries a sample."""
-        steps = active.nonzero()
         for name in self.unchecked:
+            if not len(steps := self._is_real(name, obs, active).nonzero()):
+                continue
             part, stride = self.entries[name], 1 + obs[name].numel() // CHECKED_NUMBERS
             raw = obs[name][steps[::stride].unbind(1)]
             if isinstance(part, Stretched):
@@ -110,9 +123,15 @@ def _rows(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     return x if x.dim() == len(shape) + 1 else x.reshape(-1, *shape)
 
 
+def _one_item(name: str, leaf: Space) -> Space:
+    for _ in range(name.split("/").count(ITEMS)):
+        leaf = item_space(leaf)
+    return leaf
+
+
 def _input_for(name: str, space: Space, layout: ImageLayout, normalize: bool) -> nn.Module:
-    if isinstance(space, Discrete | MultiDiscrete | MultiBinary):
-        return Unscaled(space)
+    if isinstance(space, Discrete | MultiDiscrete | MultiBinary) or name.endswith(LINK):
+        return Unscaled(space, is_index=name.endswith(LINK))
     if not isinstance(space, Box):
         raise BadInput(f"data.env: the observation {name!r} is a {type(space).__name__}, which is not supported.")
     picture = Picture.of(space, layout)

@@ -16,6 +16,7 @@ class Policy(nn.Module):
 
     masks: MaskLayout
     memory_shape: tuple[int, ...] | None
+    has_large_memory: bool
     as_built: dict[str, str]  # its structure before any subclass of `PPO` could change it
     wrapper_states: dict[str, Any] = {}  # noqa: RUF012 (replaced, never changed) of the env that it was trained on
     longest_episode: int | None = None  # of the last ones in training: 0 if none ended, and None if that is not known
@@ -37,6 +38,11 @@ class Policy(nn.Module):
     def actor_critics(self) -> dict[str, Any]:
         """Each `ActorCritic`, by the name that its steps carry."""
         return {"": self}
+
+    @property
+    def records_memory(self) -> bool:
+        """Whether `act` records the memory at each step. A large one is computed again where it is needed."""
+        return self.memory_shape is not None and not self.has_large_memory
 
     @property
     def imitators(self) -> dict[str, Any]:

@@ -33,13 +33,12 @@ class Demonstrations(BatchSource):
 
     Args:
         dataset: A Minari dataset's folder or id.
-        chunk_length: The consecutive steps that stay together, so that a policy with memory learns to use it.
     """
 
-    def __init__(self, dataset: str, config: ReplayConfig, targets: TargetConfig, chunk_length: int) -> None:
+    def __init__(self, dataset: str, config: ReplayConfig, targets: TargetConfig) -> None:
         super().__init__()
         self.dataset, self.config, self.targets, self.max_batches = dataset, config, targets, config.updates
-        self.chunk_length = min(chunk_length, config.batch_size)
+        self.chunk_length = min(targets.chunk_length, config.batch_size)  # so that a memory learns to be used
 
     def setup(self) -> None:
         if not isinstance(self.policy.spec, Spec):

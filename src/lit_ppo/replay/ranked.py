@@ -39,7 +39,7 @@ class RankedBuffer(SILBuffer):
     def _load(self, state: dict[str, Any]) -> None:
         super()._load(state)
         self.counter.load_state_dict(state["counter"])
-        if len(state["replay"]["priorities"]) > self.config.capacity:  # keep the best steps, rather than the newest
+        if len(state["replay"]["priorities"]) > self.replay.capacity:  # keep the best steps, rather than the newest
             self.replay.clear()
             self._store(state["replay"]["steps"])
 
@@ -58,10 +58,11 @@ class RankedBuffer(SILBuffer):
 
     def _store(self, steps: Columns) -> None:
         """Fill the empty slots, and then put the new steps in place of any that score lower."""
-        size, capacity = len(self.replay), self.config.capacity
+        size, capacity = len(self.replay), self.replay.capacity
         parts = [self.replay.steps, steps] if size else [steps]
         # Returns count in units of the largest, so that the reward's scale does not matter.
         scores = torch.cat([own["episode_return"] / (self.largest_return or 1.0) + own["novelty"] for own in parts])
+        scores = scores.view(len(scores), -1).mean(1)  # a row may hold a chunk of steps
         is_kept = torch.zeros_like(scores, dtype=torch.bool)
         is_kept[scores.argsort(stable=True)[-capacity:]] = True  # of equal scores, the newer steps stay
         entering, slots = is_kept[size:].nonzero()[:, 0], (~is_kept[:size]).nonzero()[:, 0]

@@ -20,6 +20,7 @@ from lit_ppo.core.protocols import BatchSource
 from lit_ppo.core.trees import as_tensors, map_tensors
 from lit_ppo.core.types import Batch, ReplayBatch, Row, Segment, Step
 from lit_ppo.replay.buffer import Columns, PrioritizedReplay
+from lit_ppo.replay.rows import ChunkRows, StepRows
 from lit_ppo.rollout.assembler import EpisodeAssembler
 from lit_ppo.support.distributed import gather, rank
 from lit_ppo.support.errors import BadInput, choice, count, number
@@ -87,7 +88,7 @@ class SILBuffer(BatchSource):
         super().__init__()
         self.config, self.targets, self.max_batches = config, targets, config.updates
         self.settings = settings | {f"limit on {key}": limit for key, limit in limits.items()}
-        self.replay = PrioritizedReplay(config.capacity, config.alpha, config.beta)
+        self.rows, self.replay = StepRows(), PrioritizedReplay(config.capacity, config.alpha, config.beta)
         self.patience, self.limits = patience, limits
         self.largest_return = 0.0  # in size, of the admitted steps and of their rewards alone
         self._admitted = False  # since the last `update`
@@ -97,6 +98,11 @@ class SILBuffer(BatchSource):
     def setup(self) -> None:
         leaves = self.policy.spec.env_spec.leaves
         self._float64 = [name for name, leaf in leaves.items() if leaf.dtype in ("f8", "u8")]
+        if self.policy.has_large_memory:
+            config = self.config
+            self.rows = ChunkRows(length := min(self.targets.chunk_length, config.batch_size, config.capacity))
+            self.replay = PrioritizedReplay(math.ceil(config.capacity / length), config.alpha, config.beta)
+            self.settings |= {"data.chunk_length": length}
 
     def drop_unfinished(self) -> None:
         # A return depends only on later rewards, so steps that the ring would overwrite at once need not be held.
@@ -114,24 +120,25 @@ class SILBuffer(BatchSource):
         columns = steps["columns"]
         for name in self._float64:  # a device may have rounded them, and the run may resume on one that does not
             columns["obs"][name] = columns["obs"][name].double()
-        self._placeholder = map_tensors(lambda column: column[0, :1].clone(), columns)
+        filler = map_tensors(lambda column: column[0, :1].clone(), columns) | {"returns": torch.zeros(1)}
+        self._placeholder = self._cut(filler | {"score": torch.zeros(1)}, torch.ones(1, dtype=torch.bool))
 
         steps["score"], steps["admitted"] = self._totals(segment)
         steps = self._assembler.add(steps, segment.step.active.cpu(), steps["ended"])
         steps = map_tensors(itemgetter(steps["admitted"][steps["ended"]][_episode_of(steps["ended"])]), steps)
         if len(steps["ended"]):
             self._admitted = True
-            self._store(self._finish(steps, _episode_of(steps["ended"])))
+            self._store(self._cut(self._finish(steps, _episode_of(steps["ended"])), steps["ended"]))
 
     def batches(self, rollout: Batch, generator: torch.Generator) -> Iterator[ReplayBatch]:
         """Yield the replay batches. Each is drawn after the one before was trained on, with the new priorities."""
-        updates = self.config.updates if len(self.replay) >= max(self.config.min_size, 1) else 0
+        updates = self.config.updates if len(self.replay) * self.rows.length >= max(self.config.min_size, 1) else 0
         most_updates, largest_return = map(max, zip(*gather((updates, self.largest_return)), strict=True))
         for update in range(most_updates):
             if update < updates:
-                steps, slots, weight = self.replay.sample(self.config.batch_size, generator)
+                steps, slots, weight = self.replay.sample(self.config.batch_size // self.rows.length, generator)
             else:  # the other ranks wait for this one's gradient, so it contributes zeros
-                steps, slots, weight = self._placeholder | {"returns": torch.zeros(1)}, None, torch.zeros(1)
+                steps, slots, weight = self._placeholder, None, torch.zeros(1)
             yield self._batch(steps, slots, weight, largest_return)
 
     def update(self, stats: Mapping[str, float]) -> None:
@@ -153,7 +160,8 @@ class SILBuffer(BatchSource):
         scores = self.replay.steps.get("score", torch.zeros(0))
         scores = scores[scores > -math.inf]
         best = scores.max().item() if len(scores) else None
-        return {"sil/stored_steps": len(self.replay), "sil/stored_episodes": len(scores), "sil/best_return": best}
+        steps = self.rows.count_steps(self.replay.steps)
+        return {"sil/stored_steps": steps, "sil/stored_episodes": len(scores), "sil/best_return": best}
 
     def get_extra_state(self) -> dict[str, Any]:
         unfinished = {"held": self._assembler.held, "so_far": self._so_far}
@@ -174,7 +182,8 @@ class SILBuffer(BatchSource):
     def _columns(self, segment: Segment) -> Columns:
         """Return what is stored of each step. It has a mask even if the env gave none, since a later step may."""
         step, choices = segment.step, self.policy.masks.size
-        mask, memory = step.with_mask(choices).action_mask if choices else None, segment.extras.get("memory")
+        mask = step.with_mask(choices).action_mask if choices else None
+        memory = None if self.policy.has_large_memory else segment.extras.get("memory")
         return {"obs": step.obs, "first": step.first, "action_mask": mask, "memory": memory, "action": segment.sample}
 
     def _finish(self, steps: Columns, episode: Tensor) -> Columns:
@@ -185,6 +194,9 @@ class SILBuffer(BatchSource):
         self.largest_return = max(self.largest_return, earned.abs().max().item())
         score = torch.where(steps["ended"], steps["score"], -math.inf)  # only an episode's last step has it
         return steps["columns"] | {"returns": (earned + bootstrap).float(), "score": score}
+
+    def _cut(self, steps: Columns, ended: Tensor) -> Columns:
+        return self.rows.cut(steps, ended, self.policy, self._team)
 
     def _store(self, steps: Columns) -> None:
         self.replay.add(steps)
@@ -208,18 +220,19 @@ class SILBuffer(BatchSource):
         policy = self.policy
         if policy.device.type != "cpu":
             steps, weight = as_tensors((steps, weight), policy.device)
-        active = torch.full_like(steps["first"], slots is not None)
-        step = Step(steps["obs"], steps["first"], active, steps["action_mask"], self._team)
+        steps = self.rows.time_first(steps)
+        step = Step(
+            steps["obs"], steps["first"], steps["active"] & (slots is not None), steps["action_mask"], self._team
+        )
         returns, scale = in_critic_units(policy, steps["returns"], largest_return)
-        step, action, returns, weight = map_tensors(itemgetter(None), (step, steps["action"], returns, weight))
-        prioritize, is_full = partial(self._prioritize, slots), weight.numel() == self.config.batch_size
-        rest = (prioritize, is_full, scale, self.min_advantage)
-        return ReplayBatch(step, steps["memory"], action, returns, weight, *rest)
+        is_full = len(weight) == self.config.batch_size // self.rows.length
+        rest = (partial(self._prioritize, slots), is_full, scale, self.min_advantage)
+        return ReplayBatch(step, steps["memory"], steps["action"], returns, weight.expand_as(returns), *rest)
 
     def _prioritize(self, slots: Tensor | None, priorities: Tensor) -> None:
         if slots is not None:
             # A NaN is in the loss too, and stops all ranks at the epoch's end with the term's name.
-            self.replay.update_priorities(slots, priorities.detach().flatten().nan_to_num())
+            self.replay.update_priorities(slots, priorities.detach().reshape(-1, len(slots)).mean(0).nan_to_num())
 
 
 def in_critic_units(policy: Any, returns: Tensor, largest_return: float) -> tuple[Tensor, Tensor]:

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_ppo.core.padding import padder
 from lit_ppo.core.spaces import Layout
 from lit_ppo.core.types import Step, Tensors
 from lit_ppo.networks.policy import Policy
@@ -22,6 +23,8 @@ class Agent:
         self._actions = Layout(policy.spec.env_spec.action, "action")
         self._expects_masks = any(own.saw_masks for own in policy.actor_critics.values())
         self._actor_layout, self._critic_layout = self._layouts()
+        layouts = (self._actor_layout, self._critic_layout)
+        self._pads = [pad for layout in layouts if layout is not None and (pad := padder(layout.space))]
         self.reset()
 
     @property
@@ -89,6 +92,8 @@ class Agent:
         return [name for name in (self._critic_layout.leaves if self._critic_layout else ()) if name not in step.obs]
 
     def _step(self, observation: Any) -> Step:
+        for pad in self._pads:
+            observation = pad(observation)
         obs = _tensors(self._actor_layout, observation)
         if self._critic_layout is not None and self._critic_layout.is_in(observation):
             obs |= _tensors(self._critic_layout, observation)

@@ -16,22 +16,24 @@ from lit_ppo.networks.policy import Policy
 from lit_ppo.support.distributed import stack_ranks
 from lit_ppo.support.errors import BadInput
 
-GATHERED_AT_ONCE = 2**22  # bytes of observations
+GATHERED_AT_ONCE = 2**22  # bytes of observations and memory
 
 
 def minibatches(rollout: Batch, count: int, length: int, generator: torch.Generator) -> Iterator[Batch]:
     """Yield every step of the [T, B] rollout once, in `count` batches of [length, M] whose M differ by at most one."""
-    flat, indices, active = _chunks(rollout, length, generator)
+    flat, indices, active, starts = _chunks(rollout, length, generator)
     # A call costs more than a small copy, so n minibatches are gathered at once, as [n, length, M].
-    at_once = max(count * GATHERED_AT_ONCE // sum(part.nbytes for part in flat.step.obs.values()), 1)
+    memory = 0 if flat.memory is None else flat.memory[0].nbytes * indices.shape[1]
+    at_once = max(count * GATHERED_AT_ONCE // sum((part.nbytes for part in flat.step.obs.values()), memory), 1)
     for start, n, width in _blocks(indices.shape[1], count, at_once):
-        index, is_active = (
+        index, is_active, start_of = (
             part.narrow(1, start, n * width).unflatten(1, (n, width)).transpose(0, 1).contiguous()
-            for part in (indices, active)
+            for part in (indices, active, starts)
         )
         # Ranks can differ in their active steps. Dividing by the ranks' mean count makes DDP's average the true mean.
         divisors = stack_ranks(is_active.sum((1, 2))).float().mean(0)
-        batches = unstack(_select(flat, index, is_active, torch.where(divisors > 0, divisors, 1.0)[:, None, None]))
+        divisor = torch.where(divisors > 0, divisors, 1.0)[:, None, None]
+        batches = unstack(_select(flat, index, is_active, start_of, divisor))
         # One of several actor-critics skips a batch with no active step, since momentum would move it even without a
         # gradient. A lone one cannot skip, or an epoch might have no step at all.
         yield from compress(batches, divisors.tolist() if rollout.step.team else [True] * n)
@@ -42,14 +44,16 @@ def current_log_prob(policy: Policy, rollout: Batch, length: int, value_batch_si
     """Return the [T, B] log-probabilities as minibatches would give them now, and 0 where inactive."""
     flat, *chunks = _chunks(rollout, length, None)
     result = torch.zeros_like(flat.log_prob)
-    for index, active in zip(*(part.split(max(value_batch_size // length, 1), dim=1) for part in chunks), strict=True):
-        batch = _select(flat, index, active, 1.0)
+    width = max(value_batch_size // length, 1)
+    for index, active, starts in zip(*(part.split(width, dim=1) for part in chunks), strict=True):
+        batch = _select(flat, index, active, starts, 1.0)
         result[index[active]] = policy(batch.step, batch.memory).distribution.log_prob(batch.action)[active]
     return result.view_as(rollout.log_prob)
 
 
-def _chunks(rollout: Batch, length: int, shuffle: torch.Generator | None) -> tuple[Batch, Tensor, Tensor]:
-    """Return the rollout as [T x B], the [length, chunks] indices into that, and which of them are active.
+def _chunks(rollout: Batch, length: int, shuffle: torch.Generator | None) -> tuple[Batch, Tensor, Tensor, Tensor]:
+    """Return the rollout as [T x B], the [length, chunks] indices into that, which of them are active, and the
+    [1, chunks] indices into its memory.
 
     A stream's last chunk is padded with inactive repeats of its last step.
     """
@@ -58,10 +62,11 @@ def _chunks(rollout: Batch, length: int, shuffle: torch.Generator | None) -> tup
     order = torch.arange(chunks) if shuffle is None else torch.randperm(chunks, generator=shuffle)
     order = order.to(flat.loss_weight.device)
     if length == 1:  # the same in a quarter of the calls
-        return flat, order[None], flat.step.active[order][None]
+        return flat, order[None], flat.step.active[order][None], order[None]
     time = order // streams * length + torch.arange(length, device=order.device)[:, None]
     indices = time.clamp(max=steps - 1) * streams + order % streams
-    return flat, indices, flat.step.active[indices] & (time < steps)
+    is_by_chunk = rollout.memory is not None and len(rollout.memory) < steps
+    return flat, indices, flat.step.active[indices] & (time < steps), order[None] if is_by_chunk else indices[:1]
 
 
 def _blocks(chunks: int, count: int, at_once: int) -> Iterator[tuple[int, int, int]]:
@@ -73,12 +78,12 @@ def _blocks(chunks: int, count: int, at_once: int) -> Iterator[tuple[int, int, i
             start, left = start + n * size, left - n
 
 
-def _select(flat: Batch, index: Tensor, active: Tensor, divisor: Tensor | float) -> Batch:
-    """Gather the steps at `index`. It and `active` are [..., L, M]."""
+def _select(flat: Batch, index: Tensor, active: Tensor, starts: Tensor, divisor: Tensor | float) -> Batch:
+    """Gather the steps at `index`. It and `active` are [..., L, M], and the memory's `starts` are [..., 1, M]."""
     rows, shape = index.flatten(), index.shape
     rest = flat._replace(step=flat.step._replace(active=None), memory=None, loss_weight=None)  # type: ignore[arg-type]
     batch = map_tensors(lambda tensor: tensor.index_select(0, rows).unflatten(0, shape), rest)
-    memory = None if flat.memory is None else flat.memory[index[..., 0, :]]
+    memory = None if flat.memory is None else flat.memory[starts[..., 0, :]]
     return batch._replace(step=batch.step._replace(active=active), memory=memory, loss_weight=active / divisor)
 
 

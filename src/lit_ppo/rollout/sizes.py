@@ -16,10 +16,10 @@ BYTES_PER_SLOT = 24  # a priority, and its place in the tree
 COPIES_WHILE_SAVING = 3
 
 
-def bytes_per_step(spec: Any, memory_shape: tuple[int, ...] | None = None) -> int:
+def bytes_per_step(spec: Any, policy: Policy | None = None, chunk_length: int = 1) -> int:
     """Count the bytes of one env's step. With several actor-critics, that includes the copy for each."""
     streams = ({"": (spec.env_spec, 1)} | spec.streams).values()
-    memory = 2 * 4 * math.prod(memory_shape or [0])
+    memory = 0 if policy is None else 2 * _memory_bytes(policy) // (1 if policy.records_memory else chunk_length)
     return sum(n * (BYTES_PER_STEP + _bytes(own, action_copies=3)) for own, n in streams) + memory
 
 
@@ -32,8 +32,8 @@ def check_rollout_fits(step_bytes: int, num_envs: int, rollout_steps: int) -> No
         )
 
 
-def bytes_per_replayed_step(policy: Policy) -> int:
-    memory = 4 * math.prod(policy.memory_shape or [0])
+def bytes_per_replayed_step(policy: Policy, chunk_length: int) -> int:
+    memory = _memory_bytes(policy) // (chunk_length if policy.has_large_memory else 1)
     return _bytes(policy.spec.env_spec, action_copies=1) + memory + 9  # the start flag and two returns
 
 
@@ -56,6 +56,10 @@ def longest_episode(step_bytes: int, num_envs: int) -> int:
 def steps_valued_at_once(spec: Spec) -> int:
     width = sum(map(width_of, spec.leaves.values()))
     return min(max(VALUED_AT_ONCE // max(width, 1), 1), 4096)
+
+
+def _memory_bytes(policy: Policy) -> int:
+    return 4 * math.prod(policy.memory_shape or [0])
 
 
 def _bytes(spec: Spec, action_copies: int) -> int:

@@ -11,7 +11,8 @@ import torch
 from lit_ppo.algorithms.values import evaluate
 from lit_ppo.core.protocols import RolloutSource
 from lit_ppo.core.trees import as_tensors, concat, map_tensors
-from lit_ppo.core.types import Batch, Segment, SignalTargets, Step
+from lit_ppo.core.types import Batch, Segment, SignalTargets, Step, Tensors
+from lit_ppo.networks.chunk_memory import memory_at
 from lit_ppo.rollout.assembler import EpisodeAssembler
 from lit_ppo.rollout.collector import collect_from
 from lit_ppo.support.errors import TrainingError
@@ -29,15 +30,24 @@ class WholeEpisodes(RolloutSource):
         size: The steps that an epoch takes.
         longest: The length at which an unfinished episode is an error.
         value_batch_size: The most steps that go through the network at once.
+        chunk_length: The steps in a chunk, since a large memory is stored once for each.
     """
 
-    def __init__(self, source: RolloutSource, size: int, longest: int, value_batch_size: int) -> None:
+    def __init__(
+        self, source: RolloutSource, size: int, longest: int, value_batch_size: int, chunk_length: int
+    ) -> None:
         super().__init__()
         self._collect, self._select = partial(collect_from, source), source.select  # the source is saved on its own
-        self.size, self.longest, self.value_batch_size = size, longest, value_batch_size
+        self.size, self.longest, self.value_batch_size, self.chunk_length = (
+            size,
+            longest,
+            value_batch_size,
+            chunk_length,
+        )
         self.assembler, self._used_steps = EpisodeAssembler(), 0
         # For each actor-critic, [N, its agents]: episode after episode, in the order in which they ended.
         self.ready: dict[str, Batch] | None = None
+        self.memory: Tensors = {}  # from before the queue's first step, if that of each step is not recorded
 
     @property
     def env_steps(self) -> int:
@@ -48,7 +58,8 @@ class WholeEpisodes(RolloutSource):
         segment = self._roll(actor)
         # Record the log-probabilities now, since the policy may change before these episodes end.
         parts, policies = self.policy.split({"": segment}), self.policy.actor_critics.items()
-        log_probs = {name: evaluate(own, parts[name], self.value_batch_size)[0] for name, own in policies}
+        sizes = self.value_batch_size, self.chunk_length
+        log_probs = {name: evaluate(own, parts[name], *sizes)[0] for name, own in policies}
         segment = segment._replace(extras=segment.extras | {"log_prob": self.policy.join(log_probs)})
         fields = {name: getattr(segment, name) for name in STEP_FIELDS}
         episodes = self.assembler.add(fields, segment.step.active, segment.ended)
@@ -61,6 +72,8 @@ class WholeEpisodes(RolloutSource):
 
     def select(self, rollouts: dict[str, Batch]) -> dict[str, Batch]:
         """Queue the new episodes, and take the `size` env steps that have waited longest."""
+        if self.policy.has_large_memory:  # the queue is cut into other chunks than the new episodes were
+            rollouts = {name: rollout._replace(memory=None) for name, rollout in rollouts.items()}
         rollouts = map_tensors(itemgetter(slice(self._new_steps)), rollouts)
         queued = self.ready or {}
         for name, waiting in queued.items():  # after a resume, the plug-ins may ask for other columns
@@ -69,7 +82,19 @@ class WholeEpisodes(RolloutSource):
             queued[name] = waiting._replace(extras={key: waiting.extras[key] for key in rollouts[name].extras})
         ready: dict[str, Batch] = concat([self.ready, rollouts])
         self.ready = map_tensors(lambda tensor: tensor[self.size :].clone(), ready)
-        return self._select(map_tensors(itemgetter(slice(self.size)), ready))
+        taken = map_tensors(itemgetter(slice(self.size)), ready)
+        if self.policy.has_large_memory:
+            taken = {name: self._with_memory(name, rollout) for name, rollout in taken.items()}
+        return self._select(taken)
+
+    def _with_memory(self, name: str, rollout: Batch) -> Batch:
+        """Compute the memory from before each chunk, and keep that after the last for the next epoch."""
+        policy, (steps, streams) = self.policy.actor_critics[name], rollout.loss_weight.shape
+        start = self.memory.get(name, policy.blank_memory(streams))
+        *starts, self.memory[name] = memory_at(
+            policy, rollout.step, start, [*range(0, steps, self.chunk_length), steps]
+        )
+        return rollout._replace(memory=torch.stack(starts))
 
     def _roll(self, actor: Callable) -> Segment:
         """Collect until enough episodes have ended to fill an epoch, and for at least one step."""
@@ -93,10 +118,11 @@ class WholeEpisodes(RolloutSource):
         self.assembler.held = None
 
     def get_extra_state(self) -> dict[str, Any]:
-        return to_serializable({"held": self.assembler.held, "ready": self.ready})
+        return to_serializable({"held": self.assembler.held, "ready": self.ready, "memory": self.memory})
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         held, ready = as_tensors((state["held"], state["ready"]), self.policy.device)
+        self.memory = as_tensors(dict(state.get("memory", {})), self.policy.device)
         if held:
             steps = held["steps"]
             steps["step"], zeros = Step(*steps["step"]), torch.zeros_like(steps["reward"])

@@ -28,22 +28,23 @@ def build_collector(data: Any, model: Any, chunk_length: int) -> Collector:
     policy, source = model.policy, build_plugin("data.rollout_source", data.rollout_source, RolloutSource)
     collector = Collector(policy, data.history, data.rollout_steps)
     collector.add("rollout_source", source)
-    longest = sizes.longest_episode(sizes.bytes_per_step(data.spec, policy.memory_shape), data.num_envs)
-    size = _target_config(data, policy).value_batch_size
+    longest = sizes.longest_episode(sizes.bytes_per_step(data.spec, policy, chunk_length), data.num_envs)
+    size = _target_config(data, policy, chunk_length).value_batch_size
     if data.self_play is not None:
         collector.add("self_play", source := SelfPlay(source, data.self_play, data.total_steps))
     if data.spec.is_turn_based:
         collector.add("turns", Turns(source, data.whole_episodes, longest, size))
     elif data.whole_episodes:
-        collector.add("queue", WholeEpisodes(source, data.rollout_steps * data.num_envs, longest, size))
+        collector.add("queue", WholeEpisodes(source, data.rollout_steps * data.num_envs, longest, size, chunk_length))
     if data.replay is not None:
         settings = {f"data.{key}": data.hparams[key] for key in REPLAY_KEYS}
         patience, limits = min(data.total_steps / 4, REPLAY_PATIENCE), model.signals.limits
         buffer = RankedBuffer if data.replay.admit == "ranked" else SILBuffer
         for key, own in policy.imitators.items():
-            collector.add("replay", buffer(data.replay, _target_config(data, own), settings, patience, limits), key)
+            targets = _target_config(data, own, chunk_length)
+            collector.add("replay", buffer(data.replay, targets, settings, patience, limits), key)
     if data.demonstrations:
-        shown = Demonstrations(data.demonstrations, data.replay, _target_config(data, policy), chunk_length)
+        shown = Demonstrations(data.demonstrations, data.replay, _target_config(data, policy, chunk_length))
         collector.add("demonstrations", shown)
     for name, given in data.batch_sources.items():
         for key in policy.actor_critics:
@@ -53,7 +54,7 @@ def build_collector(data: Any, model: Any, chunk_length: int) -> Collector:
     return collector
 
 
-def join_to_model(data: Any, model: Any, columns: tuple[str, ...], device: torch.device) -> None:
+def join_to_model(data: Any, model: Any, columns: tuple[str, ...], device: torch.device, chunk_length: int) -> None:
     """Give the model the data side's weights and settings, and the collector all state that is saved for each rank."""
     collector = data.collector
     for plugin in collector.plugins.values():
@@ -61,7 +62,8 @@ def join_to_model(data: Any, model: Any, columns: tuple[str, ...], device: torch
             plugin.roller = collector.roller
             attach(plugin, plugin.name, plugin.policy)
     model.adopt(dict(pair for name, own in collector.plugins.items() for pair in own.named_parameters(name)))
-    model.build_targets({name: _target_config(data, own) for name, own in model.policy.actor_critics.items()}, columns)
+    configs = {name: _target_config(data, own, chunk_length) for name, own in model.policy.actor_critics.items()}
+    model.build_targets(configs, columns)
 
     plugins = {f"model.{name}": plugin for name, plugin in model.plugins.items()} | collector.plugins
     plugins |= {f"model.extra_losses.{name}": term for name, term in model.extra_losses.plain_modules.items()}
@@ -70,6 +72,7 @@ def join_to_model(data: Any, model: Any, columns: tuple[str, ...], device: torch
     collector.parts |= {f"model.schedules.{key}": entry for key, entry in model.schedules.entries.items()}
 
 
-def _target_config(data: Any, policy: Policy) -> TargetConfig:
+def _target_config(data: Any, policy: Policy, chunk_length: int) -> TargetConfig:
     size = data.value_batch_size or sizes.steps_valued_at_once(policy.spec.env_spec)
-    return TargetConfig(data.gamma, data.normalize_advantages, data.normalize_rewards, data.sign_rewards, size)
+    flags = data.normalize_advantages, data.normalize_rewards, data.sign_rewards
+    return TargetConfig(data.gamma, *flags, size, chunk_length)

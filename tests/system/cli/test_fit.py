@@ -6,7 +6,7 @@ import pytest
 from tests.helpers import ROOT, TINY, fit, rows, run
 
 
-@pytest.mark.parametrize("overlay", ["", "--config overlays/gru", "--config overlays/lstm"])
+@pytest.mark.parametrize("overlay", ["", *(f"--config overlays/{name}" for name in ("gru", "lstm", "attention"))])
 @pytest.mark.parametrize("preset", sorted(path.stem for path in (ROOT / "configs").glob("*.yaml")))
 def test_every_preset_runs_with_each_memory_and_fills_its_folder(preset, overlay):
     short = "--trainer.max_epochs 3 --evaluation.every_steps 1 --evaluation.episodes 1 --evaluation.max_steps 20"

@@ -17,6 +17,8 @@ BRAWL = (
     "--data.env tests.toy_games.Brawl --data.self_play '{share: 0.6, pool_size: 2, every_steps: 1}' "
     "--model.extra_losses.magnet.rate 0.3"
 )
+ATTENTION = "--model.network.memory '{class_path: attention, init_args: {window: 4}}' --model.network.memory_size 8"
+SCENES = "--data.env tests.toy_spaces.Scenes --data.max_items 4"
 # A feature with state of its own adds a row here. Episodes are short, so that resumes fall inside later ones.
 RUNS = {
     "cartpole": "",
@@ -27,6 +29,13 @@ RUNS = {
     "bf16": "--trainer.precision bf16-mixed",
     "another optimiser": "--model.optimizer RMSprop",
     "memory": "--config cartpole_memory --data.total_steps 320 --data.chunk_length 5 --model.network.memory_layers 2",
+    "attention": "--config repeat_previous --data.num_envs 2 --data.rollout_steps 16 --data.total_steps 320 "
+    "--data.num_minibatches 2 --data.chunk_length 5",
+    "attention on sets and graphs with everything on two ranks": (
+        f"{EVERYTHING} {ATTENTION} {SCENES} --trainer.devices 2 --data.total_steps 640 --data.passes 1"
+    ),
+    "attention in teams that explore": f"{EVERYTHING} {CREW} {EXPLORE} {ATTENTION} --data.multi_agent.method happo",
+    "attention in turns": f"{EVERYTHING} {BRAWL} {ATTENTION} --trainer.precision bf16-mixed",
     "masks": "--data.env Taxi-v4 --data.env_kwargs.max_episode_steps 30",
     "whole episodes": "--data.whole_episodes true",
     "self-imitation": f"{SIL} --data.env Pendulum-v1 --data.env_kwargs.max_episode_steps 21",

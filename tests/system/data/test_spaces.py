@@ -43,7 +43,7 @@ def nested(leaves):
     ),
     network=st.fixed_dictionaries(
         {
-            "memory": st.sampled_from([None, "gru", "lstm"]),
+            "memory": st.sampled_from([None, "gru", "lstm", {"class_path": "attention", "init_args": {"window": 3}}]),
             "memory_layers": st.integers(1, 2),
             "shared": st.booleans(),
             "layer_norm": st.booleans(),

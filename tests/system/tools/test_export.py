@@ -10,8 +10,9 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from lit_ppo import PPO, load_agent
+from lit_ppo.core.padding import padder
 from lit_ppo.core.spaces import Layout
-from tests import toy_envs, toy_teams
+from tests import toy_envs, toy_spaces, toy_teams
 from tests.helpers import ROOT, cli, refusal, train
 
 SMALL = {"num_envs": 2, "rollout_steps": 16, "passes": 1, "num_minibatches": 1, "total_steps": 64}
@@ -88,16 +89,19 @@ def assert_same(space, ours, expected):
             {"memory": "lstm", "memory_layers": 2},
             {"critic_keys": ["secret"]},
         ),
+        (toy_envs.Picky, {"memory": {"class_path": "attention", "init_args": {"window": 3}}, "memory_layers": 2}, {}),
+        (toy_spaces.Scenes, {}, {"max_items": toy_spaces.MOST}),
     ],
-    ids=["box", "masked", "nested"],
+    ids=["box", "masked", "nested", "attention", "sets and graphs"],
 )
 def test_it_acts_as_load_agent_does_over_whole_episodes(make, network, data):
     agent, env, actions = exported(network, env=make, **data), make(), set()
+    pad = padder(agent.policy.spec.observation) or (lambda observation: observation)
     for seed in range(3):
         (observation, info), runtime, ended = env.reset(seed=seed), Runtime("out/policy.onnx"), False
         agent.reset()
         while not ended:
-            action = runtime.act(observation, info, env.action_space)
+            action = runtime.act(pad(observation), info, env.action_space)
             assert_same(env.action_space, action, agent.act(observation, info))
             actions.add(str(action))
             observation, _, terminated, truncated, info = env.step(action)

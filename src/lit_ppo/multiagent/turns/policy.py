@@ -13,6 +13,11 @@ from lit_ppo.multiagent.policy import MultiAgentPolicy
 class TurnPolicy(MultiAgentPolicy):
     """Acts for every seat of every env in one batch. Only the mover's action is used, and only its memory moves on."""
 
+    @property
+    def records_memory(self) -> bool:
+        """A large one is recorded too, since a player's moves are picked from among the game's steps."""
+        return self.memory_shape is not None
+
     def act(self, step: Step, memory: Any, noise: dict | None = None) -> tuple[Tensors, Any, dict]:
         action, after, extras = super().act(step, memory, noise)
         return action, None if memory is None else self._kept(step, after, memory), extras

@@ -41,7 +41,7 @@ SEEDING = "(?i)seed|determinis"
 
 def run_checker(maker: EnvMaker) -> Iterator[Finding]:
     with closing(maker.make()) as env:
-        name = CHECKERS.get(type(env), "Gymnasium's check_env")
+        name = CHECKERS.get(type(env.unwrapped), "Gymnasium's check_env")
         with warnings.catch_warnings(record=True) as caught, redirect_stdout(io.StringIO()):
             warnings.simplefilter("always", UserWarning)
             failure = _checker_error(env)
@@ -51,7 +51,7 @@ def run_checker(maker: EnvMaker) -> Iterator[Finding]:
         yield Finding("note", TOPIC, f"{name} says: {text}", advice)
     if failure is None:
         yield Finding("ok", TOPIC, f"{name} passes.")
-    elif re.search(TOLERATED, failure) or isinstance(env, TurnEnv):  # training needs none of its rules
+    elif re.search(TOLERATED, failure) or isinstance(env.unwrapped, TurnEnv):  # training needs none of its rules
         yield Finding("warning", TOPIC, f"{name} stops at: {failure}", advice)
     elif re.search(SEEDING, failure) and maker.wrappers and _passes_without_wrappers(maker):
         advice = (
@@ -69,6 +69,8 @@ def _passes_without_wrappers(maker: EnvMaker) -> bool:
 
 
 def _checker_error(env: gym.Env) -> str | None:
+    if isinstance(env.unwrapped, JointEnv | TurnEnv):  # PettingZoo's checkers get the observations before any padding
+        env = env.unwrapped
     try:
         if isinstance(env, JointEnv):
             from pettingzoo.test import parallel_api_test

@@ -1,0 +1,72 @@
+"""The wrappers that pad Sequence, Graph and OneOf observations, as `core/padding.py` describes."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Dict, Tuple
+from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector.utils import batch_space
+
+from lit_ppo.core.padding import Pad, padded_space, padder
+from lit_ppo.core.spaces import Layout
+
+
+def with_padding(env: Any, max_items: int | None) -> Any:
+    """Wrap an env or a vector env if its observations need padding."""
+    is_vector = isinstance(env, VectorEnv)
+    space = padded_space(
+        getattr(env, "single_observation_space" if is_vector else "observation_space", None), max_items
+    )
+    if (pad := padder(space)) is None:
+        return env
+    return PaddedEnvs(env, space, pad) if is_vector else PaddedEnv(env, space, pad)
+
+
+class PaddedEnv(gym.Wrapper):
+    """Passes on all but the observation as it comes, so that `Adapter` still sees a cost or a malformed result."""
+
+    def __init__(self, env: gym.Env, space: gym.Space, pad: Pad) -> None:
+        super().__init__(env)
+        self.observation_space, self._pad = space, pad
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        return _with_first(self._pad, self.env.reset(seed=seed, options=options))
+
+    def step(self, action: Any) -> Any:
+        return _with_first(self._pad, self.env.step(action))
+
+
+class PaddedEnvs(VectorWrapper):
+    """Pads each env's observation. As in Gymnasium, a batch of such values is a tuple with one for each env."""
+
+    def __init__(self, envs: VectorEnv, space: gym.Space, pad: Pad) -> None:
+        super().__init__(envs)
+        self._layout, self._pad = Layout(space, "obs"), pad
+        self.single_observation_space = self._layout.space
+        self.observation_space = batch_space(self._layout.space, envs.num_envs)
+
+    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+        return _with_first(self._pad_batch, self.env.reset(seed=seed, options=options))
+
+    def step(self, actions: Any) -> Any:
+        *result, info = _with_first(self._pad_batch, self.env.step(actions))
+        if (final := info.get("final_obs")) is not None:
+            info = info | {"final_obs": np.array([own if own is None else self._pad(own) for own in final])}
+        return *result, info
+
+    def _pad_batch(self, batch: Any) -> Any:
+        each = [self._pad(_row(self.env.single_observation_space, batch, env)) for env in range(self.num_envs)]
+        return self._layout.unflatten(self._layout.stack(each))
+
+
+def _with_first(pad: Pad, result: Any) -> Any:
+    return (pad(result[0]), *result[1:]) if isinstance(result, tuple | list) and len(result) > 1 else result
+
+
+def _row(space: gym.Space, batch: Any, env: int) -> Any:
+    if isinstance(space, Dict):
+        return {key: _row(child, batch[key], env) for key, child in space.items()}
+    if isinstance(space, Tuple):
+        return tuple(_row(child, part, env) for child, part in zip(space, batch, strict=True))
+    return batch[env]
