@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lit_ppo.algorithms.reward_scaling import RewardScaler
-from lit_ppo.algorithms.values import denormalize, evaluate, truncation_bootstrap_value, value_of
+from lit_ppo.algorithms.values import denormalize, evaluate, is_recorded, truncation_bootstrap_value, value_of
 from lit_ppo.core.protocols import Estimator, RewardSignal
 from lit_ppo.core.trees import map_tensors, rows_where
 from lit_ppo.core.types import Batch, Segment, SignalTargets, Step, Tensors
@@ -91,7 +91,8 @@ class Targets:
         self._errors_and_targets = torch.stack([heads[0].target - value[:-1, :, 0], heads[0].target], dim=-1)[active]
         signals = dict(zip(policy.signal_heads, heads[1:], strict=True))
         steps = (segment.step, memory, segment.sample, behaviour)
-        return Batch(*steps, *heads[0], active.float(), signals, self._extras(segment, rewards))
+        memory_every = 1 if is_recorded(segment) else self.config.chunk_length
+        return Batch(*steps, *heads[0], active.float(), signals, self._extras(segment, rewards), memory_every)
 
     @torch.no_grad()
     def estimate_again(self, rollout: Batch) -> Batch:
@@ -161,11 +162,11 @@ class Targets:
         is_over = ended.gather(0, step.active.cumsum(0).argmax(0, keepdim=True))[0]
         if memory is None:
             after = None
-        elif len(memory) == len(step.first):
+        elif rollout.memory_every == 1:
             extras["memory"] = memory
             after = rows_where(last.active, self.policy.remember(last, memory[-1]), memory[-1])
-        else:  # it is stored once a chunk
-            last_chunk = slice((len(memory) - 1) * self.config.chunk_length, None)
+        else:
+            last_chunk = slice((len(memory) - 1) * rollout.memory_every, None)
             after = memory_after(self.policy, map_tensors(itemgetter(last_chunk), step), memory[-1])
         return Segment(
             step=step,

@@ -25,7 +25,7 @@ def evaluate(policy: Any, segment: Segment, size: int, length: int) -> tuple[Ten
     # Write in place: small results kept between the slices' large activations would fragment the heap.
     results = segment.reward.new_empty(segment.reward.shape), _zeros(policy, segment)
     memory, columns = segment.extras.get("memory"), (segment.step, segment.sample, results)
-    if _is_recorded(segment):
+    if is_recorded(segment):
         flat = map_tensors(lambda tensor: tensor.flatten(0, 1), (columns, memory))
         pieces = _slices(flat, segment.reward.numel(), size)
     else:
@@ -50,7 +50,7 @@ def truncation_bootstrap_value(policy: Any, segment: Segment, size: int) -> Tens
     value, truncated = _zeros(policy, segment), segment.truncated & ~segment.terminated
     if count := int(truncated.sum()):
         obs, active = map_tensors(itemgetter(truncated[segment.ended]), segment.ended_obs), truncated[truncated]
-        if not _is_recorded(segment):
+        if not is_recorded(segment):
             memory = _recompute_after(policy, segment, truncated)
         elif (memory := segment.extras.get("memory")) is not None:
             steps = map_tensors(itemgetter(truncated), (segment.step, memory))
@@ -59,14 +59,14 @@ def truncation_bootstrap_value(policy: Any, segment: Segment, size: int) -> Tens
     return value
 
 
+def is_recorded(segment: Segment) -> bool:
+    """Return whether the segment has each step's memory, or needs none."""
+    return "memory" in segment.extras or segment.start_memory is None
+
+
 def denormalize(policy: Any, outputs: Tensor) -> Tensor:
     normalizers = [policy.value_normalizer, *policy.signal_normalizers.values()]
     return torch.stack([own.inverse(part) for own, part in zip(normalizers, outputs.unbind(-1), strict=True)], dim=-1)
-
-
-def _is_recorded(segment: Segment) -> bool:
-    """Return whether the segment has each step's memory, or needs none."""
-    return "memory" in segment.extras or segment.start_memory is None
 
 
 def _recompute_after(policy: Any, segment: Segment, where: Tensor) -> Any:

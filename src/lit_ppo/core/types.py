@@ -94,8 +94,7 @@ class Batch(NamedTuple):
     """Steps with their targets: [T, B] for a whole rollout, and [L, M] for a minibatch."""
 
     step: Step
-    # In a minibatch, [M, ...] from before each chunk. In a rollout, before each step, or each chunk if it is large.
-    memory: Tensor | None
+    memory: Tensor | None  # in a rollout, from before each step; in a minibatch, [M, ...] from before each chunk
     action: Tensors  # as it was drawn, before rescaling and clipping
     log_prob: Tensor  # under the policy that acted
     value: Tensor  # the critic's output when the advantage was computed
@@ -104,6 +103,7 @@ class Batch(NamedTuple):
     loss_weight: Tensor  # each step's weight in `mean`
     signals: dict[str, SignalTargets] = {}  # noqa: RUF012 (never changed in place)
     extras: dict[str, Any] = {}  # noqa: RUF012 (the columns that plug-ins ask for)
+    memory_every: int = 1  # a rollout holds a large memory only from before every so many steps
 
     def mean(self, per_step: Tensor) -> Tensor:
         """Average over the active steps. Once DDP has averaged the gradients, that is the mean over all ranks."""

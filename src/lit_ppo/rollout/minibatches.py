@@ -20,8 +20,14 @@ GATHERED_AT_ONCE = 2**22  # bytes of observations and memory
 
 
 def minibatches(rollout: Batch, count: int, length: int, generator: torch.Generator) -> Iterator[Batch]:
-    """Yield every step of the [T, B] rollout once, in `count` batches of [length, M] whose M differ by at most one."""
+    """Yield every step of the [T, B] rollout once, in `count` batches of [length, M] whose M differ by at most one.
+
+    A chunk must start where the memory is stored. So for a large memory, `length` is rounded up to a multiple of
+    `rollout.memory_every`, and there may then be fewer chunks, and so fewer batches, than `count`.
+    """
+    length = math.ceil(length / rollout.memory_every) * rollout.memory_every
     flat, indices, active, starts = _chunks(rollout, length, generator)
+    count = min(count, indices.shape[1])
     # A call costs more than a small copy, so n minibatches are gathered at once, as [n, length, M].
     memory = 0 if flat.memory is None else flat.memory[0].nbytes * indices.shape[1]
     at_once = max(count * GATHERED_AT_ONCE // sum((part.nbytes for part in flat.step.obs.values()), memory), 1)
@@ -58,6 +64,11 @@ def _chunks(rollout: Batch, length: int, shuffle: torch.Generator | None) -> tup
     A stream's last chunk is padded with inactive repeats of its last step.
     """
     steps, streams = rollout.loss_weight.shape
+    if rollout.memory is not None and len(rollout.memory) * rollout.memory_every < steps:
+        raise BadInput(
+            f"A rollout of {steps} steps has {len(rollout.memory)} rows of memory, but needs one for every "
+            f"{rollout.memory_every} steps. A plug-in that cuts a rollout must cut its memory to match."
+        )
     flat, chunks = map_tensors(lambda tensor: tensor.flatten(0, 1), rollout), math.ceil(steps / length) * streams
     order = torch.arange(chunks) if shuffle is None else torch.randperm(chunks, generator=shuffle)
     order = order.to(flat.loss_weight.device)
@@ -65,8 +76,8 @@ def _chunks(rollout: Batch, length: int, shuffle: torch.Generator | None) -> tup
         return flat, order[None], flat.step.active[order][None], order[None]
     time = order // streams * length + torch.arange(length, device=order.device)[:, None]
     indices = time.clamp(max=steps - 1) * streams + order % streams
-    is_by_chunk = rollout.memory is not None and len(rollout.memory) < steps
-    return flat, indices, flat.step.active[indices] & (time < steps), order[None] if is_by_chunk else indices[:1]
+    starts = time[:1] // rollout.memory_every * streams + order % streams
+    return flat, indices, flat.step.active[indices] & (time < steps), starts
 
 
 def _blocks(chunks: int, count: int, at_once: int) -> Iterator[tuple[int, int, int]]:

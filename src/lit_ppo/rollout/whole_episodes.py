@@ -94,7 +94,7 @@ class WholeEpisodes(RolloutSource):
         *starts, self.memory[name] = memory_at(
             policy, rollout.step, start, [*range(0, steps, self.chunk_length), steps]
         )
-        return rollout._replace(memory=torch.stack(starts))
+        return rollout._replace(memory=torch.stack(starts), memory_every=self.chunk_length)
 
     def _roll(self, actor: Callable) -> Segment:
         """Collect until enough episodes have ended to fill an epoch, and for at least one step."""

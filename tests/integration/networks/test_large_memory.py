@@ -7,8 +7,8 @@ import torch
 from gymnasium.vector import AutoresetMode
 from pytorch_lightning import Callback
 
-from lit_ppo import PPO, RolloutSource, load_agent
-from lit_ppo.core.trees import tensors_in
+from lit_ppo import PPO, BadInput, BatchSource, RolloutSource, load_agent, minibatches
+from lit_ppo.core.trees import map_tensors, tensors_in
 from lit_ppo.core.types import ReplayBatch
 from lit_ppo.extensions.attention import Attention
 from tests import toy_envs, toy_games, toy_teams
@@ -49,7 +49,7 @@ def frozen(memory, window=4, **model):
 def test_the_batches_equal_those_of_a_memory_that_is_recorded_at_every_step(model, data):
     def batches(memory):
         train(frozen(memory, **model), spy := Spy(), **SIZES | data)
-        return as_numbers([own._replace(extras={}) for epoch in spy.batches for own in epoch])
+        return as_numbers([own._replace(extras={}, memory_every=1) for epoch in spy.batches for own in epoch])
 
     ours, expected = batches(Attention), batches(Recorded)
     if data.get("whole_episodes"):  # what comes before an episode's first step differs, and is never read
@@ -79,6 +79,31 @@ def test_a_rollout_grows_with_the_window_only_once_a_chunk():
     place = 3 * 2 * 2 * 7  # envs x towers x layers x (key, value and flag)
     # A segment holds its first and its last state, and 13 steps make three chunks of up to 5.
     assert (numbers(14) - numbers(4)).tolist() == [10 * 2 * place, 10 * 3 * place]
+
+
+@pytest.mark.parametrize(("length", "count", "shapes"), [(1, 20, [(5, 1)] * 9), (7, 2, [(10, 3)] * 2)])
+def test_a_plugins_own_minibatches_start_where_the_memory_is_stored(length, count, shapes):
+    class Again(BatchSource):
+        max_batches = count
+
+        def batches(self, rollout, generator):
+            return minibatches(rollout, count, length, generator)
+
+    data = SIZES | {"env": toy_envs.Picky, "batch_sources": {"again": Again}}
+    train(model := frozen(Attention, normalize_values=False), spy := Spy(), **data)
+    assert [batch.value.shape for batch in spy.batches[-1][4:]] == shapes
+    for batch in spy.batches[-1][4:]:
+        value, real = model.policy(batch.step, batch.memory).value, batch.step.active
+        torch.testing.assert_close(value[real], batch.value[real])
+
+
+def test_a_rollout_that_is_cut_without_regard_to_its_memory_is_refused():
+    class Later(RolloutSource):
+        def select(self, rollouts):
+            return map_tensors(lambda part: part[1:], rollouts)
+
+    with pytest.raises(BadInput, match="12 steps has 2 rows of memory, but needs one for every 5 steps"):
+        train(frozen(Attention), env=toy_envs.Picky, rollout_source=Later, **SIZES)
 
 
 class Replayed(Callback):
