@@ -7,13 +7,13 @@ from typing import Any
 from lit_ppo.core.plugins import BUILT_IN
 from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.agent import Agent
-from lit_ppo.runtime.building import check_unchanged, make_agent, policy_from_config
+from lit_ppo.runtime.building import check_unchanged, make_agent, policy_from_config, with_max_items
 from lit_ppo.runtime.storage.checkpoints import entries_under, read_checkpoint
 from lit_ppo.runtime.storage.damage import reading
 from lit_ppo.support.errors import BadInput
 
 
-def load_agent(path: str | PathLike[str], trust: bool = False, env: Any = None) -> Agent:
+def load_agent(path: str | PathLike[str], trust: bool = False, env: Any = None, max_items: int | None = None) -> Agent:
     """Load a checkpoint's policy onto the CPU.
 
     Args:
@@ -21,11 +21,14 @@ def load_agent(path: str | PathLike[str], trust: bool = False, env: Any = None) 
         trust: Allow code that the checkpoint holds or names to run. Without it, such a checkpoint is refused.
         env: The wrapped env that the agent will act in. Wrappers such as `NormalizeObservation` get the state that
             they had in training, and keep it.
+        max_items: The most items of a Sequence, or nodes of a Graph, to accept. By default `data.max_items`.
     """
-    return make_agent(load_policy(Path(path), imports=trust, unpickles=trust)[0], env)
+    return make_agent(load_policy(Path(path), imports=trust, unpickles=trust, max_items=max_items)[0], env)
 
 
-def load_policy(path: Path, imports: bool, unpickles: bool = False) -> tuple[Policy, dict[str, Any]]:
+def load_policy(
+    path: Path, imports: bool, unpickles: bool = False, max_items: int | None = None
+) -> tuple[Policy, dict[str, Any]]:
     """Return the frozen policy and the checkpoint's small entries. The flags say which of its code may run."""
     checkpoint = read_checkpoint(path, unpickles, policy_only=True)
     with reading(path):
@@ -36,7 +39,7 @@ def load_policy(path: Path, imports: bool, unpickles: bool = False) -> tuple[Pol
                     f"{path} has the custom {key} {name}, and importing that runs its code. If you trust the file, "
                     "load_agent(path, trust=True) opens it."
                 )
-        policy = policy_from_config(checkpoint["policy"])
+        policy = policy_from_config(with_max_items(checkpoint["policy"], max_items))
         policy.load_state_dict(entries_under("policy.", checkpoint, policy))
     return policy.eval().requires_grad_(False), checkpoint
 

@@ -12,7 +12,7 @@ from pytorch_lightning import LightningDataModule
 from pytorch_lightning.utilities import rank_zero_only
 
 from lit_ppo.algorithms.targets import STEP_COLUMNS
-from lit_ppo.core.padding import MOST_ITEMS
+from lit_ppo.core.padded_spaces import MOST_ITEMS
 from lit_ppo.core.plugin_state import change_setting
 from lit_ppo.core.plugins import asked_for, named_choices
 from lit_ppo.core.protocols import RolloutSource

@@ -19,7 +19,14 @@ if TYPE_CHECKING:
     from lit_ppo.networks.policy import Policy
     from lit_ppo.rollout.evaluation import MakePlayer, Score
 
-ENV_KEYS = {"env": str, "env_kwargs": dict, "wrappers": list[str | dict], "num_envs": int, "vectorization": str}
+ENV_KEYS = {
+    "env": str,
+    "env_kwargs": dict,
+    "wrappers": list[str | dict],
+    "num_envs": int,
+    "vectorization": str,
+    "max_items": int | None,
+}
 
 
 def test(arguments: list[str], datamodule_class: Any) -> int:
@@ -58,8 +65,10 @@ def test(arguments: list[str], datamodule_class: Any) -> int:
     policy, checkpoint = load_policy(options.ckpt_path.expanduser(), imports=True)
     if options.record:
         record.check(options.record, policy)
-    player, rival = _player(options.opponent, policy)
     maker, num_envs = _env_maker(checkpoint, rest, datamodule_class)
+    if maker.max_items is not None:  # an option may have changed it
+        policy, _ = load_policy(options.ckpt_path.expanduser(), imports=True, max_items=maker.max_items)
+    player, rival = _player(options.opponent, policy, maker.max_items)
     maker = replace(maker, with_state=getattr(policy.spec, "method", "ippo") != "ippo")
     if any(word.startswith(("--data.env", "--data.wrappers")) for word in rest):
         policy.longest_episode = None  # another env's episodes may be longer
@@ -88,7 +97,7 @@ def test(arguments: list[str], datamodule_class: Any) -> int:
     return 0
 
 
-def _player(opponent: str | None, policy: "Policy") -> "tuple[MakePlayer, str]":
+def _player(opponent: str | None, policy: "Policy", max_items: int | None) -> "tuple[MakePlayer, str]":
     """Return how the episodes are played, and the words that say against whom."""
     from lit_ppo.agent import load_policy
     from lit_ppo.multiagent.turns.match import against, check_same_game, has_rivals
@@ -101,7 +110,7 @@ def _player(opponent: str | None, policy: "Policy") -> "tuple[MakePlayer, str]":
         return against("self", policy), ", in all seats"
     if opponent in (None, "random"):
         return against("random", policy), ", in each seat in turn against a random player"
-    other = load_policy(Path(str(opponent)).expanduser(), imports=True)[0]
+    other = load_policy(Path(str(opponent)).expanduser(), imports=True, max_items=max_items)[0]
     check_same_game(policy.spec, other.spec)
     return against(other, policy), f", in each seat in turn against {opponent}"
 
@@ -124,7 +133,6 @@ def _env_maker(checkpoint: dict[str, Any], arguments: list[str], datamodule_clas
     data["vectorization"] = choice("data.vectorization", data["vectorization"], get_args(Vectorization))
 
     maker = EnvMaker("", {}, info_keys=check_info_keys(saved.get("info_keys")), start_method=saved.get("start_method"))
-    maker = replace(maker, max_items=saved.get("max_items"))
     if saved.get("autoreset"):  # another env may well declare its own
         maker = replace(maker, autoreset=saved["autoreset"], is_lenient=True)
     if datamodule_class and "run" in checkpoint and checkpoint.get("datamodule_class") == datamodule_class.__name__:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from lit_ppo.runtime.building import Policy, describe_mismatch, saved_wrapper_states
+from lit_ppo.runtime.building import Policy, describe_mismatch, saved_wrapper_states, with_max_items
 from lit_ppo.runtime.storage.checkpoints import entries_under, read_checkpoint
 from lit_ppo.runtime.storage.damage import reading
 from lit_ppo.support.errors import BadInput
@@ -16,7 +16,7 @@ def init_from(path: Path, policy: Policy, data: Any) -> None:
     except BadInput as error:
         raise BadInput(f"init_from: {error}") from error
     with reading(path):
-        problem = describe_mismatch(policy, checkpoint["policy"])
+        problem = describe_mismatch(policy, with_max_items(checkpoint["policy"], data.env_maker.max_items))
     saved = checkpoint.get("datamodule_hyper_parameters", {})
     for key in ("normalize_rewards", "sign_rewards"):  # the critic's unit depends on them
         if problem is None and key in saved and saved[key] != getattr(data, key):

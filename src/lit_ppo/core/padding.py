@@ -1,80 +1,30 @@
-"""Sequence, Graph and OneOf observations as Dicts of fixed shape, which is all that the rest of the code sees.
-
-With N for `data.max_items`:
-
-    Sequence   @items     the feature space, with a first dimension of N
-               @present   [N]: 1 where an item stands, and 0 in the padding
-    Graph      @nodes     a Sequence of up to N nodes
-               @edges     a Sequence of up to N x N: each has its @link, the indices of two nodes, and any @features
-    OneOf      @options   for each of its spaces, a Sequence of at most one item
-
-The reserved keys say what a Dict stands for, so a checkpoint needs nothing but the padded space.
-"""
+"""Turning an env's observation into a value of its padded space, which `padded_spaces.py` describes."""
 
 from collections.abc import Callable, Mapping
-from functools import partial, reduce
-from operator import getitem
+from functools import partial
 from typing import Any
 
 import numpy as np
-from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, OneOf, Sequence, Tuple
+from gymnasium.spaces import Box, Dict, Tuple
 
-from lit_ppo.core.spaces import Layout, leaf_spaces, shape_of
+from lit_ppo.core.padded_spaces import (
+    EDGES,
+    FEATURES,
+    ITEMS,
+    LINK,
+    NODES,
+    OPTIONS,
+    PRESENT,
+    STACKED,
+    children,
+    item_space,
+    name_of,
+    padding_kind,
+)
+from lit_ppo.core.spaces import Arrays, Layout, leaf_spaces, shape_of
 from lit_ppo.support.errors import BadInput, one_line
 
-ITEMS, PRESENT, NODES, EDGES, OPTIONS = "@items", "@present", "@nodes", "@edges", "@options"
-LINK, FEATURES = "@link", "@features"
-MOST_ITEMS, MOST_NODES = 100_000, 1000
-
 Pad = Callable[[Any], Any]
-
-
-def padded_space(space: Any, max_items: int | None, keys: tuple = ()) -> Any:
-    """Return the space with its Sequences, Graphs and OneOfs padded, or the same object if it has none."""
-    if isinstance(space, Dict | Tuple):
-        children = {key: padded_space(child, max_items, (*keys, key)) for key, child in _children(space)}
-        if all(children[key] is child for key, child in _children(space)):
-            return space
-        return Dict(list(children.items())) if isinstance(space, Dict) else Tuple(children.values())
-    if isinstance(space, OneOf):
-        return Dict({OPTIONS: Tuple(_sequence(padded_space(own, max_items, keys), 1) for own in space.spaces)})
-    if not isinstance(space, Sequence | Graph):
-        return space
-    if max_items is None:
-        kind, things = ("Graph", "nodes") if isinstance(space, Graph) else ("Sequence", "items")
-        raise BadInput(f"The observation {_name(keys)!r} is a {kind}. Set data.max_items to the most {things} in one.")
-    if isinstance(space, Sequence):
-        return _sequence(padded_space(space.feature_space, max_items, keys), max_items)
-    if max_items > MOST_NODES:
-        raise BadInput(f"data.max_items is {max_items:,}, but a Graph can have at most {MOST_NODES:,} nodes.")
-    edge: dict[str, Space] = {LINK: Box(0, max_items - 1, (2,), np.int16)}
-    if space.edge_space is not None:
-        edge[FEATURES] = padded_space(space.edge_space, max_items, keys)
-    nodes = _sequence(padded_space(space.node_space, max_items, keys), max_items)
-    return Dict([(NODES, nodes), (EDGES, _sequence(Dict(edge), max_items**2))])
-
-
-def padding_kind(space: Any) -> str | None:
-    """Return ITEMS, NODES or OPTIONS for a Dict that stands for a Sequence, a Graph or a OneOf."""
-    return next((key for key in (ITEMS, NODES, OPTIONS) if isinstance(space, Dict) and key in space.spaces), None)
-
-
-def item_space(items: Any) -> Any:
-    """Return the space of one item, which has no first dimension."""
-    match items:
-        case Dict():
-            return Dict([(key, item_space(child)) for key, child in items.items()])
-        case Tuple():
-            return Tuple(map(item_space, items))
-        case MultiDiscrete():
-            kind: Any = Discrete if items.nvec.ndim == 1 else MultiDiscrete
-            return kind(items.nvec[0], start=items.start[0], dtype=items.dtype)
-        case MultiBinary():
-            return MultiBinary(items.shape[1:])
-        case Box():
-            return Box(np.array(items.low[0]), np.array(items.high[0]), items.shape[1:], items.low.dtype.type)
-    return items
 
 
 def padder(space: Any, keys: tuple = ()) -> Pad | None:
@@ -82,38 +32,48 @@ def padder(space: Any, keys: tuple = ()) -> Pad | None:
     if kind := padding_kind(space):
         pad = {ITEMS: _PadSequence, NODES: _PadGraph, OPTIONS: _PadOneOf}[kind](space, keys)
         return partial(_pad_once, pad, kind, keys)
-    pads = {key: pad for key, child in _children(space) if (pad := padder(child, (*keys, key)))}
+    pads = {key: pad for key, child in children(space) if (pad := padder(child, (*keys, key)))}
     return partial(_pad_entries, pads) if pads else None
+
+
+def row_of(space: Any, batch: Any, index: int) -> Any:
+    """Take one value from a batch that is not yet padded, in which Gymnasium keeps Sequences and the like as tuples."""
+    if padding_kind(space) or not isinstance(space, Dict | Tuple):
+        return batch[index]
+    parts = {key: row_of(child, batch[key], index) for key, child in children(space)}
+    return parts if isinstance(space, Dict) else tuple(parts.values())
 
 
 class _PadSequence:
     def __init__(self, space: Dict, keys: tuple, things: str = "items") -> None:
-        item = item_space(space[ITEMS])
-        self.name, self.things, self.size = _name(keys), things, shape_of(space[PRESENT])[0]
-        self.layout, self.pad_item = Layout(item, "obs"), padder(item, keys) or (lambda value: value)
-        self.first_keys = next(leaf_spaces(self.layout.space))[0]
+        self.name, self.things, self.size = name_of(keys), things, shape_of(space[PRESENT])[0]
+        self.layout = Layout(item_space(space[ITEMS]), "obs")
+        self.item, self.pad_item = self.layout.space, padder(self.layout.space, keys)
+        self.marker = {STACKED: ()} if STACKED in space.spaces else {}
+        self.is_stacked = bool(self.marker) or things in ("nodes", "edges")
         self.blank = {name: _filler(leaf, self.size) for name, leaf in self.layout.leaves.items()}
 
     def __call__(self, value: Any) -> dict[str, Any]:
-        # With `stack=True`, Gymnasium gives an array for each entry. Otherwise it gives a tuple of items.
-        column = reduce(getitem, self.first_keys, value) if self.layout.is_in(value) else None
-        is_stacked = not self.first_keys or hasattr(column, "shape")
-        count = len(column if is_stacked else value)  # type: ignore[arg-type]
+        count = len(_first_column(self.item, value) if self.is_stacked else value)
         if count > self.size:
-            raise BadInput(
-                f"The observation {self.name!r} has {count:,} {self.things}, but data.max_items allows {self.size:,}."
-            )
+            limit = "the square of data.max_items is" if self.things == "edges" else "data.max_items is"
+            raise BadInput(f"The observation {self.name!r} has {count:,} {self.things}, but {limit} {self.size:,}.")
         items = {name: blank.copy() for name, blank in self.blank.items()}
         try:
-            if is_stacked and count:
-                for name, part in self.layout.flatten_one(value, batch=(count,)).items():
-                    items[name][:count] = part
-            for index, item in enumerate(() if is_stacked else value):
-                for name, part in self.layout.flatten_one(self.pad_item(item)).items():
-                    items[name][index] = part
+            for place, flat in self._flattened(value, count) if count else ():
+                for name, part in flat.items():
+                    items[name][place] = part
         except BadInput as error:
             raise BadInput(f"Among the {self.things} of the observation {self.name!r}: {error}") from error
-        return {ITEMS: self.layout.unflatten(items), PRESENT: (np.arange(self.size) < count).astype(np.int8)}
+        present = (np.arange(self.size) < count).astype(np.int8)
+        return {ITEMS: self.layout.unflatten(items), PRESENT: present, **self.marker}
+
+    def _flattened(self, value: Any, count: int) -> list[tuple[Any, Arrays]]:
+        """Return the items by their places: all at once if they are arrays, which is faster, or else one by one."""
+        if self.pad_item is None and (self.is_stacked or (count > 1 and not children(self.item))):
+            return [(slice(count), self.layout.flatten_one(value, batch=(count,)))]
+        each = [row_of(self.item, value, index) for index in range(count)] if self.is_stacked else value
+        return list(enumerate(map(self.layout.flatten_one, map(self.pad_item, each) if self.pad_item else each)))
 
 
 class _PadGraph:
@@ -123,9 +83,9 @@ class _PadGraph:
     def __call__(self, value: Any) -> dict[str, Any]:
         given, features, links = value
         nodes, links = self.nodes(given), np.zeros((0, 2), int) if links is None else np.asarray(links)
-        if ((links < 0) | (links >= nodes[PRESENT].sum())).any():
+        if ((links < 0) | (links >= nodes[PRESENT].sum()) | (links % 1 != 0)).any():
             raise BadInput(f"The observation {self.nodes.name!r} has an edge to a node that it does not have.")
-        return {NODES: nodes, EDGES: self.edges({LINK: links, FEATURES: features} if len(links) else ())}
+        return {NODES: nodes, EDGES: self.edges({LINK: links, FEATURES: features})}
 
 
 class _PadOneOf:
@@ -148,7 +108,7 @@ def _pad_once(pad: Pad, kind: str, keys: tuple, value: Any) -> Any:
     except BadInput:
         raise
     except (LookupError, TypeError, ValueError) as error:
-        raise BadInput(f"{_name(keys)!r} does not have the form of its space ({one_line(error)}).") from error
+        raise BadInput(f"{name_of(keys)!r} does not have the form of its space ({one_line(error)}).") from error
 
 
 def _pad_entries(pads: dict[Any, Pad], value: Any) -> Any:
@@ -158,39 +118,15 @@ def _pad_entries(pads: dict[Any, Pad], value: Any) -> Any:
     return tuple(_pad_entries(pads, dict(enumerate(value))).values()) if isinstance(value, tuple | list) else value
 
 
-def _sequence(item: Space, size: int) -> Dict:
-    return Dict({ITEMS: _repeated(item, size), PRESENT: MultiBinary(size)})
-
-
-def _repeated(item: Any, size: int) -> Any:
-    """Add a first dimension. Gymnasium's `batch_space` would turn choices and bits into a Box."""
-
-    def repeat(array: Any) -> np.ndarray:
-        return np.repeat(np.asarray(array)[None], size, axis=0)
-
-    match item:
-        case Dict():
-            return Dict([(key, _repeated(child, size)) for key, child in item.items()])
-        case Tuple():
-            return Tuple(_repeated(child, size) for child in item)
-        case Discrete(n=n) | MultiDiscrete(nvec=n):
-            return MultiDiscrete(repeat(n), np.dtype(item.dtype).type, start=repeat(item.start))
-        case MultiBinary():
-            return MultiBinary((size, *item.shape))
-        case Box():
-            return Box(repeat(item.low), repeat(item.high), dtype=item.low.dtype.type)
-    return item  # text is left out later, and any other space is refused
+def _first_column(space: Any, batch: Any) -> Any:
+    """Return an entry of a batch that has one row for each item."""
+    while children(space) and not padding_kind(space):
+        key, space = next((key, child) for key, child in children(space) if any(leaf_spaces(child)))
+        batch = batch[key]
+    return batch
 
 
 def _filler(leaf: Any, size: int) -> np.ndarray:
     """Return `size` items of padding, which lie inside their space."""
     value = np.clip(0, leaf.low, leaf.high) if isinstance(leaf, Box) else getattr(leaf, "start", 0)
     return np.broadcast_to(value, (size, *shape_of(leaf))).astype(leaf.dtype)
-
-
-def _children(space: Any) -> list[tuple[Any, Space]]:
-    return list(space.items() if isinstance(space, Dict) else enumerate(space) if isinstance(space, Tuple) else ())
-
-
-def _name(keys: tuple) -> str:
-    return "/".join(map(str, keys)) or "obs"

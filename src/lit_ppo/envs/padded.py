@@ -1,14 +1,14 @@
-"""The wrappers that pad Sequence, Graph and OneOf observations, as `core/padding.py` describes."""
+"""The wrappers that pad Sequence, Graph and OneOf observations, as `core/padded_spaces.py` describes."""
 
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Dict, Tuple
 from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
-from lit_ppo.core.padding import Pad, padded_space, padder
+from lit_ppo.core.padded_spaces import padded_space
+from lit_ppo.core.padding import Pad, padder, row_of
 from lit_ppo.core.spaces import Layout
 
 
@@ -52,21 +52,13 @@ class PaddedEnvs(VectorWrapper):
     def step(self, actions: Any) -> Any:
         *result, info = _with_first(self._pad_batch, self.env.step(actions))
         if (final := info.get("final_obs")) is not None:
-            info = info | {"final_obs": np.array([own if own is None else self._pad(own) for own in final])}
+            info = info | {"final_obs": np.fromiter((own if own is None else self._pad(own) for own in final), object)}
         return *result, info
 
     def _pad_batch(self, batch: Any) -> Any:
-        each = [self._pad(_row(self.env.single_observation_space, batch, env)) for env in range(self.num_envs)]
+        each = [self._pad(row_of(self._layout.space, batch, env)) for env in range(self.num_envs)]
         return self._layout.unflatten(self._layout.stack(each))
 
 
 def _with_first(pad: Pad, result: Any) -> Any:
     return (pad(result[0]), *result[1:]) if isinstance(result, tuple | list) and len(result) > 1 else result
-
-
-def _row(space: gym.Space, batch: Any, env: int) -> Any:
-    if isinstance(space, Dict):
-        return {key: _row(child, batch[key], env) for key, child in space.items()}
-    if isinstance(space, Tuple):
-        return tuple(_row(child, part, env) for child, part in zip(space, batch, strict=True))
-    return batch[env]

@@ -6,7 +6,8 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from lit_ppo import BadInput, Memory
 
-MAX_WINDOW = 100_000
+MAX_SIZE = 4096  # of the window and of each width
+MAX_WEIGHTS = 500_000_000
 GATE_BIAS = 1.0  # so that a new layer passes on mostly its input
 AGE_GAIN = 10.0  # a preference for one age takes a logit of 5 or so, which Adam's small steps would be slow to reach
 
@@ -29,13 +30,11 @@ class Attention(Memory):
         self, inputs: int, size: int, memory_layers: int = 1, window: int = 64, heads: int = 4, head_size: int = 32
     ) -> None:
         super().__init__(inputs, size)
-        for name, value, most in (
-            ("window", window, MAX_WINDOW),
-            ("heads", heads, 256),
-            ("head_size", head_size, 4096),
-        ):
-            if type(value) is not int or not 1 <= value <= most:
-                raise BadInput(f"attention's {name} must be a whole number from 1 to {most:,}, not {value!r}.")
+        for name, value in {"window": window, "heads": heads, "head_size": head_size, "memory_size": size}.items():
+            if type(value) is not int or not 1 <= value <= MAX_SIZE:
+                raise BadInput(f"attention's {name} must be a whole number from 1 to {MAX_SIZE:,}, not {value!r}.")
+        if (weights := size * (inputs + memory_layers * (4 * size + 2 * (heads + 1) * head_size))) > MAX_WEIGHTS:
+            raise BadInput(f"model.network.memory gives {weights:,} weights; the limit is {MAX_WEIGHTS:,}.")
         self.window, self.head_size = window, head_size
         self.embedding = nn.Linear(inputs + 1, size)
         self.layers = nn.ModuleList(Layer(size, window, heads, head_size) for _ in range(memory_layers))

@@ -38,7 +38,7 @@ class Symmetry(LossTerm):
         if blank is not None or batch.step.action_mask is not None:
             step = step._replace(first=torch.cat([torch.ones_like(step.first[:1]), step.first[1:]]))
             output = policy(step, blank, with_critic=False)
-        seen = {name: step.obs[name].flatten(0, 1) for name in policy.actor_inputs if not name.startswith("@")}
+        seen = {name: step.obs[name].flatten(0, 1) for name in policy.actor_inputs if name != "@id"}
         obs = {name: part.unflatten(0, loss.shape) for name, part in self._mirror("observation", seen).items()}
         ours = output.distribution.parts
         theirs = policy(step._replace(obs=step.obs | obs), blank, with_critic=False).distribution.parts

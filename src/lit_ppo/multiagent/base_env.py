@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from lit_ppo.core.masks import METHOD
-from lit_ppo.core.padding import padded_space
+from lit_ppo.core.padded_spaces import padded_space
 from lit_ppo.core.spaces import Spec
 from lit_ppo.envs.infos import ALWAYS, BAD_COST, SUCCESS, one_number, success_of
 from lit_ppo.multiagent.joint import RETURNS, JointObservations, joint_spec

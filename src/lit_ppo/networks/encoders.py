@@ -11,7 +11,7 @@ from gymnasium import Space
 from gymnasium.spaces import Dict, Discrete, MultiDiscrete, Tuple
 from torch import Tensor, nn
 
-from lit_ppo.core.padding import EDGES, ITEMS, LINK, NODES, OPTIONS, PRESENT, item_space, padding_kind
+from lit_ppo.core.padded_spaces import EDGES, ITEMS, LINK, NODES, OPTIONS, PRESENT, item_space, padding_kind
 from lit_ppo.core.plugins import with_class_path
 from lit_ppo.core.spaces import choices_of, is_text, shape_of
 from lit_ppo.core.types import Tensors
@@ -61,10 +61,12 @@ class EncoderBySpace(nn.Module):
         found = dict(_entries(space, path))
         self.entries = {name: _encoder_for(own, layout) for name, own in found.items() if not padding_kind(own)}
         self.parts, width = nn.ModuleList(self.entries.values()), sum(part.size for part in self.entries.values())
-        kinds: dict[str, Any] = {ITEMS: SetEncoder, NODES: GraphEncoder, OPTIONS: OneOfEncoder}
-        padded = {name: (kind, own) for name, own in found.items() if (kind := padding_kind(own))}
-        prefixes = {name: "" if own is space and not path else f"{name}/" for name, (_, own) in padded.items()}
-        self.padded = {name: kinds[kind](own, layout, prefixes[name], width) for name, (kind, own) in padded.items()}
+        self.padded: dict[str, Any] = {}
+        for name, own in found.items():
+            if kind := padding_kind(own):
+                encoder = {ITEMS: SetEncoder, NODES: GraphEncoder, OPTIONS: OneOfEncoder}[kind]
+                prefix = "" if own is space and not path else f"{name}/"  # the paths of a whole observation have none
+                self.padded[name] = encoder(own, layout, prefix, width)
         self.parts.extend(self.padded.values())
         self.size = width + sum(part.size for part in self.padded.values())
 

@@ -6,7 +6,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from torch import Tensor, nn
 
-from lit_ppo.core.padding import ITEMS, LINK, PRESENT, item_space
+from lit_ppo.core.padded_spaces import ITEMS, LINK, PRESENT, item_space
 from lit_ppo.core.spaces import shape_of
 from lit_ppo.core.types import Tensors
 from lit_ppo.networks.config import ImageLayout

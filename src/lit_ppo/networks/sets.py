@@ -26,10 +26,8 @@ class SelfAttention(nn.Module):
 
     def forward(self, items: Tensor, present: Tensor) -> Tensor:
         queries, keys, values = self.project(items).unflatten(-1, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        # Padding sees itself, since attending to nothing gives NaN in some runtimes.
-        places = torch.arange(items.shape[1], device=items.device)
-        visible = present[:, None, None] | (places[:, None] == places)
-        others = scaled_dot_product_attention(queries, keys, values, visible)
+        visible = present | ~present.any(1, keepdim=True)  # attending to nothing gives NaN in some runtimes
+        others = scaled_dot_product_attention(queries, keys, values, visible[:, None, None])
         return (items + self.output(others.transpose(1, 2).flatten(2))).relu()
 
 

@@ -72,7 +72,8 @@ class Tower(nn.Module):
     def summary(self) -> str:
         stages = ["; ".join(own.summary() for own in (self.encoder, self.extra_encoder) if own is not None)]
         if self.memory is not None:
-            stages.append(f"{type(self.memory).__name__} {[self.memory.size] * self.network.memory_layers}")
+            widths = [self.memory.size] * self.network.memory_layers
+            stages.append(f"{type(self.memory).__name__} {widths} {self.memory.extra_repr()}".strip())
         if self.network.hidden_sizes:
             stages.append(f"MLP {self.network.hidden_sizes}")
         return " -> ".join(stages)

@@ -23,6 +23,7 @@ class RankedBuffer(SILBuffer):
     """
 
     min_advantage = 1.0
+    keeps_episodes_apart = True  # or a failure would be kept, and imitated, for the success beside it
 
     def __init__(self, *arguments: Any) -> None:
         self.counter = VisitCounter()
@@ -62,7 +63,7 @@ class RankedBuffer(SILBuffer):
         parts = [self.replay.steps, steps] if size else [steps]
         # Returns count in units of the largest, so that the reward's scale does not matter.
         scores = torch.cat([own["episode_return"] / (self.largest_return or 1.0) + own["novelty"] for own in parts])
-        scores = scores.view(len(scores), -1).mean(1)  # a row may hold a chunk of steps
+        scores = scores.view(len(scores), -1)[:, 0]  # a row may hold several steps of its episode
         is_kept = torch.zeros_like(scores, dtype=torch.bool)
         is_kept[scores.argsort(stable=True)[-capacity:]] = True  # of equal scores, the newer steps stay
         entering, slots = is_kept[size:].nonzero()[:, 0], (~is_kept[:size]).nonzero()[:, 0]

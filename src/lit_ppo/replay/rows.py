@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lit_ppo.core.trees import as_tensors, map_tensors
 from lit_ppo.core.types import Step
-from lit_ppo.networks.chunk_memory import chunk_memory
+from lit_ppo.networks.chunk_memory import memory_at
 from lit_ppo.replay.buffer import Columns
 
 
@@ -31,20 +31,31 @@ class StepRows:
 
 
 class ChunkRows(StepRows):
-    """A row is `length` steps of episodes that lie end to end, with the memory before the first (as in R2D2)."""
+    """A row is up to `length` consecutive steps, with the memory before the first (R2D2, Kapturowski et al. 2019).
 
-    def __init__(self, length: int) -> None:
-        self.length = length
+    Args:
+        by_episode: Whether each episode starts a row. Otherwise they lie end to end, which needs less padding.
+    """
+
+    def __init__(self, length: int, by_episode: bool) -> None:
+        self.length, self.by_episode = length, by_episode
 
     def cut(self, steps: Columns, ended: Tensor, policy: Any, team: str) -> Columns:
         # An episode's first steps may not have been kept, and it must not go on from another's memory.
-        steps = steps | {"first": torch.cat([ended.new_ones(1), ended[:-1]]), "memory": None}
-        step = Step(steps["obs"], steps["first"], torch.ones_like(ended), None, team)
-        step = as_tensors(map_tensors(lambda part: part[:, None], step), policy.device)
-        memory = chunk_memory(policy, step, policy.blank_memory(1), self.length)[:, 0].cpu()
+        first, time = torch.cat([ended.new_ones(1), ended[:-1]]), torch.arange(len(ended))
+        steps, since = steps | {"first": first}, time - (time * first).cummax(0).values if self.by_episode else time
+        starts = time[since % self.length == 0]
+        stops = torch.cat([starts[1:], time[-1:] + 1])[:, None]
+        index = starts[:, None] + torch.arange(self.length)
+        rows, active = map_tensors(itemgetter(index.minimum(stops - 1)), steps), index < stops
 
-        index = torch.arange(len(memory) * self.length).view(-1, self.length)
-        rows, active = map_tensors(itemgetter(index.clamp(max=len(ended) - 1)), steps), index < len(ended)
+        step = Step(steps["obs"], first, torch.ones_like(first), None, team)
+        step = as_tensors(map_tensors(lambda part: part[:, None], step), policy.device)
+        memory, later = torch.zeros(len(starts), *policy.memory_shape), (~first[starts]).nonzero()[:, 0].tolist()
+        for row, state in zip(
+            later, memory_at(policy, step, policy.blank_memory(1), starts[later].tolist()), strict=True
+        ):
+            memory[row] = state[0].cpu()
         return rows | {"memory": memory, "active": active, "score": rows["score"].where(active, -torch.inf)}
 
     def time_first(self, rows: Columns) -> Columns:

@@ -80,6 +80,7 @@ class SILBuffer(BatchSource):
 
     is_large = True
     min_advantage = 0.0  # of its batches
+    keeps_episodes_apart = False  # whether a row that is a chunk has steps of only one episode
     reductions = MappingProxyType({"sil/stored_steps": sum, "sil/stored_episodes": sum, "sil/best_return": max})
 
     def __init__(
@@ -100,9 +101,9 @@ class SILBuffer(BatchSource):
         self._float64 = [name for name, leaf in leaves.items() if leaf.dtype in ("f8", "u8")]
         if self.policy.has_large_memory:
             config = self.config
-            self.rows = ChunkRows(length := min(self.targets.chunk_length, config.batch_size, config.capacity))
+            length = min(self.targets.chunk_length, config.batch_size, config.capacity)
+            self.rows = ChunkRows(length, self.keeps_episodes_apart)
             self.replay = PrioritizedReplay(math.ceil(config.capacity / length), config.alpha, config.beta)
-            self.settings |= {"data.chunk_length": length}
 
     def drop_unfinished(self) -> None:
         # A return depends only on later rewards, so steps that the ring would overwrite at once need not be held.
@@ -132,7 +133,8 @@ class SILBuffer(BatchSource):
 
     def batches(self, rollout: Batch, generator: torch.Generator) -> Iterator[ReplayBatch]:
         """Yield the replay batches. Each is drawn after the one before was trained on, with the new priorities."""
-        updates = self.config.updates if len(self.replay) * self.rows.length >= max(self.config.min_size, 1) else 0
+        stored = self.rows.count_steps(self.replay.steps)
+        updates = self.config.updates if stored >= max(self.config.min_size, 1) else 0
         most_updates, largest_return = map(max, zip(*gather((updates, self.largest_return)), strict=True))
         for update in range(most_updates):
             if update < updates:
@@ -164,13 +166,15 @@ class SILBuffer(BatchSource):
         return {"sil/stored_steps": steps, "sil/stored_episodes": len(scores), "sil/best_return": best}
 
     def get_extra_state(self) -> dict[str, Any]:
-        unfinished = {"held": self._assembler.held, "so_far": self._so_far}
-        return {"task": self.settings, "replay": self.replay.state_dict(), "largest": self.largest_return, **unfinished}
+        rest = {"held": self._assembler.held, "so_far": self._so_far, "row_length": self.rows.length}
+        return {"task": self.settings, "replay": self.replay.state_dict(), "largest": self.largest_return, **rest}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         saved = state["task"]
         if changed := [key for key in self.settings | saved if differs(saved.get(key), self.settings.get(key))]:
             log.warning(f"The replay starts empty: its returns were earned under another {' and '.join(changed)}.")
+        elif (length := state.get("row_length", 1)) != self.rows.length:
+            log.warning(f"The replay starts empty: it holds chunks of {length} steps, not of {self.rows.length}.")
         else:
             self._load(state)
 
@@ -226,13 +230,14 @@ class SILBuffer(BatchSource):
         )
         returns, scale = in_critic_units(policy, steps["returns"], largest_return)
         is_full = len(weight) == self.config.batch_size // self.rows.length
-        rest = (partial(self._prioritize, slots), is_full, scale, self.min_advantage)
+        rest = (partial(self._prioritize, slots, step.active), is_full, scale, self.min_advantage)
         return ReplayBatch(step, steps["memory"], steps["action"], returns, weight.expand_as(returns), *rest)
 
-    def _prioritize(self, slots: Tensor | None, priorities: Tensor) -> None:
+    def _prioritize(self, slots: Tensor | None, active: Tensor, priorities: Tensor) -> None:
         if slots is not None:
             # A NaN is in the loss too, and stops all ranks at the epoch's end with the term's name.
-            self.replay.update_priorities(slots, priorities.detach().reshape(-1, len(slots)).mean(0).nan_to_num())
+            of_rows = (priorities.detach().reshape(active.shape) * active).sum(0) / active.sum(0)
+            self.replay.update_priorities(slots, of_rows.nan_to_num())
 
 
 def in_critic_units(policy: Any, returns: Tensor, largest_return: float) -> tuple[Tensor, Tensor]:

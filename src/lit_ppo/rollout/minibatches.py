@@ -64,7 +64,7 @@ def _chunks(rollout: Batch, length: int, shuffle: torch.Generator | None) -> tup
     A stream's last chunk is padded with inactive repeats of its last step.
     """
     steps, streams = rollout.loss_weight.shape
-    if rollout.memory is not None and len(rollout.memory) * rollout.memory_every < steps:
+    if rollout.memory is not None and len(rollout.memory) != math.ceil(steps / rollout.memory_every):
         raise BadInput(
             f"A rollout of {steps} steps has {len(rollout.memory)} rows of memory, but needs one for every "
             f"{rollout.memory_every} steps. A plug-in that cuts a rollout must cut its memory to match."

@@ -38,12 +38,8 @@ class WholeEpisodes(RolloutSource):
     ) -> None:
         super().__init__()
         self._collect, self._select = partial(collect_from, source), source.select  # the source is saved on its own
-        self.size, self.longest, self.value_batch_size, self.chunk_length = (
-            size,
-            longest,
-            value_batch_size,
-            chunk_length,
-        )
+        self.size, self.longest = size, longest
+        self.value_batch_size, self.chunk_length = value_batch_size, chunk_length
         self.assembler, self._used_steps = EpisodeAssembler(), 0
         # For each actor-critic, [N, its agents]: episode after episode, in the order in which they ended.
         self.ready: dict[str, Batch] | None = None

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from lit_ppo.core.padded_spaces import MOST_ITEMS, padded_space, unpadded_space
 from lit_ppo.core.plugin_state import changed_attributes, restore_attributes
 from lit_ppo.core.protocols import Plugin
 from lit_ppo.core.spaces import Layout, Spec
@@ -24,7 +25,7 @@ from lit_ppo.networks.config import NetworkConfig, PolicyConfig
 from lit_ppo.networks.heads import check_head_is_used
 from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.agent import Agent
-from lit_ppo.support.errors import BadInput
+from lit_ppo.support.errors import BadInput, count
 from lit_ppo.support.serialization import differs, to_serializable
 
 ACTING_METHODS = ("act", "forward", "noise", "sample", "greedy", "to_env", "remember", "step")
@@ -72,6 +73,14 @@ def policy_from_config(saved: dict[str, Any]) -> Policy:
     return policy
 
 
+def with_max_items(saved: dict[str, Any], max_items: int | None) -> dict[str, Any]:
+    """Pad a checkpoint's spaces to another size. The built-in encoders' weights and statistics do not depend on it."""
+    if max_items is None:
+        return saved
+    spec = _padded_to(spec_from_dict(saved["spec"]), count("data.max_items", max_items, high=MOST_ITEMS))
+    return saved | {"spec": spec.to_dict()}
+
+
 def restore_plugins(policy: Policy, saved: dict[str, Any]) -> None:
     """Give the heads, memories and env wrappers the state that they had on rank 0, since it may decide the actions."""
     policy.wrapper_states, policy.longest_episode = saved_wrapper_states(saved), saved.get("longest_episode")
@@ -117,6 +126,8 @@ def check_fits(policy: Policy, saved: dict[str, Any]) -> None:
 def describe_mismatch(policy: Policy, saved: dict[str, Any]) -> str | None:
     """Return the reason why the saved weights do not suit `policy`, if there is one."""
     if (spec := spec_from_dict(saved["spec"])) != policy.spec:
+        if _padded_to(spec, 1) == _padded_to(policy.spec, 1):
+            return "data.max_items cannot change on a resume. Start a new run from this checkpoint with --init_from."
         return describe_spec_mismatch(spec, policy.spec)
     old, own = _settings(_config(saved)), _settings(policy.config)
     changed = [f"model.{key} {old[key]}, not {own[key]}" for key in own if differs(old[key], own[key])]
@@ -138,6 +149,13 @@ def check_env_fits(policy: Policy, env: Spec) -> None:
         found = env.hiding(list(own.state))
     if found != own:
         raise BadInput(describe_spec_mismatch(own, found))
+
+
+def _padded_to(spec: Any, max_items: int) -> Any:
+    if isinstance(spec, MultiAgentSpec):
+        return replace(spec, joint=_padded_to(spec.joint, max_items))
+    observation, state = (padded_space(unpadded_space(own), max_items) for own in (spec.observation, spec.state))
+    return spec._replace(observation=observation, state=state)
 
 
 def _config(saved: dict[str, Any]) -> PolicyConfig:

@@ -141,6 +141,36 @@ def test_a_full_replay_holds_one_state_for_each_chunk(admit):
     assert rows["memory"].shape == (8, 2, 2, 4, 7) and rows["returns"].shape == (8, 5)
 
 
+def test_a_ranked_replay_keeps_no_failure_for_the_success_beside_it():
+    class Lottery(toy_envs.Counter):
+        """A third of the episodes are wins of 3 steps, which show 1. The others take 7, and show 0."""
+
+        def observe(self):
+            if self.t == 0:
+                self.wins = self.np_random.random() < 1 / 3
+                self.length = 3 if self.wins else 7
+            return float(self.wins)
+
+        def reward(self, action):
+            return float(self.wins)
+
+    trainer = train(frozen(Attention), env=Lottery, replay=REPLAY | {"capacity": 20, "admit": "ranked"}, **SIZES)
+    rows = trainer.datamodule.collector.plugins["replay"].replay.steps
+    assert rows["obs"]["obs"][rows["active"]].flatten().tolist() == [1] * 12
+
+
+def test_a_chunks_priority_is_the_mean_over_its_real_steps():
+    class Prioritize(Callback):
+        def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+            if isinstance(batch, ReplayBatch):
+                batch.set_priorities(torch.where(batch.step.active, 3.0, 100.0))
+
+    replay = REPLAY | {"alpha": 0, "batch_size": 500}
+    trainer = train(frozen(Attention), Prioritize(), env=toy_envs.Picky, replay=replay, **SIZES)
+    saved = trainer.datamodule.collector.plugins["replay"].replay.state_dict()
+    assert not saved["steps"]["active"].all() and set(saved["priorities"].tolist()) == {3}
+
+
 def test_an_agent_needs_no_trust_and_acts_from_its_cache_as_the_policy_does_on_a_chunk():
     trainer = train(model := frozen("attention"), spy := Spy(), env=toy_envs.Picky, **SIZES | {"chunk_length": 13})
     trainer.save_checkpoint("a.ckpt")

@@ -1,10 +1,13 @@
 import numpy as np
+import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.first_ratio import check_training_sees_what_acted
+from tests.helpers import TINY, cli, fit
+from tests.toy_spaces import MOST
 
 UNBOUNDED = Box(-np.inf, np.inf, (3,))
 
@@ -56,3 +59,12 @@ def test_any_spaces_memory_masks_and_chunks_give_legal_actions_and_a_first_ratio
 ):
     torch.manual_seed(0)
     check_training_sees_what_acted(env_kwargs, network, chunk_length=chunk_length)
+
+
+@pytest.mark.parametrize("env", ["Scenes", "Watchers"])
+def test_doctor_and_test_take_sets_and_graphs(capsys, env):
+    options = f"{TINY} --data.env tests.toy_spaces.{env} --data.max_items {MOST} --config overlays/attention"
+    cli(f"doctor {options} --steps 30")
+    fit(f"{options} --run_dir run --trainer.max_epochs 1")
+    cli("test --ckpt_path run/checkpoints/last.ckpt --episodes 2")
+    assert "2 greedy episodes" in capsys.readouterr().out

@@ -66,3 +66,8 @@ def test_each_layer_reaches_back_one_window(options, reach):
 def test_a_bad_size_is_refused_by_name(options):
     with pytest.raises(BadInput, match=f"attention's {next(iter(options))} must be a whole number"):
         Attention(3, 8, **options)
+
+
+def test_too_many_weights_are_refused_before_they_are_made():
+    with pytest.raises(BadInput, match=r"weights; the limit is 500,000,000"):
+        Attention(3, 4096, heads=4096)

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, Discrete, Graph, GraphInstance, OneOf, Sequence
+from gymnasium.spaces import Box, Dict, Discrete, Graph, GraphInstance, OneOf, Sequence, Text, Tuple
 
 from lit_ppo import BadInput, NetworkConfig, Step
-from lit_ppo.core.padding import padded_space, padder
+from lit_ppo.core.padded_spaces import padded_space, unpadded_space
+from lit_ppo.core.padding import padder
 from lit_ppo.core.spaces import Layout, Spec
 from lit_ppo.core.trees import rows_where
 from lit_ppo.networks.actor_critic import ActorCritic
@@ -41,8 +42,37 @@ def some(space, count=12):
 def test_a_padded_value_lies_in_the_padded_space_which_a_checkpoint_can_hold(space):
     spec = Spec(padded_space(space, MOST), Discrete(2))
     assert Spec.from_dict(spec.to_dict()) == spec
+    assert padded_space(unpadded_space(spec.observation), 7) == padded_space(space, 7)
     for value in some(space):
         assert value in space and padder(spec.observation)(value) in spec.observation
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        Sequence(Dict(a=Box(0, 1), b=Sequence(Discrete(2)), c=OneOf([Discrete(2), Box(0, 1)])), stack=True),
+        Sequence(Tuple([Text(3), Tuple([Discrete(2), Box(0, 1)])]), stack=True),
+        Graph(Dict(a=Box(0, 1), b=OneOf([Discrete(2), Box(0, 1)])), None),
+        Graph(Box(0, 1), OneOf([Discrete(2), Box(0, 1)])),
+    ],
+    ids=str,
+)
+def test_gymnasiums_own_nested_samples_are_padded(space):
+    space.seed(0)
+    layout = Layout(padded := padded_space(space, 30), "obs")
+    assert all(padder(padded)(space.sample()) in layout.space for _ in range(5))
+
+
+@pytest.mark.parametrize(("stack", "first_numbers"), [(False, [1, 3]), (True, [1, 2])])
+def test_the_space_says_whether_arrays_are_items_or_columns(stack, first_numbers):
+    pad = padder(padded_space(Sequence(Tuple([Discrete(9), Discrete(9)]), stack=stack), 2))
+    assert pad((np.array([1, 2]), np.array([3, 4])))["@items"][0].tolist() == first_numbers
+
+
+def test_a_sequence_of_text_is_left_out_and_an_option_of_text_is_refused():
+    assert Layout(padded_space(Dict(x=Discrete(2), words=Sequence(Text(3))), None), "obs").left_out == ["words"]
+    with pytest.raises(BadInput, match="'say' has items or options of text alone"):
+        padded_space(Dict(say=OneOf([Text(3), Discrete(2)])), None)
 
 
 def test_a_sequence_is_padded_with_the_value_nearest_to_zero():
@@ -121,12 +151,16 @@ def ring(count, edges):
 @pytest.mark.parametrize(
     ("space", "value", "message"),
     [
-        (Sequence(Discrete(2)), (0, 1, 0), "'seen' has 3 items, but data.max_items allows 2"),
-        (Graph(Discrete(2), Discrete(2)), ring(3, [[0, 1]]), "'seen' has 3 nodes, but data.max_items allows 2"),
-        (Graph(Discrete(2), Discrete(2)), ring(2, [[0, 1]] * 5), "'seen' has 5 edges, but data.max_items allows 4"),
+        (Sequence(Discrete(2)), (0, 1, 0), "'seen' has 3 items, but data.max_items is 2"),
+        (Graph(Discrete(2), Discrete(2)), ring(3, [[0, 1]]), "'seen' has 3 nodes, but data.max_items is 2"),
+        (
+            Graph(Discrete(2), Discrete(2)),
+            ring(2, [[0, 1]] * 5),
+            "'seen' has 5 edges, but the square of data.max_items is 4",
+        ),
         (Graph(Discrete(2), Discrete(2)), ring(1, [[0, 1]]), "'seen' has an edge to a node that it does not have"),
         (Graph(Discrete(2), None), 7, "'seen' does not have the form of its space"),
-        (Sequence(Box(0, 1, (2,))), ([1, 1, 1],), r"items of the observation 'seen': .* has shape \(1, 3\)"),
+        (Sequence(Box(0, 1, (2,))), ([1, 1, 1],), r"items of the observation 'seen': .* has shape \(3,\)"),
         (Sequence(Dict(a=Discrete(2))), ({"b": 1},), "items of the observation 'seen': 'a' does not have the form"),
         (Sequence(Discrete(2)), None, "'seen' does not have the form of its space"),
         (OneOf([Discrete(2)]), (1, 0), "'seen' is a OneOf with no space number 1"),
