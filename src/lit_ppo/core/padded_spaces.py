@@ -55,12 +55,10 @@ def padded_space(space: Any, max_items: int | None, keys: tuple = ()) -> Any:
     if isinstance(space, Sequence):
         is_stacked = space.stack and isinstance(space.feature_space, Dict | Tuple)  # other items look alike either way
         return Dict({**sequence(space.feature_space, max_items), **({STACKED: Tuple([])} if is_stacked else {})})
-    edge: dict[str, Space] = {LINK: Box(0, max_items - 1, (2,), np.int16)}
+    edge = Dict({LINK: Box(0, max_items - 1, (2,), np.int16)})
     if space.edge_space is not None:
         edge[FEATURES] = space.edge_space
-    return Dict(
-        [(NODES, sequence(space.node_space, max_items)), (EDGES, sequence(Dict(list(edge.items())), max_items**2))]
-    )
+    return Dict([(NODES, sequence(space.node_space, max_items)), (EDGES, sequence(edge, max_items**2))])
 
 
 def unpadded_space(space: Any) -> Any:

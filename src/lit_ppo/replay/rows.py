@@ -43,19 +43,13 @@ class ChunkRows(StepRows):
     def cut(self, steps: Columns, ended: Tensor, policy: Any, team: str) -> Columns:
         # An episode's first steps may not have been kept, and it must not go on from another's memory.
         first, time = torch.cat([ended.new_ones(1), ended[:-1]]), torch.arange(len(ended))
-        steps, since = steps | {"first": first}, time - (time * first).cummax(0).values if self.by_episode else time
-        starts = time[since % self.length == 0]
+        steps = steps | {"first": first}
+        counted_from = (time * first).cummax(0).values if self.by_episode else 0
+        starts = time[(time - counted_from) % self.length == 0]
         stops = torch.cat([starts[1:], time[-1:] + 1])[:, None]
         index = starts[:, None] + torch.arange(self.length)
         rows, active = map_tensors(itemgetter(index.minimum(stops - 1)), steps), index < stops
-
-        step = Step(steps["obs"], first, torch.ones_like(first), None, team)
-        step = as_tensors(map_tensors(lambda part: part[:, None], step), policy.device)
-        memory, later = torch.zeros(len(starts), *policy.memory_shape), (~first[starts]).nonzero()[:, 0].tolist()
-        for row, state in zip(
-            later, memory_at(policy, step, policy.blank_memory(1), starts[later].tolist()), strict=True
-        ):
-            memory[row] = state[0].cpu()
+        memory = _memory_before(policy, Step(steps["obs"], first, torch.ones_like(first), None, team), starts)
         return rows | {"memory": memory, "active": active, "score": rows["score"].where(active, -torch.inf)}
 
     def time_first(self, rows: Columns) -> Columns:
@@ -64,3 +58,13 @@ class ChunkRows(StepRows):
 
     def count_steps(self, rows: Columns) -> int:
         return int(rows["active"].sum()) if rows else 0
+
+
+def _memory_before(policy: Any, step: Step, starts: Tensor) -> Tensor:
+    """Return the state before some of the [N] steps. An episode's first step needs none, and gets zeros."""
+    memory, later = torch.zeros(len(starts), *policy.memory_shape), (~step.first[starts]).nonzero()[:, 0].tolist()
+    stream = as_tensors(map_tensors(lambda part: part[:, None], step), policy.device)
+    states = memory_at(policy, stream, policy.blank_memory(1), starts[later].tolist())
+    for row, state in zip(later, states, strict=True):
+        memory[row] = state[0].cpu()
+    return memory

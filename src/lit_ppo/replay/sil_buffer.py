@@ -133,8 +133,9 @@ class SILBuffer(BatchSource):
 
     def batches(self, rollout: Batch, generator: torch.Generator) -> Iterator[ReplayBatch]:
         """Yield the replay batches. Each is drawn after the one before was trained on, with the new priorities."""
-        stored = self.rows.count_steps(self.replay.steps)
-        updates = self.config.updates if stored >= max(self.config.min_size, 1) else 0
+        is_full = len(self.replay) == self.replay.capacity  # with padding, that may be at fewer steps than `min_size`
+        is_ready = is_full or self.rows.count_steps(self.replay.steps) >= max(self.config.min_size, 1)
+        updates = self.config.updates if is_ready else 0
         most_updates, largest_return = map(max, zip(*gather((updates, self.largest_return)), strict=True))
         for update in range(most_updates):
             if update < updates:

@@ -154,7 +154,9 @@ def test_a_ranked_replay_keeps_no_failure_for_the_success_beside_it():
         def reward(self, action):
             return float(self.wins)
 
-    trainer = train(frozen(Attention), env=Lottery, replay=REPLAY | {"capacity": 20, "admit": "ranked"}, **SIZES)
+    replay = REPLAY | {"capacity": 20, "min_size": 20, "admit": "ranked"}
+    trainer = train(frozen(Attention), spy := Spy(), env=Lottery, replay=replay, **SIZES)
+    assert isinstance(spy.batches[-1][-1], ReplayBatch)  # it is full, though with fewer steps than min_size
     rows = trainer.datamodule.collector.plugins["replay"].replay.steps
     assert rows["obs"]["obs"][rows["active"]].flatten().tolist() == [1] * 12
 
