@@ -1,7 +1,7 @@
 """Score the memories and the encoders of sets and graphs, and measure what the memories cost.
 
 python benchmarks/networks.py repeat_previous cue pick two_hops   # three seeds each
-python benchmarks/networks.py popgym                              # each memory on three tasks
+python benchmarks/networks.py popgym                              # each memory on four tasks
 python benchmarks/networks.py speed window                        # on an idle machine
 """
 
@@ -36,7 +36,7 @@ TASKS = {
         1000,
     ),
 }
-POPGYM = ("RepeatPreviousMedium", "RepeatFirstMedium", "PositionOnlyCartPoleMedium")
+POPGYM = ("RepeatPreviousMedium", "RepeatFirstMedium", "PositionOnlyCartPoleMedium", "NoisyPositionOnlyCartPoleMedium")
 SIZES = "--data.num_envs=32 --data.passes=3 --data.num_minibatches=8 --data.total_steps=299008"
 MEMORIES = {"mlp": ""} | {
     name: f"--config=overlays/{name} --data.chunk_length=64" for name in ("gru", "lstm", "attention")
