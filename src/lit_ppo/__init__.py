@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         RolloutSource,
         Schedule,
     )
+    from lit_ppo.core.tensor_env import TensorEnv
     from lit_ppo.core.types import Batch, Output, ReplayBatch, Segment, Step
     from lit_ppo.datamodule import RolloutDataModule
     from lit_ppo.module import PPO
@@ -31,6 +32,7 @@ _EXPORTS = {
     "agent": "load_agent",
     "algorithms.visits": "VisitCounter",
     "core.protocols": "ActionHead BatchSource Estimator LossTerm Memory RewardSignal RolloutSource Schedule",
+    "core.tensor_env": "TensorEnv",
     "core.types": "Batch Output ReplayBatch Segment Step",
     "datamodule": "RolloutDataModule",
     "module": "PPO",

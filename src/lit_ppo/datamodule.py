@@ -22,6 +22,7 @@ from lit_ppo.envs.adapter import spec_of
 from lit_ppo.envs.conventions import actor_groups
 from lit_ppo.envs.infos import ALWAYS, check_info_keys
 from lit_ppo.envs.make import MAX_ENVS, Autoreset, EnvMaker, Vectorization
+from lit_ppo.envs.tensor_envs import TensorEnvs
 from lit_ppo.envs.workers import MAX_WORKERS, StartMethod
 from lit_ppo.multiagent.spec import MultiAgentConfig, MultiAgentSpec, make_spec
 from lit_ppo.multiagent.turns.self_play import SelfPlayConfig
@@ -36,6 +37,7 @@ from lit_ppo.rollout.evaluation_envs import EvaluationEnvs
 from lit_ppo.rollout.history import History
 from lit_ppo.rollout.minibatches import count_minibatches
 from lit_ppo.rollout.roller import Roller
+from lit_ppo.rollout.tensor_roller import TensorRoller
 from lit_ppo.runtime.collecting import build_collector, join_to_model
 from lit_ppo.support.distributed import gather, gather_on_first
 from lit_ppo.support.errors import BadInput, TrainingError, choice, count, count_or_none, number, section
@@ -240,7 +242,8 @@ class RolloutDataModule(LightningDataModule):
             self.close_envs()
         self.env_maker = replace(self.env_maker, info_keys=info_keys)
         # `History` has the window of episodes. The roller's would put their infos, of any size, in the checkpoint.
-        collector.roller = Roller(self.open_envs(), policy.act, device=device, window=0, keep=True, info_keys=info_keys)
+        roller = TensorRoller if isinstance(self.open_envs(), TensorEnvs) else Roller
+        collector.roller = roller(self.open_envs(), policy.act, device=device, window=0, keep=True, info_keys=info_keys)
         join_to_model(self, model, columns, device, chunk_length=self._plan[1])
 
     def start(self) -> bool:

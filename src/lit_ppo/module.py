@@ -61,7 +61,7 @@ class PPO(BaseModule):
         lagrangian: Hold the mean cost of an episode to a limit. In Python, also a dict.
         extra_losses: Further terms, by name: `distill`, `magnet`, `symmetry`, a class path, or `{class_path: ...,
             init_args: {...}}`.
-        compile: Compile the loss and its gradient. It takes about a minute to start, and is then faster.
+        compile: Compile acting, the advantages and the loss. It takes about a minute to start, and is then faster.
         signals: Further rewards for training, by name. Each is `count`, `rnd`, or your own `RewardSignal`.
         estimator: What computes the advantages: `gae`, or your own `Estimator`.
         schedules: By key, how the rate or any other number changes: `{end: ...}`, `adaptive_kl`, or your own
@@ -124,7 +124,7 @@ class PPO(BaseModule):
         """Return the policy for one rollout. Its statistics stay frozen until the next, so the first ratio is 1."""
         for policy in self.policy.actor_critics.values():
             policy.inputs.refresh()
-        return Actor(self.policy, generator)
+        return Actor(self.policy, generator, self.compiled_act)
 
     def prepare(self, segments: dict[str, Segment], stats: dict[str, float]) -> dict[str, Batch]:
         """Update the running statistics, add the reward signals, and estimate the advantages."""

@@ -1,5 +1,6 @@
 """From a segment to what the losses aim at: rewards, advantages and value targets."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from operator import itemgetter
@@ -47,6 +48,7 @@ class Targets:
     columns: tuple[str, ...] = ()  # what plug-ins ask for in `batch.extras`
     # Given a signal's name, or "", and this epoch's advantage statistics, it returns those to standardise by.
     pool: Callable[[str, Moments], Moments] = lambda name, moments: moments
+    call: Callable = operator.call  # `model.compile` puts its own here
 
     def __post_init__(self) -> None:
         is_scaled = self.config.normalize_rewards and self.policy.spec.has_critic
@@ -82,7 +84,8 @@ class Targets:
             else:
                 reward, discount = rewards[..., k], torch.full_like(log_prob, gamma)
             discount = discount.where(active, 1.0)  # padding is not discounted
-            advantage, target = self.estimator(reward, value[..., k], discount, (log_prob - behaviour) * active)
+            log_ratio = (log_prob - behaviour) * active
+            advantage, target = self.call(self.estimator, reward, value[..., k], discount, log_ratio)
             if advantage.shape != reward.shape or target.shape != reward.shape:
                 raise BadInput(f"model.estimator must give an advantage and a target of [T, B] = {list(reward.shape)}.")
             heads.append(SignalTargets(outputs[..., k].contiguous(), target.float(), advantage.float()))

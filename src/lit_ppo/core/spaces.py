@@ -35,31 +35,36 @@ class Layout:
         self.left_out = [self._name(keys) for keys, leaf in leaf_spaces(space) if root == "obs" and is_text(leaf)]
         self.space = _without_text(space) if self.left_out else space
         found = list(leaf_spaces(self.space))
-        self._keys = {self._name(keys): keys for keys, _ in found}
+        self.keys = {self._name(keys): keys for keys, _ in found}
         self.leaves = {self._name(keys): leaf for keys, leaf in found}
         if not found or len(self.leaves) < len(found):
             raise BadInput(f"The {root} space {space} needs an entry that is not text, and no two with one path.")
         self._template = self._template_of(self.space, ())
         self.dtypes: dict[str, np.dtype] = {}
-        self._ranges: dict[str, tuple[Any, Any]] = {}
+        self.ranges: dict[str, tuple[Any, Any]] = {}
         for name, leaf in self.leaves.items():
             if leaf.shape is None or leaf.dtype is None or leaf.dtype.kind not in "biuf" or leaf.dtype.itemsize > 8:
                 raise BadInput(f"The {root} space holds a {type(leaf).__name__} at {name!r}, which is not supported.")
             self.dtypes[name] = WIDER.get(leaf.dtype, leaf.dtype)
             if isinstance(leaf, Discrete | MultiDiscrete):
-                self._ranges[name] = (leaf.start, leaf.start + np.reshape(choices_of(leaf), leaf.shape))
+                self.ranges[name] = (leaf.start, leaf.start + np.reshape(choices_of(leaf), leaf.shape))
+
+    @property
+    def paths(self) -> Any:
+        """A value of the space's structure, with each entry's path in that entry's place."""
+        return _paths(self._template)
 
     @property
     def has_ranges(self) -> bool:
-        return bool(self._ranges)
+        return bool(self.ranges)
 
     def flatten(self, value: Any, convert: Convert = np.asarray) -> Arrays:
-        return {name: convert(reduce(getitem, keys, value), self.dtypes[name]) for name, keys in self._keys.items()}
+        return {name: convert(reduce(getitem, keys, value), self.dtypes[name]) for name, keys in self.keys.items()}
 
     def flatten_one(self, value: Any, convert: Convert = as_array, batch: tuple[int, ...] = ()) -> Arrays:
         """Flatten one value, or one `batch`, and refuse it unless it fits the space's entries, shapes and dtypes."""
         flat = {}
-        for name, keys in self._keys.items():
+        for name, keys in self.keys.items():
             try:
                 array = conform(reduce(getitem, keys, value), self.leaves[name], name, convert, batch)
             except BadInput:
@@ -77,7 +82,7 @@ class Layout:
     def is_in(self, value: Any) -> bool:
         """Return whether `value` has all of the space's entries."""
         try:
-            for keys in self._keys.values():
+            for keys in self.keys.values():
                 reduce(getitem, keys, value)
         except (LookupError, TypeError):
             return False
@@ -85,7 +90,7 @@ class Layout:
 
     def find_out_of_range(self, batch: Arrays, convert: Convert = np.asarray) -> tuple[int, str] | None:
         """Return the first row with a Discrete or MultiDiscrete entry outside its space, and what is wrong with it."""
-        for name, (low, end) in self._ranges.items():
+        for name, (low, end) in self.ranges.items():
             outside = (batch[name] < convert(low, int)) | (batch[name] >= convert(end, int))
             if outside.any():
                 row = int(np.argwhere(outside.tolist())[0, 0])
@@ -95,7 +100,7 @@ class Layout:
     def stack(self, values: list[Any]) -> Arrays:
         """Stack single values into one flat batch."""
         flat = {}
-        for name, keys in self._keys.items():
+        for name, keys in self.keys.items():
             parts = reduce(lambda parents, key: [parent[key] for parent in parents], keys, values)
             flat[name] = np.array(parts, self.dtypes[name]).reshape(len(values), *shape_of(self.leaves[name]))
         return flat
@@ -205,6 +210,12 @@ def _build(template: Any, flat: Mapping[str, Any], convert: Convert) -> Any:
     name, dtype, is_discrete, _ = template
     array = convert(flat[name], dtype)
     return array[()] if is_discrete else array  # a single Discrete value is a scalar
+
+
+def _paths(template: Any) -> Any:
+    if type(template) is dict:
+        return {key: _paths(child) for key, child in template.items()}
+    return tuple(map(_paths, template)) if type(template) is list else template[0]
 
 
 def _exact_copy(template: Any, value: Any) -> Any:

@@ -7,10 +7,12 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
+from lit_ppo.core.tensor_env import TensorEnv
 from lit_ppo.envs.adapter import two_values
 from lit_ppo.envs.layers import layers_of
 from lit_ppo.envs.simulators import batched, envpool, maniskill, mjlab, rsl_rl
 from lit_ppo.envs.simulators.base import CRITIC_GROUPS, Simulator, attribute, is_from
+from lit_ppo.envs.tensor_envs import TensorEnvs
 from lit_ppo.multiagent import vmas
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.imports import require
@@ -48,8 +50,10 @@ def simulator_factory(name: str) -> Callable[..., Any] | None:
     return partial(make, task)
 
 
-def adapt(env: Any, info_keys: Mapping[str, str]) -> Any:
+def adapt(env: Any, info_keys: Mapping[str, str], num_envs: int = 1) -> Any:
     """Return a batched simulator as a Gymnasium vector env, and anything else as it is."""
+    if isinstance(env, TensorEnv):
+        return TensorEnvs(env, num_envs)
     if isinstance(getattr(env, "unwrapped", None), Simulator):
         return env
     if isinstance(env, gym.Env) and _is_unbatched(env):

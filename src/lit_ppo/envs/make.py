@@ -103,7 +103,7 @@ class EnvMaker:
                 given = f" with data.env_kwargs {self.kwargs}" if self.kwargs else ""
                 cause = ids.explain(str(self.env), error)
                 raise BadInput(f"data.env {self.env!r} cannot be made{given}. {cause}") from error
-            env = adapt(env, self.info_keys)
+            env = adapt(env, self.info_keys, num_envs)
         if not _is_env(env):
             raise BadInput(f"data.env {self.env!r} {describe_unknown(env)}")
         if self.autoreset is not None and not _declare(env, self.autoreset) and not self.is_lenient:

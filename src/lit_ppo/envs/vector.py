@@ -16,6 +16,7 @@ from lit_ppo.envs.arrays import Array, NumPyArrays, TorchArrays, arrays_of, libr
 from lit_ppo.envs.infos import ALWAYS, BAD_COST, UNDER_WAY, as_info, infos_of
 from lit_ppo.envs.logs import EnvLogs
 from lit_ppo.envs.restore import CannotRestore
+from lit_ppo.envs.tensor_envs import TensorEnvs
 from lit_ppo.envs.vector_masks import VectorMasks
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.notices import warn_once
@@ -78,8 +79,12 @@ class Envs:
         """Reset all envs. Gymnasium gives env i the seed `seed + i`."""
         options = {"options": dict(self.reset_options)} if self.reset_options else {}
         obs, info = two_values(self.vector.reset(seed=seed, **options))
-        self.arrays = arrays = arrays_of(obs)
-        self.first, self.active = arrays.full((2, self.size), True, bool)
+        self.show(obs, info, arrays_of(obs).full((self.size,), True, bool))
+
+    def show(self, obs: Any, info: Mapping[str, Any], first: Array) -> None:
+        """Take this as the next step of all envs."""
+        self.arrays = arrays_of(obs)
+        self.first, self.active = first, self.arrays.full((self.size,), True, bool)
         self._library = library_of(self.first)
         self.obs, self.mask = self._read(obs, self.size), self.masks.read(obs, info, self.active)
         self.under_way = self._library.where(info[UNDER_WAY])[0].tolist() if UNDER_WAY in info else []
@@ -204,16 +209,23 @@ class Envs:
         parts = read(final, self.size).items()
         return {name: part[ended] for name, part in parts if name not in missing and name.split("/")[0] not in missing}
 
-    def snapshot(self) -> list[dict[str, Any]] | None:
+    def snapshot(self) -> Any:
         vector: Any = self.vector
+        if isinstance(vector, TensorEnvs):
+            return vector.snapshot()
         if not vector.metadata.get("restorable"):
             return None
         return [to_serializable(own) | {"options": pack_options(own.get("options"))} for own in vector.call("snapshot")]
 
-    def restore(self, snapshots: list[dict[str, Any]] | None) -> None:
+    def restore(self, snapshots: Any) -> None:
         """Put each env back where it was. After a `CannotRestore` the envs need a `reset`."""
         vector: Any = self.vector
-        if snapshots is None or not vector.metadata.get("restorable"):
+        if isinstance(vector, TensorEnvs):
+            self.reset(seed=None)
+            vector.restore(snapshots)
+            self.show(*vector.present(), self.first)
+            return
+        if not isinstance(snapshots, list) or not vector.metadata.get("restorable"):
             raise CannotRestore("an env that comes as a VectorEnv cannot be replayed")
         if len(snapshots) != self.size:
             raise CannotRestore(f"the checkpoint has {len(snapshots)} envs a rank and this run has {self.size}")

@@ -90,7 +90,9 @@ class MultiAgentPolicy(Policy):
         return replace(output, distribution=Joint(parts, step.first))
 
     def act(self, step: Step, memory: Any, noise: dict | None = None) -> tuple[Tensors, Any, dict]:
-        action, sample, states = Tensors(), Tensors(), []
+        action: Tensors = {}
+        sample: Tensors = {}
+        states = []
         for policy, index, own, state in self._per_team(step, memory, with_state=memory is not None):
             own_action, state, extras = policy.act(own, state, None if noise is None else noise[index.team])
             action |= index.unfold(own_action, index.actions)

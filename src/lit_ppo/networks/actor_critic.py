@@ -88,7 +88,8 @@ class ActorCritic(Policy):
         Returns the actions for the env, the next memory, and what to record. The critic runs only to keep its memory.
         """
         sample: Tensors = {}
-        actor, extras = self.towers[0], dict[str, Any](sample=sample)
+        extras: dict[str, Any] = {"sample": sample}
+        actor = self.towers[0]
         if memory is not None:
             extras |= {"memory": memory} if self.records_memory else {}
             features, memory = self._remember(step, memory)

@@ -1,6 +1,7 @@
 """A policy in the form that the roller calls."""
 
-from collections.abc import Iterator
+import operator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -17,17 +18,23 @@ NOISE_NUMBERS = 2**22  # the most that is drawn at once
 class Actor:
     """Calls `policy.act` at every step. It samples if it has a generator, and is otherwise greedy."""
 
-    def __init__(self, policy: Policy, generator: torch.Generator | None = None) -> None:
-        self.policy, self.generator = policy, generator
+    def __init__(self, policy: Policy, generator: torch.Generator | None = None, call: Callable | None = None) -> None:
+        self.policy, self.generator, self._call = policy, generator, call or operator.call
         self._width = sum(map(width_of, Layout(policy.spec.env_spec.action, "action").leaves.values()))
         self._most_steps = min(head.noise_steps for own in policy.actor_critics.values() for head in own.heads.values())
         self._noise: Iterator[Any] = iter(())
         self._streams = 0
 
     def __call__(self, step: Step, memory: Tensor | None) -> Any:
-        noise, streams = None, step.first.shape[0]
+        return self.act(step, memory, self.next_noise(step.first.shape[0]))
+
+    def act(self, step: Step, memory: Tensor | None, noise: Any) -> Any:
+        return self._call(self.policy.act, step, memory, noise)
+
+    def next_noise(self, streams: int) -> Any:
+        noise = None
         if self.generator is not None and (streams != self._streams or (noise := next(self._noise, None)) is None):
             steps = min(self._most_steps, NOISE_NUMBERS // (streams * self._width or 1) + 1)
             self._streams, self._noise = streams, iter(unstack(self.policy.noise((steps, streams), self.generator)))
             noise = next(self._noise)
-        return self.policy.act(step, memory, noise)
+        return noise

@@ -33,9 +33,9 @@ def check_rewards_finite(columns: dict[str, Tensor], first_step: int) -> None:
                 check_finite(name, {"": row}, step)
 
 
-def check_observation(envs: Envs, step: int) -> None:
-    check_finite("observation", envs.obs, step)
-    if found := envs.observations.find_out_of_range(envs.obs, envs.arrays.convert):
+def check_observation(envs: Envs, step: int, obs: Arrays) -> None:
+    check_finite("observation", obs, step)
+    if found := envs.observations.find_out_of_range(obs, envs.arrays.convert):
         raise TrainingError(f"In env {found[0]} at step {step}, the observation {found[1]}.")
 
 

@@ -96,7 +96,7 @@ class Roller:
         self.episodes.restart()
         self.episodes.leave_out(self._envs.under_way)
         self._started = True
-        check_observation(self._envs, self.vector_steps)
+        check_observation(self._envs, self.vector_steps, self._envs.obs)
 
     def step(self, **kwargs: Any) -> Segment:
         """Take one step in each env."""
@@ -143,7 +143,7 @@ class Roller:
                 raise TrainingError(describe_exit(self._title, stop)) from None
             self.env_seconds += time.perf_counter() - started
             self.vector_steps += 1
-            check_observation(envs, self.vector_steps)
+            check_observation(envs, self.vector_steps, envs.obs)
             for key, values in given.items():
                 if key not in infos:
                     infos[key] = arrays.full((shape[0], 2, envs.size), 0, arrays.real)
@@ -186,6 +186,7 @@ class Roller:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Go on in mid-episode. Raise `CannotRestore` if the envs cannot be replayed."""
         self._started, self.reset_options = False, unpack(state["reset_options"])
+        self._envs.reset_options = self.reset_options
         self._envs.restore(state["envs"])
         self._started = True
         self._envs.first = np.array(state["first"])

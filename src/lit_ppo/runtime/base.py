@@ -14,7 +14,7 @@ from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.agent import Agent
 from lit_ppo.runtime import building, checks
 from lit_ppo.runtime.callbacks.evaluation import play_for_trainer
-from lit_ppo.runtime.compiling import CompiledLoss
+from lit_ppo.runtime.compiling import Compiled, CompiledLoss
 from lit_ppo.runtime.lifecycle import Lifecycle
 from lit_ppo.runtime.metrics import EpochLog
 from lit_ppo.runtime.optimization import Optimization
@@ -37,6 +37,7 @@ class BaseModule(LightningModule):
         super().__init__()
         self.automatic_optimization = False  # for several optimisers, and because it is a fifth faster
         self.compiles, self.epoch_log, self.optimization = compiles, EpochLog(), Optimization(self)
+        self.compiled_act: Compiled | None = None
         self.compiled_loss: CompiledLoss | None = None
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -106,7 +107,8 @@ class BaseModule(LightningModule):
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out what belongs to one fit, such as the Trainer. The next fit makes it again."""
-        return super().__getstate__() | {"optimization": Optimization(self), "compiled_loss": None, "targets": {}}
+        compiled = {"compiled_act": None, "compiled_loss": None}
+        return super().__getstate__() | compiled | {"optimization": Optimization(self), "targets": {}}
 
 
 def _wrap(hook: Callable, wrapper: Any) -> Callable:

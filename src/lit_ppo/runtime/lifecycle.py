@@ -17,7 +17,7 @@ from pytorch_lightning.callbacks import (
 from lit_ppo.core.types import Batch, Row
 from lit_ppo.runtime import checks
 from lit_ppo.runtime.callbacks.evaluation import Evaluation, evaluation_of
-from lit_ppo.runtime.compiling import CompiledLoss
+from lit_ppo.runtime.compiling import compile_parts
 from lit_ppo.runtime.first_ratio import warn_if_first_ratio_moves
 from lit_ppo.runtime.metrics import plugin_metrics, send_row, show_to_callbacks
 from lit_ppo.support.distributed import gather
@@ -66,7 +66,8 @@ class Lifecycle(Callback):
         model.optimization.start()
         for entry in model.schedules.entries.values():
             self._undo.callback(entry.restore)
-        model.compiled_loss = CompiledLoss.of(model) if model.compiles else None
+        if model.compiles:
+            compile_parts(model, trainer.datamodule, self._undo)
         self._plan_evaluation(trainer, model)
 
     def on_train_start(self, trainer: Any, model: Any) -> None:
