@@ -43,7 +43,7 @@ format: .venv/.installed-dev ## Fix the style
 results: .venv/.installed-dev ## Train and score the presets, and rewrite docs/results.* (1 to 2 hours; it can be continued)
 	$(BIN)/python benchmarks/results.py $(ARGS)
 
-bench: .venv/.installed-bench ## Time ours beside Stable-Baselines3, SBX and rsl_rl (half an hour, on an idle machine)
+bench: .venv/.installed-bench ## Time ours beside Stable-Baselines3, SBX, Rejax and rsl_rl (an hour, on an idle machine)
 	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 clean: ## Remove .venv and the caches, but no runs

@@ -22,10 +22,15 @@ class Workload:
     policy: str = "MlpPolicy"
     policy_kwargs: dict = field(default_factory=lambda: {"net_arch": [64, 64]})
     peer: str = "sb3"
+    cores: int = 1
 
 
 LSTM = {"policy": "MlpLstmPolicy", "policy_kwargs": {"lstm_hidden_size": 64, "net_arch": [64]}}
 CNN = {"policy": "CnnPolicy", "policy_kwargs": {}}
+ENVPOOL = (
+    "--data.env envpool:Pong-v5 --data.sign_rewards true --model.normalize_values false "
+    "--model.network.shared true --model.network.hidden_sizes []"
+)
 WORKLOADS = {
     "classic": Workload("CartPole-v1", 8, 128, 4, 4, 6),
     "control": Workload("Pendulum-v1", 1, 2048, 10, 32, 1),
@@ -34,7 +39,9 @@ WORKLOADS = {
     ),
     "wide": Workload("CartPole-v1", 256, 32, 4, 4, 4, "--data.vectorization native"),
     "images": Workload("ALE/Pong-v5", 8, 128, 4, 4, 1, "--config pong --data.vectorization sync", **CNN),
+    "images-2": Workload("ALE/Pong-v5", 8, 128, 4, 4, 1, ENVPOOL, **CNN, cores=2),
 }
+TENSOR_ENVS = {"CartPole-v1": "tensor_env.CartPole", "Pendulum-v1": "tensor_env.Pendulum"}
 ROBOT = "--config overlays/robot --model.learning_rate 1e-3"
 WORKLOADS |= {
     f"robot-{envs}": Workload("own_simulator.Joints", envs, 24, 5, 4, epochs, ROBOT, peer="rsl_rl")
@@ -86,19 +93,23 @@ def ours(work: Workload, device: str, options: str = "") -> None:
             trainer.strategy.barrier()
 
     PPO.configure_callbacks = lambda self: TakesTurns()
-    options += f""" --data.env {work.env} --data.num_envs {work.envs} --data.total_steps {ENDLESS}
+    given = f"""--data.env {work.env} --data.num_envs {work.envs} --data.total_steps {ENDLESS}
         --data.rollout_steps {work.steps} --data.passes {work.passes} --data.num_minibatches {work.minibatches}
         --model.learning_rate 3e-4 --evaluation.episodes 0 --wandb.mode disabled --trainer.accelerator {device}
         --run_dir {os.environ["RUN_DIR"]} {work.ours}"""
     if work.peer == "rsl_rl":
-        options += f" --data.env_kwargs.device {device}"
-    sys.exit(main(["fit", *options.split()]))
+        given += f" --data.env_kwargs.device {device}"
+    sys.exit(main(["fit", *given.split(), *options.split()]))
+
+
+def ours_on_tensors(work: Workload, device: str) -> None:
+    ours(work, device, f"--model.compile true --data.env {TENSOR_ENVS[work.env]} --data.vectorization sync")
 
 
 def peer(work: Workload, device: str, library: str) -> None:
     """With its defaults, apart from the sizes."""
     from stable_baselines3.common.callbacks import BaseCallback
-    from stable_baselines3.common.vec_env import DummyVecEnv
+    from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv
 
     if library == "sbx":
         from sbx import PPO
@@ -116,7 +127,8 @@ def peer(work: Workload, device: str, library: str) -> None:
         def _on_step(self) -> bool:
             return True
 
-    envs = DummyVecEnv([lambda: make_env(work.env)] * work.envs)
+    makers = [lambda: make_env(work.env)] * work.envs
+    envs = DummyVecEnv(makers) if work.cores == 1 else SubprocVecEnv(makers, start_method="fork")
     sizes = {"n_steps": work.steps, "n_epochs": work.passes, "batch_size": work.envs * work.steps // work.minibatches}
     model = PPO(work.policy, envs, **sizes, policy_kwargs=dict(work.policy_kwargs), seed=0, device=device)
     model.learn(ENDLESS, TakesTurns())
@@ -131,6 +143,20 @@ def rsl_rl(work: Workload, device: str) -> None:
     runner.iteration_callbacks.append(lambda *_: turns.epoch_starts())
     turns.epoch_starts()
     runner.learn(ENDLESS, init_at_random_ep_len=True)
+
+
+def rejax(work: Workload, device: str) -> None:
+    """On gymnax's form of the env, with each turn's epochs compiled as one call."""
+    import jax
+    from rejax import PPO
+
+    sizes = {"num_envs": work.envs, "num_steps": work.steps, "num_minibatches": work.minibatches}
+    ppo = PPO.create(env=work.env, **sizes, num_epochs=work.passes, agent_kwargs={"activation": "tanh"})
+    turn = jax.jit(lambda state: jax.lax.fori_loop(0, work.epochs, lambda _, own: ppo.train_iteration(own), state))
+    turns, state = Turns(1), ppo.init_state(jax.random.PRNGKey(0))
+    while True:
+        turns.epoch_starts()
+        state = jax.block_until_ready(turn(state))
 
 
 def env_alone(work: Workload, device: str) -> None:
@@ -163,17 +189,24 @@ CONTENDERS = {
     "env": env_alone,
     "sb3": lambda *given: peer(*given, "sb3"),
     "sbx": lambda *given: peer(*given, "sbx"),
+    "rejax": rejax,
     "rsl_rl": rsl_rl,
     "eager": ours,
     "compiled": lambda *given: ours(*given, "--model.compile true"),
+    "tensor": ours_on_tensors,
     "two-ranks": lambda *given: ours(*given, "--config overlays/ddp"),
 }
 
 
 def contenders_for(workload: str) -> list[str]:
-    if WORKLOADS[workload].peer == "rsl_rl":
-        return ["rsl_rl", "eager", "compiled"]
-    return [name for name in CONTENDERS if name != "rsl_rl" and (workload, name) != ("LSTM", "sbx")]  # SBX has no LSTM
+    work, left_out = WORKLOADS[workload], {"rsl_rl"}
+    if work.peer == "rsl_rl" or work.cores > 1:
+        return [work.peer, "eager", "compiled"]
+    if work.policy == LSTM["policy"]:
+        left_out |= {"sbx", "rejax"}  # they have none
+    if work.env not in TENSOR_ENVS:
+        left_out |= {"tensor", "rejax"}
+    return [name for name in CONTENDERS if name not in left_out]
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Env steps a second, beside Stable-Baselines3, sb3-contrib, SBX and rsl_rl. Use an idle Linux machine.
+"""Env steps a second, beside Stable-Baselines3, sb3-contrib, SBX, Rejax and rsl_rl. Use an idle Linux machine.
 
 python benchmarks/speed.py                             # the docs' tables
 python benchmarks/speed.py classic --only sb3 eager    # a part
@@ -22,9 +22,9 @@ from statistics import median
 
 from contenders import CONTENDERS, WORKLOADS, contenders_for
 
-# Times the peer, eager and compiled. 0 asks only that compiling is no slower than eager.
-TARGETS = {"classic": (1.8, 0), "control": (1.8, 0), "LSTM": (3, 0), "wide": (2, 0), "images": (1, 0)}
-TARGETS |= {"robot-64": (1.5, 0), "robot-1024": (1, 0), "robot-4096": (1, 0)}
+# Times the peer: eager, compiled, and compiled on a `TensorEnv`.
+TARGETS = {"classic": (1.8, 3, 6), "control": (1.8, 4.5, 10), "LSTM": (3, 9, 12), "wide": (2, 3.3, 5)}
+TARGETS |= {"images": (1, 1.4), "images-2": (1, 2), "robot-64": (1.5,), "robot-1024": (1, 1.5), "robot-4096": (1,)}
 MOST_MEMORY = 1.5  # times the peer's, when eager
 COLUMNS = ["Workload", "Contender", "Steps/s", "Times the peer (range)", "Of the limit", "Env / acting / update"]
 COLUMNS += ["Peak MiB", "Start-up, s", "Warm-up, s"]
@@ -35,8 +35,9 @@ class Contender:
 
     def __init__(self, workload: str, name: str, device: str, folder: Path, cache: str) -> None:
         self.name, self.turns, self.ranks = name, [], 2 if name == "two-ranks" else 1
-        cores = sorted(os.sched_getaffinity(0))[-self.ranks :]
-        variables = {"OMP_NUM_THREADS": "1", "RUN_DIR": str(folder / name), "TORCHINDUCTOR_CACHE_DIR": cache}
+        threads = WORKLOADS[workload].cores
+        cores = sorted(os.sched_getaffinity(0))[-self.ranks * threads :]
+        variables = {"OMP_NUM_THREADS": str(threads), "RUN_DIR": str(folder / name), "TORCHINDUCTOR_CACHE_DIR": cache}
         started = time.perf_counter()
         self.process = subprocess.Popen(
             [sys.executable, Path(__file__).with_name("contenders.py"), workload, name, device],
@@ -83,7 +84,7 @@ def race(workload: str, names: list[str], turns: int, device: str, cache: str | 
     with ExitStack() as stack:
         folder, found = Path(stack.enter_context(tempfile.TemporaryDirectory())), {}
         for name in names:
-            found[name] = Contender(workload, name, device, folder, cache or str(folder / "cache"))
+            found[name] = Contender(workload, name, device, folder, cache or str(folder / f"{name}-cache"))
             stack.callback(found[name].close)
         for _ in range(turns):
             for contender in found.values():
@@ -97,6 +98,7 @@ def rows(workload: str, found: dict[str, Contender]) -> list[list[str]]:
     for name, own in found.items():
         rate = own.ranks * work.envs * work.steps * work.epochs / own.median()
         ratios, limit = (own.ratios(found[other]) if other in found else None for other in (work.peer, "env"))
+        limit = None if name in ("rejax", "tensor") else limit  # they do not step Gymnasium's env
         split = " / ".join(
             f"{own.median(part) / own.median():.0%}" for part in ("env", "acting", "update") if part in own.turns[0]
         )
@@ -107,12 +109,11 @@ def rows(workload: str, found: dict[str, Contender]) -> list[list[str]]:
 
 
 def misses(workload: str, found: dict[str, Contender]) -> list[str]:
-    (eager, compiled), peer = TARGETS[workload], WORKLOADS[workload].peer
-    wanted = [("eager", peer, eager), ("compiled", peer, compiled) if compiled else ("compiled", "eager", 1)]
+    peer = WORKLOADS[workload].peer
     missed = [
-        f"{workload}: {name} is {ratio:.2f} times as fast as {other}, and should be {target}"
-        for name, other, target in wanted
-        if {name, other} <= found.keys() and (ratio := median(found[name].ratios(found[other]))) < target
+        f"{workload}: {name} is {ratio:.2f} times as fast as {peer}, and should be {target}"
+        for name, target in zip(("eager", "compiled", "tensor"), TARGETS[workload], strict=False)
+        if {name, peer} <= found.keys() and (ratio := median(found[name].ratios(found[peer]))) < target
     ]
     peaks = {name: contender.turns[-1]["peak"] for name, contender in found.items()}
     if (memory := peaks.get("eager", 0) / peaks.get("sb3", math.inf)) > MOST_MEMORY:
@@ -135,7 +136,7 @@ def main() -> None:
     missed = []
     for workload in arguments.workloads:
         names = [name for name in arguments.only if name in contenders_for(workload)]
-        turns = arguments.turns or (3 if workload in ("images", "robot-4096") else 15)
+        turns = arguments.turns or (3 if workload in ("images", "images-2", "robot-4096") else 15)
         found = race(workload, names, turns, arguments.device, arguments.cache)
         for row in rows(workload, found):
             print(f"| {' | '.join(row)} |", flush=True)

@@ -59,7 +59,8 @@ class RolloutDataModule(LightningDataModule):
     Args:
         env: A Gymnasium id (also `module:Id`), an id that starts with `envpool:`, `vmas:`, `mjlab:`, `mani_skill:` or
             `openspiel:`, or the dotted path of a class or function that returns a Gymnasium `Env` or `VectorEnv`, a
-            batched simulator or a PettingZoo `ParallelEnv` or `AECEnv`. In Python, also the class or function itself.
+            `TensorEnv`, a batched simulator or a PettingZoo `ParallelEnv` or `AECEnv`. In Python, also the class or
+            function itself.
         env_kwargs: Passed to it.
         wrappers: Applied in order. Each is a dotted path, or `{class_path: ..., init_args: {...}}`.
         num_envs: Envs in each process.
@@ -95,6 +96,7 @@ class RolloutDataModule(LightningDataModule):
             self-imitation on.
         self_play: Games of a turn-based env against past policies. In Python, also a dict.
         max_items: The most items of a Sequence observation, or nodes of a Graph. They are padded to this many.
+        num_workers: The processes under `async`, which each step a share of the envs. By default, one for each env.
     """
 
     spec: Spec | MultiAgentSpec
@@ -132,6 +134,7 @@ class RolloutDataModule(LightningDataModule):
         demonstrations: str | None = None,
         self_play: SelfPlayConfig | None = None,
         max_items: int | None = None,
+        num_workers: int | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(ignore=["env", "env_kwargs", "wrappers"])  # Lightning would deep-copy them
@@ -148,8 +151,13 @@ class RolloutDataModule(LightningDataModule):
         settings = (dict(env_kwargs or {}), tuple(wrappers), vectorization, self.multi_agent.method != "ippo")
         max_items = None if max_items is None else count("data.max_items", max_items, high=MOST_ITEMS)
         options: dict[str, Any] = {"start_method": start_method, "autoreset": autoreset, "max_items": max_items}
+        if num_workers is not None:
+            options["num_workers"] = count("data.num_workers", num_workers, high=MAX_WORKERS)
+            if vectorization != "async":
+                raise BadInput("data.num_workers needs data.vectorization: async. Set that, or set it to null.")
         self.env_maker = EnvMaker(env, *settings, self.info_keys, **options)
-        self.num_envs = count("data.num_envs", num_envs, high=MAX_WORKERS if vectorization == "async" else MAX_ENVS)
+        has_a_worker_each = vectorization == "async" and num_workers is None
+        self.num_envs = count("data.num_envs", num_envs, high=MAX_WORKERS if has_a_worker_each else MAX_ENVS)
         self.total_steps = count("data.total_steps", total_steps)
         self.rollout_steps = count("data.rollout_steps", rollout_steps)
         self.passes = count("data.passes", passes, high=1_000_000)

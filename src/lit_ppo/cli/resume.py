@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 # What may differ when a command is run again on its folder: how long to train, devices, compiling and logging.
 FREE_KEYS = re.compile(
-    r"data\.(total_steps|start_method)|model\.compile|(wandb|checkpoint|evaluation)\..*"
+    r"data\.(total_steps|start_method|num_workers)|model\.compile|(wandb|checkpoint|evaluation)\..*"
     r"|trainer\.(max_epochs|max_time|accelerator|devices|num_nodes|strategy)"
     r"|trainer\.(logger|log_every_n_steps|enable_progress_bar|enable_model_summary|profiler)"
 )

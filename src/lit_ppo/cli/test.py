@@ -132,7 +132,8 @@ def _env_maker(checkpoint: dict[str, Any], arguments: list[str], datamodule_clas
     num_envs = count("data.num_envs", data.pop("num_envs"), high=MAX_ENVS)
     data["vectorization"] = choice("data.vectorization", data["vectorization"], get_args(Vectorization))
 
-    maker = EnvMaker("", {}, info_keys=check_info_keys(saved.get("info_keys")), start_method=saved.get("start_method"))
+    workers = {key: saved.get(key) for key in ("start_method", "num_workers")}
+    maker = EnvMaker("", {}, info_keys=check_info_keys(saved.get("info_keys")), **workers)
     if saved.get("autoreset"):  # another env may well declare its own
         maker = replace(maker, autoreset=saved["autoreset"], is_lenient=True)
     if datamodule_class and "run" in checkpoint and checkpoint.get("datamodule_class") == datamodule_class.__name__:

@@ -12,11 +12,12 @@ import gymnasium as gym
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from lit_ppo.envs import ids
-from lit_ppo.envs.adapter import Adapter, name_of, users_own
+from lit_ppo.envs.adapter import Adapter, name_of
 from lit_ppo.envs.conventions import adapt, describe_unknown, simulator_factory
 from lit_ppo.envs.padded import with_padding
 from lit_ppo.envs.restore import Restorable
-from lit_ppo.envs.sync import SyncEnvs
+from lit_ppo.envs.shares import SharedEnvs, split_evenly
+from lit_ppo.envs.sync import SyncEnvs, make_each
 from lit_ppo.envs.workers import StartMethod, Workers
 from lit_ppo.multiagent.base_env import has_agents
 from lit_ppo.multiagent.env import JointEnv
@@ -47,6 +48,7 @@ class EnvMaker:
     autoreset: Autoreset | None = None  # of a vector env that does not say
     is_lenient: bool = False  # whether to ignore a `vectorization` or `autoreset` that was meant for another env
     max_items: int | None = None  # what Sequences and Graphs are padded to
+    num_workers: int | None = None  # under `async`; by default one for each env
 
     def vector(self, num_envs: int, check: Callable[[Any, int], None] | None = None) -> VectorEnv:
         """Make a vector env. `check` gets the first env and the number of envs, before any other is made."""
@@ -66,19 +68,14 @@ class EnvMaker:
         if is_vector:
             return first
         # These have autoreset disabled, which gives final observations with no extra step and no object arrays.
+        make = partial(self._adapted, num_envs=num_envs)
         if self.vectorization == "async":
             with contained(f"data.env ({name_of(first)})"):
                 first.close()
-            return Workers([partial(self._adapted, index, num_envs) for index in range(num_envs)], self.start_method)
-        envs: list[gym.Env] = [Restorable(Adapter(first, 0, self.info_keys))]
-        with ExitStack() as on_failure:  # those that were made may hold licences
-            for index in range(1, num_envs):
-                on_failure.callback(envs[-1].close)
-                envs.append(self._adapted(index, num_envs))
-            on_failure.pop_all()
-        if len({id(users_own(env.unwrapped)) for env in envs}) < num_envs:
-            raise BadInput("data.env returned the same env twice. It must make a new one at each call.")
-        return SyncEnvs(envs)
+            shares = split_evenly(num_envs, self.num_workers or num_envs)
+            return SharedEnvs(Workers(make, shares, self.start_method), shares)
+        adapted = Restorable(Adapter(first, 0, self.info_keys))
+        return SyncEnvs(make_each(lambda index: make(index) if index else adapted, range(num_envs)))
 
     def make(self, num_envs: int = 1) -> Any:
         """Make one env inside its wrappers, with padded observations. A PettingZoo env becomes one Gymnasium env."""

@@ -1,6 +1,7 @@
 """`data.vectorization: sync`: stepping the envs in turn, in this process."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -12,11 +13,37 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import iterate
 
 from lit_ppo.core.spaces import Layout
+from lit_ppo.envs.adapter import users_own
+from lit_ppo.support.errors import BadInput
+
+
+def make_each(make: Callable[[int], gym.Env], indices: Iterable[int]) -> list[gym.Env]:
+    """Make an env for each index. If one fails, close the others, since they may hold licences."""
+    envs = []
+    with ExitStack() as on_failure:
+        for index in indices:
+            envs.append(make(index))
+            on_failure.callback(envs[-1].close)
+        on_failure.pop_all()
+    if len({id(users_own(env.unwrapped)) for env in envs}) < len(envs):
+        raise BadInput("data.env returned the same env twice. It must make a new one at each call.")
+    return envs
+
+
+def stack_infos(infos: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Stack each key's values. As in Gymnasium, `_key` says which envs gave one, and the other rows mean nothing."""
+    stacked = {}
+    for key, filler in dict(chain.from_iterable(map(dict.items, filter(None, infos)))).items():
+        stacked[key] = np.array([info.get(key, filler) for info in infos])
+        stacked[f"_{key}"] = np.array([key in info for info in infos])
+    return stacked
 
 
 class SyncEnvs(SyncVectorEnv):
     """Has a leaner `step` than Gymnasium's, which costs more than cheap envs do. It skips what `Adapter` has already
     done, and has no autoreset."""
+
+    stack_infos = staticmethod(stack_infos)
 
     def __init__(self, envs: Sequence[gym.Env]) -> None:
         makers = [partial(envs.__getitem__, index) for index in range(len(envs))]
@@ -31,25 +58,16 @@ class SyncEnvs(SyncVectorEnv):
         for index in np.flatnonzero(options.pop("reset_mask", [True] * self.num_envs)).tolist():
             own_seed = None if seed is None else seed + index
             self._latest[index], infos[index] = self.envs[index].reset(seed=own_seed, options=options)
-        return self._stack_observations(), _stack_infos(infos)
+        return self._stack_observations(), self.stack_infos(infos)
 
     def step(self, actions: Any) -> Any:
         each = iterate(self.action_space, actions) if self._nested_actions else actions
         results = [env.step(action) for env, action in zip(self.envs, each, strict=True)]
         self._latest[:], rewards, terminated, truncated, infos = zip(*results, strict=True)
-        stacked = _stack_infos(infos) if any(infos) else {}
+        stacked = self.stack_infos(infos)
         return self._stack_observations(), np.array(rewards), np.array(terminated), np.array(truncated), stacked
 
     def _stack_observations(self) -> Any:
         if self._layout is not None:
             return self._layout.unflatten(self._layout.stack(self._latest))
         return np.array(self._latest)
-
-
-def _stack_infos(infos: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """Stack each key's values. As in Gymnasium, `_key` says which envs gave one, and the other rows mean nothing."""
-    stacked = {}
-    for key, filler in dict(chain.from_iterable(info.items() for info in infos)).items():
-        stacked[key] = np.array([info.get(key, filler) for info in infos])
-        stacked[f"_{key}"] = np.array([key in info for info in infos])
-    return stacked

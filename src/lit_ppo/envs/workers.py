@@ -9,7 +9,7 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from multiprocessing.connection import wait
@@ -21,6 +21,8 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 from gymnasium.vector.utils import CloudpickleWrapper
 
 from lit_ppo.envs.infos import LAST_INFO, SUCCESS, success_of
+from lit_ppo.envs.shares import Share
+from lit_ppo.envs.sync import make_each
 from lit_ppo.support.errors import BadInput, TrainingError, one_line
 from lit_ppo.support.imports import describe_exit
 from lit_ppo.support.notices import held_back, warn_once
@@ -35,15 +37,19 @@ STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1
 
 
 class Workers(AsyncVectorEnv):
-    def __init__(self, makers: Sequence[Callable[[], gym.Env]], start_method: StartMethod | None = None) -> None:
+    """Runs a `Share` in each process, with the envs that `make` gives for that share's indices."""
+
+    def __init__(
+        self, make: Callable[[int], gym.Env], shares: list[list[int]], start_method: StartMethod | None
+    ) -> None:
         self._is_waiting = False  # stays true if an exchange with the workers is interrupted
-        self.processes = []
+        self.processes, self._shares = [], shares
         self._forks = multiprocessing.get_context(start_method).get_start_method() == "fork"
         if not self._forks:
-            _check_pickles(makers[0])
+            _check_pickles(make)
         atexit.register(self.close)  # or Python would wait for ever for the workers of envs that were left open
         in_workers = [
-            partial(_start, make, index, os.getpid(), torch.initial_seed()) for index, make in enumerate(makers)
+            partial(_start, make, share, len(shares[0]), os.getpid(), torch.initial_seed()) for share in shares
         ]
         with self._exchange():
             # Daemons could not start processes of their own, as simulators do.
@@ -58,6 +64,10 @@ class Workers(AsyncVectorEnv):
     def step(self, actions: Any) -> Any:
         with self._exchange():
             return _show_notices(super().step(actions))
+
+    def set_attr(self, name: str, values: Any) -> None:
+        with self._exchange():
+            super().set_attr(name, values)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> Any:
         with self._exchange():
@@ -92,13 +102,30 @@ class Workers(AsyncVectorEnv):
 
     def _describe_exit(self) -> str | None:
         ended = wait([process.sentinel for process in self.processes], timeout=5)
-        for index, process in enumerate(self.processes):
+        for share, process in zip(self._shares, self.processes, strict=False):
             if process.sentinel in ended:
                 process.join()
                 code = process.exitcode or 0
                 how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
-                return f"The worker process of env {index} {how}."
+                return f"The worker process of {_name(share)} {how}."
         return None
+
+
+class _Noting(gym.Wrapper):
+    """Passes a share's warnings on, in its info."""
+
+    def reset(self, **kwargs: Any) -> Any:
+        return self._run(self.env.reset, **kwargs)
+
+    def step(self, action: Any) -> Any:
+        return self._run(self.env.step, action)
+
+    def _run(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with held_back() as texts:
+            result = method(*args, **kwargs)
+        if texts:
+            result[-1][NOTICES] = tuple(texts)
+        return result
 
 
 class _WorkerEnv(gym.Wrapper):
@@ -123,8 +150,7 @@ class _WorkerEnv(gym.Wrapper):
 
     def _run(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
-            with held_back() as texts:
-                result = method(*args, **kwargs)
+            return method(*args, **kwargs)
         except SystemExit as stop:
             raise TrainingError(describe_exit(f"Env {self.index} of data.env", stop)) from None
         except (BadInput, TrainingError) as error:
@@ -132,9 +158,6 @@ class _WorkerEnv(gym.Wrapper):
         except Exception as error:
             summary = f"Env {self.index} raised {one_line(error)} in its worker process."
             raise TrainingError(f"{summary}\n{traceback.format_exc().rstrip()}") from None
-        if texts:
-            result[-1][NOTICES] = tuple(texts)
-        return result
 
 
 def _show_notices(result: tuple) -> tuple:
@@ -144,7 +167,7 @@ def _show_notices(result: tuple) -> tuple:
     return result
 
 
-def _check_pickles(make: Callable[[], gym.Env]) -> None:
+def _check_pickles(make: Callable) -> None:
     try:
         pickle.dumps(CloudpickleWrapper(make))
     except (TypeError, pickle.PicklingError) as error:
@@ -154,18 +177,25 @@ def _check_pickles(make: Callable[[], gym.Env]) -> None:
         ) from error
 
 
-def _start(make: Callable[[], gym.Env], index: int, parent: int, seed: int) -> gym.Env:
-    if os.getpid() == parent:  # Gymnasium makes one env here, to read its spaces
-        return make()
+def _name(share: list[int]) -> str:
+    return f"env {share[0]}" if len(share) == 1 else f"envs {share[0]} to {share[-1]}"
+
+
+def _start(make: Callable[[int], gym.Env], share: list[int], width: int, parent: int, seed: int) -> gym.Env:
+    def make_one(index: int) -> gym.Env:
+        seed_globals(seed, index)
+        return _WorkerEnv(make(index), index)
+
+    if os.getpid() == parent:  # Gymnasium makes a share here, only to read its spaces
+        return Share([make(0)], 0, width)
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)  # not SIG_IGN, which an env's own subprocesses would inherit
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     torch.set_num_threads(1)  # a forked thread pool would hang
-    seed_globals(seed, index)
     try:
-        return _WorkerEnv(make(), index)
+        return _Noting(Share(make_each(make_one, share), share[0], width))
     except BadInput as error:  # Gymnasium has no way yet to send it back
-        sys.exit(f"Env {index}: {error}")
+        sys.exit(f"{_name(share).capitalize()}: {error}")
 
 
 def _exit_with_parent() -> None:

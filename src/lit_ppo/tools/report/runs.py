@@ -16,7 +16,7 @@ from lit_ppo.support.yaml_files import read_config
 # These keys change neither what is learnt nor what a score means.
 IGNORED_KEYS = re.compile(
     r"seed_everything|run_dir|ckpt_path|(wandb|checkpoint)(\..*)?|evaluation\.(every_steps|episodes|video|num_envs)"
-    r"|data\.(value_batch_size|start_method|info_keys(\..*)?)|model\.compile"
+    r"|data\.(value_batch_size|start_method|num_workers|info_keys(\..*)?)|model\.compile"
     r"|trainer\.(?!(devices|num_nodes|precision|limit_train_batches)$).*"
 )
 
