@@ -137,7 +137,7 @@ def _checked(space: Space, flat: np.ndarray, size: int) -> np.ndarray:
         )
     legal = flat == 1
     # A mask of 0 and -inf would be read the wrong way round.
-    if flat.dtype != bool and np.count_nonzero(legal) + np.count_nonzero(flat == 0) < flat.size:
+    if flat.dtype != bool and flat.dtype is not torch.bool and not (legal | (flat == 0)).all():
         raise BadInput("An action mask must hold only true or 1 for legal, and false or 0 for illegal.")
     return legal
 
