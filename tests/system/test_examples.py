@@ -54,6 +54,11 @@ def test_own_simulator_learns():
     assert rows("run")[-1]["eval/return"] > 50  # standing still gets about 22, of at most 100
 
 
+def test_tensor_env_learns():
+    fit(f"{options('tensor_env')} --model.compile false --run_dir run --wandb.mode disabled --data.total_steps 30000")
+    assert rows("run")[-1]["eval/return"] > 300
+
+
 def test_roller():
     check = "import runpy, sys; runpy.run_path('roller.py'); assert 'pytorch_lightning' not in sys.modules"
     assert float(run([sys.executable, "-c", check]).split()[-1]) > 150

@@ -18,7 +18,7 @@ from tests.forks import on_ranks
 from tests.helpers import GPU, ROOT, TINY, assert_same_run, checkpoint, cli, fit, make_trainer, rows
 from tests.integration.cli.test_resume import EVERYTHING
 from tests.integration.envs.test_arrays import Tensors
-from tests.system.cli.test_resume import ATTENTION, BRAWL, CREW, SCENES
+from tests.system.cli.test_resume import ATTENTION, BRAWL, CREW, SCENES, STAIRS
 
 STEPS = 8  # in a rollout
 SHORT = f"{TINY} --data.rollout_steps {STEPS} --data.total_steps 48 --data.passes 1 --checkpoint.every_seconds 0"
@@ -38,6 +38,7 @@ FEATURES = {
     "attention": (f"{CARTPOLE} {ATTENTION} --data.chunk_length 5", 80),
     "attention with everything": (f"{EVERYTHING} {REPLAY} {CARTPOLE} {ATTENTION}", 250),
     "sets and graphs": (SCENES, 300),
+    "tensor env": (f"{STAIRS} --config overlays/gru", 90),
     "self-imitation": (f"{CARTPOLE} {REPLAY}", 110),
     "count bonus": (f"{CARTPOLE} --config overlays/explore --config overlays/gru {REPLAY}", 145),
     "rnd": (f"{SPACES} --model.signals.rnd rnd", 170),

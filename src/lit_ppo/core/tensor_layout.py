@@ -11,7 +11,7 @@ from lit_ppo.core.types import Tensors
 
 class TensorLayout:
     def __init__(self, layout: Layout, device: torch.device) -> None:
-        self._keys = layout.keys
+        self._keys, self._device = layout.keys, device
         self._shapes = {name: shape_of(leaf) for name, leaf in layout.leaves.items()}
         self._dtypes = {name: getattr(torch, dtype.name) for name, dtype in layout.dtypes.items()}
         self._paths = layout.paths
@@ -30,7 +30,10 @@ class TensorLayout:
 
     def convert(self, flat: Tensors) -> Tensors:
         """Give each entry its space's dtype and shape."""
-        return {name: flat[name].to(dtype).reshape(-1, *self._shapes[name]) for name, dtype in self._dtypes.items()}
+        parts = {
+            name: torch.as_tensor(flat[name], dtype=own, device=self._device) for name, own in self._dtypes.items()
+        }
+        return {name: part.reshape(-1, *self._shapes[name]) for name, part in parts.items()}
 
     def unflatten(self, flat: Tensors) -> Any:
         return map_tensors(lambda name: flat[name], self._paths, str)  # type: ignore[index]

@@ -77,7 +77,8 @@ class TensorEnvs(VectorEnv):
         elapsed, limit = state.elapsed + 1, self.max_episode_steps
         truncated = torch.zeros_like(terminated) if limit is None else elapsed >= limit
         ended, stepped = terminated | truncated, iter(_same_form(start, result[0]))
-        env = map_tensors(lambda first: rows_where(ended, first, next(stepped)), start)
+        # A state is always contiguous, since a compiled graph is for one layout.
+        env = map_tensors(lambda first: rows_where(ended, first, next(stepped)).contiguous(), start)
         final_obs = map_tensors(torch.clone, self.simulator.observe(result[0]))
         return State(env, elapsed * ~ended), Transition(reward, terminated, truncated, info, final_obs)
 
@@ -85,7 +86,7 @@ class TensorEnvs(VectorEnv):
         if seed is not None:
             self.generator.manual_seed(seed)
         self.options = options or {}
-        first = map_tensors(itemgetter(0), self.draw(1)[0])
+        first = map_tensors(lambda part: part[0].clone(memory_format=torch.contiguous_format), self.draw(1)[0])
         self.state = State(first, torch.zeros(self.num_envs, dtype=torch.long, device=self.device))
         return self.present()
 

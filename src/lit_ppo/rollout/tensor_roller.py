@@ -62,6 +62,7 @@ class TensorRoller(Roller):
             )
             blocks.append(block)
         step, action, extras, result = map(concat, zip(*blocks, strict=True))
+        self._extras.flatten({name: part[0] for name, part in extras.items()})  # it refuses names that are taken
         with full_precision(self.device):
             self._envs.show(*envs.present(), first)
         ended = result.terminated | result.truncated
@@ -87,7 +88,7 @@ class TensorRoller(Roller):
             step = Step(self._obs.flatten(obs), first, torch.ones_like(first), mask)
             # An index outside its space is reported afterwards. Until then it must not reach an embedding.
             action, memory, extras = actor.act(step._replace(obs=self._obs.clamp(step.obs)), memory, own_noise)
-            extras = map_tensors(torch.clone, leaves(extras or {}))
+            extras = {name: torch.as_tensor(part).clone() for name, part in leaves(extras or {}).items()}
             action = self._actions.convert(action if isinstance(action, dict) else {"action": action})
             start, env_noise = map_tensors(lambda part: part[t], draws)  # noqa: B023 (called at once)
             with full_precision(self.device):

@@ -19,6 +19,7 @@ BRAWL = (
 )
 ATTENTION = "--model.network.memory '{class_path: attention, init_args: {window: 4}}' --model.network.memory_size 8"
 SCENES = "--data.env tests.toy_spaces.Scenes --data.max_items 4"
+STAIRS = "--data.env tests.toy_tensor_envs.Stairs --data.env_kwargs.wind 0.1"
 # A feature with state of its own adds a row here. Episodes are short, so that resumes fall inside later ones.
 RUNS = {
     "cartpole": "",
@@ -47,6 +48,9 @@ RUNS = {
     "exploration in teams": f"{EVERYTHING} {CREW} {EXPLORE} --data.multi_agent.method happo",
     "costs": "--data.env tests.toy_envs.Offers --data.env_kwargs.length 21 --model.lagrangian.cost_limit 5",
     "async": "--data.vectorization async",
+    "shares of a worker": f"{PICKY} --data.num_envs 5 --data.num_workers 2 --data.total_steps 800",
+    "tensor env with everything on two ranks": f"{EVERYTHING} {STAIRS} --trainer.devices 2 --data.total_steps 640",
+    "staggered tensor env": f"{STAIRS} {ATTENTION} --data.rollout_source staggered --trainer.precision bf16-mixed",
     "minigrid": "--data.env MiniGrid-DoorKey-5x5-v0 --data.env_kwargs.max_steps 30 --data.vectorization async",
     "atari": (
         "--config pong --data.env_kwargs '{repeat_action_probability: 0.25, max_num_frames_per_episode: 150}' "
@@ -95,7 +99,7 @@ def test_five_epochs_a_stop_and_five_more_equal_ten(options):
 
 
 def test_every_compatible_feature_at_once_trains_and_resumes_exactly_on_two_ranks():
-    """A shared network cannot go with a central critic, nor `model.compile` with several ranks."""
+    """A shared network cannot go with a central critic, and `model.compile` has tests of its own."""
     options = (
         f"{TINY} {EVERYTHING} {CREW} --data.multi_agent.method mappo --data.vectorization async --trainer.devices 2 "
         "--data.total_steps 640 --data.sign_rewards true --trainer.precision bf16-mixed --wandb.mode offline "

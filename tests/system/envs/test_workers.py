@@ -2,12 +2,14 @@ import os
 import signal
 import subprocess
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 import psutil
 import pytest
 
+from lit_ppo import RolloutDataModule
+from lit_ppo.support.errors import TrainingError
 from tests.helpers import TINY, assert_same_run, checkpoint, command, fit, refusal, rows
 
 ASYNC = f"{TINY} --data.vectorization async"
@@ -25,6 +27,36 @@ def test_async_is_the_same_run_as_sync_and_leaves_no_process():
     fit(f"{ASYNC} --data.env tests.toy_envs.Picky --run_dir async")
     assert_same_run("sync", "async")
     assert not workers()
+
+
+@pytest.mark.parametrize("env", ["tests.toy_envs.Picky", "tests.toy_teams.Mixed", "tests.toy_games.Brawl"])
+def test_workers_with_uneven_shares_give_the_same_run_and_may_change_at_a_resume(env):
+    options = f"--data.env {env} --data.num_envs 5"
+    fit(f"{TINY} {options} --run_dir sync")
+    fit(f"{ASYNC} {options} --data.num_workers 2 --run_dir async --trainer.max_epochs 2")
+    fit("--ckpt_path async/checkpoints/last.ckpt --trainer.max_epochs -1 --data.num_workers 3")
+    assert_same_run("sync", "async")
+    assert not workers()
+
+
+@pytest.mark.parametrize(("asked", "started"), [(2, 2), (None, 5), (9, 5)])
+def test_there_are_as_many_processes_as_asked_for_and_no_more_than_envs(asked, started):
+    with closing(RolloutDataModule(num_envs=5, vectorization="async", num_workers=asked).open_envs()):
+        assert len(workers()) == started
+
+
+@pytest.mark.parametrize(
+    ("options", "message"), [(TINY, "needs data.vectorization: async"), (f"{ASYNC} --data.num_workers 0", "from 1 to")]
+)
+def test_a_number_of_workers_that_cannot_apply_is_refused(options, message, capsys):
+    assert message in refusal(capsys, f"--data.num_workers 2 {options}")
+
+
+def test_a_dead_worker_is_named_by_its_envs():
+    with closing(RolloutDataModule(num_envs=5, vectorization="async", num_workers=2).open_envs()) as envs:
+        envs.workers.processes[1].kill()
+        with pytest.raises(TrainingError, match="worker process of envs 3 to 4 was killed by SIGKILL"):
+            envs.reset(seed=0)
 
 
 def test_a_refusal_that_comes_after_the_envs_are_made_leaves_no_process(capsys):

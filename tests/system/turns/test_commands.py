@@ -93,7 +93,7 @@ def test_a_compiled_loss_with_the_magnet_agrees_with_eager():
     fit(f"{options} --run_dir eager")
     before = graphs()
     fit(f"{options} --run_dir compiled --model.compile true")
-    assert graphs() == before + 1
+    assert graphs() >= before + 2  # acting and the loss
     assert rows("compiled") == [pytest.approx(row, rel=1e-3, abs=1e-5) for row in rows("eager")]
 
 

@@ -11,6 +11,7 @@ import torch
 from lit_ppo.core.spaces import Spec
 from lit_ppo.core.types import Segment
 from lit_ppo.datamodule import RolloutDataModule
+from lit_ppo.envs.tensor_envs import TensorEnvs
 from lit_ppo.envs.vector import NO_FINAL_OBSERVATION
 from lit_ppo.module import PPO
 from lit_ppo.multiagent.joint import agent_specs
@@ -64,13 +65,14 @@ def examine(model: PPO, data: RolloutDataModule, steps: int, seconds: float) -> 
         return
     yield from verdicts.findings(survey)
     yield from evaluation
+    num_envs = min(data.num_envs, 2)
     if is_batch:
         yield from simulators.findings(survey)
         for found in _run_check("seeding", repeats.seeding, policy, lambda: nullcontext(data.open_envs())):
             yield simulators.soften(found)
     else:
-        num_envs = min(data.num_envs, 2)
         yield from _run_check("seeding", repeats.seeding, policy, lambda: closing(maker.vector(num_envs)))
+    if not is_batch or isinstance(survey.roller.envs, TensorEnvs):
         yield from _run_check("resume", repeats.resume, policy, maker, num_envs, survey.roller)
     yield from _run_check("recomputing", repeats.recomputing, model, data)
     yield from _run_check("loss", _loss, model, data, survey.segment)

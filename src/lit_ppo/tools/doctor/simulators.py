@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from gymnasium.vector import AutoresetMode
 
+from lit_ppo.envs.tensor_envs import TensorEnvs
 from lit_ppo.envs.vector import NO_FINAL_OBSERVATION
 from lit_ppo.tools.doctor import Finding
 from lit_ppo.tools.doctor.survey import Survey
@@ -19,6 +20,8 @@ MODES = {
 
 def findings(survey: Survey) -> Iterator[Finding]:
     yield _resets(survey)
+    if isinstance(survey.roller.envs, TensorEnvs):  # its resume is tried out
+        return
     text = "It will not be exact, and new episodes will start. The weights, the statistics and the curve go on."
     yield Finding("note", "resume", text, "For an exact one, give a single env, with data.vectorization sync or async.")
 
