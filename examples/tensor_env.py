@@ -15,7 +15,8 @@ from lit_ppo import TensorEnv
 class CartPole(TensorEnv):
     """The state is the cart's position and speed, and the pole's angle and angular speed (Barto et al. 1983)."""
 
-    observation_space, action_space = Box(-np.inf, np.inf, (4,)), Discrete(2)
+    high = np.float32([4.8, np.inf, math.radians(24), np.inf])
+    observation_space, action_space = Box(-high, high), Discrete(2)
     max_episode_steps = 500
 
     def reset(self, count, generator):
@@ -36,7 +37,8 @@ class CartPole(TensorEnv):
 class Pendulum(TensorEnv):
     """The state is the angle from upright, and the angular speed."""
 
-    observation_space, action_space = Box(-np.float32([1, 1, 8]), np.float32([1, 1, 8])), Box(-2, 2, (1,))
+    high = np.float32([1, 1, 8])
+    observation_space, action_space = Box(-high, high), Box(-2, 2, (1,))
     max_episode_steps = 200
 
     def reset(self, count, generator):

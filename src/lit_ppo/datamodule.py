@@ -250,7 +250,7 @@ class RolloutDataModule(LightningDataModule):
             self.close_envs()
         self.env_maker = replace(self.env_maker, info_keys=info_keys)
         # `History` has the window of episodes. The roller's would put their infos, of any size, in the checkpoint.
-        roller = TensorRoller if isinstance(self.open_envs(), TensorEnvs) else Roller
+        roller: Any = TensorRoller if isinstance(self.open_envs(), TensorEnvs) else Roller
         collector.roller = roller(self.open_envs(), policy.act, device=device, window=0, keep=True, info_keys=info_keys)
         join_to_model(self, model, columns, device, chunk_length=self._plan[1])
 

@@ -18,6 +18,9 @@ class TensorEnv(nn.Module):
     action_space: Space
     max_episode_steps: int | None = None  # where episodes are truncated
 
+    def __init__(self) -> None:  # a module's own would seem to take any argument, such as a render mode
+        super().__init__()
+
     def reset(self, count: int, generator: torch.Generator) -> Any:
         """Draw `count` first states, on the CPU. They are drawn ahead, and most are never used."""
         raise NotImplementedError(f"{type(self).__name__} must define reset(count, generator).")

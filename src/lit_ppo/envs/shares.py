@@ -76,7 +76,9 @@ class SharedEnvs(VectorEnv):
         seeds: Any = None if seed is None else [seed + share[0] for share in self.shares]
         options = {"for_envs": for_envs, "masks": masks, "reset_mask": masks[self._envs].any(1)}
         obs, info = self.workers.reset(seed=seeds, options=options)
-        each = (own[0] if own else [{}] * len(share) for own, share in zip(info[RESULTS], self.shares, strict=True))
+        each: Any = (
+            own[0] if own else [{}] * len(share) for own, share in zip(info[RESULTS], self.shares, strict=True)
+        )
         return self._joined(obs), stack_infos(list(chain(*each)))
 
     def step(self, actions: Any) -> Any:

@@ -65,6 +65,8 @@ class TensorEnvs(VectorEnv):
     def observe(self, state: State) -> tuple[Any, Tensor | None]:
         """Return a copy of the observation, and any action mask."""
         obs, mask = map_tensors(torch.clone, self.simulator.observe(state.env)), self.simulator.action_masks(state.env)
+        if mask is not None and getattr(mask, "dtype", None) is not torch.bool:
+            raise BadInput("data.env: action_masks must return a tensor of booleans, which are true where legal.")
         return obs, obs[KEY] if mask is None and self._shows_mask else mask
 
     def transition(self, state: State, action: Any, start: Any, noise: Any) -> tuple[State, Transition]:

@@ -189,7 +189,7 @@ class Roller:
         self._envs.reset_options = self.reset_options
         self._envs.restore(state["envs"])
         self._started = True
-        self._envs.first = np.array(state["first"])
+        self._envs.first = self._envs.arrays.convert(np.array(state["first"]), bool)
         self.memory = map_tensors(lambda tensor: tensor.to(self.device, copy=True), state["memory"])
         self.vector_steps, self.env_steps = state["vector_steps"], state["env_steps"]
         self.episodes.load_state_dict(state["episodes"])

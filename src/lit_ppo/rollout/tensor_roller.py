@@ -5,6 +5,7 @@ from collections.abc import Callable
 from copy import deepcopy
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -52,7 +53,7 @@ class TensorRoller(Roller):
         if not self._started:
             self.reset(self._seed)
         envs, start_memory, blocks = self.envs, deepcopy(self.memory), []
-        first = self._envs.arrays.convert(self._envs.first, bool)
+        first = self._envs.first
         for size in [BLOCK] * (steps // BLOCK) + [1] * (steps % BLOCK):
             noise = [actor.next_noise(self.num_envs) for _ in range(size)]
             with full_precision(self.device):
@@ -75,8 +76,8 @@ class TensorRoller(Roller):
         self.vector_steps += steps
         infos = {key: infos.get(key, torch.zeros_like(result.reward)) for key in self.info_keys}
         final_step = as_tensors(deepcopy(Step(self._envs.obs, first, self._envs.active, self._envs.mask)), self.device)
-        columns = step, action, *result[:3], infos, extras, ended_obs
-        return Segment(*columns, start_memory, final_step, deepcopy(self.memory))
+        columns: Any = step, action, *result[:3], infos, extras, ended_obs
+        return Segment(*columns, start_memory, final_step, deepcopy(self.memory))  # type: ignore[call-arg]
 
     def _take_steps(self, actor: Actor, state: State, first: Tensor, memory: Any, draws: Any, noise: list) -> tuple:
         """Act and step once for each entry of `noise`. Return where that ends, and the [steps, B, ...] records."""
@@ -84,7 +85,7 @@ class TensorRoller(Roller):
         for t, own_noise in enumerate(noise):
             with full_precision(self.device):  # mixed precision is for the policy, not for the physics
                 obs, mask = envs.observe(state)
-            mask = None if mask is None else mask.reshape(self.num_envs, -1).to(torch.bool, copy=True)
+            mask = None if mask is None else mask.reshape(self.num_envs, -1).eq(1)
             step = Step(self._obs.flatten(obs), first, torch.ones_like(first), mask)
             # An index outside its space is reported afterwards. Until then it must not reach an embedding.
             action, memory, extras = actor.act(step._replace(obs=self._obs.clamp(step.obs)), memory, own_noise)
@@ -98,12 +99,11 @@ class TensorRoller(Roller):
         columns = iter([torch.stack(column) for column in zip(*map(tensors_in, records), strict=True)])
         return state, first, memory, map_tensors(lambda _: next(columns), records[0])
 
-    def _check(self, step: Step, result: Transition) -> None:
+    def _check(self, step: Any, result: Transition) -> None:
         """Look at all steps at once. Only after a fault go through them in turn, to name the first."""
         layout, masks, convert = self._envs.observations, self._envs.masks.layout, self._envs.arrays.convert
         ended, is_cut = result.terminated | result.truncated, result.truncated & ~result.terminated
-        # An observation in the middle of an episode is the final one of the step before it.
-        shown = {name: part[~ended | is_cut] for name, part in result.final_obs.items() if layout.has_ranges}
+        shown = {name: part[is_cut] for name, part in result.final_obs.items() if layout.has_ranges}
         seen = map_tensors(lambda part: part.flatten(0, 1), step)
         is_sound = (
             all(part.isfinite().all() for part in tensors_in((step.obs, result.final_obs, self._envs.obs)))
@@ -120,12 +120,9 @@ class TensorRoller(Roller):
             check_last_observations(self._envs, Ending(envs.tolist(), envs, last, []), result.terminated[t], at + 1)
 
     def _endings(self, ended: Tensor, info: Tensors) -> dict[int, Ending]:
-        is_over, on_host, endings = (
-            ended.numpy(force=True),
-            {key: own.numpy(force=True) for key, own in info.items()},
-            {},
-        )
-        for t in is_over.any(1).nonzero()[0].tolist():
+        is_over, endings = ended.numpy(force=True), {}
+        on_host = {key: part.numpy(force=True) for key, part in info.items()}
+        for t in np.flatnonzero(is_over.any(1)).tolist():
             (envs,) = is_over[t].nonzero()
             infos = infos_of({key: part[t] for key, part in on_host.items()}, envs, self.num_envs)
             endings[t] = Ending(envs.tolist(), envs, {}, infos)

@@ -27,6 +27,7 @@ def make_roller(env, cls=TensorRoller, num_envs=3, memory=None):
 def test_each_step_of_the_examples_equals_gymnasiums(env, name):
     segment, theirs = make_roller(env, num_envs=1).roll(450), gym.make(name)
     assert segment.ended.sum() >= 2 and env.action_space == theirs.action_space
+    assert env.observation_space == theirs.observation_space
     assert env.max_episode_steps == theirs.spec.max_episode_steps
     for t, obs in enumerate(segment.step.obs["obs"][:, 0].double().numpy()):
         if segment.step.first[t]:
@@ -126,7 +127,7 @@ def changed(method, change):
         ("step", lambda result: (result[0] | {"stair": result[0]["stair"] / 1}, *result[1:]), "became torch.float32"),
         ("observe", lambda obs: obs | {"place": obs["place"].T}, "'place'"),
         ("action_masks", lambda mask: mask[:, :2], "has 2 entries"),
-        ("action_masks", lambda mask: mask.float().log(), "only true or 1"),
+        ("action_masks", lambda mask: mask.float().log(), "tensor of booleans"),
     ],
 )
 def test_a_result_of_the_wrong_form_is_refused(method, change, message):
