@@ -192,20 +192,24 @@ def test_the_built_in_plugins_are_traced_and_nothing_is_traced_after_the_first_e
 
 
 @pytest.mark.parametrize("env", [Stairs, "CartPole-v1"])
-def test_an_edit_to_acting_or_to_the_loss_takes_effect_even_in_mid_run(env, traced, monkeypatch, caplog):
+def test_an_edit_to_acting_or_to_the_loss_takes_effect_when_a_callback_switches_it_on(env, traced, monkeypatch, caplog):
     act, ppo_loss = ActorCritic.act, PPO.ppo_loss
 
     def always_first(self, step, memory, noise=None):
         _, memory, extras = act(self, step, memory, noise)
-        extras["sample"] = {name: torch.zeros_like(part) for name, part in extras["sample"].items()}
+        extras["sample"] = {name: part * (1 - self.is_edited) for name, part in extras["sample"].items()}
         return self.to_env(extras["sample"]), memory, extras
 
     class Edit(Spy):
-        def on_train_epoch_end(self, trainer, module):
-            if trainer.current_epoch == 1:
-                monkeypatch.setattr(ActorCritic, "act", always_first)
-                monkeypatch.setattr(PPO, "ppo_loss", lambda self, batch: 0 * ppo_loss(self, batch) + 7)
+        def on_train_epoch_start(self, trainer, module):
+            super().on_train_epoch_start(trainer, module)
+            module.policy.is_edited = trainer.current_epoch >= 2
 
+    def constant(self, batch):
+        return 0 * ppo_loss(self, batch) + 7 if self.policy.is_edited else ppo_loss(self, batch)
+
+    monkeypatch.setattr(ActorCritic, "act", always_first)
+    monkeypatch.setattr(PPO, "ppo_loss", constant)
     trained(PPO, True, {}, spy := Edit(), env=env)
     acted = [any(part.any() for batch in epoch for part in batch.action.values()) for epoch in spy.batches]
     assert acted == [True, True, False, False] and "eagerly" not in caplog.text

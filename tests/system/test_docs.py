@@ -110,6 +110,7 @@ def test_the_other_examples_run():
     assert example("docs/networks.md")["trainer"].lightning_module.policy.actor.encoder.size == 256
     assert example("docs/self-imitation.md")["steps"]["obs"].shape == (32, 4)
     assert example("docs/sets-and-graphs.md")["action"] in (0, 1)
+    assert example("docs/tensor-envs.md")["trainer"].callback_metrics["episode/distance"] > 0
     assert example("docs/games.md")["env"].game_state.is_terminal()
     scope = example("docs/several-agents.md")
     assert list(scope["actions"]) == list(scope["values"]) == scope["env"].agents
