@@ -11,6 +11,7 @@ from typing import Any, Literal
 import gymnasium as gym
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from lit_ppo.core.tensor_env import TensorEnv
 from lit_ppo.envs import ids
 from lit_ppo.envs.adapter import Adapter, name_of
 from lit_ppo.envs.conventions import adapt, describe_unknown, simulator_factory
@@ -132,7 +133,7 @@ class EnvMaker:
             for name in ("parallel_env", "env") if isinstance(factory, ModuleType) else ("parallel_env",):
                 if hasattr(factory, name):
                     return getattr(factory, name)
-        if not callable(factory):
+        if not callable(factory) or isinstance(factory, TensorEnv):  # as a module, an instance is callable too
             raise BadInput(f"data.env must be an id, or a class or function that makes an env, not {self.env!r}.")
         return factory
 

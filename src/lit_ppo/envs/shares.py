@@ -1,6 +1,7 @@
 """Several envs in one worker. Gymnasium's `AsyncVectorEnv` takes each worker's share of the envs for a single env."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from itertools import chain
 from typing import Any
 
@@ -11,6 +12,7 @@ from gymnasium.vector.utils import batch_space
 
 from lit_ppo.core.spaces import Layout
 from lit_ppo.envs.sync import SyncEnvs, stack_infos
+from lit_ppo.support.errors import BadInput
 
 RESULTS = "results"  # in a share's info: its envs' own results, in a tuple so that Gymnasium does not stack them
 
@@ -41,8 +43,8 @@ class Share(gym.Env):
         obs, *numbers, infos = self.envs.step(action)
         return self._padded(obs), 0.0, False, False, {RESULTS: (*(part.tolist() for part in numbers), infos)}
 
-    def call_each(self, name: str) -> tuple:
-        return self.envs.call(name)
+    def call_each(self, name: str, args: tuple, kwargs: dict[str, Any]) -> tuple:
+        return self.envs.call(name, *args, **kwargs)
 
     def set_each(self, setting: tuple[str, list]) -> None:
         self.envs.set_attr(*setting)
@@ -50,7 +52,9 @@ class Share(gym.Env):
     setting = property(fset=set_each, fget=lambda _: None)  # Gymnasium can set an attribute for each worker
 
     def close(self) -> None:
-        self.envs.close()
+        with ExitStack() as each:  # also if one of them raises
+            for env in self.envs.envs:
+                each.callback(env.close)
 
     def _padded(self, obs: Any) -> Any:
         size = self.envs.num_envs
@@ -86,14 +90,21 @@ class SharedEnvs(VectorEnv):
         *numbers, infos = (list(chain(*parts)) for parts in zip(*info[RESULTS], strict=True))
         return self._joined(obs), *map(np.array, numbers), stack_infos(infos)
 
-    def call(self, name: str) -> tuple:
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple:
         """Return each env's attribute, or the result of its method."""
-        return tuple(chain(*self.workers.call("call_each", name)))
+        return tuple(chain(*self.workers.call("call_each", name, args, kwargs)))
 
     get_attr = call
 
-    def set_attr(self, name: str, values: list[Any]) -> None:
+    def set_attr(self, name: str, values: Any) -> None:
+        """Give each env its own entry of a list or tuple, or all of them any other value."""
+        values = values if isinstance(values, list | tuple) else [values] * self.num_envs
+        if len(values) != self.num_envs:
+            raise BadInput(f"set_attr got {len(values)} values for {self.num_envs} envs.")
         self.workers.set_attr("setting", [(name, [values[index] for index in share]) for share in self.shares])
+
+    def render(self) -> tuple:
+        return self.call("render")
 
     def close_extras(self, **kwargs: Any) -> None:
         self.workers.close(**kwargs)

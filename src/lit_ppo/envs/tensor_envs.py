@@ -13,7 +13,7 @@ from lit_ppo.core.masks import KEY, MaskLayout, has_mask_entry
 from lit_ppo.core.tensor_env import TensorEnv
 from lit_ppo.core.trees import as_tensors, map_tensors, rows_where, tensors_in, tensors_like
 from lit_ppo.envs.restore import CannotRestore
-from lit_ppo.support.errors import BadInput, count_or_none, one_line
+from lit_ppo.support.errors import BadInput, count_or_none
 
 
 class State(NamedTuple):
@@ -35,6 +35,8 @@ class TensorEnvs(VectorEnv):
     state: State
 
     def __init__(self, env: TensorEnv, num_envs: int) -> None:
+        if "training" not in vars(env):
+            raise BadInput(f"data.env: {type(env).__name__}.__init__ must call super().__init__().")
         for name in ("observation_space", "action_space"):
             if not isinstance(space := getattr(env, name, None), Space):
                 raise BadInput(f"data.env: {type(env).__name__} must set {name} to a Gymnasium space.")
@@ -44,7 +46,8 @@ class TensorEnvs(VectorEnv):
         self.device = next((buffer.device for buffer in env.buffers()), torch.device("cpu"))
         self.generator = torch.Generator()
         self.options: dict[str, Any] = {}  # keyword arguments for the env's `reset`
-        self._shows_mask = has_mask_entry(env.observation_space) and MaskLayout(env.action_space).applies
+        self._takes_masks = MaskLayout(env.action_space).applies
+        self._shows_mask = has_mask_entry(env.observation_space)
 
     def to(self, device: torch.device) -> None:
         self.simulator, self.device = self.simulator.to(device), device
@@ -58,31 +61,36 @@ class TensorEnvs(VectorEnv):
         """Return [steps, B, ...] first states and noise, for that many calls of `transition`."""
         count = steps * self.num_envs
         drawn = self.simulator.reset(count, self.generator, **self.options), self.simulator.noise(count, self.generator)
-        if not tensors_in(drawn[0]) or any(part.shape[:1] != (count,) for part in tensors_in(drawn)):
+        _check_tensors("the result of reset", drawn[0])
+        _check_tensors("the result of noise", () if drawn[1] is None else drawn[1])
+        if any(part.shape[:1] != (count,) for part in tensors_in(drawn)):
             raise BadInput("data.env: reset and noise must return tensors with `count` rows.")
         return map_tensors(lambda part: part.to(self.device).unflatten(0, (steps, -1)), drawn)
 
     def observe(self, state: State) -> tuple[Any, Tensor | None]:
         """Return a copy of the observation, and any action mask."""
-        obs, mask = map_tensors(torch.clone, self.simulator.observe(state.env)), self.simulator.action_masks(state.env)
+        obs, mask = self._observation(state.env), self.simulator.action_masks(state.env)
         if mask is not None and getattr(mask, "dtype", None) is not torch.bool:
             raise BadInput("data.env: action_masks must return a tensor of booleans, which are true where legal.")
-        return obs, obs[KEY] if mask is None and self._shows_mask else mask
+        if mask is None and self._shows_mask and not isinstance(mask := obs[KEY], Tensor):
+            raise BadInput(f"data.env: a TensorEnv's {KEY} must be one tensor of [B, choices]. Join its parts.")
+        return obs, mask if self._takes_masks else None
 
     def transition(self, state: State, action: Any, start: Any, noise: Any) -> tuple[State, Transition]:
         """Step every env, and put those whose episode has ended at their `start`."""
         result = self.simulator.step(state.env, map_tensors(torch.clone, action), noise)
-        if not isinstance(result, tuple) or len(result) not in (3, 4):
-            raise BadInput("data.env: step must return (state, reward, terminated), and may add an info.")
-        reward, terminated = self._per_env("reward", result[1]).float(), self._per_env("terminated", result[2]).bool()
-        info = {key: self._per_env(f"info[{key!r}]", part) for key, part in (result[3] if result[3:] else {}).items()}
+        after, reward, terminated, info = _four_values(result)
+        _check_tensors("the state", after)
+        if _form(after) != _form(start):
+            raise BadInput(f"data.env: reset gives a state of {_form(start)}, but step gives {_form(after)}.")
+        reward, terminated = self._per_env("reward", reward).float(), self._per_env("terminated", terminated).bool()
+        info = {key: self._per_env(f"info[{key!r}]", part) for key, part in info.items()}
         elapsed, limit = state.elapsed + 1, self.max_episode_steps
         truncated = torch.zeros_like(terminated) if limit is None else elapsed >= limit
-        ended, stepped = terminated | truncated, iter(_same_form(start, result[0]))
+        ended, stepped = terminated | truncated, iter(tensors_like(start, after))
         # A state is always contiguous, since a compiled graph is for one layout.
         env = map_tensors(lambda first: rows_where(ended, first, next(stepped)).contiguous(), start)
-        final_obs = map_tensors(torch.clone, self.simulator.observe(result[0]))
-        return State(env, elapsed * ~ended), Transition(reward, terminated, truncated, info, final_obs)
+        return State(env, elapsed * ~ended), Transition(reward, terminated, truncated, info, self._observation(after))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None:
@@ -119,22 +127,38 @@ class TensorEnvs(VectorEnv):
         self.state = map_tensors(lambda _: next(parts).to(self.device, copy=True), self.state)
         self.generator.set_state(snapshot["generator"].cpu())
 
+    def _observation(self, env_state: Any) -> Any:
+        _check_tensors("the observation", obs := self.simulator.observe(env_state))
+        return map_tensors(torch.clone, obs)
+
     def _per_env(self, name: str, value: Any) -> Tensor:
         if not isinstance(value, Tensor) or value.numel() != self.num_envs:
             raise BadInput(f"data.env: step must give {name} as a tensor with one number for each env.")
         return value.reshape(self.num_envs).clone()
 
 
-def _same_form(first: Any, stepped: Any) -> list[Tensor]:
-    """List a stepped state's tensors, and refuse any that `torch.where` would silently broadcast or convert."""
-    problem = "data.env: step must return a state with the structure, shapes and dtypes that reset gives"
-    try:
-        parts = tensors_like(first, stepped)
-    except (LookupError, TypeError) as error:
-        raise BadInput(f"{problem} ({one_line(error)}).") from error
-    for old, new in zip(tensors_in(first), parts, strict=True):
-        if not isinstance(new, Tensor):
-            raise BadInput(f"{problem}, but a tensor became a {type(new).__name__}.")
-        if old.shape != new.shape or old.dtype != new.dtype:
-            raise BadInput(f"{problem}, but {old.dtype} of {list(old.shape)} became {new.dtype} of {list(new.shape)}.")
-    return parts
+def _four_values(result: Any) -> tuple:
+    if isinstance(result, tuple) and len(result) == 3:
+        return (*result, {})
+    if isinstance(result, tuple) and len(result) == 4 and isinstance(result[3], dict):
+        return result
+    raise BadInput(
+        "data.env: step must return (state, reward, terminated), and may add a dict of infos. "
+        "For a time limit, set max_episode_steps."
+    )
+
+
+def _check_tensors(what: str, tree: Any) -> None:
+    """Refuse any other leaf, since it could be neither reset nor saved for each env."""
+    if isinstance(tree, dict | tuple | list):
+        for child in tree.values() if isinstance(tree, dict) else tree:
+            _check_tensors(what, child)
+    elif not isinstance(tree, Tensor):
+        raise BadInput(
+            f"data.env: {what} must be tensors, or dicts and tuples of them, but has the type {type(tree).__name__}."
+        )
+
+
+def _form(tree: Any) -> Any:
+    """Return each tensor's dtype and shape. `torch.where` would silently convert or broadcast one that differs."""
+    return map_tensors(lambda part: (part.dtype, list(part.shape)), tree)  # type: ignore[arg-type,return-value]

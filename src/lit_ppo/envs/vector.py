@@ -75,6 +75,11 @@ class Envs:
         self.masks = VectorMasks(vector, spec.action)
         self.first = np.ones(self.size, bool)
 
+    def set_reset_options(self, options: dict[str, Any]) -> None:
+        self.reset_options = options
+        if isinstance(inner := self.vector.unwrapped, TensorEnvs):  # it starts its own episodes
+            inner.options = options
+
     def reset(self, seed: int | None) -> None:
         """Reset all envs. Gymnasium gives env i the seed `seed + i`."""
         options = {"options": dict(self.reset_options)} if self.reset_options else {}
@@ -86,14 +91,14 @@ class Envs:
         self.arrays = arrays_of(obs)
         self.first, self.active = first, self.arrays.full((self.size,), True, bool)
         self._library = library_of(self.first)
-        self.obs, self.mask = self._read(obs, self.size), self.masks.read(obs, info, self.active)
+        self.obs, self.mask = self.read(obs, self.size), self.masks.read(obs, info, self.active)
         self.under_way = self._library.where(info[UNDER_WAY])[0].tolist() if UNDER_WAY in info else []
 
     def step(self, action: Arrays) -> Outcome:
         where, per_env = self._library.where, self._per_env
         result = self.vector.step(self.actions.unflatten(action, self.arrays.convert))
         obs, reward, terminated, truncated, info = five_values(result)
-        self.obs, infos = self._read(obs, self.size), self._info_values(info, self.active) if info else {}
+        self.obs, infos = self.read(obs, self.size), self._info_values(info, self.active) if info else {}
         reward = per_env(reward, self.arrays.real, "the reward")
         terminated, truncated = per_env(terminated, bool, "terminated"), per_env(truncated, bool, "truncated")
         final = next((info[key] for key in ("final_obs", "final_observation") if info.get(key) is not None), None)
@@ -153,12 +158,12 @@ class Envs:
     def _reset_some(self, which: Array) -> None:
         options = self.reset_options | {"reset_mask": self.arrays.copy(which)}
         obs, info = two_values(self.vector.reset(options=options))
-        self.obs = self._read(obs, self.size)
+        self.obs = self.read(obs, self.size)
         self.logs.add(info.get("log"))
         if (mask := self.masks.read(obs, info, which)) is not None:
             self.mask = mask if self.mask is None else mask & self.mask  # each allows all in the other's rows
 
-    def _read(self, obs: Any, *batch: int, where: str = "the vector env") -> Arrays:
+    def read(self, obs: Any, *batch: int, where: str = "the vector env") -> dict[str, Array]:
         try:
             return self.observations.flatten_one(obs, self.arrays.convert, batch)
         except BadInput as error:
@@ -193,7 +198,7 @@ class Envs:
         return found
 
     def _final_obs(self, final: Any, obs: Any, ended: Array) -> Arrays:
-        read, missing = partial(self._read, where='info["final_obs"]'), set()
+        read, missing = partial(self.read, where='info["final_obs"]'), set()
         if final is None:
             warn_once(NO_FINAL_OBSERVATION)
             return {}

@@ -8,11 +8,11 @@ import signal
 import sys
 import threading
 import traceback
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from multiprocessing.connection import wait
+from operator import itemgetter
 from typing import Any, Literal
 
 import gymnasium as gym
@@ -82,8 +82,10 @@ class Workers(AsyncVectorEnv):
             process.join()
 
     def _raise_if_errors(self, successes: Any) -> None:
-        with warnings.catch_warnings(action="ignore"):  # Gymnasium repeats the error as several warnings
-            super()._raise_if_errors(successes)
+        """Gymnasium's own would repeat the error as several warnings, and fail on any `%` in its text."""
+        if errors := [self.error_queue.get() for success in successes if not success]:
+            _, kind, message, _ = min(errors, key=itemgetter(0))
+            raise kind(message)
 
     @contextmanager
     def _exchange(self) -> Iterator[None]:

@@ -109,7 +109,8 @@ class Roller:
         if not self._started:
             self.reset(self._seed)
         envs, start_memory, before = self._envs, deepcopy(self.memory), self.vector_steps
-        shape, arrays, envs.reset_options = (count("steps", steps), envs.size), envs.arrays, self.reset_options
+        shape, arrays = (count("steps", steps), envs.size), envs.arrays
+        envs.set_reset_options(self.reset_options)
         obs, actions = (_blank(layout, shape, arrays) for layout in (envs.observations, envs.actions))
         first, active, terminated, truncated = arrays.empty((4, *shape), bool)
         reward, infos = arrays.empty(shape, arrays.real), {}

@@ -3,7 +3,7 @@
 import operator
 from collections.abc import Callable
 from copy import deepcopy
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,10 +19,19 @@ from lit_ppo.networks.layers import full_precision
 from lit_ppo.rollout.actor import Actor
 from lit_ppo.rollout.checks import check_last_observations, check_mask, check_observation, check_rewards_finite
 from lit_ppo.rollout.roller import Roller
-from lit_ppo.support.errors import count
+from lit_ppo.support.errors import BadInput, count
 from lit_ppo.support.imports import contained
 
 BLOCK = 8  # steps in one call. A graph holds each, so more would take longer to compile
+
+
+class Steps(NamedTuple):
+    """The records of some steps, [steps, B, ...]. The observations are in the dtypes that the env gave."""
+
+    step: Step
+    action: Tensors
+    extras: Tensors
+    result: Transition
 
 
 class TensorRoller(Roller):
@@ -37,19 +46,17 @@ class TensorRoller(Roller):
     def __init__(self, envs: TensorEnvs, policy: Callable, **options: Any) -> None:
         super().__init__(envs, policy, **options)
         envs.to(self.device)
-        self._obs, self._actions = (
-            TensorLayout(self._envs.observations, self.device),
-            TensorLayout(self._envs.actions, self.device),
-        )
+        self._obs = TensorLayout(self._envs.observations, self.num_envs, self.device)
+        self._actions = TensorLayout(self._envs.actions, self.num_envs, self.device)
 
     def roll(self, steps: int, /, **kwargs: Any) -> Segment:
-        self.envs.options = self.reset_options
         if type(self.policy) is not Actor or kwargs:
             return super().roll(steps, **kwargs)
         with torch.no_grad(), contained(self._title):
             return self._roll(self.policy, count("steps", steps))
 
     def _roll(self, actor: Actor, steps: int) -> Segment:
+        self._envs.set_reset_options(self.reset_options)
         if not self._started:
             self.reset(self._seed)
         envs, start_memory, blocks = self.envs, deepcopy(self.memory), []
@@ -62,7 +69,9 @@ class TensorRoller(Roller):
                 self._take_steps, actor, envs.state, first, self.memory, draws, noise
             )
             blocks.append(block)
-        step, action, extras, result = map(concat, zip(*blocks, strict=True))
+        step, action, extras, result = _join(blocks)
+        step = step._replace(obs=self._envs.read(self._obs.unflatten(step.obs), steps, self.num_envs))
+        result = result._replace(final_obs=self._envs.read(self._obs.unflatten(result.final_obs), steps, self.num_envs))
         self._extras.flatten({name: part[0] for name, part in extras.items()})  # it refuses names that are taken
         with full_precision(self.device):
             self._envs.show(*envs.present(), first)
@@ -88,16 +97,19 @@ class TensorRoller(Roller):
             mask = None if mask is None else mask.reshape(self.num_envs, -1).eq(1)
             step = Step(self._obs.flatten(obs), first, torch.ones_like(first), mask)
             # An index outside its space is reported afterwards. Until then it must not reach an embedding.
-            action, memory, extras = actor.act(step._replace(obs=self._obs.clamp(step.obs)), memory, own_noise)
+            seen = step._replace(obs=self._obs.clamp(self._obs.cast(step.obs)))
+            action, memory, extras = actor.act(seen, memory, own_noise)
             extras = {name: torch.as_tensor(part).clone() for name, part in leaves(extras or {}).items()}
-            action = self._actions.convert(action if isinstance(action, dict) else {"action": action})
+            action = self._actions.cast(
+                self._actions.reshape(action if isinstance(action, dict) else {"action": action})
+            )
             start, env_noise = map_tensors(lambda part: part[t], draws)  # noqa: B023 (called at once)
             with full_precision(self.device):
                 state, result = envs.transition(state, self._actions.unflatten(action), start, env_noise)
-            records.append((step, action, extras, result._replace(final_obs=self._obs.flatten(result.final_obs))))
+            record = Steps(step, action, extras, result._replace(final_obs=self._obs.flatten(result.final_obs)))
+            records.append(map_tensors(lambda part: part[None], record))
             first = result.terminated | result.truncated
-        columns = iter([torch.stack(column) for column in zip(*map(tensors_in, records), strict=True)])
-        return state, first, memory, map_tensors(lambda _: next(columns), records[0])
+        return state, first, memory, _join(records)
 
     def _check(self, step: Any, result: Transition) -> None:
         """Look at all steps at once. Only after a fault go through them in turn, to name the first."""
@@ -127,3 +139,12 @@ class TensorRoller(Roller):
             infos = infos_of({key: part[t] for key, part in on_host.items()}, envs, self.num_envs)
             endings[t] = Ending(envs.tolist(), envs, {}, infos)
         return endings
+
+
+def _join(parts: list[Steps]) -> Steps:
+    for part in parts:
+        if sorted(part.extras) != sorted(parts[0].extras):
+            raise BadInput(f"The policy's extras changed between steps, from {[*parts[0].extras]} to {[*part.extras]}.")
+        if sorted(part.result.info) != sorted(parts[0].result.info):
+            raise BadInput("data.env: a TensorEnv's step must give the same infos at every step.")
+    return concat(parts)

@@ -80,7 +80,9 @@ class Compiled:
                 return self._graph(function, *args)
             torch.compiler.cudagraph_mark_step_begin()
             return map_tensors(torch.clone, self._graph(function, *args))
-        except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
+        except torch._dynamo.exc.FailOnRecompileLimitHit:
+            self.give_up("a Python value or a shape that it reads keeps changing. Keep a changing number in a buffer.")
+        except torch._dynamo.exc.TorchDynamoException as error:
             self.give_up(_explain(error))
         finally:
             for entry, value in numbers:

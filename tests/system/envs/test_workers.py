@@ -5,6 +5,7 @@ import time
 from contextlib import closing, suppress
 from pathlib import Path
 
+import gymnasium as gym
 import psutil
 import pytest
 
@@ -50,6 +51,23 @@ def test_there_are_as_many_processes_as_asked_for_and_no_more_than_envs(asked, s
 )
 def test_a_number_of_workers_that_cannot_apply_is_refused(options, message, capsys):
     assert message in refusal(capsys, f"--data.num_workers 2 {options}")
+
+
+def test_each_env_can_be_reached_as_in_gymnasiums_vector_envs():
+    with closing(RolloutDataModule(num_envs=3, vectorization="async", num_workers=2).open_envs()) as envs:
+        envs.set_attr("force_mag", 4)
+        envs.set_attr("gravity", [1, 2, 3])
+        assert envs.get_attr("force_mag") == (4, 4, 4) and envs.call("get_wrapper_attr", "gravity") == (1, 2, 3)
+
+
+def test_a_percent_sign_in_an_envs_error_stays_text():
+    class Divides(gym.Wrapper):
+        def reset(self, **kwargs):
+            return 1 % 0
+
+    with pytest.raises(TrainingError, match="Env 0 raised ZeroDivisionError"):
+        RolloutDataModule(num_envs=2, vectorization="async", wrappers=[Divides]).open_envs().reset()
+    assert not workers()
 
 
 def test_a_dead_worker_is_named_by_its_envs():

@@ -4,6 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from gymnasium.vector import VectorWrapper
 
 from examples.tensor_env import CartPole, Pendulum
 from lit_ppo import BadInput, Roller
@@ -95,8 +96,23 @@ def test_an_env_that_works_in_place_does_not_change_what_was_recorded():
     assert_equal(make_roller(InPlace()).roll(20), make_roller(Stairs()).roll(20))
 
 
-def test_reset_options_reach_the_episodes_that_start_later():
-    (roller := make_roller(Stairs())).roll(1)
+def test_infos_are_matched_by_name_and_a_mask_may_come_at_only_some_steps():
+    class Fickle(Stairs):
+        def step(self, state, action, noise):
+            *result, info = super().step(state, action, noise)
+            return *result, dict(reversed(info.items())) if state["stair"][0] % 2 else info
+
+        def action_masks(self, state):
+            return None if (mask := super().action_masks(state)).all() else mask
+
+    assert_equal(*(make_roller(env).roll(40)._replace(final_step=None) for env in (Fickle(), Stairs())))
+
+
+@pytest.mark.parametrize(
+    "cls", [TensorRoller, lambda envs, *given, **named: Roller(VectorWrapper(envs), *given, **named)]
+)
+def test_reset_options_reach_the_episodes_that_start_later_also_through_a_wrapper(cls):
+    (roller := make_roller(Stairs(), cls)).roll(1)
     roller.reset_options = {"lowest": 3}
     step = roller.roll(20).step
     assert set(step.obs["stair"][step.first].tolist()) == {3, 4}
@@ -123,8 +139,19 @@ def changed(method, change):
         ("reset", lambda state: {name: part[:1] for name, part in state.items()}, "`count` rows"),
         ("step", lambda result: result[:2], r"must return \(state, reward, terminated\)"),
         ("step", lambda result: (result[0], 1.0, result[2]), "reward as a tensor"),
-        ("step", lambda result: ({"stair": result[0]["stair"]}, *result[1:]), "KeyError: 'place'"),
-        ("step", lambda result: (result[0] | {"stair": result[0]["stair"] / 1}, *result[1:]), "became torch.float32"),
+        ("step", lambda result: ({"stair": result[0]["stair"]}, *result[1:]), "but step gives {'stair'"),
+        (
+            "step",
+            lambda result: (result[0] | {"stair": result[0]["stair"] / 1}, *result[1:]),
+            "'stair': .torch.float32",
+        ),
+        ("step", lambda result: (result[0] | {"more": result[1]}, *result[1:]), "but step gives .*'more'"),
+        ("step", lambda result: (*result[:3], result[2]), "set max_episode_steps"),
+        ("step", lambda result: result if result[2].any() else result[:3], "the same infos at every step"),
+        ("reset", lambda state: state | {"time": 0}, "but has the type int"),
+        ("noise", lambda _: np.zeros(3), "noise must be tensors"),
+        ("observe", lambda obs: obs | {"place": obs["place"].numpy()}, "observation must be tensors"),
+        ("observe", lambda obs: obs | {"stair": obs["stair"] + 0.5 * (obs["stair"] == 6)}, "does not fit"),
         ("observe", lambda obs: obs | {"place": obs["place"].T}, "'place'"),
         ("action_masks", lambda mask: mask[:, :2], "has 2 entries"),
         ("action_masks", lambda mask: mask.float().log(), "tensor of booleans"),
@@ -132,7 +159,7 @@ def changed(method, change):
 )
 def test_a_result_of_the_wrong_form_is_refused(method, change, message):
     with pytest.raises(BadInput, match=message):
-        make_roller(changed(method, change)).roll(8)
+        make_roller(changed(method, change)).roll(40)
 
 
 @pytest.mark.parametrize(
