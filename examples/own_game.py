@@ -50,9 +50,7 @@ class Nim(AECEnv):
         self.infos = self._infos()
 
     def render(self):
-        return (
-            f"Heaps {self.left.tolist()}. Move {self.stones} x h + n takes n + 1 stones from heap h, counting from 0."
-        )
+        return f"Heaps {self.left.tolist()}. Move {self.stones} x h + n takes n + 1 from heap h, counting from 0."
 
     def close(self):
         pass
