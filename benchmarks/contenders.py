@@ -154,6 +154,8 @@ def rejax(work: Workload, device: str) -> None:
     ppo = PPO.create(env=work.env, **sizes, num_epochs=work.passes, agent_kwargs={"activation": "tanh"})
     turn = jax.jit(lambda state: jax.lax.fori_loop(0, work.epochs, lambda _, own: ppo.train_iteration(own), state))
     turns, state = Turns(1), ppo.init_state(jax.random.PRNGKey(0))
+    # The first state has weakly typed numbers, with which the second turn would be compiled again.
+    state = jax.tree.map(lambda own, later: jax.numpy.asarray(own, later.dtype), state, jax.eval_shape(turn, state))
     while True:
         turns.epoch_starts()
         state = jax.block_until_ready(turn(state))
