@@ -3,7 +3,6 @@ CONFIG ?= configs/cartpole.yaml
 SEEDS ?= 1 2 3
 JOBS ?= 1
 OUT ?= runs/$(shell echo $(basename $(notdir $(CONFIG))) | tr " " +)-seeds
-COMMA := ,
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
@@ -18,9 +17,7 @@ train: .venv/.installed ## Train CartPole, or CONFIG=... with ARGS="..."
 	$(BIN)/python -m lit_ppo fit $(addprefix --config ,$(CONFIG)) $(ARGS)
 
 seeds: .venv/.installed ## Train CONFIG=... on SEEDS="1 2 3", JOBS at a time, into OUT=..., and report on them
-	printf '%s\n' $(subst $(COMMA), ,$(SEEDS)) | xargs -P $(JOBS) -I @SEED \
-		$(BIN)/python -m lit_ppo fit $(addprefix --config ,$(CONFIG)) $(ARGS) --seed_everything @SEED --run_dir "$(OUT)/@SEED"
-	$(BIN)/python -m lit_ppo report "$(OUT)" --output "$(OUT)"
+	$(BIN)/python -m lit_ppo sweep $(addprefix --config ,$(CONFIG)) $(ARGS) --seeds "$(SEEDS)" --jobs $(JOBS) --output "$(OUT)"
 
 test: .venv/.installed-dev ## Run the unit, contract and integration tests, with ARGS="..." for pytest
 	$(PYTEST) tests/unit tests/contracts tests/integration $(ARGS)

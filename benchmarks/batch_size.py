@@ -10,8 +10,8 @@ import math
 from pathlib import Path
 
 import numpy as np
+from common import read, train_all
 from matplotlib.figure import Figure
-from runner import read, train_all
 
 SEEDS, DIVISORS = 5, (1, 4, 16)
 TASK = (

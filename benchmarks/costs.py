@@ -11,7 +11,7 @@ from statistics import fmean
 
 import gymnasium as gym
 import numpy as np
-from runner import train_all
+from common import train_all
 
 from lit_ppo.agent import load_policy
 from lit_ppo.envs.make import EnvMaker

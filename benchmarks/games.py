@@ -14,9 +14,9 @@ from pathlib import Path
 import numpy as np
 import pyspiel
 import torch
+from common import read, train_all
 from open_spiel.python.algorithms import exploitability, mcts
 from open_spiel.python.policy import TabularPolicy
-from runner import read, train_all
 
 from lit_ppo import RolloutDataModule, Step, load_agent
 

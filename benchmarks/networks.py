@@ -16,7 +16,7 @@ import gymnasium as gym
 import numpy as np
 import popgym  # noqa: F401 (it registers its envs)
 import small_tasks
-from runner import read, train, train_all
+from common import read, train, train_all
 
 from lit_ppo import RolloutSource, load_agent
 from lit_ppo.core.trees import tensors_in

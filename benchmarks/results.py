@@ -1,4 +1,4 @@
-"""Train the presets with `fit`, score them with `test`, and draw their curves with `report`. It takes an hour or two
+"""Train the presets with `sweep`, score them with `test`, and draw their curves with `report`. It takes an hour or two
 on two cores, and goes on from where it was stopped.
 
 python benchmarks/results.py                 # and rewrite the table, the curves and the CSV in docs/
@@ -10,16 +10,15 @@ import contextlib
 import csv
 import io
 import math
-import multiprocessing
 import re
 import sys
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import NamedTuple
 
+from common import read, sweep
 from listener import scripted_score
 from PIL import Image, ImageDraw
-from runner import read, train
 
 from lit_ppo import cli
 
@@ -52,19 +51,18 @@ BEHIND_THE_LISTENER = 2
 IN_THE_README = ("lunarlander", "hopper", "halfcheetah")
 
 
-def train_and_score(run: Path) -> dict:
+def score(run: Path) -> dict:
     """Each seed has its own episodes. A score is kept beside the checkpoint, until that changes."""
     preset, seed = run.parent.name, run.name
-    train([f"--config={preset}", f"--seed_everything={seed}", f"--run_dir={run}"])
     checkpoint, kept = run / "checkpoints" / "last.ckpt", run / "test.txt"
     if not kept.exists() or kept.stat().st_mtime < checkpoint.stat().st_mtime or "mean" not in kept.read_text():
         with contextlib.redirect_stdout(io.StringIO()) as printed:
             if cli.main(["test", f"--ckpt_path={checkpoint}", f"--episodes={EPISODES}", f"--seed={seed}"]):
                 raise RuntimeError(f"test failed on {checkpoint}")
         kept.write_text(printed.getvalue())
-    score = float(re.search(r"return +mean ([^ ,]+)", kept.read_text())[1])
-    print(f"{preset}, seed {seed}: {score:g}", flush=True)
-    return {"preset": preset, "seed": int(seed), "steps": int(read(run)["env_steps"][-1]), "score": score}
+    mean = float(re.search(r"return +mean ([^ ,]+)", kept.read_text())[1])
+    print(f"{preset}, seed {seed}: {mean:g}", flush=True)
+    return {"preset": preset, "seed": int(seed), "steps": int(read(run)["env_steps"][-1]), "score": mean}
 
 
 def table(rows: list[dict]) -> tuple[str, list[str]]:
@@ -93,10 +91,7 @@ def table(rows: list[dict]) -> tuple[str, list[str]]:
 
 
 def curve(runs: Path) -> Image.Image:
-    """From `report`, with the preset's name, since two presets may have one env."""
-    with contextlib.redirect_stdout(io.StringIO()):
-        if cli.main(["report", str(runs), f"--output={runs}"]):
-            raise RuntimeError(f"report failed on {runs}")
+    """From the sweep's report, with the preset's name, since two presets may have one env."""
     picture = Image.open(runs / "curves.png").convert("RGB")
     ImageDraw.Draw(picture).text((20, picture.height - 28), runs.name, "black", anchor="ls", font_size=26)
     return picture
@@ -131,11 +126,11 @@ def main() -> None:
     if unknown := set(arguments.presets) - PRESETS.keys():
         parser.error(f"the table has no preset called {unknown.pop()}")
 
-    names = arguments.presets or list(PRESETS)
-    seeds = {name: range(own.first_seed, own.first_seed + own.seeds) for name, own in PRESETS.items()}
-    runs = [arguments.folder / name / str(seed) for name in names for seed in seeds[name]]
-    with multiprocessing.Pool(arguments.jobs, maxtasksperchild=1) as pool:
-        rows = pool.map(train_and_score, runs, chunksize=1)
+    runs = []
+    for name in arguments.presets or PRESETS:
+        own = PRESETS[name]
+        runs += sweep(arguments.folder / name, [f"--config={name}"], own.seeds, arguments.jobs, own.first_seed)
+    rows = [score(run) for run in runs]
     text, missed = table(rows)
     if not arguments.presets:
         write_docs(rows, text, arguments.folder)

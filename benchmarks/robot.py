@@ -1,7 +1,7 @@
 """Ours and the installed rsl_rl, with the same networks and updates, on the same env and steps.
 
 python benchmarks/robot.py joints    # five seeds each on examples/own_simulator.py
-python benchmarks/robot.py go1       # one seed each, for 40 minutes; also draws docs/go1.png
+python benchmarks/robot.py go1       # one seed each, for 40 minutes each; also draws docs/go1.png
 
 A score is the mean return of greedy episodes after training, played by the same loop for both. Runs are kept in
 --folder, and finished ones are not trained again.
@@ -19,9 +19,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from common import FIRST_SEED, read, sweep, with_error
 from matplotlib.figure import Figure
 from rsl_rl_peer import JointsForRslRl, PoolForRslRl, make_runner
-from runner import FIRST_SEED, read, train, with_error
 
 from lit_ppo import Step, load_agent
 
@@ -73,10 +73,15 @@ def score(task: str, act) -> dict[str, float]:
     return {"return": returns.mean().item()} | {key: fmean(own[key] for own in logs) for key in logs[0]}
 
 
-def ours(task: str, seed: int, folder: Path) -> dict:
+def train_ours(task: str, root: Path, jobs: int) -> None:
     own = TASKS[task]
     sizes = f"--data.num_envs {own.envs} --data.total_steps {own.envs * 24 * own.epochs} --trainer.accelerator cpu"
-    train(f"{own.ours} {sizes} --seed_everything {seed} --run_dir {folder}".split())
+    sweep(root / task / "ours", f"{own.ours} {sizes}".split(), own.seeds, jobs)
+
+
+def ours(task: str, seed: int, folder: Path) -> dict:
+    """Score a run that `train_ours` has left."""
+    own = TASKS[task]
     policy, rows = load_agent(folder / "checkpoints" / "last.ckpt").policy, read(folder)
 
     def act(obs) -> torch.Tensor:
@@ -130,6 +135,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("runs/robot"))
     parser.add_argument("--jobs", type=int, default=2)
     arguments = parser.parse_args()
+    train_ours(arguments.task, arguments.folder, arguments.jobs)
     seeds = range(FIRST_SEED, FIRST_SEED + TASKS[arguments.task].seeds)
     runs = [(library, seed) for library in (ours, rsl_rl) for seed in seeds]
     with multiprocessing.Pool(arguments.jobs, maxtasksperchild=1) as pool:

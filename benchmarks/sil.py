@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from common import read, train, train_all, with_error
 from pytorch_lightning import Callback
-from runner import read, train, train_all, with_error
 
 from lit_ppo import cli
 

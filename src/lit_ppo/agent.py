@@ -17,7 +17,7 @@ def load_agent(path: str | PathLike[str], trust: bool = False, env: Any = None, 
     """Load a checkpoint's policy onto the CPU.
 
     Args:
-        path: The checkpoint.
+        path: The checkpoint, or a folder from `export --format hub`.
         trust: Allow code that the checkpoint holds or names to run. Without it, such a checkpoint is refused.
         env: The wrapped env that the agent will act in. Wrappers such as `NormalizeObservation` get the state that
             they had in training, and keep it.

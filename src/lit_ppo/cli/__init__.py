@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
@@ -10,9 +11,11 @@ from lit_ppo.support.errors import BadInput, TrainingError, suggestion
 COMMANDS = {
     "doctor": "Check an env and a config before a long run.",
     "fit": "Train a policy, or resume a run.",
+    "sweep": "Train a grid of settings on several seeds.",
+    "tune": "Search for the best settings.",
     "test": "Score a checkpoint on fresh episodes, and record a video.",
-    "report": "Compare runs: learning curves over seeds, and a table.",
-    "export": "Write a checkpoint's policy as ONNX.",
+    "report": "Compare runs: learning curves, tables and statistics over seeds.",
+    "export": "Write a checkpoint's policy as ONNX, or for the Hugging Face Hub.",
     "sync": "Send W&B the rows of a run that it lacks.",
 }
 USAGE = """usage: python -m lit_ppo COMMAND [options]
@@ -28,27 +31,36 @@ def main(argv: list[str] | None = None, model_class: Any = None, datamodule_clas
 
     Args:
         argv: The words after the program's name. By default those of this process.
-        model_class: A subclass of `PPO` for `fit` and `doctor` to use. Its own arguments become `model.*` keys.
-        datamodule_class: A subclass of `RolloutDataModule` for them and `test`. Its own become `data.*` keys.
+        model_class: A subclass of `PPO` for the commands that train. Its own arguments become `model.*` keys.
+        datamodule_class: A subclass of `RolloutDataModule` for those that make envs. Its own become `data.*` keys.
     """
     command, *arguments = (sys.argv[1:] if argv is None else argv) or [""]
     if command in ("", "-h", "--help"):
         summaries = "\n".join(f"  {name:8}{summary}" for name, summary in COMMANDS.items())
         print(USAGE.format(summaries), file=sys.stdout if command else sys.stderr)
         return 0 if command else 2
+    return exit_code(lambda: _run(command, arguments, model_class, datamodule_class))
+
+
+def exit_code(command: Callable[[], int]) -> int:
+    """Run the command, and print the errors that need no traceback."""
     try:
-        if command not in COMMANDS:
-            raise BadInput(f"Unknown command {command!r}.{suggestion(command, COMMANDS) or ' See --help.'}")
-        # torch reads this on import. Without it, each rank warns about DDP's `find_unused_parameters`.
-        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-        run = getattr(import_module(f"lit_ppo.cli.{command}"), command)  # late, since most of them load torch
-        if command in ("fit", "doctor"):
-            return run(arguments, model_class, datamodule_class)
-        return run(arguments, datamodule_class) if command == "test" else run(arguments)
+        return command()
     except (BadInput, TrainingError, OSError) as error:
         if isinstance(error, OSError) and not error.filename:  # not a file of the user's, so it needs its traceback
             raise
         print(f"Error: {error}", file=sys.stderr)
         return 2 if isinstance(error, BadInput) else 1
-    except KeyboardInterrupt:
-        return 130
+    except KeyboardInterrupt as stop:
+        return getattr(stop, "exit_code", 130)
+
+
+def _run(command: str, arguments: list[str], model_class: Any, datamodule_class: Any) -> int:
+    if command not in COMMANDS:
+        raise BadInput(f"Unknown command {command!r}.{suggestion(command, COMMANDS) or ' See --help.'}")
+    # torch reads this on import. Without it, each rank warns about DDP's `find_unused_parameters`.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    run = getattr(import_module(f"lit_ppo.cli.{command}"), command)  # late, since most of them load torch
+    if command in ("fit", "doctor", "sweep", "tune"):
+        return run(arguments, model_class, datamodule_class)
+    return run(arguments, datamodule_class) if command in ("test", "export") else run(arguments)

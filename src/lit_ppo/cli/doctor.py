@@ -9,14 +9,11 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
-from lit_ppo.cli.options import Options
+from lit_ppo.cli.options import FIT_OPTIONS, Options
 from lit_ppo.support.errors import plural
 from lit_ppo.tools.doctor import Finding
 
 log = logging.getLogger(__name__)
-
-SECTIONS = ("--data", "--model", "--trainer", "--evaluation", "--checkpoint", "--wandb")
-FIT_OPTIONS = ("--config", "--seed_everything", "--run_dir", "--init_from", *SECTIONS)
 
 
 def doctor(arguments: list[str], model_class: Any, datamodule_class: Any) -> int:

@@ -9,9 +9,9 @@ from lit_ppo.module import PPO
 from lit_ppo.runtime.callbacks.progress import short
 
 
-def program(classes: dict[str, type]) -> str:
+def program(classes: dict[str, type]) -> list[str]:
     """Return what follows `python` in a command that trains these classes."""
-    return "-m lit_ppo" if set(classes.values()) == {PPO, RolloutDataModule} else sys.argv[0]
+    return ["-m", "lit_ppo"] if set(classes.values()) == {PPO, RolloutDataModule} else sys.argv[:1]
 
 
 def reason_not_to_train(trainer: Any, data: Any, plan: Plan, changes: Changes) -> str | None:

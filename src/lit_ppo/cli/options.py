@@ -8,6 +8,10 @@ from typing import Any, NoReturn
 from lit_ppo.cli.values import convert
 from lit_ppo.support.errors import BadInput, count, file_path, suggestion
 
+SECTIONS = ("--data", "--model", "--trainer", "--evaluation", "--checkpoint", "--wandb")
+FIT_OPTIONS = ("--config", "--seed_everything", "--run_dir", "--init_from", *SECTIONS)
+MAX_JOBS = 1024
+
 
 class Options(argparse.ArgumentParser):
     """Reads values as `fit` does, and raises `BadInput` rather than printing a page of usage."""
@@ -21,8 +25,13 @@ class Options(argparse.ArgumentParser):
     def add_checkpoint(self) -> None:
         self.add_path("--ckpt_path", required=True, metavar="FILE", help="such as RUN/checkpoints/last.ckpt")
 
-    def add_path(self, name: str, **options: Any) -> None:
-        self.add_argument(name, type=_as_type(lambda text: file_path(name, text)), **options)
+    def add_experiment(self) -> None:
+        self.add_path("--output", "--run_dir", required=True, metavar="DIR", help="the folder for all the runs")
+        self.add_count("--jobs", 1, "how many runs train at a time", high=MAX_JOBS)
+        self.set_defaults(jobs=None)
+
+    def add_path(self, name: str, *aliases: str, **options: Any) -> None:
+        self.add_argument(name, *aliases, type=_as_type(lambda text: file_path(name, text)), **options)
 
     def add_count(self, name: str, default: int, meaning: str, low: int = 1, high: int = 10**9) -> None:
         read = _as_type(lambda text: count(name, convert(name, text, int), low, high))
@@ -32,15 +41,9 @@ class Options(argparse.ArgumentParser):
         read, meaning = _as_type(lambda text: convert(name, text, bool)), f"{meaning} (default: {str(default).lower()})"
         self.add_argument(name, type=read, default=default, metavar="true|false", help=meaning)
 
-    def add_output(self, name: str, suffix: str, meaning: str, default: str | None = None) -> None:
-        """Add an output file. Its suffix is checked, so that a typo cannot overwrite a checkpoint."""
-
-        def output(text: str) -> Path:
-            if (path := file_path(name, text)).suffix.lower() != suffix or path.is_dir():
-                raise BadInput(f"{name} must be a file that ends in {suffix}, not {text!r}.")
-            return path
-
-        self.add_argument(name, type=_as_type(output), default=default, metavar=f"FILE{suffix}", help=meaning)
+    def add_output(self, name: str, suffix: str, meaning: str) -> None:
+        read = _as_type(lambda text: output_file(name, text, suffix))
+        self.add_argument(name, type=read, metavar=f"FILE{suffix}", help=meaning)
 
     def read(self, arguments: list[str], others: tuple[str, ...] = ()) -> tuple[argparse.Namespace, list[str]]:
         """Return the parsed options, and the unparsed words of the options that start with one of `others`."""
@@ -53,6 +56,13 @@ class Options(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise BadInput(re.sub(r"^argument \S+: (?=--)", "", message))  # our own messages name the option already
+
+
+def output_file(name: str, text: str, suffix: str) -> Path:
+    """Check the suffix, so that a typo cannot overwrite a checkpoint."""
+    if (path := file_path(name, text)).suffix.lower() != suffix or path.is_dir():
+        raise BadInput(f"{name} must be a file that ends in {suffix}, not {text!r}.")
+    return path
 
 
 def _as_type(read: Any) -> Any:

@@ -57,9 +57,9 @@ class Ranks:
         self._must_meet = trains and not self._is_child
         self._connect(inherited)
 
-    def join(self, trainer: Any, checkpoint: Path | None, program: str) -> None:
+    def join(self, trainer: Any, checkpoint: Path | None, program: list[str]) -> None:
         """Connect to the ranks that a launcher has started."""
-        self._trainer, self._rank, self._program = trainer, trainer.global_rank, program
+        self._trainer, self._rank, self._program = trainer, trainer.global_rank, " ".join(program)
         if trainer.is_global_zero and checkpoint:  # without a run_dir, only rank 0 knows the folder's name
             self._checkpoint = str(checkpoint)
         must_meet, self._must_meet = self._must_meet, False

@@ -1,45 +1,100 @@
 """Compare runs. Those whose configs differ only in the seed form a group.
 
-Writes curves.png, with each group's interquartile mean and 95% bootstrap interval, and report.md, with the tables.
+Writes each group's learning curve, as its interquartile mean with a 95% bootstrap interval, and tables in Markdown and
+LaTeX. With a --baseline or several tasks, it also compares the methods.
 """
 
-import io
+from argparse import Namespace
+from collections.abc import Container
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from lit_ppo.cli.options import Options
+from lit_ppo.cli.values import convert
 from lit_ppo.runtime.storage.files import write_atomically
-from lit_ppo.support.errors import BadInput, suggestion
+from lit_ppo.runtime.storage.run_folder import RunFolder
+from lit_ppo.support.errors import BadInput, choice, number, suggestion
+from lit_ppo.support.yaml_files import read_config
+
+if TYPE_CHECKING:
+    from lit_ppo.tools.report.runs import Run
+
+FORMATS = ("png", "pdf", "svg")
+X_AXES = {"steps": "env_steps", "time": "time/seconds"}
+RETURNS, COST = ["episode/return", "eval/return"], "episode/cost"
 
 
-def report(arguments: list[str]) -> int:
+def report(arguments: list[str], failed: Container[Path] = ()) -> int:
+    options = _options(arguments)
+
+    from lit_ppo.tools.report import comparison, groups, names, runs
+    from lit_ppo.tools.report.files import Report
+
+    found = runs.find_runs(options.runs, [options.x, *(options.metric or [*RETURNS, COST])])
+    _check(found, options)
+    returns = [name for name in RETURNS if _is_logged(name, found)] or RETURNS[:1]
+    costs = [COST] if any(run.series(COST)[1].any() for run in found) else []
+    metrics = list(dict.fromkeys(options.metric or returns + costs))
+    is_evaluated = all(_is_logged(returns[-1], [run]) for run in found if run.is_finished)
+    score = options.metric[0] if options.metric else returns[-1] if is_evaluated else returns[0]
+
+    grouped = groups.group(found, options.ignore, options.task)
+    names.name_groups(grouped, options.label)
+    baseline = None if options.baseline is None else names.baseline_name(grouped, options.baseline)
+    bounds = options.bounds and read_config(options.bounds)
+    whole = Report(grouped, metrics, comparison.compare(grouped, score, baseline, bounds))
+    files = whole.tables(options.format, failed) | whole.figures(options.format, options.x, options.width)
+    for name, content in files.items():
+        write_atomically(options.output / name, content)
+    print(f"{whole.headline()}\n\nWrote {options.output / 'report.md'}, and beside it {', '.join([*files][1:])}")
+    return 0
+
+
+def _options(arguments: list[str]) -> Namespace:
     parser = Options("report", __doc__)
     parser.add_path("runs", nargs="+", metavar="RUN", help="a run's folder, or one that holds runs")
     parser.add_path("--output", default="report", metavar="DIR", help="(default: report)")
+    parser.add_argument("--format", default="png", metavar="png,pdf,svg", help="of the figures (default: png)")
+    parser.add_argument("--width", metavar="INCHES", help="of the figures (default for PDF and SVG: 3.25, one column)")
     meaning = "a column of metrics.csv; may be repeated (default: the returns, and any cost)"
     parser.add_argument("--metric", action="append", help=meaning)
+    parser.add_argument("--x", default="steps", metavar="steps|time|COLUMN", help="the x axis (default: steps)")
+    meaning = "what to call a group; NAME is its settings, or a folder that holds it; may be repeated"
+    parser.add_argument("--label", action="append", default=[], metavar="NAME=TEXT", help=meaning)
+    parser.add_argument("--baseline", metavar="NAME", help="the group that the others are compared with")
     parser.add_argument("--ignore", action="append", default=[], metavar="KEY", help="a config key not to group by")
+    meaning = "a config key whose values are different tasks, as those of data.env are"
+    parser.add_argument("--task", action="append", default=[], metavar="KEY", help=meaning)
+    meaning = "YAML with each task's scores that count as 0 and 1 (default: its worst and best run)"
+    parser.add_path("--bounds", metavar="FILE", help=meaning)
     options, _ = parser.read(arguments)
+    options.format = list(
+        dict.fromkeys(choice("--format", kind.strip(), FORMATS) for kind in options.format.split(","))
+    )
+    options.width = (
+        None if options.width is None else number("--width", convert("--width", options.width, float), 2, 30)
+    )
+    options.x = X_AXES.get(options.x, options.x)
+    if options.output.exists() and not options.output.is_dir():
+        raise BadInput(f"--output must be a folder, but {options.output} is a file.")
+    return options
 
-    from lit_ppo.tools.report import curves, runs, table
 
-    found = runs.find_runs(options.runs)
-    logged = {name for run in found for name in run.columns if len(run.series(name)[0])}
-    if not logged:
+def _check(runs: "list[Run]", options: Namespace) -> None:
+    if not any(run.steps for run in runs):
         raise BadInput("None of these runs has finished an epoch, so there is nothing to report.")
-    for metric in set(options.metric or ()) - logged:
-        raise BadInput(f"--metric: no run has logged {metric!r}.{suggestion(metric, logged)}")
-    for key in set(options.ignore) - (keys := {key for run in found for key in run.config}):
-        raise BadInput(f"--ignore: no run has the key {key}.{suggestion(key, keys)}")
-    costs = ["episode/cost"] if any(run.series("episode/cost")[1].any() for run in found) else []
-    returns = [name for name in ("episode/return", "eval/return") if name in logged] or ["episode/return"]
-    metrics, groups = list(dict.fromkeys(options.metric or returns + costs)), runs.group(found, options.ignore)
+    for option, column in [("--x", options.x), *(("--metric", metric) for metric in options.metric or ())]:
+        if not _is_logged(column, runs):
+            columns = {name for run in runs for name in RunFolder(run.path).metrics_file.names()} - {column}
+            raise BadInput(f"{option}: no run has logged {column!r}.{suggestion(column, columns | X_AXES.keys())}")
+    for run in runs:
+        if ((x := run.series(options.x)[1])[1:] < x[:-1]).any():
+            raise BadInput(f"{options.x} falls during {run.path}, so it cannot be the x axis.")
+    keys = {key for run in runs for key in run.config}
+    for option in ("ignore", "task"):
+        for key in set(getattr(options, option)) - keys:
+            raise BadInput(f"--{option}: no run has the key {key}.{suggestion(key, keys)}")
 
-    summary, folder = table.summary(groups, metrics), options.output
-    if folder.exists() and not folder.is_dir():
-        raise BadInput(f"--output must be a folder, but {folder} is a file.")
-    curves.draw(groups, metrics).savefig(picture := io.BytesIO(), format="png", dpi=200)
-    by_run = table.by_run(groups, metrics)
-    parts = ["# Report", summary, table.METHOD, "![Learning curves](curves.png)", "## Runs", by_run]
-    write_atomically(folder / "curves.png", picture.getvalue())
-    write_atomically(folder / "report.md", ("\n\n".join(parts) + "\n").encode())
-    print(f"{summary}\n\nWrote {folder / 'report.md'} and {folder / 'curves.png'}")
-    return 0
+
+def _is_logged(column: str, runs: "list[Run]") -> bool:
+    return any(len(run.series(column)[0]) for run in runs)

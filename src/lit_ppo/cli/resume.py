@@ -10,7 +10,7 @@ from typing import Any
 
 from lit_ppo.module import PPO
 from lit_ppo.runtime.building import check_fits
-from lit_ppo.runtime.storage.checkpoints import read_checkpoint
+from lit_ppo.runtime.storage.checkpoints import config_of, read_checkpoint
 from lit_ppo.runtime.storage.damage import reading
 from lit_ppo.runtime.storage.files import write_atomically
 from lit_ppo.runtime.storage.run_folder import BASE_CLASSES, RunFolder
@@ -53,11 +53,7 @@ class Saved:
             run = checkpoint.get("run", {})
             self.class_names = {key: checkpoint.get(key) for key in BASE_CLASSES}
             self.run_id: str = run.get("id", "")
-            # A plain Trainer's checkpoint has only the arguments of the module and the datamodule.
-            self.config: dict[str, Any] = dict(
-                run.get("config")
-                or {"model": checkpoint["hyper_parameters"], "data": checkpoint["datamodule_hyper_parameters"]}
-            )
+            self.config = config_of(checkpoint)
 
     def check_fits(self, model: PPO) -> None:
         with reading(self.path):

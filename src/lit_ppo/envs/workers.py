@@ -27,6 +27,7 @@ from lit_ppo.support.errors import BadInput, TrainingError, one_line
 from lit_ppo.support.imports import describe_exit
 from lit_ppo.support.notices import held_back, warn_once
 from lit_ppo.support.seeding import seed_globals
+from lit_ppo.support.signals import exit_with_parent
 
 StartMethod = Literal["fork", "forkserver", "spawn"]
 
@@ -192,17 +193,9 @@ def _start(make: Callable[[int], gym.Env], share: list[int], width: int, parent:
         return Share([make(0)], 0, width)
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)  # not SIG_IGN, which an env's own subprocesses would inherit
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
     torch.set_num_threads(1)  # a forked thread pool would hang
     try:
         return _Noting(Share(make_each(make_one, share), share[0], width))
     except BadInput as error:  # Gymnasium has no way yet to send it back
         sys.exit(f"{_name(share).capitalize()}: {error}")
-
-
-def _exit_with_parent() -> None:
-    """Also after `kill -9`, and while the env is stuck in a step."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)

@@ -36,6 +36,11 @@ def shorten(line: str, length: int = MAX_LINE_LENGTH) -> str:
     return line if len(line) <= length else f"{line[: length // 2 - 3]} ... {line[2 - length // 2 :]}"
 
 
+def printable(text: str) -> str:
+    """Spell out newlines and other control characters, as Python does."""
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
 def number(key: str, value: float, low: float = 0.0, high: float = math.inf) -> float:
     """Return `value`, if it is a finite number from `low` to `high`."""
     if not (_is_finite(value) and low <= value <= high):

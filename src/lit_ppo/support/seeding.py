@@ -19,6 +19,7 @@ class Stream(IntEnum):
     TURNS = 6
     TEST = 7
     OPPONENT = 8
+    SEARCH = 9
 
 
 def derive_seed(seed: int, stream: Stream, *counters: int) -> int:

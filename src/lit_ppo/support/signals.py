@@ -1,5 +1,6 @@
 """The operating system's side of signals: holding them back, and noticing a second one in a process that hangs."""
 
+import multiprocessing
 import os
 import signal
 import socket
@@ -8,8 +9,24 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from lit_ppo.support import watchdog
+
+
+def install(handlers: dict[Any, Any]) -> dict[Any, Any]:
+    """Set the signals' handlers, and return the previous ones. Only the main thread can."""
+    if threading.current_thread() is not threading.main_thread():
+        return {}
+    return {number: signal.signal(number, handler) for number, handler in handlers.items()}
+
+
+def exit_with_parent() -> None:
+    """End this process when its parent ends, even by `kill -9`. Call it in a thread of its own."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
 
 
 @contextmanager

@@ -40,7 +40,7 @@ def test_other_trainer_options(option):
     assert Path("run/checkpoints").exists() == option.startswith(("limit", "logger"))
 
 
-@pytest.mark.parametrize("command", ["", "doctor", "test", "report", "export"])
+@pytest.mark.parametrize("command", ["", "doctor", "sweep", "tune", "test", "report", "export"])
 def test_help_that_needs_no_model_imports_nothing_slow(command):
     output = run([sys.executable, "-X", "importtime", "-m", "lit_ppo", *command.split(), "--help"])
     imported = {line.rpartition("|")[2].strip() for line in output.splitlines()}

@@ -8,8 +8,10 @@ import yaml
 from markdown_it import MarkdownIt
 from matplotlib.image import imread
 
-from lit_ppo.tools.report.curves import curve_of, draw
-from lit_ppo.tools.report.runs import find_runs, group
+from lit_ppo.tools.report.curves import curve_of, curves_of
+from lit_ppo.tools.report.figures import draw_curves
+from lit_ppo.tools.report.groups import group
+from lit_ppo.tools.report.runs import find_runs
 from tests.helpers import TINY, cli, fit, refusal, rows
 
 
@@ -20,6 +22,14 @@ def write(folder, returns, seed=0, every=10, model=None, **data):
     Path(folder, "config.yaml").write_text(yaml.safe_dump(config))
     lines = [f"{every * index},{value},\n" for index, value in enumerate(returns, start=1)]
     Path(folder, "metrics.csv").write_text("".join(["env_steps,episode/return,eval/return\n", *lines]))
+
+
+def read(*paths):
+    return find_runs([Path(path) for path in paths], ["episode/return"])
+
+
+def draw(runs):
+    return draw_curves(curves_of(group(runs), ["episode/return"]), ["episode/return"], "env_steps", None)
 
 
 def summary(arguments="runs"):
@@ -50,7 +60,7 @@ def test_groups_are_named_by_what_differs_within_an_env():
     write("runs/4", [1], replay={"capacity": 9, "alpha": 1})
     write("runs/10", [1], env_kwargs={"size": 3})
     write("runs/11", [1], env="Other", gamma=0.5)
-    assert [(own.env, own.label, len(own.runs)) for own in group(find_runs([Path("runs"), Path("runs/1")]))] == [
+    assert [(own.task, own.settings, len(own.runs)) for own in group(read("runs", "runs/1"))] == [
         ("Maze", "data.replay=null, data.env_kwargs.size=unset", 2),
         ("Maze", "data.replay=on, data.replay.capacity=5, data.env_kwargs.size=unset", 1),
         ("Maze", "data.replay=on, data.replay.capacity=9, data.env_kwargs.size=unset", 1),
@@ -76,14 +86,14 @@ def test_a_config_that_lacks_the_keys_of_plugins_groups_with_one_that_has_their_
     model = {"network": network | {"head": "gaussian"}, "estimator": "gae", "signals": {}, "schedules": {}}
     write("runs/with", [1], seed=1, model=model, info_keys=["t"], rollout_source=None, batch_sources={})
     write("runs/other", [1], model=model | {"estimator": "a.B"})
-    groups = {own.label: len(own.runs) for own in group(find_runs([Path("runs")]))}
+    groups = {own.settings: len(own.runs) for own in group(read("runs"))}
     assert groups == {"model.estimator=gae": 2, "model.estimator=a.B": 1}
 
 
 def test_finished_runs_that_overshoot_by_different_amounts_end_together():
     write("runs/a", [0], every=31)
     write("runs/b", [8], seed=1, every=35)
-    assert np.array(curve_of(find_runs([Path("runs")]), "episode/return")).T.tolist() == [[31, 4, 0, 8, True]]
+    assert np.array(curve_of(read("runs"), "episode/return")).T.tolist() == [[31, 4, 0, 8, 2]]
 
 
 def test_unfinished_runs_and_other_lengths_are_kept_apart_and_marked():
@@ -103,11 +113,11 @@ def test_unfinished_runs_and_other_lengths_are_kept_apart_and_marked():
 def test_curves_interpolate_between_a_runs_points_and_are_dashed_where_one_has_ended():
     write("runs/a", [10, 20, 30])
     write("runs/b", [0, 8], seed=1, every=8)
-    runs = find_runs([Path("runs")])
+    runs = read("runs")
     curve = curve_of(runs, "episode/return")
-    assert np.array(curve).T.tolist()[:2] == [[10, 6, 2, 10, True], [16, 12, 8, 16, True]]
+    assert np.array(curve).T.tolist()[:2] == [[10, 6, 2, 10, 2], [16, 12, 8, 16, 2]]
     assert curve.value[2:].tolist() == [20, 30] and np.isnan(curve.low[2:]).all()
-    solid, dashed = draw(group(runs), ["episode/return"]).axes[0].lines
+    solid, dashed = draw(runs).axes[0].lines
     assert (list(solid.get_xdata()), list(dashed.get_xdata()), dashed.get_linestyle()) == ([10, 16], [16, 20, 30], "--")
 
 
@@ -121,10 +131,10 @@ def test_runs_that_stopped_early_are_scored_at_their_ends_and_leave_the_others_c
     assert row["Notes"] == "1 unfinished run left out; 2 runs stopped early"
     assert "| runs/1 | 1 | 20 | 6 | stopped early, at 67% |" in Path("report/report.md").read_text()
 
-    figure = draw(group(find_runs([Path(f"runs/{seed}") for seed in range(3)])), ["episode/return"])
+    figure = draw(read("runs/0", "runs/1", "runs/2"))
     solid, dashed = (line.get_xydata().tolist() for line in figure.axes[0].lines)
     assert (solid, dashed) == ([[10, 3]], [[10, 3], [20, 4], [30, 12]])
-    assert figure.subfigs[0].legends[0].get_texts()[0].get_text() == "3 runs; dashed where some have ended"
+    assert figure.legends[0].get_texts()[0].get_text() == "3 runs; dashed where some have ended"
 
 
 def test_a_run_that_early_stopping_ended_counts_as_finished_and_a_paused_one_does_not(capsys):
@@ -135,8 +145,8 @@ def test_a_run_that_early_stopping_ended_counts_as_finished_and_a_paused_one_doe
     (row,) = summary()
     assert (row["Runs"], row["Steps"], row["eval/return"]) == ("2", "64 to 128", "6 [6, 6]")
     assert row["Notes"] == "1 unfinished run left out; 1 run stopped early"
-    curve = curve_of(find_runs([Path("runs")]), "episode/return")
-    assert (curve.steps.tolist(), curve.has_all_runs.tolist()) == ([32, 64, 96, 128], [True, True, False, False])
+    curve = curve_of(read("runs"), "episode/return")
+    assert (curve.x.tolist(), curve.runs.tolist()) == ([32, 64, 96, 128], [3, 3, 2, 1])
     fit(f"{options} --seed_everything 1 --run_dir runs/1 --trainer.callbacks+ '{stop}'")
     assert "A callback finished this run at 64 steps" in capsys.readouterr().out and len(rows("runs/1")) == 2
 

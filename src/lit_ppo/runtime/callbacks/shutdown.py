@@ -2,7 +2,6 @@
 
 import os
 import signal
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from types import FrameType
@@ -13,7 +12,7 @@ from pytorch_lightning.callbacks import Timer
 
 from lit_ppo.envs.workers import STOP_SIGNALS
 from lit_ppo.support.distributed import gather
-from lit_ppo.support.signals import on_second
+from lit_ppo.support.signals import install, on_second
 
 
 class Stopped(KeyboardInterrupt):
@@ -43,8 +42,8 @@ class Shutdown(Callback):
     def listening(self, abort: Callable[[int], None]) -> Iterator[None]:
         """Handle the signals. Until `defer`, the first one raises `Stopped`. A second one calls `abort` in a thread."""
         with ExitStack() as stack:
-            previous = self._install(dict.fromkeys(STOP_SIGNALS, self._handle))
-            stack.callback(self._install, previous)
+            previous = install(dict.fromkeys(STOP_SIGNALS, self._handle))
+            stack.callback(install, previous)
             if previous and os.name == "posix":
                 stack.enter_context(on_second(STOP_SIGNALS, abort))
                 with self.held():
@@ -64,7 +63,7 @@ class Shutdown(Callback):
         self._interrupts, self._prints = False, prints
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._install(dict.fromkeys(STOP_SIGNALS, self._handle))  # Lightning has installed its own by this point
+        install(dict.fromkeys(STOP_SIGNALS, self._handle))  # Lightning has installed its own by this point
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if received := next(filter(None, gather(self._received)), None):
@@ -85,12 +84,6 @@ class Shutdown(Callback):
         if self._interrupts and self._received:
             self._interrupts = False
             raise Stopped(self._received)
-
-    @staticmethod
-    def _install(handlers: dict[Any, Any]) -> dict[Any, Any]:
-        if threading.current_thread() is not threading.main_thread():
-            return {}
-        return {number: signal.signal(number, handler) for number, handler in handlers.items()}
 
 
 class TimeLimit(Timer):

@@ -24,6 +24,7 @@ from lit_ppo.core.trees import map_tensors
 from lit_ppo.core.user_state import unpack_state
 from lit_ppo.runtime.storage.damage import REQUIRED, check_format, check_outline, reading
 from lit_ppo.runtime.storage.files import write_atomically
+from lit_ppo.runtime.storage.hub_folder import is_hub_folder, read_hub_folder
 from lit_ppo.runtime.storage.migrations import FORMAT_VERSION, migrate
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.serialization import to_serializable
@@ -43,16 +44,39 @@ def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
 def read_checkpoint(path: Path, trust: bool = False, policy_only: bool = False) -> dict[str, Any]:
     """Load onto the CPU. Unless `trust` is set, no code in the file is run.
 
-    With `policy_only`, the other tensors, such as a replay of many gigabytes, are never read from the disk.
+    With `policy_only`, the other tensors, such as a replay of many gigabytes, are never read from the disk, and
+    the path may be a folder that `export` wrote for the Hub.
     """
+    if policy_only and is_hub_folder(path):
+        with reading(path):
+            checkpoint = read_hub_folder(path)
+    else:
+        checkpoint = _read_file(path, trust, policy_only)
+    check_format(checkpoint, str(path))
+    with reading(path):
+        check_outline(checkpoint, path, policy_only)
+        migrate(checkpoint)
+    return checkpoint
+
+
+def config_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Return the run's config. A plain Trainer's checkpoint has only the arguments of the module and the datamodule."""
+    return dict(
+        checkpoint.get("run", {}).get("config")
+        or {"model": checkpoint["hyper_parameters"], "data": checkpoint["datamodule_hyper_parameters"]}
+    )
+
+
+def _read_file(path: Path, trust: bool, policy_only: bool) -> Any:
     if not path.is_file():
         hint = " It is a folder: a run's checkpoint is checkpoints/last.ckpt." if path.is_dir() else ""
+        hint = " It is an exported policy, whose weights --init_from takes." if is_hub_folder(path) else hint
         raise BadInput(f"There is no checkpoint at {path}.{hint}")
     try:
         with zipfile.ZipFile(path) as archive:
             if any(entry.external_attr & 0x10 for entry in archive.infolist()):  # torch would leave it unread
                 raise zipfile.BadZipFile("an entry is marked as a folder")
-            checkpoint = _load_policy(archive, path, trust) if policy_only else _load_all(archive, path, trust)
+            return _load_policy(archive, path, trust) if policy_only else _load_all(archive, path, trust)
     except pickle.UnpicklingError as error:
         with reading(path):
             names = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(path)) or "Python objects"
@@ -63,11 +87,6 @@ def read_checkpoint(path: Path, trust: bool = False, policy_only: bool = False) 
     except Exception as error:  # a flipped bit can make zipfile raise nearly any kind
         problem = f"it is truncated, damaged or not a checkpoint ({one_line(error)})"
         raise BadInput(f"{path} cannot be read: {problem}.") from error
-    check_format(checkpoint, str(path))
-    with reading(path):
-        check_outline(checkpoint, path, policy_only)
-        migrate(checkpoint)
-    return checkpoint
 
 
 def load_file(path: Path, trust: bool = False, mmap: bool = False) -> Any:

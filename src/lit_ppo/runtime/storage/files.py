@@ -1,7 +1,14 @@
-"""Writing a file so that a crash or a full disk leaves the old one whole."""
+"""Writing files, so that a crash or a full disk leaves the old one whole."""
 
+import csv
+import io
 import os
+import re
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
+
+FORMULA = re.compile(r"(?!-[0-9.]+(e[-+]?[0-9]+)?\Z)\s*[-+=@]")  # but not a negative number
 
 
 def write_atomically(path: Path, content: bytes | memoryview) -> None:
@@ -18,6 +25,13 @@ def write_atomically(path: Path, content: bytes | memoryview) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from error
     if os.name == "posix":
         sync(path.parent)  # the rename itself must survive a power cut
+
+
+def csv_bytes(rows: Iterable[Iterable[Any]]) -> bytes:
+    """Return a CSV file. Text that a spreadsheet would run as a formula gets an apostrophe before it."""
+    text = io.StringIO()
+    csv.writer(text).writerows([f"'{cell}" if FORMULA.match(str(cell)) else cell for cell in row] for row in rows)
+    return text.getvalue().encode(errors="backslashreplace")
 
 
 def sync(path: Path) -> None:

@@ -1,13 +1,17 @@
-"""The report's Markdown: a row for each group, and one for each run."""
+"""The report's tables, and the sentences that say how to read them."""
 
-import html
-import re
+from collections.abc import Container, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from lit_ppo.support.errors import plural, shorten
+from lit_ppo.support.errors import plural
+from lit_ppo.support.markup import Table, markdown_table, markdown_text
+from lit_ppo.tools.report.comparison import ENOUGH_RUNS, Comparison
+from lit_ppo.tools.report.groups import Group
 from lit_ppo.tools.report.intervals import estimate, interquartile_mean
-from lit_ppo.tools.report.runs import Group, Run, printable
+from lit_ppo.tools.report.runs import Run
 
 METHOD = (
     "Each cell is the interquartile mean of the runs' last values, with a 95% percentile bootstrap interval over the "
@@ -15,42 +19,93 @@ METHOD = (
     "unless a group has no other: its runs are then compared at the last step that all of them reached. A run that "
     "a callback stopped early counts as finished."
 )
-# What Markdown could take for formatting, maths or a link. An underscore inside a word is none.
-MARKUP = re.compile(r"[\\`*~$|@]|(?<![^\W_])_|_(?![^\W_])|\](?=\()|(?<=!)\[|:(?=//)|(?<=www)\.")
+NOT_COMPARED = (
+    "The tasks are not pooled, since no two methods have finished runs on all of them. A method is the groups of one "
+    "name, so give those with different settings one `--label`."
+)
 
 
-def summary(groups: list[Group], metrics: list[str]) -> str:
-    rows = []
+def summary(groups: list[Group], metrics: list[str], with_settings: bool = True) -> Table:
+    """Return a row for each group. Without the settings, a group's name stands for them."""
+    rows = [["Env", "Label", "Settings", "Runs", "Steps", *metrics, "Notes"]]
     for group in groups:
         runs, cells = group.scored, []
-        end = min((run.steps for run in runs), default=0)
-        for metric in metrics:
-            values = [value for run in runs if (value := _last(run, metric, end)) is not None]
-            cell = str(estimate(np.array(values), interquartile_mean)) if values else ""
+        for values in map(group.scores, metrics):
+            cell = str(estimate(values, interquartile_mean)) if len(values) else ""
             cells.append(f"{cell} ({len(values)} of {len(runs)} runs)" if 0 < len(values) < len(runs) else cell)
-        longest = max(run.steps for run in runs) if any(run.stopped_early for run in runs) else end
-        steps = f"{end:,} to {longest:,}" if longest > end else f"{end:,}"
-        rows.append([group.env, group.label, str(len(runs)), steps, *cells, _notes(group)])
-    return _table(["Env", "Settings", "Runs", "Steps", *metrics, "Notes"], rows)
+        longest = max(run.steps for run in runs) if any(run.stopped_early for run in runs) else group.end
+        steps = f"{group.end:,} to {longest:,}" if longest > group.end else f"{group.end:,}"
+        names = (
+            [group.name if group.name != group.settings else "", group.settings] if with_settings else [group.name, ""]
+        )
+        rows.append([group.task, *names, str(len(runs)), steps, *cells, _notes(group)])
+    return rows
 
 
-def by_run(groups: list[Group], metrics: list[str]) -> str:
-    rows = []
+def too_few_seeds(groups: list[Group]) -> str:
+    """Return a warning if some group is too small, and otherwise ""."""
+    if (fewest := min(len(group.scored) for group in groups)) >= ENOUGH_RUNS:
+        return ""
+    return (
+        f"There are too few seeds to tell a real difference from chance: a group has {plural(fewest, 'run')}, and the "
+        f"intervals need at least {ENOUGH_RUNS}."
+    )
+
+
+def by_run(groups: list[Group], metrics: list[str], failed: Container[Path]) -> Table:
+    rows = [["Run", "Settings", "Seed", "Steps", *metrics, "Notes"]]
     for group in groups:
         for run in group.runs:
-            values = (_last(run, metric, run.steps) for metric in metrics)
-            cells = ["" if value is None else f"{value:.6g}" for value in values]
+            cells = ["" if (value := run.last(metric)) is None else f"{value:.6g}" for metric in metrics]
             progress = run.steps / run.config["data.total_steps"]
-            state = "stopped early" if run.is_finished else "unfinished"
-            note = f"{state}, at {progress:.0%}" if progress < 1 else ""
-            rows.append([str(run.path), group.label, _seed(run), f"{run.steps:,}", *cells, note])
-    return _table(["Run", "Settings", "Seed", "Steps", *metrics, "Notes"], rows)
+            state = "failed" if run.path in failed else "stopped early" if run.is_finished else "unfinished"
+            note = f"{state}, at {min(progress, 1):.0%}" if progress < 1 or state == "failed" else ""
+            rows.append([str(run.path), group.name, _seed(run), f"{run.steps:,}", *cells, note])
+    return rows
 
 
-def _last(run: Run, metric: str, end: int) -> float | None:
-    steps, values = run.series(metric)
-    values = values if run.is_finished else values[steps <= end]
-    return values[-1] if len(values) else None
+def by_method(comparison: Comparison) -> Table:
+    rows = [["Method", "Runs a task", "Interquartile mean", "Probability of improvement", "Verdict"]]
+    for own in comparison.methods:
+        runs = f"{min(own.runs)} to {max(own.runs)}" if len(set(own.runs)) > 1 else str(own.runs[0])
+        improvement = "baseline" if own.name == comparison.baseline else str(own.improvement or "")
+        rows.append([own.name, runs, str(own.interquartile_mean), improvement, own.verdict])
+    return rows
+
+
+def comparison_method(comparison: Comparison) -> list[str]:
+    """Return the paragraphs that say what was compared, and how."""
+    text = (
+        f"This compares the last {markdown_text(comparison.metric)} of the finished runs on "
+        f"{plural(len(comparison.tasks), 'task')}. The 95% intervals are from a bootstrap that resamples the runs "
+        "within each task (Agarwal et al. 2021)."
+    )
+    if comparison.baseline is not None:
+        text += (
+            " The probability of improvement is the chance that a run scores higher than one of the baseline, averaged "
+            "over the tasks. If its interval holds 0.5, the two are too close to tell with these seeds."
+        )
+    if any(len(set(own.runs)) > 1 for own in comparison.methods):
+        text += " A task with more runs weighs more in the interquartile mean."
+    if comparison.left_out:
+        names = markdown_text("; ".join(name or "the runs with no label" for name in comparison.left_out))
+        text += f" These lack finished runs on some task, and are left out: {names}."
+    if not comparison.bounds:
+        return [text]
+    rows = [[task, f"{low:.6g}", f"{high:.6g}"] for task, (low, high) in comparison.bounds.items()]
+    return [
+        f"{text} Scores are normalised by these bounds:",
+        markdown_table([["Env", "Counts as 0", "Counts as 1"], *rows]),
+    ]
+
+
+def profile_rows(comparison: Comparison) -> list[Sequence[Any]]:
+    """Return the header and the rows of `profiles.csv`."""
+    rows: list[Sequence[Any]] = [["label", "threshold", "share_above", "low", "high"]]
+    for own in comparison.methods:
+        points = np.vstack([comparison.thresholds, own.profile]).T.tolist()
+        rows += [[own.name, *(None if np.isnan(cell) else cell for cell in point)] for point in points]
+    return rows
 
 
 def _notes(group: Group) -> str:
@@ -68,14 +123,3 @@ def _notes(group: Group) -> str:
 
 def _seed(run: Run) -> str:
     return str(run.config.get("seed_everything"))
-
-
-def _as_text(cell: str) -> str:
-    return html.escape(MARKUP.sub(r"\\\g<0>", printable(shorten(cell, 2000))), quote=False)
-
-
-def _table(header: list[str], rows: list[list[str]]) -> str:
-    """Return a Markdown table, without the columns that are empty."""
-    kept = [index for index in range(len(header)) if any(row[index] for row in rows)]
-    lines = [[_as_text(line[index]) for index in kept] for line in (header, ["---"] * len(header), *rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -1,0 +1,43 @@
+"""What the benchmarks share: training with `sweep`, and reading the runs."""
+
+import contextlib
+import io
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from lit_ppo import cli
+
+FIRST_SEED = 1  # presets and overlays were tuned on seeds from 100 up
+QUIET = ["--evaluation.episodes=0", "--wandb.mode=disabled"]
+
+
+def sweep(folder: Path, options: list[str], seeds: int, jobs: int, first_seed: int = FIRST_SEED) -> list[Path]:
+    """Train each seed, and return the runs. The progress goes to standard error, apart from the tables."""
+    words = ["sweep", *QUIET, *options, f"--seeds={first_seed}-{first_seed + seeds - 1}", f"--jobs={jobs}"]
+    with contextlib.redirect_stdout(sys.stderr):
+        if code := cli.main([*words, f"--output={folder}"]):
+            sys.exit(code)
+    return [folder / str(seed) for seed in range(first_seed, first_seed + seeds)]
+
+
+def train_all(settings: dict[Path, tuple[str, int]], extra: list[str], jobs: int) -> dict[Path, list[Path]]:
+    """From each folder's options and number of seeds to the runs in it."""
+    return {folder: sweep(folder, [*own.split(), *extra], seeds, jobs) for folder, (own, seeds) in settings.items()}
+
+
+def read(run: Path) -> np.ndarray:
+    return np.genfromtxt(run / "metrics.csv", delimiter=",", names=True, deletechars="")
+
+
+def with_error(values: np.ndarray) -> str:
+    return f"{values.mean():.3g} ± {values.std(ddof=1) / np.sqrt(len(values)):.2g}"
+
+
+def train(options: list[str]) -> None:
+    """Train one run in this process."""
+    with contextlib.redirect_stdout(io.StringIO()):
+        if cli.main(["fit", *QUIET, *options]):
+            raise RuntimeError(f"This failed: fit {shlex.join(options)}")

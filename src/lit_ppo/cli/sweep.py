@@ -1,0 +1,70 @@
+"""Train every combination of a grid on every seed, and report on them.
+
+It takes the options of `fit`, such as --config FILE. Run again, it skips the finished runs and resumes the others.
+The exit code is 1 if a run fails.
+"""
+
+import shlex
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lit_ppo.cli.options import FIT_OPTIONS, Options
+from lit_ppo.runtime.storage.files import write_atomically
+from lit_ppo.support.errors import BadInput, TrainingError, plural
+from lit_ppo.tools.experiments.grid import folder_of, read_grid, read_seeds, variants_of
+
+if TYPE_CHECKING:
+    from lit_ppo.cli.experiment import Experiment, Variants
+
+MOST_NAMED = 20
+
+
+def sweep(arguments: list[str], model_class: Any, datamodule_class: Any) -> int:
+    parser = Options("sweep", __doc__)
+    parser.add_experiment()
+    parser.add_argument("--seeds", "--seed_everything", default="1-5", help="such as 1,2,7 or 1-5 (default: 1-5)")
+    meaning = "a key of `fit`, or config, with the values to try; may be repeated"
+    parser.add_argument("--grid", action="extend", nargs="+", default=[], metavar="KEY=A,B", help=meaning)
+    parser.add_output("--slurm", ".sh", "train nothing, but write a script that trains the runs as a SLURM job array")
+    options, rest = parser.read(arguments, others=(*FIT_OPTIONS, "--ckpt_path", "--print_config"))
+    seeds = read_seeds(options.seeds)
+
+    from lit_ppo.cli.experiment import Experiment
+
+    experiment = Experiment(rest, options.output, options.jobs or 1, model_class, datamodule_class)
+    grid = read_grid(options.grid, experiment.text_keys)
+    variants = {options.output / folder_of(variant): variant for variant in variants_of(grid, len(seeds))}
+    for key, values in grid.items():
+        for value in values:
+            experiment.settings({key: value})
+    if options.slurm:
+        return _write_script(experiment, variants, seeds, options.slurm, options.jobs)
+
+    experiment.check(variants, seeds[0])
+    failed, paused = experiment.train(variants, seeds)
+    experiment.report(variants, failed)
+    if paused:
+        print(f"{plural(len(paused), 'run')} paused. Run the command again, with no lower limit, to go on.")
+    if failed:
+        names = "".join(f"\n  {path}" for path in failed[:MOST_NAMED]) + ("\n  ..." if failed[MOST_NAMED:] else "")
+        total = plural(len(variants) * len(seeds), "run")
+        raise TrainingError(f"{len(failed)} of {total} failed. The same command tries them again.{names}")
+    return 0
+
+
+def _write_script(
+    experiment: "Experiment", variants: "Variants", seeds: list[int], path: Path, jobs: int | None
+) -> int:
+    """Make no env here, since a login node may lack what it needs."""
+    from lit_ppo.tools.experiments.slurm import script
+
+    runs = [experiment.job(own, folder / str(seed), seed) for seed in seeds for folder, own in variants.items()]
+    nodes = {experiment.settings(own).values.get("trainer.num_nodes", 1) for own in variants.values()}
+    devices = {run.devices for run in runs}
+    if len(nodes) > 1 or len(devices) > 1 or not (tasks := devices.pop()):
+        raise BadInput("In a job array, all runs need the same number for trainer.devices, and for trainer.num_nodes.")
+    write_atomically(path, script(runs, experiment.program, nodes.pop(), tasks, jobs).encode())
+    output = shlex.quote(str(experiment.output))
+    print(f"Wrote {path}, for {plural(len(runs), 'run')}. Submit it with what each run needs, and report afterwards:")
+    print(f"  sbatch --time 4:00:00 {shlex.quote(str(path))}\n  python -m lit_ppo report {output} --output {output}")
+    return 0

@@ -1,0 +1,125 @@
+"""Search for the settings with the highest evaluation return, and write them to best.yaml.
+
+It takes the options of `fit`, such as --config FILE. The best trials are trained again on fresh seeds, which choose
+among them. Run again, it continues. It needs the tune extra.
+"""
+
+from argparse import Namespace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lit_ppo.cli.options import FIT_OPTIONS, Options
+from lit_ppo.cli.settings import COMMAND_LINE, Settings
+from lit_ppo.cli.values import kinds_of
+from lit_ppo.support.errors import BadInput, TrainingError, count, plural
+from lit_ppo.support.imports import require
+from lit_ppo.support.yaml_files import read_config
+from lit_ppo.tools.experiments.grid import MAX_RUNS, MAX_SEED
+
+if TYPE_CHECKING:
+    from lit_ppo.cli.experiment import Experiment
+    from lit_ppo.tools.experiments.space import Space
+    from lit_ppo.tools.experiments.study import Study
+
+FRESH_SEEDS = 1000  # how far above the trials' seed they begin, which leaves the low seeds for a final comparison
+START = "start"
+
+
+def tune(arguments: list[str], model_class: Any, datamodule_class: Any) -> int:
+    parser = Options("tune", __doc__)
+    parser.add_experiment()
+    parser.add_count("--trials", 50, "how many the study should have in all", high=MAX_RUNS)
+    parser.add_path("--space", metavar="FILE", help="a YAML file with each key's choices or range")
+    meaning = "a database or a file that several machines share (default: DIR/study.log)"
+    parser.add_argument("--storage", metavar="URL", help=meaning)
+    parser.add_argument("--study", default="lit_ppo", metavar="NAME", help="its name in the storage (default: lit_ppo)")
+    parser.add_count("--finalists", 3, "the best trials that are trained again", high=100)
+    parser.add_count("--fresh_seeds", 5, "the seeds that each of them is trained on", high=100)
+    options, rest = parser.read(arguments, others=(*FIT_OPTIONS, "--ckpt_path", "--print_config"))
+    require("tune", "optuna")
+
+    from lit_ppo.cli.experiment import Experiment
+    from lit_ppo.tools.experiments.search import search
+    from lit_ppo.tools.experiments.study import Study
+
+    experiment = Experiment(rest, options.output, options.jobs or 1, model_class, datamodule_class)
+    settings = experiment.settings({})
+    if settings.values.get("evaluation.episodes") == 0:
+        raise BadInput("tune compares trials by their evaluations, but evaluation.episodes is 0.")
+    seed = count("seed_everything", settings.values.get("seed_everything", 0), 0, MAX_SEED - 2 * FRESH_SEEDS)
+    space = _checked_space(experiment, settings, options.space, seed)
+    storage = options.storage or str(options.output / "study.log")
+    study = Study(options.output, storage, options.study, space, _shared(settings), seed)
+
+    print(f"Searching {', '.join(space)}, in {plural(options.trials, 'trial')} on seed {seed}.", flush=True)
+    with experiment.pool() as pool:
+        paused = search(study, options.trials, pool, partial(experiment.job, seed=seed))
+    with study.alone():
+        study.write_table(options.output / "trials.csv")
+        if paused or not _choose(experiment, study, options):
+            print("Some runs have paused, so nothing is chosen yet. Run the command again, with no lower limit.")
+    return 0
+
+
+def _checked_space(experiment: "Experiment", settings: Settings, path: Path | None, seed: int) -> "Space":
+    """Read the space, and try its extremes. The default one leaves out the keys that options have set."""
+    from lit_ppo.tools.experiments.space import DEFAULT_SPACE, extremes, read_space
+
+    fixed = {key for key, source in settings.sources.items() if source == COMMAND_LINE}
+    if settings.values.get("data.minibatch_size"):
+        fixed.add("data.num_minibatches")
+    default = {key: own for key, own in DEFAULT_SPACE.items() if key in experiment.types.keys() - fixed}
+    tree = read_config(path, experiment.text_keys) if path else default
+    floats = {key for key, hint in experiment.types.items() if float in kinds_of(hint) and int not in kinds_of(hint)}
+    try:
+        space = read_space(tree, experiment.text_keys, floats)
+        variants = extremes(space) if path else extremes(space)[:1]  # our own upper ends need not suit every config
+        for variant in variants:
+            experiment.settings(variant)
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}" if path else str(error)) from error
+    experiment.check({experiment.output / "check" / str(index): own for index, own in enumerate(variants)}, seed)
+    return space
+
+
+def _shared(settings: Settings) -> dict[str, str]:
+    """Return the settings that must be equal for two trials' scores to be comparable."""
+    from lit_ppo.cli.resume import FREE_KEYS
+
+    given = settings.values | dict.fromkeys(settings.raw, "given")
+    free = {key for key in given if FREE_KEYS.fullmatch(key.partition("=")[0].strip("-")) or key == "run_dir"}
+    free -= {key for key in given if key.startswith(("data.total_steps", "evaluation."))}
+    return {key: repr(value) for key, value in given.items() if key not in free}
+
+
+def _choose(experiment: "Experiment", study: "Study", options: Namespace) -> bool:
+    """Train the best trials and the starting config on fresh seeds, and write best.yaml, unless a run pauses."""
+    from lit_ppo.tools.experiments.finalists import Finalist, write_best
+
+    if not (best := study.best(options.finalists)):
+        raise TrainingError(f"No trial has completed, so there is nothing to choose. See {options.output / 'trials'}.")
+    if elsewhere := len(study.trials()) - study.ended():
+        print(f"{plural(elsewhere, 'trial')} in other folders did not end yet. Run this again to take them in.")
+    seeds = range(first := study.seed + FRESH_SEEDS + 1, first + options.fresh_seeds)
+    folder = options.output / "finalists"
+    variants = {folder / f"trial-{trial.number}": study.variant(trial) for trial in best}
+    variants[folder / START] = {}
+    print(f"\nTraining the best trials and the starting config on seeds {seeds[0]} to {seeds[-1]}.")
+    failed, paused = experiment.train(variants, seeds)
+    if paused:
+        return False
+    experiment.report(variants, failed)
+
+    finalists = {path: Finalist.read(path, seeds, failed) for path in variants}
+    print("\nThe mean evaluation return on the fresh seeds, with its 95% interval:", *finalists.values(), sep="\n  ")
+    start = finalists.pop(folder / START)
+    if not (sound := [own for own in finalists.values() if own.is_whole]):
+        raise TrainingError("Every finalist failed on a fresh seed. Run the command again, or with more --finalists.")
+    winner = max(sound, key=Finalist.rank)
+    sources = experiment.settings(variants[winner.folder]).sources
+    write_best(options.output / "best.yaml", winner, start, {key for key in sources if sources[key] != "WANDB_MODE"})
+    print(f"Wrote {options.output / 'best.yaml'}, from {winner.folder.name}.")
+    if start.is_whole and start.rank() >= winner.rank():
+        print("It is no better than the starting config. Try more trials, or another space.")
+    return True

@@ -1,0 +1,1 @@
+"""Many runs of `fit`: the work of `sweep` and `tune`."""

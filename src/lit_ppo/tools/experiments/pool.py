@@ -1,0 +1,142 @@
+"""Running several jobs at a time, each in a process of its own, so that a crash ends only that job."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from multiprocessing.connection import wait
+from pathlib import Path
+from types import FrameType
+from typing import Any, NamedTuple, Self
+
+import torch
+
+from lit_ppo.envs.workers import STOP_SIGNALS
+from lit_ppo.runtime.callbacks.shutdown import Stopped
+from lit_ppo.support.signals import blocked, exit_with_parent, install
+
+# A forked process has no imports to wait for, which saves seconds a run. Only Linux forks safely.
+CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+LOG = "output.log"
+POLL_SECONDS = 1.0
+
+
+@dataclass(eq=False)
+class Job:
+    name: str
+    arguments: list[str]
+    folder: Path  # where its output is kept
+    devices: int | None = 1  # how many GPUs to show it, or None for all
+
+
+class Outcome(NamedTuple):
+    job: Job
+    code: int  # the exit code, or minus the signal that killed it
+    log_start: int  # where this attempt's output begins
+
+    @property
+    def was_killed(self) -> bool:
+        return self.code < 0 or self.code in (130, 143)
+
+    def reason(self) -> str:
+        """Return the message that the job ended with."""
+        if self.code < 0:
+            return f"It was killed ({signal.strsignal(-self.code)})."
+        output = (self.job.folder / LOG).read_bytes()[self.log_start :].decode(errors="replace").strip()
+        _, has_message, message = f"\n{output}".rpartition("\nError: ")
+        return message if has_message else output.rpartition("\n")[2] or f"Its exit code was {self.code}."
+
+
+class Pool:
+    """Inside its block, a stop signal is passed on to the jobs, and raises `Stopped` once they have saved and ended."""
+
+    def __init__(self, function: Callable[[list[str]], int], size: int) -> None:
+        self.function, self.size = function, size
+        self.running: dict[Job, _Started] = {}
+        self._gpus = visible_gpus()
+        self._signal: int | None = None
+
+    def __enter__(self) -> Self:
+        self._handlers = install(dict.fromkeys(STOP_SIGNALS, self._pass_on))
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        if not self._signal:  # jobs are left only if the block has raised
+            self._pass_on(signal.SIGTERM)
+        for started in self.running.values():
+            started.process.join()
+        install(self._handlers)
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.running) < self.size and self._signal is None
+
+    def start(self, job: Job) -> None:
+        """Start the job on the GPUs that have the fewest others."""
+        load = Counter(gpu for started in self.running.values() for gpu in started.gpus)
+        gpus = sorted(self._gpus, key=load.__getitem__)[: job.devices] if job.devices else []
+        job.folder.mkdir(parents=True, exist_ok=True)
+        with (job.folder / LOG).open("ab") as log:
+            log_start = log.tell()
+        process = CONTEXT.Process(target=_run, args=(self.function, job, gpus, self.size))
+        with blocked(STOP_SIGNALS):  # until `fit` has its own handlers
+            process.start()
+            self.running[job] = _Started(process, gpus, log_start)
+
+    def wait(self) -> list[Outcome]:
+        """Wait a moment, and return the jobs that have ended."""
+        wait([started.process.sentinel for started in self.running.values()], POLL_SECONDS)
+        ended = [job for job, started in self.running.items() if started.process.exitcode is not None]
+        outcomes = [Outcome(job, (own := self.running.pop(job)).process.exitcode, own.log_start) for job in ended]
+        if self._signal and not self.running:
+            raise Stopped(self._signal)
+        return [] if self._signal else outcomes
+
+    def run(self, jobs: Iterable[Job]) -> Iterator[list[Outcome]]:
+        """Run all the jobs, and yield what each `wait` returns."""
+        waiting = list(jobs)[::-1]
+        while waiting or self.running:
+            while waiting and self.has_room:
+                self.start(waiting.pop())
+            yield self.wait()
+
+    def _pass_on(self, number: int, frame: FrameType | None = None) -> None:
+        self._signal = self._signal or number
+        for started in list(self.running.values()):
+            if started.process.exitcode is None:
+                os.kill(started.process.pid, number)
+
+
+class _Started(NamedTuple):
+    process: Any
+    gpus: list[str]
+    log_start: int
+
+
+def visible_gpus() -> list[str]:
+    """List the GPUs without starting CUDA, which a forked process could then not use."""
+    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return chosen.replace(",", " ").split()
+    return [str(index) for index in range(torch.cuda.device_count())]
+
+
+def _run(function: Callable[[list[str]], int], job: Job, gpus: list[str], pool_size: int) -> None:
+    """Make this process like one that a shell has started, with its share of the machine, and run the job."""
+    install(dict.fromkeys(STOP_SIGNALS, signal.SIG_DFL))
+    threading.Thread(target=exit_with_parent, daemon=True).start()  # or it would keep its folder locked
+    multiprocessing.set_start_method(None, force=True)
+    with (job.folder / LOG).open("ab") as log:
+        for stream in (1, 2):
+            os.dup2(log.fileno(), stream)
+    sys.stdout = sys.stderr = open(1, "w", buffering=1, errors="backslashreplace", closefd=False)  # noqa: SIM115
+    for name in ("WANDB_RUN_ID", "WANDB_SERVICE"):  # each run needs its own
+        os.environ.pop(name, None)
+    if gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(torch.get_num_threads() // pool_size, 1))
+    sys.exit(function(job.arguments))

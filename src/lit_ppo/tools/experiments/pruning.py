@@ -1,0 +1,57 @@
+"""Stopping a trial that is behind the others, by the median rule.
+
+A trial gets its cutoffs when it begins, as part of its config. So it needs no connection to the study, and it stops at
+the same step however often it is resumed.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from statistics import median
+from typing import Any
+
+from pytorch_lightning import Callback
+
+STAGES = 10  # runs are compared at their first evaluation in each tenth, since their epochs may differ in length
+FIRST_STAGE = 3  # before it, a slow start says little
+MIN_TRIALS = 5
+
+Scores = dict[int, float]  # by stage
+
+
+def stage_of(steps: float, total_steps: int) -> int:
+    return int(STAGES * steps // total_steps)
+
+
+def cutoffs_from(completed: Sequence[Scores]) -> list[float | None]:
+    """Return for each stage the median score of the completed trials, or None if nothing is pruned there."""
+    stages = ([scores[stage] for scores in completed if stage in scores] for stage in range(STAGES))
+    return [
+        median(own) if stage >= FIRST_STAGE and len(own) >= MIN_TRIALS else None for stage, own in enumerate(stages)
+    ]
+
+
+def pruned_at(scores: Scores, cutoffs: Sequence[float | None]) -> int | None:
+    """Return the first stage at which the best score so far is below the cutoff."""
+    for stage, best in zip(scores, accumulate(scores.values(), max), strict=True):
+        if stage < len(cutoffs) and (cutoff := cutoffs[stage]) is not None and best < cutoff:
+            return stage
+    return None
+
+
+class Pruning(Callback):
+    """Ends the run once it is pruned. Trials' configs name this class, so it must stay importable from here."""
+
+    def __init__(self, cutoffs: list[float | None]) -> None:
+        self.cutoffs, self.scores = cutoffs, Scores()
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        row = pl_module.epoch_log.row
+        if (score := row.get("eval/return")) is not None:
+            self.scores.setdefault(stage_of(row["env_steps"], trainer.datamodule.total_steps), score)
+        trainer.should_stop |= pruned_at(self.scores, self.cutoffs) is not None
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"scores": self.scores}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.scores = dict(state_dict["scores"])

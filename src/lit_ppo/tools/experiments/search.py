@@ -1,0 +1,64 @@
+"""Training a study's trials until there are enough."""
+
+import json
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+from optuna.trial import FrozenTrial, TrialState
+
+from lit_ppo.runtime.callbacks.progress import short
+from lit_ppo.support.errors import TrainingError
+from lit_ppo.tools.experiments.display import Display
+from lit_ppo.tools.experiments.grid import Variant
+from lit_ppo.tools.experiments.pool import LOG, Job, Outcome, Pool
+from lit_ppo.tools.experiments.pruning import STAGES, Pruning
+from lit_ppo.tools.experiments.scores import has_finished, result_of
+from lit_ppo.tools.experiments.study import Study
+
+MAX_KILLS = 3  # a kill may have nothing to do with the trial, so it is resumed, but it may also be out of memory
+MAX_FAILURES = 10  # with none completed, the fault is more likely in the env or the machine than in the trials
+
+
+def search(study: Study, trials: int, pool: Pool, make_job: Callable[[Variant, Path], Job]) -> set[int]:
+    """Train until the study has that many trials and this folder's have ended. Return those that paused."""
+    running: dict[Job, FrozenTrial] = {}
+    paused, kills, failures = set[int](), Counter[int](), 0
+    with Display("trials", max(trials, len(study.trials())), study.ended()) as display:
+        while True:
+            while pool.has_room and (trial := study.take(trials, paused)):
+                job = make_job(study.variant(trial), study.run_folder(trial))
+                job.arguments += _pruning(trial)
+                running[job] = trial
+                pool.start(job)
+            if len(study.trials()) >= trials and {trial.number for trial in study.unfinished_here()} <= paused:
+                return paused
+            for outcome in pool.wait():
+                trial = running.pop(outcome.job)
+                kills[trial.number] += outcome.was_killed
+                if not outcome.code and not has_finished(outcome.job.folder):
+                    paused.add(trial.number)
+                elif not outcome.was_killed or kills[trial.number] == MAX_KILLS:
+                    trial = study.record(trial, None if outcome.code else result_of(outcome.job.folder))
+                    failures += trial.state == TrialState.FAIL
+                    display.ended(f"Trial {trial.number} {_how_it_ended(trial, outcome)}", study.ended())
+                study.release(trial)
+            if failures >= MAX_FAILURES and not study.trials(TrialState.COMPLETE):
+                raise TrainingError(f"{failures} trials have failed and none has completed, so the search stops.")
+            display.update(pool.running)
+
+
+def _pruning(trial: FrozenTrial) -> list[str]:
+    path = f"{Pruning.__module__}.{Pruning.__name__}"
+    callback = {"class_path": path, "init_args": {"cutoffs": trial.user_attrs["cutoffs"]}}
+    return [f"--trainer.callbacks+={json.dumps(callback)}"]
+
+
+def _how_it_ended(trial: FrozenTrial, outcome: Outcome) -> str:
+    if trial.state == TrialState.FAIL:
+        reason = outcome.reason() if outcome.code else "It was never evaluated."
+        return f"failed: {reason} See {outcome.job.folder / LOG}"
+    if trial.state == TrialState.PRUNED:
+        return f"was pruned at {max(trial.intermediate_values) / STAGES:.0%}, with {short(trial.values[0])}."
+    excess = f", with a cost {short(over)} over its limit" if (over := trial.constraints["cost"]) else ""
+    return f"scored {short(trial.values[0])}{excess}."

@@ -1,0 +1,83 @@
+"""What `tune` searches: for each key, a list of choices or a range."""
+
+import math
+from collections.abc import Container, Iterator
+from typing import Any
+
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+
+from lit_ppo.support.errors import BadInput, number, positive, suggestion
+from lit_ppo.tools.experiments.grid import Variant, as_option, check_distinct
+
+Space = dict[str, BaseDistribution]
+
+DEFAULT_SPACE = {
+    "model.learning_rate": {"low": 1e-4, "high": 5e-3, "log": True},
+    "model.entropy_coef": {"low": 1e-5, "high": 0.05, "log": True},
+    "model.clip_range": {"low": 0.1, "high": 0.4},
+    "data.gamma": [0.9, 0.95, 0.98, 0.99, 0.995],
+    "data.gae_lambda": {"low": 0.8, "high": 1.0},
+    "data.passes": {"low": 3, "high": 15},
+    "data.num_minibatches": [2, 4, 8, 16],
+}
+RANGE_KEYS = ("low", "high", "log", "step")
+
+
+def read_space(tree: dict[str, Any], text_keys: Container[str], float_keys: Container[str]) -> Space:
+    """Read a space whose keys are dotted or nested. A range is of whole numbers if its ends are, and its key may be."""
+    entries = list(_entries(tree))
+    check_distinct("The space", (key for key, _ in entries))
+    if not entries:
+        raise BadInput("The space has no key to search.")
+    return {
+        key: _choices(key, own, key in text_keys) if isinstance(own, list) else _range(key, own, key in float_keys)
+        for key, own in entries
+    }
+
+
+def extremes(space: Space) -> list[Variant]:
+    """Return a few variants that between them hold every choice, and both ends of every range."""
+    values = {key: _ends(own) for key, own in space.items()}
+    indices = range(max(map(len, values.values())))
+    return [{key: str(own[min(index, len(own) - 1)]) for key, own in values.items()} for index in indices]
+
+
+def _entries(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, node in tree.items():
+        key = f"{prefix}{name}"
+        if isinstance(node, dict) and node and all(isinstance(child, dict | list) for child in node.values()):
+            yield from _entries(node, f"{key}.")
+        else:
+            yield key, node
+
+
+def _choices(key: str, values: list[Any], is_text: bool) -> CategoricalDistribution:
+    if not values:
+        raise BadInput(f"{key} has an empty list of choices.")
+    check_distinct(key, choices := [as_option(value, is_text) for value in values])  # Optuna cannot store a list
+    return CategoricalDistribution(choices)
+
+
+def _range(key: str, entry: Any, is_float: bool) -> BaseDistribution:
+    if not isinstance(entry, dict) or not {"low", "high"} <= entry.keys():
+        raise BadInput(f"{key} takes a list of choices, or a range such as {{low: 0.1, high: 0.4}}, not {entry!r}.")
+    for name in entry.keys() - set(RANGE_KEYS):
+        raise BadInput(f"{key}: a range has no {name!r}.{suggestion(str(name), RANGE_KEYS)}")
+    low, high = (number(f"{key}.{end}", entry[end], -math.inf) for end in ("low", "high"))
+    log, step = entry.get("log", False), entry.get("step")
+    if low >= high:
+        raise BadInput(f"{key} has an empty range: low ({low:g}) must be below high ({high:g}).")
+    if not isinstance(log, bool):
+        raise BadInput(f"{key}.log must be true or false, not {log!r}.")
+    if log and (low <= 0 or step is not None):
+        raise BadInput(f"{key} is on a log scale, so it needs a low above 0, and takes no step.")
+    if step is not None and positive(f"{key}.step", step) > high - low:
+        raise BadInput(f"{key}.step ({step:g}) is wider than its range.")
+    if is_float or any(isinstance(value, float) for value in entry.values()):
+        return FloatDistribution(low, high, log=log, step=step)
+    return IntDistribution(entry["low"], entry["high"], log=log, step=step or 1)
+
+
+def _ends(distribution: Any) -> Any:
+    is_choice = isinstance(distribution, CategoricalDistribution)
+    return distribution.choices if is_choice else (distribution.low, distribution.high)

@@ -1,0 +1,163 @@
+"""A search's trials, in an Optuna storage. Several processes may share it, and each may be killed at any moment."""
+
+import secrets
+from collections.abc import Container
+from pathlib import Path
+from typing import Any
+
+import optuna
+from filelock import FileLock, Timeout
+from optuna.storages import BaseStorage, JournalStorage, RDBStorage
+from optuna.storages.journal import JournalFileBackend
+from optuna.trial import FrozenTrial, TrialState
+from sqlalchemy.exc import SQLAlchemyError
+
+from lit_ppo.runtime.storage.files import csv_bytes, write_atomically
+from lit_ppo.support.errors import BadInput, one_line
+from lit_ppo.support.seeding import Stream, derive_seed
+from lit_ppo.tools.experiments.grid import Variant
+from lit_ppo.tools.experiments.pruning import cutoffs_from, pruned_at
+from lit_ppo.tools.experiments.scores import Result
+from lit_ppo.tools.experiments.space import Space
+
+
+class Study:
+    """A running trial belongs to the folder that has its checkpoints, and there to the process that holds its lock.
+
+    Args:
+        folder: The search's output folder.
+        location: A database's URL, or the path of a journal file.
+        settings: What all trials share. A study is continued only with the same settings and the same space.
+    """
+
+    def __init__(self, folder: Path, location: str, name: str, space: Space, settings: dict[str, str], seed: int):
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        self.folder, self.space, self.seed = folder, space, seed
+        self._locks: dict[int, FileLock] = {}
+        try:
+            self._storage = _open(location)
+            self._study = optuna.create_study(
+                storage=self._storage, study_name=name, direction="maximize", load_if_exists=True
+            )
+        except (SQLAlchemyError, ImportError, ValueError, KeyError, TypeError, OSError) as error:
+            raise BadInput(f"--storage cannot be opened ({one_line(error)}).") from error
+        self._id = self._storage.get_study_id_from_name(name)
+        self._check_same(settings | {f"the range of {key}": str(own) for key, own in space.items()})
+        self._owner = _id_of(folder)
+
+    def trials(self, *states: TrialState) -> list[FrozenTrial]:
+        return self._study.get_trials(deepcopy=False, states=states or None)
+
+    def ended(self) -> int:
+        return sum(trial.state.is_finished() for trial in self.trials())
+
+    def unfinished_here(self) -> list[FrozenTrial]:
+        return [trial for trial in self.trials(TrialState.RUNNING) if trial.user_attrs["folder"] == self._owner]
+
+    def run_folder(self, trial: FrozenTrial) -> Path:
+        return self.folder / "trials" / str(trial.number)
+
+    def take(self, limit: int, skipped: Container[int]) -> FrozenTrial | None:
+        """Return an unfinished trial that no process is training, or else a new one, up to `limit` in all."""
+        while True:
+            for trial in self.unfinished_here():
+                if trial.number not in skipped and trial.number not in self._locks and self._lock(trial):
+                    return trial
+            if len(self.trials()) >= limit:
+                return None
+            self._storage.create_new_trial(self._id, self._sample())
+
+    def alone(self) -> FileLock:
+        """Return a lock for work that only one of the folder's processes should do at a time."""
+        return FileLock(self.folder / ".search.lock")
+
+    def release(self, trial: FrozenTrial) -> None:
+        self._locks.pop(trial.number).release()
+
+    def record(self, trial: FrozenTrial, result: Result | None) -> FrozenTrial:
+        """Store how the trial ended, with None for a failure. If this is interrupted, it can be done again."""
+        if result is None or result.score is None:
+            return self._study.tell(trial.number, state=TrialState.FAIL)
+        trial_id = self._storage.get_trial_id_from_study_id_trial_number(self._id, trial.number)
+        stop = pruned_at(result.by_stage, trial.user_attrs["cutoffs"])
+        for stage, score in result.by_stage.items():
+            if stop is None or stage <= stop:
+                self._storage.set_trial_intermediate_value(trial_id, stage, score)
+        if not trial.constraints:
+            optuna.Trial(self._study, trial_id).set_constraint("cost", result.excess if stop is None else 0.0)
+        if stop is None:
+            return self._study.tell(trial.number, result.score)
+        return self._study.tell(trial.number, state=TrialState.PRUNED)
+
+    def best(self, amount: int) -> list[FrozenTrial]:
+        """Return the best completed trials that differ from each other. Those that keep a cost limit come first."""
+        ranked = sorted(self.trials(TrialState.COMPLETE), key=lambda own: (own.constraints["cost"], -own.values[0]))
+        distinct: dict[str, FrozenTrial] = {}
+        for trial in ranked:
+            distinct.setdefault(str(self.variant(trial)), trial)
+        return list(distinct.values())[:amount]
+
+    def variant(self, trial: FrozenTrial) -> Variant:
+        return {key: str(trial.params[key]) for key in self.space}
+
+    def write_table(self, path: Path) -> None:
+        rows: list[list[Any]] = [["trial", "state", "eval/return", *self.space]]
+        for trial in self.trials():
+            rows.append([trial.number, trial.state.name.lower(), trial.value, *self.variant(trial).values()])
+        write_atomically(path, csv_bytes(rows))
+
+    def _sample(self) -> FrozenTrial:
+        """Draw on a copy of the study, so that the trial is stored in one piece. Each has a seed of its own."""
+        trials = self.trials()
+        sampler = optuna.samplers.TPESampler(seed=derive_seed(self.seed, Stream.SEARCH, len(trials)))
+        copy = optuna.create_study(direction="maximize", sampler=sampler)
+        copy.add_trials(trials)
+        within_limit = [trial for trial in self.trials(TrialState.COMPLETE) if not trial.constraints["cost"]]
+        attributes = {"folder": self._owner, "cutoffs": cutoffs_from([own.intermediate_values for own in within_limit])}
+        return optuna.trial.create_trial(
+            state=TrialState.RUNNING,
+            params=copy.ask(self.space).params,
+            distributions=self.space,
+            user_attrs=attributes,
+        )
+
+    def _lock(self, trial: FrozenTrial) -> bool:
+        self.run_folder(trial).mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.run_folder(trial) / ".trial.lock", timeout=0)
+        try:
+            lock.acquire()
+        except Timeout:
+            return False
+        if all(own.number != trial.number for own in self.unfinished_here()):  # its process has only just finished it
+            lock.release()
+            return False
+        self._locks[trial.number] = lock
+        return True
+
+    def _check_same(self, settings: dict[str, str]) -> None:
+        if not self.trials():
+            self._study.set_user_attr("settings", settings)
+        saved = self._study.user_attrs.get("settings", {})
+        if changed := [key for key in settings | saved if settings.get(key) != saved.get(key)]:
+            raise BadInput(
+                f"The study has trials with other settings: {changed[0]} was {saved.get(changed[0], 'not set')}, and "
+                f"is now {settings.get(changed[0], 'not set')}.\n"
+                "Give a new --output, and in a shared storage a new --study."
+            )
+
+
+def _open(location: str) -> BaseStorage:
+    if "://" in location:
+        return RDBStorage(location)
+    (path := Path(location).expanduser()).parent.mkdir(parents=True, exist_ok=True)
+    lock: Any = FileLock(f"{path}.flock")  # Optuna's own lock would outlive a killed process by half a minute
+    return JournalStorage(JournalFileBackend(str(path), lock))
+
+
+def _id_of(folder: Path) -> str:
+    """Return a name for the folder that stays the same if it is moved, or mounted on another machine."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".id.lock"):
+        if not (path := folder / ".id").exists():
+            write_atomically(path, secrets.token_hex(8).encode())
+        return path.read_text()

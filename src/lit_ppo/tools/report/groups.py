@@ -1,0 +1,89 @@
+"""Grouping the runs whose configs differ only in the seed."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from lit_ppo.tools.report.runs import Run
+
+# These keys change neither what is learnt nor what a score means.
+IGNORED_KEYS = re.compile(
+    r"seed_everything|run_dir|ckpt_path|(wandb|checkpoint)(\..*)?|evaluation\.(every_steps|episodes|video|num_envs)"
+    r"|data\.(value_batch_size|start_method|num_workers|info_keys(\..*)?)|model\.compile"
+    r"|trainer\.(?!(devices|num_nodes|precision|limit_train_batches)$).*"
+)
+
+
+@dataclass
+class Group:
+    task: str  # the env, with the values of any other keys that tell tasks apart
+    settings: str  # what sets it apart from the task's other groups. Empty if there are none
+    runs: list[Run]
+    name: str  # what figures call it. Groups of one name are the same method on different tasks
+
+    @property
+    def scored(self) -> list[Run]:
+        """The runs to score: the finished ones, or if there are none, those that have logged something."""
+        return [run for run in self.runs if run.is_finished] or [run for run in self.runs if run.steps]
+
+    @property
+    def end(self) -> int:
+        return min((run.steps for run in self.scored), default=0)
+
+    def scores(self, metric: str) -> np.ndarray:
+        return np.array([value for run in self.scored if (value := run.last(metric, self.end)) is not None])
+
+
+def group(runs: list[Run], ignored: Sequence[str] = (), task_keys: Sequence[str] = ()) -> list[Group]:
+    """Group the runs in the order in which they were given, but with each task's groups together."""
+    _unify_init_from(runs)
+    by_task: dict[str, list[Run]] = {}
+    for run in runs:
+        task = ", ".join(filter(None, [run.config["data.env"], _settings(run, task_keys)]))
+        by_task.setdefault(task, []).append(run)
+    groups = []
+    for task, own in by_task.items():
+        keys = [key for key in dict.fromkeys(key for run in own for key in run.config) if _differs(key, own)]
+        keys = [key for key in keys if not any(f"{key}.".startswith(f"{name}.") for name in ignored)]
+        by_settings: dict[str, list[Run]] = {}
+        for run in own:
+            by_settings.setdefault(_settings(run, keys), []).append(run)
+        groups += [Group(task, settings, members, settings) for settings, members in by_settings.items()]
+    return groups
+
+
+def _settings(run: Run, keys: Sequence[str]) -> str:
+    return ", ".join(f"{key}={value}" for key in keys if (value := _format_value(run.config, key)) is not None)
+
+
+def _unify_init_from(runs: list[Run]) -> None:
+    """Treat seeds that start from pre/1, pre/2 and so on as one experiment, which starts from pre/SEED."""
+    by_pattern: dict[str, list[Run]] = {}
+    for run in runs:
+        if isinstance(source := run.config.get("init_from"), str):
+            seed = re.escape(str(run.config.get("seed_everything")))
+            pattern = re.sub(rf"(?<!\d){seed}(?!\d)", "SEED", source)
+            by_pattern.setdefault(pattern, []).append(run)
+    for pattern, members in by_pattern.items():
+        if len({run.config["init_from"] for run in members}) > 1:
+            for run in members:
+                run.config["init_from"] = pattern
+
+
+def _differs(key: str, runs: list[Run]) -> bool:
+    return not IGNORED_KEYS.fullmatch(key) and len({_format_value(run.config, key) for run in runs} - {None}) > 1
+
+
+def _format_value(config: dict[str, Any], key: str) -> str | None:
+    """Return a value as text, or None for a key of a section that is off."""
+    if key not in config:
+        section = key.rpartition(".")[0]
+        return "unset" if not section or config.get(section) == {} else None
+    value = config[key]
+    if value is None or isinstance(value, bool):
+        return json.dumps(value)
+    return "on" if value == {} else str(int(value) if isinstance(value, float) and value.is_integer() else value)
