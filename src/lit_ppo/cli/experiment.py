@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -81,6 +82,8 @@ class Experiment:
 
     @contextmanager
     def pool(self, trains: bool = True) -> Iterator[Pool]:
+        if self.settings({}).values.get("wandb.mode") != "disabled":
+            import_module("wandb")  # once, rather than a second in each run
         try:
             with Pool(partial(_fit, self.program, self.classes, trains), self.jobs) as pool:
                 yield pool

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING
 from lit_ppo.cli.options import Options
 from lit_ppo.cli.values import convert
 from lit_ppo.runtime.storage.files import write_atomically
-from lit_ppo.runtime.storage.run_folder import RunFolder
 from lit_ppo.support.errors import BadInput, choice, number, suggestion
 from lit_ppo.support.yaml_files import read_config
 
@@ -85,7 +84,7 @@ def _check(runs: "list[Run]", options: Namespace) -> None:
         raise BadInput("None of these runs has finished an epoch, so there is nothing to report.")
     for option, column in [("--x", options.x), *(("--metric", metric) for metric in options.metric or ())]:
         if not _is_logged(column, runs):
-            columns = {name for run in runs for name in RunFolder(run.path).metrics_file.names()} - {column}
+            columns = {name for run in runs for name in run.names} - {column}
             raise BadInput(f"{option}: no run has logged {column!r}.{suggestion(column, columns | X_AXES.keys())}")
     for run in runs:
         if ((x := run.series(options.x)[1])[1:] < x[:-1]).any():

@@ -98,6 +98,11 @@ def to_yaml(value: Any) -> str:
     return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
 
 
+def to_inline_yaml(value: Any) -> str:
+    """Spell a value as on a command line, such as `[64, 64]`."""
+    return yaml.dump([value], Dumper=_Dumper, sort_keys=False, default_flow_style=True, width=MAX_BYTES)[1:-2]
+
+
 def _check_size(text: str) -> None:
     """Stop reading as soon as a limit is passed, before anything is built."""
     depth = list_depth = characters = 0

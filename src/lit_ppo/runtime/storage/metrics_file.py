@@ -3,9 +3,7 @@
 import csv
 import io
 import logging
-import math
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,16 +28,9 @@ class MetricsFile:
         """Return the complete rows. A kill or a full disk can leave half of the last."""
         return [row for row in self._parse(self._read()) if int(row["env_steps"]) <= up_to_step]
 
-    def columns(self, names: Iterable[str]) -> dict[str, list[float]]:
-        """Return those of the columns that the file has, with NaN for an empty cell. It is much faster than `rows`."""
-        with self._reading(self._read()) as (header, lines):
-            places = {name: header.index(name) for name in names if name in header}
-            cells = [[float(line[place] or "nan") for place in places.values()] for line in lines]
-        return dict(zip(places, map(list, zip(*cells, strict=True)), strict=True)) if cells else {}
-
-    def names(self) -> list[str]:
-        with self._reading(self._read()) as (header, _):
-            return header
+    def text(self) -> str:
+        """Return the header and the complete rows."""
+        return _complete(self._read())
 
     def last_step(self) -> int:
         """Return the env steps of the last complete row, or 0. It is safe to call while a run writes the file."""
@@ -71,38 +62,27 @@ class MetricsFile:
             raise BadInput(f"{self.path} cannot be read: {error.strerror}.") from error
 
     def _parse(self, content: bytes) -> list[dict[str, str]]:
-        rows = []
-        with self._reading(content) as (header, lines):
-            for row in (dict(zip(header, line, strict=True)) for line in lines):
+        reader, rows = csv.DictReader(io.StringIO(_complete(content), newline=""), restval=""), []
+        try:
+            for row in reader:
                 numbers = {name: float(cell) for name, cell in row.items() if cell}
                 rows.append(row | {"env_steps": str(int(numbers["env_steps"]))})
-        return rows
-
-    @contextmanager
-    def _reading(self, content: bytes) -> Iterator[tuple[list[str], Iterator[list[str]]]]:
-        """Give the header and the complete lines, and name the line on which the block fails."""
-        text = content[: content.rfind(b"\n") + 1].decode("utf-8-sig", errors="replace")
-        reader = csv.reader(io.StringIO(text, newline=""))
-
-        def padded(line: list[str]) -> list[str]:
-            if len(line) > len(header) or not math.isfinite(float(line[header.index("env_steps")])):
-                raise ValueError
-            return line + [""] * (len(header) - len(line))
-
-        try:
-            header = next(reader, [])
-            yield header, map(padded, filter(None, reader))
-        except (csv.Error, LookupError, ValueError) as error:
+        except (csv.Error, KeyError, TypeError, ValueError, OverflowError) as error:
             raise BadInput(
                 f"{self.path} holds a cell that is not a number under a column's name, or no env_steps, on line "
                 f"{reader.line_num}. Mend that line, or move the file away."
             ) from error
+        return rows
 
     def _text(self, rows: Iterable[Mapping[str, object]]) -> bytes:
         text, has_return = io.StringIO(), "\r" in "".join(self._columns)  # csv would leave that name unquoted
         quoting: Any = csv.QUOTE_ALL if has_return else csv.QUOTE_MINIMAL
         csv.DictWriter(text, self._columns, lineterminator="\n", quoting=quoting).writerows(rows)
         return text.getvalue().encode()
+
+
+def _complete(content: bytes) -> str:
+    return content[: content.rfind(b"\n") + 1].decode("utf-8-sig", errors="replace")
 
 
 def _stamp_of(path: Path) -> tuple[int, ...]:

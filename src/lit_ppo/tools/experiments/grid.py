@@ -1,7 +1,6 @@
 """Reading `--seeds` and `--grid`, and giving each combination of values a folder."""
 
 import hashlib
-import json
 import math
 import re
 from collections import Counter
@@ -12,7 +11,7 @@ from typing import Any
 from urllib.parse import quote
 
 from lit_ppo.support.errors import BadInput, count
-from lit_ppo.support.yaml_files import parse_yaml
+from lit_ppo.support.yaml_files import parse_yaml, to_inline_yaml
 
 MAX_RUNS = 10_000
 MAX_SEED = 2**32 - 1
@@ -57,9 +56,10 @@ def variants_of(grid: dict[str, list[str]], seeds: int) -> list[Variant]:
 
 def as_option(value: Any, is_text: bool) -> str:
     """Spell a value so that `fit` reads it back. Text is quoted only where it could be taken for something else."""
-    if isinstance(value, str) and (is_text or (re.fullmatch(r"\w[\w./-]*", value) and parse_yaml(value, "") == value)):
+    if isinstance(value, str) and is_text:
         return value
-    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    text = to_inline_yaml(value)
+    return text if "'" in text or '"' in text else text.replace(", ", ",")  # for shorter folder names
 
 
 def folder_of(variant: Variant) -> Path:

@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import re
 import signal
 import sys
 import threading
@@ -17,6 +18,7 @@ import torch
 
 from lit_ppo.envs.workers import STOP_SIGNALS
 from lit_ppo.runtime.callbacks.shutdown import Stopped
+from lit_ppo.support.errors import MAX_LINES, shorten
 from lit_ppo.support.signals import blocked, exit_with_parent, install
 
 # A forked process has no imports to wait for, which saves seconds a run. Only Linux forks safely.
@@ -47,8 +49,10 @@ class Outcome(NamedTuple):
         if self.code < 0:
             return f"It was killed ({signal.strsignal(-self.code)})."
         output = (self.job.folder / LOG).read_bytes()[self.log_start :].decode(errors="replace").strip()
-        _, has_message, message = f"\n{output}".rpartition("\nError: ")
-        return message if has_message else output.rpartition("\n")[2] or f"Its exit code was {self.code}."
+        # The message follows either our own prefix or a traceback's last frame, whose lines are indented.
+        *before, message = re.split(r'^Error: |^  File ".*\n(?: .*\n)*', output, flags=re.MULTILINE)
+        lines = message.splitlines()[:MAX_LINES] if before else output.splitlines()[-1:]
+        return "\n".join(map(shorten, lines)) or f"Its exit code was {self.code}."
 
 
 class Pool:

@@ -32,17 +32,23 @@ def curves_of(groups: list[Group], metrics: list[str], x: str = STEPS) -> Curves
 
 
 def curve_of(runs: list[Run], metric: str, x: str = STEPS) -> Curve | None:
-    """Aggregate the runs from where all have a value. Each is interpolated, and never extrapolated."""
+    """Aggregate the runs from where all have a value. Each is interpolated between its rows."""
     # Last epochs overshoot `data.total_steps` by different amounts, so the runs that reached it are given one end.
     end = min((run.steps for run in runs if x == STEPS and run.is_finished and not run.stopped_early), default=np.inf)
-    series = [(np.minimum(at, end), values) for at, values in (run.series(metric, x) for run in runs) if len(at)]
-    if not series:
+    logged = [(run, *own) for run in runs if len((own := run.series(metric, x))[0])]
+    if not logged:
         return None
+    series = [(np.minimum(at, end), values) for _, at, values in logged]
+    # On another axis, a finished run keeps its last value, or the slowest run would end the curve alone.
+    is_held = [x != STEPS and run.is_finished for run, *_ in logged]
     grid, ends = np.unique(np.concatenate([at for at, _ in series])), [at[-1] for at, _ in series]
     grid = grid[grid >= min(max(at[0] for at, _ in series), min(ends))]
     if len(grid) > POINTS:
         grid = np.union1d(np.linspace(grid[0], grid[-1], POINTS), ends)
-    table = np.array([np.interp(grid, *own, left=np.nan, right=np.nan) for own in series]).T
+    rights = (None if held else np.nan for held in is_held)
+    table = np.array(
+        [np.interp(grid, *own, left=np.nan, right=last) for own, last in zip(series, rights, strict=True)]
+    ).T
     points = [estimate(row[~np.isnan(row)], interquartile_mean, RESAMPLES) for row in table if not np.isnan(row).all()]
     counts = (~np.isnan(table)).sum(1)
     value, low, high = np.array(points).T

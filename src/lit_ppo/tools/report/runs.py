@@ -1,13 +1,17 @@
 """Finding runs, and reading their configs and metrics."""
 
+import csv
+import io
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from lit_ppo.runtime.storage.metrics_file import MetricsFile
 from lit_ppo.runtime.storage.run_folder import BASE_CLASSES, RunFolder
 from lit_ppo.support.errors import BadInput, count
 from lit_ppo.support.yaml_files import read_config
@@ -23,7 +27,8 @@ DEFAULTS |= {key: {} for key in ("model.signals", "model.schedules", "data.batch
 class Run:
     path: Path
     config: dict[str, Any]  # by dotted key
-    columns: dict[str, np.ndarray]  # NaN where a cell is empty
+    names: list[str]  # of all its columns
+    columns: dict[str, np.ndarray]  # those that were read, with NaN where a cell is empty
     finished_at: int | None = None  # the env steps at which it ended, even if a callback stopped it early
 
     @classmethod
@@ -45,8 +50,8 @@ class Run:
             config["trainer.devices"] = len(devices)  # which GPUs they are does not matter
         if config.get("trainer.precision") in (32, "32", "32-true"):
             config["trainer.precision"] = None
-        columns = {name: np.array(cells) for name, cells in folder.metrics_file.columns([STEPS, *metrics]).items()}
-        return cls(path, config, columns, metadata.get("finished_at"))
+        names, columns = _read_columns(folder.metrics_file, [STEPS, *metrics])
+        return cls(path, config, names, columns, metadata.get("finished_at"))
 
     @property
     def steps(self) -> int:
@@ -85,6 +90,25 @@ def find_runs(paths: list[Path], metrics: Sequence[str]) -> list[Run]:
             raise BadInput(f"There is no run in {path}. A run's folder holds config.yaml and metrics.csv.")
         found |= {folder.resolve(): folder for folder in folders}
     return [Run.read(folder, metrics) for folder in found.values()]
+
+
+def _read_columns(file: MetricsFile, wanted: Sequence[str]) -> tuple[list[str], dict[str, np.ndarray]]:
+    """NumPy reads a table several times as fast as `rows`, which is left to deal with a ragged or a damaged one."""
+    lines = io.StringIO(file.text(), newline="")
+    with suppress(ValueError, csv.Error):
+        header, body = next(csv.reader(lines), []), list(lines)
+        places = {name: header.index(name) for name in wanted if name in header}
+        if STEPS in places and {line.count(",") for line in body} == {len(header) - 1}:
+            options: Any = {"delimiter": ",", "comments": None, "ndmin": 2, "unpack": True}
+            table = np.loadtxt(body, usecols=[*places.values()], converters=_number, **options)
+            if np.isfinite(table[0]).all():
+                return header, dict(zip(places, table, strict=True))
+    header = list(rows[0]) if (rows := file.rows()) else []
+    return header, {name: np.array([_number(row[name]) for row in rows]) for name in wanted if name in header}
+
+
+def _number(cell: str) -> float:
+    return float(cell or "nan")
 
 
 def _run_folders(path: Path, seen: set[Path]) -> Iterator[Path]:
