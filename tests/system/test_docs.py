@@ -16,7 +16,10 @@ from tests.mock_wandb import connected
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 SMALL = {
     "fit": f"{TINY} --data.total_steps 32 --evaluation.episodes 0",
+    "sweep": f"{TINY} --data.total_steps 32 --evaluation.episodes 1",
+    "tune": f"{TINY} --data.total_steps 32 --evaluation.episodes 1 --trials 2 --finalists 1 --fresh_seeds 1",
     "test": "--episodes 2",
+    "export": "--episodes 2",
     "doctor": "--steps 60 --data.num_envs 2",
 }
 # Bash expands each block, and these note what it would have started. Any other program really runs.
@@ -24,6 +27,7 @@ RECORDERS = """
 set -e
 python() { printf '%q ' "$@" >> calls; echo >> calls; }
 torchrun() { python "$@"; }
+sbatch() { :; }
 srun() { "$@"; }
 make() { command make --dry-run --directory "$LIT_PPO" "$@"; }
 python3() { mkdir -p .venv/bin; touch .venv/bin/activate; }
@@ -97,6 +101,26 @@ def test_a_pages_commands_run_at_a_small_size(page):
             cli(f"{call} {SMALL['fit']} --evaluation.episodes 1")
         else:
             cli(f"{call} {SMALL.get(command, '')}")
+
+
+def test_the_way_from_ones_own_env_to_a_figure_works_in_an_empty_folder():
+    run(["bash", "-c", RECORDERS + blocks("docs/experiments.md", "sh")[0]], env=os.environ | {"LIT_PPO": str(ROOT)})
+    small = "--data.total_steps 64 --data.rollout_steps 8 --evaluation.episodes 1 --wandb.mode disabled"
+    tune, sweep, report = (line.removeprefix("-m lit_ppo") for line in Path("calls").read_text().splitlines())
+    for call in (f"{tune} {small} --trials 2 --fresh_seeds 1", f"{sweep} {small}", report):
+        cli(call)
+    assert Path("report/curves.pdf").read_bytes().startswith(b"%PDF")
+    text = Path("report/report.md").read_text()
+    assert re.search(r"\| Default \| 5 \| .* \| baseline \|.*\n\| Tuned \| 5 \| .* \| (higher|lower|too close)", text)
+
+
+def test_the_manuals_space_and_bounds_are_read():
+    Path("space.yaml").write_text(blocks("docs/experiments.md", "yaml")[0])
+    cli(f"tune --space space.yaml {SMALL['tune']} --output out")
+    assert "activation: " in Path("out/best.yaml").read_text()
+    Path("bounds.yaml").write_text(blocks("docs/reports.md", "yaml")[0])
+    cli("report out/finalists --bounds bounds.yaml")
+    assert "| CartPole-v1 | 22 | 500 |" in Path("report/report.md").read_text()
 
 
 def test_the_readmes_example_learns_with_the_defaults_and_a_plain_trainer():

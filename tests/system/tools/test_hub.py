@@ -1,6 +1,5 @@
 import json
 import re
-import shlex
 import shutil
 from pathlib import Path
 
@@ -14,11 +13,12 @@ from markdown_it import MarkdownIt
 from safetensors.torch import load_file
 
 from lit_ppo import PPO, BadInput, load_agent
-from lit_ppo.runtime.storage.checkpoints import FORMAT_VERSION
+from lit_ppo.runtime.storage.checkpoints import FORMAT_VERSION, read_checkpoint
 from lit_ppo.runtime.storage.hub_folder import read_hub_folder, write_hub_folder
+from lit_ppo.tools.hub import Card, text_files
 from tests import toy_envs
 from tests.fixtures.make import KINDS, behaviour
-from tests.helpers import ROOT, TINY, assert_equal, assert_same_run, checkpoint, cli, fit, refusal, train
+from tests.helpers import ROOT, TINY, assert_equal, assert_same_run, checkpoint, cli, fit, refusal, rows, train
 
 EXPORT = "--ckpt_path run/checkpoints/last.ckpt --format hub --episodes 3 --output hub"
 SHORT = f"{TINY} --data.total_steps 64 --run_dir run"
@@ -84,22 +84,26 @@ def test_an_env_that_cannot_render_and_a_custom_encoder_are_said(capsys):
     assert load_agent("hub", trust=True).act([1.0]) in (0, 1)
 
 
-def test_a_plain_trainers_checkpoint_takes_its_env_from_an_option_whose_text_stays_text(capsys):
-    name = "<img src=x> *a* [b](c)\n---\n```\n# d"
+def test_a_plain_trainers_checkpoint_takes_its_env_from_an_option(capsys):
     sizes = {"num_envs": 2, "rollout_steps": 8, "total_steps": 16}
     train(PPO(), env=lambda: toy_envs.Counter(), **sizes).save_checkpoint("run/checkpoints/last.ckpt")
     assert "Name it with --data.env" in refusal(capsys, EXPORT, "export")
-    setattr(toy_envs, name, toy_envs.Counter)
-    try:
-        cli(f"export {EXPORT} --data.env {shlex.quote(f'tests.toy_envs.{name}')}")
-    finally:
-        delattr(toy_envs, name)
-    card, shown = ModelCard.load("hub/README.md"), "tests.toy_envs." + name.replace("\n", "\\n")
-    tokens = MarkdownIt().enable("table").parse(card.text)
+    cli(f"export {EXPORT} --data.env tests.toy_envs.Counter")
+    cli(
+        f"{re.search('lit_ppo (fit.*)', Path('hub/README.md').read_text())[1].replace('FOLDER', 'hub')} --run_dir again"
+    )
+    assert rows("again")[-1]["episode/return"] == 6
+
+
+def test_names_stay_text_in_the_model_card():
+    name = "<img src=x> *a* [b](c) {d}: 'e'\n---\n```\n# f"
+    old = read_checkpoint(ROOT / "tests/fixtures/format2_plain.ckpt")
+    card = ModelCard(text_files(old, Card(name, f"2 episodes of {name}", [1, 2], False, [name]))["README.md"].decode())
+    tokens, shown = MarkdownIt().enable("table").parse(card.text), name.replace("\n", "\\n")
     inline = [part for token in tokens for part in token.children or ()]
     assert {part.type for part in inline} == {"text", "softbreak"} and card.data.eval_results[0].dataset_name == shown
     assert sum(shown in part.content for part in inline) == 3
-    assert [token.type for token in tokens if shown in token.content and not token.children] == ["code_block"] * 2
+    assert [token.type for token in tokens if "<img" in token.content and not token.children] == ["code_block"] * 2
 
 
 def test_any_plain_data_comes_back_as_it_was():

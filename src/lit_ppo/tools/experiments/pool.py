@@ -68,12 +68,15 @@ class Pool:
         self._handlers = install(dict.fromkeys(STOP_SIGNALS, self._pass_on))
         return self
 
-    def __exit__(self, *_: Any) -> None:
-        if not self._signal:  # jobs are left only if the block has raised
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        received = self._signal
+        if not received:  # jobs are left only if the block has raised
             self._pass_on(signal.SIGTERM)
         for started in self.running.values():
             started.process.join()
         install(self._handlers)
+        if received and kind is None:  # it came after the last job
+            raise Stopped(received)
 
     @property
     def has_room(self) -> bool:

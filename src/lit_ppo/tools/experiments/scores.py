@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from lit_ppo.algorithms.losses import within_limit
 from lit_ppo.runtime.storage.run_folder import RunFolder
 from lit_ppo.tools.experiments.pruning import Scores, stage_of
@@ -21,9 +19,7 @@ class Result(NamedTuple):
 
 def has_finished(path: Path) -> bool:
     """Tell a run that is over from one that exited with 0 because it paused."""
-    folder = RunFolder(path)
-    steps, metadata = folder.metrics_file.last_step(), folder.metadata()
-    return steps >= metadata.get("total_steps", np.inf) or steps == metadata.get("finished_at")
+    return RunFolder(path).metrics_file.last_step() > 0 and Run.read(path, []).is_finished
 
 
 def result_of(path: Path) -> Result:

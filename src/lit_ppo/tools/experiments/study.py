@@ -20,6 +20,8 @@ from lit_ppo.tools.experiments.pruning import cutoffs_from, pruned_at
 from lit_ppo.tools.experiments.scores import Result
 from lit_ppo.tools.experiments.space import Space
 
+JOURNAL_START = b'{"op_code"'
+
 
 class Study:
     """A running trial belongs to the folder that has its checkpoints, and there to the process that holds its lock.
@@ -43,7 +45,11 @@ class Study:
             raise BadInput(f"--storage cannot be opened ({one_line(error)}).") from error
         self._id = self._storage.get_study_id_from_name(name)
         self._check_same(settings | {f"the range of {key}": str(own) for key, own in space.items()})
-        self._owner = _id_of(folder)
+        self._owner = _folder_id(folder)
+        if any(folder.glob("trials/*/run.json")) and not any(map(self._is_here, self.trials())):
+            raise BadInput(
+                f"{folder} has the trials of another study. Give its --storage and --study, or a new --output."
+            )
 
     def trials(self, *states: TrialState) -> list[FrozenTrial]:
         return self._study.get_trials(deepcopy=False, states=states or None)
@@ -52,7 +58,7 @@ class Study:
         return sum(trial.state.is_finished() for trial in self.trials())
 
     def unfinished_here(self) -> list[FrozenTrial]:
-        return [trial for trial in self.trials(TrialState.RUNNING) if trial.user_attrs["folder"] == self._owner]
+        return [trial for trial in self.trials(TrialState.RUNNING) if self._is_here(trial)]
 
     def run_folder(self, trial: FrozenTrial) -> Path:
         return self.folder / "trials" / str(trial.number)
@@ -62,10 +68,11 @@ class Study:
         while True:
             for trial in self.unfinished_here():
                 if trial.number not in skipped and trial.number not in self._locks and self._lock(trial):
-                    return trial
+                    return self._with_values(trial.number)
             if len(self.trials()) >= limit:
                 return None
-            self._storage.create_new_trial(self._id, self._sample())
+            blank = optuna.trial.create_trial(state=TrialState.RUNNING, user_attrs={"folder": self._owner})
+            self._storage.create_new_trial(self._id, blank)
 
     def alone(self) -> FileLock:
         """Return a lock for work that only one of the folder's processes should do at a time."""
@@ -78,7 +85,7 @@ class Study:
         """Store how the trial ended, with None for a failure. If this is interrupted, it can be done again."""
         if result is None or result.score is None:
             return self._study.tell(trial.number, state=TrialState.FAIL)
-        trial_id = self._storage.get_trial_id_from_study_id_trial_number(self._id, trial.number)
+        trial_id = self._id_of(trial.number)
         stop = pruned_at(result.by_stage, trial.user_attrs["cutoffs"])
         for stage, score in result.by_stage.items():
             if stop is None or stage <= stop:
@@ -103,23 +110,31 @@ class Study:
     def write_table(self, path: Path) -> None:
         rows: list[list[Any]] = [["trial", "state", "eval/return", *self.space]]
         for trial in self.trials():
-            rows.append([trial.number, trial.state.name.lower(), trial.value, *self.variant(trial).values()])
+            rows.append([trial.number, trial.state.name.lower(), trial.value, *map(trial.params.get, self.space)])
         write_atomically(path, csv_bytes(rows))
 
-    def _sample(self) -> FrozenTrial:
-        """Draw on a copy of the study, so that the trial is stored in one piece. Each has a seed of its own."""
-        trials = self.trials()
-        sampler = optuna.samplers.TPESampler(seed=derive_seed(self.seed, Stream.SEARCH, len(trials)))
-        copy = optuna.create_study(direction="maximize", sampler=sampler)
-        copy.add_trials(trials)
-        within_limit = [trial for trial in self.trials(TrialState.COMPLETE) if not trial.constraints["cost"]]
-        attributes = {"folder": self._owner, "cutoffs": cutoffs_from([own.intermediate_values for own in within_limit])}
-        return optuna.trial.create_trial(
-            state=TrialState.RUNNING,
-            params=copy.ask(self.space).params,
-            distributions=self.space,
-            user_attrs=attributes,
-        )
+    def _with_values(self, number: int) -> FrozenTrial:
+        """Give a new trial its values, and last its cutoffs. After a kill, this draws the same values again."""
+        trial = self._storage.get_trial(trial_id := self._id_of(number))
+        if "cutoffs" not in trial.user_attrs:
+            # A sampler's state is lost in a kill, so each trial has its own, which works on a copy of the study.
+            sampler = optuna.samplers.TPESampler(seed=derive_seed(self.seed, Stream.SEARCH, number))
+            copy = optuna.create_study(direction="maximize", sampler=sampler)
+            copy.add_trials(own for own in self.trials() if "cutoffs" in own.user_attrs)
+            for key, value in copy.ask(self.space).params.items():
+                if key not in trial.params:
+                    self._storage.set_trial_param(
+                        trial_id, key, self.space[key].to_internal_repr(value), self.space[key]
+                    )
+            kept = [own.intermediate_values for own in self.trials(TrialState.COMPLETE) if not own.constraints["cost"]]
+            self._storage.set_trial_user_attr(trial_id, "cutoffs", cutoffs_from(kept))
+        return self._storage.get_trial(trial_id)
+
+    def _is_here(self, trial: FrozenTrial) -> bool:
+        return trial.user_attrs.get("folder") == self._owner
+
+    def _id_of(self, number: int) -> int:
+        return self._storage.get_trial_id_from_study_id_trial_number(self._id, number)
 
     def _lock(self, trial: FrozenTrial) -> bool:
         self.run_folder(trial).mkdir(parents=True, exist_ok=True)
@@ -150,11 +165,13 @@ def _open(location: str) -> BaseStorage:
     if "://" in location:
         return RDBStorage(location)
     (path := Path(location).expanduser()).parent.mkdir(parents=True, exist_ok=True)
+    if path.exists() and not JOURNAL_START.startswith(path.read_bytes()[: len(JOURNAL_START)]):  # Optuna would append
+        raise ValueError(f"{path} is not a study's journal. For a database, give a URL such as sqlite:///{path}")
     lock: Any = FileLock(f"{path}.flock")  # Optuna's own lock would outlive a killed process by half a minute
     return JournalStorage(JournalFileBackend(str(path), lock))
 
 
-def _id_of(folder: Path) -> str:
+def _folder_id(folder: Path) -> str:
     """Return a name for the folder that stays the same if it is moved, or mounted on another machine."""
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".id.lock"):

@@ -35,7 +35,7 @@ def draw_curves(curves: Curves, metrics: list[str], x: str, width: float | None)
     width = width or SCREEN_WIDTH * columns
     own_width, rows = width / columns, math.ceil(len(panels) / columns)
     plot_height = min(max(0.45 * own_width, 1.0), 2.2)
-    titles = {task: wrapped(task, own_width - 3.5 * line_height()) for task, _ in panels}
+    titles = {task: wrapped(task, own_width - 2 * line_height()) for task, _ in panels}
     lines = 3.5 + max(title.count("\n") for title in titles.values())
     figure = Figure(figsize=(width, rows * (plot_height + lines * line_height())), layout="constrained")
     grid, by_name = figure.add_gridspec(rows, columns), styles(group.name for group, _ in curves)
@@ -45,7 +45,8 @@ def draw_curves(curves: Curves, metrics: list[str], x: str, width: float | None)
         plot.set(xlim=(0, None), xlabel=wrapped(TITLES.get(x, x), 0.7 * own_width))
         plot.set_ylabel(wrapped(TITLES.get(metric, metric), plot_height + line_height()))
         if len(titles) > 1 or index < columns:
-            plot.set_title(titles[task])
+            is_short = wrapped(task, own_width - 5 * line_height()) == task  # a long one reaches over the y axis
+            plot.set_title(titles[task], loc="center" if is_short else "right")
         if plot.lines:
             plot.xaxis.set_major_locator(MaxNLocator(2 if own_width < 2 else 5, steps=[1, 2, 2.5, 5, 10]))
             plot.xaxis.set_major_formatter(EngFormatter(sep="") if x == STEPS else "{x:g}")
