@@ -37,7 +37,7 @@ def markdown_text(text: str) -> str:
 
 def latex_text(text: str) -> str:
     text = "".join(LATEX_ESCAPES.get(character, character) for character in printable(shorten(text, LONGEST_CELL)))
-    text = re.sub(r"(?<![^ \[])-(?=\d)", r"\\textminus{}", text)
+    text = re.sub(r"(?<![^ \[])-(?=\d)", r"\\ensuremath{-}", text)
     text = re.sub(r"([-,])(?=\1)", r"\1{}", text)  # two of them would be joined into one sign
     return re.sub(r"^(?= *[\[*])", "{}", text)  # or the end of the row before would take it for an argument
 
