@@ -1,7 +1,6 @@
 """Envs and processes for the tests of `sweep` and `tune`."""
 
 import os
-import shlex
 import signal
 import sys
 from pathlib import Path
@@ -9,8 +8,7 @@ from pathlib import Path
 import gymnasium as gym
 import psutil
 
-from lit_ppo.cli import main
-from tests.forks import SERVER
+from tests.forks import Process
 from tests.toy_envs import Counter
 
 
@@ -52,22 +50,17 @@ class Fatal(gym.Wrapper):
         return self.env.step(action)
 
 
-class Command:
-    """A command in a process group of its own, forked from a process that has paid for the imports."""
-
+class Command(Process):
     def __init__(self, arguments, **variables):
-        self.log = Path(f"{len(list(Path().glob('*.log')))}.log")
-        self.log.touch()
-        self.process = SERVER.Process(target=_main, args=(arguments, os.environ | variables, self.log))
-        self.process.start()
+        super().__init__(arguments, variables)
 
     def wait(self):
         """Return the exit code, once the whole group has ended."""
-        self.process.join(300)
+        code, _ = self.result()
         others = [own for own in psutil.process_iter() if _session_of(own) == self.process.pid]
         alive = psutil.wait_procs(others, 10)[1]
         assert [own for own in alive if own.status() != psutil.STATUS_ZOMBIE] == []
-        return self.process.exitcode
+        return code
 
 
 def _session_of(process):
@@ -75,12 +68,3 @@ def _session_of(process):
         return None if process.status() == psutil.STATUS_ZOMBIE else os.getsid(process.pid)
     except (psutil.Error, ProcessLookupError):
         return None
-
-
-def _main(arguments, variables, log):
-    os.setsid()
-    for stream in (1, 2):
-        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
-    os.environ.clear()
-    os.environ.update(variables)
-    sys.exit(main(shlex.split(arguments)))

@@ -1,15 +1,48 @@
-"""Real DDP ranks, started as torchrun would, but forked from a process that has already paid for the imports."""
+"""Commands and real DDP ranks, started as a shell or torchrun would, but forked from a process that has already paid for the imports."""
 
 import multiprocessing
 import os
+import shlex
 import socket
+import sys
 import tempfile
 from multiprocessing.connection import wait
+from pathlib import Path
 
 from lightning_fabric.utilities import rank_zero_only
 
+from lit_ppo.cli import main
+
 SERVER = multiprocessing.get_context("forkserver")
 SERVER.set_forkserver_preload(["lit_ppo.cli.fit", "tests.helpers", "tests.ranks"])
+
+
+class Process:
+    """A command, in a process group of its own, forked from a process that has paid for the imports."""
+
+    def __init__(self, arguments, variables):
+        self.log = Path(f"{len(list(Path().glob('*.log')))}.log")
+        self.log.touch()
+        self.process = SERVER.Process(target=_main, args=(arguments, os.environ | variables, self.log))
+        self.process.start()
+        self.pid = self.process.pid
+
+    def result(self):
+        self.process.join(300)
+        assert self.process.exitcode is not None, "it hangs"
+        return self.process.exitcode, self.log.read_text()
+
+
+def _main(arguments, variables, log):
+    os.setsid()
+    for stream in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+    os.environ.clear()
+    os.environ.update(variables)
+    rank_zero_only.rank = int(variables.get("RANK", variables.get("SLURM_PROCID", 0)))  # Lightning reads it at import
+    multiprocessing.set_start_method(None, force=True)
+    sys.orig_argv = [sys.executable, "-m", "lit_ppo", *shlex.split(arguments)]
+    sys.exit(main(shlex.split(arguments)))
 
 
 def free_port():

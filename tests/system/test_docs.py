@@ -97,7 +97,7 @@ def test_a_pages_commands_run_at_a_small_size(page):
                 cli(call)
         elif re.search("overlays/ddp|trainer.devices", call):
             assert "2 ranks" in on_ranks(2, cli, f"{call} {SMALL['fit']} --trainer.devices 2 --trainer.num_nodes 1")
-        elif "eval/return" in call:  # a callback monitors it
+        elif command == "fit" and "eval/return" in call:  # a callback monitors it
             cli(f"{call} {SMALL['fit']} --evaluation.episodes 1")
         else:
             cli(f"{call} {SMALL.get(command, '')}")

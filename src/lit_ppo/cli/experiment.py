@@ -1,8 +1,9 @@
 """What `sweep` and `tune` share: the options of `fit`, and checking and training their variants."""
 
 import inspect
+import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -13,6 +14,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from lit_ppo.cli import exit_code, messages
+from lit_ppo.cli.config_file import find_config
 from lit_ppo.cli.fit import fit
 from lit_ppo.cli.parser import key_types, stack_settings
 from lit_ppo.cli.report import report
@@ -52,6 +54,7 @@ class Experiment:
         self._options = [
             next(iter(tree.items())) if source == COMMAND_LINE else (CONFIG, source) for tree, source in layers
         ]
+        self._scratch, self._copies = TemporaryDirectory(), dict[str, str]()
         self.program = [sys.executable, *messages.program(self.classes)]
 
     def arguments(self, variant: Variant) -> list[str]:
@@ -62,7 +65,14 @@ class Experiment:
         if variant.get(CONFIG, "null") != "null":
             last = max((index for index, (key, _) in enumerate(options) if key == CONFIG), default=-1)
             options.insert(last + 1, (CONFIG, variant[CONFIG]))
-        return [f"--{key}={value}" for key, value in options]
+        return [f"--{key}={self._copies.get(value, value) if key == CONFIG else value}" for key, value in options]
+
+    def copy_configs(self, variants: Iterable[Variant]) -> None:
+        """Read the config files from copies from now on, so that an edit cannot change the runs that still wait."""
+        names = {value for key, value in self._options if key == CONFIG} | {own.get(CONFIG, "null") for own in variants}
+        for index, name in enumerate(names - {"null"}):
+            path = find_config(name)
+            self._copies[name] = str(shutil.copy(path, Path(self._scratch.name, f"{index}-{path.name}")))
 
     def settings(self, variant: Variant) -> Settings:
         """Stack the options, which refuses an unknown key and a value of the wrong type."""

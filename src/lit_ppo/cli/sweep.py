@@ -41,6 +41,7 @@ def sweep(arguments: list[str], model_class: Any, datamodule_class: Any) -> int:
         return _write_script(experiment, variants, seeds, options.slurm, options.jobs)
 
     experiment.check(variants, seeds[0])
+    experiment.copy_configs(variants.values())
     failed, paused = experiment.train(variants, seeds)
     experiment.report(variants, failed)
     if paused:

@@ -80,6 +80,7 @@ def _checked_space(experiment: "Experiment", settings: Settings, path: Path | No
     except BadInput as error:
         raise BadInput(f"{path}: {error}" if path else str(error)) from error
     experiment.check({experiment.output / "check" / str(index): own for index, own in enumerate(variants)}, seed)
+    experiment.copy_configs(variants)
     return space
 
 

@@ -1,9 +1,7 @@
 """However one rank ends, all of them end, and say why."""
 
-import multiprocessing
 import os
 import re
-import shlex
 import signal
 import subprocess
 import sys
@@ -16,10 +14,10 @@ import psutil
 import pytest
 from lightning_fabric.utilities import rank_zero_only
 
-from lit_ppo.cli import launchers, main
+from lit_ppo.cli import launchers
 from lit_ppo.runtime.storage.run_folder import RunFolder
 from lit_ppo.support import watchdog
-from tests.forks import SERVER, free_port
+from tests.forks import Process, free_port
 from tests.helpers import ROOT, TINY, checkpoint, command, fit, refusal, rows, run
 
 OPTIONS = f"{TINY} --data.env tests.system.cli.test_ranks.Troubled --evaluation.episodes 0 --checkpoint.every_seconds 0"
@@ -53,32 +51,8 @@ class Troubled(gym.Wrapper):
         return self.env.step(action)
 
 
-class Process:
-    """The command, in a process group of its own, forked from a process that has paid for the imports."""
-
-    def __init__(self, arguments, variables):
-        self.log = Path(f"{len(list(Path().glob('*.log')))}.log")
-        self.log.touch()
-        self.process = SERVER.Process(target=_main, args=(arguments, os.environ | variables, self.log))
-        self.process.start()
-        self.pid = self.process.pid
-
-    def result(self):
-        self.process.join(120)
-        assert self.process.exitcode is not None, "it hangs"
-        return self.process.exitcode, self.log.read_text()
-
-
-def _main(arguments, variables, log):
-    os.setsid()
-    for stream in (1, 2):
-        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
-    os.environ.clear()
-    os.environ.update(variables)
-    rank_zero_only.rank = int(variables.get("RANK", variables.get("SLURM_PROCID", 0)))  # Lightning reads it at import
-    multiprocessing.set_start_method(None, force=True)
-    sys.orig_argv = command(arguments)
-    sys.exit(main(["fit", *shlex.split(arguments)]))
+def fit_process(arguments, variables):
+    return Process(f"fit {arguments}", variables)
 
 
 def variables_of(launcher, ranks):
@@ -198,7 +172,7 @@ def test_a_signal_during_the_imports_of_one_srun_task_ends_the_other(start):
     arguments = f"{OPTIONS} --run_dir run --trainer.num_nodes 2"
     words = [sys.executable, "-X", "importtime", *command(arguments)[1:]]
     with subprocess.Popen(words, env=os.environ | second, stderr=subprocess.PIPE, text=True) as task:
-        other = Process(arguments, first)
+        other = fit_process(arguments, first)
         next(line for line in task.stderr if "torch" in line)
         task.terminate()
         task.communicate()

@@ -134,6 +134,17 @@ def test_a_grid_of_config_files_comes_after_the_other_files_and_before_the_later
     assert [(own["gamma"], own["gae_lambda"], own["passes"]) for own in found] == [(0.5, 0.5, 2), (0.6, 0.5, 2)]
 
 
+def test_a_config_that_is_edited_meanwhile_changes_no_run():
+    Path("mine.yaml").write_text("data: {gamma: 0.6}")
+    Path("editing.py").write_text(
+        "from pathlib import Path\nfrom tests.toy_envs import Counter\n"
+        "class Env(Counter):\n    def reward(self, action):\n"
+        "        return Path('mine.yaml').write_text('data: {gamma: 0.1}')"
+    )
+    cli(f"sweep --config mine.yaml {SHORT} --data.env editing.Env --seeds 1-2 --output out")
+    assert "0.1" in Path("mine.yaml").read_text() and config("out/2")["data"]["gamma"] == 0.6
+
+
 def test_its_runs_are_separate_wandb_runs_of_one_group():
     os.environ["WANDB_RUN_ID"] = "shared"
     cli(f"sweep {PAID} --wandb.mode offline --seeds 1-2 --grid data.gamma=0.9 --jobs 2 --output lr-study")
