@@ -1,4 +1,4 @@
-"""Commands and real DDP ranks, started as a shell or torchrun would, but forked from a process that has already paid for the imports."""
+"""Commands and real DDP ranks, forked from a process that has already paid for the imports."""
 
 import multiprocessing
 import os

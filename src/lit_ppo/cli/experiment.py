@@ -22,17 +22,25 @@ from lit_ppo.cli.settings import COMMAND_LINE, Settings, read_arguments
 from lit_ppo.cli.values import is_text
 from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.module import PPO
+from lit_ppo.runtime.callbacks.evaluation import Evaluation
 from lit_ppo.runtime.callbacks.shutdown import Stopped
 from lit_ppo.runtime.storage.run_folder import RunFolder
 from lit_ppo.support.errors import BadInput, TrainingError, plural
 from lit_ppo.support.imports import find_modules_in_working_directory
+from lit_ppo.support.serialization import differs
+from lit_ppo.support.yaml_files import read_config
 from lit_ppo.tools.experiments.display import Display
 from lit_ppo.tools.experiments.grid import CONFIG, Variant, describe
 from lit_ppo.tools.experiments.pool import LOG, Job, Pool
 from lit_ppo.tools.experiments.scores import has_finished
 
 OWN_KEYS = {"seed_everything": "its seed", "run_dir": "its folder"}
-DEFAULT_STEPS = inspect.signature(RolloutDataModule).parameters["total_steps"].default
+STEPS = "data.total_steps"
+# `fit` lets these change in a run's folder, though they change what its score means.
+DEFAULTS = {STEPS: inspect.signature(RolloutDataModule).parameters["total_steps"].default} | {
+    f"evaluation.{name}": own.default for name, own in inspect.signature(Evaluation).parameters.items()
+}
+AFTER_A_PAUSE = "To go on, run the command again, with a larger trainer.max_epochs if that is what paused them."
 
 Variants = dict[Path, Variant]  # by the folder that holds a run for each seed
 
@@ -106,8 +114,7 @@ class Experiment:
         with TemporaryDirectory() as logs, self.pool(trains=False) as pool:
             jobs = []
             for index, (folder, variant) in enumerate(variants.items()):
-                earlier = (path.parent.name for path in sorted(folder.glob("*/run.json")))
-                own = next((int(name) for name in earlier if name.isdecimal()), seed)
+                own = next((int(run.name) for run in _earlier_runs(folder)), seed)
                 job = self.job(variant, folder / str(own), own)
                 jobs.append(replace(job, name=describe(variant), folder=Path(logs, str(index))))
             for outcomes in pool.run(jobs):
@@ -116,11 +123,26 @@ class Experiment:
                     error = BadInput if outcome.code == 2 else TrainingError
                     raise error(f"With {outcome.job.name}: {reason}" if outcome.job.name else reason)
 
+    def warn_of_changes(self, variants: Variants) -> None:
+        """Say where the runs that are already there will not be like new ones."""
+        warnings: dict[str, str] = {}
+        for folder, variant in variants.items():
+            now = self._with_defaults(variant)
+            for run in _earlier_runs(folder):
+                saved = dict(Settings(self.types).flatten(read_config(RunFolder(run).config)))
+                for key in (key for key in DEFAULTS if differs(saved.get(key, now[key]), now[key])):
+                    effect = (
+                        "Its schedules began for that length, so it will differ from a new run."
+                        if key == STEPS
+                        else "The evaluations that it has made stay as they are."
+                    )
+                    warnings.setdefault(key, f"Warning: {run} has {key} {saved[key]}, not {now[key]}. {effect}")
+        for text in warnings.values():
+            print(f"{text} For runs that are all alike, give a new --output.", file=sys.stderr)
+
     def train(self, variants: Variants, seeds: Sequence[int]) -> tuple[list[Path], list[Path]]:
         """Train each variant on each seed, except where that is done. Return the runs that failed, and that paused."""
-        steps = {
-            path: self.settings(own).values.get("data.total_steps", DEFAULT_STEPS) for path, own in variants.items()
-        }
+        steps = {path: self._with_defaults(variant)[STEPS] for path, variant in variants.items()}
         # Seed by seed, so that all variants can be compared while the rest is still training.
         runs = [(path, seed) for seed in seeds for path in variants if not _has_reached(path / str(seed), steps[path])]
         total, failed, paused = len(variants) * len(seeds), [], []
@@ -136,7 +158,7 @@ class Experiment:
                         display.ended(f"{outcome.job.folder} finished.")
                     else:
                         paused.append(outcome.job.folder)
-                        display.ended(f"{outcome.job.folder} paused.")
+                        display.ended(f"{outcome.job.folder} did not finish: {outcome.reason()}")
                 display.update(pool.running)
         return failed, paused
 
@@ -146,6 +168,13 @@ class Experiment:
         if folders := [path for path, own in logs.items() if any(file.last_step() for file in own)]:
             print()
             report([f"--output={self.output}", *map(str, folders)], failed)
+
+    def _with_defaults(self, variant: Variant) -> dict[str, Any]:
+        return DEFAULTS | self.settings(variant).values
+
+
+def _earlier_runs(folder: Path) -> list[Path]:
+    return [path.parent for path in sorted(folder.glob("*/config.yaml")) if path.parent.name.isdecimal()]
 
 
 def _has_reached(path: Path, steps: int) -> bool:

@@ -62,15 +62,25 @@ def _export_for_hub(
     video.prepare()
     with TemporaryDirectory() as scratch:
         checkpoint = read_checkpoint(ckpt_path)
-        scoring, rules = Scoring(ckpt_path, env_options, datamodule_class), Rules(episodes)
+        # As in the run's own evaluation, since some policies, such as a poker player's, are only good when sampled.
+        evaluation = checkpoint.get("run", {}).get("config", {}).get("evaluation", {})
+        rules = Rules(episodes, 0, evaluation.get("deterministic", True), evaluation.get("max_steps"))
+        opponent = "self" if evaluation.get("opponent") == "self" else None
+        scoring = Scoring(ckpt_path, env_options, datamodule_class, opponent)
         returns = [score.stats["return"] for score in scoring.play(rules)]
         try:
             scoring.record_video(path := Path(scratch, hub.VIDEO), rules)
             videos = {hub.VIDEO: path.read_bytes()}
         except BadInput as error:  # many envs cannot render, and their policies can be shared all the same
-            print(f"There is no video. {error}")
+            print(f"There is no video, since the env could not be recorded: {error}")
             videos = {}
-    card = hub.Card(scoring.env_name, scoring.describe(rules), returns, bool(videos), env_options)
+    how = {
+        "deterministic": None if rules.deterministic else "false",
+        "max_steps": rules.max_steps,
+        "opponent": opponent,
+    }
+    test_options = [f"--{name}={value}" for name, value in how.items() if value]
+    card = hub.Card(scoring.env_name, scoring.describe(rules), returns, bool(videos), env_options, test_options)
     with reading(ckpt_path):
         entries, texts = hub.policy_entries(checkpoint), hub.text_files(checkpoint, card)
     (folder / hub.VIDEO).unlink(missing_ok=True)  # an earlier export's would show another policy

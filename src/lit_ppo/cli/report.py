@@ -46,6 +46,10 @@ def report(arguments: list[str], failed: Container[Path] = ()) -> int:
     for name, content in files.items():
         write_atomically(options.output / name, content)
     print(f"{whole.headline()}\n\nWrote {options.output / 'report.md'}, and beside it {', '.join([*files][1:])}")
+    names_of_ours = (f"{stem}.{kind}" for stem in ("curves", "comparison") for kind in FORMATS)
+    others = [name for name in (*names_of_ours, "comparison.tex", "profiles.csv") if name not in files]
+    if stale := [name for name in others if (options.output / name).exists()]:
+        print(f"These are still from an earlier report: {', '.join(stale)}")
     return 0
 
 

@@ -29,7 +29,7 @@ def sweep(arguments: list[str], model_class: Any, datamodule_class: Any) -> int:
     options, rest = parser.read(arguments, others=(*FIT_OPTIONS, "--ckpt_path", "--print_config"))
     seeds = read_seeds(options.seeds)
 
-    from lit_ppo.cli.experiment import Experiment
+    from lit_ppo.cli.experiment import AFTER_A_PAUSE, Experiment
 
     experiment = Experiment(rest, options.output, options.jobs or 1, model_class, datamodule_class)
     grid = read_grid(options.grid, experiment.text_keys)
@@ -37,15 +37,18 @@ def sweep(arguments: list[str], model_class: Any, datamodule_class: Any) -> int:
     for key, values in grid.items():
         for value in values:
             experiment.settings({key: value})
+    if len(seeds) > 1 and ("ckpt_path" in grid or experiment.settings({}).values.get("ckpt_path")):
+        raise BadInput("A resumed run keeps its seed. Give only that one as --seeds, or start anew with --init_from.")
     if options.slurm:
         return _write_script(experiment, variants, seeds, options.slurm, options.jobs)
 
     experiment.check(variants, seeds[0])
+    experiment.warn_of_changes(variants)
     experiment.copy_configs(variants.values())
     failed, paused = experiment.train(variants, seeds)
     experiment.report(variants, failed)
     if paused:
-        print(f"{plural(len(paused), 'run')} paused. Run the command again, with no lower limit, to go on.")
+        print(f"{plural(len(paused), 'run')} paused. {AFTER_A_PAUSE}")
     if failed:
         names = "".join(f"\n  {path}" for path in failed[:MOST_NAMED]) + ("\n  ..." if failed[MOST_NAMED:] else "")
         total = plural(len(variants) * len(seeds), "run")

@@ -39,26 +39,29 @@ def tune(arguments: list[str], model_class: Any, datamodule_class: Any) -> int:
     options, rest = parser.read(arguments, others=(*FIT_OPTIONS, "--ckpt_path", "--print_config"))
     require("tune", "optuna")
 
-    from lit_ppo.cli.experiment import Experiment
+    from lit_ppo.cli.experiment import AFTER_A_PAUSE, Experiment
     from lit_ppo.tools.experiments.search import search
+    from lit_ppo.tools.experiments.space import describe_space
     from lit_ppo.tools.experiments.study import Study
 
     experiment = Experiment(rest, options.output, options.jobs or 1, model_class, datamodule_class)
     settings = experiment.settings({})
     if settings.values.get("evaluation.episodes") == 0:
         raise BadInput("tune compares trials by their evaluations, but evaluation.episodes is 0.")
+    if settings.values.get("ckpt_path"):
+        raise BadInput("A resumed run keeps its seed, and tune needs fresh ones. --init_from starts from its weights.")
     seed = count("seed_everything", settings.values.get("seed_everything", 0), 0, MAX_SEED - 2 * FRESH_SEEDS)
     space = _checked_space(experiment, settings, options.space, seed)
     storage = options.storage or str(options.output / "study.log")
     study = Study(options.output, storage, options.study, space, _shared(settings), seed)
 
-    print(f"Searching {', '.join(space)}, in {plural(options.trials, 'trial')} on seed {seed}.", flush=True)
+    print(f"Searching in {plural(options.trials, 'trial')} on seed {seed}:\n{describe_space(space)}", flush=True)
     with experiment.pool() as pool:
         paused = search(study, options.trials, pool, partial(experiment.job, seed=seed))
     with study.alone():
         study.write_table(options.output / "trials.csv")
         if paused or not _choose(experiment, study, options):
-            print("Some runs have paused, so nothing is chosen yet. Run the command again, with no lower limit.")
+            print(f"Some runs have paused, so nothing is chosen yet. {AFTER_A_PAUSE}")
     return 0
 
 
@@ -88,9 +91,9 @@ def _shared(settings: Settings) -> dict[str, str]:
     """Return the settings that must be equal for two trials' scores to be comparable."""
     from lit_ppo.cli.resume import FREE_KEYS
 
-    given = settings.values | dict.fromkeys(settings.raw, "given")
+    given = {"seed_everything": 0} | settings.values | dict.fromkeys(settings.raw, "given")
     free = {key for key in given if FREE_KEYS.fullmatch(key.partition("=")[0].strip("-")) or key == "run_dir"}
-    free -= {key for key in given if key.startswith(("data.total_steps", "evaluation."))}
+    free -= {key for key in given if key.startswith(("data.total_steps", "evaluation."))} - {"evaluation.video"}
     return {key: repr(value) for key, value in given.items() if key not in free}
 
 
@@ -99,21 +102,24 @@ def _choose(experiment: "Experiment", study: "Study", options: Namespace) -> boo
     from lit_ppo.tools.experiments.finalists import Finalist, write_best
 
     if not (best := study.best(options.finalists)):
-        raise TrainingError(f"No trial has completed, so there is nothing to choose. See {options.output / 'trials'}.")
+        raise TrainingError(
+            f"No trial has completed, so there is nothing to choose. Their logs are in {options.output / 'trials'}. "
+            "Once the fault is mended, give a larger --trials."
+        )
     if elsewhere := len(study.trials()) - study.ended():
-        print(f"{plural(elsewhere, 'trial')} in other folders did not end yet. Run this again to take them in.")
+        print(f"{plural(elsewhere, 'trial')} in other folders had not ended. Run this again later to count them too.")
     seeds = range(first := study.seed + FRESH_SEEDS + 1, first + options.fresh_seeds)
     folder = options.output / "finalists"
     variants = {folder / f"trial-{trial.number}": study.variant(trial) for trial in best}
     variants[folder / START] = {}
-    print(f"\nTraining the best trials and the starting config on seeds {seeds[0]} to {seeds[-1]}.")
+    print(f"\nTraining the best trials and the starting config on {plural(len(seeds), 'fresh seed')}.")
     failed, paused = experiment.train(variants, seeds)
     if paused:
         return False
     experiment.report(variants, failed)
 
     finalists = {path: Finalist.read(path, seeds, failed) for path in variants}
-    print("\nThe mean evaluation return on the fresh seeds, with its 95% interval:", *finalists.values(), sep="\n  ")
+    print("\nThe mean evaluation return on the fresh seeds [and its 95% interval]:", *finalists.values(), sep="\n  ")
     start = finalists.pop(folder / START)
     if not (sound := [own for own in finalists.values() if own.is_whole]):
         raise TrainingError("Every finalist failed on a fresh seed. Run the command again, or with more --finalists.")

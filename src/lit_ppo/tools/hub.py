@@ -34,7 +34,7 @@ from lit_ppo import load_agent
 
 agent = load_agent("FOLDER"{trust})
 agent.reset()  # at the start of each episode
-action = agent.act(observation, info)
+action = agent.act(observation, info{sampled})
 ```
 {custom}
 To score it again:
@@ -54,6 +54,7 @@ class Card:
     returns: list[float]
     has_video: bool
     env_options: list[str]  # where the env differs from the checkpoint's
+    test_options: list[str]  # where the episodes were not played as `test` does by default
 
 
 def policy_entries(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -92,7 +93,7 @@ def _body(checkpoint: dict[str, Any], config: dict[str, Any], card: Card) -> str
     custom = markdown_text(", ".join(custom_parts(checkpoint["policy"]["network"]).values()))
     own = [checkpoint["model_class"], checkpoint.get("datamodule_class", "RolloutDataModule")]
     classes = markdown_text(" and ".join(name for name in own if name not in ("PPO", "RolloutDataModule")))
-    test = ["test", "--ckpt_path", "FOLDER", "--episodes", str(len(card.returns))]
+    test = ["test", "--ckpt_path", "FOLDER", "--episodes", str(len(card.returns)), *card.test_options]
     fit = ["fit", "--config", f"FOLDER/{TRAINING_CONFIG}"]
     commands = (printable(f"python -m lit_ppo {shlex.join(words + card.env_options)}") for words in (test, fit))
     return BODY.format(
@@ -100,6 +101,7 @@ def _body(checkpoint: dict[str, Any], config: dict[str, Any], card: Card) -> str
         table=markdown_table(table),
         episodes=markdown_text(card.episodes),
         video=f"\n[{VIDEO}]({VIDEO}) shows one of them.\n" if card.has_video else "",
+        sampled=", deterministic=False" if "--deterministic=false" in card.test_options else "",
         trust=", trust=True" if custom else "",
         custom=f"\nThat imports {custom}, which is not in this repository.\n" if custom else "",
         classes=f", through a script that gives lit_ppo's `main` {classes}" if classes else "",

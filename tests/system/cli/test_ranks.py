@@ -51,10 +51,6 @@ class Troubled(gym.Wrapper):
         return self.env.step(action)
 
 
-def fit_process(arguments, variables):
-    return Process(f"fit {arguments}", variables)
-
-
 def variables_of(launcher, ranks):
     """Return what the launcher gives each rank, with one rank on each node."""
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
@@ -75,7 +71,7 @@ def start():
         nodes = len(own_arguments)
         for own, variables in zip(own_arguments, variables_of(launcher, nodes) if launcher else [{}], strict=True):
             arguments = f"{OPTIONS} --run_dir run --trainer.num_nodes {nodes} {own}"
-            started.append(Process(arguments, variables | {"TROUBLE": trouble}))
+            started.append(Process(f"fit {arguments}", variables | {"TROUBLE": trouble}))
         return started[-nodes:]
 
     yield start
@@ -172,7 +168,7 @@ def test_a_signal_during_the_imports_of_one_srun_task_ends_the_other(start):
     arguments = f"{OPTIONS} --run_dir run --trainer.num_nodes 2"
     words = [sys.executable, "-X", "importtime", *command(arguments)[1:]]
     with subprocess.Popen(words, env=os.environ | second, stderr=subprocess.PIPE, text=True) as task:
-        other = fit_process(arguments, first)
+        other = Process(f"fit {arguments}", first)
         next(line for line in task.stderr if "torch" in line)
         task.terminate()
         task.communicate()

@@ -46,6 +46,15 @@ def test_run_again_it_trains_only_what_is_new_and_refuses_other_settings(capsys)
     assert "data.gamma: 0.99 -> 0.5" in message and "Give a new --output" in message
     cli(f"{sweep} --seeds 1 --grid data.env_kwargs.pay=1 --data.total_steps 128")
     assert rows("out/data.env_kwargs.pay=1/1")[-1]["env_steps"] == 128
+    assert "has data.total_steps 96, not 128" in capsys.readouterr().err
+    cli(f"{sweep} --seeds 1 --grid data.env_kwargs.pay=2 --evaluation.deterministic false")
+    assert capsys.readouterr().err.count("Warning") == 1
+
+
+def test_variants_that_differ_only_in_a_callback_are_reported_apart():
+    Path("watched.yaml").write_text("trainer: {callbacks: [LearningRateMonitor]}")
+    cli(f"sweep {PAID} --seeds 1-2 --grid config=null,watched.yaml --output out")
+    assert Path("out/report.md").read_text().count("| 2 | 96 |") == 2
 
 
 def test_a_paused_sweep_says_so_and_goes_on(capsys):
@@ -115,6 +124,7 @@ def test_a_run_that_is_killed_ends_no_other():
             "--seeds 1 " + " ".join(f"--grid data.env_kwargs.k{i}=0,1,2,3,4,5,6,7,8,9" for i in range(6)),
             "1,000,000 runs",
         ),
+        ("--ckpt_path a.ckpt", "keeps its seed"),
         ("--jobs 0", "--jobs must be"),
         ("--job 2", "Did you mean --jobs?"),
         ("--output file", "file is a file"),

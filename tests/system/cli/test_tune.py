@@ -33,7 +33,7 @@ def test_fresh_seeds_choose_among_the_best_trials_and_give_the_score(capsys):
     assert {float(own["eval/return"]) for own in trials()} == {10, 5, 2}
     assert best()["data"]["env_kwargs"] == {"pay": 3, "luck": 2}
     assert re.search(
-        r"seeds 1001 to 1002.*\n.*\n#   trial-\d: 3 \[3, 3\]\n#   start: 0 ", Path("out/best.yaml").read_text()
+        r"seeds \(1001, 1002\):\n#   trial-\d: 3 \[3, 3\]\n#   start: 0 ", Path("out/best.yaml").read_text()
     )
     assert len(list(Path("out/finalists").iterdir())) == 3 and "no better" not in capsys.readouterr().out
     assert not {"seed_everything", "run_dir"} & best().keys() and "clip_range" not in best()["model"]
@@ -100,7 +100,7 @@ def test_two_folders_share_a_database_and_other_settings_are_refused(capsys):
     Path("space.yaml").write_text("data.env_kwargs.pay: {low: 1, high: 1000}")
     tune = f"{PAID} {FEW} --storage sqlite:///shared.db"
     cli(f"tune {tune} --trials 2 --output first")
-    cli(f"tune {tune} --trials 3 --output second --wandb.project other")
+    cli(f"tune {tune} --trials 3 --output second --wandb.project other --seed_everything 0")
     assert [path.name for path in Path("second/trials").iterdir()] == ["2"]
     study = optuna.load_study(study_name="lit_ppo", storage="sqlite:///shared.db")
     assert study.best_params == {"data.env_kwargs.pay": best("second")["data"]["env_kwargs"]["pay"]}
@@ -149,6 +149,8 @@ def test_a_paused_search_chooses_nothing_and_goes_on(capsys):
         ("data.gamma: {low: 0.9, high: 0.5}", "", "empty range"),
         ("data.gamma: {low: 0.9, high: 1.5}", "", "data.gamma must be a number from 0"),
         ("data.passes: {low: 1.5, high: 4.5}", "", "data.passes must be a whole number"),
+        ("model.signals.count.weight: {low: 0, high: 1}", "", "would only ever be 0 or 1"),
+        ("data.gamma: [0.9]", "--ckpt_path a.ckpt", "--init_from"),
         ("data.gamma: [0.9]", "--trials 1000000", "--trials must be"),
         ("data.gamma: [0.9]", "--evaluation.episodes 0", "evaluation.episodes is 0"),
         ("data.gamma: [0.9]", "--storage nosuch://name", "--storage cannot be opened"),

@@ -30,8 +30,9 @@ class Own(torch.nn.Linear):
         super().__init__(space.shape[0], 3)
 
 
-def test_the_folder_has_what_the_hub_reads_and_its_commands_repeat_the_score_and_the_run(capsys):
-    fit(f"{SHORT} --seed_everything 4 --wandb.entity private-team")
+@pytest.mark.parametrize("greedy", [True, False])
+def test_the_folder_has_what_the_hub_reads_and_its_commands_repeat_the_score_and_the_run(greedy, capsys):
+    fit(f"{SHORT} --seed_everything 4 --wandb.entity private-team --evaluation.deterministic {greedy}")
     cli(f"export {EXPORT}")
     names = {"README.md", "config.json", "config.yaml", "model.safetensors", "replay.mp4"}
     assert {path.name for path in Path("hub").iterdir()} == names
@@ -42,6 +43,7 @@ def test_the_folder_has_what_the_hub_reads_and_its_commands_repeat_the_score_and
     assert not any(b"private-team" in path.read_bytes() for path in Path("hub").iterdir())
 
     card = ModelCard.load("hub/README.md")
+    assert ("3 sampled episodes" in card.text, "deterministic=False" in card.text) == (not greedy, not greedy)
     (result,) = card.data.eval_results
     assert (result.dataset_name, result.task_type) == ("CartPole-v1", "reinforcement-learning")
     test, again = re.findall(r"    python -m lit_ppo (.*)", card.text.replace("FOLDER", "hub"))
@@ -98,7 +100,9 @@ def test_a_plain_trainers_checkpoint_takes_its_env_from_an_option(capsys):
 def test_names_stay_text_in_the_model_card():
     name = "<img src=x> *a* [b](c) {d}: 'e'\n---\n```\n# f"
     old = read_checkpoint(ROOT / "tests/fixtures/format2_plain.ckpt")
-    card = ModelCard(text_files(old, Card(name, f"2 episodes of {name}", [1, 2], False, [name]))["README.md"].decode())
+    card = ModelCard(
+        text_files(old, Card(name, f"2 episodes of {name}", [1, 2], False, [name], []))["README.md"].decode()
+    )
     tokens, shown = MarkdownIt().enable("table").parse(card.text), name.replace("\n", "\\n")
     inline = [part for token in tokens for part in token.children or ()]
     assert {part.type for part in inline} == {"text", "softbreak"} and card.data.eval_results[0].dataset_name == shown

@@ -59,6 +59,42 @@ def test_scores_are_normalised_by_each_tasks_range_and_pooled():
     assert methods("--baseline runs/new")["data.passes=1"]["Verdict"] == "lower"
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        "data.gamma=0.5, data.sizes=[8, 8]",
+        "data.sizes=[8,8],data.gamma=5e-1",
+        "gamma=.5, sizes=[8, 8]",
+        "runs/data.gamma=0.5/data.sizes=%5B8,8%5D",
+        "data.gamma=5e-1/data.sizes=[8,8]",
+    ],
+)
+def test_the_ways_to_name_a_group_of_a_grid(name):
+    for gamma in (0.5, 0.9):
+        for folder, sizes in {"%5B8,8%5D": [8, 8], "%5B4%5D": [4]}.items():
+            write(f"runs/data.gamma={gamma}/data.sizes={folder}/0", [1, 1, 1], gamma=gamma, sizes=sizes)
+    labelled = [row["Settings"] for row in summary(f"runs --label '{name}=a=b'") if row["Label"] == "a=b"]
+    assert labelled == ["data.gamma=0.5, data.sizes=[8, 8]"]
+
+
+def test_an_exact_path_comes_before_a_folders_name_and_a_plugin_is_called_by_its_class():
+    write("d", [1], model={"memory": "gru"})
+    write("old/d", [1], model={"memory": {"class_path": "attention"}})
+    found = [(row["Label"], row["Settings"]) for row in summary("d old --label old/d=Old --label d=New")]
+    assert found == [("New", "model.memory=gru"), ("Old", "model.memory=attention")]
+
+
+def test_ties_unfinished_runs_and_files_of_an_earlier_report_are_pointed_out(capsys):
+    write_methods({"old": {"Maze": [0], "Walk": [-200]}, "new": {"Maze": [1], "Walk": [-200]}})
+    write("runs/new/Walk/9", [5], seed=9, env="Walk", passes=2)
+    found = methods("")
+    assert [value(own["Interquartile mean"]) for own in found.values()] == [0.75, 0.25]
+    assert found["data.passes=2"]["Runs per task"] == "1 (1 unfinished left out)"
+    assert "same score on Walk" in Path("report/report.md").read_text()
+    cli("report runs/old/Maze")
+    assert "earlier report: comparison.png, comparison.tex, profiles.csv" in capsys.readouterr().out
+
+
 def test_bounds_of_ones_own():
     write_methods()
     Path("bounds.yaml").write_text("Maze: [0, 100]\nWalk: [-10, 0]")
@@ -94,11 +130,12 @@ def test_methods_that_are_tuned_for_each_task_are_joined_by_a_label_or_by_their_
     assert value(methods("--baseline plain")["tuned"]["Probability of improvement"]) == 1
 
 
-def test_a_key_can_tell_tasks_apart():
+@pytest.mark.parametrize("key", ["data.env_kwargs.size", "data.env_kwargs"])
+def test_a_key_can_tell_tasks_apart(key):
     for size in (3, 5):
         for passes in (1, 2):
             write(f"runs/{size}/{passes}", [1, 1, size * passes], env_kwargs={"size": size}, passes=passes)
-    found = methods("--task data.env_kwargs.size")
+    found = methods(f"--task {key}")
     assert {name: value(own["Interquartile mean"]) for name, own in found.items()} == {
         "data.passes=1": 0,
         "data.passes=2": 1,

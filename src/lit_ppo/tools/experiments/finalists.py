@@ -48,8 +48,8 @@ def write_best(path: Path, winner: Finalist, start: Finalist, keys: set[str]) ->
     """Write those `keys` of the config that the winner was trained with. The others have their defaults."""
     config = _only(read_config(RunFolder(winner.folder / str(winner.seeds[0])).config), keys - KEYS_OF_ONE_RUN)
     header = (
-        f"# This is {winner.folder.name}. Its mean evaluation return on the fresh seeds {winner.seeds[0]} to "
-        f"{winner.seeds[-1]}, with a 95% interval,\n# and that of the config that the search started from:\n"
+        f"# This is {winner.folder.name}. These are the mean evaluation returns [and 95% intervals] of it and of the\n"
+        f"# config that the search started from, on the fresh seeds ({', '.join(map(str, winner.seeds))}):\n"
         f"#   {winner}\n#   {start}\n"
     )
     write_atomically(path, (header + to_yaml(config)).encode())

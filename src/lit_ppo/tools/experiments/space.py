@@ -42,6 +42,18 @@ def extremes(space: Space) -> list[Variant]:
     return [{key: str(own[min(index, len(own) - 1)]) for key, own in values.items()} for index in indices]
 
 
+def describe_space(space: Space) -> str:
+    """Return a line for each key, which also shows whether a range was taken for whole numbers."""
+    lines = []
+    for key, own in space.items():
+        kind = "whole numbers " if isinstance(own, IntDistribution) else ""
+        values = (
+            ", ".join(_ends(own)) if isinstance(own, CategoricalDistribution) else "{:g} to {:g}".format(*_ends(own))
+        )
+        lines.append(f"  {key}: {kind}{values}")
+    return "\n".join(lines)
+
+
 def _entries(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, node in tree.items():
         key = f"{prefix}{name}"
@@ -75,6 +87,11 @@ def _range(key: str, entry: Any, is_float: bool) -> BaseDistribution:
         raise BadInput(f"{key}.step ({step:g}) is wider than its range.")
     if is_float or any(isinstance(value, float) for value in entry.values()):
         return FloatDistribution(low, high, log=log, step=step)
+    if high - low == 1 and step is None:  # a plug-in's or an env's argument has no type that would tell
+        raise BadInput(
+            f"{key} would only ever be {low:g} or {high:g}. For that, write [{low:g}, {high:g}]. "
+            f"For the numbers between, write low: {low}."
+        )
     return IntDistribution(entry["low"], entry["high"], log=log, step=step or 1)
 
 

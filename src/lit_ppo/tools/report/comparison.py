@@ -1,5 +1,6 @@
 """Comparing methods across tasks, with the statistics of Agarwal et al. 2021."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -36,6 +37,7 @@ class Comparison:
     thresholds: np.ndarray
     methods: list[Method]
     left_out: list[str]  # the methods that lack finished runs on some task
+    unfinished: Counter[str]  # how many of each method's runs are left out
 
 
 def compare(groups: list[Group], metric: str, baseline: str | None, bounds: dict[str, Any] | None) -> Comparison | None:
@@ -63,9 +65,9 @@ def compare(groups: list[Group], metric: str, baseline: str | None, bounds: dict
         _method(name, own, thresholds, None if baseline in (None, name) else normalised[str(baseline)])
         for name, own in normalised.items()
     ]
-    return Comparison(
-        metric, tasks, used, baseline, thresholds, methods, [name for name in scores if name not in whole]
-    )
+    unfinished = Counter(own.name for own in groups if own.task in tasks for run in own.runs if not run.is_finished)
+    left_out = [name for name in scores if name not in whole]
+    return Comparison(metric, tasks, used, baseline, thresholds, methods, left_out, unfinished)
 
 
 def _method(name: str, tasks: list[np.ndarray], thresholds: np.ndarray, baseline: list[np.ndarray] | None) -> Method:
@@ -89,7 +91,9 @@ def _normalised(scores: np.ndarray, bounds: tuple[float, float] | None) -> np.nd
     if bounds is None:
         return scores
     low, high = bounds
-    return (scores - low) / (high - low) if high != low else np.ones_like(scores)  # all runs are then the best
+    return (
+        (scores - low) / (high - low) if high != low else np.full_like(scores, 0.5)
+    )  # all may have solved it, or none
 
 
 def _checked(bounds: dict[str, Any], tasks: list[str]) -> Bounds:

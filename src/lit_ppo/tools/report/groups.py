@@ -14,8 +14,10 @@ from lit_ppo.tools.report.runs import Run
 IGNORED_KEYS = re.compile(
     r"seed_everything|run_dir|ckpt_path|(wandb|checkpoint)(\..*)?|evaluation\.(every_steps|episodes|video|num_envs)"
     r"|data\.(value_batch_size|start_method|num_workers|info_keys(\..*)?)|model\.compile"
-    r"|trainer\.(?!(devices|num_nodes|precision|limit_train_batches)$).*"
+    r"|trainer\.(?!(devices|num_nodes|precision|limit_train_batches|gradient_clip_.*|accumulate_grad_batches)$).*"
 )
+# Any other of those does set runs apart if it is all that differs between two on one seed, as in a grid over it.
+ALWAYS_IGNORED = re.compile(r"seed_everything|run_dir|ckpt_path|(wandb|checkpoint)(\..*)?|trainer\.default_root_dir")
 
 
 @dataclass
@@ -42,18 +44,35 @@ def group(runs: list[Run], ignored: Sequence[str] = (), task_keys: Sequence[str]
     """Group the runs in the order in which they were given, but with each task's groups together."""
     _unify_init_from(runs)
     by_task: dict[str, list[Run]] = {}
+    task_keys = [
+        key for key in _keys(runs) if _is_under(key, task_keys) and any(run.config.get(key) != {} for run in runs)
+    ]
     for run in runs:
         task = ", ".join(filter(None, [run.config["data.env"], _settings(run, task_keys)]))
         by_task.setdefault(task, []).append(run)
     groups = []
     for task, own in by_task.items():
-        keys = [key for key in dict.fromkeys(key for run in own for key in run.config) if _differs(key, own)]
-        keys = [key for key in keys if not any(f"{key}.".startswith(f"{name}.") for name in ignored)]
-        by_settings: dict[str, list[Run]] = {}
-        for run in own:
-            by_settings.setdefault(_settings(run, keys), []).append(run)
-        groups += [Group(task, settings, members, settings) for settings, members in by_settings.items()]
+        known = [key for key in _keys(own) if not (ALWAYS_IGNORED.fullmatch(key) or _is_under(key, ignored))]
+        keys = [key for key in known if not IGNORED_KEYS.fullmatch(key) and _differs(key, own)]
+        twins = [same for same in _by_settings(own, ["seed_everything", *keys]).values() if len(same) > 1]
+        keys += [key for key in known if any(_differs(key, same) for same in twins)]
+        groups += [Group(task, settings, members, settings) for settings, members in _by_settings(own, keys).items()]
     return groups
+
+
+def _by_settings(runs: list[Run], keys: Sequence[str]) -> dict[str, list[Run]]:
+    found: dict[str, list[Run]] = {}
+    for run in runs:
+        found.setdefault(_settings(run, keys), []).append(run)
+    return found
+
+
+def _keys(runs: list[Run]) -> list[str]:
+    return list(dict.fromkeys(key for run in runs for key in run.config))
+
+
+def _is_under(key: str, sections: Sequence[str]) -> bool:
+    return any(f"{key}.".startswith(f"{name}.") for name in sections)
 
 
 def _settings(run: Run, keys: Sequence[str]) -> str:
@@ -75,7 +94,7 @@ def _unify_init_from(runs: list[Run]) -> None:
 
 
 def _differs(key: str, runs: list[Run]) -> bool:
-    return not IGNORED_KEYS.fullmatch(key) and len({_format_value(run.config, key) for run in runs} - {None}) > 1
+    return len({_format_value(run.config, key) for run in runs} - {None}) > 1
 
 
 def _format_value(config: dict[str, Any], key: str) -> str | None:
@@ -83,7 +102,7 @@ def _format_value(config: dict[str, Any], key: str) -> str | None:
     if key not in config:
         section = key.rpartition(".")[0]
         return "unset" if not section or config.get(section) == {} else None
-    value = config[key]
+    value = config.get(f"{key}.class_path", config[key])
     if value is None or isinstance(value, bool):
         return json.dumps(value)
     return "on" if value == {} else str(int(value) if isinstance(value, float) and value.is_integer() else value)

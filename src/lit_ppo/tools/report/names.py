@@ -1,7 +1,8 @@
 """What the groups are called, and which of them an option such as `--baseline NAME` means."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from itertools import groupby
 from pathlib import Path
 from urllib.parse import unquote
@@ -9,6 +10,7 @@ from urllib.parse import unquote
 from lit_ppo.support.errors import BadInput, shorten, suggestion
 from lit_ppo.tools.report.groups import Group
 
+NUMBER = re.compile(r"-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 LONGEST_SETTINGS = 60  # characters, beyond which a legend is better off with the folders' names
 
 
@@ -53,22 +55,26 @@ def _read_label(groups: list[Group], label: str) -> tuple[list[Group], str]:
 
 
 def _matching(groups: list[Group], name: str) -> list[Group]:
-    """Return the groups with that name or those settings, or else those whose runs all lie in such a folder."""
-    if named := [group for group in groups if _as_number(name) in map(_as_number, (group.name, group.settings))]:
-        return named
-    endings = {os.path.abspath(name), f"{os.sep}{Path(name)}"}  # noqa: PTH100
-    return [
-        group for group in groups if name and any(unquote(str(own)).endswith((*endings,)) for own in _folders(group))
+    """Return the groups that a name means, by the most exact reading of it that fits any."""
+    path, ending = Path(os.path.abspath(name)), os.sep + unquote(str(Path(name)))  # noqa: PTH100
+    readings: list[Callable[[Group], bool]] = [
+        lambda group: name in (group.name, group.settings),
+        lambda group: path in _folders(group),
+        lambda group: any(unquote(str(folder)).endswith(ending) for folder in _folders(group)),
+        lambda group: (
+            _parts(name) <= _parts(group.settings).union(*(_parts(unquote(own.name)) for own in _folders(group)))
+        ),
     ]
+    return next(filter(None, (list(filter(fits, groups)) for fits in readings)), []) if name else []
 
 
-def _as_number(name: str) -> tuple[str, str | float]:
-    """Let `model.learning_rate=1e-3` equal `model.learning_rate=0.001`."""
-    key, _, value = name.rpartition("=")
-    try:
-        return key, float(value) if key and value != "nan" else value
-    except ValueError:
-        return key, value
+def _parts(name: str) -> set[tuple[str, str | float]]:
+    """Split settings into keys and values, so that `model.learning_rate=1e-3` equals `learning_rate=0.001`."""
+    parts: set[tuple[str, str | float]] = set()
+    for part in re.split(r"[,/] ?(?=[\w.]+=)", name):
+        key, equals, value = part.replace(" ", "").partition("=")
+        parts.add((re.sub(r"^(model|data)\.", "", key + equals), float(value) if NUMBER.fullmatch(value) else value))
+    return parts
 
 
 def _folders(group: Group) -> list[Path]:

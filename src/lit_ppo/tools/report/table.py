@@ -65,9 +65,10 @@ def by_run(groups: list[Group], metrics: list[str], failed: Container[Path]) -> 
 
 
 def by_method(comparison: Comparison) -> Table:
-    rows = [["Method", "Runs a task", "Interquartile mean", "Probability of improvement", "Verdict"]]
+    rows = [["Method", "Runs per task", "Interquartile mean", "Probability of improvement", "Verdict"]]
     for own in comparison.methods:
         runs = f"{min(own.runs)} to {max(own.runs)}" if len(set(own.runs)) > 1 else str(own.runs[0])
+        runs += f" ({count} unfinished left out)" if (count := comparison.unfinished[own.name]) else ""
         improvement = "baseline" if own.name == comparison.baseline else str(own.improvement or "")
         rows.append([own.name, runs, str(own.interquartile_mean), improvement, own.verdict])
     return rows
@@ -92,6 +93,8 @@ def comparison_method(comparison: Comparison) -> list[str]:
         text += f" These lack finished runs on some task, and are left out: {names}."
     if not comparison.bounds:
         return [text]
+    if tied := [task for task, (low, high) in comparison.bounds.items() if low == high]:
+        text += f" All runs have the same score on {markdown_text('; '.join(tied))}, so each counts as 0.5 there."
     rows = [[task, f"{low:.6g}", f"{high:.6g}"] for task, (low, high) in comparison.bounds.items()]
     return [
         f"{text} Scores are normalised by these bounds:",
