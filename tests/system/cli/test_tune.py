@@ -41,7 +41,7 @@ def test_fresh_seeds_choose_among_the_best_trials_and_give_the_score(capsys):
     assert rows("again")[-1]["eval/return"] == 3
 
 
-def test_a_trial_that_is_behind_the_median_stops_at_the_third_tenth():
+def test_a_trial_that_is_behind_the_median_stops_half_way():
     Path("space.yaml").write_text("data: {env_kwargs: {pay: {low: 0.0, high: 1.0}}}")
     cli(f"tune {PAID} --data.total_steps 320 --trials 10 {FEW} --output out")
     completed = []
@@ -50,7 +50,7 @@ def test_a_trial_that_is_behind_the_median_stops_at_the_third_tenth():
         ordered = sorted(completed)
         is_behind = len(completed) >= 5 and pay < (ordered[len(ordered) // 2] + ordered[~(len(ordered) // 2)]) / 2
         assert (trial["state"], len(rows(f"out/trials/{trial['trial']}"))) == (
-            ("pruned", 3) if is_behind else ("complete", 10)
+            ("pruned", 5) if is_behind else ("complete", 10)
         )
         completed += [] if is_behind else [pay]
     assert 5 < len(completed) < 10 and best()["data"]["env_kwargs"]["pay"] == max(completed)

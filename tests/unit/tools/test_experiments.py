@@ -108,7 +108,7 @@ CURVES = st.lists(st.integers(0, 20).map(float), min_size=9, max_size=9).map(lam
 
 @given(st.lists(CURVES, min_size=4, max_size=8), CURVES)
 def test_the_rule_is_optunas_median_pruner(completed, scores):
-    study = optuna.create_study(direction="maximize", pruner=optuna.pruners.MedianPruner(n_warmup_steps=3))
+    study = optuna.create_study(direction="maximize", pruner=optuna.pruners.MedianPruner(n_warmup_steps=5))
     study.add_trials(optuna.trial.create_trial(value=0, intermediate_values=own) for own in completed)
     trial = study.ask()
     expected = next((stage for stage in scores if trial.report(scores[stage], stage) or trial.should_prune()), None)

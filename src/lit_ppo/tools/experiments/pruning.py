@@ -12,7 +12,7 @@ from typing import Any
 from pytorch_lightning import Callback
 
 STAGES = 10  # runs are compared at their first evaluation in each tenth, since their epochs may differ in length
-FIRST_STAGE = 3  # before it, a slow start says little
+FIRST_STAGE = 5  # pruning sooner would favour large steps, which learn early but often collapse later
 MIN_TRIALS = 5
 
 Scores = dict[int, float]  # by stage

@@ -12,12 +12,12 @@ from lit_ppo.tools.experiments.grid import Variant, as_option, check_distinct
 Space = dict[str, BaseDistribution]
 
 DEFAULT_SPACE = {
-    "model.learning_rate": {"low": 1e-4, "high": 5e-3, "log": True},
-    "model.entropy_coef": {"low": 1e-5, "high": 0.05, "log": True},
-    "model.clip_range": {"low": 0.1, "high": 0.4},
+    "model.learning_rate": {"low": 2e-4, "high": 4e-3, "log": True},
+    "model.entropy_coef": {"low": 1e-3, "high": 0.05, "log": True},
+    "model.clip_range": {"low": 0.1, "high": 0.3},
     "data.gamma": [0.9, 0.95, 0.98, 0.99, 0.995],
-    "data.gae_lambda": {"low": 0.8, "high": 1.0},
-    "data.passes": {"low": 3, "high": 15},
+    "data.gae_lambda": {"low": 0.8, "high": 0.98},
+    "data.passes": {"low": 4, "high": 15},
     "data.num_minibatches": [2, 4, 8, 16],
 }
 RANGE_KEYS = ("low", "high", "log", "step")
