@@ -8,7 +8,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
 .DEFAULT_GOAL := help
-.PHONY: help train seeds test test-system test-all lint format results bench clean
+.PHONY: help train seeds test test-system test-all lint format docs results bench clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -37,6 +37,11 @@ format: .venv/.installed-dev ## Fix the style
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
+docs: .venv/.installed-docs ## Build the manual as a site, in build/site
+	rm -rf build/manual && mkdir -p build/manual
+	tar --exclude=__pycache__ -cf - README.md docs examples benchmarks src | tar -xf - -C build/manual
+	$(BIN)/python -m mkdocs build
+
 results: .venv/.installed-dev ## Train and score the presets, and rewrite docs/results.* (1 to 2 hours; it can be continued)
 	$(BIN)/python benchmarks/results.py $(ARGS)
 
@@ -55,6 +60,10 @@ clean: ## Remove .venv and the caches, but no runs
 
 .venv/.installed-dev: .venv/.installed
 	$(INSTALL) --editable ".[dev]"
+	touch $@
+
+.venv/.installed-docs: .venv/.installed
+	$(INSTALL) --editable ".[docs]"
 	touch $@
 
 .venv/.installed-bench: .venv/.installed-dev

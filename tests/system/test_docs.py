@@ -1,5 +1,6 @@
 """The manual's commands and code run as they are printed."""
 
+import inspect
 import os
 import re
 import shlex
@@ -8,7 +9,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import stable_baselines3
 
+import lit_ppo
 from tests.forks import on_ranks
 from tests.helpers import ROOT, TINY, cli, fit, rows, run
 from tests.mock_wandb import connected
@@ -16,7 +19,7 @@ from tests.mock_wandb import connected
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 SMALL = {
     "fit": f"{TINY} --data.total_steps 32 --evaluation.episodes 0",
-    "sweep": f"{TINY} --data.total_steps 32 --evaluation.episodes 1",
+    "sweep": f"{TINY} --data.total_steps 64 --evaluation.episodes 1",
     "tune": f"{TINY} --data.total_steps 32 --evaluation.episodes 1 --trials 2 --finalists 1 --fresh_seeds 1",
     "test": "--episodes 2",
     "export": "--episodes 2",
@@ -97,7 +100,7 @@ def test_a_pages_commands_run_at_a_small_size(page):
                 cli(call)
         elif re.search("overlays/ddp|trainer.devices", call):
             assert "2 ranks" in on_ranks(2, cli, f"{call} {SMALL['fit']} --trainer.devices 2 --trainer.num_nodes 1")
-        elif command == "fit" and "eval/return" in call:  # a callback monitors it
+        elif command == "fit" and re.search("eval/return|runs/first", call):  # a callback or a report needs the score
             cli(f"{call} {SMALL['fit']} --evaluation.episodes 1")
         else:
             cli(f"{call} {SMALL.get(command, '')}")
@@ -121,6 +124,32 @@ def test_the_manuals_space_and_bounds_are_read():
     Path("bounds.yaml").write_text(blocks("docs/reports.md", "yaml")[0])
     cli("report out/finalists --bounds bounds.yaml")
     assert "| CartPole-v1 | 22 | 500 |" in Path("report/report.md").read_text()
+
+
+def test_the_tutorials_penalty_is_in_the_loss_and_makes_the_updates_smaller():
+    plain, _, penalised = (line.removeprefix("-m lit_ppo") for line in commands("docs/tutorial.md")[:3])
+    for call in (plain, penalised):
+        cli(f"{call} --data.total_steps 4096 --evaluation.episodes 0 --wandb.mode disabled")
+    first, second = rows("runs/first")[0], rows("runs/second")[0]
+    assert second["loss/penalty"] == pytest.approx(3 * second["ppo/approx_kl"], rel=1e-2)
+    assert second["ppo/approx_kl"] < first["ppo/approx_kl"] / 2
+
+
+def test_the_config_for_people_who_switch_has_stable_baselines3s_defaults(config_of):
+    Path("mine.yaml").write_text(blocks("docs/switching.md", "yaml")[0])
+    config, theirs = config_of("--config mine.yaml"), inspect.signature(stable_baselines3.PPO).parameters
+    table = re.findall(r"^\| `(\w+)` \|.*\| `(\w+)\.(\w+)` \|$", (ROOT / "docs/switching.md").read_text(), re.M)
+    pairs = {name: config[section][key] for name, section, key in table if name in theirs}
+    assert len(pairs) > 10 and pairs == {name: theirs[name].default for name in pairs}
+
+
+def test_the_site_builds_with_no_broken_link_and_every_public_name():
+    for name in ("docs", "examples", "benchmarks", "src", "README.md", "Makefile", "mkdocs.yml"):
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, name)
+    run(["make", "--old-file=.venv/.installed-docs", "docs", f"BIN={Path(sys.executable).parent}"])
+    reference = Path("build/site/docs/api/index.html").read_text()
+    assert [name for name in lit_ppo.__all__ if f'id="lit_ppo.{name}"' not in reference] == []
+    assert "The weight of the entropy bonus." in reference and Path("build/site/examples/own_env.py").exists()
 
 
 def test_the_readmes_example_learns_with_the_defaults_and_a_plain_trainer():

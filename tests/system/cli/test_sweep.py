@@ -54,7 +54,7 @@ def test_run_again_it_trains_only_what_is_new_and_refuses_other_settings(capsys)
 def test_variants_that_differ_only_in_a_callback_are_reported_apart():
     Path("watched.yaml").write_text("trainer: {callbacks: [LearningRateMonitor]}")
     cli(f"sweep {PAID} --seeds 1-2 --grid config=null,watched.yaml --output out")
-    assert Path("out/report.md").read_text().count("| 2 | 96 |") == 2
+    assert Path("out/report.md").read_text().partition("## Runs")[0].count("| 2 | 96 |") == 2
 
 
 def test_a_paused_sweep_says_so_and_goes_on(capsys):
