@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 FRESH_SEEDS = 1000  # how far above the trials' seed they begin, which leaves the low seeds for a final comparison
 START = "start"
+EPISODES = 50  # unless the user says otherwise. The usual 10 miss the rare episodes in which a policy fails
 
 
 def tune(arguments: list[str], model_class: Any, datamodule_class: Any) -> int:
@@ -44,6 +45,7 @@ def tune(arguments: list[str], model_class: Any, datamodule_class: Any) -> int:
     from lit_ppo.tools.experiments.space import describe_space
     from lit_ppo.tools.experiments.study import Study
 
+    rest = [f"--evaluation.episodes={EPISODES}", *rest]
     experiment = Experiment(rest, options.output, options.jobs or 1, model_class, datamodule_class)
     settings = experiment.settings({})
     if settings.values.get("evaluation.episodes") == 0:

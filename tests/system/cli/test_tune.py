@@ -78,6 +78,14 @@ def test_a_search_that_is_killed_ends_as_an_undisturbed_one():
     assert float(score) == pytest.approx(fmean(fresh), rel=1e-3)
 
 
+def test_trials_get_more_evaluation_episodes_unless_a_config_says_how_many(capsys):
+    Path("mine.yaml").write_text("evaluation: {episodes: 3}")
+    for options, episodes in {"": 50, "--config mine.yaml": 3}.items():
+        with pytest.raises(SystemExit):
+            cli(f"tune {options} --output out --print_config")
+        assert yaml.safe_load(capsys.readouterr().out)["evaluation"]["episodes"] == episodes
+
+
 def test_a_trial_that_alone_is_killed_is_resumed():
     options = f"{TINY} --data.env tests.experiments.Fatal --data.total_steps 64"
     assert Command(f"tune {options} --trials 1 {FEW} --output out", FATAL="SIGKILL run 40").wait() == 0
