@@ -23,7 +23,7 @@ class Report:
 
     def headline(self) -> str:
         """Return what the command prints."""
-        parts = [markdown_table(table.summary(self.groups, self.metrics, with_settings=self._names_are_settings()))]
+        parts = [markdown_table(table.summary(self.groups, self.metrics))]
         parts += [markdown_table(table.by_method(self.comparison))] if self.comparison else []
         return "\n\n".join(filter(None, [*parts, table.too_few_seeds(self.groups)]))
 
@@ -59,6 +59,3 @@ class Report:
         return files | {
             f"{name}.{kind}": render(draw, kind, width) for name, draw in drawings.items() for kind in formats
         }
-
-    def _names_are_settings(self) -> bool:
-        return all(group.name == group.settings for group in self.groups)
