@@ -36,16 +36,16 @@ class Preset(NamedTuple):
 
 
 PRESETS = {
-    "cartpole": Preset(5, 495, "490 (500k)", "500"),
-    "cartpole_memory": Preset(5, 495, zoo="500", first_seed=21),
-    "pendulum": Preset(5, -172, zoo="-172", first_seed=21),
-    "acrobot": Preset(5, -80, "-86", "-74 (1M)"),
-    "doorkey": Preset(5, 0.96, zoo="0.96"),
+    "cartpole": Preset(10, 495, "490 (500k)", "500"),
+    "cartpole_memory": Preset(10, 495, zoo="500", first_seed=21),
+    "pendulum": Preset(10, -172, zoo="-172", first_seed=21),
+    "acrobot": Preset(10, -80, "-86", "-74 (1M)"),
+    "doorkey": Preset(10, 0.96, zoo="0.96"),
     "lunarlander": Preset(3, 250, zoo="242"),
     "hopper": Preset(3, 2400, "2383", "2410"),
     "halfcheetah": Preset(3, 4000, "1443", "5819"),
     "speaker_listener": Preset(3, first_seed=21),  # its target follows from the scripted listener's score
-    "taxi": Preset(5),
+    "taxi": Preset(10),
 }
 BEHIND_THE_LISTENER = 2
 IN_THE_README = ("lunarlander", "hopper", "halfcheetah")
