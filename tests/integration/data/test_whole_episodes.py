@@ -74,6 +74,25 @@ def test_an_inexact_resume_keeps_the_finished_episodes():
     assert ready and set(ready) <= used and not set(held) & used
 
 
+@pytest.mark.parametrize("was_on", [False, True])
+def test_switching_it_on_a_resume_starts_new_episodes_and_keeps_the_replay(was_on, caplog, monkeypatch):
+    """The replay, the reward scaler and RND each keep a total for every stream, and whole episodes are one stream."""
+
+    def fit(spy, is_on, epochs, path=None):
+        data = {"replay": {"admit": "all", "min_size": 1, "updates": 1}, "normalize_rewards": True}
+        data = RolloutDataModule(**NUMBERED | data | {"whole_episodes": is_on})
+        trainer = make_trainer(spy, max_epochs=epochs)
+        trainer.fit(PPO(signals={"rnd": "rnd"}), datamodule=data, ckpt_path=path)
+        return trainer
+
+    monkeypatch.setattr("logging.Logger.callHandlers", lambda _, record: caplog.handler.handle(record))
+    fit(before := Spy(), was_on, 3).save_checkpoint("a.ckpt")
+    fit(after := Spy(), not was_on, 5, "a.ckpt")
+    assert "new episodes start: data.whole_episodes has changed" in caplog.text
+    assert [row["env_steps"] for row in after.rows[-2:]] == [96, 120]
+    assert after.rows[-2]["sil/stored_steps"] > before.rows[-1]["sil/stored_steps"] > 24
+
+
 def test_targets_span_the_whole_episode_and_values_come_in_bounded_batches():
     model, valued = PPO(learning_rate=0, normalize_values=False, network={"hidden_sizes": []}), []
     data = RolloutDataModule(gamma=0.9, gae_lambda=1, value_batch_size=5, **NUMBERED)
