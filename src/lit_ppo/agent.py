@@ -50,4 +50,4 @@ def custom_parts(network: dict[str, Any]) -> dict[str, str]:
     choices = {key: network[key] for key in built_in if network.get(key)}
     paths = {key: str(own.get("class_path") if isinstance(own, dict) else own) for key, own in choices.items()}
     of_critic = custom_parts(network["critic"]) if network.get("critic") else {}
-    return of_critic | {key: path for key, path in paths.items() if path not in built_in[key]}
+    return of_critic | {key: path for key, path in paths.items() if path.lower() not in built_in[key]}

@@ -60,6 +60,13 @@ def test_code_in_a_checkpoint_runs_only_with_trust(model):
     assert Path("ran").exists()
 
 
+def test_a_built_in_part_needs_no_trust_however_its_name_is_capitalised():
+    model = PPO(network={"head": "Beta", "critic": {"memory": "GRU"}})
+    sizes = {"num_envs": 2, "rollout_steps": 4, "num_minibatches": 1, "total_steps": 8}
+    train(model, env=toy_envs.Aim, **sizes).save_checkpoint("a.ckpt")
+    assert load_agent("a.ckpt").act([1001.0]) == model.agent().act([1001.0])
+
+
 def test_nothing_that_a_checkpoint_names_is_imported(model, monkeypatch):
     Path("named.py").write_text("open('ran', 'w').close()")
     monkeypatch.syspath_prepend(".")
