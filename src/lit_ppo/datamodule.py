@@ -11,10 +11,9 @@ from gymnasium.vector import VectorEnv
 from pytorch_lightning import LightningDataModule
 from pytorch_lightning.utilities import rank_zero_only
 
-from lit_ppo.algorithms.targets import STEP_COLUMNS
 from lit_ppo.core.padded_spaces import MOST_ITEMS
 from lit_ppo.core.plugin_state import change_setting
-from lit_ppo.core.plugins import asked_for, named_choices
+from lit_ppo.core.plugins import named_choices
 from lit_ppo.core.protocols import RolloutSource
 from lit_ppo.core.spaces import Layout, Spec
 from lit_ppo.core.types import Row
@@ -22,13 +21,11 @@ from lit_ppo.envs.adapter import spec_of
 from lit_ppo.envs.conventions import actor_groups
 from lit_ppo.envs.infos import ALWAYS, check_info_keys
 from lit_ppo.envs.make import MAX_ENVS, Autoreset, EnvMaker, Vectorization
-from lit_ppo.envs.tensor_envs import TensorEnvs
 from lit_ppo.envs.workers import MAX_WORKERS, StartMethod
 from lit_ppo.multiagent.spec import MultiAgentConfig, MultiAgentSpec, make_spec
 from lit_ppo.multiagent.turns.self_play import SelfPlayConfig
 from lit_ppo.networks.heads import describe_wide_bounds
 from lit_ppo.networks.policy import Policy
-from lit_ppo.networks.scales import describe_reward_scale
 from lit_ppo.replay.sil_buffer import ReplayConfig
 from lit_ppo.rollout import sizes
 from lit_ppo.rollout.collector import Collector
@@ -36,9 +33,8 @@ from lit_ppo.rollout.dataset import RolloutDataset
 from lit_ppo.rollout.evaluation_envs import EvaluationEnvs
 from lit_ppo.rollout.history import History
 from lit_ppo.rollout.minibatches import count_minibatches
-from lit_ppo.rollout.roller import Roller
-from lit_ppo.rollout.tensor_roller import TensorRoller
-from lit_ppo.runtime.collecting import build_collector, join_to_model
+from lit_ppo.runtime.collecting import build_collector, build_roller, join_to_model, plugin_requests
+from lit_ppo.runtime.env_warnings import EnvWarnings
 from lit_ppo.support.distributed import gather, gather_on_first
 from lit_ppo.support.errors import BadInput, TrainingError, choice, count, count_or_none, number, section
 from lit_ppo.support.notices import warn_once
@@ -184,7 +180,8 @@ class RolloutDataModule(LightningDataModule):
         self.saves_all = True  # false while a checkpoint is written without the replay
         self._envs: VectorEnv | None = None
         self.evaluation_envs = EvaluationEnvs()
-        self._is_running = self._has_checked_info_keys = self._has_checked_rewards = False
+        self._env_warnings = EnvWarnings()
+        self._is_running = False
         self._saved_ranks: list[Any] | None = None  # each rank's state, while the envs are not running
 
     @property
@@ -229,30 +226,20 @@ class RolloutDataModule(LightningDataModule):
 
     def connect(self, model: Any, trainer: Any) -> None:
         """Build the data side for a built model. The envs are first reset in `start`, after any checkpoint is read."""
-        policy, device = model.policy, trainer.strategy.root_device
-        self._plan = self.plan_minibatches(policy, trainer.world_size)
+        self._plan = self.plan_minibatches(model.policy, trainer.world_size)
+        chunk_length, device = self._plan[1], trainer.strategy.root_device
         if trainer.current_epoch == 0:  # a new run, unless a checkpoint is loaded next
             self.seed = gather(torch.initial_seed())[0]  # what `seed_everything` set
             self.history, self._saved_ranks = History(self.total_steps), None
         self.history.total_steps = self.total_steps
         if not model.estimator.has_own_lambda:
             change_setting(model.estimator, "gae_lambda", self.gae_lambda)
-        self.collector = collector = build_collector(self, model, chunk_length=self._plan[1])
+        self.collector = build_collector(self, model, chunk_length)
         warn_once.cache_clear()
-
-        plugins = [*model.plugins.values(), *collector.plugins.values()]
-        columns = asked_for("columns", [model, *plugins])
-        keys = [*asked_for("info_keys", plugins), *(name for name in columns if name not in STEP_COLUMNS)]
-        info_keys = check_info_keys(dict.fromkeys(keys, "sum")) | self.info_keys
-        # Single envs and those of several agents pass on only these entries, so they have to be made again.
-        is_filtered = isinstance(self.spec, MultiAgentSpec) or self.open_envs().metadata.get("restorable")
-        if is_filtered and info_keys | ALWAYS != self.env_maker.info_keys | ALWAYS:
-            self.close_envs()
-        self.env_maker = replace(self.env_maker, info_keys=info_keys)
-        # `History` has the window of episodes. The roller's would put their infos, of any size, in the checkpoint.
-        roller: Any = TensorRoller if isinstance(self.open_envs(), TensorEnvs) else Roller
-        collector.roller = roller(self.open_envs(), policy.act, device=device, window=0, keep=True, info_keys=info_keys)
-        join_to_model(self, model, columns, device, chunk_length=self._plan[1])
+        columns, info_keys = plugin_requests(model, self.collector)
+        self._ask_envs_for(info_keys | self.info_keys)
+        self.collector.roller = build_roller(self.open_envs(), model.policy, self.env_maker.info_keys, device)
+        join_to_model(self, model, columns, device, chunk_length)
 
     def start(self) -> bool:
         """Reset or restore the envs, unless they are running. Return whether they were started."""
@@ -263,23 +250,14 @@ class RolloutDataModule(LightningDataModule):
         if warning := describe_wide_bounds(self.collector.policy):
             warn_once(warning)
         self.collector.start(self.seed, self._saved_ranks)
-        self._is_running, self._saved_ranks, self._has_checked_info_keys = True, None, False
+        self._is_running, self._saved_ranks = True, None
+        self._env_warnings.has_checked_info_keys = False
         return True
 
     def metrics(self) -> Row:
         """Return the data side of the epoch's row."""
         row = self.history.metrics()
-        if self.history.episodes and not self._has_checked_info_keys:
-            self._has_checked_info_keys = True
-            given = set(ALWAYS).union(*gather(list(self.collector.roller.episodes.infos)))
-            for key in self.env_maker.info_keys:
-                if key not in given and not row.get(f"episode/{key}"):
-                    rank_zero_only(log.warning)(f"No env has given info[{key!r}] so far. Is its name right?")
-        low, high = self.collector.roller.episodes.reward_range
-        if (low or high) and not (self._has_checked_rewards or self.sign_rewards):
-            self._has_checked_rewards, values = True, self.collector.policy.config.normalize_values
-            if warning := describe_reward_scale(low, high, self.normalize_rewards, values):
-                warn_once(warning)
+        self._env_warnings.check(self, row)
         return row | {name: value for name, value in self.collector.stats.items() if name.startswith(OWN_COLUMNS)}
 
     # Lightning's hooks
@@ -324,6 +302,13 @@ class RolloutDataModule(LightningDataModule):
 
     def on_exception(self, exception: BaseException) -> None:
         self.close_envs()
+
+    def _ask_envs_for(self, info_keys: dict[str, str]) -> None:
+        """Set the entries of `info` to record. Envs that drop all other entries are closed, to be made again."""
+        is_filtered = isinstance(self.spec, MultiAgentSpec) or self.open_envs().metadata.get("restorable")
+        if is_filtered and info_keys | ALWAYS != self.env_maker.info_keys | ALWAYS:
+            self.close_envs()
+        self.env_maker = replace(self.env_maker, info_keys=info_keys)
 
     def _take_spaces(self, env: Any, num_envs: int) -> None:
         """Take the spaces from the first env, before the others are made."""

@@ -3,12 +3,15 @@
 from typing import Any
 
 import torch
+from gymnasium.vector import VectorEnv
 
-from lit_ppo.algorithms.targets import TargetConfig
+from lit_ppo.algorithms.targets import STEP_COLUMNS, TargetConfig
 from lit_ppo.core.plugin_state import PluginState
-from lit_ppo.core.plugins import attach, build_plugin
+from lit_ppo.core.plugins import asked_for, attach, build_plugin
 from lit_ppo.core.protocols import BatchSource, RolloutSource
 from lit_ppo.core.types import with_suffix
+from lit_ppo.envs.infos import check_info_keys
+from lit_ppo.envs.tensor_envs import TensorEnvs
 from lit_ppo.multiagent.turns.self_play import SelfPlay
 from lit_ppo.multiagent.turns.source import Turns
 from lit_ppo.networks.policy import Policy
@@ -17,6 +20,8 @@ from lit_ppo.replay.ranked import RankedBuffer
 from lit_ppo.replay.sil_buffer import SILBuffer
 from lit_ppo.rollout import sizes
 from lit_ppo.rollout.collector import Collector
+from lit_ppo.rollout.roller import Roller
+from lit_ppo.rollout.tensor_roller import TensorRoller
 from lit_ppo.rollout.whole_episodes import WholeEpisodes
 
 REPLAY_PATIENCE = 100_000  # the most env steps that a replay goes without a new episode before a warning
@@ -52,6 +57,20 @@ def build_collector(data: Any, model: Any, chunk_length: int) -> Collector:
     for _, batch_source in collector.batch_sources:
         attach(batch_source, batch_source.name, batch_source.policy)
     return collector
+
+
+def plugin_requests(model: Any, collector: Collector) -> tuple[tuple[str, ...], dict[str, str]]:
+    """Return the columns that the model and all plug-ins ask for, and the entries of `info` that they need."""
+    plugins = [*model.plugins.values(), *collector.plugins.values()]
+    columns = asked_for("columns", [model, *plugins])
+    keys = [*asked_for("info_keys", plugins), *(name for name in columns if name not in STEP_COLUMNS)]
+    return columns, check_info_keys(dict.fromkeys(keys, "sum"))
+
+
+def build_roller(envs: VectorEnv, policy: Policy, info_keys: dict[str, str], device: torch.device) -> Roller:
+    roller: Any = TensorRoller if isinstance(envs, TensorEnvs) else Roller
+    # `History` keeps the recent episodes. If the roller did too, their infos would make the checkpoint large.
+    return roller(envs, policy.act, device=device, window=0, keep=True, info_keys=info_keys)
 
 
 def join_to_model(data: Any, model: Any, columns: tuple[str, ...], device: torch.device, chunk_length: int) -> None:
