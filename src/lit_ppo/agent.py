@@ -21,7 +21,7 @@ def load_agent(path: str | PathLike[str], trust: bool = False, env: Any = None, 
         trust: Allow code that the checkpoint holds or names to run. Without it, such a checkpoint is refused.
         env: The wrapped env that the agent will act in. Wrappers such as `NormalizeObservation` get the state that
             they had in training, and keep it.
-        max_items: The most items of a Sequence, or nodes of a Graph, to accept. By default `data.max_items`.
+        max_items: The largest number of items in a Sequence, or of nodes in a Graph. By default `data.max_items`.
     """
     return make_agent(load_policy(Path(path), imports=trust, unpickles=trust, max_items=max_items)[0], env)
 
@@ -29,7 +29,10 @@ def load_agent(path: str | PathLike[str], trust: bool = False, env: Any = None, 
 def load_policy(
     path: Path, imports: bool, unpickles: bool = False, max_items: int | None = None
 ) -> tuple[Policy, dict[str, Any]]:
-    """Return the frozen policy and the checkpoint's small entries. The flags say which of its code may run."""
+    """Return the frozen policy, and the checkpoint without its training state.
+
+    `imports` allows importing the custom classes that it names, and `unpickles` allows running code that it holds.
+    """
     checkpoint = read_checkpoint(path, unpickles, policy_only=True)
     with reading(path):
         check_unchanged(checkpoint)

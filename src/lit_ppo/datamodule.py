@@ -1,4 +1,4 @@
-"""The data side's settings, and its place in Lightning's life cycle."""
+"""The datamodule: the settings under `data`, and the hooks by which Lightning starts, saves and closes the envs."""
 
 import logging
 from collections.abc import Callable
@@ -44,8 +44,8 @@ from lit_ppo.support.serialization import to_serializable
 log = logging.getLogger(__name__)
 
 CHUNK_LENGTH = 16  # for a network with memory, when `chunk_length` is auto
-OWN_COLUMNS = ("signal/", "env/")  # the rollout's statistics that go into the row as they are
-# The names of metrics, and of saved state, that a batch source of the user's may not have.
+OWN_COLUMNS = ("signal/", "env/")  # prefixes of the rollout's statistics that are logged unchanged
+# A user's batch source may not have these names, since built-in metrics and checkpoint entries use them.
 TAKEN_NAMES = ("replay", "demonstrations", "ppo", "queue", "rollout_source", "rewards", "roller", "self_play", "turns")
 
 
@@ -57,46 +57,52 @@ class RolloutDataModule(LightningDataModule):
             `openspiel:`, or the dotted path of a class or function that returns a Gymnasium `Env` or `VectorEnv`, a
             `TensorEnv`, a batched simulator or a PettingZoo `ParallelEnv` or `AECEnv`. In Python, also the class or
             function itself.
-        env_kwargs: Passed to it.
-        wrappers: Applied in order. Each is a dotted path, or `{class_path: ..., init_args: {...}}`.
-        num_envs: Envs in each process.
+        env_kwargs: Keyword arguments for the env.
+        wrappers: Wrappers to put around the env, in order. Each is a dotted path, or `{class_path: ..., init_args:
+            {...}}`.
+        num_envs: The number of envs in each process.
         vectorization: `sync` steps the envs in turn, `async` in worker processes, and `native` uses the env's own
             vector form.
-        total_steps: Env steps over all processes. It drives every schedule, and the run ends with the epoch that
-            reaches it.
-        rollout_steps: Steps of each env in an epoch.
-        passes: Passes over each rollout: the PPO paper's epochs.
-        num_minibatches: Minibatches in a pass.
-        minibatch_size: The most steps in one process's minibatch. If set, it decides their number. In a turn-based
-            game it is the mean.
-        chunk_length: Consecutive steps that stay together in a minibatch. 1 shuffles steps, and `rollout_steps` keeps
-            whole sequences. `auto` is 1 without memory, and else 16.
-        whole_episodes: Train only on finished episodes, and carry what does not fit to the next epoch.
+        total_steps: The run's length in env steps, summed over all processes. Schedules follow it, and the epoch that
+            reaches it is the last.
+        rollout_steps: The steps that each env takes in an epoch, which is one rollout.
+        passes: The number of passes over each rollout. The PPO paper calls these epochs.
+        num_minibatches: The number of minibatches in a pass.
+        minibatch_size: The largest number of steps in one process's minibatch. If set, it replaces `num_minibatches`.
+            In a turn-based game, it is the mean size.
+        chunk_length: The number of consecutive steps that stay together in a minibatch. 1 shuffles single steps, and
+            `rollout_steps` keeps whole sequences. `auto` is 16 for a network with memory, and otherwise 1.
+        whole_episodes: Train only on finished episodes. Steps that do not fit in an epoch wait for the next.
         gamma: The discount.
-        gae_lambda: GAE's trade between bias (0) and variance (1).
-        normalize_rewards: Train on rewards divided by the deviation of the discounted return. Logged returns stay raw.
+        gae_lambda: GAE's lambda. Lower values give more bias, and higher values more variance.
+        normalize_rewards: Train on rewards divided by the standard deviation of the discounted return. Logged returns
+            stay raw.
         sign_rewards: Train on the sign of each reward. Logged returns stay raw.
         normalize_advantages: Standardise each rollout's advantages.
-        value_batch_size: The most steps valued at once. `auto` follows the observation's size.
-        replay: The replay of past episodes, which turns self-imitation on. In Python, also a dict.
+        value_batch_size: The largest number of steps that the critic evaluates at once. `auto` is 4096, or fewer for
+            large observations.
+        replay: The replay buffer of past episodes. Setting it turns self-imitation on. In Python, also a dict.
         multi_agent: How the agents of a PettingZoo env are trained. In Python, also a dict.
         critic_keys: Entries of a Dict observation that only the critic sees.
         info_keys: Entries of `info` to log as `episode/<key>`: a list, or a mapping to `last`, `sum` or `mean`.
-        rollout_source: What collects each epoch's experience: `staggered`, or your own `RolloutSource`.
+        rollout_source: How each epoch's experience is collected: `staggered`, or your own `RolloutSource`. By default,
+            each env takes `rollout_steps` steps.
         batch_sources: Your own `BatchSource`s, by name. They yield further batches after PPO's passes.
         start_method: How `async` starts its workers. Use `spawn` or `forkserver` for an env that cannot be forked.
-        autoreset: When a vector env that does not say so starts the next episode: `same_step` or `next_step`.
-        actor_keys: The only entries of a Dict observation that the actor sees. For a simulator, they are by default
-            its group `policy` or `actor`.
+        autoreset: When the next episode starts, for a vector env that does not declare it: `same_step` or `next_step`.
+        actor_keys: The only entries of a Dict observation that the actor sees. For a simulator, the default is its
+            observation group `policy` or `actor`.
         demonstrations: A Minari dataset, by folder or id, to imitate beside the agent's own successes. It turns
             self-imitation on.
         self_play: Games of a turn-based env against past policies. In Python, also a dict.
-        max_items: The most items of a Sequence observation, or nodes of a Graph. They are padded to this many.
-        num_workers: The processes under `async`, which each step a share of the envs. By default, one for each env.
+        max_items: The largest number of items in a Sequence observation, or of nodes in a Graph. Smaller ones are
+            padded to this size.
+        num_workers: The number of worker processes under `async`, among which the envs are divided. By default, each
+            env has its own.
     """
 
     spec: Spec | MultiAgentSpec
-    collector: Collector  # from `connect` on
+    collector: Collector  # made in `connect`
 
     def __init__(
         self,
@@ -189,14 +195,15 @@ class RolloutDataModule(LightningDataModule):
         return self.history.env_steps / self.total_steps
 
     def make_env(self) -> Any:
-        """Return a new env inside its wrappers, to play an agent in. It is the caller's to close."""
+        """Return a new wrapped env, for an agent to play in. The caller must close it."""
         return self.env_maker.wrapped()
 
     def open_envs(self) -> VectorEnv:
         """Make the envs unless they exist. Bad env settings are refused here."""
         if self._envs is None:
             with torch.random.fork_rng(devices=[]):  # an env that calls `manual_seed` must not override the run's seed
-                # Lightning knows the rank before torch does. Each rank's simulator should draw a terrain of its own.
+                # Seed each rank differently, so that simulators generate different terrains. The rank comes from
+                # Lightning, since torch.distributed may not be set up yet.
                 if rank := getattr(rank_zero_only, "rank", 0):
                     seed_globals(torch.initial_seed(), rank)
                 self._envs = self.env_maker.vector(self.num_envs, self._take_spaces)
@@ -209,7 +216,7 @@ class RolloutDataModule(LightningDataModule):
         self._envs, self._is_running = None, False
 
     def plan_minibatches(self, policy: Policy, ranks: int) -> tuple[dict[str, int], int]:
-        """Return each actor-critic's minibatches in a pass, and the chunk length. Refuse sizes that do not fit."""
+        """Return each actor-critic's number of minibatches, and the chunk length. Refuse sizes that do not fit."""
         steps, envs = self.spec.steps_per_stream(self.rollout_steps), self.num_envs
         length = min(self.chunk_length or (CHUNK_LENGTH if policy.memory_shape else 1), steps)
         sizes.check_rollout_fits(sizes.bytes_per_step(self.spec, policy, length), self.num_envs, self.rollout_steps)
@@ -225,7 +232,7 @@ class RolloutDataModule(LightningDataModule):
         return counts, length
 
     def connect(self, model: Any, trainer: Any) -> None:
-        """Build the data side for a built model. The envs are first reset in `start`, after any checkpoint is read."""
+        """Build the collector for a built model. The envs are not reset until `start`, after any checkpoint is read."""
         self._plan = self.plan_minibatches(model.policy, trainer.world_size)
         chunk_length, device = self._plan[1], trainer.strategy.root_device
         if trainer.current_epoch == 0:  # a new run, unless a checkpoint is loaded next
@@ -255,7 +262,7 @@ class RolloutDataModule(LightningDataModule):
         return True
 
     def metrics(self) -> Row:
-        """Return the data side of the epoch's row."""
+        """Return the epoch's metrics of episodes, reward signals and envs."""
         row = self.history.metrics()
         self._env_warnings.check(self, row)
         return row | {name: value for name, value in self.collector.stats.items() if name.startswith(OWN_COLUMNS)}
@@ -268,7 +275,7 @@ class RolloutDataModule(LightningDataModule):
             self.seed = gather(torch.initial_seed())[0]
 
     def train_dataloader(self) -> RolloutDataset:
-        """Return the dataset itself: a DataLoader has nothing to add, and draws from the global generator."""
+        """Return the dataset itself. A DataLoader is not needed, and would draw from torch's global generator."""
         assert self.trainer is not None
         model, precision = self.trainer.lightning_module, self.trainer.precision_plugin.forward_context
         return RolloutDataset(model, self.collector, precision, self.passes, *self._plan, self.multi_agent.fixed_order)

@@ -1,7 +1,7 @@
 """PPO (Schulman et al. 2017), with self-imitation (Oh et al. 2018) if the datamodule has a replay.
 
-One Lightning epoch is one rollout, and one `training_step` is one gradient step. `RolloutDataset.iteration` calls the
-methods below in the order in which they stand. Lightning's bookkeeping is in `runtime/`.
+One Lightning epoch is one rollout, and one `training_step` is one gradient step. The methods below are in the order in
+which an iteration uses them; `RolloutDataset.iteration` is the loop. The ties to Lightning are in `runtime/`.
 """
 
 from collections.abc import Callable
@@ -42,30 +42,32 @@ class PPO(BaseModule):
     """The actor-critic, its losses and its optimiser.
 
     Args:
-        learning_rate: The optimiser's rate at the start.
+        learning_rate: The learning rate at the start.
         anneal: Decay the learning rate linearly to 0 over `data.total_steps`.
-        optimizer: A torch optimiser's class path, or that of a factory that gets the named parameters.
+        optimizer: The class path of a torch optimiser, or of a function that builds optimisers from the named
+            parameters.
         clip_range: How far the probability ratio may move from 1 before the objective stops rewarding it.
         anneal_clip: Decay the clip range like the learning rate.
-        value_clip: How far the critic's output may move in an epoch before the loss stops rewarding it.
-        huber_delta: The value error beyond which its loss is linear rather than squared.
+        value_clip: Clip the value loss: how far the critic's output may move from its value at the rollout before the
+            loss stops rewarding the move.
+        huber_delta: Use the Huber loss for the critic: errors larger than this count linearly rather than squared.
         entropy_coef: The weight of the entropy bonus.
         value_coef: The weight of the value loss.
-        max_grad_norm: Gradients are scaled down to this norm.
-        target_kl: Skip the epoch's remaining passes after one whose mean KL is above this.
+        max_grad_norm: The gradient is scaled down if its norm is above this.
+        target_kl: Stop the epoch's updates after a pass whose mean approximate KL divergence is above this.
         normalize_observations: Standardise Box observations, other than images, with running statistics.
         normalize_values: Have the critic predict standardised returns.
         network: The actor's and the critic's network. In Python, also a dict.
         sil: The self-imitation loss. In Python, also a dict.
-        ewma: Clip against an averaged policy. In Python, also a dict.
-        lagrangian: Hold the mean cost of an episode to a limit. In Python, also a dict.
-        extra_losses: Further terms, by name: `distill`, `magnet`, `symmetry`, a class path, or `{class_path: ...,
-            init_args: {...}}`.
+        ewma: PPO-EWMA, which clips against a moving average of the policy. In Python, also a dict.
+        lagrangian: PPO-Lagrangian, which keeps the mean cost of an episode under a limit. In Python, also a dict.
+        extra_losses: Extra loss terms, by name. Each is `distill`, `magnet`, `symmetry`, a class path, or `{class_path:
+            ..., init_args: {...}}`.
         compile: Compile acting, the advantages and the loss. It takes about a minute to start, and is then faster.
-        signals: Further rewards for training, by name. Each is `count`, `rnd`, or your own `RewardSignal`.
-        estimator: What computes the advantages: `gae`, or your own `Estimator`.
-        schedules: By key, how the rate or any other number changes: `{end: ...}`, `adaptive_kl`, or your own
-            `Schedule`.
+        signals: Extra rewards for training, by name. Each is `count`, `rnd`, or your own `RewardSignal`.
+        estimator: The advantage estimator: `gae`, or your own `Estimator`.
+        schedules: Schedules for the learning rate or any other number under `model`, by its key. Each is `{end: ...}`
+            for a linear one, `adaptive_kl`, or your own `Schedule`.
     """
 
     columns: tuple[str, ...] = ()  # what a subclass wants in `batch.extras`, as in `Plugin.columns`
@@ -121,7 +123,10 @@ class PPO(BaseModule):
     # From a rollout to its targets. Each dict has an entry for each actor-critic.
 
     def actor(self, generator: Generator) -> Actor:
-        """Return the policy for one rollout. Its statistics stay frozen until the next, so the first ratio is 1."""
+        """Return the policy that collects one rollout.
+
+        The observation statistics are refreshed here and then stay frozen, so that the first update's ratio is 1.
+        """
         for policy in self.policy.actor_critics.values():
             policy.inputs.refresh()
         return Actor(self.policy, generator, self.compiled_act)
@@ -148,10 +153,10 @@ class PPO(BaseModule):
     # The objectives
 
     def ppo_loss(self, batch: Batch) -> Tensor:
-        """Equation 9 of the paper, negated."""
+        """Return PPO's loss on one minibatch, which is equation 9 of the paper, negated."""
         output = self.policy(batch.step, batch.memory)
         log_prob = output.distribution.log_prob(batch.action)
-        proximal = batch.log_prob if self.ewma is None else self.ewma.log_prob(batch)  # what the clip stays near
+        proximal = batch.log_prob if self.ewma is None else self.ewma.log_prob(batch)  # the policy to clip against
 
         policy_loss = batch.mean(self.surrogate(batch, log_prob, proximal))
         value_loss = batch.mean(value_error(output.value, batch.value, batch.target, self.value_clip, self.huber_delta))
@@ -184,7 +189,7 @@ class PPO(BaseModule):
         return decoupled_surrogate(log_prob, proximal, batch.log_prob, batch.advantage, self.clip_range)
 
     def sil_loss(self, batch: ReplayBatch) -> Tensor:
-        """Equations 1 to 3 of Oh et al.: imitate past steps, as far as they did better than the critic now expects."""
+        """Return the self-imitation loss (Oh et al., eqs. 1 to 3), on past steps whose return beats the critic."""
         distribution, value, _ = self.policy(batch.step, batch.memory)
         shortfall = (batch.returns - value).clamp(min=0) * batch.step.active
         if self.sil.normalize:  # then neither the critic's units nor the reward's scale matter
@@ -211,6 +216,7 @@ class PPO(BaseModule):
         return self.sil.coef * (policy_loss + self.sil.value_coef * value_loss - self.sil.entropy_coef * entropy)
 
     def loss(self, batch: AnyBatch) -> Tensor:
+        """Return the loss that suits this kind of batch, and record it."""
         if isinstance(batch, SourceBatch):
             name, loss = batch.source.name, batch.source.loss(batch.data)
         elif isinstance(batch, ReplayBatch):
@@ -267,7 +273,7 @@ class PPO(BaseModule):
         self.schedules = Schedules(self, self._schedule_choices, [key for key, is_on in annealed.items() if is_on])
 
     def build_targets(self, configs: dict[str, TargetConfig], columns: tuple[str, ...]) -> None:
-        """Take the datamodule's settings for each actor-critic, and the columns that all plug-ins ask for."""
+        """Build each actor-critic's `Targets`, from the datamodule's settings and the columns that plug-ins ask for."""
         self.targets = {}
         for name, policy in self.policy.actor_critics.items():
             self.targets[name] = Targets(policy, configs[name], self.estimator, self.signals.of[name], columns)

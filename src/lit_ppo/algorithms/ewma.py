@@ -1,6 +1,6 @@
 """PPO-EWMA (Hilton et al. 2022): clip against a moving average of the policy, rather than against the one that acted.
 
-How far the policy may move is then set in gradient steps, and no longer by how often rollouts are taken.
+The trust region then depends on the number of gradient steps, rather than on how often rollouts are collected.
 """
 
 from dataclasses import dataclass
@@ -21,11 +21,13 @@ from lit_ppo.support.moments import Moments
 
 @dataclass
 class EWMAConfig:
-    """An averaged proximal policy. Setting it, or any of its keys, turns it on.
+    """PPO-EWMA, which clips against a moving average of the policy. Setting it, or any of its keys, turns it on.
 
     Args:
-        decay: The decay of the weights' average at each optimiser step. Its mean age is decay / (1 - decay) steps.
-        advantage_decay: The decay of the advantages' mean and variance at each epoch. 0 uses the epoch's own.
+        decay: The decay of the moving average of the weights, at each optimiser step. The average lags by decay / (1 -
+            decay) steps.
+        advantage_decay: The decay, at each epoch, of the mean and variance that standardise the advantages. 0 uses only
+            the current epoch's.
     """
 
     decay: float = 0.889
@@ -82,7 +84,7 @@ class Averages(nn.Module):
             self.add_module(f"{name}_advantages", Normalizer())
 
     def pool(self, signal: str, moments: Moments) -> Moments:
-        """Average an epoch's advantage statistics, of a signal or of the reward, with those of the epochs before."""
+        """Return the moving average of the advantages' moments, after adding this epoch's. "" is the env's reward."""
         normalizer = getattr(self, f"{signal}_advantages" if signal else "advantages")
         normalizer.moments = normalizer.moments.merge(moments, self.config.advantage_decay)
         return normalizer.moments

@@ -15,16 +15,16 @@ OptimizerChoice = str | dict | Callable[..., Any]
 
 
 def make_optimizers(choice: OptimizerChoice, model: nn.Module, parts: Iterable[nn.Module], lr: float) -> Any:
-    """Return what `configure_optimizers` does, from an optimiser's class or from a factory.
+    """Build the result of `configure_optimizers`, from an optimiser class or from a factory function.
 
-    A class gets one parameter group, in which the later `parts` come last, since saved state is by position. A factory
-    gets the list of named parameters, and `lr` if it takes that.
+    A class gets one parameter group. The weights of all `parts` but the first go last in it, which is the order of the
+    optimiser state in existing checkpoints. A factory gets the list of named parameters, and `lr` if it takes that.
     """
     named = {"class_path": "Adam", **choice} if isinstance(choice, dict) else choice
     factory, arguments = class_and_arguments("model.optimizer", named, "torch.optim")
     if "lr" in arguments:
         raise BadInput("model.optimizer takes no lr: set model.learning_rate.")
-    cls = getattr(factory, "func", factory)  # of a partial
+    cls = getattr(factory, "func", factory)  # look inside a `functools.partial`
     if not (isinstance(cls, type) and issubclass(cls, Optimizer)):
         return _from_factory(factory, list(model.named_parameters()), arguments, lr)
     if factory in (torch.optim.Adam, torch.optim.AdamW):

@@ -4,8 +4,10 @@ from typing import Any
 
 
 class ScaledRate(float):
-    """A rate after annealing. It keeps the `base` rate that a user, a scheduler or a callback set,
-    even through `group["lr"] *= 0.5`, so that annealing is never applied twice."""
+    """A learning rate after annealing, which also keeps the `base` rate that a user, scheduler or callback set.
+
+    `group["lr"] *= 0.5` scales both, so that annealing is never applied twice.
+    """
 
     base: float
 

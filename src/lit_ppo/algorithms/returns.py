@@ -37,7 +37,7 @@ def discounted_returns(reward: Tensor, discount: Tensor) -> Tensor:
 def accumulate(terms: Tensor, decay: Tensor, start: Tensor | None = None) -> Tensor:
     """Return y_t = terms_t + decay_t y_{t-1}, where y_{-1} is `start`, or 0.
 
-    Each round doubles the steps that y_t sums, so T steps take log2(T) rounds rather than T.
+    This is a parallel scan: each round doubles the number of steps that y_t sums, so T steps take log2(T) rounds.
     """
     totals, decay, span = terms.clone(), decay.clone(), 1
     if start is not None:

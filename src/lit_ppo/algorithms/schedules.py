@@ -29,7 +29,7 @@ class Linear(Schedule):
 
 
 class Entry:
-    """Ties a schedule to the attribute that it sets. A signal with several instances gives it several owners."""
+    """Ties a schedule to the attribute that it sets. There are several `owners` if each team has its own copy."""
 
     def __init__(self, schedule: Schedule, owners: list[Any], attribute: str) -> None:
         self.schedule, self.owners, self.attribute = schedule, owners, attribute
@@ -106,13 +106,13 @@ class Schedules(nn.Module):
 
 
 def _entries(owners: list[Any], choices: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, Entry]]:
-    """Follow dotted or nested keys down to numbers."""
+    """Resolve dotted or nested keys to numeric attributes, and yield an `Entry` for each."""
     for path, given in choices.items():
         name, _, rest = str(path).partition(".")
         key, given = f"{prefix}{name}", {rest: given} if rest else given
         if given is None:
             continue
-        # A part such as `model.ewma` keeps its settings in `config`, which its keys leave out.
+        # A part such as `model.ewma` keeps its settings in `.config`, which the user's key does not mention.
         holders = [own.config if hasattr(getattr(own, "config", None), name) else own for own in owners]
         members = getattr(holders[0], "by_name", None) or vars(holders[0])
         is_property = isinstance(getattr(type(holders[0]), name, None), property)

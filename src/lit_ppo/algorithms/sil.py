@@ -15,11 +15,12 @@ class SILConfig:
     """The self-imitation loss, which is used once `data.replay` is set.
 
     Args:
-        coef: The weight of the whole loss.
-        value_coef: The weight of its value term.
-        entropy_coef: The weight of its entropy bonus.
-        clip: The largest advantage that counts.
-        min_samples: The loss is divided by the number of steps that beat the critic, but by no less than this.
+        coef: The weight of the whole self-imitation loss.
+        value_coef: The weight of the self-imitation value loss.
+        entropy_coef: The weight of the entropy bonus on replayed steps.
+        clip: Advantages are clipped to at most this.
+        min_samples: The loss is summed over the steps whose return beats the critic, and divided by their number, or by
+            this if there are fewer.
         max_nlogp: Actions whose negative log-prob is above this give no gradient.
         normalize: Measure advantages as a share of the largest return so far. False keeps the critic's units, as the
             paper does.
@@ -53,5 +54,5 @@ def shortfall_error(shortfall: Tensor, clip: float) -> Tensor:
 
 
 def loss_weights(valid: Tensor, min_samples: int) -> Tensor:
-    """Return the weights that, after DDP's averaging, come to valid / max(all ranks' valid steps, min_samples)."""
+    """Return each step's weight. After DDP's averaging, it is valid / max(valid steps of all ranks, min_samples)."""
     return valid * world_size() / stack_ranks(valid.sum()).sum().clamp(min=min_samples)

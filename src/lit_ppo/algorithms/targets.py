@@ -1,4 +1,4 @@
-"""From a segment to what the losses aim at: rewards, advantages and value targets."""
+"""Computing a segment's training rewards, advantages and value targets."""
 
 import operator
 from collections.abc import Callable
@@ -39,16 +39,17 @@ class TargetConfig:
 
 @dataclass
 class Targets:
-    """Computes one actor-critic's targets. K counts its critic's outputs, as in `values.py`."""
+    """Computes one actor-critic's targets. K is the number of the critic's outputs, as in `values.py`."""
 
     policy: ActorCritic
     config: TargetConfig
     estimator: Estimator
     signals: dict[str, RewardSignal]
     columns: tuple[str, ...] = ()  # what plug-ins ask for in `batch.extras`
-    # Given a signal's name, or "", and this epoch's advantage statistics, it returns those to standardise by.
+    # Maps a signal's name ("" for the env's reward) and this epoch's advantage moments to the moments to standardise
+    # with. PPO-EWMA replaces it with a moving average.
     pool: Callable[[str, Moments], Moments] = lambda name, moments: moments
-    call: Callable = operator.call  # `model.compile` puts its own here
+    call: Callable = operator.call  # `model.compile` replaces it with a compiled call
 
     def __post_init__(self) -> None:
         is_scaled = self.config.normalize_rewards and self.policy.spec.has_critic
@@ -83,14 +84,16 @@ class Targets:
                 reward, discount = rewards[..., k] + gamma * bootstrap[..., k], gamma * (~segment.ended).float()
             else:
                 reward, discount = rewards[..., k], torch.full_like(log_prob, gamma)
-            discount = discount.where(active, 1.0)  # padding is not discounted
+            # No time passes at an inactive step. A player's moves are padded with copies of its next turn, and a
+            # discount of 1 makes the TD errors there 0, so that they add nothing to the last move's advantage.
+            discount = discount.where(active, 1.0)
             log_ratio = (log_prob - behaviour) * active
             advantage, target = self.call(self.estimator, reward, value[..., k], discount, log_ratio)
             if advantage.shape != reward.shape or target.shape != reward.shape:
                 raise BadInput(f"model.estimator must give an advantage and a target of [T, B] = {list(reward.shape)}.")
             heads.append(SignalTargets(outputs[..., k].contiguous(), target.float(), advantage.float()))
 
-        # Taken here, since a queued step's value is in the units of an earlier value normaliser.
+        # Kept for the explained variance. Later, under `whole_episodes`, queued steps have values in older units.
         self._errors_and_targets = torch.stack([heads[0].target - value[:-1, :, 0], heads[0].target], dim=-1)[active]
         signals = dict(zip(policy.signal_heads, heads[1:], strict=True))
         steps = (segment.step, memory, segment.sample, behaviour)
@@ -104,13 +107,13 @@ class Targets:
             return rollout
         fresh = self.estimate(self._as_segment(rollout), rollout.extras[REWARDS])
         fresh = self.adjust(self.standardize(fresh._replace(extras=rollout.extras), update_stats=False)[0])
-        return fresh if fresh.action else fresh._replace(advantage=rollout.advantage)  # a lone critic has none
+        return fresh if fresh.action else fresh._replace(advantage=rollout.advantage)  # a central critic has no actions
 
     def standardize(self, rollout: Batch, update_stats: bool = True) -> tuple[Batch, float | None]:
-        """Return the rollout as the losses take it, and the critic's explained variance in the last `estimate`.
+        """Standardise the advantages and targets. Also return the critic's explained variance in the last `estimate`.
 
-        With `update_stats`, the value normalisers are first updated with the targets. The critic is then trained on the
-        new scale before it next values a rollout.
+        With `update_stats`, the value normalisers are first updated with the targets. The critic is trained on the new
+        scale before it evaluates another rollout.
         """
         policy, active = self.policy, rollout.step.active
 
@@ -145,7 +148,7 @@ class Targets:
         return rollout
 
     def _extras(self, segment: Segment, rewards: Tensor) -> dict:
-        """Return what a rollout carries along: the extras that plug-ins added, and the columns that they ask for."""
+        """Return `Batch.extras`: the extras that plug-ins added, and the columns that they ask for."""
         own = ("memory", "log_prob", *(f"sample/{name}" for name in self.policy.heads))
         extras: dict = {name: part for name, part in segment.extras.items() if name not in own}
         columns = {*self.columns, *(STEP_COLUMNS if self.estimator.each_pass else ())} - extras.keys()

@@ -1,7 +1,8 @@
 """Running the networks over a whole segment, without gradients.
 
-Steps go through the network singly if their memory was recorded while acting, and otherwise in chunks. `size` is the
-most that go at once. K counts the critic's outputs: the reward's value, and then that of each signal with a value head.
+Steps are evaluated independently if their memory was recorded while acting, and otherwise in chunks. At most `size`
+steps go through the network at once. K is the number of the critic's outputs: one for the env's reward, and one for
+each reward signal with a value head.
 """
 
 from collections.abc import Iterator
@@ -20,7 +21,7 @@ from lit_ppo.networks.chunk_memory import chunk_memory, memory_at
 def evaluate(policy: Any, segment: Segment, size: int, length: int) -> tuple[Tensor, Tensor, Tensor | None]:
     """Return each sample's log-probability, [T, B], the critic's outputs, [T, B, K], and the memory to train from.
 
-    That is the recorded one, or else the state from before each chunk of `length` steps.
+    The memory is each step's if that was recorded, and otherwise the state from before each chunk of `length` steps.
     """
     # Write in place: small results kept between the slices' large activations would fragment the heap.
     results = segment.reward.new_empty(segment.reward.shape), _zeros(policy, segment)

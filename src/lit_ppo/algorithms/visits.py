@@ -10,21 +10,21 @@ from torch import Tensor
 from lit_ppo.core.types import Segment, Tensors
 from lit_ppo.support.errors import count
 
-MAX_IN_EPISODE = 10_000  # distinct observations that a stream remembers before it starts afresh
+MAX_IN_EPISODE = 10_000  # a stream's set of seen observations is cleared when it reaches this size
 PERIOD = 6.0  # the distance at which each hyperplane repeats, in standard deviations
 
 
 class VisitCounter:
     """Counts this rank's visits to each observation, in bounded memory.
 
-    Whole numbers are compared exactly. Real numbers are divided by their deviation, and compared by the side that they
-    lie on of each of some random hyperplanes, as in SimHash (Tang et al. 2017). Each hyperplane repeats at even
-    distances, so that observations far from the mean, which are the rare ones, are told apart as finely as any.
+    Integers are compared exactly. Floats are divided by their standard deviation and hashed with random hyperplanes, as
+    in SimHash (Tang et al. 2017). Each hyperplane is repeated at even intervals, so that rare observations far from the
+    mean are told apart as finely as common ones.
 
     Args:
-        bits: The number of hyperplanes. More of them tell apart observations that are closer. By default there are more
-            for fewer numbers, since the cells that they cut multiply with each dimension.
-        table_size: The number of counts. Observations whose hashes collide share one.
+        bits: The number of hyperplanes. More of them tell closer observations apart. The default is 32, or more for an
+            observation with fewer than four floats, which the same hyperplanes would cut into fewer cells.
+        table_size: The size of the hash table. Observations whose hashes collide share a count.
     """
 
     def __init__(self, bits: int | None = None, table_size: int = 2**20) -> None:
@@ -40,7 +40,8 @@ class VisitCounter:
     def visit(self, segment: Segment) -> tuple[Tensor, Tensor]:
         """Count the observation that each step led to.
 
-        Returns two [T, B] tensors: whether it is new to its episode, and its visits in the run, this segment included.
+        Returns two [T, B] tensors: whether the observation is new in its episode, and how often the run has visited it,
+        including in this segment.
         """
         step, active = segment.step, segment.step.active.numpy(force=True)
         is_new, visits = np.zeros(active.shape, bool), np.ones(active.shape, np.float32)
@@ -82,7 +83,7 @@ class VisitCounter:
         self.seen = [set(own.tolist()) for own in state["seen"]]
 
     def _observe(self, reals: np.ndarray) -> None:
-        """Add [N, numbers] to the running moments, and draw the hyperplanes when their size is first known."""
+        """Add [N, numbers] floats to the running moments. The first call draws the hyperplanes."""
         before, mean, variance = self.moments
         share, shift = len(reals) / (before + len(reals)), reals.mean(0, dtype=float) - mean
         variance = (1 - share) * (variance + share * shift**2) + share * reals.var(0, dtype=float)
@@ -98,7 +99,7 @@ class VisitCounter:
         assert self.planes is not None
         parts = [part.view(np.uint8) for part in rows if part.dtype.kind != "f"]
         if (reals := _real_numbers(rows)).shape[1]:
-            # The unit is the deviation, rounded to a power of 2. If it drifted, old places would keep looking new.
+            # Round the standard deviation to a power of 2, or its drift would keep giving old observations new hashes.
             unit = np.exp2(np.round(np.log2(self.moments[2] + 1e-16) / 2))
             scaled = np.nan_to_num(reals / unit, posinf=0, neginf=0)
             parts.append(np.floor((scaled @ self.planes[:-1] - self.planes[-1]) / PERIOD).view(np.uint8))

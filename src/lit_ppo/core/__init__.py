@@ -1,1 +1,1 @@
-"""The records that flow from the envs to the loss, the seams for plug-ins, and the spaces."""
+"""The records that flow from the envs to the loss, the base classes of plug-ins, and the spaces."""

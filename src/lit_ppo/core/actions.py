@@ -7,14 +7,17 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-WIDE = 20  # a range this many times the size of its smallest action, or of 1, may stand for no bound
+WIDE = 20  # bounds are "wide" if high - low exceeds this times max(1, the smallest |action|)
 
 
 class ActionScaler(nn.Module):
-    """Rescales [-1, 1] to a Box where both bounds are finite, then rounds and clips. A choice gets its `start`.
+    """Maps a sample to an action of the env's space.
+
+    For a Box, it rescales [-1, 1] to the bounds if both are finite, rounds if the dtype is an integer, and clips. For a
+    discrete space, it adds the space's `start`.
 
     Attributes:
-        is_wide: For each number of a Box, whether its bounds are wide or missing.
+        is_wide: For each element of a Box, whether its bounds are missing, or so wide that they may mean "no bound".
     """
 
     start: Tensor
@@ -47,7 +50,7 @@ class ActionScaler(nn.Module):
             self.register_buffer(name, buffer, persistent=False)
 
     def set_scale(self, scale: float) -> None:
-        """Where the bounds are wide or missing, map [-1, 1] to `scale` on each side of 0, or as near as they allow."""
+        """Where the bounds are wide or missing, map [-1, 1] to [-scale, scale], moved or shrunk to fit inside them."""
         radius = ((self.high - self.low + self.rounds) / 2).clamp(max=scale)
         margin = radius - self.rounds / 2
         center = torch.zeros_like(radius).clamp(self.low + margin, self.high - margin)
@@ -60,7 +63,7 @@ class ActionScaler(nn.Module):
         if not self.is_box:
             return sample + self.start if self.has_start else sample
         action = torch.addcmul(self.center, self.radius, sample)
-        if action.requires_grad:  # a loss on the action must still pull a mean back from beyond the bounds
+        if action.requires_grad:  # pass the gradient straight through the clipping
             return self.to_env(sample.detach()) + (action - action.detach())
         return (action.round_() if self.rounds else action).clamp_(self.low, self.high)
 

@@ -1,4 +1,4 @@
-"""Giving a value its space's shape and dtype, and saying so if that would change it."""
+"""Converting a value to its space's shape and dtype, with an error or a warning if that would change it."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from lit_ppo.support.notices import warn_once
 
 Convert = Callable[[Any, Any], Any]  # makes an array from a value and a NumPy dtype
 
-MANY_LEVELS = 255  # an integer Box this wide, such as an image, loses little with its fractions
+MANY_LEVELS = 255  # for an integer Box with this range, such as an image, lost fractions only get a warning
 
 
 def as_array(value: Any, dtype: Any = None) -> np.ndarray:
@@ -26,7 +26,7 @@ def as_array(value: Any, dtype: Any = None) -> np.ndarray:
 
 
 def conform(value: Any, leaf: Space, name: str, convert: Convert, batch: tuple[int, ...]) -> Any:
-    """Return the value as an array of the leaf's dtype and [*batch, *shape]. Axes of size 1 may come or go."""
+    """Return the value as a [*batch, *shape] array of the leaf's dtype, adding or dropping axes of size 1."""
     if value is None:
         raise BadInput(f"{name!r} is None.")
     given, shape = convert(value, None), batch + (leaf.shape or ())

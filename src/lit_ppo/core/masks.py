@@ -54,7 +54,7 @@ class MaskLayout:
         self._ranges = [range(low, low + size) for low, size in zip(lowest, sizes, strict=True)]
 
     def find(self, observation: Any, info: Mapping[str, Any] | None, from_method: Any = None) -> np.ndarray | None:
-        """Return the row from one env's method, or else from its info, or else from its observation."""
+        """Return one env's mask: from `action_masks()` if it has that, or else from its info or its observation."""
         if not self.applies:
             return None
         in_info = info.get(KEY) if isinstance(info, (dict, Mapping)) else None
@@ -71,7 +71,7 @@ class MaskLayout:
         used, *others = masks
         rows = read(masks[used])
         for other in others:
-            with suppress(BadInput):  # a mask for the actions inside a wrapper disagrees, but is not used
+            with suppress(BadInput):  # a mask for the action space inside a wrapper may not fit; it only disagrees
                 if (used, other) in self._disagreeing or (read(masks[other]) == rows).all():
                     continue
             self._disagreeing.add((used, other))
@@ -98,7 +98,7 @@ class MaskLayout:
         return all(value in own and row[start + value - own.start] for value, own, start in groups)
 
     def find_empty_mask(self, rows: np.ndarray | Tensor) -> tuple[int, str] | None:
-        """Return the first of the [B, size] rows that leaves a part with no legal choice, and that part."""
+        """Return the index of the first mask row that allows no choice for some part, and that part's name."""
         has_legal: Any
         if isinstance(rows, Tensor):
             has_legal = torch.stack([part.any(1) for part in rows.tensor_split(self._starts[1:].tolist(), 1)], dim=1)
@@ -136,7 +136,7 @@ def _checked(space: Space, flat: np.ndarray, size: int) -> np.ndarray:
             "MultiDiscrete parts. Only those can be masked."
         )
     legal = flat == 1
-    # A mask of 0 and -inf would be read the wrong way round.
+    # An additive mask, with 0 for legal and -inf for illegal, would be read the wrong way round.
     if flat.dtype != bool and flat.dtype is not torch.bool and not (legal | (flat == 0)).all():
         raise BadInput("An action mask must hold only true or 1 for legal, and false or 0 for illegal.")
     return legal

@@ -24,7 +24,7 @@ from lit_ppo.core.types import Batch, Segment, SignalTargets, Step
 SCALARS = (type(None), bool, int, float, str, bytes)
 CONTAINERS = (list, tuple, set, frozenset, deque, dict, Counter, OrderedDict, defaultdict, torch.Size)
 GENERATORS = (random.Random, np.random.RandomState, torch.Generator)
-# These hold no state, or are saved elsewhere. So they are not stored, and a load keeps the one that is there.
+# These types hold no state, or are saved elsewhere. They are not stored, and loading keeps the existing object.
 KEPT = (type, partial, ModuleType, Space, VectorEnv, Logger, np.dtype, torch.dtype, range, nn.Parameter)
 KNOWN = (*SCALARS, *CONTAINERS, *GENERATORS, SimpleNamespace, Step, Segment, SignalTargets, Batch)
 LIBRARIES = {"lit_ppo", "torch", "torchmetrics", "pytorch_lightning", "lightning_fabric", *sys.stdlib_module_names}
@@ -35,7 +35,7 @@ class NotData(Exception):
 
 
 def is_scalar(value: Any) -> bool:
-    return type(value) in SCALARS and value != b""  # pickle writes that as a call, which torch refuses
+    return type(value) in SCALARS and value != b""  # pickle writes b"" as a call, which `weights_only` refuses
 
 
 def classes_near(owners: Iterable[object]) -> dict[str, type]:

@@ -53,7 +53,8 @@ def padded_space(space: Any, max_items: int | None, keys: tuple = ()) -> Any:
             f"The observation {name_of(keys)!r} is a {kind}. Set data.max_items to the most {things} in one."
         )
     if isinstance(space, Sequence):
-        is_stacked = space.stack and isinstance(space.feature_space, Dict | Tuple)  # other items look alike either way
+        # For other items, stacking changes nothing.
+        is_stacked = space.stack and isinstance(space.feature_space, Dict | Tuple)
         return Dict({**sequence(space.feature_space, max_items), **({STACKED: Tuple([])} if is_stacked else {})})
     edge = Dict({LINK: Box(0, max_items - 1, (2,), np.int16)})
     if space.edge_space is not None:

@@ -28,7 +28,7 @@ Pad = Callable[[Any], Any]
 
 
 def padder(space: Any, keys: tuple = ()) -> Pad | None:
-    """Return what turns an env's observation into a value of the padded space, or None if nothing in it is padded."""
+    """Return a function that pads an env's observation, or None if the space has nothing to pad."""
     if kind := padding_kind(space):
         pad = {ITEMS: _PadSequence, NODES: _PadGraph, OPTIONS: _PadOneOf}[kind](space, keys)
         return partial(_pad_once, pad, kind, keys)
@@ -37,7 +37,7 @@ def padder(space: Any, keys: tuple = ()) -> Pad | None:
 
 
 def row_of(space: Any, batch: Any, index: int) -> Any:
-    """Take one value from a batch that is not yet padded, in which Gymnasium keeps Sequences and the like as tuples."""
+    """Take one value from an unpadded batch. Gymnasium batches a Sequence, Graph or OneOf as a tuple of values."""
     if padding_kind(space) or not isinstance(space, Dict | Tuple):
         return batch[index]
     parts = {key: row_of(child, batch[key], index) for key, child in children(space)}
@@ -69,7 +69,7 @@ class _PadSequence:
         return {ITEMS: self.layout.unflatten(items), PRESENT: present, **self.marker}
 
     def _flattened(self, value: Any, count: int) -> list[tuple[Any, Arrays]]:
-        """Return the items by their places: all at once if they are arrays, which is faster, or else one by one."""
+        """Return (index, items) pairs: one slice for all items if they are arrays, and otherwise a pair for each."""
         if self.pad_item is None and (self.is_stacked or (count > 1 and not children(self.item))):
             return [(slice(count), self.layout.flatten_one(value, batch=(count,)))]
         each = [row_of(self.item, value, index) for index in range(count)] if self.is_stacked else value
@@ -112,7 +112,7 @@ def _pad_once(pad: Pad, kind: str, keys: tuple, value: Any) -> Any:
 
 
 def _pad_entries(pads: dict[Any, Pad], value: Any) -> Any:
-    """Pad some entries of a Dict's or a Tuple's value. `Layout` refuses any other value, and missing entries."""
+    """Pad some entries of a Dict or Tuple value. A malformed value is left for `Layout` to refuse."""
     if isinstance(value, Mapping):
         return {key: pads[key](part) if key in pads else part for key, part in value.items()}
     return tuple(_pad_entries(pads, dict(enumerate(value))).values()) if isinstance(value, tuple | list) else value

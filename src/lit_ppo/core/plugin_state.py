@@ -21,13 +21,14 @@ class PluginState:
 
     def __init__(self, plugin: nn.Module, device: torch.device) -> None:
         self.plugin, self.device = plugin, device
-        self._weights = dict(plugin.named_parameters(remove_duplicate=False))  # the module saves these
+        # These are saved in `PPO`'s own state_dict.
+        self._weights = dict(plugin.named_parameters(remove_duplicate=False))
 
     def state_dict(self) -> dict[str, Any]:
         now = self.plugin.named_parameters(remove_duplicate=False)
         saved = {name for name, weight in now if weight is self._weights.get(name)}
         buffers = {name: value for name, value in self.plugin.state_dict().items() if name not in saved}
-        pack_state(buffers, [self.plugin])  # before it is sent to rank 0, whose save reports what cannot be resumed
+        pack_state(buffers, [self.plugin])  # rank 0 warns of any problems when it writes the checkpoint
         return {"attributes": changed_attributes(self.plugin), "buffers": map_tensors(Tensor.cpu, buffers)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -40,7 +41,7 @@ class PluginState:
             self.plugin.drop_unfinished()  # type: ignore[operator]
 
     def check_weights(self) -> None:
-        """Refuse weights that were made too late. A frozen copy may replace another, as a target network does."""
+        """Refuse weights that were made after the fit began. A frozen copy, like a target network, may be replaced."""
         for name, weight in self.plugin.named_parameters():
             if name not in self._weights or (weight is not self._weights[name] and weight.grad is not None):
                 raise BadInput(
@@ -50,7 +51,7 @@ class PluginState:
 
 
 def remember_settings(plugin: nn.Module) -> None:
-    """Note the attributes' present values, which are saved only if they change."""
+    """Record the attributes' initial values. A checkpoint holds only the attributes that have changed since."""
     vars(plugin)["_settings"] = {
         name: value for name, value in packed_attributes(plugin).items() if not tensors_in(value)
     }
@@ -63,7 +64,7 @@ def change_setting(owner: Any, name: str, value: float) -> None:
 
 
 def changed_attributes(plugin: nn.Module) -> dict[str, Any]:
-    """Leave out the attributes that still have their first value, so that a resume can change the settings."""
+    """Return the attributes that changed or hold tensors. The rest are settings, which a resume may replace."""
     settings, attributes = vars(plugin).get("_settings", {}), packed_attributes(plugin).items()
     return {name: value for name, value in attributes if tensors_in(value) or settings.get(name, ...) != value}
 
@@ -96,6 +97,6 @@ def packed_attributes(plugin: nn.Module) -> dict[str, Any]:
         for name in sorted(vars(plugin).keys() - NOT_STATE):
             try:
                 found[name] = pack(vars(plugin)[name])
-            except NotData as problem:  # if it was not there at the start, a resume says that it is lost
+            except NotData as problem:  # a resume warns if it cannot find such an object in place
                 found[name] = ["kept", str(problem), None]
     return found

@@ -12,7 +12,7 @@ from lit_ppo.support.imports import Choice, class_and_arguments
 
 P = TypeVar("P", bound=Plugin)
 
-# The short names of the built-in plug-ins, by seam.
+# The short names of the built-in plug-ins, by base class.
 BUILT_IN = {
     "ActionHead": {
         "gaussian": "lit_ppo.networks.heads.GaussianHead",
@@ -39,7 +39,7 @@ BUILT_IN = {
         "adaptive_kl": "lit_ppo.extensions.adaptive_kl.AdaptiveKL",
     },
 }
-# Terms are logged as loss/<name>, and a signal's value head and normaliser are named after it.
+# A plug-in cannot have these names, since they would clash with built-in loss/<name> metrics or with submodules.
 RESERVED = ("policy", "value", "cost_value", "entropy", "total", "sil")
 
 
@@ -70,7 +70,7 @@ def find_plugin(key: str, choice: Choice, seam: type[P]) -> tuple[type[P], dict[
 
 
 def build_plugin(key: str, choice: Choice, seam: type[P], *first: Any, **offered: Any) -> P:
-    """Build the chosen class from `first`, its `init_args`, and those of `offered` that its constructor names."""
+    """Build the chosen class. It gets `first`, its `init_args`, and any of `offered` that its constructor takes."""
     cls, arguments = find_plugin(key, choice, seam)
     # A module with no constructor of its own takes no arguments, whatever its signature says.
     constructor = signature((lambda: None) if cls.__init__ is Plugin.__init__ else cls)
@@ -93,7 +93,7 @@ def attach(plugin: P, name: str, policy: Any) -> P:
 
 
 def asked_for(attribute: str, askers: Iterable[Any]) -> tuple[str, ...]:
-    """Join the names that each lists in `attribute`. A lone string is one name, as in `columns = ("reward")`."""
+    """Collect the names that the `askers` list in `attribute`. A string, as in `columns = ("reward")`, is one name."""
     lists = [getattr(own, attribute) for own in askers]
     return tuple(dict.fromkeys(name for names in lists for name in ([names] if isinstance(names, str) else names)))
 

@@ -1,4 +1,4 @@
-"""The seams: subclass one, and name your class in the config. `types.py` says what the letters in shapes mean."""
+"""The base classes of plug-ins. Subclass one, and name it in the config. `types.py` explains the letters in shapes."""
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
@@ -18,11 +18,14 @@ from lit_ppo.support.errors import BadInput
 
 
 class Plugin(nn.Module):
-    """The base of all seams. Parameters are trained with the policy's. Buffers, and attributes that hold data, are
-    saved and restored on each rank."""
+    """The base class of all plug-ins.
+
+    Its parameters are trained with the policy's. Its buffers, and attributes that hold data, are saved and restored on
+    each rank.
+    """
 
     name: str  # from the config
-    policy: Any  # the networks that it serves, from `setup` on. Heads and memories are part of them, and have none
+    policy: Any  # the actor-critic, set before `setup`. Heads and memories are inside it, and have no `policy`
     columns: tuple[str, ...] = ()  # to put in `batch.extras`: reward, terminated, truncated, next_obs or an info key
     info_keys: tuple[str, ...] = ()  # entries of the envs' `info` to put in `segment.infos`
     reductions: Mapping[str, Callable] = MappingProxyType({})  # how to pool a metric over ranks, if not by its mean
@@ -35,21 +38,21 @@ class Plugin(nn.Module):
         """Build whatever depends on the spaces or on the networks, which are in `self.policy`."""
 
     def update(self, stats: Mapping[str, float]) -> None:
-        """React to a rollout, before it is trained on. `stats` are the same on all ranks."""
+        """Update any state from a new rollout's statistics, before it is trained on. All ranks get the same `stats`."""
 
     def metrics(self) -> Row:
         """Return numbers to log at the epoch's end."""
         return {}
 
     def drop_unfinished(self) -> None:
-        """Forget the episodes that were under way, because a resume has to start new ones."""
+        """Forget the unfinished episodes. It is called when a resume has to start new ones."""
 
 
 class ActionHead(Plugin):
     """Turns features into a distribution over one part of the action, and a sample into what the env takes."""
 
-    spaces: tuple[type[Space], ...] = ()  # the kinds that it serves; by default every part of the action
-    noise_steps: int = 128  # the most steps that one call of `noise` is asked for
+    spaces: tuple[type[Space], ...] = ()  # the kinds of space that it is used for; by default all
+    noise_steps: int = 128  # the largest number of steps that one call of `noise` draws for
 
     def __init__(self, space: Any, features: int) -> None:
         super().__init__()
@@ -85,9 +88,9 @@ class ActionHead(Plugin):
 
 
 class Memory(Plugin):
-    """A recurrent layer with `size` outputs. Its state goes in and comes out, and is any tree of tensors."""
+    """A recurrent layer with `size` outputs. Its state, any tree of tensors, is passed in and returned."""
 
-    is_large: bool = False  # whether to store the state once a chunk, at the cost of computing it a second time
+    is_large: bool = False  # store the state once a chunk, not at each step; it is then computed twice
 
     def __init__(self, inputs: int, size: int) -> None:
         super().__init__()
@@ -113,14 +116,14 @@ class Memory(Plugin):
 
 
 class RewardSignal(Plugin):
-    """A further reward, for training only. It never counts in a logged return, an evaluation or a replay."""
+    """An extra reward, for training only. It never counts in a logged return, an evaluation or a replay."""
 
-    weight: float = 1.0  # of its reward in the one that is trained on, or with a value head, of its advantage
+    weight: float = 1.0  # multiplies its reward, or with a value head, its advantage
     value_head: bool = False  # whether the critic predicts its return separately
-    gamma: float | None = None  # that head's discount; by default `data.gamma`
-    episodic: bool = True  # whether that head's return ends with the episode
+    gamma: float | None = None  # the value head's discount; by default `data.gamma`
+    episodic: bool = True  # whether the value head's return ends with the episode
     shared: bool = False  # whether one instance serves all actor-critics, rather than one each
-    limits: Mapping[str, float] = MappingProxyType({})  # the most that an episode may total, by info key
+    limits: Mapping[str, float] = MappingProxyType({})  # limits on an episode's sum of info keys, such as {"cost": 25}
 
     def reward(self, segment: Segment) -> Tensor:
         """Return the reward of each step, [T, B]. It is called once for each rollout, without gradients."""
@@ -151,8 +154,8 @@ class Estimator(Plugin):
     """Computes advantages and value targets. It is called for the reward, and for each signal with a value head."""
 
     gae_lambda: float = 0.95  # `data.gae_lambda` is put here when a fit starts
-    has_own_lambda: bool = False  # true if the subclass or its constructor has set it, and then it stays
-    each_pass: bool = False  # whether to estimate again before each later pass, with the weights as they then are
+    has_own_lambda: bool = False  # true if the subclass sets `gae_lambda`; `data.gae_lambda` is then ignored
+    each_pass: bool = False  # whether to recompute the advantages with the current weights before each pass
 
     def forward(self, reward: Tensor, value: Tensor, discount: Tensor, log_ratio: Tensor) -> tuple[Tensor, Tensor]:
         """Return the advantage and the target, both [T, B].
@@ -160,7 +163,8 @@ class Estimator(Plugin):
         Args:
             reward: [T, B]. On truncation it includes the bootstrap, gamma * V(final observation).
             value: [T + 1, B], in the reward's units. The last row is the value of the step after the rollout.
-            discount: [T, B]: gamma, or 0 at an episode's last step, or 1 at an inactive step.
+            discount: [T, B]. It is gamma, or 0 at an episode's last step. At an inactive step, such as padding, it is
+                1, because no time passes there.
             log_ratio: [T, B]: the action's log-probability now, minus that under the policy that acted.
         """
         raise NotImplementedError(f"{type(self).__name__} must define forward(reward, value, discount, log_ratio).")
@@ -172,17 +176,17 @@ class Schedule(Plugin):
     interval: str = "pass"  # `observe` and `forward` are called after each "pass", or after each "step"
 
     def forward(self, initial: float, progress: float) -> float:
-        """Return the value to use, given the configured one and the share of `data.total_steps` before this epoch."""
+        """Return the value to use. `initial` is the configured one, and `progress` goes from 0 to 1 over the run."""
         raise NotImplementedError(f"{type(self).__name__} must define forward(initial, progress).")
 
     def observe(self, stats: Mapping[str, float]) -> None:
-        """Take in the interval's mean of each recorded term over all ranks, such as `ppo/approx_kl`."""
+        """Receive the means of the last pass or step over all ranks, such as `ppo/approx_kl` and `loss/value`."""
 
 
 class RolloutSource(Plugin):
     """Collects each epoch's experience. This base class takes a fixed number of steps in each env."""
 
-    roller: Any  # this rank's `Roller`, from `setup` on
+    roller: Any  # this rank's `Roller`, set before `setup`
 
     @property
     def env_steps(self) -> int:
@@ -190,23 +194,23 @@ class RolloutSource(Plugin):
         return self.roller.env_steps
 
     def collect(self, actor: Callable, steps: int) -> list[Segment]:
-        """Step the envs with `actor`, the policy for the roller. Return one segment, or one for each actor-critic."""
+        """Step the envs with `actor` as the roller's policy. Return one segment, or one for each actor-critic."""
         self.roller.policy = actor
         return [self.roller.roll(steps)]
 
     def select(self, rollouts: dict[str, Batch]) -> dict[str, Batch]:
-        """Choose what to train on, from the segments with their advantages, by actor-critic."""
+        """Choose what to train on. `rollouts` has each actor-critic's steps with their advantages."""
         return rollouts
 
 
 class BatchSource(Plugin):
     """Yields further batches after PPO's passes. Each actor-critic has an instance of its own."""
 
-    max_batches: int = 0  # the most that it yields in an epoch, which Lightning must know beforehand
+    max_batches: int = 0  # the largest number of batches in an epoch, which Lightning must know beforehand
     is_large: bool = False  # whether to leave its state out of `best.ckpt`
 
     def add(self, segment: Segment) -> None:
-        """Take in the epoch's segment, before any update."""
+        """Receive the epoch's segment, before any update."""
 
     def batches(self, rollout: Batch, generator: torch.Generator) -> Iterator[Any]:
         """Yield the same number of batches on every rank. Each is trained on before the next is asked for."""

@@ -89,7 +89,7 @@ class Layout:
         return True
 
     def find_out_of_range(self, batch: Arrays, convert: Convert = np.asarray) -> tuple[int, str] | None:
-        """Return the first row with a Discrete or MultiDiscrete entry outside its space, and what is wrong with it."""
+        """Return the index of the first row with a discrete entry out of range, and a description of the fault."""
         for name, (low, end) in self.ranges.items():
             outside = (batch[name] < convert(low, int)) | (batch[name] >= convert(end, int))
             if outside.any():
@@ -157,11 +157,11 @@ class Spec(NamedTuple):
         return {"": (self, 1)}
 
     def partial_returns(self, last_info: Mapping[str, Any]) -> dict[str, float]:
-        """Return each actor-critic's share of an episode's return, if there are several."""
+        """Return each team's part of an episode's return. A single agent has none."""
         return {}
 
     def steps_per_stream(self, env_steps: int) -> int:
-        """Return how many of an env's steps each stream takes."""
+        """Return how many steps each stream gets from this many env steps. They differ only in a turn-based game."""
         return env_steps
 
     def hiding(self, keys: Sequence[str]) -> "Spec":
@@ -191,14 +191,14 @@ def shape_of(leaf: Space) -> tuple[int, ...]:
 
 
 def choices_of(leaf: Space) -> list[int]:
-    """Return how many values each number of a Discrete or MultiDiscrete can take. Other spaces have no choices."""
+    """Return the number of choices for each element of a Discrete or MultiDiscrete, and [] for any other space."""
     if isinstance(leaf, MultiDiscrete):
         return leaf.nvec.flatten().tolist()
     return [int(leaf.n)] if isinstance(leaf, Discrete) else []
 
 
 def width_of(leaf: Space) -> int:
-    """Return how many numbers a network uses for a space: one for each choice, or else for each element."""
+    """Return a space's width as a network's input: its one-hot size if it is discrete, and otherwise its size."""
     return sum(choices_of(leaf)) or math.prod(shape_of(leaf))
 
 

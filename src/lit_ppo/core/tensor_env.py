@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 
 class TensorEnv(nn.Module):
-    """Steps a batch of states. It keeps none itself, and draws random numbers only in `reset` and `noise`.
+    """Steps a batch of envs. It holds no state itself, and draws random numbers only in `reset` and `noise`.
 
     A state is a tensor, or a tree of tensors, with one row for each env. Keep constant tensors in buffers, so that they
     move to the run's device.
@@ -18,11 +18,11 @@ class TensorEnv(nn.Module):
     action_space: Space
     max_episode_steps: int | None = None  # where episodes are truncated
 
-    def __init__(self) -> None:  # a module's own would seem to take any argument, such as a render mode
+    def __init__(self) -> None:  # `nn.Module`'s signature would seem to accept any argument, such as `render_mode`
         super().__init__()
 
     def reset(self, count: int, generator: torch.Generator) -> Any:
-        """Draw `count` first states, on the CPU. They are drawn ahead, and most are never used."""
+        """Draw `count` initial states, on the CPU. They are drawn in advance, and most are never used."""
         raise NotImplementedError(f"{type(self).__name__} must define reset(count, generator).")
 
     def noise(self, count: int, generator: torch.Generator) -> Any:

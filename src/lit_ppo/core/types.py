@@ -24,7 +24,7 @@ class Step(NamedTuple):
 
     obs: Tensors
     first: Tensor  # true at an episode's first step
-    active: Tensor  # false in padding, and at the filler step of a vector env that resets on the next step
+    active: Tensor  # false in padding, and at the step that a next-step autoreset spends on resetting
     action_mask: Tensor | None = None  # [..., choices], true where legal (see `masks.py`); None if there is no mask
     team: str = ""  # the name of the actor-critic that it is for, if there are several
 
@@ -36,7 +36,7 @@ class Step(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """T steps of B envs, as the roller saw them. Index t holds an observation, its action, and the reward for that."""
+    """T steps of B envs. Index t holds an observation, the action taken there, and the reward for that action."""
 
     step: Step
     action: Tensors  # as it went to the env
@@ -73,7 +73,7 @@ class Segment(NamedTuple):
         """Return some entries of `next_obs[where]`, without building the rest."""
         time, env = where.nonzero().unbind(1)
         is_last, ended = time == len(where) - 1, self.ended
-        # These are indices rather than masks, each use of which would wait for the device.
+        # Use indices, since each use of a boolean mask would make the host wait for the GPU.
         (last,), (ending,), (wanted,) = (own.nonzero().unbind(1) for own in (is_last, ended[where], where[ended]))
         found = {name: self.step.obs[name][time + ~is_last, env] for name in names}
         for name, part in found.items():
@@ -83,7 +83,7 @@ class Segment(NamedTuple):
 
 
 class SignalTargets(NamedTuple):
-    """The columns of a reward signal with a value head of its own. They match the reward's in a `Batch`."""
+    """The value, target and advantage of a reward signal that has its own value head, as in `Batch`."""
 
     value: Tensor
     target: Tensor
@@ -103,7 +103,7 @@ class Batch(NamedTuple):
     loss_weight: Tensor  # each step's weight in `mean`
     signals: dict[str, SignalTargets] = {}  # noqa: RUF012 (never changed in place)
     extras: dict[str, Any] = {}  # noqa: RUF012 (the columns that plug-ins ask for)
-    memory_every: int = 1  # a rollout holds a large memory only from before every so many steps
+    memory_every: int = 1  # the steps between a rollout's stored memories; above 1 only for a large memory
 
     def mean(self, per_step: Tensor) -> Tensor:
         """Average over the active steps. Once DDP has averaged the gradients, that is the mean over all ranks."""
@@ -120,8 +120,8 @@ class ReplayBatch(NamedTuple):
     weight: Tensor  # the importance weight
     set_priorities: Callable[[Tensor], None]  # takes the new priorities back to the replay
     is_full: bool = True  # false while the replay holds less than a batch
-    scale: Tensor | float = 1.0  # the size of the largest return, in the critic's units
-    min_advantage: float = 0.0  # above 0, steps are imitated even if the critic expects as much
+    scale: Tensor | float = 1.0  # the largest absolute return so far, in the critic's units
+    min_advantage: float = 0.0  # if above 0, even steps that do not beat the critic are imitated
 
 
 class SourceBatch(NamedTuple):

@@ -47,7 +47,7 @@ def pack_state(checkpoint: dict[str, Any], owners: Iterable[object]) -> list[str
 
 
 def unpack_state(state: dict[str, Any], owners: Iterable[object], present: Callable[[], dict[str, Any]]) -> None:
-    """Invert `pack_state`. `present` gives the state before the load, which fills in what a file cannot hold."""
+    """Invert `pack_state`. `present` returns the state before the load, which supplies objects that were not saved."""
     classes = classes_near(owners)
 
     def unpacked(value: Any, path: tuple) -> Any:
@@ -55,7 +55,7 @@ def unpack_state(state: dict[str, Any], owners: Iterable[object], present: Calla
             return value
         try:
             return unpack(value[PACKED], classes=classes)
-        except Exception:  # the save has reported it
+        except Exception:  # the save has already warned of this
             current: Any = present()
         for key in path:
             current = dict(_children(current) or ()).get(key, ABSENT)

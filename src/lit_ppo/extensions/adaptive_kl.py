@@ -7,8 +7,10 @@ from lit_ppo import BadInput, Schedule
 
 
 class AdaptiveKL(Schedule):
-    """After each minibatch, divides the rate by `factor` if the KL is above twice the target, and multiplies it by
-    `factor` if the KL is below half. The rate stays between `low` and `high`."""
+    """Adapts the learning rate after each minibatch, keeping it between `low` and `high`.
+
+    The rate is divided by `factor` if the KL is above twice the target, and multiplied by `factor` if it is below half.
+    """
 
     interval = "step"
 

@@ -9,7 +9,7 @@ from lit_ppo import BadInput, Memory
 MAX_SIZE = 4096  # of the window and of each width
 MAX_WEIGHTS = 500_000_000
 GATE_BIAS = 1.0  # so that a new layer passes on mostly its input
-AGE_GAIN = 10.0  # a preference for one age takes a logit of 5 or so, which Adam's small steps would be slow to reach
+AGE_GAIN = 10.0  # scales the relative position bias, which must reach about 5 with Adam's small steps
 
 
 class Attention(Memory):
@@ -78,7 +78,7 @@ class Layer(nn.Module):
         self.output = nn.Linear(heads * head_size, size)
         self.feed_forward = nn.Sequential(nn.LayerNorm(size), nn.Linear(size, size), nn.ReLU(), nn.Linear(size, size))
         self.gates = nn.Linear(size, 2 * size)
-        # Each head learns a logit for each age. The first starts by favouring the latest steps, and the last none.
+        # A learned relative position bias. The first head starts out favouring recent steps, and the last with no bias.
         steepness = torch.linspace(2, 0, heads) if heads > 1 else torch.zeros(1)
         self.age_logits = nn.Parameter(-steepness[:, None] * torch.arange(window + 1).log1p() / AGE_GAIN)
 

@@ -1,4 +1,4 @@
-"""An encoder for board games, whose patterns mean the same wherever they stand."""
+"""A convolutional encoder for board games."""
 
 import math
 

@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 SCALE_DECAY = 0.8  # of the recent cost, at each epoch
 MAX_EXCESS = 10.0  # without this cap, one rare cost under a limit of 0 would set the multiplier for the whole run
-PATIENCE = 10_000  # the most env steps without any cost before a warning
+PATIENCE = 10_000  # warn if there has been no cost after this many env steps
 
 
 @dataclass
@@ -24,10 +24,11 @@ class LagrangianConfig:
     """A cost limit. Setting it, or any of its keys, turns it on.
 
     Args:
-        cost_limit: The most that an episode may cost on average, summed over its steps and agents.
-        learning_rate: How far the multiplier moves in an epoch, for each unit of relative excess.
-        damping: The weight of the epoch's own excess, which damps the multiplier's swings.
-        multiplier_init: The multiplier at the start.
+        cost_limit: The limit on an episode's mean cost, summed over its steps and agents.
+        learning_rate: The Lagrange multiplier's step size. Each epoch, it moves by this times the relative amount by
+            which the cost exceeds the limit.
+        damping: The proportional gain on the latest epoch's excess cost, which damps the multiplier's oscillations.
+        multiplier_init: The Lagrange multiplier at the start.
     """
 
     cost_limit: float = 25.0
@@ -76,8 +77,8 @@ class CostLimit(RewardSignal):
         excess = min((cost - limit) / (max(limit, recent) or 1.0), MAX_EXCESS)
         self._recent_cost = SCALE_DECAY * recent + (1 - SCALE_DECAY) * abs(cost)
         self._integral = max(self._integral + self.config.learning_rate * excess, 0.0)
-        # After the cost has fallen far, the scale is still large. Measuring the slack against the limit lowers the
-        # multiplier before the policy has given up the costly actions for good.
+        # After the cost has fallen a lot, the scale is still large. So measure a cost below the limit against the limit
+        # itself, which lowers the multiplier before the policy has unlearned the costly actions completely.
         present = min(excess, cost / limit - 1) if limit else excess
         self.multiplier = max(self._integral + self.config.damping * present, 0.0)
 

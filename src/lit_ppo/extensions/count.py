@@ -1,4 +1,4 @@
-"""A count bonus: an episode is paid for each observation that it reaches, and most for those that are rare."""
+"""A count-based exploration bonus for each new observation in an episode, which is larger for rare ones."""
 
 import math
 from collections.abc import Mapping
@@ -9,22 +9,22 @@ from torch import Tensor
 
 from lit_ppo import BadInput, Batch, RewardSignal, Segment, VisitCounter
 
-FADE = 0.8  # the share of a relative weight that is gone once every episode succeeds
+FADE = 0.8  # the fraction by which `relative_weight` is reduced once every episode succeeds
 DECAY = 0.95  # of the success rate, for each episode
 
 
 class CountBonus(RewardSignal):
-    """Pays N^-`power` for an observation's first visit in an episode, where N counts its visits in the whole run.
+    """Gives N^-`power` for an observation's first visit in an episode, where N counts its visits in the whole run.
 
     Args:
         weight: Multiplies the bonus, which is added to the env's reward.
-        relative_weight: If set, it replaces `weight`. The bonus gets a value head, and its standardised advantage
-            times this is added to the reward's. So the reward's scale does not matter. Until the reward has told any
-            two paths apart, the bonus's advantage is used alone, unless there is another signal. The weight falls to a
-            fifth as more of the episodes earn a positive reward.
-        power: 0 pays every first visit alike.
-        bits: The hyperplanes that tell real-valued observations apart. By default 32, or more for under four numbers.
-        table_size: The number of counts that each rank keeps.
+        relative_weight: If set, it replaces `weight`, and the reward's scale no longer matters. The bonus gets a value
+            head, and its standardised advantage times this is added to the reward's. That factor falls to a fifth as
+            more episodes earn a positive reward. While all the env's rewards have been equal, only the bonus's
+            advantage is used, unless there is another signal.
+        power: The exponent of the count. 0 gives every first visit the same bonus.
+        bits: The number of hyperplanes that hash float observations. By default 32, or more for fewer than four floats.
+        table_size: The size of each rank's hash table of counts.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class CountBonus(RewardSignal):
         if self.relative_weight is None:
             return rollout.advantage
         own = rollout.signals[self.name].advantage
-        if self.is_only_signal and self.lowest >= self.highest:  # the rest is the critic's noise, standardised
+        if self.is_only_signal and self.lowest >= self.highest:  # the env's advantage is still only noise
             return own
         return rollout.advantage + self.relative_weight * (1 - FADE * self.success_rate) * own
 
@@ -66,8 +66,8 @@ class CountBonus(RewardSignal):
         self.counter.drop_unfinished()
 
     def _watch_rewards(self, segment: Segment) -> None:
-        """Update the rewards' range, and the success rate: the positive rewards for each episode, up to 1."""
-        # After a termination, the rewards are 0. So it tells paths apart even if every step pays the same.
+        """Update the range of the rewards, and the success rate, which is positive rewards per episode, up to 1."""
+        # A termination counts as a reward of 0: even with a constant reward, it makes some actions better than others.
         earned = torch.cat([segment.reward[segment.step.active], 0 * segment.reward[segment.terminated]]).tolist()
         self.lowest, self.highest = min([self.lowest, *earned]), max([self.highest, *earned])
         if episodes := int(segment.ended.sum()):

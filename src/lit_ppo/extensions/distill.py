@@ -12,13 +12,15 @@ from lit_ppo import BadInput, Batch, LossTerm, Output, Segment, Step, load_agent
 
 
 class Distill(LossTerm):
-    """For a Box, the loss is the squared gap between the two greedy actions. For a choice, it is the student's
-    negative log-probability of the teacher's.
+    """Adds a loss for differing from the teacher's greedy action.
+
+    For a Box, it is the squared difference between the two greedy actions. For a discrete action, it is the student's
+    negative log-probability of the teacher's action.
 
     Args:
         teacher: The teacher's checkpoint.
         weight: Multiplies the loss.
-        inputs: For an entry of the teacher's observation, the entry of this env's to give it, if their names differ.
+        inputs: Maps entries of the teacher's observation to entries of this env's, where their names differ.
         trust: Allow the teacher's own encoder, memory or head to be imported.
     """
 
@@ -48,7 +50,7 @@ class Distill(LossTerm):
         self.teacher = teacher.train()
 
     def add_columns(self, segment: Segment) -> dict[str, Tensor]:
-        """Let the teacher follow the rollout once, since it may have memory."""
+        """Compute the teacher's actions for the whole rollout, in order, since the teacher may have memory."""
         if not self.policy.heads:
             return {}
         teacher, step, actions = self.teacher.eval(), segment.step, []

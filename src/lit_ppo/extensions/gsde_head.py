@@ -23,7 +23,10 @@ class NoisyMean(distributions.Normal):
 
 
 class GSDEHead(ActionHead):
-    """Each env keeps its matrix for `sample_every` steps. `log_std_init` holds where the features are of size 1."""
+    """Each env keeps its noise matrix for `sample_every` steps.
+
+    The initial log standard deviation is `log_std_init` if every feature has a magnitude of 1.
+    """
 
     spaces = (Box,)
 
@@ -36,7 +39,7 @@ class GSDEHead(ActionHead):
         self.log_std = nn.Parameter(torch.full((features + 1, size), log_std_init - math.log(features + 1) / 2))
 
     def forward(self, features: Tensor, mask: Tensor | None) -> NoisyMean:
-        # The features learn from the mean alone. A constant one keeps the deviation above 0 where all others are 0.
+        # The features get no gradient from the noise. A constant feature keeps the standard deviation above 0.
         return NoisyMean(self.output(features), pad(features.detach().float(), (0, 1), value=1.0), self.log_std.exp())
 
     def noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:

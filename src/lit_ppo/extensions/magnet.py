@@ -30,7 +30,7 @@ class Magnet(LossTerm):
     @torch.no_grad()
     def update(self, stats: Mapping[str, float]) -> None:
         self.epochs += 1
-        # At first this is the plain mean, so nothing is left of the weights that `--init_from` has replaced.
+        # Start as a plain mean, so that the first update overwrites the magnet's weights from before `--init_from`.
         rate = max(self.rate, 1 / self.epochs)
         for slow, weight in zip(self.magnet.parameters(), self.policy.parameters(), strict=True):
             slow.lerp_(weight, rate)

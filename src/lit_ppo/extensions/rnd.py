@@ -26,7 +26,7 @@ class RunningMoments:
 
 
 class RND(RewardSignal):
-    """Pays a predictor's error at imitating a fixed random network, over the deviation of that error's return.
+    """Rewards a predictor's error on a fixed random network, divided by the standard deviation of that error's return.
 
     Args:
         weight: The weight of the bonus's advantage, beside that of the env's reward.
@@ -35,7 +35,7 @@ class RND(RewardSignal):
     """
 
     value_head = True
-    episodic = False  # or the end of an episode would be a loss of bonus, and the agent would shun all risk
+    episodic = False  # otherwise an episode's end would lose bonus, and the agent would avoid all risk
     columns = ("next_obs",)
 
     def __init__(self, weight: float = 0.5, gamma: float = 0.99, hidden_size: int = 64) -> None:
@@ -61,7 +61,7 @@ class RND(RewardSignal):
         if not active.any():
             return torch.zeros_like(segment.reward)
         self.rollouts += 1
-        if self.rollouts == 2:  # the policy had no statistics for the first, so its inputs were in other units
+        if self.rollouts == 2:  # restart: the first rollout's observations were not yet normalised
             self.inputs, self.returns = RunningMoments(), RunningMoments()
             self.drop_unfinished()
         self.inputs.add(inputs[active])
@@ -77,7 +77,7 @@ class RND(RewardSignal):
         return self._error(self._inputs(batch.extras["next_obs"]))
 
     def _inputs(self, obs: dict[str, Tensor]) -> Tensor:
-        return self.policy.flatten_observation(obs).nan_to_num(0.0, 0.0, 0.0)  # a terminal one may hold anything
+        return self.policy.flatten_observation(obs).nan_to_num(0.0, 0.0, 0.0)  # a final observation may be invalid
 
     def _error(self, inputs: Tensor) -> Tensor:
         """Standardise each input, since the fixed network cannot adapt to their scales."""

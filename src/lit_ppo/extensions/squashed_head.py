@@ -21,8 +21,11 @@ def log_slope(x: Tensor) -> Tensor:
 
 
 class SquashedGaussian:
-    """Its samples are from before the tanh, which could not be undone near the bounds. `log_prob` and `entropy` are
-    those of the action after it."""
+    """A Gaussian followed by tanh.
+
+    Samples are kept from before the tanh, which cannot be inverted accurately near the bounds. `log_prob` and `entropy`
+    are those of the action after the tanh.
+    """
 
     def __init__(self, mean: Tensor, std: Tensor, nodes: Tensor, weights: Tensor) -> None:
         self.normal = distributions.Normal(mean, std, validate_args=False)

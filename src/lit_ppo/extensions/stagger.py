@@ -12,8 +12,10 @@ log = logging.getLogger(__name__)
 
 
 class Staggered(RolloutSource):
-    """Advances the simulator's own step counters by a random amount. The shortened episodes are trained on, but are
-    left out of the logged returns."""
+    """Advances the simulator's own step counters by a random amount.
+
+    The shortened episodes are trained on, but are left out of the logged returns.
+    """
 
     is_due = True
 

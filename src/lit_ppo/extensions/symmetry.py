@@ -14,13 +14,15 @@ Mirror = str | Callable[[Any], Any]
 
 
 class Symmetry(LossTerm):
-    """For a Box, the loss is the squared gap between the greedy actions. For a choice, it is the squared gap between
-    the log-probabilities of the action that was taken and of its mirror image.
+    """Adds a loss for acting differently in the mirrored state.
+
+    For a Box, it is the squared difference between the greedy actions. For a discrete action, it is the squared
+    difference between the log-probabilities of the action that was taken and of its mirror image.
 
     Args:
         observation: A function, or its dotted path, that mirrors the actor's raw observations. It maps a [N, ...]
             tensor, or for a Dict a dict of them by path, to the same.
-        action: The same for the env's actions.
+        action: A function, or its dotted path, that mirrors the env's actions in the same way.
         weight: Multiplies the loss.
     """
 

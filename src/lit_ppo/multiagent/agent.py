@@ -27,8 +27,8 @@ class Agents(Agent):
     def act(self, observation: Any, info: Any = None, deterministic: bool = True, state: Any = None) -> dict[Any, Any]:
         """Return an action for each agent in `observation`, except one whose mask allows nothing.
 
-        An env also shows the agents that have just ended, so give only those in `env.agents`. `state` is needed only to
-        update the memory of a critic that sees `env.state()`.
+        An env also returns observations for agents that have just finished, so pass only those in `env.agents`. `state`
+        is needed only to update the memory of a critic that sees `env.state()`.
         """
         seen, infos = self._by_name(observation), by_name(info or {})
         masks = self._joint.agent_masks(seen, as_infos(infos[KEY]) if KEY in infos else infos, seen)

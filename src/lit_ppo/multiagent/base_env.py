@@ -84,8 +84,8 @@ class PettingZooEnv(gym.Env):
         generator = own or super().np_random
         if seed is not None or own is not None:
             result = self.pettingzoo_env.reset(seed=seed, options=options)
-        # PettingZoo has no rule for where an env keeps its generator. If it is hidden, or was just replaced by an
-        # unseeded one, only a seed for each episode makes the run repeatable.
+        # PettingZoo has no standard place for an env's generator. If it cannot be found, or the reset has just replaced
+        # it with an unseeded one, seed every episode so that the run is repeatable.
         if seed is None and (own is None or own is not self._own_generator()):
             result = self.pettingzoo_env.reset(seed=int(generator.integers(2**31)), options=options)
         self._returns = dict.fromkeys(self._ids, 0.0)
@@ -109,7 +109,7 @@ class PettingZooEnv(gym.Env):
         if not hasattr(self.pettingzoo_env, "state"):
             return None
         self.pettingzoo_env.reset(seed=0)
-        # Some envs keep data of their own under that name, which a wrapper's method would try to call.
+        # Some envs have a plain attribute called `state`, which a wrapper's `state()` would try to call.
         layers: Any = (self.pettingzoo_env, getattr(self.pettingzoo_env, "unwrapped", None))
         if not all(callable(own.state) for own in layers if hasattr(own, "state")):
             return None
@@ -118,7 +118,7 @@ class PettingZooEnv(gym.Env):
         except NotImplementedError:
             return None
         except AttributeError as error:
-            if error.name != "metadata":  # which PettingZoo reads to word its NotImplementedError
+            if error.name != "metadata":  # PettingZoo reads `metadata` for its NotImplementedError's message
                 raise
             return None
         if state is None:

@@ -15,8 +15,10 @@ from lit_ppo.support.errors import BadInput
 
 
 class JointEnv(PettingZooEnv):
-    """Steps all agents at once. An info key that is summed over an episode is summed over the agents too, and any other
-    is averaged."""
+    """Steps all agents at once.
+
+    An info key that is summed over an episode is summed over the agents too. Any other is averaged over them.
+    """
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         seen, infos = two_values(self._restart(seed, options))
@@ -61,8 +63,8 @@ class JointEnv(PettingZooEnv):
             lack = "has no observation" if name in self._ids else "is not in possible_agents"
             raise BadInput(f"data.env: the agent {name!r} is in env.agents, but {lack}.")
         truncated = {name for name in before - active if truncations.get(name) and not terminations.get(name)}
-        # Nothing is bootstrapped after a termination, so what the env shows then is not read: it is often not valid.
-        # An agent that is truncated with no last observation keeps its previous one.
+        # An observation after a termination is often invalid, and no bootstrap needs it, so it is not read. A truncated
+        # agent that got no final observation keeps its previous one.
         self._seen = {name: seen[name] if name in seen else self._seen[name] for name in truncated | active}
         self._active = active
 

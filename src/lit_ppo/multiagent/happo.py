@@ -25,9 +25,9 @@ def turns(
 ) -> Iterator[Batch]:
     """Yield each agent's [T, B] rollout, and then the critic's. Train on each before asking for the next.
 
-    An agent's objective is F min(r A, clip(r) A), where the factor F is the product of the ratios by which the agents
-    before it have moved. F is positive, so it goes into the advantage, and samplers and losses need not know of it.
-    With a `generator`, the agents come in a random order.
+    An agent's objective is F min(r A, clip(r) A). The factor F is the product of the probability ratios of the agents
+    that were updated before it. F is positive, so it can be multiplied into the advantage, and the loss needs no
+    change. With a `generator`, the agents come in a random order.
     """
     agents = [team for team in rollouts if team != CRITIC]
     if generator is not None:

@@ -21,7 +21,7 @@ from lit_ppo.networks.tower import joint_state_shape
 
 
 class MultiAgentPolicy(Policy):
-    """Holds one `ActorCritic` for each team. A step's `team` says whose it is, and the joint env's steps have none."""
+    """Holds one `ActorCritic` for each team. `Step.team` names a step's team, and is "" for a step of the joint env."""
 
     def __init__(self, spec: MultiAgentSpec, config: PolicyConfig) -> None:
         super().__init__(spec, config)
@@ -35,7 +35,7 @@ class MultiAgentPolicy(Policy):
             policy.team = team
             self.indices[team] = TeamIndex(spec, team, slots, self.masks, policy.heads)
             slots += self.indices[team].size
-        # HAPPO's actors and critic have a tower each, and their memories may differ.
+        # All teams' memories go in one tensor, so they need one shape, even if HAPPO's actors and critic differ.
         shape = joint_state_shape([tower for own in self.teams.values() for tower in own.towers])
         self.has_large_memory = any(own.has_large_memory for own in self.teams.values())
         for policy in self.teams.values():

@@ -23,13 +23,13 @@ SETTINGS = ("method", "teams", "agent_ids", "critic_keys")  # the fields of `Mul
 
 @dataclass
 class MultiAgentConfig:
-    """Several agents. Read only for PettingZoo envs.
+    """How several agents are trained. These settings apply only to PettingZoo envs.
 
     Args:
         method: Under `ippo` a critic sees its agent's observation, and under `mappo` the global state too. `happo` is
             for cooperative tasks: agents are updated in turn, against one central critic of their summed reward.
-        teams: Who shares a policy: `shared` for all, `each` for none, or `{name: [agents]}`. `auto` joins agents whose
-            spaces are equal and whose names differ only by a number, and none under `happo`.
+        teams: Which agents share a policy: `shared` for all, `each` for none, or `{name: [agents]}`. `auto` groups
+            agents whose spaces are equal and whose names differ only by a number; under `happo` it means `each`.
         agent_ids: Tell a shared policy which of its agents it acts for.
         fixed_order: Under `happo`, update the agents in the env's order rather than in a new one each epoch.
     """
@@ -51,7 +51,7 @@ class MultiAgentSpec:
 
     joint: Spec
     method: str
-    teams: dict[str, list[str]]  # the agents of each, and both in the env's order
+    teams: dict[str, list[str]]  # each team's agents; teams and agents are in the env's order
     agent_ids: bool
     critic_keys: list[str]
 
@@ -91,7 +91,7 @@ class MultiAgentSpec:
         return {team: (own, len(self.teams.get(team, [team]))) for team, own in self.specs.items()}
 
     def partial_returns(self, last_info: Mapping[str, Any]) -> dict[str, float]:
-        """Sum an episode's return over each team's agents. Players who take turns are rivals, so list each too."""
+        """Sum an episode's return over each team's agents. In a turn-based game, also list each player's own."""
         returns, players = last_info[RETURNS], {name: [name] for name in self.agents if self.is_turn_based}
         return {f"return/{name}": float(sum(map(returns.get, own))) for name, own in (players | self.teams).items()}
 

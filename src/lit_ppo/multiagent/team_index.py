@@ -1,4 +1,4 @@
-"""Moving between the joint env's tensors and one team's."""
+"""Converting between the joint env's tensors and one team's."""
 
 from collections.abc import Iterable
 
@@ -40,7 +40,7 @@ class TeamIndex:
         self.actions = _paths({agent: specs[agent].action for agent in members}, "action", "")
         self.samples = {name: self.actions.get(name, members) for name in heads}  # a head may serve a whole Dict
         own = _paths({agent: specs[agent].observation for agent in members}, "obs", f"{AGENTS}/")
-        # What is not an agent's own is the state, which has the same path in the joint observation.
+        # An entry that belongs to no agent is the global state, whose path is the same in the joint observation.
         self._obs = {name: own.get(name, [name]) for name in self.spec.leaves if name != AGENT_ID}
         self._own = {name: paths for name, paths in self._obs.items() if name in own}
         places = [masks.slices.get(path) for paths in zip(*self.actions.values(), strict=True) for path in paths]
@@ -87,7 +87,7 @@ class TeamIndex:
         return Segment(
             step=step,
             action=folded(joint.action, self.actions),
-            reward=reward if self._is_turn_based else reward * step.active,  # a player is also paid while it waits
+            reward=reward if self._is_turn_based else reward * step.active,  # players get rewards between turns
             terminated=terminated,
             truncated=truncated,
             infos=map_tensors(repeated, joint.infos),
@@ -107,7 +107,7 @@ class TeamIndex:
         return None if joint is None else joint.narrow(axis, self.slots.start, self.size).flatten(axis - 1, axis)
 
     def fold(self, each: list[Tensor], axis: int) -> Tensor:
-        """Merge the agents' tensors, whose B is just before `axis`, into one with B x A there. They may share one."""
+        """Merge the agents' tensors into one with B x A just before `axis`. A lone tensor is repeated for all."""
         if len(each) == 1:
             return each[0] if self.size == 1 else each[0].repeat_interleave(self.size, axis - 1)
         return torch.stack(each, axis).flatten(axis - 1, axis)

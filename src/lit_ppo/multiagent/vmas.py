@@ -24,7 +24,7 @@ class VmasEnvs(Simulator):
     `info_keys` that are summed over an episode are summed over the agents, and the others are averaged.
     """
 
-    _last_seeded: ClassVar[int] = 0  # the id of the instance that VMAS's generator now serves
+    _last_seeded: ClassVar[int] = 0  # the id of the instance that last seeded VMAS's shared generator
 
     def __init__(self, simulator: Any, info_keys: Mapping[str, str]) -> None:
         self._names, self._info_keys = [agent.name for agent in simulator.agents], {**info_keys, **ALWAYS}
@@ -76,7 +76,7 @@ class VmasEnvs(Simulator):
         return [self.simulator.render(mode="rgb_array")]
 
     def _seed(self) -> None:
-        """All VMAS envs of a process share one generator, so training would else repeat an evaluation's draws."""
+        """Reseed VMAS. Its envs share one generator, so training would otherwise repeat an evaluation's draws."""
         self.simulator.seed(int(self.np_random.integers(np.iinfo(np.int32).max)))
         VmasEnvs._last_seeded = id(self)
 

@@ -58,7 +58,7 @@ class ActorCritic(Policy):
             self.masks = MaskLayout(spec.action)
         self.register_buffer("saw_masks", torch.tensor(False))  # so that `Agent` can warn when it is given none
 
-        # The critic's output is in normalised returns of scaled rewards. These two lead back to raw rewards.
+        # The critic predicts normalised returns of scaled rewards. These two convert that back to raw units.
         self.value_normalizer = Normalizer(min_var=0.01, decay=0.999)
         self.reward_normalizer = Normalizer()
 
@@ -71,7 +71,7 @@ class ActorCritic(Policy):
             self.add_module(f"{name}_normalizer", self.signal_normalizers[name])
 
     def forward(self, step: Step, memory: Tensor | None, with_critic: bool = True) -> Output:
-        """Evaluate the steps. Without an actor the log-probabilities are 0, and without a critic the values are."""
+        """Evaluate the steps. Log-probabilities are 0 if there is no actor, and values are 0 if there is no critic."""
         inputs, shape = self.inputs(step.obs), step.first.shape
         towers = list(self._with_states(memory))[: None if with_critic else 1]
         outputs = [tower(inputs, step.first, state) for tower, state in towers]
@@ -85,7 +85,8 @@ class ActorCritic(Policy):
     def act(self, step: Step, memory: Any, noise: Tensors | None = None) -> tuple[Tensors, Any, dict]:
         """Choose actions for [B] steps: sampled if there is `noise`, and otherwise greedy.
 
-        Returns the actions for the env, the next memory, and what to record. The critic runs only to keep its memory.
+        Returns the actions for the env, the next memory, and the extras to record. No value is computed: the critic
+        runs only to update its memory, if it has one.
         """
         sample: Tensors = {}
         extras: dict[str, Any] = {"sample": sample}

@@ -1,4 +1,4 @@
-"""Running a policy's memory over steps again, for a state that is too large to record at each of them.
+"""Recomputing a policy's memory over past steps, for a state that is too large to record at every step.
 
 The steps are [T, B], and `memory` is the [B, ...] state from before the first.
 """
@@ -19,7 +19,7 @@ LONGEST_PIECE = 64  # attention's work grows with the square of the steps that i
 
 @torch.no_grad()
 def memory_at(policy: Policy, step: Step, memory: Tensor, times: Iterable[int]) -> Iterator[Tensor]:
-    """Yield the state from before each of `times`, which must not fall. Time T gives the state after the last step."""
+    """Yield the state before each of `times`, which must be sorted. Time T gives the state after the last step."""
     for start, stop in pairwise(chain([0], times)):
         for time in range(start, stop, LONGEST_PIECE):
             piece = slice(time, min(time + LONGEST_PIECE, stop))

@@ -21,22 +21,22 @@ class NetworkConfig:
 
     Args:
         hidden_sizes: The width of each hidden layer.
-        activation: What follows each hidden layer.
-        layer_norm: Put a LayerNorm before each of those activations.
+        activation: The activation function after each hidden layer.
+        layer_norm: Put a LayerNorm before each hidden layer's activation.
         shared: Whether actor and critic use the same encoder, memory and hidden layers.
-        log_std_init: The first log-deviation of Box actions, where the bounds count as -1 and 1.
-        head: The head for Box actions: `gaussian`, `beta`, `squashed`, `gsde`, or your own `ActionHead`, which may
-            serve any space.
+        log_std_init: The initial log standard deviation of Box actions, on a scale where the bounds are -1 and 1.
+        head: The action head for Box actions: `gaussian`, `beta`, `squashed` or `gsde`. Your own `ActionHead` may be
+            for any space.
         memory: The memory, if any: `gru`, `lstm`, `attention`, or your own `Memory`.
-        memory_size: The width of each of its layers.
-        memory_layers: How many layers it has.
-        image_layout: Where the channels of images and grids are. `flat` gives them to the hidden layers with no CNN.
-        encoder: A module in place of the encoders that the spaces choose: `board`, a class path, or
-            `{class_path: ..., init_args: {...}}`. It is given the observation space first.
-        action_scale: The size of a typical Box action, where the bounds are wide or missing. By default [-1, 1] is
-            stretched over any finite bounds.
-        critic: What differs in the critic's network: `hidden_sizes`, `activation`, `layer_norm`, `encoder`, `memory`,
-            `memory_size` or `memory_layers`.
+        memory_size: The width of each memory layer.
+        memory_layers: The number of memory layers.
+        image_layout: Which axis of an image or a grid has the channels. `flat` flattens them and uses no CNN.
+        encoder: An encoder in place of the default for the observation space: `board`, a class path, or `{class_path:
+            ..., init_args: {...}}`. Its first argument is the observation space.
+        action_scale: The size of a typical Box action, for bounds that are very wide or missing. By default, the
+            policy's range of [-1, 1] is stretched over any finite bounds.
+        critic: Settings in which the critic differs from the actor: `hidden_sizes`, `activation`, `layer_norm`,
+            `encoder`, `memory`, `memory_size` or `memory_layers`.
     """
 
     hidden_sizes: list[int] = field(default_factory=lambda: [64, 64])

@@ -14,7 +14,7 @@ FEW_CHOICES, MANY_LOGITS = 8, 2048
 
 
 class Categorical:
-    """A choice along the last dimension of `logits`."""
+    """A categorical distribution over the last dimension of `logits`."""
 
     def __init__(self, logits: Tensor) -> None:
         self.logits = logits
@@ -41,7 +41,7 @@ class Categorical:
 
 
 class Gaussian:
-    """Independent numbers along the last dimension of `mean`. `log_std` is broadcast to its shape."""
+    """A diagonal Gaussian over the last dimension of `mean`. `log_std` is broadcast to its shape."""
 
     def __init__(self, mean: Tensor, log_std: Tensor) -> None:
         self.mean = self.mode = mean
@@ -109,7 +109,7 @@ def _kl(p: Any, q: Any) -> Tensor:
 
 
 def _log_softmax(logits: Tensor) -> Tensor:
-    """A CPU vectorises along the last dimension, which is slow when that is short."""
+    """Return the log-softmax. A CPU is slow along a short last dimension, so that one is moved to the front."""
     if torch.compiler.is_compiling() or logits.shape[-1] >= FEW_CHOICES or logits.numel() < MANY_LOGITS:
         return logits.log_softmax(-1)
     return logits.movedim(-1, 0).log_softmax(0).movedim(0, -1)

@@ -1,4 +1,4 @@
-"""From the entries that `Inputs` gives to one vector a step, [N, size]."""
+"""Encoders, which map the entries that `Inputs` gives to one vector for each step, [N, size]."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -54,7 +54,10 @@ class OneHot(nn.Module):
 
 
 class EncoderBySpace(nn.Module):
-    """Encodes each entry as its space suggests, and joins them. The items of a set or a graph also see the rest."""
+    """Encodes each entry by its kind of space, and concatenates the results.
+
+    The items of a set or a graph also get the features of the fixed-size entries, as context.
+    """
 
     def __init__(self, space: Space, layout: ImageLayout, path: str = "") -> None:
         super().__init__()
@@ -80,7 +83,7 @@ class EncoderBySpace(nn.Module):
 
 
 class Items(nn.Module):
-    """Encodes each item of a padded Sequence by its space, after the paths that start with `prefix`."""
+    """Encodes each item of a padded Sequence by its kind of space. The Sequence's paths start with `prefix`."""
 
     def __init__(self, space: Any, layout: ImageLayout, prefix: str) -> None:
         super().__init__()
@@ -135,7 +138,7 @@ class GraphEncoder(nn.Module):
 
 
 class OneOfEncoder(nn.Module):
-    """Gives each option's features, which are 0 unless it was chosen, and whether it was."""
+    """Encodes a OneOf as each option's features, which are 0 unless it was chosen, and a flag for whether it was."""
 
     def __init__(self, space: Any, layout: ImageLayout, prefix: str, context: int) -> None:
         super().__init__()
@@ -195,7 +198,7 @@ def _encoder_for(space: Space, layout: ImageLayout) -> Flat | OneHot | CNN:
 
 
 def to_vectors(spaces: dict[str, Space], values: Tensors) -> Tensor:
-    """Join [N, ...] values into [N, width], one-hot where they are choices. One outside its space gets zeros."""
+    """Concatenate [N, ...] values into [N, width]. Discrete ones become one-hot, or all zeros if out of range."""
     parts = []
     for name, space in spaces.items():
         value = values[name].reshape(len(values[name]), -1)

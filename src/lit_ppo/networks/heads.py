@@ -40,7 +40,7 @@ class CategoricalHead(ActionHead):
 
 
 class MultiCategoricalHead(CategoricalHead):
-    """Makes several choices. Those with fewer options than the widest are padded with illegal ones."""
+    """Makes several independent choices. Each is padded with illegal options to the size of the largest."""
 
     places: Tensor
     is_real: Tensor
@@ -78,7 +78,7 @@ class GaussianHead(ActionHead):
 
 
 def build_heads(space: Space, features: int, network: NetworkConfig) -> dict[str, ActionHead]:
-    """Build a head for each part of the action, by path, or one for all if it names the whole Dict or Tuple."""
+    """Build a head for each part of the action, by path, or one head if its class serves the whole Dict or Tuple."""
     serves, heads = find_plugin(KEY, network.head, ActionHead)[0].spaces, {}
     is_whole = isinstance(space, Dict | Tuple) and isinstance(space, serves)
     for name, part in ({"action": space} if is_whole else Layout(space, "action").leaves).items():
@@ -106,7 +106,7 @@ def check_head_is_used(network: NetworkConfig, policy: nn.Module) -> None:
 
 
 def describe_wide_bounds(policy: Policy) -> str | None:
-    """Return a warning if the policy starts with actions all over bounds that may stand for no bound at all."""
+    """Return a warning if the first actions spread over bounds so wide that they probably mean "no bound"."""
     for team, own in policy.actor_critics.items() if policy.config.network.action_scale is None else ():
         for name, head in own.heads.items():
             scaler = head.scaler

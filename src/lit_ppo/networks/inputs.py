@@ -22,7 +22,7 @@ CHECKED_NUMBERS = 2**20
 
 
 class Standardized(nn.Module):
-    """Standardises each number by its running statistics, or each channel of a picture, which a CNN treats alike."""
+    """Standardises each element with running statistics, or for an image or a grid, each channel."""
 
     def __init__(self, shape: tuple[int, ...], picture: Picture | None) -> None:
         super().__init__()
@@ -103,7 +103,7 @@ class Inputs(nn.Module):
         return active
 
     def _check_scales(self, obs: Tensors, active: Tensor) -> None:
-        """Warn of units that stop learning. Only the first rollout is looked at, and of large entries a sample."""
+        """Warn of observations whose scale would prevent learning. It checks a sample of the first rollout."""
         for name in self.unchecked:
             if not len(steps := self._is_real(name, obs, active).nonzero()):
                 continue
@@ -115,7 +115,7 @@ class Inputs(nn.Module):
                 problem = describe_number_scale(raw, part.normalizer if isinstance(part, Standardized) else None)
             if problem:
                 warn_once(f"The observation {name!r} {problem}")
-                break  # the agents of one env would each have the same to say
+                break  # one warning is enough, since other agents would repeat it
         self.unchecked = []
 
 

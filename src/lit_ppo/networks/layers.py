@@ -30,7 +30,7 @@ def mlp(sizes: Sequence[int], activation: str, layer_norm: bool) -> nn.Sequentia
 
 
 class OutputLayer(nn.Linear):
-    """Stays in float32 under mixed precision: bfloat16's three digits are too few for ratios and returns."""
+    """A linear layer that stays in float32 under mixed precision: bfloat16 is too coarse for ratios and returns."""
 
     def __init__(self, inputs: int, outputs: int, gain: float) -> None:
         super().__init__(inputs, outputs)
@@ -49,7 +49,7 @@ def full_precision(device: torch.device) -> AbstractContextManager:
 
 @contextmanager
 def evaluating(module: nn.Module) -> Iterator[None]:
-    """Switch off dropout and batch statistics for a while. A part that was in evaluation mode stays so."""
+    """Put the module in evaluation mode for the block, and then restore each part's own mode."""
     modes = [(part, part.training) for part in module.modules()]
     try:
         module.eval()

@@ -11,7 +11,7 @@ from lit_ppo.networks.config import check_weights
 
 
 class GRU(Memory):
-    """Its state is [M, layers, width].
+    """A stack of GRU cells, with a state of [M, layers, width].
 
     It steps cells rather than calling `nn.GRU`, because an episode may start anywhere in a chunk, and finding where
     would make the host wait for the device.
@@ -44,15 +44,18 @@ class GRU(Memory):
 
 
 class LSTM(GRU):
-    """Its state has h and c side by side."""
+    """A stack of LSTM cells, whose state has h and c side by side."""
 
     cell = nn.LSTMCell
     parts = 2
 
 
 class StatePacker:
-    """Stores a tree of [M, ...] tensors as one float32 tensor, so that rollouts, replays and ONNX files need not know
-    its form. A single float tensor stays as it is. Whole numbers are exact up to 2**24."""
+    """Packs a tree of [M, ...] tensors into one float32 tensor.
+
+    Rollouts, replays and ONNX files then need not know the state's structure. A single float32 tensor stays as it is.
+    Integers are exact up to 2**24.
+    """
 
     def __init__(self, start: Any) -> None:
         self.form = map_tensors(lambda part: part.detach().clone(), start)

@@ -9,7 +9,7 @@ CLIP = 10.0  # normalised observations and rewards stay within this of 0
 
 
 class Normalizer(nn.Module):
-    """(x - mean) / std, and the identity until the first `refresh`.
+    """Computes (x - mean) / std. It is the identity until the first `refresh`.
 
     `observe` only gathers statistics. They take effect at `refresh`, so that they can stay frozen between acting and
     updating.

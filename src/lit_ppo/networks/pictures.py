@@ -1,4 +1,4 @@
-"""Which observations are images or grids, which way round they are, and their CNNs."""
+"""Recognising images and grids, together called pictures, and their channel axis, and the CNNs that encode them."""
 
 import math
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from lit_ppo.core.spaces import shape_of
 from lit_ppo.networks.config import ImageLayout, check_weights
 from lit_ppo.networks.layers import orthogonal
 
-IMAGE_SIDE = 36  # the least that the Nature CNN takes
+IMAGE_SIDE = 36  # the smallest side that the Nature CNN accepts
 GRID_SIDE = 3
 # Channels, kernel, stride and padding of each convolution, then the width of the linear layer.
 NATURE_CNN = [(32, 8, 4, 0), (64, 4, 2, 0), (64, 3, 1, 0)], 512  # Mnih et al. 2015
@@ -36,7 +36,7 @@ class Picture:
             return cls(shape, False) if space.dtype == np.uint8 and min(shape) >= IMAGE_SIDE else None
         if layout != "auto":
             return cls(shape, layout == "channels_last")
-        # Two equal sides are the picture's. Failing that, the channels are at the shorter end.
+        # Two equal neighbouring axes are the height and the width. Otherwise, the channels are at the shorter end.
         first, middle, last = shape[-3:]
         picture = cls(shape, first == middle or (middle != last and last <= first))
         return picture if min(picture.sides) >= GRID_SIDE else None
@@ -47,7 +47,7 @@ class Picture:
 
     @property
     def channels(self) -> int:
-        """Of all stacked frames."""
+        """The number of channels, summed over all stacked frames."""
         return math.prod(self.shape) // math.prod(self.sides)
 
     @property

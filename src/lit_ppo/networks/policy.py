@@ -1,4 +1,4 @@
-"""What training asks of the networks. The defaults are for one actor-critic, and `multiagent/` overrides them."""
+"""The interface between training and the networks. The defaults suit one actor-critic; `multiagent/` overrides them."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -17,9 +17,9 @@ class Policy(nn.Module):
     masks: MaskLayout
     memory_shape: tuple[int, ...] | None
     has_large_memory: bool
-    as_built: dict[str, str]  # its structure before any subclass of `PPO` could change it
+    as_built: dict[str, str]  # its structure when it was built, to notice later changes
     wrapper_states: dict[str, Any] = {}  # noqa: RUF012 (replaced, never changed) of the env that it was trained on
-    longest_episode: int | None = None  # of the last ones in training: 0 if none ended, and None if that is not known
+    longest_episode: int | None = None  # among recent training episodes; 0 if none ended, None if unknown
     act: Callable[..., tuple[Tensors, Any, dict]]
     noise: Callable[[tuple[int, ...], torch.Generator], Any]
     remember: Callable[[Step, Tensor], Tensor]
@@ -53,11 +53,11 @@ class Policy(nn.Module):
         return None if self.memory_shape is None else torch.zeros(streams, *self.memory_shape, device=self.device)
 
     def split(self, segments: dict[str, Segment]) -> dict[str, Segment]:
-        """Add each actor-critic's part of the env's segment, which is the one with no name."""
+        """Add a segment for each team, taken from the env's segment, whose key is ""."""
         return segments
 
     def join(self, columns: Tensors) -> Tensor:
-        """Turn a [T, B] column of each actor-critic into one extra of the env's segment."""
+        """Join the actor-critics' [T, B] tensors into one, for the extras of the env's segment."""
         return columns[""]
 
     def share_advantages(self, rollouts: dict[str, Batch]) -> dict[str, Batch]:

@@ -7,11 +7,11 @@ from lit_ppo.networks.normalizers import Normalizer
 
 WHERE = "in data.env, or with a wrapper in data.wrappers."
 LARGEST = 1e18  # the square of a larger number overflows float32
-COARSE = 0.1  # a gap between neighbouring floats that could hide what an env means to show
+COARSE = 0.1  # floats that are spaced further apart than this may hide an observation's changes
 
 
 def describe_reward_scale(low: float, high: float, normalize_rewards: bool, normalize_values: bool) -> str | None:
-    """Describe rewards from `low` to `high` that the critic's own errors would hide, or that would swamp the loss."""
+    """Return a warning if rewards from `low` to `high` are too small, too large or too offset to learn from."""
     size, text = max(-low, high), f"The rewards so far go from {low:.7g} to {high:.7g}."
     if 0 < size < 1e-4 or size > LARGEST:  # beyond what data.normalize_rewards can scale
         return f"{text} That scale is too {'large' if size > 1 else 'small'} to learn from. Rescale them {WHERE}"
@@ -25,7 +25,7 @@ def describe_reward_scale(low: float, high: float, normalize_rewards: bool, norm
 
 
 def describe_image_scale(raw: Tensor, stretched: Tensor) -> str | None:
-    """Describe an image that fills little of its bounds, or goes far beyond them. `stretched` maps them to [0, 1]."""
+    """Return a warning if an image fills little of its bounds, or far exceeds them. In `stretched` they are [0, 1]."""
     spread = float(stretched.max() - stretched.min())
     if 0 < spread < 0.01 or spread > 10:
         return (
@@ -36,14 +36,14 @@ def describe_image_scale(raw: Tensor, stretched: Tensor) -> str | None:
 
 
 def describe_number_scale(raw: Tensor, normalizer: Normalizer | None) -> str | None:
-    """Describe [N, ...] observations that the normaliser, or the lack of one, leaves with no useful size."""
+    """Return a warning if [N, ...] observations reach the network too large, too small or too coarsely rounded."""
     numbers = raw.cpu().double().reshape(len(raw), -1)
     size, std = numbers.abs().amax(0), numbers.std(0, correction=0)
     if size.max() > LARGEST:
         return f"reaches {size.max():.3g}, which is too large for the dtype float32. Rescale it {WHERE}"
     dtype = torch.float16 if raw.dtype == torch.float16 else torch.float32  # the coarsest on the way to the network
     gap = size * torch.finfo(dtype).eps
-    # A number that is only rounding noise, beside its own size or beside the others, is as good as constant.
+    # Count an element as constant if it varies only by rounding, relative to its own size or to the other elements.
     noise = size * torch.finfo(raw.dtype if raw.is_floating_point() else torch.float64).eps
     varies = std > noise.clamp(min=1e-12 * std.max())
     if (hidden := (std <= gap) & (varies | (gap > COARSE))).any() or (dtype == torch.float16 and not size.any()):

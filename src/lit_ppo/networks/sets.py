@@ -17,7 +17,7 @@ POOLED_WIDTH = 2 * WIDTH + 1
 
 
 class SelfAttention(nn.Module):
-    """Lets each item take in the others, as in the Set Transformer (Lee et al. 2019)."""
+    """Lets each item attend to the others, as in the Set Transformer (Lee et al. 2019)."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -34,8 +34,8 @@ class SelfAttention(nn.Module):
 class MessagePassing(nn.Module):
     """Gives each node the sums of the nodes that link to it and of those that it links to, `HOPS` times over.
 
-    An edge counts once as it is, and once with each of a few weights that its features give, as in a relational GCN
-    (Schlichtkrull et al. 2018).
+    Each edge is used once with a weight of 1, and once with each of a few weights that are computed from its features,
+    as in a relational GCN (Schlichtkrull et al. 2018).
     """
 
     def __init__(self, edge_width: int) -> None:
@@ -62,6 +62,6 @@ class MessagePassing(nn.Module):
 
 
 def pool(items: Tensor, present: Tensor) -> Tensor:
-    """Join the maximum and the mean of items that are 0 or more, and the logarithm of their number. No items give 0."""
+    """Concatenate the maximum and the mean of non-negative items, and log(1 + their number). An empty set gives 0."""
     items, count = items * present[..., None], present.sum(1, keepdim=True).to(items.dtype)
     return torch.cat([items.amax(1), items.sum(1) / count.clamp(min=1), count.log1p()], dim=1)

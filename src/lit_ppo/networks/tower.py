@@ -54,7 +54,7 @@ class Tower(nn.Module):
         return self.layers(self.remember(inputs, first, state)[0])
 
     def remember(self, inputs: Tensors, first: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """Run the encoder and the memory, which is as far as the next state needs."""
+        """Run only the encoder and the memory. Return their features and the next state."""
         x = self.encoder(inputs)
         if self.extra_encoder is not None:
             x = torch.cat([x, self.extra_encoder(inputs)], dim=1)

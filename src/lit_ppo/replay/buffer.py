@@ -31,10 +31,10 @@ class PrioritizedReplay:
     and dtypes.
 
     Args:
-        capacity: The most steps that it holds.
+        capacity: The number of steps that it can hold.
         alpha: Step i is drawn with probability P(i) proportional to priority^alpha, with replacement. 0 is uniform,
             without replacement.
-        beta: Its importance weight is (P(i) / P_min)^-beta.
+        beta: Step i's importance weight is (P(i) / P_min)^-beta.
     """
 
     def __init__(self, capacity: int, alpha: float = 0.6, beta: float = 0.1) -> None:
@@ -97,7 +97,7 @@ class PrioritizedReplay:
         return Draw(_rows(self._ring, index), index, weight)
 
     def update_priorities(self, slots: Tensor, priorities: Tensor) -> None:
-        """Set the priorities of `slots`. The lowest that counts is 1e-6, so that every step can still be drawn."""
+        """Set the priorities of `slots`. They are raised to at least 1e-6, so that every step can still be drawn."""
         index = torch.as_tensor(slots).numpy(force=True)
         values = torch.as_tensor(priorities).float().numpy(force=True)
         if index.ndim != 1 or index.dtype.kind not in "iu" or ((index < 0) | (index >= self._size)).any():
@@ -109,7 +109,7 @@ class PrioritizedReplay:
 
     def state_dict(self) -> dict[str, Any]:
         """Return plain data. As with a module's state, the tensors may share the replay's memory."""
-        # A view would be saved with the empty slots behind it.
+        # Clone a partly filled buffer, since saving a view would save the empty slots too.
         steps = self._ring if self._size == self.capacity else map_tensors(torch.clone, self.steps)
         priorities = torch.tensor(self._priorities[: self._size])
         return {"steps": steps, "priorities": priorities, "highest": self._max_priority, "next": self._next}

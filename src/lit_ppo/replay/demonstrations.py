@@ -28,8 +28,8 @@ KEY = "data.demonstrations"
 class Demonstrations(BatchSource):
     """Yields as many batches as the replay does, drawn uniformly from episodes that are never overwritten.
 
-    The loss drops a step once the critic expects as much as followed it, so poor demonstrations do not cap the score.
-    Memory and bootstraps are computed afresh at each epoch, so there is no state to save.
+    A step stops counting once the critic's value reaches its return, so poor demonstrations do not cap the score.
+    Memory and bootstrap values are recomputed at each epoch, so there is no state to save.
 
     Args:
         dataset: A Minari dataset's folder or id.
@@ -38,7 +38,7 @@ class Demonstrations(BatchSource):
     def __init__(self, dataset: str, config: ReplayConfig, targets: TargetConfig) -> None:
         super().__init__()
         self.dataset, self.config, self.targets, self.max_batches = dataset, config, targets, config.updates
-        self.chunk_length = min(targets.chunk_length, config.batch_size)  # so that a memory learns to be used
+        self.chunk_length = min(targets.chunk_length, config.batch_size)  # chunks let a memory learn from them
 
     def setup(self) -> None:
         if not isinstance(self.policy.spec, Spec):
@@ -77,7 +77,7 @@ class Demonstrations(BatchSource):
         pass
 
     def _returns(self, index: Tensor) -> Tensor:
-        """Return the raw discounted returns. After a truncation, they start from the final observation's value."""
+        """Return the raw discounted returns. On truncation, they bootstrap from the final observation's value."""
         returns, is_truncated = self._take("earned", index), self.rows["is_truncated"][index]
         last, which = self.rows["last"][index][is_truncated].unique(return_inverse=True)
         if len(last):
@@ -89,7 +89,7 @@ class Demonstrations(BatchSource):
         return returns
 
     def _memory_before(self, index: Tensor) -> Tensor | None:
-        """Run the policy up to each row. What came before the row's own episode is cleared at that one's first step."""
+        """Return the memory before each row, by running the policy from the start of the row's episode."""
         if (memory := self.policy.blank_memory(index.numel())) is None:
             return None
         for back in range(int(self.rows["steps_before"][index].max()), 0, -1):

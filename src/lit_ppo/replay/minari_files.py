@@ -22,7 +22,7 @@ DAMAGE = (OSError, ValueError, LookupError, TypeError, AssertionError, NotImplem
 
 
 class Episode(NamedTuple):
-    """N steps, and the N + 1 observations around them."""
+    """N steps, and their N + 1 observations, including the final one."""
 
     obs: Arrays
     action: Arrays
@@ -82,7 +82,7 @@ def _episode(data: Any, observations: Layout, actions: Layout, masks: MaskLayout
     reward, steps = np.asarray(data.rewards, float), len(data.rewards)
     obs = observations.flatten_one(data.observations, batch=(steps + 1,))
     action, terminated = actions.flatten_one(data.actions, batch=(steps,)), bool(data.terminations[-1])
-    if terminated:  # the last observation is then never valued, and may lie outside its space
+    if terminated:  # the critic never sees the final observation, which may lie outside its space
         obs = {name: np.concatenate([part[:-1], part[-2:-1]]) for name, part in obs.items()}
     for name, part in (obs | action | {"reward": reward}).items():
         if not np.isfinite(part).all():

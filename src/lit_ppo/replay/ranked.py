@@ -12,18 +12,18 @@ from lit_ppo.core.types import Segment
 from lit_ppo.replay.buffer import Columns
 from lit_ppo.replay.sil_buffer import SILBuffer
 
-DISTINCT_WEIGHT, RARITY_WEIGHT = 0.1, 0.001  # the paper's
+DISTINCT_WEIGHT, RARITY_WEIGHT = 0.1, 0.001  # as in the paper
 
 
 class RankedBuffer(SILBuffer):
-    """Keeps the steps of the episodes with the highest scores, and has all of them imitated alike.
+    """Keeps the steps of the highest-scoring episodes, and gives them all the same weight in the imitation loss.
 
-    An episode scores its return, plus 0.1 times its share of distinct observations, plus 0.001 times its mean of
-    1 / sqrt(visits in the whole run).
+    An episode's score is its return, plus 0.1 times the fraction of its observations that are distinct, plus 0.001
+    times its mean of 1 / sqrt(visits in the whole run).
     """
 
     min_advantage = 1.0
-    keeps_episodes_apart = True  # or a failure would be kept, and imitated, for the success beside it
+    keeps_episodes_apart = True  # or a failed episode could be kept for sharing a row with a good one
 
     def __init__(self, *arguments: Any) -> None:
         self.counter = VisitCounter()

@@ -41,7 +41,7 @@ class ChunkRows(StepRows):
         self.length, self.by_episode = length, by_episode
 
     def cut(self, steps: Columns, ended: Tensor, policy: Any, team: str) -> Columns:
-        # An episode's first steps may not have been kept, and it must not go on from another's memory.
+        # A long episode's first steps may have been dropped, so mark the starts again, or its memory would not reset.
         first, time = torch.cat([ended.new_ones(1), ended[:-1]]), torch.arange(len(ended))
         steps = steps | {"first": first}
         counted_from = (time * first).cummax(0).values if self.by_episode else 0

@@ -36,14 +36,14 @@ class ReplayConfig:
     """The replay of past episodes. Setting it, or any of its keys, turns self-imitation on.
 
     Args:
-        capacity: The most steps that each process stores.
+        capacity: The number of steps that each process can store.
         alpha: Steps are drawn in proportion to their priority to this power. 0 is uniform.
-        beta: How far importance weights undo that preference, from 0 to 1.
-        batch_size: Steps in one process's replay batch.
-        updates: Replay batches in an epoch, after the PPO passes.
-        min_size: The stored steps at which they begin.
+        beta: The exponent of the importance weights, which correct for prioritised sampling: 0 not at all, and 1 fully.
+        batch_size: The number of steps in one process's replay batch.
+        updates: The number of replay batches in an epoch. They follow PPO's passes.
+        min_size: Replay batches begin once this many steps are stored.
         admit: Which finished episodes are stored: those with a `positive` reward at some step, or `all`. `ranked` keeps
-            the best by return and novelty, and imitates all their steps alike.
+            the best by return and novelty, and imitates all their steps equally.
     """
 
     capacity: int = 50_000
@@ -70,16 +70,16 @@ class ReplayConfig:
 
 
 class SILBuffer(BatchSource):
-    """Holds one rank's replay, and the unfinished episodes that may yet enter it, in the host's memory.
+    """Holds one rank's replay buffer, and the unfinished episodes that may still enter it, in the host's memory.
 
     Args:
-        settings: Those that the stored returns depend on, by key. A replay that was saved under others is not loaded.
-        patience: The env steps without a new episode after which it warns.
+        settings: The config values that the stored returns depend on. A replay saved with other values is not loaded.
+        patience: Warn after this many env steps in which no episode was stored.
         limits: An episode whose total of one of these info keys is above its limit is not stored.
     """
 
     is_large = True
-    min_advantage = 0.0  # of its batches
+    min_advantage = 0.0  # see `ReplayBatch.min_advantage`
     keeps_episodes_apart = False  # whether a row that is a chunk has steps of only one episode
     reductions = MappingProxyType({"sil/stored_steps": sum, "sil/stored_episodes": sum, "sil/best_return": max})
 
@@ -91,8 +91,8 @@ class SILBuffer(BatchSource):
         self.settings = settings | {f"limit on {key}": limit for key, limit in limits.items()}
         self.rows, self.replay = StepRows(), PrioritizedReplay(config.capacity, config.alpha, config.beta)
         self.patience, self.limits = patience, limits
-        self.largest_return = 0.0  # in size, of the admitted steps and of their rewards alone
-        self._admitted = False  # since the last `update`
+        self.largest_return = 0.0  # the largest absolute return of a stored step, without bootstraps
+        self._admitted = False  # whether an episode was stored since the last `update`
         self._last_admitted_at: float | None = None  # in env steps
         self.drop_unfinished()
 
@@ -106,7 +106,8 @@ class SILBuffer(BatchSource):
             self.replay = PrioritizedReplay(math.ceil(config.capacity / length), config.alpha, config.beta)
 
     def drop_unfinished(self) -> None:
-        # A return depends only on later rewards, so steps that the ring would overwrite at once need not be held.
+        # Hold only an episode's last `capacity` steps. Earlier ones would be overwritten at once, and no later step's
+        # return depends on them.
         self._assembler = EpisodeAssembler(longest=self.config.capacity)
         self._so_far = torch.zeros(3 + len(self.limits), 1, dtype=torch.float64)  # each stream's sums in `_totals`
 
@@ -192,10 +193,10 @@ class SILBuffer(BatchSource):
         return {"obs": step.obs, "first": step.first, "action_mask": mask, "memory": memory, "action": segment.sample}
 
     def _finish(self, steps: Columns, episode: Tensor) -> Columns:
-        """Return what is stored of the [N] steps of finished episodes. `episode` numbers those from 0."""
+        """Return what is stored of the [N] steps of finished episodes. `episode` is each step's episode index."""
         discount = self.targets.gamma * (~steps["ended"]).double()
         earned, bootstrap = (discounted_returns(steps[name].double(), discount) for name in ("reward", "bootstrap"))
-        # Before any reward, a bootstrap is only the critic's noise, which must not set the scale.
+        # Leave the bootstrap out of the scale: before any reward is found, it is only the critic's noise.
         self.largest_return = max(self.largest_return, earned.abs().max().item())
         score = torch.where(steps["ended"], steps["score"], -math.inf)  # only an episode's last step has it
         return steps["columns"] | {"returns": (earned + bootstrap).float(), "score": score}
@@ -242,7 +243,7 @@ class SILBuffer(BatchSource):
 
 
 def in_critic_units(policy: Any, returns: Tensor, largest_return: float) -> tuple[Tensor, Tensor]:
-    """Return a `ReplayBatch`'s returns and scale, by the present statistics. With no reward yet, no step stands out."""
+    """Convert raw returns and their scale to the critic's current units. Before any reward, the scale is infinite."""
     reward_unit, normalizer = policy.reward_normalizer.std, policy.value_normalizer
     return normalizer(returns / reward_unit), (largest_return or math.inf) / (reward_unit * normalizer.std)
 

@@ -1,4 +1,4 @@
-"""Drawing slots in proportion to their mass, in a time that hardly depends on their number."""
+"""A sum tree, which draws slots in proportion to their mass in logarithmic time."""
 
 import math
 
@@ -12,8 +12,8 @@ MAX_TOP_SIZE = 4096  # the top level is searched in one call
 class SumTree:
     """Each level holds the sums of groups in the level below. Empty slots have no mass.
 
-    The tree is wide and shallow, since NumPy's overhead for a call exceeds the arithmetic. Groups are summed again
-    at each change, so no rounding builds up, and the same masses always give the same draws.
+    The tree is wide and shallow, since a NumPy call's overhead costs more than the arithmetic. A changed group is
+    summed again from scratch, so rounding errors do not build up, and the same masses always give the same draws.
     """
 
     def __init__(self, slots: int) -> None:

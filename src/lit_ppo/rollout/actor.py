@@ -12,7 +12,7 @@ from lit_ppo.core.trees import unstack
 from lit_ppo.core.types import Step
 from lit_ppo.networks.policy import Policy
 
-NOISE_NUMBERS = 2**22  # the most that is drawn at once
+NOISE_NUMBERS = 2**22  # roughly the largest number of random numbers to draw at once
 
 
 class Actor:
@@ -32,6 +32,7 @@ class Actor:
         return self._call(self.policy.act, step, memory, noise)
 
     def next_noise(self, streams: int) -> Any:
+        """Return one step's sampling noise, or None if greedy. It is drawn many steps ahead, which is faster."""
         noise = None
         if self.generator is not None and (streams != self._streams or (noise := next(self._noise, None)) is None):
             steps = min(self._most_steps, NOISE_NUMBERS // (streams * self._width or 1) + 1)

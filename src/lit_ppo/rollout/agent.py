@@ -51,7 +51,8 @@ class Agent:
     def value(self, observation: Any) -> float:
         """Return the critic's estimate of the discounted return, in raw reward units. It leaves the memory alone.
 
-        It may be called before or after `act`: the object that `act` last got, unchanged, is still that step.
+        It may be called before or after `act`. If it is given the same, unchanged object that `act` last got, it uses
+        the memory from before that action.
         """
         step = self._step(observation)
         # Python shares small ints, so there the same object may well be a new step.

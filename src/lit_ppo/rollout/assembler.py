@@ -41,7 +41,7 @@ def _ends(stream: Tensor, ended: Tensor) -> Tensor:
     """Return for each of N rows the row at which its episode ends, or N if it does not end."""
     size = len(stream)
     stream, rows = stream.sort(stable=True)
-    # The offset keeps one stream's ends from counting for the stream before it.
+    # The offset keeps the running minimum from crossing from one stream into another.
     offset = stream * (size + 1)
     next_end = (offset + torch.where(ended[rows], rows, size)).flip(0).cummin(0).values.flip(0) - offset
     return next_end[rows.argsort()]

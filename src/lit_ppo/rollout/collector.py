@@ -1,4 +1,4 @@
-"""One rank's experience: its envs, its seeds, and the state that lets it go on after a resume."""
+"""Collecting one rank's rollouts, and saving and restoring the state that this needs."""
 
 import logging
 import time
@@ -29,8 +29,8 @@ class Collector:
 
     Attributes:
         batch_sources: Pairs of an actor-critic's name and a batch source that serves it.
-        plugins: The datamodule's plug-ins, by the name under which their state is saved.
-        parts: All state that can differ between ranks, by that name.
+        plugins: The datamodule's plug-ins, by their names in the checkpoint.
+        parts: Everything whose state is saved for each rank, by its name in the checkpoint.
     """
 
     roller: Roller
@@ -43,7 +43,10 @@ class Collector:
         self.plugins: dict[str, Plugin] = {}
 
     def add(self, name: str, plugin: RolloutSource | BatchSource, key: str = "") -> None:
-        """Add a plug-in for the actor-critic `key`, or for the whole policy. The last rollout source is used."""
+        """Add a plug-in for the actor-critic `key`, or for the whole policy.
+
+        A rollout source must wrap the one that was added before it, since only the last is called.
+        """
         vars(plugin).update(name=name, policy=self.policy.actor_critics.get(key, self.policy))
         self.plugins[with_suffix(name, key)] = plugin
         if isinstance(plugin, BatchSource):
@@ -58,7 +61,7 @@ class Collector:
             plugin.to(self.policy.device)
         with fail_together():
             problem = None if saved is None else self._restore(saved)
-            # A new run's wrappers start from the state that its policy was trained with, if it was.
+            # A new run that starts from trained weights also takes over the wrapper state from that training.
             states = saved[rank() % len(saved)].get("data.wrappers") if saved else [self.policy.wrapper_states]
             if states and states[0]:
                 load_states(self.roller.envs, states)
@@ -72,7 +75,7 @@ class Collector:
         self.start_episodes()
 
     def drop_unfinished(self) -> None:
-        self.roller.vector_steps = 0  # ranks order their episodes by it, and only some may have restored it
+        self.roller.vector_steps = 0  # all ranks must agree on it, and only some may have restored it
         for part in self.parts.values():
             part.drop_unfinished()
 
@@ -110,7 +113,7 @@ class Collector:
         return segments, stats
 
     def state_dict(self, whole: bool = True) -> dict[str, Any]:
-        """Return this rank's state. Unless it is to be `whole`, large batch sources are left out."""
+        """Return this rank's state. If `whole` is false, large batch sources such as the replay are left out."""
         names = [name for name in self.parts if whole or name not in self._large()]
         state = {"roller": self.roller.state_dict()} | {name: self.parts[name].state_dict() for name in names}
         if self.policy.wrapper_states:
@@ -118,7 +121,7 @@ class Collector:
         return state
 
     def _tell_policy(self, is_first: bool = False) -> None:
-        """Give the policy what it takes to play it on other envs. It gets the wrappers' state of rank 0's first env."""
+        """Give the policy what evaluation needs: the longest episode, and the wrapper state of rank 0's first env."""
         self.policy.longest_episode = int(max((own["length"] for own in self.history.episodes), default=0))
         if is_first or self.policy.wrapper_states:
             with fail_together():
@@ -130,7 +133,7 @@ class Collector:
 
     def _restore(self, saved: list[dict[str, Any]]) -> str | None:
         """Load this rank's state. Return the reason why it cannot resume in mid-episode, if there is one."""
-        # A new rank takes the first one's state, such as a curriculum's level, but none of its stored experience.
+        # An added rank copies rank 0's state, such as a curriculum's level, but none of its stored experience.
         stored = [*self._large(), "queue"]
         mine = saved[rank()] if rank() < len(saved) else {key: saved[0][key] for key in saved[0].keys() - stored}
         for name in self.parts:

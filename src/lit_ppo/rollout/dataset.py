@@ -23,7 +23,7 @@ class RolloutDataset(IterableDataset[AnyBatch]):
     """Yields one epoch's batches.
 
     `__iter__` must stay lazy and `__len__` must stay defined. Otherwise Lightning reads a batch ahead, and the rollout,
-    the KL stop and the replay would see stale weights and priorities.
+    `target_kl` and the replay would see stale weights and priorities.
     """
 
     model: Any  # the `PPO`
@@ -64,12 +64,12 @@ class RolloutDataset(IterableDataset[AnyBatch]):
         return self._running
 
     def __len__(self) -> int:
-        """Return the most batches that an epoch can have."""
+        """Return the largest number of batches that an epoch can have."""
         extra = sum(source.max_batches for _, source in self.collector.batch_sources)
         return self.passes * sum(self.num_minibatches.values()) + extra
 
     def finish(self) -> None:
-        """Run what follows the last batch: once Lightning has had `len(self)` of them, it asks for no more."""
+        """Run the code after the last `yield`, since Lightning stops iterating once it has had `len(self)` batches."""
         next(self._running, None)
 
     @contextmanager
@@ -85,7 +85,7 @@ class RolloutDataset(IterableDataset[AnyBatch]):
 
     def _log_prob(self, rollout: Batch) -> Tensor:
         targets = self.model.targets[rollout.step.team]
-        with self._inference(targets.policy):  # switching all teams' modes at each turn would take quadratic time
+        with self._inference(targets.policy):  # only this team: switching every team's mode each time is quadratic
             return current_log_prob(self.model.policy, rollout, self.chunk_length, targets.config.value_batch_size)
 
 

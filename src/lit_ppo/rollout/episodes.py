@@ -126,7 +126,7 @@ def sum_stats(episodes: Iterable[Mapping[str, float]]) -> Sums:
 
 
 def mean_stats(*groups: Sums) -> dict[str, float]:
-    """Average each statistic over the episodes that have it. One that does not report a success counts as a failure."""
+    """Average each statistic over the episodes that have it. An episode that reports no success counts as failed."""
     means = {}
     for name in dict.fromkeys(name for sums in groups for name in sums):
         count = sum(sums.get("return" if name == SUCCESS else name, (0, 0))[1] for sums in groups)

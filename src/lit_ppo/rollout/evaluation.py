@@ -27,11 +27,11 @@ class Score(NamedTuple):
     ended_at: int = 0  # the vector steps from the reset to its end, or to the cut
 
 
-Record = Callable[[range, list[Score], list[Segment]], None]  # takes episodes' seeds and scores, and all their steps
+Record = Callable[[range, list[Score], list[Segment]], None]  # gets the episodes' seeds, scores and steps
 
 
 class Player(Actor):
-    """Plays one episode from each of `seeds`, in the first envs, and says what each scored."""
+    """The policy during an evaluation. It also decides which statistics an episode reports."""
 
     def __init__(self, policy: Policy, seeds: range, deterministic: bool) -> None:
         super().__init__(policy, None if deterministic else generator(seeds.start, Stream.EVALUATION))
@@ -67,7 +67,7 @@ def score_episodes(
 
 
 def default_max_steps(policy: Policy, envs: VectorEnv) -> int:
-    """Return where to cut an episode that does not end: past the env's time limit, and far past those of training."""
+    """Return the step limit for evaluation: at least the env's time limit, and well above training's episodes."""
     if policy.longest_episode is None:
         return MAX_STEPS
     return min(max(MIN_STEPS, TIMES_LONGEST * policy.longest_episode, time_limit(envs) or 0), MAX_STEPS)
@@ -92,7 +92,7 @@ def play_episodes(
     try:
         with evaluating(policy):
             roller.reset(seeds.start)
-            # A simulator with no reset first finishes the episodes that are under way, so each env has its own count.
+            # Count each env's steps separately: a simulator that cannot be reset first finishes its current episodes.
             scores: dict[int, Score] = {}
             while playing := [env for env in wanted if env not in scores]:
                 lengths = roller.episodes.running[1]

@@ -23,10 +23,10 @@ class CannotEvaluate(BadInput):
 class EvaluationEnvs:
     def __init__(self) -> None:
         self.envs: VectorEnv | None = None
-        self.problem: str | None = None  # why none can be made. They are not tried for again
+        self.problem: str | None = None  # why no env could be made; once set, there is no further try
 
     def open(self, maker: EnvMaker, policy: Policy, wanted: int, in_use: VectorEnv | None = None) -> VectorEnv:
-        """Return the same number of envs on every rank: those wanted or, as when licences are short, just one.
+        """Return `wanted` envs, or one if that fails, as when licences run short. Every rank gets the same number.
 
         `in_use` are the training envs, which must be left alone.
         """
@@ -34,15 +34,15 @@ class EvaluationEnvs:
             raise CannotEvaluate(self.problem)
         if self.envs is None and in_use is not None and in_use.metadata.get("made_once"):
             raise CannotEvaluate("This simulator can be made only once in a process.")
-        if policy.wrapper_states:  # they have changed since the envs were made
+        if policy.wrapper_states:  # the wrappers' state has changed since these envs were made
             self.close()
         for size in () if self.envs is not None else dict.fromkeys((wanted, 1)):
             problem, cause = self._try(partial(as_trained(maker, policy).vector, size), in_use)
             if not any(problems := gather(problem)):
                 break
-            with fail_together():  # which also waits until every rank has given its envs back
+            with fail_together():  # this also waits until every rank has closed its envs
                 self.close()
-            # A second try is only for single envs, of which fewer may fit.
+            # Try again with one env only if the envs are separate instances, rather than one batched simulator.
             if size == 1 or (in_use is not None and not in_use.metadata.get("restorable")):
                 self.problem = next(filter(None, problems))
                 raise CannotEvaluate(self.problem) from cause
@@ -50,7 +50,7 @@ class EvaluationEnvs:
         return self.envs
 
     def keep(self, envs: VectorEnv, in_use: VectorEnv | None) -> None:
-        """Take envs that were just made, unless they are the training envs again."""
+        """Keep envs that were just made, unless they are the same objects as the training envs."""
         if in_use is None or not _instances(envs) & _instances(in_use):
             self.envs = envs
 
@@ -69,12 +69,12 @@ class EvaluationEnvs:
 
 
 def can_be_lent(envs: VectorEnv, policy: Policy) -> bool:
-    """Return whether playing in the training envs loses nothing: no exact resume, and no wrapper's state."""
+    """Return whether evaluation may use the training envs: they have no exact resume or wrapper state to lose."""
     return not (envs.metadata.get("restorable") or policy.wrapper_states)
 
 
 def envs_needed(episodes: int, most: int, ranks: int) -> int:
-    """Return the fewest envs on each rank that play the episodes in as few rounds as `most` would."""
+    """Return the fewest envs for each rank that play the episodes in as few rounds as `most` envs would."""
     return math.ceil(episodes / (ranks * math.ceil(episodes / (most * ranks))))
 
 

@@ -1,4 +1,4 @@
-"""A run's counters and recent episodes. They are the same on all ranks, so a resume may change the ranks' number."""
+"""A run's counters and recent episodes. All ranks hold the same, so a resume may change the number of ranks."""
 
 from collections import deque
 from dataclasses import dataclass, field

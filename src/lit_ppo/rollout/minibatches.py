@@ -28,7 +28,7 @@ def minibatches(rollout: Batch, count: int, length: int, generator: torch.Genera
     length = math.ceil(length / rollout.memory_every) * rollout.memory_every
     flat, indices, active, starts = _chunks(rollout, length, generator)
     count = min(count, indices.shape[1])
-    # A call costs more than a small copy, so n minibatches are gathered at once, as [n, length, M].
+    # Indexing has a high overhead for each call, so n minibatches are gathered at once, as [n, length, M].
     memory = 0 if flat.memory is None else flat.memory[0].nbytes * indices.shape[1]
     at_once = max(count * GATHERED_AT_ONCE // sum((part.nbytes for part in flat.step.obs.values()), memory), 1)
     for start, n, width in _blocks(indices.shape[1], count, at_once):
@@ -40,8 +40,8 @@ def minibatches(rollout: Batch, count: int, length: int, generator: torch.Genera
         divisors = stack_ranks(is_active.sum((1, 2))).float().mean(0)
         divisor = torch.where(divisors > 0, divisors, 1.0)[:, None, None]
         batches = unstack(_select(flat, index, is_active, start_of, divisor))
-        # One of several actor-critics skips a batch with no active step, since momentum would move it even without a
-        # gradient. A lone one cannot skip, or an epoch might have no step at all.
+        # A team skips a batch with no active step, since momentum would move its weights even with a zero gradient. A
+        # single agent never skips, or an epoch might have no gradient step at all.
         yield from compress(batches, divisors.tolist() if rollout.step.team else [True] * n)
 
 
@@ -58,8 +58,10 @@ def current_log_prob(policy: Policy, rollout: Batch, length: int, value_batch_si
 
 
 def _chunks(rollout: Batch, length: int, shuffle: torch.Generator | None) -> tuple[Batch, Tensor, Tensor, Tensor]:
-    """Return the rollout as [T x B], the [length, chunks] indices into that, which of them are active, and the
-    [1, chunks] indices into its memory.
+    """Flatten the rollout to [T x B], and cut it into chunks.
+
+    Returns the flat rollout, the [length, chunks] indices of the chunks' steps, whether each of those is active, and
+    the [1, chunks] indices of the chunks' memory.
 
     A stream's last chunk is padded with inactive repeats of its last step.
     """
@@ -72,7 +74,7 @@ def _chunks(rollout: Batch, length: int, shuffle: torch.Generator | None) -> tup
     flat, chunks = map_tensors(lambda tensor: tensor.flatten(0, 1), rollout), math.ceil(steps / length) * streams
     order = torch.arange(chunks) if shuffle is None else torch.randperm(chunks, generator=shuffle)
     order = order.to(flat.loss_weight.device)
-    if length == 1:  # the same in a quarter of the calls
+    if length == 1:  # a fast path, with the same result as below
         return flat, order[None], flat.step.active[order][None], order[None]
     time = order // streams * length + torch.arange(length, device=order.device)[:, None]
     indices = time.clamp(max=steps - 1) * streams + order % streams
@@ -99,7 +101,7 @@ def _select(flat: Batch, index: Tensor, active: Tensor, starts: Tensor, divisor:
 
 
 def count_minibatches(steps: int, streams: int, length: int, count: int, size: int | None) -> int:
-    """Count a pass's minibatches: `count`, unless `size` gives the most steps in one."""
+    """Return the number of minibatches in a pass: `count`, or as many as are needed for at most `size` steps each."""
     chunks = math.ceil(steps / length) * streams
     if size is not None:
         if size < length:

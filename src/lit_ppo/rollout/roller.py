@@ -29,13 +29,13 @@ class Roller:
     """Steps a Gymnasium vector env, in any reset mode, and keeps memory and unfinished episodes between calls.
 
     Args:
-        envs: The vector env. It is reset before the first step, and is the caller's to close. If it gives tensors,
-            they stay tensors, and it is given its actions as tensors on its own device.
+        envs: The vector env. It is reset before the first step, and the caller must close it. If it returns tensors,
+            they stay tensors, and it gets its actions as tensors on its own device.
         policy: `(step, memory, **kwargs) -> (action, memory, extras)`, called without gradients. The action goes to
             the envs as it is: a [B, ...] tensor or array, or a dict of them by path. The policy clears its own memory
             where `step.first` is true. Extras are None, or a dict, nested or not, of values to record at each step.
         seed: For the first reset; env i gets `seed + i`.
-        memory: The policy's first memory.
+        memory: The policy's initial memory.
         device: Where steps and segments are put.
         window: How many episodes `episodes.recent` holds.
         per_env: Also record each env's episodes in `episodes.per_env`.
@@ -44,7 +44,7 @@ class Roller:
 
     Attributes:
         vector_steps: Calls of the vector env's `step`.
-        env_steps: Real transitions, summed over the envs.
+        env_steps: Transitions, summed over the envs. A step that only resets an env does not count.
         env_seconds: Time spent stepping and resetting the envs. It is not saved.
         reset_options: The `options` that the envs get at each reset from now on. They are saved.
         episodes: The count and the records of finished episodes.
@@ -103,7 +103,7 @@ class Roller:
         return self.roll(1, **kwargs)
 
     @torch.no_grad()
-    @contained("The policy")  # once for all steps, also for the env's warning filters
+    @contained("The policy")  # entered once for all steps; it also covers the env's warning filters
     def roll(self, steps: int, /, **kwargs: Any) -> Segment:
         """Take `steps` steps in each env. Keyword arguments go to the policy."""
         if not self._started:
@@ -151,7 +151,9 @@ class Roller:
                 infos[key][t, 0], infos[key][t, 1] = values
             if ending is not None:
                 is_shown = bool(ending.obs)
-                for name in obs.keys() - ending.obs.keys():  # the next episode's first would give a wrong value
+                # The env gave no final observation, so repeat the previous one. The next episode's first observation
+                # would give a wrong bootstrap value.
+                for name in obs.keys() - ending.obs.keys():
                     ending.obs[name] = obs[name][t, ending.index]
                 if is_shown:
                     check_last_observations(envs, ending, terminated[t], self.vector_steps)
@@ -185,7 +187,7 @@ class Roller:
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Go on in mid-episode. Raise `CannotRestore` if the envs cannot be replayed."""
+        """Resume in mid-episode. Raise `CannotRestore` if the envs cannot be replayed to the saved state."""
         self._started, self.reset_options = False, unpack(state["reset_options"])
         self._envs.reset_options = self.reset_options
         self._envs.restore(state["envs"])
@@ -196,7 +198,7 @@ class Roller:
         self.episodes.load_state_dict(state["episodes"])
 
     def _count(self, reward: Array, active: Array, infos: dict, endings: dict[int, Ending], before: int) -> None:
-        """Add the segment to the episodes' totals. They are on the host, so it is copied there once, as a whole."""
+        """Add the segment to the episode statistics, with one copy from the device to the host."""
         steps = torch.stack([torch.as_tensor(part) for part in (reward, active)], dim=1)
         on_host: Any = map_tensors(lambda part: part.numpy(force=True), (steps, infos))  # type: ignore[arg-type,return-value]
         self.episodes.add(*on_host, endings, before)  # type: ignore[call-arg]
@@ -219,7 +221,7 @@ def _blank(layout: Layout, shape: tuple[int, ...], arrays: NumPyArrays | TorchAr
 
 
 def _last_observations(obs: dict[str, Array], endings: dict[int, Ending]) -> dict[str, Array]:
-    """Return them as [K, ...]. The segment's own `obs` give the shapes and dtypes, since K may be 0."""
+    """Return the final observations as [K, ...]. `obs` supplies the shapes and dtypes, since K may be 0."""
     each = [ending.obs for ending in endings.values()]
     return {
         name: library_of(part).concatenate([part[0, :0], *(own[name] for own in each)]) for name, part in obs.items()

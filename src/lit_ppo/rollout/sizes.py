@@ -38,7 +38,7 @@ def bytes_per_replayed_step(policy: Policy, chunk_length: int) -> int:
 
 
 def check_replay_fits(key: str, capacity: int, step_bytes: int, replays: int = 1) -> None:
-    """Refuse a replay that would not fit in memory. Count all ranks' `replays`: rank 0 holds them while it saves."""
+    """Refuse a replay that would not fit in memory. All ranks' `replays` count, since rank 0 gathers them to save."""
     memory, whose = memory_limit()
     size, limit = (step_bytes + BYTES_PER_SLOT) * capacity * replays, memory // COPIES_WHILE_SAVING
     if size > limit:
@@ -50,6 +50,7 @@ def check_replay_fits(key: str, capacity: int, step_bytes: int, replays: int = 1
 
 
 def longest_episode(step_bytes: int, num_envs: int) -> int:
+    """Return the longest episode that `data.whole_episodes` can hold in memory."""
     return min(LONGEST_EPISODE, memory_limit()[0] // 2 // (COPIES_WHILE_QUEUEING * step_bytes * num_envs))
 
 

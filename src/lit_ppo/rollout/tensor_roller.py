@@ -1,4 +1,4 @@
-"""Rolling a `TensorEnv` several steps at a time, in a function that never waits for a value and so can be compiled."""
+"""Stepping a `TensorEnv` several steps at a time, in a function that has no host sync and so can be compiled."""
 
 import operator
 from collections.abc import Callable
@@ -22,7 +22,7 @@ from lit_ppo.rollout.roller import Roller
 from lit_ppo.support.errors import BadInput, count
 from lit_ppo.support.imports import contained
 
-BLOCK = 8  # steps in one call. A graph holds each, so more would take longer to compile
+BLOCK = 8  # steps in one call; they are unrolled, so more would take longer to compile
 
 
 class Steps(NamedTuple):
@@ -37,11 +37,12 @@ class Steps(NamedTuple):
 class TensorRoller(Roller):
     """Gives the segments that a `Roller` would, but checks and counts the steps only once all are taken.
 
-    Any policy other than a plain `Actor`, such as a rollout source's function around one, is stepped as by a `Roller`.
+    Only a plain `Actor` takes this path. Any other policy, such as a rollout source's wrapper around one, is stepped
+    one step at a time, as in `Roller`.
     """
 
     envs: TensorEnvs
-    call: Callable[..., Any] = operator.call  # `model.compile` puts its own here
+    call: Callable[..., Any] = operator.call  # `model.compile` replaces it with a compiled call
 
     def __init__(self, envs: TensorEnvs, policy: Callable, **options: Any) -> None:
         super().__init__(envs, policy, **options)
@@ -72,7 +73,7 @@ class TensorRoller(Roller):
         step, action, extras, result = _join(blocks)
         step = step._replace(obs=self._envs.read(self._obs.unflatten(step.obs), steps, self.num_envs))
         result = result._replace(final_obs=self._envs.read(self._obs.unflatten(result.final_obs), steps, self.num_envs))
-        self._extras.flatten({name: part[0] for name, part in extras.items()})  # it refuses names that are taken
+        self._extras.flatten({name: part[0] for name, part in extras.items()})  # only to refuse reserved names
         with full_precision(self.device):
             self._envs.show(*envs.present(), first)
         ended = result.terminated | result.truncated
@@ -89,7 +90,7 @@ class TensorRoller(Roller):
         return Segment(*columns, start_memory, final_step, deepcopy(self.memory))  # type: ignore[call-arg]
 
     def _take_steps(self, actor: Actor, state: State, first: Tensor, memory: Any, draws: Any, noise: list) -> tuple:
-        """Act and step once for each entry of `noise`. Return where that ends, and the [steps, B, ...] records."""
+        """Act and step once for each entry of `noise`. Return the new state, `first`, the memory and the records."""
         envs, records = self.envs, []
         for t, own_noise in enumerate(noise):
             with full_precision(self.device):  # mixed precision is for the policy, not for the physics
@@ -112,7 +113,7 @@ class TensorRoller(Roller):
         return state, first, memory, _join(records)
 
     def _check(self, step: Any, result: Transition) -> None:
-        """Look at all steps at once. Only after a fault go through them in turn, to name the first."""
+        """Check all steps at once. If that finds a fault, go through them in order to report the first."""
         layout, masks, convert = self._envs.observations, self._envs.masks.layout, self._envs.arrays.convert
         ended, is_cut = result.terminated | result.truncated, result.truncated & ~result.terminated
         shown = {name: part[is_cut] for name, part in result.final_obs.items() if layout.has_ranges}

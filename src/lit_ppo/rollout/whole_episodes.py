@@ -24,10 +24,12 @@ STEP_FIELDS = [name for name in Segment._fields if name not in (*BOUNDARY_FIELDS
 
 
 class WholeEpisodes(RolloutSource):
-    """Wraps another source. Ranks collect different numbers of steps, so nothing here may use a collective.
+    """Wraps another rollout source, so that only finished episodes are trained on.
+
+    Ranks collect different numbers of steps, so nothing here may use a collective.
 
     Args:
-        size: The steps that an epoch takes.
+        size: The number of steps that an epoch trains on.
         longest: The length at which an unfinished episode is an error.
         value_batch_size: The most steps that go through the network at once.
         chunk_length: The steps in a chunk, since a large memory is stored once for each.
@@ -41,9 +43,9 @@ class WholeEpisodes(RolloutSource):
         self.size, self.longest = size, longest
         self.value_batch_size, self.chunk_length = value_batch_size, chunk_length
         self.assembler, self._used_steps = EpisodeAssembler(), 0
-        # For each actor-critic, [N, its agents]: episode after episode, in the order in which they ended.
+        # The queue: for each actor-critic, [N steps, its agents] of episodes in the order in which they ended.
         self.ready: dict[str, Batch] | None = None
-        self.memory: Tensors = {}  # from before the queue's first step, if that of each step is not recorded
+        self.memory: Tensors = {}  # the state before the queue's first step, for a large memory
 
     @property
     def env_steps(self) -> int:

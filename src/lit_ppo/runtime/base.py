@@ -1,4 +1,4 @@
-"""What ties `PPO` to Lightning, in a way that survives a subclass whose hooks do not call `super()`."""
+"""The base class that ties `PPO` to Lightning. It works even if a subclass's hooks do not call `super()`."""
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -24,14 +24,14 @@ from lit_ppo.support.errors import BadInput
 
 
 class BaseModule(LightningModule):
-    """The `Lifecycle` callback does what would otherwise be in hooks, so a subclass may override any of them."""
+    """Leaves the bookkeeping to the `Lifecycle` callback, so that a subclass may override any of Lightning's hooks."""
 
     policy: Policy  # built once the spaces are known
     build: Callable[[Any], None]
     clip_range: float
     is_finished = False  # whether the last fit reached its end, rather than pausing
-    _changed_for_training: Sequence[str] = ()  # by the code that trained the weights which were last loaded
-    _reported: frozenset[str] = frozenset()  # what a save has already said cannot be resumed
+    _changed_for_training: Sequence[str] = ()  # the parts that the loaded weights' training code had changed
+    _reported: frozenset[str] = frozenset()  # the warnings that earlier saves have given
 
     def __init__(self, compiles: bool) -> None:
         super().__init__()
@@ -70,7 +70,7 @@ class BaseModule(LightningModule):
         return self.clip_range
 
     def adopt(self, weights: dict[str, nn.Parameter]) -> None:
-        """Train and save the weights of the datamodule's plug-ins. They keep any values from an earlier fit."""
+        """Register the weights of the datamodule's plug-ins, to be trained and saved. Keep an earlier fit's values."""
         earlier = getattr(self, "source_weights", {})
         self.source_weights = nn.ParameterDict({name.replace(".", "/"): weight for name, weight in weights.items()})
         for name, weight in self.source_weights.items():
@@ -85,7 +85,7 @@ class BaseModule(LightningModule):
         return building.make_agent(deepcopy(self.policy).cpu())
 
     def log(self, name: str, value: Any, prog_bar: bool = False, logger: Any = None, *args: Any, **kwargs: Any) -> None:
-        """Log as in Lightning. In a fit, the value reaches the loggers in the epoch's row, so they have one x axis."""
+        """Log as in Lightning. In a fit, the value is sent with the epoch's other metrics, so all share one x axis."""
         if self._trainer is not None and self.trainer.state.fn == "fit":
             self.epoch_log.is_due[name], logger = logger is not False, False
             kwargs["batch_size"] = kwargs.get("batch_size") or 1  # Lightning cannot read it from a `Batch`
@@ -122,7 +122,8 @@ def _take_monitors(hook: Callable, model: BaseModule) -> Any:
 
 
 def _save(hook: Callable, model: BaseModule, checkpoint: dict[str, Any]) -> None:
-    # A subclass's forward hooks may change the actions. Those on a plain PPO are taken to only watch.
+    """Add lit_ppo's entries to a checkpoint, call the subclass's hook, and warn of state that cannot be resumed."""
+    # A subclass's forward hooks may change the actions. Hooks on a plain PPO are assumed to be read-only.
     policy = building.policy_config(model.policy, with_hooks=type(model).__module__ != "lit_ppo.module")
     checkpoints.add_entries(checkpoint, policy, model, data := model.trainer.datamodule)  # type: ignore[attr-defined]
     hook(model, checkpoint)
@@ -139,6 +140,7 @@ def _save(hook: Callable, model: BaseModule, checkpoint: dict[str, Any]) -> None
 
 
 def _load(hook: Callable, model: BaseModule, checkpoint: dict[str, Any]) -> None:
+    """Migrate and check a checkpoint, and build the policy that its weights will be loaded into."""
     damage.check_format(checkpoint)
     migrate(checkpoint)
     model.build(building.spec_from_dict(checkpoint["policy"]["spec"]))

@@ -57,7 +57,7 @@ def make_agent(policy: Policy, env: Any = None) -> Agent:
 
 
 def policy_config(policy: Policy, with_hooks: bool = True) -> dict[str, Any]:
-    """Return what `policy_from_config` needs as plain data, and the parts that it could not rebuild."""
+    """Return what `policy_from_config` needs as plain data, and list the parts that it could not rebuild."""
     built, now = getattr(policy, "as_built", {}), _structure(policy)
     changed = [name for name in built | now if built.get(name) != now.get(name) or now[name] == "replaced"]
     changed = [name for name in changed if with_hooks or not name.startswith("the hooks")]
@@ -67,7 +67,7 @@ def policy_config(policy: Policy, with_hooks: bool = True) -> dict[str, Any]:
 
 
 def policy_from_config(saved: dict[str, Any]) -> Policy:
-    with torch.random.fork_rng(devices=[]):  # saved weights replace these, so leave the caller's stream alone
+    with torch.random.fork_rng(devices=[]):  # so that initialising the weights does not move the caller's generator
         policy = build_policy(spec_from_dict(saved["spec"]), _config(saved))
     restore_plugins(policy, saved)
     return policy
@@ -104,7 +104,7 @@ def check_unchanged(checkpoint: dict[str, Any]) -> None:
 
 
 def check_changes_repeated(policy: Policy, changed: Sequence[str]) -> None:
-    """Refuse to act with loaded weights until the code has changed the same parts as it did for training."""
+    """Refuse to act with loaded weights if training changed a part of the policy and loading did not."""
     if changed and (missing := sorted({*changed} - {*policy_config(policy)["changed"]})):
         raise BadInput(
             f"The code that trained these weights changed {missing[0]}, but loading them did not. Make that change "
@@ -170,7 +170,10 @@ def _settings(config: PolicyConfig) -> dict[str, Any]:
 
 
 def _structure(policy: Policy) -> dict[str, str]:
-    """Describe each part by its class, sizes and hooks. A critic does not act, so only its weights must fit."""
+    """Describe each part by its class, sizes and hooks, so that later changes to the policy can be noticed.
+
+    A critic does not act, so only the shapes of its weights are described.
+    """
     parts = dict(policy.named_modules(prefix="policy"))
     parts |= {f"the head of {name}": head for own in policy.actor_critics.values() for name, head in own.heads.items()}
     structure = {}
@@ -184,7 +187,7 @@ def _structure(policy: Policy) -> dict[str, str]:
 
 
 def _has_replaced_method(part: nn.Module) -> bool:
-    """Return whether a method for acting was assigned to the instance, or from outside to one of our classes."""
+    """Return whether a method that acting uses was monkey-patched, on the instance or on a class of lit_ppo."""
     methods = {name: getattr(type(part), name) for name in ACTING_METHODS if hasattr(type(part), name)}
     modules = [method.__globals__["__name__"] for method in methods.values() if hasattr(method, "__globals__")]
     is_foreign = any(not module.startswith(("lit_ppo.", "torch.")) for module in modules)

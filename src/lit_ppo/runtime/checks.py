@@ -1,4 +1,4 @@
-"""What a fit needs of the Trainer and of DDP."""
+"""Checks of a fit's settings, and the adjustments that it needs to the Trainer and to DDP."""
 
 import logging
 from collections.abc import Iterable
@@ -30,7 +30,7 @@ def check_trainer(trainer: Any) -> None:
 
 
 def close_last_epoch(checkpoint: dict[str, Any]) -> None:
-    """Have Lightning resume with a whole new epoch. It would go on in mid-epoch, but a rollout is not saved."""
+    """Mark the checkpoint's epoch as complete. Lightning would resume in mid-epoch, but the rollout is not saved."""
     if loop := checkpoint.get("loops", {}).get("fit_loop"):
         epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
         if epochs["total"]["started"] > epochs["total"]["processed"] and not batches["is_last_batch"]:
@@ -57,7 +57,7 @@ def settings_of(data: Any) -> dict[str, Any]:
 
 
 def warn_if_settings_changed(data: Any, before: dict[str, Any]) -> dict[str, Any]:
-    """Return the present settings, so that each change is reported once."""
+    """Warn of settings that were changed during the fit. Return the current ones, so that each is reported once."""
     for key, value in (now := settings_of(data)).items():
         if value != before[key]:
             rank_zero_warning(f"data.{key} was changed during the fit. That has no effect until the next fit starts.")
@@ -76,7 +76,7 @@ def keep_own_buffers(trainer: Trainer) -> None:
 
 
 def share_buffers(trainer: Trainer, model: Any) -> None:
-    """Give every rank the buffers of rank 0, which are the ones that are saved. A plug-in's are saved for each rank."""
+    """Copy rank 0's buffers to every rank, since only those are saved. Plug-ins' buffers are saved for each rank."""
     if trainer.world_size > 1:
         per_rank = {id(buffer) for plugin in model.plugins.values() for buffer in plugin.buffers()}
         buffers = [buffer for buffer in model.buffers() if id(buffer) not in per_rank]
@@ -85,10 +85,10 @@ def share_buffers(trainer: Trainer, model: Any) -> None:
 
 
 def enable_find_unused_parameters(trainer: Trainer) -> None:
-    """Let steps leave weights unused. Lightning has no public way to allow that once the Trainer is built.
+    """Let DDP accept steps that leave weights unused. Lightning has no public setting for it on a built Trainer.
 
-    It also stops DDP from regrouping its gradients after a process's first step. From three ranks up that changes the
-    order of their sum, so a resumed run would round differently.
+    This also stops DDP from rebuilding its gradient buckets after a process's first step. With three or more ranks,
+    rebuilding changes the order of the all-reduce's sum, so a resumed run would round differently.
     """
     if isinstance(trainer.strategy, DDPStrategy):
         trainer.strategy._ddp_kwargs["find_unused_parameters"] = True

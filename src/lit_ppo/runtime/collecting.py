@@ -24,7 +24,7 @@ from lit_ppo.rollout.roller import Roller
 from lit_ppo.rollout.tensor_roller import TensorRoller
 from lit_ppo.rollout.whole_episodes import WholeEpisodes
 
-REPLAY_PATIENCE = 100_000  # the most env steps that a replay goes without a new episode before a warning
+REPLAY_PATIENCE = 100_000  # warn if no episode enters a replay for this many env steps
 REPLAY_KEYS = ("env", "env_kwargs", "wrappers", "gamma", "sign_rewards")  # what a replay's returns depend on
 
 
@@ -74,7 +74,7 @@ def build_roller(envs: VectorEnv, policy: Policy, info_keys: dict[str, str], dev
 
 
 def join_to_model(data: Any, model: Any, columns: tuple[str, ...], device: torch.device, chunk_length: int) -> None:
-    """Give the model the data side's weights and settings, and the collector all state that is saved for each rank."""
+    """Give the model the target settings and the sources' weights, and tell the collector what each rank saves."""
     collector = data.collector
     for plugin in collector.plugins.values():
         if isinstance(plugin, RolloutSource):

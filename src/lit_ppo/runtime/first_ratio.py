@@ -1,4 +1,4 @@
-"""Noticing a network that gives another distribution in the updates than it gave while acting."""
+"""A warning for a network whose outputs differ between training and evaluation mode, as with dropout."""
 
 from copy import deepcopy
 from typing import Any
@@ -16,15 +16,15 @@ TOLERANCE = 1e-4
 
 
 def warn_if_first_ratio_moves(policy: nn.Module, batch: Batch) -> None:
-    """Evaluate the batch as in an update and as in acting, and name the first layer whose outputs differ.
+    """Run the batch in training and in evaluation mode, and name the first layer whose outputs differ.
 
-    Both runs have the same weights, shapes and precision, so they round alike. They use a copy and leave the random
-    streams alone, so the fit's numbers do not change.
+    Both runs have the same weights, shapes and precision, so they round alike. They use a copy of the policy and
+    restore the random generators, so the check does not change the fit.
     """
     with isolate_rng(include_cuda=batch.log_prob.is_cuda):
         try:
             policy = deepcopy(policy)
-        except (TypeError, RuntimeError):  # a layer may hold a lock or a graph, and a notice must not stop the fit
+        except (TypeError, RuntimeError):  # some layers cannot be copied, and this check must not stop the fit
             return
         updating = _outputs(policy, batch)
         with evaluating(policy):
@@ -39,7 +39,7 @@ def warn_if_first_ratio_moves(policy: nn.Module, batch: Batch) -> None:
 
 def _find_cause(policy: nn.Module, batch: Batch) -> str:
     calls: list[tuple[nn.Module, list[Tensor]]] = []
-    for part in policy.modules():  # an inner layer returns first, and so comes first
+    for part in policy.modules():  # hooks fire as layers return, so inner layers come first
         part.register_forward_hook(lambda part, _, output: calls.append((part, _copies(output))))
     _outputs(policy, batch)
     middle = len(calls)
@@ -51,7 +51,7 @@ def _find_cause(policy: nn.Module, batch: Batch) -> str:
 
 
 def _outputs(policy: nn.Module, batch: Batch) -> list[Tensor]:
-    """Return the features too, since a new policy's output layer is so small that it hides a difference."""
+    """Return the log-probabilities, and the features too: a new policy's tiny output weights can hide a change."""
     output = policy(batch.step, batch.memory)
     return [part.detach()[batch.step.active] for part in (output.features, output.distribution.log_prob(batch.action))]
 

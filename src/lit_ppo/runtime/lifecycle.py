@@ -1,4 +1,7 @@
-"""The bookkeeping at each point of a fit: building, schedules, the epoch's row and the end of the run."""
+"""The bookkeeping of a fit: building, schedules, logging and the end of the run.
+
+An epoch's metrics are logged together, as one row of `metrics.csv`, so the code calls them its "row".
+"""
 
 import time
 from collections.abc import Iterator
@@ -28,7 +31,7 @@ CHECKS_AT_EPOCH_END = {EarlyStopping: "_check_on_train_epoch_end", ModelCheckpoi
 
 
 class Lifecycle(Callback):
-    """The Trainer's first callback, so that every other one sees this epoch's rates and this epoch's row."""
+    """Runs as the Trainer's first callback, so that the others see this epoch's learning rates and metrics."""
 
     _evaluation: Any  # the `Evaluation` of this fit, or None
 
@@ -36,7 +39,7 @@ class Lifecycle(Callback):
         self._undo = ExitStack()  # puts back the settings that a fit changes
         self._has_unsent_row = False  # whether the loggers still wait for the last epoch's row
         self._has_checked_ratio = False
-        self._error: Exception | None = None  # of an evaluation or a video, until its epoch is saved
+        self._error: Exception | None = None  # from an evaluation or a video; raised once its epoch is saved
 
     def setup(self, trainer: Any, model: Any, stage: str) -> None:
         model.automatic_optimization = False
@@ -57,7 +60,7 @@ class Lifecycle(Callback):
                 self._change(callback, "logging_interval", "step")
         self._epochs_between_evaluations = trainer.check_val_every_n_epoch or 1
         if type(model).validation_step.__module__.startswith("lit_ppo."):
-            # Lightning would skip validation in an epoch that the KL stop cuts short. `Evaluation` takes its place.
+            # Lightning would skip validation in an epoch that `target_kl` cuts short. `Evaluation` takes its place.
             self._change(trainer, "limit_val_batches", 0)
             self._change(trainer, "check_val_every_n_epoch", 1)
 
@@ -71,7 +74,7 @@ class Lifecycle(Callback):
         self._plan_evaluation(trainer, model)
 
     def on_train_start(self, trainer: Any, model: Any) -> None:
-        # This callback refuses manual optimisation here, although `gradient_step` does accumulate.
+        # `GradientAccumulationScheduler` refuses manual optimisation in this hook, but `gradient_step` does accumulate.
         model.automatic_optimization = any(isinstance(own, GradientAccumulationScheduler) for own in trainer.callbacks)
 
     def on_train_epoch_start(self, trainer: Any, model: Any) -> None:
@@ -89,7 +92,7 @@ class Lifecycle(Callback):
             model.ewma.start()
 
     def on_train_batch_start(self, trainer: Any, model: Any, batch: Any, batch_idx: int) -> None:
-        # Callbacks that write to the loggers by themselves then do so once an epoch, at its env steps.
+        # Make callbacks that call the loggers directly do so once an epoch, with the env steps as the x axis.
         trainer.log_every_n_steps, self._batches = int(batch_idx == 0), batch_idx + 1
         if batch_idx == 0:
             trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.datamodule.history.env_steps
@@ -152,7 +155,7 @@ class Lifecycle(Callback):
 
     @contextmanager
     def saving_first(self, trainer: Any, what: str) -> Iterator[None]:
-        """Stop the fit if the block raises, as it must on all ranks, but raise only once the epoch has been saved."""
+        """If the block raises, stop the fit, and raise again once the epoch is saved. All ranks must raise together."""
         try:
             yield
         except Exception as error:
@@ -180,7 +183,7 @@ class Lifecycle(Callback):
             epoch_steps = data.num_envs * data.rollout_steps * trainer.world_size
             self._evaluation = Evaluation(self._epochs_between_evaluations * epoch_steps)
         if self._evaluation is not None and self._evaluation.episodes:
-            # These look only after an evaluation, as after Lightning's validation, so patience counts evaluations.
+            # Let these callbacks check only after an evaluation, so that their patience counts evaluations.
             flags = CHECKS_AT_EPOCH_END.items()
             self._waiting = [(own, flag) for own in monitoring for cls, flag in flags if isinstance(own, cls)]
             self._evaluation.is_monitored = len(monitoring) > len(self._waiting)
@@ -202,7 +205,7 @@ def close_epoch(trainer: Any) -> None:
 
 
 def _is_finished(trainer: Any) -> bool:
-    """Tell a run that is over, as after `EarlyStopping`, from one that a signal or a time limit has paused."""
+    """Return whether the run is over, as after `EarlyStopping`, rather than paused by a signal or a time limit."""
     if not trainer.should_stop or trainer.datamodule.progress >= 1:
         return trainer.should_stop
     is_out_of_time = any(isinstance(own, Timer) and (own.time_remaining() or 1) < 0 for own in trainer.callbacks)

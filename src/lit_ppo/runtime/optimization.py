@@ -1,4 +1,4 @@
-"""From a loss to new weights. Under manual optimisation, this does what Lightning's automatic kind would."""
+"""The backward pass, gradient clipping and the optimiser step, as Lightning's automatic optimisation would do them."""
 
 from collections.abc import Iterable
 from statistics import fmean
@@ -19,8 +19,9 @@ from lit_ppo.support.errors import BadInput
 class Optimization:
     """Accumulates, clips and steps, for any number of optimisers and schedulers.
 
-    Each group trains at its own rate times `model.learning_rate / reference`, where the reference is the value that
-    `model.learning_rate` had when the optimisers were made. So annealing and schedules multiply a user's own rates.
+    Each parameter group trains at its own rate times `model.learning_rate / reference`. The reference is the value that
+    `model.learning_rate` had when the optimisers were made. So annealing and schedules scale the rates that a user gave
+    the groups, rather than overwrite them.
     """
 
     def __init__(self, model: Any) -> None:
@@ -29,7 +30,7 @@ class Optimization:
         self.saved_reference: float | None = None
 
     def take_monitors(self, made: Any) -> Any:
-        """Take the metrics out of what `configure_optimizers` returned, since Lightning would drop them."""
+        """Remove and keep the schedulers' `monitor` entries, which Lightning ignores under manual optimisation."""
         if isinstance(made, list | tuple):
             return type(made)(map(self.take_monitors, made))
         if not isinstance(made, dict):
@@ -59,7 +60,7 @@ class Optimization:
             model.on_before_zero_grad(optimizer)
             if self._zeroes_itself:
                 model.optimizer_zero_grad(trainer.current_epoch, trainer.fit_loop.batch_idx, optimizer)
-            else:  # what `zero_grad` does, without its profiling, which takes ten times as long
+            else:  # the same as `zero_grad`, whose profiling hooks take ten times as long
                 for weight in _weights(optimizer.param_groups):
                     weight.grad = None
         batches = trainer.accumulate_grad_batches
@@ -68,7 +69,7 @@ class Optimization:
         self.accumulated += 1
 
     def clip(self, max_norm: float | None) -> Tensor | None:
-        """Clip all gradients as one vector, and return its norm from before. The Trainer's own setting comes first."""
+        """Clip all gradients as one vector, and return the unclipped norm. The Trainer's limit overrides `max_norm`."""
         limit, algorithm = self.trainer.gradient_clip_val, self.trainer.gradient_clip_algorithm
         if self._clips_itself:
             self._clip_by_hook(limit, algorithm)
@@ -79,7 +80,7 @@ class Optimization:
         scale: Any = 1.0 if self.scaler is None else self.scaler.scale(torch.ones_like(norm))
         norm = norm if self.scaler is None else norm / scale
         if self.trainer.gradient_clip_val and algorithm == "value":
-            for gradient in gradients:  # an overflow must stay one, for the scaler to skip the step
+            for gradient in gradients:  # keep infs, so that the loss scaler skips the step
                 gradient.copy_(gradient.clamp(-limit * scale, limit * scale).where(gradient.isfinite(), gradient))
         else:
             factor = (norm + 1e-6).reciprocal_().mul_(limit).clamp_(max=1.0)
@@ -91,7 +92,7 @@ class Optimization:
         """Call a subclass's `configure_gradient_clipping`, with any loss scale taken out of the gradients."""
         scaled, scale = ([], 1.0) if self.scaler is None else (_gradients(self._groups()), self.scaler.get_scale())
         if not all(gradient.isfinite().all() for gradient in scaled):
-            return  # an overflow must stay one, for the scaler to skip the step
+            return  # keep infs, so that the loss scaler skips the step
         for gradient in scaled:
             gradient.div_(scale)
         for optimizer in self.trainer.optimizers:
@@ -121,6 +122,7 @@ class Optimization:
         self.step_schedulers("step", trainer.global_step // len(self.optimizers))
 
     def scale_rates(self) -> None:
+        """Set each group's learning rate from its base rate and the current `model.learning_rate`."""
         now = float(self.model.learning_rate)
         for group in self._groups():
             base = base_of(group["lr"])
@@ -141,7 +143,7 @@ class Optimization:
                 self.model.lr_scheduler_step(config.scheduler, value)
 
     def used_rates(self) -> Row:
-        """Return the epoch's mean rate: of the first group, and of each group if they differ."""
+        """Return the first group's mean learning rate in this epoch, and each group's if they differ."""
         groups = self._groups()
         used, self._used = self._used or [[group["lr"] for group in groups]], []
         means = [fmean(rates) for rates in zip(*used, strict=False)]

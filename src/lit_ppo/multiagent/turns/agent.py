@@ -1,4 +1,4 @@
-"""A trained policy that plays any of a turn-based game's seats."""
+"""A trained policy that can move for any player of a turn-based game."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,7 +8,7 @@ from lit_ppo.multiagent.agent import Agents
 
 
 class Players(Agents):
-    """Give `act` the player whose turn it is. Each player's memory waits for its next turn, until `reset`."""
+    """Acts for the player whose turn it is. Each player's memory is kept between its turns, until `reset`."""
 
     def act(self, observation: Any, info: Any = None, deterministic: bool = True, state: Any = None) -> dict[Any, Any]:
         """Map `{player: observation}` and `{player: info}` to `{player: action}`."""
@@ -19,6 +19,6 @@ class Players(Agents):
         return actions
 
     def _is_last(self, observation: Any) -> bool:
-        """Look inside the dict, since a caller writes `{player: observation}` anew for each call."""
+        """Compare the dict's values, since a caller builds a new `{player: observation}` for each call."""
         last = self._last[0] if self._last else {}
         return all(player in last and last[player] is own for player, own in observation.items())

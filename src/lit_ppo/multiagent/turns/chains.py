@@ -1,7 +1,7 @@
-"""From the steps of a game to each player's chain of its own moves.
+"""Splitting the steps of a game into each player's own sequence of moves.
 
-A move's reward is all that the player gets until its next turn or its end, and it bootstraps from that next turn. Once
-a stream holds only its own moves, the estimators, the losses, the memory and the replay need know nothing of turns.
+A move's reward is all that the player gets until its next turn or the end of its game, and the move bootstraps from
+that next turn. Estimators, losses, memory and replay then see an ordinary single-agent stream.
 """
 
 from operator import itemgetter
@@ -21,14 +21,14 @@ FIELDS = ("step", "action", "extras", "reward", "terminated", "truncated", "info
 def own_moves(
     segment: Segment, waiting: Rows | None = None, min_length: int = 1, whole_games: bool = False
 ) -> tuple[Segment, Rows | None]:
-    """Return a segment of each stream's moves, and the moves that must wait for a later one.
+    """Return a segment of each stream's moves, and the moves whose outcome is not known yet.
 
     Streams differ in their number of moves. Each is padded at its end with inactive copies of its next turn, so its
     last move bootstraps from that. The last row is always padding.
 
     Args:
-        segment: One row for each step of the env. A stream is active where its player moved, but may be paid, or end,
-            at any row.
+        segment: One row for each step of the env. A stream is active where its player moved, but it may get a reward,
+            or end, at any row.
         waiting: What the call for the previous segment returned.
         whole_games: Whether a move waits for its game's end, rather than for the player's next turn.
     """

@@ -15,15 +15,18 @@ STANDARD_ERRORS = 2.0
 
 
 class Champion:
-    """Holds the best policy so far. A later one takes over unless it is clearly worse: near perfect play, or in a
-    game of luck, a few games cannot show that it is better."""
+    """Holds the best policy so far.
+
+    A later policy replaces it unless it is clearly worse. Near perfect play, or in a game of luck, a few games could
+    not show that the later one is better.
+    """
 
     def __init__(self) -> None:
         self.saved: dict[str, Any] | None = None
-        self.has_changed = False  # at the last challenge
+        self.has_changed = False  # whether the last challenger took over
 
     def challenge(self, policy: Policy, envs: VectorEnv, seeds: range, max_steps: int | None) -> float:
-        """Return the policy's mean return less its opponents'. Both sample, or their games might all be the same."""
+        """Play the best policy so far, and return the mean margin over it. Both sample, so that the games differ."""
         margins = [0.0]
         if self.saved is not None:
             opponent = frozen_copy(policy, self.saved)

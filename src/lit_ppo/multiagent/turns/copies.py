@@ -12,7 +12,7 @@ from lit_ppo.networks.policy import Policy
 
 
 def save_policy(policy: Policy) -> dict[str, Any]:
-    """Return a copy of all that decides its actions, including the attributes of its heads and memories."""
+    """Return a copy of the policy's weights, and of the attributes of its heads and memories."""
     attributes = {name: packed_attributes(part) for name, part in policy.named_modules() if isinstance(part, Plugin)}
     return {"weights": map_tensors(Tensor.cpu, deepcopy(dict(policy.state_dict()))), "attributes": attributes}
 

@@ -65,7 +65,7 @@ class TurnEnv(PettingZooEnv):
         env = self.pettingzoo_env
         self._mover, seen = self._remove_finished()
         listed = set() if self._mover is None else set(map(str, env.agents))
-        for name in self._playing - listed:  # one that is truncated with no final observation keeps its previous one
+        for name in self._playing - listed:  # a truncated player with no final observation keeps its last
             key = self._ids[name]
             is_truncated = name in seen or (env.truncations.get(key) and not env.terminations.get(key))
             if is_truncated and seen.get(name) is None:
@@ -90,7 +90,7 @@ class TurnEnv(PettingZooEnv):
     def _remove_finished(self) -> tuple[str | None, dict[str, Any]]:
         """Return who moves next, if anyone, and the final observations of the players who were truncated meanwhile.
 
-        A finished player leaves when the env selects it, as in PettingZoo's own loop, and is paid until then.
+        As in PettingZoo's own loop, a finished player is removed when the env selects it, and gets rewards until then.
         """
         env, final_obs = self.pettingzoo_env, dict[str, Any]()
         while True:

@@ -27,7 +27,7 @@ def has_rivals(spec: Any) -> bool:
 
 
 def against(opponent: Literal["random", "self"] | Policy, policy: Policy) -> MakePlayer:
-    """Return how `policy` plays its evaluation episodes. Only a turn-based game has an opponent."""
+    """Return the `Player` class for `policy`'s evaluation. Only a turn-based game has an opponent."""
     if opponent == "self" or not has_rivals(policy.spec):
         return Player
     return partial(Match, opponent=opponent if isinstance(opponent, Policy) else None)
@@ -44,10 +44,10 @@ def check_same_game(spec: Any, other: Any) -> None:
 
 
 class Match(Player):
-    """Gives the policy one seat in each game, by the game's seed, and the opponent the others.
+    """Lets the policy move for one player (its seat), chosen by the game's seed, and the opponent for the others.
 
     Args:
-        opponent: A policy, which is greedy if ours is, or None for a random player.
+        opponent: A policy, or None for a random player. `deterministic` applies to it too.
     """
 
     def __init__(self, policy: Policy, seeds: range, deterministic: bool, opponent: Policy | None) -> None:

@@ -59,7 +59,7 @@ class OpenSpielEnv(AECEnv):
         self.game_state.apply_action_with_legality_check(int(action))
         self._cumulative_rewards[self.agent_selection] = 0.0
         self._go_to_next_turn()
-        # `rewards()` would miss those that are paid between chance nodes.
+        # Use the change in the returns, since `rewards()` would miss rewards between chance nodes.
         before, self._paid = self._paid, self.game_state.returns()
         self.rewards = {agent: now - then for agent, now, then in zip(self.agents, self._paid, before, strict=True)}
         self._accumulate_rewards()

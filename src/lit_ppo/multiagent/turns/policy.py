@@ -11,11 +11,11 @@ from lit_ppo.multiagent.policy import MultiAgentPolicy
 
 
 class TurnPolicy(MultiAgentPolicy):
-    """Acts for every seat of every env in one batch. Only the mover's action is used, and only its memory moves on."""
+    """Acts for all players in one batch, but uses the action and the new memory only of the one whose turn it is."""
 
     @property
     def records_memory(self) -> bool:
-        """A large one is recorded too, since a player's moves are picked from among the game's steps."""
+        """Even a large memory is recorded, since each player's moves are later picked out of the game's steps."""
         return self.memory_shape is not None
 
     def act(self, step: Step, memory: Any, noise: dict | None = None) -> tuple[Tensors, Any, dict]:

@@ -30,9 +30,9 @@ class SelfPlayConfig:
     """Games against past policies. Setting it, or any of its keys, turns it on.
 
     Args:
-        share: The share of games in which the policy takes one seat, and a past policy the others.
+        share: The fraction of games in which the policy moves for one player, and a past policy for the others.
         pool_size: How many past policies are kept. The oldest is dropped first.
-        every_steps: Env steps between copies of the policy. By default a twentieth of the run.
+        every_steps: The env steps between copies of the policy into the pool. By default a twentieth of the run.
     """
 
     share: float = 0.2
@@ -56,7 +56,7 @@ class SelfPlay(RolloutSource):
 
     Attributes:
         pool: The past policies, by the env steps at which they were copied.
-        seats: [B]: the policy's seat in each env's game, or `ALL_SEATS`.
+        seats: [B]: the index of the player that the policy moves for in each env's game, or `ALL_SEATS`.
         opponents: [B]: the key of the past policy in the other seats.
     """
 
@@ -74,7 +74,7 @@ class SelfPlay(RolloutSource):
         self.seats, self.opponents = torch.full((2, self.roller.num_envs), ALL_SEATS)
 
     def collect(self, actor: Callable, steps: int) -> list[Segment]:
-        # Like every draw here, it comes from torch's own generator, which is seeded for each rank and epoch.
+        # All draws in this class use torch's global generator, which is seeded for each rank and epoch.
         opponent = list(self.pool)[int(torch.randint(len(self.pool), ()))] if self.pool else None
         episodes = self.roller.episodes.kept
         before, earlier = self.roller.vector_steps, len(episodes)

@@ -41,7 +41,7 @@ class Turns(RolloutSource):
         self.lengths: dict[str, int] = {}
 
     def collect(self, actor: Callable, steps: int) -> list[Segment]:
-        """Collect until some move is ready to be trained on. Ranks may differ in that, so nothing here may gather."""
+        """Collect until some move is ready to train on. Ranks may loop unequally often, so use no collective here."""
         while True:
             joint = self._collect(actor, steps)
             parts, length = self.policy.split({"": joint}), self.policy.spec.steps_per_stream(steps)
@@ -52,7 +52,7 @@ class Turns(RolloutSource):
     def select(self, rollouts: dict[str, Batch]) -> dict[str, Batch]:
         """Repeat the last row, which is padding, up to the longest rollout of any rank so far.
 
-        All ranks must cut theirs into the same minibatches, and a compiled loss is compiled again for each new shape.
+        All ranks need the same number of minibatches, and each new shape would make a compiled loss compile again.
         """
         lengths = gather({team: max(len(own.loss_weight), self.lengths.get(team, 0)) for team, own in rollouts.items()})
         for team, rollout in rollouts.items():
@@ -86,7 +86,7 @@ class Turns(RolloutSource):
 
     @torch.no_grad()
     def _log_prob(self, segment: Segment) -> Tensor:
-        """Return the moves' log-probabilities now, since the policy changes before those that wait are trained on."""
+        """Compute the moves' log-probabilities now, since the policy changes before a waiting move is trained on."""
         policy: Any = self.policy.teams[segment.step.team]
         log_prob = torch.zeros_like(segment.reward)
         for index in segment.step.active.nonzero().split(self.value_batch_size):
