@@ -146,7 +146,7 @@ class RolloutDataModule(LightningDataModule):
         self.multi_agent = section("data.multi_agent", MultiAgentConfig, multi_agent or {})
         self.critic_keys, self.actor_keys = _sorted_keys(critic_keys), _sorted_keys(actor_keys)
         if self.critic_keys and self.actor_keys:
-            raise BadInput("Set data.actor_keys or data.critic_keys, not both: each decides the other.")
+            raise BadInput("Set data.actor_keys or data.critic_keys, not both: the actor sees all but the critic_keys.")
         autoreset = autoreset and choice("data.autoreset", autoreset, get_args(Autoreset))
         self.info_keys = check_info_keys(info_keys)
         start_method = start_method and choice("data.start_method", start_method, get_all_start_methods())

@@ -57,5 +57,5 @@ def _from_factory(factory: Callable[..., Any], named: list, arguments: dict[str,
     while isinstance(first, list | tuple | dict) and first:
         first = first.get("optimizer") if isinstance(first, dict) else first[0]
     if not isinstance(first, Optimizer):
-        raise BadInput(f"model.optimizer gave a {type(made).__name__}, and no torch optimiser.")
+        raise BadInput(f"model.optimizer gave a {type(made).__name__}, which holds no torch optimiser.")
     return made

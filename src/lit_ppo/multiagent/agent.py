@@ -44,9 +44,8 @@ class Agents(Agent):
         """Return a value for each agent in `observation`. A central critic needs `state=env.state()`, if it exists."""
         seen = self._by_name(observation)
         step = self._step(self._joined(seen, set(seen), state))
-        values = self._value(step, self._is_last(observation), [name for name in step.obs if name.startswith(AGENTS)])[
-            0
-        ].tolist()
+        compared = [name for name in step.obs if name.startswith(AGENTS)]
+        values = self._value(step, self._is_last(observation), compared)[0].tolist()
         return {agent: values[self._joint.agents.index(str(agent))] for agent in observation if str(agent) in seen}
 
     def _is_last(self, observation: Any) -> bool:

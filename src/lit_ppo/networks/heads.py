@@ -118,7 +118,7 @@ def describe_wide_bounds(policy: Policy) -> str | None:
                     f"The action {name!r}{f' of {team}' if team else ''} has the bounds {low:g} and {high:g}, and the "
                     "first actions spread over all of that. If the bounds stand for no limit, little will be learned: "
                     "start a new run with --model.network.action_scale 1, or the size of a typical action. If the "
-                    f"whole range is meant, {scaler.radius[stretched].max():g} keeps it and ends this warning."
+                    f"whole range is meant, set it to {scaler.radius[stretched].max():g} to silence this warning."
                 )
     return None
 

@@ -16,11 +16,11 @@ def describe_reward_scale(low: float, high: float, normalize_rewards: bool, norm
     if 0 < size < 1e-4 or size > LARGEST:  # beyond what data.normalize_rewards can scale
         return f"{text} That scale is too {'large' if size > 1 else 'small'} to learn from. Rescale them {WHERE}"
     if 0 < size < 1e-3 and not normalize_rewards:
-        return f"{text} The critic's own noise hides that scale. Start a new run with data.normalize_rewards true."
+        return f"{text} That is smaller than the critic's noise. Start a new run with data.normalize_rewards true."
     if size > 1000 and not (normalize_rewards or normalize_values):
         return f"{text} At that scale the critic's loss swamps the policy's. Set model.normalize_values to true."
     if 0 < high - low < size / 50:
-        return f"{text} The critic's errors hide differences that small beside their offset. Subtract it {WHERE}"
+        return f"{text} They vary too little for their size to be learned from. Subtract their offset {WHERE}"
     return None
 
 

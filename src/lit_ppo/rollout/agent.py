@@ -78,7 +78,9 @@ class Agent:
             names = map(self._shown, missing)
             raise BadInput(f"The value needs all that the critic sees: {', '.join(dict.fromkeys(names))}.")
         if self._critic_missed_a_step:
-            raise BadInput("The critic has memory, so for a value, each `act` of the episode needs all that it sees.")
+            raise BadInput(
+                "The critic has memory, so to get a value, each `act` of the episode needs all of the critic's inputs."
+            )
         if is_same_object and self._last:
             _, last, memory = self._last
             if all(torch.equal(part, step.obs[name]) for name, part in last.obs.items() if name in compared):

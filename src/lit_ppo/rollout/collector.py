@@ -168,7 +168,7 @@ def collect_from(source: RolloutSource, actor: Callable, steps: int) -> list[Seg
 
 def _warn_if_lost(name: str, key: str, saved: list[dict[str, Any]]) -> None:
     if key not in saved[0]:
-        log.warning(f"The {name} starts empty: this checkpoint has none. Of a run's own, only last.ckpt holds it.")
+        log.warning(f"The {name} starts empty: this checkpoint has none. In a run's folder, only last.ckpt holds it.")
     elif len(saved) != world_size():
         fate = "are dropped" if len(saved) > world_size() else "start empty"
         log.warning(f"Each rank has its own {name}, so those from rank {min(len(saved), world_size())} on {fate}.")

@@ -47,7 +47,7 @@ def make_agent(policy: Policy, env: Any = None) -> Agent:
         warn_if_unused(policy.wrapper_states, freeze(env, policy.wrapper_states))
     elif names := changing_observations(policy.wrapper_states):
         warnings.warn(
-            f"This policy was trained with the wrapper {names}, and may act otherwise without its state. Wrap your env "
+            f"This policy was trained with the wrapper {names}, and may act differently without its state. Wrap your env "
             "as in training, and call load_agent(path, env=env) to give it that state.",
             stacklevel=3,
         )
@@ -99,7 +99,7 @@ def check_unchanged(checkpoint: dict[str, Any]) -> None:
         name = checkpoint["model_class"]
         raise BadInput(
             f"The code that trained this checkpoint changed {changed[0]} in a way that a file cannot carry. Use "
-            f"{name}.load_from_checkpoint(path).agent() beside that code, or make the change under model.network."
+            f"{name}.load_from_checkpoint(path).agent() with that code, or make the change under model.network."
         )
 
 

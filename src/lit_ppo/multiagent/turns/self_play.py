@@ -46,7 +46,7 @@ class SelfPlayConfig:
 
     def check(self, spec: Any) -> None:
         if not has_rivals(spec):
-            raise BadInput("data.self_play needs a turn-based game with two or more players, and data.env is none.")
+            raise BadInput("data.self_play needs a turn-based game with two or more players, but data.env is not one.")
 
 
 class SelfPlay(RolloutSource):
