@@ -47,8 +47,8 @@ def make_agent(policy: Policy, env: Any = None) -> Agent:
         warn_if_unused(policy.wrapper_states, freeze(env, policy.wrapper_states))
     elif names := changing_observations(policy.wrapper_states):
         warnings.warn(
-            f"This policy was trained with the wrapper {names}, and may act differently without its state. Wrap your env "
-            "as in training, and call load_agent(path, env=env) to give it that state.",
+            f"This policy was trained with the wrapper {names}, and may act differently without its state. Wrap your "
+            "env as in training, and call load_agent(path, env=env) to give it that state.",
             stacklevel=3,
         )
     if isinstance(policy, TurnPolicy):
