@@ -27,8 +27,8 @@ class Agents(Agent):
     def act(self, observation: Any, info: Any = None, deterministic: bool = True, state: Any = None) -> dict[Any, Any]:
         """Return an action for each agent in `observation`, except one whose mask allows nothing.
 
-        An env also shows the agents that have just ended, so give only those in `env.agents`. `state` is needed only to
-        update the memory of a critic that sees `env.state()`.
+        An env also returns observations for agents that have just finished, so pass only those in `env.agents`. `state`
+        is needed only to update the memory of a critic that sees `env.state()`.
         """
         seen, infos = self._by_name(observation), by_name(info or {})
         masks = self._joint.agent_masks(seen, as_infos(infos[KEY]) if KEY in infos else infos, seen)
@@ -44,9 +44,8 @@ class Agents(Agent):
         """Return a value for each agent in `observation`. A central critic needs `state=env.state()`, if it exists."""
         seen = self._by_name(observation)
         step = self._step(self._joined(seen, set(seen), state))
-        values = self._value(step, self._is_last(observation), [name for name in step.obs if name.startswith(AGENTS)])[
-            0
-        ].tolist()
+        compared = [name for name in step.obs if name.startswith(AGENTS)]
+        values = self._value(step, self._is_last(observation), compared)[0].tolist()
         return {agent: values[self._joint.agents.index(str(agent))] for agent in observation if str(agent) in seen}
 
     def _is_last(self, observation: Any) -> bool:

@@ -51,7 +51,8 @@ class Agent:
     def value(self, observation: Any) -> float:
         """Return the critic's estimate of the discounted return, in raw reward units. It leaves the memory alone.
 
-        It may be called before or after `act`: the object that `act` last got, unchanged, is still that step.
+        It may be called before or after `act`. If it is given the same, unchanged object that `act` last got, it uses
+        the memory from before that action.
         """
         step = self._step(observation)
         # Python shares small ints, so there the same object may well be a new step.
@@ -77,7 +78,9 @@ class Agent:
             names = map(self._shown, missing)
             raise BadInput(f"The value needs all that the critic sees: {', '.join(dict.fromkeys(names))}.")
         if self._critic_missed_a_step:
-            raise BadInput("The critic has memory, so for a value, each `act` of the episode needs all that it sees.")
+            raise BadInput(
+                "The critic has memory, so to get a value, each `act` of the episode needs all of the critic's inputs."
+            )
         if is_same_object and self._last:
             _, last, memory = self._last
             if all(torch.equal(part, step.obs[name]) for name, part in last.obs.items() if name in compared):
