@@ -107,13 +107,17 @@ def test_a_pages_commands_run_at_a_small_size(page):
 
 
 def test_the_way_from_ones_own_env_to_a_figure_works_in_an_empty_folder():
-    run(["bash", "-c", RECORDERS + blocks("docs/experiments.md", "sh")[0]], env=os.environ | {"LIT_PPO": str(ROOT)})
+    run(["bash", "-c", RECORDERS + blocks("docs/experiments.md", "sh")[0]])
+    shutil.copy(ROOT / "examples/own_env.py", ".")
+    start = Path("start.yaml")
+    start.write_text(re.sub(r"env: [^,]+", "env: own_env.Reach", start.read_text()))  # as the page says to
     small = "--data.total_steps 64 --data.rollout_steps 8 --evaluation.episodes 1 --wandb.mode disabled"
     tune, sweep, report = (line.removeprefix("-m lit_ppo") for line in Path("calls").read_text().splitlines())
     for call in (f"{tune} {small} --trials 2 --fresh_seeds 1", f"{sweep} {small}", report):
         cli(call)
     assert Path("report/curves.pdf").read_bytes().startswith(b"%PDF")
     text = Path("report/report.md").read_text()
+    assert "own_env.Reach" in Path("tuning/best.yaml").read_text()
     assert re.search(r"\| Default \| 5 \| .* \| baseline \|.*\n\| Tuned \| 5 \| .* \| (higher|lower|too close)", text)
 
 
