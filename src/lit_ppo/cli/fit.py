@@ -103,6 +103,11 @@ class Fit(ConfiguredCLI):
             if options[key] != default:
                 raise BadInput(f"trainer.{key} breaks resuming. Use data.total_steps, or trainer.max_epochs to pause.")
 
+        if any(map(_stops_in_mid_epoch, _as_list(self.run_config["trainer"]["callbacks"]))):
+            raise BadInput(
+                "trainer.callbacks: Timer would stop in the middle of an epoch, which breaks resuming. "
+                "Use trainer.max_time instead, or set the Timer's interval to epoch."
+            )
         options["accelerator"] = devices.choose_accelerator(options, self.model, self.datamodule)
         self.plugins = launchers.with_environment(_as_list(options["plugins"]), options["num_nodes"])
 
@@ -212,6 +217,12 @@ class Fit(ConfiguredCLI):
 
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value] if value else []
+
+
+def _stops_in_mid_epoch(callback: dict[str, Any]) -> bool:
+    """Return whether this entry of `trainer.callbacks` is a `Timer` that checks its limit after each gradient step."""
+    is_timer, arguments = callback["class_path"] == "pytorch_lightning.callbacks.Timer", callback.get("init_args", {})
+    return is_timer and arguments["duration"] is not None and arguments["interval"] == "step"
 
 
 def _run_name(layers: list[tuple[dict[str, Any], str]]) -> str | None:

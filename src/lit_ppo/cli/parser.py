@@ -4,10 +4,14 @@ import json
 import os
 import re
 from argparse import ArgumentError
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import yaml
+from jsonargparse import set_dumper
 from pytorch_lightning import Trainer
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 
@@ -31,6 +35,17 @@ TRAINER_DEFAULTS = {
     "log_every_n_steps": 0,  # metrics are logged once an epoch
     "enable_model_summary": False,
 }
+CANNOT_SAVE = "has a default argument that YAML cannot hold. Give that argument a value in init_args"
+
+
+class _Dumper(yaml.SafeDumper):
+    """Writes a subclass of str, int or float as its plain value. The default `interval` of `Timer` is such an enum."""
+
+
+_Dumper.add_multi_representer(str, lambda dumper, value: dumper.represent_str(str.__str__(value)))
+_Dumper.add_multi_representer(int, lambda dumper, value: dumper.represent_int(int(value)))
+_Dumper.add_multi_representer(float, lambda dumper, value: dumper.represent_float(float(value)))
+set_dumper("yaml", partial(yaml.dump, Dumper=_Dumper, allow_unicode=True, sort_keys=False))
 
 
 def key_types(model_class: type = PPO, datamodule_class: type = RolloutDataModule) -> dict[str, Any]:
@@ -92,22 +107,22 @@ class ConfiguredCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         try:
-            self.config = parser.parse_args(args)
+            with _short_errors(CANNOT_SAVE):  # for --print_config
+                self.config = parser.parse_args(args)
         except ArgumentError as error:
             raise BadInput(_condense(str(error))) from error
         count("seed_everything", self.config.fit.seed_everything, 0, 2**32 - 1)
 
     def instantiate_classes(self) -> None:
-        try:
+        with _short_errors("cannot be made"):
             super().instantiate_classes()
-        except ValueError as error:  # jsonargparse wraps what a section that may be null raises
-            raise error.__cause__ if isinstance(error.__cause__, BadInput) else error from None
 
     def full_config(self, defaults: bool = False) -> dict[str, Any]:
         """Return every key with its value, or with its default, as plain data."""
         parser = self._parser("fit")
         config = parser.get_defaults() if defaults else self.config.fit
-        tree = json.loads(parser.dump(config, format="json", skip_none=False))
+        with _short_errors(CANNOT_SAVE):
+            tree = json.loads(parser.dump(config, format="json", skip_none=False))
         for section in ("data", "evaluation"):
             if "env_kwargs" in tree[section]:  # JSON would make the key 1 the text "1"
                 tree[section]["env_kwargs"] = deepcopy(config[section].env_kwargs)
@@ -115,9 +130,24 @@ class ConfiguredCLI(LightningCLI):
         return tree
 
 
+@contextmanager
+def _short_errors(problem: str) -> Iterator[None]:
+    """Unwrap jsonargparse's ValueError for a key with several types, which buries the cause and has no traceback."""
+    try:
+        yield
+    except ValueError as error:
+        if isinstance(error.__cause__, BadInput):
+            raise error.__cause__ from None
+        if not str(error).startswith("Does not validate"):
+            raise
+        message, _, given = str(error).partition("\nGiven value")
+        classes = " or ".join(re.findall(r"class_path='(.+?)'", given)) or "A value in the config"
+        reasons = [own for own in message.split("\n  - ")[1:] if not own.startswith(("Expected a", "Not a valid"))]
+        raise BadInput(_condense("\n".join([f"{classes} {problem}:", *reasons]))) from error
+
+
 def _condense(message: str) -> str:
-    """Shorten jsonargparse's message, which lists why each alternative of a type failed, to the key and three
-    reasons."""
+    """Keep the first line and three reasons of jsonargparse's message, which says why each allowed type failed."""
     lines = [" ".join(line.split()) for line in message.splitlines()]
     filler = re.compile(r"$|Subtypes|Given|Errors|Does not|- Expected a <class 'NoneType")
     reasons = [line.removeprefix("- ")[:200] for line in lines[1:] if not filler.match(line)]
