@@ -1,3 +1,4 @@
+import tracemalloc
 from pathlib import Path
 
 import pytest
@@ -21,6 +22,24 @@ def test_half_a_row_and_rows_past_a_step_are_dropped():
     Path("metrics.csv").write_text("env_steps,a\n10,1\n20,2\n3")
     assert MetricsFile(Path("metrics.csv")).rows() == [{"env_steps": "10", "a": "1"}, {"env_steps": "20", "a": "2"}]
     assert MetricsFile(Path("metrics.csv")).rows(up_to_step=10) == [{"env_steps": "10", "a": "1"}]
+
+
+@pytest.mark.parametrize("width", [1, 100_000])
+@pytest.mark.parametrize(
+    ("body", "step"), [("", 0), ("10,{0}", 0), ("10,{0}\n", 10), ("10,{0}\n20,{0}\n", 20), ("10,{0}\n20,{0}", 10)]
+)
+def test_the_last_step_is_that_of_the_last_complete_row(body, step, width):
+    assert MetricsFile(Path("metrics.csv")).last_step() == 0
+    Path("metrics.csv").write_text("env_steps,a\n" + body.format("1" * width))
+    assert MetricsFile(Path("metrics.csv")).last_step() == step
+
+
+def test_the_last_step_is_found_without_reading_the_whole_file():
+    Path("metrics.csv").write_text("env_steps,a\n" + "10,1\n" * 1_000_000 + "20,2\n")
+    tracemalloc.start()
+    step, (_, peak) = MetricsFile(Path("metrics.csv")).last_step(), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert step == 20 and peak < 1_000_000
 
 
 @pytest.mark.parametrize("name", ["a,b", 'a"b', "a\nb", "a\rb", "a\u2028b"])

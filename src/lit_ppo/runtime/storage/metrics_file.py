@@ -13,6 +13,7 @@ from lit_ppo.support.errors import BadInput
 log = logging.getLogger(__name__)
 
 ALWAYS = ("env_steps", "episode/return", "episode/length", "episode/cost", "eval/return", "ppo/explained_variance")
+TAIL_BYTES = 16_384  # `last_step` reads this much of the file's end, since a progress bar calls it every second
 
 
 class MetricsFile:
@@ -34,7 +35,9 @@ class MetricsFile:
 
     def last_step(self) -> int:
         """Return the env steps of the last complete row, or 0. It is safe to call while a run writes the file."""
-        lines = self._read().rsplit(b"\n", 2)
+        lines = self._read(last_bytes=TAIL_BYTES).rsplit(b"\n", 2)
+        if len(lines) < 3:  # the file has no row yet, or its rows are longer than that
+            lines = self._read().rsplit(b"\n", 2)
         steps = lines[1].partition(b",")[0] if len(lines) == 3 else b""
         return int(steps) if steps.isdigit() else 0
 
@@ -55,9 +58,14 @@ class MetricsFile:
         # If the file was cut while the row was being added, the next row finds that out.
         self._stamp = stamp if (stamp := _stamp_of(self.path))[:1] == (len(self._content),) else None
 
-    def _read(self) -> bytes:
+    def _read(self, last_bytes: int | None = None) -> bytes:
         try:
-            return self.path.read_bytes() if self.path.exists() else b""
+            if not self.path.exists():
+                return b""
+            with self.path.open("rb") as file:
+                if last_bytes:
+                    file.seek(max(file.seek(0, io.SEEK_END) - last_bytes, 0))
+                return file.read()
         except OSError as error:
             raise BadInput(f"{self.path} cannot be read: {error.strerror}.") from error
 
