@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from lit_ppo.support.errors import BadInput, one_line, suggestion
+from lit_ppo.support.errors import one_line, suggestion
 from lit_ppo.support.imports import arguments_of, contained, find_modules_in_working_directory, needs
 
 # The package that registers an id, by how the id starts. Atari's older ids have no prefix.
@@ -26,12 +26,6 @@ EXTRAS = {
 def is_id(name: str) -> bool:
     """Return whether the name is a Gymnasium id rather than a dotted path."""
     return "." not in name or ":" in name or "-" in name or name in gym.registry
-
-
-def check_installed(path: str) -> None:
-    package = path.partition(".")[0]
-    if package in ("mpe2", "pettingzoo") and importlib.util.find_spec(package) is None:
-        raise BadInput(f"data.env {path!r} cannot be made. {needs('multiagent')}")
 
 
 def make_single(name: str, num_envs: int, /, **kwargs: Any) -> gym.Env:

@@ -127,7 +127,6 @@ class EnvMaker:
                 return partial(ids.make_native, factory)
             if ids.is_id(factory):
                 return partial(ids.make_single, factory, num_envs)
-            ids.check_installed(factory)
             factory = resolve("data.env", factory)
             # PettingZoo's envs are known by their module, and that of a turn-based one has no `parallel_env`.
             for name in ("parallel_env", "env") if isinstance(factory, ModuleType) else ("parallel_env",):

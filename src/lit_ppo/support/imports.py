@@ -15,6 +15,21 @@ from typing import Any
 from lit_ppo.support.errors import BadInput, TrainingError, one_line
 
 Choice = str | dict | Callable[..., Any]
+# The extra that installs each optional package whose classes a config may name, such as its envs and wrappers.
+EXTRA_OF_PACKAGE = {
+    "ale_py": "atari",
+    "envpool": "envpool",
+    "mani_skill": "maniskill",
+    "minigrid": "minigrid",
+    "mjlab": "mjlab",
+    "mpe2": "multiagent",
+    "mujoco": "mujoco",
+    "pettingzoo": "multiagent",
+    "popgym": "popgym",
+    "pyspiel": "openspiel",
+    "rsl_rl": "rsl-rl",
+    "vmas": "vmas",
+}
 
 
 @contextmanager
@@ -62,7 +77,9 @@ def resolve(key: str, path: str) -> Any:
         with contained("its module", ImportError):
             return getattr(__import__(module, fromlist=[name]), name) if module else pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError, SyntaxError) as error:
-        raise BadInput(f"{key}: cannot import {path!r} ({one_line(error)}).") from error
+        extra = EXTRA_OF_PACKAGE.get(error.name or "") if isinstance(error, ModuleNotFoundError) else None
+        advice = f" {needs(extra)}" if extra else ""
+        raise BadInput(f"{key}: cannot import {path!r} ({one_line(error)}).{advice}") from error
 
 
 def class_and_arguments(key: str, choice: Choice, default_package: str = "") -> tuple[Any, dict[str, Any]]:

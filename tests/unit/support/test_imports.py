@@ -1,7 +1,11 @@
+import sys
+import tomllib
+
 import pytest
 
 from lit_ppo.support.errors import BadInput
-from lit_ppo.support.imports import resolve
+from lit_ppo.support.imports import EXTRA_OF_PACKAGE, resolve
+from tests.helpers import ROOT
 
 
 @pytest.fixture
@@ -23,3 +27,11 @@ def test_a_module_is_found_although_its_package_does_not_import_it(package):
 def test_a_failed_import_names_its_cause(package, name, cause):
     with pytest.raises(BadInput, match=f"data.env: cannot import .*{cause}"):
         resolve("data.env", f"{package}.{name}")
+
+
+@pytest.mark.parametrize(("name", "extra"), EXTRA_OF_PACKAGE.items())
+def test_a_missing_optional_package_is_named_with_its_extra(name, extra, monkeypatch):
+    assert extra in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    monkeypatch.setitem(sys.modules, name, None)
+    with pytest.raises(BadInput, match=f"data.wrappers: cannot import .*{name}.* needs the {extra} extra"):
+        resolve("data.wrappers", f"{name}.Wrapper")
