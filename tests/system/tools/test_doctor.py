@@ -100,7 +100,7 @@ def test_a_sound_env_gets_a_full_report_and_no_complaint(capsys):
         ("outside", "problem", "observations", "'obs' is outside its space: the number at [1]"),
         ("'ignored seed'", "problem", "seeding", "ignores its seed"),
         ("nan", "problem", "playing", "NaN in its reward at step 9"),
-        ("endless --steps 250", "warning", "episodes", "meant to go on"),
+        ("endless --steps 250", "warning", "episodes", "A continuing task"),
         ("endless --steps 250 --data.whole_episodes true", "problem", "episodes", "data.whole_episodes"),
         ("mask", "problem", "playing", "mask with no legal choice"),
         ("raises", "problem", "playing", "planted.py, line"),

@@ -3,6 +3,8 @@
 from typing import Literal, NamedTuple
 
 SEEDING_ADVICE = "Call super().reset(seed=seed) first in reset, and draw only from self.np_random."
+UNLESS_MEANT = "Training can go on, but correct this unless it is intended."
+SEE_AN_ENDING = "Raise --steps or --seconds to see an episode end."
 
 
 class Finding(NamedTuple):

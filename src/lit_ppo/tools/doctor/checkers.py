@@ -26,7 +26,7 @@ from lit_ppo.multiagent.env import JointEnv, five_dicts
 from lit_ppo.multiagent.joint import by_name
 from lit_ppo.multiagent.turns.env import TurnEnv
 from lit_ppo.support.errors import one_line
-from lit_ppo.tools.doctor import SEEDING_ADVICE, Finding
+from lit_ppo.tools.doctor import SEEDING_ADVICE, UNLESS_MEANT, Finding
 
 TOPIC = "env checker"
 CYCLES = 200
@@ -45,14 +45,13 @@ def run_checker(maker: EnvMaker) -> Iterator[Finding]:
         with warnings.catch_warnings(record=True) as caught, redirect_stdout(io.StringIO()):
             warnings.simplefilter("always", UserWarning)
             failure = _checker_error(env)
-    advice = "Training can go on, but correct it unless it is meant."
     texts = (_clean_message(str(warning.message)) for warning in caught if issubclass(warning.category, UserWarning))
     for text in dict.fromkeys(text for text in texts if not re.search(IRRELEVANT, text)):
-        yield Finding("note", TOPIC, f"{name} says: {text}", advice)
+        yield Finding("note", TOPIC, f"{name} says: {text}", UNLESS_MEANT)
     if failure is None:
         yield Finding("ok", TOPIC, f"{name} passes.")
     elif re.search(TOLERATED, failure) or isinstance(env.unwrapped, TurnEnv):  # training needs none of its rules
-        yield Finding("warning", TOPIC, f"{name} stops at: {failure}", advice)
+        yield Finding("warning", TOPIC, f"{name} stops at: {failure}", UNLESS_MEANT)
     elif re.search(SEEDING, failure) and maker.wrappers and _passes_without_wrappers(maker):
         advice = (
             "A wrapper keeps state between episodes. It is saved if it has state_dict, or is Gymnasium's normaliser."
@@ -156,7 +155,7 @@ class _MaskedParallelEnv:
 
 
 class _MaskedAECEnv:
-    """Does the same for a turn-based env. It also hides the observations, which are checked while playing."""
+    """Hides masks and observations from PettingZoo's turn-based checker, and makes its random actions legal."""
 
     SHOWN = np.ones(2, np.float32)
 

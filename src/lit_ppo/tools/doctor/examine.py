@@ -23,14 +23,14 @@ from lit_ppo.rollout.minibatches import minibatches
 from lit_ppo.runtime.checks import warn_if_no_replay
 from lit_ppo.support.errors import BadInput, TrainingError, one_line
 from lit_ppo.support.notices import held_back
-from lit_ppo.tools.doctor import Finding, checkers, repeats, simulators, verdicts
+from lit_ppo.tools.doctor import UNLESS_MEANT, Finding, checkers, repeats, simulators, verdicts
 from lit_ppo.tools.doctor.survey import Survey
 
 # The advice for an error that would have stopped a run, by a phrase in its message.
 ADVICE = {
-    "how it resets": "Say how it does, and run doctor again.",
+    "how it resets": "Declare the env's autoreset mode, and run doctor again.",
     "no legal choice": "Leave at least one action legal until the episode has ended, such as one that does nothing.",
-    "is illegal": "Have your own head, or your change to act, choose only what the mask allows.",
+    "is illegal": "Make your action head, or your override of act, choose only actions that the mask allows.",
     "mask": "Give one entry for each choice: true or 1 where it is legal. docs/environments.md has the forms.",
     "in its reward": "Make the reward finite. Look for a division by zero, or the log or root of a negative number.",
     "in its ": "Make it finite. Look for a division by zero, or a simulation that diverges, and end the episode first.",
@@ -39,7 +39,6 @@ ADVICE = {
     "which is not in": "The observation is outside its space. Widen observation_space, or correct the observation.",
     "": "Correct the env, and run doctor again.",
 }
-UNLESS_MEANT = "Training can go on, but correct it unless it is meant."
 
 
 def examine(model: PPO, data: RolloutDataModule, steps: int, seconds: float) -> Iterator[Finding]:
@@ -61,7 +60,9 @@ def examine(model: PPO, data: RolloutDataModule, steps: int, seconds: float) -> 
     yield from _run_check("observations", verdicts.out_of_bounds, survey)
     if errors:
         yield from errors
-        yield Finding("note", "other checks", "They need an env that can be played.", "Run doctor again once it can.")
+        yield Finding(
+            "note", "other checks", "They need an env that can be played.", "Run doctor again once it can be."
+        )
         return
     yield from verdicts.findings(survey)
     yield from evaluation
@@ -86,11 +87,11 @@ def _evaluation(policy: Policy, data: RolloutDataModule) -> Iterator[Finding]:
         if can_be_lent(data.open_envs(), policy):
             text, advice = (
                 f"A run will be evaluated only at its end, {cause}",
-                "To evaluate as it goes, set evaluation.env.",
+                "To evaluate earlier, set evaluation.env.",
             )
         else:
             text = f"A run will not be evaluated, {cause}"
-            advice = "Set evaluation.episodes to 0, and score it with the test command."
+            advice = "Set evaluation.episodes to 0, and score the run with the test command."
         yield Finding("note", "evaluation", text, advice)
     data.evaluation_envs.close()
 

@@ -42,7 +42,7 @@ def seeding(policy: Policy, open_envs: Callable[[], AbstractContextManager]) -> 
         text = "The env ignores its seed, and draws from a global generator. Only `sync` runs are then repeatable."
         yield Finding("warning", "seeding", text, SEEDING_ADVICE)
     elif _same(first, play(1000, 0)):
-        advice = f"That is right if it has nothing random. Otherwise it ignores its seed. {SEEDING_ADVICE}"
+        advice = f"That is fine if the env is deterministic. Otherwise it ignores its seed. {SEEDING_ADVICE}"
         yield Finding("note", "seeding", "Repeatable, but another seed gave the same episodes.", advice)
     else:
         yield Finding("ok", "seeding", "Repeatable: the same seed gives the same episodes, and another gives others.")
@@ -51,8 +51,8 @@ def seeding(policy: Policy, open_envs: Callable[[], AbstractContextManager]) -> 
 def resume(policy: Policy, maker: EnvMaker, num_envs: int, surveyed: Roller) -> Iterator[Finding]:
     """Stop at several points, and each time compare how the original envs and restored ones go on."""
     advice = (
-        "For an exact one, draw only from self.np_random, and keep whatever outlasts an episode in a wrapper that has "
-        "state_dict and load_state_dict."
+        "For an exact resume, draw only from self.np_random, and keep any state that outlasts an episode in a wrapper "
+        "that has state_dict and load_state_dict."
     )
     stops = _stops(policy, maker, num_envs, surveyed.vector_steps if surveyed.episodes.total else 0)
     for state, segment in stops:
@@ -65,15 +65,15 @@ def resume(policy: Policy, maker: EnvMaker, num_envs: int, surveyed: Roller) -> 
                 return
             seed_globals(steps := len(segment.reward))
             if not _same(segment, _roll(policy, restored, steps)):
-                text = "It will not be exact, and may not say so: a restored env went on differently."
+                text = "It will not be exact, and there may be no warning: a restored env went on differently."
                 yield Finding("warning", "resume", text, advice)
                 return
     if stops[-1][0]["episodes"]["total"]:
-        yield Finding("ok", "resume", "It will be exact: envs that were put back in mid-episode went on the same.")
+        yield Finding("ok", "resume", "It will be exact: envs that were restored in mid-episode went on the same.")
         return
-    text = "Unknown: envs that were put back in their first episode went on the same, but no later episode was reached."
+    text = "Unknown: envs that were restored in their first episode went on the same, but no later episode was reached."
     advice = (
-        f"Raise --steps or --seconds to reach one. An episode of over {MAX_REPLAY_STEPS:,} steps is never put back."
+        f"Raise --steps or --seconds to reach one. An episode of over {MAX_REPLAY_STEPS:,} steps is never restored."
     )
     yield Finding("note", "resume", text, advice)
 

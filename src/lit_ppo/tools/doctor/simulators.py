@@ -7,10 +7,10 @@ from gymnasium.vector import AutoresetMode
 
 from lit_ppo.envs.tensor_envs import TensorEnvs
 from lit_ppo.envs.vector import NO_FINAL_OBSERVATION
-from lit_ppo.tools.doctor import Finding
+from lit_ppo.tools.doctor import SEE_AN_ENDING, Finding
 from lit_ppo.tools.doctor.survey import Survey
 
-ENOUGH = 8  # endings, before a pattern in all of them means something
+ENOUGH = 8  # episodes must end before a pattern in all of their endings is reported
 MODES = {
     AutoresetMode.SAME_STEP: "It starts the next episode in the step that ends one",
     AutoresetMode.NEXT_STEP: "It starts the next episode in the step after one ends, which is left out of training",
@@ -20,10 +20,11 @@ MODES = {
 
 def findings(survey: Survey) -> Iterator[Finding]:
     yield _resets(survey)
-    if isinstance(survey.roller.envs, TensorEnvs):  # its resume is tried out
+    if isinstance(survey.roller.envs, TensorEnvs):  # `repeats.resume` tests these
         return
-    text = "It will not be exact, and new episodes will start. The weights, the statistics and the curve go on."
-    yield Finding("note", "resume", text, "For an exact one, give a single env, with data.vectorization sync or async.")
+    text = "It will not be exact, and new episodes will start. The weights, statistics and metrics are kept."
+    advice = "For an exact resume, give a single env, with data.vectorization sync or async."
+    yield Finding("note", "resume", text, advice)
 
 
 def soften(finding: Finding) -> Finding:
@@ -37,7 +38,7 @@ def soften(finding: Finding) -> Finding:
 def _resets(survey: Survey) -> Finding:
     endings, mode = survey.endings, survey.roller.autoreset_mode
     if not endings["all"]:
-        return Finding("note", "resets", "Unknown: no episode ended.", "Raise --steps or --seconds to see one end.")
+        return Finding("note", "resets", "Unknown: no episode ended.", SEE_AN_ENDING)
     lengths = [episode.length for episode in survey.roller.episodes.kept]
     if (
         max(lengths, default=1) > 1
@@ -49,7 +50,7 @@ def _resets(survey: Survey) -> Finding:
     if mode is AutoresetMode.SAME_STEP and endings["unpaid"] == endings["followed"] >= ENOUGH:
         rewards = torch.cat(survey.rewards)
         if int((rewards == 0).sum()) <= endings["all"]:
-            text = "The step after an ending never pays, and all others do, so it seems to be a filler step."
+            text = "Only the step after an episode's end has no reward, so it seems to be a filler step."
             return Finding(
                 "warning", "resets", text, "If the env resets in that step, set data.autoreset to next_step."
             )

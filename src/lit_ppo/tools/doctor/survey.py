@@ -32,7 +32,7 @@ class Survey:
         self.rewards: list[torch.Tensor] = []
         self.legal: list[float] = []  # the share of legal choices, in each segment that had a mask
         self.saw_cost = self.saw_truncation = False
-        self.endings = Counter[str]()  # how many of them there were, and how many of each kind in `_count_endings`
+        self.endings = Counter[str]()  # "all" episode ends, and the kinds that `_count_endings` lists
         self.seconds = 0.0
 
     def play(self, steps: int, seconds: float) -> None:
@@ -71,8 +71,11 @@ class Survey:
                         self.out_of_bounds.setdefault(f"{name!r} of {team}" if team else repr(name), problem)
 
     def _count_endings(self, segment: Segment) -> None:
-        """Count the endings whose final observation equals the one "before" or "after" it, and of those that were
-        "followed" by a step, the ones where it was "unpaid" or ended an episode "at_once"."""
+        """Count the episode ends by kind, which shows how the env resets.
+
+        "before" and "after": the final observation equals the previous or the next observation.
+        "followed": the segment has a next step. "unpaid": that step's reward is 0. "at_once": it ends an episode too.
+        """
         ended, obs, last = segment.ended, segment.step.obs, segment.final_step.obs
         before = {name: part[ended] for name, part in obs.items()}
         after = {name: torch.cat([part[1:], last[name][None]])[ended] for name, part in obs.items()}

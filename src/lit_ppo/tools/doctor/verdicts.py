@@ -8,10 +8,10 @@ import torch
 
 from lit_ppo.networks.scales import describe_reward_scale
 from lit_ppo.rollout.evaluation import MIN_STEPS
-from lit_ppo.tools.doctor import Finding
+from lit_ppo.tools.doctor import SEE_AN_ENDING, Finding
 from lit_ppo.tools.doctor.survey import Survey
 
-LARGE_RETURN, SMALL_RETURN = 100, 0.01  # discounted. The first is for a critic that is not normalised
+LARGE_RETURN, SMALL_RETURN = 100, 0.01  # discounted returns. A large one matters only without normalised values
 LONG_EPISODE = 1000
 SLOW_STEP = 1e-3  # seconds, above which worker processes are faster
 TIME_LIMIT = (
@@ -50,7 +50,7 @@ def _costs(survey: Survey) -> Finding:
 def _rewards(survey: Survey) -> Finding:
     rewards, episodes, data = torch.cat(survey.rewards).double(), survey.roller.episodes.kept, survey.data
     if not rewards.any():
-        advice = "If it is just rare, shape it, raise model.entropy_coef, or add --config overlays/sil."
+        advice = "If rewards are just rare, shape them, raise model.entropy_coef, or add --config overlays/sil."
         return Finding("warning", "reward scale", f"Every reward in {len(rewards):,} steps was 0.", advice)
     low, high = rewards.min().item(), rewards.max().item()
     text = f"From {low:.3g} to {high:.3g} a step"
@@ -77,14 +77,13 @@ def _episodes(survey: Survey) -> Finding:
     if not lengths:
         text = f"No episode ended in {longest:,} steps"
         if limit:
-            advice = "Raise --steps or --seconds to see one end."
-            return Finding("note", "episodes", f"{text}. They are cut at {limit:,}.", advice)
-        text, advice = f"{text}, and no time limit was found.", "If it has a longer one, raise --steps or --seconds."
+            return Finding("note", "episodes", f"{text}. They are cut at {limit:,}.", SEE_AN_ENDING)
+        text, advice = f"{text}, and no time limit was found.", "If its limit is longer, raise --steps or --seconds."
         if survey.data.whole_episodes:
             advice = f"data.whole_episodes trains only on episodes that end. {advice} Otherwise: {TIME_LIMIT}"
             return Finding("problem" if longest >= LONG_EPISODE else "warning", "episodes", text, advice)
         advice = (
-            "A task that is meant to go on trains as it is: episode/return stays empty, and evaluation cuts its "
+            "A continuing task trains as it is: episode/return stays empty, and evaluation cuts its "
             f"episodes at evaluation.max_steps, or else at {MIN_STEPS:,}. {advice} Otherwise: {TIME_LIMIT}"
         )
         return Finding("warning", "episodes", text, advice)
@@ -94,7 +93,7 @@ def _episodes(survey: Survey) -> Finding:
     if limit or survey.saw_truncation or max(lengths) == 1 or survey.data.spec.is_turn_based:  # its rules end a game
         return Finding("ok", "episodes", f"{text} They are cut at {limit:,}." if limit else text)
     if is_fixed:
-        advice = "If it is the clock that ends them, and the policy cannot see it, return truncated instead."
+        advice = "If a time limit ends them, and the policy cannot observe the time, return truncated instead."
         return Finding("note", "episodes", f"{text} All were terminated.", advice)
     advice = f"A trained policy may never end an episode. Unless the env has a limit that is longer: {TIME_LIMIT}"
     return Finding("warning", "episodes", f"{text} No time limit was found.", advice)
