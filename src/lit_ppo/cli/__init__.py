@@ -16,14 +16,14 @@ COMMANDS = {
     "test": "Score a checkpoint on fresh episodes, and record a video.",
     "report": "Compare runs: learning curves, tables and statistics over seeds.",
     "export": "Write a checkpoint's policy as ONNX, or for the Hugging Face Hub.",
-    "sync": "Send W&B the rows of a run that it lacks.",
+    "sync": "Upload the metrics of a run that are missing from W&B.",
 }
 USAGE = """usage: python -m lit_ppo COMMAND [options]
 
 {}
 
 For example: python -m lit_ppo fit --config cartpole
-A command's options: python -m lit_ppo COMMAND --help"""
+To list a command's options: python -m lit_ppo COMMAND --help"""
 
 
 def main(argv: list[str] | None = None, model_class: Any = None, datamodule_class: Any = None) -> int:

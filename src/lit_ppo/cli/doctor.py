@@ -1,6 +1,7 @@
-"""Check an env and a config before a long run, by playing it with an untrained policy. Nothing is written.
+"""Check an env and a config before a long run, by stepping the env with an untrained policy.
 
-It takes the options of `fit`, such as --config FILE or --data.env ID. The exit code is 1 if it finds a problem.
+It writes no files, and takes the options of `fit`, such as --config FILE or --data.env ID.
+The exit code is 1 if it finds a problem.
 """
 
 import logging
@@ -18,8 +19,8 @@ log = logging.getLogger(__name__)
 
 def doctor(arguments: list[str], model_class: Any, datamodule_class: Any) -> int:
     parser = Options("doctor", __doc__)
-    parser.add_count("--steps", 5000, "to play in each env, or four times as many if no episode ends")
-    parser.add_count("--seconds", 30, "and the longest to play for")
+    parser.add_count("--steps", 5000, "How many steps to take in each env, or four times as many if no episode ends.")
+    parser.add_count("--seconds", 30, "Stop taking those steps after this many seconds.")
     options, rest = parser.read(arguments, others=FIT_OPTIONS)
 
     from lit_ppo.cli.fit import fit

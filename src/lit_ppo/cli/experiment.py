@@ -40,7 +40,7 @@ STEPS = "data.total_steps"
 DEFAULTS = {STEPS: inspect.signature(RolloutDataModule).parameters["total_steps"].default} | {
     f"evaluation.{name}": own.default for name, own in inspect.signature(Evaluation).parameters.items()
 }
-AFTER_A_PAUSE = "To go on, run the command again, with a larger trainer.max_epochs if that is what paused them."
+AFTER_A_PAUSE = "To resume, run the command again. If trainer.max_epochs paused the runs, give a larger one."
 
 Variants = dict[Path, Variant]  # by the folder that holds a run for each seed
 
@@ -101,7 +101,7 @@ class Experiment:
     @contextmanager
     def pool(self, trains: bool = True) -> Iterator[Pool]:
         if self.settings({}).values.get("wandb.mode") != "disabled":
-            import_module("wandb")  # once, rather than a second in each run
+            import_module("wandb")  # before forking, which saves about a second in each run
         try:
             with Pool(partial(_fit, self.program, self.classes, trains), self.jobs) as pool:
                 yield pool
@@ -124,7 +124,7 @@ class Experiment:
                     raise error(f"With {outcome.job.name}: {reason}" if outcome.job.name else reason)
 
     def warn_of_changes(self, variants: Variants) -> None:
-        """Say where the runs that are already there will not be like new ones."""
+        """Warn if an existing run has another length or other evaluation settings than the new runs."""
         warnings: dict[str, str] = {}
         for folder, variant in variants.items():
             now = self._with_defaults(variant)
@@ -132,7 +132,7 @@ class Experiment:
                 saved = dict(Settings(self.types).flatten(read_config(RunFolder(run).config)))
                 for key in (key for key in DEFAULTS if differs(saved.get(key, now[key]), now[key])):
                     effect = (
-                        "Its schedules began for that length, so it will differ from a new run."
+                        "Its schedules started with the old length, so it will differ from a new run."
                         if key == STEPS
                         else "The evaluations that it has made stay as they are."
                     )
@@ -147,7 +147,7 @@ class Experiment:
         runs = [(path, seed) for seed in seeds for path in variants if not _has_reached(path / str(seed), steps[path])]
         total, failed, paused = len(variants) * len(seeds), [], []
         done = f", of which {total - len(runs)} finished earlier" if len(runs) < total else ""
-        print(f"{plural(total, 'run')} in {self.output}{done}. Each keeps its output in its {LOG}.", flush=True)
+        print(f"{plural(total, 'run')} in {self.output}{done}. Each run's output goes to its {LOG}.", flush=True)
         with self.pool() as pool, Display("runs", total, total - len(runs)) as display:
             for outcomes in pool.run(self.job(variants[path], path / str(seed), seed) for path, seed in runs):
                 for outcome in outcomes:
@@ -178,7 +178,7 @@ def _earlier_runs(folder: Path) -> list[Path]:
 
 
 def _has_reached(path: Path, steps: int) -> bool:
-    """Return whether the run surely needs no more training. `fit` decides for any other."""
+    """Return whether the run is certainly finished. For any other run, `fit` decides."""
     folder = RunFolder(path)
     return folder.last.exists() and steps <= folder.metrics_file.last_step() == folder.metadata().get("finished_at")
 

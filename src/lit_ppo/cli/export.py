@@ -1,10 +1,10 @@
 """Write a checkpoint's policy as ONNX, or as a folder for the Hugging Face Hub.
 
-onnx: the greedy policy, with raw observations in and actions for the env out. With several teams there is a file for
-each, such as policy_speaker.onnx. It needs the onnx extra.
+--format onnx writes the greedy policy, which takes raw observations and returns actions for the env. With several
+teams there is a file for each, such as policy_speaker.onnx. It needs the onnx extra.
 
-hub: the weights as safetensors, the config, a video, and a model card with the score. `load_agent` opens the folder.
-It takes the --data options of `test`, and needs the hub extra.
+--format hub writes the weights as safetensors, the config, a video, and a model card with the score. `load_agent`
+opens the folder. This format takes the --data options of `test`, and needs the hub extra.
 """
 
 import re
@@ -21,15 +21,16 @@ from lit_ppo.support.imports import require
 def export(arguments: list[str], datamodule_class: Any) -> int:
     parser = Options("export", __doc__)
     parser.add_checkpoint()
-    parser.add_argument("--format", default="onnx", metavar="onnx|hub", help="(default: onnx)")
-    parser.add_argument("--output", metavar="FILE.onnx|DIR", help="(default: policy.onnx, or policy for the Hub)")
-    parser.add_count("--episodes", 100, "that the model card's score is the mean of", high=1_000_000)
+    parser.add_argument("--format", default="onnx", metavar="onnx|hub", help="What to write. (default: onnx)")
+    meaning = "Where to write it. (default: policy.onnx, or the folder policy for the Hub)"
+    parser.add_argument("--output", metavar="FILE.onnx|DIR", help=meaning)
+    parser.add_count("--episodes", 100, "How many episodes to play for the model card's score.", high=1_000_000)
     options, rest = parser.read(arguments, others=("--data.",))
     if choice("--format", options.format, ("onnx", "hub")) == "hub":
         folder = file_path("--output", options.output or "policy")
         _export_for_hub(options.ckpt_path, folder, options.episodes, rest, datamodule_class)
     elif rest:
-        raise BadInput(f"{rest[0]} has no meaning for ONNX, which makes no env.")
+        raise BadInput(f"{rest[0]} has no meaning for ONNX, since that export makes no env.")
     else:
         _export_onnx(options.ckpt_path, output_file("--output", options.output or "policy.onnx", ".onnx"))
     return 0
@@ -83,7 +84,7 @@ def _export_for_hub(
     card = hub.Card(scoring.env_name, scoring.describe(rules), returns, bool(videos), env_options, test_options)
     with reading(ckpt_path):
         entries, texts = hub.policy_entries(checkpoint), hub.text_files(checkpoint, card)
-    (folder / hub.VIDEO).unlink(missing_ok=True)  # an earlier export's would show another policy
+    (folder / hub.VIDEO).unlink(missing_ok=True)  # the video of an earlier export would show another policy
     write_hub_folder(folder, entries, texts | videos)
     print(f"Wrote {folder}, with a mean return of {sum(returns) / len(returns):.5g} over {card.episodes}.")
     print(f"To upload it: hf upload USER/NAME {folder}")

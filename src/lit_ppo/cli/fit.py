@@ -39,7 +39,7 @@ Command = Callable[[Any, Any], int]  # maps the model and the datamodule to an e
 def fit(arguments: list[str], model_class: Any, datamodule_class: Any, instead: Command | None = None) -> int:
     """Check all settings, and then train, or call `instead` if that is given."""
     set_up_terminal()
-    # The signals are handled inside the block of `ranks`, and until it has ended.
+    # `signals` is the outer block, so that signals are still handled while `ranks` shuts down.
     with ExitStack() as signals, Ranks(Shutdown(), trains=instead is None) as ranks:
         signals.enter_context(ranks.shutdown.listening(ranks.abort))
         ranks.exit_code = _fit(arguments, model_class, datamodule_class, instead, ranks)
@@ -68,7 +68,7 @@ def _fit(arguments: list[str], model_class: Any, datamodule_class: Any, instead:
 
 
 class Fit(ConfiguredCLI):
-    """LightningCLI's constructor calls the first four methods in this order."""
+    """The `fit` command. LightningCLI's constructor calls the four methods after `__init__`, in this order."""
 
     def __init__(
         self,
@@ -193,7 +193,7 @@ class Fit(ConfiguredCLI):
         trainer = self.trainer
         try:
             trainer.fit(**kwargs, ckpt_path=self.plan.start.path if self.plan.start else None, weights_only=True)
-        except SIGTERMException:  # in the instant before our handler replaces Lightning's
+        except SIGTERMException:  # SIGTERM came just before our handler replaced Lightning's
             return self.ranks.fail(Stopped(signal.SIGTERM))
         except Exception as error:
             return self.ranks.fail(error)

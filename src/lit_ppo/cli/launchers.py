@@ -25,14 +25,14 @@ from lit_ppo.envs.workers import STOP_SIGNALS
 from lit_ppo.support.errors import BadInput, TrainingError, one_line
 from lit_ppo.support.signals import blocked
 
-CONNECTION = "LIT_PPO_CONNECTION"  # the variable that gives a rank that we start its file descriptor
+CONNECTION = "LIT_PPO_CONNECTION"  # the environment variable that passes a child rank its socket's descriptor
 PORT_KEY = "lit_ppo/port"
 MEETING_SECONDS = 300  # imports from a shared filesystem can be much slower on one node than on another
 NO_SRUN_SECONDS = 10
 
 
 def with_environment(plugins: list[Any], num_nodes: int) -> list[Any]:
-    """On one node of a batch script without srun, start the ranks here. Lightning would wait for srun's."""
+    """In a one-node batch script without srun, have this command start the ranks. Lightning would wait for srun."""
     if _is_batch_script() and num_nodes == 1 and not _has_environment(plugins):
         return [*plugins, LightningEnvironment()]
     return plugins
@@ -50,7 +50,7 @@ def check_processes(trainer: Trainer, plugins: list[Any]) -> None:
     if (started := environment.world_size()) != trainer.num_nodes * trainer.num_devices or nodes != trainer.num_nodes:
         raise BadInput(
             f"{launcher} has {started} process(es) for this run, but trainer.num_nodes x trainer.devices is "
-            f"{trainer.num_nodes} x {trainer.num_devices}. Set them to the nodes, and the processes on each."
+            f"{trainer.num_nodes} x {trainer.num_devices}. Set them to the nodes and the processes per node."
         )
 
 
@@ -98,7 +98,7 @@ def inherited() -> dict[int, Connection]:
 
 
 def meet(environment: ClusterEnvironment, seconds: float | None = None) -> tuple[dict[int, Connection], dist.Store]:
-    """Connect rank 0 with each other rank. Keep the store: DDP's own shares its server."""
+    """Connect rank 0 with each other rank. The caller must keep the store, since DDP's store shares its server."""
     rank, size, address = environment.global_rank(), environment.world_size(), environment.main_address
     lacks_srun = isinstance(environment, SLURMEnvironment) and _is_batch_script()
     seconds = seconds or (NO_SRUN_SECONDS if lacks_srun else MEETING_SECONDS)
@@ -117,7 +117,7 @@ def meet(environment: ClusterEnvironment, seconds: float | None = None) -> tuple
             ) from None
         raise TrainingError(
             f"The {size} ranks did not meet at {address}:{environment.main_port} ({one_line(error)}). "
-            "Did one end as it started, or is MASTER_PORT taken?"
+            "Check whether a rank failed at start-up, or MASTER_PORT is in use."
         ) from None
 
 

@@ -23,19 +23,21 @@ class Options(argparse.ArgumentParser):
         )
 
     def add_checkpoint(self) -> None:
-        self.add_path("--ckpt_path", required=True, metavar="FILE", help="such as RUN/checkpoints/last.ckpt")
+        meaning = "The checkpoint, such as RUN/checkpoints/last.ckpt."
+        self.add_path("--ckpt_path", required=True, metavar="FILE", help=meaning)
 
     def add_experiment(self) -> None:
-        self.add_path("--output", "--run_dir", required=True, metavar="DIR", help="the folder for all the runs")
-        self.add_count("--jobs", 1, "how many runs train at a time", high=MAX_JOBS)
+        self.add_path("--output", "--run_dir", required=True, metavar="DIR", help="The folder for all the runs.")
+        self.add_count("--jobs", 1, "How many runs train at a time.", high=MAX_JOBS)
         self.set_defaults(jobs=None)
 
     def add_path(self, name: str, *aliases: str, **options: Any) -> None:
         self.add_argument(name, *aliases, type=_as_type(lambda text: file_path(name, text)), **options)
 
-    def add_count(self, name: str, default: int, meaning: str, low: int = 1, high: int = 10**9) -> None:
+    def add_count(self, name: str, default: int | None, meaning: str, low: int = 1, high: int = 10**9) -> None:
         read = _as_type(lambda text: count(name, convert(name, text, int), low, high))
-        self.add_argument(name, type=read, default=default, metavar="N", help=f"{meaning} (default: {default})")
+        meaning += "" if default is None else f" (default: {default})"
+        self.add_argument(name, type=read, default=default, metavar="N", help=meaning)
 
     def add_bool(self, name: str, default: bool, meaning: str) -> None:
         read, meaning = _as_type(lambda text: convert(name, text, bool)), f"{meaning} (default: {str(default).lower()})"
@@ -66,7 +68,7 @@ def output_file(name: str, text: str, suffix: str) -> Path:
 
 
 def _as_type(read: Any) -> Any:
-    """Wrap `read` so that argparse keeps its message, which it would replace for a ValueError."""
+    """Wrap `read` so that our error message is shown. argparse would replace the message of a ValueError."""
 
     def typed(text: str) -> Any:
         try:

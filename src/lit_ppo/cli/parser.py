@@ -7,7 +7,6 @@ from argparse import ArgumentError
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from functools import partial
 from typing import Any
 
 import yaml
@@ -25,7 +24,7 @@ from lit_ppo.support.errors import BadInput, count, file_path
 
 SECTIONS = {"evaluation": Evaluation, "checkpoint": CheckpointConfig, "wandb": WandbConfig}
 PATHS = {
-    "run_dir": "The run's folder. By default runs/<preset or env>/<time>.",
+    "run_dir": "The run's folder. By default it is runs/<preset or env>/<time>.",
     "ckpt_path": "Resume from this checkpoint, with its config.",
     "init_from": "Start a new run from this checkpoint's weights and statistics.",
 }
@@ -45,7 +44,7 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_multi_representer(str, lambda dumper, value: dumper.represent_str(str.__str__(value)))
 _Dumper.add_multi_representer(int, lambda dumper, value: dumper.represent_int(int(value)))
 _Dumper.add_multi_representer(float, lambda dumper, value: dumper.represent_float(float(value)))
-set_dumper("yaml", partial(yaml.dump, Dumper=_Dumper, allow_unicode=True, sort_keys=False))
+set_dumper("yaml", lambda tree: yaml.dump(tree, Dumper=_Dumper, allow_unicode=True, sort_keys=False))
 
 
 def key_types(model_class: type = PPO, datamodule_class: type = RolloutDataModule) -> dict[str, Any]:
@@ -53,12 +52,12 @@ def key_types(model_class: type = PPO, datamodule_class: type = RolloutDataModul
     classes: dict[str, type] = {"data": datamodule_class, "model": model_class, "trainer": Trainer, **SECTIONS}
     for section, cls in classes.items():
         types |= keys_of(section, cls)
-    # Lightning also takes objects for these, which a config has no use for.
+    # Lightning also takes objects for these, but a config gives only text.
     return types | {"trainer.accelerator": str, "trainer.default_root_dir": str | None}
 
 
 def stack_settings(layers: list[tuple[dict[str, Any], str]], types: dict[str, Any]) -> Settings:
-    """Merge the layers. WANDB_MODE overrides files, which always hold a mode once saved, but not the command line."""
+    """Merge the layers. WANDB_MODE overrides files, since a saved config always has a mode, but not options."""
     settings = Settings(types)
     for tree, source in layers:
         settings.add(tree, source)
@@ -97,7 +96,7 @@ class ConfiguredCLI(LightningCLI):
         return {"fit": {"model", "train_dataloaders", "val_dataloaders", "datamodule", "ckpt_path", "weights_only"}}
 
     def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument("--seed_everything", type=int, default=0, help="The root of every random stream.")
+        parser.add_argument("--seed_everything", type=int, default=0, help="The seed for all of the run's randomness.")
         for key, meaning in PATHS.items():
             parser.add_argument(f"--{key}", type=str | None, help=meaning)
 

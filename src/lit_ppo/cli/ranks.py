@@ -2,7 +2,7 @@
 
 A collective cannot do that: a rank may end before DDP starts, or while the others are in a rollout, and NCCL does not
 notice a dead process. So rank 0 keeps a connection to each rank. A rank sends why it ends, and rank 0 passes that on.
-A connection that closes without a word means that its process was killed.
+A connection that closes without a message means that its process was killed.
 """
 
 import atexit
@@ -27,7 +27,7 @@ from lit_ppo.runtime.callbacks.shutdown import Shutdown, Stopped, exit_code_of
 from lit_ppo.support.errors import BadInput, one_line
 
 GRACE_SECONDS = 3  # for a rank to end by itself once another has
-CLEANUP_SECONDS = 60  # more for one that has begun to, since W&B may be uploading
+CLEANUP_SECONDS = 60  # extra time for a rank that is already shutting down, since W&B may be uploading
 REFUSAL_SECONDS = 20  # how long a rank that failed early waits for the others to start, to tell them
 
 
@@ -139,7 +139,7 @@ class Ranks:
             thread.join(max(deadline - time.monotonic(), 0))
 
     def _meet_to_refuse(self) -> None:
-        """Connect without a Trainer, since the other ranks may have got further than this one."""
+        """Connect without a Trainer, to tell the other ranks why this one failed during start-up."""
         with suppress(RuntimeError):  # this rank's own error says more than a failure to meet
             if environment := launchers.environment_of_launcher():
                 self._rank = environment.global_rank()
@@ -209,7 +209,7 @@ class Ranks:
             os._exit(ending.code)
 
     def _print(self, ending: Ending) -> None:
-        """Print the cause once, unless rank 0 prints it to the same terminal or has the same one."""
+        """Print the cause once, unless rank 0 prints it to the same terminal or reports the same cause."""
         is_own = ending.rank == self._rank
         is_repeat = is_own and self._rank > 0 and ending._replace(rank=0) in self._heard
         if not (self._is_printed or self._is_child or is_repeat):

@@ -1,7 +1,7 @@
-"""Compare runs. Those whose configs differ only in the seed form a group.
+"""Compare runs. Runs whose configs differ only in the seed form a group.
 
-Writes each group's learning curve, as its interquartile mean with a 95% bootstrap interval, and tables in Markdown and
-LaTeX. With a --baseline or several tasks, it also compares the methods.
+It writes tables in Markdown and LaTeX, and each group's learning curve: the interquartile mean with a 95% bootstrap
+interval. With a --baseline or several tasks, it also compares the methods.
 """
 
 from argparse import Namespace
@@ -55,20 +55,23 @@ def report(arguments: list[str], failed: Container[Path] = ()) -> int:
 
 def _options(arguments: list[str]) -> Namespace:
     parser = Options("report", __doc__)
-    parser.add_path("runs", nargs="+", metavar="RUN", help="a run's folder, or one that holds runs")
-    parser.add_path("--output", default="report", metavar="DIR", help="(default: report)")
-    parser.add_argument("--format", default="png", metavar="png,pdf,svg", help="of the figures (default: png)")
-    parser.add_argument("--width", metavar="INCHES", help="of the figures (default for PDF and SVG: 3.25, one column)")
-    meaning = "a column of metrics.csv; may be repeated (default: the returns, and any cost)"
+    parser.add_path("runs", nargs="+", metavar="RUN", help="A run's folder, or a folder that holds runs.")
+    parser.add_path("--output", default="report", metavar="DIR", help="The folder to write to. (default: report)")
+    meaning = "One or more file formats for the figures. (default: png)"
+    parser.add_argument("--format", default="png", metavar="png,pdf,svg", help=meaning)
+    meaning = "The width of the figures. (default for PDF and SVG: 3.25, which is one column of a paper)"
+    parser.add_argument("--width", metavar="INCHES", help=meaning)
+    meaning = "A column of metrics.csv to report. Repeat the option for more. (default: the returns, and any cost)"
     parser.add_argument("--metric", action="append", help=meaning)
-    parser.add_argument("--x", default="steps", metavar="steps|time|COLUMN", help="the x axis (default: steps)")
-    meaning = "what to call a group; NAME is its settings, or a folder that holds it; may be repeated"
+    parser.add_argument("--x", default="steps", metavar="steps|time|COLUMN", help="The x axis. (default: steps)")
+    meaning = "Call a group TEXT. NAME is the group's settings, or a folder that holds it. Repeat the option for more."
     parser.add_argument("--label", action="append", default=[], metavar="NAME=TEXT", help=meaning)
-    parser.add_argument("--baseline", metavar="NAME", help="the group that the others are compared with")
-    parser.add_argument("--ignore", action="append", default=[], metavar="KEY", help="a config key not to group by")
-    meaning = "a config key whose values are different tasks, as those of data.env are"
+    parser.add_argument("--baseline", metavar="NAME", help="The group that the others are compared with.")
+    meaning = "Group runs together even if they differ in this config key."
+    parser.add_argument("--ignore", action="append", default=[], metavar="KEY", help=meaning)
+    meaning = "Treat each value of this config key as a separate task, like the values of data.env."
     parser.add_argument("--task", action="append", default=[], metavar="KEY", help=meaning)
-    meaning = "YAML with each task's scores that count as 0 and 1 (default: its worst and best run)"
+    meaning = "A YAML file with the scores that count as 0 and 1 on each task. (default: the worst and the best run)"
     parser.add_path("--bounds", metavar="FILE", help=meaning)
     options, _ = parser.read(arguments)
     options.format = list(

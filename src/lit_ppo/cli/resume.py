@@ -25,7 +25,7 @@ FREE_KEYS = re.compile(
     r"|trainer\.(max_epochs|max_time|accelerator|devices|num_nodes|strategy)"
     r"|trainer\.(logger|log_every_n_steps|enable_progress_bar|enable_model_summary|profiler)"
 )
-# What cannot change even beside --ckpt_path, because saved weights, statistics or streams depend on it.
+# What cannot change even with --ckpt_path, because saved weights, statistics or streams depend on it.
 FIXED_KEYS = re.compile(
     r"seed_everything|init_from|model\.(network\..*|normalize_.*|optimizer|ewma|lagrangian(\.multiplier_init)?)"
     r"|data\.(normalize_rewards|whole_episodes)"
@@ -43,7 +43,7 @@ class Saved:
         checkpoint = read_checkpoint(path)
         if missing := sorted({"data", "optimizer_states", "lr_schedulers", "loops"} - checkpoint.keys()):
             raise BadInput(
-                f"{path} lacks {missing[0]}, so training cannot resume from it. --init_from takes its weights."
+                f"{path} lacks {missing[0]}, so training cannot resume from it. --init_from can use its weights."
             )
         with reading(path):
             self.path, self.policy = path, checkpoint["policy"]
@@ -173,7 +173,7 @@ def check_classes(path: Path, saved: dict[str, Any], classes: dict[str, type]) -
 
 
 def _shapes(state: dict[str, Any]) -> dict[str, tuple[int, ...]]:
-    """Return each entry's shape. Extra state may have any."""
+    """Return each entry's shape. A module's extra state may change its shape, so it counts as ()."""
     return {
         name: () if name.endswith("_extra_state") else tuple(getattr(value, "shape", ()))
         for name, value in state.items()

@@ -121,7 +121,7 @@ def _env_maker(checkpoint: dict[str, Any], arguments: list[str], datamodule_clas
 
     workers = {key: saved.get(key) for key in ("start_method", "num_workers")}
     maker = EnvMaker("", {}, info_keys=check_info_keys(saved.get("info_keys")), **workers)
-    if saved.get("autoreset"):  # another env may well declare its own
+    if saved.get("autoreset"):  # an env from the options may declare its own mode
         maker = replace(maker, autoreset=saved["autoreset"], is_lenient=True)
     if datamodule_class and "run" in checkpoint and checkpoint.get("datamodule_class") == datamodule_class.__name__:
         # The subclass may make envs that no config can name, so only the options replace its settings.

@@ -183,7 +183,7 @@ def _nest(key: str, value: Any) -> dict[str, Any]:
 
 
 def _merge(old: Any, new: Any, has_classes: bool = False) -> Any:
-    """Merge mappings. With `has_classes`, arguments join an earlier class path, and another class path drops them."""
+    """Merge mappings. With `has_classes`, new arguments go to the earlier class, and a new class starts afresh."""
     if has_classes and isinstance(new, dict):
         old = {"class_path": old} if isinstance(old, str) else old
         if isinstance(old, dict) and "class_path" in old.keys() & new.keys() and old["class_path"] != new["class_path"]:

@@ -1,7 +1,7 @@
 """Train every combination of a grid on every seed, and report on them.
 
-It takes the options of `fit`, such as --config FILE. Run again, it skips the finished runs and resumes the others.
-The exit code is 1 if a run fails.
+It takes the options of `fit`, such as --config FILE. If you run the same command again, it skips the finished runs and
+resumes the others. The exit code is 1 if a run fails.
 """
 
 import shlex
@@ -22,10 +22,13 @@ MOST_NAMED = 20
 def sweep(arguments: list[str], model_class: Any, datamodule_class: Any) -> int:
     parser = Options("sweep", __doc__)
     parser.add_experiment()
-    parser.add_argument("--seeds", "--seed_everything", default="1-5", help="such as 1,2,7 or 1-5 (default: 1-5)")
-    meaning = "a key of `fit`, or config, with the values to try; may be repeated"
+    meaning = "The seeds to train on, such as 1,2,7 or 1-5. (default: 1-5)"
+    parser.add_argument("--seeds", "--seed_everything", default="1-5", help=meaning)
+    meaning = "A key of `fit` and the values to try. The key `config` takes config files. Give one for each key."
     parser.add_argument("--grid", action="extend", nargs="+", default=[], metavar="KEY=A,B", help=meaning)
-    parser.add_output("--slurm", ".sh", "train nothing, but write a script that trains the runs as a SLURM job array")
+    parser.add_output(
+        "--slurm", ".sh", "Instead of training, write a script that trains the runs as a SLURM job array."
+    )
     options, rest = parser.read(arguments, others=(*FIT_OPTIONS, "--ckpt_path", "--print_config"))
     seeds = read_seeds(options.seeds)
 
@@ -38,7 +41,7 @@ def sweep(arguments: list[str], model_class: Any, datamodule_class: Any) -> int:
         for value in values:
             experiment.settings({key: value})
     if len(seeds) > 1 and ("ckpt_path" in grid or experiment.settings({}).values.get("ckpt_path")):
-        raise BadInput("A resumed run keeps its seed. Give only that one as --seeds, or start anew with --init_from.")
+        raise BadInput("A resumed run keeps its seed. Give only that seed as --seeds, or use --init_from instead.")
     if options.slurm:
         return _write_script(experiment, variants, seeds, options.slurm, options.jobs)
 
@@ -59,7 +62,7 @@ def sweep(arguments: list[str], model_class: Any, datamodule_class: Any) -> int:
 def _write_script(
     experiment: "Experiment", variants: "Variants", seeds: list[int], path: Path, jobs: int | None
 ) -> int:
-    """Make no env here, since a login node may lack what it needs."""
+    """Write the SLURM script. No env is made here, since a login node may lack what the env needs."""
     from lit_ppo.tools.experiments.slurm import script
 
     runs = [experiment.job(own, folder / str(seed), seed) for seed in seeds for folder, own in variants.items()]
@@ -69,6 +72,6 @@ def _write_script(
         raise BadInput("In a job array, all runs need the same number for trainer.devices, and for trainer.num_nodes.")
     write_atomically(path, script(runs, experiment.program, nodes.pop(), tasks, jobs).encode())
     output = shlex.quote(str(experiment.output))
-    print(f"Wrote {path}, for {plural(len(runs), 'run')}. Submit it with what each run needs, and report afterwards:")
+    print(f"Wrote {path}, for {plural(len(runs), 'run')}. Submit it with the resources for one run, and then report:")
     print(f"  sbatch --time 4:00:00 {shlex.quote(str(path))}\n  python -m lit_ppo report {output} --output {output}")
     return 0

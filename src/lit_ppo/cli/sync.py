@@ -1,6 +1,7 @@
-"""Send W&B the rows of each run's metrics.csv that it lacks, with the config and the videos.
+"""Upload the rows of each run's metrics.csv that are missing from W&B, with the config and the videos.
 
-It asks the server what it has, so it can be run again, and after any kill. A run that is training is left alone.
+It asks the server which rows are there, so it is safe to repeat, even after a run or an upload was killed.
+A run that is still training is refused.
 """
 
 import sys
@@ -14,7 +15,7 @@ from lit_ppo.support.yaml_files import read_config
 
 def sync(arguments: list[str]) -> int:
     parser = Options("sync", __doc__)
-    parser.add_path("runs", nargs="+", metavar="RUN", help="a run's folder")
+    parser.add_path("runs", nargs="+", metavar="RUN", help="A run's folder.")
     options, _ = parser.read(arguments)
     code = 0
     for path in options.runs:

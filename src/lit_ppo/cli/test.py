@@ -1,7 +1,7 @@
 """Score a checkpoint on episodes whose seeds no training or evaluation uses.
 
-The env is the one it was trained on. --data.env, --data.env_kwargs, --data.wrappers, --data.num_envs and
---data.vectorization change that, as in `fit`.
+By default it uses the env that the policy was trained on. To change the env, give --data.env, --data.env_kwargs,
+--data.wrappers, --data.num_envs or --data.vectorization, as in `fit`.
 """
 
 from typing import TYPE_CHECKING, Any
@@ -15,20 +15,16 @@ if TYPE_CHECKING:
 def test(arguments: list[str], datamodule_class: Any) -> int:
     parser = Options("test", __doc__)
     parser.add_checkpoint()
-    parser.add_count("--episodes", 100, "how many to play", high=1_000_000)
-    parser.add_bool("--deterministic", True, "take the likeliest action rather than a sampled one")
-    parser.add_output("--video", ".mp4", "also record an episode; needs the video extra")
-    parser.add_path(
-        "--record", metavar="DIR", help="also write the episodes as a Minari dataset; needs the minari extra"
-    )
-    parser.add_count("--seed", 0, "chooses the episodes, which are the same for every checkpoint", low=0)
-    parser.add_count("--max_steps", 100_000, "where an endless episode is cut; sooner, as in evaluation, if not given")
-    parser.add_argument(
-        "--opponent",
-        metavar="random|self|FILE",
-        help="who takes the other seats of a turn-based game; random by default",
-    )
-    parser.set_defaults(max_steps=None)
+    parser.add_count("--episodes", 100, "How many episodes to play.", high=1_000_000)
+    parser.add_bool("--deterministic", True, "Take the likeliest action rather than a sampled one.")
+    parser.add_output("--video", ".mp4", "Also record a video of one episode. This needs the video extra.")
+    meaning = "Also write the episodes as a Minari dataset. This needs the minari extra."
+    parser.add_path("--record", metavar="DIR", help=meaning)
+    parser.add_count("--seed", 0, "The seed for the episodes. Every checkpoint gets the same ones.", low=0)
+    meaning = "Cut an episode after this many steps. (default: as for evaluation.max_steps, and at most 100,000)"
+    parser.add_count("--max_steps", None, meaning)
+    meaning = "Who controls the other players in a turn-based game. FILE is a checkpoint. (default: random)"
+    parser.add_argument("--opponent", metavar="random|self|FILE", help=meaning)
     options, rest = parser.read(arguments, others=("--data.",))
 
     from lit_ppo.cli.scoring import Rules, Scoring

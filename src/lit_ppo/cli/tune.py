@@ -1,7 +1,7 @@
 """Search for the settings with the highest evaluation return, and write them to best.yaml.
 
-It takes the options of `fit`, such as --config FILE. The best trials are trained again on fresh seeds, which choose
-among them. Run again, it continues. It needs the tune extra.
+It takes the options of `fit`, such as --config FILE. The best trials are trained again on fresh seeds, and the one
+with the highest mean return wins. If you run the same command again, the search continues. It needs the tune extra.
 """
 
 from argparse import Namespace
@@ -22,21 +22,22 @@ if TYPE_CHECKING:
     from lit_ppo.tools.experiments.space import Space
     from lit_ppo.tools.experiments.study import Study
 
-FRESH_SEEDS = 1000  # how far above the trials' seed they begin, which leaves the low seeds for a final comparison
+FRESH_SEEDS = 1000  # they start this far above the trials' seed, which leaves the low seeds for a final comparison
 START = "start"
-EPISODES = 50  # unless the user says otherwise. The usual 10 miss the rare episodes in which a policy fails
+EPISODES = 50  # the default for evaluation.episodes here, since 10 miss the rare episodes in which a policy fails
 
 
 def tune(arguments: list[str], model_class: Any, datamodule_class: Any) -> int:
     parser = Options("tune", __doc__)
     parser.add_experiment()
-    parser.add_count("--trials", 50, "how many the study should have in all", high=MAX_RUNS)
-    parser.add_path("--space", metavar="FILE", help="a YAML file with each key's choices or range")
-    meaning = "a database or a file that several machines share (default: DIR/study.log)"
+    parser.add_count("--trials", 50, "How many trials to run in all, counting earlier ones.", high=MAX_RUNS)
+    parser.add_path("--space", metavar="FILE", help="A YAML file with the choices or the range to search for each key.")
+    meaning = "The database or file that holds the Optuna study. Machines can share it. (default: DIR/study.log)"
     parser.add_argument("--storage", metavar="URL", help=meaning)
-    parser.add_argument("--study", default="lit_ppo", metavar="NAME", help="its name in the storage (default: lit_ppo)")
-    parser.add_count("--finalists", 3, "the best trials that are trained again", high=100)
-    parser.add_count("--fresh_seeds", 5, "the seeds that each of them is trained on", high=100)
+    meaning = "The study's name in the storage. (default: lit_ppo)"
+    parser.add_argument("--study", default="lit_ppo", metavar="NAME", help=meaning)
+    parser.add_count("--finalists", 3, "How many of the best trials to train again.", high=100)
+    parser.add_count("--fresh_seeds", 5, "How many fresh seeds to train each finalist on.", high=100)
     options, rest = parser.read(arguments, others=(*FIT_OPTIONS, "--ckpt_path", "--print_config"))
     require("tune", "optuna")
 
@@ -68,7 +69,7 @@ def tune(arguments: list[str], model_class: Any, datamodule_class: Any) -> int:
 
 
 def _checked_space(experiment: "Experiment", settings: Settings, path: Path | None, seed: int) -> "Space":
-    """Read the space, and try its extremes. The default one leaves out the keys that options have set."""
+    """Read the space, and check its extreme values. The default space leaves out the keys that options have set."""
     from lit_ppo.tools.experiments.space import DEFAULT_SPACE, extremes, read_space
 
     fixed = {key for key, source in settings.sources.items() if source == COMMAND_LINE}
@@ -106,7 +107,7 @@ def _choose(experiment: "Experiment", study: "Study", options: Namespace) -> boo
     if not (best := study.best(options.finalists)):
         raise TrainingError(
             f"No trial has completed, so there is nothing to choose. Their logs are in {options.output / 'trials'}. "
-            "Once the fault is mended, give a larger --trials."
+            "Fix the cause, and then give a larger --trials."
         )
     if elsewhere := len(study.trials()) - study.ended():
         print(f"{plural(elsewhere, 'trial')} in other folders had not ended. Run this again later to count them too.")

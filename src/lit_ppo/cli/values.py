@@ -16,7 +16,7 @@ NAMES = {
     NoneType: "null",
 }
 INVALID = object()
-# Of a key's own value, and not of what a mapping holds.
+# These limit a key's own value, and not the entries inside a mapping.
 MAX_LENGTHS: dict[type, tuple[int, str]] = {str: (10_000, "characters"), list: (1000, "items")}
 
 

@@ -10,7 +10,7 @@ from lit_ppo.support.errors import BadInput
 
 
 def init_from(path: Path, policy: Policy, data: Any) -> None:
-    """Load the weights. A value head that the checkpoint lacks keeps its own, so that a signal can be added."""
+    """Load the weights. A value head that the checkpoint lacks stays as initialised, so a signal can be added."""
     try:
         checkpoint = read_checkpoint(path, policy_only=True)
     except BadInput as error:

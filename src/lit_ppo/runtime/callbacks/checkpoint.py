@@ -127,9 +127,9 @@ class RunCheckpoint(Checkpoint):
 
 
 def _ranking(score: dict[str, Any], limits: dict[str, float]) -> tuple[float, ...]:
-    """Rank the policies that keep every limit by their return, and below them, the others by their excess.
+    """Return a sort key. Policies within every cost limit rank first, by return, and the others by their excess.
 
-    In a turn-based game the return is against a random player and soon says little, so the latest champion is first.
+    In a turn-based game the return against a random player soon saturates, so the last policy to beat the best wins.
     """
     totals = ((score.get(key) or 0.0, limit) for key, limit in limits.items())
     excess = sum(total - limit for total, limit in totals if not within_limit(total, limit))

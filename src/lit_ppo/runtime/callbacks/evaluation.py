@@ -32,24 +32,24 @@ class Evaluation(Callback):
     """Evaluation on separate envs, with the same seeds each time.
 
     Args:
-        every_steps: Env steps between evaluations; there is always one at the end. By default a tenth of the run.
-        episodes: Episodes in an evaluation. 0 turns it off.
+        every_steps: The env steps between evaluations, by default a tenth of the run. There is always one at the end.
+        episodes: The number of episodes in an evaluation. 0 turns evaluation off.
         deterministic: Take the likeliest action rather than a sampled one.
-        max_steps: Where an episode that does not end is cut. By default at the env's time limit, five times the
-            longest recent training episode or 1,000 steps, whichever is most, and at 100,000 at the latest.
+        max_steps: Cut an episode after this many steps. The default is the largest of the env's time limit, five times
+            the longest recent training episode, and 1,000, but at most 100,000.
         video: Record an episode at each evaluation, in the run's videos/ and in W&B. It needs the video extra.
         env: The env to evaluate on, if it is not `data.env`. It needs the same spaces.
-        env_kwargs: These are laid over `data.env_kwargs`. Beside another `env`, they replace them.
-        wrappers: In place of `data.wrappers`.
-        num_envs: Envs in each process. By default as many as the episodes need, up to `data.num_envs`.
-        opponent: Who takes the other seats of a turn-based game: a `random` player, or for a cooperative game, `self`,
-            which is the policy.
+        env_kwargs: Arguments that are merged into `data.env_kwargs`. If `env` is another env, they replace those.
+        wrappers: The wrappers to use instead of `data.wrappers`.
+        num_envs: The number of envs in each process. By default it is as many as needed, up to `data.num_envs`.
+        opponent: Who controls the other players in a turn-based game. `random` picks random legal moves. `self` is
+            the policy itself, which suits a cooperative game.
     """
 
-    is_monitored = False  # a callback that monitors a metric refuses an epoch in which it is missing
-    is_provisional = False  # whether the last one cut episodes before any in training had shown how long they last
-    has_borrowed = False  # whether the last one was played in the training envs
-    _waits_until = 0  # the env steps before which only the last evaluation is made
+    is_monitored = False  # whether a callback monitors an `eval/` metric, and would raise before it is first logged
+    is_provisional = False  # whether the last evaluation cut episodes before any training episode had ended
+    has_borrowed = False  # whether the last evaluation was played in the training envs
+    _waits_until = 0  # periodic evaluations are skipped until this many env steps
 
     def __init__(
         self,
@@ -117,7 +117,7 @@ class Evaluation(Callback):
         return against(self.opponent, policy)
 
     def row(self, trainer: Any, model: Any, steps_before: int | None) -> Row:
-        """Evaluate if that fell due in an epoch that began at `steps_before`, or if that is None."""
+        """Evaluate if an evaluation is due in the epoch that began at `steps_before`. None forces one."""
         data, steps = trainer.datamodule, trainer.datamodule.history.env_steps
         every = self.every_steps or math.ceil(data.total_steps / 10)
         is_waiting = not (self.every_steps or self.max_steps) and steps < self._waits_until
@@ -136,14 +136,14 @@ class Evaluation(Callback):
                 return {}
         means, scores = self.play(model, data, envs, data.val_dataloader()[0], "eval")
         self.champion.has_changed = False
-        # Where no player ever leads, as in a cooperative game, games against the best so far would decide nothing.
+        # If all players always tie, as in a cooperative game, a match against the best policy would decide nothing.
         if self.player(model.policy) is not Player and any(score.stats["margin"] for score in scores):
             seeds = range(first := data.val_dataloader()[0], first + self.episodes)
             means["eval/margin_over_best"] = self.champion.challenge(model.policy, envs, seeds, self.max_steps)
         if self.has_borrowed:  # in case the Trainer goes on
             data.collector.drop_unfinished()
             data.collector.start_episodes()
-        # Episodes that do not end would take most of the run, so training gets as many steps before the next.
+        # Endless episodes could take most of the run's time, so train for as many steps before evaluating again.
         cut_steps = 0 if self.max_steps else int(sum(score.stats["length"] for score in scores if not score.ended))
         self._waits_until = cut_steps and steps + cut_steps
         self.is_provisional = bool(cut_steps) and not data.history.episodes
@@ -165,7 +165,7 @@ class Evaluation(Callback):
                 self._say_once(
                     "cut",
                     f"{which} did not end, and were cut at {max(cut):,} steps; their return so far counts. If the "
-                    "task is not meant to go on, give it a time limit. evaluation.max_steps sets where they are cut.",
+                    "task should end, give it a time limit. evaluation.max_steps sets where they are cut.",
                 )
         if player is not Player:
             scores = self._checked_match(model, envs, seeds, scores, data.env_maker.info_keys)
@@ -174,7 +174,7 @@ class Evaluation(Callback):
         return {f"{prefix}/{name}": mean for name, mean in means.items() if name not in left_out}, scores
 
     def envs_for_trainer(self, model: Any, data: Any) -> VectorEnv:
-        """Return the envs for `validate`, `test` or `predict`. Outside a fit, the datamodule's only gave the spaces."""
+        """Return the envs for `validate`, `test` or `predict`. Outside a fit, the training envs may be reused."""
         if model.trainer.state.fn == "fit":
             return self._open(model, data)
         if not self.has_own_envs and can_be_lent(data.open_envs(), model.policy):
@@ -202,24 +202,24 @@ class Evaluation(Callback):
         return self.num_envs or envs_needed(self.episodes, data.num_envs, ranks)
 
     def _may_borrow(self, model: Any, data: Any, problem: Exception, is_last: bool) -> bool:
-        """Say what happens with no envs to evaluate on. Borrowing cuts training episodes, so it waits for the end."""
+        """Return whether to evaluate on the training envs. That cuts their episodes, so it is done only at the end."""
         if not self.has_own_envs and can_be_lent(data.open_envs(), model.policy):
             how = "on the training envs and with no video" if self.video else "on the training envs"
             text = f"The run is evaluated only at its end, {how}, since no others can be made: {problem}"
-            self._say_once("envs", f"{text}\nTo evaluate as it goes, set evaluation.env to an env of the same spaces.")
+            self._say_once("envs", f"{text}\nTo evaluate earlier, set evaluation.env to an env of the same spaces.")
             return is_last
         text = f"The run is not evaluated, since no env can be made beside the training envs: {problem}"
         self._say_once("envs", f"{text}\nTraining goes on. Set evaluation.episodes to 0 to stop trying.")
         return False
 
     def _warn_if_endless(self, data: Any) -> None:
-        """Speak before the first evaluation, which in a long run may be hours away."""
+        """Warn if no episode ends. This does not wait for the first evaluation, which may be hours away."""
         steps = data.collector.roller.vector_steps
         if steps >= MIN_STEPS and not (self._said or data.history.episodes or time_limit(data.open_envs())):
             self._say_once(
                 "endless",
-                f"No episode has ended in {steps:,} steps of each env, and no time limit was found. If the task is not "
-                "meant to go on, give it one. Evaluation cuts episodes at evaluation.max_steps, or else at "
+                f"No episode has ended in {steps:,} steps of each env, and no time limit was found. If the task should "
+                "end, give it one. Evaluation cuts episodes at evaluation.max_steps, or else at "
                 f"{MIN_STEPS:,} steps.",
             )
 

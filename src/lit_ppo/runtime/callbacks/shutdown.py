@@ -87,8 +87,10 @@ class Shutdown(Callback):
 
 
 class TimeLimit(Timer):
-    """Applies `trainer.max_time` at epoch ends, counted from this start. Lightning's timer would stop in mid-epoch,
-    and at once after a resume."""
+    """Applies `trainer.max_time` at epoch ends, and counts from the start of this process's training.
+
+    Lightning's timer would stop in mid-epoch, and would stop again at once after a resume.
+    """
 
     def __init__(self, duration: Any) -> None:
         super().__init__(duration, interval="epoch")

@@ -28,10 +28,11 @@ class WandbConfig:
     """Weights & Biases.
 
     Args:
-        mode: `offline` needs no account, and `wandb sync` uploads the run later. WANDB_MODE overrides a config file.
-        project: By default WANDB_PROJECT, or else lit_ppo.
-        entity: The user or team.
-        group: Runs that belong together, such as the seeds of one setting.
+        mode: How to log. `offline` needs no account, and `wandb sync` uploads the run later. WANDB_MODE overrides
+            a config file.
+        project: The W&B project. By default it is WANDB_PROJECT, or else lit_ppo.
+        entity: The W&B user or team.
+        group: A name for runs that belong together, such as the seeds of one setting.
         name: The run's name.
         tags: The run's tags.
         log_checkpoints: Log last.ckpt and best.ckpt as artifacts, each time that the run ends, pauses or is stopped.
@@ -47,7 +48,7 @@ class WandbConfig:
 
 
 class WandbTracker(WandbLogger):
-    """Logs to W&B. A row waits until `last.ckpt` holds its epoch, since W&B could not take it back after a kill."""
+    """Logs to W&B. A row is held until `last.ckpt` has its epoch, since W&B cannot delete it after a kill."""
 
     takes_only_rows = True
 
@@ -70,7 +71,7 @@ class WandbTracker(WandbLogger):
         self.failure: str | None = None  # why W&B has stopped
         self._waiting: Rows = {}
         self._latest: dict[str, float] = {}
-        self._sent = self._next_step = self._saved_at = 0  # our last row, W&B's own step after it, last.ckpt's time
+        self._sent = self._next_step = self._saved_at = 0  # the last step sent, W&B's next step, last.ckpt's mtime
 
     def check(self) -> None:
         """Refuse a missing key or a bad name before the run's folder exists."""
@@ -106,7 +107,7 @@ class WandbTracker(WandbLogger):
         if "env_steps" not in metrics or self._experiment is None or self.failure:
             return
         with self._tolerating_failure():
-            if (step := int(metrics["env_steps"])) <= self._sent:  # as when the ledger was lost before going back
+            if (step := int(metrics["env_steps"])) <= self._sent:  # the run went back, and the ledger was lost
                 self.experiment.finish()
                 self._ledger.fork("has rows that metrics.csv no longer has")
                 self._start(is_new=True)
@@ -125,7 +126,7 @@ class WandbTracker(WandbLogger):
         if self._experiment is None:
             return
         self._finish(status == "success")
-        if self.failure and status == "success":  # a new service gets what the one that died has lost
+        if self.failure and status == "success":  # restart W&B, and send the rows that it lost
             self.failure = self._experiment = None
             self._finish(True)
 
@@ -136,7 +137,7 @@ class WandbTracker(WandbLogger):
         ledger, resume = self._ledger, "allow" if self._online and not is_new else None
         options: dict[str, Any] = self._wandb_init | {"id": ledger.entries.id, "resume": resume}
         self._experiment = run = wandb.init(**options)
-        ledger.entries.id = run.id  # a sweep's agent has the last word
+        ledger.entries.id = run.id  # a W&B sweep agent overrides the id
         if self._online:
             ledger.go_on_from(_last_step(run) if run.resumed else 0)
         ledger.begin()
@@ -156,7 +157,7 @@ class WandbTracker(WandbLogger):
             run = self.experiment
             if not self.failure:
                 is_saved = succeeded or not self._waiting or self._checkpoint_time() not in (0, self._saved_at)
-                # The next start can still replace an offline part, and so that takes the unsaved rows too.
+                # Offline, unsaved rows are written too, since the next start can still replace this part.
                 if is_saved or not self._online:
                     self._send(is_saved)
                 else:
@@ -180,13 +181,13 @@ class WandbTracker(WandbLogger):
         run, rows, self._waiting, self._sent = self.experiment, self._waiting, {}, max(self._waiting)
         if is_saved:
             self._ledger.sending(rows[self._sent], self._online)
-        # W&B drops a row that is below its step, which a callback's own `log` may have moved on while the rows waited.
+        # W&B drops rows below its current step, and a callback's own `log` call may have raised that step.
         lowest = 0 if run.step == self._next_step else run.step
         for index, (step, row) in enumerate(rows.items()):
             video = self._folder.videos / f"{step}.mp4"
             has_video = "eval/return" in row and video.is_file()
             media = {"eval/video": wandb.Video(str(video), format="mp4")} if has_video else {}
-            # Env steps are W&B's own step too: that would start from 0 in each offline part.
+            # Use env steps as W&B's own step too, which would otherwise restart from 0 in each offline part.
             run.log(row | media, step=max(step, lowest + index), commit=True)
         self._next_step = run.step
 
@@ -203,7 +204,7 @@ class WandbTracker(WandbLogger):
             self.experiment.log_artifact(artifact)
 
     def _how_to_send(self) -> str:
-        return f"The next start sends what it lacks, and so does: python -m lit_ppo sync {self._folder.path}"
+        return f"To send the missing rows, resume the run or run: python -m lit_ppo sync {self._folder.path}"
 
     @contextmanager
     def _tolerating_failure(self) -> Iterator[None]:
