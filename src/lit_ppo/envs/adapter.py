@@ -19,8 +19,11 @@ from lit_ppo.support.imports import contained, describe_exit
 
 
 class Adapter(gym.Wrapper):
-    """Returns only what a vector env can stack: an observation in its space's dtypes and without text, a number for
-    the reward and each info key, a flat action mask, and each episode's last info as one object."""
+    """Converts an env's results to what a vector env can stack.
+
+    The observation gets its space's dtypes and loses any text. The reward and each info key become one number, the
+    action mask becomes flat, and an episode's last info is passed on as one object.
+    """
 
     def __init__(self, env: gym.Env, index: int, info_keys: Iterable[str] = ()) -> None:
         super().__init__(env)
@@ -39,7 +42,7 @@ class Adapter(gym.Wrapper):
             raise BadInput("data.env must have Gymnasium's reset(self, *, seed=None, options=None).")
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        options = options or None  # a vector env's partial reset passes on {}, which an env may take for a request
+        options = options or None  # a vector env's partial reset passes on {}, which an env may take for real options
         if seed is not None:  # for envs that sample their own spaces, or forget `super().reset(seed=seed)`
             inner = self.env.unwrapped
             for offset, name in enumerate(("observation_space", "action_space"), start=1):

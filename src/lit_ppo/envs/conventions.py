@@ -61,7 +61,7 @@ def adapt(env: Any, info_keys: Mapping[str, str], num_envs: int = 1) -> Any:
     is_batch = not isinstance(env, VectorEnv) and not _lacks(env, batched.NEEDS)
     if not isinstance(env, gym.Env | VectorEnv) and not _lacks(env, vmas.NEEDS):
         return vmas.VmasEnvs(env, info_keys)
-    if attribute(env, "single_action_space") is not None and is_from(env, "vmas"):  # its wrapper never resets
+    if attribute(env, "single_action_space") is not None and is_from(env, "vmas"):  # VMAS's wrapper never resets
         return vmas.VmasEnvs(env.unwrapped, info_keys)
     if is_from(env, "mani_skill") and (isinstance(env, VectorEnv) or is_batch):
         return maniskill.ManiSkillEnvs(env)
@@ -76,7 +76,7 @@ def adapt(env: Any, info_keys: Mapping[str, str], num_envs: int = 1) -> Any:
 
 
 def actor_groups(env: Any) -> list[str]:
-    """Return the groups of a simulator's observation that are the actor's. For any other env it sees all."""
+    """Return the groups of a simulator's observation that the actor sees. An empty list means all of them."""
     if not isinstance(env, VectorEnv):
         return []
     groups = getattr(getattr(env, "single_observation_space", None), "spaces", ())

@@ -32,7 +32,7 @@ def make_single(name: str, num_envs: int, /, **kwargs: Any) -> gym.Env:
     creator = getattr(_register(name), "entry_point", None)
     if "num_envs" in arguments_of(load_env_creator(creator) if isinstance(creator, str) else creator):
         kwargs.setdefault("num_envs", num_envs)
-    # Gymnasium's checker refuses slips that `Adapter` mends. `doctor` runs a fuller one.
+    # Gymnasium's checker refuses small mistakes that `Adapter` corrects. `doctor` runs a fuller check.
     return gym.make(name, **{"disable_env_checker": True, **kwargs})
 
 

@@ -12,7 +12,7 @@ from lit_ppo.core.casts import as_array
 from lit_ppo.support.errors import BadInput, choice
 
 ALWAYS = {"cost": "sum"}  # recorded and logged without being asked for
-BAD_COST = "lit_ppo/bad_cost"  # given in place of a cost that is not a number, which only some runs mind
+BAD_COST = "lit_ppo/bad_cost"  # flags a cost that is not a number, which is an error only if the run uses costs
 SUCCESS = "success"
 LAST_INFO = "lit_ppo/last_info"  # where `Adapter` puts an episode's last info, inside a tuple so that it is not stacked
 UNDER_WAY = "lit_ppo/under_way"  # in a reset's info, the envs whose episodes could not be started anew
@@ -103,7 +103,7 @@ def one_flag(value: Any, name: str, whose: int | str) -> bool:
 
 
 def success_of(info: Mapping[str, Any]) -> float | None:
-    """Read `is_success` or `success`. They are logged unasked, so one that is not a number is ignored."""
+    """Read `is_success` or `success`. These are logged by default, so a value that is not a number is ignored."""
     for key in ("is_success", SUCCESS):
         value = info.get(key)
         if isinstance(value, np.ndarray | np.generic | Tensor) and math.prod(value.shape) == 1:

@@ -35,18 +35,21 @@ MAX_ENVS = 65_536
 
 @dataclass(frozen=True)
 class EnvMaker:
-    """Makes the envs. `env` is an id, or a class or function (or its dotted path) that returns an Env, a VectorEnv,
-    a batched simulator or a PettingZoo env. `with_state` says whether a critic wants that one's `state()`."""
+    """Makes the envs.
+
+    `env` is an id, or a class or function (or its dotted path) that returns an Env, a VectorEnv, a batched simulator
+    or a PettingZoo env. `with_state` says whether a central critic needs a PettingZoo env's `state()`.
+    """
 
     env: str | Callable[..., Any]
     kwargs: dict[str, Any]
     wrappers: Sequence[Choice] = ()
     vectorization: Vectorization = "sync"
     with_state: bool = False
-    info_keys: dict[str, str] = field(default_factory=dict)  # those that are asked for, and how each is reduced
+    info_keys: dict[str, str] = field(default_factory=dict)  # the info entries to record, and how each is reduced
     renders: bool = False  # ask for images from `render()`, if it takes a render mode
     start_method: StartMethod | None = None  # of the workers under `async`
-    autoreset: Autoreset | None = None  # of a vector env that does not say
+    autoreset: Autoreset | None = None  # the mode of a vector env that declares none
     is_lenient: bool = False  # whether to ignore a `vectorization` or `autoreset` that was meant for another env
     max_items: int | None = None  # what Sequences and Graphs are padded to
     num_workers: int | None = None  # under `async`; by default one for each env
@@ -142,7 +145,7 @@ def _is_env(env: Any) -> bool:
 
 
 def _declare(env: Any, autoreset: Autoreset) -> bool:
-    """Write the mode into a vector env's metadata, unless that says otherwise. Return whether it could be."""
+    """Write the mode into a vector env's metadata, unless it declares another. Return whether that succeeded."""
     if not isinstance(env, VectorEnv):
         return False
     mode, metadata = AutoresetMode[autoreset.upper()], env.metadata

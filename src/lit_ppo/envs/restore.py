@@ -24,7 +24,7 @@ class CannotRestore(RuntimeError):
 
 
 class Restorable(gym.Wrapper):
-    """Records each reset's options, the state of the generator, wrappers and any emulator before it, and the actions.
+    """Records the actions, each reset's options, and the state of the RNG, wrappers and emulator before that reset.
 
     To restore, set `to_restore` to a `snapshot()` and call `reset`; then `restore_problem` is None or says what went
     wrong. It goes through `reset` so that a vector env around this one picks up the observation and the mask.
@@ -38,7 +38,7 @@ class Restorable(gym.Wrapper):
         self.metadata = {**env.metadata, "restorable": True}
         self.to_restore: dict[str, Any] | None = None
         self.restore_problem: str | None = None
-        self.wrappers_to_load: States = {}  # a vector env can set an attribute for each env, but calls all alike
+        self.wrappers_to_load: States = {}  # set per env, since a vector env's `call` gives all the same arguments
         self._wrappers = StatefulWrappers(env)
         self.wrapper_names = list(self._wrappers.by_name)
         self._seed: int | None = None

@@ -23,7 +23,7 @@ def split_evenly(envs: int, workers: int) -> list[list[int]]:
 
 
 class Share(gym.Env):
-    """Runs in a worker. Its observations and actions have `width` rows, since all workers' spaces must be equal."""
+    """One worker's envs. Observations and actions are padded to `width` rows, since all workers need equal spaces."""
 
     def __init__(self, envs: Sequence[gym.Env], first: int, width: int) -> None:
         self.envs, self.first, self.width = _Unstacked(envs), first, width

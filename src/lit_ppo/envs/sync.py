@@ -18,7 +18,7 @@ from lit_ppo.support.errors import BadInput
 
 
 def make_each(make: Callable[[int], gym.Env], indices: Iterable[int]) -> list[gym.Env]:
-    """Make an env for each index. If one fails, close the others, since they may hold licences."""
+    """Make an env for each index. If one fails, close the others, since they may hold a simulator's licences."""
     envs = []
     with ExitStack() as on_failure:
         for index in indices:
@@ -40,8 +40,10 @@ def stack_infos(infos: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 
 class SyncEnvs(SyncVectorEnv):
-    """Has a leaner `step` than Gymnasium's, which costs more than cheap envs do. It skips what `Adapter` has already
-    done, and has no autoreset."""
+    """A `SyncVectorEnv` with less overhead, since Gymnasium's `step` takes longer than a cheap env's own.
+
+    It skips what `Adapter` has already done, and has no autoreset.
+    """
 
     stack_infos = staticmethod(stack_infos)
 

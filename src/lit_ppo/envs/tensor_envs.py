@@ -1,4 +1,4 @@
-"""A batch of a `TensorEnv`: its time limit, its resets, and its face as a Gymnasium vector env."""
+"""A batch of a `TensorEnv`: its time limit, its resets, and its interface as a Gymnasium vector env."""
 
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -119,7 +119,7 @@ class TensorEnvs(VectorEnv):
         return {"parts": parts, "generator": self.generator.get_state()}
 
     def restore(self, snapshot: Any) -> None:
-        """Take a snapshot's tensors. A reset must come first, since it shows the state's form."""
+        """Load a snapshot. Call `reset` first, since the new state gives the structure to load into."""
         saved = snapshot["parts"] if isinstance(snapshot, dict) else []
         if [(own.shape, own.dtype) for own in saved] != [(own.shape, own.dtype) for own in tensors_in(self.state)]:
             raise CannotRestore("the checkpoint has another number of envs, or another form of their state")

@@ -87,7 +87,7 @@ class Envs:
         self.show(obs, info, arrays_of(obs).full((self.size,), True, bool))
 
     def show(self, obs: Any, info: Mapping[str, Any], first: Array) -> None:
-        """Take this as the next step of all envs."""
+        """Set the observation and the mask that all envs act on next."""
         self.arrays = arrays_of(obs)
         self.first, self.active = first, self.arrays.full((self.size,), True, bool)
         self._library = library_of(self.first)
@@ -122,7 +122,7 @@ class Envs:
             ended_obs = self._final_obs(final, obs, ended)
             if "final_observation" in info:  # where ManiSkill logs
                 self.logs.add(as_info(info.get("final_info")).get("episode"), ended)
-            # Beside `final_info`, the info of an env that ended is from its reset.
+            # For an env that ended, the step's info is in `final_info`, and the other entries are from its reset.
             infos, info = self._info_values(info, ~done), as_info(info.get("final_info", info))
             for key, (values, given) in self._info_values(info, done).items():
                 others, others_given = infos.get(key, (0, False))
@@ -141,12 +141,12 @@ class Envs:
         return Outcome(reward, terminated, truncated, infos, ending)
 
     def _guess_mode(self, reward: Array, done: Array, final: Any) -> None:
-        """Judge an env that declares no mode. Under next-step reset, the step after an ending pays and ends nothing."""
+        """Infer an undeclared autoreset mode. Under next-step reset, the reset step has no reward and no done flag."""
         if final is not None:
             self.mode, self.is_mode_known = AutoresetMode.SAME_STEP, True
         elif (((reward != 0) | done) & ~self.active).any():
             raise BadInput(
-                "data.env does not say how it resets. It paid a reward or ended an episode in the step after an "
+                "data.env does not say how it resets. It gave a reward or ended an episode in the step after an "
                 f"ending, so it seems to reset in the same step. {HOW_TO_DECLARE}"
             )
         elif not self.active.all():
@@ -161,7 +161,7 @@ class Envs:
         self.obs = self.read(obs, self.size)
         self.logs.add(info.get("log"))
         if (mask := self.masks.read(obs, info, which)) is not None:
-            self.mask = mask if self.mask is None else mask & self.mask  # each allows all in the other's rows
+            self.mask = mask if self.mask is None else mask & self.mask  # each mask is all true in the other's rows
 
     def read(self, obs: Any, *batch: int, where: str = "the vector env") -> dict[str, Array]:
         try:

@@ -83,7 +83,7 @@ class Workers(AsyncVectorEnv):
             process.join()
 
     def _raise_if_errors(self, successes: Any) -> None:
-        """Gymnasium's own would repeat the error as several warnings, and fail on any `%` in its text."""
+        """Raise a worker's error. Gymnasium would also repeat it as warnings, and fail on any `%` in its text."""
         if errors := [self.error_queue.get() for success in successes if not success]:
             _, kind, message, _ = min(errors, key=itemgetter(0))
             raise kind(message)
@@ -197,5 +197,5 @@ def _start(make: Callable[[int], gym.Env], share: list[int], width: int, parent:
     torch.set_num_threads(1)  # a forked thread pool would hang
     try:
         return _Noting(Share(make_each(make_one, share), share[0], width))
-    except BadInput as error:  # Gymnasium has no way yet to send it back
+    except BadInput as error:  # Gymnasium cannot send back an error from start-up
         sys.exit(f"{_name(share).capitalize()}: {error}")

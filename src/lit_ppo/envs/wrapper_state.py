@@ -35,7 +35,7 @@ States = dict[str, Any]
 
 @dataclass
 class Statistics:
-    """Gives one of Gymnasium's normalisers the two methods."""
+    """Gives one of Gymnasium's normalisers `state_dict` and `load_state_dict`."""
 
     wrapper: Any
     names: tuple[str, ...]
@@ -48,7 +48,7 @@ class Statistics:
 
 
 class StatefulWrappers:
-    """Holds an env's wrappers that have state, by their class's name. That still matches if others are added."""
+    """Holds an env's wrappers that have state, by class name, so that adding other wrappers breaks no match."""
 
     def __init__(self, env: Any, index: int = 0) -> None:
         self.by_name: dict[str, Any] = {}
@@ -60,7 +60,7 @@ class StatefulWrappers:
                 self.by_name[name] = layer if has_methods else Statistics(layer, names[0])
 
     def copy(self) -> dict[str, Any]:
-        """Return the present state, quickly enough for each reset. `encode` makes it fit to save."""
+        """Return the present state, quickly enough to do at each reset. `encode` converts it for saving."""
         states = ((name, _state_or_none(own)) for name, own in self.by_name.items())
         return {name: _packed(name, state) for name, state in states if state is not None}
 

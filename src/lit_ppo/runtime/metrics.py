@@ -24,7 +24,7 @@ CRITIC_TERMS = {"loss/value"}
 
 
 def by_team(rows: Mapping[str, Mapping[str, float | None]], pools: Mapping[str, Callable] | None = None) -> Row:
-    """Put each team's columns under its name, and their mean, or what `pools` gives, under the plain name."""
+    """Add the team's name to each column. The plain name gets the teams' mean, or the reduction in `pools`."""
     named = {with_suffix(name, team): value for team, row in rows.items() if team for name, value in row.items()}
     return _pooled(rows.values(), pools or {}) | named
 
@@ -93,7 +93,7 @@ class EpochLog:
         self._pass_start = len(self._steps)
 
     def start_step(self, batch: AnyBatch, policy: Policy, scheduled: Mapping[str, float]) -> None:
-        """File what is recorded next under this batch. A network with no actor or no critic skips those terms."""
+        """Start recording this batch's terms. A network with no actor or no critic skips the terms of that part."""
         if isinstance(batch, SourceBatch):
             team, kind = "", batch.source.name
         else:
@@ -138,7 +138,7 @@ class EpochLog:
         return {f"schedule/{key}": fmean(values[key] for values in self._scheduled) for key in keys}
 
     def checked_means(self, model: nn.Module, epoch: int) -> Row:
-        """Return each term's mean over the epoch and the ranks. Raise on all if a term or a weight is not finite."""
+        """Return each term's mean over the epoch and the ranks. All ranks raise if a term or weight is not finite."""
         means = self._means_since(0)
         if not all(map(math.isfinite, means.values())):
             raise TrainingError(f"{self._first_fault(means)} in epoch {epoch}. That epoch was not saved.")

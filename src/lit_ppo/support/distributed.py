@@ -41,7 +41,7 @@ def gather(value: T) -> list[T]:
 
 
 def gather_on_first(value: T) -> list[T | None]:
-    """Gather `value` on rank 0, if it is too large to send to all. Another rank's list has only its own."""
+    """Gather a value that is too large to all-gather on rank 0. On other ranks the list has only their own value."""
     values: list[Any] = [value if source == rank() else None for source in range(world_size())]
     for source in range(1, world_size()):
         if rank() == source:

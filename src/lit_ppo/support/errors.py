@@ -84,7 +84,7 @@ def choice(key: str, value: Any, choices: Iterable[str]) -> Any:
 
 
 def file_path(key: str, value: str) -> Path:
-    """Return `value` as a path with `~` expanded, if the system takes it for one. The file need not exist."""
+    """Return `value` as a path with `~` expanded, if it is a valid path. The file need not exist."""
     try:
         (path := Path(value).expanduser()).stat()
     except (FileNotFoundError, NotADirectoryError):

@@ -34,14 +34,14 @@ EXTRA_OF_PACKAGE = {
 
 @contextmanager
 def contained(name: str, error: type[Exception] = TrainingError) -> Iterator[None]:
-    """Run a user's code. Its `sys.exit` becomes an error, and its turning warnings into errors ends with the block."""
+    """Run a user's code. Turn its `sys.exit` into an error, and then undo any filter that makes warnings raise."""
     before = list(warnings.filters)
     try:
         yield
     except SystemExit as stop:
         raise error(describe_exit(name, stop)) from None
     finally:
-        if warnings.filters != before:  # its other filters stay, since they hide warnings that it knows of
+        if warnings.filters != before:  # filters that only hide warnings are kept
             warnings.filters[:] = [own for own in warnings.filters if own[0] != "error" or own in before]  # type: ignore[index]
 
 

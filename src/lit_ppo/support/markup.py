@@ -6,7 +6,7 @@ import re
 from lit_ppo.support.errors import printable, shorten
 
 LONGEST_CELL = 2000
-# What Markdown could take for formatting, maths or a link. An underscore inside a word is none.
+# What Markdown could take for formatting, maths or a link. An underscore inside a word is safe.
 MARKDOWN_SYNTAX = re.compile(r"[\\`*~$|@]|(?<![^\W_])_|_(?![^\W_])|\](?=\()|(?<=!)\[|:(?=//)|(?<=www)\.")
 LATEX_COMMANDS = {
     "\\": "textbackslash",

@@ -45,11 +45,11 @@ def on_second(numbers: list[signal.Signals], end: Callable[[int], None]) -> Iter
     ours, theirs = socket.socketpair()
     ours.setblocking(False)
     words = [sys.executable, "-I", "-S", watchdog.__file__, *map(str, [os.getpid(), *numbers])]
-    with blocked(numbers):  # for good, since a scheduler signals every process of a job
+    with blocked(numbers):  # the watchdog never unblocks them, since a scheduler signals every process of a job
         process = subprocess.Popen(words, stdin=theirs.fileno(), stdout=subprocess.PIPE)
 
     def wait() -> None:
-        process.wait()  # its first process ends at once
+        process.wait()  # the watchdog forks, and this first process exits at once
         with process:
             if process.stdout and (second := process.stdout.readline()):
                 end(int(second))

@@ -1,1 +1,1 @@
-"""The work of the `doctor`, `report` and `export` commands, and videos."""
+"""The work of the `doctor`, `sweep`, `tune`, `report` and `export` commands, videos, and recorded datasets."""

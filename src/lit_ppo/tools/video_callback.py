@@ -30,7 +30,7 @@ class Videos(Callback):
             return
         self._recorded_at = steps = data.history.env_steps
         with fail_together():
-            data.evaluation_envs.close()  # the video's env may need one of their licences
+            data.evaluation_envs.close()  # a simulator may limit how many envs exist at a time
             if trainer.is_global_zero:
                 path, maker = self.folder / f"{steps}.mp4", self.evaluation.maker(data.env_maker)
                 player = self.evaluation.player(pl_module.policy)

@@ -13,7 +13,7 @@ NEEDS = ("num_envs", "single_observation_space", "single_action_space", "reset",
 
 
 class BatchedEnvs(Simulator):
-    """Unless its metadata says otherwise, it resets each env in the step that ends the episode."""
+    """Adapts such an env. Same-step reset is assumed, unless the env's metadata declares another mode."""
 
     def __init__(self, simulator: Any) -> None:
         observation, action = (to_gymnasium(attribute(simulator, name)) for name in NEEDS[1:3])

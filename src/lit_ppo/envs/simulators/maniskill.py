@@ -10,7 +10,7 @@ from lit_ppo.envs.simulators.base import Simulator
 
 
 class ManiSkillEnvs(Simulator):
-    """A task does not reset itself, so it is put inside ManiSkill's own vector env, unless it is in one."""
+    """Adapts a ManiSkill task. A bare task does not reset itself, so it is wrapped in ManiSkill's vector env."""
 
     def __init__(self, simulator: Any) -> None:
         if not isinstance(simulator, VectorEnv):

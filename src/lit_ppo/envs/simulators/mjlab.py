@@ -16,7 +16,7 @@ def resets_by_hand(env: Any) -> bool:
 
 
 class MjlabEnvs(BatchedEnvs):
-    """Serves an env with `auto_reset=False`, which shows its final observations. By default it is like Isaac Lab's."""
+    """Adapts an env with `auto_reset=False`, which gives final observations. `BatchedEnvs` adapts the default."""
 
     def __init__(self, simulator: Any) -> None:
         super().__init__(simulator)

@@ -18,7 +18,7 @@ NEEDS = ("num_envs", "num_actions", "get_observations", "step")
 
 
 class RslRlEnvs(Simulator):
-    """It has no spaces, so they come from its first observations. It need not have `reset` either."""
+    """Adapts a `VecEnv`, which may lack `reset`. It has no spaces, so they are inferred from its observations."""
 
     _ended: Tensor | None = None
 

@@ -70,7 +70,7 @@ def config_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
 def _read_file(path: Path, trust: bool, policy_only: bool) -> Any:
     if not path.is_file():
         hint = " It is a folder: a run's checkpoint is checkpoints/last.ckpt." if path.is_dir() else ""
-        hint = " It is an exported policy, whose weights --init_from takes." if is_hub_folder(path) else hint
+        hint = " It is an exported policy. Use --init_from to start from its weights." if is_hub_folder(path) else hint
         raise BadInput(f"There is no checkpoint at {path}.{hint}")
     try:
         with zipfile.ZipFile(path) as archive:
@@ -90,7 +90,7 @@ def _read_file(path: Path, trust: bool, policy_only: bool) -> Any:
 
 
 def load_file(path: Path, trust: bool = False, mmap: bool = False) -> Any:
-    # Leaving the block forbids its names again, so it gets none that the user has allowed.
+    # Leaving the block disallows its globals again, so leave out those that the user has already allowed.
     with torch.serialization.safe_globals([*NUMPY_GLOBALS - {*torch.serialization.get_safe_globals()}]):
         return torch.load(path, map_location="cpu", weights_only=not trust, mmap=mmap)
 

@@ -40,13 +40,13 @@ def outline(checkpoint: dict[str, Any]) -> dict[str, int]:
 
 
 def check_outline(checkpoint: dict[str, Any], path: Path, policy_only: bool) -> None:
-    """Refuse an edit now. Later it could fail at any point, or lose state without a word."""
+    """Refuse a checkpoint whose structure was edited. Loading it could fail at any point, or silently lose state."""
     saved, now = checkpoint.get("outline", {}), outline(checkpoint)
     for key in saved:
         if now.get(key) != saved[key] and (key == "state_dict" or not policy_only):
             raise BadInput(
-                f"{path} was edited: something in its entry {key} was added, removed or retyped. If that was meant, "
-                "remove its entry outline too."
+                f"{path} was edited: something in its entry {key} was added, removed or retyped. If that was "
+                "intended, remove its entry outline too."
             )
 
 

@@ -23,7 +23,7 @@ class MetricsFile:
         self.path = path
         self._columns: list[str] = []
         self._content = bytearray()
-        self._stamp: tuple[int, ...] | None = None  # of the file, when it last held that content
+        self._stamp: tuple[int, ...] | None = None  # the file's size, time and inode when it last held `_content`
 
     def rows(self, up_to_step: float = float("inf")) -> list[dict[str, str]]:
         """Return the complete rows. A kill or a full disk can leave half of the last."""
@@ -78,7 +78,7 @@ class MetricsFile:
         except (csv.Error, KeyError, TypeError, ValueError, OverflowError) as error:
             raise BadInput(
                 f"{self.path} holds a cell that is not a number under a column's name, or no env_steps, on line "
-                f"{reader.line_num}. Mend that line, or move the file away."
+                f"{reader.line_num}. Fix that line, or move the file away."
             ) from error
         return rows
 

@@ -2,6 +2,7 @@
 
 W&B can only append to a run. So a W&B run always holds the first rows of `metrics.csv`, and each start goes on after
 them. If it holds other rows, or an offline start cannot tell how many it holds, a new W&B run gets the whole file.
+A start is one process's `wandb.init`, and a part is the `offline-run-*` folder that an offline start writes.
 """
 
 import json
@@ -61,7 +62,7 @@ class WandbLedger:
         """Decide which W&B run this start writes to, and after which row."""
         entries, rows = self.entries, self.rows
         is_damaged = any(_size(self._root / name) < entries.parts[name] for name in self._own(entries.parts))
-        # Of a killed part, `wandb sync` uploads as much as it can read.
+        # If a part's process was killed, `wandb sync` uploads only as much of the part as it can read.
         if is_damaged or any(
             _was_synced(self._root / name) for name in self._own(self._earlier_parts - entries.parts.keys())
         ):
@@ -91,7 +92,7 @@ class WandbLedger:
         """Save the plan, and move the parts that `wandb sync` must not upload out of its way."""
         self._save()
         for part in {(self._root / name).parent for name in self._earlier_parts - self.entries.parts.keys()}:
-            # A later part can get the same name, which has only the second of its start.
+            # A later part can get the same name, since the name has its start time only to the second.
             os.renames(part, self._root / "replaced" / f"{part.name}-{secrets.token_hex(2)}")
         self._earlier_parts.clear()
 

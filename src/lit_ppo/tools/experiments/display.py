@@ -18,7 +18,7 @@ CLEAR_LINE = "\r\x1b[K"
 
 
 class Display(AbstractContextManager):
-    """It only formats with tqdm. A live bar has a thread and a lock, which the forked jobs would inherit."""
+    """Prints the progress. tqdm only formats it, since forked jobs would inherit a live bar's thread and lock."""
 
     def __init__(self, noun: str, total: int, done: int) -> None:
         self.noun, self.total, self.done = noun, total, done

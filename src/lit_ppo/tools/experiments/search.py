@@ -16,7 +16,7 @@ from lit_ppo.tools.experiments.pruning import STAGES, Pruning
 from lit_ppo.tools.experiments.scores import has_finished, result_of
 from lit_ppo.tools.experiments.study import Study
 
-MAX_KILLS = 3  # a kill may have nothing to do with the trial, so it is resumed, but it may also be out of memory
+MAX_KILLS = 3  # a killed trial is resumed, but not for ever, since it may be running out of memory
 MAX_FAILURES = 10  # with none completed, the fault is more likely in the env or the machine than in the trials
 
 

@@ -24,7 +24,7 @@ RANGE_KEYS = ("low", "high", "log", "step")
 
 
 def read_space(tree: dict[str, Any], text_keys: Container[str], float_keys: Container[str]) -> Space:
-    """Read a space whose keys are dotted or nested. A range is of whole numbers if its ends are, and its key may be."""
+    """Read a space whose keys are dotted or nested. A range with int ends is of ints, unless its key takes floats."""
     entries = list(_entries(tree))
     check_distinct("The space", (key for key, _ in entries))
     if not entries:

@@ -24,7 +24,7 @@ JOURNAL_START = b'{"op_code"'
 
 
 class Study:
-    """A running trial belongs to the folder that has its checkpoints, and there to the process that holds its lock.
+    """An Optuna study. A running trial belongs to the folder with its checkpoints, and to the process with its lock.
 
     Args:
         folder: The search's output folder.
@@ -114,7 +114,7 @@ class Study:
         write_atomically(path, csv_bytes(rows))
 
     def _with_values(self, number: int) -> FrozenTrial:
-        """Give a new trial its values, and last its cutoffs. After a kill, this draws the same values again."""
+        """Give a new trial its values, and then its cutoffs. After a kill, this draws the same values again."""
         trial = self._storage.get_trial(trial_id := self._id_of(number))
         if "cutoffs" not in trial.user_attrs:
             # A sampler's state is lost in a kill, so each trial has its own, which works on a copy of the study.

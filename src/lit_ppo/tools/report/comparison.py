@@ -91,9 +91,9 @@ def _normalised(scores: np.ndarray, bounds: tuple[float, float] | None) -> np.nd
     if bounds is None:
         return scores
     low, high = bounds
-    return (
-        (scores - low) / (high - low) if high != low else np.full_like(scores, 0.5)
-    )  # all may have solved it, or none
+    if high == low:  # all runs may have solved the task, or none
+        return np.full_like(scores, 0.5)
+    return (scores - low) / (high - low)
 
 
 def _checked(bounds: dict[str, Any], tasks: list[str]) -> Bounds:

@@ -16,7 +16,7 @@ IGNORED_KEYS = re.compile(
     r"|data\.(value_batch_size|start_method|num_workers|info_keys(\..*)?)|model\.compile"
     r"|trainer\.(?!(devices|num_nodes|precision|limit_train_batches|gradient_clip_.*|accumulate_grad_batches)$).*"
 )
-# Any other of those does set runs apart if it is all that differs between two on one seed, as in a grid over it.
+# These never separate groups. The other ignored keys do if two runs on one seed differ only in them, as in a grid.
 ALWAYS_IGNORED = re.compile(r"seed_everything|run_dir|ckpt_path|(wandb|checkpoint)(\..*)?|trainer\.default_root_dir")
 
 

@@ -15,7 +15,7 @@ LONGEST_SETTINGS = 60  # characters, beyond which a legend is better off with th
 
 
 def name_groups(groups: list[Group], labels: Sequence[str]) -> None:
-    """Name the groups by `labels`, each as NAME=TEXT. Any other has its settings, or if they are long, its folder."""
+    """Name the groups by `labels`, each as NAME=TEXT. The rest use their settings, or if those are long, a folder."""
     tasks = [list(own) for _, own in groupby(groups, lambda group: group.task)]
     if any(len(group.settings) > LONGEST_SETTINGS for group in groups):
         for own in tasks:

@@ -93,7 +93,7 @@ def find_runs(paths: list[Path], metrics: Sequence[str]) -> list[Run]:
 
 
 def _read_columns(file: MetricsFile, wanted: Sequence[str]) -> tuple[list[str], dict[str, np.ndarray]]:
-    """NumPy reads a table several times as fast as `rows`, which is left to deal with a ragged or a damaged one."""
+    """Read the columns with NumPy, which is several times faster. `rows` handles a ragged or a damaged file."""
     lines = io.StringIO(file.text(), newline="")
     with suppress(ValueError, csv.Error):
         header, body = next(csv.reader(lines), []), list(lines)
