@@ -39,7 +39,7 @@ Command = Callable[[Any, Any], int]  # maps the model and the datamodule to an e
 def fit(arguments: list[str], model_class: Any, datamodule_class: Any, instead: Command | None = None) -> int:
     """Check all settings, and then train, or call `instead` if that is given."""
     set_up_terminal()
-    # The signals are handled inside the block of `ranks`, and until it has ended.
+    # `signals` is the outer block, so that signals are still handled while `ranks` shuts down.
     with ExitStack() as signals, Ranks(Shutdown(), trains=instead is None) as ranks:
         signals.enter_context(ranks.shutdown.listening(ranks.abort))
         ranks.exit_code = _fit(arguments, model_class, datamodule_class, instead, ranks)
@@ -68,7 +68,7 @@ def _fit(arguments: list[str], model_class: Any, datamodule_class: Any, instead:
 
 
 class Fit(ConfiguredCLI):
-    """LightningCLI's constructor calls the first four methods in this order."""
+    """The `fit` command. LightningCLI's constructor calls the four methods after `__init__`, in this order."""
 
     def __init__(
         self,
@@ -103,6 +103,11 @@ class Fit(ConfiguredCLI):
             if options[key] != default:
                 raise BadInput(f"trainer.{key} breaks resuming. Use data.total_steps, or trainer.max_epochs to pause.")
 
+        if any(map(_stops_in_mid_epoch, _as_list(self.run_config["trainer"]["callbacks"]))):
+            raise BadInput(
+                "trainer.callbacks: Timer would stop in the middle of an epoch, which breaks resuming. "
+                "Use trainer.max_time instead, or set the Timer's interval to epoch."
+            )
         options["accelerator"] = devices.choose_accelerator(options, self.model, self.datamodule)
         self.plugins = launchers.with_environment(_as_list(options["plugins"]), options["num_nodes"])
 
@@ -188,7 +193,7 @@ class Fit(ConfiguredCLI):
         trainer = self.trainer
         try:
             trainer.fit(**kwargs, ckpt_path=self.plan.start.path if self.plan.start else None, weights_only=True)
-        except SIGTERMException:  # in the instant before our handler replaces Lightning's
+        except SIGTERMException:  # SIGTERM came just before our handler replaced Lightning's
             return self.ranks.fail(Stopped(signal.SIGTERM))
         except Exception as error:
             return self.ranks.fail(error)
@@ -212,6 +217,12 @@ class Fit(ConfiguredCLI):
 
 def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value] if value else []
+
+
+def _stops_in_mid_epoch(callback: dict[str, Any]) -> bool:
+    """Return whether this entry of `trainer.callbacks` is a `Timer` that checks its limit after each gradient step."""
+    is_timer, arguments = callback["class_path"] == "pytorch_lightning.callbacks.Timer", callback.get("init_args", {})
+    return is_timer and arguments["duration"] is not None and arguments["interval"] == "step"
 
 
 def _run_name(layers: list[tuple[dict[str, Any], str]]) -> str | None:

@@ -15,18 +15,33 @@ from typing import Any
 from lit_ppo.support.errors import BadInput, TrainingError, one_line
 
 Choice = str | dict | Callable[..., Any]
+# The extra that installs each optional package whose classes a config may name, such as its envs and wrappers.
+EXTRA_OF_PACKAGE = {
+    "ale_py": "atari",
+    "envpool": "envpool",
+    "mani_skill": "maniskill",
+    "minigrid": "minigrid",
+    "mjlab": "mjlab",
+    "mpe2": "multiagent",
+    "mujoco": "mujoco",
+    "pettingzoo": "multiagent",
+    "popgym": "popgym",
+    "pyspiel": "openspiel",
+    "rsl_rl": "rsl-rl",
+    "vmas": "vmas",
+}
 
 
 @contextmanager
 def contained(name: str, error: type[Exception] = TrainingError) -> Iterator[None]:
-    """Run a user's code. Its `sys.exit` becomes an error, and its turning warnings into errors ends with the block."""
+    """Run a user's code. Turn its `sys.exit` into an error, and then undo any filter that makes warnings raise."""
     before = list(warnings.filters)
     try:
         yield
     except SystemExit as stop:
         raise error(describe_exit(name, stop)) from None
     finally:
-        if warnings.filters != before:  # its other filters stay, since they hide warnings that it knows of
+        if warnings.filters != before:  # filters that only hide warnings are kept
             warnings.filters[:] = [own for own in warnings.filters if own[0] != "error" or own in before]  # type: ignore[index]
 
 
@@ -62,7 +77,9 @@ def resolve(key: str, path: str) -> Any:
         with contained("its module", ImportError):
             return getattr(__import__(module, fromlist=[name]), name) if module else pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError, SyntaxError) as error:
-        raise BadInput(f"{key}: cannot import {path!r} ({one_line(error)}).") from error
+        extra = EXTRA_OF_PACKAGE.get(error.name or "") if isinstance(error, ModuleNotFoundError) else None
+        advice = f" {needs(extra)}" if extra else ""
+        raise BadInput(f"{key}: cannot import {path!r} ({one_line(error)}).{advice}") from error
 
 
 def class_and_arguments(key: str, choice: Choice, default_package: str = "") -> tuple[Any, dict[str, Any]]:

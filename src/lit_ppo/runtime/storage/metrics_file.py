@@ -13,6 +13,7 @@ from lit_ppo.support.errors import BadInput
 log = logging.getLogger(__name__)
 
 ALWAYS = ("env_steps", "episode/return", "episode/length", "episode/cost", "eval/return", "ppo/explained_variance")
+TAIL_BYTES = 16_384  # `last_step` reads this much of the file's end, since a progress bar calls it every second
 
 
 class MetricsFile:
@@ -22,7 +23,7 @@ class MetricsFile:
         self.path = path
         self._columns: list[str] = []
         self._content = bytearray()
-        self._stamp: tuple[int, ...] | None = None  # of the file, when it last held that content
+        self._stamp: tuple[int, ...] | None = None  # the file's size, time and inode when it last held `_content`
 
     def rows(self, up_to_step: float = float("inf")) -> list[dict[str, str]]:
         """Return the complete rows. A kill or a full disk can leave half of the last."""
@@ -34,7 +35,9 @@ class MetricsFile:
 
     def last_step(self) -> int:
         """Return the env steps of the last complete row, or 0. It is safe to call while a run writes the file."""
-        lines = self._read().rsplit(b"\n", 2)
+        lines = self._read(last_bytes=TAIL_BYTES).rsplit(b"\n", 2)
+        if len(lines) < 3:  # the file has no row yet, or its rows are longer than that
+            lines = self._read().rsplit(b"\n", 2)
         steps = lines[1].partition(b",")[0] if len(lines) == 3 else b""
         return int(steps) if steps.isdigit() else 0
 
@@ -55,9 +58,14 @@ class MetricsFile:
         # If the file was cut while the row was being added, the next row finds that out.
         self._stamp = stamp if (stamp := _stamp_of(self.path))[:1] == (len(self._content),) else None
 
-    def _read(self) -> bytes:
+    def _read(self, last_bytes: int | None = None) -> bytes:
         try:
-            return self.path.read_bytes() if self.path.exists() else b""
+            if not self.path.exists():
+                return b""
+            with self.path.open("rb") as file:
+                if last_bytes:
+                    file.seek(max(file.seek(0, io.SEEK_END) - last_bytes, 0))
+                return file.read()
         except OSError as error:
             raise BadInput(f"{self.path} cannot be read: {error.strerror}.") from error
 
@@ -70,7 +78,7 @@ class MetricsFile:
         except (csv.Error, KeyError, TypeError, ValueError, OverflowError) as error:
             raise BadInput(
                 f"{self.path} holds a cell that is not a number under a column's name, or no env_steps, on line "
-                f"{reader.line_num}. Mend that line, or move the file away."
+                f"{reader.line_num}. Fix that line, or move the file away."
             ) from error
         return rows
 
