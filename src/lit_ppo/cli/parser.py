@@ -21,6 +21,7 @@ from lit_ppo.runtime.callbacks.checkpoint import CheckpointConfig
 from lit_ppo.runtime.callbacks.evaluation import Evaluation
 from lit_ppo.runtime.callbacks.tracking import WandbConfig
 from lit_ppo.support.errors import BadInput, count, file_path
+from lit_ppo.support.yaml_files import to_yaml
 
 SECTIONS = {"evaluation": Evaluation, "checkpoint": CheckpointConfig, "wandb": WandbConfig}
 PATHS = {
@@ -35,16 +36,6 @@ TRAINER_DEFAULTS = {
     "enable_model_summary": False,
 }
 CANNOT_SAVE = "has a default argument that YAML cannot hold. Give that argument a value in init_args"
-
-
-class _Dumper(yaml.SafeDumper):
-    """Writes a subclass of str, int or float as its plain value. The default `interval` of `Timer` is such an enum."""
-
-
-_Dumper.add_multi_representer(str, lambda dumper, value: dumper.represent_str(str.__str__(value)))
-_Dumper.add_multi_representer(int, lambda dumper, value: dumper.represent_int(int(value)))
-_Dumper.add_multi_representer(float, lambda dumper, value: dumper.represent_float(float(value)))
-set_dumper("yaml", lambda tree: yaml.dump(tree, Dumper=_Dumper, allow_unicode=True, sort_keys=False))
 
 
 def key_types(model_class: type = PPO, datamodule_class: type = RolloutDataModule) -> dict[str, Any]:
@@ -77,6 +68,7 @@ class ConfiguredCLI(LightningCLI):
 
     def __init__(self, settings: Settings, flags: list[str], model_class: Any, datamodule_class: Any) -> None:
         self.settings = settings
+        set_dumper("yaml", to_yaml)  # so that --print_config spells values as a run's config.yaml does
         # Every scalar is quoted or tagged, so that Lightning's parser cannot read it as another type.
         config = yaml.safe_dump(settings.tree(), default_style='"', sort_keys=False)
         options = {"exit_on_error": False, "prog": "python -m lit_ppo"}
@@ -121,7 +113,7 @@ class ConfiguredCLI(LightningCLI):
         parser = self._parser("fit")
         config = parser.get_defaults() if defaults else self.config.fit
         with _short_errors(CANNOT_SAVE):
-            tree = json.loads(parser.dump(config, format="json", skip_none=False))
+            tree = json.loads(parser.dump(config, format="json", skip_unset=False))
         for section in ("data", "evaluation"):
             if "env_kwargs" in tree[section]:  # JSON would make the key 1 the text "1"
                 tree[section]["env_kwargs"] = deepcopy(config[section].env_kwargs)

@@ -59,7 +59,7 @@ def find_modules_in_working_directory() -> None:
 
 
 def needs(extra: str) -> str:
-    return f'It needs the {extra} extra: pip install ".[{extra}]" in the lit_ppo checkout.'
+    return f'It needs the {extra} extra: pip install ".[{extra}]", with lit_ppo\'s checkout or wheel for the dot.'
 
 
 def require(extra: str, *packages: str) -> None:

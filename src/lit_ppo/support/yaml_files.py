@@ -56,6 +56,10 @@ class _Dumper(_NumberResolver, yaml.SafeDumper):
 
 _Loader.add_constructor(INT, _Loader.construct_number)
 _Loader.add_constructor(FLOAT, _Loader.construct_number)
+# Enums and NumPy floats, such as the default `interval` of Lightning's `Timer`, are written as their plain values.
+_Dumper.add_multi_representer(str, lambda dumper, value: dumper.represent_str(str.__str__(value)))
+_Dumper.add_multi_representer(int, lambda dumper, value: dumper.represent_int(int(value)))
+_Dumper.add_multi_representer(float, lambda dumper, value: dumper.represent_float(float(value)))
 
 
 def read_config(path: Path, text_keys: Container[str] = ()) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import yaml
 from pytorch_lightning import Callback
 
 from lit_ppo.cli import main
+from lit_ppo.support.yaml_files import read_config
 from tests.helpers import TINY, assert_same_run, fit, refusal, rows
 
 ROOT_TWO, UNSAVABLE = np.sqrt(2), [object()]
@@ -52,6 +53,13 @@ def test_defaults_that_are_enums_or_numpy_numbers_are_saved_as_plain_values(conf
         timer, odd = (callback["init_args"] for callback in config["trainer"]["callbacks"])
         assert timer["interval"] == "step" and odd == {"scale": 2**0.5, "status": 200}
     assert len(rows("run")) == 2
+
+
+def test_a_printed_config_keeps_text_that_looks_like_a_number(capsys):
+    with pytest.raises(SystemExit):
+        fit("""--data.env_kwargs '{level: "1e3"}' --print_config""")
+    Path("printed.yaml").write_text(capsys.readouterr().out)
+    assert read_config(Path("printed.yaml"))["data"]["env_kwargs"] == {"level": "1e3"}
 
 
 def test_a_timer_may_pause_the_run_at_the_end_of_an_epoch():

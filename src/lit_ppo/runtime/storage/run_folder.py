@@ -98,6 +98,6 @@ class RunFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()
         except Timeout as error:
-            raise BadInput(f"{self.path} is in use by another process. Stop it, or give another --run_dir.") from error
+            raise BadInput(f"{self.path} is in use by another process. Stop that, or use another folder.") from error
         except OSError as error:
             raise BadInput(f"run_dir {self.path} cannot be used: {error.strerror}.") from error
