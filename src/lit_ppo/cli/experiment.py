@@ -147,7 +147,7 @@ class Experiment:
         runs = [(path, seed) for seed in seeds for path in variants if not _has_reached(path / str(seed), steps[path])]
         total, failed, paused = len(variants) * len(seeds), [], []
         done = f", of which {total - len(runs)} finished earlier" if len(runs) < total else ""
-        print(f"{plural(total, 'run')} in {self.output}{done}. Each run's output goes to its {LOG}.", flush=True)
+        print(f"{plural(total, 'run')} in {self.output}/{done}. Each run's output goes to its {LOG}.", flush=True)
         with self.pool() as pool, Display("runs", total, total - len(runs)) as display:
             for outcomes in pool.run(self.job(variants[path], path / str(seed), seed) for path, seed in runs):
                 for outcome in outcomes:

@@ -39,7 +39,7 @@ def test_run_again_it_trains_only_what_is_new_and_refuses_other_settings(capsys)
     cli(f"{sweep} --seeds 1 --grid data.env_kwargs.pay=1")
     before = Path("out/data.env_kwargs.pay=1/1/output.log").read_text()
     cli(f"{sweep} --seeds 1-2 --grid data.env_kwargs.pay=1,2")
-    assert "4 runs in out, of which 1 finished earlier" in capsys.readouterr().out and len(runs_in("out")) == 4
+    assert "4 runs in out/, of which 1 finished earlier" in capsys.readouterr().out and len(runs_in("out")) == 4
     assert Path("out/data.env_kwargs.pay=1/1/output.log").read_text() == before
 
     message = refusal(capsys, f"{PAID} --output out --seeds 9 --grid data.env_kwargs.pay=1 --data.gamma 0.5", "sweep")
@@ -217,4 +217,4 @@ def test_a_task_of_the_job_array_trains_the_run_that_the_sweep_would(capsys):
     assert config("o ut/data.env_kwargs.pay=2/2")["wandb"]["name"].startswith(name)
     assert slurm_task(1, "return 143", code=143) == "requeue 7_1\n"
     cli(sweep)
-    assert "4 runs in o ut, of which 1 finished earlier" in capsys.readouterr().out
+    assert "4 runs in o ut/, of which 1 finished earlier" in capsys.readouterr().out

@@ -23,7 +23,7 @@ def findings(survey: Survey) -> Iterator[Finding]:
     if isinstance(survey.roller.envs, TensorEnvs):  # `repeats.resume` tests these
         return
     text = "It will not be exact, and new episodes will start. The weights, statistics and metrics are kept."
-    advice = "For an exact resume, give a single env, with data.vectorization sync or async."
+    advice = "For an exact resume, write it as a TensorEnv, or as a Gymnasium Env with vectorization sync or async."
     yield Finding("note", "resume", text, advice)
 
 
