@@ -5,7 +5,9 @@ data:
   rollout_steps: 256
   passes: 4
   num_minibatches: 16
-  gamma: 0.999
-  gae_lambda: 0.98
+  gamma: 0.995 # with 0.999, some seeds never end an episode before its time limit
 model:
   entropy_coef: 0.01
+  schedules:
+    entropy_coef:
+      end: 0
