@@ -42,7 +42,7 @@ docs: .venv/.installed-docs ## Build the manual as a site, in build/site
 	tar --exclude=__pycache__ -cf - README.md docs examples benchmarks src | tar -xf - -C build/manual
 	$(BIN)/python -m mkdocs build
 
-results: .venv/.installed-dev ## Train and score the presets, and rewrite docs/results.* (1 to 2 hours; it can be continued)
+results: .venv/.installed-dev ## Train and score the presets, or those in ARGS="...", and rewrite docs/results.* (hours; it can be continued)
 	$(BIN)/python benchmarks/results.py $(ARGS)
 
 bench: .venv/.installed-bench ## Time ours beside Stable-Baselines3, SBX, Rejax and rsl_rl (an hour, on an idle machine)

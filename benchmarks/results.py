@@ -1,58 +1,54 @@
-"""Train the presets with `sweep`, score them with `test`, and draw their curves with `report`. It takes an hour or two
-on two cores, and goes on from where it was stopped.
+"""Train the presets with `sweep`, score them with `test`, and rewrite their rows and curves in docs/. All of them take
+several hours on two cores. Finished runs are kept, so it can be stopped and started again.
 
-python benchmarks/results.py                 # and rewrite the table, the curves and the CSV in docs/
-python benchmarks/results.py hopper taxi     # only print these
+python benchmarks/results.py                 # all presets in the table
+python benchmarks/results.py hopper taxi     # only these
 """
 
 import argparse
 import contextlib
-import csv
 import io
 import math
 import re
 import sys
 from pathlib import Path
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import NamedTuple
 
 from common import read, sweep
 from listener import scripted_score
 from PIL import Image, ImageDraw
+from scores import COLUMNS, DOCS, EPISODES, by_preset, cells, markdown, replace_table, scores_of, update_csv
 
 from lit_ppo import cli
 
-DOCS = Path(__file__).parents[1] / "docs"
-EPISODES = 100
-MARK = "<!-- make results -->"
-
 
 class Preset(NamedTuple):
-    seeds: int
-    target: float | None = None
+    seeds: range  # move them on when a preset is retuned, so that its score is never one that chose its settings
+    least_mean: float | None = None  # a lower mean fails this script
+    threshold: float | None = None  # the `reward_threshold` that Gymnasium registers for the env
     cleanrl: str = ""
     zoo: str = ""
-    first_seed: int = 11  # move it on when a preset is retuned, so that its score is never one that chose it
 
 
 PRESETS = {
-    "cartpole": Preset(10, 495, "490 (500k)", "500"),
-    "cartpole_memory": Preset(10, 495, zoo="500", first_seed=21),
-    "pendulum": Preset(10, -172, zoo="-172", first_seed=21),
-    "acrobot": Preset(10, -80, "-86", "-74 (1M)"),
-    "doorkey": Preset(10, 0.96, zoo="0.96"),
-    "lunarlander": Preset(3, 250, zoo="242"),
-    "hopper": Preset(3, 2400, "2383", "2410"),
-    "halfcheetah": Preset(3, 4000, "1443", "5819"),
-    "speaker_listener": Preset(3, first_seed=21),  # its target follows from the scripted listener's score
-    "taxi": Preset(10),
+    "cartpole": Preset(range(11, 21), 495, 475, "490 (500k)", "500"),
+    "cartpole_memory": Preset(range(21, 31), 495, 475, zoo="500"),
+    "pendulum": Preset(range(21, 31), -172, zoo="-172"),
+    "acrobot": Preset(range(11, 21), -80, -100, "-86", "-74 (1M)"),
+    "doorkey": Preset(range(11, 21), 0.96, zoo="0.96"),
+    "lunarlander": Preset(range(21, 31), 250, 200, zoo="242"),
+    "hopper": Preset(range(11, 16), 2400, 3800, "2383", "2410"),
+    "halfcheetah": Preset(range(11, 16), 4000, 4800, "1443", "5819"),
+    "speaker_listener": Preset(range(21, 26)),  # its least mean follows from the scripted listener's score
+    "taxi": Preset(range(11, 21), threshold=8),
 }
 BEHIND_THE_LISTENER = 2
 IN_THE_README = ("lunarlander", "hopper", "halfcheetah")
 
 
 def score(run: Path) -> dict:
-    """Each seed has its own episodes. A score is kept beside the checkpoint, until that changes."""
+    """Score a run on episodes of its own seed. The score is kept beside the checkpoint, until that changes."""
     preset, seed = run.parent.name, run.name
     checkpoint, kept = run / "checkpoints" / "last.ckpt", run / "test.txt"
     if not kept.exists() or kept.stat().st_mtime < checkpoint.stat().st_mtime or "mean" not in kept.read_text():
@@ -65,77 +61,60 @@ def score(run: Path) -> dict:
     return {"preset": preset, "seed": int(seed), "steps": int(read(run)["env_steps"][-1]), "score": mean}
 
 
-def table(rows: list[dict]) -> tuple[str, list[str]]:
-    """In Markdown, and the presets that fell short."""
-    lines, missed = (
-        [
-            "| Preset | Steps | Seeds | Mean ± standard error | Worst seed | To reach | CleanRL | RL Zoo |",
-            "|---" * 8 + "|",
-        ],
-        [],
-    )
-    for name in dict.fromkeys(row["preset"] for row in rows):
-        own, preset = [row for row in rows if row["preset"] == name], PRESETS[name]
-        scores, target = [row["score"] for row in own], preset.target
-        if name == "speaker_listener":
-            target = fmean(scripted_score(row["seed"], EPISODES) for row in own) - BEHIND_THE_LISTENER
-        goal = "" if target is None else f"{target:.4g}"
-        if target is not None and fmean(scores) < target:
-            missed.append(name)
-            goal += " (missed)"
-        mean = f"{fmean(scores):.4g} ± {float(f'{stdev(scores) / len(scores) ** 0.5:.2g}'):g}"
-        cells = [f"`{name}`", f"{own[0]['steps'] / 1000:.0f}k", len(own), mean, f"{min(scores):.4g}", goal]
-        cells += [preset.cleanrl, preset.zoo]
-        lines.append(f"| {' | '.join(map(str, cells))} |")
-    return "\n".join(lines), missed
+def table(rows: dict[str, list[dict]]) -> str:
+    lines = []
+    for name, own in rows.items():
+        preset, solved = PRESETS[name], ""
+        if preset.threshold is not None:
+            solved = f"{sum(each >= preset.threshold for each in scores_of(own))} of {len(own)} ({preset.threshold})"
+        lines.append([f"`{name}`", *cells(own), solved, preset.cleanrl, preset.zoo])
+    return markdown(["Preset", *COLUMNS, "Solved (threshold)", "CleanRL", "RL Zoo"], lines)
 
 
-def curve(runs: Path) -> Image.Image:
-    """From the sweep's report, with the preset's name, since two presets may have one env."""
+def falls_short(name: str, rows: list[dict]) -> bool:
+    least = PRESETS[name].least_mean
+    if name == "speaker_listener":
+        least = fmean(scripted_score(row["seed"], EPISODES) for row in rows) - BEHIND_THE_LISTENER
+    return least is not None and fmean(scores_of(rows)) < least
+
+
+def save_curve(runs: Path) -> None:
+    """Take the curve from the sweep's report, and add the preset's name, since two presets may have one env."""
     picture = Image.open(runs / "curves.png").convert("RGB")
     ImageDraw.Draw(picture).text((20, picture.height - 28), runs.name, "black", anchor="ls", font_size=26)
-    return picture
+    picture.reduce(2).save(DOCS / "curves" / f"{runs.name}.png", optimize=True)
 
 
-def tiled(pictures: list[Image.Image], columns: int) -> Image.Image:
-    width, height = pictures[0].size
+def tile_curves(names: list[str], columns: int, file: str) -> None:
+    pictures = [Image.open(DOCS / "curves" / f"{name}.png") for name in names]
+    width, height = (max(sizes) for sizes in zip(*(picture.size for picture in pictures), strict=True))
     sheet = Image.new("RGB", (width * columns, height * math.ceil(len(pictures) / columns)), "white")
     for index, picture in enumerate(pictures):
         sheet.paste(picture, (index % columns * width, index // columns * height))
-    return sheet.reduce(2)
-
-
-def write_docs(rows: list[dict], text: str, folder: Path) -> None:
-    with (DOCS / "results.csv").open("w", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
-    curves = {name: curve(folder / name) for name in PRESETS}
-    tiled(list(curves.values()), columns=4).save(DOCS / "results.png", optimize=True)
-    tiled([curves[name] for name in IN_THE_README], columns=3).save(DOCS / "headline.png", optimize=True)
-    before, _, after = (DOCS / "results.md").read_text().split(MARK)
-    (DOCS / "results.md").write_text(f"{before}{MARK}\n{text}\n{MARK}{after}")
+    sheet.save(DOCS / file, optimize=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("presets", nargs="*", help=", ".join(PRESETS))
+    parser.add_argument("presets", nargs="*", default=list(PRESETS), help=", ".join(PRESETS))
     parser.add_argument("--folder", type=Path, default=Path("runs/results"))
     parser.add_argument("--jobs", type=int, default=2)
     arguments = parser.parse_args()
     if unknown := set(arguments.presets) - PRESETS.keys():
         parser.error(f"the table has no preset called {unknown.pop()}")
 
-    runs = []
-    for name in arguments.presets or PRESETS:
-        own = PRESETS[name]
-        runs += sweep(arguments.folder / name, [f"--config={name}"], own.seeds, arguments.jobs, own.first_seed)
-    rows = [score(run) for run in runs]
-    text, missed = table(rows)
-    if not arguments.presets:
-        write_docs(rows, text, arguments.folder)
-    print(text)
-    sys.exit(f"Short of the target: {', '.join(missed)}" if missed else None)
+    new = []
+    for name in arguments.presets:
+        seeds = PRESETS[name].seeds
+        new += map(score, sweep(arguments.folder / name, [f"--config={name}"], len(seeds), arguments.jobs, seeds[0]))
+        save_curve(arguments.folder / name)
+    rows = update_csv("results.csv", new, list(PRESETS))
+    tile_curves(list(rows), 4, "results.png")
+    tile_curves(list(IN_THE_README), 3, "headline.png")
+    replace_table("results.py", table(rows))
+    print(table(rows))
+    short = [name for name, own in by_preset(new).items() if falls_short(name, own)]
+    sys.exit(f"The mean score is too low for: {', '.join(short)}" if short else None)
 
 
 if __name__ == "__main__":

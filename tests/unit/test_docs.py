@@ -58,3 +58,8 @@ def test_every_key_is_documented_with_its_default(capsys):
             for name in key.split("."):
                 default = default[name]
             assert parse_yaml(table[key], key) == default
+
+
+def test_the_results_page_has_a_row_for_every_preset():
+    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/results.md").read_text(), re.M)
+    assert {path.stem for path in (ROOT / "configs").glob("*.yaml")} <= set(re.findall(r"`(\w+)`", " ".join(cells)))
