@@ -145,7 +145,7 @@ class Collector:
         self.roller.reset_options = unpack(mine["roller"]["reset_options"])  # they apply to new episodes too
         if len(saved) != world_size():
             return f"the checkpoint has {len(saved)} ranks and this run has {world_size()}"
-        if bool(saved[0].get("queue")) != ("queue" in self.parts):
+        if bool(mine.get("queue")) != ("queue" in self.parts):
             # Whole episodes reach the plug-ins as one stream, so totals that they keep for each stream no longer fit.
             return "data.whole_episodes has changed"
         try:
