@@ -29,10 +29,10 @@ from lit_ppo.networks.policy import Policy
 from lit_ppo.replay.sil_buffer import ReplayConfig
 from lit_ppo.rollout import sizes
 from lit_ppo.rollout.collector import Collector
+from lit_ppo.rollout.collector_state import save_collector, start_collector
 from lit_ppo.rollout.dataset import RolloutDataset
 from lit_ppo.rollout.evaluation_envs import EvaluationEnvs
 from lit_ppo.rollout.history import History
-from lit_ppo.rollout.minibatches import count_minibatches
 from lit_ppo.runtime.collecting import build_collector, build_roller, join_to_model, plugin_requests
 from lit_ppo.runtime.env_warnings import EnvWarnings
 from lit_ppo.support.distributed import gather, gather_on_first
@@ -226,7 +226,7 @@ class RolloutDataModule(LightningDataModule):
         if self.whole_episodes:  # the episodes lie end to end, as if from one env
             steps, envs = steps * envs, 1
         counts = {
-            name: count_minibatches(steps, envs * streams, length, self.num_minibatches, self.minibatch_size)
+            name: sizes.count_minibatches(steps, envs * streams, length, self.num_minibatches, self.minibatch_size)
             for name, (_, streams) in self.spec.streams.items()
         }
         return counts, length
@@ -256,7 +256,7 @@ class RolloutDataModule(LightningDataModule):
             raise TrainingError("The ranks did not load the same checkpoint. Do all nodes see the run's folder?")
         if warning := describe_wide_bounds(self.collector.policy):
             warn_once(warning)
-        self.collector.start(self.seed, self._saved_ranks)
+        start_collector(self.collector, self.seed, self._saved_ranks)
         self._is_running, self._saved_ranks = True, None
         self._env_warnings.has_checked_info_keys = False
         return True
@@ -296,7 +296,9 @@ class RolloutDataModule(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the run's state. It is complete only on rank 0, which writes the checkpoint."""
-        ranks = gather_on_first(self.collector.state_dict(self.saves_all)) if self._is_running else self._saved_ranks
+        ranks = self._saved_ranks
+        if self._is_running:
+            ranks = gather_on_first(save_collector(self.collector, self.saves_all))
         return {"seed": self.seed, "history": self.history.state_dict(), "ranks": ranks}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

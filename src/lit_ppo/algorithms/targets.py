@@ -3,18 +3,16 @@
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
-from operator import itemgetter
 
 import torch
 from torch import Tensor
 
 from lit_ppo.algorithms.reward_scaling import RewardScaler
+from lit_ppo.algorithms.segments import rebuild_segment
 from lit_ppo.algorithms.values import denormalize, evaluate, is_recorded, truncation_bootstrap_value, value_of
 from lit_ppo.core.protocols import Estimator, RewardSignal
-from lit_ppo.core.trees import map_tensors, rows_where
-from lit_ppo.core.types import Batch, Segment, SignalTargets, Step, Tensors
+from lit_ppo.core.types import Batch, Segment, SignalTargets, Tensors
 from lit_ppo.networks.actor_critic import ActorCritic
-from lit_ppo.networks.chunk_memory import memory_after
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.moments import Moments
 
@@ -105,7 +103,7 @@ class Targets:
         """Redo a rollout's advantages and targets with the present weights, keeping this epoch's statistics."""
         if not self.policy.spec.has_critic:
             return rollout
-        fresh = self.estimate(self._as_segment(rollout), rollout.extras[REWARDS])
+        fresh = self.estimate(rebuild_segment(self.policy, rollout), rollout.extras[REWARDS])
         fresh = self.adjust(self.standardize(fresh._replace(extras=rollout.extras), update_stats=False)[0])
         return fresh if fresh.action else fresh._replace(advantage=rollout.advantage)  # a central critic has no actions
 
@@ -155,33 +153,3 @@ class Targets:
         for name in sorted(columns):
             extras[name] = getattr(segment, name) if name in STEP_COLUMNS else segment.infos[name]
         return extras | ({REWARDS: rewards} if self.estimator.each_pass else {})
-
-    def _as_segment(self, rollout: Batch) -> Segment:
-        """Rebuild as much of a segment as `estimate` reads."""
-        step, columns, memory = rollout.step, rollout.extras, rollout.memory
-        ended, last = columns["terminated"] | columns["truncated"], map_tensors(itemgetter(-1), step)
-        extras = {f"sample/{name}": part for name, part in rollout.action.items()} | {"log_prob": rollout.log_prob}
-        final_obs = {name: part[-1].clone() for name, part in columns["next_obs"].items()}
-        for name, part in final_obs.items():  # after a termination, the observation may be outside its space
-            part[columns["terminated"][-1]] = last.obs[name][columns["terminated"][-1]]
-        # Inactive steps at the end either follow an episode's end, or are copies of the step that comes next.
-        is_over = ended.gather(0, step.active.cumsum(0).argmax(0, keepdim=True))[0]
-        if memory is None:
-            after = None
-        elif rollout.memory_every == 1:
-            extras["memory"] = memory
-            after = rows_where(last.active, self.policy.remember(last, memory[-1]), memory[-1])
-        else:
-            last_chunk = slice((len(memory) - 1) * rollout.memory_every, None)
-            after = memory_after(self.policy, map_tensors(itemgetter(last_chunk), step), memory[-1])
-        return Segment(
-            step=step,
-            action={},
-            **{name: columns[name] for name in ("reward", "terminated", "truncated")},
-            infos=columns,
-            extras=extras,
-            ended_obs=map_tensors(itemgetter(ended), columns["next_obs"]),
-            start_memory=None if memory is None else memory[0],
-            final_step=Step(final_obs, is_over & ~last.active, last.active),
-            final_memory=after,
-        )

@@ -98,19 +98,3 @@ def _select(flat: Batch, index: Tensor, active: Tensor, starts: Tensor, divisor:
     batch = map_tensors(lambda tensor: tensor.index_select(0, rows).unflatten(0, shape), rest)
     memory = None if flat.memory is None else flat.memory[starts[..., 0, :]]
     return batch._replace(step=batch.step._replace(active=active), memory=memory, loss_weight=active / divisor)
-
-
-def count_minibatches(steps: int, streams: int, length: int, count: int, size: int | None) -> int:
-    """Return the number of minibatches in a pass: `count`, or as many as are needed for at most `size` steps each."""
-    chunks = math.ceil(steps / length) * streams
-    if size is not None:
-        if size < length:
-            raise BadInput(f"data.minibatch_size is {size}, less than one chunk of data.chunk_length = {length}.")
-        return math.ceil(chunks / (size // length))
-    if count > chunks:
-        what = "steps" if length == 1 else f"chunks of data.chunk_length = {length}"
-        raise BadInput(
-            f"data.num_minibatches is {count}, but data.num_envs x data.rollout_steps gives only {chunks} {what} "
-            "a rollout."
-        )
-    return count

@@ -1,4 +1,4 @@
-"""How much memory a rollout and a replay take, and the limits that follow."""
+"""The sizes of a rollout, its minibatches and a replay, and the limits on them."""
 
 import math
 from typing import Any
@@ -57,6 +57,22 @@ def longest_episode(step_bytes: int, num_envs: int) -> int:
 def steps_valued_at_once(spec: Spec) -> int:
     width = sum(map(width_of, spec.leaves.values()))
     return min(max(VALUED_AT_ONCE // max(width, 1), 1), 4096)
+
+
+def count_minibatches(steps: int, streams: int, length: int, count: int, size: int | None) -> int:
+    """Return the number of minibatches in a pass: `count`, or as many as are needed for at most `size` steps each."""
+    chunks = math.ceil(steps / length) * streams
+    if size is not None:
+        if size < length:
+            raise BadInput(f"data.minibatch_size is {size}, less than one chunk of data.chunk_length = {length}.")
+        return math.ceil(chunks / (size // length))
+    if count > chunks:
+        what = "steps" if length == 1 else f"chunks of data.chunk_length = {length}"
+        raise BadInput(
+            f"data.num_minibatches is {count}, but data.num_envs x data.rollout_steps gives only {chunks} {what} "
+            "a rollout."
+        )
+    return count
 
 
 def _memory_bytes(policy: Policy) -> int:

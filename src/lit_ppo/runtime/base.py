@@ -118,7 +118,7 @@ def _wrap(hook: Callable, wrapper: Any) -> Callable:
 
 
 def _take_monitors(hook: Callable, model: BaseModule) -> Any:
-    return model.optimization.take_monitors(hook(model))
+    return model.optimization.rates.take_monitors(hook(model))
 
 
 def _save(hook: Callable, model: BaseModule, checkpoint: dict[str, Any]) -> None:
@@ -127,7 +127,7 @@ def _save(hook: Callable, model: BaseModule, checkpoint: dict[str, Any]) -> None
     policy = building.policy_config(model.policy, with_hooks=type(model).__module__ != "lit_ppo.module")
     checkpoints.add_entries(checkpoint, policy, model, data := model.trainer.datamodule)  # type: ignore[attr-defined]
     hook(model, checkpoint)
-    model.optimization.save_rates(checkpoint)
+    model.optimization.rates.save(checkpoint)
     problems = pack_state(checkpoint, _owners(model))
     if data is not None and "history" not in checkpoint.get("data", ()):
         name = type(data).__name__
@@ -152,7 +152,7 @@ def _load(hook: Callable, model: BaseModule, checkpoint: dict[str, Any]) -> None
     if trainer is not None:
         checkpoints.address_data(checkpoint, trainer.datamodule)
     if trainer is not None and trainer.state.fn == "fit":
-        model.optimization.saved_reference = checkpoint.get("reference_rate")
+        model.optimization.rates.saved_reference = checkpoint.get("reference_rate")
         checks.close_last_epoch(checkpoint)
     else:
         model._changed_for_training = checkpoint["policy"]["changed"]

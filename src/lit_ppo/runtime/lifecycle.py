@@ -87,7 +87,7 @@ class Lifecycle(Callback):
         model.epoch_log.clear(model.device)
         model.schedules.progress = min(data.progress, 1.0)  # the Trainer's `min_epochs` can outlast the run
         model.schedules.apply_values()
-        model.optimization.scale_rates()
+        model.optimization.rates.scale()
         if model.ewma is not None:
             model.ewma.start()
 
@@ -102,7 +102,7 @@ class Lifecycle(Callback):
             self._has_checked_ratio = True
             with trainer.precision_plugin.forward_context():
                 warn_if_first_ratio_moves(model.policy.actor_critics[batch.step.team], batch)
-        model.optimization.scale_rates()
+        model.optimization.rates.scale()
         model.epoch_log.start_step(batch, model.policy, model.schedules.values)
 
     def on_train_batch_end(self, trainer: Any, model: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
@@ -122,7 +122,7 @@ class Lifecycle(Callback):
 
         row = data.metrics() | epoch_log.checked_means(model, trainer.current_epoch + 1)
         row |= plugin_metrics([*model.plugins.values(), *data.collector.plugins.values()], model.policy)
-        row |= model.optimization.used_rates() | epoch_log.scheduled(model.schedules)
+        row |= model.optimization.rates.means() | epoch_log.scheduled(model.schedules)
         if self._evaluation is not None:
             row |= self._evaluate(trainer, model, self._steps_before)
         for callback, flag in self._waiting:
@@ -132,7 +132,7 @@ class Lifecycle(Callback):
         speed = (data.history.env_steps - self._steps_before) / seconds
         epoch_log.row = row | {"time/seconds": data.history.seconds, "time/steps_per_second": speed} | times
         show_to_callbacks(trainer, epoch_log)
-        model.optimization.step_schedulers("epoch", trainer.current_epoch + 1)
+        model.optimization.rates.step_schedulers("epoch", trainer.current_epoch + 1)
         trainer.should_stop |= data.progress >= 1
         self._has_unsent_row = True
 
@@ -178,7 +178,7 @@ class Lifecycle(Callback):
         """Evaluate if the Trainer has an `Evaluation`, or if a callback or a scheduler monitors one of its metrics."""
         data, self._evaluation, self._waiting = trainer.datamodule, evaluation_of(trainer), []
         monitoring = [own for own in trainer.callbacks if str(getattr(own, "monitor", "")).startswith("eval/")]
-        is_scheduled = any(name.startswith("eval/") for name, _ in model.optimization.monitors.values())
+        is_scheduled = any(name.startswith("eval/") for name, _ in model.optimization.rates.monitors.values())
         if self._evaluation is None and (monitoring or is_scheduled):
             epoch_steps = data.num_envs * data.rollout_steps * trainer.world_size
             self._evaluation = Evaluation(self._epochs_between_evaluations * epoch_steps)

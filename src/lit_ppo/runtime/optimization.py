@@ -1,56 +1,33 @@
 """The backward pass, gradient clipping and the optimiser step, as Lightning's automatic optimisation would do them."""
 
 from collections.abc import Iterable
-from statistics import fmean
 from typing import Any
 
 import torch
 from pytorch_lightning import LightningModule
 from torch import Tensor
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from lit_ppo.algorithms.rates import ScaledRate, base_of, with_plain_rates
-from lit_ppo.core.types import Row
 from lit_ppo.networks.layers import full_precision
-from lit_ppo.support.errors import BadInput
+from lit_ppo.runtime.learning_rates import LearningRates
 
 
 class Optimization:
-    """Accumulates, clips and steps, for any number of optimisers and schedulers.
-
-    Each parameter group trains at its own rate times `model.learning_rate / reference`. The reference is the value that
-    `model.learning_rate` had when the optimisers were made. So annealing and schedules scale the rates that a user gave
-    the groups, rather than overwrite them.
-    """
+    """Accumulates, clips and steps, for any number of optimisers."""
 
     def __init__(self, model: Any) -> None:
-        self.model, self.accumulated = model, 0
-        self.monitors: dict[Any, tuple[str, bool]] = {}  # by scheduler: its metric, and whether that must exist
-        self.saved_reference: float | None = None
-
-    def take_monitors(self, made: Any) -> Any:
-        """Remove and keep the schedulers' `monitor` entries, which Lightning ignores under manual optimisation."""
-        if isinstance(made, list | tuple):
-            return type(made)(map(self.take_monitors, made))
-        if not isinstance(made, dict):
-            return made
-        made = {key: self.take_monitors(value) for key, value in made.items() if key != "reduce_on_plateau"}
-        if monitor := made.pop("monitor", None):
-            self.monitors[made.get("scheduler", made.get("lr_scheduler"))] = (monitor, made.pop("strict", True))
-        return made
+        self.model, self.rates, self.accumulated = model, LearningRates(model), 0
 
     def start(self) -> None:
         model = self.model
-        self.reference = base_of(model.learning_rate) if self.saved_reference is None else self.saved_reference
-        self.trainer, self.saved_reference, self.accumulated = model.trainer, None, 0
+        self.trainer, self.accumulated = model.trainer, 0
         self.optimizers = own if isinstance(own := model.optimizers(), list) else [own]
         self.scaler = getattr(self.trainer.precision_plugin, "scaler", None)
         self._clips_itself = _overrides(model, LightningModule, "configure_gradient_clipping")
         self._zeroes_itself = _overrides(model, LightningModule, "optimizer_zero_grad") or any(
             _overrides(own, Optimizer, "zero_grad") for own in self.trainer.optimizers
         )
-        self._used: list[list[float]] = []  # the groups' rates at each step of this epoch
+        self.rates.start()
 
     def backward(self, loss: Tensor) -> None:
         model, trainer = self.model, self.trainer
@@ -74,7 +51,7 @@ class Optimization:
         if self._clips_itself:
             self._clip_by_hook(limit, algorithm)
             return None
-        if not (limit := limit or max_norm) or not (gradients := _gradients(self._groups())):
+        if not (limit := limit or max_norm) or not (gradients := _gradients(self.rates.groups())):
             return None
         norm = torch.linalg.vector_norm(torch.cat([gradient.flatten() for gradient in gradients]))
         scale: Any = 1.0 if self.scaler is None else self.scaler.scale(torch.ones_like(norm))
@@ -90,7 +67,7 @@ class Optimization:
 
     def _clip_by_hook(self, limit: float | None, algorithm: str | None) -> None:
         """Call a subclass's `configure_gradient_clipping`, with any loss scale taken out of the gradients."""
-        scaled, scale = ([], 1.0) if self.scaler is None else (_gradients(self._groups()), self.scaler.get_scale())
+        scaled, scale = ([], 1.0) if self.scaler is None else (_gradients(self.rates.groups()), self.scaler.get_scale())
         if not all(gradient.isfinite().all() for gradient in scaled):
             return  # keep infs, so that the loss scaler skips the step
         for gradient in scaled:
@@ -104,8 +81,8 @@ class Optimization:
         model, trainer, before = self.model, self.trainer, self.trainer.global_step
         if model.learning_rate != model.schedules.values.get("learning_rate", model.learning_rate):
             model.schedules.apply_values()  # a callback has set the rate in mid-epoch
-        self.scale_rates()
-        self._used.append([group["lr"] for group in self._groups()])
+        self.rates.scale()
+        self.rates.record()
         scale = self.scaler and self.scaler.get_scale()
         for optimizer in self.optimizers:
             if self.scaler is not None:  # Lightning may change the loss scale after each optimiser
@@ -119,47 +96,7 @@ class Optimization:
         for _ in range(before + len(self.optimizers) - trainer.global_step):
             trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.increment_completed()
         self.accumulated = 0
-        self.step_schedulers("step", trainer.global_step // len(self.optimizers))
-
-    def scale_rates(self) -> None:
-        """Set each group's learning rate from its base rate and the current `model.learning_rate`."""
-        now = float(self.model.learning_rate)
-        for group in self._groups():
-            base = base_of(group["lr"])
-            group["lr"] = ScaledRate.of(now * (base / self.reference) if self.reference else base + now, base)
-
-    def step_schedulers(self, interval: str, count: int) -> None:
-        for config in self.trainer.lr_scheduler_configs:
-            if config.interval != interval or count % config.frequency:
-                continue
-            monitor, is_strict = self.monitors.get(config.scheduler, (None, True))
-            logged = self.trainer.callback_metrics | self.model.epoch_log.row
-            value = None if monitor is None else logged.get(monitor, ...)
-            if (value is ... and is_strict) or (monitor is None and isinstance(config.scheduler, ReduceLROnPlateau)):
-                raise BadInput(f"{type(config.scheduler).__name__} needs a monitor that is logged, not {monitor!r}.")
-            if monitor is None or value not in (None, ...):
-                for group in config.scheduler.optimizer.param_groups:
-                    group["lr"] = base_of(group["lr"])
-                self.model.lr_scheduler_step(config.scheduler, value)
-
-    def used_rates(self) -> Row:
-        """Return the first group's mean learning rate in this epoch, and each group's if they differ."""
-        groups = self._groups()
-        used, self._used = self._used or [[group["lr"] for group in groups]], []
-        means = [fmean(rates) for rates in zip(*used, strict=False)]
-        each = {
-            f"ppo/learning_rate/{own.get('name', index)}": mean
-            for index, (own, mean) in enumerate(zip(groups, means, strict=False))
-        }
-        return {"ppo/learning_rate": means[0], **(each if len(set(means)) > 1 else {})}
-
-    def save_rates(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint.update({key: with_plain_rates(entry) for key, entry in checkpoint.items() if key != "data"})
-        if checkpoint.get("optimizer_states"):
-            checkpoint["reference_rate"] = self.reference
-
-    def _groups(self) -> list[dict[str, Any]]:
-        return [group for optimizer in self.trainer.optimizers for group in optimizer.param_groups]
+        self.rates.step_schedulers("step", trainer.global_step // len(self.optimizers))
 
 
 def _overrides(instance: Any, base: type, method: str) -> bool:
