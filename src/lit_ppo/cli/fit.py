@@ -7,7 +7,8 @@ from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
 
-from pytorch_lightning import Trainer
+from pytorch_lightning import Callback, Trainer
+from pytorch_lightning.callbacks import Timer
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from lit_ppo.cli import devices, launchers, messages
@@ -103,7 +104,8 @@ class Fit(ConfiguredCLI):
             if options[key] != default:
                 raise BadInput(f"trainer.{key} breaks resuming. Use data.total_steps, or trainer.max_epochs to pause.")
 
-        if any(map(_stops_in_mid_epoch, _as_list(self.run_config["trainer"]["callbacks"]))):
+        given = _as_list(options["callbacks"])
+        if any(map(_stops_in_mid_epoch, given, _as_list(self.run_config["trainer"]["callbacks"]))):
             raise BadInput(
                 "trainer.callbacks: Timer would stop in the middle of an epoch, which breaks resuming. "
                 "Use trainer.max_time instead, or set the Timer's interval to epoch."
@@ -112,7 +114,7 @@ class Fit(ConfiguredCLI):
         self.plugins = launchers.with_environment(_as_list(options["plugins"]), options["num_nodes"])
 
         try:
-            callbacks = [built.evaluation, self.shutdown, *_as_list(options["callbacks"])]
+            callbacks = [built.evaluation, self.shutdown, *given]
             if built.evaluation.video:
                 callbacks.insert(1, Videos(built.evaluation, folder.videos))
             if options["max_time"] is not None:
@@ -219,10 +221,10 @@ def _as_list(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value] if value else []
 
 
-def _stops_in_mid_epoch(callback: dict[str, Any]) -> bool:
-    """Return whether this entry of `trainer.callbacks` is a `Timer` that checks its limit after each gradient step."""
-    is_timer, arguments = callback["class_path"] == "pytorch_lightning.callbacks.Timer", callback.get("init_args", {})
-    return is_timer and arguments["duration"] is not None and arguments["interval"] == "step"
+def _stops_in_mid_epoch(callback: Callback, config: dict[str, Any]) -> bool:
+    """Return whether the callback is a `Timer` that checks its limit after each gradient step."""
+    has_limit = isinstance(callback, Timer) and callback.time_remaining() is not None
+    return has_limit and config.get("init_args", {}).get("interval") == "step"
 
 
 def _run_name(layers: list[tuple[dict[str, Any], str]]) -> str | None:

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import yaml
 from pytorch_lightning import Callback
+from pytorch_lightning.callbacks import Timer
 
 from lit_ppo.cli import main
 from lit_ppo.support.yaml_files import read_config
@@ -16,6 +17,10 @@ ROOT_TWO, UNSAVABLE = np.sqrt(2), [object()]
 class HasOddDefaults(Callback):
     def __init__(self, scale: float = ROOT_TWO, status: int = HTTPStatus.OK):
         pass
+
+
+class OwnTimer(Timer):
+    pass
 
 
 class HasAnObjectAsDefault(Callback):
@@ -72,6 +77,7 @@ def test_a_timer_may_pause_the_run_at_the_end_of_an_epoch():
     ("callback", "words"),
     [
         ("'{class_path: Timer, init_args: {duration: {hours: 1}}}'", ["Timer would stop", "trainer.max_time"]),
+        (f"{__name__}.OwnTimer --trainer.callbacks.duration 00:01:00:00", ["Timer would stop"]),
         ("'{class_path: Timer, init_args: {duration: soon}}'", ["Timer cannot be made", "DD:HH:MM:SS"]),
         ("'{class_path: EarlyStopping, init_args: {monitor: a, mode: up}}'", ["EarlyStopping cannot be made", "up"]),
         (f"{__name__}.HasAnObjectAsDefault", ["HasAnObjectAsDefault has a default argument"]),
