@@ -5,7 +5,7 @@ data:
   rollout_steps: 256
   passes: 4
   num_minibatches: 16
-  gamma: 0.995 # with 0.999, some seeds never end an episode before its time limit
+  gamma: 0.995 # with 0.999, episodes may still last until their time limit late in training
 model:
   entropy_coef: 0.01
   schedules:
