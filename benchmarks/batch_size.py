@@ -5,12 +5,11 @@ python benchmarks/batch_size.py   # the table in docs/batch-size.md
 Runs are kept in --folder, so it can be stopped and started again. Other options go to every `fit`.
 """
 
-import argparse
 import math
 from pathlib import Path
 
 import numpy as np
-from common import read, train_all
+from common import parser_of, read, train_all
 from matplotlib.figure import Figure
 
 SEEDS, DIVISORS = 5, (1, 4, 16)
@@ -42,10 +41,7 @@ def curves(runs: list[Path]) -> tuple[np.ndarray, np.ndarray]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--folder", type=Path, default=Path("runs/batch_size"))
-    parser.add_argument("--jobs", type=int, default=2)
-    arguments, extra = parser.parse_known_args()
+    arguments, extra = parser_of(__doc__, "runs/batch_size").parse_known_args()
     # At size 1 the recipe changes nothing, so those two arms share their runs.
     folders = {
         (arm, c): arguments.folder / ("ewma" if (arm, c) == ("recipe", 1) else arm) / str(c)

@@ -1,9 +1,11 @@
-"""What the benchmarks share: training with `sweep`, and reading the runs."""
+"""What the benchmarks share: their options, training with `sweep`, and reading the runs."""
 
+import argparse
 import contextlib
 import io
 import shlex
 import sys
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +14,22 @@ from lit_ppo import cli
 
 FIRST_SEED = 1  # presets and overlays were tuned on seeds from 100 up
 QUIET = ["--evaluation.episodes=0", "--wandb.mode=disabled"]
+
+
+def parser_of(description: str, folder: str, names: Collection[str] = ()) -> argparse.ArgumentParser:
+    """Return a parser with --folder and --jobs. With `names`, it also takes some of those, and by default all."""
+
+    def known(name: str) -> str:  # before Python 3.12, `choices` refuses a list as the default
+        if name not in names:
+            raise argparse.ArgumentTypeError(f"{name} is not one of {', '.join(names)}")
+        return name
+
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
+    if names:
+        parser.add_argument("names", nargs="*", type=known, default=list(names), help=", ".join(names))
+    parser.add_argument("--folder", type=Path, default=Path(folder), help="Where the runs are kept.")
+    parser.add_argument("--jobs", type=int, default=2, help="How many runs train at a time.")
+    return parser
 
 
 def sweep(folder: Path, options: list[str], seeds: int, jobs: int, first_seed: int = FIRST_SEED) -> list[Path]:

@@ -5,13 +5,12 @@ python benchmarks/costs.py   # the table in docs/cost-limits.md
 Runs are kept in --folder, so it can be stopped and started again. Other options go to every `fit`.
 """
 
-import argparse
 from pathlib import Path
 from statistics import fmean
 
 import gymnasium as gym
 import numpy as np
-from common import train_all
+from common import parser_of, train_all
 
 from lit_ppo.agent import load_policy
 from lit_ppo.envs.make import EnvMaker
@@ -72,10 +71,7 @@ def score(run: Path, deterministic: bool) -> tuple[float, float]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--folder", type=Path, default=Path("runs/costs"))
-    parser.add_argument("--jobs", type=int, default=2)
-    arguments, extra = parser.parse_known_args()
+    arguments, extra = parser_of(__doc__, "runs/costs").parse_known_args()
     settings = {}
     for task, (options, limit, _) in TASKS.items():
         limited = f"{options} --config overlays/lagrangian --model.lagrangian.cost_limit {limit}"

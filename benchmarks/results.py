@@ -5,7 +5,6 @@ python benchmarks/results.py                 # all presets in the table
 python benchmarks/results.py hopper taxi     # only these
 """
 
-import argparse
 import contextlib
 import io
 import math
@@ -15,7 +14,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple
 
-from common import read, sweep
+from common import parser_of, read, sweep
 from listener import scripted_score
 from PIL import Image, ImageDraw
 from scores import COLUMNS, DOCS, EPISODES, by_preset, cells, markdown, replace_table, scores_of, update_csv
@@ -95,16 +94,9 @@ def tile_curves(names: list[str], columns: int, file: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("presets", nargs="*", default=list(PRESETS), help=", ".join(PRESETS))
-    parser.add_argument("--folder", type=Path, default=Path("runs/results"))
-    parser.add_argument("--jobs", type=int, default=2)
-    arguments = parser.parse_args()
-    if unknown := set(arguments.presets) - PRESETS.keys():
-        parser.error(f"the table has no preset called {unknown.pop()}")
-
+    arguments = parser_of(__doc__, "runs/results", PRESETS).parse_args()
     new = []
-    for name in arguments.presets:
+    for name in arguments.names:
         seeds = PRESETS[name].seeds
         new += map(score, sweep(arguments.folder / name, [f"--config={name}"], len(seeds), arguments.jobs, seeds[0]))
         save_curve(arguments.folder / name)

@@ -7,7 +7,6 @@ A score is the mean return of greedy episodes after training, played by the same
 --folder, and finished ones are not trained again.
 """
 
-import argparse
 import contextlib
 import json
 import math
@@ -19,7 +18,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from common import FIRST_SEED, read, sweep, with_error
+from common import FIRST_SEED, parser_of, read, sweep, with_error
 from matplotlib.figure import Figure
 from rsl_rl_peer import JointsForRslRl, PoolForRslRl, make_runner
 
@@ -130,10 +129,8 @@ def draw(results: dict[str, list[dict]]) -> Figure:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = parser_of(__doc__, "runs/robot")
     parser.add_argument("task", choices=TASKS)
-    parser.add_argument("--folder", type=Path, default=Path("runs/robot"))
-    parser.add_argument("--jobs", type=int, default=2)
     arguments = parser.parse_args()
     train_ours(arguments.task, arguments.folder, arguments.jobs)
     seeds = range(FIRST_SEED, FIRST_SEED + TASKS[arguments.task].seeds)

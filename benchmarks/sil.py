@@ -6,12 +6,11 @@ python benchmarks/sil.py parts safety     # some of them
 Runs are kept in --folder, so it can be stopped and started again. Other options go to every `fit`.
 """
 
-import argparse
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from common import read, train, train_all, with_error
+from common import parser_of, read, train, train_all, with_error
 from pytorch_lightning import Callback
 
 from lit_ppo import cli
@@ -156,14 +155,8 @@ def epoch_times(folder: Path, extra: list[str], jobs: int) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("tables", nargs="*", default=[*TABLES, "time"], help=", ".join([*TABLES, "time"]))
-    parser.add_argument("--folder", type=Path, default=Path("runs/sil"))
-    parser.add_argument("--jobs", type=int, default=2)
-    arguments, fit_options = parser.parse_known_args()
-    for name in set(arguments.tables) - {*TABLES, "time"}:
-        parser.error(f"there is no table {name}")
-    for name in arguments.tables:
+    arguments, fit_options = parser_of(__doc__, "runs/sil", [*TABLES, "time"]).parse_known_args()
+    for name in arguments.names:
         where = (arguments.folder / name, fit_options, arguments.jobs)
         print(epoch_times(*where) if name == "time" else table(name, *where), end="\n\n", flush=True)
 

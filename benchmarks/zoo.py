@@ -5,7 +5,6 @@ python benchmarks/zoo.py                     # all tasks, and rewrite their rows
 python benchmarks/zoo.py cartpole pendulum   # only these
 """
 
-import argparse
 import json
 from multiprocessing import Pool
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import NamedTuple
 
 import gymnasium as gym
 import torch
+from common import parser_of
 from results import PRESETS
 from scores import COLUMNS, EPISODES, cells, markdown, replace_table, update_csv
 from stable_baselines3 import PPO
@@ -89,16 +89,9 @@ def run(name: str, seed: int, folder: Path) -> dict:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("tasks", nargs="*", default=list(TASKS), help=", ".join(TASKS))
-    parser.add_argument("--folder", type=Path, default=Path("runs/zoo"))
-    parser.add_argument("--jobs", type=int, default=2)
-    arguments = parser.parse_args()
-    if unknown := set(arguments.tasks) - TASKS.keys():
-        parser.error(f"no task is called {unknown.pop()}")
-
+    arguments = parser_of(__doc__, "runs/zoo", TASKS).parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    jobs = [(name, seed, arguments.folder) for name in arguments.tasks for seed in PRESETS[name].seeds]
+    jobs = [(name, seed, arguments.folder) for name in arguments.names for seed in PRESETS[name].seeds]
     with Pool(arguments.jobs) as pool:
         rows = update_csv("zoo.csv", pool.starmap(run, jobs, chunksize=1), list(TASKS))
     table = markdown(["Task", *COLUMNS], [[f"`{name}`", *cells(own)] for name, own in rows.items()])
