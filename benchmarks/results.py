@@ -37,8 +37,10 @@ PRESETS = {
     "acrobot": Preset(range(11, 21), -80, -100, "-86", "-74 (1M)"),
     "doorkey": Preset(range(11, 21), 0.96, zoo="0.96"),
     "lunarlander": Preset(range(21, 31), 250, 200, zoo="242"),
-    "hopper": Preset(range(11, 16), 2400, 3800, "2383", "2410"),
-    "halfcheetah": Preset(range(11, 16), 4000, 4800, "1443", "5819"),
+    "hopper": Preset(range(21, 26), 2400, 3800, "2383", "2410"),
+    "halfcheetah": Preset(range(21, 26), 5000, 4800, "1443", "5819"),
+    "walker2d": Preset(range(21, 26), 3000, cleanrl="2288", zoo="3479"),
+    "ant": Preset(range(21, 26), 3000, 6000, zoo="1327"),
     "speaker_listener": Preset(range(21, 26)),  # its least mean follows from the scripted listener's score
     "taxi": Preset(range(11, 21), threshold=8),
 }
