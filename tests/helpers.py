@@ -1,9 +1,12 @@
 import csv
 import os
+import pty
 import shlex
 import struct
 import subprocess
 import sys
+import termios
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -152,3 +155,18 @@ def wandb_records(path):
         if kind in (1, 4) and at <= len(data):
             yield Record.FromString(pending)
             pending = b""
+
+
+def shown_on_a_terminal(words):
+    """Run the command, and return all that it wrote. A terminal holds only a few kB, so it is read as it fills."""
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 120))
+    screen = b""
+    # On Linux, reading past the end of a terminal's output raises OSError.
+    with subprocess.Popen(words, stdout=theirs, stderr=theirs) as process, suppress(OSError):
+        os.close(theirs)
+        while chunk := os.read(ours, 4096):
+            screen += chunk
+    os.close(ours)
+    assert process.returncode == 0, screen.decode()
+    return screen.decode()

@@ -1,11 +1,6 @@
-import os
-import pty
 import re
-import subprocess
-import termios
-from contextlib import suppress
 
-from tests.helpers import TINY, command, rows, run
+from tests.helpers import TINY, command, rows, run, shown_on_a_terminal
 
 
 def test_output_to_a_file_is_plain_lines_with_no_warnings_or_tips():
@@ -19,14 +14,7 @@ def test_output_to_a_file_is_plain_lines_with_no_warnings_or_tips():
 
 
 def test_a_terminal_gets_one_bar_over_env_steps():
-    ours, theirs = pty.openpty()
-    termios.tcsetwinsize(theirs, (24, 120))
-    screen = b""
-    with subprocess.Popen(command(TINY), stdout=theirs, stderr=theirs) as process, suppress(OSError):
-        os.close(theirs)
-        while chunk := os.read(ours, 4096):
-            screen += chunk
-    os.close(ours)
-    _, _, bar, closing = (line.split("\r")[-1] for line in screen.decode().removesuffix("\r\n").split("\r\n"))
+    screen = shown_on_a_terminal(command(TINY))
+    _, _, bar, closing = (line.split("\r")[-1] for line in screen.removesuffix("\r\n").split("\r\n"))
     assert re.match(r"100%\|.+\| 320/320 steps, return .* steps/s, 00:00 left", bar)
-    assert closing.startswith("Finished") and process.returncode == 0
+    assert closing.startswith("Finished")

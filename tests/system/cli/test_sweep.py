@@ -1,8 +1,6 @@
 import os
-import pty
 import shlex
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -10,7 +8,18 @@ import pytest
 import yaml
 
 from tests.experiments import Command
-from tests.helpers import TINY, assert_same_run, checkpoint, cli, fit, refusal, rows, run, wandb_records
+from tests.helpers import (
+    TINY,
+    assert_same_run,
+    checkpoint,
+    cli,
+    fit,
+    refusal,
+    rows,
+    run,
+    shown_on_a_terminal,
+    wandb_records,
+)
 
 SHORT = f"{TINY} --data.total_steps 96"
 PAID = f"{SHORT} --data.env tests.experiments.Paid"
@@ -194,10 +203,8 @@ def test_a_scripts_own_class_is_swept_on_two_ranks_with_workers():
 
 
 def test_a_terminal_gets_one_bar():
-    ours, theirs = pty.openpty()
     words = [sys.executable, "-m", "lit_ppo", *shlex.split(f"sweep {PAID} --seeds 1-2 --output out")]
-    subprocess.run(words, stdout=theirs, check=True, timeout=300)
-    shown = os.read(ours, 10**5).decode()
+    shown = shown_on_a_terminal(words)
     assert "1/2 runs" in shown and "\r\x1b[K[2/2] out/2 finished." in shown and "steps/s" not in shown
 
 
