@@ -6,6 +6,7 @@ import struct
 import subprocess
 import sys
 import termios
+import threading
 from contextlib import suppress
 from pathlib import Path
 
@@ -161,12 +162,18 @@ def shown_on_a_terminal(words):
     """Run the command, and return all that it wrote. A terminal holds only a few kB, so it is read as it fills."""
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 120))
-    screen = b""
-    # On Linux, reading past the end of a terminal's output raises OSError.
-    with subprocess.Popen(words, stdout=theirs, stderr=theirs) as process, suppress(OSError):
-        os.close(theirs)
-        while chunk := os.read(ours, 4096):
-            screen += chunk
-    os.close(ours)
+    screen = bytearray()
+
+    def read_to_the_end():
+        with suppress(OSError):  # on Linux, this is how a terminal's output ends
+            while chunk := os.read(ours, 4096):
+                screen.extend(chunk)
+        os.close(ours)
+
+    reader = threading.Thread(target=read_to_the_end, daemon=True)
+    reader.start()
+    process = subprocess.run(words, stdout=theirs, stderr=theirs, check=False, timeout=300)
+    os.close(theirs)
+    reader.join()
     assert process.returncode == 0, screen.decode()
     return screen.decode()
