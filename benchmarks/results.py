@@ -42,6 +42,7 @@ PRESETS = {
     "walker2d": Preset(range(21, 26), 3000, cleanrl="2288", zoo="3479"),
     "ant": Preset(range(21, 26), 3000, 6000, zoo="1327"),
     "speaker_listener": Preset(range(21, 26)),  # its least mean follows from the scripted listener's score
+    "spread": Preset(range(21, 26)),
     "taxi": Preset(range(11, 21), threshold=8),
 }
 BEHIND_THE_LISTENER = 2

@@ -1,6 +1,7 @@
 """Each seed's final score, as `results.py` and `zoo.py` keep it in docs/, and the tables that they make of it."""
 
 import csv
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 
@@ -32,12 +33,17 @@ def scores_of(rows: list[dict]) -> list[float]:
     return [float(row["score"]) for row in rows]
 
 
-def cells(rows: list[dict]) -> list[str]:
-    """Return one preset's `COLUMNS`. The interval is Student's t over the seeds."""
-    scores, seeds = scores_of(rows), [int(row["seed"]) for row in rows]
+def with_interval(scores: Sequence[float]) -> str:
+    """Return the mean and its 95% interval, which is Student's t over the seeds."""
     half_width = stats.sem(scores) * stats.t.ppf(0.975, len(scores) - 1)
-    mean = f"{fmean(scores):.4g} ± {float(f'{half_width:.2g}'):g}"
-    return [f"{int(rows[0]['steps']) / 1000:,.0f}k", f"{min(seeds)} to {max(seeds)}", mean, f"{min(scores):.4g}"]
+    return f"{fmean(scores):.4g} ± {float(f'{half_width:.2g}'):g}"
+
+
+def cells(rows: list[dict]) -> list[str]:
+    """Return one preset's `COLUMNS`."""
+    scores, seeds = scores_of(rows), [int(row["seed"]) for row in rows]
+    steps = f"{int(rows[0]['steps']) / 1000:,.0f}k"
+    return [steps, f"{min(seeds)} to {max(seeds)}", with_interval(scores), f"{min(scores):.4g}"]
 
 
 def markdown(header: list[str], rows: list[list[str]]) -> str:

@@ -1,12 +1,15 @@
 data:
   env: mpe2.simple_spread_v4.parallel_env
-  total_steps: 2000000 # 625 epochs
-  num_envs: 32
+  total_steps: 1000000 # 625 epochs
+  num_envs: 16
   rollout_steps: 100
   passes: 5
-  gamma: 0.95
+  num_minibatches: 8
+  gamma: 0.9
+  gae_lambda: 0.6
 model:
-  entropy_coef: 0.01
+  learning_rate: 2e-3
+  entropy_coef: 0.03
   network:
     hidden_sizes: [128, 128]
     activation: relu
