@@ -5,10 +5,9 @@ from itertools import product
 
 import numpy as np
 from mpe2 import simple_speaker_listener_v4
+from particles import DIRECTIONS, mean_returns
 
-from lit_ppo.support.seeding import test_seeds
-
-PUSHES = 0.5 * np.array([(0, 0), (-1, 0), (1, 0), (0, -1), (0, 1)])  # what each action adds to the velocity
+PUSHES = 0.5 * DIRECTIONS  # what each action adds to the velocity
 DAMPING, DT = 0.75, 0.1
 DEPTH, HORIZON = 6, 9
 
@@ -34,10 +33,4 @@ class Planner:
 
 def scripted_score(seed: int, episodes: int) -> float:
     """The mean return, summed over both agents, for the test command's `--seed` and `--episodes`."""
-    planner, env, total = Planner(), simple_speaker_listener_v4.parallel_env(), 0.0
-    for episode_seed in test_seeds(seed, episodes):
-        observations, _ = env.reset(seed=episode_seed)
-        while env.agents:
-            observations, rewards, *_ = env.step(planner.act(observations))
-            total += sum(rewards.values())
-    return total / episodes
+    return sum(mean_returns(simple_speaker_listener_v4.parallel_env(), Planner().act, seed, episodes).values())

@@ -1,25 +1,22 @@
 """Train the `tag` preset, and score each team against scripted opponents. The teams' returns against each other cannot
-be a score, since they stay the same when both teams improve.
+be a score, since they can stay the same when both teams improve.
 
 python benchmarks/tag.py
 """
 
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 from common import parser_of, sweep
 from mpe2 import simple_tag_v4
+from particles import DIRECTIONS, Policy, mean_returns
 from scores import EPISODES, markdown, with_interval
 
 from lit_ppo import load_agent
-from lit_ppo.support.seeding import test_seeds
 
 SEEDS = range(21, 26)
 PREY, ADVERSARY = "agent_0", "adversary_0"
-DIRECTIONS = np.array([(0, 0), (-1, 0), (1, 0), (0, -1), (0, 1)])  # of each action
 AHEAD = 0.4  # how far a unit of velocity carries an agent that coasts to a stop
-Policy = Callable[[dict], dict]  # from all agents' observations to their actions
 
 
 def chase(seen: np.ndarray) -> int:
@@ -41,20 +38,18 @@ def scripted(observations: dict) -> dict:
     return {name: (flee if name == PREY else chase)(seen) for name, seen in observations.items()}
 
 
-def mean_return(of: str, adversaries: Policy, prey: Policy, seed: int) -> float:
-    """Return one agent's mean return, on the episodes that `lit_ppo test --seed` plays."""
-    env, total = simple_tag_v4.parallel_env(), 0.0
-    for episode_seed in test_seeds(seed, EPISODES):
-        observations, _ = env.reset(seed=episode_seed)
-        while env.agents:
-            observations, rewards, *_ = env.step(adversaries(observations) | {PREY: prey(observations)[PREY]})
-            total += rewards[of]
-    return total / EPISODES
+def play(adversaries: Policy, prey: Policy, seed: int) -> dict[str, float]:
+    """Return each agent's mean return when one policy plays the adversaries and another plays the prey."""
+
+    def both(observations: dict) -> dict:
+        return adversaries(observations) | {PREY: prey(observations)[PREY]}
+
+    return mean_returns(simple_tag_v4.parallel_env(), both, seed, EPISODES)
 
 
 def scores(policy: Policy, seed: int) -> tuple[float, float]:
     """Return what the policy earns as the adversaries and as the prey, each against the script."""
-    return mean_return(ADVERSARY, policy, scripted, seed), mean_return(PREY, scripted, policy, seed)
+    return play(policy, scripted, seed)[ADVERSARY], play(scripted, policy, seed)[PREY]
 
 
 def row(name: str, by_seed: list[tuple[float, float]]) -> list[str]:
