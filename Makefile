@@ -1,5 +1,5 @@
 PYTHON ?= python3
-CONFIG ?= configs/cartpole.yaml
+CONFIG ?= cartpole
 SEEDS ?= 1 2 3
 JOBS ?= 1
 OUT ?= runs/$(shell echo $(basename $(notdir $(CONFIG))) | tr " " +)-seeds
@@ -39,7 +39,7 @@ format: .venv/.installed-dev ## Fix the style
 
 docs: .venv/.installed-docs ## Build the manual as a site, in build/site
 	rm -rf build/manual && mkdir -p build/manual
-	tar --exclude=__pycache__ -cf - README.md docs examples benchmarks src | tar -xf - -C build/manual
+	tar --exclude=__pycache__ -cf - README.md CHANGELOG.md docs examples benchmarks src | tar -xf - -C build/manual
 	$(BIN)/python -m mkdocs build
 
 results: .venv/.installed-dev ## Train and score the presets, or those in ARGS="...", and rewrite docs/results.* (hours; it can be continued)

@@ -50,6 +50,7 @@ nav:
       - docs/experiments.md
       - docs/reports.md
       - docs/commands.md
+      - docs/safety.md
   - Change the algorithm:
       - docs/extending.md
       - docs/testing.md
@@ -59,3 +60,4 @@ nav:
   - Figures:
       - docs/speed.md
       - docs/results.md
+  - CHANGELOG.md

@@ -44,11 +44,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("checkpoint", help="the env that it names is imported, so use one that you trust")
     parser.add_argument("--seat", type=int, default=0, help="your place among the players, from 0")
-    parser.add_argument("--sample", action="store_true", help="let it sample its moves, as it should in a card game")
+    parser.add_argument("--sample", action="store_true", help="let it sample its moves even if its run was greedy")
     parser.add_argument("--seed", type=int, help="fixes the deal")
     options = parser.parse_args()
     try:
-        play(options.checkpoint, options.seat, not options.sample, options.seed)
+        play(options.checkpoint, options.seat, False if options.sample else None, options.seed)
     except (BadInput, OSError) as error:
         parser.error(str(error))
     except (EOFError, KeyboardInterrupt):

@@ -14,7 +14,7 @@ torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
+def isolated(tmp_path, tmp_path_factory, monkeypatch):
     """Each test gets an empty working directory, a seed, and a W&B that has no account and reports nothing."""
     saved = dict(os.environ)
     for name in saved:
@@ -24,6 +24,7 @@ def isolated(tmp_path, monkeypatch):
         WANDB_ERROR_REPORTING="false",
         NETRC=str(tmp_path / "no-netrc"),
         OMP_NUM_THREADS="1",
+        XDG_CACHE_HOME=str(tmp_path_factory.getbasetemp() / "cache"),
         PYTHONPATH=str(Path(__file__).parents[1]),
     )
     monkeypatch.chdir(tmp_path)

@@ -25,7 +25,8 @@ def check_training_sees_what_acted(env_kwargs, network, trainer=None, **data):
 
         def on_train_batch_start(self, trainer, module, batch, batch_idx):
             with trainer.precision_plugin.forward_context():
-                distribution, value, _ = module.policy(batch.step, batch.memory)
+                output = module.policy(batch.step, batch.memory)
+                distribution, value = output.distribution, output.value
                 log_prob, real = distribution.log_prob(batch.action), batch.step.active
             assert {log_prob.dtype, value.dtype, batch.target.dtype, batch.advantage.dtype} == {torch.float32}
             assert batch.target.device == module.device and distribution.entropy().isfinite().all()

@@ -77,9 +77,11 @@ def fit(arguments, code=0):
     cli(f"fit {arguments}", code)
 
 
-def cli(arguments, code=0):
-    """Any command, in this process."""
-    assert main(shlex.split(arguments)) == code
+def cli(arguments, code=0, trusts_the_tests=True):
+    """Any command, in this process. The tests' envs are outside its working directory, so opening them needs trust."""
+    words = shlex.split(arguments)
+    needs_trust = trusts_the_tests and words[:1] in (["test"], ["export"])
+    assert main(words + ["--trust"] * needs_trust) == code
 
 
 def command(arguments):

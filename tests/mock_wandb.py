@@ -35,6 +35,7 @@ class Server(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
         self.runs, self.files, self.url = defaultdict(Run), [], f"http://127.0.0.1:{self.server_port}"
+        self.is_down, self.deleted = False, set()
         self.variables = {
             "WANDB_BASE_URL": self.url,
             "WANDB_API_KEY": "k" * 40,
@@ -99,6 +100,10 @@ class Handler(BaseHTTPRequestHandler):
         body, answer = self.rfile.read(int(self.headers.get("Content-Length", 0))), {}
         if self.headers.get("Content-Encoding") == "gzip":
             body = gzip.decompress(body)
+        if self.server.is_down:
+            return self.send_error(503)
+        if b"upsertBucket" in body and any(f'"{key[2]}"'.encode() in body for key in self.server.deleted):
+            return self.send_error(410)
         if self.path.endswith("/file_stream"):  # /files/ENTITY/PROJECT/ID/file_stream
             answer = self.server.stream(tuple(unquote(self.path).split("/")[2:5]), json.loads(body).get("files", {}))
         elif self.path == "/graphql":

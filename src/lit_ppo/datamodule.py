@@ -84,7 +84,8 @@ class RolloutDataModule(LightningDataModule):
         replay: The replay buffer of past episodes. Setting it turns self-imitation on. In Python, also a dict.
         multi_agent: How the agents of a PettingZoo env are trained. In Python, also a dict.
         critic_keys: Entries of a Dict observation that only the critic sees.
-        info_keys: Entries of `info` to log as `episode/<key>`: a list, or a mapping to `last`, `sum` or `mean`.
+        info_keys: Entries of `info` to log as `episode/<key>`: a list, or a mapping to `last`, `mean`, `sum` or
+            `total`. Only a `total` counts an episode that never gave the entry, as 0.
         rollout_source: How each epoch's experience is collected: `staggered`, or your own `RolloutSource`. By default,
             each env takes `rollout_steps` steps.
         batch_sources: Your own `BatchSource`s, by name. They yield further batches after PPO's passes.
@@ -129,7 +130,7 @@ class RolloutDataModule(LightningDataModule):
         critic_keys: list[str] = [],  # noqa: B006
         info_keys: list[str] | dict = [],  # noqa: B006
         rollout_source: str | dict | type[RolloutSource] | None = None,
-        batch_sources: dict | list[str | dict] = {},  # noqa: B006
+        batch_sources: dict = {},  # noqa: B006
         start_method: StartMethod | None = None,
         autoreset: Autoreset | None = None,
         actor_keys: list[str] = [],  # noqa: B006
@@ -139,7 +140,7 @@ class RolloutDataModule(LightningDataModule):
         num_workers: int | None = None,
     ) -> None:
         super().__init__()
-        self.save_hyperparameters(ignore=["env", "env_kwargs", "wrappers"])  # Lightning would deep-copy them
+        self.save_hyperparameters(ignore=["env", "env_kwargs", "wrappers"], logger=False)  # or they are deep-copied
         self.hparams.update(to_serializable({"env": env, "env_kwargs": env_kwargs, "wrappers": wrappers}))
         vectorization = choice("data.vectorization", vectorization, get_args(Vectorization))
         wrappers = wrappers if isinstance(wrappers, list | tuple) else [wrappers] if wrappers else []
@@ -177,8 +178,6 @@ class RolloutDataModule(LightningDataModule):
         self.replay = section("data.replay", ReplayConfig, (replay or {}) if demonstrations else replay)
         self.self_play = section("data.self_play", SelfPlayConfig, self_play)
         self.rollout_source = rollout_source or RolloutSource
-        if isinstance(batch_sources, list | tuple):
-            batch_sources = {f"source_{index}": source for index, source in enumerate(batch_sources)}
         self.batch_sources = named_choices("data.batch_sources", batch_sources or {}, TAKEN_NAMES)
 
         self.seed = 0
@@ -244,7 +243,7 @@ class RolloutDataModule(LightningDataModule):
         self.collector = build_collector(self, model, chunk_length)
         warn_once.cache_clear()
         columns, info_keys = plugin_requests(model, self.collector)
-        self._ask_envs_for(info_keys | self.info_keys)
+        self._ask_envs_for(info_keys | self.info_keys | dict.fromkeys(model.signals.limits.keys() & info_keys, "total"))
         self.collector.roller = build_roller(self.open_envs(), model.policy, self.env_maker.info_keys, device)
         join_to_model(self, model, columns, device, chunk_length)
 

@@ -98,7 +98,7 @@ class PPO(BaseModule):
         schedules: dict = {},  # noqa: B006
     ) -> None:
         super().__init__(compile)
-        self.save_hyperparameters()
+        self.save_hyperparameters(logger=False)  # `Lifecycle` logs them without their secrets
         self.learning_rate = number("model.learning_rate", learning_rate)
         self.anneal = anneal
         self.clip_range = positive("model.clip_range", clip_range)
@@ -190,8 +190,8 @@ class PPO(BaseModule):
 
     def sil_loss(self, batch: ReplayBatch) -> Tensor:
         """Return the self-imitation loss (Oh et al., eqs. 1 to 3), on past steps whose return beats the critic."""
-        distribution, value, _ = self.policy(batch.step, batch.memory)
-        shortfall = (batch.returns - value).clamp(min=0) * batch.step.active
+        output = self.policy(batch.step, batch.memory)
+        shortfall = (batch.returns - output.value).clamp(min=0) * batch.step.active
         if self.sil.normalize:  # then neither the critic's units nor the reward's scale matter
             shortfall = shortfall / batch.scale
         advantage = shortfall.detach().clamp(batch.min_advantage, self.sil.clip) * batch.step.active
@@ -199,10 +199,10 @@ class PPO(BaseModule):
 
         valid = advantage > 0
         weight = loss_weights(valid, self.sil.min_samples) * batch.weight
-        log_prob = distribution.log_prob(batch.action)
+        log_prob = output.distribution.log_prob(batch.action)
         policy_loss = (weight * imitation_error(log_prob, advantage, self.sil.max_nlogp)).sum()
         value_loss = (weight * shortfall_error(shortfall, self.sil.clip)).sum() / 2
-        entropy = (weight * distribution.entropy()).sum()
+        entropy = (weight * output.distribution.entropy()).sum()
 
         self.epoch_log.record(
             {

@@ -9,7 +9,7 @@ import torch
 from gymnasium.spaces import flatten
 from pytorch_lightning import Callback
 
-from lit_ppo import load_agent
+from lit_ppo import BadInput, load_agent
 from tests.contracts.harness import assert_close, find, first_epoch_with_batches, make
 from tests.helpers import make_trainer
 
@@ -32,7 +32,10 @@ class Watch(Callback):
     def on_train_epoch_end(self, trainer, model):
         self.rows.append({name: value for name, value in model.epoch_log.row.items() if not name.startswith("time/")})
         if self.path and trainer.current_epoch + 1 == PAUSE:
-            trainer.save_checkpoint(self.path)
+            try:
+                trainer.save_checkpoint(self.path)
+            except BadInput as error:
+                raise AssertionError(f"{error} {UNSAVED}") from error
 
 
 class Run:

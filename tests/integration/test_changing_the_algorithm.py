@@ -157,7 +157,7 @@ def test_a_head_of_ones_own_acts_as_it_was_trained_in_load_agent_test_and_export
 
     for agent in (model.agent(), load_agent("a.ckpt", trust=True)):
         assert np.array([agent.act(own) for own in observations]) == pytest.approx(expected)
-    with pytest.raises(BadInput, match=r"custom head .*Mirrored.*trust=True"):
+    with pytest.raises(BadInput, match=r"Mirrored as its model.network.head.*trust=True"):
         load_agent("a.ckpt")
 
     cli("test --ckpt_path a.ckpt --episodes 1")

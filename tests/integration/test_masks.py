@@ -1,5 +1,3 @@
-import warnings
-
 import pytest
 import torch
 
@@ -24,12 +22,12 @@ def test_an_env_that_raises_on_an_illegal_action_never_does_in_training_evaluati
     assert taken == {-1, 0, 1, 2}
 
 
-def test_an_agent_warns_once_without_a_mask_and_refuses_an_empty_one():
+def test_an_agent_refuses_a_missing_mask_and_an_empty_one():
     train(env=toy_envs.Picky, rollout_steps=4, total_steps=1).save_checkpoint("a.ckpt")
     agent = load_agent("a.ckpt")
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        agent.act([0, 0]), agent.act([0, 0])
-    assert ["trained with action masks" in str(warning.message) for warning in caught] == [True]
+    for info in (None, {}):
+        with pytest.raises(BadInput, match="trained with action masks"):
+            agent.act([0, 0], info)
     with pytest.raises(BadInput, match="no legal choice"):
         agent.act([0, 0], {"action_mask": [0] * 4})
 

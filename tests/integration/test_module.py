@@ -22,7 +22,7 @@ def test_schedules_follow_env_steps_even_when_the_kl_stop_cuts_epochs_short(anne
 
     class Watch(Callback):
         def on_train_epoch_end(self, trainer, module):
-            seen.extend([trainer.optimizers[0].param_groups[0]["lr"] / 0.01, module.current_clip_range / 0.2])
+            seen.extend([trainer.optimizers[0].param_groups[0]["lr"] / 0.01, module.clip_range / 0.2])
 
     train(PPO(learning_rate=0.01, anneal=anneal, anneal_clip=anneal, target_kl=1e-12), Watch(), **SMALL)
     assert seen[::2] == pytest.approx(shares) and seen[1::2] == pytest.approx(shares)

@@ -1,28 +1,29 @@
+import csv
 import json
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+import yaml
 
 from lit_ppo import PPO, load_agent
-from lit_ppo.runtime.storage.checkpoints import FORMAT_VERSION
+from lit_ppo.cli.settings import read_arguments
+from lit_ppo.runtime.storage.migrations import migrate
 from lit_ppo.support.errors import BadInput
-from tests.fixtures.make import KINDS, behaviour
-from tests.helpers import ROOT, fit, refusal, rows
+from tests.fixtures.make import CHECKPOINTS, RUN, SEARCH, SWEEP, VERSIONS, behaviour
+from tests.helpers import ROOT, checkpoint, cli, fit, refusal, rows
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize(("version", "kind"), CHECKPOINTS)
 def test_every_format_loads_acts_and_resumes(version, kind, capsys):
     shutil.copy(path := FIXTURES / f"format{version}_{kind}.ckpt", "old.ckpt")
     then = json.loads(path.with_suffix(".json").read_text())
     assert behaviour("old.ckpt", kind) == pytest.approx(then, rel=1e-4, abs=1e-4)
     assert PPO.load_from_checkpoint("old.ckpt").network.hidden_sizes == [4]
-    loss = "--model.sil.normalize false" if version == 1 else ""  # the loss that its next row was written with
-    fit(f"--ckpt_path old.ckpt --run_dir run --trainer.max_epochs -1 {loss}")
+    fit("--ckpt_path old.ckpt --run_dir run --trainer.max_epochs -1")
     assert [row["env_steps"] for row in rows("run")] == [48, 64]
     assert "starts empty" not in capsys.readouterr().out
     row = rows("run")[0]
@@ -32,6 +33,68 @@ def test_every_format_loads_acts_and_resumes(version, kind, capsys):
         assert {name: row[name] for name in expected} == pytest.approx(expected, rel=1e-2, abs=1e-4)
     else:
         assert row.get("sil/stored_steps") == (24 if kind == "recurrent" else None)
+
+
+def unpack(version, kind):
+    shutil.unpack_archive(FIXTURES / f"format{version}_{kind}.zip")
+
+
+@pytest.mark.parametrize(
+    "how", [f"{RUN} --trainer.max_epochs -1", "fit --config run/config.yaml --trainer.max_epochs -1"]
+)
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_run_folder_goes_on_as_it_was_by_its_own_command_or_its_own_config(version, how):
+    unpack(version, "run")
+    before = rows("run")
+    cli(how)
+    assert rows("run")[:2] == before and rows("run")[-1]["env_steps"] == 64
+    assert checkpoint("run")["run"]["config"]["model"]["sil"]["normalize"] == (version > 1)
+    assert checkpoint("run")["run"]["changes"] == [] and not Path("run/superseded").exists()
+
+
+@pytest.mark.parametrize("version", VERSIONS[1:])
+def test_a_hub_folder_acts_scores_and_trains_again(version, capsys):
+    unpack(version, "hub")
+    then = json.loads((FIXTURES / f"format{version}_hub.json").read_text())
+    assert behaviour("hub", "hub") == pytest.approx(then, rel=1e-4, abs=1e-4)
+    cli("test --ckpt_path hub", trusts_the_tests=False)
+    score = yaml.safe_load(Path("hub/README.md").read_text().split("---")[1])["model-index"][0]["results"][0]
+    assert f"mean {score['metrics'][0]['value'].split()[0]} " in capsys.readouterr().out
+    fit("--config hub/config.yaml --init_from hub --run_dir again --wandb.mode disabled")
+
+
+@pytest.mark.parametrize("version", VERSIONS[1:])
+def test_a_sweep_goes_on_and_its_old_and_new_seeds_are_one_group(version, capsys):
+    unpack(version, "sweep")
+    cli(f"{SWEEP} --seeds 1-3 --trainer.max_epochs -1")
+    assert "of which 1 finished earlier" in capsys.readouterr().out
+    assert {row["runs"] for row in csv.DictReader(Path("sweep/curves.csv").read_text().splitlines())} == {"3"}
+
+
+@pytest.mark.parametrize("version", VERSIONS[1:])
+def test_a_search_goes_on(version):
+    unpack(version, "search")
+    before = Path("search/trials.csv").read_text().splitlines()
+    cli(f"{SEARCH} --trials 3")
+    after = Path("search/trials.csv").read_text().splitlines()
+    assert after[:3] == before and after[3].startswith("2,complete")
+
+
+def test_format_2s_list_of_batch_sources_gets_the_names_that_its_state_was_saved_under():
+    saved = torch.load(FIXTURES / "format2_plain.ckpt")
+    saved["run"]["config"]["data"]["batch_sources"] = saved["datamodule_hyper_parameters"]["batch_sources"] = ["a.B"]
+    Path("config.yaml").write_text(yaml.safe_dump(saved["run"]["config"]))
+    migrate(saved)
+    assert saved["run"]["config"]["data"]["batch_sources"] == {"source_0": "a.B"}
+    assert read_arguments(["--config", "config.yaml"], {})[0][0][0]["data"]["batch_sources"] == {"source_0": "a.B"}
+
+
+def test_what_format_2_saved_and_cannot_restore_does_not_stop_its_resume(capsys):
+    saved = torch.load(FIXTURES / "format2_plain.ckpt")
+    saved["data"]["ranks"][0]["rollout_source"]["attributes"]["late"] = ["kept", "function", "<lambda>"]
+    torch.save(saved, "old.ckpt")
+    fit("--ckpt_path old.ckpt --run_dir run --trainer.max_epochs -1")
+    assert "late is not restored" in capsys.readouterr().out
 
 
 def flip_a_weight(content):

@@ -131,7 +131,7 @@ def test_a_policy_with_that_head_and_memory_acts_the_same_when_loaded_tested_and
     for layer in (model.policy.heads["action"].logits, model.policy.heads["action"].means):
         layer.weight.data.normal_(std=0.3)  # so that the actions depend on what the policy sees and remembers
     trainer.save_checkpoint("a.ckpt")
-    with pytest.raises(BadInput, match=r"own_head\.GaussianMixture.*trust=True"):
+    with pytest.raises(BadInput, match=r"names own_.*trust=True"):
         load_agent("a.ckpt")
     agent = load_agent("a.ckpt", trust=True)
     cli("export --ckpt_path a.ckpt --output policy.onnx")

@@ -10,7 +10,7 @@ import pytest
 import torch
 from pytorch_lightning import Callback
 
-from lit_ppo import PPO, BatchSource, RolloutDataModule, load_agent
+from lit_ppo import PPO, BadInput, BatchSource, RolloutDataModule, load_agent
 from lit_ppo.agent import load_policy
 from tests.forks import on_ranks
 from tests.helpers import ROOT, TINY, cli, fit, make_trainer, rows
@@ -122,21 +122,23 @@ class HoldsFunctions(Callback):
     def load_state_dict(self, saved):
         self.state = saved
 
+
+class HoldsAGenerator(Callback):
     def on_save_checkpoint(self, trainer, module, checkpoint):
         checkpoint["lines"] = (line for line in "ab")
 
 
-def test_what_cannot_be_resumed_is_named_once_and_the_rest_is_saved(capsys):
+def test_functions_stay_in_place_and_the_rest_is_restored():
     options = f"{TINY} --trainer.callbacks+ {HERE}.HoldsFunctions --checkpoint.every_seconds 0 --run_dir run"
     fit(f"{options} --trainer.max_epochs 2")
-    said = capsys.readouterr().out
-    for entry in ("checkpoint['callbacks']['HoldsFunctions']['rule']", "checkpoint['lines']"):
-        assert said.count(f"{entry} cannot be resumed") == 1
-    assert "['epochs']" not in said
     cli("test --ckpt_path run/checkpoints/last.ckpt --episodes 1")
     fit(f"{options} --trainer.max_epochs 3")
-    assert "checkpoint['lines'] is not restored" in capsys.readouterr().out
     assert Path("seen").read_text() == "13 3"
+
+
+def test_the_first_save_names_what_could_not_be_resumed(capsys):
+    fit(f"{TINY} --trainer.callbacks+ {HERE}.HoldsAGenerator", code=2)
+    assert "checkpoint['lines'] could not be resumed" in capsys.readouterr().err
 
 
 class KeepingSource(BatchSource):
@@ -156,7 +158,7 @@ class KeepingSource(BatchSource):
 
 def test_a_plug_ins_extra_state_resumes_on_each_rank():
     options = f"{TINY} --data.batch_sources.mine {HERE}.KeepingSource --trainer.devices 2 --run_dir run"
-    assert "['rule'] cannot be resumed" in on_ranks(2, fit, f"{options} --trainer.max_epochs 1")
+    on_ranks(2, fit, f"{options} --trainer.max_epochs 1")
     on_ranks(2, fit, f"{options} --trainer.max_epochs 2")
     assert [Path(f"loaded-{rank}").read_text() for rank in (0, 1)] == [repr(state())] * 2
 
@@ -166,20 +168,19 @@ def test_an_encoders_extra_state_reaches_an_agent_a_resume_and_a_warm_start():
     fit(f"{options} --run_dir run")
     fit(f"{options} --run_dir run --trainer.max_epochs 2")
     fit(f"{options} --init_from run/checkpoints/last.ckpt")
-    parts = load_policy(Path("run/checkpoints/last.ckpt"), imports=True)[0].modules()
+    parts = load_policy(Path("run/checkpoints/last.ckpt"), trust=True)[0].modules()
     assert {repr(part.stage) for part in parts if isinstance(part, KeepingEncoder)} == {repr(Stage(1, np.ones(3)))}
 
 
-def test_a_datamodule_that_leaves_out_the_runs_state_is_named_at_the_save(monkeypatch):
+def test_a_datamodule_that_leaves_out_the_runs_state_is_named_at_the_save():
     class Forgets(RolloutDataModule):
         def state_dict(self):
             return {"level": 1, "ranks": None}
 
-    monkeypatch.setattr("lit_ppo.runtime.checks.rank_zero_warning", (said := []).append)
     trainer = make_trainer(max_epochs=1)
     trainer.fit(PPO(), datamodule=Forgets(**DATA))
-    trainer.save_checkpoint("a.ckpt")
-    assert len(said) == 1 and "cannot be resumed: Forgets.state_dict" in said[0]
+    with pytest.raises(BadInput, match=r"Forgets\.state_dict"):
+        trainer.save_checkpoint("a.ckpt")
 
 
 class Reads(Callback):

@@ -13,7 +13,8 @@ def test_the_loss_is_equation_9_over_the_active_steps(env):
     model = PPO(entropy_coef=0.3, value_coef=0.7, clip_range=0.1)
     model.build(Spec(env.observation_space, env.action_space))
     step = step_of(torch.randn(1, 6, 1))
-    joint, value, _ = model.policy(step, None)
+    output = model.policy(step, None)
+    joint, value = output.distribution, output.value
     part = joint.parts["action"]
     if env is toy_envs.Sign:
         reference = torch.distributions.Categorical(logits=part.logits)

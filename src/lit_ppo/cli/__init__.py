@@ -6,7 +6,8 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from lit_ppo.support.errors import BadInput, TrainingError, suggestion
+from lit_ppo.support.errors import DISK_FAULTS, BadInput, TrainingError, is_machine_fault, suggestion
+from lit_ppo.support.sharing import shareable
 
 COMMANDS = {
     "doctor": "Check an env and a config before a long run.",
@@ -42,14 +43,16 @@ def main(argv: list[str] | None = None, model_class: Any = None, datamodule_clas
     return exit_code(lambda: _run(command, arguments, model_class, datamodule_class))
 
 
-def exit_code(command: Callable[[], int]) -> int:
-    """Run the command, and print the errors that need no traceback."""
+def exit_code(command: Callable[[], int], fault_code: int = 0) -> int:
+    """Run the command, and print the errors that need no traceback. A fault of the machine may get its own code."""
     try:
         return command()
     except (BadInput, TrainingError, OSError) as error:
-        if isinstance(error, OSError) and not error.filename:  # not a file of the user's, so it needs its traceback
-            raise
-        print(f"Error: {error}", file=sys.stderr)
+        if isinstance(error, OSError) and not (error.filename or error.errno in DISK_FAULTS):
+            raise  # it is about no file of the user's, so it needs its traceback
+        print(shareable(f"Error: {error}", is_message=True), file=sys.stderr)
+        if fault_code and is_machine_fault(error):
+            return fault_code
         return 2 if isinstance(error, BadInput) else 1
     except KeyboardInterrupt as stop:
         return getattr(stop, "exit_code", 130)

@@ -18,7 +18,7 @@ def find_config(name: str) -> Path:
     if path.exists() and not path.is_dir():
         return path
     shipped = {file.relative_to(presets()).with_suffix("").as_posix(): file for file in presets().rglob("*.yaml")}
-    if preset := shipped.get(name.removeprefix("configs/").removesuffix(".yaml")):
+    if preset := shipped.get(name):
         return preset
     nearby = [*shipped, *map(str, path.parent.glob("*.y*ml"))]
     hint = suggestion(name, nearby) or f" The presets are {', '.join(sorted(shipped))}."

@@ -23,11 +23,11 @@ def doctor(arguments: list[str], model_class: Any, datamodule_class: Any) -> int
     parser.add_count("--seconds", 30, "Stop taking those steps after this many seconds.")
     options, rest = parser.read(arguments, others=FIT_OPTIONS)
 
-    from lit_ppo.cli.fit import fit
+    from lit_ppo.cli.fit import Fit, fit
     from lit_ppo.tools.doctor.examine import examine
 
-    def check(model: Any, data: Any) -> int:
-        return _show(examine(model, data, options.steps, options.seconds))
+    def check(built: Fit) -> int:
+        return _show(examine(built.model, built.datamodule, options.steps, options.seconds))
 
     return fit(rest, model_class, datamodule_class, instead=check)
 

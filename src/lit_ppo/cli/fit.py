@@ -3,7 +3,7 @@
 import logging
 import signal
 from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,36 +15,45 @@ from lit_ppo.cli import devices, launchers, messages
 from lit_ppo.cli.parser import ConfiguredCLI, key_types, stack_settings
 from lit_ppo.cli.ranks import Ranks
 from lit_ppo.cli.resume import Changes, Plan, Saved, check_classes
-from lit_ppo.cli.settings import COMMAND_LINE, Settings, read_arguments
+from lit_ppo.cli.settings import COMMAND_LINE, TRUST, Settings, read_arguments
+from lit_ppo.cli.shared_configs import check_shared_configs
 from lit_ppo.cli.terminal import set_up_terminal
 from lit_ppo.cli.warm_start import init_from
 from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.module import PPO
+from lit_ppo.multiagent.rivals import how_to_name_a_team
 from lit_ppo.runtime.callbacks.checkpoint import AtomicIO, RunCheckpoint
 from lit_ppo.runtime.callbacks.progress import Progress
 from lit_ppo.runtime.callbacks.shutdown import Shutdown, Stopped, TimeLimit
 from lit_ppo.runtime.callbacks.tracking import MetricsLogger, WandbTracker
 from lit_ppo.runtime.checks import check_trainer
+from lit_ppo.runtime.storage.checkpoints import read_checkpoint
 from lit_ppo.runtime.storage.run_folder import RunFolder
-from lit_ppo.support.errors import BadInput, TrainingError, one_line
+from lit_ppo.support.errors import BadInput, TrainingError, check_not_blanked, is_machine_fault, one_line
 from lit_ppo.support.imports import find_modules_in_working_directory
 from lit_ppo.support.serialization import differs
+from lit_ppo.support.sharing import without_blanked_credentials, without_credentials
 from lit_ppo.tools import video
 from lit_ppo.tools.video_callback import Videos
 
 log = logging.getLogger(__name__)
 
-Command = Callable[[Any, Any], int]  # maps the model and the datamodule to an exit code
+Command = Callable[["Fit"], int]  # maps the checked model and datamodule to an exit code
 
 
-def fit(arguments: list[str], model_class: Any, datamodule_class: Any, instead: Command | None = None) -> int:
-    """Check all settings, and then train, or call `instead` if that is given."""
+def fit(
+    arguments: list[str], model_class: Any, datamodule_class: Any, instead: Command | None = None, fault_code: int = 0
+) -> int:
+    """Check all settings, and then train, or call `instead` if that is given.
+
+    If `fault_code` is given, it is the exit code after a fault of the machine, such as a full disk.
+    """
     set_up_terminal()
     # `signals` is the outer block, so that signals are still handled while `ranks` shuts down.
     with ExitStack() as signals, Ranks(Shutdown(), trains=instead is None) as ranks:
         signals.enter_context(ranks.shutdown.listening(ranks.abort))
         ranks.exit_code = _fit(arguments, model_class, datamodule_class, instead, ranks)
-    return ranks.exit_code
+    return fault_code if fault_code and ranks.is_machine_fault else ranks.exit_code
 
 
 def _fit(arguments: list[str], model_class: Any, datamodule_class: Any, instead: Command | None, ranks: Ranks) -> int:
@@ -54,14 +63,23 @@ def _fit(arguments: list[str], model_class: Any, datamodule_class: Any, instead:
     for path in (Path(source) for _, source in layers):
         if path.name == "config.yaml":
             check_classes(path, RunFolder(path.parent).metadata(), classes)
+    if TRUST not in flags:
+        check_shared_configs(layers, types)
+    layers = [(without_blanked_credentials(tree), source) for tree, source in layers]
     settings, given = stack_settings(layers, types), None
     if (ckpt_path := settings.values.get("ckpt_path")) is not None:
         given = Saved(Path(ckpt_path).expanduser())
         check_classes(given.path, given.class_names, classes)
-        settings = stack_settings([(given.config | {"run_dir": None}, ckpt_path), *layers], types)
+        settings = stack_settings(
+            [(without_blanked_credentials(given.config) | {"run_dir": None}, ckpt_path), *layers], types
+        )
+    elif old_defaults := _old_defaults(settings.values.get("run_dir")):
+        settings = stack_settings([(old_defaults, COMMAND_LINE), *layers], types)
+    used = {key: value for key, value in settings.values.items() if key.startswith(("data.", "model.", "evaluation."))}
+    check_not_blanked("The config", used | ({} if given else {"init_from": settings.values.get("init_from")}))
     settings.values.pop("ckpt_path", None)  # or LightningCLI would let its hyperparameters override the command line
     try:
-        return Fit(settings, flags, classes, given, _run_name(layers), instead, ranks).exit_code
+        return Fit(arguments, settings, flags, classes, given, _run_name(layers), instead, ranks).exit_code
     except BadInput as error:
         raise settings.with_sources(error) from error
     except (OSError, TrainingError) as error:  # such as a full disk, or a worker that cannot start
@@ -73,6 +91,7 @@ class Fit(ConfiguredCLI):
 
     def __init__(
         self,
+        arguments: list[str],
         settings: Settings,
         flags: list[str],
         classes: dict[str, type],
@@ -83,7 +102,8 @@ class Fit(ConfiguredCLI):
     ) -> None:
         self.classes, self.given, self.name, self.instead = classes, given, name, instead
         self.ranks, self.shutdown, self.exit_code = ranks, ranks.shutdown, 0
-        super().__init__(settings, flags, **classes)
+        self.command, self.trust = ["python", *messages.program(classes), "fit", *arguments], TRUST in flags
+        super().__init__(settings, [flag for flag in flags if flag != TRUST], **classes)
 
     def before_instantiate_classes(self) -> None:
         self.run_config = self.full_config()
@@ -111,25 +131,27 @@ class Fit(ConfiguredCLI):
                 "Use trainer.max_time instead, or set the Timer's interval to epoch."
             )
         options["accelerator"] = devices.choose_accelerator(options, self.model, self.datamodule)
-        self.plugins = launchers.with_environment(_as_list(options["plugins"]), options["num_nodes"])
+        self.plugins = _as_list(options["plugins"])
 
         try:
             callbacks = [built.evaluation, self.shutdown, *given]
             if built.evaluation.video:
-                callbacks.insert(1, Videos(built.evaluation, folder.videos))
+                callbacks.insert(1, Videos(built.evaluation, folder))
             if options["max_time"] is not None:
                 callbacks.append(TimeLimit(options.pop("max_time")))
             if options["enable_progress_bar"] is not False:
                 callbacks.append(Progress())
             self.saves = options["enable_checkpointing"] is not False and not options["fast_dev_run"]
             if self.saves:
-                callbacks.append(RunCheckpoint(built.checkpoint, folder, {"id": run_id, "config": self.run_config}))
+                callbacks.append(RunCheckpoint(built.checkpoint, folder, self._run_entry))
             if options["logger"] in (None, True):
                 tracked = built.wandb.mode != "disabled"
-                options["logger"] = WandbTracker(built.wandb, folder, run_id, self.run_config) if tracked else None
+                options["logger"] = (
+                    WandbTracker(built.wandb, folder, run_id, self.run_config, self.command) if tracked else None
+                )
             options |= {
                 "callbacks": callbacks,
-                "plugins": self.plugins,
+                "plugins": launchers.with_environment(self.plugins, options["num_nodes"]),
                 "logger": [*_as_list(options["logger"]), MetricsLogger(folder)],
                 "default_root_dir": options["default_root_dir"] or folder.path,
                 "max_epochs": -1 if options["max_epochs"] is None else options["max_epochs"],
@@ -157,8 +179,9 @@ class Fit(ConfiguredCLI):
             self.model.configure_optimizers()  # only to refuse a bad one early
             if self.plan.start:
                 self.plan.start.check_fits(self.model)
+                self.model.has_stored_settings = True
             elif (source := self.run_config["init_from"]) is not None:
-                init_from(Path(source).expanduser(), self.model.policy, self.datamodule)
+                init_from(Path(source).expanduser(), self.model.policy, self.datamodule, self.trust)
             evaluation = self.config_init.fit.evaluation
             if evaluation.video and (evaluation.has_own_envs or not envs.metadata.get("made_once")):
                 video.check(self.model.policy, evaluation.maker(self.datamodule.env_maker))
@@ -171,12 +194,15 @@ class Fit(ConfiguredCLI):
         trainer, data, plan = self.trainer, self.datamodule, self.plan
         try:
             if self.instead is not None:
-                self.exit_code = self.instead(self.model, data)
+                self.exit_code = self.instead(self)
                 return
             if reason := messages.reason_not_to_train(trainer, data, plan, self.changes):
                 self.ranks.decline(reason)
                 return
             with plan.folder.locked() if trainer.is_global_zero else nullcontext():
+                if plan.start:
+                    plan.provenance.note_resume(plan.start.env_steps, self.changes)
+                self.note_imports()
                 if trainer.is_global_zero:
                     plan.identity["total_steps"] = data.total_steps  # for `report`, if the config lacks the key
                     plan.prepare(self.run_config, self.changes)
@@ -198,14 +224,33 @@ class Fit(ConfiguredCLI):
         except SIGTERMException:  # SIGTERM came just before our handler replaced Lightning's
             return self.ranks.fail(Stopped(signal.SIGTERM))
         except Exception as error:
+            if not is_machine_fault(error):
+                with suppress(OSError):
+                    self._record_outcome(failed=one_line(error))
             return self.ranks.fail(error)
         if self.model.is_finished:
             log.info(messages.finished(self.model, self.datamodule, self.config.fit.evaluation.episodes, self.plan))
         else:
             log.info(messages.unfinished(trainer, self.datamodule, self.shutdown.pauses, self.ranks.advice()))
-        if self.model.is_finished and trainer.is_global_zero:
-            self.plan.folder.write_identity(self.plan.identity | {"finished_at": self.datamodule.history.env_steps})
+        steps = self.datamodule.history.env_steps
+        self._record_outcome(ended_at=steps, **({"finished_at": steps} if self.model.is_finished else {}))
         return 0 if self.model.is_finished else self.shutdown.exit_code or 0
+
+    def _run_entry(self) -> dict[str, Any]:
+        self.note_imports()
+        return {"id": self.plan.identity["id"], "config": self.run_config, **vars(self.plan.provenance)}
+
+    def note_imports(self) -> None:
+        """The script that started the run counts only if it defines a part of it."""
+        homes = [cls.__module__ for cls in self.classes.values()]
+        self.plan.provenance.note_imports(with_script="__main__" in f"{homes}{self.run_config}")
+
+    def _record_outcome(self, **outcome: Any) -> None:
+        if self.trainer.is_global_zero:
+            rules, data = self.model.policy.rules, self.datamodule
+            advice = how_to_name_a_team(data.spec) if data.history.rivalry and rules.team is None else ""
+            self.note_imports()
+            self.plan.write_identity(is_sampled=not rules.deterministic, needs_a_team=advice, **outcome)
 
     def _changes(self) -> Changes:
         if self.plan.earlier_config is None:
@@ -214,7 +259,19 @@ class Fit(ConfiguredCLI):
         old = dict(flatten(self.full_config(defaults=True))) | dict(flatten(self.plan.earlier_config))
         new = {key: value for key, value in flatten(self.run_config) if key != "run_dir"}
         # A section that is turned on is one change: its keys had no value before.
-        return {key: (old[key], value) for key, value in new.items() if key in old and differs(old[key], value)}
+        return {key: (old[key], value) for key, value in new.items() if key in old and _differs(key, old[key], value)}
+
+
+def _differs(key: str, old: Any, new: Any) -> bool:
+    return differs(without_credentials({key: old}), without_credentials({key: new}))
+
+
+def _old_defaults(run_dir: str | None) -> dict[str, Any]:
+    """Return the defaults that the run in this folder began with, where today's differ."""
+    if run_dir and (last := RunFolder(Path(run_dir).expanduser()).last).is_file():
+        with suppress(BadInput):  # `Plan` says what is wrong with it
+            return read_checkpoint(last, policy_only=True).get("run", {}).get("old_defaults", {})
+    return {}
 
 
 def _as_list(value: Any) -> list[Any]:

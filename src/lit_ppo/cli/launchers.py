@@ -29,12 +29,17 @@ CONNECTION = "LIT_PPO_CONNECTION"  # the environment variable that passes a chil
 PORT_KEY = "lit_ppo/port"
 MEETING_SECONDS = 300  # imports from a shared filesystem can be much slower on one node than on another
 NO_SRUN_SECONDS = 10
+FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the ids from here on are of salloc's own shell and the like
 
 
 def with_environment(plugins: list[Any], num_nodes: int) -> list[Any]:
-    """In a one-node batch script without srun, have this command start the ranks. Lightning would wait for srun."""
-    if _is_batch_script() and num_nodes == 1 and not _has_environment(plugins):
+    """Say who starts the ranks, where Lightning would guess wrong."""
+    if _has_environment(plugins):
+        return plugins
+    if _is_batch_script() and num_nodes == 1:  # Lightning would wait for srun
         return [*plugins, LightningEnvironment()]
+    if _is_srun_task() and not SLURMEnvironment.detect():  # under salloc, Lightning would have each task train alone
+        return [*plugins, SLURMEnvironment()]
     return plugins
 
 
@@ -42,7 +47,8 @@ def check_processes(trainer: Trainer, plugins: list[Any]) -> None:
     """Refuse a world size other than torchrun's or srun's: each process would train alone, or wait for ever."""
     if not isinstance(trainer.strategy, DDPStrategy | SingleDeviceStrategy):
         raise BadInput(f"trainer.strategy {type(trainer.strategy).__name__} is not supported: use auto or ddp.")
-    if _has_environment(plugins) or (environment := _detect()) is None:
+    starts_its_own = _is_batch_script() and trainer.num_nodes == 1
+    if _has_environment(plugins) or starts_its_own or (environment := _detect()) is None:
         return
     launcher, nodes = "torchrun", trainer.num_nodes
     if isinstance(environment, SLURMEnvironment):
@@ -122,7 +128,17 @@ def meet(environment: ClusterEnvironment, seconds: float | None = None) -> tuple
 
 
 def _detect() -> ClusterEnvironment | None:
-    return next((cls() for cls in (TorchElasticEnvironment, SLURMEnvironment) if cls.detect()), None)
+    if TorchElasticEnvironment.detect():
+        return TorchElasticEnvironment()
+    return SLURMEnvironment() if SLURMEnvironment.detect() or _is_srun_task() else None
+
+
+def _is_srun_task() -> bool:
+    """Return whether srun started this process as one of several tasks, whatever the job is called."""
+    step, tasks = os.environ.get("SLURM_STEP_ID", ""), os.environ.get("SLURM_NTASKS", "1")
+    is_step = step.isdecimal() and int(step) < FIRST_SPECIAL_STEP
+    is_typed_in_a_shell = "SLURM_PTY_PORT" in os.environ and os.isatty(0)  # that of `srun --pty bash`
+    return is_step and int(tasks) > 1 and not is_typed_in_a_shell and not TorchElasticEnvironment.detect()
 
 
 def _accept(store: dist.Store, count: int, seconds: float) -> dict[int, Connection]:

@@ -9,7 +9,7 @@ from lit_ppo.cli.values import convert
 from lit_ppo.support.errors import BadInput, count, file_path, suggestion
 
 SECTIONS = ("--data", "--model", "--trainer", "--evaluation", "--checkpoint", "--wandb")
-FIT_OPTIONS = ("--config", "--seed_everything", "--run_dir", "--init_from", *SECTIONS)
+FIT_OPTIONS = ("--config", "--seed_everything", "--run_dir", "--init_from", "--trust", *SECTIONS)
 MAX_JOBS = 1024
 
 
@@ -25,23 +25,28 @@ class Options(argparse.ArgumentParser):
     def add_checkpoint(self) -> None:
         meaning = "The checkpoint, such as RUN/checkpoints/last.ckpt."
         self.add_path("--ckpt_path", required=True, metavar="FILE", help=meaning)
+        meaning = "Run whatever code the checkpoint names. By default it may name only known parts and your own files."
+        self.add_argument("--trust", action="store_true", help=meaning)
+
+    def add_rules(self) -> None:
+        meaning = "Take the likeliest action rather than a sampled one. (default: as in the run's evaluations)"
+        read = _as_type(lambda text: convert("--deterministic", text, bool))
+        self.add_argument("--deterministic", type=read, metavar="true|false", help=meaning)
+        meaning = "Cut an episode after this many steps. (default: as in the run's evaluations)"
+        self.add_count("--max_steps", None, meaning)
 
     def add_experiment(self) -> None:
-        self.add_path("--output", "--run_dir", required=True, metavar="DIR", help="The folder for all the runs.")
+        self.add_path("--output", required=True, metavar="DIR", help="The folder for all the runs.")
         self.add_count("--jobs", 1, "How many runs train at a time.", high=MAX_JOBS)
         self.set_defaults(jobs=None)
 
-    def add_path(self, name: str, *aliases: str, **options: Any) -> None:
-        self.add_argument(name, *aliases, type=_as_type(lambda text: file_path(name, text)), **options)
+    def add_path(self, name: str, **options: Any) -> None:
+        self.add_argument(name, type=_as_type(lambda text: file_path(name, text)), **options)
 
     def add_count(self, name: str, default: int | None, meaning: str, low: int = 1, high: int = 10**9) -> None:
         read = _as_type(lambda text: count(name, convert(name, text, int), low, high))
         meaning += "" if default is None else f" (default: {default})"
         self.add_argument(name, type=read, default=default, metavar="N", help=meaning)
-
-    def add_bool(self, name: str, default: bool, meaning: str) -> None:
-        read, meaning = _as_type(lambda text: convert(name, text, bool)), f"{meaning} (default: {str(default).lower()})"
-        self.add_argument(name, type=read, default=default, metavar="true|false", help=meaning)
 
     def add_output(self, name: str, suffix: str, meaning: str) -> None:
         read = _as_type(lambda text: output_file(name, text, suffix))
@@ -55,6 +60,11 @@ class Options(argparse.ArgumentParser):
                 name = word.partition("=")[0]
                 self.error(f"unknown option {name}.{suggestion(name, self._option_string_actions) or ' See --help.'}")
         return known, rest
+
+    def refuse(self, words: list[str], option: str, instead: str) -> None:
+        """Refuse an option of `fit` that this command sets for each run."""
+        if any(word.partition("=")[0] == option for word in words):
+            self.error(f"{option} is set for each run. Give {instead}.")
 
     def error(self, message: str) -> NoReturn:
         raise BadInput(re.sub(r"^argument \S+: (?=--)", "", message))  # our own messages name the option already

@@ -35,6 +35,7 @@ TRAINER_DEFAULTS = {
     "log_every_n_steps": 0,  # metrics are logged once an epoch
     "enable_model_summary": False,
 }
+DESCRIPTION = "Train a policy, or resume a run. --trust lets an --init_from file or a Hub folder's config run any code."
 CANNOT_SAVE = "has a default argument that YAML cannot hold. Give that argument a value in init_args"
 
 
@@ -77,7 +78,7 @@ class ConfiguredCLI(LightningCLI):
             datamodule_class,
             save_config_callback=None,
             trainer_defaults=TRAINER_DEFAULTS,
-            parser_kwargs={**options, "fit": {"description": "Train a policy, or resume a run.", "dump_header": None}},
+            parser_kwargs={**options, "fit": {"description": DESCRIPTION, "dump_header": None}},
             args=["fit", f"--config={config}", *settings.raw, *flags],
             auto_configure_optimizers=False,
             load_from_checkpoint_support=False,

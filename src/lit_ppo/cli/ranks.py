@@ -24,7 +24,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from lit_ppo.cli import launchers
 from lit_ppo.cli.terminal import is_explained, report_failure
 from lit_ppo.runtime.callbacks.shutdown import Shutdown, Stopped, exit_code_of
-from lit_ppo.support.errors import BadInput, one_line
+from lit_ppo.support.errors import BadInput, is_machine_fault, one_line
 
 GRACE_SECONDS = 3  # for a rank to end by itself once another has
 CLEANUP_SECONDS = 60  # extra time for a rank that is already shutting down, since W&B may be uploading
@@ -42,6 +42,7 @@ class Ranks:
 
     def __init__(self, shutdown: Shutdown, trains: bool) -> None:
         self.shutdown, self.exit_code = shutdown, 0
+        self.is_machine_fault = False  # whether the run failed for a reason that passes, such as a full disk
         self._rank = int(os.environ.get("LOCAL_RANK", 0))
         self._trainer: Any = None
         self._checkpoint: str | None = None
@@ -94,7 +95,7 @@ class Ranks:
             return self._end(Ending(None, error.exit_code, str(error)))
         if self._connections and not is_explained(error) and self._has_heard.wait(1):
             return self._end(self._heard[0])  # a collective failed because that rank had left
-        self._is_printed = not is_explained(error)
+        self._is_printed, self.is_machine_fault = not is_explained(error), is_machine_fault(error)
         code = 2 if isinstance(error, BadInput | MisconfigurationException) else 1
         self._end(ending := Ending(self._rank, code, report_failure(error)))
         if not self._connections:

@@ -1,18 +1,18 @@
-"""Compare runs. Runs whose configs differ only in the seed form a group.
+"""Compare runs. Runs that differ only in the seed form a group. Their code counts, and so do changes on a resume.
 
 It writes tables in Markdown and LaTeX, and each group's learning curve: the interquartile mean with a 95% bootstrap
 interval. With a --baseline or several tasks, it also compares the methods.
 """
 
 from argparse import Namespace
-from collections.abc import Container
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lit_ppo.cli.options import Options
 from lit_ppo.cli.values import convert
-from lit_ppo.runtime.storage.files import write_atomically
+from lit_ppo.runtime.storage.outputs import write_output
+from lit_ppo.runtime.storage.provenance import SOURCE
 from lit_ppo.support.errors import BadInput, choice, number, suggestion
+from lit_ppo.support.sharing import remember_secrets, shareable
 from lit_ppo.support.yaml_files import read_config
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ X_AXES = {"steps": "env_steps", "time": "time/seconds"}
 RETURNS, COST = ["episode/return", "eval/return"], "episode/cost"
 
 
-def report(arguments: list[str], failed: Container[Path] = ()) -> int:
+def report(arguments: list[str]) -> int:
     options = _options(arguments)
 
     from lit_ppo.tools.report import comparison, groups, names, runs
@@ -31,6 +31,7 @@ def report(arguments: list[str], failed: Container[Path] = ()) -> int:
 
     found = runs.find_runs(options.runs, [options.x, *(options.metric or [*RETURNS, COST])])
     _check(found, options)
+    remember_secrets([run.config for run in found])
     returns = [name for name in RETURNS if _is_logged(name, found)] or RETURNS[:1]
     costs = [COST] if any(run.series(COST)[1].any() for run in found) else []
     metrics = list(dict.fromkeys(options.metric or returns + costs))
@@ -39,12 +40,15 @@ def report(arguments: list[str], failed: Container[Path] = ()) -> int:
 
     grouped = groups.group(found, options.ignore, options.task)
     names.name_groups(grouped, options.label)
-    baseline = None if options.baseline is None else names.baseline_name(grouped, options.baseline)
-    bounds = options.bounds and read_config(options.bounds)
+    chosen = None if options.baseline is None else names.baseline_name(grouped, options.baseline)
+    of_baseline = [group for group in grouped if group.name == chosen]
+    bounds = options.bounds and {shareable(task): pair for task, pair in read_config(options.bounds).items()}
+    names.make_shareable(grouped)
+    baseline = of_baseline[0].name if of_baseline else None
     whole = Report(grouped, metrics, comparison.compare(grouped, score, baseline, bounds))
-    files = whole.tables(options.format, failed) | whole.figures(options.format, options.x, options.width)
+    files = whole.tables(options.format) | whole.figures(options.format, options.x, options.width)
     for name, content in files.items():
-        write_atomically(options.output / name, content)
+        write_output(options.output / name, content)
     print(f"{whole.headline()}\n\nWrote {options.output / 'report.md'}, and beside it {', '.join([*files][1:])}")
     names_of_ours = (f"{stem}.{kind}" for stem in ("curves", "comparison") for kind in FORMATS)
     others = [name for name in (*names_of_ours, "comparison.tex", "profiles.csv") if name not in files]
@@ -67,7 +71,7 @@ def _options(arguments: list[str]) -> Namespace:
     meaning = "Call a group TEXT. NAME is the group's settings, or a folder that holds it. Repeat the option for more."
     parser.add_argument("--label", action="append", default=[], metavar="NAME=TEXT", help=meaning)
     parser.add_argument("--baseline", metavar="NAME", help="The group that the others are compared with.")
-    meaning = "Group runs together even if they differ in this config key."
+    meaning = "Group runs together even if they differ in this config key. The key `source` stands for their code."
     parser.add_argument("--ignore", action="append", default=[], metavar="KEY", help=meaning)
     meaning = "Treat each value of this config key as a separate task, like the values of data.env."
     parser.add_argument("--task", action="append", default=[], metavar="KEY", help=meaning)
@@ -96,7 +100,7 @@ def _check(runs: "list[Run]", options: Namespace) -> None:
     for run in runs:
         if ((x := run.series(options.x)[1])[1:] < x[:-1]).any():
             raise BadInput(f"{options.x} falls during {run.path}, so it cannot be the x axis.")
-    keys = {key for run in runs for key in run.config}
+    keys = {SOURCE, *(key for run in runs for key in run.config)}
     for option in ("ignore", "task"):
         for key in set(getattr(options, option)) - keys:
             raise BadInput(f"--{option}: no run has the key {key}.{suggestion(key, keys)}")

@@ -4,7 +4,6 @@ import logging
 import os
 import re
 import secrets
-import time
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +12,11 @@ from lit_ppo.runtime.building import check_fits
 from lit_ppo.runtime.storage.checkpoints import config_of, read_checkpoint
 from lit_ppo.runtime.storage.damage import reading
 from lit_ppo.runtime.storage.files import write_atomically
-from lit_ppo.runtime.storage.run_folder import BASE_CLASSES, RunFolder
+from lit_ppo.runtime.storage.old_configs import migrate_config
+from lit_ppo.runtime.storage.provenance import Provenance
+from lit_ppo.runtime.storage.run_folder import BASE_CLASSES, RunFolder, new_name
 from lit_ppo.support.errors import BadInput
+from lit_ppo.support.sharing import shareable
 from lit_ppo.support.yaml_files import read_config, to_yaml
 
 log = logging.getLogger(__name__)
@@ -50,7 +52,9 @@ class Saved:
             self.env_steps = int(checkpoint["data"]["history"]["env_steps"])
             self.epochs = int(checkpoint["data"]["history"]["epochs"])
             self.shapes = _shapes(checkpoint["state_dict"])
+            self.buffers = set(checkpoint["buffers"])
             run = checkpoint.get("run", {})
+            self.provenance = Provenance.read(run)
             self.class_names = {key: checkpoint.get(key) for key in BASE_CLASSES}
             self.run_id: str = run.get("id", "")
             self.config = config_of(checkpoint)
@@ -58,7 +62,12 @@ class Saved:
     def check_fits(self, model: PPO) -> None:
         with reading(self.path):
             check_fits(model.policy, self.policy)
-        if changed := sorted(name for name, _ in _shapes(model.state_dict()).items() ^ self.shapes.items()):
+        differing = {name for name, _ in _shapes(model.state_dict()).items() ^ self.shapes.items()}
+        may_grow = self.buffers | (self.shapes.keys() & dict(model.named_buffers()))
+        owners = dict(model.named_modules())
+        if changed := sorted(
+            name for name in differing if name not in may_grow or name.rpartition(".")[0] not in owners
+        ):
             raise BadInput(f"{changed[0]} cannot be added, dropped or resized on a resume. --init_from allows that.")
 
     def run_folder(self) -> RunFolder | None:
@@ -80,13 +89,13 @@ class Plan:
 
     def __init__(self, run_dir: str | None, given: Saved | None, name: str) -> None:
         own = given.run_folder() if given and not run_dir else None
-        default = Path("runs", re.sub(r"[^\w.-]+", "_", name)[:100], _new_name())
+        default = Path("runs", re.sub(r"[^\w.-]+", "_", name)[:100], new_name())
         self.folder = folder = own or RunFolder(Path(run_dir).expanduser() if run_dir else default)
         folder.check_layout()
         self._mtimes = {path: _mtime(path) for path in (folder.config, folder.last)}
         self._mtimes |= {given.path: given.mtime} if given else {}
         found = next(filter(Path.exists, folder.replaceable), None)  # first, since a new run writes its id first
-        self.identity = folder.identity()
+        self.identity, self._new_provenance = folder.identity(), Provenance()
         origin = {"forked_from": f"{given.run_id} at step {given.env_steps}"} if given else {}
 
         self.start, self.earlier_config = given, given.config if given else None
@@ -111,7 +120,11 @@ class Plan:
             elif "forked_from" in self.identity and not given:
                 raise BadInput(f"{folder.path} is a fork that has not saved yet. Give its --ckpt_path again.")
             elif folder.config.exists():
-                self.earlier_config = read_config(folder.config)
+                self.earlier_config = migrate_config(read_config(folder.config))
+
+    @property
+    def provenance(self) -> Provenance:
+        return self.start.provenance if self.start else self._new_provenance
 
     def check(self, changes: Changes) -> None:
         if self.is_rerun:
@@ -130,16 +143,19 @@ class Plan:
             raise BadInput(f"Another process changed {changed[0]} while this one was starting. Run the command again.")
         is_fork = start is not None and start.run_id != self.identity["id"]
         source = start.run_folder() if start and is_fork else folder
-        rows = source.metrics_file.rows(start.env_steps) if start and source else []
+        rows = source.metrics_file.rows(start.env_steps, ended_at=start.env_steps) if start and source else []
         best = Saved(source.best) if is_fork and source and source.best.exists() else None
 
-        if folder.last.exists():
-            if start and not folder.last.samefile(start.path):
-                self._rewind(start)
-        elif folder.best.exists() or folder.metrics_file.rows():
+        if folder.last.exists() and start and not folder.last.samefile(start.path):
+            self._rewind(start)
+        elif not folder.last.exists() and (folder.best.exists() or folder.metrics_file.rows()):
             log.warning(f"{folder.last} is missing, so the run goes back to step {start.env_steps if start else 0:,}.")
             self._rewind(start)
-        folder.write_identity(self.identity)
+        else:
+            folder.keep(self._edited_files(config))
+        for outcome in ("failed", "ended_at"):
+            self.identity.pop(outcome, None)
+        self.write_identity()
         if start:
             log.info(f"{'Forking' if is_fork else 'Resuming'} from {start.path} at step {start.env_steps:,}.")
             if source and (end := int(rows[-1]["env_steps"]) if rows else 0) < start.env_steps:
@@ -151,14 +167,29 @@ class Plan:
         folder.metrics_file.write(rows)
         folder.write(folder.config, to_yaml(config).encode())
 
+    def write_identity(self, **entries: Any) -> None:
+        self.identity |= vars(self.provenance) | entries
+        self.folder.write_identity(self.identity)
+
+    def _edited_files(self, config: dict[str, Any]) -> list[Path]:
+        """Return the files that are about to be written again, and that someone else has saved since the run did."""
+        folder = self.folder
+        edited = [folder.metrics] if folder.metrics_file.was_saved_again() else []
+        if folder.config.exists():
+            try:
+                found = read_config(folder.config)
+                is_as_dumped = to_yaml(found).encode() == folder.config.read_bytes()
+                is_ours = is_as_dumped and repr(migrate_config(found)) in (repr(config), repr(self.earlier_config))
+            except BadInput:
+                is_ours = False
+            edited += [] if is_ours else [folder.config]
+        return edited
+
     def _rewind(self, start: Saved | None) -> None:
         """Keep a copy of what came after `start`, or of the whole run, which training is about to replace."""
-        kept, found = self.folder.superseded / _new_name(), [*filter(Path.exists, self.folder.replaceable)]
-        for path in found:
-            _copy(path, kept / path.name)
+        self.folder.keep(self.folder.replaceable)
         if start and start.run_id == self.identity["id"]:
             _copy(start.path, self.folder.last)
-        log.info(f"What this replaces is kept in {kept}: {', '.join(path.name for path in found)}.")
 
 
 def check_classes(path: Path, saved: dict[str, Any], classes: dict[str, type]) -> None:
@@ -189,9 +220,5 @@ def _copy(source: Path, target: Path) -> None:
 
 
 def _format_changes(changes: Changes) -> str:
-    return "".join(f"\n  {key}: {old} -> {new}" for key, (old, new) in changes.items())
-
-
-def _new_name() -> str:
-    """Return the time, with a suffix that keeps apart folders which are made in the same second."""
-    return f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(2)}"
+    shown = {key: [shareable({key: value}, is_message=True)[key] for value in pair] for key, pair in changes.items()}
+    return "".join(f"\n  {key}: {old} -> {new}" for key, (old, new) in shown.items())

@@ -4,7 +4,7 @@ import re
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
 import torch
 
@@ -12,16 +12,16 @@ from lit_ppo.agent import load_policy
 from lit_ppo.cli.settings import COMMAND_LINE, Settings, read_arguments
 from lit_ppo.envs.infos import check_info_keys
 from lit_ppo.envs.make import MAX_ENVS, EnvMaker, Vectorization
-from lit_ppo.envs.wrapper_state import warn_if_unused
-from lit_ppo.multiagent.turns.match import against, check_same_game, has_rivals
-from lit_ppo.networks.policy import Policy
-from lit_ppo.rollout.evaluation import MakePlayer, Score, score_episodes
+from lit_ppo.multiagent.turns.match import check_same_game, has_rivals, player_for
+from lit_ppo.rollout.evaluation import Score, score_episodes
 from lit_ppo.rollout.evaluation_envs import EvaluationEnvs, envs_needed
-from lit_ppo.runtime.building import env_check
+from lit_ppo.runtime.building import check_wrappers, env_check
+from lit_ppo.runtime.storage.trust import check_trusted
 from lit_ppo.runtime.threads import choose_threads
-from lit_ppo.support.errors import BadInput, choice, count
-from lit_ppo.support.seeding import seed_globals, test_seeds
+from lit_ppo.support.errors import BadInput, check_not_blanked, choice, count
+from lit_ppo.support.seeding import seed_globals
 from lit_ppo.support.serialization import to_serializable
+from lit_ppo.support.sharing import blanked_keys, without_blanked_credentials
 from lit_ppo.tools import record, video
 
 ENV_KEYS = {
@@ -34,80 +34,91 @@ ENV_KEYS = {
 }
 
 
-class Rules(NamedTuple):
-    episodes: int
-    seed: int = 0
-    deterministic: bool = True
-    max_steps: int | None = None
-
-    @property
-    def seeds(self) -> range:
-        return test_seeds(self.seed, self.episodes)
-
-
 class Scoring:
-    """A checkpoint's policy, and the env that it was trained on, as changed by the --data options."""
+    """A checkpoint's policy, and the env that it was trained on, as changed by the --data options.
 
-    def __init__(self, path: Path, env_options: list[str], datamodule_class: Any, opponent: str | None = None) -> None:
-        policy, checkpoint = load_policy(path, imports=True)
-        maker, self._num_envs = _env_maker(checkpoint, env_options, datamodule_class)
+    Args:
+        opponent: `random`, `self` or a checkpoint.
+        changes: To the policy's rules. `deterministic` applies to the opponent too. None changes nothing.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        env_options: list[str],
+        datamodule_class: Any,
+        trust: bool,
+        opponent: str | None = None,
+        **changes: bool | int | str | None,
+    ) -> None:
+        policy, checkpoint = load_policy(path, trust)
+        maker, self._num_envs = _env_maker(path, checkpoint, env_options, datamodule_class, trust)
         if maker.max_items is not None:  # an option may have changed it
-            policy, _ = load_policy(path, imports=True, max_items=maker.max_items)
-        if any(word.startswith(("--data.env", "--data.wrappers")) for word in env_options):
-            policy.longest_episode = None  # another env's episodes may be longer
-        self._player, self._rival = _player(opponent, policy, maker.max_items)
-        self._maker = replace(maker, with_state=getattr(policy.spec, "method", "ippo") != "ippo")
+            policy, _ = load_policy(path, trust, maker.max_items)
+        if opponent is not None and not has_rivals(policy.spec):
+            raise BadInput("--opponent needs a turn-based game with two or more players.")
+        self.rules, other = policy.rules.but(**changes, opponent=opponent), None
+        if opponent not in (None, "random", "self"):
+            other = load_policy(Path(str(opponent)).expanduser(), trust, maker.max_items)[0]
+            check_same_game(policy.spec, other.spec)
+            other.rules = other.rules.but(deterministic=changes.get("deterministic"))
+        self._player = player_for(policy.spec, self.rules, other)
+        with_state = getattr(policy.spec, "method", "ippo") != "ippo"
+        self._maker = replace(maker, with_state=with_state, has_raw_rewards=True)
         self._has_recorded = False
         self.policy, self.env_name = policy, str(to_serializable(maker.env))
         choose_threads(policy, torch.get_num_threads())
 
-    def describe(self, rules: Rules) -> str:
-        how = "greedy" if rules.deterministic else "sampled"
-        return f"{rules.episodes} {how} episodes of {self.env_name}{self._rival}"
+    def describe(self, episodes: int) -> str:
+        rules = self.rules
+        text = f"{episodes} {'greedy' if rules.deterministic else 'sampled'} episodes of {self.env_name}"
+        if rules.team is not None:
+            text += f", for the team {rules.team}"
+        if not has_rivals(self.policy.spec):
+            return text
+        if rules.opponent == "self":
+            return f"{text}, in all seats"
+        opponent = "a random player" if rules.opponent == "random" else rules.opponent
+        return f"{text}, in each seat in turn against {opponent}"
 
-    def record_video(self, path: Path, rules: Rules) -> int:
-        """Record the first episode, and return its number of frames."""
+    def record_video(self, seeds: range) -> video.Video:
+        """Record the first episode."""
         self._has_recorded = True
-        how = (rules.seeds.start, rules.deterministic, rules.max_steps, self._player)
-        return video.record(self.policy, self._maker, path, *how)
+        return video.record(self.policy, self._maker, seeds.start, self.rules, self._player)
 
-    def play(self, rules: Rules, dataset: Path | None = None) -> list[Score]:
+    def play(self, seeds: range, dataset: Path | None = None) -> list[Score]:
         """Return each episode's score, and write the episodes to `dataset` if that is given."""
         policy, maker = self.policy, self._maker
         with closing(EvaluationEnvs()) as own:
-            seed_globals(rules.seeds.start, 0)
+            seed_globals(seeds.start, 0)
             try:
-                envs = own.open(maker, policy, envs_needed(rules.episodes, self._num_envs, ranks=1))
+                envs = own.open(maker, policy, envs_needed(len(seeds), self._num_envs, ranks=1))
             except BadInput as error:
                 if not self._has_recorded:
                     raise
                 advice = "If it can be made only once, run test without --video for the score."
                 raise BadInput(f"{error}\n{advice}") from error
             env_check(policy)(envs, envs.num_envs)
-            warn_if_unused(policy.wrapper_states, envs)
+            check_wrappers(policy, envs)
             with record.recording(dataset, maker, envs) if dataset else nullcontext() as recorder:
-                how = (rules.seeds, rules.deterministic, rules.max_steps, maker.info_keys)
-                return score_episodes(policy, envs, *how, recorder, self._player)
+                scores = score_episodes(policy, envs, seeds, self.rules, maker.info_keys, recorder, self._player)
+                self._check_horizon(scores)
+        return scores
+
+    def _check_horizon(self, scores: list[Score]) -> None:
+        horizon, longest = int(scores[0].stats["length"]), self.policy.longest_episode or 0
+        if not self.rules.max_steps and longest > horizon and not any(score.ended for score in scores):
+            raise BadInput(
+                f"Episodes lasted up to {longest:,} steps in training, and the default limit of {horizon:,} cut all of "
+                "these. Give --max_steps, the steps that the score should cover."
+            )
 
 
-def _player(opponent: str | None, policy: Policy, max_items: int | None) -> tuple[MakePlayer, str]:
-    """Return how the episodes are played, and the words that say against whom."""
-    if not has_rivals(policy.spec):
-        if opponent is not None:
-            raise BadInput("--opponent needs a turn-based game with two or more players.")
-        return against("self", policy), ""
-    if opponent == "self":
-        return against("self", policy), ", in all seats"
-    if opponent in (None, "random"):
-        return against("random", policy), ", in each seat in turn against a random player"
-    other = load_policy(Path(str(opponent)).expanduser(), imports=True, max_items=max_items)[0]
-    check_same_game(policy.spec, other.spec)
-    return against(other, policy), f", in each seat in turn against {opponent}"
-
-
-def _env_maker(checkpoint: dict[str, Any], arguments: list[str], datamodule_class: Any) -> tuple[EnvMaker, int]:
+def _env_maker(
+    path: Path, checkpoint: dict[str, Any], arguments: list[str], datamodule_class: Any, trust: bool
+) -> tuple[EnvMaker, int]:
     """Return how to make the checkpoint's env, with the options applied, and how many to make."""
-    saved = checkpoint.get("datamodule_hyper_parameters", {})
+    saved = without_blanked_credentials(checkpoint.get("datamodule_hyper_parameters", {}))
     settings = Settings({f"data.{key}": hint for key, hint in ENV_KEYS.items()})
     defaults = {"env": "<missing>", "env_kwargs": {}, "wrappers": [], "num_envs": 8, "vectorization": "sync"}
     settings.add({"data": defaults | {key: saved[key] for key in ENV_KEYS if saved.get(key)}}, "the checkpoint")
@@ -123,12 +134,22 @@ def _env_maker(checkpoint: dict[str, Any], arguments: list[str], datamodule_clas
     maker = EnvMaker("", {}, info_keys=check_info_keys(saved.get("info_keys")), **workers)
     if saved.get("autoreset"):  # an env from the options may declare its own mode
         maker = replace(maker, autoreset=saved["autoreset"], is_lenient=True)
-    if datamodule_class and "run" in checkpoint and checkpoint.get("datamodule_class") == datamodule_class.__name__:
+    is_given = {key: settings.sources.get(f"data.{key}") == COMMAND_LINE for key in data}
+    stored = {key: value for key, value in data.items() if not is_given[key]}
+    is_subclass = (
+        datamodule_class and "run" in checkpoint and checkpoint.get("datamodule_class") == datamodule_class.__name__
+    )
+    if is_subclass:
         # The subclass may make envs that no config can name, so only the options replace its settings.
-        maker = datamodule_class(**checkpoint["run"]["config"]["data"]).env_maker
-        data = {key: value for key, value in data.items() if settings.sources[f"data.{key}"] == COMMAND_LINE}
+        stored = without_blanked_credentials(checkpoint["run"]["config"]["data"])
+        data = {key: value for key, value in data.items() if is_given[key]}
     for key in ("env", "wrappers"):
-        if re.search(r"<\w+>|__main__\.", str(data.get(key))):
+        if re.search(r"<\w+>|__main__\.", str(data.get(key))) and not any(blanked_keys(data.get(key))):
             problem = f"The checkpoint's data.{key} was given in Python and cannot be imported."
             raise BadInput(f"{problem} Name it with --data.{key}.")
+    check_not_blanked(path, {"data": data})
+    if not trust:
+        check_trusted(path, {"data": {key: stored[key] for key in ("env", "wrappers") if key in stored}})
+    if is_subclass:
+        maker = datamodule_class(**stored).env_maker
     return replace(maker, **{key.removeprefix("env_"): value for key, value in data.items()}), num_envs

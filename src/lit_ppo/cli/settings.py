@@ -17,12 +17,15 @@ import yaml
 
 from lit_ppo.cli.config_file import find_config
 from lit_ppo.cli.values import check_length, convert, is_simple, is_text, kinds_of
+from lit_ppo.runtime.storage.old_configs import migrate_config
 from lit_ppo.support.errors import BadInput, suggestion
+from lit_ppo.support.sharing import remember_secrets
 from lit_ppo.support.yaml_files import MAX_DEPTH, parse_yaml, read_config
 
 COMMAND_LINE = "the command line"
 OPTIONAL_SECTION = object()  # the type of a section that null turns off, and that {} or any of its keys turns on
 ON = "on"
+TRUST = "--trust"
 NAMED_CLASSES = ("model.extra_losses", "model.signals", "model.schedules", "data.batch_sources")
 
 
@@ -65,6 +68,7 @@ class Settings:
                 if key in seen:
                     raise BadInput(f"the key {key} is repeated.")
                 seen.add(key)
+                remember_secrets(value, key)
                 self._set(key, value, source)
         except BadInput as error:
             raise BadInput(str(error) if source == COMMAND_LINE else f"{source}: {error}") from error
@@ -150,17 +154,17 @@ def read_arguments(arguments: list[str], types: dict[str, Any]) -> tuple[list[tu
     remaining = iter(arguments)
     for argument in remaining:
         name, has_value, value = argument.partition("=")
-        if name in ("-h", "--help", "--print_config") or name.endswith(".help"):
+        if name in ("-h", "--help", "--print_config", TRUST) or name.endswith(".help"):
             flags += [argument, *(remaining if name.endswith(".help") else ())]
             continue
-        if not name.startswith("--") and name != "-c":
+        if not name.startswith("--"):
             raise BadInput(f"unexpected argument {argument!r}. Options look like --config FILE or --data.env ID.")
         if not has_value and (value := next(remaining, "--")).startswith("--"):
             hint = "" if "." in name else suggestion(name, ["--help", "--print_config"])
             raise BadInput(f"{name} needs a value.{hint}")
-        if name in ("-c", "--config"):
+        if name == "--config":
             path = find_config(value)
-            layers.append((read_config(path, text_keys), str(path)))
+            layers.append((migrate_config(read_config(path, text_keys)), str(path)))
         else:
             layers.append(({name.removeprefix("--"): value}, COMMAND_LINE))
     return layers, flags

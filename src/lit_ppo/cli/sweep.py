@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lit_ppo.cli.options import FIT_OPTIONS, Options
-from lit_ppo.runtime.storage.files import write_atomically
+from lit_ppo.runtime.storage.outputs import write_output
 from lit_ppo.support.errors import BadInput, TrainingError, plural
 from lit_ppo.tools.experiments.grid import folder_of, read_grid, read_seeds, variants_of
 
@@ -23,7 +23,7 @@ def sweep(arguments: list[str], model_class: Any, datamodule_class: Any) -> int:
     parser = Options("sweep", __doc__)
     parser.add_experiment()
     meaning = "The seeds to train on, such as 1,2,7 or 1-5. (default: 1-5)"
-    parser.add_argument("--seeds", "--seed_everything", default="1-5", help=meaning)
+    parser.add_argument("--seeds", default="1-5", help=meaning)
     meaning = "A key of `fit` and the values to try. The key `config` takes config files. Give one for each key."
     parser.add_argument("--grid", action="extend", nargs="+", default=[], metavar="KEY=A,B", help=meaning)
     parser.add_output(
@@ -31,6 +31,8 @@ def sweep(arguments: list[str], model_class: Any, datamodule_class: Any) -> int:
     )
     options, rest = parser.read(arguments, others=(*FIT_OPTIONS, "--ckpt_path", "--print_config"))
     seeds = read_seeds(options.seeds)
+    parser.refuse(rest, "--run_dir", instead="--output")
+    parser.refuse(rest, "--seed_everything", instead="--seeds")
 
     from lit_ppo.cli.experiment import AFTER_A_PAUSE, Experiment
 
@@ -46,10 +48,9 @@ def sweep(arguments: list[str], model_class: Any, datamodule_class: Any) -> int:
         return _write_script(experiment, variants, seeds, options.slurm, options.jobs)
 
     experiment.check(variants, seeds[0])
-    experiment.warn_of_changes(variants)
     experiment.copy_configs(variants.values())
     failed, paused = experiment.train(variants, seeds)
-    experiment.report(variants, failed)
+    experiment.report(variants)
     if paused:
         print(f"{plural(len(paused), 'run')} paused. {AFTER_A_PAUSE}")
     if failed:
@@ -65,12 +66,13 @@ def _write_script(
     """Write the SLURM script. No env is made here, since a login node may lack what the env needs."""
     from lit_ppo.tools.experiments.slurm import script
 
-    runs = [experiment.job(own, folder / str(seed), seed) for seed in seeds for folder, own in variants.items()]
     nodes = {experiment.settings(own).values.get("trainer.num_nodes", 1) for own in variants.values()}
-    devices = {run.devices for run in runs}
+    devices = {experiment.job(own, folder, 0).devices for folder, own in variants.items()}
     if len(nodes) > 1 or len(devices) > 1 or not (tasks := devices.pop()):
         raise BadInput("In a job array, all runs need the same number for trainer.devices, and for trainer.num_nodes.")
-    write_atomically(path, script(runs, experiment.program, nodes.pop(), tasks, jobs).encode())
+    experiment.copy_configs(variants.values(), experiment.output / "configs")
+    runs = [experiment.job(own, folder / str(seed), seed) for seed in seeds for folder, own in variants.items()]
+    write_output(path, script(runs, experiment.program, nodes.pop(), tasks, jobs).encode())
     output = shlex.quote(str(experiment.output))
     print(f"Wrote {path}, for {plural(len(runs), 'run')}. Submit it with the resources for one run, and then report:")
     print(f"  sbatch --time 4:00:00 {shlex.quote(str(path))}\n  python -m lit_ppo report {output} --output {output}")

@@ -37,14 +37,14 @@ def _sync_run(path: Path) -> None:
         raise BadInput(f"{path} is not a run's folder, which holds run.json and metrics.csv.")
     with folder.locked():
         # Without rows, the W&B run would be replaced by an empty one.
-        if not (rows := folder.metrics_file.rows()):
+        if not (rows := folder.rows()):
             raise BadInput(f"{folder.metrics} has no rows to send.")
         config = read_config(folder.config)
         settings = replace(section("wandb", WandbConfig, config.get("wandb") or {}), mode="online")
         if entries := read_entries(folder):  # WANDB_PROJECT and WANDB_ENTITY may have been set only for training
             settings.project = settings.project or entries.projects[-1]
             settings.entity = settings.entity or entries.entity or None
-        tracker = WandbTracker(settings, folder, run_id, config)
+        tracker = WandbTracker(settings, folder, run_id, config, command=[])
         tracker.check()
         url = tracker.experiment.url
         tracker.finalize("success")

@@ -1,6 +1,5 @@
 """What is printed to the terminal, and what is hidden."""
 
-import errno
 import io
 import logging
 import os
@@ -12,9 +11,9 @@ from pytorch_lightning.utilities import rank_zero_only
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from tqdm import tqdm
 
-from lit_ppo.support.errors import BadInput, TrainingError, one_line
+from lit_ppo.support.errors import DISK_FAULTS, BadInput, TrainingError, one_line
+from lit_ppo.support.sharing import shareable
 
-DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES)
 LONGEST_MESSAGE = 600
 IRRELEVANT_WARNINGS = (
     r".*isinstance\(treespec, LeafSpec\)",  # between Lightning and torch
@@ -49,21 +48,26 @@ def set_up_terminal() -> None:
 
 def is_explained(error: BaseException) -> bool:
     """Return whether the error's message is all that the user needs."""
-    is_disk_error = isinstance(error, OSError) and error.errno in DISK_ERRORS
+    is_disk_error = isinstance(error, OSError) and error.errno in DISK_FAULTS
     return is_disk_error or isinstance(error, TrainingError | BadInput | MisconfigurationException)
 
 
 def report_failure(error: BaseException) -> str:
     """Print the traceback of a bug in an env or a loss, and return the message for the run to end with."""
     if not is_explained(error):
-        traceback.print_exception(error)
+        _print_traceback(error)
         return one_line(error)
     if isinstance(error, TrainingError) and not isinstance(error.__cause__, BadInput | TrainingError | None):
-        traceback.print_exception(error.__cause__)
+        _print_traceback(error.__cause__)
     # The text of our own errors is bounded where they are made.
     message = str(error) if isinstance(error, TrainingError | BadInput) else _shorten(str(error))
     return " ".join([message, *map(_shorten, getattr(error, "__notes__", [])[:3])])
 
 
+def _print_traceback(error: BaseException) -> None:
+    print(shareable("".join(traceback.format_exception(error)), is_message=True), end="", file=sys.stderr)
+
+
 def _shorten(text: str) -> str:
+    text = shareable(text, is_message=True)
     return text if len(text) <= LONGEST_MESSAGE else f"{text[:LONGEST_MESSAGE]}..."

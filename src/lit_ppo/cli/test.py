@@ -16,30 +16,33 @@ def test(arguments: list[str], datamodule_class: Any) -> int:
     parser = Options("test", __doc__)
     parser.add_checkpoint()
     parser.add_count("--episodes", 100, "How many episodes to play.", high=1_000_000)
-    parser.add_bool("--deterministic", True, "Take the likeliest action rather than a sampled one.")
+    parser.add_rules()
     parser.add_output("--video", ".mp4", "Also record a video of one episode. This needs the video extra.")
     meaning = "Also write the episodes as a Minari dataset. This needs the minari extra."
     parser.add_path("--record", metavar="DIR", help=meaning)
     parser.add_count("--seed", 0, "The seed for the episodes. Every checkpoint gets the same ones.", low=0)
-    meaning = "Cut an episode after this many steps. (default: as for evaluation.max_steps, and at most 100,000)"
-    parser.add_count("--max_steps", None, meaning)
-    meaning = "Who controls the other players in a turn-based game. FILE is a checkpoint. (default: random)"
+    meaning = "Who controls the other players in a turn-based game. FILE is a checkpoint. (default: the run's)"
     parser.add_argument("--opponent", metavar="random|self|FILE", help=meaning)
     options, rest = parser.read(arguments, others=("--data.",))
 
-    from lit_ppo.cli.scoring import Rules, Scoring
+    from lit_ppo.cli.scoring import Scoring
+    from lit_ppo.runtime.storage.outputs import write_output
+    from lit_ppo.support.seeding import test_seeds
     from lit_ppo.tools import record, video
 
     if options.video:
         video.prepare()
-    scoring = Scoring(options.ckpt_path, rest, datamodule_class, options.opponent)
-    rules = Rules(options.episodes, options.seed, options.deterministic, options.max_steps)
+    changes = {"deterministic": options.deterministic, "max_steps": options.max_steps}
+    scoring = Scoring(options.ckpt_path, rest, datamodule_class, options.trust, options.opponent, **changes)
+    seeds = test_seeds(options.seed, options.episodes)
     if options.record:
         record.check(options.record, scoring.policy)
     if options.video:
-        print(f"Wrote {scoring.record_video(options.video, rules):,} frames to {options.video}")
-    scores = scoring.play(rules, options.record)
-    print(scoring.describe(rules))
+        recorded = scoring.record_video(seeds)
+        write_output(options.video, recorded.content)
+        print(f"Wrote {recorded.frames:,} frames to {options.video}")
+    scores = scoring.play(seeds, options.record)
+    print(scoring.describe(options.episodes))
     print(_summary(scores))
     if options.record:
         print(f"Wrote them to {options.record}")

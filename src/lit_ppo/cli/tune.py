@@ -1,7 +1,8 @@
 """Search for the settings with the highest evaluation return, and write them to best.yaml.
 
 It takes the options of `fit`, such as --config FILE. The best trials are trained again on fresh seeds, and the one
-with the highest mean return wins. If you run the same command again, the search continues. It needs the tune extra.
+with the highest mean return wins, or in a game the one that beats the others.
+If you run the same command again, the search continues. It needs the tune extra.
 """
 
 from argparse import Namespace
@@ -9,13 +10,17 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lit_ppo.cli.config_file import find_config
 from lit_ppo.cli.options import FIT_OPTIONS, Options
 from lit_ppo.cli.settings import COMMAND_LINE, Settings
 from lit_ppo.cli.values import kinds_of
+from lit_ppo.runtime.storage.outputs import digest
+from lit_ppo.runtime.storage.run_folder import RunFolder
 from lit_ppo.support.errors import BadInput, TrainingError, count, plural
 from lit_ppo.support.imports import require
+from lit_ppo.support.sharing import without_credentials
 from lit_ppo.support.yaml_files import read_config
-from lit_ppo.tools.experiments.grid import MAX_RUNS, MAX_SEED
+from lit_ppo.tools.experiments.grid import CONFIG, MAX_RUNS, MAX_SEED
 
 if TYPE_CHECKING:
     from lit_ppo.cli.experiment import Experiment
@@ -39,6 +44,7 @@ def tune(arguments: list[str], model_class: Any, datamodule_class: Any) -> int:
     parser.add_count("--finalists", 3, "How many of the best trials to train again.", high=100)
     parser.add_count("--fresh_seeds", 5, "How many fresh seeds to train each finalist on.", high=100)
     options, rest = parser.read(arguments, others=(*FIT_OPTIONS, "--ckpt_path", "--print_config"))
+    parser.refuse(rest, "--run_dir", instead="--output")
     require("tune", "optuna")
 
     from lit_ppo.cli.experiment import AFTER_A_PAUSE, Experiment
@@ -57,6 +63,7 @@ def tune(arguments: list[str], model_class: Any, datamodule_class: Any) -> int:
     space = _checked_space(experiment, settings, options.space, seed)
     storage = options.storage or str(options.output / "study.log")
     study = Study(options.output, storage, options.study, space, _shared(settings), seed)
+    study.check_source(_config_hashes(space))
 
     print(f"Searching in {plural(options.trials, 'trial')} on seed {seed}:\n{describe_space(space)}", flush=True)
     with experiment.pool() as pool:
@@ -70,6 +77,7 @@ def tune(arguments: list[str], model_class: Any, datamodule_class: Any) -> int:
 
 def _checked_space(experiment: "Experiment", settings: Settings, path: Path | None, seed: int) -> "Space":
     """Read the space, and check its extreme values. The default space leaves out the keys that options have set."""
+    from lit_ppo.cli.contests import refuse_rivals
     from lit_ppo.tools.experiments.space import DEFAULT_SPACE, extremes, read_space
 
     fixed = {key for key, source in settings.sources.items() if source == COMMAND_LINE}
@@ -85,23 +93,32 @@ def _checked_space(experiment: "Experiment", settings: Settings, path: Path | No
             experiment.settings(variant)
     except BadInput as error:
         raise BadInput(f"{path}: {error}" if path else str(error)) from error
-    experiment.check({experiment.output / "check" / str(index): own for index, own in enumerate(variants)}, seed)
+    by_folder = {experiment.output / "check" / str(index): own for index, own in enumerate(variants)}
+    experiment.check(by_folder, seed, further=refuse_rivals)
     experiment.copy_configs(variants)
     return space
 
 
-def _shared(settings: Settings) -> dict[str, str]:
+def _config_hashes(space: "Space") -> dict[str, str]:
+    """Return a hash of what each config file in the space says."""
+    names = [name for name in getattr(space.get(CONFIG), "choices", ()) if name != "null"]
+    contents = (repr(without_credentials(read_config(find_config(name)))) for name in names)
+    return {f"config {index + 1} of the space": digest(text.encode())[:12] for index, text in enumerate(contents)}
+
+
+def _shared(settings: Settings) -> dict[str, Any]:
     """Return the settings that must be equal for two trials' scores to be comparable."""
     from lit_ppo.cli.resume import FREE_KEYS
 
     given = {"seed_everything": 0} | settings.values | dict.fromkeys(settings.raw, "given")
     free = {key for key in given if FREE_KEYS.fullmatch(key.partition("=")[0].strip("-")) or key == "run_dir"}
     free -= {key for key in given if key.startswith(("data.total_steps", "evaluation."))} - {"evaluation.video"}
-    return {key: repr(value) for key, value in given.items() if key not in free}
+    return {key: value for key, value in given.items() if key not in free}
 
 
 def _choose(experiment: "Experiment", study: "Study", options: Namespace) -> bool:
     """Train the best trials and the starting config on fresh seeds, and write best.yaml, unless a run pauses."""
+    from lit_ppo.cli.contests import play_each_other
     from lit_ppo.tools.experiments.finalists import Finalist, write_best
 
     if not (best := study.best(options.finalists)):
@@ -116,12 +133,17 @@ def _choose(experiment: "Experiment", study: "Study", options: Namespace) -> boo
     variants = {folder / f"trial-{trial.number}": study.variant(trial) for trial in best}
     variants[folder / START] = {}
     print(f"\nTraining the best trials and the starting config on {plural(len(seeds), 'fresh seed')}.")
+    experiment.check(variants, seeds[0])
     failed, paused = experiment.train(variants, seeds)
     if paused:
         return False
-    experiment.report(variants, failed)
+    experiment.check_runs(variants)  # the code may have been edited while they trained
+    experiment.report(variants)
+    if unfinished := [path for path in failed if "failed" not in RunFolder(path).metadata()]:
+        raise TrainingError(f"The machine stopped {unfinished[0]}. Once that is mended, run the command again.")
 
     finalists = {path: Finalist.read(path, seeds, failed) for path in variants}
+    play_each_other([own for own in finalists.values() if own.is_whole], experiment.classes["datamodule_class"])
     print("\nThe mean evaluation return on the fresh seeds [and its 95% interval]:", *finalists.values(), sep="\n  ")
     start = finalists.pop(folder / START)
     if not (sound := [own for own in finalists.values() if own.is_whole]):

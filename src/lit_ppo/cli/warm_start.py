@@ -4,15 +4,15 @@ from pathlib import Path
 from typing import Any
 
 from lit_ppo.runtime.building import Policy, describe_mismatch, saved_wrapper_states, with_max_items
-from lit_ppo.runtime.storage.checkpoints import entries_under, read_checkpoint
+from lit_ppo.runtime.storage.checkpoints import entries_under, read_checkpoint, resize_buffers
 from lit_ppo.runtime.storage.damage import reading
 from lit_ppo.support.errors import BadInput
 
 
-def init_from(path: Path, policy: Policy, data: Any) -> None:
+def init_from(path: Path, policy: Policy, data: Any, trust: bool) -> None:
     """Load the weights. A value head that the checkpoint lacks stays as initialised, so a signal can be added."""
     try:
-        checkpoint = read_checkpoint(path, policy_only=True)
+        checkpoint = read_checkpoint(path, trust, policy_only=True)
     except BadInput as error:
         raise BadInput(f"init_from: {error}") from error
     with reading(path):
@@ -25,5 +25,7 @@ def init_from(path: Path, policy: Policy, data: Any) -> None:
         raise BadInput(f"init_from {path} does not fit. {problem}")
     with reading(path):
         policy.wrapper_states = saved_wrapper_states(checkpoint["policy"])
+        policy.wrappers_needed = checkpoint["policy"]["wrappers_needed"]
+        resize_buffers(policy, checkpoint, prefix="policy")
         weights = entries_under("policy.", checkpoint, policy)
         policy.load_state_dict({name: weights.get(name, own) for name, own in policy.state_dict().items()})

@@ -2,16 +2,21 @@
 
 import inspect
 import io
+import logging
+import pickle
 import random
+import socket
 import sys
+import threading
+import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
+from contextlib import suppress
 from enum import Enum
 from functools import partial
-from logging import Logger
 from pathlib import Path, PurePath
 from types import ModuleType, SimpleNamespace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -21,17 +26,30 @@ from torch import Tensor, nn
 
 from lit_ppo.core.types import Batch, Segment, SignalTargets, Step
 
+log = logging.getLogger(__name__)
+
 SCALARS = (type(None), bool, int, float, str, bytes)
 CONTAINERS = (list, tuple, set, frozenset, deque, dict, Counter, OrderedDict, defaultdict, torch.Size)
 GENERATORS = (random.Random, np.random.RandomState, torch.Generator)
-# These types hold no state, or are saved elsewhere. They are not stored, and loading keeps the existing object.
-KEPT = (type, partial, ModuleType, Space, VectorEnv, Logger, np.dtype, torch.dtype, range, nn.Parameter)
+# These hold no state of a run, or are saved elsewhere. Loading keeps whatever object is in their place.
+LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event, threading.Semaphore)
+FILES = (io.FileIO, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.TextIOWrapper, socket.socket)
+HANDLES = (*LOCKS, *FILES, threading.Thread, Space, VectorEnv, logging.Logger, nn.Parameter)
 KNOWN = (*SCALARS, *CONTAINERS, *GENERATORS, SimpleNamespace, Step, Segment, SignalTargets, Batch)
+NOT_STORED = ("kept", "opaque", "iterator", "cycle")  # the kinds of which `pack` only notes what they are
 LIBRARIES = {"lit_ppo", "torch", "torchmetrics", "pytorch_lightning", "lightning_fabric", *sys.stdlib_module_names}
 
 
 class NotData(Exception):
-    """Raised for a value that cannot be saved or rebuilt, such as an open file. The message is its type's name."""
+    """Raised for a value that cannot be rebuilt. The message is its type's name."""
+
+
+class Need(NamedTuple):
+    """What a packed value does not hold, so that `unpack` has to find it: a class, or an object itself."""
+
+    kind: str  # "class", the "factory" of a defaultdict, or one of NOT_STORED
+    name: str  # of the type
+    content: Any = None  # what tells one such object from another
 
 
 def is_scalar(value: Any) -> bool:
@@ -52,7 +70,7 @@ def pack(value: Any, inside: tuple[int, ...] = ()) -> Any:
         return value
     name = type(value).__name__
     if id(value) in inside:  # it refers to itself
-        raise NotData(name)
+        return ["cycle", name, None]
     each = partial(pack, inside=(*inside, id(value)))
     match value:
         case dict():
@@ -60,8 +78,10 @@ def pack(value: Any, inside: tuple[int, ...] = ()) -> Any:
             return ["dict", name, [[[each(key), each(item)] for key, item in value.items()], factory]]
         case _ if isinstance(value, (*CONTAINERS, bytes)):
             return ["items", name, [[each(item) for item in value], getattr(value, "maxlen", None)]]
-        case _ if isinstance(value, KEPT) or inspect.isroutine(value):
-            return ["kept", name, getattr(value, "__name__", None)]
+        case _ if isinstance(value, HANDLES):
+            return ["kept", name, None]
+        case _ if isinstance(value, type | ModuleType | partial) or inspect.isroutine(value):
+            return ["kept", name, _label(value)]
         case Tensor():
             return ["tensor", name, [value.detach().to("cpu", copy=True), value.is_cpu]]
         case np.ndarray() | np.generic() if value.dtype.char in "?bBhHiIlLqefd" and value.dtype.isnative:
@@ -89,9 +109,43 @@ def pack(value: Any, inside: tuple[int, ...] = ()) -> Any:
             ]
         case _ if hasattr(value, "load_state_dict"):
             return ["object", name, each(cast(Any, value).state_dict())]
-        case _ if hasattr(value, "__dict__") and not isinstance(value, SCALARS):
-            return ["fields", name, each(vars(value))]
-    raise NotData(name)
+        case Iterator():
+            return ["iterator", name, None]
+        case _ if not isinstance(value, SCALARS) and (fields := _fields_of(value)) is not None:
+            return ["fields", name, each(fields)]
+    return ["opaque", name, _checksum(value)]
+
+
+def needs_of(packed: Any) -> Iterator[Need]:
+    """Yield all that `unpack` will have to find."""
+    if not isinstance(packed, list):
+        return
+    kind, name, content = packed
+    if kind in (*NOT_STORED, "unchecked"):
+        yield Need(kind, name, None if kind == "unchecked" else content)
+    elif kind in ("dict", "items", "member", "generator", "object", "fields"):
+        yield Need("class", name)
+    if kind == "dict":
+        pairs, factory = content
+        yield from [Need("factory", factory)] if factory else []
+        yield from (need for pair in pairs for part in pair for need in needs_of(part))
+    elif kind == "items":
+        yield from (need for item in content[0] for need in needs_of(item))
+    elif kind in ("object", "fields"):
+        yield from needs_of(content)
+
+
+def first_obstacle(packed: Any, classes: Container[str], at_start: Container[Need] = ()) -> str | None:
+    """Return the name of a type that keeps the value from being restored, if there is one.
+
+    `at_start` are the needs of the value that a new run starts with, since a resume finds those objects in place.
+    """
+    for need in needs_of(packed):
+        is_handle = need.kind == "kept" and need.content is None
+        is_in_place = need in at_start and need.kind not in ("iterator", "cycle")
+        if not (is_handle or is_in_place or (need.kind in ("class", "factory") and need.name in classes)):
+            return need.name
+    return None
 
 
 def unpack(packed: Any, current: Any = None, device: Any = "cpu", classes: Mapping[str, type] | None = None) -> Any:
@@ -105,6 +159,14 @@ def unpack(packed: Any, current: Any = None, device: Any = "cpu", classes: Mappi
     classes = classes or {own.__name__: own for own in KNOWN}
     each = partial(unpack, device=device, classes=classes)
     match kind:
+        case "kept" if content is None:
+            return current
+        case "unchecked":  # of format 1 or 2, which saved what it could and left the rest out on a resume
+            try:
+                return each(content, current)
+            except NotData as problem:
+                log.warning(f"{name} is not restored, since the checkpoint cannot rebuild its {problem}.")
+                return current
         case "tensor":
             return content[0].to("cpu" if content[1] else device, copy=True)
         case "array" | "npy":
@@ -124,7 +186,9 @@ def unpack(packed: Any, current: Any = None, device: Any = "cpu", classes: Mappi
 
     current = current if type(current).__name__ == name else None
     cls: Any = classes.get(name) if current is None else type(current)
-    if cls is None or (kind == "kept" and (current is None or getattr(current, "__name__", None) != content)):
+    if cls is None or (kind in NOT_STORED and current is None):
+        raise NotData(name)
+    if kind == "kept" and _label(current).partition("(")[0] != content.partition("(")[0]:
         raise NotData(name)
     match kind:
         case "member":
@@ -137,7 +201,11 @@ def unpack(packed: Any, current: Any = None, device: Any = "cpu", classes: Mappi
             current.load_state_dict(each(content, current.state_dict()))
         case "fields":
             current = cls.__new__(cls) if current is None else current
-            vars(current).update(each(content, vars(current)))
+            for field, item in each(content, _fields_of(current)).items():
+                if field in getattr(current, "__dict__", ()) or not hasattr(cls, field):
+                    vars(current)[field] = item
+                else:
+                    object.__setattr__(current, field, item)  # a slot, or a field with a default; it may be frozen
         case "dict":
             pairs, factory = content
             if factory and (factory := getattr(current, "default_factory", None) or classes.get(factory)) is None:
@@ -150,6 +218,39 @@ def unpack(packed: Any, current: Any = None, device: Any = "cpu", classes: Mappi
             items = [each(item, next(old, None)) for item in content[0]]
             return cls(items, content[1]) if cls is deque else getattr(cls, "_make", cls)(items)
     return current
+
+
+def _fields_of(value: Any) -> dict[str, Any] | None:
+    """Return an object's attributes, those in slots too. It is None for an object that keeps its state in C."""
+    classes = type(value).__mro__
+    if not hasattr(value, "__dict__") and not all("__slots__" in vars(cls) for cls in classes[:-1]):
+        return None
+    members = (item for cls in classes if "__slots__" in vars(cls) for item in vars(cls).items())
+    slots = [name for name, member in members if inspect.ismemberdescriptor(member) and hasattr(value, name)]
+    return getattr(value, "__dict__", {}) | {name: getattr(value, name) for name in slots}
+
+
+def _label(function: Any) -> str:
+    """Return its name and the numbers that it has captured, so that one which holds other numbers counts as changed."""
+    if isinstance(function, partial):
+        function, captured = function.func, [*function.args, *function.keywords.values()]
+    elif inspect.isfunction(function):
+        captured = [*(function.__defaults__ or ())]
+        for cell in function.__closure__ or ():
+            with suppress(ValueError):  # it is not set yet
+                captured.append(cell.cell_contents)
+    else:
+        captured = []
+    numbers = [own for own in captured if isinstance(own, int | float)]
+    return f"{getattr(function, '__name__', '')}{tuple(numbers) or ''}"
+
+
+def _checksum(value: Any) -> int | None:
+    """Return a number that changes with the value. What cannot be pickled, such as a connection, has none."""
+    try:
+        return zlib.crc32(pickle.dumps(value))
+    except Exception:  # each type refuses in its own way
+        return None
 
 
 def _built(cls: type) -> Any:

@@ -1,17 +1,14 @@
 """Saving and restoring what a plug-in holds on one rank."""
 
-import logging
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from lit_ppo.core.packing import NotData, classes_near, pack, unpack
+from lit_ppo.core.packing import Need, NotData, classes_near, first_obstacle, needs_of, pack, unpack
 from lit_ppo.core.trees import map_tensors, tensors_in
-from lit_ppo.core.user_state import pack_state, unpack_state
+from lit_ppo.core.user_state import cannot_resume, pack_state, unpack_state
 from lit_ppo.support.errors import BadInput
-
-log = logging.getLogger(__name__)
 
 NOT_STATE = {*vars(nn.Module()), "name", "policy", "roller", "_settings"}
 
@@ -21,14 +18,21 @@ class PluginState:
 
     def __init__(self, plugin: nn.Module, device: torch.device) -> None:
         self.plugin, self.device = plugin, device
+        self.problems: list[str] = []  # what the last `state_dict` holds that a resume could not restore
+        self._at_start: dict[str, set[Need]] = {}
         # These are saved in `PPO`'s own state_dict.
         self._weights = dict(plugin.named_parameters(remove_duplicate=False))
+
+    def start(self) -> None:
+        """Note what the plug-in holds before anything is restored. A resume will find the same objects in place."""
+        self._at_start = {name: set(needs_of(packed)) for name, packed in packed_attributes(self.plugin).items()}
 
     def state_dict(self) -> dict[str, Any]:
         now = self.plugin.named_parameters(remove_duplicate=False)
         saved = {name for name, weight in now if weight is self._weights.get(name)}
         buffers = {name: value for name, value in self.plugin.state_dict().items() if name not in saved}
-        pack_state(buffers, [self.plugin])  # rank 0 warns of any problems when it writes the checkpoint
+        self.problems = pack_state(buffers, [self.plugin], name=type(self.plugin).__name__)
+        self.problems += self._unrestorable_attributes()
         return {"attributes": changed_attributes(self.plugin), "buffers": map_tensors(Tensor.cpu, buffers)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -49,12 +53,22 @@ class PluginState:
                     "be neither trained nor restored. Make it in the constructor or in setup."
                 )
 
+    def _unrestorable_attributes(self) -> list[str]:
+        plugin, problems, classes = self.plugin, [], classes_near([self.plugin])
+        settings = vars(plugin).get("_settings", {})
+        for name, packed in packed_attributes(plugin).items():
+            at_start = self._at_start.get(name, set())
+            may_have_moved = any(need.kind == "iterator" for need in at_start)  # there is no telling whether it has
+            is_setting = not (tensors_in(packed) or settings.get(name, ...) != packed or may_have_moved)
+            if not is_setting and (obstacle := first_obstacle(packed, classes, at_start)):
+                problems.append(cannot_resume(f"{type(plugin).__name__}.{name}", obstacle))
+        return problems
+
 
 def remember_settings(plugin: nn.Module) -> None:
     """Record the attributes' initial values. A checkpoint holds only the attributes that have changed since."""
-    vars(plugin)["_settings"] = {
-        name: value for name, value in packed_attributes(plugin).items() if not tensors_in(value)
-    }
+    packed = packed_attributes(plugin)
+    vars(plugin)["_settings"] = {name: value for name, value in packed.items() if not tensors_in(value)}
 
 
 def change_setting(owner: Any, name: str, value: float) -> None:
@@ -66,7 +80,8 @@ def change_setting(owner: Any, name: str, value: float) -> None:
 def changed_attributes(plugin: nn.Module) -> dict[str, Any]:
     """Return the attributes that changed or hold tensors. The rest are settings, which a resume may replace."""
     settings, attributes = vars(plugin).get("_settings", {}), packed_attributes(plugin).items()
-    return {name: value for name, value in attributes if tensors_in(value) or settings.get(name, ...) != value}
+    changed = {name: value for name, value in attributes if tensors_in(value) or settings.get(name, ...) != value}
+    return {name: value for name, value in changed.items() if not (isinstance(value, list) and value[0] == "kept")}
 
 
 def restore_attributes(plugin: nn.Module, saved: dict[str, Any], device: Any = "cpu") -> None:
@@ -75,10 +90,10 @@ def restore_attributes(plugin: nn.Module, saved: dict[str, Any], device: Any = "
         try:
             setattr(plugin, name, unpack(value, getattr(plugin, name, None), device, by_name))
         except NotData as problem:
-            log.warning(
-                f"{type(plugin).__name__}.{name} is not restored, since its {problem} cannot be rebuilt from a "
-                "checkpoint. Make it in setup, or save it with get_extra_state and set_extra_state."
-            )
+            raise BadInput(
+                f"{type(plugin).__name__}.{name} cannot be restored, since the checkpoint cannot rebuild its "
+                f"{problem}. Make that in setup, or use --init_from to start a new run from the weights."
+            ) from None
 
 
 def fit_buffers(plugin: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
@@ -92,11 +107,6 @@ def fit_buffers(plugin: nn.Module, state: dict[str, Any], prefix: str, *_: Any) 
 
 
 def packed_attributes(plugin: nn.Module) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    if type(plugin).get_extra_state is nn.Module.get_extra_state:
-        for name in sorted(vars(plugin).keys() - NOT_STATE):
-            try:
-                found[name] = pack(vars(plugin)[name])
-            except NotData as problem:  # a resume warns if it cannot find such an object in place
-                found[name] = ["kept", str(problem), None]
-    return found
+    if type(plugin).get_extra_state is not nn.Module.get_extra_state:
+        return {}
+    return {name: pack(vars(plugin)[name]) for name in sorted(vars(plugin).keys() - NOT_STATE)}

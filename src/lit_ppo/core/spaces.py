@@ -156,6 +156,10 @@ class Spec(NamedTuple):
         """Each actor-critic's spaces, and how many streams it has for each env."""
         return {"": (self, 1)}
 
+    def agent_returns(self, last_info: Mapping[str, Any]) -> list[float]:
+        """Return each agent's part of an episode's return. A single agent has none."""
+        return []
+
     def partial_returns(self, last_info: Mapping[str, Any]) -> dict[str, float]:
         """Return each team's part of an episode's return. A single agent has none."""
         return {}

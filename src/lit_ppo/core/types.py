@@ -8,7 +8,7 @@ Time comes first in every shape:
 Observations and actions are dicts of tensors by path (see `spaces.py`), in the env's dtypes.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -136,7 +136,7 @@ AnyBatch = Batch | ReplayBatch | SourceBatch
 
 @dataclass
 class Output:
-    """A policy's output for [...] steps. It unpacks to `distribution`, `value` and `cost_value`."""
+    """A policy's output for [...] steps."""
 
     distribution: Any  # with `log_prob(action)`, `entropy()` and `kl(other)`, all [...], and its `parts` by path
     value: Tensor  # [...], in the critic's units
@@ -146,12 +146,6 @@ class Output:
     @property
     def cost_value(self) -> Tensor | None:
         return self.signal_values.get("cost")
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.distribution, self.value, self.cost_value))
-
-    def __getitem__(self, index: Any) -> Any:
-        return tuple(self)[index]
 
 
 def with_suffix(name: str, suffix: str) -> str:

@@ -11,7 +11,8 @@ from torch import Tensor
 from lit_ppo.core.casts import as_array
 from lit_ppo.support.errors import BadInput, choice
 
-ALWAYS = {"cost": "sum"}  # recorded and logged without being asked for
+SUMS = ("sum", "total")  # an episode that never gives the entry has no sum, and a total of 0
+ALWAYS = {"cost": "total"}  # recorded and logged without being asked for
 BAD_COST = "lit_ppo/bad_cost"  # flags a cost that is not a number, which is an error only if the run uses costs
 SUCCESS = "success"
 LAST_INFO = "lit_ppo/last_info"  # where `Adapter` puts an episode's last info, inside a tuple so that it is not stacked
@@ -62,7 +63,7 @@ def check_info_keys(keys: Any) -> dict[str, str]:
     for key, reduction in reductions.items():
         if not isinstance(key, str) or key in ("return", "length", "action_mask"):
             raise BadInput(f"data.info_keys cannot hold {key!r}: keys are text, and not return, length or action_mask.")
-        reductions[key] = choice(f"data.info_keys.{key}", reduction or "last", ("last", "sum", "mean"))
+        reductions[key] = choice(f"data.info_keys.{key}", reduction or "last", ("last", "mean", *SUMS))
     return {key: ALWAYS.get(key, reduction) for key, reduction in reductions.items()}
 
 

@@ -20,12 +20,14 @@ from lit_ppo.envs.restore import Restorable
 from lit_ppo.envs.shares import SharedEnvs, split_evenly
 from lit_ppo.envs.sync import SyncEnvs, make_each
 from lit_ppo.envs.workers import StartMethod, Workers
+from lit_ppo.envs.wrapper_effects import with_raw_rewards
 from lit_ppo.multiagent.base_env import has_agents
 from lit_ppo.multiagent.env import JointEnv
 from lit_ppo.multiagent.turns.env import TurnEnv
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.imports import Choice, arguments_of, class_and_arguments, contained, resolve
 from lit_ppo.support.serialization import to_serializable
+from lit_ppo.support.sharing import remember_secrets, shareable
 
 Vectorization = Literal["sync", "async", "native"]
 Autoreset = Literal["same_step", "next_step"]
@@ -53,6 +55,10 @@ class EnvMaker:
     is_lenient: bool = False  # whether to ignore a `vectorization` or `autoreset` that was meant for another env
     max_items: int | None = None  # what Sequences and Graphs are padded to
     num_workers: int | None = None  # under `async`; by default one for each env
+    has_raw_rewards: bool = False  # whether to skip the wrappers that normalise or clip the reward
+
+    def __post_init__(self) -> None:
+        remember_secrets([self.kwargs, self.wrappers])
 
     def vector(self, num_envs: int, check: Callable[[Any, int], None] | None = None) -> VectorEnv:
         """Make a vector env. `check` gets the first env and the number of envs, before any other is made."""
@@ -101,7 +107,7 @@ class EnvMaker:
             try:
                 env = factory(**kwargs)
             except Exception as error:
-                given = f" with data.env_kwargs {self.kwargs}" if self.kwargs else ""
+                given = f" with data.env_kwargs {shareable(self.kwargs)}" if self.kwargs else ""
                 cause = ids.explain(str(self.env), error)
                 raise BadInput(f"data.env {self.env!r} cannot be made{given}. {cause}") from error
             env = adapt(env, self.info_keys, num_envs)
@@ -115,7 +121,7 @@ class EnvMaker:
                 env = _wrap(env, wrapper)
         if isinstance(env, VectorEnv):  # it gets no `Adapter`, which does this for the others
             env.close = contained(f"data.env ({name_of(env)})")(env.close)  # type: ignore[method-assign]
-        return env
+        return with_raw_rewards(env) if self.has_raw_rewards else env
 
     def _adapted(self, index: int, num_envs: int) -> gym.Env:
         return Restorable(Adapter(self.make(num_envs), index, self.info_keys))

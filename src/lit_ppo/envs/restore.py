@@ -13,6 +13,7 @@ import numpy as np
 from lit_ppo.core.masks import KEY
 from lit_ppo.core.spaces import Layout
 from lit_ppo.envs.layers import time_limit
+from lit_ppo.envs.wrapper_effects import Watch
 from lit_ppo.envs.wrapper_state import StatefulWrappers, States, encode
 from lit_ppo.support.errors import one_line
 
@@ -41,6 +42,7 @@ class Restorable(gym.Wrapper):
         self.wrappers_to_load: States = {}  # set per env, since a vector env's `call` gives all the same arguments
         self._wrappers = StatefulWrappers(env)
         self.wrapper_names = list(self._wrappers.by_name)
+        self._watch = Watch(env)
         self._seed: int | None = None
         self._observations = Layout(env.observation_space, "obs")
         self._action_layout = Layout(env.action_space, "action")
@@ -64,7 +66,11 @@ class Restorable(gym.Wrapper):
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         if len(self._actions) <= MAX_REPLAY_STEPS:
             self._actions.append(_copy(action))
-        result = self.env.step(action)
+        if self._watch.steps_left:
+            with self._watch.step():
+                result = self.env.step(action)
+        else:
+            result = self.env.step(action)
         self._obs, self._info = result[0], result[4]
         self._return += float(result[1])
         return result
@@ -83,6 +89,9 @@ class Restorable(gym.Wrapper):
 
     def load_wrappers(self) -> None:
         self._wrappers.load(self.wrappers_to_load)
+
+    def wrappers_needed(self) -> list[str]:
+        return self._watch.needed()
 
     def time_limit(self) -> int | None:
         return time_limit(self.env)
@@ -109,7 +118,7 @@ class Restorable(gym.Wrapper):
         self.reset(seed=snapshot.get("seed"), options=snapshot.get("options"))
         if "problem" in snapshot:
             return snapshot["problem"]
-        differs = "replaying an episode gave another result, so the env has state beyond its `np_random` and actions"
+        differs = "replaying an episode gave another result, so the env has state that is not in its `state_dict`"
         try:
             if snapshot["start_rng"] is not None:
                 self.np_random.bit_generator.state = snapshot["start_rng"]

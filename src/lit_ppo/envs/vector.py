@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from lit_ppo.core.packing import NotData, pack, unpack
+from lit_ppo.core.packing import classes_near, needs_of, pack, unpack
 from lit_ppo.core.spaces import Arrays, Layout
 from lit_ppo.core.trees import map_tensors
 from lit_ppo.envs.adapter import five_values, spec_of, two_values
@@ -243,8 +243,8 @@ class Envs:
 
 def pack_options(options: dict[str, Any] | None) -> Any:
     """Pack a reset's options for a checkpoint, and refuse any that could not be read back."""
-    try:
-        unpack(packed := pack(options))
-    except NotData as problem:
-        raise BadInput(f"reset_options cannot hold a {problem}: use numbers, text, arrays and containers.") from None
+    packed, classes = pack(options), classes_near([])
+    for need in needs_of(packed):
+        if need.kind not in ("class", "factory") or need.name not in classes:
+            raise BadInput(f"reset_options cannot hold a {need.name}: use numbers, text, arrays and containers.")
     return packed

@@ -25,11 +25,17 @@ class VectorMasks:
         is_adapted = bool(vector.metadata.get("restorable"))  # then `Adapter` has put every mask in the info
         self.method = _find_method(vector) if self.layout.applies and not is_adapted else None
         self.in_observation = not is_adapted and has_mask_entry(vector.single_observation_space)
+        self.was_left_out = False  # whether an env has given no mask at some step
 
     def read(self, obs: Any, info: Mapping[str, Any], needed: Array) -> Array | None:
         """Return [B, size], or None without masks. Envs that gave none, or are not `needed`, allow everything."""
-        if not self.layout.applies or (self.method is None and KEY not in info and not self.in_observation):
+        if not self.layout.applies:
             return None
+        if self.method is None and not self.in_observation:
+            if not self.was_left_out and (has_mask := info.get(f"_{KEY}", KEY in info)) is not True:
+                self.was_left_out = bool((needed & ~arrays_of(needed).convert(has_mask, bool)).any())
+            if KEY not in info:
+                return None
         arrays, masks = arrays_of(needed), {}
         if self.method is not None:
             masks[FROM_METHOD] = self.method()

@@ -1,8 +1,7 @@
-"""Saving, loading and freezing the state that wrappers keep from one episode to the next, such as statistics."""
+"""Saving, loading and freezing the state that wrappers and envs keep from one episode to the next."""
 
 import io
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
@@ -15,11 +14,11 @@ import torch
 from gymnasium import wrappers
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from lit_ppo.core.packing import NotData, pack, unpack
+from lit_ppo.core.packing import Need, NotData, classes_near, first_obstacle, needs_of, pack, unpack
+from lit_ppo.core.user_state import cannot_resume
+from lit_ppo.envs.adapter import users_own
 from lit_ppo.envs.layers import layers_of
 from lit_ppo.support.errors import BadInput
-
-log = logging.getLogger(__name__)
 
 # Gymnasium's normalisers have no `state_dict`, so these attributes stand for it.
 STATISTICS = {
@@ -29,13 +28,15 @@ STATISTICS = {
     wrappers.vector.NormalizeReward: ("return_rms",),
 }
 
+# The state of the env itself is for a resume only. It is no part of the policy, so evaluation does not get it.
+OWN_STATE, STEP_COUNTER = "data.env", "data.env's common_step_counter"
 # One env's state, by wrapper. Each is an array of bytes, which leaves a worker and enters a checkpoint unchanged.
 States = dict[str, Any]
 
 
 @dataclass
 class Statistics:
-    """Gives one of Gymnasium's normalisers `state_dict` and `load_state_dict`."""
+    """Gives `state_dict` and `load_state_dict` to an object that has neither, such as Gymnasium's normalisers."""
 
     wrapper: Any
     names: tuple[str, ...]
@@ -48,35 +49,59 @@ class Statistics:
 
 
 class StatefulWrappers:
-    """Holds an env's wrappers that have state, by class name, so that adding other wrappers breaks no match."""
+    """Holds the env and its wrappers, if they have state. They go by class name, so adding others breaks no match."""
 
     def __init__(self, env: Any, index: int = 0) -> None:
         self.by_name: dict[str, Any] = {}
-        for layer in list(layers_of(env, index))[:-1]:
+        *layers, innermost = layers_of(env, index)
+        for layer in layers:
             cls, names = type(layer), [names for own, names in STATISTICS.items() if isinstance(layer, own)]
-            has_methods = hasattr(cls, "state_dict") and hasattr(cls, "load_state_dict")
-            if has_methods or names:
+            if has_state(layer) or names:
                 name = cls.__name__ if cls.__name__ not in self.by_name else f"{cls.__name__} {len(self.by_name) + 1}"
-                self.by_name[name] = layer if has_methods else Statistics(layer, names[0])
+                self.by_name[name] = layer if has_state(layer) else Statistics(layer, names[0])
+        self.wrappers = dict(self.by_name)
+        simulator = users_own(innermost)
+        core = getattr(simulator, "unwrapped", simulator)
+        if (holder := next(filter(has_state, (simulator, core)), None)) is not None:
+            self.by_name[OWN_STATE] = holder
+        if "common_step_counter" in getattr(core, "__dict__", ()):  # mjlab's and Isaac Lab's curricula go by it
+            self.by_name[STEP_COUNTER] = Statistics(core, ("common_step_counter",))
 
     def copy(self) -> dict[str, Any]:
         """Return the present state, quickly enough to do at each reset. `encode` converts it for saving."""
         states = ((name, _state_or_none(own)) for name, own in self.by_name.items())
-        return {name: _packed(name, state) for name, state in states if state is not None}
+        return {name: pack(state) for name, state in states if state is not None}
 
     def save(self) -> States:
-        return encode({name: _packed(name, own.state_dict()) for name, own in self.by_name.items()})
+        packed = {name: pack(own.state_dict()) for name, own in self.by_name.items()}
+        for name, state in packed.items():
+            # An object of another class is restored in place, so only what holds no data is an obstacle.
+            in_place: set[Need] = {need for need in needs_of(state) if need.kind in ("class", "factory", "kept")}
+            if obstacle := first_obstacle(state, (), in_place):
+                raise BadInput(f"{cannot_resume(f'The state_dict of {name}', obstacle)} Use numbers, text and arrays.")
+        return encode(packed)
 
     def load(self, states: States) -> None:
-        for name in filter(states.__contains__, self.by_name):
-            packed = torch.load(io.BytesIO(np.asarray(states[name]).tobytes()), weights_only=True)
-            try:
-                state = unpack(packed, _state_or_none(self.by_name[name]))
-            except NotData as problem:
-                text = f"The wrapper {name} starts afresh, since the {problem} in its state_dict cannot be rebuilt."
-                log.warning(f"{text} Use numbers, text, arrays and containers.")
-            else:
-                self.by_name[name].load_state_dict(state)
+        for name, own in self.by_name.items():
+            if name in states:
+                packed = torch.load(io.BytesIO(np.asarray(states[name]).tobytes()), weights_only=True)
+                try:
+                    state = unpack(packed, _state_or_none(own), classes=classes_near([own]))
+                except NotData as problem:
+                    raise BadInput(
+                        f"The state of {name} cannot be restored: its {problem} cannot be rebuilt."
+                    ) from None
+                own.load_state_dict(state)
+
+
+def has_state(layer: Any) -> bool:
+    """Return whether it offers its state. The methods that it has just for being a torch module do not count."""
+    method = getattr(type(layer), "state_dict", torch.nn.Module.state_dict)
+    return method is not torch.nn.Module.state_dict and hasattr(type(layer), "load_state_dict")
+
+
+def of_wrappers(states: States) -> States:
+    return {name: state for name, state in states.items() if name not in (OWN_STATE, STEP_COUNTER)}
 
 
 def encode(packed: dict[str, Any]) -> States:
@@ -115,29 +140,16 @@ def freeze(env: Any, states: States) -> Any:
     return env
 
 
-def warn_if_unused(states: States, env: Any) -> None:
-    """Name any wrapper whose state a policy was trained with, but which this env or vector env lacks."""
+def lacking(names: Iterable[str], env: Any) -> str:
+    """Join those of the wrappers' names that this env or vector env does not have."""
     is_restorable = isinstance(env, VectorEnv) and env.metadata.get("restorable")
     present = env.call("wrapper_names")[0] if is_restorable else StatefulWrappers(env).by_name
-    if missing := changing_observations(states.keys() - set(present)):
-        log.warning(f"The policy was trained with the wrapper {missing}, which this env lacks.")
-
-
-def changing_observations(names: Any) -> str:
-    """Join the names of the wrappers that may change what a policy sees."""
-    return " and ".join(name for name in sorted(names) if not name.startswith("NormalizeReward"))
+    return " and ".join(name for name in names if name not in present)
 
 
 def _of_each_env(env: Any) -> list[StatefulWrappers]:
     inner = getattr(env, "unwrapped", None)
     return [StatefulWrappers(env, index) for index in range(inner.num_envs if isinstance(inner, SyncVectorEnv) else 1)]
-
-
-def _packed(name: str, state: Any) -> Any:
-    try:
-        return pack(state)
-    except NotData as problem:
-        raise BadInput(f"data.wrappers: the state_dict of {name} holds a {problem}, which cannot be saved.") from None
 
 
 def _as_bytes(packed: Any) -> np.ndarray:

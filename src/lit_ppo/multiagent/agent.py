@@ -24,7 +24,9 @@ class Agents(Agent):
         super().reset()
         self._acted: set[str] = set()
 
-    def act(self, observation: Any, info: Any = None, deterministic: bool = True, state: Any = None) -> dict[Any, Any]:
+    def act(
+        self, observation: Any, info: Any = None, deterministic: bool | None = None, state: Any = None
+    ) -> dict[Any, Any]:
         """Return an action for each agent in `observation`, except one whose mask allows nothing.
 
         An env also returns observations for agents that have just finished, so pass only those in `env.agents`. `state`
@@ -36,6 +38,7 @@ class Agents(Agent):
         mask = self._joint.joint_mask({agent: own for agent, own in masks.items() if agent not in idle})
         if not (active := seen.keys() - idle):
             return {}
+        self._check_mask_given(mask, info)
         actions = self._act(observation, self._joined(seen, active, state), mask, deterministic)
         self._acted = active
         return {agent: actions[str(agent)] for agent in observation if str(agent) in active}

@@ -16,6 +16,8 @@ from lit_ppo.envs.infos import ALWAYS, BAD_COST, SUCCESS, one_number, success_of
 from lit_ppo.multiagent.joint import RETURNS, JointObservations, joint_spec
 from lit_ppo.support.errors import BadInput, one_line
 
+BOARD_GAMES = ("chess", "connect_four", "go", "tictactoe")  # those of PettingZoo's games that hide nothing
+
 
 def has_agents(env: Any) -> bool:
     """Return whether the env is PettingZoo's, without importing PettingZoo."""
@@ -55,7 +57,10 @@ class PettingZooEnv(gym.Env):
         self._mask_method = getattr(env, METHOD, None)
         if callable(self._mask_method) and not _accepts(self._mask_method):
             raise BadInput(f"data.env: {METHOD}() must take no argument, and give a dict by agent.")
-        self.metadata = {"render_fps": (getattr(env, "metadata", None) or {}).get("render_fps")}
+        metadata = getattr(env, "metadata", None) or {}
+        is_board_game = str(metadata.get("name")).rpartition("_v")[0] in BOARD_GAMES
+        shows_all = bool(metadata.get("perfect_information", is_board_game))
+        self.metadata = {"render_fps": metadata.get("render_fps"), "perfect_information": shows_all}
         state_space = self._state_space() if with_state else None
         spec = joint_spec(specs, state_space, self.is_turn_based)
         spec = spec._replace(observation=padded_space(spec.observation, max_items))

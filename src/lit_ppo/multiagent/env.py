@@ -8,7 +8,7 @@ import numpy as np
 
 from lit_ppo.core.masks import KEY, METHOD
 from lit_ppo.envs.adapter import two_values
-from lit_ppo.envs.infos import as_info, numbers_in, one_flag
+from lit_ppo.envs.infos import SUMS, as_info, numbers_in, one_flag
 from lit_ppo.multiagent.base_env import PettingZooEnv
 from lit_ppo.multiagent.joint import STATE, by_name
 from lit_ppo.support.errors import BadInput
@@ -44,7 +44,7 @@ class JointEnv(PettingZooEnv):
         numbers = [numbers_in(entries, self._info_keys, name) for name, entries in own.items()]
         for key, reduction in self._info_keys.items():
             if values := [entries[key] for entries in numbers if key in entries]:
-                info[key] = sum(values) if reduction == "sum" else fmean(values)
+                info[key] = sum(values) if reduction in SUMS else fmean(values)
         if ended := not self._active:
             info = self._last_info(info)
         return obs, sum(rewards.values()), ended and not truncated, ended and truncated, info

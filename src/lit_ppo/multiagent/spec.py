@@ -90,6 +90,9 @@ class MultiAgentSpec:
         """Return each team's spaces, and how many streams it has for each env."""
         return {team: (own, len(self.teams.get(team, [team]))) for team, own in self.specs.items()}
 
+    def agent_returns(self, last_info: Mapping[str, Any]) -> list[float]:
+        return [float(last_info[RETURNS][name]) for name in self.agents]
+
     def partial_returns(self, last_info: Mapping[str, Any]) -> dict[str, float]:
         """Sum an episode's return over each team's agents. In a turn-based game, also list each player's own."""
         returns, players = last_info[RETURNS], {name: [name] for name in self.agents if self.is_turn_based}

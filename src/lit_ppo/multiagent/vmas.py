@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from lit_ppo.core.spaces import Spec
-from lit_ppo.envs.infos import ALWAYS
+from lit_ppo.envs.infos import ALWAYS, SUMS
 from lit_ppo.envs.simulators.base import Simulator, to_gymnasium
 from lit_ppo.multiagent.joint import ACTIVE, AGENTS, FIRST, RETURNS, REWARD, TERMINATED, TRUNCATED, joint_spec
 
@@ -99,7 +99,7 @@ class VmasEnvs(Simulator):
                 if isinstance(value, Tensor) and value.numel() == self.num_envs:
                     by_key.setdefault(key, []).append(value.reshape(-1).float())
         means = {key: torch.stack(values).mean(0) for key, values in by_key.items()}
-        sums = {key: means[key] * len(by_key[key]) for key in means if self._info_keys.get(key) == "sum"}
+        sums = {key: means[key] * len(by_key[key]) for key in means if self._info_keys.get(key) in SUMS}
         return means | sums | {"log": means, RETURNS: dict(zip(self._names, self._returns.unbind(1), strict=True))}
 
     def _by_name(self, each: Any) -> dict[str, Any]:

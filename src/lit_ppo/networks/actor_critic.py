@@ -56,7 +56,7 @@ class ActorCritic(Policy):
         self.value_head = OutputLayer(self.towers[-1].size, 1, gain=1.0) if spec.has_critic else None
         if has_actor:
             self.masks = MaskLayout(spec.action)
-        self.register_buffer("saw_masks", torch.tensor(False))  # so that `Agent` can warn when it is given none
+        self.register_buffer("saw_masks", torch.tensor(False))  # so that `Agent` can refuse to act without one
 
         # The critic predicts normalised returns of scaled rewards. These two convert that back to raw units.
         self.value_normalizer = Normalizer(min_var=0.01, decay=0.999)

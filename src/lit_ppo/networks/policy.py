@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_ppo.core.masks import MaskLayout
+from lit_ppo.core.rules import Rules
 from lit_ppo.core.types import Batch, Segment, Step, Tensors
 from lit_ppo.networks.config import PolicyConfig
 
@@ -19,6 +20,9 @@ class Policy(nn.Module):
     has_large_memory: bool
     as_built: dict[str, str]  # its structure when it was built, to notice later changes
     wrapper_states: dict[str, Any] = {}  # noqa: RUF012 (replaced, never changed) of the env that it was trained on
+    wrappers_needed: list[str] = []  # noqa: RUF012 (likewise) those of them that change what it sees or does
+    is_mask_optional = False  # whether that env gave no action mask at some steps
+    rules = Rules()
     longest_episode: int | None = None  # among recent training episodes; 0 if none ended, None if unknown
     act: Callable[..., tuple[Tensors, Any, dict]]
     noise: Callable[[tuple[int, ...], torch.Generator], Any]

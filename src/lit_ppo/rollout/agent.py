@@ -1,13 +1,14 @@
 """A trained policy that acts in one env, one step at a time."""
 
-import warnings
 from collections.abc import Mapping
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 import torch
 from torch import Tensor
 
+from lit_ppo.core.masks import KEY, METHOD
 from lit_ppo.core.padding import padder
 from lit_ppo.core.spaces import Layout
 from lit_ppo.core.types import Step, Tensors
@@ -18,10 +19,12 @@ from lit_ppo.support.errors import BadInput
 class Agent:
     """Acts in one env, through the same `act` as training and evaluation."""
 
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Policy, env: Any = None) -> None:
         self._policy = policy.eval().requires_grad_(False)
         self._actions = Layout(policy.spec.env_spec.action, "action")
         self._expects_masks = any(own.saw_masks for own in policy.actor_critics.values())
+        has_method = isinstance(env, gym.Env) and env.has_wrapper_attr(METHOD)
+        self._env = env if has_method else None  # asked for each step's mask
         self._actor_layout, self._critic_layout = self._layouts()
         layouts = (self._actor_layout, self._critic_layout)
         self._pads = [pad for layout in layouts if layout is not None and (pad := padder(layout.space))]
@@ -39,13 +42,16 @@ class Agent:
         self._values_first = False  # whether the caller asks for a step's value before its action
         self._critic_missed_a_step = False
 
-    def act(self, observation: Any, info: Mapping[str, Any] | None = None, deterministic: bool = True) -> Any:
+    def act(self, observation: Any, info: Mapping[str, Any] | None = None, deterministic: bool | None = None) -> Any:
         """Return an action for `env.step`: the likeliest, or one sampled with torch's global generator.
 
-        The action mask is read from `info` or the observation. For an env with an `action_masks()` method, pass
-        `{"action_mask": env.action_masks()}` as `info`. Entries that only the critic sees may be left out.
+        By default it acts as it did in its run's evaluations. The action mask is read from `info` or the observation,
+        or else from the `action_masks()` of the env that `load_agent` was given. Entries that only the critic sees may
+        be left out.
         """
-        mask = self._policy.masks.find(observation, info)
+        method = None if self._env is None or KEY in (info or {}) else self._env.get_wrapper_attr(METHOD)
+        mask = self._policy.masks.find(observation, info, method() if callable(method) else method)
+        self._check_mask_given(mask, info)
         return self._act(observation, observation, mask, deterministic)
 
     def value(self, observation: Any) -> float:
@@ -65,7 +71,9 @@ class Agent:
         spec = self._policy.spec
         return Layout(spec.observation, "obs"), None if spec.state is None else Layout(spec.state, "obs")
 
-    def _act(self, given: Any, observation: Any, mask: np.ndarray | None, deterministic: bool) -> Any:
+    def _act(self, given: Any, observation: Any, mask: np.ndarray | None, deterministic: bool | None) -> Any:
+        if deterministic is None:
+            deterministic = self._policy.rules.deterministic
         step = self._step(observation)._replace(action_mask=self._mask_tensor(mask))
         noise: Any = None if deterministic else self._policy.noise((1,), torch.default_generator)
         self._last = (given, step, self._memory)
@@ -102,15 +110,16 @@ class Agent:
             obs |= _tensors(self._critic_layout, observation)
         return Step(obs, first=torch.tensor([self._last is None]), active=torch.tensor([True]))
 
+    def _check_mask_given(self, mask: np.ndarray | None, info: Any) -> None:
+        is_left_out_by_the_env = info is not None and self._policy.is_mask_optional
+        if mask is None and self._expects_masks and not is_left_out_by_the_env:
+            raise BadInput(
+                "This policy was trained with action masks, and would act illegally without one. Pass the env's info, "
+                'or {"action_mask": env.action_masks()}.'
+            )
+
     def _mask_tensor(self, mask: np.ndarray | None) -> Tensor | None:
         if mask is None:
-            if self._expects_masks:
-                warnings.warn(
-                    "This policy was trained with action masks but was given none, so it may act illegally. Pass the "
-                    'env\'s info, or {"action_mask": env.action_masks()}.',
-                    stacklevel=4,
-                )
-            self._expects_masks = False  # once is enough
             return None
         if empty := self._policy.masks.find_empty_mask(mask[None]):
             raise BadInput(f"The action mask leaves no legal choice for {empty[1]!r}.")

@@ -9,12 +9,14 @@ from torch import Generator
 from lit_ppo.core.protocols import BatchSource, Plugin, RolloutSource
 from lit_ppo.core.types import Segment, with_suffix
 from lit_ppo.envs.logs import mean_logs
-from lit_ppo.envs.wrapper_state import save_states, warn_if_unused
+from lit_ppo.envs.wrapper_effects import wrappers_needed
+from lit_ppo.envs.wrapper_state import lacking, of_wrappers, save_states
 from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.history import History
 from lit_ppo.rollout.roller import Roller
 from lit_ppo.support.distributed import fail_together, gather, rank
 from lit_ppo.support.errors import BadInput
+from lit_ppo.support.notices import warn_once
 from lit_ppo.support.seeding import Stream, derive_seed, generator, seed_globals
 
 
@@ -60,7 +62,8 @@ class Collector:
         seed_globals(self.seed, rank(), self.history.epochs, 0)
         with fail_together():
             self.roller.reset(seed)
-            warn_if_unused(self.policy.wrapper_states, self.roller.envs)
+            if names := lacking(self.policy.wrappers_needed, self.roller.envs):
+                warn_once(f"The policy was trained with the wrapper {names}, and now has to learn to do without it.")
         self.tell_policy(is_first=True)
 
     def collect(self, make_actor: Callable[[Generator], Any]) -> tuple[dict[str, Segment], dict[str, float]]:
@@ -88,12 +91,15 @@ class Collector:
         return segments, stats
 
     def tell_policy(self, is_first: bool = False) -> None:
-        """Give the policy what evaluation needs: the longest episode, and the wrapper state of rank 0's first env."""
-        self.policy.longest_episode = int(max((own["length"] for own in self.history.episodes), default=0))
-        if is_first or self.policy.wrapper_states:
+        """Tell the policy what it is trained with, so that it is given the same when it is scored or deployed."""
+        policy, envs = self.policy, self.roller.envs
+        policy.longest_episode = int(max((own["length"] for own in self.history.episodes), default=0))
+        if policy.masks.applies and not policy.is_mask_optional:
+            policy.is_mask_optional = any(gather(self.roller.has_lacked_a_mask))
+        if is_first or policy.wrapper_states:
             with fail_together():
-                states = save_states(self.roller.envs)[0]
-            self.policy.wrapper_states = gather(states)[0]
+                states, needed = of_wrappers(save_states(envs)[0]), wrappers_needed(envs)
+            policy.wrapper_states, policy.wrappers_needed = gather((states, needed))[0]  # those of rank 0's first env
 
 
 def collect_from(source: RolloutSource, actor: Callable, steps: int) -> list[Segment]:

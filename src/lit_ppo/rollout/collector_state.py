@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 from lit_ppo.core.packing import unpack
+from lit_ppo.core.plugin_state import PluginState
 from lit_ppo.envs.restore import CannotRestore
 from lit_ppo.envs.wrapper_state import load_states, save_states
 from lit_ppo.rollout.collector import Collector
@@ -17,8 +18,8 @@ def save_collector(collector: Collector, whole: bool = True) -> dict[str, Any]:
     """Return this rank's state. If `whole` is false, large batch sources such as the replay are left out."""
     names = [name for name in collector.parts if whole or name not in _large(collector)]
     state = {"roller": collector.roller.state_dict()} | {name: collector.parts[name].state_dict() for name in names}
-    if collector.policy.wrapper_states:
-        state["data.wrappers"] = to_serializable(save_states(collector.roller.envs))
+    if any(of_envs := save_states(collector.roller.envs)):
+        state["data.wrappers"] = to_serializable(of_envs)
     return state
 
 
@@ -27,6 +28,9 @@ def start_collector(collector: Collector, seed: int, saved: list[dict[str, Any]]
     collector.seed, collector.roller.memory = seed, collector.policy.blank_memory(collector.roller.num_envs)
     for plugin in collector.plugins.values():
         plugin.to(collector.policy.device)
+    for part in collector.parts.values():
+        if isinstance(part, PluginState):
+            part.start()
     with fail_together():
         problem = None if saved is None else _restore(collector, saved)
         # A new run that starts from trained weights also takes over the wrapper state from that training.

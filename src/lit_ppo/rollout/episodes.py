@@ -54,7 +54,7 @@ class Episodes:
         self.infos: dict[str, np.ndarray] = {}
         self.left_out = np.zeros(num_envs, bool)
         self._by_env, self._keep, self._info_keys = per_env, keep, info_keys
-        self._no_totals = {key: 0.0 for key, reduction in info_keys.items() if reduction == "sum"}
+        self._no_totals = {key: 0.0 for key, reduction in info_keys.items() if reduction == "total"}
 
     def add(self, steps: np.ndarray, infos: dict[str, np.ndarray], endings: dict[int, Ending], before: int) -> None:
         """Add a segment that starts after `before` vector steps.
@@ -82,7 +82,7 @@ class Episodes:
         for key, values in self.infos.items():
             total, count, last = values[:, env].tolist()
             if count:
-                totals[key] = {"sum": total, "mean": total / count, "last": last}[self._info_keys[key]]
+                totals[key] = {"sum": total, "total": total, "mean": total / count, "last": last}[self._info_keys[key]]
         reward, length = self.running[:, env].tolist()
         return Episode(reward, int(length), totals["cost"], info, env, ended_at, totals)
 

@@ -1,10 +1,13 @@
 """Playing whole episodes to score a policy: during a run, in `validate` and `predict`, and in the `test` command."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
+from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from gymnasium.vector import VectorEnv
 
+from lit_ppo.core.rules import Rules
 from lit_ppo.core.types import Segment, Step
 from lit_ppo.envs.layers import time_limit
 from lit_ppo.networks.layers import evaluating
@@ -17,8 +20,7 @@ from lit_ppo.support.errors import TrainingError
 from lit_ppo.support.seeding import Stream, generator, seed_globals
 
 CHECK_EVERY = 16  # steps between checks of whether every episode has ended
-MIN_STEPS, MAX_STEPS = 1000, 100_000  # the range of `default_max_steps`
-TIMES_LONGEST = 5  # a greedy policy may last longer than the sampled episodes of training
+STANDARD_ERRORS = 2.0
 
 
 class Score(NamedTuple):
@@ -33,23 +35,22 @@ Record = Callable[[range, list[Score], list[Segment]], None]  # gets the episode
 class Player(Actor):
     """The policy during an evaluation. It also decides which statistics an episode reports."""
 
-    def __init__(self, policy: Policy, seeds: range, deterministic: bool) -> None:
-        super().__init__(policy, None if deterministic else generator(seeds.start, Stream.EVALUATION))
+    def __init__(self, policy: Policy, seeds: range, rules: Rules) -> None:
+        super().__init__(policy, None if rules.deterministic else generator(seeds.start, Stream.EVALUATION))
 
     def stats(self, episode: Episode, cut_at: Step | None) -> dict[str, float]:
         """Return an episode's numbers. If it has not ended, `cut_at` is the step that the envs have reached."""
         return episode.stats | (self.policy.spec.partial_returns(episode.info) if cut_at is None else {})
 
 
-MakePlayer = Callable[[Policy, range, bool], Player]
+MakePlayer = Callable[[Policy, range, Rules], Player]
 
 
 def score_episodes(
     policy: Policy,
     envs: VectorEnv,
     seeds: range,
-    deterministic: bool,
-    max_steps: int | None,
+    rules: Rules,
     info_keys: Any = None,
     record: Record | None = None,
     player: MakePlayer = Player,
@@ -60,32 +61,24 @@ def score_episodes(
     with fail_together():
         for first in seeds[rank() * envs.num_envs :: world_size() * envs.num_envs]:
             batch = range(first, min(first + envs.num_envs, seeds.stop))
-            played = play_episodes(policy, envs, batch, deterministic, max_steps, info_keys, record, player)
+            played = play_episodes(policy, envs, batch, rules, info_keys, record, player)
             scores.update(zip(batch, played, strict=True))
     scores = {seed: score for own in gather(scores) for seed, score in own.items()}
     return [scores[seed] for seed in seeds]
-
-
-def default_max_steps(policy: Policy, envs: VectorEnv) -> int:
-    """Return the step limit for evaluation: at least the env's time limit, and well above training's episodes."""
-    if policy.longest_episode is None:
-        return MAX_STEPS
-    return min(max(MIN_STEPS, TIMES_LONGEST * policy.longest_episode, time_limit(envs) or 0), MAX_STEPS)
 
 
 def play_episodes(
     policy: Policy,
     envs: VectorEnv,
     seeds: range,
-    deterministic: bool,
-    max_steps: int | None,
+    rules: Rules,
     info_keys: dict | None = None,
     record: Record | None = None,
     player: MakePlayer = Player,
 ) -> list[Score]:
     """Play the episodes in parallel, on this rank alone. There must be an env for each seed."""
-    max_steps = max_steps or default_max_steps(policy, envs)
-    actor = player(policy, seeds, deterministic)
+    max_steps = rules.horizon(time_limit(envs))
+    actor = player(policy, seeds, rules)
     memory, wanted = policy.blank_memory(envs.num_envs), range(len(seeds))
     options: Any = {"device": policy.device, "per_env": True, "info_keys": info_keys}
     roller, segments = Roller(envs, actor, memory=memory, **options), []
@@ -107,6 +100,12 @@ def play_episodes(
     if record is not None:
         record(seeds, played, segments)
     return played
+
+
+def is_clearly_negative(differences: Sequence[float]) -> bool:
+    """Return whether their mean is further below 0 than the luck of so few episodes would explain."""
+    error = stdev(differences) / math.sqrt(len(differences)) if len(differences) > 1 else 0.0
+    return fmean(differences) < -STANDARD_ERRORS * error
 
 
 def _score(player: Player, roller: Roller, env: int, step: Step) -> Score:

@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from lit_ppo.core.types import Row
@@ -19,12 +20,16 @@ class History:
     env_steps: int = 0
     seconds: float = 0.0
     episodes: deque[dict[str, float]] = field(default_factory=lambda: deque(maxlen=WINDOW))  # their statistics
+    agent_returns: deque[list[float]] = field(default_factory=lambda: deque(maxlen=WINDOW))  # of several agents
+    rivalry: str = ""  # what those have shown of whether the agents play against each other
 
     def add_rollout(self, env_steps: int, episodes: list[Episode], spec: Any) -> dict[str, float]:
         """Add the rollouts of all ranks. Return the statistics that plug-ins get in `update`."""
         stats = [episode.stats | spec.partial_returns(episode.info) for episode in episodes]
         recent = [(episode.ended_at, own) for episode, own in zip(episodes[-WINDOW:], stats[-WINDOW:], strict=True)]
-        steps, ranks, sums = zip(*gather((env_steps, recent, sum_stats(stats))), strict=True)
+        returns = [own for episode in episodes[-WINDOW:] if (own := spec.agent_returns(episode.info))]
+        steps, ranks, sums, all_returns = zip(*gather((env_steps, recent, sum_stats(stats), returns)), strict=True)
+        self.agent_returns.extend(chain(*all_returns))
         self.epochs += 1
         self.env_steps += sum(steps)
         self.episodes.extend(own for _, own in sorted((row for rows in ranks for row in rows), key=lambda row: row[0]))
@@ -42,7 +47,10 @@ class History:
             "env_steps": self.env_steps,
             "seconds": self.seconds,
             "episodes": [*self.episodes],
+            "agent_returns": [*self.agent_returns],
+            "rivalry": self.rivalry,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state, episodes=deque(state["episodes"], WINDOW))
+        self.agent_returns = deque(state["agent_returns"], WINDOW)

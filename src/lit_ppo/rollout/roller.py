@@ -88,6 +88,11 @@ class Roller:
     def autoreset_mode(self) -> AutoresetMode:
         return self._envs.mode
 
+    @property
+    def has_lacked_a_mask(self) -> bool:
+        """Whether an env has given no action mask at some step."""
+        return self._envs.masks.was_left_out
+
     def reset(self, seed: int | None = None) -> None:
         """Start new episodes, dropping the unfinished ones. Counters and records stay."""
         self._envs.reset_options = self.reset_options

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import wraps
+from itertools import chain
 from typing import Any, cast
 
 from pytorch_lightning import LightningModule, Trainer
 from torch import nn
 
+from lit_ppo.core.plugin_state import PluginState
 from lit_ppo.core.protocols import Plugin
 from lit_ppo.core.user_state import pack_state, unpack_state
 from lit_ppo.networks.policy import Policy
@@ -20,6 +22,8 @@ from lit_ppo.runtime.metrics import EpochLog
 from lit_ppo.runtime.optimization import Optimization
 from lit_ppo.runtime.storage import checkpoints, damage
 from lit_ppo.runtime.storage.migrations import migrate
+from lit_ppo.runtime.storage.old_configs import SIL_NORMALIZE
+from lit_ppo.support.distributed import gather
 from lit_ppo.support.errors import BadInput
 
 
@@ -28,10 +32,10 @@ class BaseModule(LightningModule):
 
     policy: Policy  # built once the spaces are known
     build: Callable[[Any], None]
-    clip_range: float
     is_finished = False  # whether the last fit reached its end, rather than pausing
+    has_stored_settings = False  # whether it was built from the config in the checkpoint that it resumes
+    _old_defaults: dict[str, Any] = {}  # noqa: RUF012 (replaced, never changed) of the release that began its run
     _changed_for_training: Sequence[str] = ()  # the parts that the loaded weights' training code had changed
-    _reported: frozenset[str] = frozenset()  # the warnings that earlier saves have given
 
     def __init__(self, compiles: bool) -> None:
         super().__init__()
@@ -64,11 +68,6 @@ class BaseModule(LightningModule):
     def plugins(self) -> dict[str, Plugin]:
         return {name: part for name, part in self.named_modules() if isinstance(part, Plugin)}
 
-    @property
-    def current_clip_range(self) -> float:
-        """Another name for `clip_range`, which a schedule changes in place."""
-        return self.clip_range
-
     def adopt(self, weights: dict[str, nn.Parameter]) -> None:
         """Register the weights of the datamodule's plug-ins, to be trained and saved. Keep an earlier fit's values."""
         earlier = getattr(self, "source_weights", {})
@@ -77,12 +76,12 @@ class BaseModule(LightningModule):
             if name in earlier and earlier[name].shape == weight.shape:
                 weight.data.copy_(earlier[name])
 
-    def agent(self) -> Agent:
+    def agent(self, env: Any = None) -> Agent:
         """Return a copy of the present policy, on the CPU, as `load_agent` would from a checkpoint."""
         if not hasattr(self, "policy"):
             raise BadInput("The model has no policy yet: fit it, or load it from a checkpoint.")
         building.check_changes_repeated(self.policy, self._changed_for_training)
-        return building.make_agent(deepcopy(self.policy).cpu())
+        return building.make_agent(deepcopy(self.policy).cpu(), env)
 
     def log(self, name: str, value: Any, prog_bar: bool = False, logger: Any = None, *args: Any, **kwargs: Any) -> None:
         """Log as in Lightning. In a fit, the value is sent with the epoch's other metrics, so all share one x axis."""
@@ -122,27 +121,40 @@ def _take_monitors(hook: Callable, model: BaseModule) -> Any:
 
 
 def _save(hook: Callable, model: BaseModule, checkpoint: dict[str, Any]) -> None:
-    """Add lit_ppo's entries to a checkpoint, call the subclass's hook, and warn of state that cannot be resumed."""
+    """Add lit_ppo's entries to a checkpoint, call the subclass's hook, and refuse state that cannot be resumed."""
     # A subclass's forward hooks may change the actions. Hooks on a plain PPO are assumed to be read-only.
     policy = building.policy_config(model.policy, with_hooks=type(model).__module__ != "lit_ppo.module")
     checkpoints.add_entries(checkpoint, policy, model, data := model.trainer.datamodule)  # type: ignore[attr-defined]
     hook(model, checkpoint)
     model.optimization.rates.save(checkpoint)
+    checkpoint["old_defaults"] = model._old_defaults
+    checkpoint["buffers"] = [name for name, _ in model.named_buffers()]
     problems = pack_state(checkpoint, _owners(model))
+    if "optimizer_states" in checkpoint:  # without them, it is not meant for a resume
+        _refuse_lost_state(problems, checkpoint, data)
+    checkpoint["outline"] = damage.outline(checkpoint)
+
+
+def _refuse_lost_state(problems: list[str], checkpoint: dict[str, Any], data: Any) -> None:
     if data is not None and "history" not in checkpoint.get("data", ()):
         name = type(data).__name__
-        problems.append(f"This run cannot be resumed: {name}.state_dict must add its entries to super().state_dict().")
-    for problem in problems:
-        if problem not in model._reported:
-            checks.rank_zero_warning(problem)
-    model._reported |= {*problems}
-    checkpoint["outline"] = damage.outline(checkpoint)
+        raise BadInput(
+            f"This run could not be resumed: {name}.state_dict must add its entries to super().state_dict()."
+        )
+    parts = data.collector.parts.values() if hasattr(data, "collector") else ()
+    of_plugins = [problem for part in parts if isinstance(part, PluginState) for problem in part.problems]
+    if problem := next(chain(*gather(of_plugins + problems)), None):
+        raise BadInput(
+            f"{problem}\nKeep numbers, text, arrays and containers there, or objects whose class your file imports by "
+            "name. A plug-in can also choose what is saved, with get_extra_state and set_extra_state."
+        )
 
 
 def _load(hook: Callable, model: BaseModule, checkpoint: dict[str, Any]) -> None:
     """Migrate and check a checkpoint, and build the policy that its weights will be loaded into."""
     damage.check_format(checkpoint)
     migrate(checkpoint)
+    _keep_old_loss(model, checkpoint["old_defaults"])
     model.build(building.spec_from_dict(checkpoint["policy"]["spec"]))
     building.check_fits(model.policy, checkpoint["policy"])
     if type(model).__name__ != checkpoint["model_class"]:
@@ -154,12 +166,21 @@ def _load(hook: Callable, model: BaseModule, checkpoint: dict[str, Any]) -> None
     if trainer is not None and trainer.state.fn == "fit":
         model.optimization.rates.saved_reference = checkpoint.get("reference_rate")
         checks.close_last_epoch(checkpoint)
+        building.restore_rules(model.policy, checkpoint["policy"])
     else:
         model._changed_for_training = checkpoint["policy"]["changed"]
         building.restore_plugins(model.policy, checkpoint["policy"])
         weights = checkpoints.entries_under("source_weights.", checkpoint)
         model.adopt({name: nn.Parameter(weight.clone()) for name, weight in weights.items()})
+    checkpoints.resize_buffers(model, checkpoint)
     hook(model, checkpoint)
+
+
+def _keep_old_loss(model: Any, old_defaults: dict[str, Any]) -> None:
+    """Have a run of format 1 go on with its own self-imitation loss, which a script of that time cannot ask for."""
+    if SIL_NORMALIZE in old_defaults and not model.has_stored_settings:
+        model.sil.normalize = False
+    model._old_defaults = {} if model.sil.normalize else old_defaults
 
 
 def _owners(model: BaseModule) -> list[object]:

@@ -1,8 +1,7 @@
 """Building the policy, for one agent or several, from its spaces or from a checkpoint."""
 
-import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -11,9 +10,10 @@ from torch import nn
 from lit_ppo.core.padded_spaces import MOST_ITEMS, padded_space, unpadded_space
 from lit_ppo.core.plugin_state import changed_attributes, restore_attributes
 from lit_ppo.core.protocols import Plugin
+from lit_ppo.core.rules import Rules
 from lit_ppo.core.spaces import Layout, Spec
 from lit_ppo.envs.adapter import spec_of
-from lit_ppo.envs.wrapper_state import changing_observations, freeze, warn_if_unused
+from lit_ppo.envs.wrapper_state import freeze, lacking
 from lit_ppo.multiagent.agent import Agents
 from lit_ppo.multiagent.joint import is_joint
 from lit_ppo.multiagent.policy import MultiAgentPolicy
@@ -28,6 +28,7 @@ from lit_ppo.rollout.agent import Agent
 from lit_ppo.support.errors import BadInput, count
 from lit_ppo.support.serialization import differs, to_serializable
 
+OF_THE_ENV = ("longest_episode", "wrappers_needed", "is_mask_optional")  # what a policy has learnt of its env
 ACTING_METHODS = ("act", "forward", "noise", "sample", "greedy", "to_env", "remember", "step")
 
 
@@ -44,16 +45,20 @@ def build_policy(spec: Spec | MultiAgentSpec, config: PolicyConfig) -> Policy:
 def make_agent(policy: Policy, env: Any = None) -> Agent:
     """Return an agent, and give `env`'s wrappers the state that they had in training."""
     if env is not None:
-        warn_if_unused(policy.wrapper_states, freeze(env, policy.wrapper_states))
-    elif names := changing_observations(policy.wrapper_states):
-        warnings.warn(
-            f"This policy was trained with the wrapper {names}, and may act differently without its state. Wrap your "
-            "env as in training, and call load_agent(path, env=env) to give it that state.",
-            stacklevel=3,
+        check_wrappers(policy, freeze(env, policy.wrapper_states))
+    elif policy.wrappers_needed:
+        raise BadInput(
+            f"This policy needs the state of the wrapper {' and '.join(policy.wrappers_needed)}. Wrap your env as in "
+            "training, and pass it as env=, which gives it that state."
         )
     if isinstance(policy, TurnPolicy):
         return Players(policy)
-    return Agents(policy) if isinstance(policy, MultiAgentPolicy) else Agent(policy)
+    return Agents(policy) if isinstance(policy, MultiAgentPolicy) else Agent(policy, env)
+
+
+def check_wrappers(policy: Policy, env: Any) -> None:
+    if names := lacking(policy.wrappers_needed, env):
+        raise BadInput(f"The policy was trained with the wrapper {names}, which this env lacks.")
 
 
 def policy_config(policy: Policy, with_hooks: bool = True) -> dict[str, Any]:
@@ -63,7 +68,8 @@ def policy_config(policy: Policy, with_hooks: bool = True) -> dict[str, Any]:
     changed = [name for name in changed if with_hooks or not name.startswith("the hooks")]
     plugins = {name: changed_attributes(part) for name, part in policy.named_modules() if isinstance(part, Plugin)}
     saved = {"spec": policy.spec.to_dict(), **to_serializable(policy.config), "changed": changed, "attributes": plugins}
-    return saved | {"wrapper_states": to_serializable(policy.wrapper_states), "longest_episode": policy.longest_episode}
+    saved |= {"wrapper_states": to_serializable(policy.wrapper_states), "rules": asdict(policy.rules)}
+    return saved | {name: getattr(policy, name) for name in OF_THE_ENV}
 
 
 def policy_from_config(saved: dict[str, Any]) -> Policy:
@@ -83,10 +89,18 @@ def with_max_items(saved: dict[str, Any], max_items: int | None) -> dict[str, An
 
 def restore_plugins(policy: Policy, saved: dict[str, Any]) -> None:
     """Give the heads, memories and env wrappers the state that they had on rank 0, since it may decide the actions."""
-    policy.wrapper_states, policy.longest_episode = saved_wrapper_states(saved), saved.get("longest_episode")
+    policy.wrapper_states = saved_wrapper_states(saved)
+    restore_rules(policy, saved)
     for name, part in policy.named_modules():
         if isinstance(part, Plugin):
             restore_attributes(part, saved["attributes"].get(name, {}))
+
+
+def restore_rules(policy: Policy, saved: dict[str, Any]) -> None:
+    """Restore how the policy acts and is scored, and what it has to be given."""
+    policy.rules = Rules(**saved["rules"])
+    for name in OF_THE_ENV:
+        setattr(policy, name, saved[name])
 
 
 def saved_wrapper_states(saved: dict[str, Any]) -> dict[str, Any]:

@@ -64,7 +64,7 @@ def plugin_requests(model: Any, collector: Collector) -> tuple[tuple[str, ...], 
     plugins = [*model.plugins.values(), *collector.plugins.values()]
     columns = asked_for("columns", [model, *plugins])
     keys = [*asked_for("info_keys", plugins), *(name for name in columns if name not in STEP_COLUMNS)]
-    return columns, check_info_keys(dict.fromkeys(keys, "sum"))
+    return columns, check_info_keys(dict.fromkeys(keys, "total"))
 
 
 def build_roller(envs: VectorEnv, policy: Policy, info_keys: dict[str, str], device: torch.device) -> Roller:

@@ -18,14 +18,20 @@ from pytorch_lightning.callbacks import (
 )
 
 from lit_ppo.core.types import Batch, Row
+from lit_ppo.multiagent.rivals import rivalry_in
 from lit_ppo.runtime import checks
 from lit_ppo.runtime.callbacks.evaluation import Evaluation, evaluation_of
+from lit_ppo.runtime.changed_numbers import ChangedNumbers
 from lit_ppo.runtime.compiling import compile_parts
 from lit_ppo.runtime.first_ratio import warn_if_first_ratio_moves
 from lit_ppo.runtime.metrics import plugin_metrics, send_row, show_to_callbacks
-from lit_ppo.support.distributed import gather
+from lit_ppo.support.distributed import gather, rank
 from lit_ppo.support.errors import BadInput
+from lit_ppo.support.seeding import seed_globals
+from lit_ppo.support.serialization import to_serializable
+from lit_ppo.support.sharing import shareable
 
+NUMBERS = "model.numbers"  # the name of `ChangedNumbers` in a checkpoint
 # The attribute that says whether each of these callbacks looks at its metric when an epoch ends.
 CHECKS_AT_EPOCH_END = {EarlyStopping: "_check_on_train_epoch_end", ModelCheckpoint: "_save_on_train_epoch_end"}
 
@@ -72,8 +78,14 @@ class Lifecycle(Callback):
         if model.compiles:
             compile_parts(model, trainer.datamodule, self._undo)
         self._plan_evaluation(trainer, model)
+        self._set_rules(trainer, model)
 
     def on_train_start(self, trainer: Any, model: Any) -> None:
+        if trainer.enable_autolog_hparams:  # Lightning would log them with their secrets
+            settings = shareable(to_serializable({**trainer.datamodule.hparams, **model.hparams}))
+            for logger in trainer.loggers:
+                logger.log_hyperparams(settings)
+                logger.save()
         # `GradientAccumulationScheduler` refuses manual optimisation in this hook, but `gradient_step` does accumulate.
         model.automatic_optimization = any(isinstance(own, GradientAccumulationScheduler) for own in trainer.callbacks)
 
@@ -81,8 +93,11 @@ class Lifecycle(Callback):
         model.automatic_optimization = False
         self._close_and_raise(trainer, model)
         data = trainer.datamodule
+        if NUMBERS not in data.collector.parts:  # only now have all callbacks set themselves up
+            data.collector.parts[NUMBERS] = ChangedNumbers(trainer, model, data)
         if data.start():
             self._clock = time.perf_counter()
+        seed_globals(data.seed, rank(), data.history.epochs, 1)  # so that what callbacks draw survives a resume
         self._steps_before, self._batches = data.history.env_steps, 0
         model.epoch_log.clear(model.device)
         model.schedules.progress = min(data.progress, 1.0)  # the Trainer's `min_epochs` can outlast the run
@@ -123,6 +138,7 @@ class Lifecycle(Callback):
         row = data.metrics() | epoch_log.checked_means(model, trainer.current_epoch + 1)
         row |= plugin_metrics([*model.plugins.values(), *data.collector.plugins.values()], model.policy)
         row |= model.optimization.rates.means() | epoch_log.scheduled(model.schedules)
+        self._set_rules(trainer, model)
         if self._evaluation is not None:
             row |= self._evaluate(trainer, model, self._steps_before)
         for callback, flag in self._waiting:
@@ -167,6 +183,11 @@ class Lifecycle(Callback):
         self._undo.close()
 
     on_exception = teardown
+
+    def _set_rules(self, trainer: Any, model: Any) -> None:
+        data = trainer.datamodule
+        data.history.rivalry = rivalry_in(data.spec, data.history.agent_returns) or data.history.rivalry
+        model.policy.rules = (self._evaluation or Evaluation()).rules(model, data)
 
     def _evaluate(self, trainer: Any, model: Any, steps_before: int | None) -> Row:
         row: Row = dict.fromkeys(name for name in ("eval/return", *model.epoch_log.row) if name.startswith("eval/"))

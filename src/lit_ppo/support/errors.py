@@ -2,21 +2,27 @@
 
 import dataclasses
 import difflib
+import errno
 import math
 from collections.abc import Iterable, Mapping
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
+from lit_ppo.support.sharing import blanked_keys, shareable
+
 MAX_LINES, MAX_LINE_LENGTH = 10, 500  # of a message
+DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO, errno.ESTALE)
+NETWORK_FAULTS = (errno.ECONNREFUSED, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ETIMEDOUT)
+MACHINE_FAULTS = (*DISK_FAULTS, *NETWORK_FAULTS, errno.ENFILE)
 
 
 class BadInput(ValueError):
     """A config, env or checkpoint that cannot be used. Name the config key in the message. Exit code 2."""
 
     def __str__(self) -> str:
-        """Keep the message short, whatever values it quotes."""
-        lines = super().__str__().split("\n")
+        """Keep the message short and free of secrets, whatever values it quotes."""
+        lines = shareable(super().__str__(), is_message=True).split("\n")
         if len(lines) > MAX_LINES:
             lines[MAX_LINES - 2 : -1] = [f"  ... and {len(lines) - MAX_LINES + 1:,} more lines"]
         return "\n".join(map(shorten, lines))
@@ -27,7 +33,7 @@ class TrainingError(RuntimeError):
 
     def __str__(self) -> str:
         """Keep the first line short. The others may be the traceback of a worker process, which stays whole."""
-        first, newline, others = super().__str__().partition("\n")
+        first, newline, others = shareable(super().__str__(), is_message=True).partition("\n")
         return shorten(first) + newline + others
 
 
@@ -106,6 +112,12 @@ def section(key: str, cls: Any, value: Any) -> Any:
     return cls(**value)
 
 
+def check_not_blanked(source: object, settings: Mapping[str, Any], advice: str = "Give it as an option.") -> None:
+    """Refuse settings from which a secret or a path was taken out."""
+    for key in blanked_keys(settings):
+        raise BadInput(f"{source} was made to be shared, so {key} was blanked there. {advice}")
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """Return a space and a sentence that names the nearest of `choices`, or "" if none is near."""
     by_lower_case = {choice.lower(): choice for choice in choices}
@@ -119,7 +131,17 @@ def plural(amount: int, noun: str) -> str:
 
 def one_line(error: BaseException) -> str:
     """Shorten another library's error, to quote it in ours."""
-    return f"{type(error).__name__}: {shorten(' '.join(str(error).split()), 300)}"
+    text = shareable(" ".join(str(error).split()), is_message=True)
+    return f"{type(error).__name__}: {shorten(text, 300)}"
+
+
+def is_machine_fault(error: BaseException | None) -> bool:
+    """Return whether the error or its cause is one that passes, such as a full disk, and so says nothing of the run."""
+    chain: list[BaseException] = []
+    while error is not None and error not in chain:  # an error that is raised again can be its own cause
+        chain.append(error)
+        error = error.__cause__
+    return any(isinstance(own, OSError) and own.errno in MACHINE_FAULTS for own in chain)
 
 
 def _is_finite(value: float) -> bool:

@@ -13,27 +13,33 @@ import torch
 from gymnasium.spaces import Box, Dict, Tuple
 from torch import Tensor, nn
 from torch.distributions import Distribution
+from torch.overrides import TorchFunctionMode
 
-from lit_ppo.agent import custom_parts
 from lit_ppo.core.masks import KEY
 from lit_ppo.core.spaces import AGENT_ID, Layout
 from lit_ppo.core.types import Step, Tensors
-from lit_ppo.envs.wrapper_state import changing_observations
 from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.inputs import Standardized, Stretched
 from lit_ppo.networks.policy import Policy
+from lit_ppo.runtime.storage.trust import untrusted
 from lit_ppo.support.errors import BadInput, one_line
+from lit_ppo.support.serialization import to_serializable
 
 EXAMPLES = 3  # the size of the traced batch, since torch would take a size of 1 as fixed
+GREEDY = "--deterministic true exports the greedy policy."
 MEMORY, NEXT_MEMORY, AGENT = "memory", "next_memory", "agent_id"
 
 
 class ExportedActor(nn.Module):
-    """One team's actor, from named tensors to named tensors, each [batch, ...]."""
+    """One team's actor, from named tensors to named tensors, each [batch, ...].
 
-    def __init__(self, policy: ActorCritic) -> None:
+    One that samples also returns the noise that it drew, so that its actions can be checked.
+    """
+
+    def __init__(self, policy: ActorCritic, samples: bool) -> None:
         super().__init__()
         self.policy = deepcopy(policy)
+        self.noise_names = [f"noise/{name}" for name in policy.heads] if samples else []
         self.observations, self.actions = Layout(policy.spec.observation, "obs"), Layout(policy.spec.action, "action")
         self.obs_names = {path: _onnx_name(self.observations, path) for path in self.observations.leaves}
         self.output_names = [_onnx_name(self.actions, path) for path in self.actions.leaves]
@@ -68,7 +74,7 @@ class ExportedActor(nn.Module):
             drawn = np.array([leaf.sample() for _ in range(batch)])
         return torch.from_numpy(drawn.astype(self.observations.dtypes[path]))
 
-    def forward(self, tensors: list[Tensor]) -> tuple[Tensor, ...]:
+    def forward(self, tensors: list[Tensor], noise: Tensors | None = None) -> tuple[Tensor, ...]:
         inputs = dict(zip(self.input_names, tensors, strict=True))
         obs = {path: inputs[name] for path, name in self.obs_names.items()}
         obs |= {AGENT_ID: inputs[AGENT]} if AGENT in inputs else {}
@@ -76,27 +82,32 @@ class ExportedActor(nn.Module):
         active = torch.ones(tensors[0].shape[0], dtype=torch.bool)
         memory = inputs[MEMORY][:, None] if MEMORY in inputs else None
         first = ~active if memory is None else (memory.flatten(1) == 0).all(1)  # callers start an episode with zeros
-        action, memory, _ = self.policy.act(Step(obs, first, active, mask), memory)
+        if self.noise_names and noise is None:
+            with _WithoutGenerator():
+                noise = self.policy.noise((tensors[0].shape[0],), torch.default_generator)
+        action, memory, _ = self.policy.act(Step(obs, first, active, mask), memory, noise)
         dtypes = {path: torch.from_numpy(np.zeros(0, leaf.dtype)).dtype for path, leaf in self.actions.leaves.items()}
-        return *(action[path].to(dtype) for path, dtype in dtypes.items()), *([] if memory is None else [memory[:, 0]])
+        actions = [action[path].to(dtype) for path, dtype in dtypes.items()]
+        return *actions, *([] if memory is None else [memory[:, 0]]), *(noise or {}).values()
+
+
+class _WithoutGenerator(TorchFunctionMode):
+    """Drops the `generator` of each draw. A graph has its own, and a draw with one cannot be traced for any size."""
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        return function(*args, **{name: value for name, value in (kwargs or {}).items() if name != "generator"})
 
 
 def to_onnx(policy: Policy) -> dict[str, Any]:
     """Return an `onnx.ModelProto` for each team that acts, checked against torch under onnxruntime."""
-    if names := changing_observations(policy.wrapper_states):
-        warnings.warn(
-            f"The ONNX file takes observations as they leave the wrapper {names}, whose state it does not hold. "
-            "load_agent(path, env=env) restores that state. With model.normalize_observations in its place, the "
-            "statistics are exported.",
-            stacklevel=1,
-        )
     models = {}
     for team, own in policy.actor_critics.items():
         if own.actor is not None:
-            models[team] = model = _trace(actor := ExportedActor(own).eval())
+            models[team] = model = _trace(actor := ExportedActor(own, samples=not policy.rules.deterministic).eval())
             if team:
                 model.metadata_props.add(key="agents", value=json.dumps(policy.spec.teams[team]))
             _check(model, actor)
+            del model.graph.output[len(actor.output_names) :]
     return models
 
 
@@ -114,15 +125,18 @@ def describe(model: Any) -> str:
 
 def _trace(actor: ExportedActor) -> Any:
     example = list(actor.example(EXAMPLES).values())
-    names: Any = {"input_names": actor.input_names, "output_names": actor.output_names}
+    names: Any = {"input_names": actor.input_names, "output_names": actor.output_names + actor.noise_names}
     shapes = ([{0: "batch"}] * len(example),)
     try:
         with _tracing():
             program = torch.onnx.export(actor, (example,), **names, dynamic_shapes=shapes, dynamo=True, verbose=False)
     except torch.onnx.OnnxExporterError as error:
-        if not (keys := " or ".join(custom_parts(vars(actor.policy.config.network)))):
+        keys = [key for key, _ in untrusted({"model.network": to_serializable(actor.policy.config.network)})]
+        if not (keys or actor.noise_names):
             raise
-        raise BadInput(f"model.network.{keys} cannot be exported ({one_line(error.__cause__ or error)}).") from error
+        what = " or ".join(keys) or "This head's sampling"
+        advice = f" {GREEDY}" if actor.noise_names else ""
+        raise BadInput(f"{what} cannot be exported ({one_line(error.__cause__ or error)}).{advice}") from error
     assert program is not None
     model: Any = program.model_proto
     for part in (*model.graph.node, *model.graph.value_info, *model.graph.input, *model.graph.output, model.graph):
@@ -139,12 +153,15 @@ def _check(model: Any, actor: ExportedActor) -> None:
     agrees = bool(sizes)
     for inputs in map(actor.example, sizes):
         found = session.run(None, {name: tensor.numpy() for name, tensor in inputs.items()})
-        pairs = zip(found, actor(list(inputs.values())), strict=True)
+        drawn = map(torch.from_numpy, found[len(actor.output_names) :])
+        noise = dict(zip(actor.policy.heads, drawn, strict=True)) if actor.noise_names else None
+        pairs = zip(found, actor(list(inputs.values()), noise), strict=True)
         agrees &= all(np.allclose(ours, wanted.numpy(), rtol=1e-3, atol=1e-3) for ours, wanted in pairs)
     if not agrees:
         raise BadInput(
             "The exported graph does not act as the policy does, so nothing was written. Your own encoder, memory or "
-            "head must draw no random numbers, and read its batch size as x.shape[0] rather than len(x)."
+            "head must read its batch size as x.shape[0] rather than len(x), and draw random numbers only in a head's "
+            f"noise method. {GREEDY}"
         )
 
 

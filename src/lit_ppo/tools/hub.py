@@ -8,14 +8,16 @@ from typing import Any
 import numpy as np
 import yaml
 
-from lit_ppo.agent import custom_parts
-from lit_ppo.runtime.storage.checkpoints import config_of
+from lit_ppo.runtime.storage.checkpoints import config_of, with_shareable_settings
+from lit_ppo.runtime.storage.hub_folder import TRAINING_CONFIG
+from lit_ppo.runtime.storage.trust import untrusted
 from lit_ppo.support.errors import printable
 from lit_ppo.support.markup import markdown_table, markdown_text
+from lit_ppo.support.sharing import blanked_keys, shareable
 from lit_ppo.support.yaml_files import to_yaml
 from lit_ppo.tools.report.intervals import estimate, mean
 
-CARD, TRAINING_CONFIG, VIDEO = "README.md", "config.yaml", "replay.mp4"  # the Hub plays a video of that name
+CARD, VIDEO = "README.md", "replay.mp4"  # the Hub plays a video of that name
 KEPT_ENTRIES = ("format_version", "model_class", "datamodule_class", "datamodule_hyper_parameters", "policy")
 
 BODY = """# PPO on {env} with lit_ppo
@@ -32,11 +34,11 @@ With this repository downloaded to FOLDER, and lit_ppo installed with its hub ex
 ```python
 from lit_ppo import load_agent
 
-agent = load_agent("FOLDER"{trust})
+agent = load_agent("FOLDER"{env_argument})
 agent.reset()  # at the start of each episode
-action = agent.act(observation, info{sampled})
+action = agent.act(observation, info)
 ```
-{custom}
+{custom}{blanked}
 To score it again:
 
     {test}
@@ -44,6 +46,12 @@ To score it again:
 To train it again{classes}:
 
     {fit}
+"""
+CUSTOM = """
+It names {}, which is not in this repository. To run code that you have read and trust, pass `trust=True` or `--trust`.
+"""
+BLANKED = """
+These settings held a secret or a path, and are blanked, so give your own: {}.
 """
 
 
@@ -54,18 +62,23 @@ class Card:
     returns: list[float]
     has_video: bool
     env_options: list[str]  # where the env differs from the checkpoint's
-    test_options: list[str]  # where the episodes were not played as `test` does by default
+
+    def __post_init__(self) -> None:
+        self.env, self.episodes, self.env_options = shareable([self.env, self.episodes, self.env_options])
 
 
 def policy_entries(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Return what acting and scoring need, without the optimiser, the replay or the run's own paths."""
     entries = {key: checkpoint[key] for key in KEPT_ENTRIES if key in checkpoint}
     entries["state_dict"] = {key: value for key, value in checkpoint["state_dict"].items() if key.startswith("policy.")}
-    return entries | ({"run": {"config": {"data": config_of(checkpoint)["data"]}}} if "run" in checkpoint else {})
+    entries["buffers"] = [name for name in checkpoint["buffers"] if name.startswith("policy.")]
+    if "run" in checkpoint:
+        entries["run"] = {"config": {"data": config_of(checkpoint)["data"]}}
+    return with_shareable_settings(entries)
 
 
 def text_files(checkpoint: dict[str, Any], card: Card) -> dict[str, bytes]:
-    config = {key: value for key, value in config_of(checkpoint).items() if key not in ("run_dir", "wandb")}
+    config = shareable({key: value for key, value in config_of(checkpoint).items() if key not in ("run_dir", "wandb")})
     if "trainer" in config:
         config["trainer"] = {key: value for key, value in config["trainer"].items() if key != "default_root_dir"}
     text = f"---\n{_metadata(card)}---\n\n{_body(checkpoint, config, card)}"
@@ -78,7 +91,7 @@ def _metadata(card: Card) -> str:
     score = f"{np.mean(card.returns):.6g} +/- {np.std(card.returns):.6g}"
     result = {
         "task": {"type": task, "name": task},
-        "dataset": {"type": env, "name": env},
+        "dataset": {"type": re.sub(r"[^\w.-]+", "-", env, flags=re.ASCII), "name": env},
         "metrics": [{"type": "mean_reward", "name": "mean_reward", "value": score, "verified": False}],
     }
     tags = [task, f"deep-{task}", "ppo", *([env] if re.fullmatch(r"[\w./:-]+", env) else [])]
@@ -90,10 +103,16 @@ def _body(checkpoint: dict[str, Any], config: dict[str, Any], card: Card) -> str
     steps = checkpoint.get("data", {}).get("history", {}).get("env_steps")
     row = [card.env, str(estimate(np.array(card.returns), mean)), "" if steps is None else f"{steps:,}"]
     table = [["Env", "Score", "Steps trained", "Seed"], [*row, str(config.get("seed_everything", ""))]]
-    custom = markdown_text(", ".join(custom_parts(checkpoint["policy"]["network"]).values()))
+    data = shareable(checkpoint.get("datamodule_hyper_parameters", {}))
+    used = {
+        "data": {key: data.get(key) for key in ("env", "env_kwargs", "wrappers")},
+        "model": checkpoint["policy"]["network"],
+    }
+    custom = markdown_text(", ".join(dict.fromkeys(name for _, name in untrusted(used))))
+    blanked = markdown_text(", ".join(blanked_keys(config)))
     own = [checkpoint["model_class"], checkpoint.get("datamodule_class", "RolloutDataModule")]
     classes = markdown_text(" and ".join(name for name in own if name not in ("PPO", "RolloutDataModule")))
-    test = ["test", "--ckpt_path", "FOLDER", "--episodes", str(len(card.returns)), *card.test_options]
+    test = ["test", "--ckpt_path", "FOLDER", "--episodes", str(len(card.returns))]
     fit = ["fit", "--config", f"FOLDER/{TRAINING_CONFIG}"]
     commands = (printable(f"python -m lit_ppo {shlex.join(words + card.env_options)}") for words in (test, fit))
     return BODY.format(
@@ -101,9 +120,9 @@ def _body(checkpoint: dict[str, Any], config: dict[str, Any], card: Card) -> str
         table=markdown_table(table),
         episodes=markdown_text(card.episodes),
         video=f"\n[{VIDEO}]({VIDEO}) shows one of them.\n" if card.has_video else "",
-        sampled=", deterministic=False" if "--deterministic=false" in card.test_options else "",
-        trust=", trust=True" if custom else "",
-        custom=f"\nThat imports {custom}, which is not in this repository.\n" if custom else "",
+        env_argument=", env=env" if checkpoint["policy"]["wrappers_needed"] else "",
+        custom=CUSTOM.format(custom) if custom else "",
+        blanked=BLANKED.format(blanked) if blanked else "",
         classes=f", through a script that gives lit_ppo's `main` {classes}" if classes else "",
         **dict(zip(("test", "fit"), commands, strict=True)),
     )

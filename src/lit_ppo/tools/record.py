@@ -1,9 +1,11 @@
 """`test --record`: writing the episodes that were played as a Minari dataset."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib import import_module
 from importlib.metadata import version
 from operator import itemgetter
 from pathlib import Path
@@ -25,8 +27,10 @@ from lit_ppo.replay.minari_files import import_minari
 from lit_ppo.rollout.evaluation import Score
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.serialization import to_serializable
+from lit_ppo.support.sharing import blanked_keys, shareable
 
 FIELDS = ("step", "action", "reward", "terminated", "truncated")  # of a segment
+DATASET_ID = re.compile(r"([\w-][\w/-]*[\w-]/)?[\w-]+-v\d+")
 
 
 def check(folder: Path, policy: Policy) -> None:
@@ -36,22 +40,27 @@ def check(folder: Path, policy: Policy) -> None:
         raise BadInput("--record needs an env with one agent, as Minari's datasets have.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise BadInput(f"--record would overwrite {folder}. Give a new or an empty folder.")
+    _dataset_id(folder)
 
 
 @contextmanager
 def recording(folder: Path, maker: EnvMaker, envs: VectorEnv) -> Iterator["Recorder"]:
     """Write the dataset under another name, and move it into place once it is whole."""
+    dataset_id = _dataset_id(folder)
     folder.mkdir(parents=True, exist_ok=True)
     # Minari's storage cannot size a dataset at a relative path.
     with TemporaryDirectory(prefix=".partial", dir=folder.absolute()) as partial:
-        yield Recorder(Path(partial, "data"), folder.resolve().name, maker, envs)
+        yield Recorder(Path(partial, "data"), dataset_id, maker, envs)
         Path(partial, "data").rename(folder / "data")
+    namespace, namespaces = dataset_id.rpartition("/")[0], import_module("minari.namespace")
+    if namespace and namespace not in namespaces.list_local_namespaces():
+        namespaces.create_namespace(namespace)
 
 
 class Recorder:
     """Takes each batch of episodes from `play_episodes`."""
 
-    def __init__(self, path: Path, name: str, maker: EnvMaker, envs: VectorEnv) -> None:
+    def __init__(self, path: Path, dataset_id: str, maker: EnvMaker, envs: VectorEnv) -> None:
         self.minari, self.has_seeds = import_minari(), envs.metadata.get("restorable", False)
         self.observations = Layout(envs.single_observation_space, "obs")
         self.actions = Layout(envs.single_action_space, "action")
@@ -59,13 +68,12 @@ class Recorder:
         self.storage = self.minari.dataset.minari_storage.MinariStorage.new(
             path, *spaces, _env_spec(maker), jpeg_encoding=False
         )
-        name = re.sub(r"[^\w-]+", "_", name) or "recorded"
         self.storage.update_metadata(
             {
-                "dataset_id": name if re.search(r".-v\d+$", name) else f"{name}-v0",
+                "dataset_id": dataset_id,
                 "minari_version": version("minari"),
                 "algorithm_name": "lit_ppo",
-                "description": f"Episodes of {to_serializable(maker.env)}, played by a policy that lit_ppo trained.",
+                "description": f"Episodes of {shareable(to_serializable(maker.env))}, played by a lit_ppo policy.",
             }
         )
 
@@ -95,11 +103,29 @@ class Recorder:
         )
 
 
+def _dataset_id(folder: Path) -> str:
+    """Under Minari's own folder, a dataset is found only if its id is its path there."""
+    root, folder = (
+        Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser().resolve(),
+        folder.resolve(),
+    )
+    if not folder.is_relative_to(root):
+        name = re.sub(r"[^\w-]+", "_", folder.name) or "recorded"
+        return name if re.search(r".-v\d+$", name) else f"{name}-v0"
+    if not DATASET_ID.fullmatch(dataset_id := folder.relative_to(root).as_posix()):
+        raise BadInput(
+            f"--record: Minari would not list {dataset_id!r}. In its folder, use a name like cartpole/mine-v0."
+        )
+    return dataset_id
+
+
 def _env_spec(maker: EnvMaker) -> Any:
     """Return what lets Minari make the env again, if a Gymnasium id and its arguments are all that it takes."""
     if maker.wrappers or (spec := gym.registry.get(str(maker.env))) is None:
         return None
     if any(map(callable, vars(spec).values())):  # an id that was registered with a class cannot be written as JSON
+        return None
+    if any(blanked_keys(shareable([spec.kwargs, maker.kwargs]))):  # a dataset is made to be shared
         return None
     kwargs = dict(maker.kwargs)
     limit = kwargs.pop("max_episode_steps", spec.max_episode_steps)

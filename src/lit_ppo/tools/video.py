@@ -9,19 +9,20 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 import torch
 from gymnasium.vector import VectorEnv, VectorWrapper
 
+from lit_ppo.core.rules import Rules
 from lit_ppo.envs.adapter import five_values
+from lit_ppo.envs.layers import time_limit
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.rollout.evaluation import MakePlayer, Player, default_max_steps, play_episodes
+from lit_ppo.rollout.evaluation import MakePlayer, play_episodes
 from lit_ppo.rollout.evaluation_envs import as_trained
 from lit_ppo.runtime.building import Policy, env_check
-from lit_ppo.runtime.storage.files import write_atomically
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.imports import require
 from lit_ppo.support.seeding import seed_globals
@@ -29,6 +30,11 @@ from lit_ppo.support.seeding import seed_globals
 MAX_STEPS = 10_000
 SMALLEST_SIDE = 320  # smaller frames are enlarged by a whole factor, since players would blur them
 HOW_TO_RENDER = 'For a video, data.env must take render_mode="rgb_array", and its render() must give an [H, W, 3] image'
+
+
+class Video(NamedTuple):
+    content: bytes  # of an MP4 file
+    frames: int
 
 
 def prepare() -> None:
@@ -42,25 +48,16 @@ def prepare() -> None:
                 os.environ.setdefault("MUJOCO_GL", backend.lower())
 
 
-def record(
-    policy: Policy,
-    maker: EnvMaker,
-    path: Path,
-    seed: int,
-    deterministic: bool,
-    max_steps: int | None,
-    player: MakePlayer = Player,
-) -> int:
-    """Record one episode, played as in evaluation, and return the number of frames."""
+def record(policy: Policy, maker: EnvMaker, seed: int, rules: Rules, player: MakePlayer) -> Video:
+    """Record one episode, played as in evaluation."""
     with TemporaryDirectory() as folder:
         temporary = Path(folder, "video.mp4")
         with _recording(policy, maker) as (envs, recorder), ExitStack() as writing:
             recorder.open = lambda frame, fps: writing.enter_context(closing(_writer(temporary, frame, fps)))
             seed_globals(seed)
-            max_steps = min(max_steps or default_max_steps(policy, envs), MAX_STEPS)
-            play_episodes(policy, envs, range(seed, seed + 1), deterministic, max_steps, player=player)
-        write_atomically(path, temporary.read_bytes())
-    return recorder.frames
+            rules = rules.but(max_steps=min(rules.horizon(time_limit(envs)), MAX_STEPS))
+            play_episodes(policy, envs, range(seed, seed + 1), rules, player=player)
+        return Video(temporary.read_bytes(), recorder.frames)
 
 
 def check(policy: Policy, maker: EnvMaker) -> None:

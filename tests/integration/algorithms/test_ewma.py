@@ -42,7 +42,9 @@ def test_each_step_clips_against_the_decayed_mean_of_the_teams_weights_so_far(ne
                 return super().loss(batch)
             shares, proximal = 0.8 ** torch.arange(len(history)).flip(0), deepcopy(policy)
             torch.nn.utils.vector_to_parameters(shares @ torch.stack(history) / shares.sum(), proximal.parameters())
-            now, near = (own(batch.step, batch.memory)[0].log_prob(batch.action) for own in (policy, proximal))
+            now, near = (
+                own(batch.step, batch.memory).distribution.log_prob(batch.action) for own in (policy, proximal)
+            )
             ratio, weight = (now - near).exp(), (near - batch.log_prob).exp()
             terms = -weight * torch.minimum(ratio * batch.advantage, ratio.clamp(0.98, 1.02) * batch.advantage)
             loss = super().loss(batch)

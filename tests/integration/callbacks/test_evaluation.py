@@ -7,7 +7,7 @@ def test_an_endless_episode_is_cut_with_a_message_and_training_goes_on(capsys):
     endless = "--data.env tests.toy_envs.Constant --data.env_kwargs.length 1e9"
     fit(f"{TINY} --run_dir run {endless} --evaluation.max_steps 37")
     assert [row["eval/return"] for row in rows("run")] == [37] * 10
-    assert "2 of 2 evaluation episodes were cut at evaluation.max_steps = 37" in capsys.readouterr().out
+    assert "2 of 2 evaluation episodes were cut at 37 steps" in capsys.readouterr().out
 
 
 def test_evaluation_runs_every_so_many_steps_and_at_the_end():

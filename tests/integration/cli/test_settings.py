@@ -8,7 +8,9 @@ from tests.helpers import refusal
 def test_later_files_and_options_win_and_mappings_merge(config_of):
     Path("a.yaml").write_text("data: {passes: 1, num_envs: 1, gamma: 0.1, env_kwargs: {a: 1, b: 1}}")
     Path("b.yaml").write_text("data: {num_envs: 2, gamma: 0.2, env_kwargs: {b: '002'}}")
-    data = config_of("--data.passes 9 --config a.yaml -c b.yaml --data.gamma=0.3 --data.env_kwargs.c 3e-4")["data"]
+    data = config_of("--data.passes 9 --config a.yaml --config b.yaml --data.gamma=0.3 --data.env_kwargs.c 3e-4")[
+        "data"
+    ]
     assert (data["passes"], data["num_envs"], data["gamma"]) == (1, 2, 0.3)
     assert data["env_kwargs"] == {"a": 1, "b": "002", "c": 0.0003}
     assert config_of("--config a.yaml --data.env_kwargs {}")["data"]["env_kwargs"] == {}

@@ -54,7 +54,9 @@ def test_replayed_steps_have_the_log_probs_that_they_were_played_with(action_spa
             names = batch.step.obs["obs"][..., 0].flatten().tolist()
             is_replay = isinstance(batch, ReplayBatch)
             log_prob = (
-                module.policy(batch.step, batch.memory)[0].log_prob(batch.action) if is_replay else batch.log_prob
+                module.policy(batch.step, batch.memory).distribution.log_prob(batch.action)
+                if is_replay
+                else batch.log_prob
             )
             (replayed.extend if is_replay else played.update)(zip(names, log_prob.flatten().tolist(), strict=True))
 

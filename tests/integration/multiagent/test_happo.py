@@ -37,7 +37,7 @@ def test_every_sampler_carries_the_factor_from_the_weights_after_each_turn(memor
             self.before, self.after, self.advantages = {}, {}, {}
 
         def log_probs(self, module, batch):
-            return by_step(batch, module.policy(batch.step, batch.memory)[0].log_prob(batch.action))
+            return by_step(batch, module.policy(batch.step, batch.memory).distribution.log_prob(batch.action))
 
         def on_train_batch_start(self, trainer, module, batch, batch_idx):
             if batch.action:

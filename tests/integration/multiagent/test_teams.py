@@ -111,7 +111,8 @@ def test_training_sees_the_distributions_that_acted(method, memory):
                 head.output.weight.data *= 100
 
         def on_train_batch_start(self, trainer, module, batch, batch_idx):
-            (distribution, value, _), real = module.policy(batch.step, batch.memory), batch.step.active
+            output, real = module.policy(batch.step, batch.memory), batch.step.active
+            distribution, value = output.distribution, output.value
             torch.testing.assert_close(value[real], batch.value[real])
             torch.testing.assert_close(distribution.log_prob(batch.action)[real], batch.log_prob[real])
             trained.extend(batch.log_prob[real].tolist() if batch.action else [])

@@ -33,7 +33,7 @@ def test_the_users_encoder_trains_resumes_exactly_and_loads_only_with_trust(monk
     assert_same_run("whole", "run")
 
     monkeypatch.delitem(sys.modules, "my_nets")
-    with pytest.raises(BadInput, match=r"custom encoder my_nets.Mine.*trust=True"):
+    with pytest.raises(BadInput, match=r"my_nets.Mine as its model.network.encoder.*trust=True"):
         load_agent("run/checkpoints/last.ckpt")
     assert "my_nets" not in sys.modules
     agent = load_agent("run/checkpoints/last.ckpt", trust=True)

@@ -114,7 +114,8 @@ class Replayed(Callback):
 
     def on_train_batch_start(self, trainer, module, batch, batch_idx):
         if isinstance(batch, ReplayBatch):
-            distribution, value, _ = module.policy(batch.step, batch.memory)
+            output = module.policy(batch.step, batch.memory)
+            distribution, value = output.distribution, output.value
             seen = sum(part.reshape(*value.shape, -1).sum(-1) for part in batch.step.obs.values())
             columns = torch.stack([seen, batch.returns, value, distribution.log_prob(batch.action)], -1)
             self.steps |= {key: rest for key, *rest in columns[batch.step.active].tolist()}

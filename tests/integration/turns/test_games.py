@@ -199,8 +199,8 @@ def test_an_agent_keeps_a_memory_for_each_seat_whether_it_plays_one_or_all():
                 env.step(None)
                 continue
             value = alone[player].value({player: obs})
-            action = everyone.act({player: obs}, {player: info})
-            assert action == alone[player].act({player: obs}, info)
+            action = everyone.act({player: obs}, {player: info}, deterministic=True)
+            assert action == alone[player].act({player: obs}, info, deterministic=True)
             assert everyone.value({player: obs}) == pytest.approx(value)
             env.step(action[player])
 

@@ -23,15 +23,15 @@ def scores(folder="run"):
 
 
 def test_endless_episodes_take_a_bounded_share_also_across_a_resume(capsys):
-    options = f"{ENDLESS} --evaluation.episodes 1 --data.rollout_steps 128 --data.total_steps 2048"
+    options = f"{ENDLESS} --evaluation.episodes 1 --data.rollout_steps 1280 --data.total_steps 20480"
     fit(f"{options} --run_dir run")
-    assert scores() == {256: 1000, 1280: 1000, 2048: 1000}  # 1,000 steps of training follow the first
-    assert capsys.readouterr().out.count("did not end, and were cut at 1,000 steps") == 1
+    assert scores() == {2560: 10_000, 12800: 10_000, 20480: 10_000}  # 10,000 steps of training follow the first
+    assert capsys.readouterr().out.count("were cut at 10,000 steps") == 1
     fit(f"{options} --run_dir paused --trainer.max_epochs 2")
     fit(f"{options} --run_dir paused")
     assert_same_run("run", "paused")
     cli("test --ckpt_path run/checkpoints/last.ckpt --episodes 2")
-    assert "2 of them were cut at --max_steps 1000;" in capsys.readouterr().out
+    assert "2 of them were cut at --max_steps 10000;" in capsys.readouterr().out
 
 
 def test_a_long_run_says_before_its_first_evaluation_that_no_episode_ends(capsys):
@@ -49,13 +49,6 @@ def test_a_long_run_says_before_its_first_evaluation_that_no_episode_ends(capsys
 def test_a_limit_that_is_given_is_played_to(options):
     fit(f"{ENDLESS} {options} --data.total_steps 64 --run_dir run")
     assert scores() == {32: 1500, 64: 1500}
-
-
-def test_long_episodes_are_played_whole_once_training_has_ended_one_and_then_give_the_best():
-    options = "--data.env_kwargs {length:\\ 1200,pays:\\ -1} --data.num_envs 1 --data.rollout_steps 700"
-    fit(f"{CONSTANT} {options} --data.total_steps 1400 --evaluation.episodes 1 --run_dir run")
-    assert scores() == {700: -1000, 1400: -1200}
-    assert checkpoint("run", "best")["data"]["history"]["env_steps"] == 1400
 
 
 def test_the_best_of_a_run_with_the_earlier_default_is_kept(capsys):

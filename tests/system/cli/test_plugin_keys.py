@@ -175,7 +175,7 @@ def test_a_file_the_command_line_and_the_printed_config_give_one_run_that_resume
 
     cli("test --ckpt_path run/checkpoints/last.ckpt --episodes 1")
     assert "  t       mean 6," in capsys.readouterr().out
-    with pytest.raises(BadInput, match=r"has the custom head .*Head.*trust=True"):
+    with pytest.raises(BadInput, match=r"as its model.network.*trust=True"):
         load_agent("run/checkpoints/last.ckpt")
     assert load_agent("run/checkpoints/last.ckpt", trust=True).act([0.0]) in (0, 1)
 
@@ -194,8 +194,6 @@ def test_arguments_join_a_class_path_and_another_class_path_drops_them(printed):
         ("--data.info_keys a,007", "data.info_keys", ["a", "007"]),
         ("--data.info_keys a --data.info_keys+ b", "data.info_keys", ["a", "b"]),
         ("--data.info_keys [a] --data.info_keys.b mean", "data.info_keys", {"a": "last", "b": "mean"}),
-        ("--data.batch_sources a.B,c.D", "data.batch_sources", ["a.B", "c.D"]),
-        ("--data.batch_sources '[{class_path: a.B}]'", "data.batch_sources", [{"class_path": "a.B"}]),
         ("--model.schedules.sil.coef.end 1e-3", "model.schedules", {"sil": {"coef": {"end": 0.001}}}),
         ("--model.network.head Gaussian", "model.network.head", "gaussian"),
     ],
@@ -238,7 +236,7 @@ def test_a_bad_choice_is_refused_by_its_key(key, capsys):
         ("model.signals.class_path", "a.B", "model.signals needs a name for each entry"),
         ("model.schedules.entropy_cof.end", 0, "Did you mean entropy_coef?"),
         ("model.schedules.entropy_coef.end", "soon", "must be a number"),
-        ("data.info_keys.t", "median", "data.info_keys.t must be one of last, sum, mean"),
+        ("data.info_keys.t", "median", "data.info_keys.t must be one of last, mean, sum, total"),
         ("data.info_keys", "return", "data.info_keys cannot hold 'return'"),
     ],
 )

@@ -115,7 +115,7 @@ def test_two_folders_share_a_database_and_other_settings_are_refused(capsys):
     assert "data.total_steps was 64" in refusal(capsys, f"{tune} --data.total_steps 32 --output third", "tune")
     cli(f"tune {tune} --data.total_steps 32 --trials 1 --study shorter --output third")
     assert len(trials("third")) == 1
-    assert "third has the trials of another study" in refusal(capsys, f"{tune} --output third", "tune")
+    assert "third has the runs of another study" in refusal(capsys, f"{tune} --output third", "tune")
 
 
 def test_a_failed_trial_is_named_and_the_search_goes_on(capsys):

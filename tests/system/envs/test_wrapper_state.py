@@ -1,11 +1,13 @@
 """The state of wrappers, from training to a resume, an evaluation, a test and an agent."""
 
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
 import pytest
 from pettingzoo.utils import BaseParallelWrapper
 
-from lit_ppo import PPO, Evaluation, RolloutDataModule, load_agent
+from lit_ppo import PPO, BadInput, Evaluation, RolloutDataModule, load_agent
 from tests import toy_envs
 from tests.forks import on_ranks
 from tests.helpers import TINY, Spy, assert_same_run, cli, fit, make_trainer, rows, train
@@ -90,16 +92,14 @@ def test_a_vector_envs_normalisers_keep_their_statistics():
     assert envs.obs_rms.count == pytest.approx(2 * 2 * 17, abs=0.01)  # two envs, and twice a reset and 16 steps
 
 
-def test_an_agent_gets_the_state_and_whatever_lacks_it_says_so(caplog, monkeypatch):
+def test_an_agent_gets_the_state_and_whatever_lacks_it_refuses():
     wrappers = "--data.wrappers [gymnasium.wrappers.NormalizeObservation]"
     fit(f"{TINY} --data.env tests.toy_envs.Counter {wrappers} --data.total_steps 32 --run_dir run")
     load_agent(LAST, env=(env := gym.wrappers.NormalizeObservation(toy_envs.Counter())))
     seen = np.array([0, 1, 2, 3] * 5 + [0, 1])
     assert env.reset()[0] == pytest.approx(-seen.mean() / seen.std(), abs=1e-3)
-    with pytest.warns(match="NormalizeObservation.*env=env"):
+    with pytest.raises(BadInput, match=r"NormalizeObservation.*env="):
         load_agent(LAST)
-    with pytest.warns(match="as they leave the wrapper NormalizeObservation"):
-        cli(f"export --ckpt_path {LAST}")
-    monkeypatch.setattr("logging.Logger.callHandlers", lambda _, record: caplog.handler.handle(record))
-    cli(f"test --ckpt_path {LAST} --episodes 1 --data.wrappers []")
-    assert "NormalizeObservation, which this env lacks" in caplog.text
+    cli(f"export --ckpt_path {LAST}", code=2)
+    cli(f"export --ckpt_path {LAST} --wrapped")
+    assert Path("policy.onnx").exists()

@@ -9,7 +9,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from lit_ppo import PPO, load_agent
+from lit_ppo import PPO, Evaluation, load_agent
 from lit_ppo.core.padding import padder
 from lit_ppo.core.spaces import Layout
 from tests import toy_envs, toy_spaces, toy_teams
@@ -41,7 +41,11 @@ class Noisy(torch.nn.Module):
 
 def exported(network, **data):
     """With large output weights, so that actions depend on everything that the network sees."""
-    trainer = train(model := PPO(network=network, lagrangian={}, ewma={}), **SMALL | data)
+    trainer = train(
+        model := PPO(network=network, lagrangian={}, ewma={}),
+        Evaluation(episodes=0, deterministic=True),
+        **SMALL | data,
+    )
     for policy in model.policy.actor_critics.values():
         for head in policy.heads.values():
             head.output.weight.data.normal_(std=0.3)

@@ -13,11 +13,11 @@ from markdown_it import MarkdownIt
 from safetensors.torch import load_file
 
 from lit_ppo import PPO, BadInput, load_agent
-from lit_ppo.runtime.storage.checkpoints import FORMAT_VERSION, read_checkpoint
+from lit_ppo.runtime.storage.checkpoints import read_checkpoint
 from lit_ppo.runtime.storage.hub_folder import read_hub_folder, write_hub_folder
 from lit_ppo.tools.hub import Card, text_files
 from tests import toy_envs
-from tests.fixtures.make import KINDS, behaviour
+from tests.fixtures.make import CHECKPOINTS, behaviour
 from tests.helpers import ROOT, TINY, assert_equal, assert_same_run, checkpoint, cli, fit, refusal, rows, train
 
 EXPORT = "--ckpt_path run/checkpoints/last.ckpt --format hub --episodes 3 --output hub"
@@ -43,7 +43,7 @@ def test_the_folder_has_what_the_hub_reads_and_its_commands_repeat_the_score_and
     assert not any(b"private-team" in path.read_bytes() for path in Path("hub").iterdir())
 
     card = ModelCard.load("hub/README.md")
-    assert ("3 sampled episodes" in card.text, "deterministic=False" in card.text) == (not greedy, not greedy)
+    assert ("3 sampled episodes" not in card.text, load_agent("hub").policy.rules.deterministic) == (greedy, greedy)
     (result,) = card.data.eval_results
     assert (result.dataset_name, result.task_type) == ("CartPole-v1", "reinforcement-learning")
     test, again = re.findall(r"    python -m lit_ppo (.*)", card.text.replace("FOLDER", "hub"))
@@ -57,8 +57,7 @@ def test_the_folder_has_what_the_hub_reads_and_its_commands_repeat_the_score_and
     assert "exported policy" in refusal(capsys, "--ckpt_path hub")
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+@pytest.mark.parametrize(("version", "kind"), CHECKPOINTS)
 def test_an_exported_policy_of_any_format_acts_as_it_did(version, kind):
     shutil.copy(path := ROOT / f"tests/fixtures/format{version}_{kind}.ckpt", "old.ckpt")
     cli("export --ckpt_path old.ckpt --format hub --episodes 1 --output hub")
@@ -100,9 +99,7 @@ def test_a_plain_trainers_checkpoint_takes_its_env_from_an_option(capsys):
 def test_names_stay_text_in_the_model_card():
     name = "<img src=x> *a* [b](c) {d}: 'e'\n---\n```\n# f"
     old = read_checkpoint(ROOT / "tests/fixtures/format2_plain.ckpt")
-    card = ModelCard(
-        text_files(old, Card(name, f"2 episodes of {name}", [1, 2], False, [name], []))["README.md"].decode()
-    )
+    card = ModelCard(text_files(old, Card(name, f"2 episodes of {name}", [1, 2], False, [name]))["README.md"].decode())
     tokens, shown = MarkdownIt().enable("table").parse(card.text), name.replace("\n", "\\n")
     inline = [part for token in tokens for part in token.children or ()]
     assert {part.type for part in inline} == {"text", "softbreak"} and card.data.eval_results[0].dataset_name == shown

@@ -87,6 +87,6 @@ def test_with_memory_a_bootstrap_remembers_its_own_episode(memory):
     policy = make_policy(toy_envs.Counter, memory=memory)
     batch, _ = targets_of(toy_envs.vector(AutoresetMode.SAME_STEP, 1, truncate=True), policy, steps=5, lam=0)
     episode = step_of(torch.arange(4.0).view(4, 1, 1))  # its three observations, and the last
-    values = policy(episode, policy.blank_memory(1))[1].flatten()
+    values = policy(episode, policy.blank_memory(1)).value.flatten()
     one_step = torch.tensor([1.0, 2, 3]) + 0.5 * values[1:]
     torch.testing.assert_close(batch.target[:, 0], one_step[[0, 1, 2, 0, 1]])

@@ -1,6 +1,7 @@
 import pytest
 from gymnasium.vector import AutoresetMode
 
+from lit_ppo.core.rules import Rules
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.rollout.evaluation import score_episodes
 from lit_ppo.rollout.evaluation_envs import envs_needed
@@ -11,7 +12,7 @@ from tests.helpers import make_policy
 def returns(env, envs, kwargs=None, seed=0, deterministic=True):
     policy, seeds = make_policy(toy_envs.Sign), range(100 * seed, 100 * seed + 10)
     made = EnvMaker(env, kwargs or {}).vector(envs_needed(len(seeds), envs, ranks=1))
-    scores = score_episodes(policy, made, seeds, deterministic, max_steps=1000)
+    scores = score_episodes(policy, made, seeds, Rules(deterministic, max_steps=1000))
     return [score.stats["return"] for score in scores]
 
 

@@ -27,7 +27,7 @@ def test_text_and_the_line_of_an_error_are_read_in_each_encoding(encoding):
 
 
 def test_presets_are_found_by_name_unless_a_file_has_it():
-    assert find_config("overlays/ddp") == find_config("configs/overlays/ddp.yaml") == ROOT / "configs/overlays/ddp.yaml"
+    assert find_config("overlays/ddp") == ROOT / "configs/overlays/ddp.yaml"
     Path("cartpole").touch()
     assert find_config("cartpole") == Path("cartpole")
 

@@ -1,7 +1,12 @@
+import array
+import itertools
+import queue
 import random
+import re
 import threading
 from collections import defaultdict, deque, namedtuple
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,6 +21,16 @@ from lit_ppo.core.plugins import build_plugin
 class RunningMean:
     def __init__(self):
         self.mean, self.count = np.zeros(2), 0
+
+
+@dataclass(slots=True)
+class Slotted:
+    count: int = 0
+
+
+@dataclass(slots=True, frozen=True)
+class Frozen:
+    count: int
 
 
 class Stateful(Schedule):
@@ -75,8 +90,10 @@ class Holder(Schedule):
 def resume(make, change):
     """Return a plug-in that `change` has changed, and a new one that has loaded its state."""
     original, resumed = (build_plugin("key", Holder, Schedule, make) for _ in range(2))
+    (state := PluginState(original, torch.device("cpu"))).start()
     change(original)
-    torch.save(PluginState(original, torch.device("cpu")).state_dict(), "state")
+    torch.save(state.state_dict(), "state")
+    assert state.problems == []
     PluginState(resumed, torch.device("cpu")).load_state_dict(torch.load("state", weights_only=True))
     return original, resumed
 
@@ -113,6 +130,12 @@ def count_nested(plugin):
         (list, lambda own: (own.held or own.held.append(np.random.default_rng()) or own.held)[0].random()),
         (lambda: None, made_on_first_use(RunningMean, "count")),
         (lambda: None, made_on_first_use(Table, "values")),
+        (Slotted, lambda own: count_in(own.held, "count")),
+        (lambda: None, made_on_first_use(Slotted, "count")),
+        (list, lambda own: own.held.append(Frozen(len(own.held))) or sum(item.count for item in own.held)),
+        (lambda: {"lock": threading.Lock(), "n": Slotted()}, lambda own: count_in(own.held["n"], "count")),
+        (lambda: [re.compile("a"), Slotted()], lambda own: count_in(own.held[1], "count") + len(own.held[0].pattern)),
+        (queue.Queue, lambda own: own.held.put(1) or own.held.qsize()),
     ],
 )
 def test_objects_survive_inside_containers_and_if_they_were_made_later(make, use, caplog):
@@ -120,7 +143,22 @@ def test_objects_survive_inside_containers_and_if_they_were_made_later(make, use
     assert use(resumed) == use(original) and not caplog.text
 
 
-@pytest.mark.parametrize("value", [threading.Lock(), [lambda: 0], threading.local(), pytest.ExitCode.OK])
-def test_a_resume_names_an_attribute_that_it_cannot_restore(value, caplog):
-    _, resumed = resume(lambda: None, lambda plugin: setattr(plugin, "held", value))
-    assert resumed.held is None and "Holder.held is not restored" in caplog.text
+@pytest.mark.parametrize(
+    ("make", "change", "obstacle"),
+    [
+        (lambda: None, lambda own: setattr(own, "held", [lambda: 0]), "function"),
+        (lambda: len, lambda own: setattr(own, "held", max), "builtin_function_or_method"),
+        (lambda: None, lambda own: setattr(own, "held", pytest.ExitCode.OK), "ExitCode"),
+        (lambda: partial(max, 1), lambda own: setattr(own, "held", partial(max, 2)), "partial"),
+        (itertools.count, lambda own: next(own.held), "count"),
+        (lambda: (own for own in "abc"), lambda own: next(own.held), "generator"),
+        (lambda: array.array("i"), lambda own: own.held.append(1), "array"),
+        (bytearray, lambda own: own.held.append(1), "bytearray"),
+        (list, lambda own: own.held.append(own.held), "list"),
+    ],
+)
+def test_a_save_names_an_attribute_that_a_resume_could_not_restore(make, change, obstacle):
+    (state := PluginState(plugin := build_plugin("key", Holder, Schedule, make), torch.device("cpu"))).start()
+    change(plugin)
+    state.state_dict()
+    assert state.problems == [f"Holder.held could not be resumed, since a checkpoint cannot rebuild its {obstacle}."]

@@ -1,5 +1,3 @@
-import threading
-
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -65,8 +63,8 @@ def test_what_outlasts_an_episode_is_frozen_and_what_a_reset_clears_goes_on(step
 
 def test_a_state_that_cannot_be_saved_is_named():
     env = Tally(toy_envs.Counter())
-    env.t = threading.Lock()
-    with pytest.raises(BadInput, match="state_dict of Tally holds a lock"):
+    env.t = iter(range(3))
+    with pytest.raises(BadInput, match=r"state_dict of Tally.*range_iterator"):
         StatefulWrappers(env).save()
 
 

@@ -49,7 +49,8 @@ def test_critic_keys_reach_the_critic_and_not_the_actor(network):
     step = step_of(torch.zeros(3, 1))._replace(
         obs={name: torch.rand(3, 1).requires_grad_() for name in ("seen", "secret")}
     )
-    distribution, value, _ = policy(step, policy.blank_memory(3))
+    output = policy(step, policy.blank_memory(3))
+    distribution, value = output.distribution, output.value
     for output, expected in [(distribution.entropy(), [True, False]), (value, [True, True])]:
         gradients = torch.autograd.grad(output.sum(), list(step.obs.values()), allow_unused=True, retain_graph=True)
         assert [gradient is not None for gradient in gradients] == expected

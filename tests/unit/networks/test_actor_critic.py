@@ -19,7 +19,7 @@ def test_layers_start_orthogonal_with_ppos_gains():
 @pytest.mark.parametrize("shared", [False, True])
 def test_the_value_reaches_the_actors_layers_only_if_they_are_shared(shared):
     policy = make_policy(toy_envs.Sign, shared=shared)
-    policy(step_of([[1.0]]), None)[1].sum().backward()
+    policy(step_of([[1.0]]), None).value.sum().backward()
     assert (policy.actor.layers[0].weight.grad is not None) == shared
 
 

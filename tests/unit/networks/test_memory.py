@@ -37,7 +37,8 @@ def test_of_two_episodes_in_a_chunk_the_second_ignores_the_first(cell):
     def outputs():
         step = step_of(obs)
         step.first[3] = True
-        distribution, value, _ = policy(step, torch.randn(1, *policy.memory_shape))
+        output = policy(step, torch.randn(1, *policy.memory_shape))
+        distribution, value = output.distribution, output.value
         return torch.cat([distribution.parts["action"].logits, value[..., None]], -1)
 
     before = outputs()

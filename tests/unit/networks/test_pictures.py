@@ -39,7 +39,7 @@ def test_both_layouts_of_a_picture_give_the_same_outputs(side):
         policy = policy_for(obs.shape[1:])
         policy.inputs.observe({"obs": obs}, active)
         policy.inputs.refresh()
-        values.append(policy(Step({"obs": obs}, active, active), None)[1])
+        values.append(policy(Step({"obs": obs}, active, active), None).value)
     torch.testing.assert_close(*values, atol=1e-4, rtol=0)
 
 

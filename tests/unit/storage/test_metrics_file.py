@@ -55,3 +55,27 @@ def test_an_edited_row_is_refused_by_its_line(line):
     Path("metrics.csv").write_text(f"env_steps,a\n10,1\n{line}\n")
     with pytest.raises(BadInput, match="on line 3"):
         MetricsFile(Path("metrics.csv")).rows()
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "env_steps,a\r10,1.5\r20,2\r",
+        "\ufeffenv_steps,a\r\n10,1.5\r\n20,2\r\n\r\n,\r\n",
+        '"env_steps","a"\n"10","1.5"\n"20","2"',
+        "env_steps;a\n10;1,5\n20;2\n",
+        "a\tenv_steps\n1.5\t10\n2\t20\n",
+        "env_steps, a,\n20, 2,\n10.0, 1.5,\n",
+    ],
+)
+def test_a_file_that_was_saved_again_is_read_whole(content):
+    Path("metrics.csv").write_bytes(content.encode())
+    file = MetricsFile(Path("metrics.csv"))
+    assert file.rows(ended_at=20) == [{"env_steps": "10", "a": "1.5"}, {"env_steps": "20", "a": "2"}]
+    assert file.was_saved_again()
+
+
+def test_a_last_row_with_no_line_end_counts_only_if_the_run_ended_there():
+    Path("metrics.csv").write_text("env_steps,a\n10,1\n20,2")
+    file = MetricsFile(Path("metrics.csv"))
+    assert [len(file.rows(ended_at=step)) for step in (None, 10, 20)] == [1, 1, 2] and not file.was_saved_again()

@@ -10,7 +10,9 @@ from lit_ppo.multiagent.agent import Agents
 class Players(Agents):
     """Acts for the player whose turn it is. Each player's memory is kept between its turns, until `reset`."""
 
-    def act(self, observation: Any, info: Any = None, deterministic: bool = True, state: Any = None) -> dict[Any, Any]:
+    def act(
+        self, observation: Any, info: Any = None, deterministic: bool | None = None, state: Any = None
+    ) -> dict[Any, Any]:
         """Map `{player: observation}` and `{player: info}` to `{player: action}`."""
         if info and KEY in info and not isinstance(info[KEY], Mapping):
             info = dict.fromkeys(observation, info)  # the mover's own info, or its `action_masks()`

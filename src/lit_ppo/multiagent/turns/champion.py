@@ -1,17 +1,14 @@
 """Choosing the best policy of a run by playing each against the best before it."""
 
-import math
-from statistics import fmean, pstdev
+from statistics import fmean
 from typing import Any
 
 from gymnasium.vector import VectorEnv
 
 from lit_ppo.multiagent.turns.copies import frozen_copy, save_policy
-from lit_ppo.multiagent.turns.match import against
+from lit_ppo.multiagent.turns.match import player_for
 from lit_ppo.networks.policy import Policy
-from lit_ppo.rollout.evaluation import score_episodes
-
-STANDARD_ERRORS = 2.0
+from lit_ppo.rollout.evaluation import is_clearly_negative, score_episodes
 
 
 class Champion:
@@ -25,14 +22,15 @@ class Champion:
         self.saved: dict[str, Any] | None = None
         self.has_changed = False  # whether the last challenger took over
 
-    def challenge(self, policy: Policy, envs: VectorEnv, seeds: range, max_steps: int | None) -> float:
+    def challenge(self, policy: Policy, envs: VectorEnv, seeds: range) -> float:
         """Play the best policy so far, and return the mean margin over it. Both sample, so that the games differ."""
         margins = [0.0]
         if self.saved is not None:
             opponent = frozen_copy(policy, self.saved)
-            scores = score_episodes(policy, envs, seeds, False, max_steps, player=against(opponent, policy))
+            opponent.rules = rules = policy.rules.but(deterministic=False)
+            scores = score_episodes(policy, envs, seeds, rules, player=player_for(policy.spec, rules, opponent))
             margins = [score.stats["margin"] for score in scores]
-        self.has_changed = fmean(margins) >= -STANDARD_ERRORS * pstdev(margins) / math.sqrt(len(margins))
+        self.has_changed = not is_clearly_negative(margins)
         if self.has_changed:
             self.saved = save_policy(policy)
         return fmean(margins)

@@ -4,16 +4,18 @@ from collections.abc import Callable
 from copy import deepcopy
 from functools import partial
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from lit_ppo.core.rules import Rules
 from lit_ppo.core.spaces import Layout, choices_of
 from lit_ppo.core.trees import as_tensors, rows_where
 from lit_ppo.core.types import Step, Tensors
-from lit_ppo.multiagent.joint import RETURNS, REWARD, TURN, agent_specs
+from lit_ppo.multiagent.joint import TURN, agent_specs
+from lit_ppo.multiagent.rivals import TeamPlayer
 from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.actor import Actor
 from lit_ppo.rollout.episodes import Episode
@@ -26,11 +28,11 @@ def has_rivals(spec: Any) -> bool:
     return spec.is_turn_based and len(spec.agents) > 1
 
 
-def against(opponent: Literal["random", "self"] | Policy, policy: Policy) -> MakePlayer:
-    """Return the `Player` class for `policy`'s evaluation. Only a turn-based game has an opponent."""
-    if opponent == "self" or not has_rivals(policy.spec):
-        return Player
-    return partial(Match, opponent=opponent if isinstance(opponent, Policy) else None)
+def player_for(spec: Any, rules: Rules, opponent: Policy | None = None) -> MakePlayer:
+    """Return how an evaluation's episodes are played. An `opponent` takes the place of that of the rules."""
+    if has_rivals(spec) and (opponent is not None or rules.opponent == "random"):
+        return partial(Match, opponent=opponent)
+    return Player if rules.team is None else TeamPlayer
 
 
 def check_same_game(spec: Any, other: Any) -> None:
@@ -43,28 +45,32 @@ def check_same_game(spec: Any, other: Any) -> None:
         raise BadInput(f"--opponent's {player} has {theirs[player]}, but in this game it has {ours[player]}.")
 
 
-class Match(Player):
+class Match(TeamPlayer):
     """Lets the policy move for one player (its seat), chosen by the game's seed, and the opponent for the others.
 
     Args:
-        opponent: A policy, or None for a random player. `deterministic` applies to it too.
+        opponent: A policy, which acts by its own rules, or None for a random player.
     """
 
-    def __init__(self, policy: Policy, seeds: range, deterministic: bool, opponent: Policy | None) -> None:
-        super().__init__(policy, seeds, deterministic)
+    def __init__(self, policy: Policy, seeds: range, rules: Rules, opponent: Policy | None) -> None:
+        super().__init__(policy, seeds, rules)
         self.players, self.first_seed = list(policy.spec.agents), seeds.start
         self.opponent: Callable = RandomPlayer(policy, seeds.start)
         if opponent is not None:
-            self.opponent = Actor(opponent, None if deterministic else generator(seeds.start, Stream.OPPONENT))
+            noise = None if opponent.rules.deterministic else generator(seeds.start, Stream.OPPONENT)
+            self.opponent = Actor(opponent, noise)
         self._blank_memory = (lambda _: None) if opponent is None else opponent.blank_memory
-        self._returns: Tensor | None = None  # [B, players] so far, for a game that is cut
+        self._seats: Tensor | None = None
+
+    def seat(self, game: int) -> int:
+        places = self.places()
+        return places[(self.first_seed + game) % len(places)]
 
     def __call__(self, step: Step, memory: Tensor | None) -> Any:
-        if self._returns is None:
-            games = torch.arange(len(step.first), device=step.first.device)
-            self._seats, self._memory = (self.first_seed + games) % len(self.players), self._blank_memory(len(games))
-            self._returns = torch.zeros_like(step.obs[REWARD])
-        self._returns += step.obs[REWARD]
+        if self._seats is None:
+            games = range(len(step.first))
+            self._seats = torch.tensor([self.seat(game) for game in games], device=step.first.device)
+            self._memory = self._blank_memory(len(games))
         action, memory, extras = super().__call__(step, memory)
         theirs, self._memory, _ = self.opponent(step, self._memory)
         is_ours = step.obs[TURN] == self._seats
@@ -72,11 +78,7 @@ class Match(Player):
 
     def stats(self, episode: Episode, cut_at: Step | None) -> dict[str, float]:
         """Score the policy's seat. It wins with a return above all others, and draws if it ties the best of them."""
-        if cut_at is None or self._returns is None:
-            returns = [episode.info[RETURNS][player] for player in self.players]
-        else:
-            returns = (self._returns + cut_at.obs[REWARD])[episode.env].tolist()
-        seat = (self.first_seed + episode.env) % len(self.players)
+        returns, seat = self.returns(episode, cut_at), self.seat(episode.env)
         ours = returns.pop(seat)
         best = max(returns)
         own = {"return": ours, "wins": float(ours > best), "draws": float(ours == best), "losses": float(ours < best)}

@@ -20,7 +20,7 @@ class OpenSpielEnv(AECEnv):
     the game has no such tensor, it sees the game's observation tensor.
     """
 
-    metadata = {"name": "openspiel", "render_modes": ["ansi"]}  # noqa: RUF012 (as PettingZoo has it)
+    metadata: dict[str, Any] = {"name": "openspiel", "render_modes": ["ansi"]}  # noqa: RUF012 (as PettingZoo has it)
 
     def __init__(self, name: str, /, render_mode: str = "ansi", **parameters: Any) -> None:
         super().__init__()
@@ -31,6 +31,7 @@ class OpenSpielEnv(AECEnv):
         if not (kind.provides_information_state_tensor or kind.provides_observation_tensor):
             raise BadInput(f"OpenSpiel has no tensor of what the players of {name} see.")
         is_hidden = kind.information == Kind.Information.IMPERFECT_INFORMATION
+        self.metadata = self.metadata | {"perfect_information": not is_hidden}
         self._recalls = kind.provides_information_state_tensor and (is_hidden or not kind.provides_observation_tensor)
         shape = game.information_state_tensor_shape() if self._recalls else game.observation_tensor_shape()
         self._observations, self._actions = Box(-np.inf, np.inf, tuple(shape)), Discrete(game.num_distinct_actions())

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,9 @@ from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
-from lit_ppo.algorithms.losses import within_limit
-from lit_ppo.rollout.evaluation import MAX_STEPS
+from lit_ppo.core.rules import Rules
+from lit_ppo.multiagent.rivals import how_to_name_a_team
+from lit_ppo.runtime.callbacks.best import Standing, challenge
 from lit_ppo.runtime.callbacks.evaluation import evaluation_of
 from lit_ppo.runtime.lifecycle import close_epoch
 from lit_ppo.runtime.storage.checkpoints import load_file, read_checkpoint, write_checkpoint
@@ -21,6 +23,7 @@ from lit_ppo.runtime.storage.run_folder import RunFolder
 from lit_ppo.support.distributed import gather
 from lit_ppo.support.errors import BadInput, number
 from lit_ppo.support.serialization import differs
+from lit_ppo.support.sharing import without_credentials
 
 log = logging.getLogger(__name__)
 
@@ -56,34 +59,31 @@ class RunCheckpoint(Checkpoint):
     As a `Checkpoint` it runs after all other callbacks, so the epoch's row is complete.
     """
 
-    def __init__(self, config: CheckpointConfig, folder: RunFolder, run: dict[str, Any]) -> None:
+    def __init__(self, config: CheckpointConfig, folder: RunFolder, run: Callable[[], dict[str, Any]]) -> None:
         self.config, self.folder, self.run = config, folder, run
-        self.best: dict[str, Any] | None = None  # the return of best.ckpt's evaluation, and any totals with a limit
+        self.best: Standing | None = None  # of best.ckpt
         self._on_disk: set[Path] = set()  # the checkpoints that should be there
+        self._has_asked_for_a_team = False
 
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._saved_at = time.monotonic()
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._saved_at, self._rules = time.monotonic(), pl_module.policy.rules
         self._on_disk = set(filter(Path.exists, (self.folder.last, self.folder.best)))
         if trainer.is_global_zero and self.folder.best.exists():
-            self.best = self._saved_best_score()
+            try:
+                self.best = self._saved_standing()
+            except BadInput as error:
+                self._retire_best(f"{error} The next evaluation replaces it.")
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         close_epoch(trainer)
         lost = self._find_deleted() if trainer.is_global_zero else set()
-        data, limits = trainer.datamodule, pl_module.signals.limits
-        score = {name: pl_module.epoch_log.row.get(f"eval/{name}") for name in ("return", *limits)}
-        evaluation = evaluation_of(trainer)
-        if evaluation is not None and evaluation.is_provisional:
-            score["is_provisional"] = True  # it ranks below any evaluation of whole episodes
-        if evaluation is not None and evaluation.champion.has_changed:
-            score["champion_since"] = data.history.env_steps
-        is_best = score["return"] is not None
-        if is_best and self.best:
-            is_best = _ranking(score, limits) >= _ranking(self.best, limits)
+        data = trainer.datamodule
+        standing = self._new_best(trainer, pl_module) if trainer.is_global_zero else None
+        is_best = standing is not None
         is_due = self.folder.last in lost or time.monotonic() - self._saved_at >= self.config.every_seconds
         is_best, is_due = gather((is_best, is_due))[0]  # rank 0's clock and disk decide for all
         if is_best:
-            self.best = score
+            self.best = standing
             data.saves_all = False
             self._save(trainer, self.folder.best)
             data.saves_all = True
@@ -94,10 +94,39 @@ class RunCheckpoint(Checkpoint):
             self._saved_at = time.monotonic()
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        checkpoint["run"] = self.run
+        checkpoint["run"] = self.run()
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self.best}
+
+    def _new_best(self, trainer: Any, model: Any) -> Standing | None:
+        data, row, evaluation = trainer.datamodule, model.epoch_log.row, evaluation_of(trainer)
+        if model.policy.rules != self._rules:
+            self._rules = model.policy.rules
+            self._retire_best("")
+        if data.history.rivalry and self._rules.team is None:
+            if not self._has_asked_for_a_team:
+                self._has_asked_for_a_team = True
+                self._retire_best(f"The agents are rivals, so there is no best.ckpt. {how_to_name_a_team(data.spec)}")
+            return None
+        if evaluation is None or row.get("eval/return") is None:
+            return None
+        standing: Standing = {"return": row["eval/return"], "peak": list(evaluation.returns)}
+        for key in model.signals.limits:
+            standing[key] = row.get(f"eval/{key}") or 0.0
+            if not (self._rules.deterministic or evaluation.has_own_envs):
+                # Training's episodes are of the same kind, and more, so a few lucky ones cannot pass for the limit.
+                standing[key] = max(standing[key], row.get(f"episode/{key}") or 0.0)
+        if evaluation.champion.has_changed:
+            standing["champion_since"] = data.history.env_steps
+        return challenge(standing, self.best, model.signals.limits)
+
+    def _retire_best(self, reason: str) -> None:
+        if reason:
+            log.warning(reason)
+        self.folder.retire([self.folder.best])
+        self._on_disk.discard(self.folder.best)
+        self.best = None
 
     def _save(self, trainer: Trainer, path: Path) -> None:
         trainer.save_checkpoint(path, weights_only=False)
@@ -113,32 +142,18 @@ class RunCheckpoint(Checkpoint):
             self.best = None
         return lost
 
-    def _saved_best_score(self) -> dict[str, Any] | None:
-        """Read the score from `best.ckpt`, which can be newer than the checkpoint that this run resumes from."""
-        try:
-            with reading(self.folder.best):
-                best = read_checkpoint(self.folder.best)
-                if "run" not in best or differs(_task(best["run"]["config"]), _task(self.run["config"])):
-                    raise BadInput(f"{self.folder.best} was scored on another task.")
-                return best["callbacks"][self.state_key]["best"]
-        except BadInput as error:
-            log.warning(f"{error} The next evaluation replaces it.")
-            return None
+    def _saved_standing(self) -> Standing | None:
+        """Read it from `best.ckpt`, which can be newer than the checkpoint that this run resumes from."""
+        with reading(self.folder.best):
+            best = read_checkpoint(self.folder.best)
+            if "run" not in best or differs(_task(best["run"]["config"]), _task(self.run()["config"])):
+                raise BadInput(f"{self.folder.best} was scored on another task.")
+            if Rules(**best["policy"]["rules"]).but(default_horizon=self._rules.default_horizon) != self._rules:
+                raise BadInput(f"{self.folder.best} was scored by other rules.")
+            return best["callbacks"][self.state_key]["best"]
 
 
-def _ranking(score: dict[str, Any], limits: dict[str, float]) -> tuple[float, ...]:
-    """Return a sort key. Policies within every cost limit rank first, by return, and the others by their excess.
-
-    In a turn-based game the return against a random player soon saturates, so the last policy to beat the best wins.
-    """
-    totals = ((score.get(key) or 0.0, limit) for key, limit in limits.items())
-    excess = sum(total - limit for total, limit in totals if not within_limit(total, limit))
-    return "is_provisional" not in score, -excess, score.get("champion_since", 0), score["return"]
-
-
-def _task(config: dict[str, Any]) -> tuple:
-    """Return the settings that decide what an evaluation's return means."""
-    data, evaluation = config["data"], config["evaluation"]
-    max_steps = evaluation["max_steps"] or MAX_STEPS  # which was once the default
-    env = [own.get(key) for own in (data, evaluation) for key in ("env", "env_kwargs", "wrappers")]
-    return *env, evaluation["deterministic"], max_steps, evaluation.get("opponent", "random")
+def _task(config: dict[str, Any]) -> list[Any]:
+    """Return the settings of the env that is evaluated on."""
+    sections = (config["data"], config["evaluation"])
+    return without_credentials([own.get(key) for own in sections for key in ("env", "env_kwargs", "wrappers")])

@@ -1,7 +1,7 @@
 """Scoring the policy on separate envs."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Literal, get_args
 
@@ -9,15 +9,16 @@ from gymnasium.vector import VectorEnv
 from pytorch_lightning import Callback
 from pytorch_lightning.utilities.seed import isolate_rng
 
+from lit_ppo.core.rules import Rules
 from lit_ppo.core.types import Row
 from lit_ppo.envs.infos import ALWAYS
 from lit_ppo.envs.layers import time_limit
 from lit_ppo.envs.make import MAX_ENVS, EnvMaker
+from lit_ppo.multiagent.rivals import ZERO_SUM, check_team
 from lit_ppo.multiagent.turns.champion import Champion
-from lit_ppo.multiagent.turns.match import against
-from lit_ppo.networks.policy import Policy
+from lit_ppo.multiagent.turns.match import has_rivals, player_for
 from lit_ppo.rollout.episodes import mean_stats, sum_stats
-from lit_ppo.rollout.evaluation import MIN_STEPS, MakePlayer, Player, Score, score_episodes
+from lit_ppo.rollout.evaluation import Score, score_episodes
 from lit_ppo.rollout.evaluation_envs import CannotEvaluate, can_be_lent, envs_needed
 from lit_ppo.runtime.building import env_check
 from lit_ppo.runtime.checks import rank_zero_warning
@@ -26,6 +27,7 @@ from lit_ppo.support.errors import BadInput, choice, count, count_or_none
 from lit_ppo.support.seeding import seed_globals
 
 Opponent = Literal["random", "self"]
+ENDLESS_STEPS = 1000  # say so if no episode has ended in this many steps of each env
 
 
 class Evaluation(Callback):
@@ -34,9 +36,10 @@ class Evaluation(Callback):
     Args:
         every_steps: The env steps between evaluations, by default a tenth of the run. There is always one at the end.
         episodes: The number of episodes in an evaluation. 0 turns evaluation off.
-        deterministic: Take the likeliest action rather than a sampled one.
-        max_steps: Cut an episode after this many steps. The default is the largest of the env's time limit, five times
-            the longest recent training episode, and 1,000, but at most 100,000.
+        deterministic: Take the likeliest action rather than a sampled one. By default it is true, except where only the
+            sampled policy is right: under a cost limit, and in a game that may hide information from a player.
+        max_steps: Cut an episode after this many steps. The default is 10,000, or the env's time limit if that is
+            longer, but at most 100,000.
         video: Record an episode at each evaluation, in the run's videos/ and in W&B. It needs the video extra.
         env: The env to evaluate on, if it is not `data.env`. It needs the same spaces.
         env_kwargs: Arguments that are merged into `data.env_kwargs`. If `env` is another env, they replace those.
@@ -44,10 +47,11 @@ class Evaluation(Callback):
         num_envs: The number of envs in each process. By default it is as many as needed, up to `data.num_envs`.
         opponent: Who controls the other players in a turn-based game. `random` picks random legal moves. `self` is
             the policy itself, which suits a cooperative game.
+        team: The team whose return is the score, or `all` for the sum. Rivals have no best.ckpt until it is set.
     """
 
     is_monitored = False  # whether a callback monitors an `eval/` metric, and would raise before it is first logged
-    is_provisional = False  # whether the last evaluation cut episodes before any training episode had ended
+    returns: Sequence[float] = ()  # of the last evaluation's episodes
     has_borrowed = False  # whether the last evaluation was played in the training envs
     _waits_until = 0  # periodic evaluations are skipped until this many env steps
 
@@ -55,7 +59,7 @@ class Evaluation(Callback):
         self,
         every_steps: int | None = None,
         episodes: int = 10,
-        deterministic: bool = True,
+        deterministic: bool | None = None,
         max_steps: int | None = None,
         video: bool = False,
         env: str | Callable[..., Any] | None = None,
@@ -63,6 +67,7 @@ class Evaluation(Callback):
         wrappers: list[str | dict | Callable[..., Any]] | None = None,
         num_envs: int | None = None,
         opponent: Opponent = "random",
+        team: str | None = None,
     ) -> None:
         self.every_steps = count_or_none("evaluation.every_steps", every_steps)
         self.episodes = count("evaluation.episodes", episodes, low=0, high=1_000_000)
@@ -73,6 +78,7 @@ class Evaluation(Callback):
         self.num_envs = None if num_envs is None else count("evaluation.num_envs", num_envs, high=MAX_ENVS)
         self.has_own_envs = any(own is not None for own in (env, env_kwargs, wrappers, num_envs))
         self.opponent = choice("evaluation.opponent", opponent, get_args(Opponent))
+        self.team = team
         self.champion = Champion()
         self._said: set[str] = set()
         if video and not episodes:
@@ -87,7 +93,7 @@ class Evaluation(Callback):
 
     def maker(self, training: EnvMaker) -> EnvMaker:
         """Return the maker of the training envs, changed where this evaluation differs."""
-        maker = replace(training, kwargs=training.kwargs | (self.env_kwargs or {}))
+        maker = replace(training, kwargs=training.kwargs | (self.env_kwargs or {}), has_raw_rewards=True)
         if self.env not in (None, training.env):
             kwargs = training.kwargs if self.env_kwargs is None else self.env_kwargs
             maker = replace(maker, env=self.env, kwargs=kwargs, is_lenient=True)
@@ -97,6 +103,7 @@ class Evaluation(Callback):
 
     def check(self, model: Any, data: Any, ranks: int) -> None:
         """Make any envs that have settings of their own, so that bad ones are refused before training."""
+        check_team(model.policy.spec, self.team)
         if self.episodes and self.has_own_envs and data.evaluation_envs.envs is None:
             try:
                 with isolate_rng():
@@ -112,9 +119,15 @@ class Evaluation(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._waits_until, self.champion.saved = state_dict.get("waits_until", 0), state_dict.get("champion")
 
-    def player(self, policy: Policy) -> MakePlayer:
-        """Return how the policy plays: against the opponent in a turn-based game, and otherwise alone."""
-        return against(self.opponent, policy)
+    def rules(self, model: Any, data: Any) -> Rules:
+        """Return how the policy that is being trained acts and is scored."""
+        rules = Rules(not _must_sample(model, data), default_horizon=model.policy.rules.default_horizon)
+        return self.changed(rules)
+
+    def changed(self, rules: Rules) -> Rules:
+        return rules.but(
+            deterministic=self.deterministic, max_steps=self.max_steps, opponent=self.opponent, team=self.team
+        )
 
     def row(self, trainer: Any, model: Any, steps_before: int | None) -> Row:
         """Evaluate if an evaluation is due in the epoch that began at `steps_before`. None forces one."""
@@ -134,43 +147,42 @@ class Evaluation(Callback):
             envs, self.has_borrowed = data.open_envs(), True
             if not self._may_borrow(model, data, problem, is_last=steps_before is None or data.progress >= 1):
                 return {}
-        means, scores = self.play(model, data, envs, data.val_dataloader()[0], "eval")
-        self.champion.has_changed = False
+        rules, first_seed = model.policy.rules, data.val_dataloader()[0]
+        means, scores = self.play(model, data, envs, rules, first_seed, "eval")
+        self.returns, self.champion.has_changed = [score.stats["return"] for score in scores], False
         # If all players always tie, as in a cooperative game, a match against the best policy would decide nothing.
-        if self.player(model.policy) is not Player and any(score.stats["margin"] for score in scores):
-            seeds = range(first := data.val_dataloader()[0], first + self.episodes)
-            means["eval/margin_over_best"] = self.champion.challenge(model.policy, envs, seeds, self.max_steps)
+        if any(score.stats.get("margin") for score in scores if has_rivals(model.policy.spec)):
+            seeds = range(first_seed, first_seed + self.episodes)
+            means["eval/margin_over_best"] = self.champion.challenge(model.policy, envs, seeds)
         if self.has_borrowed:  # in case the Trainer goes on
             data.collector.drop_unfinished()
             data.collector.start_episodes()
         # Endless episodes could take most of the run's time, so train for as many steps before evaluating again.
         cut_steps = 0 if self.max_steps else int(sum(score.stats["length"] for score in scores if not score.ended))
         self._waits_until = cut_steps and steps + cut_steps
-        self.is_provisional = bool(cut_steps) and not data.history.episodes
         return {**means}
 
     def play(
-        self, model: Any, data: Any, envs: VectorEnv, first_seed: int, prefix: str
+        self, model: Any, data: Any, envs: VectorEnv, rules: Rules, first_seed: int, prefix: str
     ) -> tuple[dict[str, float], list[Score]]:
         """Return the means to log, and each episode's score."""
-        seeds, rules = range(first_seed, first_seed + self.episodes), (self.deterministic, self.max_steps)
-        player = self.player(model.policy)
-        scores = score_episodes(model.policy, envs, seeds, *rules, data.env_maker.info_keys, player=player)
-        if cut := [score.stats["length"] for score in scores if not score.ended]:
-            which = f"{len(cut)} of {self.episodes} evaluation episodes"
-            if self.max_steps:
-                text = f"{which} were cut at evaluation.max_steps = {self.max_steps}; their return so far counts."
-                rank_zero_warning(text)
-            else:
-                self._say_once(
-                    "cut",
-                    f"{which} did not end, and were cut at {max(cut):,} steps; their return so far counts. If the "
-                    "task should end, give it a time limit. evaluation.max_steps sets where they are cut.",
-                )
-        if player is not Player:
-            scores = self._checked_match(model, envs, seeds, scores, data.env_maker.info_keys)
+        policy, seeds = model.policy, range(first_seed, first_seed + self.episodes)
+        scores = score_episodes(
+            policy, envs, seeds, rules, data.env_maker.info_keys, player=player_for(policy.spec, rules)
+        )
+        if cut := [int(score.stats["length"]) for score in scores if not score.ended]:
+            if not rules.max_steps:
+                _check_horizon(max(cut), data)
+            self._say_once(
+                "cut",
+                f"{len(cut)} of {self.episodes} evaluation episodes were cut at {max(cut):,} steps; their return so "
+                "far counts. evaluation.max_steps sets where they are cut.",
+            )
+        if has_rivals(policy.spec) and rules.opponent == "random":
+            scores = self._checked_match(model, envs, seeds, rules, scores, data.env_maker.info_keys)
         left_out = {"length", *ALWAYS} - model.signals.limits.keys()
         means = mean_stats(sum_stats(score.stats for score in scores))
+        means |= {"cut": len(cut) / len(scores)} if cut else {}
         return {f"{prefix}/{name}": mean for name, mean in means.items() if name not in left_out}, scores
 
     def envs_for_trainer(self, model: Any, data: Any) -> VectorEnv:
@@ -182,14 +194,16 @@ class Evaluation(Callback):
         data.close_envs()  # some envs can exist only once
         return data.evaluation_envs.open(self.maker(data.env_maker), model.policy, self._size(data, world_size()))
 
-    def _checked_match(self, model: Any, envs: VectorEnv, seeds: range, scores: list[Score], keys: dict) -> list[Score]:
+    def _checked_match(
+        self, model: Any, envs: VectorEnv, seeds: range, rules: Rules, scores: list[Score], keys: dict
+    ) -> list[Score]:
         """Point out a cooperative game. Measure a limited cost with the policy in all seats, as training does."""
         if any(score.stats["return"] for score in scores) and not any(score.stats["margin"] for score in scores):
             text = "All players got the same return. If the game is cooperative, set evaluation.opponent to self."
             self._say_once("cooperative", text)
         if not (limits := model.signals.limits):
             return scores
-        alone = score_episodes(model.policy, envs, seeds, self.deterministic, self.max_steps, keys)
+        alone = score_episodes(model.policy, envs, seeds, rules, keys)
         costs = [{key: own.stats[key] for key in limits} for own in alone]
         return [score._replace(stats=score.stats | cost) for score, cost in zip(scores, costs, strict=True)]
 
@@ -215,12 +229,11 @@ class Evaluation(Callback):
     def _warn_if_endless(self, data: Any) -> None:
         """Warn if no episode ends. This does not wait for the first evaluation, which may be hours away."""
         steps = data.collector.roller.vector_steps
-        if steps >= MIN_STEPS and not (self._said or data.history.episodes or time_limit(data.open_envs())):
+        if steps >= ENDLESS_STEPS and not (self._said or data.history.episodes or time_limit(data.open_envs())):
             self._say_once(
                 "endless",
                 f"No episode has ended in {steps:,} steps of each env, and no time limit was found. If the task should "
-                "end, give it one. Evaluation cuts episodes at evaluation.max_steps, or else at "
-                f"{MIN_STEPS:,} steps.",
+                f"end, give it one. Evaluation cuts episodes at {data.collector.policy.rules.horizon(None):,} steps.",
             )
 
     def _say_once(self, topic: str, text: str) -> None:
@@ -234,9 +247,29 @@ def evaluation_of(trainer: Any) -> Evaluation | None:
 
 
 def play_for_trainer(model: Any, first_seed: int, prefix: str) -> tuple[dict[str, float], list[Score]]:
-    """Play for `validate`, `test` or `predict`, by the rules of the Trainer's `Evaluation` or else the default ones."""
+    """Play for `validate`, `test` or `predict`, by the policy's rules and those of the Trainer's `Evaluation`."""
     given = evaluation_of(model.trainer)
     evaluation = given if given and given.episodes else Evaluation()
     with isolate_rng():
         envs = evaluation.envs_for_trainer(model, data := model.trainer.datamodule)
-        return evaluation.play(model, data, envs, first_seed, prefix)
+        rules = given.changed(model.policy.rules) if given else model.policy.rules
+        return evaluation.play(model, data, envs, rules, first_seed, prefix)
+
+
+def _must_sample(model: Any, data: Any) -> bool:
+    """Return whether the likeliest action would break a cost limit, or make a player predictable."""
+    spec = model.policy.spec
+    if has_rivals(spec):
+        has_secrets = not data.open_envs().metadata.get("perfect_information")
+    else:  # agents that act at once cannot see each other's choice
+        has_secrets = data.history.rivalry == ZERO_SUM and model.policy.masks.applies
+    return has_secrets or bool(model.signals.limits)
+
+
+def _check_horizon(horizon: int, data: Any) -> None:
+    """Refuse a default horizon that sees the end of no episode, though they do end."""
+    if (shortest := min((own["length"] for own in data.history.episodes), default=0)) > horizon:
+        raise BadInput(
+            f"The episodes last {shortest:,} steps or more, so the default limit of {horizon:,} would cut them all. "
+            "Set evaluation.max_steps to the steps that a score should cover."
+        )

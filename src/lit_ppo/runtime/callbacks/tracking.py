@@ -6,21 +6,28 @@ What goes through `self.log` still reaches them, since `metrics.send_row` puts i
 import logging
 import os
 import re
+import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Literal
 
 from pytorch_lightning.loggers import Logger, WandbLogger
 from pytorch_lightning.loggers.logger import DummyLogger
 from pytorch_lightning.utilities import rank_zero_only
 
+from lit_ppo.runtime.storage.checkpoints import read_checkpoint, with_shareable_settings, write_checkpoint
 from lit_ppo.runtime.storage.run_folder import RunFolder
 from lit_ppo.runtime.storage.wandb_ledger import Rows, WandbLedger, project_of
 from lit_ppo.support.errors import BadInput, one_line
+from lit_ppo.support.sharing import shareable
 
 log = logging.getLogger(__name__)
+
+# How long to wait for a server that does not answer. W&B's own limit for the end is hours.
+START_SECONDS, FINISH_SECONDS, ARTIFACT_SECONDS = 30, 90, 1800
 
 
 @dataclass
@@ -52,22 +59,34 @@ class WandbTracker(WandbLogger):
 
     takes_only_rows = True
 
-    def __init__(self, settings: WandbConfig, folder: RunFolder, run_id: str, config: dict[str, Any]) -> None:
+    def __init__(
+        self, settings: WandbConfig, folder: RunFolder, run_id: str, config: dict[str, Any], command: list[str]
+    ) -> None:
+        finish_seconds = ARTIFACT_SECONDS if settings.log_checkpoints else FINISH_SECONDS
         super().__init__(
             save_dir=folder.path.absolute(),  # W&B's service process may have another working directory
             id=run_id,
             mode=settings.mode,
             project=project_of(settings.project),
             entity=settings.entity,
-            group=settings.group,
-            name=settings.name,
-            tags=settings.tags or None,
-            # Console capture would record every redraw of the bar.
-            settings={"console": "off", "silent": settings.mode != "online"},
+            group=shareable(settings.group),
+            name=shareable(settings.name),
+            tags=shareable(settings.tags) or None,
+            settings={
+                "console": "off",  # it would record every redraw of the bar
+                "silent": settings.mode != "online",
+                "x_disable_meta": True,  # it would record the command line and the paths as they are
+                "git_remote": "",  # its URL may hold a token
+                "init_timeout": float(os.environ.get("WANDB_INIT_TIMEOUT", START_SECONDS)),
+                "finish_timeout": float(os.environ.get("WANDB_FINISH_TIMEOUT", finish_seconds)),
+                "finish_timeout_raises": True,
+            },
         )
         self._wandb_init.pop("anonymous", None)  # Lightning always passes it, and W&B warns that it is obsolete
         self._settings, self._online = settings, settings.mode == "online"
-        self._folder, self._run_id, self._config = folder, run_id, config
+        self._folder, self._run_id, self._config = folder, run_id, shareable(config)
+        if command:
+            self._config["command"] = shlex.join(shareable(command))
         self.failure: str | None = None  # why W&B has stopped
         self._waiting: Rows = {}
         self._latest: dict[str, float] = {}
@@ -81,7 +100,7 @@ class WandbTracker(WandbLogger):
             wandb.Settings(project=self.name, run_id=self._id, run_tags=self._wandb_init["tags"])
             if self._online:
                 wandb.setup(wandb.Settings(mode="online"))  # or `login` would do nothing under WANDB_MODE=offline
-                if not wandb.login():
+                if not wandb.login(verify=False):  # verifying needs the server, which may be down
                     raise wandb.errors.UsageError("no API key was given")
         except (wandb.Error, ValueError, TypeError) as error:
             hint = " Run `wandb login`, or train with wandb.mode offline." if self._online else ""
@@ -96,7 +115,7 @@ class WandbTracker(WandbLogger):
                 self._ledger = WandbLedger(self._folder, self._run_id, entity, str(self.name))
                 known_id = self._ledger.entries.id
                 self._ledger.plan(self._online)
-                self._start(is_new=self._ledger.entries.id != known_id)
+                self._start_or_replace(is_new=self._ledger.entries.id != known_id)
         return DummyLogger().experiment if self.failure or self._experiment is None else self._experiment
 
     def log_hyperparams(self, params: Any) -> None:
@@ -123,12 +142,24 @@ class WandbTracker(WandbLogger):
 
     @rank_zero_only
     def finalize(self, status: str) -> None:
-        if self._experiment is None:
+        if self._experiment is None and not self.failure:
             return
         self._finish(status == "success")
         if self.failure and status == "success":  # restart W&B, and send the rows that it lost
             self.failure = self._experiment = None
             self._finish(True)
+
+    def _start_or_replace(self, is_new: bool) -> None:
+        """W&B refuses the id of a deleted run for ever. If the server is only down, the new id fails too."""
+        import wandb
+
+        try:
+            self._start(is_new)
+        except wandb.errors.CommError:
+            if is_new or self._experiment is not None or not self._ledger.entries.step:
+                raise
+            self._ledger.fork("cannot be continued, and may have been deleted")
+            self._start(is_new=True)
 
     def _start(self, is_new: bool) -> None:
         """Start W&B's run, and send it the rows that it lacks."""
@@ -139,7 +170,7 @@ class WandbTracker(WandbLogger):
         self._experiment = run = wandb.init(**options)
         ledger.entries.id = run.id  # a W&B sweep agent overrides the id
         if self._online:
-            ledger.go_on_from(_last_step(run) if run.resumed else 0)
+            ledger.go_on_from(run.summary.get("_step", 0) if run.resumed else 0)
         ledger.begin()
         origin = ledger.entries.forked_from or self._folder.metadata().get("forked_from")
         super().log_hyperparams(self._config | ({"forked_from": origin} if origin else {}))
@@ -200,7 +231,9 @@ class WandbTracker(WandbLogger):
         run = re.sub(r"[^\w.-]", "_", self.experiment.id, flags=re.ASCII)
         for path in filter(Path.exists, (self._folder.last, self._folder.best)):
             artifact = wandb.Artifact(f"{path.stem}-{run}", type="model")
-            artifact.add_file(str(path))
+            with TemporaryDirectory() as scratch:
+                write_checkpoint(with_shareable_settings(read_checkpoint(path)), copy := Path(scratch, path.name))
+                artifact.add_file(str(copy))  # which stages a copy of its own
             self.experiment.log_artifact(artifact)
 
     def _how_to_send(self) -> str:
@@ -215,11 +248,6 @@ class WandbTracker(WandbLogger):
             if not self.failure:
                 self.failure = one_line(error)
                 log.warning(f"W&B has stopped ({self.failure}). {self._how_to_send()}")
-
-
-def _last_step(run: Any) -> int:
-    """Return the step of the server's last row. After a kill, an older client's summary can be one row ahead of it."""
-    return max(run.starting_step - 1, 0) if hasattr(run, "starting_step") else run.summary.get("_step", 0)
 
 
 class MetricsLogger(Logger):

@@ -6,7 +6,9 @@ model_class      the name of the class that was trained: PPO, or a subclass
 datamodule_class the same for the datamodule, if there was one
 reference_rate   the `model.learning_rate` for which the optimisers' saved rates hold
 data             the datamodule's state, under one name whatever its class is called
-run              from the `fit` command only: the run's id and its whole config
+run              from the `fit` command only: the run's id, its whole config, and its `provenance`
+buffers          the names in `state_dict` that are not weights, and so may grow
+old_defaults     for a run that an older release began, the defaults that it had
 outline          a checksum of each entry's structure, by which a resume notices an edit
 """
 
@@ -22,14 +24,17 @@ import torch
 
 from lit_ppo.core.trees import map_tensors
 from lit_ppo.core.user_state import unpack_state
-from lit_ppo.runtime.storage.damage import REQUIRED, check_format, check_outline, reading
+from lit_ppo.runtime.storage.damage import REQUIRED, check_format, check_outline, outline, reading
 from lit_ppo.runtime.storage.files import write_atomically
 from lit_ppo.runtime.storage.hub_folder import is_hub_folder, read_hub_folder
 from lit_ppo.runtime.storage.migrations import FORMAT_VERSION, migrate
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.serialization import to_serializable
+from lit_ppo.support.sharing import shareable
 
-RUN_SETTINGS = {"datamodule_hyper_parameters", "datamodule_class", "run"}
+RUN_SETTINGS = {"datamodule_hyper_parameters", "datamodule_class", "run", "buffers"}
+# The keys, at any depth, under which a checkpoint holds what the config gave. A replay keeps its env's as its task.
+SETTINGS = {"hyper_parameters", "datamodule_hyper_parameters", "run", "network", "task"}
 # Format 1 holds a callback's NumPy numbers and arrays as they are. These are what rebuilds them.
 NUMPY_GLOBALS: set[Any] = {np.ndarray, np.dtype, np.zeros(0).__reduce__()[0], np.float64(0).__reduce__()[0]}
 NUMPY_GLOBALS |= {type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}
@@ -67,6 +72,20 @@ def config_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
     )
 
 
+def with_shareable_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Return the checkpoint without the secrets and the paths in its settings. What it has learnt is left alone."""
+
+    def cleaned(node: Any, key: Any = None) -> Any:
+        if key in SETTINGS or isinstance(node, str):
+            return shareable(node)
+        if type(node) is dict:
+            return {cleaned(name): cleaned(child, name) for name, child in node.items()}
+        return [cleaned(child) for child in node] if type(node) is list else node
+
+    shared = cleaned(checkpoint)
+    return shared | ({"outline": outline(shared)} if "outline" in shared else {})
+
+
 def _read_file(path: Path, trust: bool, policy_only: bool) -> Any:
     if not path.is_file():
         hint = " It is a folder: a run's checkpoint is checkpoints/last.ckpt." if path.is_dir() else ""
@@ -82,7 +101,7 @@ def _read_file(path: Path, trust: bool, policy_only: bool) -> Any:
             names = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(path)) or "Python objects"
         raise BadInput(
             f"{path} is not a plain lit_ppo checkpoint: opening it would run code ({names}). "
-            "If you trust the file, load_agent(path, trust=True) opens it."
+            "If you trust the file, give --trust, or trust=True in Python."
         ) from error
     except Exception as error:  # a flipped bit can make zipfile raise nearly any kind
         problem = f"it is truncated, damaged or not a checkpoint ({one_line(error)})"
@@ -126,6 +145,18 @@ def entries_under(prefix: str, checkpoint: dict[str, Any], owner: torch.nn.Modul
     if owner is not None:
         unpack_state(entries, owner.modules(), owner.state_dict)
     return entries
+
+
+def resize_buffers(module: torch.nn.Module, checkpoint: dict[str, Any], prefix: str = "") -> None:
+    """Before a load, give the module's buffers their saved shapes, since they may have grown or been added."""
+    owners, state = dict(module.named_modules(prefix=prefix)), checkpoint["state_dict"]
+    for name in state.keys() & {*checkpoint["buffers"], *dict(module.named_buffers(prefix=prefix))}:
+        path, _, own_name = name.rpartition(".")
+        buffer = getattr(owners.get(path), own_name, None)
+        if path in owners and (buffer is None or buffer.shape != state[name].shape):
+            owners[path].register_buffer(
+                own_name, torch.empty_like(state[name], device=getattr(buffer, "device", None))
+            )
 
 
 def add_entries(checkpoint: dict[str, Any], policy: dict[str, Any], model: object, datamodule: object) -> None:

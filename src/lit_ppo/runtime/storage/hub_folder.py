@@ -3,7 +3,6 @@
 What JSON has no form for is a mapping with one key: $tensor, $tuple, $dict, $float or $bytes.
 """
 
-import hashlib
 import json
 import math
 from pathlib import Path
@@ -12,14 +11,21 @@ from typing import Any
 from torch import Tensor
 
 from lit_ppo.runtime.storage.files import write_atomically
+from lit_ppo.runtime.storage.outputs import digest
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.imports import require
+from lit_ppo.support.yaml_files import read_config
 
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
+CONFIG, WEIGHTS, TRAINING_CONFIG = "config.json", "model.safetensors", "config.yaml"
 
 
 def is_hub_folder(path: Path) -> bool:
     return (path / CONFIG).exists() or (path / WEIGHTS).exists()
+
+
+def is_exported(path: Path) -> bool:
+    """Tell a whole Hub folder from a project that only has a file of one of these names."""
+    return (path / CONFIG).exists() and (path / WEIGHTS).exists()
 
 
 def check_can_write(folder: Path, names: list[str]) -> None:
@@ -28,7 +34,7 @@ def check_can_write(folder: Path, names: list[str]) -> None:
         raise BadInput(f"--output must be a folder, but {folder} is a file.")
     written = _read_config(folder)["sha256"] if (folder / CONFIG).exists() else {}
     for name in (*names, WEIGHTS):
-        if (path := folder / name).exists() and written.get(name) != _digest(path.read_bytes()):
+        if (path := folder / name).exists() and written.get(name) != digest(path.read_bytes()):
             raise BadInput(f"{path} would be overwritten. Move it away, or give another --output.")
 
 
@@ -43,7 +49,7 @@ def write_hub_folder(folder: Path, checkpoint: dict[str, Any], others: dict[str,
     files = others | {WEIGHTS: save(tensors, metadata={"format": "pt"})}
     config = {
         "library_name": "lit_ppo",
-        "sha256": {name: _digest(files[name]) for name in files},
+        "sha256": {name: digest(files[name]) for name in files},
         "checkpoint": entries,
     }
     for name, content in (files | {CONFIG: json.dumps(config, indent=1).encode()}).items():
@@ -57,9 +63,13 @@ def read_hub_folder(folder: Path) -> dict[str, Any]:
     config = _read_config(folder)
     if not (path := folder / WEIGHTS).is_file():
         raise BadInput(f"{folder} lacks {WEIGHTS}.")
-    if _digest(weights := path.read_bytes()) != config["sha256"].get(WEIGHTS):
+    if digest(weights := path.read_bytes()) != config["sha256"].get(WEIGHTS):
         raise BadInput(f"{path} is damaged, or not the one that {CONFIG} was written with. Download it again.")
-    return _from_json(config["checkpoint"], load(weights))
+    checkpoint = _from_json(config["checkpoint"], load(weights))
+    if checkpoint.get("format_version") == 2 and "run" in checkpoint and (folder / TRAINING_CONFIG).exists():
+        # Only this file says how such a policy was scored.
+        checkpoint["run"]["config"]["evaluation"] = read_config(folder / TRAINING_CONFIG).get("evaluation", {})
+    return checkpoint
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
@@ -68,10 +78,6 @@ def _read_config(folder: Path) -> dict[str, Any]:
         return {key: {**config[key]} for key in ("sha256", "checkpoint")}
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise BadInput(f"{folder / CONFIG} is damaged, or was not written by lit_ppo ({one_line(error)}).") from error
-
-
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
 
 
 def _to_json(node: Any, path: tuple, tensors: dict[str, Tensor]) -> Any:

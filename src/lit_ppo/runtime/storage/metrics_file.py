@@ -3,7 +3,11 @@
 import csv
 import io
 import logging
-from collections.abc import Iterable, Mapping
+import math
+import re
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -25,16 +29,30 @@ class MetricsFile:
         self._content = bytearray()
         self._stamp: tuple[int, ...] | None = None  # the file's size, time and inode when it last held `_content`
 
-    def rows(self, up_to_step: float = float("inf")) -> list[dict[str, str]]:
-        """Return the complete rows. A kill or a full disk can leave half of the last."""
-        return [row for row in self._parse(self._read()) if int(row["env_steps"]) <= up_to_step]
+    def rows(self, up_to_step: float = math.inf, ended_at: float | None = None) -> list[dict[str, str]]:
+        """Return the complete rows, in order.
+
+        A last row with no line end may be half of one, left by a kill or a full disk, or an editor may have dropped
+        the line end. It counts if the run is known to have `ended_at` its step. Infinity stands for any step.
+        """
+        return [row for row in self._parse(self._read(), ended_at) if int(row["env_steps"]) <= up_to_step]
 
     def text(self) -> str:
-        """Return the header and the complete rows."""
-        return _complete(self._read())
+        return self._read().decode("utf-8-sig", errors="replace")
+
+    def was_saved_again(self) -> bool:
+        """Return whether another program has written the file, so that writing its rows again would lose something."""
+        content = self._read()
+        if not (rows := self._parse(content)):
+            return False
+        return _as_text(rows[0], [_header(rows[0]), *rows]) != content[: content.rfind(b"\n") + 1]
+
+    def was_changed(self) -> bool:
+        """Return whether the file no longer holds what this object wrote."""
+        return bool(self._content) and _stamp_of(self.path) != self._stamp and self._read() != self._content
 
     def last_step(self) -> int:
-        """Return the env steps of the last complete row, or 0. It is safe to call while a run writes the file."""
+        """Return the env steps of the last complete row, or 0, for a progress bar. The run may be writing the file."""
         lines = self._read(last_bytes=TAIL_BYTES).rsplit(b"\n", 2)
         if len(lines) < 3:  # the file has no row yet, or its rows are longer than that
             lines = self._read().rsplit(b"\n", 2)
@@ -43,16 +61,16 @@ class MetricsFile:
 
     def write(self, rows: list[dict[str, str]], columns: Iterable[str] = ()) -> None:
         self._columns = list(dict.fromkeys([*ALWAYS, *(rows[0] if rows else ()), *columns]))
-        self._content = bytearray(self._text([dict(zip(self._columns, self._columns, strict=True)), *rows]))
+        self._content = bytearray(_as_text(self._columns, [_header(self._columns), *rows]))
         write_atomically(self.path, bytes(self._content))
 
     def append(self, row: Mapping[str, float]) -> None:
-        if self._content and _stamp_of(self.path) != self._stamp and self._read() != self._content:
+        if self.was_changed():
             log.warning(f"{self.path} was deleted or changed during the run. It is written again, with every row.")
             write_atomically(self.path, bytes(self._content))
         if not row.keys() <= set(self._columns):
             self.write(self._parse(bytes(self._content) or self._read()), row)
-        self._content += (line := self._text([row]))
+        self._content += (line := _as_text(self._columns, [row]))
         with self.path.open("ab") as file:
             file.write(line)
         # If the file was cut while the row was being added, the next row finds that out.
@@ -69,28 +87,52 @@ class MetricsFile:
         except OSError as error:
             raise BadInput(f"{self.path} cannot be read: {error.strerror}.") from error
 
-    def _parse(self, content: bytes) -> list[dict[str, str]]:
-        reader, rows = csv.DictReader(io.StringIO(_complete(content), newline=""), restval=""), []
+    def _parse(self, content: bytes, ended_at: float | None = None) -> list[dict[str, str]]:
+        lines = io.StringIO(content.decode("utf-8-sig", errors="replace"), newline="").readlines()
+        unended = lines.pop() if lines and not lines[-1].endswith(("\n", "\r")) else ""
+        delimiter = max(",;\t", key=(lines[0] if lines else "").count)  # a spreadsheet goes by its locale
+        reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        filled = (cells for cells in reader if "".join(cells).strip())
         try:
-            for row in reader:
-                numbers = {name: float(cell) for name, cell in row.items() if cell}
-                rows.append(row | {"env_steps": str(int(numbers["env_steps"]))})
-        except (csv.Error, KeyError, TypeError, ValueError, OverflowError) as error:
+            names = [name.strip(" ") for name in next(filled, [])]
+            rows = [_row(names, cells, delimiter) for cells in filled]
+            with suppress(KeyError, ValueError, OverflowError):
+                cells = next(csv.reader([unended], delimiter=delimiter, skipinitialspace=True))
+                last = _row(names, cells, delimiter)
+                if len(cells) == len(names) and ended_at in (int(last["env_steps"]), math.inf):
+                    rows.append(last)
+        except (csv.Error, KeyError, ValueError, OverflowError) as error:
             raise BadInput(
-                f"{self.path} holds a cell that is not a number under a column's name, or no env_steps, on line "
+                f"{self.path} holds a cell that is not a number under a column's name, or no whole env_steps, on line "
                 f"{reader.line_num}. Fix that line, or move the file away."
             ) from error
-        return rows
-
-    def _text(self, rows: Iterable[Mapping[str, object]]) -> bytes:
-        text, has_return = io.StringIO(), "\r" in "".join(self._columns)  # csv would leave that name unquoted
-        quoting: Any = csv.QUOTE_ALL if has_return else csv.QUOTE_MINIMAL
-        csv.DictWriter(text, self._columns, lineterminator="\n", quoting=quoting).writerows(rows)
-        return text.getvalue().encode()
+        return sorted(rows, key=lambda row: int(row["env_steps"]))
 
 
-def _complete(content: bytes) -> str:
-    return content[: content.rfind(b"\n") + 1].decode("utf-8-sig", errors="replace")
+def _row(names: list[str], cells: list[str], delimiter: str) -> dict[str, str]:
+    """Return the cells by name, spelt as Python does. It raises unless they are numbers."""
+    row = {}
+    for name, cell in zip_longest(names, cells, fillvalue=""):
+        cell = cell.strip().replace(",", ".") if delimiter == ";" else cell.strip()  # semicolons go with decimal commas
+        if name:
+            row[name] = cell
+        elif cell:
+            raise KeyError(cell)
+    numbers = {name: float(cell) for name, cell in row.items() if cell}
+    if re.fullmatch(r"\d{1,3}\.\d{3}", row["env_steps"]) or not numbers["env_steps"].is_integer():
+        raise ValueError("its thousands are grouped, so the other cells could be read in two ways")
+    return row | {"env_steps": str(int(numbers["env_steps"]))}
+
+
+def _header(names: Iterable[str]) -> dict[str, str]:
+    return {name: name for name in names}
+
+
+def _as_text(names: Collection[str], rows: Iterable[Mapping[str, object]]) -> bytes:
+    text, has_return = io.StringIO(), "\r" in "".join(names)  # csv would leave that name unquoted
+    quoting: Any = csv.QUOTE_ALL if has_return else csv.QUOTE_MINIMAL
+    csv.DictWriter(text, list(names), lineterminator="\n", quoting=quoting).writerows(rows)
+    return text.getvalue().encode()
 
 
 def _stamp_of(path: Path) -> tuple[int, ...]:

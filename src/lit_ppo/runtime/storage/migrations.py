@@ -4,14 +4,61 @@ from typing import Any
 
 import torch
 
-FORMAT_VERSION = 2
+from lit_ppo.core.rules import DEFAULT_HORIZON, LONGEST_HORIZON
+from lit_ppo.core.user_state import PACKED
+from lit_ppo.runtime.storage.old_configs import migrate_config, name_batch_sources, old_defaults
+
+FORMAT_VERSION = 3
 
 
 def migrate(checkpoint: dict[str, Any]) -> None:
     """Change the checkpoint in place. It may hold only the policy."""
-    if checkpoint["format_version"] == 1:
+    version = checkpoint["format_version"]
+    if version == 1:
         _from_format_1(checkpoint)
+    if version <= 2:
+        _from_format_2(checkpoint, old_defaults(version, checkpoint.get("datamodule_hyper_parameters", {})))
     checkpoint["format_version"] = FORMAT_VERSION
+
+
+def _from_format_2(checkpoint: dict[str, Any], defaults: dict[str, Any]) -> None:
+    """Format 2 kept no rules with the policy, and no record of what produced a run."""
+    policy, evaluation = checkpoint["policy"], {}
+    checkpoint.update(buffers=[], old_defaults=defaults)
+    _mark_unchecked(checkpoint)
+    name_batch_sources(checkpoint.get("datamodule_hyper_parameters", {}))
+    if run := checkpoint.get("run"):
+        run.update(config=migrate_config(run["config"]), old_defaults=defaults)
+        name_batch_sources(run["config"]["data"])  # a Hub folder has only this section
+        evaluation = run["config"].get("evaluation", {})
+    rules = {key: evaluation[key] for key in ("deterministic", "max_steps", "opponent") if key in evaluation}
+    policy["rules"] = rules | {"default_horizon": _horizon_of_format_2(policy.setdefault("longest_episode", None))}
+    names = policy.get("wrapper_states", {})
+    policy["wrappers_needed"] = [name for name in names if not name.startswith("NormalizeReward")]
+    policy["is_mask_optional"] = False
+    if "history" in checkpoint.get("data", ()):
+        checkpoint["data"]["history"] |= {"agent_returns": [], "rivalry": ""}
+
+
+def _mark_unchecked(node: Any, is_attributes: bool = False) -> None:
+    """Format 2 also saved state that cannot be restored. Refusing that now would keep the run from resuming."""
+    if isinstance(node, list | tuple):
+        for child in node:
+            _mark_unchecked(child)
+    elif isinstance(node, dict):
+        for key, child in node.items():
+            is_packed = isinstance(child, list) and len(child) == 3 and isinstance(child[0], str)
+            if is_packed and (is_attributes or (key == PACKED and child[0] != "kept")):
+                node[key] = ["unchecked", f"The saved {child[1] if key == PACKED else key}", child]
+            else:
+                _mark_unchecked(child, is_attributes or key == "attributes")
+
+
+def _horizon_of_format_2(longest_episode: int | None) -> int:
+    """It scored a task whose episodes never end on 1,000 steps, and gave any other five times its longest episode."""
+    if longest_episode == 0:
+        return 1000
+    return LONGEST_HORIZON if longest_episode is None or longest_episode > DEFAULT_HORIZON else DEFAULT_HORIZON
 
 
 def _from_format_1(checkpoint: dict[str, Any]) -> None:

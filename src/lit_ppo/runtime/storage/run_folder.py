@@ -2,7 +2,10 @@
 
 import json
 import logging
-from collections.abc import Iterator, Mapping
+import math
+import secrets
+import time
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,7 +19,9 @@ from lit_ppo.support.errors import BadInput
 log = logging.getLogger(__name__)
 
 BASE_CLASSES = {"model_class": "PPO", "datamodule_class": "RolloutDataModule"}  # by their key in run.json
-IDENTITY_TYPES = dict.fromkeys(("id", "forked_from", *BASE_CLASSES), str) | {"total_steps": int, "finished_at": int}
+IDENTITY_TYPES: dict[str, type] = dict.fromkeys(("id", "forked_from", "failed", "needs_a_team", *BASE_CLASSES), str)
+IDENTITY_TYPES |= dict.fromkeys(("total_steps", "finished_at", "ended_at"), int)
+IDENTITY_TYPES |= {"source": dict, "changes": list, "old_defaults": dict, "is_sampled": bool}
 
 
 class RunFolder:
@@ -66,8 +71,34 @@ class RunFolder:
             raise damaged
         return entries
 
+    def rows(self) -> list[dict[str, str]]:
+        """Return the complete rows of metrics.csv."""
+        metadata = self.metadata()
+        ended_at = metadata.get("ended_at", metadata.get("finished_at")) if metadata else math.inf
+        return self.metrics_file.rows(ended_at=ended_at)
+
+    def keep(self, paths: Iterable[Path]) -> None:
+        """Copy those of these files that exist to a new folder under superseded/, before they are replaced."""
+        if found := [path for path in paths if path.exists()]:
+            kept = self.superseded / new_name()
+            for path in found:
+                write_atomically(kept / path.name, path.read_bytes())
+            log.info(f"What this replaces is kept in {kept}: {', '.join(path.name for path in found)}.")
+
+    def retire(self, paths: Iterable[Path]) -> None:
+        """Move these files to superseded/."""
+        self.keep(paths := [*paths])
+        for path in paths:
+            path.unlink(missing_ok=True)
+
+    def write_video(self, steps: int, content: bytes) -> None:
+        path = self.videos / f"{steps}.mp4"
+        if path.exists() and path.read_bytes() != content:
+            self.keep([path])
+        write_atomically(path, content)
+
     def write_identity(self, identity: dict[str, Any]) -> None:
-        self.write(self.identity_file, json.dumps(identity).encode())
+        self.write(self.identity_file, json.dumps(identity, indent=1).encode())
 
     def write(self, path: Path, content: bytes) -> None:
         """Write a small file, which `add_row` puts back if it is deleted."""
@@ -81,6 +112,8 @@ class RunFolder:
                 self._acquire()
             log.warning(f"{path} was deleted during the run. It is written again.")
             write_atomically(path, self._written[path])
+        if self.metrics_file.was_changed():
+            self.keep([self.metrics])
         self.metrics_file.append(row)
 
     @contextmanager
@@ -101,3 +134,8 @@ class RunFolder:
             raise BadInput(f"{self.path} is in use by another process. Stop that, or use another folder.") from error
         except OSError as error:
             raise BadInput(f"run_dir {self.path} cannot be used: {error.strerror}.") from error
+
+
+def new_name() -> str:
+    """Return the time, with a suffix that keeps apart folders which are made in the same second."""
+    return f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(2)}"

@@ -55,6 +55,7 @@ class WandbLedger:
         self._folder, self._run_id, self._root = folder, run_id, folder.path / "wandb"
         self._entity, self._project = entity, project
         self._earlier_parts = set(map(_name, self._root.glob("offline-run-*/*.wandb")))
+        self._news = ""  # said once the new run has begun
         self.rows = _numbered_rows(folder)
         self.entries = read_entries(folder) or self._guess()
 
@@ -80,7 +81,7 @@ class WandbLedger:
         old, new = self.entries, f"{self._run_id}-{secrets.token_hex(3)}"
         origin = f"{old.id} at step {max(self.rows, default=0)}"
         self.entries = Entries(new, origin, self._entity, [self._project], old.parts)
-        log.warning(f"The W&B run {old.id} {reason}. A new one, {new}, gets the whole history.")
+        self._news = f"The W&B run {old.id} {reason}. A new one, {new}, gets the whole history."
 
     def go_on_from(self, step: int) -> None:
         """Give up this W&B run's offline parts, since the rows after `step` are sent again."""
@@ -90,6 +91,9 @@ class WandbLedger:
 
     def begin(self) -> None:
         """Save the plan, and move the parts that `wandb sync` must not upload out of its way."""
+        if self._news:
+            log.warning(self._news)
+        self._news = ""
         self._save()
         for part in {(self._root / name).parent for name in self._earlier_parts - self.entries.parts.keys()}:
             # A later part can get the same name, since the name has its start time only to the second.
@@ -146,7 +150,7 @@ def read_entries(folder: RunFolder) -> Entries | None:
 
 
 def _numbered_rows(folder: RunFolder) -> Rows:
-    rows = {int(row["env_steps"]): row for row in folder.metrics_file.rows()}
+    rows = {int(row["env_steps"]): row for row in folder.rows()}
     return {
         step: {name: float(cell) for name, cell in rows[step].items() if cell} | {"env_steps": step}
         for step in sorted(rows)

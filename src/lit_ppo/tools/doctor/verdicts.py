@@ -6,8 +6,8 @@ from statistics import fmean
 
 import torch
 
+from lit_ppo.core.rules import DEFAULT_HORIZON
 from lit_ppo.networks.scales import describe_reward_scale
-from lit_ppo.rollout.evaluation import MIN_STEPS
 from lit_ppo.tools.doctor import SEE_AN_ENDING, Finding
 from lit_ppo.tools.doctor.survey import Survey
 
@@ -84,7 +84,7 @@ def _episodes(survey: Survey) -> Finding:
             return Finding("problem" if longest >= LONG_EPISODE else "warning", "episodes", text, advice)
         advice = (
             "A continuing task trains as it is: episode/return stays empty, and evaluation cuts its "
-            f"episodes at evaluation.max_steps, or else at {MIN_STEPS:,}. {advice} Otherwise: {TIME_LIMIT}"
+            f"episodes at evaluation.max_steps, or else at {DEFAULT_HORIZON:,}. {advice} Otherwise: {TIME_LIMIT}"
         )
         return Finding("warning", "episodes", text, advice)
     span = f"{min(lengths):,} to {max(lengths):,} steps, {fmean(lengths):,.1f} on average"

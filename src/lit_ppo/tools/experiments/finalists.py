@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from lit_ppo.runtime.storage.files import write_atomically
+from lit_ppo.runtime.storage.outputs import write_output
 from lit_ppo.runtime.storage.run_folder import RunFolder
 from lit_ppo.support.yaml_files import read_config, to_yaml
 from lit_ppo.tools.experiments.scores import result_of
@@ -23,6 +23,7 @@ class Finalist:
     seeds: Sequence[int]
     scores: list[float]  # of the runs that did not fail
     excess: float  # by how much they were over a cost limit, on average
+    margin: float | None = None  # in a game, its mean margin over the other finalists
 
     @classmethod
     def read(cls, folder: Path, seeds: Sequence[int], failed: Container[Path]) -> "Finalist":
@@ -35,13 +36,14 @@ class Finalist:
         return len(self.scores) == len(self.seeds)
 
     def rank(self) -> tuple[float, float]:
-        return -self.excess, fmean(self.scores)
+        return -self.excess, fmean(self.scores) if self.margin is None else self.margin
 
     def __str__(self) -> str:
         if not self.is_whole:
             return f"{self.folder.name}: failed on {len(self.seeds) - len(self.scores)} of {len(self.seeds)} seeds"
         excess = f", with a cost {self.excess:.3g} over its limit" if self.excess else ""
-        return f"{self.folder.name}: {estimate(np.array(self.scores), mean)}{excess}"
+        margin = "" if self.margin is None else f", and a margin of {self.margin:+.3g} over the other finalists"
+        return f"{self.folder.name}: {estimate(np.array(self.scores), mean)}{excess}{margin}"
 
 
 def write_best(path: Path, winner: Finalist, start: Finalist, keys: set[str]) -> None:
@@ -52,7 +54,7 @@ def write_best(path: Path, winner: Finalist, start: Finalist, keys: set[str]) ->
         f"# config that the search started from, on the fresh seeds ({', '.join(map(str, winner.seeds))}):\n"
         f"#   {winner}\n#   {start}\n"
     )
-    write_atomically(path, (header + to_yaml(config)).encode())
+    write_output(path, (header + to_yaml(config)).encode())
 
 
 def _only(tree: dict[str, Any], keys: set[str], prefix: str = "") -> dict[str, Any]:

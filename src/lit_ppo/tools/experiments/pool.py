@@ -25,6 +25,7 @@ from lit_ppo.support.signals import blocked, exit_with_parent, install
 CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
 LOG = "output.log"
 POLL_SECONDS = 1.0
+MACHINE_FAULT = 75  # the exit code of a job that a fault of the machine has stopped, as in sysexits.h
 
 
 @dataclass(eq=False)
@@ -43,6 +44,11 @@ class Outcome(NamedTuple):
     @property
     def was_killed(self) -> bool:
         return self.code < 0 or self.code in (130, 143)
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether the job ended on an error of its own."""
+        return self.code not in (0, MACHINE_FAULT, 130, 143)
 
     def reason(self) -> str:
         """Return the message that the job ended with."""

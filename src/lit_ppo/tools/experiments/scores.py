@@ -19,7 +19,7 @@ class Result(NamedTuple):
 
 def has_finished(path: Path) -> bool:
     """Tell a run that is over from one that exited with 0 because it paused."""
-    return RunFolder(path).metrics_file.last_step() > 0 and Run.read(path, []).is_finished
+    return RunFolder(path).config.exists() and Run.read(path, []).is_finished
 
 
 def result_of(path: Path) -> Result:

@@ -8,10 +8,12 @@ from pathlib import Path
 from optuna.trial import FrozenTrial, TrialState
 
 from lit_ppo.runtime.callbacks.progress import short
-from lit_ppo.support.errors import TrainingError
+from lit_ppo.runtime.storage.provenance import SOURCE, Provenance
+from lit_ppo.runtime.storage.run_folder import RunFolder
+from lit_ppo.support.errors import BadInput, TrainingError
 from lit_ppo.tools.experiments.display import Display
 from lit_ppo.tools.experiments.grid import Variant
-from lit_ppo.tools.experiments.pool import LOG, Job, Outcome, Pool
+from lit_ppo.tools.experiments.pool import LOG, MACHINE_FAULT, Job, Outcome, Pool
 from lit_ppo.tools.experiments.pruning import STAGES, Pruning
 from lit_ppo.tools.experiments.scores import has_finished, result_of
 from lit_ppo.tools.experiments.study import Study
@@ -35,17 +37,41 @@ def search(study: Study, trials: int, pool: Pool, make_job: Callable[[Variant, P
                 return paused
             for outcome in pool.wait():
                 trial = running.pop(outcome.job)
+                if outcome.code == MACHINE_FAULT:  # it says nothing of the trial's settings
+                    advice = "Once that is mended, run the command again."
+                    raise TrainingError(f"Trial {trial.number} was stopped: {outcome.reason()}\n{advice}")
                 kills[trial.number] += outcome.was_killed
                 if not outcome.code and not has_finished(outcome.job.folder):
                     paused.add(trial.number)
                 elif not outcome.was_killed or kills[trial.number] == MAX_KILLS:
-                    trial = study.record(trial, None if outcome.code else result_of(outcome.job.folder))
+                    trial = _record(study, trial, outcome)
                     failures += trial.state == TrialState.FAIL
                     display.ended(f"Trial {trial.number} {_how_it_ended(trial, outcome)}", study.ended())
                 study.release(trial)
             if failures >= MAX_FAILURES and not study.trials(TrialState.COMPLETE):
                 raise TrainingError(f"{failures} trials have failed and none has completed, so the search stops.")
             display.update(pool.running)
+
+
+def _record(study: Study, trial: FrozenTrial, outcome: Outcome) -> FrozenTrial:
+    """Store the trial's score, unless it cannot be compared with the others'."""
+    if outcome.code:
+        return study.record(trial, None)
+    metadata = RunFolder(outcome.job.folder).metadata()
+    if advice := metadata.get("needs_a_team"):
+        raise no_score_for_rivals(advice)
+    provenance = Provenance.read(metadata)
+    try:
+        study.check_source(provenance.source)
+    except BadInput:
+        study.record(trial, None)
+        raise
+    is_mixed = any(change["key"].startswith(f"{SOURCE}.") for change in provenance.changes)
+    return study.record(trial, None if is_mixed else result_of(outcome.job.folder))
+
+
+def no_score_for_rivals(advice: str) -> BadInput:
+    return BadInput(f"The agents are rivals, so their summed return is no score to tune for. {advice}")
 
 
 def _pruning(trial: FrozenTrial) -> list[str]:
@@ -56,7 +82,7 @@ def _pruning(trial: FrozenTrial) -> list[str]:
 
 def _how_it_ended(trial: FrozenTrial, outcome: Outcome) -> str:
     if trial.state == TrialState.FAIL:
-        reason = outcome.reason() if outcome.code else "It was never evaluated."
+        reason = outcome.reason() if outcome.code else "It was never evaluated, or its code was edited on the way."
         return f"failed: {reason} See {outcome.job.folder / LOG}"
     if trial.state == TrialState.PRUNED:
         return f"was pruned at {max(trial.intermediate_values) / STAGES:.0%}, with {short(trial.values[0])}."

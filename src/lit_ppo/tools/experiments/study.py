@@ -1,26 +1,29 @@
 """A search's trials, in an Optuna storage. Several processes may share it, and each may be killed at any moment."""
 
 import secrets
-from collections.abc import Container
+from collections.abc import Callable, Container, Mapping
 from pathlib import Path
 from typing import Any
 
 import optuna
 from filelock import FileLock, Timeout
-from optuna.storages import BaseStorage, JournalStorage, RDBStorage
-from optuna.storages.journal import JournalFileBackend
+from optuna.distributions import CategoricalDistribution
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import SQLAlchemyError
 
 from lit_ppo.runtime.storage.files import csv_bytes, write_atomically
+from lit_ppo.runtime.storage.outputs import digest, write_output
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.seeding import Stream, derive_seed
+from lit_ppo.support.sharing import shareable, without_credentials
+from lit_ppo.support.user_files import source_hash
 from lit_ppo.tools.experiments.grid import Variant
+from lit_ppo.tools.experiments.journal import open_storage
 from lit_ppo.tools.experiments.pruning import cutoffs_from, pruned_at
 from lit_ppo.tools.experiments.scores import Result
 from lit_ppo.tools.experiments.space import Space
 
-JOURNAL_START = b'{"op_code"'
+NEW_STUDY = "Give a new --output, and in a shared storage a new --study."
 
 
 class Study:
@@ -29,26 +32,30 @@ class Study:
     Args:
         folder: The search's output folder.
         location: A database's URL, or the path of a journal file.
-        settings: What all trials share. A study is continued only with the same settings and the same space.
+        settings: What all trials share. A study is continued only with the same settings, space and source.
+            Others may read the storage, so it holds no secret and no path.
     """
 
-    def __init__(self, folder: Path, location: str, name: str, space: Space, settings: dict[str, str], seed: int):
+    def __init__(self, folder: Path, location: str, name: str, space: Space, settings: dict[str, Any], seed: int):
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         self.folder, self.space, self.seed = folder, space, seed
         self._locks: dict[int, FileLock] = {}
         try:
-            self._storage = _open(location)
+            self._storage = open_storage(location)
             self._study = optuna.create_study(
                 storage=self._storage, study_name=name, direction="maximize", load_if_exists=True
             )
         except (SQLAlchemyError, ImportError, ValueError, KeyError, TypeError, OSError) as error:
             raise BadInput(f"--storage cannot be opened ({one_line(error)}).") from error
         self._id = self._storage.get_study_id_from_name(name)
-        self._check_same(settings | {f"the range of {key}": str(own) for key, own in space.items()})
+        self._choices: dict[str, dict[str, str]] = {}  # by key, what each choice that the storage holds stands for
+        self._check_same(settings)
+        self.check_source({module: source_hash(module) for module in self._study.user_attrs.get("source", {})})
         self._owner = _folder_id(folder)
-        if any(folder.glob("trials/*/run.json")) and not any(map(self._is_here, self.trials())):
+        has_runs = any(folder.glob("trials/*/run.json")) or any(folder.glob("finalists/trial-*/*/run.json"))
+        if has_runs and not self._owns_runs():
             raise BadInput(
-                f"{folder} has the trials of another study. Give its --storage and --study, or a new --output."
+                f"{folder} has the runs of another study. Give its --storage and --study, or a new --output."
             )
 
     def trials(self, *states: TrialState) -> list[FrozenTrial]:
@@ -105,13 +112,24 @@ class Study:
         return list(distinct.values())[:amount]
 
     def variant(self, trial: FrozenTrial) -> Variant:
-        return {key: str(trial.params[key]) for key in self.space}
+        stored = {key: str(trial.params[key]) for key in self.space}
+        return {key: self._choices.get(key, {}).get(value, value) for key, value in stored.items()}
+
+    def check_source(self, hashes: Mapping[str, str | None]) -> None:
+        """Refuse code or config files other than those of the trials so far, and remember any that are new."""
+        saved = self._study.user_attrs.get("source", {})
+        hashes = {name: found for name, found in hashes.items() if found}
+        for name in hashes:
+            if saved.get(name, hashes[name]) != hashes[name] and self.trials(TrialState.COMPLETE):
+                raise BadInput(f"{name} was edited since the study's trials were trained with it.\n{NEW_STUDY}")
+        if saved | hashes != saved:
+            self._study.set_user_attr("source", saved | hashes)
 
     def write_table(self, path: Path) -> None:
         rows: list[list[Any]] = [["trial", "state", "eval/return", *self.space]]
         for trial in self.trials():
             rows.append([trial.number, trial.state.name.lower(), trial.value, *map(trial.params.get, self.space)])
-        write_atomically(path, csv_bytes(rows))
+        write_output(path, csv_bytes(rows))
 
     def _with_values(self, number: int) -> FrozenTrial:
         """Give a new trial its values, and then its cutoffs. After a kill, this draws the same values again."""
@@ -129,6 +147,10 @@ class Study:
             kept = [own.intermediate_values for own in self.trials(TrialState.COMPLETE) if not own.constraints["cost"]]
             self._storage.set_trial_user_attr(trial_id, "cutoffs", cutoffs_from(kept))
         return self._storage.get_trial(trial_id)
+
+    def _owns_runs(self) -> bool:
+        """A folder's runs may outlast its study, when the user deletes only the journal."""
+        return any(map(self._is_here, self.trials())) or (self.ended() > 0 and not (self.folder / "trials").exists())
 
     def _is_here(self, trial: FrozenTrial) -> bool:
         return trial.user_attrs.get("folder") == self._owner
@@ -149,26 +171,39 @@ class Study:
         self._locks[trial.number] = lock
         return True
 
-    def _check_same(self, settings: dict[str, str]) -> None:
+    def _check_same(self, given: dict[str, Any]) -> None:
+        saved = self._study.user_attrs.get("settings", {})
+        if saved == _described({key: repr(value) for key, value in given.items()}, self.space):
+            return  # this also accepts a study of format 2, which stored them as they were given
+        for key, own in self.space.items():
+            if isinstance(own, CategoricalDistribution):
+                self._choices[key] = _stored_choices(key, [str(choice) for choice in own.choices])
+        self.space = self.space | {key: CategoricalDistribution([*own]) for key, own in self._choices.items()}
+        shared = {_stored("", key): _stored(key, value, repr) for key, value in without_credentials(given).items()}
+        settings = _described(shared, self.space)
         if not self.trials():
             self._study.set_user_attr("settings", settings)
-        saved = self._study.user_attrs.get("settings", {})
-        if changed := [key for key in settings | saved if settings.get(key) != saved.get(key)]:
+        elif changed := [key for key in settings | saved if settings.get(key) != saved.get(key)]:
             raise BadInput(
                 f"The study has trials with other settings: {changed[0]} was {saved.get(changed[0], 'not set')}, and "
-                f"is now {settings.get(changed[0], 'not set')}.\n"
-                "Give a new --output, and in a shared storage a new --study."
+                f"is now {settings.get(changed[0], 'not set')}.\n{NEW_STUDY}"
             )
 
 
-def _open(location: str) -> BaseStorage:
-    if "://" in location:
-        return RDBStorage(location)
-    (path := Path(location).expanduser()).parent.mkdir(parents=True, exist_ok=True)
-    if path.exists() and not JOURNAL_START.startswith(path.read_bytes()[: len(JOURNAL_START)]):  # Optuna would append
-        raise ValueError(f"{path} is not a study's journal. For a database, give a URL such as sqlite:///{path}")
-    lock: Any = FileLock(f"{path}.flock")  # Optuna's own lock would outlive a killed process by half a minute
-    return JournalStorage(JournalFileBackend(str(path), lock))
+def _described(settings: dict[str, str], space: Space) -> dict[str, str]:
+    return settings | {f"the range of {key}": str(own) for key, own in space.items()}
+
+
+def _stored(key: str, value: Any, spell: Callable[[Any], str] = str) -> str:
+    """Spell a value without its secrets. A path that is blanked still has to be told from another, by a checksum."""
+    shared, with_paths = (spell(shareable({key: value}, is_message)[key]) for is_message in (False, True))
+    return shared if shared == with_paths else f"{shared} #{digest(with_paths.encode())[:8]}"
+
+
+def _stored_choices(key: str, choices: list[str]) -> dict[str, str]:
+    stored = [_stored(key, choice) for choice in choices]
+    stored = [text if stored.count(text) == 1 else f"{text} ({index + 1})" for index, text in enumerate(stored)]
+    return dict(zip(stored, choices, strict=True))
 
 
 def _folder_id(folder: Path) -> str:

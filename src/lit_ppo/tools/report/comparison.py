@@ -1,6 +1,5 @@
 """Comparing methods across tasks, with the statistics of Agarwal et al. 2021."""
 
-from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,6 +13,7 @@ from lit_ppo.tools.report.intervals import Estimate, stratified
 
 ENOUGH_RUNS = 5  # with fewer, a bootstrap interval is much too narrow
 THRESHOLDS, PROFILE_RESAMPLES = 101, 2000
+FAILED = -np.inf  # a failed run's score
 
 Bounds = dict[str, tuple[float, float]]  # for each task, the scores that count as 0 and as 1
 
@@ -21,8 +21,10 @@ Bounds = dict[str, tuple[float, float]]  # for each task, the scores that count 
 @dataclass
 class Method:
     name: str
-    runs: list[int]  # on each task
-    interquartile_mean: Estimate
+    runs: list[int]  # on each task, the finished ones
+    failures: int
+    unfinished: int
+    interquartile_mean: Estimate | None  # of the finished runs. None if all runs on some task have failed
     profile: np.ndarray  # [3, thresholds]: the value and its interval
     improvement: Estimate | None  # over the baseline
     verdict: str
@@ -36,15 +38,18 @@ class Comparison:
     baseline: str | None
     thresholds: np.ndarray
     methods: list[Method]
-    left_out: list[str]  # the methods that lack finished runs on some task
-    unfinished: Counter[str]  # how many of each method's runs are left out
+    left_out: list[str]  # the methods that have no finished or failed run on some task
 
 
 def compare(groups: list[Group], metric: str, baseline: str | None, bounds: dict[str, Any] | None) -> Comparison | None:
-    """Compare the methods that have finished runs on every task, if there is a baseline or more than one task."""
+    """Compare the methods that have ended runs on every task, if there is a baseline or more than one task.
+
+    A run that failed ranks below every score, since leaving it out would favour the unstable method.
+    """
     scores: dict[str, dict[str, np.ndarray]] = {group.name: {} for group in groups}
     for group in groups:
-        if any(run.is_finished for run in group.runs) and len(own := group.scores(metric)):
+        finished = group.scores(metric) if any(run.is_finished for run in group.runs) else np.zeros(0)
+        if len(own := np.concatenate([finished, np.full(group.failures, FAILED)])):
             scores[group.name][group.task] = own
     tasks = list(dict.fromkeys(group.task for group in groups if baseline in (None, group.name)))
     whole = {name: own for name, own in scores.items() if own.keys() >= set(tasks)}
@@ -56,44 +61,59 @@ def compare(groups: list[Group], metric: str, baseline: str | None, bounds: dict
     if not whole or (bounds is None and baseline is None and (len(tasks) < 2 or len(whole) < 2)):
         return None
 
+    if not any(np.isfinite(own[task]).any() for own in whole.values() for task in tasks):
+        return None
     used = _checked(bounds, tasks) if bounds is not None else _ranges(whole, tasks) if len(tasks) > 1 else {}
     normalised = {name: [_normalised(own[task], used.get(task)) for task in tasks] for name, own in whole.items()}
-    every_score = np.concatenate([own for by_task in normalised.values() for own in by_task])
+    every_score = np.concatenate([_finished(own) for by_task in normalised.values() for own in by_task])
     margin = 0.02 * (np.ptp(every_score) or 1.0)
     thresholds = np.linspace(every_score.min() - margin, every_score.max() + margin, THRESHOLDS)
-    methods = [
-        _method(name, own, thresholds, None if baseline in (None, name) else normalised[str(baseline)])
-        for name, own in normalised.items()
-    ]
-    unfinished = Counter(own.name for own in groups if own.task in tasks for run in own.runs if not run.is_finished)
+    methods = []
+    for name, by_task in normalised.items():
+        unfinished = sum(group.unfinished for group in groups if group.name == name and group.task in tasks)
+        other = None if baseline in (None, name) else normalised[str(baseline)]
+        methods.append(_method(name, by_task, unfinished, thresholds, other))
     left_out = [name for name in scores if name not in whole]
-    return Comparison(metric, tasks, used, baseline, thresholds, methods, left_out, unfinished)
+    return Comparison(metric, tasks, used, baseline, thresholds, methods, left_out)
 
 
-def _method(name: str, tasks: list[np.ndarray], thresholds: np.ndarray, baseline: list[np.ndarray] | None) -> Method:
-    centre = Estimate(*stratified(tasks, intervals.pooled_interquartile_mean).tolist())
-    profile = stratified(tasks, partial(intervals.performance_profile, thresholds=thresholds), PROFILE_RESAMPLES)
+def _method(
+    name: str, tasks: list[np.ndarray], unfinished: int, thresholds: np.ndarray, baseline: list[np.ndarray] | None
+) -> Method:
+    finished, centre = [_finished(scores) for scores in tasks], None
+    if all(map(len, finished)):
+        centre = Estimate(*stratified(finished, intervals.pooled_interquartile_mean).tolist())
+    lowest = thresholds[0] - 1  # the bootstrap's arithmetic needs a finite number
+    ranked = [np.maximum(scores, lowest) for scores in tasks]
+    profile = stratified(ranked, partial(intervals.performance_profile, thresholds=thresholds), PROFILE_RESAMPLES)
     improvement, verdict = None, ""
     if baseline is not None:
-        improvement = Estimate(*stratified(tasks + baseline, intervals.probability_of_improvement).tolist())
+        others = [np.maximum(scores, lowest) for scores in baseline]
+        improvement = Estimate(*stratified(ranked + others, intervals.probability_of_improvement).tolist())
         verdict = "higher" if improvement.low > 0.5 else "lower" if improvement.high < 0.5 else "too close to tell"
     if min(map(len, tasks + (baseline or []))) < ENOUGH_RUNS:
         verdict = "too few seeds to tell"
-    return Method(name, [len(scores) for scores in tasks], centre, profile, improvement, verdict)
+    failures = sum(map(len, tasks)) - sum(map(len, finished))
+    return Method(
+        name, [len(scores) for scores in finished], failures, unfinished, centre, profile, improvement, verdict
+    )
+
+
+def _finished(scores: np.ndarray) -> np.ndarray:
+    return scores[scores != FAILED]
 
 
 def _ranges(scores: dict[str, dict[str, np.ndarray]], tasks: list[str]) -> Bounds:
-    by_task = {task: np.concatenate([own[task] for own in scores.values()]) for task in tasks}
-    return {task: (float(own.min()), float(own.max())) for task, own in by_task.items()}
+    by_task = {task: np.concatenate([_finished(own[task]) for own in scores.values()]) for task in tasks}
+    return {task: (float(own.min()), float(own.max())) if len(own) else (0.0, 1.0) for task, own in by_task.items()}
 
 
 def _normalised(scores: np.ndarray, bounds: tuple[float, float] | None) -> np.ndarray:
     if bounds is None:
         return scores
     low, high = bounds
-    if high == low:  # all runs may have solved the task, or none
-        return np.full_like(scores, 0.5)
-    return (scores - low) / (high - low)
+    scaled = np.full_like(scores, 0.5) if high == low else (scores - low) / (high - low)  # all may have solved it
+    return np.where(scores == FAILED, FAILED, scaled)
 
 
 def _checked(bounds: dict[str, Any], tasks: list[str]) -> Bounds:

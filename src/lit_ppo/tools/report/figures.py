@@ -59,7 +59,8 @@ def draw_comparison(comparison: Comparison, names: list[str], width: float | Non
     """Draw the interquartile means, any probabilities of improvement, and the performance profiles."""
     width, methods, by_name = width or SCREEN_WIDTH, comparison.methods, styles(names)
     score = ("Normalised " if comparison.bounds else "") + TITLES.get(comparison.metric, comparison.metric).lower()
-    intervals = {f"Interquartile mean of the {score.lower()}": {own.name: own.interquartile_mean for own in methods}}
+    centres = {own.name: own.interquartile_mean for own in methods if own.interquartile_mean}
+    intervals = {f"Interquartile mean of the {score.lower()}": centres}
     if comparison.baseline is not None:
         title = f"Probability of improvement over {_short_name(comparison.baseline)}"
         intervals[title] = {own.name: own.improvement for own in methods if own.improvement}

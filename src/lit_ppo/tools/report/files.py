@@ -1,9 +1,7 @@
 """Putting the report's files together."""
 
-from collections.abc import Container
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 from lit_ppo.runtime.storage.files import csv_bytes
 from lit_ppo.support.markup import latex_table, markdown_table
@@ -27,7 +25,7 @@ class Report:
         parts += [markdown_table(table.by_method(self.comparison))] if self.comparison else []
         return "\n\n".join(filter(None, [*parts, table.too_few_seeds(self.groups)]))
 
-    def tables(self, formats: list[str], failed: Container[Path]) -> dict[str, bytes]:
+    def tables(self, formats: list[str]) -> dict[str, bytes]:
         groups, metrics, comparison = self.groups, self.metrics, self.comparison
         shown = min(formats, key=["png", "svg", "pdf"].index)
         link = "" if shown == "pdf" else "!"  # Markdown cannot show a PDF in place
@@ -44,7 +42,7 @@ class Report:
             files["comparison.tex"] = latex_table(table.by_method(comparison))
         elif len({group.task for group in groups}) > 1:
             parts.append(table.NOT_COMPARED)
-        parts += ["## Runs", markdown_table(table.by_run(groups, metrics, failed))]
+        parts += ["## Runs", markdown_table(table.by_run(groups, metrics))]
         files = {"report.md": "\n\n".join(filter(None, parts))} | files
         return {name: f"{text}\n".encode() for name, text in files.items()}
 

@@ -1,4 +1,4 @@
-"""Grouping the runs whose configs differ only in the seed."""
+"""Grouping the runs that differ only in the seed, by the record of what produced each."""
 
 import json
 import re
@@ -8,15 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from lit_ppo.tools.report.runs import Run
+from lit_ppo.runtime.storage.provenance import IMMATERIAL
+from lit_ppo.tools.report.runs import EARLIER, Run
 
-# These keys change neither what is learnt nor what a score means.
-IGNORED_KEYS = re.compile(
-    r"seed_everything|run_dir|ckpt_path|(wandb|checkpoint)(\..*)?|evaluation\.(every_steps|episodes|video|num_envs)"
-    r"|data\.(value_batch_size|start_method|num_workers|info_keys(\..*)?)|model\.compile"
-    r"|trainer\.(?!(devices|num_nodes|precision|limit_train_batches|gradient_clip_.*|accumulate_grad_batches)$).*"
-)
-# These never separate groups. The other ignored keys do if two runs on one seed differ only in them, as in a grid.
+# These never separate groups. The other immaterial keys do if two runs on one seed differ only in them, as in a grid.
 ALWAYS_IGNORED = re.compile(r"seed_everything|run_dir|ckpt_path|(wandb|checkpoint)(\..*)?|trainer\.default_root_dir")
 
 
@@ -31,6 +26,15 @@ class Group:
     def scored(self) -> list[Run]:
         """The runs to score: the finished ones, or if there are none, those that have logged something."""
         return [run for run in self.runs if run.is_finished] or [run for run in self.runs if run.steps]
+
+    @property
+    def failures(self) -> int:
+        return sum(run.has_failed for run in self.runs)
+
+    @property
+    def unfinished(self) -> int:
+        """How many runs have neither finished nor failed."""
+        return sum(not run.is_finished for run in self.runs) - self.failures
 
     @property
     def end(self) -> int:
@@ -52,8 +56,9 @@ def group(runs: list[Run], ignored: Sequence[str] = (), task_keys: Sequence[str]
         by_task.setdefault(task, []).append(run)
     groups = []
     for task, own in by_task.items():
+        _unify_greedy(own)
         known = [key for key in _keys(own) if not (ALWAYS_IGNORED.fullmatch(key) or _is_under(key, ignored))]
-        keys = [key for key in known if not IGNORED_KEYS.fullmatch(key) and _differs(key, own)]
+        keys = [key for key in known if not IMMATERIAL.fullmatch(key) and _differs(key, own)]
         twins = [same for same in _by_settings(own, ["seed_everything", *keys]).values() if len(same) > 1]
         keys += [key for key in known if any(_differs(key, same) for same in twins)]
         groups += [Group(task, settings, members, settings) for settings, members in _by_settings(own, keys).items()]
@@ -72,7 +77,7 @@ def _keys(runs: list[Run]) -> list[str]:
 
 
 def _is_under(key: str, sections: Sequence[str]) -> bool:
-    return any(f"{key}.".startswith(f"{name}.") for name in sections)
+    return any(f"{key.removeprefix(EARLIER)}.".startswith(f"{name}.") for name in sections)
 
 
 def _settings(run: Run, keys: Sequence[str]) -> str:
@@ -93,12 +98,23 @@ def _unify_init_from(runs: list[Run]) -> None:
                 run.config["init_from"] = pattern
 
 
+def _unify_greedy(runs: list[Run]) -> None:
+    """Where the default is to act greedily, it does not matter whether a config says so."""
+    key = "evaluation.deterministic"
+    by_default = [run for run in runs if run.config.get(key, True) is None]
+    if not any(run.metadata.get("is_sampled") for run in by_default):
+        for run in by_default:
+            run.config[key] = True
+
+
 def _differs(key: str, runs: list[Run]) -> bool:
     return len({_format_value(run.config, key) for run in runs} - {None}) > 1
 
 
 def _format_value(config: dict[str, Any], key: str) -> str | None:
     """Return a value as text, or None for a key of a section that is off."""
+    if key not in config and key.startswith(EARLIER):
+        return "unchanged"
     if key not in config:
         section = key.rpartition(".")[0]
         return "unset" if not section or config.get(section) == {} else None

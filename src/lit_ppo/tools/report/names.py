@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from lit_ppo.support.errors import BadInput, shorten, suggestion
+from lit_ppo.support.sharing import shareable
 from lit_ppo.tools.report.groups import Group
 
 NUMBER = re.compile(r"-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -31,6 +32,23 @@ def name_groups(groups: list[Group], labels: Sequence[str]) -> None:
                     f"--label: two groups on {group.task} would both be called {group.name!r}.\n"
                     f"  One has {twin.settings}\n  The other has {group.settings}"
                 )
+
+
+def make_shareable(groups: list[Group]) -> None:
+    """Take secrets and paths out of what the report calls the groups and their tasks."""
+    tasks = _shareable_texts([group.task for group in groups])
+    names = _shareable_texts([text for group in groups for text in (group.name, group.settings)])
+    for group in groups:
+        group.task, group.name, group.settings = tasks[group.task], names[group.name], names[group.settings]
+
+
+def _shareable_texts(texts: list[str]) -> dict[str, str]:
+    """Number those that would then be equal."""
+    shared = {text: shareable(text) for text in texts}
+    for same in {*shared.values()}:
+        if len(sources := [text for text in shared if shared[text] == same]) > 1:
+            shared |= {text: f"{same} ({number})" for number, text in enumerate(sources, start=1)}
+    return shared
 
 
 def baseline_name(groups: list[Group], name: str) -> str:

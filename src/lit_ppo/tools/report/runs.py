@@ -5,18 +5,20 @@ import io
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from lit_ppo.runtime.storage.metrics_file import MetricsFile
+from lit_ppo.runtime.storage.old_configs import format_of, is_of_a_run, migrate_config, old_defaults
+from lit_ppo.runtime.storage.provenance import SOURCE, Provenance, comparable
 from lit_ppo.runtime.storage.run_folder import BASE_CLASSES, RunFolder
 from lit_ppo.support.errors import BadInput, count
 from lit_ppo.support.yaml_files import read_config
 
 STEPS = "env_steps"
+EARLIER = "earlier "  # before a key in a run's settings: what a resume changed it from
 
 # The defaults of keys that an older run's config may lack, so that it groups with newer runs.
 DEFAULTS: dict[str, Any] = {"model.network.head": "gaussian", "model.estimator": "gae", "data.rollout_source": None}
@@ -29,7 +31,8 @@ class Run:
     config: dict[str, Any]  # by dotted key
     names: list[str]  # of all its columns
     columns: dict[str, np.ndarray]  # those that were read, with NaN where a cell is empty
-    finished_at: int | None = None  # the env steps at which it ended, even if a callback stopped it early
+    metadata: dict[str, Any] = field(default_factory=dict)  # the entries of its run.json
+    provenance: Provenance = field(default_factory=Provenance)
 
     @classmethod
     def read(cls, path: Path, metrics: Sequence[str]) -> "Run":
@@ -40,18 +43,26 @@ class Run:
         if "total_steps" in metadata:  # for a datamodule's subclass that sets these itself
             config |= {"data.env": config["datamodule_class"], "data.total_steps": metadata["total_steps"]}
         try:
-            saved = dict(_flatten(read_config(folder.config)))
+            saved = comparable(migrate_config(written := read_config(folder.config)))
             config = saved | config | saved  # the file's values, in the file's order
             count("data.total_steps", config.get("data.total_steps", 0))
         except BadInput as error:
             raise BadInput(f"{folder.config} is not a run's config: {error}") from error
         config["data.env"] = str(config.get("data.env"))
-        if isinstance(devices := config.get("trainer.devices"), list):
-            config["trainer.devices"] = len(devices)  # which GPUs they are does not matter
-        if config.get("trainer.precision") in (32, "32", "32-true"):
-            config["trainer.precision"] = None
-        names, columns = _read_columns(folder.metrics_file, [STEPS, *metrics])
-        return cls(path, config, names, columns, metadata.get("finished_at"))
+        provenance = Provenance.read(metadata)
+        if is_of_a_run(written):
+            provenance.old_defaults |= old_defaults(format_of(written), written["data"])
+        config |= {f"{SOURCE}.{name}": found for name, found in provenance.source.items()}
+        for change in provenance.changes:
+            key, text = f"{EARLIER}{change['key']}", f"{change['was']} until step {change['until']}"
+            config[key] = f"{config[key]} and {text}" if key in config else text
+        names, columns = _read_columns(folder, [STEPS, *metrics])
+        return cls(path, config, names, columns, metadata, provenance)
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether it ended with an error of its own, such as a NaN, rather than one of the machine."""
+        return "failed" in self.metadata
 
     @property
     def steps(self) -> int:
@@ -59,7 +70,9 @@ class Run:
 
     @property
     def is_finished(self) -> bool:
-        return self.steps >= self.config["data.total_steps"] or self.steps == self.finished_at
+        """Whether it has reached its end, which a callback may have brought forward."""
+        has_ended = self.steps >= self.config["data.total_steps"] or self.steps == self.metadata.get("finished_at")
+        return has_ended and not self.has_failed
 
     @property
     def stopped_early(self) -> bool:
@@ -92,18 +105,19 @@ def find_runs(paths: list[Path], metrics: Sequence[str]) -> list[Run]:
     return [Run.read(folder, metrics) for folder in found.values()]
 
 
-def _read_columns(file: MetricsFile, wanted: Sequence[str]) -> tuple[list[str], dict[str, np.ndarray]]:
-    """Read the columns with NumPy, which is several times faster. `rows` handles a ragged or a damaged file."""
-    lines = io.StringIO(file.text(), newline="")
+def _read_columns(folder: RunFolder, wanted: Sequence[str]) -> tuple[list[str], dict[str, np.ndarray]]:
+    """Read the columns with NumPy, which is several times faster. `rows` handles a file that was saved again."""
+    lines = io.StringIO(folder.metrics_file.text(), newline="")
     with suppress(ValueError, csv.Error):
         header, body = next(csv.reader(lines), []), list(lines)
         places = {name: header.index(name) for name in wanted if name in header}
-        if STEPS in places and {line.count(",") for line in body} == {len(header) - 1}:
+        is_regular = {line.count(",") for line in body} == {len(header) - 1} and body[-1].endswith("\n")
+        if is_regular and STEPS in places and all(name == name.strip() for name in header):
             options: Any = {"delimiter": ",", "comments": None, "ndmin": 2, "unpack": True}
             table = np.loadtxt(body, usecols=[*places.values()], converters=_number, **options)
-            if np.isfinite(table[0]).all():
+            if (table[0] % 1 == 0).all() and (np.diff(table[0]) > 0).all():
                 return header, dict(zip(places, table, strict=True))
-    header = list(rows[0]) if (rows := file.rows()) else []
+    header = list(rows[0]) if (rows := folder.rows()) else []
     return header, {name: np.array([_number(row[name]) for row in rows]) for name in wanted if name in header}
 
 
@@ -123,11 +137,3 @@ def _run_folders(path: Path, seen: set[Path]) -> Iterator[Path]:
 
 def _natural_order(path: Path) -> list[Any]:
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", path.name)]
-
-
-def _flatten(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield each value by dotted key. A section is yielded too, as {}, so that it differs from one that is null."""
-    for name, value in tree.items():
-        yield f"{prefix}{name}", {} if isinstance(value, dict) else value
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{name}.")

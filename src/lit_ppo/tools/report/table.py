@@ -1,13 +1,16 @@
 """The report's tables, and the sentences that say how to read them."""
 
-from collections.abc import Container, Sequence
+import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 
 from lit_ppo.support.errors import plural
 from lit_ppo.support.markup import Table, markdown_table, markdown_text
+from lit_ppo.support.sharing import shareable
 from lit_ppo.tools.report.comparison import ENOUGH_RUNS, Comparison
 from lit_ppo.tools.report.groups import Group
 from lit_ppo.tools.report.intervals import estimate, interquartile_mean
@@ -15,9 +18,9 @@ from lit_ppo.tools.report.runs import Run
 
 METHOD = (
     "Each cell is the interquartile mean of the runs' last values, with a 95% percentile bootstrap interval over the "
-    "runs. With fewer than four runs that is their mean, and the interval is too narrow. Unfinished runs are left out, "
-    "unless a group has no other: its runs are then compared at the last step that all of them reached. A run that "
-    "a callback stopped early counts as finished."
+    "runs. With fewer than four runs that is their mean, and the interval is too narrow. Failed and unfinished runs "
+    "are counted under Notes and left out of the cells, unless a group has no other: its runs are then compared at the "
+    "last step that all of them reached. A run that a callback stopped early counts as finished."
 )
 NOT_COMPARED = (
     "The tasks are not pooled, since no two methods have finished runs on all of them. A method is the groups of one "
@@ -52,15 +55,16 @@ def too_few_seeds(groups: list[Group]) -> str:
     )
 
 
-def by_run(groups: list[Group], metrics: list[str], failed: Container[Path]) -> Table:
+def by_run(groups: list[Group], metrics: list[str]) -> Table:
+    top = Path(os.path.commonpath([run.path.resolve() for group in groups for run in group.runs])).parent
     rows = [["Run", "Settings", "Seed", "Steps", *metrics, "Notes"]]
     for group in groups:
         for run in group.runs:
             cells = ["" if (value := run.last(metric)) is None else f"{value:.6g}" for metric in metrics]
             progress = run.steps / run.config["data.total_steps"]
-            state = "failed" if run.path in failed else "stopped early" if run.is_finished else "unfinished"
+            state = "failed" if run.has_failed else "stopped early" if run.is_finished else "unfinished"
             note = f"{state}, at {min(progress, 1):.0%}" if progress < 1 or state == "failed" else ""
-            rows.append([str(run.path), group.name, _seed(run), f"{run.steps:,}", *cells, note])
+            rows.append([_shown_path(run.path, top), group.name, _seed(run), f"{run.steps:,}", *cells, note])
     return rows
 
 
@@ -68,9 +72,14 @@ def by_method(comparison: Comparison) -> Table:
     rows = [["Method", "Runs per task", "Interquartile mean", "Probability of improvement", "Verdict"]]
     for own in comparison.methods:
         runs = f"{min(own.runs)} to {max(own.runs)}" if len(set(own.runs)) > 1 else str(own.runs[0])
-        runs += f" ({count} unfinished left out)" if (count := comparison.unfinished[own.name]) else ""
+        runs += f" ({own.failures} failed)" if own.failures else ""
+        runs += f" ({own.unfinished} unfinished left out)" if own.unfinished else ""
         improvement = "baseline" if own.name == comparison.baseline else str(own.improvement or "")
-        rows.append([own.name, runs, str(own.interquartile_mean), improvement, own.verdict])
+        verdict = own.verdict
+        compared = [other for other in comparison.methods if other.name in (own.name, comparison.baseline)]
+        if verdict and (failures := sum(other.failures for other in compared)):
+            verdict += f", with {plural(failures, 'failed run')} ranked last"
+        rows.append([own.name, runs, str(own.interquartile_mean or ""), improvement, verdict])
     return rows
 
 
@@ -86,6 +95,8 @@ def comparison_method(comparison: Comparison) -> list[str]:
             " The probability of improvement is the chance that a run scores higher than one of the baseline, averaged "
             "over the tasks. If its interval holds 0.5, the two are too close to tell with these seeds."
         )
+    if any(own.failures for own in comparison.methods):
+        text += " A failed run ranks below every score, except in the interquartile mean, which leaves it out."
     if any(len(set(own.runs)) > 1 for own in comparison.methods):
         text += " A task with more runs weighs more in the interquartile mean."
     if comparison.left_out:
@@ -112,16 +123,22 @@ def profile_rows(comparison: Comparison) -> list[Sequence[Any]]:
 
 
 def _notes(group: Group) -> str:
-    notes, unfinished = [], sum(not run.is_finished for run in group.runs)
-    if unfinished == len(group.runs):
+    notes = [f"{group.failures} of {plural(len(group.runs), 'run')} failed"] if group.failures else []
+    if group.unfinished and not any(run.is_finished for run in group.runs):
         notes.append(f"unfinished, of {group.runs[0].config['data.total_steps']:,.0f} steps")
-    elif unfinished:
-        notes.append(f"{plural(unfinished, 'unfinished run')} left out")
+    elif group.unfinished:
+        notes.append(f"{plural(group.unfinished, 'unfinished run')} left out")
     if early := sum(run.stopped_early for run in group.runs):
         notes.append(f"{plural(early, 'run')} stopped early")
     if len({_seed(run) for run in group.scored}) < len(group.scored):
         notes.append("some runs share a seed, so they are not independent")
     return "; ".join(notes)
+
+
+def _shown_path(path: Path, top: Path) -> str:
+    """Leave out the folders above the runs, and any secret in a grid's folder names."""
+    parts = (path.resolve().relative_to(top) if path.is_absolute() else path).parts
+    return "/".join(part if (shared := shareable(unquote(part))) == unquote(part) else shared for part in parts)
 
 
 def _seed(run: Run) -> str:

@@ -1,0 +1,101 @@
+"""What wrappers do to what passes through them: which ones a policy depends on, and which ones rescale the reward."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from itertools import pairwise
+from typing import Any
+
+import gymnasium as gym
+from gymnasium import wrappers
+from gymnasium.utils.env_checker import data_equivalence
+from gymnasium.vector import SyncVectorEnv, VectorRewardWrapper
+
+from lit_ppo.envs.layers import layers_of
+from lit_ppo.envs.wrapper_state import StatefulWrappers, Statistics, has_state
+
+NORMALISERS = (wrappers.NormalizeReward, wrappers.vector.NormalizeReward)
+CLIPPERS = (wrappers.ClipReward, wrappers.vector.ClipReward)
+REWARD_WRAPPERS = (gym.RewardWrapper, VectorRewardWrapper)
+WATCHED_STEPS = 32
+
+
+def with_raw_rewards(env: Any) -> Any:
+    """Make the env's steps skip the wrappers that normalise or clip the reward, and return it.
+
+    A wrapper that changes the reward by a fixed rule stays, since it may define the task, unless it is given the
+    normalised reward.
+    """
+    inner = getattr(env, "unwrapped", None)
+    for index in range(inner.num_envs if isinstance(inner, SyncVectorEnv) else 1):
+        is_normalised = False
+        for layer in reversed([*layers_of(env, index)]):
+            changes_reward = isinstance(layer, REWARD_WRAPPERS)
+            is_normalised |= isinstance(layer, NORMALISERS) or (changes_reward and has_state(layer))
+            if isinstance(layer, NORMALISERS + CLIPPERS) or (changes_reward and is_normalised):
+                layer.step = layer.env.step
+    return env
+
+
+def wrappers_needed(envs: Any) -> list[str]:
+    """Name the wrappers with state that change what a policy sees or does, so that it cannot act without them."""
+    if envs.metadata.get("restorable"):
+        return envs.call("wrappers_needed")[0]
+    return Watch(envs).needed()
+
+
+class Watch:
+    """Finds the wrappers with state that pass observations and actions on unchanged, such as a curriculum."""
+
+    def __init__(self, env: Any) -> None:
+        stateful = StatefulWrappers(env).wrappers.items()
+        layers = {name: own.wrapper if isinstance(own, Statistics) else own for name, own in stateful}
+        self._layers = {name: own for name, own in layers.items() if not isinstance(own, NORMALISERS + REWARD_WRAPPERS)}
+        outer_of = {id(inner): outer for outer, inner in pairwise(layers_of(env))}
+        # The wrappers that have changed nothing so far, each with the one around it.
+        self._idle = {name: outer_of.get(id(own)) for name, own in self._layers.items()}
+        self._idle = {name: outer for name, outer in self._idle.items() if isinstance(outer, gym.Wrapper)}
+        self.steps_left = WATCHED_STEPS if self._idle else 0
+
+    def needed(self) -> list[str]:
+        has_watched = self.steps_left < WATCHED_STEPS
+        return [name for name in self._layers if not (has_watched and name in self._idle)]
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Compare what goes into and comes out of each wrapper during the block."""
+        taps = {name: (Tap(outer), Tap(self._layers[name])) for name, outer in self._idle.items()}
+        try:
+            yield
+        finally:
+            for pair in reversed(taps.values()):
+                for tap in reversed(pair):
+                    tap.remove()
+        self._idle = {name: self._idle[name] for name, pair in taps.items() if pair[0].has_seen_as(pair[1])}
+        self.steps_left -= 1
+
+
+class Tap:
+    """Stands in for the env inside a wrapper, and records the actions and observations that pass."""
+
+    def __init__(self, wrapper: Any) -> None:
+        vars(self).update(_wrapper=wrapper, _env=wrapper.env, _passed=[])
+        wrapper.env = self
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._env, name, value)
+
+    def step(self, action: Any) -> Any:
+        self._passed.append(deepcopy(action))
+        result = self._env.step(action)
+        self._passed.append(deepcopy(result[0]))
+        return result
+
+    def has_seen_as(self, other: "Tap") -> bool:
+        return data_equivalence(tuple(self._passed), tuple(other._passed), exact=True)
+
+    def remove(self) -> None:
+        self._wrapper.env = self._env
