@@ -86,8 +86,9 @@ def _export_for_hub(options: Namespace, folder: Path, env_options: list[str], da
     card = hub.Card(scoring.env_name, scoring.describe(options.episodes), returns, bool(videos), env_options)
     with reading(options.ckpt_path):
         entries, texts = hub.policy_entries(checkpoint), hub.text_files(checkpoint, card)
-    (folder / hub.VIDEO).unlink(missing_ok=True)  # the video of an earlier export would show another policy
     write_hub_folder(folder, entries, texts | videos)
+    if not videos:  # that of an earlier export would show another policy
+        (folder / hub.VIDEO).unlink(missing_ok=True)
     print(f"Wrote {folder}, with a mean return of {sum(returns) / len(returns):.5g} over {card.episodes}.")
     print(f"To upload it: hf upload USER/NAME {folder}")
 

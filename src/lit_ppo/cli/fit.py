@@ -7,6 +7,7 @@ from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import Timer
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
@@ -28,6 +29,7 @@ from lit_ppo.runtime.callbacks.shutdown import Shutdown, Stopped, TimeLimit
 from lit_ppo.runtime.callbacks.tracking import MetricsLogger, WandbTracker
 from lit_ppo.runtime.checks import check_trainer
 from lit_ppo.runtime.storage.checkpoints import read_checkpoint
+from lit_ppo.runtime.storage.provenance import file_hash
 from lit_ppo.runtime.storage.run_folder import RunFolder
 from lit_ppo.support.errors import BadInput, TrainingError, check_not_blanked, is_machine_fault, one_line
 from lit_ppo.support.imports import find_modules_in_working_directory
@@ -182,6 +184,7 @@ class Fit(ConfiguredCLI):
                 self.model.has_stored_settings = True
             elif (source := self.run_config["init_from"]) is not None:
                 init_from(Path(source).expanduser(), self.model.policy, self.datamodule, self.trust)
+                self.plan.provenance.files[source] = file_hash(source) or ""
             evaluation = self.config_init.fit.evaluation
             if evaluation.video and (evaluation.has_own_envs or not envs.metadata.get("made_once")):
                 video.check(self.model.policy, evaluation.maker(self.datamodule.env_maker))
@@ -242,7 +245,9 @@ class Fit(ConfiguredCLI):
 
     def note_imports(self) -> None:
         """The script that started the run counts only if it defines a part of it."""
-        homes = [cls.__module__ for cls in self.classes.values()]
+        envs = (self.run_config[section].get("env") for section in ("data", "evaluation"))
+        creators = [gym.registry[name].entry_point for name in envs if name in gym.registry]
+        homes = [getattr(part, "__module__", part) for part in (*self.classes.values(), *creators)]
         self.plan.provenance.note_imports(with_script="__main__" in f"{homes}{self.run_config}")
 
     def _record_outcome(self, **outcome: Any) -> None:

@@ -12,6 +12,7 @@ import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import suppress
+from datetime import datetime
 from enum import Enum
 from functools import partial
 from pathlib import Path, PurePath
@@ -89,6 +90,10 @@ def pack(value: Any, inside: tuple[int, ...] = ()) -> Any:
         case np.ndarray() | np.generic() if not value.dtype.hasobject:  # of a dtype that torch lacks, such as text
             np.save(file := io.BytesIO(), value)
             return ["npy", name, file.getvalue()]
+        case torch.dtype():
+            return ["dtype", name, str(value).removeprefix("torch.")]
+        case datetime():
+            return ["time", name, value.isoformat()]
         case complex():
             return ["complex", name, [value.real, value.imag]]
         case PurePath():
@@ -172,6 +177,10 @@ def unpack(packed: Any, current: Any = None, device: Any = "cpu", classes: Mappi
         case "array" | "npy":
             array = content.numpy(force=True).copy() if kind == "array" else np.load(io.BytesIO(content))
             return array if name == "ndarray" else array[()]
+        case "dtype" if isinstance(dtype := getattr(torch, content), torch.dtype):
+            return dtype
+        case "time":
+            return datetime.fromisoformat(content)
         case "complex":
             return complex(*content)
         case "path":
@@ -231,7 +240,7 @@ def _fields_of(value: Any) -> dict[str, Any] | None:
 
 
 def _label(function: Any) -> str:
-    """Return its name and the numbers that it has captured, so that one which holds other numbers counts as changed."""
+    """Return its name and the data that it has captured, so that one which holds other data counts as changed."""
     if isinstance(function, partial):
         function, captured = function.func, [*function.args, *function.keywords.values()]
     elif inspect.isfunction(function):
@@ -241,8 +250,8 @@ def _label(function: Any) -> str:
                 captured.append(cell.cell_contents)
     else:
         captured = []
-    numbers = [own for own in captured if isinstance(own, int | float)]
-    return f"{getattr(function, '__name__', '')}{tuple(numbers) or ''}"
+    data = [_checksum(own) for own in captured if isinstance(own, int | float | list | dict | np.ndarray)]
+    return f"{getattr(function, '__name__', '')}{tuple(data) or ''}"
 
 
 def _checksum(value: Any) -> int | None:

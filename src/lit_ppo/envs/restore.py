@@ -66,7 +66,7 @@ class Restorable(gym.Wrapper):
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         if len(self._actions) <= MAX_REPLAY_STEPS:
             self._actions.append(_copy(action))
-        if self._watch.steps_left:
+        if self._watch.is_due():
             with self._watch.step():
                 result = self.env.step(action)
         else:

@@ -1,5 +1,6 @@
 """What wrappers do to what passes through them: which ones a policy depends on, and which ones rescale the reward."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -9,15 +10,18 @@ from typing import Any
 import gymnasium as gym
 from gymnasium import wrappers
 from gymnasium.utils.env_checker import data_equivalence
-from gymnasium.vector import SyncVectorEnv, VectorRewardWrapper
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorRewardWrapper
 
 from lit_ppo.envs.layers import layers_of
 from lit_ppo.envs.wrapper_state import StatefulWrappers, Statistics, has_state
+from lit_ppo.support.errors import BadInput
 
 NORMALISERS = (wrappers.NormalizeReward, wrappers.vector.NormalizeReward)
 CLIPPERS = (wrappers.ClipReward, wrappers.vector.ClipReward)
 REWARD_WRAPPERS = (gym.RewardWrapper, VectorRewardWrapper)
-WATCHED_STEPS = 32
+# A normaliser that needs to see episodes end is a plain wrapper, as Gymnasium's is, so only its name tells.
+NORMALISER_NAME = re.compile(r"(?!.*Obs)(?=.*(Reward|Return)).*(Norm|Scal|Standard).*")
+FIRST_STEPS, THEN_EVERY = 32, 50  # which steps are watched, since a wrapper may only begin to act after a warm-up
 
 
 def with_raw_rewards(env: Any) -> Any:
@@ -31,10 +35,39 @@ def with_raw_rewards(env: Any) -> Any:
         is_normalised = False
         for layer in reversed([*layers_of(env, index)]):
             changes_reward = isinstance(layer, REWARD_WRAPPERS)
-            is_normalised |= isinstance(layer, NORMALISERS) or (changes_reward and has_state(layer))
-            if isinstance(layer, NORMALISERS + CLIPPERS) or (changes_reward and is_normalised):
+            is_normalised |= (normalises := _normalises_reward(layer))
+            if normalises or isinstance(layer, CLIPPERS) or (changes_reward and is_normalised):
                 layer.step = layer.env.step
     return env
+
+
+def _normalises_reward(layer: Any) -> bool:
+    if isinstance(layer, NORMALISERS):
+        return True
+    if not has_state(layer) or not hasattr(layer, "env"):
+        return False
+    if isinstance(layer, gym.RewardWrapper):
+        return not _turns_reward_round(layer)  # which would define another task
+    return isinstance(layer, VectorRewardWrapper) or bool(NORMALISER_NAME.fullmatch(type(layer).__name__))
+
+
+def _turns_reward_round(wrapper: Any) -> bool:
+    state, paid = deepcopy(wrapper.state_dict()), []
+    for reward in (-1.0, 1.0):
+        paid.append(float(wrapper.reward(reward)))
+        wrapper.load_state_dict(deepcopy(state))
+    return paid[0] > paid[1]
+
+
+def check_nothing_is_hidden(envs: Any) -> None:
+    """Refuse state inside a user's own `AsyncVectorEnv`, which can be neither saved nor frozen from outside."""
+    if isinstance(inner := envs.unwrapped, AsyncVectorEnv):
+        for name in ("obs_rms", "return_rms", "load_state_dict"):
+            if any(inner.call("has_wrapper_attr", name)):
+                raise BadInput(
+                    f"data.env is an AsyncVectorEnv whose envs keep state ({name}), which could not be saved. Return "
+                    "one env, and set data.vectorization to async."
+                )
 
 
 def wrappers_needed(envs: Any) -> list[str]:
@@ -55,11 +88,15 @@ class Watch:
         # The wrappers that have changed nothing so far, each with the one around it.
         self._idle = {name: outer_of.get(id(own)) for name, own in self._layers.items()}
         self._idle = {name: outer for name, outer in self._idle.items() if isinstance(outer, gym.Wrapper)}
-        self.steps_left = WATCHED_STEPS if self._idle else 0
+        self._steps = 0
+
+    def is_due(self) -> bool:
+        """Count a step, and return whether to watch it."""
+        self._steps += 1
+        return bool(self._idle) and (self._steps <= FIRST_STEPS or self._steps % THEN_EVERY == 0)
 
     def needed(self) -> list[str]:
-        has_watched = self.steps_left < WATCHED_STEPS
-        return [name for name in self._layers if not (has_watched and name in self._idle)]
+        return [name for name in self._layers if not (self._steps and name in self._idle)]
 
     @contextmanager
     def step(self) -> Iterator[None]:
@@ -72,7 +109,6 @@ class Watch:
                 for tap in reversed(pair):
                     tap.remove()
         self._idle = {name: self._idle[name] for name, pair in taps.items() if pair[0].has_seen_as(pair[1])}
-        self.steps_left -= 1
 
 
 class Tap:

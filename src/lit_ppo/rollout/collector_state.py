@@ -6,6 +6,7 @@ from typing import Any
 from lit_ppo.core.packing import unpack
 from lit_ppo.core.plugin_state import PluginState
 from lit_ppo.envs.restore import CannotRestore
+from lit_ppo.envs.wrapper_effects import check_nothing_is_hidden
 from lit_ppo.envs.wrapper_state import load_states, save_states
 from lit_ppo.rollout.collector import Collector
 from lit_ppo.support.distributed import fail_together, gather, rank, world_size
@@ -32,6 +33,8 @@ def start_collector(collector: Collector, seed: int, saved: list[dict[str, Any]]
         if isinstance(part, PluginState):
             part.start()
     with fail_together():
+        if saved is None:
+            check_nothing_is_hidden(collector.roller.envs)
         problem = None if saved is None else _restore(collector, saved)
         # A new run that starts from trained weights also takes over the wrapper state from that training.
         states = saved[rank() % len(saved)].get("data.wrappers") if saved else [collector.policy.wrapper_states]

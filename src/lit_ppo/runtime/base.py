@@ -18,6 +18,7 @@ from lit_ppo.runtime import building, checks
 from lit_ppo.runtime.callbacks.evaluation import play_for_trainer
 from lit_ppo.runtime.compiling import Compiled, CompiledLoss
 from lit_ppo.runtime.lifecycle import Lifecycle
+from lit_ppo.runtime.loose_state import LooseState
 from lit_ppo.runtime.metrics import EpochLog
 from lit_ppo.runtime.optimization import Optimization
 from lit_ppo.runtime.storage import checkpoints, damage
@@ -142,7 +143,7 @@ def _refuse_lost_state(problems: list[str], checkpoint: dict[str, Any], data: An
             f"This run could not be resumed: {name}.state_dict must add its entries to super().state_dict()."
         )
     parts = data.collector.parts.values() if hasattr(data, "collector") else ()
-    of_plugins = [problem for part in parts if isinstance(part, PluginState) for problem in part.problems]
+    of_plugins = [problem for part in parts if isinstance(part, PluginState | LooseState) for problem in part.problems]
     if problem := next(chain(*gather(of_plugins + problems)), None):
         raise BadInput(
             f"{problem}\nKeep numbers, text, arrays and containers there, or objects whose class your file imports by "

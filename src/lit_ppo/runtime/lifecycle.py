@@ -20,10 +20,10 @@ from pytorch_lightning.callbacks import (
 from lit_ppo.core.types import Batch, Row
 from lit_ppo.multiagent.rivals import rivalry_in
 from lit_ppo.runtime import checks
-from lit_ppo.runtime.callbacks.evaluation import Evaluation, evaluation_of
-from lit_ppo.runtime.changed_numbers import ChangedNumbers
+from lit_ppo.runtime.callbacks.evaluation import Evaluation, evaluation_of, must_sample
 from lit_ppo.runtime.compiling import compile_parts
 from lit_ppo.runtime.first_ratio import warn_if_first_ratio_moves
+from lit_ppo.runtime.loose_state import LooseState
 from lit_ppo.runtime.metrics import plugin_metrics, send_row, show_to_callbacks
 from lit_ppo.support.distributed import gather, rank
 from lit_ppo.support.errors import BadInput
@@ -31,7 +31,7 @@ from lit_ppo.support.seeding import seed_globals
 from lit_ppo.support.serialization import to_serializable
 from lit_ppo.support.sharing import shareable
 
-NUMBERS = "model.numbers"  # the name of `ChangedNumbers` in a checkpoint
+LOOSE_STATE = "model.attributes"  # its name in a checkpoint
 # The attribute that says whether each of these callbacks looks at its metric when an epoch ends.
 CHECKS_AT_EPOCH_END = {EarlyStopping: "_check_on_train_epoch_end", ModelCheckpoint: "_save_on_train_epoch_end"}
 
@@ -93,8 +93,8 @@ class Lifecycle(Callback):
         model.automatic_optimization = False
         self._close_and_raise(trainer, model)
         data = trainer.datamodule
-        if NUMBERS not in data.collector.parts:  # only now have all callbacks set themselves up
-            data.collector.parts[NUMBERS] = ChangedNumbers(trainer, model, data)
+        if LOOSE_STATE not in data.collector.parts:  # only now have all callbacks set themselves up
+            data.collector.parts[LOOSE_STATE] = LooseState(trainer, model, data)
         if data.start():
             self._clock = time.perf_counter()
         seed_globals(data.seed, rank(), data.history.epochs, 1)  # so that what callbacks draw survives a resume
@@ -187,7 +187,10 @@ class Lifecycle(Callback):
     def _set_rules(self, trainer: Any, model: Any) -> None:
         data = trainer.datamodule
         data.history.rivalry = rivalry_in(data.spec, data.history.agent_returns) or data.history.rivalry
-        model.policy.rules = (self._evaluation or Evaluation()).rules(model, data)
+        if (evaluation := evaluation_of(trainer)) is not None:
+            model.policy.rules = evaluation.rules(model, data)
+        elif must_sample(model, data):  # otherwise it keeps the rules that it was saved with
+            model.policy.rules = model.policy.rules.but(deterministic=False)
 
     def _evaluate(self, trainer: Any, model: Any, steps_before: int | None) -> Row:
         row: Row = dict.fromkeys(name for name in ("eval/return", *model.epoch_log.row) if name.startswith("eval/"))

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 SECRET, PATH = "<secret>", "<path>"  # what stands in their place
 
@@ -13,18 +14,30 @@ CREDENTIAL = re.compile(
     r"(.*_)?(api_?(key|secret)|password|passwd|passphrase|pwd|authorization|credential|client_secret"
     r"|(access|licen[cs]e|private|secret)_?key|(access|api|auth|bearer|hf|refresh|session)_?token)s?(_id|_value)?"
 )
-MAYBE_SECRET = re.compile(r"(.*_)?(secret.*|.*tokens?|key|auth|cookies?|pass|pw|jwt|dsn|sig|signature|webhook.*)")
-NAMES_AN_ENTRY = re.compile(
-    r"(.*_)?(obs|observation|info|state|action|mask|reward|cost|goal|image|pixel|input|output|feature|success)_key"
+MAYBE_SECRET = re.compile(
+    r"(.*_)?(\w*(passw(or)?d|passcode|secret|apikey|privkey|credential)\w*|\w*token|key|auth|bearer|cookies?|creds?"
+    r"|pass|pw|pat|jwt|dsn|sig|signature|webhook)(_.*)?"
+)
+# These only look so: they name an entry or a symbol, or describe a secret.
+NOT_SECRET = re.compile(
+    r".*_(type|dim|size|count|mode|name|length|interval)|(.*_)?(pad|[be]os|start|end|stop|mask|unk)_token"
+)
+ENTRY_KEY = re.compile(r"(.*_)?key(_.*)?")  # such as obs_key, if its value is a plain word
+SERVICES = re.compile(
+    r"api|access|account|app|aws|client|encrypt|hf|licen|master|openai|priv|secret|serv|sign|ssh|wandb"
 )
 SHORTEST = 6  # characters. A shorter number is a setting, and shorter text is too common to search for
 
 LOGIN = re.compile(r"(?<=://)(?:[^\s/:]*:[^\s'\"]+|[^\s/]+)(?=@)|(?<![^\s'\"=])[\w.-]+:[^\s/@]+(?=@[\w-])")
 URL = re.compile(r"(?<=://)[^\s'\"]+")
-URL_TOKEN = re.compile(r"(?<=[/=?#])(?=[\w:%+-]*\d)(?=[\w:%+-]*[A-Za-z])[\w:%+-]{24,}(?=[/&?#]|$)")
-ASSIGNMENT = re.compile(r"""(?<![\w.-])([\w.-]+)(=|['"]?: ?)(?=('[^']*'|"[^"]*"|(?:Bearer |Basic )?[^\s,;&'"}]+))""")
+URL_TOKEN = re.compile(
+    r"(?<=[/=?#])(?=[\w:%+-]*\d)(?=[\w:%+-]*[A-Za-z])[\w:%+-]{24,}(?=[/&?#]|$)|(?:(?<=[?&#]code=)|(?<=[?&#]key=))[^&]+"
+)
+ASSIGNMENT = re.compile(
+    r"""(?<![\w.-])([\w.-]+)(=|['"]?: ?| (?!-))(?=('[^']*'|"[^"]*"|(?:Bearer |Basic |Token )?[^\s,;&'"}]+))"""
+)
 ABSOLUTE_PATH = re.compile(
-    r"(?:(?<![\w.:/~<>)\]}-])(?:~\w*|/[\w.@+-]+)/|(?<=://)/+(?=[\w.@+-]+/)|\b[A-Za-z]:[\\/](?!/))[^\s'\",;)\]}]+"
+    r"(?:(?<![\w./~<>)\]}-])(?:~\w*|/(?!World/)[\w.@+-]+)/|(?<=://)/+(?=[\w.@+-]+/)|\b[A-Za-z]:[\\/](?!/))[^\s'\",;)\]}]+"
 )
 
 _known: set[str] = set()  # the secrets of the configs that were read, since an env's own error may quote one
@@ -36,11 +49,13 @@ def shareable(value: Any, is_message: bool = False) -> Any:
     A message has to name its file, so there a path only loses the working directory and the home folder.
     """
     if isinstance(value, Mapping):
-        return {key: _entry(str(key), item, is_message) for key, item in value.items()}
+        return {shareable(key, is_message): _entry(str(key), item, is_message) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_entry(option, item, is_message) for option, item in _with_options(value)]
     if not isinstance(value, str):
         return value
+    if (decoded := unquote(value)) != value and (shared := shareable(decoded, is_message)) != decoded:
+        return shared  # a sweep's folder is named after its settings, in this encoding
     text = _without_secrets(value)
     if is_message:
         return _with_short_paths(text)
@@ -91,16 +106,20 @@ def blanked_keys(value: Any, key: str = "") -> Iterator[str]:
 
 
 def _entry(key: str, value: Any, is_message: bool) -> Any:
-    if key.endswith("info_keys"):  # its keys are the env's names for what it logs
+    if key.endswith(("info_keys", "actor_keys", "critic_keys")):  # these hold the env's own names
         return value
     return SECRET if _is_secret(key, value) else shareable(value, is_message)
 
 
 def _with_options(words: list | tuple) -> Iterator[tuple[str, Any]]:
-    """Pair each item with the option before it, as in a command line."""
+    """Pair each item with what names it: the option before it in a command line, or the first of a pair."""
     for before, word in zip(["", *words], words, strict=False):
-        is_option = isinstance(before, str) and before.startswith("-") and "=" not in before
+        is_option = isinstance(before, str) and "=" not in before and (before.startswith("-") or _is_pair(words))
         yield before if is_option else "", word
+
+
+def _is_pair(words: list | tuple) -> bool:
+    return len(words) == 2 and isinstance(words[1], str) and _snake_case(str(words[0])) != "key"
 
 
 def _is_secret(key: str, value: Any) -> bool:
@@ -108,11 +127,14 @@ def _is_secret(key: str, value: Any) -> bool:
         return False
     if is_credential(key):
         return True
-    if not MAYBE_SECRET.fullmatch(name := _snake_case(key)) or NAMES_AN_ENTRY.fullmatch(name):
+    if not MAYBE_SECRET.fullmatch(name := _snake_case(key)) or NOT_SECRET.fullmatch(name):
         return False
+    if isinstance(value, list | tuple):
+        return any(_is_secret(key, item) for item in value)
     if isinstance(value, int | float):
-        return isinstance(value, int) and len(str(value)) >= SHORTEST and not name.endswith("tokens")
-    return True
+        return isinstance(value, int) and len(str(value)) >= SHORTEST
+    is_plain_word = isinstance(value, str) and re.fullmatch(r"[a-z_/]{1,16}", value)
+    return not (is_plain_word and ENTRY_KEY.fullmatch(name) and not SERVICES.search(name))
 
 
 def _snake_case(key: str) -> str:
@@ -129,6 +151,7 @@ def _without_secrets(text: str) -> str:
     for match in ASSIGNMENT.finditer(text):
         key, sign, value = match.groups()
         is_prose = key == "KEY" or (key == "key" and sign.startswith(":"))  # as in "unknown key: gamma"
+        is_prose |= sign == " " and not (key.startswith("--"))
         is_setting = value.lower() in ("true", "false", "null", "none")
         is_small = value.isdecimal() and len(value) < SHORTEST
         if match.start() >= end and not (is_prose or is_setting) and _is_secret(key, int(value) if is_small else value):

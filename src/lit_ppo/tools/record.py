@@ -30,6 +30,7 @@ from lit_ppo.support.serialization import to_serializable
 from lit_ppo.support.sharing import blanked_keys, shareable
 
 FIELDS = ("step", "action", "reward", "terminated", "truncated")  # of a segment
+PARTIAL = ".partial"  # a crash may leave such a folder
 DATASET_ID = re.compile(r"([\w-][\w/-]*[\w-]/)?[\w-]+-v\d+")
 
 
@@ -38,7 +39,7 @@ def check(folder: Path, policy: Policy) -> None:
     import_minari()
     if not isinstance(policy.spec, Spec):
         raise BadInput("--record needs an env with one agent, as Minari's datasets have.")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or {*folder.iterdir()} - {*folder.glob(f"{PARTIAL}*")}):
         raise BadInput(f"--record would overwrite {folder}. Give a new or an empty folder.")
     _dataset_id(folder)
 
@@ -49,7 +50,7 @@ def recording(folder: Path, maker: EnvMaker, envs: VectorEnv) -> Iterator["Recor
     dataset_id = _dataset_id(folder)
     folder.mkdir(parents=True, exist_ok=True)
     # Minari's storage cannot size a dataset at a relative path.
-    with TemporaryDirectory(prefix=".partial", dir=folder.absolute()) as partial:
+    with TemporaryDirectory(prefix=PARTIAL, dir=folder.absolute()) as partial:
         yield Recorder(Path(partial, "data"), dataset_id, maker, envs)
         Path(partial, "data").rename(folder / "data")
     namespace, namespaces = dataset_id.rpartition("/")[0], import_module("minari.namespace")

@@ -89,6 +89,31 @@ def test_a_sweep_reuses_a_run_only_if_it_matches(capsys):
     assert "out/2 has data.gamma 0.5" in refusal(capsys, sweep, "sweep")
 
 
+def test_weights_that_were_replaced_between_two_seeds(capsys):
+    for seed in (1, 2):
+        fit(f"{SHORT} --seed_everything {seed} --run_dir pre/{seed}")
+        shutil.copy(f"pre/{seed}/checkpoints/last.ckpt", "pre.ckpt")
+        fit(f"{SHORT} --seed_everything {seed} --init_from pre.ckpt --run_dir runs/{seed}")
+    assert sizes() == [1, 1]
+    assert "before that was replaced" in refusal(capsys, f"{SHORT} --init_from pre.ckpt --output runs", "sweep")
+
+
+SCRIPT = """
+import sys, gymnasium as gym
+from lit_ppo.cli import main
+gym.register("Mine-v0", lambda: gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda reward: {} * reward))
+sys.exit(main())
+"""
+
+
+def test_the_script_that_registers_the_env_counts():
+    for seed in (1, 2):
+        Path("train.py").write_text(SCRIPT.format(seed))
+        options = f"{SHORT} --data.env Mine-v0 --seed_everything {seed} --run_dir runs/{seed}"
+        run([sys.executable, "train.py", "fit", *options.split()])
+    assert sizes() == [1, 1]
+
+
 def test_a_failed_run_starts_again_once_its_code_is_mended():
     edit("float('nan')")
     cli(f"sweep {PENALISED} --output out --seeds 1", code=1)

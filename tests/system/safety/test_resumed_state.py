@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from collections import deque
 from pathlib import Path
 
 import gymnasium as gym
@@ -33,6 +34,30 @@ class Decays(Callback):
 class Draws(Callback):
     def on_train_epoch_start(self, trainer, model):
         model.log("mine/drawn", random.random() + np.random.rand() + torch.rand(()).item())
+
+
+class Keeps(Callback):
+    """It has a generator, a deque and a tensor that it makes late, and it freezes a layer once."""
+
+    def __init__(self):
+        self.random, self.drawn, self.has_begun = np.random.default_rng(0), deque(maxlen=3), False
+
+    def on_train_epoch_end(self, trainer, model):
+        if not self.has_begun:
+            self.has_begun, self.total = True, torch.zeros(())
+            model.policy.actor.layers[0].requires_grad_(False)
+        self.drawn.append(self.random.random())
+        self.total += sum(self.drawn)
+        model.entropy_coef = self.total / 100
+
+
+class OpensAFile(Callback):
+    is_open = False
+
+    def on_train_epoch_end(self, trainer, model):
+        if not self.is_open:
+            self.is_open, self.file = True, Path("log").open("a")  # noqa: SIM115
+        self.file.write("epoch")
 
 
 class Levels(toy_envs.Counter):
@@ -80,6 +105,8 @@ class Iterates(RewardSignal):
     [
         f"--trainer.callbacks+ {HERE}.Decays --data.replay '{{min_size: 4, admit: all}}'",
         f"--trainer.callbacks+ {HERE}.Draws",
+        f"--trainer.callbacks+ {HERE}.Keeps",
+        f"--trainer.callbacks+ {HERE}.OpensAFile",
         f"--data.env {HERE}.Levels",
         f"--data.env {HERE}.Levels --data.vectorization async",
         f"--model.network.encoder {HERE}.Grows",
@@ -132,6 +159,15 @@ def test_a_simulators_step_counter_goes_on(env):
     for epochs in (1, 2):
         fit(f"{TINY} --data.env {HERE}.{env} --run_dir run --trainer.max_epochs {epochs}")
     assert [row["env/stage"] for row in rows("run")] == [8.5, 24.5]
+
+
+def hidden(num_envs):
+    return gym.vector.AsyncVectorEnv([lambda: gym.wrappers.NormalizeReward(toy_envs.Counter())] * num_envs)
+
+
+def test_state_inside_ones_own_async_env_is_refused(capsys):
+    fit(f"{TINY} --data.env {HERE}.hidden", code=2)
+    assert "set data.vectorization to async" in capsys.readouterr().err
 
 
 def test_a_new_setting_wins_over_what_a_callback_had_made_of_the_old_one():

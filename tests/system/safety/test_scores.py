@@ -112,6 +112,8 @@ def test_the_horizon_is_the_runs_in_test_and_in_a_plain_trainer(capsys):
     assert (score_of_test(capsys), score_of_test(capsys, "--max_steps 9")) == (7, 9)
     data = RolloutDataModule(toy_envs.Constant, {"length": 50})
     assert make_trainer().test(PPO.load_from_checkpoint(LAST), datamodule=data)[0]["test/return"] == 7
+    make_trainer(max_epochs=3).fit(model := PPO(network={"hidden_sizes": [8]}), datamodule=data, ckpt_path=LAST)
+    assert model.agent().policy.rules.max_steps == 7
 
 
 def test_an_evaluation_before_any_episode_has_ended_is_not_cut_short():
@@ -143,6 +145,19 @@ class Shrinks(gym.RewardWrapper):
         return reward / self.steps
 
 
+class ScaleReward(gym.Wrapper):
+    steps, state_dict, load_state_dict = 1, Shrinks.state_dict, Shrinks.load_state_dict
+
+    def step(self, action):
+        obs, reward, *rest = self.env.step(action)
+        return obs, Shrinks.reward(self, reward), *rest
+
+
+class Negates(Shrinks):
+    def reward(self, reward):
+        return -reward
+
+
 def as_in_cleanrl():
     env = gym.wrappers.NormalizeReward(toy_envs.Constant(pays=20.0))
     return gym.wrappers.TransformReward(env, lambda reward: np.clip(reward, -10, 10))
@@ -160,6 +175,8 @@ def vector_normalised(num_envs):
         f"--data.env {HERE}.as_in_cleanrl",
         f"--data.env {HERE}.vector_normalised",
         f"--data.env tests.toy_envs.Constant --data.env_kwargs.pays 20 --data.wrappers+ {HERE}.Shrinks",
+        f"--data.env tests.toy_envs.Constant --data.env_kwargs.pays 20 --data.wrappers+ {HERE}.ScaleReward",
+        f"--data.env tests.toy_envs.Constant --data.env_kwargs.pays -20 --data.wrappers+ {HERE}.Negates",
         "--data.env tests.toy_envs.Constant --data.env_kwargs.pays 20 --data.vectorization async "
         "--data.wrappers [{class_path:\\ gymnasium.wrappers.ClipReward,max_reward:\\ 1}]",
     ],
@@ -237,12 +254,14 @@ class Counts(gym.Wrapper):
         obs, *rest = self.env.step(1 - action if self.changes == "actions" else action)
         if self.changes == "observations":
             obs += 1 / self.steps
+        if self.changes == "late" and self.steps > 40:
+            obs = obs / 2
         return obs, *rest
 
 
-@pytest.mark.parametrize("changes", ["observations", "actions", "nothing"])
+@pytest.mark.parametrize("changes", ["observations", "actions", "late", "nothing"])
 def test_a_policy_is_not_deployed_without_a_wrapper_whose_state_it_needs(changes, capsys):
-    fit(f"{SHORT} --data.wrappers '[{{class_path: {HERE}.Counts, changes: {changes}}}]'")
+    fit(f"{SHORT} --data.total_steps 128 --data.wrappers '[{{class_path: {HERE}.Counts, changes: {changes}}}]'")
     if changes == "nothing":
         assert load_agent(LAST).act(np.zeros(4)) in (0, 1)
         return

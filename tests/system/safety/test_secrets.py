@@ -1,5 +1,7 @@
 """Nothing that is made to be shared holds a secret or the user's paths."""
 
+import shlex
+import sys
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,9 @@ def make(api_key=None, server=None, level=None, fails=False):
     if fails:
         raise ValueError(f"{server} does not know {api_key}")
     return gym.make("CartPole-v1")
+class Remembers(gym.Wrapper):
+    def state_dict(self): return {"token": "sk-live-" + "1234", "cache": "/home/ann-private/cache"}
+    def load_state_dict(self, state): pass
 """
 
 
@@ -43,6 +48,7 @@ def test_a_hub_folder_is_clean_and_asks_for_what_it_lacks(capsys):
 
 def test_wandb_gets_neither_from_the_config_nor_from_the_command_line_nor_from_git():
     run(["git", "init", "--quiet"])
+    run(["git", "-c", "user.name=a", "-c", "user.email=a@example.org", "commit", "--allow-empty", "-m", "a"])
     run(["git", "remote", "add", "origin", f"https://{KEY}@example.org/repo"])
     run(f"{SECRETIVE} --wandb.mode offline --wandb.name api_key={KEY} --run_dir {Path.cwd()}/run")
     (record,) = Path("run/wandb").glob("offline-*/*.wandb")
@@ -63,6 +69,27 @@ def test_a_checkpoint_that_is_an_artifact_is_clean_and_resumes(monkeypatch):
     fit(f"{SECRETIVE} --data.replay {{}} --wandb.mode offline --wandb.log_checkpoints true --run_dir {Path.cwd()}/run")
     assert leaks(*added) == []
     fit(f'--ckpt_path last.ckpt --data.total_steps 64 --wandb.mode disabled --data.env_kwargs "{KWARGS}"')
+
+
+def test_wandb_gets_none_from_the_names_of_a_sweeps_folders():
+    grid = f"data.env_kwargs.level={HOME}/a.txt data.env_kwargs.server=tcp://{LOGIN}@a"
+    run(
+        [
+            sys.executable,
+            "-m",
+            "lit_ppo",
+            "sweep",
+            *shlex.split(f"{SECRETIVE} --grid {grid} --seeds 1 --output out --wandb.mode offline"),
+        ]
+    )
+    assert leaks(*Path("out").rglob("*.wandb")) == []
+
+
+def test_a_wrappers_state_in_a_hub_folder():
+    fit(f"{TINY} --data.total_steps 32 --data.wrappers [mine.Remembers] --run_dir run")
+    cli("export --ckpt_path run/checkpoints/last.ckpt --format hub --episodes 1 --output hub")
+    assert leaks(*Path("hub").iterdir()) == []
+    cli("test --ckpt_path hub --episodes 1")
 
 
 def test_a_plain_trainers_logger():

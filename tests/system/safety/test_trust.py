@@ -110,6 +110,7 @@ def test_export_an_opponent_and_a_run_folder(capsys):
     saved = torch.load("run/checkpoints/last.ckpt")
     saved["datamodule_hyper_parameters"]["env"] = "run.evil.make"
     torch.save(saved, "run/checkpoints/last.ckpt")
+    Path("run/run.json").unlink()
     assert_refused(capsys, "test --ckpt_path run/checkpoints/last.ckpt", "run.evil.make")
 
 

@@ -59,3 +59,13 @@ def test_a_best_checkpoint_that_no_longer_counts_is_kept(change):
     best = Path("run/checkpoints/best.ckpt").read_bytes()
     fit(f"{TINY} --run_dir run --trainer.max_epochs 3 --evaluation.{change}")
     assert is_kept(best) and Path("run/checkpoints/best.ckpt").read_bytes() != best
+
+
+def test_an_edited_hub_config_is_not_overwritten():
+    fit(f"{SHORT} --run_dir run")
+    export, config = f"export {LAST} --format hub --episodes 1 --output hub", Path("hub/config.json")
+    cli(export)
+    cli(export)
+    config.write_bytes(edited := config.read_bytes().replace(b"CartPole-v1", b"CartPole-v0"))
+    cli(export, code=2)
+    assert is_kept(edited)

@@ -25,7 +25,7 @@ def test_episodes_are_paired_by_their_seeds():
 
 
 def test_a_slow_decline_is_measured_from_the_peak():
-    assert kept([10, 10], [8, 10], [6, 9.5], [5, 7], [4, 5]) == 2
+    assert kept([10, 10], [8, 10], [8, 8], [6, 8]) == 1
 
 
 def test_a_policy_within_the_limit_beats_any_that_is_not():

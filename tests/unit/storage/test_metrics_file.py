@@ -63,6 +63,7 @@ def test_an_edited_row_is_refused_by_its_line(line):
         "env_steps,a\r10,1.5\r20,2\r",
         "\ufeffenv_steps,a\r\n10,1.5\r\n20,2\r\n\r\n,\r\n",
         '"env_steps","a"\n"10","1.5"\n"20","2"',
+        ",env_steps,a\n1,20,2\n0,10,1.5",
         "env_steps;a\n10;1,5\n20;2\n",
         "a\tenv_steps\n1.5\t10\n2\t20\n",
         "env_steps, a,\n20, 2,\n10.0, 1.5,\n",

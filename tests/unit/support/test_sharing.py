@@ -7,6 +7,7 @@ from lit_ppo.support.sharing import remember_secrets, shareable
 
 SECRET_KEYS = "api_key apiKey X-API-Key OPENAI_API_KEY password db_pass hf_token token client_secret Authorization"
 SECRET_KEYS += " license_key aws_secret_access_key openai_key cookie credentials slack_webhook_url"
+SECRET_KEYS += " api_key_prod token_id dbpassword credentials_json auth_header passcode github_pat"
 
 
 @pytest.mark.parametrize("key", SECRET_KEYS.split())
@@ -19,6 +20,7 @@ def test_a_secret_is_known_by_its_key_at_any_depth(key):
     [
         {"max_tokens": 1_000_000, "token_dim": 16, "has_key": True, "keyboard": "qwerty", "monkey": "tall"},
         {"obs_key": "image", "critic_keys": ["state"], "info_keys": {"key": "sum"}, "passes": 10, "api_key": None},
+        {"agent_key": "agent", "key": "red", "pad_token": "<pad>", "sig": [0.1, 0.2], "prim": "/World/envs/Robot"},
         {"env": "ALE/Pong-v5", "id": "ale_py:ALE/Pong-v5", "map": "maps/easy.txt", "topic": "/cmd_vel"},
         {"url": "https://example.org:8080/levels/3?size=5", "desc": ["S/F", "|\\G"], "mail": "a@example.org"},
     ],
@@ -39,6 +41,10 @@ def test_ordinary_settings_stay(settings):
         ),
         ("https://example.org/hooks/T01/a1B2c3D4e5F6g7H8i9J0k1L2", "https://example.org/hooks/T01/<secret>"),
         ("Server=db;Password=hunter;Port=1", "Server=db;Password=<secret>;Port=1"),
+        ("sim --token abc --size 3", "sim --token <secret> --size 3"),
+        ("https://example.org/?code=abc", "https://example.org/?code=<secret>"),
+        ("host:/home/ann/maps", "host:<path>"),
+        ("out/url=tcp%3A%2F%2Fann%3Ahunter%40db/1", "out/url=tcp://<secret>@db/1"),
         ("Authorization: Bearer abc", "Authorization: <secret>"),
         (
             "--data.env_kwargs={api_key: abc, token: def, n: 1}",
@@ -54,6 +60,11 @@ def test_ordinary_settings_stay(settings):
 )
 def test_text(text, shared):
     assert shareable(text) == shared
+
+
+def test_pairs_and_keys():
+    given = {"headers": [["Authorization", "Bearer abc"]], "/home/ann/a.txt": 1}
+    assert shareable(given) == {"headers": [["Authorization", "<secret>"]], "<path>/a.txt": 1}
 
 
 def test_a_command_line():

@@ -148,6 +148,8 @@ class RunCheckpoint(Checkpoint):
             best = read_checkpoint(self.folder.best)
             if "run" not in best or differs(_task(best["run"]["config"]), _task(self.run()["config"])):
                 raise BadInput(f"{self.folder.best} was scored on another task.")
+            if best["run"]["id"] != self.run()["id"] and "forked_from" not in self.folder.metadata():
+                raise BadInput(f"{self.folder.best} is of another run.")
             if Rules(**best["policy"]["rules"]).but(default_horizon=self._rules.default_horizon) != self._rules:
                 raise BadInput(f"{self.folder.best} was scored by other rules.")
             return best["callbacks"][self.state_key]["best"]

@@ -121,13 +121,13 @@ class Evaluation(Callback):
 
     def rules(self, model: Any, data: Any) -> Rules:
         """Return how the policy that is being trained acts and is scored."""
-        rules = Rules(not _must_sample(model, data), default_horizon=model.policy.rules.default_horizon)
+        rules = Rules(not must_sample(model, data), default_horizon=model.policy.rules.default_horizon)
         return self.changed(rules)
 
     def changed(self, rules: Rules) -> Rules:
-        return rules.but(
-            deterministic=self.deterministic, max_steps=self.max_steps, opponent=self.opponent, team=self.team
-        )
+        """Return the rules with the settings that differ from their defaults."""
+        opponent = None if self.opponent == "random" else self.opponent
+        return rules.but(deterministic=self.deterministic, max_steps=self.max_steps, opponent=opponent, team=self.team)
 
     def row(self, trainer: Any, model: Any, steps_before: int | None) -> Row:
         """Evaluate if an evaluation is due in the epoch that began at `steps_before`. None forces one."""
@@ -256,7 +256,7 @@ def play_for_trainer(model: Any, first_seed: int, prefix: str) -> tuple[dict[str
         return evaluation.play(model, data, envs, rules, first_seed, prefix)
 
 
-def _must_sample(model: Any, data: Any) -> bool:
+def must_sample(model: Any, data: Any) -> bool:
     """Return whether the likeliest action would break a cost limit, or make a player predictable."""
     spec = model.policy.spec
     if has_rivals(spec):

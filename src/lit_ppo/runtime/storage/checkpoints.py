@@ -34,7 +34,8 @@ from lit_ppo.support.sharing import shareable
 
 RUN_SETTINGS = {"datamodule_hyper_parameters", "datamodule_class", "run", "buffers"}
 # The keys, at any depth, under which a checkpoint holds what the config gave. A replay keeps its env's as its task.
-SETTINGS = {"hyper_parameters", "datamodule_hyper_parameters", "run", "network", "task"}
+SETTINGS = {"hyper_parameters", "datamodule_hyper_parameters", "run", "network", "task", "attributes"}
+ENV_STATES = {"wrapper_states", "data.wrappers", "wrappers"}
 # Format 1 holds a callback's NumPy numbers and arrays as they are. These are what rebuilds them.
 NUMPY_GLOBALS: set[Any] = {np.ndarray, np.dtype, np.zeros(0).__reduce__()[0], np.float64(0).__reduce__()[0]}
 NUMPY_GLOBALS |= {type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}
@@ -78,12 +79,21 @@ def with_shareable_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
     def cleaned(node: Any, key: Any = None) -> Any:
         if key in SETTINGS or isinstance(node, str):
             return shareable(node)
+        if key in ENV_STATES and not isinstance(node, str):
+            return map_tensors(_shareable_state, node)
         if type(node) is dict:
             return {cleaned(name): cleaned(child, name) for name, child in node.items()}
         return [cleaned(child) for child in node] if type(node) is list else node
 
     shared = cleaned(checkpoint)
     return shared | ({"outline": outline(shared)} if "outline" in shared else {})
+
+
+def _shareable_state(content: torch.Tensor) -> torch.Tensor:
+    """Clean a wrapper's state, which is stored as the bytes of a file."""
+    state = torch.load(io.BytesIO(content.numpy().tobytes()), weights_only=True)
+    torch.save(shareable(state), buffer := io.BytesIO())
+    return torch.frombuffer(bytearray(buffer.getvalue()), dtype=torch.uint8)
 
 
 def _read_file(path: Path, trust: bool, policy_only: bool) -> Any:

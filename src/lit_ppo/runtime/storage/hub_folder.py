@@ -6,6 +6,7 @@ What JSON has no form for is a mapping with one key: $tensor, $tuple, $dict, $fl
 import json
 import math
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from torch import Tensor
@@ -32,7 +33,10 @@ def check_can_write(folder: Path, names: list[str]) -> None:
     """Refuse to replace a file, unless an earlier export wrote it and it has not been edited."""
     if folder.exists() and not folder.is_dir():
         raise BadInput(f"--output must be a folder, but {folder} is a file.")
-    written = _read_config(folder)["sha256"] if (folder / CONFIG).exists() else {}
+    config = _read_config(folder) if (folder / CONFIG).exists() else {"sha256": {}}
+    written = config["sha256"]
+    if CONFIG in written and written[CONFIG] != digest(json.dumps(config["checkpoint"]).encode()):
+        raise BadInput(f"{folder / CONFIG} would be overwritten. Move it away, or give another --output.")
     for name in (*names, WEIGHTS):
         if (path := folder / name).exists() and written.get(name) != digest(path.read_bytes()):
             raise BadInput(f"{path} would be overwritten. Move it away, or give another --output.")
@@ -49,11 +53,16 @@ def write_hub_folder(folder: Path, checkpoint: dict[str, Any], others: dict[str,
     files = others | {WEIGHTS: save(tensors, metadata={"format": "pt"})}
     config = {
         "library_name": "lit_ppo",
-        "sha256": {name: digest(files[name]) for name in files},
+        "sha256": {name: digest(files[name]) for name in files} | {CONFIG: digest(json.dumps(entries).encode())},
         "checkpoint": entries,
     }
-    for name, content in (files | {CONFIG: json.dumps(config, indent=1).encode()}).items():
-        write_atomically(folder / name, content)
+    files[CONFIG] = json.dumps(config, indent=1).encode()
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(prefix=".partial", dir=folder) as partial:  # so that a full disk changes none of them
+        for name, content in files.items():
+            write_atomically(Path(partial, name), content)
+        for name in files:
+            Path(partial, name).replace(folder / name)
 
 
 def read_hub_folder(folder: Path) -> dict[str, Any]:

@@ -96,32 +96,45 @@ class MetricsFile:
         try:
             names = [name.strip(" ") for name in next(filled, [])]
             rows = [_row(names, cells, delimiter) for cells in filled]
-            with suppress(KeyError, ValueError, OverflowError):
+            with suppress(ValueError):
                 cells = next(csv.reader([unended], delimiter=delimiter, skipinitialspace=True))
                 last = _row(names, cells, delimiter)
-                if len(cells) == len(names) and ended_at in (int(last["env_steps"]), math.inf):
+                was_sorted = bool(rows) and int(last["env_steps"]) < int(rows[-1]["env_steps"])
+                if len(cells) == len(names) and (was_sorted or ended_at in (int(last["env_steps"]), math.inf)):
                     rows.append(last)
-        except (csv.Error, KeyError, ValueError, OverflowError) as error:
+        except (csv.Error, ValueError) as error:
             raise BadInput(
-                f"{self.path} holds a cell that is not a number under a column's name, or no whole env_steps, on line "
-                f"{reader.line_num}. Fix that line, or move the file away."
+                f"{self.path} {error}, on line {reader.line_num}. Fix that, or move the file away."
             ) from error
         return sorted(rows, key=lambda row: int(row["env_steps"]))
 
 
 def _row(names: list[str], cells: list[str], delimiter: str) -> dict[str, str]:
-    """Return the cells by name, spelt as Python does. It raises unless they are numbers."""
+    """Return the cells by name, spelt as Python does. It raises a ValueError unless they are numbers."""
+    if "env_steps" not in names:
+        raise ValueError("does not begin with a line that names the column env_steps, and has data")
     row = {}
-    for name, cell in zip_longest(names, cells, fillvalue=""):
+    for index, (name, cell) in enumerate(zip_longest(names, cells, fillvalue="")):
+        if index == 0 and not name:  # pandas numbers the rows there
+            continue
         cell = cell.strip().replace(",", ".") if delimiter == ";" else cell.strip()  # semicolons go with decimal commas
+        if cell and not (name and _is_number(cell)):
+            raise ValueError(f"holds {cell[:40]!r} under {name or 'no name'}, which is not a column's number")
         if name:
             row[name] = cell
-        elif cell:
-            raise KeyError(cell)
-    numbers = {name: float(cell) for name, cell in row.items() if cell}
-    if re.fullmatch(r"\d{1,3}\.\d{3}", row["env_steps"]) or not numbers["env_steps"].is_integer():
-        raise ValueError("its thousands are grouped, so the other cells could be read in two ways")
-    return row | {"env_steps": str(int(numbers["env_steps"]))}
+    steps = row["env_steps"]
+    # With its thousands grouped, as in 2.000, the other cells could be read in two ways.
+    if not steps or not float(steps).is_integer() or re.fullmatch(r"\d{1,3}\.\d{3}", steps):
+        raise ValueError(f"holds {steps!r} under env_steps, which is not a plain whole number")
+    return row | {"env_steps": str(int(float(steps)))}
+
+
+def _is_number(cell: str) -> bool:
+    try:
+        float(cell)
+    except ValueError:
+        return False
+    return True
 
 
 def _header(names: Iterable[str]) -> dict[str, str]:

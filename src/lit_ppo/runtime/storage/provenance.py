@@ -3,9 +3,12 @@
 `report` groups runs by this record, and `sweep` and `tune` reuse a run only if it matches.
 """
 
+import hashlib
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from copy import deepcopy
+from dataclasses import dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
 from lit_ppo.support.sharing import without_credentials
@@ -33,19 +36,19 @@ class Provenance:
 
     Attributes:
         source: A hash of each of the user's modules that the run imported. A run of format 1 or 2 has none.
+        files: A hash of the weights that it started from, by their path.
         changes: For each setting or module that a resume changed: its `key`, what it `was`, and `until` which step.
         old_defaults: The defaults of the release that began the run, where today's differ.
     """
 
     source: dict[str, str] = field(default_factory=dict)
+    files: dict[str, str] = field(default_factory=dict)
     changes: list[dict[str, Any]] = field(default_factory=list)
     old_defaults: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def read(cls, entries: Mapping[str, Any]) -> "Provenance":
-        return cls(
-            dict(entries.get("source", {})), list(entries.get("changes", [])), dict(entries.get("old_defaults", {}))
-        )
+        return cls(**{own.name: deepcopy(entries[own.name]) for own in fields(cls) if own.name in entries})
 
     def edited(self) -> dict[str, str]:
         """Return the present hash of each module that is no longer as the run had it."""
@@ -66,6 +69,16 @@ class Provenance:
     def note_imports(self, with_script: bool) -> None:
         """Add the modules that have been imported since the last call."""
         self.source = imported_source(with_script) | self.source
+
+
+def file_hash(path: str) -> str | None:
+    """Return the hash of a checkpoint, or of a Hub folder's weights, or None if it is gone."""
+    file = Path(path).expanduser()
+    file = next(file.glob("*.safetensors"), file) if file.is_dir() else file
+    if not file.is_file():
+        return None
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()[:12]
 
 
 def comparable(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 BASE_CLASSES = {"model_class": "PPO", "datamodule_class": "RolloutDataModule"}  # by their key in run.json
 IDENTITY_TYPES: dict[str, type] = dict.fromkeys(("id", "forked_from", "failed", "needs_a_team", *BASE_CLASSES), str)
 IDENTITY_TYPES |= dict.fromkeys(("total_steps", "finished_at", "ended_at"), int)
-IDENTITY_TYPES |= {"source": dict, "changes": list, "old_defaults": dict, "is_sampled": bool}
+IDENTITY_TYPES |= {"source": dict, "files": dict, "changes": list, "old_defaults": dict, "is_sampled": bool}
 
 
 class RunFolder:

@@ -123,7 +123,8 @@ def _is_own_file(file: Path, opened: Path) -> bool:
     if not any(place.is_relative_to(here) for place in places) or is_installed(file):
         return False
     holders = {parent for place in places for parent in place.parents}
-    return PACKAGE not in holders and folder not in holders and not any(map(is_exported, holders))
+    is_downloaded = any(is_exported(holder) for holder in holders if not here.is_relative_to(holder))
+    return PACKAGE not in holders and folder not in holders and not is_downloaded
 
 
 def _folder_of(opened: Path) -> Path | None:
@@ -131,6 +132,7 @@ def _folder_of(opened: Path) -> Path | None:
     if opened.is_dir():
         return opened.resolve()
     folder = opened.absolute().parent.resolve()
-    if folder.name == "checkpoints" and (folder.parent / "run.json").exists():
-        return folder.parent
-    return None if Path.cwd().resolve().is_relative_to(folder) else folder
+    if folder.name == "checkpoints":
+        folder = folder.parent
+    is_around_us = Path.cwd().resolve().is_relative_to(folder)
+    return None if is_around_us and not (folder / "run.json").exists() else folder

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from lit_ppo.runtime.storage.provenance import ALL_CALLBACKS, IMMATERIAL, SOURCE, comparable
+from lit_ppo.runtime.storage.provenance import ALL_CALLBACKS, IMMATERIAL, SOURCE, comparable, file_hash
 from lit_ppo.runtime.storage.run_folder import RunFolder
 from lit_ppo.support.serialization import differs
 from lit_ppo.support.sharing import shareable
@@ -25,6 +25,9 @@ def mismatch(run: Run, wanted: dict[str, Any], given: set[str], starts_at: int) 
     """
     if edited := run.provenance.edited():
         return f"was trained before {next(iter(edited))} was edited"
+    for path, found in run.provenance.files.items():
+        if file_hash(path) not in (None, found):
+            return f"started from {path} before that was replaced"
     if changes := [change for change in run.provenance.changes if change["until"] > starts_at]:
         return f"had its {changes[0]['key']} changed at step {changes[0]['until']:,}"
     kept = {key: value for key, value in run.provenance.old_defaults.items() if key not in given}

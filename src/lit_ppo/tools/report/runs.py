@@ -52,7 +52,7 @@ class Run:
         provenance = Provenance.read(metadata)
         if is_of_a_run(written):
             provenance.old_defaults |= old_defaults(format_of(written), written["data"])
-        config |= {f"{SOURCE}.{name}": found for name, found in provenance.source.items()}
+        config |= {f"{SOURCE}.{name}": found for name, found in (provenance.source | provenance.files).items()}
         for change in provenance.changes:
             key, text = f"{EARLIER}{change['key']}", f"{change['was']} until step {change['until']}"
             config[key] = f"{config[key]} and {text}" if key in config else text
