@@ -28,14 +28,18 @@ SERVICES = re.compile(
 )
 SHORTEST = 6  # characters. A shorter number is a setting, and shorter text is too common to search for
 
+# user:password@, in a URL or on its own
 LOGIN = re.compile(r"(?<=://)(?:[^\s/:]*:[^\s'\"]+|[^\s/]+)(?=@)|(?<![^\s'\"=])[\w.-]+:[^\s/@]+(?=@[\w-])")
 URL = re.compile(r"(?<=://)[^\s'\"]+")
+# A long mix of letters and digits in a URL, as a webhook has, or the value of code= or key=
 URL_TOKEN = re.compile(
     r"(?<=[/=?#])(?=[\w:%+-]*\d)(?=[\w:%+-]*[A-Za-z])[\w:%+-]{24,}(?=[/&?#]|$)|(?:(?<=[?&#]code=)|(?<=[?&#]key=))[^&]+"
 )
+# name=value, name: value or --name value
 ASSIGNMENT = re.compile(
     r"""(?<![\w.-])([\w.-]+)(=|['"]?: ?| (?!-))(?=('[^']*'|"[^"]*"|(?:Bearer |Basic |Token )?[^\s,;&'"}]+))"""
 )
+# /a/b, ~/a, file:///a/b or C:\a. Isaac Lab's /World/... names a part of a scene
 ABSOLUTE_PATH = re.compile(
     r"(?:(?<![\w./~<>)\]}-])(?:~\w*|/(?!World/)[\w.@+-]+)/|(?<=://)/+(?=[\w.@+-]+/)|\b[A-Za-z]:[\\/](?!/))[^\s'\",;)\]}]+"
 )
@@ -56,7 +60,7 @@ def shareable(value: Any, is_message: bool = False) -> Any:
         return value
     if (decoded := unquote(value)) != value and (shared := shareable(decoded, is_message)) != decoded:
         return shared  # a sweep's folder is named after its settings, in this encoding
-    text = _without_secrets(value)
+    text = _without_secrets(value, is_message)
     if is_message:
         return _with_short_paths(text)
     if ABSOLUTE_PATH.match(text):  # then it is one path, which may hold spaces
@@ -133,8 +137,8 @@ def _is_secret(key: str, value: Any) -> bool:
         return any(_is_secret(key, item) for item in value)
     if isinstance(value, int | float):
         return isinstance(value, int) and len(str(value)) >= SHORTEST
-    is_plain_word = isinstance(value, str) and re.fullmatch(r"[a-z_/]{1,16}", value)
-    return not (is_plain_word and ENTRY_KEY.fullmatch(name) and not SERVICES.search(name))
+    is_plain = isinstance(value, Mapping) or re.fullmatch(r"[a-z_/]{1,16}", str(value))
+    return not (is_plain and ENTRY_KEY.fullmatch(name) and not SERVICES.search(name))
 
 
 def _snake_case(key: str) -> str:
@@ -142,22 +146,28 @@ def _snake_case(key: str) -> str:
     return "_".join(words).lower()
 
 
-def _without_secrets(text: str) -> str:
+def _without_secrets(text: str, is_message: bool) -> str:
     for secret in sorted(_known, key=len, reverse=True):
         text = text.replace(secret, SECRET)
     text = LOGIN.sub(SECRET, text)
     text = URL.sub(lambda url: URL_TOKEN.sub(SECRET, url[0]), text)
     kept, end = [], 0
     for match in ASSIGNMENT.finditer(text):
-        key, sign, value = match.groups()
-        is_prose = key == "KEY" or (key == "key" and sign.startswith(":"))  # as in "unknown key: gamma"
-        is_prose |= sign == " " and not (key.startswith("--"))
-        is_setting = value.lower() in ("true", "false", "null", "none")
-        is_small = value.isdecimal() and len(value) < SHORTEST
-        if match.start() >= end and not (is_prose or is_setting) and _is_secret(key, int(value) if is_small else value):
+        if match.start() >= end and _assigns_a_secret(match, is_message):
             kept.append(text[end : match.start(3)] + SECRET)
             end = match.end(3)
     return "".join(kept) + text[end:]
+
+
+def _assigns_a_secret(match: re.Match, is_message: bool) -> bool:
+    key, sign, value = match.groups()
+    if key == "KEY" or (sign == " " and not key.startswith("--")):  # a command's help, or just two words
+        return False
+    if is_message and sign.startswith(":") and not is_credential(key):  # such as "KeyError: gamma"
+        return False
+    if value.lower() in ("true", "false", "null", "none"):
+        return False
+    return _is_secret(key, int(value) if value.isdecimal() and len(value) < SHORTEST else value)
 
 
 def _blank_path(path: str) -> str:

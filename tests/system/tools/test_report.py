@@ -170,7 +170,7 @@ def test_it_reads_what_fit_writes_even_with_a_half_written_row():
         ("nowhere", "nowhere is not a folder"),
         ("empty", "no run in empty"),
         ("new", "None of these runs has finished an epoch"),
-        ("cell", "cell/metrics.csv holds a cell that is not a number"),
+        ("cell", "cell/metrics.csv holds 'x' under episode/return"),
         ("config", "config/config.yaml is not a run's config"),
         ("good --metric episode/retrun", "Did you mean episode/return?"),
         ("good --outptu x", "Did you mean --output?"),

@@ -77,4 +77,5 @@ def test_a_message_names_its_file_but_neither_its_owner_nor_a_secret_that_an_env
     remember_secrets({"env_kwargs": {"api_key": "quoted-by-an-env"}})
     text = f"{Path.cwd()}/a.yaml, /home/ann/b.yaml and /data/c.yaml: unknown key: quoted-by-an-env"
     assert str(BadInput(text)) == "a.yaml, ~/b.yaml and /data/c.yaml: unknown key: <secret>"
+    assert str(BadInput(one_line(KeyError("gamma")))) == "KeyError: 'gamma'"
     assert one_line(OSError("cannot reach redis://:hunter@db")) == "OSError: cannot reach redis://<secret>@db"
