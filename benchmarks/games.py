@@ -45,7 +45,7 @@ def move_on_board(agent, state):
     board = np.stack([marks == "xo"[seat], marks == "xo"[1 - seat]], axis=-1).astype(np.int8)
     player = list(agent.policy.spec.agents)[seat]
     seen = {"observation": board, "action_mask": np.array(state.legal_actions_mask(), np.int8)}
-    return int(agent.act({player: seen})[player])
+    return int(agent.act({player: seen}, deterministic=True)[player])
 
 
 def judge_tictactoe(path):
@@ -69,7 +69,8 @@ def judge_nim(path):
         if reduce(xor, heaps):
             left = np.array(heaps)
             mask = (np.arange(env.stones) < left[:, None]).ravel()
-            heap, taken = divmod(agent.act({player: left}, {player: {"action_mask": mask}})[player], env.stones)
+            move = agent.act({player: left}, {player: {"action_mask": mask}}, deterministic=True)[player]
+            heap, taken = divmod(move, env.stones)
             left[heap] -= taken + 1
             positions, mistakes = positions + 1, mistakes + bool(reduce(xor, left))
     return {"won positions": positions, "of them thrown away": mistakes}

@@ -112,7 +112,7 @@ def record_demonstrations(folder: Path, extra: list[str]) -> None:
         if not (demos := folder / name / "demos").exists():
             run = folder / name / "teacher"
             train([*f"{DOORKEY} {EXPLORE} {own} --seed_everything 100".split(), *extra, f"--run_dir={run}"])
-            test = ["test", f"--ckpt_path={run}/checkpoints/last.ckpt", "--deterministic=false"]
+            test = ["test", f"--ckpt_path={run}/checkpoints/last.ckpt", "--deterministic=false", "--trust"]
             if cli.main([*test, "--episodes=5", f"--record={demos}"]):
                 raise RuntimeError(f"Recording {demos} failed.")
 

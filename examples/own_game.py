@@ -11,7 +11,7 @@ from pettingzoo import AECEnv
 class Nim(AECEnv):
     """The players in turn take any number of stones from one heap. Whoever takes the last stone wins."""
 
-    metadata = {"name": "nim", "render_modes": ["ansi"]}  # noqa: RUF012
+    metadata = {"name": "nim", "render_modes": ["ansi"], "perfect_information": True}  # noqa: RUF012
 
     def __init__(self, heaps=3, stones=4):
         self.possible_agents = ["player_0", "player_1"]

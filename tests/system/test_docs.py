@@ -6,16 +6,19 @@ import re
 import shlex
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 import stable_baselines3
 
 import lit_ppo
+from tests import helpers
 from tests.forks import on_ranks
-from tests.helpers import ROOT, TINY, cli, fit, rows, run
+from tests.helpers import ROOT, TINY, fit, rows, run
 from tests.mock_wandb import connected
 
+cli = partial(helpers.cli, trusts_the_tests=False)  # the manual's commands need no --trust
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]
 SMALL = {
     "fit": f"{TINY} --data.total_steps 32 --evaluation.episodes 0",
