@@ -76,7 +76,6 @@ class WandbTracker(WandbLogger):
                 "console": "off",  # it would record every redraw of the bar
                 "silent": settings.mode != "online",
                 "x_disable_meta": True,  # it would record the command line and the paths as they are
-                "git_remote": "",  # its URL may hold a token
                 "init_timeout": float(os.environ.get("WANDB_INIT_TIMEOUT", START_SECONDS)),
                 "finish_timeout": float(os.environ.get("WANDB_FINISH_TIMEOUT", finish_seconds)),
                 "finish_timeout_raises": True,
