@@ -147,7 +147,7 @@ def _refuse_lost_state(problems: list[str], checkpoint: dict[str, Any], data: An
     if problem := next(chain(*gather(of_plugins + problems)), None):
         raise BadInput(
             f"{problem}\nKeep numbers, text, arrays and containers there, or objects whose class your file imports by "
-            "name. A plug-in can also choose what is saved, with get_extra_state and set_extra_state."
+            "name. A callback can also choose what is saved with state_dict, and a plug-in with get_extra_state."
         )
 
 

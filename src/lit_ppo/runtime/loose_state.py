@@ -3,7 +3,6 @@
 import dataclasses
 import inspect
 import io
-import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,12 +11,10 @@ import numpy as np
 import torch
 from pytorch_lightning import Callback, LightningDataModule, LightningModule, Trainer
 
-from lit_ppo.core.packing import CONTAINERS, GENERATORS, LIBRARIES, classes_near, first_obstacle, pack, unpack
+from lit_ppo.core.packing import CONTAINERS, GENERATORS, HANDLES, LIBRARIES, classes_near, first_obstacle, pack, unpack
 from lit_ppo.core.protocols import Plugin
 from lit_ppo.core.user_state import cannot_resume
 from lit_ppo.support.serialization import differs
-
-log = logging.getLogger(__name__)
 
 # Bookkeeping, which each fit does anew.
 NOT_STATE = {"is_finished", "saves_all", "seed", "_is_running", "_saved_ranks", "_envs", "_settings"}
@@ -30,15 +27,13 @@ class LooseState:
     """The attributes of the model, the datamodule, the layers, and the user's callbacks that have no `state_dict`."""
 
     def __init__(self, trainer: Trainer, model: Any, data: Any) -> None:
+        self.problems: list[str] = []  # what the last `state_dict` left out that a resume would need
         self._holders = dict(_holders(trainer, model, data))
         self._weights = {name: (weight, weight.requires_grad) for name, weight in model.named_parameters()}
 
-    @property
-    def problems(self) -> list[str]:
-        return [problem for holder in self._holders.values() for problem in holder.problems()]
-
     def state_dict(self) -> dict[str, Any]:
         changed = {title: holder.changed() for title, holder in self._holders.items()}
+        self.problems = [problem for holder in self._holders.values() for problem in holder.problems]
         switched = [name for name, (weight, is_trained) in self._weights.items() if weight.requires_grad != is_trained]
         return {"holders": {title: own for title, own in changed.items() if own}, "switched": switched}
 
@@ -54,44 +49,47 @@ class LooseState:
 
 
 class Holder:
-    """One object's attributes. Those that changed are restored all together, or one could contradict another."""
+    """One object's attributes. `borrowed` are the ids of the objects that Lightning saves, such as the layers."""
 
-    def __init__(self, owner: Any, device: torch.device, left_out: set[str], only: set[str] | None = None) -> None:
-        self.owner, self.device, self._left_out, self._only = owner, device, left_out | NOT_STATE, only
+    def __init__(
+        self, owner: Any, device: torch.device, borrowed: set[int], left_out: set[str], only: set[str] | None = None
+    ) -> None:
+        self.owner, self.device, self._borrowed = owner, device, borrowed
+        self._left_out, self._only = left_out | NOT_STATE, only
+        self.problems: list[str] = []
         self._objects = self._attributes()
         self._at_start = {name: pack(value) for name, value in self._objects.items() if _is_data(value)}
 
-    def problems(self) -> list[str]:
-        iterators = {
-            name: own
-            for name, own in self._attributes().items()
-            if isinstance(own, Iterator) and not isinstance(own, io.IOBase)
-        }
-        return [
-            cannot_resume(f"{type(self.owner).__name__}.{name}", type(own).__name__) for name, own in iterators.items()
-        ]
-
     def changed(self) -> dict[str, Any]:
-        """Return for each changed attribute the setting that it began as, and its value, or None if it is not data."""
+        """Return the setting that each changed attribute began as, and its value. Note the `problems` too."""
+        attributes = self._attributes()
         changed: dict[str, Any] = {}
-        for name, value in self._attributes().items():
+        made = {}  # in mid-run, and not data
+        for name, value in attributes.items():
             at_start = self._at_start.get(name)
             if not _is_data(value):
                 if name in self._at_start or value is not self._objects.get(name):
-                    changed[name] = None
+                    made[name] = value
             elif not _is_same(packed := pack(value), at_start):
-                is_restorable = first_obstacle(packed, classes_near([self.owner])) is None
-                changed[name] = (None if isinstance(at_start, list) else at_start, packed) if is_restorable else None
+                if first_obstacle(packed, classes_near([self.owner])) is None:
+                    changed[name] = None if isinstance(at_start, list) else at_start, packed
+                else:
+                    made[name] = value
+
+        flags = [name for name in changed if isinstance(attributes[name], bool)]
+        guarded = [name for name, value in made.items() if flags and isinstance(value, HANDLES)]
+        lost = [name for name, value in attributes.items() if _is_iterator(value)]
+        if changed:  # the data would come back without them, and could contradict what is in their place
+            lost += [name for name, value in made.items() if self._has_state(value)]
+        if guarded and len(flags) == len(changed):
+            changed = {}  # a flag may say that a file is open, so the resume has to open it again
+        else:
+            lost += guarded
+        owner = type(self.owner).__name__
+        self.problems = [cannot_resume(f"{owner}.{name}", type(attributes[name]).__name__) for name in lost]
         return changed
 
     def restore(self, changed: Mapping[str, Any]) -> None:
-        if lost := [name for name, entry in changed.items() if entry is None]:
-            if len(lost) < len(changed):
-                owner = type(self.owner).__name__
-                log.warning(
-                    f"{owner} starts afresh, since its {lost[0]} is not data. To keep its state, give it a state_dict."
-                )
-            return
         for name, (setting, packed) in changed.items():
             now = self._at_start.get(name)
             if isinstance(now, list) or now == setting or _is_same(now, packed):  # or the resume has a new setting
@@ -100,16 +98,28 @@ class Holder:
                 if _is_same(now, packed):  # an earlier fit of the same objects has left it so
                     self._at_start[name] = setting
 
+    def _has_state(self, value: Any, depth: int = 0) -> bool:
+        """Tell an object of its own, such as a copy of the network, from a reference to the Trainer or a batch."""
+        if id(value) in self._borrowed:
+            return False
+        if type(value) in CONTAINERS:
+            parts = value.values() if isinstance(value, dict) else value
+            return depth < MAX_DEPTH and any(self._has_state(part, depth + 1) for part in parts)
+        return hasattr(value, "load_state_dict") or _package_of(type(value)) not in LIBRARIES
+
     def _attributes(self) -> dict[str, Any]:
         names = vars(self.owner).keys() - self._left_out
         return {name: vars(self.owner)[name] for name in sorted(names if self._only is None else names & self._only)}
 
 
 def _holders(trainer: Any, model: Any, data: Any) -> Iterator[tuple[str, Holder]]:
+    saved = (*model.modules(), data, *trainer.callbacks, *trainer.optimizers)
+    borrowed = {id(own) for own in saved}
+
     def holder(owner: object, left_out: set[str] | None = None, only: set[str] | None = None) -> Holder:
         entries = model.schedules.entries.values()  # these save their own
         scheduled = {entry.attribute for entry in entries if any(own is owner for own in entry.owners)}
-        return Holder(owner, model.device, scheduled | (left_out or set()), only)
+        return Holder(owner, model.device, borrowed, scheduled | (left_out or set()), only)
 
     keys = {
         name
@@ -150,6 +160,10 @@ def _is_data(value: Any, depth: int = 0) -> bool:
     else:
         return False
     return depth < MAX_DEPTH and all(_is_data(part, depth + 1) for part in parts)
+
+
+def _is_iterator(value: Any) -> bool:
+    return isinstance(value, Iterator) and not isinstance(value, io.IOBase)
 
 
 def _is_same(a: Any, b: Any) -> bool:

@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections import deque
+from copy import deepcopy
 from pathlib import Path
 
 import gymnasium as gym
@@ -60,6 +61,26 @@ class OpensAFile(Callback):
         self.file.write("epoch")
 
 
+class CountsAndLooks(Decays):
+    """Beside its count it has a file, and references to what is not its own."""
+
+    file = None
+
+    def on_train_batch_end(self, trainer, model, outputs, batch, index):
+        self.file = self.file or Path("log").open("a")  # noqa: SIM115
+        self.batch, self.policy, self.optimizers = batch, model.policy, {"first": trainer.optimizers[0]}
+
+
+class CountsAndCopies(Decays):
+    def on_train_epoch_start(self, trainer, model):
+        self.teachers = getattr(self, "teachers", {"first": deepcopy(model.policy)})
+
+
+class CountsAndOpens(Decays, OpensAFile):
+    def on_train_epoch_start(self, trainer, model):
+        OpensAFile.on_train_epoch_end(self, trainer, model)
+
+
 class Levels(toy_envs.Counter):
     level = 0
 
@@ -107,6 +128,7 @@ class Iterates(RewardSignal):
         f"--trainer.callbacks+ {HERE}.Draws",
         f"--trainer.callbacks+ {HERE}.Keeps",
         f"--trainer.callbacks+ {HERE}.OpensAFile",
+        f"--trainer.callbacks+ {HERE}.CountsAndLooks",
         f"--data.env {HERE}.Levels",
         f"--data.env {HERE}.Levels --data.vectorization async",
         f"--model.network.encoder {HERE}.Grows",
@@ -119,6 +141,12 @@ def test_a_run_that_is_resumed_twice_equals_an_unbroken_one(options):
         fit(f"{options} --run_dir run --trainer.max_epochs {epochs}")
     assert_same_run("whole", "run")
     assert load_agent("run/checkpoints/last.ckpt", trust=True).policy.rules.deterministic
+
+
+@pytest.mark.parametrize("name", ["CountsAndCopies.teachers", "CountsAndOpens.file"])
+def test_a_count_that_would_come_back_without_its_object_is_refused(capsys, name):
+    fit(f"{TINY} --trainer.callbacks+ {HERE}.{name.partition('.')[0]}", code=2)
+    assert f"{name} could not be resumed" in capsys.readouterr().err
 
 
 def test_an_envs_state_outlasts_a_resume_that_starts_new_episodes():
