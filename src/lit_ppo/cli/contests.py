@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from itertools import combinations
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -44,7 +45,7 @@ def refuse_rivals(built: Fit) -> None:
 def play_each_other(finalists: list[Finalist], datamodule_class: Any) -> None:
     """In a turn-based game, give each finalist its margin over the others, since all may beat a random player."""
 
-    def checkpoint(finalist: Finalist, seed: int) -> Any:
+    def checkpoint(finalist: Finalist, seed: int) -> Path:
         return RunFolder(finalist.folder / str(seed)).last
 
     if len(finalists) < 2 or not (first := checkpoint(finalists[0], finalists[0].seeds[0])).exists():

@@ -36,7 +36,7 @@ def with_environment(plugins: list[Any], num_nodes: int) -> list[Any]:
     """Say who starts the ranks, where Lightning would guess wrong."""
     if _has_environment(plugins):
         return plugins
-    if _is_batch_script() and num_nodes == 1:  # Lightning would wait for srun
+    if _starts_its_own_ranks(num_nodes):  # Lightning would wait for srun
         return [*plugins, LightningEnvironment()]
     if _is_srun_task() and not SLURMEnvironment.detect():  # under salloc, Lightning would have each task train alone
         return [*plugins, SLURMEnvironment()]
@@ -47,8 +47,7 @@ def check_processes(trainer: Trainer, plugins: list[Any]) -> None:
     """Refuse a world size other than torchrun's or srun's: each process would train alone, or wait for ever."""
     if not isinstance(trainer.strategy, DDPStrategy | SingleDeviceStrategy):
         raise BadInput(f"trainer.strategy {type(trainer.strategy).__name__} is not supported: use auto or ddp.")
-    starts_its_own = _is_batch_script() and trainer.num_nodes == 1
-    if _has_environment(plugins) or starts_its_own or (environment := _detect()) is None:
+    if _has_environment(plugins) or _starts_its_own_ranks(trainer.num_nodes) or (environment := _detect()) is None:
         return
     launcher, nodes = "torchrun", trainer.num_nodes
     if isinstance(environment, SLURMEnvironment):
@@ -166,6 +165,10 @@ def _address(environment: ClusterEnvironment) -> dict[str, str]:
 def _has_environment(plugins: list[Any]) -> bool:
     """Return whether the user has said who starts the processes."""
     return any(isinstance(plugin, ClusterEnvironment) for plugin in plugins)
+
+
+def _starts_its_own_ranks(num_nodes: int) -> bool:
+    return _is_batch_script() and num_nodes == 1
 
 
 def _is_batch_script() -> bool:

@@ -16,7 +16,7 @@ from lit_ppo.runtime.storage.old_configs import migrate_config
 from lit_ppo.runtime.storage.provenance import Provenance
 from lit_ppo.runtime.storage.run_folder import BASE_CLASSES, RunFolder, new_name
 from lit_ppo.support.errors import BadInput
-from lit_ppo.support.sharing import shareable
+from lit_ppo.support.sharing import shareable_setting
 from lit_ppo.support.yaml_files import read_config, to_yaml
 
 log = logging.getLogger(__name__)
@@ -220,5 +220,5 @@ def _copy(source: Path, target: Path) -> None:
 
 
 def _format_changes(changes: Changes) -> str:
-    shown = {key: [shareable({key: value}, is_message=True)[key] for value in pair] for key, pair in changes.items()}
+    shown = {key: [shareable_setting(key, value, is_message=True) for value in pair] for key, pair in changes.items()}
     return "".join(f"\n  {key}: {old} -> {new}" for key, (old, new) in shown.items())

@@ -1,15 +1,15 @@
 """`--init_from`: a new run whose policy starts from a checkpoint's weights and statistics."""
 
 from pathlib import Path
-from typing import Any
 
+from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.runtime.building import Policy, describe_mismatch, saved_wrapper_states, with_max_items
 from lit_ppo.runtime.storage.checkpoints import entries_under, read_checkpoint, resize_buffers
 from lit_ppo.runtime.storage.damage import reading
 from lit_ppo.support.errors import BadInput
 
 
-def init_from(path: Path, policy: Policy, data: Any, trust: bool) -> None:
+def init_from(path: Path, policy: Policy, data: RolloutDataModule, trust: bool) -> None:
     """Load the weights. A value head that the checkpoint lacks stays as initialised, so a signal can be added."""
     try:
         checkpoint = read_checkpoint(path, trust, policy_only=True)

@@ -100,10 +100,14 @@ def fit_buffers(plugin: nn.Module, state: dict[str, Any], prefix: str, *_: Any) 
     """Before a load, give a plug-in's buffers their saved shapes, since they may have grown or been added."""
     weights = dict(plugin.named_parameters(recurse=False, remove_duplicate=False))
     for name, saved in ((key.removeprefix(prefix), state[key]) for key in state if key.startswith(prefix)):
-        buffer = getattr(plugin, name, None)
-        is_buffer = isinstance(saved, Tensor) and "." not in name and name not in (*weights, "_extra_state")
-        if is_buffer and (buffer is None or buffer.shape != saved.shape):
-            plugin.register_buffer(name, torch.empty_like(saved, device=getattr(buffer, "device", None)))
+        if isinstance(saved, Tensor) and "." not in name and name not in (*weights, "_extra_state"):
+            fit_buffer(plugin, name, saved)
+
+
+def fit_buffer(owner: nn.Module, name: str, saved: Tensor) -> None:
+    buffer = getattr(owner, name, None)
+    if buffer is None or buffer.shape != saved.shape:
+        owner.register_buffer(name, torch.empty_like(saved, device=getattr(buffer, "device", None)))
 
 
 def packed_attributes(plugin: nn.Module) -> dict[str, Any]:

@@ -7,6 +7,12 @@ from gymnasium.vector import SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import TimeLimit
 
 
+def indices_of(env: Any) -> range:
+    """Return the indices that `layers_of` takes. Only a `SyncVectorEnv` shows the layers of several envs."""
+    inner = getattr(env, "unwrapped", None)
+    return range(inner.num_envs if isinstance(inner, SyncVectorEnv) else 1)
+
+
 def layers_of(env: Any, index: int = 0) -> Iterator[Any]:
     """Yield the wrappers from the outside in, and then the env. In a `SyncVectorEnv`, go on with env `index`."""
     while env is not None:

@@ -10,9 +10,9 @@ from typing import Any
 import gymnasium as gym
 from gymnasium import wrappers
 from gymnasium.utils.env_checker import data_equivalence
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorRewardWrapper
+from gymnasium.vector import AsyncVectorEnv, VectorRewardWrapper
 
-from lit_ppo.envs.layers import layers_of
+from lit_ppo.envs.layers import indices_of, layers_of
 from lit_ppo.envs.wrapper_state import StatefulWrappers, Statistics, has_state
 from lit_ppo.support.errors import BadInput
 
@@ -30,8 +30,7 @@ def with_raw_rewards(env: Any) -> Any:
     A wrapper that changes the reward by a fixed rule stays, since it may define the task, unless it is given the
     normalised reward.
     """
-    inner = getattr(env, "unwrapped", None)
-    for index in range(inner.num_envs if isinstance(inner, SyncVectorEnv) else 1):
+    for index in indices_of(env):
         is_normalised = False
         for layer in reversed([*layers_of(env, index)]):
             changes_reward = isinstance(layer, REWARD_WRAPPERS)

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import wrappers
-from gymnasium.vector import SyncVectorEnv, VectorEnv
+from gymnasium.vector import VectorEnv
 
 from lit_ppo.core.packing import Need, NotData, classes_near, first_obstacle, needs_of, pack, unpack
 from lit_ppo.core.user_state import cannot_resume
 from lit_ppo.envs.adapter import users_own
-from lit_ppo.envs.layers import layers_of
+from lit_ppo.envs.layers import indices_of, layers_of
 from lit_ppo.support.errors import BadInput
 
 # Gymnasium's normalisers have no `state_dict`, so these attributes stand for it.
@@ -84,7 +84,7 @@ class StatefulWrappers:
     def load(self, states: States) -> None:
         for name, own in self.by_name.items():
             if name in states:
-                packed = torch.load(io.BytesIO(np.asarray(states[name]).tobytes()), weights_only=True)
+                packed = from_bytes(states[name])
                 try:
                     state = unpack(packed, _state_or_none(own), classes=classes_near([own]))
                 except NotData as problem:
@@ -105,7 +105,7 @@ def of_wrappers(states: States) -> States:
 
 
 def encode(packed: dict[str, Any]) -> States:
-    return {name: _as_bytes(state) for name, state in packed.items()}
+    return {name: as_bytes(state) for name, state in packed.items()}
 
 
 def save_states(envs: Any) -> list[States]:
@@ -147,14 +147,17 @@ def lacking(names: Iterable[str], env: Any) -> str:
     return " and ".join(name for name in names if name not in present)
 
 
-def _of_each_env(env: Any) -> list[StatefulWrappers]:
-    inner = getattr(env, "unwrapped", None)
-    return [StatefulWrappers(env, index) for index in range(inner.num_envs if isinstance(inner, SyncVectorEnv) else 1)]
-
-
-def _as_bytes(packed: Any) -> np.ndarray:
+def as_bytes(packed: Any) -> np.ndarray:
     torch.save(packed, buffer := io.BytesIO())
     return np.frombuffer(buffer.getvalue(), np.uint8)
+
+
+def from_bytes(content: np.ndarray | torch.Tensor) -> Any:
+    return torch.load(io.BytesIO(np.asarray(content).tobytes()), weights_only=True)
+
+
+def _of_each_env(env: Any) -> list[StatefulWrappers]:
+    return [StatefulWrappers(env, index) for index in indices_of(env)]
 
 
 def _state_or_none(wrapper: Any) -> Any:
@@ -192,7 +195,7 @@ class Frozen:
         return self._step(action)
 
     def _entries(self) -> dict[str, bytes]:
-        return {key: _as_bytes(pack(value)).tobytes() for key, value in self.wrapper.state_dict().items()}
+        return {key: as_bytes(pack(value)).tobytes() for key, value in self.wrapper.state_dict().items()}
 
     def _undo(self) -> None:
         self.wrapper.load_state_dict({**self.wrapper.state_dict(), **deepcopy(self._lasting or {})})

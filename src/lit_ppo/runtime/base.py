@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import wraps
 from itertools import chain
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from pytorch_lightning import LightningModule, Trainer
 from torch import nn
@@ -26,6 +26,10 @@ from lit_ppo.runtime.storage.migrations import migrate
 from lit_ppo.runtime.storage.old_configs import SIL_NORMALIZE
 from lit_ppo.support.distributed import gather
 from lit_ppo.support.errors import BadInput
+
+if TYPE_CHECKING:
+    from lit_ppo.datamodule import RolloutDataModule
+    from lit_ppo.module import PPO
 
 
 class BaseModule(LightningModule):
@@ -136,13 +140,13 @@ def _save(hook: Callable, model: BaseModule, checkpoint: dict[str, Any]) -> None
     checkpoint["outline"] = damage.outline(checkpoint)
 
 
-def _refuse_lost_state(problems: list[str], checkpoint: dict[str, Any], data: Any) -> None:
+def _refuse_lost_state(problems: list[str], checkpoint: dict[str, Any], data: "RolloutDataModule | None") -> None:
     if data is not None and "history" not in checkpoint.get("data", ()):
         name = type(data).__name__
         raise BadInput(
             f"This run could not be resumed: {name}.state_dict must add its entries to super().state_dict()."
         )
-    parts = data.collector.parts.values() if hasattr(data, "collector") else ()
+    parts = data.collector.parts.values() if data is not None and hasattr(data, "collector") else ()
     of_plugins = [problem for part in parts if isinstance(part, PluginState | LooseState) for problem in part.problems]
     if problem := next(chain(*gather(of_plugins + problems)), None):
         raise BadInput(
@@ -151,7 +155,7 @@ def _refuse_lost_state(problems: list[str], checkpoint: dict[str, Any], data: An
         )
 
 
-def _load(hook: Callable, model: BaseModule, checkpoint: dict[str, Any]) -> None:
+def _load(hook: Callable, model: "PPO", checkpoint: dict[str, Any]) -> None:
     """Migrate and check a checkpoint, and build the policy that its weights will be loaded into."""
     damage.check_format(checkpoint)
     migrate(checkpoint)
@@ -177,7 +181,7 @@ def _load(hook: Callable, model: BaseModule, checkpoint: dict[str, Any]) -> None
     hook(model, checkpoint)
 
 
-def _keep_old_loss(model: Any, old_defaults: dict[str, Any]) -> None:
+def _keep_old_loss(model: "PPO", old_defaults: dict[str, Any]) -> None:
     """Have a run of format 1 go on with its own self-imitation loss, which a script of that time cannot ask for."""
     if SIL_NORMALIZE in old_defaults and not model.has_stored_settings:
         model.sil.normalize = False

@@ -6,9 +6,9 @@ An epoch's metrics are logged together, as one row of `metrics.csv`, so the code
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pytorch_lightning import Callback
+from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.callbacks import (
     EarlyStopping,
     GradientAccumulationScheduler,
@@ -30,6 +30,10 @@ from lit_ppo.support.errors import BadInput
 from lit_ppo.support.seeding import seed_globals
 from lit_ppo.support.serialization import to_serializable
 from lit_ppo.support.sharing import shareable
+
+if TYPE_CHECKING:
+    from lit_ppo.datamodule import RolloutDataModule
+    from lit_ppo.module import PPO
 
 LOOSE_STATE = "model.attributes"  # its name in a checkpoint
 # The attribute that says whether each of these callbacks looks at its metric when an epoch ends.
@@ -78,7 +82,7 @@ class Lifecycle(Callback):
         if model.compiles:
             compile_parts(model, trainer.datamodule, self._undo)
         self._plan_evaluation(trainer, model)
-        self._set_rules(trainer, model)
+        self._set_rules(trainer, model, trainer.datamodule)
 
     def on_train_start(self, trainer: Any, model: Any) -> None:
         if trainer.enable_autolog_hparams:  # Lightning would log them with their secrets
@@ -138,7 +142,7 @@ class Lifecycle(Callback):
         row = data.metrics() | epoch_log.checked_means(model, trainer.current_epoch + 1)
         row |= plugin_metrics([*model.plugins.values(), *data.collector.plugins.values()], model.policy)
         row |= model.optimization.rates.means() | epoch_log.scheduled(model.schedules)
-        self._set_rules(trainer, model)
+        self._set_rules(trainer, model, data)
         if self._evaluation is not None:
             row |= self._evaluate(trainer, model, self._steps_before)
         for callback, flag in self._waiting:
@@ -184,8 +188,7 @@ class Lifecycle(Callback):
 
     on_exception = teardown
 
-    def _set_rules(self, trainer: Any, model: Any) -> None:
-        data = trainer.datamodule
+    def _set_rules(self, trainer: Trainer, model: "PPO", data: "RolloutDataModule") -> None:
         data.history.rivalry = rivalry_in(data.spec, data.history.agent_returns) or data.history.rivalry
         if (evaluation := evaluation_of(trainer)) is not None:
             model.policy.rules = evaluation.rules(model, data)

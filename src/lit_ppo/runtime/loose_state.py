@@ -5,7 +5,7 @@ import inspect
 import io
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -15,6 +15,10 @@ from lit_ppo.core.packing import CONTAINERS, GENERATORS, HANDLES, LIBRARIES, cla
 from lit_ppo.core.protocols import Plugin
 from lit_ppo.core.user_state import cannot_resume
 from lit_ppo.support.serialization import differs
+
+if TYPE_CHECKING:
+    from lit_ppo.datamodule import RolloutDataModule
+    from lit_ppo.module import PPO
 
 # Bookkeeping, which each fit does anew.
 NOT_STATE = {"is_finished", "saves_all", "seed", "_is_running", "_saved_ranks", "_envs", "_settings"}
@@ -26,7 +30,7 @@ MAX_DEPTH = 8
 class LooseState:
     """The attributes of the model, the datamodule, the layers, and the user's callbacks that have no `state_dict`."""
 
-    def __init__(self, trainer: Trainer, model: Any, data: Any) -> None:
+    def __init__(self, trainer: Trainer, model: "PPO", data: "RolloutDataModule") -> None:
         self.problems: list[str] = []  # what the last `state_dict` left out that a resume would need
         self._holders = dict(_holders(trainer, model, data))
         self._weights = {name: (weight, weight.requires_grad) for name, weight in model.named_parameters()}
@@ -112,8 +116,9 @@ class Holder:
         return {name: vars(self.owner)[name] for name in sorted(names if self._only is None else names & self._only)}
 
 
-def _holders(trainer: Any, model: Any, data: Any) -> Iterator[tuple[str, Holder]]:
-    saved = (*model.modules(), data, *trainer.callbacks, *trainer.optimizers)
+def _holders(trainer: Trainer, model: "PPO", data: "RolloutDataModule") -> Iterator[tuple[str, Holder]]:
+    callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+    saved = (*model.modules(), data, *callbacks, *trainer.optimizers)
     borrowed = {id(own) for own in saved}
 
     def holder(owner: object, left_out: set[str] | None = None, only: set[str] | None = None) -> Holder:
@@ -139,7 +144,7 @@ def _holders(trainer: Any, model: Any, data: Any) -> Iterator[tuple[str, Holder]
             if is_ours_to_save and layer is not model and not isinstance(layer, Plugin):  # a plug-in saves its own
                 yield f"layer {name}", holder(layer)
     seen = Counter[str]()
-    for callback in trainer.callbacks:
+    for callback in callbacks:
         if _package_of(type(callback)) not in LIBRARIES and type(callback).state_dict is Callback.state_dict:
             seen[callback.state_key] += 1
             # A list there is mostly a record of what this fit has seen, which Lightning's users expect to start empty.

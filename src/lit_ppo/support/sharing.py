@@ -53,9 +53,11 @@ def shareable(value: Any, is_message: bool = False) -> Any:
     A message has to name its file, so there a path only loses the working directory and the home folder.
     """
     if isinstance(value, Mapping):
-        return {shareable(key, is_message): _entry(str(key), item, is_message) for key, item in value.items()}
+        return {
+            shareable(key, is_message): shareable_setting(str(key), item, is_message) for key, item in value.items()
+        }
     if isinstance(value, list | tuple):
-        return [_entry(option, item, is_message) for option, item in _with_options(value)]
+        return [shareable_setting(option, item, is_message) for option, item in _with_options(value)]
     if not isinstance(value, str):
         return value
     if (decoded := unquote(value)) != value and (shared := shareable(decoded, is_message)) != decoded:
@@ -66,6 +68,13 @@ def shareable(value: Any, is_message: bool = False) -> Any:
     if ABSOLUTE_PATH.match(text):  # then it is one path, which may hold spaces
         return _blank_path(text)
     return ABSOLUTE_PATH.sub(lambda match: _blank_path(match[0]), text)
+
+
+def shareable_setting(key: str, value: Any, is_message: bool = False) -> Any:
+    """Do the same for one setting, whose key may show it to be a secret."""
+    if key.endswith(("info_keys", "actor_keys", "critic_keys")):  # these hold the env's own names
+        return value
+    return SECRET if _is_secret(key, value) else shareable(value, is_message)
 
 
 def remember_secrets(settings: Any, key: str = "") -> None:
@@ -107,12 +116,6 @@ def blanked_keys(value: Any, key: str = "") -> Iterator[str]:
             yield from blanked_keys(item, f"{key}.{name}" if key else str(name))
     elif SECRET in str(value) or PATH in str(value):
         yield key
-
-
-def _entry(key: str, value: Any, is_message: bool) -> Any:
-    if key.endswith(("info_keys", "actor_keys", "critic_keys")):  # these hold the env's own names
-        return value
-    return SECRET if _is_secret(key, value) else shareable(value, is_message)
 
 
 def _with_options(words: list | tuple) -> Iterator[tuple[str, Any]]:

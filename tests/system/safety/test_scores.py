@@ -239,15 +239,11 @@ def test_a_player_refuses_to_move_without_its_mask():
 
 
 class Counts(gym.Wrapper):
+    state_dict, load_state_dict = Shrinks.state_dict, Shrinks.load_state_dict
+
     def __init__(self, env, changes=None):
         super().__init__(env)
         self.changes, self.steps = changes, 0
-
-    def state_dict(self):
-        return {"steps": self.steps}
-
-    def load_state_dict(self, state):
-        self.steps = state["steps"]
 
     def step(self, action):
         self.steps += 1

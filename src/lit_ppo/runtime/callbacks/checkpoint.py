@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.callbacks import Checkpoint
@@ -24,6 +24,10 @@ from lit_ppo.support.distributed import gather
 from lit_ppo.support.errors import BadInput, number
 from lit_ppo.support.serialization import differs
 from lit_ppo.support.sharing import without_credentials
+
+if TYPE_CHECKING:
+    from lit_ppo.datamodule import RolloutDataModule
+    from lit_ppo.module import PPO
 
 log = logging.getLogger(__name__)
 
@@ -65,20 +69,21 @@ class RunCheckpoint(Checkpoint):
         self._on_disk: set[Path] = set()  # the checkpoints that should be there
         self._has_asked_for_a_team = False
 
-    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
-        self._saved_at, self._rules = time.monotonic(), pl_module.policy.rules
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._saved_at, self._rules = time.monotonic(), cast("PPO", pl_module).policy.rules
         self._on_disk = set(filter(Path.exists, (self.folder.last, self.folder.best)))
         if trainer.is_global_zero and self.folder.best.exists():
             try:
                 self.best = self._saved_standing()
             except BadInput as error:
-                self._retire_best(f"{error} The next evaluation replaces it.")
+                log.warning(f"{error} The next evaluation replaces it.")
+                self._retire_best()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         close_epoch(trainer)
         lost = self._find_deleted() if trainer.is_global_zero else set()
         data = trainer.datamodule
-        standing = self._new_best(trainer, pl_module) if trainer.is_global_zero else None
+        standing = self._new_best(trainer, pl_module, data) if trainer.is_global_zero else None
         is_best = standing is not None
         is_due = self.folder.last in lost or time.monotonic() - self._saved_at >= self.config.every_seconds
         is_best, is_due = gather((is_best, is_due))[0]  # rank 0's clock and disk decide for all
@@ -99,15 +104,16 @@ class RunCheckpoint(Checkpoint):
     def state_dict(self) -> dict[str, Any]:
         return {"best": self.best}
 
-    def _new_best(self, trainer: Any, model: Any) -> Standing | None:
-        data, row, evaluation = trainer.datamodule, model.epoch_log.row, evaluation_of(trainer)
+    def _new_best(self, trainer: Trainer, model: "PPO", data: "RolloutDataModule") -> Standing | None:
+        row, evaluation = model.epoch_log.row, evaluation_of(trainer)
         if model.policy.rules != self._rules:
             self._rules = model.policy.rules
-            self._retire_best("")
+            self._retire_best()
         if data.history.rivalry and self._rules.team is None:
             if not self._has_asked_for_a_team:
                 self._has_asked_for_a_team = True
-                self._retire_best(f"The agents are rivals, so there is no best.ckpt. {how_to_name_a_team(data.spec)}")
+                log.warning(f"The agents are rivals, so there is no best.ckpt. {how_to_name_a_team(data.spec)}")
+                self._retire_best()
             return None
         if evaluation is None or row.get("eval/return") is None:
             return None
@@ -121,9 +127,7 @@ class RunCheckpoint(Checkpoint):
             standing["champion_since"] = data.history.env_steps
         return challenge(standing, self.best, model.signals.limits)
 
-    def _retire_best(self, reason: str) -> None:
-        if reason:
-            log.warning(reason)
+    def _retire_best(self) -> None:
         self.folder.retire([self.folder.best])
         self._on_disk.discard(self.folder.best)
         self.best = None
@@ -145,10 +149,10 @@ class RunCheckpoint(Checkpoint):
     def _saved_standing(self) -> Standing | None:
         """Read it from `best.ckpt`, which can be newer than the checkpoint that this run resumes from."""
         with reading(self.folder.best):
-            best = read_checkpoint(self.folder.best)
-            if "run" not in best or differs(_task(best["run"]["config"]), _task(self.run()["config"])):
+            best, run = read_checkpoint(self.folder.best), self.run()
+            if "run" not in best or differs(_task(best["run"]["config"]), _task(run["config"])):
                 raise BadInput(f"{self.folder.best} was scored on another task.")
-            if best["run"]["id"] != self.run()["id"] and "forked_from" not in self.folder.metadata():
+            if best["run"]["id"] != run["id"] and "forked_from" not in self.folder.metadata():
                 raise BadInput(f"{self.folder.best} is of another run.")
             if Rules(**best["policy"]["rules"]).but(default_horizon=self._rules.default_horizon) != self._rules:
                 raise BadInput(f"{self.folder.best} was scored by other rules.")

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from gymnasium.vector import VectorEnv
 from pytorch_lightning import Callback
@@ -25,6 +25,10 @@ from lit_ppo.runtime.checks import rank_zero_warning
 from lit_ppo.support.distributed import rank, world_size
 from lit_ppo.support.errors import BadInput, choice, count, count_or_none
 from lit_ppo.support.seeding import seed_globals
+
+if TYPE_CHECKING:
+    from lit_ppo.datamodule import RolloutDataModule
+    from lit_ppo.module import PPO
 
 Opponent = Literal["random", "self"]
 ENDLESS_STEPS = 1000  # say so if no episode has ended in this many steps of each env
@@ -101,7 +105,7 @@ class Evaluation(Callback):
             maker = replace(maker, kwargs=maker.kwargs | {"num_envs": self.num_envs})
         return maker if self.wrappers is None else replace(maker, wrappers=tuple(self.wrappers))
 
-    def check(self, model: Any, data: Any, ranks: int) -> None:
+    def check(self, model: "PPO", data: "RolloutDataModule", ranks: int) -> None:
         """Make any envs that have settings of their own, so that bad ones are refused before training."""
         check_team(model.policy.spec, self.team)
         if self.episodes and self.has_own_envs and data.evaluation_envs.envs is None:
@@ -119,7 +123,7 @@ class Evaluation(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._waits_until, self.champion.saved = state_dict.get("waits_until", 0), state_dict.get("champion")
 
-    def rules(self, model: Any, data: Any) -> Rules:
+    def rules(self, model: "PPO", data: "RolloutDataModule") -> Rules:
         """Return how the policy that is being trained acts and is scored."""
         rules = Rules(not must_sample(model, data), default_horizon=model.policy.rules.default_horizon)
         return self.changed(rules)
@@ -129,7 +133,7 @@ class Evaluation(Callback):
         opponent = None if self.opponent == "random" else self.opponent
         return rules.but(deterministic=self.deterministic, max_steps=self.max_steps, opponent=opponent, team=self.team)
 
-    def row(self, trainer: Any, model: Any, steps_before: int | None) -> Row:
+    def row(self, trainer: Any, model: "PPO", steps_before: int | None) -> Row:
         """Evaluate if an evaluation is due in the epoch that began at `steps_before`. None forces one."""
         data, steps = trainer.datamodule, trainer.datamodule.history.env_steps
         every = self.every_steps or math.ceil(data.total_steps / 10)
@@ -151,7 +155,7 @@ class Evaluation(Callback):
         means, scores = self.play(model, data, envs, rules, first_seed, "eval")
         self.returns, self.champion.has_changed = [score.stats["return"] for score in scores], False
         # If all players always tie, as in a cooperative game, a match against the best policy would decide nothing.
-        if any(score.stats.get("margin") for score in scores if has_rivals(model.policy.spec)):
+        if has_rivals(model.policy.spec) and any(score.stats.get("margin") for score in scores):
             seeds = range(first_seed, first_seed + self.episodes)
             means["eval/margin_over_best"] = self.champion.challenge(model.policy, envs, seeds)
         if self.has_borrowed:  # in case the Trainer goes on
@@ -163,7 +167,7 @@ class Evaluation(Callback):
         return {**means}
 
     def play(
-        self, model: Any, data: Any, envs: VectorEnv, rules: Rules, first_seed: int, prefix: str
+        self, model: "PPO", data: "RolloutDataModule", envs: VectorEnv, rules: Rules, first_seed: int, prefix: str
     ) -> tuple[dict[str, float], list[Score]]:
         """Return the means to log, and each episode's score."""
         policy, seeds = model.policy, range(first_seed, first_seed + self.episodes)
@@ -185,7 +189,7 @@ class Evaluation(Callback):
         means |= {"cut": len(cut) / len(scores)} if cut else {}
         return {f"{prefix}/{name}": mean for name, mean in means.items() if name not in left_out}, scores
 
-    def envs_for_trainer(self, model: Any, data: Any) -> VectorEnv:
+    def envs_for_trainer(self, model: "PPO", data: "RolloutDataModule") -> VectorEnv:
         """Return the envs for `validate`, `test` or `predict`. Outside a fit, the training envs may be reused."""
         if model.trainer.state.fn == "fit":
             return self._open(model, data)
@@ -195,7 +199,7 @@ class Evaluation(Callback):
         return data.evaluation_envs.open(self.maker(data.env_maker), model.policy, self._size(data, world_size()))
 
     def _checked_match(
-        self, model: Any, envs: VectorEnv, seeds: range, rules: Rules, scores: list[Score], keys: dict
+        self, model: "PPO", envs: VectorEnv, seeds: range, rules: Rules, scores: list[Score], keys: dict
     ) -> list[Score]:
         """Point out a cooperative game. Measure a limited cost with the policy in all seats, as training does."""
         if any(score.stats["return"] for score in scores) and not any(score.stats["margin"] for score in scores):
@@ -207,15 +211,15 @@ class Evaluation(Callback):
         costs = [{key: own.stats[key] for key in limits} for own in alone]
         return [score._replace(stats=score.stats | cost) for score, cost in zip(scores, costs, strict=True)]
 
-    def _open(self, model: Any, data: Any) -> VectorEnv:
+    def _open(self, model: "PPO", data: "RolloutDataModule") -> VectorEnv:
         seed_globals(data.val_dataloader()[0], rank())  # an env may draw its layout when it is made
         size = self._size(data, world_size())
         return data.evaluation_envs.open(self.maker(data.env_maker), model.policy, size, data.open_envs())
 
-    def _size(self, data: Any, ranks: int) -> int:
+    def _size(self, data: "RolloutDataModule", ranks: int) -> int:
         return self.num_envs or envs_needed(self.episodes, data.num_envs, ranks)
 
-    def _may_borrow(self, model: Any, data: Any, problem: Exception, is_last: bool) -> bool:
+    def _may_borrow(self, model: "PPO", data: "RolloutDataModule", problem: Exception, is_last: bool) -> bool:
         """Return whether to evaluate on the training envs. That cuts their episodes, so it is done only at the end."""
         if not self.has_own_envs and can_be_lent(data.open_envs(), model.policy):
             how = "on the training envs and with no video" if self.video else "on the training envs"
@@ -226,7 +230,7 @@ class Evaluation(Callback):
         self._say_once("envs", f"{text}\nTraining goes on. Set evaluation.episodes to 0 to stop trying.")
         return False
 
-    def _warn_if_endless(self, data: Any) -> None:
+    def _warn_if_endless(self, data: "RolloutDataModule") -> None:
         """Warn if no episode ends. This does not wait for the first evaluation, which may be hours away."""
         steps = data.collector.roller.vector_steps
         if steps >= ENDLESS_STEPS and not (self._said or data.history.episodes or time_limit(data.open_envs())):
@@ -256,7 +260,7 @@ def play_for_trainer(model: Any, first_seed: int, prefix: str) -> tuple[dict[str
         return evaluation.play(model, data, envs, rules, first_seed, prefix)
 
 
-def must_sample(model: Any, data: Any) -> bool:
+def must_sample(model: "PPO", data: "RolloutDataModule") -> bool:
     """Return whether the likeliest action would break a cost limit, or make a player predictable."""
     spec = model.policy.spec
     if has_rivals(spec):
@@ -266,7 +270,7 @@ def must_sample(model: Any, data: Any) -> bool:
     return has_secrets or bool(model.signals.limits)
 
 
-def _check_horizon(horizon: int, data: Any) -> None:
+def _check_horizon(horizon: int, data: "RolloutDataModule") -> None:
     """Refuse a default horizon that sees the end of no episode, though they do end."""
     if (shortest := min((own["length"] for own in data.history.episodes), default=0)) > horizon:
         raise BadInput(

@@ -22,8 +22,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from lit_ppo.core.plugin_state import fit_buffer
 from lit_ppo.core.trees import map_tensors
 from lit_ppo.core.user_state import unpack_state
+from lit_ppo.envs.wrapper_state import as_bytes, from_bytes
 from lit_ppo.runtime.storage.damage import REQUIRED, check_format, check_outline, outline, reading
 from lit_ppo.runtime.storage.files import write_atomically
 from lit_ppo.runtime.storage.hub_folder import is_hub_folder, read_hub_folder
@@ -79,7 +81,7 @@ def with_shareable_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
     def cleaned(node: Any, key: Any = None) -> Any:
         if key in SETTINGS or isinstance(node, str):
             return shareable(node)
-        if key in ENV_STATES and not isinstance(node, str):
+        if key in ENV_STATES:
             return map_tensors(_shareable_state, node)
         if type(node) is dict:
             return {cleaned(name): cleaned(child, name) for name, child in node.items()}
@@ -91,9 +93,7 @@ def with_shareable_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
 
 def _shareable_state(content: torch.Tensor) -> torch.Tensor:
     """Clean a wrapper's state, which is stored as the bytes of a file."""
-    state = torch.load(io.BytesIO(content.numpy().tobytes()), weights_only=True)
-    torch.save(shareable(state), buffer := io.BytesIO())
-    return torch.frombuffer(bytearray(buffer.getvalue()), dtype=torch.uint8)
+    return torch.tensor(as_bytes(shareable(from_bytes(content))))
 
 
 def _read_file(path: Path, trust: bool, policy_only: bool) -> Any:
@@ -162,11 +162,8 @@ def resize_buffers(module: torch.nn.Module, checkpoint: dict[str, Any], prefix: 
     owners, state = dict(module.named_modules(prefix=prefix)), checkpoint["state_dict"]
     for name in state.keys() & {*checkpoint["buffers"], *dict(module.named_buffers(prefix=prefix))}:
         path, _, own_name = name.rpartition(".")
-        buffer = getattr(owners.get(path), own_name, None)
-        if path in owners and (buffer is None or buffer.shape != state[name].shape):
-            owners[path].register_buffer(
-                own_name, torch.empty_like(state[name], device=getattr(buffer, "device", None))
-            )
+        if path in owners:
+            fit_buffer(owners[path], own_name, state[name])
 
 
 def add_entries(checkpoint: dict[str, Any], policy: dict[str, Any], model: object, datamodule: object) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from lit_ppo.runtime.storage.provenance import ALL_CALLBACKS, IMMATERIAL, SOURCE, comparable, file_hash
 from lit_ppo.runtime.storage.run_folder import RunFolder
 from lit_ppo.support.serialization import differs
-from lit_ppo.support.sharing import shareable
+from lit_ppo.support.sharing import shareable_setting
 from lit_ppo.tools.report.runs import EARLIER, Run
 
 UNSET = "not set"
@@ -38,7 +38,7 @@ def mismatch(run: Run, wanted: dict[str, Any], given: set[str], starts_at: int) 
         is_set_by_a_subclass = key in ("data.env", "data.total_steps") and new is UNSET
         matters = key == ALL_CALLBACKS or not IMMATERIAL.fullmatch(key)  # one may have stopped the run early
         if matters and differs(old, new) and not is_set_by_a_subclass:
-            old, new = (shareable({key: value}, is_message=True)[key] for value in (old, new))
+            old, new = (shareable_setting(key, value, is_message=True) for value in (old, new))
             return f"has {key} {old}, not {new}"
     return None
 

@@ -15,7 +15,7 @@ from lit_ppo.runtime.storage.files import csv_bytes, write_atomically
 from lit_ppo.runtime.storage.outputs import digest, write_output
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.seeding import Stream, derive_seed
-from lit_ppo.support.sharing import shareable, without_credentials
+from lit_ppo.support.sharing import shareable_setting, without_credentials
 from lit_ppo.support.user_files import source_hash
 from lit_ppo.tools.experiments.grid import Variant
 from lit_ppo.tools.experiments.journal import open_storage
@@ -196,7 +196,7 @@ def _described(settings: dict[str, str], space: Space) -> dict[str, str]:
 
 def _stored(key: str, value: Any, spell: Callable[[Any], str] = str) -> str:
     """Spell a value without its secrets. A path that is blanked still has to be told from another, by a checksum."""
-    shared, with_paths = (spell(shareable({key: value}, is_message)[key]) for is_message in (False, True))
+    shared, with_paths = (spell(shareable_setting(key, value, is_message)) for is_message in (False, True))
     return shared if shared == with_paths else f"{shared} #{digest(with_paths.encode())[:8]}"
 
 
