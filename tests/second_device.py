@@ -10,6 +10,7 @@ import torch
 from pytorch_lightning.accelerators import AcceleratorRegistry, CPUAccelerator
 from pytorch_lightning.strategies import SingleDeviceStrategy, StrategyRegistry
 from torch import Tensor
+from torch.distributed import distributed_c10d
 from torch.nn.functional import linear
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import return_and_correct_aliasing
@@ -131,9 +132,29 @@ def lstm_cell(x, state, x_weight, h_weight, x_bias=None, h_bias=None):
     return show.sigmoid() * cell.tanh(), cell
 
 
+def scaled_dot_product_attention(query, key, value, *args, **kwargs):
+    """torch picks the memory-efficient kernel without checking that rows are a multiple of 4 numbers apart."""
+    is_picked = query.shape[-1] % 4 == 0 and all(part.stride(-1) == 1 for part in (query, key, value))
+    if is_picked and any(part.stride(-2) % 4 for part in (query, key, value)):
+        raise RuntimeError("The memory-efficient attention kernel got rows that are not aligned.")
+    return aten.scaled_dot_product_attention.default.decompose(query, key, value, *args, **kwargs)
+
+
+def send_as_nccl(free_bytes):
+    """NCCL sends from the GPU's memory, and stages an object's whole pickle there."""
+    send = distributed_c10d.send
+
+    def staged(tensor, *args, **kwargs):
+        if tensor.nbytes > free_bytes:
+            raise torch.OutOfMemoryError(f"{tensor.nbytes} bytes do not fit on the device.")
+        return send(tensor, *args, **kwargs)
+
+    torch.distributed.send = distributed_c10d.send = staged
+
+
 kernels = torch.library.Library("aten", "IMPL")
-for cell in (gru_cell, lstm_cell):
-    kernels.impl(cell.__name__, cell, "AutogradPrivateUse1")
+for kernel in (gru_cell, lstm_cell, scaled_dot_product_attention):
+    kernels.impl(kernel.__name__, kernel, "AutogradPrivateUse1")
 # These make the device's first tensors, so no argument of theirs leads to `DeviceTensor`.
 for op in (aten.empty.memory_format, aten.empty_strided.default, aten.arange.default, aten.arange.start_step):
     kernels.impl(op, lambda *args, op=op, **kwargs: compute(op, args, kwargs), "PrivateUse1")

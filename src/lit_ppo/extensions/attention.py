@@ -8,6 +8,7 @@ from lit_ppo import BadInput, Memory
 
 MAX_SIZE = 4096  # of the window and of each width
 MAX_WEIGHTS = 500_000_000
+MAX_STATE = 50_000_000  # the numbers in one env's state
 GATE_BIAS = 1.0  # so that a new layer passes on mostly its input
 AGE_GAIN = 10.0  # scales the relative position bias, which must reach about 5 with Adam's small steps
 
@@ -33,9 +34,15 @@ class Attention(Memory):
         for name, value in {"window": window, "heads": heads, "head_size": head_size, "memory_size": size}.items():
             if type(value) is not int or not 1 <= value <= MAX_SIZE:
                 raise BadInput(f"attention's {name} must be a whole number from 1 to {MAX_SIZE:,}, not {value!r}.")
-        if (weights := size * (inputs + memory_layers * (4 * size + 2 * (heads + 1) * head_size))) > MAX_WEIGHTS:
+        layer_weights = size * (4 * size + 2 * (heads + 1) * head_size) + heads * (window + 1)
+        if (weights := size * inputs + memory_layers * layer_weights) > MAX_WEIGHTS:
             raise BadInput(f"model.network.memory gives {weights:,} weights; the limit is {MAX_WEIGHTS:,}.")
-        self.window, self.head_size = window, head_size
+        if (state := memory_layers * window * (2 * head_size + 1)) > MAX_STATE:
+            raise BadInput(
+                f"attention's window x head_size x model.network.memory_layers gives each env a state of {state:,} "
+                f"numbers; the limit is {MAX_STATE:,}."
+            )
+        self.window, self.heads, self.head_size = window, heads, head_size
         self.embedding = nn.Linear(inputs + 1, size)
         self.layers = nn.ModuleList(Layer(size, window, heads, head_size) for _ in range(memory_layers))
         for part in self.modules():
@@ -63,6 +70,10 @@ class Attention(Memory):
         is_kept = episodes[:, length:] == episode[:, -1:]
         return x.transpose(0, 1), torch.stack(caches, dim=1).mul_(is_kept[:, None, :, None])
 
+    def working_size(self, length: int) -> int:
+        """Count the attention weights and the cache that one chunk of this length needs."""
+        return len(self.layers) * (self.window + length) * (length * (self.heads + 1) + 2 * self.head_size)
+
     def extra_repr(self) -> str:
         return f"window={self.window}"
 
@@ -86,7 +97,8 @@ class Layer(nn.Module):
         """Map [M, L, size] to the same. Also return the [M, window, ...] cache, with these L steps added."""
         normalized = self.norm(x)
         cache = torch.cat([cache, pad(self.key_and_value(normalized), (0, 1), value=1.0)], dim=1)
-        keys, values = cache[:, None, :, :-1].split(self.head_size, dim=-1)
+        # The cache's rows are an odd number apart, and CUDA's efficient kernel needs a multiple of 4.
+        keys, values = (part.contiguous() for part in cache[:, None, :, :-1].split(self.head_size, dim=-1))
         # The heads share their keys, so their queries can go through as one head's, [M, 1, L x heads, head_size].
         queries = self.queries(normalized).view(x.shape[0], 1, -1, self.head_size)
         bias = torch.where(visible[:, :, None], (AGE_GAIN * self.age_logits)[:, age].transpose(0, 1), -torch.inf)

@@ -35,6 +35,7 @@ class GSDEHead(ActionHead):
         if type(sample_every) is not int or sample_every < 1:
             raise BadInput(f"model.network.head: sample_every must be a whole number above 0, not {sample_every!r}.")
         self.noise_steps, size = sample_every, math.prod(space.shape)
+        self.noise_size = (features + 1) * size  # for each env
         self.output = OutputLayer(features, size, gain=0.01)
         self.log_std = nn.Parameter(torch.full((features + 1, size), log_std_init - math.log(features + 1) / 2))
 
@@ -43,8 +44,9 @@ class GSDEHead(ActionHead):
         return NoisyMean(self.output(features), pad(features.detach().float(), (0, 1), value=1.0), self.log_std.exp())
 
     def noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
-        """Draw a matrix for each env, and repeat it over the steps."""
-        return torch.randn(shape[-1], *self.log_std.shape, generator=generator).expand(*shape, -1, -1)
+        """Draw a matrix for each env, and repeat it over the steps. Moving it after that would copy each repeat."""
+        matrices = torch.randn(shape[-1], *self.log_std.shape, generator=generator)
+        return matrices.to(self.log_std.device).expand(*shape, -1, -1)
 
     def sample(self, distribution: NoisyMean, noise: Tensor) -> Tensor:
         return distribution.loc + (distribution.features[..., None] * distribution.std * noise).sum(-2)

@@ -47,12 +47,16 @@ def compile_parts(model: Any, data: Any, undo: ExitStack) -> None:
         targets.call = partial(_if_shaped, shape, compiled)
     for weight in model.parameters() if uses_cuda_graphs(model) else ():
         if weight.requires_grad:
-            undo.callback(weight.register_hook(torch.clone).remove)
+            undo.callback(weight.register_hook(_copy_gradient).remove)
 
 
 def uses_cuda_graphs(model: Any) -> bool:
     """A CUDA graph overwrites its outputs and gradients when any graph next runs, so they have to be copied."""
     return model.device.type == "cuda"
+
+
+def _copy_gradient(gradient: Tensor | None) -> Tensor | None:
+    return None if gradient is None else gradient.clone()  # a graph may give None for a weight that it does not use
 
 
 class Compiled:
@@ -61,6 +65,10 @@ class Compiled:
     def __init__(self, model: Any, name: str) -> None:
         self.model, self.name, self._is_announced, self._copies = model, name, False, uses_cuda_graphs(model)
         self._scheduled = [entry for key, entry in model.schedules.entries.items() if key != "learning_rate"]
+        # Scheduled numbers go in as tensors, since a float would be compiled in. A CUDA graph is recorded again for
+        # each new address, so the tensors stay put.
+        self._tensors = [torch.zeros((), device=model.device) for _ in self._scheduled]
+        self._numbers: list[float] = []  # what they hold
         call = FunctionType(_call.__code__.replace(), globals())  # torch allows one code object only eight graphs
         options = OPTIONS[model.device.type] | {"fallback_random": True}  # the same random draws as when eager
         self._graph: Any = torch.compile(call, fullgraph=True, dynamic=False, options=options)
@@ -71,11 +79,14 @@ class Compiled:
         if not self._is_announced:
             self._is_announced = True
             rank_zero_only(log.info)(f"Compiling {self.name}. That can take a minute, and is then cached.")
-        # Scheduled numbers go in as tensors. As floats they would be compiled in, and so again at every epoch.
-        numbers = [(entry, entry.value) for entry in self._scheduled]
+        numbers = [entry.value for entry in self._scheduled]
+        if numbers != self._numbers:
+            self._numbers = numbers
+            for tensor, number in zip(self._tensors, numbers, strict=True):
+                tensor.fill_(number)
         try:
-            for entry, value in numbers:
-                entry.value = torch.full((), value, device=self.model.device)
+            for entry, tensor in zip(self._scheduled, self._tensors, strict=True):
+                entry.value = tensor
             if not self._copies:
                 return self._graph(function, *args)
             torch.compiler.cudagraph_mark_step_begin()
@@ -85,8 +96,8 @@ class Compiled:
         except torch._dynamo.exc.TorchDynamoException as error:
             self.give_up(_explain(error))
         finally:
-            for entry, value in numbers:
-                entry.value = value
+            for entry, number in zip(self._scheduled, numbers, strict=True):
+                entry.value = number
         return function(*args)
 
     def give_up(self, reason: str) -> None:

@@ -54,7 +54,7 @@ class Optimization:
         if not (limit := limit or max_norm) or not (gradients := _gradients(self.rates.groups())):
             return None
         norm = torch.linalg.vector_norm(torch.cat([gradient.flatten() for gradient in gradients]))
-        scale: Any = 1.0 if self.scaler is None else self.scaler.scale(torch.ones_like(norm))
+        scale: Any = self._loss_scale()
         norm = norm if self.scaler is None else norm / scale
         if self.trainer.gradient_clip_val and algorithm == "value":
             for gradient in gradients:  # keep infs, so that the loss scaler skips the step
@@ -65,10 +65,14 @@ class Optimization:
                 gradient.mul_(factor)
         return norm if self.scaler is None else norm.nan_to_num(0.0, 0.0)
 
+    def _loss_scale(self) -> Tensor | float:
+        """Return it as a tensor, since the scaler's `get_scale` would wait for the device."""
+        return 1.0 if self.scaler is None else self.scaler.scale(torch.ones((), device=self.model.device))
+
     def _clip_by_hook(self, limit: float | None, algorithm: str | None) -> None:
         """Call a subclass's `configure_gradient_clipping`, with any loss scale taken out of the gradients."""
-        scaled, scale = ([], 1.0) if self.scaler is None else (_gradients(self.rates.groups()), self.scaler.get_scale())
-        if not all(gradient.isfinite().all() for gradient in scaled):
+        scaled, scale = [] if self.scaler is None else _gradients(self.rates.groups()), self._loss_scale()
+        if scaled and not torch.stack([gradient.isfinite().all() for gradient in scaled]).all():
             return  # keep infs, so that the loss scaler skips the step
         for gradient in scaled:
             gradient.div_(scale)
@@ -83,13 +87,15 @@ class Optimization:
             model.schedules.apply_values()  # a callback has set the rate in mid-epoch
         self.rates.scale()
         self.rates.record()
-        scale = self.scaler and self.scaler.get_scale()
+        scale = self._loss_scale()
         for optimizer in self.optimizers:
             if self.scaler is not None:  # Lightning may change the loss scale after each optimiser
                 if not (gradients := _gradients(optimizer.param_groups)):
                     continue
-                for gradient in gradients if self.scaler.get_scale() != scale else ():
-                    gradient.mul_(self.scaler.get_scale() / scale)
+                if optimizer is not self.optimizers[0]:
+                    change = self._loss_scale() / scale
+                    for gradient in gradients:
+                        gradient.mul_(change)
             with full_precision(model.device):
                 model.optimizer_step(trainer.current_epoch, trainer.fit_loop.batch_idx, optimizer, lambda: None)
         # Lightning counts one step for each optimiser, but only those that are taken inside `training_step`.

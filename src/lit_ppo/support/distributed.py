@@ -1,5 +1,6 @@
 """Collectives. Every rank must make the same calls in the same order. In one process they do nothing."""
 
+import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -11,6 +12,8 @@ from torch import Tensor
 from lit_ppo.support.errors import BadInput, TrainingError, one_line
 
 T = TypeVar("T")
+
+PIECE_BYTES = 2**26
 
 
 def world_size() -> int:
@@ -25,7 +28,7 @@ def stack_ranks(tensor: Tensor) -> Tensor:
     """All-gather `tensor` as [ranks, ...]. Reducing that gives the same bits on every rank."""
     if world_size() == 1:
         return tensor.unsqueeze(0)
-    sent = tensor.to("cuda" if dist.get_backend() == "nccl" else "cpu").contiguous()
+    sent = tensor.to(_wire()).contiguous()
     parts = [torch.empty_like(sent) for _ in range(world_size())]
     dist.all_gather(parts, sent)
     return torch.stack(parts).to(tensor.device)
@@ -45,11 +48,34 @@ def gather_on_first(value: T) -> list[T | None]:
     values: list[Any] = [value if source == rank() else None for source in range(world_size())]
     for source in range(1, world_size()):
         if rank() == source:
-            dist.send_object_list([value], dst=0)
+            _send_to_first(value)
         elif rank() == 0:
-            dist.recv_object_list(received := [None], src=source)
-            values[source] = received[0]
+            values[source] = _receive(source)
     return values
+
+
+def _send_to_first(value: object) -> None:
+    """Send it in pieces. NCCL sends from the GPU's memory, where a whole replay may not fit."""
+    data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8)
+    dist.send(torch.tensor([len(data)], device=_wire()), dst=0)
+    for piece in data.split(PIECE_BYTES):
+        dist.send(piece.to(_wire()), dst=0)
+
+
+def _receive(source: int) -> Any:
+    size = torch.zeros(1, dtype=torch.long, device=_wire())
+    dist.recv(size, src=source)
+    data = bytearray(int(size))
+    for piece in torch.frombuffer(data, dtype=torch.uint8).split(PIECE_BYTES):
+        received = torch.empty_like(piece, device=_wire())
+        dist.recv(received, src=source)
+        piece.copy_(received)
+    return pickle.loads(data)
+
+
+def _wire() -> str:
+    """Return the device whose tensors the backend sends."""
+    return "cuda" if dist.get_backend() == "nccl" else "cpu"
 
 
 @contextmanager
