@@ -18,6 +18,7 @@ class ActionScaler(nn.Module):
 
     Attributes:
         is_wide: For each element of a Box, whether its bounds are missing, or so wide that they may mean "no bound".
+        is_settled: Whether the scale was given, or comes with trained weights. Otherwise wide bounds are a guess.
     """
 
     start: Tensor
@@ -48,9 +49,12 @@ class ActionScaler(nn.Module):
             }
         for name, buffer in buffers.items():
             self.register_buffer(name, buffer, persistent=False)
+        self.is_settled = False
+        self.register_load_state_dict_post_hook(_settle)
 
     def set_scale(self, scale: float) -> None:
         """Where the bounds are wide or missing, map [-1, 1] to [-scale, scale], moved or shrunk to fit inside them."""
+        self.is_settled = True
         radius = ((self.high - self.low + self.rounds) / 2).clamp(max=scale)
         margin = radius - self.rounds / 2
         center = torch.zeros_like(radius).clamp(self.low + margin, self.high - margin)
@@ -73,3 +77,7 @@ class ActionScaler(nn.Module):
             return ((action - self.center) / self.radius).where(self.radius > 0, 0.0).reshape(*action.shape[:2], -1)
         choices = action.long() - self.start
         return choices.flatten(2) if choices.dim() > 3 else choices
+
+
+def _settle(scaler: ActionScaler, _: object) -> None:
+    scaler.is_settled = True

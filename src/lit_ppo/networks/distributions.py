@@ -40,6 +40,31 @@ class Categorical:
         return distributions.Categorical(logits=self.logits, validate_args=False)  # checking would wait for a GPU
 
 
+class Categoricals:
+    """Independent choices of very different sizes. Each of `groups` has logits of [..., choices, options].
+
+    `order` lists the choices' indices, group after group, and `positions` is its inverse.
+    """
+
+    def __init__(self, groups: list[Categorical], order: Tensor, positions: Tensor) -> None:
+        self.groups, self.order, self.positions = groups, order, positions
+
+    @property
+    def mode(self) -> Tensor:
+        return self.join([group.mode for group in self.groups])
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        parts = action.index_select(-1, self.order).split([group.logits.shape[-2] for group in self.groups], dim=-1)
+        return self.join([group.log_prob(part) for group, part in zip(self.groups, parts, strict=True)])
+
+    def entropy(self) -> Tensor:
+        return self.join([group.entropy() for group in self.groups])
+
+    def join(self, parts: list[Tensor]) -> Tensor:
+        """Map a [..., choices] tensor for each group to one, in the action's order."""
+        return torch.cat(parts, dim=-1).index_select(-1, self.positions)
+
+
 class Gaussian:
     """A diagonal Gaussian over the last dimension of `mean`. `log_std` is broadcast to its shape."""
 
@@ -100,6 +125,8 @@ def _kl(p: Any, q: Any) -> Tensor:
     """Return the exact KL(p || q), or where there is no formula, an unbiased estimate of it and of its gradient."""
     if type(p) is type(q) is Categorical:  # torch's is infinite once a probability of q rounds to 0
         return (p.log_probs.exp() * (p.log_probs - q.log_probs)).sum(-1)
+    if type(p) is type(q) is Categoricals:
+        return p.join([_kl(*pair) for pair in zip(p.groups, q.groups, strict=True)])
     p, q = (own.to_torch() if hasattr(own, "to_torch") else own for own in (p, q))
     try:
         return distributions.kl_divergence(p, q)

@@ -12,7 +12,7 @@ from lit_ppo.core.plugins import build_plugin, find_plugin
 from lit_ppo.core.protocols import ActionHead
 from lit_ppo.core.spaces import Layout, choices_of, width_of
 from lit_ppo.networks.config import NetworkConfig, check_weights
-from lit_ppo.networks.distributions import Categorical, Gaussian
+from lit_ppo.networks.distributions import Categorical, Categoricals, Gaussian
 from lit_ppo.networks.layers import OutputLayer
 from lit_ppo.networks.policy import Policy
 from lit_ppo.support.errors import BadInput
@@ -20,6 +20,7 @@ from lit_ppo.support.errors import BadInput
 KEY = "model.network.head"
 POLICY_GAIN = 0.01  # starts the policy near uniform
 ILLEGAL = -1e9  # a logit whose probability is exactly 0. -inf would make the entropy NaN
+SMALL_PADDING = 4096  # so few padded logits cost less than computing several groups
 
 
 class CategoricalHead(ActionHead):
@@ -40,23 +41,44 @@ class CategoricalHead(ActionHead):
 
 
 class MultiCategoricalHead(CategoricalHead):
-    """Makes several independent choices. Each is padded with illegal options to the size of the largest."""
+    """Makes several independent choices. Those of similar size are computed together, padded with illegal options."""
 
-    places: Tensor
+    places: Tensor  # of each padded logit, in the output
     is_real: Tensor
+    order: Tensor  # the choices' indices, group after group
+    positions: Tensor  # of each choice, in that order
 
     def __init__(self, space: MultiDiscrete | MultiBinary, features: int) -> None:
         super().__init__(space, features)
-        choices = torch.tensor(_choices(space))
-        column = torch.arange(int(choices.max()))
-        self.register_buffer("is_real", column < choices[:, None], persistent=False)
-        places = ((choices.cumsum(0) - choices)[:, None] + column) * self.is_real  # [choices, widest] in the output
-        self.register_buffer("places", places, persistent=False)
-        self.logits_shape = tuple(places.shape)
+        sizes = torch.tensor(_choices(space))
+        starts, groups = sizes.cumsum(0) - sizes, _group_by_size(sizes.tolist())
+        self.shapes = [(len(group), int(sizes[group].max())) for group in groups]
+        places, is_real = [], []
+        for group, (_, widest) in zip(groups, self.shapes, strict=True):
+            column = torch.arange(widest)
+            places.append((starts[group, None] + column).flatten())
+            is_real.append((column < sizes[group, None]).flatten())
+        self.register_buffer("is_real", torch.cat(is_real), persistent=False)
+        self.register_buffer("places", torch.cat(places) * self.is_real, persistent=False)
+        self.register_buffer("order", torch.tensor([index for group in groups for index in group]), persistent=False)
+        self.register_buffer("positions", self.order.argsort(), persistent=False)
+        self.logits_shape = (len(self.places),)
 
-    def forward(self, features: Tensor, mask: Tensor | None) -> Categorical:
-        logits = _masked(self.output(features), mask).index_select(-1, self.places.flatten())
-        return Categorical(_masked(logits.unflatten(-1, self.logits_shape), self.is_real))
+    def forward(self, features: Tensor, mask: Tensor | None) -> Categorical | Categoricals:  # type: ignore[override]
+        logits = _masked(_masked(self.output(features), mask).index_select(-1, self.places), self.is_real)
+        groups = [Categorical(part) for part in self._split(logits)]
+        return groups[0] if len(groups) == 1 else Categoricals(groups, self.order, self.positions)
+
+    def sample(self, distribution: Categorical | Categoricals, noise: Tensor) -> Tensor:
+        if isinstance(distribution, Categorical):
+            return super().sample(distribution, noise.unflatten(-1, self.shapes[0]))
+        pairs = zip(distribution.groups, self._split(noise), strict=True)
+        return distribution.join([(group.logits + part).argmax(-1) for group, part in pairs])
+
+    def _split(self, padded: Tensor) -> list[Tensor]:
+        """Map [..., padded logits] to each group's [..., choices, widest]."""
+        parts = padded.split([count * widest for count, widest in self.shapes], dim=-1)
+        return [part.unflatten(-1, shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
 
 class GaussianHead(ActionHead):
@@ -105,22 +127,36 @@ def check_head_is_used(network: NetworkConfig, policy: nn.Module) -> None:
         raise BadInput(f"{KEY}: {cls.__name__} serves {kinds} actions, and data.env has none.")
 
 
+def check_bounds_are_meant(policy: Policy) -> None:
+    if problem := describe_wide_bounds(policy):
+        raise BadInput(problem)
+
+
 def describe_wide_bounds(policy: Policy) -> str | None:
-    """Return a warning if the first actions spread over bounds so wide that they probably mean "no bound"."""
-    for team, own in policy.actor_critics.items() if policy.config.network.action_scale is None else ():
-        for name, head in own.heads.items():
-            scaler = head.scaler
-            if not scaler.is_box or type(head).to_env is not ActionHead.to_env:
+    """Say if an untrained policy's actions would spread over bounds so wide that they may stand for no limit."""
+    for team, actor_critic in policy.actor_critics.items():
+        for name, head in actor_critic.heads.items():
+            scaler, scales_by_itself = head.scaler, not type(head).to_env.__module__.startswith("lit_ppo.")
+            if not scaler.is_box or scaler.is_settled or scales_by_itself:
                 continue
             if (stretched := scaler.is_wide & (scaler.radius > 1)).any():
                 low, high = scaler.low[stretched][0], scaler.high[stretched][0]
                 return (
-                    f"The action {name!r}{f' of {team}' if team else ''} has the bounds {low:g} and {high:g}, and the "
-                    "first actions spread over all of that. If the bounds stand for no limit, little will be learned: "
-                    "start a new run with --model.network.action_scale 1, or the size of a typical action. If the "
-                    f"whole range is meant, set it to {scaler.radius[stretched].max():g} to silence this warning."
+                    f"The action {name!r}{f' of {team}' if team else ''} has the bounds {low:g} and {high:g}. If they "
+                    "stand for no limit, add --model.network.action_scale 1, or the size of a typical action. If the "
+                    f"whole range is meant, add --model.network.action_scale {scaler.radius[stretched].max():g}."
                 )
     return None
+
+
+def _group_by_size(sizes: list[int]) -> list[list[int]]:
+    """Return the choices' indices in groups, so that padding each to its group's largest wastes little."""
+    if len(sizes) * max(sizes) <= max(2 * sum(sizes), SMALL_PADDING):
+        return [list(range(len(sizes)))]
+    groups: dict[int, list[int]] = {}
+    for index, size in enumerate(sizes):
+        groups.setdefault((size - 1).bit_length(), []).append(index)
+    return list(groups.values())
 
 
 def _choices(space: Any) -> list[int]:

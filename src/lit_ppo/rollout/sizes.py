@@ -55,7 +55,8 @@ def longest_episode(step_bytes: int, num_envs: int) -> int:
 
 
 def steps_valued_at_once(spec: Spec) -> int:
-    width = sum(map(width_of, spec.leaves.values()))
+    actions = {} if spec.action is None else Layout(spec.action, "action").leaves  # the actor is evaluated with it
+    width = max(sum(map(width_of, leaves.values())) for leaves in (spec.leaves, actions))
     return min(max(VALUED_AT_ONCE // max(width, 1), 1), 4096)
 
 

@@ -12,7 +12,13 @@ CGROUP_ROOT = Path("/sys/fs/cgroup")
 
 def memory_limit() -> tuple[int, str]:
     """Return the bytes of the tightest limit, and its name for a message."""
-    return min([(psutil.virtual_memory().total, "this machine's memory"), *_cgroup_limits()])
+    return min([(psutil.virtual_memory().total, "this machine's memory"), *_cgroup_limits(), *_process_limits()])
+
+
+def _process_limits() -> Iterator[tuple[int, str]]:
+    """Yield the limit on the address space, which some schedulers set in place of a cgroup's."""
+    if hasattr(psutil, "RLIMIT_AS") and (limit := psutil.Process().rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        yield limit, "the memory that ulimit -v allows"
 
 
 def _cgroup_limits() -> Iterator[tuple[int, str]]:
