@@ -6,7 +6,7 @@ The row has the choices of each Discrete and MultiDiscrete part of the action, i
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import accumulate
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -17,15 +17,20 @@ from torch import Tensor
 from lit_ppo.core.casts import as_array
 from lit_ppo.core.spaces import Layout, choices_of, leaf_spaces
 from lit_ppo.support.errors import BadInput
-from lit_ppo.support.notices import warn_once
 
 KEY = "action_mask"  # in an info or a Dict observation
 METHOD = "action_masks"  # of an env
-FROM_METHOD, FROM_INFO, FROM_OBSERVATION = f"{METHOD}()", f'info["{KEY}"]', f'the observation\'s "{KEY}"'
+MASK_SOURCE = "mask_source"  # in an env's metadata: the value of `data.action_mask`
+
+MaskSource = Literal["method", "info", "observation"]
+PLACES = {"method": f"{METHOD}()", "info": f'info["{KEY}"]', "observation": f'the observation\'s "{KEY}"'}
 
 
 class MaskLayout:
     """Reads and checks the masks of one action space.
+
+    Args:
+        source: Whose mask is used if an env gives several. Without it, they must agree.
 
     Attributes:
         size: The row's length.
@@ -33,13 +38,12 @@ class MaskLayout:
         applies: False for a purely continuous action. Such an env's `action_mask` is ignored.
     """
 
-    def __init__(self, action_space: Space) -> None:
-        self.space = action_space
+    def __init__(self, action_space: Space, source: MaskSource | None = None) -> None:
+        self.space, self.source = action_space, source
         self._layout = Layout(action_space, "action")
         leaves = self._layout.leaves
         self.applies = not all(isinstance(leaf, Box) and leaf.low.dtype.kind == "f" for leaf in leaves.values())
         self.size = 0
-        self._disagreeing: set[tuple[str, str]] = set()
         self.slices: dict[str, slice] = {}
         self._groups: list[str] = []  # a name for each set of choices from which one is taken
         sizes: list[int] = []
@@ -54,31 +58,31 @@ class MaskLayout:
         self._ranges = [range(low, low + size) for low, size in zip(lowest, sizes, strict=True)]
 
     def find(self, observation: Any, info: Mapping[str, Any] | None, from_method: Any = None) -> np.ndarray | None:
-        """Return one env's mask: from `action_masks()` if it has that, or else from its info or its observation."""
+        """Return one env's mask: from its `action_masks()`, its info or its observation."""
         if not self.applies:
             return None
         in_info = info.get(KEY) if isinstance(info, (dict, Mapping)) else None
         seen = observation.get(KEY) if isinstance(observation, (dict, Mapping)) else None
         if isinstance(seen, np.ndarray) and seen.shape[1:] == (self.size,):
             seen = seen[-1]  # the newest of stacked frames
-        masks = {FROM_METHOD: from_method, FROM_INFO: in_info, FROM_OBSERVATION: seen}
-        return self.first_of({source: mask for source, mask in masks.items() if mask is not None}, self.row)
+        masks = {"method": from_method, "info": in_info, "observation": seen}
+        return self.one_of({source: mask for source, mask in masks.items() if mask is not None}, self.row)
 
-    def first_of(self, masks: dict[str, Any], read: Callable[[Any], Any]) -> Any:
-        """Return the first source's mask as `read` converts it, and warn if a later source disagrees."""
+    def one_of(self, masks: dict[str, Any], read: Callable[[Any], Any]) -> Any:
+        """Return the mask to use, as `read` converts it. `masks` has those that were given, by source."""
         if not masks:
             return None
-        used, *others = masks
-        rows = read(masks[used])
-        for other in others:
-            with suppress(BadInput):  # a mask for the action space inside a wrapper may not fit; it only disagrees
-                if (used, other) in self._disagreeing or (read(masks[other]) == rows).all():
-                    continue
-            self._disagreeing.add((used, other))
-            warn_once(
-                f"data.env gives action masks that disagree, in {used} and in {other}. The one in {used} is used. "
-                "Unless that is meant, make them agree or give only one."
-            )
+        first, *others = masks
+        rows = read(masks[self.source if self.source in masks else first])
+        if self.source is None:
+            for other in others:
+                with suppress(BadInput):  # a mask for the action space inside a wrapper may not fit
+                    if (read(masks[other]) == rows).all():
+                        continue
+                raise BadInput(
+                    f"data.env gives action masks that disagree, in {PLACES[first]} and in {PLACES[other]}. Set "
+                    f"data.action_mask to {first} or to {other}, whichever is right."
+                )
         return rows
 
     def row(self, mask: Any) -> np.ndarray:
@@ -133,7 +137,7 @@ def _checked(space: Space, flat: np.ndarray, size: int) -> np.ndarray:
     if flat.shape[-1] != size or not size:
         raise BadInput(
             f"The action mask has {flat.shape[-1]} entries, but {space} has {size} choices in Discrete and "
-            "MultiDiscrete parts. Only those can be masked."
+            "MultiDiscrete parts. Only those can be masked, so declare choices as one of them."
         )
     legal = flat == 1
     # An additive mask, with 0 for legal and -inf for illegal, would be read the wrong way round.

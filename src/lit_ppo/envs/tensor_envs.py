@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
-from lit_ppo.core.masks import KEY, MaskLayout, has_mask_entry
+from lit_ppo.core.masks import KEY, MASK_SOURCE, MaskLayout, has_mask_entry
 from lit_ppo.core.tensor_env import TensorEnv
 from lit_ppo.core.trees import as_tensors, map_tensors, rows_where, tensors_in, tensors_like
 from lit_ppo.envs.restore import CannotRestore
@@ -72,7 +72,8 @@ class TensorEnvs(VectorEnv):
         obs, mask = self._observation(state.env), self.simulator.action_masks(state.env)
         if mask is not None and getattr(mask, "dtype", None) is not torch.bool:
             raise BadInput("data.env: action_masks must return a tensor of booleans, which are true where legal.")
-        if mask is None and self._shows_mask and not isinstance(mask := obs[KEY], Tensor):
+        reads_observation = mask is None or self.metadata.get(MASK_SOURCE) == "observation"
+        if reads_observation and self._shows_mask and not isinstance(mask := obs[KEY], Tensor):
             raise BadInput(f"data.env: a TensorEnv's {KEY} must be one tensor of [B, choices]. Join its parts.")
         return obs, mask if self._takes_masks else None
 

@@ -11,16 +11,16 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 from torch import Tensor
 
-from lit_ppo.core.masks import FROM_INFO, FROM_METHOD, FROM_OBSERVATION, KEY, METHOD, MaskLayout, has_mask_entry
+from lit_ppo.core.masks import KEY, MASK_SOURCE, METHOD, MaskLayout, has_mask_entry
 from lit_ppo.envs.arrays import Array, arrays_of, library_of
 from lit_ppo.envs.infos import info_of
 
 
 class VectorMasks:
-    """Reads masks from an `action_masks()` method, or else the info, or else the observation."""
+    """Reads masks from an `action_masks()` method, the info or the observation."""
 
     def __init__(self, vector: VectorEnv, action_space: Space) -> None:
-        self.layout = MaskLayout(action_space)
+        self.layout = MaskLayout(action_space, vector.metadata.get(MASK_SOURCE))
         self.vector = vector
         is_adapted = bool(vector.metadata.get("restorable"))  # then `Adapter` has put every mask in the info
         self.method = _find_method(vector) if self.layout.applies and not is_adapted else None
@@ -38,18 +38,22 @@ class VectorMasks:
                 return None
         arrays, masks = arrays_of(needed), {}
         if self.method is not None:
-            masks[FROM_METHOD] = self.method()
+            masks["method"] = self.method()
         if (given := info.get(KEY)) is not None:
-            has_mask = arrays.convert(info.get(f"_{KEY}", True), bool)
-            if self.method is None or has_mask.all():
-                is_nested, needed = isinstance(given, Mapping), needed & has_mask
-                masks[FROM_INFO] = [info_of(given, index) for index in range(len(needed))] if is_nested else given
+            is_nested = isinstance(given, Mapping)
+            masks["info"] = [info_of(given, index) for index in range(len(needed))] if is_nested else given
         if self.in_observation:
             space: Any = self.vector.single_observation_space
-            masks[FROM_OBSERVATION] = obs[KEY]
+            masks["observation"] = obs[KEY]
             if isinstance(space[KEY], Dict | Tuple):
-                masks[FROM_OBSERVATION] = list(iterate(batch_space(space[KEY], len(needed)), obs[KEY]))
-        return self.layout.first_of(masks, partial(self._rows, needed))
+                masks["observation"] = list(iterate(batch_space(space[KEY], len(needed)), obs[KEY]))
+        if given is None or f"_{KEY}" not in info:
+            return self.layout.one_of(masks, partial(self._rows, needed))
+        # Only some envs may have a mask in the info. Each of the two results is all true in the other's rows.
+        in_info = arrays.convert(info[f"_{KEY}"], bool)
+        rows = self.layout.one_of(masks, partial(self._rows, needed & in_info))
+        del masks["info"]
+        return rows & self.layout.one_of(masks, partial(self._rows, needed & ~in_info)) if masks else rows
 
     def _rows(self, needed: Array, masks: Any) -> Array:
         arrays = arrays_of(needed)
