@@ -9,14 +9,13 @@ from gymnasium.vector import VectorEnv
 
 from lit_ppo.core.tensor_env import TensorEnv
 from lit_ppo.envs.adapter import two_values
-from lit_ppo.envs.layers import layers_of
+from lit_ppo.envs.groups import actor_groups as actor_groups
 from lit_ppo.envs.simulators import batched, envpool, maniskill, mjlab, rsl_rl
-from lit_ppo.envs.simulators.base import CRITIC_GROUPS, Simulator, attribute, is_from
+from lit_ppo.envs.simulators.base import Simulator, TimeOuts, attribute, is_from
 from lit_ppo.envs.tensor_envs import TensorEnvs
 from lit_ppo.multiagent import vmas
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.imports import require
-from lit_ppo.support.notices import warn_once
 
 
 def _openspiel(name: str, /, **parameters: Any) -> Any:
@@ -50,13 +49,15 @@ def simulator_factory(name: str) -> Callable[..., Any] | None:
     return partial(make, task)
 
 
-def adapt(env: Any, info_keys: Mapping[str, str], num_envs: int = 1) -> Any:
+def adapt(env: Any, info_keys: Mapping[str, str], num_envs: int = 1, time_outs: TimeOuts | None = None) -> Any:
     """Return a batched simulator as a Gymnasium vector env, and anything else as it is."""
     if isinstance(env, TensorEnv):
         return TensorEnvs(env, num_envs)
     if isinstance(getattr(env, "unwrapped", None), Simulator):
         return env
-    if isinstance(env, gym.Env) and _is_unbatched(env):
+    if isinstance(env, gym.Env) and (wrapper := maniskill.single_env_wrapper(env)) is not None:
+        if time_outs != "flagged":  # or success would end the episode, and forfeit its dense reward
+            wrapper.ignore_terminations = True
         return env
     is_batch = not isinstance(env, VectorEnv) and not _lacks(env, batched.NEEDS)
     if not isinstance(env, gym.Env | VectorEnv) and not _lacks(env, vmas.NEEDS):
@@ -64,25 +65,15 @@ def adapt(env: Any, info_keys: Mapping[str, str], num_envs: int = 1) -> Any:
     if attribute(env, "single_action_space") is not None and is_from(env, "vmas"):  # VMAS's wrapper never resets
         return vmas.VmasEnvs(env.unwrapped, info_keys)
     if is_from(env, "mani_skill") and (isinstance(env, VectorEnv) or is_batch):
-        return maniskill.ManiSkillEnvs(env)
+        return maniskill.ManiSkillEnvs(env, time_outs)
     if not isinstance(env, VectorEnv) and not _lacks(env, rsl_rl.NEEDS) and not (is_batch and _has_five_values(env)):
-        return rsl_rl.RslRlEnvs(env)
+        return rsl_rl.RslRlEnvs(env, time_outs)
     if is_batch:
         return mjlab.MjlabEnvs(env) if mjlab.resets_by_hand(env) else batched.BatchedEnvs(env)
     if isinstance(env, gym.Env) and _holds_several(env):  # or it would be made once for each env
         env.close()
         raise BadInput(f"data.env holds a batch of envs, but lacks {', '.join(_lacks(env, batched.NEEDS))}.")
     return env
-
-
-def actor_groups(env: Any) -> list[str]:
-    """Return the groups of a simulator's observation that the actor sees. An empty list means all of them."""
-    if not isinstance(env, VectorEnv):
-        return []
-    groups = getattr(getattr(env, "single_observation_space", None), "spaces", ())
-    for name in () if "actor_keys" in env.metadata else (own for own in CRITIC_GROUPS if own in groups):
-        warn_once(f"The actor also sees the observation's entry {name!r}. To hide it, add it to data.critic_keys.")
-    return [name for name in env.metadata.get("actor_keys", ()) if name in groups]
 
 
 def describe_unknown(env: Any) -> str:
@@ -110,8 +101,3 @@ def _holds_several(env: gym.Env) -> bool:
 
 def _has_five_values(env: Any) -> bool:
     return isinstance(env, gym.Env) or bool(attribute(env, "is_vector_env"))
-
-
-def _is_unbatched(env: Any) -> bool:
-    """Return whether ManiSkill's own wrapper has made it an ordinary single env."""
-    return any(type(layer).__name__ == "CPUGymWrapper" for layer in layers_of(env))

@@ -318,7 +318,7 @@ def test_a_final_observation_is_used_for_the_groups_that_it_has(form):
                 form
             ]
             self.restart(ended)
-            return self.get_observations(), self.reward, ended, {"final_obs": final}
+            return self.get_observations(), self.reward, ended, {"final_obs": final, "time_outs": ~self.failed}
 
     segment = Roller(EnvMaker(Shows, {}).vector(4), lambda step, memory: (torch.zeros(4, 1), None, None)).roll(6)
     before = {name: part[segment.ended] for name, part in segment.step.obs.items()}

@@ -112,7 +112,7 @@ def test_a_bad_task_or_setting_is_refused(capsys, options, cause):
             "PickCube-v1 --data.num_envs 1 --data.env_kwargs '{max_episode_steps: 7, render_backend: none}'",
             7,
         ),
-        ("mjlab", "Mjlab-Cartpole-Balance --data.env_kwargs '{episode_length_s: 0.34}'", 7),
+        ("mjlab", "Mjlab-Cartpole-Balance --data.env_kwargs '{episode_length_s: 0.34, clip_actions: 0.5}'", 7),
         ("mjlab", "Mjlab-Cartpole-Balance --data.env_kwargs '{episode_length_s: 0.34, auto_reset: false}'", 7),
     ],
 )

@@ -1,7 +1,7 @@
 """What the adapters share."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from gymnasium import Space, spaces
@@ -9,16 +9,16 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from lit_ppo.core.masks import METHOD
+from lit_ppo.envs.groups import ACTOR_KEYS, registered_for_actor
 from lit_ppo.support.errors import BadInput
 
-ACTOR_GROUPS = ("policy", "actor")
-CRITIC_GROUPS = ("critic", "privileged_state")  # the second is MuJoCo Playground's name
+TimeOuts = Literal["flagged", "at_limit"]  # which endings are bootstrapped, where a simulator leaves that open
 
 
 class Simulator(VectorEnv):
     """Presents `simulator` as a Gymnasium vector env.
 
-    Its metadata has further entries. `actor_keys` lists the groups of the observation that the actor sees,
+    Its metadata has further entries. `actor_keys` lists the groups that its `obs_groups` give the actor,
     `made_once` says that a process cannot hold a second such simulator, and `is_mode_assumed` lets `data.autoreset`
     correct the reset mode.
     """
@@ -27,12 +27,10 @@ class Simulator(VectorEnv):
         self.simulator, self.num_envs = simulator, int(num_envs)
         self.single_observation_space, self.observation_space = observation, batch_space(observation, self.num_envs)
         self.single_action_space, self.action_space = action, batch_space(action, self.num_envs)
-        groups = list(observation) if isinstance(observation, spaces.Dict) else []
-        seen = [name for name in groups if name in ACTOR_GROUPS] or [own for own in groups if own not in CRITIC_GROUPS]
         self.metadata = {
             "autoreset_mode": mode,
             "render_fps": (self.find("metadata") or {}).get("render_fps"),
-            "actor_keys": seen if seen != groups else [],
+            ACTOR_KEYS: registered_for_actor(self.find("obs_groups")),
             "made_once": is_from(simulator, "isaaclab"),
         }
         self.device = self.find("device") or "cpu"
@@ -51,6 +49,11 @@ class Simulator(VectorEnv):
     def episode_length_buf(self) -> Any:
         """The [B] counters by which the simulator times its episodes out, under rsl_rl's name, or None."""
         return self.find("episode_length_buf")
+
+    @property
+    def has_finite_horizon(self) -> bool:
+        """Whether its time limit is the task's own end, as an Isaac Lab or mjlab task may say."""
+        return bool(getattr(self.find("cfg"), "is_finite_horizon", False))
 
     def render(self) -> Any:
         frames = self.simulator.render()

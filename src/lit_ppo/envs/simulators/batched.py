@@ -21,7 +21,7 @@ class BatchedEnvs(Simulator):
         num_envs = attribute(simulator, "num_envs")
         super().__init__(simulator, num_envs, observation, action, mode or AutoresetMode.SAME_STEP)
         self.metadata["is_mode_assumed"] = mode is None
-        self._limit_is_the_end = getattr(self.find("cfg"), "is_finite_horizon", False)
+        self._limit_is_the_end = self.has_finite_horizon
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         given: dict[str, Any] = {"seed": seed} if arguments_of(self.simulator.reset) & {"seed", "**"} else {}

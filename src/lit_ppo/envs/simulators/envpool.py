@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from lit_ppo.core.masks import KEY
 from lit_ppo.envs.simulators.base import Simulator
-from lit_ppo.support.errors import suggestion
+from lit_ppo.support.errors import BadInput, one_line, suggestion
 
 REWARD_TERM = "reward_"  # how the info's entries for the terms of the reward begin
 OWN_KEYS = ("seed", "env_seed", "batch_size")
@@ -46,13 +47,11 @@ class EnvPoolEnvs(Simulator):
         if (which := (options or {}).get("reset_mask")) is not None:
             new, _ = self.simulator.reset(options=options)
             self._lengths[which] = 0
-            return _replace_rows(self._obs, which, new), {}
+            return _replace_rows(self._obs, which, _with_a_move(new)), {}
         if self.simulator is None:
-            self.simulator = self._envpool.make_gymnasium(  # env i gets seed + i
-                self._task, num_envs=self.num_envs, seed=seed or 0, **self._kwargs
-            )
+            self.simulator = self._make_pool(seed or 0)
         self._lengths[:] = 0
-        return self.simulator.reset(options=options)[0], {}
+        return _with_a_move(self.simulator.reset(options=options)[0]), {}
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         self._obs, reward, terminated, truncated, info = self.simulator.step(actions)
@@ -61,6 +60,21 @@ class EnvPoolEnvs(Simulator):
         if terms := {key: value for key, value in info.items() if key.startswith(REWARD_TERM)}:
             info["log"] = terms
         return self._obs, reward, terminated, truncated | (self._lengths >= self._limit), info
+
+    def _make_pool(self, seed: int) -> Any:
+        """Env i gets `seed + i`."""
+        try:
+            return self._envpool.make_gymnasium(self._task, num_envs=self.num_envs, seed=seed, **self._kwargs)
+        except RuntimeError as error:  # such as a task's missing data file
+            raise BadInput(f"data.env: EnvPool cannot make {self._task} ({one_line(error)}).") from error
+
+
+def _with_a_move(obs: Any) -> Any:
+    """Allow any move where a puzzle starts with no legal one, as Jumanji's may. That move ends the episode."""
+    if not isinstance(obs, dict) or KEY not in obs:
+        return obs
+    mask = obs[KEY]
+    return obs | {KEY: mask | ~mask.any(axis=tuple(range(1, mask.ndim)), keepdims=True)}
 
 
 def _replace_rows(old: Any, which: np.ndarray, new: Any) -> Any:

@@ -10,11 +10,41 @@ from gymnasium import Space, spaces
 from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
+from lit_ppo.envs.groups import ACTOR_GROUPS
 from lit_ppo.envs.infos import UNDER_WAY, as_info
-from lit_ppo.envs.simulators.base import ACTOR_GROUPS, Simulator
+from lit_ppo.envs.simulators.base import Simulator, TimeOuts
 from lit_ppo.support.errors import BadInput
 
 NEEDS = ("num_envs", "num_actions", "get_observations", "step")
+NO_TIME_OUTS = (
+    'data.env ended an episode at its max_episode_length, and gives no extras["time_outs"]. Set data.time_outs to '
+    "at_limit if the limit only cuts the task short, or to flagged if the task itself ends there."
+)
+
+
+class LimitWatch:
+    """Tells which episodes end at the time limit, for a simulator that does not say."""
+
+    def __init__(self, envs: Simulator) -> None:
+        self._envs = envs
+        self._lengths = torch.zeros(())  # of the episodes under way
+        self._latest_survival = torch.tensor(-2.0)  # the latest step that an episode outlived, counted from its limit
+
+    def restart(self) -> None:
+        self._lengths = torch.zeros(())
+
+    def before_step(self) -> None:
+        counters = self._envs.episode_length_buf  # they come first, since they may have been staggered
+        self._lengths = (self._lengths if counters is None else torch.as_tensor(counters).reshape(-1)) + 1
+
+    def after_step(self, ended: Tensor) -> Tensor:
+        lengths = self._lengths.to(ended.device)
+        limit = torch.as_tensor(self._envs.find("max_episode_length"), device=ended.device).reshape(-1)
+        self._lengths = lengths * ~ended
+        # Simulators cut an episode one step before, at or one step after their limit. The survivors show which.
+        survivals = (lengths - limit).masked_fill(ended, -2)
+        self._latest_survival = survivals.max().maximum(self._latest_survival.to(ended.device))
+        return ended & (lengths - limit > self._latest_survival)
 
 
 class RslRlEnvs(Simulator):
@@ -22,8 +52,10 @@ class RslRlEnvs(Simulator):
 
     _ended: Tensor | None = None
 
-    def __init__(self, simulator: Any) -> None:
-        self.simulator = simulator
+    def __init__(self, simulator: Any, time_outs: TimeOuts | None = None) -> None:
+        self.simulator, self._time_outs = simulator, time_outs
+        is_settled = time_outs == "flagged" or (time_outs is None and self.has_finite_horizon)
+        self._watch = None if is_settled or not self.max_episode_steps else LimitWatch(self)
         if simulator.get_observations() is None:
             self.reset()
         actions = spaces.Box(-np.inf, np.inf, (int(simulator.num_actions),))
@@ -39,9 +71,13 @@ class RslRlEnvs(Simulator):
             else:
                 self.simulator.reset()
             self._ended = None
+            if self._watch is not None:
+                self._watch.restart()
         return self._observe(), {} if self._ended is None else {UNDER_WAY: ~self._ended}
 
     def step(self, actions: Tensor) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+        if self._watch is not None:
+            self._watch.before_step()
         result = self.simulator.step(actions)
         if not isinstance(result, tuple | list) or len(result) not in (4, 5):
             raise BadInput("data.env: the step of an rsl_rl VecEnv must return (observations, rewards, dones, extras).")
@@ -53,13 +89,23 @@ class RslRlEnvs(Simulator):
         obs, *privileged, reward, dones, _ = result
         obs = _groups(obs, info.pop("observations", None), *privileged)
         self._ended = ended = torch.as_tensor(dones).bool().reshape(-1)
-        time_outs = info.pop("time_outs", None)  # which may be left over from an earlier step
-        truncated = ended & (False if time_outs is None else torch.as_tensor(time_outs).bool().reshape(-1))
+        truncated = self._truncated(ended, info.pop("time_outs", None))
         if "episode" in info:
             info["log"] = {**as_info(info.pop("episode")), **as_info(info.get("log"))}
         if isinstance(obs, dict) and isinstance(info.get("final_obs"), Tensor):
             info["final_obs"] = {next((name for name in ACTOR_GROUPS if name in obs), "policy"): info["final_obs"]}
         return obs, reward, ended & ~truncated, truncated, info
+
+    def _truncated(self, ended: Tensor, time_outs: Any) -> Tensor:
+        if time_outs is not None:  # they may be left over from an earlier step
+            self._watch = None
+            return ended & torch.as_tensor(time_outs, device=ended.device).bool().reshape(-1)
+        if self._watch is None:
+            return torch.zeros_like(ended)
+        at_limit = self._watch.after_step(ended)
+        if self._time_outs is None and at_limit.any():
+            raise BadInput(NO_TIME_OUTS)
+        return at_limit
 
     def _observe(self) -> Any:
         obs = self.simulator.get_observations()

@@ -1,5 +1,6 @@
 """An OpenSpiel game as a PettingZoo `AECEnv`. Chance nodes are drawn inside it, so only the players' moves show."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from lit_ppo.core.masks import KEY
 from lit_ppo.support.errors import BadInput, suggestion
 
 Kind = pyspiel.GameType
+SEEDS = 2**30  # a game's seed is a C int
 
 
 class OpenSpielEnv(AECEnv):
@@ -26,8 +28,12 @@ class OpenSpielEnv(AECEnv):
         super().__init__()
         if render_mode != "ansi":
             raise BadInput("OpenSpiel's games render only as text, so they have no video.")
-        self.game = game = _load(name, parameters)
+        self._parameters = pyspiel.game_parameters_from_string(name) | parameters
+        self.game = game = _load(self._parameters)
         kind = game.get_type()
+        self._draws_its_own_chance = kind.chance_mode == Kind.ChanceMode.SAMPLED_STOCHASTIC
+        if self._draws_its_own_chance and _reseeded(self._parameters, 1) == self._parameters:
+            raise BadInput(f"{name} draws its own chance events and takes no seed, so all envs would draw the same.")
         if not (kind.provides_information_state_tensor or kind.provides_observation_tensor):
             raise BadInput(f"OpenSpiel has no tensor of what the players of {name} see.")
         is_hidden = kind.information == Kind.Information.IMPERFECT_INFORMATION
@@ -47,6 +53,8 @@ class OpenSpielEnv(AECEnv):
     def reset(self, seed: int | None = None, options: dict | None = None) -> None:
         if seed is not None:
             self.np_random = np.random.default_rng(seed)
+        if self._draws_its_own_chance:  # from a generator that only loading the game can seed
+            self.game = _load(_reseeded(self._parameters, int(self.np_random.integers(SEEDS))))
         self.agents, self.game_state = list(self.possible_agents), self.game.new_initial_state()
         self.agent_selection, self.truncations = self.agents[0], dict.fromkeys(self.agents, False)
         self._cumulative_rewards, self._paid = dict.fromkeys(self.agents, 0.0), [0.0] * len(self.agents)
@@ -92,8 +100,23 @@ class OpenSpielEnv(AECEnv):
             self.infos[self.agent_selection][KEY][state.legal_actions()] = 1
 
 
-def _load(name: str, parameters: dict[str, Any]) -> Any:
-    parameters = pyspiel.game_parameters_from_string(name) | parameters
+def _reseeded(parameters: dict[str, Any], offset: int) -> dict[str, Any]:
+    """Add `offset` to the seed of the game that samples. It may be inside another, as in `misere(game=...)`."""
+    inner = {key: _reseeded(game, offset) for key, game in parameters.items() if isinstance(game, dict)}
+    kind = _kinds().get(parameters.get("name", ""))
+    if inner or kind is None or kind.chance_mode != Kind.ChanceMode.SAMPLED_STOCHASTIC:
+        return parameters | inner
+    keys = {"rng_seed", "seed"} & kind.parameter_specification.keys()
+    return parameters | {key: (parameters.get(key, 0) + offset) % SEEDS for key in keys}
+
+
+@cache
+def _kinds() -> dict[str, pyspiel.GameType]:
+    return {kind.short_name: kind for kind in pyspiel.registered_games()}
+
+
+def _load(parameters: dict[str, Any]) -> Any:
+    parameters = dict(parameters)
     if (short := parameters.pop("name")) not in (names := pyspiel.registered_names()):
         raise BadInput(f"OpenSpiel has no such game.{suggestion(short, names)}")
     game = pyspiel.load_game(short, parameters)
