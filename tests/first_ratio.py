@@ -38,7 +38,8 @@ def check_training_sees_what_acted(env_kwargs, network, trainer=None, **data):
             acted.clear()
 
     sizes = {"num_envs": 2, "rollout_steps": 10, "passes": 1, "num_minibatches": 1, "total_steps": 60}
-    model = PPO(learning_rate=0, network={"hidden_sizes": [8], "memory_size": 5, **network})
+    small = {"hidden_sizes": [8]} | ({"memory_size": 5} if network.get("memory") else {})
+    model = PPO(learning_rate=0, network=small | network)
     with recording_log_probs(acted):
         train(model, Check(), trainer=trainer, env=toy_envs.Picky, env_kwargs=env_kwargs, **sizes, **data)
     assert checked == [20] * 3

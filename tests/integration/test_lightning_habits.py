@@ -241,11 +241,6 @@ def test_the_tuner_is_refused():
         Tuner(make_trainer()).lr_find(PPO(), datamodule=RolloutDataModule(**SMALL))
 
 
-def test_a_change_to_the_datamodule_during_a_fit_is_reported_once(caplog):
-    train(PPO(), LambdaCallback(on_train_epoch_start=lambda own, _: setattr(own.datamodule, "gamma", 0.5)), **SMALL)
-    assert caplog.text.count("data.gamma was changed during the fit") == 1
-
-
 def test_float16_with_loss_scaling_gives_nearly_the_float32_update():
     dtypes = set()
 

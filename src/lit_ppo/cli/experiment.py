@@ -102,7 +102,8 @@ class Experiment:
         }
         arguments = [*self.arguments(variant), *(f"--{key}={value}" for key, value in own.items())]
         devices = str(values.get("trainer.devices", 1))
-        return Job(name, arguments, folder, int(devices) if devices.isdigit() else None)
+        envs = [str(values.get(key)) for key in ("data.env", "evaluation.env")]
+        return Job(name, arguments, folder, int(devices) if devices.isdigit() else None, envs)
 
     @contextmanager
     def pool(self, instead: Callable[[Fit], int] | None = None) -> Iterator[Pool]:

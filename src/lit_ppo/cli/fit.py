@@ -28,6 +28,7 @@ from lit_ppo.runtime.callbacks.progress import Progress
 from lit_ppo.runtime.callbacks.shutdown import Shutdown, Stopped, TimeLimit
 from lit_ppo.runtime.callbacks.tracking import MetricsLogger, WandbTracker
 from lit_ppo.runtime.checks import check_trainer
+from lit_ppo.runtime.idle_features import check_settings
 from lit_ppo.runtime.storage.checkpoints import read_checkpoint
 from lit_ppo.runtime.storage.provenance import file_hash
 from lit_ppo.runtime.storage.run_folder import RunFolder
@@ -177,6 +178,7 @@ class Fit(ConfiguredCLI):
         with ExitStack() as on_failure:
             on_failure.callback(self.datamodule.close_envs)
             devices.build_and_choose_threads(self.model, self.datamodule.spec)
+            check_settings(self.model, self.datamodule, self.changes if self.plan.start else None)
             self.datamodule.connect(self.model, self.trainer)
             self.model.configure_optimizers()  # only to refuse a bad one early
             if self.plan.start:

@@ -155,7 +155,8 @@ class Ranks:
             self._threads.append(threading.Thread(target=self._listen, args=(rank, connection), daemon=True))
             self._threads[-1].start()
         if connections:
-            os.register_at_fork(after_in_child=self._disconnect)  # or a worker would keep a dead rank's connection open
+            if hasattr(os, "fork"):  # a forked worker would keep a dead rank's connection open
+                os.register_at_fork(after_in_child=self._disconnect)
             self._send({"checkpoint": self._checkpoint})
 
     def _disconnect(self) -> None:

@@ -64,7 +64,7 @@ class Scoring:
             other.rules = other.rules.but(deterministic=changes.get("deterministic"))
         self._player = player_for(policy.spec, self.rules, other)
         with_state = getattr(policy.spec, "method", "ippo") != "ippo"
-        self._maker = replace(maker, with_state=with_state, has_raw_rewards=True)
+        self._maker = replace(maker, with_state=with_state, is_for_scoring=True)
         self._has_recorded = False
         self.policy, self.env_name = policy, str(to_serializable(maker.env))
         choose_threads(policy, torch.get_num_threads())

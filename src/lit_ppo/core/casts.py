@@ -1,4 +1,4 @@
-"""Converting a value to its space's shape and dtype, with an error or a warning if that would change it."""
+"""Converting a value to its space's shape and dtype, with an error if that would change it."""
 
 import math
 from collections.abc import Callable
@@ -10,11 +10,11 @@ from gymnasium.spaces import Box
 
 from lit_ppo.core.trees import map_tensors
 from lit_ppo.support.errors import BadInput
-from lit_ppo.support.notices import warn_once
 
 Convert = Callable[[Any, Any], Any]  # makes an array from a value and a NumPy dtype
 
-MANY_LEVELS = 255  # for an integer Box with this range, such as an image, lost fractions only get a warning
+MANY_LEVELS = 255
+ADVICE = "Declare it as a Box of float32 in data.env's observation_space, or round it and keep it in range."
 
 
 def as_array(value: Any, dtype: Any = None) -> np.ndarray:
@@ -32,7 +32,10 @@ def conform(value: Any, leaf: Space, name: str, convert: Convert, batch: tuple[i
     given, shape = convert(value, None), batch + (leaf.shape or ())
     if given.shape != shape:
         if [size for size in given.shape if size != 1] != [size for size in shape if size != 1]:
-            raise BadInput(f"{name!r} has shape {tuple(given.shape)}, but its space has shape {shape}.")
+            of_batch = f", so a batch of {batch[0]:,} needs {shape}" if batch else ""
+            raise BadInput(
+                f"{name!r} has shape {tuple(given.shape)}, but its space has shape {leaf.shape or ()}{of_batch}."
+            )
         given = given.reshape(shape)
     if given.dtype is leaf.dtype:
         return given
@@ -43,12 +46,12 @@ def conform(value: Any, leaf: Space, name: str, convert: Convert, batch: tuple[i
             return array
         before, after = convert(given, np.float32), convert(array, np.float32)
         lost = (abs(after) == math.inf) & (after != before) if dtype.kind == "f" else after != before
-    if lost.any():
-        is_fine = isinstance(leaf, Box) and float(leaf.high.max()) - float(leaf.low.min()) >= MANY_LEVELS
-        advice = "Declare it as a Box of float32 in data.env's observation_space, or round it and keep it in range."
-        if not (is_fine and (abs(after - before) < 1).all()):
-            raise BadInput(
-                f"{name!r} holds {before[lost][0]:g}, which does not fit its space's dtype {dtype}. {advice}"
-            )
-        warn_once(f"The observation {name!r} holds fractions, which its space's dtype {dtype} cuts off. {advice}")
+    if lost.any() and not (has_many_levels(leaf) and (abs(after - before) < 1).all()):
+        raise BadInput(f"{name!r} holds {before[lost][0]:g}, which does not fit its space's dtype {dtype}. {ADVICE}")
     return array
+
+
+def has_many_levels(leaf: Space) -> bool:
+    """Return whether it is an integer Box as fine as an image. `FractionCheck` decides if it may lose its fractions."""
+    is_integer = isinstance(leaf, Box) and leaf.low.dtype.kind in "iu" and leaf.low.size > 0
+    return is_integer and float(leaf.high.max()) - float(leaf.low.min()) >= MANY_LEVELS  # type: ignore[attr-defined]

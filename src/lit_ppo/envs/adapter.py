@@ -1,8 +1,7 @@
 """Adapting a user's env to what a vector env needs, and explaining what is wrong if that fails."""
 
-import inspect
+import re
 import reprlib
-import warnings
 from collections.abc import Iterable, Mapping
 from numbers import Number
 from typing import Any
@@ -11,11 +10,16 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from lit_ppo.core.masks import KEY, METHOD, MaskLayout, has_mask_entry
+from lit_ppo.core.masks import KEY, METHOD, MaskLayout
 from lit_ppo.core.spaces import Layout, Spec
+from lit_ppo.envs.fractions import FractionCheck
+from lit_ppo.envs.hidden_masks import CANNOT_KEEP
 from lit_ppo.envs.infos import ALWAYS, BAD_COST, LAST_INFO, as_info, numbers_in, one_flag, one_number
+from lit_ppo.support.copies import own_copy
 from lit_ppo.support.errors import BadInput, TrainingError
 from lit_ppo.support.imports import contained, describe_exit
+
+FOR_SCORING = "lit_ppo/for_scoring"  # in the metadata: nothing is learnt from this env, so less has to be refused
 
 
 class Adapter(gym.Wrapper):
@@ -34,15 +38,11 @@ class Adapter(gym.Wrapper):
         self._shape, self._dtype = self.observation_space.shape, self.observation_space.dtype
         self.masks = MaskLayout(env.action_space)
         self.has_mask_method = self.masks.applies and env.has_wrapper_attr(METHOD)
-        shows_mask = has_mask_entry(env.observation_space) or self.has_mask_method
-        if has_mask_entry(getattr(env.unwrapped, "observation_space", None)) and not shows_mask:
-            warnings.warn(f"A wrapper hides the observation's {KEY}. Only one in the info will be used.", stacklevel=1)
-        parameters = inspect.signature(env.reset).parameters
-        if not ({"seed", "options"} <= parameters.keys() or any(p.kind is p.VAR_KEYWORD for p in parameters.values())):
-            raise BadInput("data.env must have Gymnasium's reset(self, *, seed=None, options=None).")
+        self._fractions = FractionCheck(self.observations, is_on=not is_for_scoring(env))
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        options = options or None  # a vector env's partial reset passes on {}, which an env may take for real options
+        # A vector env's partial reset passes on {}, which an env may take for real options.
+        options = own_copy(options) if options else None
         if seed is not None:  # for envs that sample their own spaces, or forget `super().reset(seed=seed)`
             inner = self.env.unwrapped
             for offset, name in enumerate(("observation_space", "action_space"), start=1):
@@ -52,7 +52,10 @@ class Adapter(gym.Wrapper):
                 gym.Env.reset(inner, seed=seed)
         with contained(self.title):
             obs, info = two_values(self.env.reset(seed=seed, options=options))
-        return self.cast(obs), self.mask(obs, info)
+        mask = self.mask(obs, info)
+        if not mask and self.masks.applies:
+            check_no_mask_is_lost(self.env)
+        return self.cast(obs), mask
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
         try:
@@ -82,16 +85,40 @@ class Adapter(gym.Wrapper):
         if type(obs) is np.ndarray and obs.shape == self._shape and obs.dtype == self._dtype:
             return obs.copy()
         try:
-            return self.observations.cast(obs)
+            cast = self.observations.cast(obs)
+            self._fractions.check(obs)
         except BadInput as error:
             hint = " If it is a batch, it needs single_observation_space and single_action_space."
             is_batch = self.env.has_wrapper_attr("num_envs")
-            raise BadInput(f"data.env: in env {self.index}, {error}{hint if is_batch else ''}") from error
+            raise BadInput(
+                f"data.env: in env {self.index}, {_in_users_terms(str(error))}{hint if is_batch else ''}"
+            ) from error
+        return cast
 
     def mask(self, obs: Any, info: Mapping[str, Any]) -> dict[str, Any]:
         method = self.env.get_wrapper_attr(METHOD) if self.has_mask_method else None
         row = self.masks.find(obs, info, method() if callable(method) else method)
         return {} if row is None else {KEY: row}
+
+
+def _in_users_terms(message: str) -> str:
+    """Reword the paths at which `multiagent/joint.py` keeps the agents' observations and the state."""
+    message = re.sub(r"'@agents/([^'/]+)/([^']+)'", r"the entry '\2' of the agent '\1'", message)
+    message = re.sub(r"'@agents/([^']+)'", r"the observation of the agent '\1'", message)
+    return re.sub(r"'@state/([^']+)'", r"the entry '\1' of state()", message).replace("'@state'", "state()")
+
+
+def is_for_scoring(env: gym.Env | VectorEnv) -> bool:
+    return FOR_SCORING in (env.metadata or ())
+
+
+def check_no_mask_is_lost(env: gym.Env | VectorEnv) -> None:
+    """Refuse an env that has given no mask, if it has one that `keep_hidden_masks` could not pass on."""
+    if CANNOT_KEEP in (env.metadata or ()) and not is_for_scoring(env):
+        raise BadInput(
+            f"A wrapper hides the observation's {KEY}, and {env.metadata[CANNOT_KEEP]} changes the actions that it "
+            f'is for. Give the mask of the new actions in info["{KEY}"], or take that wrapper out of data.wrappers.'
+        )
 
 
 def two_values(result: Any) -> tuple[Any, Any]:

@@ -3,10 +3,12 @@
 import importlib
 import importlib.util
 import re
-from typing import Any
+import sys
+from dataclasses import replace
+from typing import Any, cast
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.envs.registration import EnvCreator, EnvSpec, load_env_creator
 
 from lit_ppo.support.errors import one_line, suggestion
 from lit_ppo.support.imports import arguments_of, contained, find_modules_in_working_directory, needs
@@ -24,8 +26,25 @@ EXTRAS = {
 
 
 def is_id(name: str) -> bool:
-    """Return whether the name is a Gymnasium id rather than a dotted path."""
-    return "." not in name or ":" in name or "-" in name or name in gym.registry
+    """Return whether the name is a Gymnasium id, rather than a module or a dotted path."""
+    if ":" in name or "-" in name or name in gym.registry:
+        return True
+    return "." not in name and not _is_module(name)
+
+
+def registration_of(name: str) -> EnvSpec | None:
+    """Return how an id is registered, in a form that a new process can use without running the same script."""
+    spec = gym.registry.get(name)
+    if spec is not None and str(spec.entry_point).startswith("__main__:"):
+        return replace(spec, entry_point=cast(EnvCreator, load_env_creator(str(spec.entry_point))))
+    return spec
+
+
+def restore_registration(spec: EnvSpec, name: str) -> None:
+    """Register the id in a new process, unless the package or module that `data.env` names does that itself."""
+    if is_id(name):
+        _register(name)
+    gym.registry.setdefault(spec.id, spec)
 
 
 def make_single(name: str, num_envs: int, /, **kwargs: Any) -> gym.Env:
@@ -66,6 +85,17 @@ def _register(name: str) -> EnvSpec | None:
         if hasattr(package, "ALEInterface"):
             package.ALEInterface.setLoggerMode(package.LoggerMode.Error)  # hides its banner
     return gym.registry.get(key)
+
+
+def _is_module(name: str) -> bool:
+    """Return whether a file or a package has this name. An id without its version, such as CartPole, goes first."""
+    if not name.isidentifier() or any(spec.name == name for spec in gym.registry.values()):
+        return False
+    find_modules_in_working_directory()
+    if name in sys.modules:
+        return True
+    spec = importlib.util.find_spec(name)
+    return spec is not None and spec.origin is not None  # any folder counts as a package, but has no origin
 
 
 def _package(name: str) -> str:

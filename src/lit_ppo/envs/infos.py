@@ -17,7 +17,12 @@ BAD_COST = "lit_ppo/bad_cost"  # flags a cost that is not a number, which is an 
 SUCCESS = "success"
 LAST_INFO = "lit_ppo/last_info"  # where `Adapter` puts an episode's last info, inside a tuple so that it is not stacked
 UNDER_WAY = "lit_ppo/under_way"  # in a reset's info, the envs whose episodes could not be started anew
+OTHER_KEYS = "lit_ppo/other_keys"  # in an episode's last info: the keys of entries that were not passed on
 FOR_ALL_ENVS = ("log", "final_obs", "final_observation")  # entries that are no part of one episode's last info
+SEVERAL_AGENTS = (
+    "If it is for several agents, write the env as a PettingZoo ParallelEnv. For one policy that controls them all, "
+    "give a single number."
+)
 
 
 def infos_of(info: Mapping[str, Any], envs: Any, size: int) -> list[dict[str, Any]]:
@@ -95,12 +100,27 @@ def one_number(value: Any, name: str, whose: int | str) -> float:
         return float(value if isinstance(value, (float, int)) else as_array(value).item())
     except (TypeError, ValueError, OverflowError) as error:
         source = f"env {whose}" if isinstance(whose, int) else f"the agent {whose!r}"
-        raise BadInput(f"data.env: {source} gave the {name} {reprlib.repr(value)}, which is not one number.") from error
+        has_parts = isinstance(value, Mapping | list | tuple) or getattr(value, "ndim", 0) > 0
+        is_by_agent = has_parts and isinstance(whose, int) and (name == "reward" or name.endswith(" flag"))
+        hint = f" {SEVERAL_AGENTS}" if is_by_agent else ""
+        raise BadInput(
+            f"data.env: {source} gave the {name} {reprlib.repr(value)}, which is not one number.{hint}"
+        ) from error
 
 
 def one_flag(value: Any, name: str, whose: int | str) -> bool:
     """Return `terminated` or `truncated` as a bool. Python's own `bool` would take [False] for true."""
     return value if type(value) is bool else value is not None and one_number(value, name, whose) != 0
+
+
+def keys_in(last_info: Mapping[str, Any]) -> set[str]:
+    """Return the keys under which the env gave something in an episode's last info."""
+    keys = {str(key) for key, value in last_info.items() if value is not None}
+    return {key for key in keys.union(last_info.get(OTHER_KEYS, ())) if not key.startswith("lit_ppo/")}
+
+
+def keys_of_agents(infos: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    return sorted({key for info in infos.values() for key in keys_in(info)})
 
 
 def success_of(info: Mapping[str, Any]) -> float | None:

@@ -3,19 +3,23 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import ModuleType
 from typing import Any, Literal
 
 import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from lit_ppo.core.tensor_env import TensorEnv
 from lit_ppo.envs import ids
-from lit_ppo.envs.adapter import Adapter, name_of
+from lit_ppo.envs.adapter import FOR_SCORING, Adapter, name_of
 from lit_ppo.envs.conventions import adapt, describe_unknown, simulator_factory
+from lit_ppo.envs.hidden_masks import CANNOT_KEEP, keep_hidden_masks
+from lit_ppo.envs.layers import indices_of, layers_of
 from lit_ppo.envs.padded import with_padding
+from lit_ppo.envs.resets import complete_reset
 from lit_ppo.envs.restore import Restorable
 from lit_ppo.envs.shares import SharedEnvs, split_evenly
 from lit_ppo.envs.sync import SyncEnvs, make_each
@@ -24,6 +28,7 @@ from lit_ppo.envs.wrapper_effects import with_raw_rewards
 from lit_ppo.multiagent.base_env import has_agents
 from lit_ppo.multiagent.env import JointEnv
 from lit_ppo.multiagent.turns.env import TurnEnv
+from lit_ppo.support.copies import own_copy
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.imports import Choice, arguments_of, class_and_arguments, contained, resolve
 from lit_ppo.support.serialization import to_serializable
@@ -55,7 +60,10 @@ class EnvMaker:
     is_lenient: bool = False  # whether to ignore a `vectorization` or `autoreset` that was meant for another env
     max_items: int | None = None  # what Sequences and Graphs are padded to
     num_workers: int | None = None  # under `async`; by default one for each env
-    has_raw_rewards: bool = False  # whether to skip the wrappers that normalise or clip the reward
+    is_for_scoring: bool = (
+        False  # then rewards are neither normalised nor clipped, and what spoils only learning passes
+    )
+    registration: EnvSpec | None = None  # for a worker that starts afresh, and lacks the ids that a script registered
 
     def __post_init__(self) -> None:
         remember_secrets([self.kwargs, self.wrappers])
@@ -78,26 +86,32 @@ class EnvMaker:
         if is_vector:
             return first
         # These have autoreset disabled, which gives final observations with no extra step and no object arrays.
-        make = partial(self._adapted, num_envs=num_envs)
         if self.vectorization == "async":
+            registration = ids.registration_of(getattr(getattr(first.unwrapped, "spec", None), "id", ""))
+            make = partial(replace(self, registration=registration)._adapted, num_envs=num_envs)
             with contained(f"data.env ({name_of(first)})"):
                 first.close()
             shares = split_evenly(num_envs, self.num_workers or num_envs)
             return SharedEnvs(Workers(make, shares, self.start_method), shares)
         adapted = Restorable(Adapter(first, 0, self.info_keys))
-        return SyncEnvs(make_each(lambda index: make(index) if index else adapted, range(num_envs)))
+        return SyncEnvs(make_each(lambda index: self._adapted(index, num_envs) if index else adapted, range(num_envs)))
 
     def make(self, num_envs: int = 1) -> Any:
         """Make one env inside its wrappers, with padded observations. A PettingZoo env becomes one Gymnasium env."""
         if not has_agents(env := self.wrapped(num_envs)):
-            return with_padding(env, self.max_items)
+            return self._marked(with_padding(env, self.max_items))
         with contained(f"data.env {self.env!r}", BadInput):  # it may be reset, to see whether it has a state
             kind = TurnEnv if hasattr(env, "agent_iter") else JointEnv
-            return with_padding(kind(env, self.with_state, self.info_keys, self.max_items), self.max_items)
+            joint = kind(env, self.with_state, self.info_keys, self.max_items)
+        if CANNOT_KEEP in (metadata := getattr(env, "metadata", None) or {}):
+            joint.metadata[CANNOT_KEEP] = metadata[CANNOT_KEEP]
+        return with_padding(self._marked(joint), self.max_items)
 
     def wrapped(self, num_envs: int = 1) -> Any:
         """Make one env inside its wrappers."""
-        factory, kwargs = self._factory(num_envs), dict(self.kwargs)
+        factory, kwargs = self._factory(num_envs), own_copy(self.kwargs)
+        if self.registration is not None:
+            ids.restore_registration(self.registration, str(self.env))
         arguments = arguments_of(factory)
         if "num_envs" in arguments:
             kwargs.setdefault("num_envs", num_envs)
@@ -116,12 +130,20 @@ class EnvMaker:
         if self.autoreset is not None and not _declare(env, self.autoreset) and not self.is_lenient:
             env.close()
             raise BadInput("data.autoreset is only for a vector env that does not say how it resets. Leave it out.")
+        _complete_resets(env)
         for wrapper in self.wrappers:
             with contained(f"data.wrappers: {to_serializable(wrapper)}", BadInput):
                 env = _wrap(env, wrapper)
+            _complete_resets(env)
+        keep_hidden_masks(env)
         if isinstance(env, VectorEnv):  # it gets no `Adapter`, which does this for the others
             env.close = contained(f"data.env ({name_of(env)})")(env.close)  # type: ignore[method-assign]
-        return with_raw_rewards(env) if self.has_raw_rewards else env
+        return with_raw_rewards(env) if self.is_for_scoring else env
+
+    def _marked(self, env: Any) -> Any:
+        if self.is_for_scoring:
+            env.metadata = {**(env.metadata or {}), FOR_SCORING: True}
+        return env
 
     def _adapted(self, index: int, num_envs: int) -> gym.Env:
         return Restorable(Adapter(self.make(num_envs), index, self.info_keys))
@@ -141,6 +163,11 @@ class EnvMaker:
             for name in ("parallel_env", "env") if isinstance(factory, ModuleType) else ("parallel_env",):
                 if hasattr(factory, name):
                     return getattr(factory, name)
+            if isinstance(factory, ModuleType):
+                raise BadInput(
+                    f"data.env {self.env!r} is a module with no function called env or parallel_env. Name the class "
+                    f"or function in it, as in {self.env}.MyEnv."
+                )
         if not callable(factory) or isinstance(factory, TensorEnv):  # as a module, an instance is callable too
             raise BadInput(f"data.env must be an id, or a class or function that makes an env, not {self.env!r}.")
         return factory
@@ -148,6 +175,12 @@ class EnvMaker:
 
 def _is_env(env: Any) -> bool:
     return isinstance(env, gym.Env | VectorEnv) or has_agents(env)
+
+
+def _complete_resets(env: Any) -> None:
+    for index in indices_of(env):
+        for layer in filter(_is_env, layers_of(env, index)):
+            complete_reset(layer)
 
 
 def _declare(env: Any, autoreset: Autoreset) -> bool:

@@ -1,5 +1,6 @@
 """One way to step a Gymnasium vector env, whichever of the three reset modes it has."""
 
+import reprlib
 from collections.abc import Iterable, Mapping
 from functools import partial
 from operator import methodcaller
@@ -11,18 +12,18 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from lit_ppo.core.packing import classes_near, needs_of, pack, unpack
 from lit_ppo.core.spaces import Arrays, Layout
 from lit_ppo.core.trees import map_tensors
-from lit_ppo.envs.adapter import five_values, spec_of, two_values
+from lit_ppo.envs.adapter import check_no_mask_is_lost, five_values, is_for_scoring, spec_of, two_values
 from lit_ppo.envs.arrays import Array, NumPyArrays, TorchArrays, arrays_of, library_of
-from lit_ppo.envs.infos import ALWAYS, BAD_COST, UNDER_WAY, as_info, infos_of
+from lit_ppo.envs.fractions import FractionCheck
+from lit_ppo.envs.infos import ALWAYS, BAD_COST, SEVERAL_AGENTS, UNDER_WAY, as_info, infos_of
 from lit_ppo.envs.logs import EnvLogs
 from lit_ppo.envs.restore import CannotRestore
 from lit_ppo.envs.tensor_envs import TensorEnvs
 from lit_ppo.envs.vector_masks import VectorMasks
+from lit_ppo.support.copies import own_copy
 from lit_ppo.support.errors import BadInput
-from lit_ppo.support.notices import warn_once
 from lit_ppo.support.serialization import to_serializable
 
-HOW_TO_DECLARE = 'Set data.autoreset to same_step or next_step, or declare it in the env\'s metadata["autoreset_mode"].'
 NO_FINAL_OBSERVATION = (
     'data.env resets in the same step and gives no info["final_obs"], so a time-out is bootstrapped from the value of '
     "the observation before its last step."
@@ -71,6 +72,7 @@ class Envs:
         self.logs = EnvLogs()
         spec = spec_of(vector)
         self.observations = Layout(spec.observation, "obs")
+        self._fractions = FractionCheck(self.observations, is_on=not is_for_scoring(vector))
         self.actions = Layout(spec.action, "action")
         self.masks = VectorMasks(vector, spec.action)
         self.first = np.ones(self.size, bool)
@@ -82,9 +84,11 @@ class Envs:
 
     def reset(self, seed: int | None) -> None:
         """Reset all envs. Gymnasium gives env i the seed `seed + i`."""
-        options = {"options": dict(self.reset_options)} if self.reset_options else {}
+        options = {"options": own_copy(self.reset_options)} if self.reset_options else {}
         obs, info = two_values(self.vector.reset(seed=seed, **options))
         self.show(obs, info, arrays_of(obs).full((self.size,), True, bool))
+        if self.mask is None and self.masks.layout.applies:
+            check_no_mask_is_lost(self.vector)
 
     def show(self, obs: Any, info: Mapping[str, Any], first: Array) -> None:
         """Set the observation and the mask that all envs act on next."""
@@ -104,7 +108,7 @@ class Envs:
         final = next((info[key] for key in ("final_obs", "final_observation") if info.get(key) is not None), None)
         self.logs.add(info.get("log"))
         if not self.is_mode_known:
-            self._guess_mode(reward, terminated | truncated, final)
+            self._find_mode(terminated | truncated, final)
 
         if self.mode is AutoresetMode.NEXT_STEP:
             # The step after an ending ignores its action and only delivers the next episode's first observation.
@@ -140,23 +144,19 @@ class Envs:
             self._reset_some(done)
         return Outcome(reward, terminated, truncated, infos, ending)
 
-    def _guess_mode(self, reward: Array, done: Array, final: Any) -> None:
-        """Infer an undeclared autoreset mode. Under next-step reset, the reset step has no reward and no done flag."""
+    def _find_mode(self, done: Array, final: Any) -> None:
+        """Settle an undeclared autoreset mode at the first ending. Until then, all modes give the same steps."""
         if final is not None:
             self.mode, self.is_mode_known = AutoresetMode.SAME_STEP, True
-        elif (((reward != 0) | done) & ~self.active).any():
+        elif done.any() and not is_for_scoring(self.vector):  # a score is only of each env's first episode
             raise BadInput(
-                "data.env does not say how it resets. It gave a reward or ended an episode in the step after an "
-                f"ending, so it seems to reset in the same step. {HOW_TO_DECLARE}"
-            )
-        elif not self.active.all():
-            warn_once(
-                "data.env does not say how it resets, so the step after each ending is left out, as Gymnasium's "
-                f"next-step reset asks. Most simulators reset in the same step. {HOW_TO_DECLARE}"
+                "data.env does not say how it resets. Set data.autoreset to same_step if the step that ends an "
+                "episode returns the next one's first observation, or to next_step if the step after it does. An env "
+                'can also declare that in its metadata["autoreset_mode"].'
             )
 
     def _reset_some(self, which: Array) -> None:
-        options = self.reset_options | {"reset_mask": self.arrays.copy(which)}
+        options = own_copy(self.reset_options) | {"reset_mask": self.arrays.copy(which)}
         obs, info = two_values(self.vector.reset(options=options))
         self.obs = self.read(obs, self.size)
         self.logs.add(info.get("log"))
@@ -165,9 +165,11 @@ class Envs:
 
     def read(self, obs: Any, *batch: int, where: str = "the vector env") -> dict[str, Array]:
         try:
-            return self.observations.flatten_one(obs, self.arrays.convert, batch)
+            flat = self.observations.flatten_one(obs, self.arrays.convert, batch)
+            self._fractions.check(obs, self.arrays.convert)
         except BadInput as error:
             raise BadInput(f"data.env: in {where}, {error}") from error
+        return flat
 
     def _per_env(self, value: Any, dtype: Any, name: str) -> Array:
         """Return [B] values. Axes of size 1 are dropped, and a lone number counts for every env."""
@@ -176,7 +178,11 @@ class Envs:
                 return array
             return array.reshape(self.size) if array.ndim else self._library.broadcast_to(array, (self.size,))
         except (TypeError, ValueError, RuntimeError) as error:
-            raise BadInput(f"data.env: {name} must hold one number for each env.") from error
+            given = f"has shape {tuple(value.shape)}" if hasattr(value, "shape") else f"is {reprlib.repr(value)}"
+            hint = "" if name.startswith("info") else f" {SEVERAL_AGENTS}"
+            raise BadInput(
+                f"data.env: {name} must hold one number for each env ({self.size}), but {given}.{hint}"
+            ) from error
 
     def _info_values(self, info: Mapping[str, Any], wanted: Array) -> dict[str, tuple[Array, Array]]:
         found, has_bad_cost = {}, BAD_COST in info
@@ -190,26 +196,23 @@ class Envs:
                     if key != "cost":
                         raise
                     has_bad_cost = True
-        if has_bad_cost:
-            problem = "data.env gave an info['cost'] that is not one number"
-            if "cost" in self.asked_keys:
-                raise BadInput(f"{problem}, which model.lagrangian, data.info_keys or a plug-in needs. Give the total.")
-            warn_once(f"{problem}, so it counts as 0. To log the cost or to limit it, give the total.")
+        if has_bad_cost and "cost" in self.asked_keys:
+            raise BadInput(
+                "data.env gave an info['cost'] that is not one number, which model.lagrangian, data.info_keys or a "
+                "plug-in needs. Give the total."
+            )
+        if has_bad_cost:  # so that the episodes' cost is left out of the logs, where it would pass for 0
+            found[BAD_COST] = self._library.where(wanted, 1.0, 0.0), wanted
         return found
 
     def _final_obs(self, final: Any, obs: Any, ended: Array) -> Arrays:
         read, missing = partial(self.read, where='info["final_obs"]'), set()
         if final is None:
-            warn_once(NO_FINAL_OBSERVATION)
             return {}
         if isinstance(final, np.ndarray) and final.dtype == object:
             each = [read(final[index]) for index in ended.tolist()]
             return {name: self._library.stack([obs[name] for obs in each]) for name in self.obs}
         if isinstance(final, Mapping) and isinstance(obs, Mapping) and (missing := set(obs.keys()) - set(final.keys())):
-            warn_once(
-                f'info["final_obs"] lacks {", ".join(sorted(missing))}. In its place, a time-out is bootstrapped from '
-                "the observation before its last step."
-            )
             final = {**obs, **final}
         parts = read(final, self.size).items()
         return {name: part[ended] for name, part in parts if name not in missing and name.split("/")[0] not in missing}

@@ -20,7 +20,7 @@ import torch
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode
 from gymnasium.vector.utils import CloudpickleWrapper
 
-from lit_ppo.envs.infos import LAST_INFO, SUCCESS, success_of
+from lit_ppo.envs.infos import LAST_INFO, OTHER_KEYS, SUCCESS, keys_in, success_of
 from lit_ppo.envs.shares import Share
 from lit_ppo.envs.sync import make_each
 from lit_ppo.support.errors import BadInput, TrainingError, one_line
@@ -148,7 +148,7 @@ class _WorkerEnv(gym.Wrapper):
         if LAST_INFO in (info := result[4]):  # keep only what training reads, since the rest may not pickle
             (last,) = info[LAST_INFO]
             ours = {key: value for key, value in last.items() if str(key).startswith("lit_ppo/")}
-            info[LAST_INFO] = (ours | {SUCCESS: success_of(last)},)
+            info[LAST_INFO] = (ours | {SUCCESS: success_of(last), OTHER_KEYS: sorted(keys_in(last))},)
         return result
 
     def _run(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -1,22 +1,17 @@
 """A limit on an episode's cost: PPO-Lagrangian (Ray et al. 2019), with a damped multiplier (Stooke et al. 2020)."""
 
-import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
 
 import torch
-from pytorch_lightning.utilities import rank_zero_only
 from torch import Tensor
 
 from lit_ppo import BadInput, Batch, RewardSignal, Segment
 
-log = logging.getLogger(__name__)
-
 SCALE_DECAY = 0.8  # of the recent cost, at each epoch
 MAX_EXCESS = 10.0  # without this cap, one rare cost under a limit of 0 would set the multiplier for the whole run
-PATIENCE = 10_000  # warn if there has been no cost after this many env steps
 
 
 @dataclass
@@ -41,6 +36,10 @@ class LagrangianConfig:
             if isinstance(value, bool) or not (isinstance(value, Real) and 0 <= float(value) < math.inf):
                 raise BadInput(f"model.lagrangian.{name} must be a number of at least 0, not {value!r}.")
             setattr(self, name, float(value))
+        if not (self.learning_rate or self.damping or self.multiplier_init):
+            raise BadInput(
+                "model.lagrangian cannot act while its learning_rate, damping and multiplier_init are all 0."
+            )
 
     def as_signal(self) -> dict:
         """Return the entry of `model.signals` that these settings stand for."""
@@ -59,7 +58,7 @@ class CostLimit(RewardSignal):
         self.config = LagrangianConfig(**settings)
         self.limits = {"cost": self.config.cost_limit}
         self.multiplier = self._integral = self.config.multiplier_init
-        self._recent_cost, self._may_warn = 0.0, True
+        self._recent_cost = 0.0
         self.cost: float | None = None  # the mean over the episodes that ended in the latest rollout
 
     def reward(self, segment: Segment) -> Tensor:
@@ -67,7 +66,6 @@ class CostLimit(RewardSignal):
 
     def update(self, stats: Mapping[str, float]) -> None:
         """Set lambda = (I + damping e)+, where I = (I + learning_rate e)+ and e = (cost - limit) / scale."""
-        self._warn_of_no_cost(stats)
         self.cost = cost = stats.get("rollout/cost")
         if cost is None:
             return
@@ -94,12 +92,3 @@ class CostLimit(RewardSignal):
 
     def set_extra_state(self, state: Tensor) -> None:
         self.multiplier, self._integral, self._recent_cost = state.tolist()
-
-    def _warn_of_no_cost(self, stats: Mapping[str, float]) -> None:
-        self._may_warn &= not (stats.get(f"signal/{self.name}") or self._recent_cost)
-        if self._may_warn and (stats["env_steps"] >= PATIENCE or stats["progress"] >= 0.25):
-            self._may_warn = False
-            rank_zero_only(log.warning)(
-                f"model.lagrangian is set, but no cost has been seen in {stats['env_steps']:,} steps, so the limit "
-                'does nothing. An env gives its cost in info["cost"], or as the third of six values from step.'
-            )

@@ -8,7 +8,7 @@ import numpy as np
 
 from lit_ppo.core.masks import KEY, METHOD
 from lit_ppo.envs.adapter import two_values
-from lit_ppo.envs.infos import SUMS, as_info, numbers_in, one_flag
+from lit_ppo.envs.infos import OTHER_KEYS, SUMS, as_info, keys_of_agents, numbers_in, one_flag
 from lit_ppo.multiagent.base_env import PettingZooEnv
 from lit_ppo.multiagent.joint import STATE, by_name
 from lit_ppo.support.errors import BadInput
@@ -46,7 +46,7 @@ class JointEnv(PettingZooEnv):
             if values := [entries[key] for entries in numbers if key in entries]:
                 info[key] = sum(values) if reduction in SUMS else fmean(values)
         if ended := not self._active:
-            info = self._last_info(info)
+            info = self._last_info(info) | {OTHER_KEYS: keys_of_agents(own)}
         return obs, sum(rewards.values()), ended and not truncated, ended and truncated, info
 
     def mask_rows(self, seen: Mapping[str, Any], infos: Mapping[str, Any], active: set[str]) -> dict[str, np.ndarray]:

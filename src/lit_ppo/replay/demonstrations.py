@@ -20,7 +20,6 @@ from lit_ppo.networks.layers import evaluating
 from lit_ppo.replay.minari_files import Episode, read_episodes
 from lit_ppo.replay.sil_buffer import ReplayConfig, in_critic_units
 from lit_ppo.support.errors import BadInput
-from lit_ppo.support.notices import warn_once
 
 KEY = "data.demonstrations"
 
@@ -52,10 +51,13 @@ class Demonstrations(BatchSource):
         self.rows["steps_before"] = index - (index * step.first).cummax(0).values
         self._drawn_from, self.largest_return = index[step.active], self.rows["earned"].abs().max().item()
         if not self.largest_return:
-            warn_once(f"No episode of {KEY} earned a reward, so none of them is imitated.")
+            raise BadInput(
+                f"No episode of {KEY} {self.dataset!r} earned a reward, and a step is imitated only for the return "
+                f"that followed it. Record the env's rewards with the episodes, or set {KEY} to null."
+            )
 
     def batches(self, rollout: Batch, generator: torch.Generator) -> Iterator[ReplayBatch]:
-        if not (self.largest_return and self.max_batches):
+        if not self.max_batches:
             return
         shape, length = (self.max_batches, self.config.batch_size // self.chunk_length), self.chunk_length
         # A chunk may begin before the step that is drawn, or an episode's first steps would be trained on less often.

@@ -17,9 +17,6 @@ from lit_ppo.rollout.sizes import BYTES_PER_STEP, bytes_per_step, check_replay_f
 from lit_ppo.support.errors import BadInput, file_path, one_line
 from lit_ppo.support.imports import require
 
-# What Minari and its storage libraries raise for a missing or damaged file.
-DAMAGE = (OSError, ValueError, LookupError, TypeError, AssertionError, NotImplementedError, ImportError, RuntimeError)
-
 
 class Episode(NamedTuple):
     """N steps, and their N + 1 observations, including the final one."""
@@ -53,14 +50,14 @@ def read_episodes(name: str, spec: Spec, masks: MaskLayout) -> list[Episode]:
             if difference := next(_differences(own, env), None):
                 raise BadInput(f"its {kind} {difference}")
         check_replay_fits("Its number of steps", dataset.total_steps, bytes_per_step(spec) - BYTES_PER_STEP)
-        episodes = [_episode(own, observations, actions, masks) for own in dataset if len(own.rewards)]
+        episodes = [_read_episode(own, observations, actions, masks) for own in dataset if np.size(own.rewards)]
     except FileNotFoundError as error:
         raise BadInput(
             f"{key} is neither a folder nor a dataset on this machine. `minari download ID` fetches a public one."
         ) from error
     except BadInput as error:
         raise BadInput(f"{key}: {error}") from error
-    except DAMAGE as error:
+    except Exception as error:  # Minari checks little, so a damaged file can raise anything
         raise BadInput(f"{key} cannot be read as a Minari dataset ({one_line(error)}).") from error
     if not episodes:
         raise BadInput(f"{key} has no steps.")
@@ -78,10 +75,33 @@ def _differences(own: Mapping[str, Space], env: Mapping[str, Space]) -> Iterator
             yield f"{name!r} is {found}, but that of data.env is {wanted}{bounds}."
 
 
-def _episode(data: Any, observations: Layout, actions: Layout, masks: MaskLayout) -> Episode:
-    reward, steps = np.asarray(data.rewards, float), len(data.rewards)
-    obs = observations.flatten_one(data.observations, batch=(steps + 1,))
-    action, terminated = actions.flatten_one(data.actions, batch=(steps,)), bool(data.terminations[-1])
+def _one_a_step(data: Any, column: str, steps: int | None = None) -> np.ndarray:
+    """Return an episode's rewards or flags as [N], without any axes of size 1."""
+    given = np.asarray(getattr(data, column))
+    values = np.atleast_1d(given.squeeze())
+    if given.dtype.kind not in "biuf" or values.ndim > 1 or steps not in (None, len(values)):
+        raise BadInput(
+            f"episode {data.id} must have one number for each step in its {column}, but they are {given.dtype} of "
+            f"shape {given.shape}."
+        )
+    return values
+
+
+def _flattened(data: Any, column: str, layout: Layout, rows: int, steps: int) -> Arrays:
+    try:
+        return layout.flatten_one(getattr(data, column), batch=(rows,))
+    except BadInput as error:
+        raise BadInput(
+            f"episode {data.id} has {steps:,} rewards, so it needs {rows:,} {column}, but {error}"
+        ) from error
+
+
+def _read_episode(data: Any, observations: Layout, actions: Layout, masks: MaskLayout) -> Episode:
+    reward = _one_a_step(data, "rewards").astype(float)
+    steps = len(reward)
+    obs = _flattened(data, "observations", observations, steps + 1, steps)
+    action = _flattened(data, "actions", actions, steps, steps)
+    terminated = bool(_one_a_step(data, "terminations", steps)[-1])
     if terminated:  # the critic never sees the final observation, which may lie outside its space
         obs = {name: np.concatenate([part[:-1], part[-2:-1]]) for name, part in obs.items()}
     for name, part in (obs | action | {"reward": reward}).items():

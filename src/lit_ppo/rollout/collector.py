@@ -10,13 +10,12 @@ from lit_ppo.core.protocols import BatchSource, Plugin, RolloutSource
 from lit_ppo.core.types import Segment, with_suffix
 from lit_ppo.envs.logs import mean_logs
 from lit_ppo.envs.wrapper_effects import wrappers_needed
-from lit_ppo.envs.wrapper_state import lacking, of_wrappers, save_states
+from lit_ppo.envs.wrapper_state import of_wrappers, save_states
 from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.history import History
 from lit_ppo.rollout.roller import Roller
 from lit_ppo.support.distributed import fail_together, gather, rank
 from lit_ppo.support.errors import BadInput
-from lit_ppo.support.notices import warn_once
 from lit_ppo.support.seeding import Stream, derive_seed, generator, seed_globals
 
 
@@ -62,8 +61,6 @@ class Collector:
         seed_globals(self.seed, rank(), self.history.epochs, 0)
         with fail_together():
             self.roller.reset(seed)
-            if names := lacking(self.policy.wrappers_needed, self.roller.envs):
-                warn_once(f"The policy was trained with the wrapper {names}, and now has to learn to do without it.")
         self.tell_policy(is_first=True)
 
     def collect(self, make_actor: Callable[[Generator], Any]) -> tuple[dict[str, Segment], dict[str, float]]:
@@ -78,6 +75,7 @@ class Collector:
         self.rolled_at = time.perf_counter()
         self.times = {"time/env": roller.env_seconds, "time/acting": self.rolled_at - started - roller.env_seconds}
         self.stats = stats = self.history.add_rollout(source.env_steps - before, roller.episodes.kept, self.policy.spec)
+        self.history.add_info_keys(roller.episodes.infos, roller.episodes.kept)
         roller.episodes.kept.clear()
         if not roller.envs.metadata.get("restorable"):  # single envs pass on no logs
             stats |= mean_logs(gather(roller.logs.sums()))

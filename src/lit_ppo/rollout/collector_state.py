@@ -7,9 +7,10 @@ from lit_ppo.core.packing import unpack
 from lit_ppo.core.plugin_state import PluginState
 from lit_ppo.envs.restore import CannotRestore
 from lit_ppo.envs.wrapper_effects import check_nothing_is_hidden
-from lit_ppo.envs.wrapper_state import load_states, save_states
+from lit_ppo.envs.wrapper_state import lacking, load_states, save_states
 from lit_ppo.rollout.collector import Collector
 from lit_ppo.support.distributed import fail_together, gather, rank, world_size
+from lit_ppo.support.errors import BadInput
 from lit_ppo.support.serialization import to_serializable
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,8 @@ def start_collector(collector: Collector, seed: int, saved: list[dict[str, Any]]
         if isinstance(part, PluginState):
             part.start()
     with fail_together():
+        if names := lacking(collector.policy.wrappers_needed, collector.roller.envs):
+            raise BadInput(f"The policy was trained on what the wrapper {names} gives. Add that to data.wrappers.")
         if saved is None:
             check_nothing_is_hidden(collector.roller.envs)
         problem = None if saved is None else _restore(collector, saved)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lit_ppo.envs.infos import SUCCESS, success_of
+from lit_ppo.envs.infos import BAD_COST, SUCCESS, success_of
 from lit_ppo.envs.vector import Ending
 from lit_ppo.support.serialization import to_serializable
 
@@ -39,7 +39,6 @@ class Episodes:
         kept: Every episode, if `keep` is set.
         total: How many have finished.
         running: [2, B]: the return and the length so far of each env's unfinished episode.
-        reward_range: The least and the greatest reward of a step so far. It is not saved.
         infos: For each info key that was seen, [3, B]: its sum, its count and its last value in those episodes.
         left_out: [B]: which of those episodes will not be recorded.
     """
@@ -50,10 +49,9 @@ class Episodes:
         self.kept: list[Episode] = []
         self.total = 0
         self.running = np.zeros((2, num_envs))
-        self.reward_range = (math.inf, -math.inf)
         self.infos: dict[str, np.ndarray] = {}
         self.left_out = np.zeros(num_envs, bool)
-        self._by_env, self._keep, self._info_keys = per_env, keep, info_keys
+        self._by_env, self._keep, self._info_keys = per_env, keep, {**info_keys, BAD_COST: "sum"}
         self._no_totals = {key: 0.0 for key, reduction in info_keys.items() if reduction == "total"}
 
     def add(self, steps: np.ndarray, infos: dict[str, np.ndarray], endings: dict[int, Ending], before: int) -> None:
@@ -61,8 +59,6 @@ class Episodes:
 
         `steps` is [T, 2, B], like `running`. Each of `infos` is [T, 2, B]: its values, and 1 where the env gave one.
         """
-        rewards, (low, high) = steps[:, 0][steps[:, 1] > 0], self.reward_range
-        self.reward_range = (float(rewards.min(initial=low)), float(rewards.max(initial=high)))
         for key in infos.keys() - self.infos.keys():
             self.infos[key] = np.zeros((3, steps.shape[2]))
         for t, step in enumerate(steps):
@@ -83,8 +79,11 @@ class Episodes:
             total, count, last = values[:, env].tolist()
             if count:
                 totals[key] = {"sum": total, "total": total, "mean": total / count, "last": last}[self._info_keys[key]]
+        cost = totals["cost"]
+        if totals.pop(BAD_COST, None):  # the env's cost is not one number, so there is none to log
+            del totals["cost"]
         reward, length = self.running[:, env].tolist()
-        return Episode(reward, int(length), totals["cost"], info, env, ended_at, totals)
+        return Episode(reward, int(length), cost, info, env, ended_at, totals)
 
     def restart(self, envs: Any = slice(None)) -> None:
         for totals in (self.running, *self.infos.values()):

@@ -1,16 +1,18 @@
 """A run's counters and recent episodes. All ranks hold the same, so a resume may change the number of ranks."""
 
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
 from lit_ppo.core.types import Row
-from lit_ppo.envs.infos import ALWAYS
+from lit_ppo.envs.infos import ALWAYS, keys_in
 from lit_ppo.rollout.episodes import Episode, mean_stats, sum_stats
 from lit_ppo.support.distributed import gather
 
 WINDOW = 100  # the episodes that the logged means are taken over
+MOST_INFO_KEYS = 1000
 
 
 @dataclass
@@ -22,6 +24,7 @@ class History:
     episodes: deque[dict[str, float]] = field(default_factory=lambda: deque(maxlen=WINDOW))  # their statistics
     agent_returns: deque[list[float]] = field(default_factory=lambda: deque(maxlen=WINDOW))  # of several agents
     rivalry: str = ""  # what those have shown of whether the agents play against each other
+    info_keys: set[str] = field(default_factory=set)  # those that an env is known to have given
 
     def add_rollout(self, env_steps: int, episodes: list[Episode], spec: Any) -> dict[str, float]:
         """Add the rollouts of all ranks. Return the statistics that plug-ins get in `update`."""
@@ -37,6 +40,13 @@ class History:
         logged = {name: value for name, value in self.metrics().items() if value is not None}
         return logged | latest | {"progress": self.env_steps / self.total_steps}
 
+    def add_info_keys(self, recorded: Iterable[str], episodes: list[Episode]) -> None:
+        """Note the keys that were recorded at some step, and the others in the last infos of recent episodes."""
+        keys = set(recorded)
+        if len(self.info_keys) < MOST_INFO_KEYS:  # an env may make up new keys without end
+            keys.update(*(keys_in(episode.info) for episode in episodes[-WINDOW:]))
+        self.info_keys.update(*gather(keys))
+
     def metrics(self) -> Row:
         means = dict.fromkeys(("return", "length", *ALWAYS)) | mean_stats(sum_stats(self.episodes))
         return {"env_steps": self.env_steps} | {f"episode/{name}": value for name, value in means.items()}
@@ -49,8 +59,11 @@ class History:
             "episodes": [*self.episodes],
             "agent_returns": [*self.agent_returns],
             "rivalry": self.rivalry,
+            "info_keys": sorted(self.info_keys),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         vars(self).update(state, episodes=deque(state["episodes"], WINDOW))
         self.agent_returns = deque(state["agent_returns"], WINDOW)
+        # An earlier format did not save the keys, so all that it logged count as given.
+        self.info_keys = set(state.get("info_keys", chain(*self.episodes)))

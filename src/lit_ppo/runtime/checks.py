@@ -10,7 +10,6 @@ from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities import rank_zero_only
 from torch.nn.parallel import DistributedDataParallel
 
-from lit_ppo.algorithms.sil import SILConfig
 from lit_ppo.core.plugin_state import PluginState
 from lit_ppo.core.protocols import Plugin
 from lit_ppo.support.errors import BadInput
@@ -56,17 +55,13 @@ def settings_of(data: Any) -> dict[str, Any]:
     return {key: getattr(data, key) for key in (*FIXED, *FIXED_FOR_TARGETS)}
 
 
-def warn_if_settings_changed(data: Any, before: dict[str, Any]) -> dict[str, Any]:
-    """Warn of settings that were changed during the fit. Return the current ones, so that each is reported once."""
-    for key, value in (now := settings_of(data)).items():
-        if value != before[key]:
-            rank_zero_warning(f"data.{key} was changed during the fit. That has no effect until the next fit starts.")
-    return now
-
-
-def warn_if_no_replay(sil: SILConfig, data: Any) -> None:
-    if sil != SILConfig() and data.replay is None and not data.batch_sources:
-        rank_zero_warning("model.sil is set, but does nothing without data.replay: add --config overlays/sil.")
+def check_settings_unchanged(data: Any, at_start: dict[str, Any]) -> None:
+    for key, value in settings_of(data).items():
+        if value != at_start[key]:
+            raise BadInput(
+                f"data.{key} was changed during the fit, which reads it only at its start. To change it, pause the "
+                "run and resume it with the new value."
+            )
 
 
 def keep_own_buffers(trainer: Trainer) -> None:

@@ -19,10 +19,10 @@ from pytorch_lightning.callbacks import (
 
 from lit_ppo.core.types import Batch, Row
 from lit_ppo.multiagent.rivals import rivalry_in
-from lit_ppo.runtime import checks
+from lit_ppo.runtime import checks, idle_features
 from lit_ppo.runtime.callbacks.evaluation import Evaluation, evaluation_of, must_sample
 from lit_ppo.runtime.compiling import compile_parts
-from lit_ppo.runtime.first_ratio import warn_if_first_ratio_moves
+from lit_ppo.runtime.first_ratio import ActingMode
 from lit_ppo.runtime.loose_state import LooseState
 from lit_ppo.runtime.metrics import plugin_metrics, send_row, show_to_callbacks
 from lit_ppo.support.distributed import gather, rank
@@ -48,8 +48,8 @@ class Lifecycle(Callback):
     def __init__(self) -> None:
         self._undo = ExitStack()  # puts back the settings that a fit changes
         self._has_unsent_row = False  # whether the loggers still wait for the last epoch's row
-        self._has_checked_ratio = False
-        self._error: Exception | None = None  # from an evaluation or a video; raised once its epoch is saved
+        self._acting_mode = ActingMode()
+        self._error: Exception | None = None  # from a check, an evaluation or a video; raised once its epoch is saved
 
     def setup(self, trainer: Any, model: Any, stage: str) -> None:
         model.automatic_optimization = False
@@ -60,7 +60,6 @@ class Lifecycle(Callback):
         model.build(data.spec)
         if stage != "fit":
             return
-        checks.warn_if_no_replay(model.sil, data)
         checks.enable_find_unused_parameters(trainer)
         data.connect(model, trainer)
         self._data_settings = checks.settings_of(data)
@@ -75,8 +74,11 @@ class Lifecycle(Callback):
             self._change(trainer, "check_val_every_n_epoch", 1)
 
     def on_fit_start(self, trainer: Any, model: Any) -> None:
+        if not trainer.datamodule.history.epochs:  # only now is it known whether this fit resumes a run
+            idle_features.check_settings(model, trainer.datamodule)
         trainer.should_stop |= trainer.datamodule.progress >= 1  # Lightning would give a finished run one more epoch
         model.optimization.start()
+        self._undo.callback(self._acting_mode.restore)
         for entry in model.schedules.entries.values():
             self._undo.callback(entry.restore)
         if model.compiles:
@@ -117,10 +119,9 @@ class Lifecycle(Callback):
             trainer.fit_loop.epoch_loop._batches_that_stepped = trainer.datamodule.history.env_steps
             model.schedules.apply_values()  # again, since a callback may have set a number
             checks.keep_own_buffers(trainer)
-        if not self._has_checked_ratio and isinstance(batch, Batch) and batch.action:
-            self._has_checked_ratio = True
-            with trainer.precision_plugin.forward_context():
-                warn_if_first_ratio_moves(model.policy.actor_critics[batch.step.team], batch)
+            self._acting_mode.start(model)
+        if isinstance(batch, Batch) and batch.action:
+            self._acting_mode.see(model.policy.actor_critics[batch.step.team], batch)
         model.optimization.rates.scale()
         model.epoch_log.start_step(batch, model.policy, model.schedules.values)
 
@@ -133,9 +134,9 @@ class Lifecycle(Callback):
         if self._batches == len(trainer.train_dataloader):
             trainer.train_dataloader.finish()
         model.apply_gradients()  # in case the Trainer cut the epoch short
+        self._acting_mode.finish()
         checks.check_stepped(trainer)
         checks.check_plugin_weights(data.collector.parts.values())
-        self._data_settings = checks.warn_if_settings_changed(data, self._data_settings)
         times = data.collector.times | {"time/update": time.perf_counter() - data.collector.rolled_at}
         checks.share_buffers(trainer, model)
 
@@ -147,6 +148,12 @@ class Lifecycle(Callback):
             row |= self._evaluate(trainer, model, self._steps_before)
         for callback, flag in self._waiting:
             setattr(callback, flag, row["eval/return"] is not None)
+        try:
+            checks.check_settings_unchanged(data, self._data_settings)
+            idle_features.check_info_keys(model, data)
+            idle_features.check_episodes_end(model, data)
+        except BadInput as error:
+            self._stop_after_saving(trainer, error)
         seconds, self._clock = (now := time.perf_counter()) - self._clock, now
         data.history.seconds += seconds
         speed = (data.history.env_steps - self._steps_before) / seconds
@@ -181,7 +188,11 @@ class Lifecycle(Callback):
         except Exception as error:
             where = f"The {what} at {trainer.datamodule.history.env_steps:,} steps failed."
             error.add_note(f"{where} Its epoch was logged first, and saved if the run saves, so no training is lost.")
-            self._error, trainer.should_stop = error, True
+            self._stop_after_saving(trainer, error)
+
+    def _stop_after_saving(self, trainer: Trainer, error: Exception) -> None:
+        self._error = error
+        trainer.should_stop = True
 
     def teardown(self, *_: Any, **__: Any) -> None:
         self._undo.close()

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from lit_ppo.support.copies import own_copy
 from lit_ppo.support.errors import BadInput, TrainingError, one_line
 
 Choice = str | dict | Callable[..., Any]
@@ -83,7 +84,7 @@ def resolve(key: str, path: str) -> Any:
 
 
 def class_and_arguments(key: str, choice: Choice, default_package: str = "") -> tuple[Any, dict[str, Any]]:
-    """Resolve a class or function, its path, or {"class_path": ..., "init_args": {...}}."""
+    """Resolve a class or function, its path, or {"class_path": ..., "init_args": {...}}. The arguments are a copy."""
     factory: Any = choice
     arguments: dict[str, Any] = {}
     if isinstance(choice, dict):
@@ -96,7 +97,7 @@ def class_and_arguments(key: str, choice: Choice, default_package: str = "") -> 
         factory = resolve(key, factory if "." in factory or not default_package else f"{default_package}.{factory}")
     if not callable(factory):
         raise BadInput(f"{key} takes a class path, or {{class_path: ..., init_args: {{...}}}}, not {choice!r}.")
-    return factory, arguments
+    return factory, own_copy(arguments)
 
 
 def arguments_of(factory: Any) -> set[str]:

@@ -14,6 +14,11 @@ from typing import Any
 from lit_ppo.support import watchdog
 
 
+def has_posix_signals() -> bool:
+    """Return False on Windows, where a signal can be neither held back nor sent to a process that should handle it."""
+    return hasattr(signal, "pthread_sigmask")
+
+
 def install(handlers: dict[Any, Any]) -> dict[Any, Any]:
     """Set the signals' handlers, and return the previous ones. Only the main thread can."""
     if threading.current_thread() is not threading.main_thread():
@@ -32,6 +37,9 @@ def exit_with_parent() -> None:
 @contextmanager
 def blocked(numbers: list[signal.Signals]) -> Iterator[None]:
     """Have the processes that the block starts hold these signals back, until they unblock them."""
+    if not has_posix_signals():
+        yield
+        return
     previous = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     try:
         yield

@@ -88,12 +88,10 @@ def test_the_multiplier_sees_each_epochs_own_episodes_and_is_logged_with_the_lim
     assert spy.rows[-1]["lagrangian/cost_limit"] == 4
 
 
-def test_with_no_cost_it_warns_once_and_trains_as_ppo(capsys):
+def test_with_no_cost_it_trains_as_ppo_and_then_fails(capsys):
     fit(f"{TINY} --run_dir plain")
-    fit(f"{OFFERS} --config overlays/lagrangian")
-    assert "no cost" not in capsys.readouterr().out
-    fit(f"{TINY} --run_dir limited --config overlays/lagrangian")
-    assert capsys.readouterr().out.count("no cost has been seen") == 1
+    fit(f"{TINY} --run_dir limited --config overlays/lagrangian", 2)
+    assert capsys.readouterr().out.count("The run will fail if none does") == 1
     plain, limited = (checkpoint(folder)["state_dict"] for folder in ("plain", "limited"))
     torch.testing.assert_close({name: limited[name] for name in plain}, dict(plain))
 

@@ -48,7 +48,9 @@ def test_it_teaches_the_side_that_the_env_never_shows(memory):
 
     losses = symmetry(toys.mirror_observation, torch.neg)
     model = PPO(
-        learning_rate=0.01, network={"hidden_sizes": [16], "memory": memory, "memory_size": 8}, extra_losses=losses
+        learning_rate=0.01,
+        network={"hidden_sizes": [16], **({"memory": memory, "memory_size": 8} if memory else {})},
+        extra_losses=losses,
     )
     train(model, env=OneSided, num_envs=16, rollout_steps=16, num_minibatches=2, gamma=0.5, total_steps=256 * 25)
     actions = [model.agent().act({"policy": np.float32([target, 0])}).item() for target in (0.7, -0.7)]

@@ -27,7 +27,7 @@ class Linear(Spy):
 
 def targets(env, method, env_kwargs, **data):
     """By (team, agent, t), from one epoch."""
-    model = PPO(learning_rate=0, network={"hidden_sizes": []}, sil={"normalize": False}, **RAW)
+    model = PPO(learning_rate=0, network={"hidden_sizes": []}, sil={"normalize": "replay" not in data}, **RAW)
     options = {"gamma": 0.5, "gae_lambda": 1}
     data = ONCE | options | {"multi_agent": {"method": method}, "normalize_advantages": False} | data
     train(model, spy := Linear(), env=env, env_kwargs=env_kwargs, **data)

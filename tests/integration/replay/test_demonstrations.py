@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import gymnasium as gym
+import h5py
 import minari
 import numpy as np
 import pytest
@@ -163,11 +164,46 @@ def test_poor_demonstrations_are_dropped_once_the_agent_does_better():
     assert model.agent().act([0.0]) == 1
 
 
-def test_they_turn_the_replay_on_and_without_any_reward_they_say_that_they_do_nothing(capsys):
-    name = dataset(episode([0, 1], [0], [0.0]))
-    fit(f"{TINY} --data.env tests.toy_envs.Counter --data.demonstrations {name} --data.total_steps 32 --run_dir run")
-    assert "none of them is imitated" in capsys.readouterr().out
-    assert rows("run")[0]["sil/stored_steps"] == 30 and "loss/sil" not in rows("run")[0]
+@pytest.mark.parametrize(
+    ("reward", "options", "words"), [(0.0, "", "earned a reward"), (1.0, "--data.replay.updates 0", "does nothing")]
+)
+def test_they_are_refused_if_none_could_be_imitated(reward, options, words, capsys):
+    name = dataset(episode([0, 1], [0], [reward]))
+    assert words in refusal(capsys, f"{TINY} --data.env tests.toy_envs.Counter --data.demonstrations {name} {options}")
+
+
+def rewrite(name, **columns):
+    """Replace columns of the dataset's one episode, as another tool might have written them."""
+    with h5py.File(Path(os.environ["MINARI_DATASETS_PATH"], name, "data", "main_data.hdf5"), "a") as file:
+        for column, values in columns.items():
+            del file["episode_0"][column]
+            file["episode_0"][column] = values
+
+
+def test_rewards_and_flags_may_have_axes_of_size_1():
+    rewrite(name := dataset(episode([0, 1, 2], [0, 1], [1.0, 2.0])), rewards=[[1], [2]], terminations=[[0.0, 1.0]])
+    data = train(env=toy_envs.Counter, demonstrations=name, gamma=0.5, **SMALL).datamodule
+    assert data.collector.plugins["demonstrations"].largest_return == 1 + 0.5 * 2
+
+
+@pytest.mark.parametrize(
+    ("columns", "words"),
+    [
+        ({"rewards": np.ones((2, 3))}, "one number for each step in its rewards, but they are float64 of shape (2, 3)"),
+        ({"terminations": [True]}, "one number for each step in its terminations"),
+        ({"observations": np.ones((2, 1), np.float32)}, "episode 0 has 2 rewards, so it needs 3 observations"),
+    ],
+)
+def test_an_odd_column_is_named_with_its_shape(columns, words, capsys):
+    rewrite(name := dataset(episode([0, 1, 2], [0, 1], [1.0, 2.0])), **columns)
+    assert words in refusal(capsys, f"{TINY} --data.env tests.toy_envs.Counter --data.demonstrations {name}")
+
+
+@pytest.mark.parametrize("metadata", ["null", "[]", '{"data_format": 3}'])
+def test_damaged_metadata_is_refused(metadata, capsys):
+    name = dataset(episode([0, 1], [0], [1.0]))
+    Path(os.environ["MINARI_DATASETS_PATH"], name, "data", "metadata.json").write_text(metadata)
+    assert "cannot be read as a Minari dataset" in refusal(capsys, f"{TINY} --data.demonstrations {name}")
 
 
 GOOD = episode([0, 1], [0], [1.0])

@@ -92,6 +92,7 @@ class Together(toy_games.Higher):
     def step(self, action):
         super().step(action)
         self.rewards = dict.fromkeys(self.rewards, sum(self.named) if len(self.named) == 2 else 0)
+        self._cumulative_rewards = dict(self.rewards)
 
 
 def test_where_all_players_get_the_same_return_that_chooses_the_best_and_the_run_says_so(capsys):
@@ -141,6 +142,7 @@ class MisleadingRandomPlay(toy_games.Higher):
         super().step(action)
         if sorted(self.named[:2]) == [0, 1] and len(self.named) == 2:
             self.rewards = {player: 10 * reward for player, reward in self.rewards.items()}
+            self._cumulative_rewards = dict(self.rewards)
 
 
 def test_best_is_chosen_by_games_against_the_best_so_far_and_not_by_the_return_against_random_play():

@@ -98,27 +98,13 @@ def test_an_exit_in_an_evaluation_fails_the_command(capsys):
     assert "of data.env (Mine) called sys.exit(0)" in capsys.readouterr().err
 
 
-def test_a_run_warns_once_of_a_cost_that_is_not_a_number_and_a_limit_refuses_it():
+def test_a_run_does_not_log_a_cost_that_is_not_a_number_and_a_limit_refuses_it():
     task = partial(Task, info=lambda: {"cost": {"holding": 1.0}})
-    with warnings_given() as texts:
-        train(env=task, **SMALL)
-    assert len(texts) == 1
+    metrics = train(env=task, **SMALL).callback_metrics
+    assert "episode/return" in metrics and "episode/cost" not in metrics
     for model, keys in [(PPO(lagrangian={"cost_limit": 1}), []), (PPO(), ["cost"])]:
         with pytest.raises(BadInput, match="not one number"):
             train(model, env=task, info_keys=keys, **SMALL)
-
-
-def test_a_run_warns_once_of_tiny_rewards_and_of_tiny_observations():
-    class Tiny(Sign):
-        def observe(self):
-            return 1e-6 * super().observe()
-
-        def reward(self, action):
-            return 1e-6 * super().reward(action)
-
-    with warnings_given() as texts:
-        train(env=Tiny, **SMALL)
-    assert len(texts) == 2 and "The observation 'obs'" in texts[0] and "rewards so far go from 0 to 1e-06" in texts[1]
 
 
 class Reach(Sign):

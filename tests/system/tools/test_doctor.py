@@ -40,7 +40,7 @@ class Env(gym.Env):
         self.t, self.total = self.t + 1, self.total + 1
         if self.has("raises"):
             raise KeyError("the simulator broke")
-        rewards = {"tiny": 1e-6, "small": 2e-4, "silent": 0.0, "huge": 1e3}
+        rewards = {"silent": 0.0, "huge": 1e3}
         reward = np.nan if self.has("nan") else rewards.get(self.fault, 1.0)
         reward += self.fault == "wears out" and self.total > 300 and self.t == 20
         ended = self.fault == "survivable" and self.np_random.random() < 0.1
@@ -52,9 +52,9 @@ class Env(gym.Env):
 SMALL = "--data.num_envs 2 --data.rollout_steps 32 --steps 130"
 
 
-class Dropping(nn.Dropout):
-    def __init__(self, space):
-        super().__init__(0.5)
+class Noisy(nn.Identity):
+    def forward(self, x):
+        return nn.functional.dropout(x, training=True)
 
 
 def not_a_number(batch, output, policy):
@@ -111,12 +111,13 @@ def test_a_sound_env_gets_a_full_report_and_no_complaint(capsys):
         ("float64", "note", "env checker", "dtype"),
         ("counts", "warning", "env checker", "info"),
         (f"none --model.extra_losses.mine {__name__}.not_a_number", "problem", "loss", "loss/mine became NaN"),
-        ("small", "warning", "reward scale", "data.normalize_rewards"),
-        ("tiny", "warning", "reward scale", "Rescale them"),
+        ("none --data.info_keys [action_masks]", "problem", "info", "the env gives 'action_mask'"),
+        ("none --data.info_keys [rare]", "warning", "info", "No env gave"),
+        ("endless --steps 250 --config overlays/sil", "problem", "episodes", "data.replay"),
         ("silent", "warning", "reward scale", "was 0"),
         ("huge --model.normalize_values false", "warning", "reward scale", "model.normalize_values"),
         ("none --config overlays/lagrangian", "warning", "costs", "no cost"),
-        (f"none --model.network.encoder {__name__}.Dropping", "problem", "recomputing", "dropout"),
+        (f"none --model.network.encoder {__name__}.Noisy", "problem", "recomputing", "(Noisy) gives random"),
     ],
 )
 def test_each_planted_fault_is_found(fault, level, topic, words, capsys):

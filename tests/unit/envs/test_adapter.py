@@ -1,7 +1,6 @@
 import threading
 from contextlib import closing
 
-import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Discrete
@@ -10,7 +9,7 @@ from lit_ppo import Roller
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.support.errors import BadInput
 from tests.helpers import assert_equal
-from tests.toy_envs import Counter, Picky
+from tests.toy_envs import Counter
 
 
 def roller(env, seed=0):
@@ -69,7 +68,7 @@ def test_the_seed_decides_even_a_careless_env(env):
 @pytest.mark.parametrize(
     ("method", "replacement", "message"),
     [
-        ("reset", lambda self: None, r"reset\(self, \*, seed=None"),
+        ("reset", lambda self: None, r"must return \(observation, info\)"),
         ("reset", lambda self, **kwargs: np.zeros(1), r"must return \(observation, info\)"),
         ("step", lambda self, action: (np.zeros(1), 0, False, {}), "not 4 values"),
         ("observe", lambda self: np.zeros(3), r"shape \(3,\), but its space has shape \(1,\)"),
@@ -113,8 +112,3 @@ def test_loose_dtypes_and_flags_are_taken_but_a_shape_that_changes_is_not(vector
         assert rolled.roll(4).step.obs["obs"][:, 0, 1].tolist() == [0, 1, 2, 0]
         with pytest.raises(BadInput, match=r"env 0, 'obs' has shape \(1,\)"):
             rolled.step()
-
-
-def test_a_wrapper_that_hides_the_mask_is_warned_of():
-    with pytest.warns(UserWarning, match="hides the observation's action_mask"):
-        EnvMaker(Picky, {"source": "observation"}, [gym.wrappers.FlattenObservation]).vector(1)

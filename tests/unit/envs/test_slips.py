@@ -1,6 +1,7 @@
 """An env's ways of returning the same step change nothing, and what has no one reading gets a message."""
 
 import sys
+from contextlib import closing
 from functools import cache, partial
 
 import gymnasium as gym
@@ -12,6 +13,7 @@ from gymnasium.vector import VectorWrapper
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from lit_ppo import Roller
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.support.errors import BadInput, TrainingError
 from tests.helpers import assert_equal
@@ -76,11 +78,12 @@ def test_one_flag_may_stand_for_all_agents():
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("cost", [{"holding": 1.0}, np.ones(2)])
-def test_a_cost_that_is_not_a_number_gets_one_notice_unless_it_is_asked_for(kind, cost):
+def test_a_cost_that_is_not_a_number_is_not_logged_and_is_refused_if_it_is_asked_for(kind, cost):
     task = partial(Task, info=lambda: {"cost": cost})
-    with warnings_given() as texts:
-        assert not roll(make_envs(kind, task)).cost.any()
-    assert len(texts) == 1 and "info['cost'] that is not one number" in texts[0]
+    with closing(make_envs(kind, task)) as envs:
+        roller = Roller(envs, lambda step, memory: (dict.fromkeys(["action", "7"], np.zeros(2, int)), None, None))
+        roller.roll(3)
+    assert [episode.totals for episode in roller.episodes.recent] == [{}, {}]
     with pytest.raises(BadInput, match=r"not one number, which model\.lagrangian, data\.info_keys"):
         roll(make_envs(kind, task), info_keys=["cost"])
 
@@ -113,13 +116,6 @@ def test_a_value_that_its_dtype_cannot_hold_is_refused(kind, space, value):
     with pytest.raises(BadInput) as refusal:
         roll(Raw(space, value, kind) if callable(kind) else make_envs(kind, partial(Task, space, lambda _: value)))
     assert f"holds {value:g}, which does not fit its space's dtype {space.dtype}." in str(refusal.value)
-
-
-@pytest.mark.parametrize("kind", ["sync", "async"])
-def test_fractions_in_an_image_are_cut_off_with_one_notice(kind):
-    with warnings_given() as texts:
-        obs = roll(make_envs(kind, partial(Task, Box(0, 255, (1,), np.uint8), lambda _: [127.5]))).step.obs
-    assert (obs["obs"] == 127).all() and len(texts) == 1 and "dtype uint8 cuts off" in texts[0]
 
 
 METHOD, INFO, SEEN = "action_masks()", 'info["action_mask"]', 'the observation\'s "action_mask"'

@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from lit_ppo.core.masks import KEY
-from lit_ppo.envs.infos import as_info, numbers_in
+from lit_ppo.envs.adapter import is_for_scoring
+from lit_ppo.envs.infos import OTHER_KEYS, as_info, keys_of_agents, numbers_in
 from lit_ppo.multiagent.base_env import PettingZooEnv
 from lit_ppo.multiagent.joint import STATE, by_name
+from lit_ppo.multiagent.turns.pay import Pay
 from lit_ppo.support.errors import BadInput, TrainingError
 
 NEEDS = ("agents", "agent_selection", "rewards", "terminations", "truncations", "infos")
@@ -20,6 +23,10 @@ class TurnEnv(PettingZooEnv):
 
     is_turn_based = True
 
+    @cached_property
+    def _pay(self) -> Pay:
+        return Pay(self.pettingzoo_env, is_strict=not is_for_scoring(self))
+
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self._restart(seed, options)
         if lacking := [name for name in NEEDS if not hasattr(self.pettingzoo_env, name)]:
@@ -27,6 +34,7 @@ class TurnEnv(PettingZooEnv):
         self._moves = 0
         self._playing: set[str] = set()  # who has moved in this game, and has not left it
         self._last_seen: dict[str, Any] = {}  # by each player
+        self._pay.start_game()
         obs, info, _ = self._advance({})
         if self._mover is None:
             raise BadInput("data.env has no player who can move after a reset.")
@@ -46,10 +54,11 @@ class TurnEnv(PettingZooEnv):
         self._playing.add(mover)
         infos = {str(key): as_info(own) for key, own in env.infos.items() if own}
         rewards = self._count(by_name(env.rewards), infos)
+        self._pay.add_move(mover, rewards)
         numbers = numbers_in(infos[mover], self._info_keys, mover) if mover in infos else {}
         obs, info, truncated = self._advance(rewards)
         if ended := self._mover is None:
-            numbers = self._last_info(numbers)
+            numbers = self._last_info(numbers) | {OTHER_KEYS: keys_of_agents(infos)}
         return obs, sum(rewards.values()), ended and not truncated, ended and truncated, info | numbers
 
     def mask_of(self, mover: str, observation: Any) -> np.ndarray | None:
@@ -61,9 +70,14 @@ class TurnEnv(PettingZooEnv):
         return self._joint.agent_masks({mover: observation}, infos, [mover], given).get(mover)
 
     def _advance(self, rewards: dict[str, float]) -> tuple[dict[str, Any], dict[str, Any], bool]:
-        """Go on to the next turn. Return the joint observation, the info, and whether some player was truncated."""
+        """Go on to the next turn. Return the joint observation, the info, and whether some player was truncated.
+
+        If the game pays only through `last()`, what it pays on the way is put in `rewards`.
+        """
         env = self.pettingzoo_env
         self._mover, seen = self._remove_finished()
+        if only_in_last := self._pay.take_only_in_last():
+            rewards |= self._count(only_in_last, {})
         listed = set() if self._mover is None else set(map(str, env.agents))
         for name in self._playing - listed:  # a truncated player with no final observation keeps its last
             key = self._ids[name]
@@ -99,6 +113,8 @@ class TurnEnv(PettingZooEnv):
             going_on = [key for key in players if not (terminated.get(key) or truncated.get(key))]
             if going_on and (selected not in players or str(selected) not in self._ids):
                 raise BadInput(f"data.env selects {selected!r}, who is not in both its agents and its possible_agents.")
+            for key in [selected] if going_on else players:
+                self._pay.settle(key)
             if selected in going_on:
                 return str(selected), final_obs
             for key in [selected] if going_on else players:

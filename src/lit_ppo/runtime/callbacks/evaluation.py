@@ -22,6 +22,7 @@ from lit_ppo.rollout.evaluation import Score, score_episodes
 from lit_ppo.rollout.evaluation_envs import CannotEvaluate, can_be_lent, envs_needed
 from lit_ppo.runtime.building import env_check
 from lit_ppo.runtime.checks import rank_zero_warning
+from lit_ppo.runtime.idle_features import ENDLESS_STEPS
 from lit_ppo.support.distributed import rank, world_size
 from lit_ppo.support.errors import BadInput, choice, count, count_or_none
 from lit_ppo.support.seeding import seed_globals
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
     from lit_ppo.module import PPO
 
 Opponent = Literal["random", "self"]
-ENDLESS_STEPS = 1000  # say so if no episode has ended in this many steps of each env
 
 
 class Evaluation(Callback):
@@ -97,7 +97,7 @@ class Evaluation(Callback):
 
     def maker(self, training: EnvMaker) -> EnvMaker:
         """Return the maker of the training envs, changed where this evaluation differs."""
-        maker = replace(training, kwargs=training.kwargs | (self.env_kwargs or {}), has_raw_rewards=True)
+        maker = replace(training, kwargs=training.kwargs | (self.env_kwargs or {}), is_for_scoring=True)
         if self.env not in (None, training.env):
             kwargs = training.kwargs if self.env_kwargs is None else self.env_kwargs
             maker = replace(maker, env=self.env, kwargs=kwargs, is_lenient=True)
@@ -108,6 +108,8 @@ class Evaluation(Callback):
     def check(self, model: "PPO", data: "RolloutDataModule", ranks: int) -> None:
         """Make any envs that have settings of their own, so that bad ones are refused before training."""
         check_team(model.policy.spec, self.team)
+        if self.opponent != "random" and not model.policy.spec.is_turn_based:
+            raise BadInput("evaluation.opponent does nothing unless data.env is a turn-based game. Set it to random.")
         if self.episodes and self.has_own_envs and data.evaluation_envs.envs is None:
             try:
                 with isolate_rng():

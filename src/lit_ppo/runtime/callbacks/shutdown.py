@@ -12,7 +12,7 @@ from pytorch_lightning.callbacks import Timer
 
 from lit_ppo.envs.workers import STOP_SIGNALS
 from lit_ppo.support.distributed import gather
-from lit_ppo.support.signals import install, on_second
+from lit_ppo.support.signals import has_posix_signals, install, on_second
 
 
 class Stopped(KeyboardInterrupt):
@@ -44,7 +44,7 @@ class Shutdown(Callback):
         with ExitStack() as stack:
             previous = install(dict.fromkeys(STOP_SIGNALS, self._handle))
             stack.callback(install, previous)
-            if previous and os.name == "posix":
+            if previous and has_posix_signals():
                 stack.enter_context(on_second(STOP_SIGNALS, abort))
                 with self.held():
                     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)  # a rank starts with them blocked

@@ -12,7 +12,6 @@ from lit_ppo.core.spaces import Spec
 from lit_ppo.core.types import Segment
 from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.envs.tensor_envs import TensorEnvs
-from lit_ppo.envs.vector import NO_FINAL_OBSERVATION
 from lit_ppo.module import PPO
 from lit_ppo.multiagent.joint import agent_specs
 from lit_ppo.multiagent.spec import MultiAgentSpec
@@ -20,7 +19,6 @@ from lit_ppo.networks.heads import describe_wide_bounds
 from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.evaluation_envs import CannotEvaluate, can_be_lent
 from lit_ppo.rollout.minibatches import minibatches
-from lit_ppo.runtime.checks import warn_if_no_replay
 from lit_ppo.support.errors import BadInput, TrainingError, one_line
 from lit_ppo.support.notices import held_back
 from lit_ppo.tools.doctor import UNLESS_MEANT, Finding, checkers, repeats, simulators, verdicts
@@ -29,6 +27,7 @@ from lit_ppo.tools.doctor.survey import Survey
 # The advice for an error that would have stopped a run, by a phrase in its message.
 ADVICE = {
     "how it resets": "Declare the env's autoreset mode, and run doctor again.",
+    "policy that acted": "Change that layer, and run doctor again.",
     "no legal choice": "Leave at least one action legal until the episode has ended, such as one that does nothing.",
     "is illegal": "Make your action head, or your override of act, choose only actions that the mask allows.",
     "mask": "Give one entry for each choice: true or 1 where it is legal. docs/environments.md has the forms.",
@@ -98,7 +97,6 @@ def _evaluation(policy: Policy, data: RolloutDataModule) -> Iterator[Finding]:
 
 def _loss(model: PPO, data: RolloutDataModule, segment: Segment) -> Iterator[Finding]:
     """Run every loss term and reward signal, and a subclass's own loss."""
-    warn_if_no_replay(model.sil, data)
     for own in model.policy.actor_critics.values():
         own.inputs.unchecked.clear()  # `recomputing` has reported their scale
     length = min(data.plan_minibatches(model.policy, ranks=1)[1], len(segment.reward))
@@ -117,8 +115,7 @@ def _run_check(topic: str, check: Callable[..., Iterator[Finding] | None], *argu
         with warnings.catch_warnings(), held_back() as texts:
             warnings.filterwarnings("ignore", module="gymnasium.utils.passive_env_checker")  # `checkers` reports it
             yield from check(*arguments) or ()
-        said_elsewhere = {NO_FINAL_OBSERVATION}  # under "resets"
-        yield from (Finding("warning", "env", text, UNLESS_MEANT) for text in texts if text not in said_elsewhere)
+        yield from (Finding("warning", "env", text, UNLESS_MEANT) for text in texts)
     except (BadInput, TrainingError) as error:
         advice = next(advice for phrase, advice in ADVICE.items() if phrase in str(error))
         yield Finding("problem", topic, str(error), advice)

@@ -19,6 +19,7 @@ from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.actor import Actor
 from lit_ppo.rollout.minibatches import minibatches
 from lit_ppo.rollout.roller import Roller
+from lit_ppo.runtime.first_ratio import ActingMode, check_first_ratio
 from lit_ppo.support.seeding import seed_globals
 from lit_ppo.tools.doctor import SEEDING_ADVICE, Finding
 
@@ -119,10 +120,13 @@ def recomputing(model: Any, data: RolloutDataModule) -> Iterator[Finding]:
         rollouts = model.prepare(as_trained_on(policy, segments), {})
 
     gaps: dict[str, list[Tensor]] = {"log-probs": [], "values": []}
+    ActingMode().start(model)
     for team, rollout in rollouts.items():
         gaps["log-probs"].append((rollout.extras[ACTED] - rollout.log_prob)[rollout.step.active])
         for batch in minibatches(rollout, counts[team], length, torch.Generator()):
-            with torch.no_grad():
+            if batch.action:
+                check_first_ratio(policy.actor_critics[team], batch)
+            with torch.no_grad(), evaluating(policy):  # a critic may have dropout
                 output = policy(batch.step, batch.memory)
             gaps["log-probs"].append((output.distribution.log_prob(batch.action) - batch.log_prob)[batch.step.active])
             gaps["values"].append((output.value - batch.value)[batch.step.active])
@@ -131,7 +135,7 @@ def recomputing(model: Any, data: RolloutDataModule) -> Iterator[Finding]:
     if all(gap <= TOLERANCE for gap in largest.values()):
         yield Finding("ok", "recomputing", "Minibatches give the log-probs and values that were stored.")
     else:
-        advice = "The first ratio will not be 1. Take dropout, BatchNorm and noise out of model.network.encoder."
+        advice = "The first ratio will not be 1. Make the network's outputs depend only on the step and the memory."
         yield Finding("problem", "recomputing", f"Minibatches differ from what was stored, by up to {sizes}.", advice)
 
 

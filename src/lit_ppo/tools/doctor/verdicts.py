@@ -7,11 +7,12 @@ from statistics import fmean
 import torch
 
 from lit_ppo.core.rules import DEFAULT_HORIZON
-from lit_ppo.networks.scales import describe_reward_scale
+from lit_ppo.envs.infos import keys_in
+from lit_ppo.runtime.idle_features import misspelling_of, needs_endings
 from lit_ppo.tools.doctor import SEE_AN_ENDING, Finding
 from lit_ppo.tools.doctor.survey import Survey
 
-LARGE_RETURN, SMALL_RETURN = 100, 0.01  # discounted returns. A large one matters only without normalised values
+LARGE_RETURN = 100  # discounted. It matters only without normalised values
 LONG_EPISODE = 1000
 SLOW_STEP = 1e-3  # seconds, above which worker processes are faster
 TIME_LIMIT = (
@@ -31,6 +32,7 @@ def findings(survey: Survey) -> Iterator[Finding]:
         yield Finding("ok", "observations", f"All {survey.roller.env_steps:,} were finite and within their space.")
     legal = f"{fmean(survey.legal):.0%} of the choices are legal on average." if survey.legal else "The env gives none."
     yield from (Finding("ok", "masks", legal), _costs(survey), _rewards(survey), _episodes(survey), _speed(survey))
+    yield from _info_keys(survey)
 
 
 def _costs(survey: Survey) -> Finding:
@@ -38,13 +40,28 @@ def _costs(survey: Survey) -> Finding:
     if not survey.saw_cost:
         if limit is None:
             return Finding("ok", "costs", "The env gave none.")
-        advice = 'Give it in info["cost"], or as the third of six values from step, unless costs are just rare.'
+        advice = (
+            'Give it in info["cost"], or as the third of six values from step. Costs may be rare, but a run in which '
+            "the env never gives one, even of 0, fails."
+        )
         return Finding("warning", "costs", "model.lagrangian is set, but no cost was seen.", advice)
     text = f"An episode costs {fmean(e.cost for e in episodes):.3g} on average." if episodes else "Steps have costs."
     if limit is None:
         advice = "They are only logged. To limit them, set --model.lagrangian.cost_limit."
         return Finding("note", "costs", text, advice)
     return Finding("ok", "costs", f"{text} The limit is {limit:g}.")
+
+
+def _info_keys(survey: Survey) -> Iterator[Finding]:
+    asked, episodes = survey.data.env_maker.info_keys, survey.roller.episodes
+    given = set(episodes.infos).union(*(keys_in(episode.info) for episode in episodes.kept))
+    for key in (key for key in asked if key not in given):
+        if near := misspelling_of(key, given - asked.keys()):
+            yield Finding(
+                "problem", "info", f"The run needs info[{key!r}], but the env gives {near!r}.", "Use one name."
+            )
+        elif key != "cost":
+            yield Finding("warning", "info", f"No env gave info[{key!r}].", "Check its name, unless it is rare.")
 
 
 def _rewards(survey: Survey) -> Finding:
@@ -58,16 +75,9 @@ def _rewards(survey: Survey) -> Finding:
     text += f", and {fmean(e.reward for e in episodes):.4g} an episode on average." if has_mean else "."
     horizon = min(1 / max(1 - data.gamma, 1e-9), max((e.length for e in episodes), default=survey.roller.vector_steps))
     scale = max(rewards.abs().mean().item() * horizon, rewards.abs().max().item())
-    flags = (data.normalize_rewards, survey.model.normalize_values)
-    if not data.sign_rewards and (problem := describe_reward_scale(low, high, *flags)):
-        return Finding("warning", "reward scale", text, problem)
-    if not (data.normalize_rewards or data.sign_rewards):
-        if scale > LARGE_RETURN and not survey.model.normalize_values:
-            advice = "The critic's loss would swamp the policy's. Set model.normalize_values to true."
-            return Finding("warning", "reward scale", text, advice)
-        if scale < SMALL_RETURN:
-            advice = "The critic's own noise would hide returns this small. Set data.normalize_rewards to true."
-            return Finding("warning", "reward scale", text, advice)
+    if scale > LARGE_RETURN and not (data.normalize_rewards or data.sign_rewards or survey.model.normalize_values):
+        advice = "The critic's loss would swamp the policy's. Set model.normalize_values to true."
+        return Finding("warning", "reward scale", text, advice)
     return Finding("ok", "reward scale", text)
 
 
@@ -79,8 +89,8 @@ def _episodes(survey: Survey) -> Finding:
         if limit:
             return Finding("note", "episodes", f"{text}. They are cut at {limit:,}.", SEE_AN_ENDING)
         text, advice = f"{text}, and no time limit was found.", "If its limit is longer, raise --steps or --seconds."
-        if survey.data.whole_episodes:
-            advice = f"data.whole_episodes trains only on episodes that end. {advice} Otherwise: {TIME_LIMIT}"
+        if feature := "data.whole_episodes" if survey.data.whole_episodes else needs_endings(survey.model, survey.data):
+            advice = f"{feature} works only on episodes that end. {advice} Otherwise: {TIME_LIMIT}"
             return Finding("problem" if longest >= LONG_EPISODE else "warning", "episodes", text, advice)
         advice = (
             "A continuing task trains as it is: episode/return stays empty, and evaluation cuts its "

@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 from pathlib import Path
@@ -15,14 +15,17 @@ from types import FrameType
 from typing import Any, NamedTuple, Self
 
 import torch
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.vector.utils import CloudpickleWrapper
 
+from lit_ppo.envs.ids import registration_of, restore_registration
 from lit_ppo.envs.workers import STOP_SIGNALS
 from lit_ppo.runtime.callbacks.shutdown import Stopped
 from lit_ppo.support.errors import MAX_LINES, shorten
-from lit_ppo.support.signals import blocked, exit_with_parent, install
+from lit_ppo.support.signals import blocked, exit_with_parent, has_posix_signals, install
 
 # A forked process has no imports to wait for, which saves seconds a run. Only Linux forks safely.
-CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" and hasattr(os, "fork") else "spawn")
 LOG = "output.log"
 POLL_SECONDS = 1.0
 MACHINE_FAULT = 75  # the exit code of a job that a fault of the machine has stopped, as in sysexits.h
@@ -34,6 +37,7 @@ class Job:
     arguments: list[str]
     folder: Path  # where its output is kept
     devices: int | None = 1  # how many GPUs to show it, or None for all
+    envs: Sequence[str] = ()  # the names of the envs that it makes
 
 
 class Outcome(NamedTuple):
@@ -95,7 +99,9 @@ class Pool:
         job.folder.mkdir(parents=True, exist_ok=True)
         with (job.folder / LOG).open("ab") as log:
             log_start = log.tell()
-        process = CONTEXT.Process(target=_run, args=(self.function, job, gpus, self.size))
+        specs = [spec for name in job.envs if (spec := registration_of(name))]
+        registrations = CloudpickleWrapper(specs.copy)  # type: ignore[type-var]
+        process = CONTEXT.Process(target=_run, args=(self.function, job, gpus, self.size, registrations))
         with blocked(STOP_SIGNALS):  # until `fit` has its own handlers
             process.start()
             self.running[job] = _Started(process, gpus, log_start)
@@ -119,6 +125,8 @@ class Pool:
 
     def _pass_on(self, number: int, frame: FrameType | None = None) -> None:
         self._signal = self._signal or number
+        if number == signal.SIGINT and not has_posix_signals():
+            return  # the console has sent Ctrl-C to the jobs too, and `os.kill` would end them before they save
         for started in list(self.running.values()):
             if started.process.exitcode is None:
                 os.kill(started.process.pid, number)
@@ -137,7 +145,13 @@ def visible_gpus() -> list[str]:
     return [str(index) for index in range(torch.cuda.device_count())]
 
 
-def _run(function: Callable[[list[str]], int], job: Job, gpus: list[str], pool_size: int) -> None:
+def _run(
+    function: Callable[[list[str]], int],
+    job: Job,
+    gpus: list[str],
+    pool_size: int,
+    registrations: Callable[[], list[EnvSpec]],
+) -> None:
     """Make this process like one that a shell has started, with its share of the machine, and run the job."""
     install(dict.fromkeys(STOP_SIGNALS, signal.SIG_DFL))
     threading.Thread(target=exit_with_parent, daemon=True).start()  # or it would keep its folder locked
@@ -152,4 +166,6 @@ def _run(function: Callable[[list[str]], int], job: Job, gpus: list[str], pool_s
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(torch.get_num_threads() // pool_size, 1))
+    for spec in registrations():  # a spawned process lacks the ids that the script registered
+        restore_registration(spec, spec.id)
     sys.exit(function(job.arguments))
