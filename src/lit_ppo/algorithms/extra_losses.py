@@ -55,7 +55,11 @@ class ExtraLosses(nn.Module):
             name: term(batch, output, term.policy if isinstance(term, LossTerm) else policy)
             for name, term in self.of[batch.step.team].items()
         }
-        return reduce_terms("model.extra_losses", terms, batch)
+        reduced = reduce_terms("model.extra_losses", terms, batch)
+        # Of several teams, a term may be meant for only some. A compiled loss cannot branch on a value.
+        if len(self.of) == 1 and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            _check_gradients(terms)
+        return reduced
 
 
 def reduce_terms(key: str, terms: Mapping[str, Any], batch: Batch) -> Tensors:
@@ -69,6 +73,16 @@ def reduce_terms(key: str, terms: Mapping[str, Any], batch: Batch) -> Tensors:
 
 def describe_shape(value: Any) -> str:
     return str(list(value.shape)) if isinstance(value, Tensor) else type(value).__name__
+
+
+def _check_gradients(terms: Tensors) -> None:
+    """Refuse a term that would be logged as if it were trained on. A plain 0 may be a term that waits for its time."""
+    for name, loss in terms.items():
+        if not loss.requires_grad and loss.any():
+            raise BadInput(
+                f"model.extra_losses.{name} has no gradient, so it would change no weight. Compute it from output or "
+                "policy, without detach or no_grad. To only log a number, use a plug-in's metrics."
+            )
 
 
 def _build(name: str, choice: Choice) -> Callable[..., Any]:

@@ -25,14 +25,12 @@ from lit_ppo.envs.shares import Share
 from lit_ppo.envs.sync import make_each
 from lit_ppo.support.errors import BadInput, TrainingError, one_line
 from lit_ppo.support.imports import describe_exit
-from lit_ppo.support.notices import held_back, warn_once
 from lit_ppo.support.seeding import seed_globals
 from lit_ppo.support.signals import exit_with_parent
 
 StartMethod = Literal["fork", "forkserver", "spawn"]
 
 MAX_WORKERS = 1024
-NOTICES = "lit_ppo/notices"  # where a worker puts its warnings, so that the run shows each once
 # These ask a run to finish its epoch and save. They reach every process of a job, and the workers must survive them.
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
@@ -60,11 +58,11 @@ class Workers(AsyncVectorEnv):
 
     def reset(self, **kwargs: Any) -> Any:
         with self._exchange():
-            return _show_notices(super().reset(**kwargs))
+            return super().reset(**kwargs)
 
     def step(self, actions: Any) -> Any:
         with self._exchange():
-            return _show_notices(super().step(actions))
+            return super().step(actions)
 
     def set_attr(self, name: str, values: Any) -> None:
         with self._exchange():
@@ -114,23 +112,6 @@ class Workers(AsyncVectorEnv):
         return None
 
 
-class _Noting(gym.Wrapper):
-    """Passes a share's warnings on, in its info."""
-
-    def reset(self, **kwargs: Any) -> Any:
-        return self._run(self.env.reset, **kwargs)
-
-    def step(self, action: Any) -> Any:
-        return self._run(self.env.step, action)
-
-    def _run(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with held_back() as texts:
-            result = method(*args, **kwargs)
-        if texts:
-            result[-1][NOTICES] = tuple(texts)
-        return result
-
-
 class _WorkerEnv(gym.Wrapper):
     """Sends errors back as text: an env's own may not pickle, and Gymnasium would then wait for it for ever."""
 
@@ -163,13 +144,6 @@ class _WorkerEnv(gym.Wrapper):
             raise TrainingError(f"{summary}\n{traceback.format_exc().rstrip()}") from None
 
 
-def _show_notices(result: tuple) -> tuple:
-    for texts in result[-1].pop(NOTICES, ()):
-        for text in texts or ():
-            warn_once(text)
-    return result
-
-
 def _check_pickles(make: Callable) -> None:
     try:
         pickle.dumps(CloudpickleWrapper(make))
@@ -196,6 +170,6 @@ def _start(make: Callable[[int], gym.Env], share: list[int], width: int, parent:
     threading.Thread(target=exit_with_parent, daemon=True).start()
     torch.set_num_threads(1)  # a forked thread pool would hang
     try:
-        return _Noting(Share(make_each(make_one, share), share[0], width))
+        return Share(make_each(make_one, share), share[0], width)
     except BadInput as error:  # Gymnasium cannot send back an error from start-up
         sys.exit(f"{_name(share).capitalize()}: {error}")

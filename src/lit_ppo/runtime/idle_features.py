@@ -42,7 +42,7 @@ def check_settings(model: "PPO", data: "RolloutDataModule", changed: Collection[
         raise BadInput("\n".join(lines))
 
 
-def check_info_keys(model: "PPO", data: "RolloutDataModule") -> None:
+def check_info_keys(model: "PPO", data: "RolloutDataModule", is_last_epoch: bool) -> None:
     """Stop at a key that the envs spell otherwise. One that they have not given may be rare, until the run's end."""
     asked, given = data.env_maker.info_keys, data.history.info_keys
     needed = plugin_requests(model, data.collector)[1] if asked.keys() - given else {}
@@ -53,7 +53,7 @@ def check_info_keys(model: "PPO", data: "RolloutDataModule") -> None:
                 f"{asker} needs info[{key!r}], but data.env gives info[{near!r}]. Use one name for both. If they are "
                 f"two things, have the env give info[{key!r}] from the start, even as 0."
             )
-        if key in needed and data.progress >= 1:
+        if key in needed and is_last_epoch:
             raise BadInput(
                 f"{asker} never acted, since data.env gave no info[{key!r}] in the whole run. Check the name. If the "
                 "event is only rare, have the env give 0 at the other steps."
@@ -63,9 +63,9 @@ def check_info_keys(model: "PPO", data: "RolloutDataModule") -> None:
             warn_once(f"No env has given info[{key!r}] so far. {outcome}")
 
 
-def check_episodes_end(model: "PPO", data: "RolloutDataModule") -> None:
+def check_episodes_end(model: "PPO", data: "RolloutDataModule", is_last_epoch: bool) -> None:
     """Stop a feature that works on whole episodes, if the task seems to have none."""
-    patience = ENDLESS_STEPS if data.progress >= 1 else DEFAULT_HORIZON
+    patience = ENDLESS_STEPS if is_last_epoch else DEFAULT_HORIZON
     if data.history.episodes or data.collector.roller.vector_steps < patience:
         return
     if (feature := needs_endings(model, data)) and not time_limit(data.open_envs()):

@@ -148,12 +148,6 @@ class Lifecycle(Callback):
             row |= self._evaluate(trainer, model, self._steps_before)
         for callback, flag in self._waiting:
             setattr(callback, flag, row["eval/return"] is not None)
-        try:
-            checks.check_settings_unchanged(data, self._data_settings)
-            idle_features.check_info_keys(model, data)
-            idle_features.check_episodes_end(model, data)
-        except BadInput as error:
-            self._stop_after_saving(trainer, error)
         seconds, self._clock = (now := time.perf_counter()) - self._clock, now
         data.history.seconds += seconds
         speed = (data.history.env_steps - self._steps_before) / seconds
@@ -167,11 +161,21 @@ class Lifecycle(Callback):
         """Log the epoch's row, after all callbacks have seen it. If one has ended the run, evaluate first."""
         if self._has_unsent_row:
             self._has_unsent_row = False
-            model.is_finished = self._error is None and _is_finished(trainer)
+            is_last = self._error is None and _is_finished(trainer)
+            self._check_features(trainer, model, is_last)
+            model.is_finished = is_last and self._error is None
             if model.is_finished and self._evaluation is not None and model.epoch_log.row["eval/return"] is None:
                 model.epoch_log.row |= self._evaluate(trainer, model, steps_before=None)
                 show_to_callbacks(trainer, model.epoch_log)
             send_row(trainer, model.epoch_log)
+
+    def _check_features(self, trainer: Any, model: "PPO", is_last: bool) -> None:
+        try:
+            checks.check_settings_unchanged(trainer.datamodule, self._data_settings)
+            idle_features.check_info_keys(model, trainer.datamodule, is_last)
+            idle_features.check_episodes_end(model, trainer.datamodule, is_last)
+        except BadInput as error:
+            self._stop_after_saving(trainer, error)
 
     def _close_and_raise(self, trainer: Any, model: Any) -> None:
         self.close_epoch(trainer, model)
@@ -191,7 +195,7 @@ class Lifecycle(Callback):
             self._stop_after_saving(trainer, error)
 
     def _stop_after_saving(self, trainer: Trainer, error: Exception) -> None:
-        self._error = error
+        self._error = self._error or error
         trainer.should_stop = True
 
     def teardown(self, *_: Any, **__: Any) -> None:

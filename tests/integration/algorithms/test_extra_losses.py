@@ -13,7 +13,7 @@ PULL = "--model.extra_losses.pull.class_path tests.ranks.Pull"
 
 
 def observed(batch, output, policy, scale=1.0):
-    return scale * batch.step.obs["obs"][..., 0]
+    return scale * batch.step.obs["obs"][..., 0] + 0 * output.value
 
 
 def test_terms_are_averaged_over_the_real_steps_added_logged_and_trained():

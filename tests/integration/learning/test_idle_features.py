@@ -101,6 +101,18 @@ def test_a_run_whose_env_never_gave_a_cost_fails_at_its_end_and_keeps_its_traini
     assert checkpoint("run")["data"]["history"]["env_steps"] == 96
 
 
+def test_so_does_one_that_a_callback_ends():
+    stop = LambdaCallback(on_train_epoch_end=lambda trainer, _: setattr(trainer, "should_stop", True))
+    with pytest.raises(BadInput, match=r"model\.lagrangian never acted"):
+        train(PPO(**LIMIT), stop, **SMALL)
+
+
+def test_a_loss_term_with_no_gradient_is_refused_unless_it_is_0():
+    with pytest.raises(BadInput, match=r"model\.extra_losses\.mine has no gradient"):
+        train(PPO(extra_losses={"mine": lambda batch, output, policy: batch.log_prob.square()}), **SMALL)
+    assert train(PPO(extra_losses={"mine": lambda batch, output, policy: 0 * batch.log_prob}), **SMALL).global_step
+
+
 class Once(Counter):
     """Gives a cost at one step of its life, in mid-episode, and other entries at all of them."""
 

@@ -116,8 +116,7 @@ KEYS = {
 PATHS = {key: f"{__name__}.{plugin.__name__}" for key, plugin in KEYS.items()}
 WITH_ARGUMENTS = {key: {"class_path": path, "init_args": {"scale": 0.5}} for key, path in PATHS.items()}
 FORMS = {"class path": (PATHS, 1.0), "init_args": (WITH_ARGUMENTS, 0.5)}
-SMALL = f"{TINY} --data.env tests.toy_envs.Counter --data.total_steps 96 --model.network.memory_size 4"
-SMALL += " --evaluation.every_steps 1000"
+SMALL = f"{TINY} --data.env tests.toy_envs.Counter --data.total_steps 96 --evaluation.every_steps 1000"
 
 
 def as_options(values):
