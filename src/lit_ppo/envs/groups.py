@@ -20,7 +20,7 @@ def actor_groups(env: gym.Env | VectorEnv) -> list[str]:
     """Return the groups that the actor sees. An empty list means the whole observation."""
     space = spec_of(env).observation
     groups = list(space) if isinstance(space, Dict) else []
-    if registered := [name for name in groups if name in env.metadata.get(ACTOR_KEYS, ())]:
+    if registered := [name for name in groups if name in (env.metadata or {}).get(ACTOR_KEYS, ())]:
         return registered
     for_critic = [name for name in groups if name in CRITIC_GROUPS]
     if not (for_critic or isinstance(env, VectorEnv)):  # in a single env, `actor` may be a thing in its world

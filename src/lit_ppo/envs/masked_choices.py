@@ -18,6 +18,7 @@ from torch import Tensor
 
 from lit_ppo.core.masks import KEY
 from lit_ppo.envs.arrays import Array, arrays_of
+from lit_ppo.envs.layers import layers_of
 from lit_ppo.support.errors import BadInput
 
 
@@ -58,17 +59,25 @@ class VectorMaskedChoices(VectorActionWrapper):
 
 def with_masked_choices(env: Any) -> Any:
     """Give the env the discrete action space that its mask is for, if its own is not that."""
-    if isinstance(env, VectorEnv):
-        choices = _choices(getattr(env, "single_observation_space", None), getattr(env, "single_action_space", None))
-        return env if choices is None else VectorMaskedChoices(env, choices)
-    choices = _choices(getattr(env, "observation_space", None), getattr(env, "action_space", None))
-    return env if choices is None else MaskedChoices(env, choices)
+    is_vector, shape = isinstance(env, VectorEnv), _mask_shape(env)
+    action = getattr(env, "single_action_space" if is_vector else "action_space", None)
+    if shape is None or (choices := _choices(action, shape)) is None:
+        return env
+    return VectorMaskedChoices(env, choices) if is_vector else MaskedChoices(env, choices)
 
 
-def _choices(observation: Space | None, action: Space | None) -> Choices | None:
-    shape = observation[KEY].shape if isinstance(observation, Dict) and KEY in observation.spaces else None
-    if shape is None:
-        return None
+def _mask_shape(env: Any) -> tuple[int, ...] | None:
+    """Look inside the wrappers too, since one that flattens the observation passes its mask on."""
+    for layer in layers_of(env):
+        space = getattr(
+            layer, "single_observation_space" if isinstance(layer, VectorEnv) else "observation_space", None
+        )
+        if isinstance(space, Dict) and KEY in space.spaces:
+            return space[KEY].shape
+    return None
+
+
+def _choices(action: Space | None, shape: tuple[int, ...]) -> Choices | None:
     if isinstance(action, Box) and action.low.dtype.kind in "iu":
         lowest = action.low.astype(int)
         counts = action.high.astype(int) - lowest + 1
