@@ -7,6 +7,7 @@ more noise than actions counts one env's in `noise_size`.
 import math
 from collections.abc import Mapping
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -81,8 +82,8 @@ def _encoder_bytes(policy: ActorCritic) -> int:
 
     obs = {}
     for name, leaf in policy.spec.leaves.items():
-        example = torch.tensor(getattr(leaf, "start", 0)).expand(EXAMPLES, *shape_of(leaf))
-        obs[name] = torch.from_numpy(example.numpy().astype(Layout(leaf, "obs").dtypes["obs"])).to(policy.device)
+        example = np.full((EXAMPLES, *shape_of(leaf)), getattr(leaf, "start", 0), Layout(leaf, "obs").dtypes["obs"])
+        obs[name] = torch.as_tensor(example, device=policy.device)
     encoders = [
         encoder for tower in policy.towers for encoder in (tower.encoder, tower.extra_encoder) if encoder is not None
     ]

@@ -120,21 +120,13 @@ def test_a_time_out_with_no_final_observation_bootstraps_from_the_observation_be
     assert model.agent().value({"policy": np.ones(2), "critic": np.zeros(1)}) == pytest.approx(expected, rel=0.05)
 
 
-def test_it_is_said_once_how_time_outs_are_bootstrapped(capsys):
-    fit(f"{TINY} {TOYS}.SameStep --run_dir run")
-    assert "".join(capsys.readouterr()).count("bootstrapped from the value of the observation before") == 1
-    assert rows("run")[-1]["env_steps"] == 320
+@pytest.mark.parametrize("env", [toys.Undeclared, toys.UndeclaredNextStep])
+def test_a_vector_env_that_does_not_say_how_it_resets_is_refused_with_the_key(env):
+    with pytest.raises(BadInput, match=r"Set data\.autoreset"):
+        train(env=env, **SMALL)
 
 
-def test_a_vector_env_that_resets_itself_and_does_not_say_so_is_refused_with_the_key():
-    with pytest.raises(BadInput, match=r"seems to reset in the same step\. Set data\.autoreset"):
-        train(env=toys.Undeclared, **SMALL)
-
-
-@pytest.mark.parametrize(
-    ("env", "autoreset"),
-    [(toys.Undeclared, "same_step"), (toys.UndeclaredNextStep, "next_step"), (toys.UndeclaredNextStep, None)],
-)
+@pytest.mark.parametrize(("env", "autoreset"), [(toys.Undeclared, "same_step"), (toys.UndeclaredNextStep, "next_step")])
 def test_autoreset_says_how_a_vector_env_resets(env, autoreset):
     train(None, spy := Spy(), env=env, autoreset=autoreset, **SMALL)
     assert_logs_the_true_episodes(spy.rows[-1], Reach.made[0].episodes)

@@ -6,7 +6,6 @@ import torch
 from gymnasium.vector import AutoresetMode
 
 from lit_ppo.envs.tensor_envs import TensorEnvs
-from lit_ppo.envs.vector import NO_FINAL_OBSERVATION
 from lit_ppo.tools.doctor import SEE_AN_ENDING, Finding
 from lit_ppo.tools.doctor.survey import Survey
 
@@ -55,8 +54,9 @@ def _resets(survey: Survey) -> Finding:
                 "warning", "resets", text, "If the env resets in that step, set data.autoreset to next_step."
             )
     if mode is AutoresetMode.SAME_STEP and endings["before"] == endings["all"]:
-        advice = 'For an exact bootstrap, give all envs\' observations from before any reset as info["final_obs"].'
-        return Finding("note", "resets", NO_FINAL_OBSERVATION, advice)
+        text = 'It gives no info["final_obs"], so the last step before a time-out is not trained on.'
+        advice = 'To train on it, give all envs\' observations from before any reset as info["final_obs"].'
+        return Finding("note", "resets", text, advice)
     if mode is AutoresetMode.SAME_STEP and endings["after"] == endings["all"] >= ENOUGH:
         text = "Each final observation equals the next episode's first, so time-outs get the wrong value."
         return Finding("problem", "resets", text, "Copy the final observations before the reset overwrites them.")
