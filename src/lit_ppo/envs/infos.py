@@ -120,7 +120,7 @@ def keys_in(last_info: Mapping[str, Any]) -> set[str]:
 
 
 def keys_of_agents(infos: Mapping[str, Mapping[str, Any]]) -> list[str]:
-    return sorted({key for info in infos.values() for key in keys_in(info)})
+    return [str(key) for info in infos.values() for key, value in info.items() if value is not None]
 
 
 def success_of(info: Mapping[str, Any]) -> float | None:

@@ -10,6 +10,7 @@ from lit_ppo.envs.layers import layers_of
 from lit_ppo.support.errors import BadInput
 
 TOLERANCE = 1e-4  # of the rewards' size, since a game may add them up in float32
+FIRST_GAMES, THEN_EVERY = 16, 16  # which games are compared once `rewards` has paid, since that slows a short game
 
 
 class Pay:
@@ -23,31 +24,41 @@ class Pay:
 
     def __init__(self, game: Any, is_strict: bool) -> None:
         self._game, self._is_strict = game, is_strict
+        # The game inside any wrappers, which only pass `agent_selection` on.
+        self._selector = next((layer for layer in layers_of(game) if "agent_selection" in vars(layer)), game)
         self._largest_reward = 0.0
         self._has_last_paid = False
+        self._paying_games = 0
+        self._is_compared = True
         self._difference = ""  # the first one
         self._since_move: dict[str, float] = {}  # the sum of each player's `rewards` since it moved
         self._only_in_last: dict[str, float] = {}
 
     def start_game(self) -> None:
         """Note what the reset has paid, such as a blind. No move earned that, so it is not trained on."""
-        paid = {str(player): self._ask_last(player) or 0.0 for player in self._game.agents}
-        self._since_move = defaultdict(float, {name: one_number(own, "reward", name) for name, own in paid.items()})
+        self._paying_games += self._largest_reward > 0
+        self._is_compared = self._paying_games < FIRST_GAMES or self._paying_games % THEN_EVERY == 0
+        self._since_move = defaultdict(float)
+        for player in self._game.agents if any(self._game.rewards.values()) else ():
+            self._since_move[str(player)] = one_number(self._ask_last(player) or 0.0, "reward", str(player))
 
     def add_move(self, mover: str, rewards: Mapping[str, float]) -> None:
+        if not self._is_compared:
+            return
         self._since_move[mover] = 0.0
         for name, reward in rewards.items():
-            self._since_move[name] += reward
-            self._largest_reward = max(self._largest_reward, abs(reward))
+            if reward:
+                self._since_move[name] += reward
+                self._largest_reward = max(self._largest_reward, abs(reward))
 
     def settle(self, player: Any) -> None:
         """Compare the two at this player's turn, or when it leaves the game."""
-        if (given := self._ask_last(player)) is None:
+        if not self._is_compared or (given := self._ask_last(player)) is None:
             return
         name = str(player)
         paid, expected = one_number(given, "reward", name), self._since_move[name]
         self._has_last_paid |= paid != 0
-        if not math.isclose(paid, expected, abs_tol=TOLERANCE * self._largest_reward):
+        if paid != expected and not math.isclose(paid, expected, abs_tol=TOLERANCE * self._largest_reward):
             self._difference = self._difference or (
                 f"last() paid the player {name!r} {paid:g}, but its rewards since its last move add up to {expected:g}"
             )
@@ -71,11 +82,10 @@ class Pay:
             if player == (selected := game.agent_selection):
                 return game.last(observe=False)[1]
             # PettingZoo's own loop would select the player first.
-            holder = next(layer for layer in layers_of(game) if "agent_selection" in vars(layer))
-            holder.agent_selection = player
+            self._selector.agent_selection = player
             try:
                 return game.last(observe=False)[1]
             finally:
-                holder.agent_selection = selected
-        except (AttributeError, KeyError, TypeError, StopIteration):
+                self._selector.agent_selection = selected
+        except (AttributeError, KeyError, TypeError):
             return None
