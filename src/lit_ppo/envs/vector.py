@@ -24,11 +24,6 @@ from lit_ppo.support.copies import own_copy
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.serialization import to_serializable
 
-NO_FINAL_OBSERVATION = (
-    'data.env resets in the same step and gives no info["final_obs"], so a time-out is bootstrapped from the value of '
-    "the observation before its last step."
-)
-
 
 class Ending(NamedTuple):
     """The K episodes that ended at one step."""
