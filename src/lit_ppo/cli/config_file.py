@@ -23,3 +23,9 @@ def find_config(name: str) -> Path:
     nearby = [*shipped, *map(str, path.parent.glob("*.y*ml"))]
     hint = suggestion(name, nearby) or f" The presets are {', '.join(sorted(shipped))}."
     raise BadInput(f"There is no config file or preset {name!r}.{hint}")
+
+
+def is_preset(path: Path) -> bool:
+    """Go by the content, since a sweep's runs read a copy."""
+    content = path.read_bytes() if path.is_file() else None
+    return any(content == preset.read_bytes() for preset in presets().rglob("*.yaml"))

@@ -13,6 +13,7 @@ from pytorch_lightning.callbacks import Timer
 from pytorch_lightning.utilities.exceptions import MisconfigurationException, SIGTERMException
 
 from lit_ppo.cli import devices, launchers, messages
+from lit_ppo.cli.config_file import is_preset
 from lit_ppo.cli.parser import ConfiguredCLI, key_types, stack_settings
 from lit_ppo.cli.ranks import Ranks
 from lit_ppo.cli.resume import Changes, Plan, Saved, check_classes
@@ -178,7 +179,8 @@ class Fit(ConfiguredCLI):
         with ExitStack() as on_failure:
             on_failure.callback(self.datamodule.close_envs)
             devices.build_and_choose_threads(self.model, self.datamodule.spec)
-            check_settings(self.model, self.datamodule, self.changes if self.plan.start else None)
+            check_settings(self.model, self.datamodule, self._chosen_keys())
+            self.model.has_checked_settings = True
             self.datamodule.connect(self.model, self.trainer)
             self.model.configure_optimizers()  # only to refuse a bad one early
             if self.plan.start:
@@ -259,6 +261,14 @@ class Fit(ConfiguredCLI):
             self.note_imports()
             self.plan.write_identity(is_sampled=not rules.deterministic, needs_a_team=advice, **outcome)
 
+    def _chosen_keys(self) -> list[str]:
+        """Leave out the keys of a preset or an earlier run, which may tune a feature that this run has off."""
+        if self.plan.start:
+            return list(self.changes)
+        files = {source for source in self.settings.sources.values() if source != COMMAND_LINE}
+        inherited = {source for source in files if _is_inherited(Path(source))}
+        return [key for key, source in self.settings.sources.items() if source not in inherited]
+
     def _changes(self) -> Changes:
         if self.plan.earlier_config is None:
             return {}
@@ -267,6 +277,11 @@ class Fit(ConfiguredCLI):
         new = {key: value for key, value in flatten(self.run_config) if key != "run_dir"}
         # A section that is turned on is one change: its keys had no value before.
         return {key: (old[key], value) for key, value in new.items() if key in old and _differs(key, old[key], value)}
+
+
+def _is_inherited(config: Path) -> bool:
+    is_of_a_run = config.name == "config.yaml" and bool(RunFolder(config.parent).metadata())
+    return is_of_a_run or is_preset(config)
 
 
 def _differs(key: str, old: Any, new: Any) -> bool:

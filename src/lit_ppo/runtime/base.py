@@ -39,6 +39,7 @@ class BaseModule(LightningModule):
     build: Callable[[Any], None]
     is_finished = False  # whether the last fit reached its end, rather than pausing
     has_stored_settings = False  # whether it was built from the config in the checkpoint that it resumes
+    has_checked_settings = False  # whether the command has looked for keys that do nothing, knowing who set each
     _old_defaults: dict[str, Any] = {}  # noqa: RUF012 (replaced, never changed) of the release that began its run
     _changed_for_training: Sequence[str] = ()  # the parts that the loaded weights' training code had changed
 

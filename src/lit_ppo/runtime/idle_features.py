@@ -29,14 +29,15 @@ NEAR = 0.8  # how alike two info keys are, from 0 to 1, if one is a misspelling 
 Idle = tuple[str, object, str]  # a key, its default, and what it lacks
 
 
-def check_settings(model: "PPO", data: "RolloutDataModule", changed: Collection[str] | None = None) -> None:
+def check_settings(model: "PPO", data: "RolloutDataModule", chosen: Collection[str] | None = None) -> None:
     """Refuse the keys that are set but would do nothing. `model` must be built.
 
-    A resumed run goes on as it began, so there only the `changed` keys are checked.
+    Args:
+        chosen: The keys that the user set for this run, if not all count.
     """
     idle = [*_idle_updates(model, data), *_idle_replay(model, data), *_idle_network(model), *_idle_data(data)]
-    if changed is not None:
-        idle = [own for own in idle if own[0].startswith(tuple(changed))]
+    if chosen is not None:  # either of the two may be a section
+        idle = [own for own in idle if any(own[0].startswith(key) or key.startswith(own[0]) for key in chosen)]
     lines = [f"{key} does nothing {lack}. Change that, or set it to {_as_option(value)}." for key, value, lack in idle]
     if lines:
         raise BadInput("\n".join(lines))

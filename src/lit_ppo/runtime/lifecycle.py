@@ -74,7 +74,8 @@ class Lifecycle(Callback):
             self._change(trainer, "check_val_every_n_epoch", 1)
 
     def on_fit_start(self, trainer: Any, model: Any) -> None:
-        if not trainer.datamodule.history.epochs:  # only now is it known whether this fit resumes a run
+        # Only now is it known whether this fit resumes a run, which goes on as it began.
+        if not (trainer.datamodule.history.epochs or model.has_checked_settings):
             idle_features.check_settings(model, trainer.datamodule)
         trainer.should_stop |= trainer.datamodule.progress >= 1  # Lightning would give a finished run one more epoch
         model.optimization.start()

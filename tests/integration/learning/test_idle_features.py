@@ -43,6 +43,12 @@ def test_a_key_that_would_do_nothing_is_refused_before_the_run(options, key, cap
     assert f"{key} does nothing" in refusal(capsys, f"{TINY} {options}")
 
 
+def test_a_preset_or_an_earlier_run_may_tune_a_feature_that_is_off():
+    fit(f"--config doorkey_8x8 {TINY} --data.env CartPole-v1 --data.total_steps 32 --run_dir run")
+    assert checkpoint("run")["run"]["config"]["model"]["sil"]["coef"] == 1
+    fit("--config run/config.yaml --run_dir again")
+
+
 def test_a_plain_trainer_refuses_it_too():
     with pytest.raises(BadInput, match=r"model\.sil\.clip does nothing without data\.replay"):
         train(PPO(sil={"clip": 2}), **SMALL)
