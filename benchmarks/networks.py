@@ -26,12 +26,12 @@ TASKS = {
     "repeat_previous": ("--config=repeat_previous", lambda: gym.make("popgym-RepeatPreviousMedium-v0"), 50),
     "cue": ("--config=overlays/attention --data.env=small_tasks.Cue", small_tasks.Cue, 200),
     "pick": (
-        "--data.env=small_tasks.Pick --data.max_items=10 --data.total_steps=30000",
+        "--data.env=small_tasks.Pick --data.max_items=10 --data.total_steps=30000 --model.network.ordered=false",
         lambda: small_tasks.Pick(fewest=10, most=10),
         1000,
     ),
     "two_hops": (
-        "--data.env=small_tasks.TwoHops --data.max_items=8 --data.total_steps=20000",
+        "--data.env=small_tasks.TwoHops --data.max_items=8 --data.total_steps=20000 --model.network.ordered=false",
         small_tasks.TwoHops,
         1000,
     ),

@@ -1,7 +1,7 @@
 """Envs whose observations are Sequences, Graphs and OneOfs."""
 
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, Graph, GraphInstance, MultiBinary, OneOf, Sequence, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, Graph, GraphInstance, MultiBinary, OneOf, Sequence, Text, Tuple
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from tests import toy_envs, toy_teams
@@ -68,6 +68,21 @@ class Scenes(toy_envs.Picky):
 
     def observe(self, space=None):
         return draw(self.seen, self.np_random, self.count)
+
+
+class Errands(toy_envs.Drifting):
+    """Has text, a list, and a number in tiny units."""
+
+    def __init__(self):
+        seen = Dict(note=Text(5), things=Sequence(Box(0, 1, (1,))), tiny=Box(0, 1e-9, (1,), np.float64))
+        super().__init__(seen, Discrete(2), length=5)
+
+    def observe(self):
+        return errand(self.np_random.random(3))
+
+
+def errand(numbers):
+    return {"note": "go", "things": tuple(np.float32(numbers[:2, None])), "tiny": 1e-9 * numbers[2:]}
 
 
 class Watchers(toy_teams.Crew):

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from lit_ppo.rollout.roller import Roller
     from lit_ppo.runtime.callbacks.evaluation import Evaluation
     from lit_ppo.support.errors import BadInput
+    from lit_ppo.support.running_moments import RunningMoments
 
 _EXPORTS = {
     "agent": "load_agent",
@@ -43,6 +44,7 @@ _EXPORTS = {
     "rollout.roller": "Roller",
     "runtime.callbacks.evaluation": "Evaluation",
     "support.errors": "BadInput",
+    "support.running_moments": "RunningMoments",
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 __all__ = list(_MODULES)

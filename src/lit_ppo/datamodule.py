@@ -214,6 +214,12 @@ class RolloutDataModule(LightningDataModule):
             self._envs.close()
         self._envs, self._is_running = None, False
 
+    def hide_text(self) -> None:
+        """Leave text out of the observations from now on, for a policy that was trained without it."""
+        if self._envs is not None and self.spec.env_spec.has_text:
+            self.close_envs()
+        self.env_maker = replace(self.env_maker, hides_text=True)
+
     def plan_minibatches(self, policy: Policy, ranks: int) -> tuple[dict[str, int], int]:
         """Return each actor-critic's number of minibatches, and the chunk length. Refuse sizes that do not fit."""
         steps, envs = self.spec.steps_per_stream(self.rollout_steps), self.num_envs
@@ -321,11 +327,8 @@ class RolloutDataModule(LightningDataModule):
     def _take_spaces(self, env: Any, num_envs: int) -> None:
         """Take the spaces from the first env, before the others are made."""
         spec = spec_of(env)
-        observations = Layout(spec.observation, "obs")
-        if observations.left_out:
-            rank_zero_only(log.warning)(f"Text is left out of the observation: {', '.join(observations.left_out)}.")
         actor_keys = self.actor_keys or ([] if self.critic_keys else actor_groups(env))
-        spec = spec._replace(observation=observations.space)
+        spec = spec._replace(observation=Layout(spec.observation, "obs").space)
         self.spec = make_spec(spec, self.multi_agent, self.critic_keys, actor_keys)
         if self.self_play is not None:
             self.self_play.check(self.spec)

@@ -133,6 +133,9 @@ class PPO(BaseModule):
 
     def prepare(self, segments: dict[str, Segment], stats: dict[str, float]) -> dict[str, Batch]:
         """Update the running statistics, add the reward signals, and estimate the advantages."""
+        segments = {
+            name: targets.usable(segments[name], not self.current_epoch) for name, targets in self.targets.items()
+        }
         rollouts, paid = {}, self.signals.rewards(segments, stats)
         for name, targets in self.targets.items():
             segment = self.extra_losses.add_columns(name, segments[name])

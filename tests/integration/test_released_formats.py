@@ -7,12 +7,12 @@ import pytest
 import torch
 import yaml
 
-from lit_ppo import PPO, load_agent
+from lit_ppo import PPO, RolloutDataModule, load_agent
 from lit_ppo.cli.settings import read_arguments
 from lit_ppo.runtime.storage.migrations import migrate
 from lit_ppo.support.errors import BadInput
-from tests.fixtures.make import CHECKPOINTS, RUN, SEARCH, SWEEP, VERSIONS, behaviour
-from tests.helpers import ROOT, checkpoint, cli, fit, refusal, rows
+from tests.fixtures.make import CHECKPOINTS, KINDS, RUN, SEARCH, SIZES, SWEEP, VERSIONS, behaviour
+from tests.helpers import ROOT, Spy, checkpoint, cli, fit, make_trainer, refusal, rows
 
 FIXTURES = ROOT / "tests" / "fixtures"
 
@@ -33,6 +33,30 @@ def test_every_format_loads_acts_and_resumes(version, kind, capsys):
         assert {name: row[name] for name in expected} == pytest.approx(expected, rel=1e-2, abs=1e-4)
     else:
         assert row.get("sil/stored_steps") == (24 if kind == "recurrent" else None)
+
+
+@pytest.mark.parametrize("is_loaded_first", [False, True])
+def test_a_script_of_format_2_goes_on_without_text_or_positions_and_with_its_statistics(is_loaded_first):
+    settings = torch.load(path := FIXTURES / "format2_inputs.ckpt")["run"]["config"]
+    expected = json.loads(path.with_suffix(".next_row.json").read_text())
+    for epochs in (3, 4):  # the second time from a checkpoint of the present format
+        model = PPO.load_from_checkpoint(path) if is_loaded_first else PPO(**settings["model"])
+        trainer = make_trainer(spy := Spy(), max_epochs=epochs)
+        trainer.fit(model, datamodule=RolloutDataModule(**settings["data"]), ckpt_path=path)
+        trainer.save_checkpoint(path := Path("later.ckpt"))
+        assert model.policy.inputs.entries["tiny"].normalizer.std.item() == pytest.approx(1e-4)  # format 2's floor
+        assert "note/@words" not in spy.batches[0][0].step.obs
+        if epochs == 3:
+            assert spy.rows[-1]["loss/total"] == pytest.approx(expected["loss/total"], rel=1e-3)
+
+
+def test_a_policy_without_text_or_positions_is_scored_and_starts_a_new_run(capsys):
+    path = FIXTURES / "format2_inputs.ckpt"
+    cli(f"test --ckpt_path {path}")
+    again = f"{KINDS['inputs']} {SIZES} --init_from {path} --run_dir run"
+    assert "model.network.ordered False" in refusal(capsys, again)
+    fit(f"{again} --model.network.ordered false")
+    fit("--ckpt_path run/checkpoints/last.ckpt --trainer.max_epochs -1")
 
 
 def unpack(version, kind):

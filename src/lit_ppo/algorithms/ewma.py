@@ -17,6 +17,7 @@ from lit_ppo.networks.normalizers import Normalizer
 from lit_ppo.networks.policy import Policy
 from lit_ppo.support.errors import below_one
 from lit_ppo.support.moments import Moments
+from lit_ppo.support.running_moments import RunningMoments
 
 
 @dataclass
@@ -79,15 +80,17 @@ class Averages(nn.Module):
         self._sizes = [weight.numel() for weight in self.current.values()]
         self.register_buffer("total", torch.zeros(()))  # W, which corrects the average's bias. 0 until `start`
         self.register_buffer("weights", torch.zeros(sum(self._sizes)))
-        self.advantages = Normalizer()
-        for name in policy.config.value_heads:
-            self.add_module(f"{name}_advantages", Normalizer())
+        for name in ("advantages", *(f"{signal}_advantages" for signal in policy.config.value_heads)):
+            self.add_module(name, Normalizer(RunningMoments(across_ranks=True)))
 
-    def pool(self, signal: str, moments: Moments) -> Moments:
+    def pool(self, signal: str, advantages: Tensor) -> Moments:
         """Return the moving average of the advantages' moments, after adding this epoch's. "" is the env's reward."""
-        normalizer = getattr(self, f"{signal}_advantages" if signal else "advantages")
-        normalizer.moments = normalizer.moments.merge(moments, self.config.advantage_decay)
-        return normalizer.moments
+        if not self.config.advantage_decay:
+            return Moments.of(advantages)
+        statistics = getattr(self, f"{signal}_advantages" if signal else "advantages").statistics
+        statistics.decay = self.config.advantage_decay
+        statistics.observe(advantages)
+        return statistics.moments
 
     @torch.no_grad()
     def update(self) -> None:

@@ -41,6 +41,7 @@ class Signals(nn.Module):
         self.of: dict[str, dict[str, RewardSignal]] = {key: {} for key in policy.actor_critics}
         for name, instances in self.by_name.items():
             served = [policy] if instances[0].shared else list(critics.values())
+            del instances[1:]  # of an earlier policy
             instances.extend([deepcopy(instances[0]) for _ in served[1:]])
             for signal, own in zip(instances, served, strict=True):
                 attach(signal, name, own)

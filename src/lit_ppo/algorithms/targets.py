@@ -7,12 +7,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from lit_ppo.algorithms.raw_units import check_raw_observations, check_raw_rewards
 from lit_ppo.algorithms.reward_scaling import RewardScaler
 from lit_ppo.algorithms.segments import rebuild_segment
+from lit_ppo.algorithms.time_outs import LostRewards, truncated_earlier
 from lit_ppo.algorithms.values import denormalize, evaluate, is_recorded, truncation_bootstrap_value, value_of
 from lit_ppo.core.protocols import Estimator, RewardSignal
 from lit_ppo.core.types import Batch, Segment, SignalTargets, Tensors
 from lit_ppo.networks.actor_critic import ActorCritic
+from lit_ppo.networks.normalizers import ReturnNormalizer
+from lit_ppo.support.distributed import fail_together
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.moments import Moments
 
@@ -44,24 +48,40 @@ class Targets:
     estimator: Estimator
     signals: dict[str, RewardSignal]
     columns: tuple[str, ...] = ()  # what plug-ins ask for in `batch.extras`
-    # Maps a signal's name ("" for the env's reward) and this epoch's advantage moments to the moments to standardise
-    # with. PPO-EWMA replaces it with a moving average.
-    pool: Callable[[str, Moments], Moments] = lambda name, moments: moments
+    # Maps a signal's name ("" for the env's reward) and this epoch's advantages to the moments to standardise with.
+    # PPO-EWMA replaces it with a moving average.
+    pool: Callable[[str, Tensor], Moments] = lambda name, advantages: Moments.of(advantages)
     call: Callable = operator.call  # `model.compile` replaces it with a compiled call
 
     def __post_init__(self) -> None:
         is_scaled = self.config.normalize_rewards and self.policy.spec.has_critic
         self.scaler = RewardScaler(self.policy.reward_normalizer, self.config.gamma) if is_scaled else None
         self._advantage_stats: dict[str, Moments] = {}  # this epoch's, by signal
+        self._lost_rewards = LostRewards()
+        self._normalizers: dict[str, ReturnNormalizer] = dict(self.policy.signal_normalizers)
+        if self.policy.config.normalize_values:
+            self._normalizers[""] = self.policy.value_normalizer
+
+    def usable(self, segment: Segment, is_first: bool) -> Segment:
+        """Return the segment as it is trained on, or refuse one from which the task could not be learned."""
+        with fail_together():
+            self._lost_rewards.check(segment)
+            if is_first:
+                check_raw_observations(self.policy, segment)
+            if is_first and self.scaler is None and self.policy.spec.has_critic:
+                check_raw_rewards(self.policy, self.config.unscaled_reward(segment))
+        return truncated_earlier(segment)
 
     def rewards(self, segment: Segment, signal_rewards: Tensors) -> Tensor:
-        """Return the [T, B, K] rewards to train on, given the signals' own. This updates the reward scale."""
+        """Return the [T, B, K] rewards to train on, given the signals' own. This updates the rewards' scale."""
         reward = self.config.unscaled_reward(segment)
         if self.scaler is not None:
             reward = self.scaler(reward, segment.step)
         for name, bonus in signal_rewards.items():
             if not self.signals[name].value_head:
                 reward = reward + self.signals[name].weight * bonus
+        for name, normalizer in self._normalizers.items():
+            normalizer.observe_rewards((signal_rewards[name] if name else reward)[segment.step.active])
         return torch.stack([reward, *(signal_rewards[name] for name in self.policy.signal_heads)], dim=-1)
 
     @torch.no_grad()
@@ -118,26 +138,29 @@ class Targets:
         def standardized(name: str, advantage: Tensor) -> Tensor:
             if self.config.normalize_advantages:
                 if update_stats:
-                    self._advantage_stats[name] = self.pool(name, Moments.of(advantage[active]))
+                    self._advantage_stats[name] = self.pool(name, advantage[active])
                 moments = self._advantage_stats[name]
-                advantage = (advantage - moments.mean.item()) / (moments.unbiased_std.item() + 1e-8)
+                advantage = (advantage - moments.mean.item()) / (moments.unbiased_std.item() or 1.0)
+                farthest = moments.count.sqrt().item()  # only what the moments have left out can lie beyond this
+                advantage = advantage.clamp(-farthest, farthest)
             return advantage * active
 
         def rescaled(name: str, target: Tensor) -> Tensor:
-            normalizer = policy.signal_normalizers.get(name, policy.value_normalizer)
-            if update_stats and (name in policy.signal_normalizers or (not name and policy.config.normalize_values)):
-                normalizer.observe(Moments.of(target[active]))
+            if (normalizer := self._normalizers.get(name)) is None:
+                return target
+            if update_stats:
+                normalizer.observe(target[active])
                 normalizer.refresh()
-            return normalizer(target)
+            return normalizer(normalizer.statistics.clip(target))
 
         advantage, signals = rollout.advantage, {}
         for name, own in rollout.signals.items():
             advantage = advantage + self.signals[name].weight * own.advantage
             signals[name] = SignalTargets(own.value, rescaled(name, own.target), standardized(name, own.advantage))
-        unexplained, variance = Moments.of(self._errors_and_targets).var.tolist()
+        unexplained, spread = Moments.of(self._errors_and_targets).std.tolist()
         target, advantage = rescaled("", rollout.target), standardized("", advantage)
         rollout = rollout._replace(target=target, advantage=advantage, signals=signals)
-        return rollout, 1 - unexplained / variance if variance > 0 and policy.spec.has_critic else None
+        return rollout, 1 - (unexplained / spread) ** 2 if spread > 0 and policy.spec.has_critic else None
 
     def adjust(self, rollout: Batch) -> Batch:
         """Let each signal change the standardised advantage."""

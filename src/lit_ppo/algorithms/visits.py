@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lit_ppo.core.types import Segment, Tensors
 from lit_ppo.support.errors import count
+from lit_ppo.support.running_moments import RunningMoments
 
 MAX_IN_EPISODE = 10_000  # a stream's set of seen observations is cleared when it reaches this size
 PERIOD = 6.0  # the distance at which each hyperplane repeats, in standard deviations
@@ -31,7 +32,7 @@ class VisitCounter:
         self.bits = None if bits is None else count("bits", bits, high=4096)
         self.table = np.zeros(count("table_size", table_size, high=2**28), np.float32)
         self.planes: np.ndarray | None = None  # [numbers + 1, bits]: unit normals, and then offsets
-        self.moments: tuple[int, Any, Any] = (0, 0.0, 0.0)  # the count, mean and variance of the real numbers
+        self.statistics = RunningMoments()  # of the real numbers, once it is known how many there are
         self.drop_unfinished()
 
     def drop_unfinished(self) -> None:
@@ -65,42 +66,41 @@ class VisitCounter:
 
     def state_dict(self) -> dict[str, Any]:
         """Return plain data. Only the counts above 0 are listed, since most of the table stays empty."""
-        (slots,), (size, mean, variance) = self.table.nonzero(), self.moments
+        (slots,) = self.table.nonzero()
         return {
             "table": (len(self.table), torch.from_numpy(slots).int(), torch.from_numpy(self.table[slots])),
             "planes": None if self.planes is None else torch.from_numpy(self.planes),
-            "moments": (size, torch.tensor(mean, dtype=torch.float64), torch.tensor(variance, dtype=torch.float64)),
+            "statistics": self.statistics.state_dict(),
             "seen": [torch.tensor(sorted(own), dtype=torch.int64) for own in self.seen],
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Load the counts, together with the `bits` and `table_size` that they were taken under."""
-        (table_size, slots, counts), (size, mean, variance) = state["table"], state["moments"]
+        table_size, slots, counts = state["table"]
         self.table = np.zeros(table_size, np.float32)
         self.table[slots.numpy(force=True)] = counts.numpy(force=True)
         self.planes = None if state["planes"] is None else state["planes"].numpy(force=True)
-        self.moments = (size, mean.numpy(force=True), variance.numpy(force=True))
+        self.statistics.load_state_dict(state["statistics"])
         self.seen = [set(own.tolist()) for own in state["seen"]]
 
     def _observe(self, reals: np.ndarray) -> None:
         """Add [N, numbers] floats to the running moments. The first call draws the hyperplanes."""
-        before, mean, variance = self.moments
-        share, shift = len(reals) / (before + len(reals)), reals.mean(0, dtype=float) - mean
-        variance = (1 - share) * (variance + share * shift**2) + share * reals.var(0, dtype=float)
-        self.moments = (before + len(reals), mean + share * shift, variance)
         if self.planes is None:
+            self.statistics = RunningMoments(reals.shape[1:])
             bits = self.bits or max(32, 512 // max(reals.shape[1], 1) ** 2)
             normals = torch.nn.functional.normalize(torch.randn(reals.shape[1], bits), dim=0)
             # No offset is the negative of another, or two hyperplanes with opposite normals would be the same.
             offsets = PERIOD * (torch.arange(bits) + 0.25) / bits
             self.planes = torch.cat([normals, offsets[None]]).numpy()
+        if reals.size:
+            self.statistics.observe(torch.from_numpy(reals))
 
     def _hash(self, rows: list[np.ndarray]) -> list[int]:
         assert self.planes is not None
         parts = [part.view(np.uint8) for part in rows if part.dtype.kind != "f"]
         if (reals := _real_numbers(rows)).shape[1]:
             # Round the standard deviation to a power of 2, or its drift would keep giving old observations new hashes.
-            unit = np.exp2(np.round(np.log2(self.moments[2] + 1e-16) / 2))
+            unit = np.exp2(np.round(np.log2(self.statistics.scale(torch.float64).numpy())))
             scaled = np.nan_to_num(reals / unit, posinf=0, neginf=0)
             parts.append(np.floor((scaled @ self.planes[:-1] - self.planes[-1]) / PERIOD).view(np.uint8))
         return [zlib.crc32(row) for row in np.concatenate(parts, axis=1)]

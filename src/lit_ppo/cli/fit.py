@@ -20,7 +20,7 @@ from lit_ppo.cli.resume import Changes, Plan, Saved, check_classes
 from lit_ppo.cli.settings import COMMAND_LINE, TRUST, Settings, read_arguments
 from lit_ppo.cli.shared_configs import check_shared_configs
 from lit_ppo.cli.terminal import set_up_terminal
-from lit_ppo.cli.warm_start import init_from
+from lit_ppo.cli.warm_start import WarmStart
 from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.module import PPO
 from lit_ppo.multiagent.rivals import how_to_name_a_team
@@ -175,6 +175,10 @@ class Fit(ConfiguredCLI):
         launchers.check_processes(self.trainer, self.plugins)
         self.ranks.join(self.trainer, self.plan.folder.last if self.saves else None, messages.program(self.classes))
         self.trainer.accelerator.setup_device(self.trainer.strategy.root_device)  # an env may allocate on "cuda"
+        source = self.run_config["init_from"]
+        warm_start = None if self.plan.start or source is None else WarmStart(Path(source).expanduser(), self.trust)
+        if (earlier := self.plan.start or warm_start) and earlier.policy["hides_text"]:
+            self.datamodule.hide_text()
         envs = self.datamodule.open_envs()
         with ExitStack() as on_failure:
             on_failure.callback(self.datamodule.close_envs)
@@ -186,8 +190,8 @@ class Fit(ConfiguredCLI):
             if self.plan.start:
                 self.plan.start.check_fits(self.model)
                 self.model.has_stored_settings = True
-            elif (source := self.run_config["init_from"]) is not None:
-                init_from(Path(source).expanduser(), self.model.policy, self.datamodule, self.trust)
+            elif warm_start:
+                warm_start.load(self.model.policy, self.datamodule)
                 self.plan.provenance.files[source] = file_hash(source) or ""
             evaluation = self.config_init.fit.evaluation
             if evaluation.video and (evaluation.has_own_envs or not envs.metadata.get("made_once")):

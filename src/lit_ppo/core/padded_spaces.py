@@ -1,4 +1,4 @@
-"""Sequence, Graph and OneOf observations as Dicts of fixed shape, which is all that the rest of the code sees.
+"""Sequence, Graph, OneOf and Text observations as Dicts of fixed shape, which is all that the rest of the code sees.
 
 With N for `data.max_items`:
 
@@ -8,6 +8,7 @@ With N for `data.max_items`:
     Graph      @nodes     a Sequence of up to N nodes
                @edges     a Sequence of up to N x N: each has its @link, the indices of two nodes, and any @features
     OneOf      @options   for each of its spaces, a Sequence of at most one item
+    Text       @words     counts of its hashed words (see `words.py`). A Sequence of texts is one text of several lines
 
 The reserved keys say what a Dict stands for, so a checkpoint needs nothing but the padded space.
 """
@@ -18,7 +19,8 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, OneOf, Sequence, Tuple
 
-from lit_ppo.core.spaces import is_text, leaf_spaces
+from lit_ppo.core.spaces import is_text
+from lit_ppo.core.words import words_space
 from lit_ppo.support.errors import BadInput
 
 ITEMS, PRESENT, NODES, EDGES, OPTIONS = "@items", "@present", "@nodes", "@edges", "@options"
@@ -27,7 +29,7 @@ MOST_ITEMS = 1000
 
 
 def padded_space(space: Any, max_items: int | None, keys: tuple = ()) -> Any:
-    """Return the space with its Sequences, Graphs and OneOfs padded, or the same object if it has none."""
+    """Return the space with its Sequences, Graphs, OneOfs and texts padded, or the same object if it has none."""
     if isinstance(space, Dict | Tuple):
         padded = {key: padded_space(child, max_items, (*keys, key)) for key, child in children(space)}
         if all(padded[key] is child for key, child in children(space)):
@@ -35,18 +37,14 @@ def padded_space(space: Any, max_items: int | None, keys: tuple = ()) -> Any:
         return Dict(list(padded.items())) if isinstance(space, Dict) else Tuple(padded.values())
 
     def sequence(feature: Space, size: int) -> Dict:
-        if all(is_text(leaf) for _, leaf in leaf_spaces(feature)):
-            raise BadInput(
-                f"The observation {name_of(keys)!r} has items or options of text alone. Remove or encode them."
-            )
         return Dict({ITEMS: _repeated(padded_space(feature, max_items, keys), size), PRESENT: MultiBinary(size)})
 
     if isinstance(space, OneOf):
         return Dict({OPTIONS: Tuple(sequence(option, 1) for option in space.spaces)})
+    if isinstance(space, Space) and is_text(text := space.feature_space if isinstance(space, Sequence) else space):
+        return words_space(text)
     if not isinstance(space, Sequence | Graph):
         return space
-    if isinstance(space, Sequence) and is_text(space.feature_space):
-        return space.feature_space  # so that it is left out, like any text
     if max_items is None:
         kind, things = ("Graph", "nodes") if isinstance(space, Graph) else ("Sequence", "items")
         raise BadInput(
@@ -63,7 +61,7 @@ def padded_space(space: Any, max_items: int | None, keys: tuple = ()) -> Any:
 
 
 def unpadded_space(space: Any) -> Any:
-    """Undo `padded_space`."""
+    """Undo `padded_space`, but for texts."""
 
     def item(sequence: Dict) -> Any:
         return unpadded_space(item_space(sequence[ITEMS]))
@@ -118,7 +116,7 @@ def _repeated(item: Any, size: int) -> Any:
             return MultiBinary((size, *item.shape))
         case Box():
             return Box(repeat(item.low), repeat(item.high), dtype=item.low.dtype.type)
-    return item  # text is left out later, and any other space is refused
+    return item  # any other space is refused later
 
 
 def children(space: Any) -> list[tuple[Any, Space]]:

@@ -1,5 +1,6 @@
 """Turning an env's observation into a value of its padded space, which `padded_spaces.py` describes."""
 
+import reprlib
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box, Dict, Tuple
 
+from lit_ppo.core.casts import as_array
 from lit_ppo.core.padded_spaces import (
     EDGES,
     FEATURES,
@@ -22,13 +24,19 @@ from lit_ppo.core.padded_spaces import (
     padding_kind,
 )
 from lit_ppo.core.spaces import Arrays, Layout, leaf_spaces, shape_of
+from lit_ppo.core.words import WORDS, count_words, is_words
 from lit_ppo.support.errors import BadInput, one_line
 
 Pad = Callable[[Any], Any]
+Names = Mapping[str, str]  # as in `Layout`
+
+ITEM_NAMES: Names = {"obs": "item"}
 
 
 def padder(space: Any, keys: tuple = ()) -> Pad | None:
     """Return a function that pads an env's observation, or None if the space has nothing to pad."""
+    if is_words(space):
+        return partial(_pad_text, shape_of(space[WORDS])[0], keys)
     if kind := padding_kind(space):
         pad = {ITEMS: _PadSequence, NODES: _PadGraph, OPTIONS: _PadOneOf}[kind](space, keys)
         return partial(_pad_once, pad, kind, keys)
@@ -37,17 +45,17 @@ def padder(space: Any, keys: tuple = ()) -> Pad | None:
 
 
 def row_of(space: Any, batch: Any, index: int) -> Any:
-    """Take one value from an unpadded batch. Gymnasium batches a Sequence, Graph or OneOf as a tuple of values."""
-    if padding_kind(space) or not isinstance(space, Dict | Tuple):
+    """Take one value from an unpadded batch. Gymnasium batches each padded kind of space as a tuple of values."""
+    if not _has_entries(space):
         return batch[index]
     parts = {key: row_of(child, batch[key], index) for key, child in children(space)}
     return parts if isinstance(space, Dict) else tuple(parts.values())
 
 
 class _PadSequence:
-    def __init__(self, space: Dict, keys: tuple, things: str = "items") -> None:
+    def __init__(self, space: Dict, keys: tuple, things: str = "items", names: Names = ITEM_NAMES) -> None:
         self.name, self.things, self.size = name_of(keys), things, shape_of(space[PRESENT])[0]
-        self.layout = Layout(item_space(space[ITEMS]), "obs")
+        self.layout = Layout(item_space(space[ITEMS]), "obs", names)
         self.item, self.pad_item = self.layout.space, padder(self.layout.space, keys)
         self.marker = {STACKED: ()} if STACKED in space.spaces else {}
         self.is_stacked = bool(self.marker) or things in ("nodes", "edges")
@@ -78,14 +86,40 @@ class _PadSequence:
 
 class _PadGraph:
     def __init__(self, space: Any, keys: tuple) -> None:
-        self.nodes, self.edges = _PadSequence(space[NODES], keys, "nodes"), _PadSequence(space[EDGES], keys, "edges")
+        self.name, self.has_features = name_of(keys), FEATURES in space[EDGES][ITEMS].spaces
+        self.nodes = _PadSequence(space[NODES], keys, "nodes", {"obs": "nodes"})
+        self.edges = _PadSequence(space[EDGES], keys, "edges", {LINK: "edge_links", FEATURES: "edges"})
 
     def __call__(self, value: Any) -> dict[str, Any]:
+        if not isinstance(value, tuple | list) or len(value) != 3:
+            raise BadInput(
+                f"The observation {self.name!r} must be a GraphInstance(nodes, edges, edge_links), not a "
+                f"{type(value).__name__}."
+            )
         given, features, links = value
-        nodes, links = self.nodes(given), np.zeros((0, 2), int) if links is None else np.asarray(links)
-        if ((links < 0) | (links >= nodes[PRESENT].sum()) | (links % 1 != 0)).any():
-            raise BadInput(f"The observation {self.nodes.name!r} has an edge to a node that it does not have.")
+        nodes = self.nodes(given)
+        links = self._links(links, int(nodes[PRESENT].sum()))
+        if self.has_features and len(links) and features is None:
+            raise BadInput(f"The observation {self.name!r} has edge_links, but its edges are None.")
         return {NODES: nodes, EDGES: self.edges({LINK: links, FEATURES: features})}
+
+    def _links(self, given: Any, nodes: int) -> np.ndarray:
+        """Return [edges, 2]. PyTorch Geometric's [2, edges] is refused, since two edges could be read either way."""
+        links = as_array([] if given is None else given)
+        if not links.size:
+            return np.zeros((0, 2), int)
+        if links.shape[-1:] != (2,) or links.ndim > 2:
+            advice = " Transpose it." if links.shape[:1] == (2,) else ""
+            raise BadInput(
+                f"The edge_links of the observation {self.name!r} have shape {links.shape}, but need one row of two "
+                f"nodes for each edge.{advice}"
+            )
+        if (unknown := links[(links < 0) | (links >= nodes) | (links % 1 != 0)]).size:
+            raise BadInput(
+                f"The edge_links of the observation {self.name!r} name the node {unknown[0]:g}, but it has {nodes} "
+                "nodes, counted from 0."
+            )
+        return links.reshape(-1, 2)
 
 
 class _PadOneOf:
@@ -97,6 +131,16 @@ class _PadOneOf:
         if chosen not in range(len(self.options)):
             raise BadInput(f"The observation {self.options[0].name!r} is a OneOf with no space number {chosen}.")
         return {OPTIONS: tuple(pad([item] if index == chosen else []) for index, pad in enumerate(self.options))}
+
+
+def _pad_text(slots: int, keys: tuple, value: Any) -> Any:
+    if isinstance(value, str):
+        return {WORDS: count_words(value, slots)}
+    if isinstance(value, Mapping) and WORDS in value:
+        return value
+    if isinstance(value, tuple | list | np.ndarray) and all(isinstance(line, str) for line in np.ravel(value)):
+        return {WORDS: count_words("\n".join(np.ravel(value)), slots)}
+    raise BadInput(f"The observation {name_of(keys)!r} must be text, not {reprlib.repr(value)}.")
 
 
 def _pad_once(pad: Pad, kind: str, keys: tuple, value: Any) -> Any:
@@ -118,9 +162,14 @@ def _pad_entries(pads: dict[Any, Pad], value: Any) -> Any:
     return tuple(_pad_entries(pads, dict(enumerate(value))).values()) if isinstance(value, tuple | list) else value
 
 
+def _has_entries(space: Any) -> bool:
+    """Return whether the space was a Dict or a Tuple before it was padded."""
+    return isinstance(space, Dict | Tuple) and not (padding_kind(space) or is_words(space))
+
+
 def _first_column(space: Any, batch: Any) -> Any:
     """Return an entry of a batch that has one row for each item."""
-    while children(space) and not padding_kind(space):
+    while _has_entries(space):
         key, space = next((key, child) for key, child in children(space) if any(leaf_spaces(child)))
         batch = batch[key]
     return batch

@@ -1,11 +1,11 @@
 """Gymnasium spaces as flat dicts by path, and as plain data.
 
 A plain space has one entry, named by `root` ("obs" or "action"). A Dict or Tuple has one for each leaf: "arm/angle".
-Text in an observation is left out.
+Text is left out: `padding.py` has turned it into numbers wherever a policy should see it.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
 from operator import getitem
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from lit_ppo.core.casts import Convert, as_array, conform
+from lit_ppo.core.words import WORDS
 from lit_ppo.support.errors import BadInput, one_line
 
 Arrays = dict[str, np.ndarray]
@@ -28,17 +29,21 @@ WIDER = {np.dtype(narrow): np.dtype(wide) for narrow, wide in (("u2", "i4"), ("u
 
 
 class Layout:
-    """Converts a space's values, single or batched, to and from flat dicts of arrays."""
+    """Converts a space's values, single or batched, to and from flat dicts of arrays.
 
-    def __init__(self, space: Space, root: str) -> None:
-        self.root = root
-        self.left_out = [self._name(keys) for keys, leaf in leaf_spaces(space) if root == "obs" and is_text(leaf)]
-        self.space = _without_text(space) if self.left_out else space
+    Args:
+        names: What messages call an entry, by its path, where the user does not know it by that.
+    """
+
+    def __init__(self, space: Space, root: str, names: Mapping[str, str] | None = None) -> None:
+        self.root, self.names = root, names or {}
+        has_text = root == "obs" and any(is_text(leaf) for _, leaf in leaf_spaces(space))
+        self.space = without(is_text, space) if has_text else space
         found = list(leaf_spaces(self.space))
         self.keys = {self._name(keys): keys for keys, _ in found}
         self.leaves = {self._name(keys): leaf for keys, leaf in found}
         if not found or len(self.leaves) < len(found):
-            raise BadInput(f"The {root} space {space} needs an entry that is not text, and no two with one path.")
+            raise BadInput(f"The {root} space {space} needs an entry, and no two with one path.")
         self._template = self._template_of(self.space, ())
         self.dtypes: dict[str, np.dtype] = {}
         self.ranges: dict[str, tuple[Any, Any]] = {}
@@ -65,12 +70,13 @@ class Layout:
         """Flatten one value, or one `batch`, and refuse it unless it fits the space's entries, shapes and dtypes."""
         flat = {}
         for name, keys in self.keys.items():
+            shown = self.names.get(name, name)
             try:
-                array = conform(reduce(getitem, keys, value), self.leaves[name], name, convert, batch)
+                array = conform(reduce(getitem, keys, value), self.leaves[name], shown, convert, batch)
             except BadInput:
                 raise
             except (LookupError, TypeError, ValueError, OverflowError, RuntimeError) as error:
-                raise BadInput(f"{name!r} does not have the form of its space ({one_line(error)}).") from error
+                raise BadInput(f"{shown!r} does not have the form of its space ({one_line(error)}).") from error
             flat[name] = convert(array, self.dtypes[name])
         return flat
 
@@ -141,6 +147,10 @@ class Spec(NamedTuple):
         """The space of each entry that the actor or the critic sees, by path."""
         spaces = [space for space in (self.observation, self.extra_inputs(for_critic=True)) if space is not None]
         return {name: leaf for space in spaces for name, leaf in Layout(space, "obs").leaves.items()}
+
+    @property
+    def has_text(self) -> bool:
+        return any(name.endswith(WORDS) for name in self.leaves)
 
     @property
     def env_spec(self) -> "Spec":
@@ -243,12 +253,13 @@ def is_text(space: Space) -> bool:
     return space.dtype is not None and space.dtype.kind in "US"  # also MiniGrid's mission, which is not a `Text`
 
 
-def _without_text(space: Space) -> Space:
+def without(is_unwanted: Callable[[Space], bool], space: Space) -> Space:
+    """Return the space without such entries, at any depth."""
+    if is_unwanted(space):
+        return Tuple([])  # an empty entry, so that the later ones of a Tuple keep their index
     if isinstance(space, Dict):
-        return Dict([(key, _without_text(child)) for key, child in space.items() if not is_text(child)])
-    if isinstance(space, Tuple):
-        return Tuple(map(_without_text, space))
-    return Tuple([]) if is_text(space) else space  # an empty entry, so that the later ones keep their index
+        return Dict([(key, without(is_unwanted, child)) for key, child in space.items() if not is_unwanted(child)])
+    return Tuple(without(is_unwanted, child) for child in space) if isinstance(space, Tuple) else space
 
 
 def leaf_spaces(space: Space, keys: tuple = ()) -> Iterator[tuple[tuple, Space]]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_ppo.core.types import Step
+from lit_ppo.support.moments import has_float64
 
 Tree = TypeVar("Tree")
 
@@ -56,8 +57,8 @@ def as_tensors(tree: Tree, device: torch.device) -> Tree:
 
     def place(array: Any) -> Tensor:
         tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
-        if tensor.dtype == torch.float64 and device.type not in ("cpu", "cuda"):
-            tensor = tensor.float()  # other devices, such as Apple's GPUs, may have no float64
+        if tensor.dtype == torch.float64 and not has_float64(device):
+            tensor = tensor.float()
         return tensor.to(device)
 
     return map_tensors(place, tree, (Tensor, np.ndarray))

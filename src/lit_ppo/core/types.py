@@ -49,6 +49,8 @@ class Segment(NamedTuple):
     start_memory: Any
     final_step: Step  # [B]: where the next segment starts
     final_memory: Any
+    # [T, B]: where an episode was truncated and the env did not show all of its final observation. None if nowhere
+    unseen_end: Tensor | None = None
 
     @property
     def ended(self) -> Tensor:

@@ -63,6 +63,7 @@ class EnvMaker:
     is_for_scoring: bool = (
         False  # then rewards are neither normalised nor clipped, and what spoils only learning passes
     )
+    hides_text: bool = False  # whether to leave text out of the observations
     registration: EnvSpec | None = None  # for a worker that starts afresh, and lacks the ids that a script registered
 
     def __post_init__(self) -> None:
@@ -99,13 +100,13 @@ class EnvMaker:
     def make(self, num_envs: int = 1) -> Any:
         """Make one env inside its wrappers, with padded observations. A PettingZoo env becomes one Gymnasium env."""
         if not has_agents(env := self.wrapped(num_envs)):
-            return self._marked(with_padding(env, self.max_items))
+            return self._marked(with_padding(env, self.max_items, self.hides_text))
         with contained(f"data.env {self.env!r}", BadInput):  # it may be reset, to see whether it has a state
             kind = TurnEnv if hasattr(env, "agent_iter") else JointEnv
             joint = kind(env, self.with_state, self.info_keys, self.max_items)
         if CANNOT_KEEP in (metadata := getattr(env, "metadata", None) or {}):
             joint.metadata[CANNOT_KEEP] = metadata[CANNOT_KEEP]
-        return with_padding(self._marked(joint), self.max_items)
+        return with_padding(self._marked(joint), self.max_items, self.hides_text)
 
     def wrapped(self, num_envs: int = 1) -> Any:
         """Make one env inside its wrappers."""

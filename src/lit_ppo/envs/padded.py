@@ -1,4 +1,4 @@
-"""The wrappers that pad Sequence, Graph and OneOf observations, as `core/padded_spaces.py` describes."""
+"""The wrappers that pad Sequence, Graph, OneOf and Text observations, as `core/padded_spaces.py` describes."""
 
 from typing import Any
 
@@ -9,10 +9,11 @@ from gymnasium.vector.utils import batch_space
 
 from lit_ppo.core.padded_spaces import padded_space
 from lit_ppo.core.padding import Pad, padder, row_of
-from lit_ppo.core.spaces import Layout
+from lit_ppo.core.spaces import Layout, without
+from lit_ppo.core.words import is_words
 
 
-def with_padding(env: Any, max_items: int | None) -> Any:
+def with_padding(env: Any, max_items: int | None, hides_text: bool = False) -> Any:
     """Wrap an env or a vector env if its observations need padding."""
     is_vector = isinstance(env, VectorEnv)
     space = padded_space(
@@ -20,6 +21,8 @@ def with_padding(env: Any, max_items: int | None) -> Any:
     )
     if (pad := padder(space)) is None:
         return env
+    if hides_text:
+        space = without(is_words, space)
     return PaddedEnvs(env, space, pad) if is_vector else PaddedEnv(env, space, pad)
 
 

@@ -6,23 +6,9 @@ from numbers import Real
 import torch
 from torch import Tensor, nn
 
-from lit_ppo import BadInput, Batch, Output, RewardSignal, Segment
+from lit_ppo import BadInput, Batch, Output, RewardSignal, RunningMoments, Segment
 
 CLIP = 5.0  # of a standardised input
-
-
-class RunningMoments:
-    """The mean and the variance of all the [N, ...] samples so far, on this rank."""
-
-    def __init__(self) -> None:
-        self.count, self.mean, self.variance = 0, torch.zeros(()), torch.zeros(())
-
-    def add(self, samples: Tensor) -> None:
-        self.count += len(samples)
-        variance, mean = torch.var_mean(samples.float(), dim=0, correction=0)
-        share, shift = len(samples) / self.count, mean - self.mean.to(mean.device)
-        self.variance = (1 - share) * (self.variance.to(mean.device) + share * shift**2) + share * variance
-        self.mean = mean - (1 - share) * shift
 
 
 class RND(RewardSignal):
@@ -46,12 +32,12 @@ class RND(RewardSignal):
         if type(hidden_size) is not int or not 1 <= hidden_size <= 4096:
             raise BadInput(f"The rnd signal's hidden_size must be a whole number from 1 to 4096, not {hidden_size!r}.")
         self.weight, self.gamma, self.hidden_size = weight, gamma, hidden_size
-        self.inputs, self.returns, self.rollouts = RunningMoments(), RunningMoments(), 0
-        self.drop_unfinished()
+        self.rollouts = 0
 
     def setup(self) -> None:
         self.target = self._network(hidden_layers=1).requires_grad_(False)
         self.predictor = self._network(hidden_layers=2)
+        self._start_statistics()
 
     def drop_unfinished(self) -> None:
         self.return_so_far = torch.zeros(1)
@@ -62,27 +48,30 @@ class RND(RewardSignal):
             return torch.zeros_like(segment.reward)
         self.rollouts += 1
         if self.rollouts == 2:  # restart: the first rollout's observations were not yet normalised
-            self.inputs, self.returns = RunningMoments(), RunningMoments()
-            self.drop_unfinished()
-        self.inputs.add(inputs[active])
+            self._start_statistics()
+        self.inputs.observe(inputs[active])
         error, returns = self._error(inputs), []
         total = self.return_so_far.to(error.device)
         for row, is_active in zip(error, active, strict=True):
             returns.append(total := torch.where(is_active, row + self.gamma * total, total))  # type: ignore[operator]
         self.return_so_far = total
-        self.returns.add(torch.stack(returns)[active])
-        return error / (self.returns.variance.sqrt() + 1e-8)
+        self.returns.observe(torch.stack(returns)[active])
+        return error / self.returns.scale().item()
 
     def loss(self, batch: Batch, output: Output) -> Tensor:
         return self._error(self._inputs(batch.extras["next_obs"]))
+
+    def _start_statistics(self) -> None:
+        self.inputs, self.returns = RunningMoments((self.policy.observation_size,)), RunningMoments()
+        self.drop_unfinished()
 
     def _inputs(self, obs: dict[str, Tensor]) -> Tensor:
         return self.policy.flatten_observation(obs).nan_to_num(0.0, 0.0, 0.0)  # a final observation may be invalid
 
     def _error(self, inputs: Tensor) -> Tensor:
         """Standardise each input, since the fixed network cannot adapt to their scales."""
-        mean, variance = self.inputs.mean.to(inputs.device), self.inputs.variance.to(inputs.device)
-        inputs = ((inputs - mean) / (variance + 1e-8).sqrt()).clamp(-CLIP, CLIP)
+        mean, scale = (part.float().to(inputs.device) for part in (self.inputs.mean, self.inputs.scale()))
+        inputs = ((inputs - mean) / scale).clamp(-CLIP, CLIP)
         return (self.predictor(inputs).float() - self.target(inputs).float()).square().mean(-1)
 
     def _network(self, hidden_layers: int) -> nn.Module:

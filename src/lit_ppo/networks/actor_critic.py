@@ -9,16 +9,18 @@ from torch import Tensor, nn
 from lit_ppo.core.masks import MaskLayout
 from lit_ppo.core.spaces import Layout, Spec, width_of
 from lit_ppo.core.types import Output, Step, Tensors
-from lit_ppo.networks.config import PolicyConfig
+from lit_ppo.networks.config import PolicyConfig, as_critic_keys
 from lit_ppo.networks.distributions import Joint
 from lit_ppo.networks.encoders import to_vectors
 from lit_ppo.networks.heads import build_heads
 from lit_ppo.networks.inputs import Inputs
 from lit_ppo.networks.layers import OutputLayer
-from lit_ppo.networks.normalizers import Normalizer
+from lit_ppo.networks.normalizers import ReturnNormalizer
 from lit_ppo.networks.policy import Policy
 from lit_ppo.networks.tower import Tower, joint_state_shape
 from lit_ppo.support.errors import BadInput
+
+VALUE_DECAY = 0.999  # of the statistics of the critic's targets, at each epoch
 
 
 class ActorCritic(Policy):
@@ -59,13 +61,13 @@ class ActorCritic(Policy):
         self.register_buffer("saw_masks", torch.tensor(False))  # so that `Agent` can refuse to act without one
 
         # The critic predicts normalised returns of scaled rewards. These two convert that back to raw units.
-        self.value_normalizer = Normalizer(min_var=0.01, decay=0.999)
-        self.reward_normalizer = Normalizer()
+        self.value_normalizer = ReturnNormalizer(VALUE_DECAY)
+        self.reward_normalizer = ReturnNormalizer()
 
         # A signal's value starts at 0 and is always normalised, so that the signal's unit does not matter.
         names = config.value_heads if spec.has_critic else []
         self.signal_heads = {name: OutputLayer(self.towers[-1].size, 1, gain=0.0) for name in names}
-        self.signal_normalizers = {name: Normalizer(min_var=1e-12, decay=0.999) for name in names}
+        self.signal_normalizers = {name: ReturnNormalizer(VALUE_DECAY) for name in names}
         for name in names:
             self.add_module(f"{name}_head", self.signal_heads[name])
             self.add_module(f"{name}_normalizer", self.signal_normalizers[name])
@@ -160,7 +162,11 @@ class ActorCritic(Policy):
 
     def _tower(self, for_critic: bool) -> Tower:
         network = self.config.network.of_critic() if for_critic else self.config.network
-        return Tower(self.spec.observation, self.spec.extra_inputs(for_critic), network, self.inputs)
+        try:
+            return Tower(self.spec.observation, self.spec.extra_inputs(for_critic), network, self.inputs)
+        except BadInput as error:
+            overridden = self.config.network.critic if for_critic else None
+            raise BadInput(as_critic_keys(str(error), overridden or ())) from error
 
     def _with_states(self, memory: Tensor | None) -> Iterator[tuple[Tower, Tensor | None]]:
         """Pair the towers with their memory. A deployed policy's memory has only the actor's part."""

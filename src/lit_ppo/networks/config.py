@@ -1,5 +1,7 @@
 """The keys under `model.network`."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
@@ -37,6 +39,8 @@ class NetworkConfig:
             policy's range of [-1, 1] is stretched over any finite bounds.
         critic: Settings in which the critic differs from the actor: `hidden_sizes`, `activation`, `layer_norm`,
             `encoder`, `memory`, `memory_size` or `memory_layers`.
+        ordered: Tell the network each item's place in a Sequence, and each node's index in a Graph. False suits sets,
+            whose order means nothing.
     """
 
     hidden_sizes: list[int] = field(default_factory=lambda: [64, 64])
@@ -52,6 +56,7 @@ class NetworkConfig:
     head: Literal["gaussian", "beta", "squashed", "gsde"] | str | dict | type[ActionHead] = "gaussian"
     action_scale: float | None = None
     critic: dict | None = None
+    ordered: bool = True
 
     def __post_init__(self) -> None:
         self.hidden_sizes = [count("model.network.hidden_sizes", size) for size in self.hidden_sizes]
@@ -84,7 +89,7 @@ class NetworkConfig:
         try:
             return replace(self, **changes, critic=None)
         except BadInput as error:
-            raise BadInput(str(error).replace("model.network.", "model.network.critic.")) from None
+            raise BadInput(as_critic_keys(str(error), changes)) from None
 
 
 @dataclass
@@ -95,6 +100,13 @@ class PolicyConfig:
     normalize_observations: bool = True
     normalize_values: bool = True
     value_heads: list[str] = field(default_factory=list)  # the reward signals whose return the critic also predicts
+
+
+def as_critic_keys(message: str, keys: Iterable[str]) -> str:
+    """Rename the keys in a message that the user set under `model.network.critic`."""
+    for key in keys:
+        message = re.sub(rf"model\.network\.{key}\b", f"model.network.critic.{key}", message)
+    return message
 
 
 def check_weights(weights: int, cause: str) -> None:

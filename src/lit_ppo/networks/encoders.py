@@ -13,12 +13,13 @@ from torch import Tensor, nn
 
 from lit_ppo.core.padded_spaces import EDGES, ITEMS, LINK, NODES, OPTIONS, PRESENT, item_space, padding_kind
 from lit_ppo.core.plugins import with_class_path
-from lit_ppo.core.spaces import choices_of, is_text, shape_of
+from lit_ppo.core.spaces import choices_of, shape_of
 from lit_ppo.core.types import Tensors
-from lit_ppo.networks.config import ImageLayout
+from lit_ppo.core.words import WORDS
+from lit_ppo.networks.config import ImageLayout, NetworkConfig
 from lit_ppo.networks.layers import evaluating, mlp
 from lit_ppo.networks.pictures import CNN, Picture
-from lit_ppo.networks.sets import POOLED_WIDTH, WIDTH, MessagePassing, SelfAttention, pool
+from lit_ppo.networks.sets import POOLED_WIDTH, POSITION_WIDTH, WIDTH, MessagePassing, SelfAttention, pool, positions
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.imports import Choice, class_and_arguments
 
@@ -53,23 +54,36 @@ class OneHot(nn.Module):
         return f"one-hot of {self.size}"
 
 
+class Words(nn.Linear):
+    """Sums a learned vector for each hashed word, so that a text's many slots do not outweigh the other entries."""
+
+    def __init__(self, space: Space) -> None:
+        super().__init__(slots := shape_of(space)[0], slots // 8, bias=False)
+        self.size = self.out_features
+        nn.init.orthogonal_(self.weight, gain=8**0.5)
+
+    def summary(self) -> str:
+        return f"text, as {self.size} numbers"
+
+
 class EncoderBySpace(nn.Module):
     """Encodes each entry by its kind of space, and concatenates the results.
 
     The items of a set or a graph also get the features of the fixed-size entries, as context.
     """
 
-    def __init__(self, space: Space, layout: ImageLayout, path: str = "") -> None:
+    def __init__(self, space: Space, network: NetworkConfig, path: str = "") -> None:
         super().__init__()
         found = dict(_entries(space, path))
-        self.entries = {name: _encoder_for(own, layout) for name, own in found.items() if not padding_kind(own)}
+        fixed = {name: own for name, own in found.items() if not padding_kind(own)}
+        self.entries = {name: _encoder_for(name, own, network.image_layout) for name, own in fixed.items()}
         self.parts, width = nn.ModuleList(self.entries.values()), sum(part.size for part in self.entries.values())
         self.padded: dict[str, Any] = {}
         for name, own in found.items():
             if kind := padding_kind(own):
                 encoder = {ITEMS: SetEncoder, NODES: GraphEncoder, OPTIONS: OneOfEncoder}[kind]
                 prefix = "" if own is space and not path else f"{name}/"  # the paths of a whole observation have none
-                self.padded[name] = encoder(own, layout, prefix, width)
+                self.padded[name] = encoder(own, network, prefix, width)
         self.parts.extend(self.padded.values())
         self.size = width + sum(part.size for part in self.padded.values())
 
@@ -85,26 +99,29 @@ class EncoderBySpace(nn.Module):
 class Items(nn.Module):
     """Encodes each item of a padded Sequence by its kind of space. The Sequence's paths start with `prefix`."""
 
-    def __init__(self, space: Any, layout: ImageLayout, prefix: str) -> None:
+    def __init__(self, space: Any, network: NetworkConfig, prefix: str, ordered: bool = False) -> None:
         super().__init__()
         self.path, self.present = prefix + ITEMS, prefix + PRESENT
-        self.encoder = EncoderBySpace(item_space(space[ITEMS]), layout, self.path)
-        self.size = self.encoder.size
+        self.encoder = EncoderBySpace(item_space(space[ITEMS]), network, self.path)
+        self.ordered, self.size = ordered, self.encoder.size + ordered * POSITION_WIDTH
 
     def forward(self, inputs: Tensors, context: Sequence[Tensor] = ()) -> tuple[Tensor, Tensor]:
         """Return the [N, items, size] items, each followed by the [N, ...] `context`, and which of them are present."""
         present = inputs[self.present] > 0
         own = {name: part.flatten(0, 1) for name, part in inputs.items() if f"{name}/".startswith(f"{self.path}/")}
-        items = torch.where(present[..., None], self.encoder(own).view(*present.shape, self.size), 0.0)
-        return torch.cat([items, *(part[:, None].expand(*present.shape, -1) for part in context)], dim=-1), present
+        parts = [torch.where(present[..., None], self.encoder(own).view(*present.shape, self.encoder.size), 0.0)]
+        if self.ordered:
+            parts.append(positions(present))
+        parts += [part[:, None].expand(*present.shape, -1) for part in context]
+        return torch.cat(parts, dim=-1), present
 
 
 class SetEncoder(nn.Module):
     size = POOLED_WIDTH
 
-    def __init__(self, space: Any, layout: ImageLayout, prefix: str, context: int) -> None:
+    def __init__(self, space: Any, network: NetworkConfig, prefix: str, context: int) -> None:
         super().__init__()
-        self.items = Items(space, layout, prefix)
+        self.items = Items(space, network, prefix, network.ordered)
         self.layers = mlp([self.items.size + context, WIDTH, WIDTH], "relu", layer_norm=False)
         self.attention = SelfAttention()
 
@@ -113,18 +130,19 @@ class SetEncoder(nn.Module):
         return pool(self.attention(self.layers(items), present), present)
 
     def summary(self) -> str:
-        return f"set of items with {self.items.size} features, self-attention"
+        kind = "list" if self.items.ordered else "set"
+        return f"{kind} of items with {self.items.encoder.size} features, self-attention"
 
 
 class GraphEncoder(nn.Module):
     size = POOLED_WIDTH
 
-    def __init__(self, space: Any, layout: ImageLayout, prefix: str, context: int) -> None:
+    def __init__(self, space: Any, network: NetworkConfig, prefix: str, context: int) -> None:
         super().__init__()
-        self.nodes, self.edges = Items(space[NODES], layout, f"{prefix}{NODES}/"), None
+        self.nodes, self.edges = Items(space[NODES], network, f"{prefix}{NODES}/", network.ordered), None
         self.links, self.has_edge = f"{prefix}{EDGES}/{ITEMS}/{LINK}", f"{prefix}{EDGES}/{PRESENT}"
         if features := [(key, own) for key, own in space[EDGES][ITEMS].items() if key != LINK]:
-            self.edges = Items({ITEMS: Dict(features)}, layout, f"{prefix}{EDGES}/")
+            self.edges = Items({ITEMS: Dict(features)}, network, f"{prefix}{EDGES}/")
         self.layers = mlp([self.nodes.size + context, WIDTH], "relu", layer_norm=False)
         self.passing = MessagePassing(0 if self.edges is None else self.edges.size)
 
@@ -134,15 +152,15 @@ class GraphEncoder(nn.Module):
         return pool(self.passing(self.layers(nodes), *edges), present)
 
     def summary(self) -> str:
-        return f"graph of nodes with {self.nodes.size} features, message passing"
+        return f"graph of nodes with {self.nodes.encoder.size} features, message passing"
 
 
 class OneOfEncoder(nn.Module):
     """Encodes a OneOf as each option's features, which are 0 unless it was chosen, and a flag for whether it was."""
 
-    def __init__(self, space: Any, layout: ImageLayout, prefix: str, context: int) -> None:
+    def __init__(self, space: Any, network: NetworkConfig, prefix: str, context: int) -> None:
         super().__init__()
-        options = [Items(own, layout, f"{prefix}{OPTIONS}/{index}/") for index, own in enumerate(space[OPTIONS])]
+        options = [Items(own, network, f"{prefix}{OPTIONS}/{index}/") for index, own in enumerate(space[OPTIONS])]
         self.options, self.size = nn.ModuleList(options), sum(option.size + 1 for option in options)
 
     def forward(self, inputs: Tensors, context: list[Tensor]) -> Tensor:
@@ -182,15 +200,17 @@ class OwnEncoder(nn.Module):
 
 
 def _entries(space: Space, path: str) -> Iterator[tuple[str, Space]]:
-    """Yield each leaf and each padded space, after its path. Text is left out."""
+    """Yield each leaf and each padded space, after its path."""
     if isinstance(space, Dict | Tuple) and not padding_kind(space):
         for key, child in space.items() if isinstance(space, Dict) else enumerate(space):
             yield from _entries(child, f"{path}/{key}" if path else str(key))
-    elif not is_text(space):
+    else:
         yield path or "obs", space
 
 
-def _encoder_for(space: Space, layout: ImageLayout) -> Flat | OneHot | CNN:
+def _encoder_for(name: str, space: Space, layout: ImageLayout) -> Flat | OneHot | Words | CNN:
+    if name.endswith(WORDS):
+        return Words(space)
     if isinstance(space, Discrete | MultiDiscrete):
         return OneHot(space)
     picture = Picture.of(space, layout)

@@ -12,49 +12,31 @@ from lit_ppo.core.types import Tensors
 from lit_ppo.networks.config import ImageLayout
 from lit_ppo.networks.normalizers import CLIP, Normalizer
 from lit_ppo.networks.pictures import Picture
-from lit_ppo.networks.scales import describe_image_scale, describe_number_scale
+from lit_ppo.networks.stretched import Stretched
 from lit_ppo.support.errors import BadInput
-from lit_ppo.support.moments import Moments
-from lit_ppo.support.notices import warn_once
+from lit_ppo.support.running_moments import RunningMoments
 
 UNBOUNDED = 1e9  # many envs write their dtype's largest value for "no bound"
-CHECKED_NUMBERS = 2**20
 
 
 class Standardized(nn.Module):
     """Standardises each element with running statistics, or for an image or a grid, each channel."""
 
-    def __init__(self, shape: tuple[int, ...], picture: Picture | None) -> None:
+    def __init__(self, space: Box, picture: Picture | None) -> None:
         super().__init__()
-        self.shape = shape
+        self.shape = shape = space.shape
         self.pooled: tuple[int, ...] = () if picture is None else (-3, -2) if picture.channels_last else (-2, -1)
-        self.normalizer = Normalizer(
-            tuple(1 if axis in self.pooled else n for axis, n in enumerate(shape, -len(shape)))
-        )
+        pooled_shape = tuple(1 if axis in self.pooled else n for axis, n in enumerate(shape, -len(shape)))
+        # The mean comes out before a value is rounded to float32, or a large offset would swallow its changes.
+        dtype = torch.float32 if np.can_cast(space.low.dtype, np.float32) else torch.float64
+        self.normalizer = Normalizer(RunningMoments(pooled_shape, across_ranks=True, ignores_rare=True), dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.normalizer(_rows(x, self.shape).float()).clamp_(-CLIP, CLIP)
+        return self.normalizer(_rows(x, self.shape)).clamp_(-CLIP, CLIP).float()
 
     def observe(self, x: Tensor) -> None:
         samples = x.movedim(self.pooled, tuple(range(len(self.pooled))))
-        self.normalizer.observe(Moments.of(samples.reshape(-1, *self.normalizer.mean.shape)))
-
-
-class Stretched(nn.Module):
-    """Maps an image from its bounds to [0, 1]. Until here it stays uint8."""
-
-    scale: Tensor
-    offset: Tensor
-
-    def __init__(self, space: Box) -> None:
-        super().__init__()
-        low, high = (torch.tensor(bound.astype(float)) for bound in (space.low, space.high))
-        scale = torch.where(high > low, 1 / (high - low), 1.0)  # for each number, since channels may differ
-        self.register_buffer("scale", scale.float(), persistent=False)
-        self.register_buffer("offset", (-low * scale).float(), persistent=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return torch.addcmul(self.offset, x.reshape(-1, *self.scale.shape).float(), self.scale)
+        self.normalizer.statistics.observe(samples.reshape(-1, *self.normalizer.mean.shape))
 
 
 class Unscaled(nn.Module):
@@ -78,7 +60,7 @@ class Inputs(nn.Module):
         self.entries = {name: _input_for(name, leaf, layout, normalize) for name, leaf in leaves.items()}
         self.parts = nn.ModuleList(self.entries.values())  # a ModuleDict would refuse names such as "keys" or "a.b"
         self._standardized = {name: part for name, part in self.entries.items() if isinstance(part, Standardized)}
-        self.unchecked = [name for name, leaf in leaves.items() if isinstance(leaf, Box) and not name.endswith(LINK)]
+        self._images = {name: part for name, part in self.entries.items() if isinstance(part, Stretched)}
 
     def forward(self, obs: Tensors) -> Tensors:
         scaled = {name: part(obs[name]) for name, part in self.entries.items() if name in obs}
@@ -88,12 +70,22 @@ class Inputs(nn.Module):
         """Add the active steps of all ranks to the statistics."""
         for name, part in self._standardized.items():
             part.observe(obs[name][self._is_real(name, obs, active)])
-        if self.unchecked and active.any():
-            self._check_scales(obs, active)
+        for name, image in self._images.items():
+            image.observe(obs[name], self._is_real(name, obs, active))
 
     def refresh(self) -> None:
         for part in self._standardized.values():
             part.normalizer.refresh()
+        for image in self._images.values():
+            image.refresh()
+
+    def get_extra_state(self) -> Tensor:
+        return torch.tensor([image.ranges() for image in self._images.values()], dtype=torch.float64)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        """Give each image its ranges. Without any, they all go by their bounds."""
+        for index, image in enumerate(self._images.values()):
+            image.load_ranges(state[index].tolist() if len(state) else None)
 
     def _is_real(self, name: str, obs: Tensors, active: Tensor) -> Tensor:
         """Return which steps of an entry count, or which of their items if it is padded."""
@@ -101,22 +93,6 @@ class Inputs(nn.Module):
         for depth in (depth for depth, key in enumerate(keys) if key == ITEMS):
             active = active[..., None] & (obs["/".join([*keys[:depth], PRESENT])] > 0)
         return active
-
-    def _check_scales(self, obs: Tensors, active: Tensor) -> None:
-        """Warn of observations whose scale would prevent learning. It checks a sample of the first rollout."""
-        for name in self.unchecked:
-            if not len(steps := self._is_real(name, obs, active).nonzero()):
-                continue
-            part, stride = self.entries[name], 1 + obs[name].numel() // CHECKED_NUMBERS
-            raw = obs[name][steps[::stride].unbind(1)]
-            if isinstance(part, Stretched):
-                problem = describe_image_scale(raw, part(raw))
-            else:
-                problem = describe_number_scale(raw, part.normalizer if isinstance(part, Standardized) else None)
-            if problem:
-                warn_once(f"The observation {name!r} {problem}")
-                break  # one warning is enough, since other agents would repeat it
-        self.unchecked = []
 
 
 def _rows(x: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -137,4 +113,4 @@ def _input_for(name: str, space: Space, layout: ImageLayout, normalize: bool) ->
     picture = Picture.of(space, layout)
     if picture and picture.is_image and np.abs(np.array([space.low, space.high], float)).max() < UNBOUNDED:
         return Stretched(space)
-    return Standardized(space.shape, picture) if normalize else Unscaled(space)
+    return Standardized(space, picture) if normalize else Unscaled(space)

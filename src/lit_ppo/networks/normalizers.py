@@ -3,28 +3,30 @@
 import torch
 from torch import Tensor, nn
 
-from lit_ppo.support.moments import Moments
+from lit_ppo.support.running_moments import QUIETER, RunningMoments
 
 CLIP = 10.0  # normalised observations and rewards stay within this of 0
+# The deviation of returns, in typical rewards:
+FIRST_STD = 10.0  # is taken as this for clipping, until some have been seen
+LEAST_STD = 0.1  # and after that as at least this, so that a first success is not clipped
+FLOOR = 0.001  # is at least this when it is divided by
 
 
 class Normalizer(nn.Module):
     """Computes (x - mean) / std. It is the identity until the first `refresh`.
 
-    `observe` only gathers statistics. They take effect at `refresh`, so that they can stay frozen between acting and
-    updating.
+    `statistics.observe` only gathers statistics. They take effect at `refresh`, so that they can stay frozen between
+    acting and updating.
     """
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, shape: tuple[int, ...] = (), min_var: float = 1e-8, decay: float = 1.0) -> None:
+    def __init__(self, statistics: RunningMoments, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
-        self.min_var = min_var
-        self.decay = decay
-        self.moments = Moments.empty(shape)
-        self.register_buffer("mean", torch.zeros(shape))
-        self.register_buffer("std", torch.ones(shape))
+        self.statistics = statistics
+        self.register_buffer("mean", torch.zeros(statistics.mean.shape, dtype=dtype))
+        self.register_buffer("std", torch.ones(statistics.mean.shape, dtype=dtype))
 
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.mean) / self.std
@@ -32,16 +34,59 @@ class Normalizer(nn.Module):
     def inverse(self, x: Tensor) -> Tensor:
         return x * self.std + self.mean
 
-    def observe(self, new: Moments) -> None:
-        self.moments = self.moments.merge(new, self.decay)
-
     def refresh(self) -> None:
-        if self.moments.count.any():
-            self.mean.copy_(self.moments.mean.float())
-            self.std.copy_(self.moments.var.clamp(min=self.min_var).sqrt().float())
+        if self.statistics.moments.count.any():
+            self.mean.copy_(self.statistics.mean.to(self.mean.dtype))
+            self.std.copy_(self.statistics.scale(self.std.dtype).to(self.std.dtype))
 
     def get_extra_state(self) -> Tensor:
-        return self.moments.table
+        return self.statistics.state_dict()
 
     def set_extra_state(self, state: Tensor) -> None:
-        self.moments = Moments(state.cpu().clone())
+        self.statistics.load_state_dict(state)
+
+
+class ReturnNormalizer(Normalizer):
+    """A normaliser of returns, which takes its unit from the rewards.
+
+    Returns are bootstrapped from the critic, so they alone cannot tell rewards of 1e-9 from the critic's noise.
+    """
+
+    def __init__(self, decay: float = 1.0) -> None:
+        super().__init__(RunningMoments(decay=decay, across_ranks=True))
+        self.rewards = RunningMoments(across_ranks=True)  # of the rewards that are not 0, each with both signs
+
+    @property
+    def typical_reward(self) -> float:
+        """The root mean square of the rewards that are not 0, or 1 if there has been none."""
+        return self.rewards.std.item() or 1.0
+
+    def observe_rewards(self, rewards: Tensor) -> None:
+        """Add [N] rewards. The first that are not 0 set the unit, and so does a fall to a far smaller scale."""
+        if self.statistics.fixed_floor:
+            return
+        before, had_none = self.typical_reward, not self.rewards.std
+        paid = rewards[rewards != 0]
+        self.rewards.observe(torch.cat([paid, -paid]))
+        factor = self.typical_reward / before
+        if had_none or factor < 2 / QUIETER:
+            self.statistics.rescale(factor)
+            self.mean.mul_(factor)
+            self.std.mul_(factor)
+
+    def observe(self, returns: Tensor) -> None:
+        least_std = LEAST_STD if self.statistics.moments.count else FIRST_STD
+        self.statistics.observe(returns, least_std * self.typical_reward)
+
+    def refresh(self) -> None:
+        floor = self.statistics.fixed_floor or FLOOR * self.typical_reward
+        if self.statistics.moments.count:
+            self.mean.fill_(self.statistics.mean.item())
+            self.std.fill_(max(self.statistics.std.item(), floor))
+
+    def get_extra_state(self) -> Tensor:
+        return torch.stack([self.statistics.state_dict(), self.rewards.state_dict()])
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self.statistics.load_state_dict(state[0])
+        self.rewards.load_state_dict(state[1])

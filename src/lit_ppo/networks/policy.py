@@ -22,6 +22,7 @@ class Policy(nn.Module):
     wrapper_states: dict[str, Any] = {}  # noqa: RUF012 (replaced, never changed) of the env that it was trained on
     wrappers_needed: list[str] = []  # noqa: RUF012 (likewise) those of them that change what it sees or does
     is_mask_optional = False  # whether that env gave no action mask at some steps
+    hides_text = False  # whether it was trained without that env's text, as all were before format 3
     rules = Rules()
     longest_episode: int | None = None  # among recent training episodes; 0 if none ended, None if unknown
     act: Callable[..., tuple[Tensors, Any, dict]]

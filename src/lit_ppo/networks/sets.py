@@ -1,6 +1,6 @@
 """The layers for sets and graphs. Their items are [N, items, width], and `present` is [N, items].
 
-Neither the items' order nor the padding changes an output.
+The padding changes no output, and the items' order does so only through `positions`.
 """
 
 import torch
@@ -14,6 +14,16 @@ HEADS = 4
 HOPS = 3  # rounds of message passing
 EDGE_CHANNELS = 3  # the most weights that an edge's features are reduced to
 POOLED_WIDTH = 2 * WIDTH + 1
+WAVES = 6  # that encode a position. Their lengths go from 4 items to more than the most that there can be
+POSITION_WIDTH = 4 * WAVES
+
+
+def positions(present: Tensor) -> Tensor:
+    """Return [N, items, POSITION_WIDTH]: sines and cosines of each item's distance from the first and from the last."""
+    index = present.cumsum(1).float() - 1
+    distances = torch.stack([index, index[:, -1:] - index], dim=-1)
+    angles = (distances[..., None] * 1.5 * 0.3 ** torch.arange(WAVES, device=present.device)).flatten(2)
+    return torch.cat([angles.sin(), angles.cos()], dim=-1)
 
 
 class SelfAttention(nn.Module):

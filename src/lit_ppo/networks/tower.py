@@ -31,12 +31,12 @@ class Tower(nn.Module):
         super().__init__()
         if space is None:
             assert extra is not None
-            self.encoder, extra = EncoderBySpace(extra, network.image_layout), None
+            self.encoder, extra = EncoderBySpace(extra, network), None
         elif network.encoder:
             self.encoder = OwnEncoder(space, network.encoder, inputs(_example(space)))
         else:
-            self.encoder = EncoderBySpace(space, network.image_layout)
-        self.extra_encoder = None if extra is None else EncoderBySpace(extra, network.image_layout)
+            self.encoder = EncoderBySpace(space, network)
+        self.extra_encoder = None if extra is None else EncoderBySpace(extra, network)
         width = self.encoder.size + (0 if self.extra_encoder is None else self.extra_encoder.size)
         self.memory = None
         self.state_shape: tuple[int, ...] = (0,)

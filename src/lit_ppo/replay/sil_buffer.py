@@ -24,6 +24,7 @@ from lit_ppo.replay.rows import ChunkRows, StepRows
 from lit_ppo.rollout.assembler import EpisodeAssembler
 from lit_ppo.support.distributed import gather, rank
 from lit_ppo.support.errors import BadInput, choice, count, number
+from lit_ppo.support.running_moments import LIMIT, RunningMoments
 from lit_ppo.support.serialization import differs
 
 log = logging.getLogger(__name__)
@@ -91,7 +92,8 @@ class SILBuffer(BatchSource):
         self.settings = settings | {f"limit on {key}": limit for key, limit in limits.items()}
         self.rows, self.replay = StepRows(), PrioritizedReplay(config.capacity, config.alpha, config.beta)
         self.patience, self.limits = patience, limits
-        self.largest_return = 0.0  # the largest absolute return of a stored step, without bootstraps
+        self.largest_return = 0.0  # the largest absolute return of a stored step, but for wild ones
+        self._peaks = RunningMoments()  # of each stored episode's largest absolute return, with both signs
         self._admitted = False  # whether an episode was stored since the last `update`
         self._last_admitted_at: float | None = None  # in env steps
         self.drop_unfinished()
@@ -113,12 +115,11 @@ class SILBuffer(BatchSource):
 
     def add(self, segment: Segment) -> None:
         """Store the episodes that end in `segment`."""
-        gamma, self._team = self.targets.gamma, segment.step.team
-        # On truncation, bootstrap: add gamma * V(final observation) to the last reward.
-        value = truncation_bootstrap_value(self.policy, segment, self.targets.value_batch_size)[..., 0]
-        bootstrap, reward = gamma * value * self.policy.reward_normalizer.std, self.targets.unscaled_reward(segment)
-        steps = {"columns": self._columns(segment), "reward": reward, "bootstrap": bootstrap, "ended": segment.ended}
-        steps = map_tensors(Tensor.cpu, steps)
+        self._team = segment.step.team
+        reward = self.targets.unscaled_reward(segment)
+        bootstrap = self._bootstrap(segment, reward)
+        steps: Columns = {"columns": self._columns(segment), "reward": reward, "bootstrap": bootstrap}
+        steps = map_tensors(Tensor.cpu, steps | {"ended": segment.ended})
         columns = steps["columns"]
         for name in self._float64:  # a device may have rounded them, and the run may resume on one that does not
             columns["obs"][name] = columns["obs"][name].double()
@@ -169,7 +170,8 @@ class SILBuffer(BatchSource):
 
     def get_extra_state(self) -> dict[str, Any]:
         rest = {"held": self._assembler.held, "so_far": self._so_far, "row_length": self.rows.length}
-        return {"task": self.settings, "replay": self.replay.state_dict(), "largest": self.largest_return, **rest}
+        scale = {"largest": self.largest_return, "peaks": self._peaks.state_dict()}
+        return {"task": self.settings, "replay": self.replay.state_dict(), **scale, **rest}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         saved = state["task"]
@@ -183,7 +185,17 @@ class SILBuffer(BatchSource):
     def _load(self, state: dict[str, Any]) -> None:
         self.replay.load_state_dict(state["replay"])
         self.largest_return = state["largest"]
+        self._peaks.load_state_dict(state["peaks"])
         self._assembler.held, self._so_far = map_tensors(Tensor.cpu, (state["held"], state["so_far"]))
+
+    def _bootstrap(self, segment: Segment, reward: Tensor) -> Tensor:
+        """Return what to add to the last reward on truncation: gamma * V(final observation), in raw units."""
+        value = truncation_bootstrap_value(self.policy, segment, self.targets.value_batch_size)[..., 0]
+        value = value * self.policy.reward_normalizer.std
+        if segment.unseen_end is None:
+            return self.targets.gamma * value
+        # There the value is that of the last step itself, and so takes the place of its reward too.
+        return torch.where(segment.unseen_end, value - reward, self.targets.gamma * value)
 
     def _columns(self, segment: Segment) -> Columns:
         """Return what is stored of each step. It has a mask even if the env gave none, since a later step may."""
@@ -197,9 +209,18 @@ class SILBuffer(BatchSource):
         discount = self.targets.gamma * (~steps["ended"]).double()
         earned, bootstrap = (discounted_returns(steps[name].double(), discount) for name in ("reward", "bootstrap"))
         # Leave the bootstrap out of the scale: before any reward is found, it is only the critic's noise.
-        self.largest_return = max(self.largest_return, earned.abs().max().item())
+        self._update_scale(earned.new_zeros(int(episode[-1]) + 1).scatter_reduce(0, episode, earned.abs(), "amax"))
         score = torch.where(steps["ended"], steps["score"], -math.inf)  # only an episode's last step has it
         return steps["columns"] | {"returns": (earned + bootstrap).float(), "score": score}
+
+    def _update_scale(self, peaks: Tensor) -> None:
+        """Raise the largest return to those of new episodes, unless they are wild. Lower it if the scale has fallen."""
+        peaks, statistics = peaks[peaks > 0], self._peaks
+        before = statistics.std.item()
+        statistics.observe(torch.cat([peaks, -peaks]))
+        if LIMIT * statistics.std < before:
+            self.largest_return = 0.0
+        self.largest_return = max([self.largest_return, *peaks[statistics.clip(peaks) == peaks].tolist()])
 
     def _cut(self, steps: Columns, ended: Tensor) -> Columns:
         return self.rows.cut(steps, ended, self.policy, self._team)

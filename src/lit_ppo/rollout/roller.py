@@ -119,7 +119,7 @@ class Roller:
         obs, actions = (_blank(layout, shape, arrays) for layout in (envs.observations, envs.actions))
         first, active, terminated, truncated = arrays.empty((4, *shape), bool)
         reward, infos = arrays.empty(shape, arrays.real), {}
-        masks, extras, endings = None, [], {}
+        masks, unseen_end, extras, endings = None, None, [], {}
         self.logs.clear()
         # On the CPU these tensors share the arrays' memory, so a step needs no conversion.
         views = unstack(map_tensors(torch.as_tensor, Step(obs, first, active), np.ndarray))
@@ -156,10 +156,10 @@ class Roller:
                 infos[key][t, 0], infos[key][t, 1] = values
             if ending is not None:
                 is_shown = bool(ending.obs)
-                # The env gave no final observation, so repeat the previous one. The next episode's first observation
-                # would give a wrong bootstrap value.
-                for name in obs.keys() - ending.obs.keys():
+                for name in obs.keys() - ending.obs.keys():  # the previous observation fills its place
                     ending.obs[name] = obs[name][t, ending.index]
+                    unseen_end = arrays.full(shape, False, bool) if unseen_end is None else unseen_end
+                    unseen_end[t] = truncated[t] & ~terminated[t]
                 if is_shown:
                     check_last_observations(envs, ending, terminated[t], self.vector_steps)
                 endings[t] = ending
@@ -177,6 +177,7 @@ class Roller:
             start_memory=start_memory,
             final_step=as_tensors(deepcopy(Step(envs.obs, envs.first, envs.active, envs.mask)), self.device),
             final_memory=deepcopy(self.memory),
+            unseen_end=as_tensors(unseen_end, self.device),
         )
 
     def state_dict(self) -> dict[str, Any]:

@@ -108,6 +108,7 @@ class WholeEpisodes(RolloutSource):
                     f"An episode of env {lengths.argmax()} has not ended after {self.longest:,} steps, the most that "
                     "data.whole_episodes holds. Give the env a time limit, or turn data.whole_episodes off."
                 )
+        segments = list(map(_with_unseen_end, segments))
         joined = concat([segment._replace(**dict.fromkeys(BOUNDARY_FIELDS)) for segment in segments])  # type: ignore[arg-type]
         final = {name: getattr(segments[-1], name) for name in ("final_step", "final_memory")}
         return joined._replace(start_memory=segments[0].start_memory, **final)
@@ -124,8 +125,14 @@ class WholeEpisodes(RolloutSource):
         if held:
             steps = held["steps"]
             steps["step"], zeros = Step(*steps["step"]), torch.zeros_like(steps["reward"])
+            steps.setdefault("unseen_end", zeros.bool())
             steps["infos"] = {key: steps["infos"].get(key, zeros) for key in self.roller.info_keys}
         self.assembler.held, self.ready = held, ready and {name: _batch(*saved) for name, saved in ready.items()}
+
+
+def _with_unseen_end(segment: Segment) -> Segment:
+    """Give every segment that field, so that they can be joined."""
+    return segment._replace(unseen_end=torch.zeros_like(segment.ended)) if segment.unseen_end is None else segment
 
 
 def _batch(step: list, *fields: Any) -> Batch:

@@ -20,6 +20,7 @@ from lit_ppo.runtime.compiling import Compiled, CompiledLoss
 from lit_ppo.runtime.lifecycle import Lifecycle
 from lit_ppo.runtime.loose_state import LooseState
 from lit_ppo.runtime.metrics import EpochLog
+from lit_ppo.runtime.old_inputs import keep_old_inputs
 from lit_ppo.runtime.optimization import Optimization
 from lit_ppo.runtime.storage import checkpoints, damage
 from lit_ppo.runtime.storage.migrations import migrate
@@ -161,12 +162,13 @@ def _load(hook: Callable, model: "PPO", checkpoint: dict[str, Any]) -> None:
     damage.check_format(checkpoint)
     migrate(checkpoint)
     _keep_old_loss(model, checkpoint["old_defaults"])
+    trainer: Any = model._trainer
+    keep_old_inputs(model, trainer, checkpoint["policy"])
     model.build(building.spec_from_dict(checkpoint["policy"]["spec"]))
     building.check_fits(model.policy, checkpoint["policy"])
     if type(model).__name__ != checkpoint["model_class"]:
         building.check_unchanged(checkpoint)
     unpack_state(checkpoint, _owners(model), lambda: _present_state(model))
-    trainer: Any = model._trainer
     if trainer is not None:
         checkpoints.address_data(checkpoint, trainer.datamodule)
     if trainer is not None and trainer.state.fn == "fit":

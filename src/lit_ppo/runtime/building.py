@@ -11,7 +11,8 @@ from lit_ppo.core.padded_spaces import MOST_ITEMS, padded_space, unpadded_space
 from lit_ppo.core.plugin_state import changed_attributes, restore_attributes
 from lit_ppo.core.protocols import Plugin
 from lit_ppo.core.rules import Rules
-from lit_ppo.core.spaces import Layout, Spec
+from lit_ppo.core.spaces import Layout, Spec, without
+from lit_ppo.core.words import is_words
 from lit_ppo.envs.adapter import spec_of
 from lit_ppo.envs.wrapper_state import freeze, lacking
 from lit_ppo.multiagent.agent import Agents
@@ -28,7 +29,12 @@ from lit_ppo.rollout.agent import Agent
 from lit_ppo.support.errors import BadInput, count
 from lit_ppo.support.serialization import differs, to_serializable
 
-OF_THE_ENV = ("longest_episode", "wrappers_needed", "is_mask_optional")  # what a policy has learnt of its env
+OF_THE_ENV = (
+    "longest_episode",
+    "wrappers_needed",
+    "is_mask_optional",
+    "hides_text",
+)  # what a policy has learnt of its env
 ACTING_METHODS = ("act", "forward", "noise", "sample", "greedy", "to_env", "remember", "step")
 
 
@@ -155,7 +161,11 @@ def env_check(policy: Policy) -> Callable[[Any, int], None]:
 
 def check_env_fits(policy: Policy, env: Spec) -> None:
     """Refuse an env whose spaces are not those that a loaded policy was trained on."""
-    own, env = policy.spec, env._replace(observation=Layout(env.observation, "obs").space)
+    observation = Layout(env.observation, "obs").space
+    own, env = (
+        policy.spec,
+        env._replace(observation=without(is_words, observation) if policy.hides_text else observation),
+    )
     found: Spec | MultiAgentSpec = env
     if isinstance(own, MultiAgentSpec):
         found = replace(own, joint=env) if is_joint(env) else env

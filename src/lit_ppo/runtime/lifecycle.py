@@ -27,6 +27,7 @@ from lit_ppo.runtime.loose_state import LooseState
 from lit_ppo.runtime.metrics import plugin_metrics, send_row, show_to_callbacks
 from lit_ppo.support.distributed import gather, rank
 from lit_ppo.support.errors import BadInput
+from lit_ppo.support.moments import has_float64
 from lit_ppo.support.seeding import seed_globals
 from lit_ppo.support.serialization import to_serializable
 from lit_ppo.support.sharing import shareable
@@ -56,8 +57,12 @@ class Lifecycle(Callback):
         checks.check_trainer(trainer)
         if (data := trainer.datamodule) is None:
             raise BadInput("PPO needs a RolloutDataModule: call trainer.fit(model, datamodule=...).")
+        if hasattr(model, "policy") and model.policy.hides_text:
+            data.hide_text()
         data.open_envs()
         model.build(data.spec)
+        if not has_float64(trainer.strategy.root_device):
+            model.policy.float()
         if stage != "fit":
             return
         checks.enable_find_unused_parameters(trainer)

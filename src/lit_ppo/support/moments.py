@@ -1,16 +1,22 @@
-"""Means and variances that pool exactly over ranks and over time."""
+"""Means and standard deviations that pool exactly over ranks and over time, in any units."""
 
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
 
 from lit_ppo.support.distributed import stack_ranks
 
+WIDE = (torch.float64, torch.int64, torch.int32)  # the dtypes whose values float32 cannot hold
+
 
 @dataclass(frozen=True)
 class Moments:
-    """Count, mean and variance, stacked as [3, ...]. In float64 on the CPU, since not every device has float64."""
+    """Count, mean and standard deviation, stacked as [3, ...]. In float64 on the CPU, since not every device has it.
+
+    Nothing is squared in the samples' own units, where 1e-30 would vanish and 1e30 would overflow.
+    """
 
     table: Tensor
 
@@ -21,26 +27,29 @@ class Moments:
     @classmethod
     def of(cls, samples: Tensor) -> "Moments":
         """Return the moments of [N, ...] samples, pooled over all ranks. N may be 0."""
-        table = cls.empty(samples.shape[1:]).table
-        if len(samples):
-            var, mean = torch.var_mean(samples.float(), dim=0, correction=0)
-            table[0], table[1], table[2] = len(samples), mean.cpu(), var.cpu()
-        return cls._pool(stack_ranks(table))
-
-    def merge(self, new: "Moments", decay: float = 1.0) -> "Moments":
-        """Pool with `new`. With `decay` below 1 this is a moving average, whose bias the decayed count corrects."""
-        tables = torch.stack([self.table, new.table])
-        tables[0, 0] *= decay
-        return self._pool(tables)
+        return reduce(cls.merge, map(cls, stack_ranks(cls.of_this_rank(samples).table)))
 
     @classmethod
-    def _pool(cls, tables: Tensor) -> "Moments":
-        """Pool the groups in [groups, 3, ...] by the law of total variance."""
-        counts, means, variances = tables.unbind(1)
-        count = counts.sum(0)
-        shares = counts / count.clamp(min=1e-12)
-        mean = (shares * means).sum(0)
-        return cls(torch.stack([count, mean, (shares * (variances + (means - mean) ** 2)).sum(0)]))
+    def of_this_rank(cls, samples: Tensor) -> "Moments":
+        if not len(samples):
+            return cls.empty(samples.shape[1:])
+        samples = as_floats(samples)
+        largest = samples.abs().amax(0).clamp(min=torch.finfo(samples.dtype).tiny).cpu()
+        unit = largest / (2 * largest.frexp().mantissa)  # a power of 2, so that dividing by it is exact
+        std, mean = torch.std_mean(samples / unit.to(samples.device), dim=0, correction=0)
+        count = torch.full(unit.shape, len(samples), dtype=torch.float64, device="cpu")
+        return cls(torch.stack([count, mean.cpu().double() * unit, std.cpu().double() * unit]))
+
+    def merge(self, new: "Moments", decay: float = 1.0) -> "Moments":
+        """Pool with `new`, by the law of total variance. With `decay` below 1, this is an unbiased moving average."""
+        old_count, old_mean, old_std = self.table
+        new_count, new_mean, new_std = new.table
+        count = decay * old_count + new_count
+        share = new_count / count.clamp(min=1e-12)
+        old_weight, new_weight = (1 - share).sqrt(), share.sqrt()
+        within = torch.hypot(old_weight * old_std, new_weight * new_std)
+        between = old_weight * new_weight * (new_mean - old_mean)
+        return Moments(torch.stack([count, old_mean.lerp(new_mean, share), torch.hypot(within, between)]))
 
     @property
     def count(self) -> Tensor:
@@ -51,10 +60,23 @@ class Moments:
         return self.table[1]
 
     @property
-    def var(self) -> Tensor:
+    def std(self) -> Tensor:
         return self.table[2]
+
+    @property
+    def var(self) -> Tensor:
+        return self.std**2
 
     @property
     def unbiased_std(self) -> Tensor:
         """The sample standard deviation, which is 0 for a single sample."""
-        return (self.var * self.count / (self.count - 1).clamp(min=1)).sqrt()
+        return self.std * (self.count / (self.count - 1).clamp(min=1)).sqrt()
+
+
+def has_float64(device: torch.device) -> bool:
+    return device.type in ("cpu", "cuda")  # Apple's GPUs, for one, have none
+
+
+def as_floats(samples: Tensor) -> Tensor:
+    """Convert to float32, or to float64 where that would lose digits."""
+    return samples.double() if samples.dtype in WIDE and has_float64(samples.device) else samples.float()

@@ -15,7 +15,7 @@ def test_weights_and_statistics_carry_over_and_nothing_else_does(options):
     old, new = checkpoint("old"), checkpoint("new")
     weights = [name for name in old["state_dict"] if name.endswith(("weight", "bias"))]
     assert_equal(*([own["state_dict"][name] for name in weights] for own in (old, new)))
-    name = next(name for name in old["state_dict"] if "inputs" in name and name.endswith("_extra_state"))
+    name = next(name for name in old["state_dict"] if "inputs" in name and name.endswith("normalizer._extra_state"))
     assert torch.all(new["state_dict"][name][0] > old["state_dict"][name][0])  # the count goes on
     assert [row["env_steps"] for row in rows("new")] == [32] and new["run"]["id"] != old["run"]["id"]
     assert new["optimizer_states"][0]["state"][0]["step"] == 4

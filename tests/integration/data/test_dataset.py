@@ -53,8 +53,10 @@ def test_no_filler_step_reaches_a_loss_a_statistic_or_a_count(mode):
     trainer = train(None, spy := Spy(), env=toy_envs.vector, env_kwargs={"mode": mode}, gamma=0, **sizes)
     policy, ((batch,),), (row,) = trainer.lightning_module.policy, spy.batches, spy.rows
     assert (row["env_steps"], row["episode/return"], row["episode/length"]) == (12, 6, 3)
-    assert policy.inputs.parts[0].normalizer.moments.table.flatten().tolist() == pytest.approx([12, 1, 2 / 3])
-    assert policy.value_normalizer.moments.table.tolist() == pytest.approx([12, 2, 2 / 3])
+    assert policy.inputs.parts[0].normalizer.statistics.moments.table.flatten().tolist() == pytest.approx(
+        [12, 1, (2 / 3) ** 0.5]
+    )
+    assert policy.value_normalizer.statistics.moments.table.tolist() == pytest.approx([12, 2, (2 / 3) ** 0.5])
     assert batch.mean(batch.step.obs["obs"][..., 0]).item() == pytest.approx(1)
     assert row["loss/value"] == pytest.approx(((batch.value - batch.target)[batch.step.active] ** 2).mean().item())
 

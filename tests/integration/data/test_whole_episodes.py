@@ -151,7 +151,7 @@ def test_explained_variance_compares_values_and_targets_in_the_same_units():
 
     model = PPO(learning_rate=0, normalize_observations=False, network={"hidden_sizes": []})
     train(model, spy := Perfect(), env=Growing, env_kwargs={"length": 5}, gamma=0, total_steps=96, **WHOLE)
-    assert [row["ppo/explained_variance"] for row in spy.rows] == pytest.approx([1] * 4)
+    assert [row["ppo/explained_variance"] for row in spy.rows[1:]] == pytest.approx([1] * 3)  # the first sets the unit
 
 
 def test_an_episode_that_never_ends_is_an_error_at_the_limit(monkeypatch):

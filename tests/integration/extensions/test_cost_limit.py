@@ -23,6 +23,7 @@ def test_cost_advantages_bootstrap_only_at_a_truncation_and_enter_the_policys(tr
         def on_fit_start(self, trainer, module):
             module.policy.value_head.weight.data.zero_()
             module.policy.cost_head.weight.data.fill_(2)
+            module.policy.cost_normalizer.observe_rewards(torch.ones(1))  # so that it counts in units of 1
 
     data = ONCE | {"rollout_steps": 3, "chunk_length": 3, "whole_episodes": whole_episodes}
     model, options = PPO(learning_rate=0, lagrangian=held_at(3), **RAW), {"truncate": truncate, "six_values": True}

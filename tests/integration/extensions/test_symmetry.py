@@ -22,7 +22,8 @@ class Uneven(Spy):
 def test_for_a_box_the_loss_is_the_gap_between_the_mirrored_action_and_the_action_in_the_mirrored_state():
     model = PPO(learning_rate=0.0, extra_losses=symmetry(toys.mirror_observation, "torch.neg", weight=2))
     train(model, spy := Uneven(), env=toys.RslRl, **ONE_STEP)
-    agent, seen = model.agent(), spy.batches[0][0].step.obs["policy"][0].numpy()
+    agent, step = model.agent(), spy.batches[0][0].step
+    seen = step.obs["policy"][step.active].numpy()
     gaps = [-agent.act({"policy": obs}) - agent.act({"policy": obs * [-1, 1]}) for obs in seen]
     assert spy.rows[0]["loss/symmetry"] == pytest.approx(2 * np.mean(np.square(gaps)), rel=1e-4)
 

@@ -92,7 +92,7 @@ def test_an_agent_that_has_left_gives_no_gradient_and_is_in_no_statistic(method)
     teams = {"method": method, "teams": "each"}
     train(model, spy := Check(), env=toy_teams.Crew, rollout_steps=5, multi_agent=teams, **ONCE)
     assert sorted(spy.batches[0]) == [2 * 3, 2 * 5, 2 * 5]
-    assert model.policy.teams["crew_2"].inputs.entries["obs"].normalizer.moments.mean.tolist() == [2, 1]
+    assert model.policy.teams["crew_2"].inputs.entries["obs"].normalizer.statistics.mean.tolist() == [2, 1]
     row = spy.rows[0]
     assert (row["env_steps"], row["episode/length"], row["episode/return"]) == (10, 5, 15 + 30 + 18)
     assert [row[f"episode/return/crew_{i}"] for i in range(3)] == [15, 30, 18]

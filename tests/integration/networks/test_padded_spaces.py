@@ -30,8 +30,8 @@ def test_empty_sequences_and_graphs_train():
     assert all(part.isfinite().all() for part in model.policy.state_dict().values())
 
 
-def test_an_agent_ignores_the_order_and_refuses_one_item_too_many():
-    train(model := PPO(), env=Scenes, critic_keys=["roads"], **SMALL)
+def test_an_agent_for_sets_ignores_the_order_and_refuses_one_item_too_many():
+    train(model := PPO(network={"ordered": False}), env=Scenes, critic_keys=["roads"], **SMALL)
     model.policy.heads["action"].output.weight.data.normal_()
     agent, rng, legal = model.agent(), np.random.default_rng(0), {"action_mask": [1] * 4}
     scenes = [draw(SCENE, rng, MOST) for _ in range(20)]

@@ -32,5 +32,5 @@ def test_scaled_rewards_are_clipped_to_10():
     assert scaled(AutoresetMode.SAME_STEP, 400, env=Rich, length=1)[0][0] == 10
 
 
-def test_returns_that_never_vary_are_left_alone():
-    assert scaled(AutoresetMode.SAME_STEP, 3, env=toy_envs.Constant, length=1, pays=3.0) == [[3, 3, 3]]
+def test_returns_that_never_vary_are_in_units_of_the_reward():
+    assert scaled(AutoresetMode.SAME_STEP, 3, env=toy_envs.Constant, length=1, pays=3.0) == [[1, 1, 1]]

@@ -5,7 +5,6 @@ from gymnasium.vector import AutoresetMode
 from lit_ppo import Roller
 from lit_ppo.algorithms.returns import GAE
 from lit_ppo.algorithms.targets import TargetConfig, Targets
-from lit_ppo.support.moments import Moments
 from tests import toy_envs
 from tests.helpers import as_numbers, make_policy, step_of
 
@@ -66,7 +65,8 @@ def test_a_perfect_critic_of_returns_near_1000_gives_no_advantage():
             return 1000 + 5 * float(self.last[0])
 
     policy = linear_critic(1, normalize_values=True)
-    policy.value_normalizer.observe(Moments.of(torch.tensor([995.0, 1005.0]).repeat(10_000)))
+    policy.value_normalizer.observe_rewards(torch.tensor([1000.0]))
+    policy.value_normalizer.observe(torch.tensor([995.0, 1005.0]).repeat(10_000))
     policy.value_normalizer.refresh()
     batch, explained = targets_of(toy_envs.vector(AutoresetMode.SAME_STEP, env=Rich), policy, steps=16)
     assert batch.advantage.abs().max() < 1e-3 and explained == pytest.approx(1)

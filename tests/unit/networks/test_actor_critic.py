@@ -3,7 +3,6 @@ import math
 import pytest
 import torch
 
-from lit_ppo.support.moments import Moments
 from tests import toy_envs
 from tests.helpers import make_policy, step_of
 
@@ -33,6 +32,6 @@ def test_observation_statistics_skip_inactive_steps_wait_for_a_refresh_and_clip(
 
 def test_the_value_normalisers_variance_has_a_floor():
     normalizer = make_policy(toy_envs.Sign).value_normalizer
-    normalizer.observe(Moments.of(torch.tensor([7.0, 7.0])))
+    normalizer.observe(torch.tensor([7.0, 7.0]))
     normalizer.refresh()
-    assert normalizer.inverse(torch.tensor(1.0)).item() == pytest.approx(7.1)
+    assert normalizer.inverse(torch.tensor(1.0)).item() == pytest.approx(7.001)

@@ -43,9 +43,8 @@ def test_both_layouts_of_a_picture_give_the_same_outputs(side):
     torch.testing.assert_close(*values, atol=1e-4, rtol=0)
 
 
-def test_an_image_is_scaled_from_its_bounds_and_has_no_statistics():
+def test_an_image_is_scaled_from_its_bounds():
     low, high = (np.broadcast_to(np.float32(bound), (40, 40, 2)) for bound in ([0, -100], [255, 300]))
     inputs = make_policy(toy_envs.Drifting(Box(low, high), Discrete(2))).inputs
     scaled = inputs({"obs": torch.full((1, 40, 40, 2), 51)})["obs"]
     assert scaled[0, 3, 4].tolist() == pytest.approx([51 / 255, 151 / 400])
-    assert not inputs.state_dict()

@@ -18,9 +18,9 @@ from tests.toy_spaces import MOST, SCENE, SPACES, draw
 EACH_SPACE = pytest.mark.parametrize("space", SPACES.values(), ids=SPACES)
 
 
-def policy_for(space, max_items=MOST):
+def policy_for(space, max_items=MOST, **network):
     torch.manual_seed(0)
-    return ActorCritic(Spec(padded_space(space, max_items), Discrete(3)), PolicyConfig(NetworkConfig()))
+    return ActorCritic(Spec(padded_space(space, max_items), Discrete(3)), PolicyConfig(NetworkConfig(**network)))
 
 
 def step_for(policy, values):
@@ -69,12 +69,6 @@ def test_the_space_says_whether_arrays_are_items_or_columns(stack, first_numbers
     assert pad((np.array([1, 2]), np.array([3, 4])))["@items"][0].tolist() == first_numbers
 
 
-def test_a_sequence_of_text_is_left_out_and_an_option_of_text_is_refused():
-    assert Layout(padded_space(Dict(x=Discrete(2), words=Sequence(Text(3))), None), "obs").left_out == ["words"]
-    with pytest.raises(BadInput, match="'say' has items or options of text alone"):
-        padded_space(Dict(say=OneOf([Text(3), Discrete(2)])), None)
-
-
 def test_a_sequence_is_padded_with_the_value_nearest_to_zero():
     padded = padder(padded_space(SPACES["dicts"], 3))(({"place": [2, 3], "kind": 3}, {"place": [4, 5], "kind": 2}))
     assert padded["@present"].tolist() == [1, 1, 0] and padded["@items"]["kind"].tolist() == [3, 2, 1]
@@ -105,12 +99,12 @@ def test_neither_the_amount_nor_the_content_of_padding_changes_an_output_or_a_st
 def test_all_items_share_the_statistics_of_the_real_ones():
     policy = policy_for(Sequence(Box(-9, 9, (1,))))
     policy.observe(step_for(policy, [([1], [2], [6]), (), ([3],)]))
-    moments = policy.inputs.entries["@items"].normalizer.moments
-    assert (moments.count.item(), moments.mean.item(), moments.var.item()) == (4, 3, 3.5)
+    moments = policy.inputs.entries["@items"].normalizer.statistics.moments
+    assert (moments.count.item(), moments.mean.item(), moments.var.item()) == pytest.approx((4, 3, 3.5))
 
 
-def test_the_order_of_items_nodes_and_edges_changes_nothing_but_their_content_does():
-    policy, scene = policy_for(SCENE), draw(SCENE, np.random.default_rng(0), count=MOST)
+def test_in_a_set_the_order_of_items_nodes_and_edges_changes_nothing_but_their_content_does():
+    policy, scene = policy_for(SCENE, ordered=False), draw(SCENE, np.random.default_rng(0), count=MOST)
     (nodes, edges, links), order = scene["roads"], np.array([2, 0, 3, 1])
     roads = GraphInstance(nodes[order], edges[::-1], order.argsort()[links][::-1])
     changes = [
@@ -158,8 +152,13 @@ def ring(count, edges):
             ring(2, [[0, 1]] * 5),
             "'seen' has 5 edges, but the square of data.max_items is 4",
         ),
-        (Graph(Discrete(2), Discrete(2)), ring(1, [[0, 1]]), "'seen' has an edge to a node that it does not have"),
-        (Graph(Discrete(2), None), 7, "'seen' does not have the form of its space"),
+        (Graph(Discrete(2), Discrete(2)), ring(1, [[0, 1]]), "edge_links of the observation 'seen' name the node 1"),
+        (Graph(Discrete(2), None), ring(2, [[0, 1, 0], [1, 0, 0]]), r"edge_links .* shape \(2, 3\).* Transpose it"),
+        (Graph(Discrete(2), None), ring(2, [[0, 1, 1]]), r"edge_links .* shape \(1, 3\)"),
+        (Graph(Discrete(2), Box(0, 1, (3,))), ring(2, [[0, 1]]), r"'edges' has shape \(1,\)"),
+        (Graph(Discrete(2), Discrete(2)), ([0, 1], None, [[0, 1]]), "'seen' has edge_links, but its edges are None"),
+        (Graph(Box(0, 1, (3,)), None), ring(2, [[0, 1]]), r"'nodes' has shape \(2,\)"),
+        (Graph(Discrete(2), None), 7, "'seen' must be a GraphInstance"),
         (Sequence(Box(0, 1, (2,))), ([1, 1, 1],), r"items of the observation 'seen': .* has shape \(3,\)"),
         (Sequence(Dict(a=Discrete(2))), ({"b": 1},), "items of the observation 'seen': 'a' does not have the form"),
         (Sequence(Discrete(2)), None, "'seen' does not have the form of its space"),

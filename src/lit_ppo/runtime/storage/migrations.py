@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 
+from lit_ppo.core import padded_spaces
 from lit_ppo.core.rules import DEFAULT_HORIZON, LONGEST_HORIZON
 from lit_ppo.core.user_state import PACKED
-from lit_ppo.runtime.storage.old_configs import migrate_config, name_batch_sources, old_defaults
+from lit_ppo.runtime.storage.old_configs import ORDERED, migrate_config, name_batch_sources, old_defaults
+from lit_ppo.runtime.storage.old_statistics import migrate_statistics
 
 FORMAT_VERSION = 3
 
@@ -22,10 +24,17 @@ def migrate(checkpoint: dict[str, Any]) -> None:
 
 
 def _from_format_2(checkpoint: dict[str, Any], defaults: dict[str, Any]) -> None:
-    """Format 2 kept no rules with the policy, and no record of what produced a run."""
+    """Format 2 kept no rules with the policy, and no record of what produced a run. It saw no text or positions."""
     policy, evaluation = checkpoint["policy"], {}
     checkpoint.update(buffers=[], old_defaults=defaults)
     _mark_unchecked(checkpoint)
+    migrate_statistics(checkpoint)
+    policy["hides_text"] = True
+    if ORDERED in defaults or _has_items(policy["spec"]):
+        defaults[ORDERED] = policy["network"]["ordered"] = False
+        for settings in (checkpoint.get("hyper_parameters"), checkpoint.get("run", {}).get("config", {}).get("model")):
+            if settings is not None:
+                settings["network"] = (settings.get("network") or {}) | {"ordered": False}
     name_batch_sources(checkpoint.get("datamodule_hyper_parameters", {}))
     if run := checkpoint.get("run"):
         run.update(config=migrate_config(run["config"]), old_defaults=defaults)
@@ -38,6 +47,18 @@ def _from_format_2(checkpoint: dict[str, Any], defaults: dict[str, Any]) -> None
     policy["is_mask_optional"] = False
     if "history" in checkpoint.get("data", ()):
         checkpoint["data"]["history"] |= {"agent_returns": [], "rivalry": ""}
+
+
+def _has_items(node: Any) -> bool:
+    """Return whether saved spaces hold a Sequence or a Graph. A OneOf's options look like Sequences, but are none."""
+    match node:
+        case [padded_spaces.ITEMS, _]:
+            return True
+        case [padded_spaces.OPTIONS, {"entries": options}]:
+            return any(_has_items(dict(option["entries"])[padded_spaces.ITEMS]) for option in options)
+        case dict() | list():
+            return any(map(_has_items, node.values() if isinstance(node, dict) else node))
+    return False
 
 
 def _mark_unchecked(node: Any, is_attributes: bool = False) -> None:

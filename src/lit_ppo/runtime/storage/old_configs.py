@@ -3,7 +3,7 @@
 from copy import deepcopy
 from typing import Any
 
-SIL_NORMALIZE = "model.sil.normalize"
+SIL_NORMALIZE, ORDERED = "model.sil.normalize", "model.network.ordered"
 SECTIONS = {"seed_everything", "trainer", "model", "data", "evaluation", "checkpoint"}  # a run's config has them all
 
 
@@ -23,6 +23,8 @@ def old_defaults(version: int, data: dict[str, Any]) -> dict[str, Any]:
         defaults["evaluation.max_steps"] = 100_000
     if version == 1 and data.get("replay") is not None:
         defaults[SIL_NORMALIZE] = False
+    if version < 3 and data.get("max_items") is not None:
+        defaults[ORDERED] = False
     return defaults
 
 
@@ -31,7 +33,9 @@ def migrate_config(config: dict[str, Any]) -> dict[str, Any]:
     if not is_of_a_run(config) or format_of(config) == 3:
         return config
     config = deepcopy(config)
-    if SIL_NORMALIZE in old_defaults(format_of(config), config["data"]):
+    defaults = old_defaults(format_of(config), config["data"])
+    config["model"]["network"] = {"ordered": ORDERED not in defaults} | (config["model"].get("network") or {})
+    if SIL_NORMALIZE in defaults:
         config["model"]["sil"] = {"normalize": False} | (config["model"].get("sil") or {})
     name_batch_sources(config["data"])
     config["evaluation"] = {"opponent": "random"} | config["evaluation"] | {"team": None}

@@ -97,8 +97,6 @@ def _evaluation(policy: Policy, data: RolloutDataModule) -> Iterator[Finding]:
 
 def _loss(model: PPO, data: RolloutDataModule, segment: Segment) -> Iterator[Finding]:
     """Run every loss term and reward signal, and a subclass's own loss."""
-    for own in model.policy.actor_critics.values():
-        own.inputs.unchecked.clear()  # `recomputing` has reported their scale
     length = min(data.plan_minibatches(model.policy, ranks=1)[1], len(segment.reward))
     stats = {"env_steps": 0.0, "progress": 0.0}
     segments = repeats.as_trained_on(model.policy, model.policy.split({"": segment}))
