@@ -34,7 +34,6 @@ from lit_ppo.rollout.dataset import RolloutDataset
 from lit_ppo.rollout.evaluation_envs import EvaluationEnvs
 from lit_ppo.rollout.history import History
 from lit_ppo.runtime.collecting import build_collector, build_roller, join_to_model, plugin_requests
-from lit_ppo.runtime.env_warnings import EnvWarnings
 from lit_ppo.support.distributed import gather, gather_on_first
 from lit_ppo.support.errors import BadInput, TrainingError, choice, count, count_or_none, number, section
 from lit_ppo.support.notices import warn_once
@@ -185,7 +184,6 @@ class RolloutDataModule(LightningDataModule):
         self.saves_all = True  # false while a checkpoint is written without the replay
         self._envs: VectorEnv | None = None
         self.evaluation_envs = EvaluationEnvs()
-        self._env_warnings = EnvWarnings()
         self._is_running = False
         self._saved_ranks: list[Any] | None = None  # each rank's state, while the envs are not running
 
@@ -263,13 +261,11 @@ class RolloutDataModule(LightningDataModule):
             warn_once(warning)
         start_collector(self.collector, self.seed, self._saved_ranks)
         self._is_running, self._saved_ranks = True, None
-        self._env_warnings.has_checked_info_keys = False
         return True
 
     def metrics(self) -> Row:
         """Return the epoch's metrics of episodes, reward signals and envs."""
         row = self.history.metrics()
-        self._env_warnings.check(self, row)
         return row | {name: value for name, value in self.collector.stats.items() if name.startswith(OWN_COLUMNS)}
 
     # Lightning's hooks

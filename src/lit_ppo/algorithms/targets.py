@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from lit_ppo.algorithms.raw_units import check_raw_observations, check_raw_rewards
+from lit_ppo.algorithms.raw_units import check_units
 from lit_ppo.algorithms.reward_scaling import RewardScaler
 from lit_ppo.algorithms.segments import rebuild_segment
 from lit_ppo.algorithms.time_outs import LostRewards, truncated_earlier
@@ -67,9 +67,7 @@ class Targets:
         with fail_together():
             self._lost_rewards.check(segment)
             if is_first:
-                check_raw_observations(self.policy, segment)
-            if is_first and self.scaler is None and self.policy.spec.has_critic:
-                check_raw_rewards(self.policy, self.config.unscaled_reward(segment))
+                check_units(self.policy, segment, self.config.unscaled_reward(segment), self.config.normalize_rewards)
         return truncated_earlier(segment)
 
     def rewards(self, segment: Segment, signal_rewards: Tensors) -> Tensor:

@@ -73,7 +73,8 @@ class CostLimit(RewardSignal):
         # or high costs would count for less than low ones and the mean would settle above the limit.
         limit, recent = self.config.cost_limit, self._recent_cost or abs(cost)
         excess = min((cost - limit) / (max(limit, recent) or 1.0), MAX_EXCESS)
-        self._recent_cost = SCALE_DECAY * recent + (1 - SCALE_DECAY) * abs(cost)
+        largest = MAX_EXCESS * max(limit, recent) if limit else math.inf  # or one wild cost would mute the next ones
+        self._recent_cost = SCALE_DECAY * recent + (1 - SCALE_DECAY) * min(abs(cost), largest)
         self._integral = max(self._integral + self.config.learning_rate * excess, 0.0)
         # After the cost has fallen a lot, the scale is still large. So measure a cost below the limit against the limit
         # itself, which lowers the multiplier before the policy has unlearned the costly actions completely.

@@ -17,6 +17,7 @@ from lit_ppo.core.trees import as_tensors, concat, map_tensors
 from lit_ppo.core.types import Batch, ReplayBatch, Step, Tensors
 from lit_ppo.networks.encoders import to_vectors
 from lit_ppo.networks.layers import evaluating
+from lit_ppo.replay.largest_return import LargestReturn
 from lit_ppo.replay.minari_files import Episode, read_episodes
 from lit_ppo.replay.sil_buffer import ReplayConfig, in_critic_units
 from lit_ppo.support.errors import BadInput
@@ -43,14 +44,14 @@ class Demonstrations(BatchSource):
         if not isinstance(self.policy.spec, Spec):
             raise BadInput(f"{KEY} needs an env with one agent, as Minari's datasets have.")
         # The episodes lie end to end in the host's memory. An inactive row after each has its final observation.
-        self.rows = concat(
-            [self._rows_of(own) for own in read_episodes(self.dataset, self.policy.spec, self.policy.masks)]
-        )
+        episodes = [self._rows_of(own) for own in read_episodes(self.dataset, self.policy.spec, self.policy.masks)]
+        self.rows = concat(episodes)
         step, index = self.rows["step"], torch.arange(len(self.rows["earned"]))
         self.rows["last"] = index + self.rows["steps_left"]
         self.rows["steps_before"] = index - (index * step.first).cummax(0).values
-        self._drawn_from, self.largest_return = index[step.active], self.rows["earned"].abs().max().item()
-        if not self.largest_return:
+        self._drawn_from, self.largest_return = index[step.active], LargestReturn()
+        self.largest_return.observe(torch.stack([own["earned"].abs().max() for own in episodes]))
+        if not self.largest_return.value:
             raise BadInput(
                 f"No episode of {KEY} {self.dataset!r} earned a reward, and a step is imitated only for the return "
                 f"that followed it. Record the env's rewards with the episodes, or set {KEY} to null."
@@ -66,7 +67,7 @@ class Demonstrations(BatchSource):
         index = (starts[:, None] + torch.arange(length)[:, None]) % len(self.rows["earned"])  # [batches, L, M]
         with torch.no_grad(), evaluating(self.policy):
             memory, returns = self._memory_before(index[:, 0]), self._returns(index)
-        returns, scale = in_critic_units(self.policy, returns, self.largest_return)
+        returns, scale = in_critic_units(self.policy, returns, self.largest_return.value)
         for number, own in enumerate(index):
             step, action = self._take("step", own), self._take("action", own)
             state, weight = None if memory is None else memory[number], torch.ones_like(returns[number])

@@ -1,8 +1,9 @@
 """Reading a Minari dataset as episodes in a policy's own layout."""
 
 from collections.abc import Iterator, Mapping
+from functools import reduce
 from importlib import import_module
-from operator import itemgetter
+from operator import getitem, itemgetter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,8 +12,9 @@ from gymnasium import Space
 from gymnasium.spaces import Box
 
 from lit_ppo.core.masks import KEY, MaskLayout
-from lit_ppo.core.spaces import Arrays, Layout, Spec
+from lit_ppo.core.spaces import Arrays, Layout, Spec, is_text, leaf_spaces, shape_of
 from lit_ppo.core.trees import map_tensors
+from lit_ppo.core.words import WORDS, count_words
 from lit_ppo.rollout.sizes import BYTES_PER_STEP, bytes_per_step, check_replay_fits
 from lit_ppo.support.errors import BadInput, file_path, one_line
 from lit_ppo.support.imports import require
@@ -43,14 +45,20 @@ def read_episodes(name: str, spec: Spec, masks: MaskLayout) -> list[Episode]:
         else:
             dataset = minari.MinariDataset(folder / "data" if Path(folder, "data").is_dir() else folder)
         observations, actions = Layout(dataset.observation_space, "obs"), Layout(dataset.action_space, "action")
+        texts = _texts(dataset.observation_space, spec)
         for kind, own, env in (
-            ("observation", observations.leaves, spec.leaves),
+            ("observation", observations.leaves | {path: spec.leaves[path] for path in texts}, spec.leaves),
             ("action", actions.leaves, Layout(spec.action, "action").leaves),
         ):
             if difference := next(_differences(own, env), None):
                 raise BadInput(f"its {kind} {difference}")
         check_replay_fits("Its number of steps", dataset.total_steps, bytes_per_step(spec) - BYTES_PER_STEP)
-        episodes = [_read_episode(own, observations, actions, masks) for own in dataset if np.size(own.rewards)]
+        episodes = []
+        for data in (own for own in dataset if np.size(own.rewards)):
+            episodes.append(episode := _read_episode(data, observations, actions, masks))
+            for path, keys in texts.items():
+                (slots,), lines = shape_of(spec.leaves[path]), reduce(getitem, keys, data.observations)
+                episode.obs[path] = np.stack([count_words(line, slots) for line in lines])
     except FileNotFoundError as error:
         raise BadInput(
             f"{key} is neither a folder nor a dataset on this machine. `minari download ID` fetches a public one."
@@ -62,6 +70,12 @@ def read_episodes(name: str, spec: Spec, masks: MaskLayout) -> list[Episode]:
     if not episodes:
         raise BadInput(f"{key} has no steps.")
     return episodes
+
+
+def _texts(space: Space, spec: Spec) -> dict[str, tuple]:
+    """Return the keys of each text in the dataset that the policy sees, by the path of its counts."""
+    paths = {"/".join([*map(str, keys), WORDS]): keys for keys, leaf in leaf_spaces(space) if is_text(leaf)}
+    return {path: keys for path, keys in paths.items() if path in spec.leaves}
 
 
 def _differences(own: Mapping[str, Space], env: Mapping[str, Space]) -> Iterator[str]:

@@ -62,7 +62,8 @@ class RankedBuffer(SILBuffer):
         size, capacity = len(self.replay), self.replay.capacity
         parts = [self.replay.steps, steps] if size else [steps]
         # Returns count in units of the largest, so that the reward's scale does not matter.
-        scores = torch.cat([own["episode_return"] / (self.largest_return or 1.0) + own["novelty"] for own in parts])
+        unit = self.largest_return.value or 1.0
+        scores = torch.cat([own["episode_return"] / unit + own["novelty"] for own in parts])
         scores = scores.view(len(scores), -1)[:, 0]  # a row may hold several steps of its episode
         is_kept = torch.zeros_like(scores, dtype=torch.bool)
         is_kept[scores.argsort(stable=True)[-capacity:]] = True  # of equal scores, the newer steps stay

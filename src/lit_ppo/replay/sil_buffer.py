@@ -20,11 +20,11 @@ from lit_ppo.core.protocols import BatchSource
 from lit_ppo.core.trees import as_tensors, map_tensors
 from lit_ppo.core.types import Batch, ReplayBatch, Row, Segment, Step
 from lit_ppo.replay.buffer import Columns, PrioritizedReplay
+from lit_ppo.replay.largest_return import LargestReturn
 from lit_ppo.replay.rows import ChunkRows, StepRows
 from lit_ppo.rollout.assembler import EpisodeAssembler
 from lit_ppo.support.distributed import gather, rank
 from lit_ppo.support.errors import BadInput, choice, count, number
-from lit_ppo.support.running_moments import LIMIT, RunningMoments
 from lit_ppo.support.serialization import differs
 
 log = logging.getLogger(__name__)
@@ -92,8 +92,7 @@ class SILBuffer(BatchSource):
         self.settings = settings | {f"limit on {key}": limit for key, limit in limits.items()}
         self.rows, self.replay = StepRows(), PrioritizedReplay(config.capacity, config.alpha, config.beta)
         self.patience, self.limits = patience, limits
-        self.largest_return = 0.0  # the largest absolute return of a stored step, but for wild ones
-        self._peaks = RunningMoments()  # of each stored episode's largest absolute return, with both signs
+        self.largest_return = LargestReturn()
         self._admitted = False  # whether an episode was stored since the last `update`
         self._last_admitted_at: float | None = None  # in env steps
         self.drop_unfinished()
@@ -138,7 +137,7 @@ class SILBuffer(BatchSource):
         is_full = len(self.replay) == self.replay.capacity  # with padding, that may be at fewer steps than `min_size`
         is_ready = is_full or self.rows.count_steps(self.replay.steps) >= max(self.config.min_size, 1)
         updates = self.config.updates if is_ready else 0
-        most_updates, largest_return = map(max, zip(*gather((updates, self.largest_return)), strict=True))
+        most_updates, largest_return = map(max, zip(*gather((updates, self.largest_return.value)), strict=True))
         for update in range(most_updates):
             if update < updates:
                 steps, slots, weight = self.replay.sample(self.config.batch_size // self.rows.length, generator)
@@ -170,7 +169,7 @@ class SILBuffer(BatchSource):
 
     def get_extra_state(self) -> dict[str, Any]:
         rest = {"held": self._assembler.held, "so_far": self._so_far, "row_length": self.rows.length}
-        scale = {"largest": self.largest_return, "peaks": self._peaks.state_dict()}
+        scale = {"largest": self.largest_return.value, "peaks": self.largest_return.statistics.state_dict()}
         return {"task": self.settings, "replay": self.replay.state_dict(), **scale, **rest}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
@@ -184,8 +183,8 @@ class SILBuffer(BatchSource):
 
     def _load(self, state: dict[str, Any]) -> None:
         self.replay.load_state_dict(state["replay"])
-        self.largest_return = state["largest"]
-        self._peaks.load_state_dict(state["peaks"])
+        self.largest_return.value = state["largest"]
+        self.largest_return.statistics.load_state_dict(state["peaks"])
         self._assembler.held, self._so_far = map_tensors(Tensor.cpu, (state["held"], state["so_far"]))
 
     def _bootstrap(self, segment: Segment, reward: Tensor) -> Tensor:
@@ -209,18 +208,10 @@ class SILBuffer(BatchSource):
         discount = self.targets.gamma * (~steps["ended"]).double()
         earned, bootstrap = (discounted_returns(steps[name].double(), discount) for name in ("reward", "bootstrap"))
         # Leave the bootstrap out of the scale: before any reward is found, it is only the critic's noise.
-        self._update_scale(earned.new_zeros(int(episode[-1]) + 1).scatter_reduce(0, episode, earned.abs(), "amax"))
+        peaks = earned.new_zeros(int(episode[-1]) + 1).scatter_reduce(0, episode, earned.abs(), "amax")
+        self.largest_return.observe(peaks)
         score = torch.where(steps["ended"], steps["score"], -math.inf)  # only an episode's last step has it
         return steps["columns"] | {"returns": (earned + bootstrap).float(), "score": score}
-
-    def _update_scale(self, peaks: Tensor) -> None:
-        """Raise the largest return to those of new episodes, unless they are wild. Lower it if the scale has fallen."""
-        peaks, statistics = peaks[peaks > 0], self._peaks
-        before = statistics.std.item()
-        statistics.observe(torch.cat([peaks, -peaks]))
-        if LIMIT * statistics.std < before:
-            self.largest_return = 0.0
-        self.largest_return = max([self.largest_return, *peaks[statistics.clip(peaks) == peaks].tolist()])
 
     def _cut(self, steps: Columns, ended: Tensor) -> Columns:
         return self.rows.cut(steps, ended, self.policy, self._team)

@@ -94,7 +94,7 @@ def test_each_feature_outlives_wild_values_in_tiny_units(model, data, when):
     assert chance > 0.85
     if "replay" in data:  # four rewards of 1e-9, discounted
         replay = trained.trainer.datamodule.collector.plugins["replay"]
-        assert replay.largest_return == pytest.approx(3.94e-9, rel=0.01, abs=0)
+        assert replay.largest_return.value == pytest.approx(3.94e-9, rel=0.01, abs=0)
 
 
 def test_a_signals_value_outlives_a_wild_reward():
@@ -121,6 +121,16 @@ def test_a_rare_large_reward_still_outweighs_a_small_sure_one():
 
     train(model := PPO(network={"hidden_sizes": []}), env=Lottery, num_envs=8, total_steps=10_240, passes=2)
     assert model.agent().act(0) == 1
+
+
+@pytest.mark.parametrize("offset", [100, -1e4])
+def test_an_offset_that_only_drowns_the_rewards_is_refused(offset):
+    def add(env):
+        return gym.wrappers.TransformReward(env, lambda reward: reward + offset)
+
+    with pytest.raises(BadInput, match="every episode terminates after 4 steps"):
+        learnt(data={"wrappers": [add]})
+    learnt(data={"wrappers": [add, lambda env: gym.wrappers.TimeLimit(env, 3)], "total_steps": 1})
 
 
 @pytest.mark.parametrize(

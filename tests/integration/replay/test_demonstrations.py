@@ -14,6 +14,7 @@ from minari.data_collector import EpisodeBuffer
 from pytorch_lightning import Callback
 
 from lit_ppo import PPO, BadInput, ReplayBatch
+from lit_ppo.core.words import count_words
 from lit_ppo.networks.heads import GaussianHead
 from tests import toy_envs
 from tests.helpers import TINY, Spy, assert_same_run, cli, fit, refusal, rows, train
@@ -40,6 +41,17 @@ def dataset(*episodes, env=toy_envs.Counter, **spaces):
     spaces = {"observation_space": env.observation_space, "action_space": env.action_space} | spaces
     minari.create_dataset_from_buffers("toy/demos-v0", list(episodes), **spaces)
     return "toy/demos-v0"
+
+
+def test_a_datasets_text_is_counted_as_the_envs_is():
+    seen, lines = Dict(goal=Text(999), x=Discrete(2)), ["left", "right", "left"]
+    ends = {"terminations": [False, True], "truncations": [False, False]}
+    shown = EpisodeBuffer(observations={"goal": lines, "x": [0, 1, 0]}, actions=[0, 1], rewards=[0, 1], **ends)
+    spaces = {"observation_space": Dict(goal=Text(5), x=Discrete(2)), "action_space": Discrete(2)}
+    name = dataset(shown, observation_space=seen, action_space=Discrete(2))
+    data = train(env=toy_envs.Drifting, env_kwargs=spaces, demonstrations=name, **SMALL).datamodule
+    counts = data.collector.plugins["demonstrations"].rows["step"].obs["goal/@words"]
+    assert counts.tolist() == [count_words(line, 256).tolist() for line in lines]
 
 
 def replayed(spy):
@@ -183,7 +195,7 @@ def rewrite(name, **columns):
 def test_rewards_and_flags_may_have_axes_of_size_1():
     rewrite(name := dataset(episode([0, 1, 2], [0, 1], [1.0, 2.0])), rewards=[[1], [2]], terminations=[[0.0, 1.0]])
     data = train(env=toy_envs.Counter, demonstrations=name, gamma=0.5, **SMALL).datamodule
-    assert data.collector.plugins["demonstrations"].largest_return == 1 + 0.5 * 2
+    assert data.collector.plugins["demonstrations"].largest_return.value == 1 + 0.5 * 2
 
 
 @pytest.mark.parametrize(

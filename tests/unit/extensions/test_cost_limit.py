@@ -34,5 +34,10 @@ def test_under_a_limit_of_0_it_never_falls_and_one_late_cost_moves_it_by_a_bound
     assert found[:3] + found[-1:] == pytest.approx([0, 0.1, 0.1, 1.1])
 
 
+def test_one_wild_cost_does_not_mute_the_next_ones():
+    found = multipliers([10, 1e12] + [5] * 30, cost_limit=10, learning_rate=0.1, damping=0)
+    assert found[1] == 1 and found[-1] == 0  # up by the capped excess, and down by about 0.05 an epoch
+
+
 def test_rare_costs_that_average_above_the_limit_raise_it():
     assert multipliers(([0] * 9 + [12]) * 20, cost_limit=1, damping=0)[-2] > 0.5
