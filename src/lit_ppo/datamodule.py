@@ -4,13 +4,15 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from multiprocessing import get_all_start_methods
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 import torch
+from gymnasium.spaces import Dict
 from gymnasium.vector import VectorEnv
 from pytorch_lightning import LightningDataModule
 from pytorch_lightning.utilities import rank_zero_only
 
+from lit_ppo.core.masks import MaskSource
 from lit_ppo.core.padded_spaces import MOST_ITEMS
 from lit_ppo.core.plugin_state import change_setting
 from lit_ppo.core.plugins import named_choices
@@ -18,13 +20,14 @@ from lit_ppo.core.protocols import RolloutSource
 from lit_ppo.core.spaces import Layout, Spec
 from lit_ppo.core.types import Row
 from lit_ppo.envs.adapter import spec_of
-from lit_ppo.envs.conventions import actor_groups
+from lit_ppo.envs.groups import actor_groups
 from lit_ppo.envs.infos import ALWAYS, check_info_keys
 from lit_ppo.envs.make import MAX_ENVS, Autoreset, EnvMaker, Vectorization
+from lit_ppo.envs.simulators.base import TimeOuts
 from lit_ppo.envs.workers import MAX_WORKERS, StartMethod
 from lit_ppo.multiagent.spec import MultiAgentConfig, MultiAgentSpec, make_spec
 from lit_ppo.multiagent.turns.self_play import SelfPlayConfig
-from lit_ppo.networks.heads import describe_wide_bounds
+from lit_ppo.networks.heads import check_bounds_are_meant
 from lit_ppo.networks.policy import Policy
 from lit_ppo.replay.sil_buffer import ReplayConfig
 from lit_ppo.rollout import sizes
@@ -33,6 +36,7 @@ from lit_ppo.rollout.collector_state import save_collector, start_collector
 from lit_ppo.rollout.dataset import RolloutDataset
 from lit_ppo.rollout.evaluation_envs import EvaluationEnvs
 from lit_ppo.rollout.history import History
+from lit_ppo.rollout.working_memory import check_working_memory
 from lit_ppo.runtime.collecting import build_collector, build_roller, join_to_model, plugin_requests
 from lit_ppo.support.distributed import gather, gather_on_first
 from lit_ppo.support.errors import BadInput, TrainingError, choice, count, count_or_none, number, section
@@ -90,8 +94,8 @@ class RolloutDataModule(LightningDataModule):
         batch_sources: Your own `BatchSource`s, by name. They yield further batches after PPO's passes.
         start_method: How `async` starts its workers. Use `spawn` or `forkserver` for an env that cannot be forked.
         autoreset: When the next episode starts, for a vector env that does not declare it: `same_step` or `next_step`.
-        actor_keys: The only entries of a Dict observation that the actor sees. For a simulator, the default is its
-            observation group `policy` or `actor`.
+        actor_keys: The only entries of a Dict observation that the actor sees. The default is its group `policy` or
+            `actor`, or else all but `critic`.
         demonstrations: A Minari dataset, by folder or id, to imitate beside the agent's own successes. It turns
             self-imitation on.
         self_play: Games of a turn-based env against past policies. In Python, also a dict.
@@ -99,6 +103,9 @@ class RolloutDataModule(LightningDataModule):
             padded to this size.
         num_workers: The number of worker processes under `async`, among which the envs are divided. By default, each
             env has its own.
+        action_mask: Whose mask to use, if the env's `method`, `info` and `observation` give masks that disagree.
+        time_outs: Which of a simulator's endings are bootstrapped, where it leaves that open: those that it has
+            `flagged`, or those `at_limit`, where an episode reaches its `max_episode_length`.
     """
 
     spec: Spec | MultiAgentSpec
@@ -137,6 +144,8 @@ class RolloutDataModule(LightningDataModule):
         self_play: SelfPlayConfig | None = None,
         max_items: int | None = None,
         num_workers: int | None = None,
+        action_mask: MaskSource | None = None,
+        time_outs: TimeOuts | None = None,
     ) -> None:
         super().__init__()
         self.save_hyperparameters(ignore=["env", "env_kwargs", "wrappers"], logger=False)  # or they are deep-copied
@@ -153,6 +162,8 @@ class RolloutDataModule(LightningDataModule):
         settings = (dict(env_kwargs or {}), tuple(wrappers), vectorization, self.multi_agent.method != "ippo")
         max_items = None if max_items is None else count("data.max_items", max_items, high=MOST_ITEMS)
         options: dict[str, Any] = {"start_method": start_method, "autoreset": autoreset, "max_items": max_items}
+        options["mask_source"] = action_mask and choice("data.action_mask", action_mask, get_args(MaskSource))
+        options["time_outs"] = time_outs and choice("data.time_outs", time_outs, get_args(TimeOuts))
         if num_workers is not None:
             options["num_workers"] = count("data.num_workers", num_workers, high=MAX_WORKERS)
             if vectorization != "async":
@@ -184,6 +195,7 @@ class RolloutDataModule(LightningDataModule):
         self.saves_all = True  # false while a checkpoint is written without the replay
         self._envs: VectorEnv | None = None
         self.evaluation_envs = EvaluationEnvs()
+        self._trained_groups: list[str] = []
         self._is_running = False
         self._saved_ranks: list[Any] | None = None  # each rank's state, while the envs are not running
 
@@ -205,6 +217,13 @@ class RolloutDataModule(LightningDataModule):
                     seed_globals(torch.initial_seed(), rank)
                 self._envs = self.env_maker.vector(self.num_envs, self._take_spaces)
         return self._envs
+
+    def keep_groups(self, trained: Spec | MultiAgentSpec) -> None:
+        """Show the actor the groups that a stored policy saw, whatever the default is."""
+        if isinstance(trained, Spec) and isinstance(trained.observation, Dict):
+            self._trained_groups = list(trained.observation)
+            if self._envs is not None and isinstance(self.spec, Spec):
+                self._take_spaces(self._envs, self.num_envs)
 
     def close_envs(self) -> None:
         self.evaluation_envs.close()
@@ -232,6 +251,12 @@ class RolloutDataModule(LightningDataModule):
             name: sizes.count_minibatches(steps, envs * streams, length, self.num_minibatches, self.minibatch_size)
             for name, (_, streams) in self.spec.streams.items()
         }
+        for name, (spec, streams) in self.spec.streams.items():
+            total = steps * envs * streams
+            valued = min(self.value_batch_size or sizes.steps_valued_at_once(spec), total)
+            replayed = 0 if self.replay is None else min(self.replay.batch_size, self.replay.capacity)
+            batches = {"minibatch_size": total // counts[name], "replay.batch_size": replayed}
+            check_working_memory(policy.actor_critics[name], length, batches, valued, self.num_envs * streams)
         return counts, length
 
     def connect(self, model: Any, trainer: Any) -> None:
@@ -244,6 +269,7 @@ class RolloutDataModule(LightningDataModule):
         self.history.total_steps = self.total_steps
         if not model.estimator.has_own_lambda:
             change_setting(model.estimator, "gae_lambda", self.gae_lambda)
+        model.policy.mask_source = self.env_maker.mask_source
         self.collector = build_collector(self, model, chunk_length)
         warn_once.cache_clear()
         columns, info_keys = plugin_requests(model, self.collector)
@@ -257,8 +283,7 @@ class RolloutDataModule(LightningDataModule):
             return False
         if len(set(gather(self.history.env_steps))) > 1:
             raise TrainingError("The ranks did not load the same checkpoint. Do all nodes see the run's folder?")
-        if warning := describe_wide_bounds(self.collector.policy):
-            warn_once(warning)
+        check_bounds_are_meant(self.collector.policy)  # only now has any checkpoint been loaded
         start_collector(self.collector, self.seed, self._saved_ranks)
         self._is_running, self._saved_ranks = True, None
         return True
@@ -271,6 +296,8 @@ class RolloutDataModule(LightningDataModule):
     # Lightning's hooks
 
     def setup(self, stage: str) -> None:
+        if self.trainer is not None and hasattr(model := self.trainer.lightning_module, "policy"):
+            self.keep_groups(cast(Policy, model.policy).spec)
         self.open_envs()
         if not self.history.epochs:
             self.seed = gather(torch.initial_seed())[0]
@@ -323,7 +350,7 @@ class RolloutDataModule(LightningDataModule):
     def _take_spaces(self, env: Any, num_envs: int) -> None:
         """Take the spaces from the first env, before the others are made."""
         spec = spec_of(env)
-        actor_keys = self.actor_keys or ([] if self.critic_keys else actor_groups(env))
+        actor_keys = self.actor_keys or ([] if self.critic_keys else self._trained_groups or actor_groups(env))
         spec = spec._replace(observation=Layout(spec.observation, "obs").space)
         self.spec = make_spec(spec, self.multi_agent, self.critic_keys, actor_keys)
         if self.self_play is not None:

@@ -13,6 +13,7 @@ from lit_ppo.support.running_moments import RunningMoments
 
 MAX_IN_EPISODE = 10_000  # a stream's set of seen observations is cleared when it reaches this size
 PERIOD = 6.0  # the distance at which each hyperplane repeats, in standard deviations
+ROWS_AT_ONCE = 4096
 
 
 class VisitCounter:
@@ -96,6 +97,13 @@ class VisitCounter:
             self.statistics.observe(torch.from_numpy(reals))
 
     def _hash(self, rows: list[np.ndarray]) -> list[int]:
+        """Work in pieces, since each row takes a number for each hyperplane."""
+        pieces = (
+            [part[start : start + ROWS_AT_ONCE] for part in rows] for start in range(0, len(rows[0]), ROWS_AT_ONCE)
+        )
+        return [key for piece in pieces for key in self._hash_piece(piece)]
+
+    def _hash_piece(self, rows: list[np.ndarray]) -> list[int]:
         assert self.planes is not None
         parts = [part.view(np.uint8) for part in rows if part.dtype.kind != "f"]
         if (reals := _real_numbers(rows)).shape[1]:

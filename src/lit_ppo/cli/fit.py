@@ -24,6 +24,8 @@ from lit_ppo.cli.warm_start import WarmStart
 from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.module import PPO
 from lit_ppo.multiagent.rivals import how_to_name_a_team
+from lit_ppo.multiagent.spec import spec_from_dict
+from lit_ppo.networks.heads import check_bounds_are_meant
 from lit_ppo.runtime.callbacks.checkpoint import AtomicIO, RunCheckpoint
 from lit_ppo.runtime.callbacks.progress import Progress
 from lit_ppo.runtime.callbacks.shutdown import Shutdown, Stopped, TimeLimit
@@ -31,6 +33,7 @@ from lit_ppo.runtime.callbacks.tracking import MetricsLogger, WandbTracker
 from lit_ppo.runtime.checks import check_trainer
 from lit_ppo.runtime.idle_features import check_settings
 from lit_ppo.runtime.storage.checkpoints import read_checkpoint
+from lit_ppo.runtime.storage.damage import reading
 from lit_ppo.runtime.storage.provenance import file_hash
 from lit_ppo.runtime.storage.run_folder import RunFolder
 from lit_ppo.support.errors import BadInput, TrainingError, check_not_blanked, is_machine_fault, one_line
@@ -134,6 +137,9 @@ class Fit(ConfiguredCLI):
                 "trainer.callbacks: Timer would stop in the middle of an epoch, which breaks resuming. "
                 "Use trainer.max_time instead, or set the Timer's interval to epoch."
             )
+        if self.plan.start:
+            with reading(self.plan.start.path):
+                self.datamodule.keep_groups(spec_from_dict(self.plan.start.policy["spec"]))
         options["accelerator"] = devices.choose_accelerator(options, self.model, self.datamodule)
         self.plugins = _as_list(options["plugins"])
 
@@ -193,6 +199,8 @@ class Fit(ConfiguredCLI):
             elif warm_start:
                 warm_start.load(self.model.policy, self.datamodule)
                 self.plan.provenance.files[source] = file_hash(source) or ""
+            if not self.plan.start:
+                check_bounds_are_meant(self.model.policy)
             evaluation = self.config_init.fit.evaluation
             if evaluation.video and (evaluation.has_own_envs or not envs.metadata.get("made_once")):
                 video.check(self.model.policy, evaluation.maker(self.datamodule.env_maker))

@@ -130,8 +130,9 @@ def _env_maker(
     num_envs = count("data.num_envs", data.pop("num_envs"), high=MAX_ENVS)
     data["vectorization"] = choice("data.vectorization", data["vectorization"], get_args(Vectorization))
 
-    workers = {key: saved.get(key) for key in ("start_method", "num_workers")}
-    maker = EnvMaker("", {}, info_keys=check_info_keys(saved.get("info_keys")), **workers)
+    kept = {key: saved.get(key) for key in ("start_method", "num_workers", "time_outs")}
+    kept["mask_source"] = saved.get("action_mask")
+    maker = EnvMaker("", {}, info_keys=check_info_keys(saved.get("info_keys")), **kept)
     if saved.get("autoreset"):  # an env from the options may declare its own mode
         maker = replace(maker, autoreset=saved["autoreset"], is_lenient=True)
     is_given = {key: settings.sources.get(f"data.{key}") == COMMAND_LINE for key in data}

@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from lit_ppo.core.masks import KEY, METHOD, MaskLayout
+from lit_ppo.core.masks import KEY, MASK_SOURCE, METHOD, MaskLayout
 from lit_ppo.core.spaces import Layout, Spec
 from lit_ppo.envs.fractions import FractionCheck
 from lit_ppo.envs.hidden_masks import CANNOT_KEEP
@@ -36,7 +36,7 @@ class Adapter(gym.Wrapper):
         self.observations = Layout(env.observation_space, "obs")
         self.observation_space = self.observations.space
         self._shape, self._dtype = self.observation_space.shape, self.observation_space.dtype
-        self.masks = MaskLayout(env.action_space)
+        self.masks = MaskLayout(env.action_space, (env.metadata or {}).get(MASK_SOURCE))
         self.has_mask_method = self.masks.applies and env.has_wrapper_attr(METHOD)
         self._fractions = FractionCheck(self.observations, is_on=not is_for_scoring(env))
 

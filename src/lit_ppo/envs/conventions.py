@@ -9,7 +9,6 @@ from gymnasium.vector import VectorEnv
 
 from lit_ppo.core.tensor_env import TensorEnv
 from lit_ppo.envs.adapter import two_values
-from lit_ppo.envs.groups import actor_groups as actor_groups
 from lit_ppo.envs.simulators import batched, envpool, maniskill, mjlab, rsl_rl
 from lit_ppo.envs.simulators.base import Simulator, TimeOuts, attribute, is_from
 from lit_ppo.envs.tensor_envs import TensorEnvs

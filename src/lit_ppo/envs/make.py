@@ -12,16 +12,20 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from lit_ppo.core.masks import MASK_SOURCE, MaskSource
 from lit_ppo.core.tensor_env import TensorEnv
 from lit_ppo.envs import ids
 from lit_ppo.envs.adapter import FOR_SCORING, Adapter, name_of
 from lit_ppo.envs.conventions import adapt, describe_unknown, simulator_factory
+from lit_ppo.envs.default_device import confine_default_device, simulators_default_device
 from lit_ppo.envs.hidden_masks import CANNOT_KEEP, keep_hidden_masks
 from lit_ppo.envs.layers import indices_of, layers_of
+from lit_ppo.envs.masked_choices import with_masked_choices
 from lit_ppo.envs.padded import with_padding
 from lit_ppo.envs.resets import complete_reset
 from lit_ppo.envs.restore import Restorable
 from lit_ppo.envs.shares import SharedEnvs, split_evenly
+from lit_ppo.envs.simulators.base import TimeOuts
 from lit_ppo.envs.sync import SyncEnvs, make_each
 from lit_ppo.envs.workers import StartMethod, Workers
 from lit_ppo.envs.wrapper_effects import with_raw_rewards
@@ -65,6 +69,8 @@ class EnvMaker:
     )
     hides_text: bool = False  # whether to leave text out of the observations
     registration: EnvSpec | None = None  # for a worker that starts afresh, and lacks the ids that a script registered
+    mask_source: MaskSource | None = None  # whose action mask is used, if they need not agree
+    time_outs: TimeOuts | None = None  # in place of a simulator's convention
 
     def __post_init__(self) -> None:
         remember_secrets([self.kwargs, self.wrappers])
@@ -118,16 +124,17 @@ class EnvMaker:
             kwargs.setdefault("num_envs", num_envs)
         if self.renders and arguments & {"render_mode", "**"}:
             kwargs["render_mode"] = "rgb_array"
-        with contained(f"data.env {self.env!r}", BadInput):
+        with contained(f"data.env {self.env!r}", BadInput), simulators_default_device():
             try:
                 env = factory(**kwargs)
             except Exception as error:
                 given = f" with data.env_kwargs {shareable(self.kwargs)}" if self.kwargs else ""
                 cause = ids.explain(str(self.env), error)
                 raise BadInput(f"data.env {self.env!r} cannot be made{given}. {cause}") from error
-            env = adapt(env, self.info_keys, num_envs)
+            env = adapt(env, self.info_keys, num_envs, self.time_outs)
         if not _is_env(env):
             raise BadInput(f"data.env {self.env!r} {describe_unknown(env)}")
+        confine_default_device(env)
         if self.autoreset is not None and not _declare(env, self.autoreset) and not self.is_lenient:
             env.close()
             raise BadInput("data.autoreset is only for a vector env that does not say how it resets. Leave it out.")
@@ -137,6 +144,9 @@ class EnvMaker:
                 env = _wrap(env, wrapper)
             _complete_resets(env)
         keep_hidden_masks(env)
+        env = with_masked_choices(env)
+        if self.mask_source is not None:
+            env.metadata = {**(getattr(env, "metadata", None) or {}), MASK_SOURCE: self.mask_source}
         if isinstance(env, VectorEnv):  # it gets no `Adapter`, which does this for the others
             env.close = contained(f"data.env ({name_of(env)})")(env.close)  # type: ignore[method-assign]
         return with_raw_rewards(env) if self.is_for_scoring else env

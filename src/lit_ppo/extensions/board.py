@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from lit_ppo import BadInput
 
+MAX_CHANNELS, MAX_LAYERS = 1024, 50  # which keeps the weights below 500 million
+
 
 class Board(nn.Module):
     """Runs 3 x 3 convolutions that keep the board's size, so that no square is lost to a stride or to pooling.
@@ -22,6 +24,8 @@ class Board(nn.Module):
 
     def __init__(self, space: Space, channels: tuple[int, ...] = (32, 32), channels_last: bool = True) -> None:
         super().__init__()
+        if len(channels) > MAX_LAYERS or not all(type(own) is int and 1 <= own <= MAX_CHANNELS for own in channels):
+            raise BadInput(f"board's channels must be at most {MAX_LAYERS} whole numbers from 1 to {MAX_CHANNELS:,}.")
         entries = dict(space) if isinstance(space, Dict) else {"": space}
         boards = [name for name, own in entries.items() if len(own.shape or ()) == 3]
         if len(boards) != 1 or not all(isinstance(own, Box | MultiBinary) for own in entries.values()):

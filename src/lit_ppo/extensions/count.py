@@ -11,6 +11,7 @@ from lit_ppo import BadInput, Batch, RewardSignal, Segment, VisitCounter
 
 FADE = 0.8  # the fraction by which `relative_weight` is reduced once every episode succeeds
 DECAY = 0.95  # of the success rate, for each episode
+MAX_NUMBERS = 250_000_000  # in the hyperplanes
 
 
 class CountBonus(RewardSignal):
@@ -44,6 +45,10 @@ class CountBonus(RewardSignal):
         self.counter = VisitCounter(bits, table_size)
         self.lowest, self.highest = math.inf, -math.inf  # of the env's rewards so far
         self.success_rate, self.is_only_signal = 0.0, True
+
+    def setup(self) -> None:
+        if (numbers := self.policy.observation_size * (self.counter.bits or 0)) > MAX_NUMBERS:
+            raise BadInput(f"The count signal's bits give {numbers:,} numbers; the limit is {MAX_NUMBERS:,}.")
 
     def reward(self, segment: Segment) -> Tensor:
         if self.value_head:

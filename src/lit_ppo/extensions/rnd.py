@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from lit_ppo import BadInput, Batch, Output, RewardSignal, RunningMoments, Segment
 
 CLIP = 5.0  # of a standardised input
+MAX_WEIGHTS = 250_000_000  # in the first layer of each network
+NUMBERS_AT_ONCE = 2**24  # in a hidden layer, when a rollout is rewarded
 
 
 class RND(RewardSignal):
@@ -35,6 +37,8 @@ class RND(RewardSignal):
         self.rollouts = 0
 
     def setup(self) -> None:
+        if (weights := self.policy.observation_size * self.hidden_size) > MAX_WEIGHTS:
+            raise BadInput(f"The rnd signal's hidden_size gives {weights:,} weights; the limit is {MAX_WEIGHTS:,}.")
         self.target = self._network(hidden_layers=1).requires_grad_(False)
         self.predictor = self._network(hidden_layers=2)
         self._start_statistics()
@@ -50,7 +54,8 @@ class RND(RewardSignal):
         if self.rollouts == 2:  # restart: the first rollout's observations were not yet normalised
             self._start_statistics()
         self.inputs.observe(inputs[active])
-        error, returns = self._error(inputs), []
+        pieces = inputs.flatten(0, 1).split(NUMBERS_AT_ONCE // self.hidden_size)
+        error, returns = torch.cat([self._error(piece) for piece in pieces]).view_as(active), []
         total = self.return_so_far.to(error.device)
         for row, is_active in zip(error, active, strict=True):
             returns.append(total := torch.where(is_active, row + self.gamma * total, total))  # type: ignore[operator]

@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box
 
-from lit_ppo.core.masks import METHOD
+from lit_ppo.core.masks import MASK_SOURCE, METHOD
 from lit_ppo.core.padded_spaces import padded_space
 from lit_ppo.core.spaces import Spec
 from lit_ppo.envs.infos import ALWAYS, BAD_COST, SUCCESS, one_number, success_of
@@ -65,7 +65,7 @@ class PettingZooEnv(gym.Env):
         spec = joint_spec(specs, state_space, self.is_turn_based)
         spec = spec._replace(observation=padded_space(spec.observation, max_items))
         self.observation_space, self.action_space = spec.observation, spec.action
-        self._joint, self._has_state = JointObservations(spec), state_space is not None
+        self._joint, self._has_state = JointObservations(spec, metadata.get(MASK_SOURCE)), state_space is not None
 
     @property
     def np_random(self) -> np.random.Generator:

@@ -21,7 +21,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete
 
-from lit_ppo.core.masks import KEY, METHOD, MaskLayout
+from lit_ppo.core.masks import KEY, METHOD, MaskLayout, MaskSource
 from lit_ppo.core.spaces import Arrays, Layout, Spec, shape_of
 from lit_ppo.support.errors import BadInput
 
@@ -60,10 +60,10 @@ def agent_specs(joint: Spec) -> dict[str, Spec]:
 class JointObservations:
     """Turns PettingZoo's dicts, keyed by each agent's name as text, into one observation and one mask."""
 
-    def __init__(self, joint: Spec) -> None:
+    def __init__(self, joint: Spec, mask_source: MaskSource | None = None) -> None:
         specs = agent_specs(joint)
         self.agents, self._is_turn_based = list(specs), is_turn_based(joint)
-        self.masks = {agent: MaskLayout(spec.action) for agent, spec in specs.items()}
+        self.masks = {agent: MaskLayout(spec.action, mask_source) for agent, spec in specs.items()}
         self._nobody = np.zeros(len(specs), bool)
         self._all_legal = {agent: np.ones(layout.size, bool) for agent, layout in self.masks.items()}
         self._blanks = {agent: _blank(Layout(spec.observation, "obs")) for agent, spec in specs.items()}

@@ -181,7 +181,7 @@ class ActorCritic(Policy):
 
     def _remember(self, step: Step, memory: Tensor) -> tuple[Tensor, Tensor]:
         """Return the first tower's features and the new memory. A critic that lacks its inputs keeps its memory."""
-        inputs, has_state = self.inputs(step.obs), self._state <= step.obs.keys()
+        inputs, has_state = self.inputs(step.obs), all(name in step.obs for name in self._state)
         outputs: list[Any] = [
             tower.remember(inputs, step.first, state) if has_state or tower is self.actor else (None, state)
             for tower, state in self._with_states(memory)

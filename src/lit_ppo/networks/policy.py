@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_ppo.core.masks import MaskLayout
+from lit_ppo.core.masks import MaskLayout, MaskSource
 from lit_ppo.core.rules import Rules
 from lit_ppo.core.types import Batch, Segment, Step, Tensors
 from lit_ppo.networks.config import PolicyConfig
@@ -23,6 +23,7 @@ class Policy(nn.Module):
     wrappers_needed: list[str] = []  # noqa: RUF012 (likewise) those of them that change what it sees or does
     is_mask_optional = False  # whether that env gave no action mask at some steps
     hides_text = False  # whether it was trained without that env's text, as all were before format 3
+    mask_source: MaskSource | None = None  # whose mask was used, if that env's did not have to agree
     rules = Rules()
     longest_episode: int | None = None  # among recent training episodes; 0 if none ended, None if unknown
     act: Callable[..., tuple[Tensors, Any, dict]]

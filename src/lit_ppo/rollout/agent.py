@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_ppo.core.masks import KEY, METHOD
+from lit_ppo.core.masks import KEY, METHOD, MaskLayout
 from lit_ppo.core.padding import padder
 from lit_ppo.core.spaces import Layout
 from lit_ppo.core.types import Step, Tensors
@@ -22,6 +22,8 @@ class Agent:
     def __init__(self, policy: Policy, env: Any = None) -> None:
         self._policy = policy.eval().requires_grad_(False)
         self._actions = Layout(policy.spec.env_spec.action, "action")
+        # A caller's mask may be narrower than the env's, so those need not agree here.
+        self._masks = MaskLayout(policy.masks.space, policy.mask_source or "method")
         self._expects_masks = any(own.saw_masks for own in policy.actor_critics.values())
         has_method = isinstance(env, gym.Env) and env.has_wrapper_attr(METHOD)
         self._env = env if has_method else None  # asked for each step's mask
@@ -49,8 +51,9 @@ class Agent:
         or else from the `action_masks()` of the env that `load_agent` was given. Entries that only the critic sees may
         be left out.
         """
-        method = None if self._env is None or KEY in (info or {}) else self._env.get_wrapper_attr(METHOD)
-        mask = self._policy.masks.find(observation, info, method() if callable(method) else method)
+        prefers_info = KEY in (info or {}) and self._policy.mask_source != "method"
+        method = None if self._env is None or prefers_info else self._env.get_wrapper_attr(METHOD)
+        mask = self._masks.find(observation, info, method() if callable(method) else method)
         self._check_mask_given(mask, info)
         return self._act(observation, observation, mask, deterministic)
 

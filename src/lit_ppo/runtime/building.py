@@ -29,12 +29,8 @@ from lit_ppo.rollout.agent import Agent
 from lit_ppo.support.errors import BadInput, count
 from lit_ppo.support.serialization import differs, to_serializable
 
-OF_THE_ENV = (
-    "longest_episode",
-    "wrappers_needed",
-    "is_mask_optional",
-    "hides_text",
-)  # what a policy has learnt of its env
+# What a policy has learnt of its env.
+OF_THE_ENV = ("longest_episode", "wrappers_needed", "is_mask_optional", "hides_text", "mask_source")
 ACTING_METHODS = ("act", "forward", "noise", "sample", "greedy", "to_env", "remember", "step")
 
 

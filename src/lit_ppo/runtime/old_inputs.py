@@ -1,9 +1,11 @@
-"""Giving a policy from before format 3 the inputs that it was trained with: no text, and no positions."""
+"""Giving a policy from before format 3 the inputs that it was trained with: its groups, no text, and no positions."""
 
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from pytorch_lightning import Trainer
+
+from lit_ppo.multiagent.spec import spec_from_dict
 
 if TYPE_CHECKING:
     from lit_ppo.module import PPO
@@ -16,7 +18,10 @@ def keep_old_inputs(model: "PPO", trainer: Trainer | None, saved: dict[str, Any]
     if sees_order := model.network.ordered and not saved["network"].get("ordered", True):
         model.network = model.hparams["network"] = replace(model.network, ordered=False)
     data = getattr(trainer, "datamodule", None)
-    if trainer is None or data is None or not (sees_order or model.policy.spec.env_spec.has_text):
+    if trainer is None or data is None:
+        return
+    data.keep_groups(spec_from_dict(saved["spec"]))
+    if not (sees_order or model.policy.spec.env_spec.has_text or data.spec != model.policy.spec):
         return
     data.hide_text()
     data.open_envs()

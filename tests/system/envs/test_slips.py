@@ -121,14 +121,13 @@ class Reach(Sign):
 @pytest.mark.parametrize(
     ("low", "high", "wrap"), [(-100, 100, None), (-1e10, 1e10, None), (0, 1e10, None), (-5, 100, Agents)]
 )
-def test_a_run_warns_once_of_wide_bounds_and_learns_with_the_advice(low, high, wrap):
+def test_a_run_refuses_wide_bounds_and_learns_with_the_advice(low, high, wrap):
     def env():
         return wrap(Reach(low, high)) if wrap else Reach(low, high)
 
-    with warnings_given() as texts:
+    with pytest.raises(BadInput, match=r"--model\.network\.action_scale 1,"):
         train(env=env, **SMALL | {"total_steps": 1})
-        assert sum("bounds" in text and "--model.network.action_scale 1," in text for text in texts) == 1
-        texts.clear()
+    with warnings_given() as texts:
         model = PPO(learning_rate=0.01, network={"action_scale": 1, "hidden_sizes": [16]})
         train(model, spy := Spy(), env=env, rollout_steps=32, num_minibatches=2, total_steps=3072)
     assert spy.rows[-1]["episode/return"] > -0.2 and not texts

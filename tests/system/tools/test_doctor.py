@@ -205,16 +205,17 @@ def test_bad_input(capsys):
     assert refusal(capsys, "--steps 0", "doctor").startswith("Error: --steps must be a whole number")
 
 
-def test_an_env_that_slips_passes_and_wide_bounds_and_tiny_observations_are_warnings(capsys):
+def test_an_env_that_slips_passes_once_its_wide_bounds_are_settled(capsys):
     Path("careless.py").write_text(
         "import gymnasium as gym\nfrom tests.slipping_envs import Task, slipping\n"
         "class Wide(Task):\n    action_space = gym.spaces.Box(-100, 100, (1,))\n"
         "Slips = slipping(gym.Wrapper, obs='gradient', flags='list', info='none')\n"
         "make = lambda: Slips(Wide(show=lambda number: [1e-6 * number]))"
     )
-    cli("doctor --data.env careless.make --data.num_envs 2 --data.rollout_steps 16 --steps 32")
-    said = " ".join(capsys.readouterr().out.split())
-    assert "model.network.action_scale 1" in said and "too little to standardise" in said and "2 warnings" in said
+    doctor = "doctor --data.env careless.make --data.num_envs 2 --data.rollout_steps 16 --steps 32"
+    cli(doctor, code=2)
+    assert "model.network.action_scale 1" in capsys.readouterr().err
+    cli(f"{doctor} --model.network.action_scale 1")
 
 
 class NeverResets(toy_simulators.BatchedGymEnv):
@@ -236,8 +237,8 @@ class OverwritesTheFinalObservation(toy_simulators.BatchedGymEnv):
     ("env", "level", "text"),
     [
         ("tests.toy_simulators.ManiSkill", "ok", "in the step that ends one"),
-        ("tests.toy_simulators.OnlyOnce", "note", "observation before its last step"),
-        ("tests.toy_simulators.RslRl", "note", "observation before its last step"),
+        ("tests.toy_simulators.OnlyOnce", "note", "last step before a time-out"),
+        ("tests.toy_simulators.RslRl", "note", "last step before a time-out"),
         ("envpool:CartPole-v1", "ok", "is reset when its episode ends"),
         ("tests.toy_simulators.vmas_reach", "ok", "is reset when its episode ends"),
         (f"{__name__}.NeverResets", "problem", "does not reset itself"),

@@ -1,7 +1,8 @@
 """An env's ways of returning the same step change nothing, and what has no one reading gets a message."""
 
+import re
 import sys
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import cache, partial
 
 import gymnasium as gym
@@ -17,7 +18,7 @@ from lit_ppo import Roller
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.support.errors import BadInput, TrainingError
 from tests.helpers import assert_equal
-from tests.slipping_envs import ARRAYS, FLAGS, INFOS, KINDS, Agents, Task, make_envs, roll, warnings_given
+from tests.slipping_envs import ARRAYS, FLAGS, INFOS, KINDS, Agents, Task, make_envs, roll
 
 SPACES = {"box": (Box(0, 2, (1,)), lambda n: np.array([n], np.float32)), "discrete": (Discrete(3), int)}
 FORMS = st.fixed_dictionaries(
@@ -140,14 +141,15 @@ def masked(masks):
         (INFO, SEEN, [1, 0]),
     ],
 )
-def test_masks_that_disagree_get_one_notice_that_names_both(kind, used, other, mask, monkeypatch):
+def test_masks_that_disagree_are_refused_by_both_names(kind, used, other, mask, monkeypatch):
     if used == METHOD:
         monkeypatch.setattr(Agents, "action_masks", lambda self: {7: self.inner.action_masks()}, raising=False)
-    with warnings_given() as texts:
+    refused = pytest.raises(
+        (BadInput, TrainingError), match=re.escape(f"in {used} and in {other}. Set data.action_mask")
+    )
+    with nullcontext() if mask == [1, 0] else refused:
         step = roll(make_envs(kind, partial(masked, {used: [1, 0], other: mask}))).step
-    assert (step.action_mask[step.active] == torch.tensor([True, False])).all()
-    assert len(texts) == (mask != [1, 0])
-    assert all(f"in {used} and in {other}. The one in {used} is used" in text for text in texts)
+        assert (step.action_mask[step.active] == torch.tensor([True, False])).all()
 
 
 @pytest.mark.parametrize("kind", KINDS)

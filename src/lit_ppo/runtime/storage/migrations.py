@@ -7,7 +7,13 @@ import torch
 from lit_ppo.core import padded_spaces
 from lit_ppo.core.rules import DEFAULT_HORIZON, LONGEST_HORIZON
 from lit_ppo.core.user_state import PACKED
-from lit_ppo.runtime.storage.old_configs import ORDERED, migrate_config, name_batch_sources, old_defaults
+from lit_ppo.runtime.storage.old_configs import (
+    ORDERED,
+    migrate_config,
+    name_batch_sources,
+    old_defaults,
+    read_envs_as_before,
+)
 from lit_ppo.runtime.storage.old_statistics import migrate_statistics
 
 FORMAT_VERSION = 3
@@ -36,6 +42,7 @@ def _from_format_2(checkpoint: dict[str, Any], defaults: dict[str, Any]) -> None
             if settings is not None:
                 settings["network"] = (settings.get("network") or {}) | {"ordered": False}
     name_batch_sources(checkpoint.get("datamodule_hyper_parameters", {}))
+    read_envs_as_before(checkpoint.get("datamodule_hyper_parameters", {}))
     if run := checkpoint.get("run"):
         run.update(config=migrate_config(run["config"]), old_defaults=defaults)
         name_batch_sources(run["config"]["data"])  # a Hub folder has only this section
@@ -45,6 +52,7 @@ def _from_format_2(checkpoint: dict[str, Any], defaults: dict[str, Any]) -> None
     names = policy.get("wrapper_states", {})
     policy["wrappers_needed"] = [name for name in names if not name.startswith("NormalizeReward")]
     policy["is_mask_optional"] = False
+    policy["mask_source"] = None
     if "history" in checkpoint.get("data", ()):
         checkpoint["data"]["history"] |= {"agent_returns": [], "rivalry": ""}
 

@@ -4,6 +4,7 @@ from copy import deepcopy
 from typing import Any
 
 SIL_NORMALIZE, ORDERED = "model.sil.normalize", "model.network.ordered"
+OLD_READINGS = {"action_mask": "method", "time_outs": "flagged"}  # how formats 1 and 2 read what an env leaves open
 SECTIONS = {"seed_everything", "trainer", "model", "data", "evaluation", "checkpoint"}  # a run's config has them all
 
 
@@ -19,6 +20,10 @@ def format_of(config: dict[str, Any]) -> int:
 def old_defaults(version: int, data: dict[str, Any]) -> dict[str, Any]:
     """Return the defaults of that format which have changed since, by dotted key, for a run with this `data`."""
     defaults: dict[str, Any] = {"evaluation.deterministic": True} if version < 3 else {}
+    if version < 3 and _has_all_keys(data):
+        defaults |= {f"data.{key}": value for key, value in OLD_READINGS.items()}
+    if version < 3 and _is_mjlab(data):
+        defaults["data.env_kwargs.clip_actions"] = None
     if version == 1:
         defaults["evaluation.max_steps"] = 100_000
     if version == 1 and data.get("replay") is not None:
@@ -38,8 +43,25 @@ def migrate_config(config: dict[str, Any]) -> dict[str, Any]:
     if SIL_NORMALIZE in defaults:
         config["model"]["sil"] = {"normalize": False} | (config["model"].get("sil") or {})
     name_batch_sources(config["data"])
+    read_envs_as_before(config["data"])
     config["evaluation"] = {"opponent": "random"} | config["evaluation"] | {"team": None}
     return config
+
+
+def read_envs_as_before(data: dict[str, Any]) -> None:
+    """Formats 1 and 2 took the first mask, bootstrapped only flagged time-outs, and never clipped mjlab's actions."""
+    if _has_all_keys(data):
+        data.update(OLD_READINGS)
+    if _is_mjlab(data):
+        data["env_kwargs"] = {**data.get("env_kwargs", {}), "clip_actions": None}
+
+
+def _has_all_keys(data: dict[str, Any]) -> bool:
+    return "critic_keys" in data  # a subclass of the datamodule may take only a few
+
+
+def _is_mjlab(data: dict[str, Any]) -> bool:
+    return str(data.get("env")).startswith("mjlab:")
 
 
 def name_batch_sources(data: dict[str, Any]) -> None:

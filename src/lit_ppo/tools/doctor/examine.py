@@ -15,7 +15,6 @@ from lit_ppo.envs.tensor_envs import TensorEnvs
 from lit_ppo.module import PPO
 from lit_ppo.multiagent.joint import agent_specs
 from lit_ppo.multiagent.spec import MultiAgentSpec
-from lit_ppo.networks.heads import describe_wide_bounds
 from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.evaluation_envs import CannotEvaluate, can_be_lent
 from lit_ppo.rollout.minibatches import minibatches
@@ -45,8 +44,6 @@ def examine(model: PPO, data: RolloutDataModule, steps: int, seconds: float) -> 
     policy, maker = model.policy, data.env_maker
     yield Finding("ok", "spaces", _spaces(data.spec))
     yield Finding("ok", "encoders", policy.summary())
-    if bounds := describe_wide_bounds(policy):
-        yield Finding("warning", "action bounds", bounds, UNLESS_MEANT)
     survey = Survey(model, data, data.open_envs())
     errors = list(_run_check("playing", survey.play, steps, seconds))
     yield from (own for own in errors if own.level == "warning")

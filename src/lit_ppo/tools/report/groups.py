@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lit_ppo.runtime.storage.old_configs import OLD_READINGS
 from lit_ppo.runtime.storage.provenance import IMMATERIAL
 from lit_ppo.tools.report.runs import EARLIER, Run
 
@@ -57,6 +58,7 @@ def group(runs: list[Run], ignored: Sequence[str] = (), task_keys: Sequence[str]
     groups = []
     for task, own in by_task.items():
         _unify_greedy(own)
+        _unify_readings(own)
         known = [key for key in _keys(own) if not (ALWAYS_IGNORED.fullmatch(key) or _is_under(key, ignored))]
         keys = [key for key in known if not IMMATERIAL.fullmatch(key) and _differs(key, own)]
         twins = [same for same in _by_settings(own, ["seed_everything", *keys]).values() if len(same) > 1]
@@ -105,6 +107,14 @@ def _unify_greedy(runs: list[Run]) -> None:
     if not any(run.metadata.get("is_sampled") for run in by_default):
         for run in by_default:
             run.config[key] = True
+
+
+def _unify_readings(runs: list[Run]) -> None:
+    """An older run's readings are today's wherever today's default is not refused, except on ManiSkill."""
+    for run in runs:
+        for key, value in OLD_READINGS.items():
+            if run.config.get(f"data.{key}", value) is None and "mani_skill" not in run.config["data.env"]:
+                run.config[f"data.{key}"] = value
 
 
 def _differs(key: str, runs: list[Run]) -> bool:
