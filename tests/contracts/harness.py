@@ -19,7 +19,6 @@ LONGEST_WAIT = 64  # epochs, for a batch source's first batch
 SMALL = {
     "model.entropy_coef": 0.01,
     "model.network.hidden_sizes": [8],
-    "model.network.memory_size": 16,
     "data.env": Walk,
     "data.num_envs": ENVS,
     "data.rollout_steps": STEPS,
@@ -32,8 +31,8 @@ idle_trainer = cache(make_trainer)  # it only says which device and how many ran
 
 def make(candidate, epochs, seed=0):
     """Return a new model and datamodule that use the candidate."""
-    config = {}
-    for key, value in (SMALL | {"data.total_steps": epochs * STEPS * ENVS} | candidate.settings).items():
+    config, sizes = {}, {"model.network.memory_size": 16} if candidate.seam == "Memory" else {}
+    for key, value in (SMALL | sizes | {"data.total_steps": epochs * STEPS * ENVS} | candidate.settings).items():
         *sections, name = key.split(".")
         node = config
         for section in sections:

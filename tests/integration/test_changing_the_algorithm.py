@@ -546,7 +546,7 @@ def test_schedules_set_any_coefficient_and_log_the_value_that_was_used():
     schedules["sil.clip"] = {"end": 2, "fraction": 0.5}
     model = PPO(entropy_coef=0.4, sil={"coef": 1.0}, schedules=schedules)
     watch = LambdaCallback(on_before_backward=lambda trainer, model, loss: seen.append(model.entropy_coef))
-    train(model, watch, spy := Rates(), replay={"min_size": 10**4}, **SMALL)
+    train(model, watch, spy := Rates(), replay={"updates": 0}, **SMALL)
 
     assert seen == pytest.approx(np.repeat([0.4, 0.3, 0.2, 0.1], 4))
     assert column(spy, "schedule/entropy_coef") == pytest.approx([0.4, 0.3, 0.2, 0.1])

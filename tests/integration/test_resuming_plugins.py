@@ -100,7 +100,7 @@ class Counting(nn.Module):
 
     def forward(self, batch, output, policy):
         self.calls += 1
-        return torch.tensor(float(self.calls))
+        return self.calls + 0 * output.value.sum()
 
 
 class Anchored(BatchSource):

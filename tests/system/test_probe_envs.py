@@ -64,7 +64,7 @@ def test_every_part_of_a_shaped_or_nested_action_is_learnt(space, memory, best):
         def reward(self, action):
             return float(flatten(space, action) @ flatten(space, best))
 
-    network = {"memory": memory, "memory_size": 4, "hidden_sizes": [8]}
+    network = {"hidden_sizes": [8]} | ({"memory": memory, "memory_size": 4} if memory else {})
     agent = probe(Agreeing, {"network": network}, num_envs=8, rollout_steps=16, passes=2, total_steps=640, gamma=0)
     assert np.sign(flatten(space, agent.act([1.0]))).tolist() == flatten(space, best).tolist()
 
@@ -79,7 +79,9 @@ def test_the_entropy_bonus_keeps_the_policy_random():
 
 @pytest.mark.parametrize(("cell", "low", "high"), [("gru", 0.95, 1), ("lstm", 0.95, 1), (None, 0.35, 0.65)])
 def test_recall_is_solved_with_memory_and_stays_at_chance_without(cell, low, high):
-    model = PPO(learning_rate=0.01, network={"memory": cell, "memory_size": 16, "hidden_sizes": [16]})
+    model = PPO(
+        learning_rate=0.01, network={"hidden_sizes": [16]} | ({"memory": cell, "memory_size": 16} if cell else {})
+    )
     sizes = {"num_envs": 16, "rollout_steps": 32, "passes": 4, "num_minibatches": 2, "total_steps": 10_000}
     trainer = train(model, env=toy_envs.Recall, env_kwargs={"length": 6}, **sizes)
     assert low <= trainer.callback_metrics["episode/return"] <= high

@@ -16,7 +16,7 @@ from lit_ppo import PPO, RolloutDataModule
 from tests import toy_envs, toy_simulators
 from tests.forks import on_ranks
 from tests.helpers import GPU, ROOT, TINY, assert_same_run, checkpoint, cli, fit, make_trainer, rows
-from tests.integration.cli.test_resume import EVERYTHING
+from tests.integration.cli import test_resume
 from tests.integration.envs.test_arrays import Tensors
 from tests.system.cli.test_resume import ATTENTION, BRAWL, CREW, SCENES, STAIRS
 
@@ -24,6 +24,8 @@ STEPS = 8  # in a rollout
 SHORT = f"{TINY} --data.rollout_steps {STEPS} --data.total_steps 48 --data.passes 1 --checkpoint.every_seconds 0"
 LAST_ONLY = "--evaluation.every_steps 1000 --evaluation.max_steps 7"
 REPLAY = "--data.replay '{capacity: 20, min_size: 1, batch_size: 8, updates: 2, admit: all}'"
+EVERYTHING = f"{test_resume.EVERYTHING} --model.target_kl null"  # these runs make one pass
+COSTS = "--data.wrappers lit_ppo.envs.wrappers.PayForPosition"
 CARTPOLE = "--data.env CartPole-v1 --data.env_kwargs.max_episode_steps 7"
 PENDULUM = "--data.env Pendulum-v1 --data.env_kwargs.max_episode_steps 7"
 SPACES = f"--data.env {__name__}.every_space"
@@ -36,7 +38,7 @@ FEATURES = {
     "images": ("--data.env tests.toy_envs.BrightSide --data.env_kwargs.shape [3,12,12]", 75),
     "lstm": (f"{CARTPOLE} --config overlays/lstm --model.network.memory_layers 2 --data.chunk_length 5", 80),
     "attention": (f"{CARTPOLE} {ATTENTION} --data.chunk_length 5", 80),
-    "attention with everything": (f"{EVERYTHING} {REPLAY} {CARTPOLE} {ATTENTION}", 250),
+    "attention with everything": (f"{EVERYTHING} {REPLAY} {CARTPOLE} {COSTS} {ATTENTION}", 250),
     "sets and graphs": (SCENES, 300),
     "tensor env": (f"{STAIRS} --config overlays/gru", 90),
     "self-imitation": (f"{CARTPOLE} {REPLAY}", 110),

@@ -55,7 +55,7 @@ def test_estimating_at_each_pass_changes_nothing_while_the_weights_stay_the_same
     def run(each_pass):
         seed_everything(0)
         estimator = {"class_path": "gae", "init_args": {"each_pass": each_pass}}
-        options = {"normalize_values": False, "network": {"memory": memory, "hidden_sizes": [8], "memory_size": 4}}
+        options = {"normalize_values": False, "network": {"memory": memory, "hidden_sizes": [8]}}
         # Where the queue splits an episode, a new estimate has to bootstrap. Two episodes of 7 steps avoid that.
         steps = 7 if data.get("whole_episodes") else 5
         sizes = {"num_envs": 2, "rollout_steps": steps, "passes": 2, "num_minibatches": 1, "total_steps": 1}
@@ -171,7 +171,7 @@ def test_plugins_of_both_sides_train_and_resume_exactly(memory, data):
     def fit(ckpt_path=None, **trainer):
         seed_everything(0)
         model = PPO(
-            network={"memory": memory, "hidden_sizes": [8], "memory_size": 4},
+            network={"memory": memory, "hidden_sizes": [8]},
             signals=bonus(value_head=True, episodic=False),
             schedules={"signals.bonus.weight": {"end": 0.5}, "entropy_coef": {"end": 0.1}},
             ewma={"advantage_decay": 0.5},

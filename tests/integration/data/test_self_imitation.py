@@ -17,7 +17,7 @@ def test_replay_batches_follow_the_passes_and_each_is_drawn_with_the_last_ones_p
         def reward(self, action):
             return [-2.0, 1.0][self.t]
 
-    model = PPO(learning_rate=0, normalize_values=False, target_kl=1e-12, network={"hidden_sizes": []})
+    model = PPO(learning_rate=0, normalize_values=False, network={"hidden_sizes": []})
     replay = {"alpha": 1, "updates": 12, "min_size": 9, "batch_size": 8}
     data = {"num_envs": 2, "rollout_steps": 4, "passes": 1, "num_minibatches": 2, "total_steps": 16, "gamma": 1}
 
@@ -116,9 +116,3 @@ def test_it_can_be_turned_on_and_off_beside_ckpt_path(capsys):
     assert "data.replay: on -> None" in capsys.readouterr().out
     assert ["loss/sil" in row for row in rows("run")[-3:]] == [False, True, False]
     assert checkpoint("run")["run"]["config"]["data"]["replay"] is None
-
-
-@pytest.mark.parametrize("replay", ["null", "{}"])
-def test_settings_for_the_loss_without_a_replay_get_a_warning(replay, capsys):
-    fit(f"{TINY} --model.sil.coef 1 --data.replay {replay} --data.total_steps 1")
-    assert ("does nothing without data.replay" in capsys.readouterr().out) == (replay == "null")

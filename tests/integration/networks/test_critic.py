@@ -28,7 +28,9 @@ def test_the_critic_differs_only_where_it_is_told_to_and_its_own_encoder_needs_t
 
 @pytest.mark.parametrize(("actor", "critic"), [("gru", None), (None, "lstm"), ("lstm", "gru")])
 def test_each_has_its_own_memory_in_training_in_a_resume_and_in_an_export(actor, critic):
-    network = {"memory": actor, "memory_size": 4, "critic": {"memory": critic, "memory_size": 6}}
+    network = {"memory": actor, "memory_size": 4, "critic": {"memory": critic}}
+    if actor and critic:
+        network["critic"]["memory_size"] = 6
     model = PPO(learning_rate=0.0, normalize_observations=False, normalize_values=False, network=network)
     train(model, spy := Spy(), env_kwargs={"max_episode_steps": 7}, **SMALL)
     for (batch,) in spy.batches:  # whole chunks give what was recorded step by step

@@ -33,7 +33,7 @@ RUNS = {
     "attention": "--config repeat_previous --data.num_envs 2 --data.rollout_steps 16 --data.total_steps 320 "
     "--data.num_minibatches 2 --data.chunk_length 5",
     "attention on sets and graphs with everything on two ranks": (
-        f"{EVERYTHING} {ATTENTION} {SCENES} --trainer.devices 2 --data.total_steps 640 --data.passes 1"
+        f"{EVERYTHING} {ATTENTION} {SCENES} --trainer.devices 2 --data.total_steps 640"
     ),
     "attention in teams that explore": f"{EVERYTHING} {CREW} {EXPLORE} {ATTENTION} --data.multi_agent.method happo",
     "attention in turns": f"{EVERYTHING} {BRAWL} {ATTENTION} --trainer.precision bf16-mixed",
@@ -126,9 +126,10 @@ def test_demonstrations_with_memory_and_masks_resume_exactly_on_two_ranks():
 
 
 def test_stopping_after_every_epoch_changes_nothing():
-    fit(f"{TINY} {EVERYTHING} --run_dir whole")
+    options = f"{TINY} {EVERYTHING} --data.wrappers lit_ppo.envs.wrappers.PayForPosition"
+    fit(f"{options} --run_dir whole")
     for epochs in range(1, 11):
-        fit(f"{TINY} {EVERYTHING} --run_dir run --trainer.max_epochs {epochs}")
+        fit(f"{options} --run_dir run --trainer.max_epochs {epochs}")
     assert_same_run("whole", "run")
     seconds = [row["time/seconds"] for row in rows("run", timing=True)]
     assert seconds == sorted(seconds)

@@ -18,6 +18,7 @@ from tests.helpers import TINY, checkpoint, cli, fit, make_trainer, refusal, row
 
 HERE = "tests.system.safety.test_scores"
 SHORT = f"{TINY} --data.total_steps 64 --evaluation.max_steps null --run_dir run"
+LIMITED = "--data.wrappers lit_ppo.envs.wrappers.PayForPosition --model.lagrangian {}"
 LAST = "run/checkpoints/last.ckpt"
 
 
@@ -58,9 +59,9 @@ class Pennies(pettingzoo.ParallelEnv):
     [
         ("", True),
         ("--evaluation.deterministic false", False),
-        ("--model.lagrangian {}", False),
-        ("--model.lagrangian {} --evaluation.episodes 0", False),
-        ("--model.lagrangian {} --evaluation.deterministic true", True),
+        (LIMITED, False),
+        (f"{LIMITED} --evaluation.episodes 0", False),
+        (f"{LIMITED} --evaluation.deterministic true", True),
         ("--data.env openspiel:kuhn_poker", False),
         ("--data.env openspiel:tic_tac_toe", True),
         ("--data.env pettingzoo.classic.tictactoe.tictactoe.raw_env --model.network.image_layout flat", True),
@@ -76,7 +77,7 @@ def test_a_policy_samples_by_default_where_only_that_is_right(options, is_greedy
 
 
 def test_every_way_to_deploy_it_draws_from_the_policys_distribution():
-    trainer = train(model := PPO(lagrangian={}), env="FrozenLake-v1", rollout_steps=8, total_steps=1)
+    trainer = train(model := PPO(lagrangian={}), env="FrozenLake-v1", rollout_steps=8, trainer={"max_epochs": 1})
     logits = model.policy.heads["action"].output
     logits.weight.data.zero_()
     logits.bias.data = torch.tensor([0.6, 0.2, 0.1, 0.1]).log()
@@ -102,7 +103,7 @@ def test_a_sampled_graph_with_memory_spreads_as_the_agent_does(head):
 
 
 def test_sampling_that_cannot_be_exported_is_refused(capsys):
-    fit(f"{SHORT} --data.env Pendulum-v1 --model.network.head beta --model.lagrangian {{}} --evaluation.episodes 0")
+    fit(f"{SHORT} --data.env Pendulum-v1 --model.network.head beta {LIMITED} --evaluation.episodes 0")
     assert "--deterministic true" in refusal(capsys, f"--ckpt_path {LAST}", "export")
 
 

@@ -44,7 +44,8 @@ def exported(network, **data):
     trainer = train(
         model := PPO(network=network, lagrangian={}, ewma={}),
         Evaluation(episodes=0, deterministic=True),
-        **SMALL | data,
+        trainer={"max_epochs": 2},  # a pause, since only some of the envs give a cost
+        **SMALL | data | {"total_steps": 10_000},
     )
     for policy in model.policy.actor_critics.values():
         for head in policy.heads.values():
