@@ -54,6 +54,7 @@ class RND(RewardSignal):
         if self.rollouts == 2:  # restart: the first rollout's observations were not yet normalised
             self._start_statistics()
         self.inputs.observe(inputs[active])
+        self.mean_and_scale = torch.stack([self.inputs.mean, self.inputs.scale()]).float().to(inputs.device)
         pieces = inputs.flatten(0, 1).split(NUMBERS_AT_ONCE // self.hidden_size)
         error, returns = torch.cat([self._error(piece) for piece in pieces]).view_as(active), []
         total = self.return_so_far.to(error.device)
@@ -68,6 +69,7 @@ class RND(RewardSignal):
 
     def _start_statistics(self) -> None:
         self.inputs, self.returns = RunningMoments((self.policy.observation_size,)), RunningMoments()
+        self.mean_and_scale = torch.tensor([0.0, 1.0])  # of the inputs, kept on their device
         self.drop_unfinished()
 
     def _inputs(self, obs: dict[str, Tensor]) -> Tensor:
@@ -75,7 +77,7 @@ class RND(RewardSignal):
 
     def _error(self, inputs: Tensor) -> Tensor:
         """Standardise each input, since the fixed network cannot adapt to their scales."""
-        mean, scale = (part.float().to(inputs.device) for part in (self.inputs.mean, self.inputs.scale()))
+        mean, scale = self.mean_and_scale.to(inputs.device)
         inputs = ((inputs - mean) / scale).clamp(-CLIP, CLIP)
         return (self.predictor(inputs).float() - self.target(inputs).float()).square().mean(-1)
 

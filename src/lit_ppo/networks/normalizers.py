@@ -66,6 +66,7 @@ class ReturnNormalizer(Normalizer):
         if self.statistics.fixed_floor:
             return
         before, had_none = self.typical_reward, not self.rewards.std
+        rewards = rewards.cpu()
         paid = rewards[rewards != 0]
         self.rewards.observe(torch.cat([paid, -paid]))
         factor = self.typical_reward / before

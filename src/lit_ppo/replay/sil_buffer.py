@@ -29,7 +29,7 @@ from lit_ppo.support.serialization import differs
 
 log = logging.getLogger(__name__)
 
-Admit = Literal["positive", "all", "ranked"]
+Admit = Literal["auto", "positive", "all", "ranked"]
 
 
 @dataclass
@@ -43,8 +43,9 @@ class ReplayConfig:
         batch_size: The number of steps in one process's replay batch.
         updates: The number of replay batches in an epoch. They follow PPO's passes.
         min_size: Replay batches begin once this many steps are stored.
-        admit: Which finished episodes are stored: those with a `positive` reward at some step, or `all`. `ranked` keeps
-            the best by return and novelty, and imitates all their steps equally.
+        admit: Which finished episodes are stored: those with a `positive` reward at some step, or `all`. `auto` is
+            `positive`, but also takes episodes with negative rewards until there has been a positive one. `ranked`
+            keeps the best by return and novelty, and imitates all their steps equally.
     """
 
     capacity: int = 50_000
@@ -53,7 +54,7 @@ class ReplayConfig:
     batch_size: int = 512
     updates: int = 10
     min_size: int = 100
-    admit: Admit = "positive"
+    admit: Admit = "auto"
 
     def __post_init__(self) -> None:
         self.capacity = count("data.replay.capacity", self.capacity)
@@ -93,6 +94,7 @@ class SILBuffer(BatchSource):
         self.rows, self.replay = StepRows(), PrioritizedReplay(config.capacity, config.alpha, config.beta)
         self.patience, self.limits = patience, limits
         self.largest_return = LargestReturn()
+        self._has_seen_positive = False
         self._admitted = False  # whether an episode was stored since the last `update`
         self._last_admitted_at: float | None = None  # in env steps
         self.drop_unfinished()
@@ -152,12 +154,12 @@ class SILBuffer(BatchSource):
             self._admitted, self._last_admitted_at = False, env_steps
         elif (waited := env_steps - self._last_admitted_at) >= self.patience and rank() == 0:
             self.patience = math.inf
-            rule = " and had a positive reward. If the task has none, set data.replay.admit to all"
+            rule = {"auto": " and earned a reward", "positive": " and had a positive reward"}.get(self.config.admit, "")
             limit = f" within the limit on {' and '.join(self.limits)}" if self.limits else ""
             replay = f"the replay of {self._team}" if self._team else "the replay"
             log.warning(
                 f"Nothing has entered {replay} for {waited:,} steps, so there is nothing new to imitate. It takes only "
-                f"episodes that have ended{limit}{rule if self.config.admit == 'positive' else ''}."
+                f"episodes that have ended{limit}{rule}."
             )
 
     def metrics(self) -> Row:
@@ -169,6 +171,7 @@ class SILBuffer(BatchSource):
 
     def get_extra_state(self) -> dict[str, Any]:
         rest = {"held": self._assembler.held, "so_far": self._so_far, "row_length": self.rows.length}
+        rest["has_seen_positive"] = self._has_seen_positive
         scale = {"largest": self.largest_return.value, "peaks": self.largest_return.statistics.state_dict()}
         return {"task": self.settings, "replay": self.replay.state_dict(), **scale, **rest}
 
@@ -183,6 +186,7 @@ class SILBuffer(BatchSource):
 
     def _load(self, state: dict[str, Any]) -> None:
         self.replay.load_state_dict(state["replay"])
+        self._has_seen_positive = state["has_seen_positive"]
         self.largest_return.value = state["largest"]
         self.largest_return.statistics.load_state_dict(state["peaks"])
         self._assembler.held, self._so_far = map_tensors(Tensor.cpu, (state["held"], state["so_far"]))
@@ -229,7 +233,10 @@ class SILBuffer(BatchSource):
         totals = accumulate(terms, (~first).double()[:, None], self._so_far)
         self._so_far = totals[-1].clone()
         score, positives, starts, *limited = totals.unbind(1)
-        admitted = (positives > 0) | (self.config.admit != "positive")
+        admitted = (positives > 0) | (self.config.admit in ("all", "ranked"))
+        self._has_seen_positive |= bool((reward > 0).any())
+        if self.config.admit == "auto" and not self._has_seen_positive:  # the task may have none
+            admitted |= score < 0
         for total, limit in zip(limited, self.limits.values(), strict=True):
             admitted &= (starts > 0) & within_limit(total, limit)
         return torch.where(starts > 0, score, -math.inf).float(), admitted

@@ -128,6 +128,10 @@ def _idle_data(data: "RolloutDataModule") -> Iterator[Idle]:
     maker = data.env_maker
     if maker.start_method and maker.vectorization != "async":
         yield "data.start_method", None, "unless data.vectorization is async"
+    if data.rollout_source == "staggered":
+        envs = data.open_envs()
+        if getattr(envs.unwrapped, "episode_length_buf", None) is None or not time_limit(envs):
+            yield "data.rollout_source", None, "unless data.env has an episode_length_buf and a time limit"
     paths = data.spec.env_spec.leaves
     if maker.max_items is not None and not any(ITEMS in path.split("/") for path in paths):
         yield "data.max_items", None, "without a Sequence or a Graph in the observation"

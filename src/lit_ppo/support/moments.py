@@ -34,11 +34,11 @@ class Moments:
         if not len(samples):
             return cls.empty(samples.shape[1:])
         samples = as_floats(samples)
-        largest = samples.abs().amax(0).clamp(min=torch.finfo(samples.dtype).tiny).cpu()
-        unit = largest / (2 * largest.frexp().mantissa)  # a power of 2, so that dividing by it is exact
-        std, mean = torch.std_mean(samples / unit.to(samples.device), dim=0, correction=0)
-        count = torch.full(unit.shape, len(samples), dtype=torch.float64, device="cpu")
-        return cls(torch.stack([count, mean.cpu().double() * unit, std.cpu().double() * unit]))
+        largest = samples.abs().amax(0).clamp(min=4 * torch.finfo(samples.dtype).tiny)
+        unit = (largest.log2() - 1).floor().exp2()  # a power of 2, so that dividing by it is exact
+        std, mean = torch.std_mean(samples / unit, dim=0, correction=0)
+        mean, std, unit = torch.stack([mean, std, unit]).cpu().double()
+        return cls(torch.stack([torch.full_like(unit, len(samples)), mean * unit, std * unit]))
 
     def merge(self, new: "Moments", decay: float = 1.0) -> "Moments":
         """Pool with `new`, by the law of total variance. With `decay` below 1, this is an unbiased moving average."""

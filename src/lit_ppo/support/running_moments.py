@@ -61,7 +61,7 @@ class RunningMoments:
 
     def observe(self, samples: Tensor, least_std: float = 0.0) -> None:
         """Add [N, ...] samples. N may be 0. For clipping, the deviation so far counts as at least `least_std`."""
-        samples = as_floats(samples)
+        samples = as_floats(samples.cpu() if samples.dim() == 1 else samples)  # one copy, rather than several waits
         if not self.fixed_floor:
             self._limits = self._find_limits(samples, least_std)
             samples = self.clip(samples)
@@ -95,7 +95,7 @@ class RunningMoments:
         centre, reach = self.mean.clone(), LIMIT * self.std.clamp(min=least_std)
         peak = torch.zeros_like(centre)
         if len(samples):
-            lowest, highest = (_on_host(extreme(0)) for extreme in (samples.amin, samples.amax))
+            lowest, highest = _on_host(torch.stack([samples.amin(0), samples.amax(0)]))
             is_beyond = (lowest < centre - reach) | (highest > centre + reach)
             if is_beyond.any():
                 is_new, is_known = is_beyond & (reach == 0), is_beyond & (reach > 0)

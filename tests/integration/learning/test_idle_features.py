@@ -20,6 +20,7 @@ LIMIT = {"lagrangian": {"cost_limit": 1}}
     [
         ("--model.sil.coef 0.5", "model.sil.coef"),
         ("--model.schedules.sil.coef linear", "model.schedules.sil.coef"),
+        ("--data.rollout_source staggered", "data.rollout_source"),
         ("--data.replay.min_size 1000", "data.replay"),
         ("--model.target_kl 0.01 --data.passes 1", "model.target_kl"),
         ("--model.anneal_clip true --model.schedules.clip_range linear", "model.anneal_clip"),

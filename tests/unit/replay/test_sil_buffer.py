@@ -45,6 +45,15 @@ def test_an_episode_that_spans_rollouts_gets_its_returns_when_it_ends(mode, trun
     assert buffer.metrics() == {"sil/stored_steps": 12, "sil/stored_episodes": 4, "sil/best_return": 6}
 
 
+@pytest.mark.parametrize(("pays", "kept"), [([-1, 0, -2], [-1, -2]), ([-1, 3, -2, 0, 1], [-1, 3, 1])])
+def test_by_default_a_task_with_no_positive_reward_so_far_is_imitated_too(pays, kept):
+    class Paying(toy_envs.Counter):
+        def reward(self, action):
+            return float(pays[self.episode])
+
+    assert [value for _, value in stored(gathered(one(Paying, length=1), len(pays), 1))] == kept
+
+
 def test_an_episode_longer_than_the_ring_keeps_its_last_steps():
     class PaysFirst(toy_envs.Counter):
         def reward(self, action):

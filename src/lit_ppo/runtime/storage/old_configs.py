@@ -30,6 +30,8 @@ def old_defaults(version: int, data: dict[str, Any]) -> dict[str, Any]:
         defaults[SIL_NORMALIZE] = False
     if version < 3 and data.get("max_items") is not None:
         defaults[ORDERED] = False
+    if version < 3 and (data.get("replay") is not None or data.get("demonstrations")):
+        defaults["data.replay.admit"] = "positive"
     return defaults
 
 

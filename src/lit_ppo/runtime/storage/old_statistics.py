@@ -24,7 +24,7 @@ def migrate_statistics(checkpoint: dict[str, Any]) -> None:
         if node.keys() >= {"table", "planes", "moments", "seen"}:
             _migrate_counter(node)
         if node.keys() >= {"task", "replay", "largest"}:
-            node["peaks"] = _plain((0, 0, 0), FLOOR)
+            node.update(peaks=_plain((0, 0, 0), FLOOR), has_seen_positive=True)
         for packed in node.values():
             if isinstance(packed, list) and packed[:1] == ["unchecked"]:
                 packed = packed[2]
