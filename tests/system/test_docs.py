@@ -187,7 +187,7 @@ def test_the_lightning_pages_example_stops_early_with_a_good_policy():
 @pytest.mark.parametrize(
     ("page", "columns"),
     [
-        ("docs/algorithms.md", {"schedule/entropy_coef", "schedule/sil.coef"}),
+        ("docs/algorithms.md", {"schedule/entropy_coef", "schedule/clip_range"}),
         ("docs/environments.md", {"episode/t", "eval/t"}),
     ],
 )

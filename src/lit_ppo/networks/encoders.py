@@ -60,7 +60,7 @@ class Words(nn.Linear):
     def __init__(self, space: Space) -> None:
         super().__init__(slots := shape_of(space)[0], slots // 8, bias=False)
         self.size = self.out_features
-        nn.init.orthogonal_(self.weight, gain=8**0.5)
+        nn.init.orthogonal_(self.weight, gain=0.5)  # small, or each goal would start as a task of its own
 
     def summary(self) -> str:
         return f"text, as {self.size} numbers"

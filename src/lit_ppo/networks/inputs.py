@@ -32,7 +32,8 @@ class Standardized(nn.Module):
         self.normalizer = Normalizer(RunningMoments(pooled_shape, across_ranks=True, ignores_rare=True), dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.normalizer(_rows(x, self.shape)).clamp_(-CLIP, CLIP).float()
+        x = _rows(x, self.shape).to(self.normalizer.mean.dtype)
+        return self.normalizer(x).clamp_(-CLIP, CLIP).float()
 
     def observe(self, x: Tensor) -> None:
         samples = x.movedim(self.pooled, tuple(range(len(self.pooled))))

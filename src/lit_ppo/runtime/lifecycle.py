@@ -127,7 +127,8 @@ class Lifecycle(Callback):
             checks.keep_own_buffers(trainer)
             self._acting_mode.start(model)
         if isinstance(batch, Batch) and batch.action:
-            self._acting_mode.see(model.policy.actor_critics[batch.step.team], batch)
+            with trainer.precision_plugin.forward_context():
+                self._acting_mode.see(model.policy.actor_critics[batch.step.team], batch)
         model.optimization.rates.scale()
         model.epoch_log.start_step(batch, model.policy, model.schedules.values)
 

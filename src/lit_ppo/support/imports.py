@@ -12,7 +12,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from lit_ppo.support.copies import own_copy
 from lit_ppo.support.errors import BadInput, TrainingError, one_line
 
 Choice = str | dict | Callable[..., Any]
@@ -97,6 +96,8 @@ def class_and_arguments(key: str, choice: Choice, default_package: str = "") -> 
         factory = resolve(key, factory if "." in factory or not default_package else f"{default_package}.{factory}")
     if not callable(factory):
         raise BadInput(f"{key} takes a class path, or {{class_path: ..., init_args: {{...}}}}, not {choice!r}.")
+    from lit_ppo.support.copies import own_copy  # it imports torch, which `--help` does not wait for
+
     return factory, own_copy(arguments)
 
 

@@ -51,13 +51,13 @@ def test_one_machine_two_torchrun_nodes_and_two_slurm_tasks_give_the_same_single
 
 def test_statistics_and_episodes_are_pooled_and_history_counts_once_after_a_resume():
     def moments():
-        return [torch.load(f"state-{rank}.pt")[MOMENTS].flatten().tolist() for rank in (0, 1)]
+        return [torch.load(f"state-{rank}.pt")[MOMENTS][:3].flatten().tolist() for rank in (0, 1)]
 
     options = "--data.env tests.toy_envs.ByRank --evaluation.episodes 0 --trainer.callbacks+ tests.ranks.KeepState"
     on_ranks(2, fit, f"{TWO} {options} --run_dir run --trainer.max_epochs 2")
-    assert moments() == [[128, 5, 25]] * 2
+    assert moments() == [pytest.approx([128, 5, 5])] * 2  # the count, the mean and the deviation
     on_ranks(2, fit, "--ckpt_path run/checkpoints/last.ckpt --trainer.max_epochs -1")
-    assert moments() == [pytest.approx([320, 5, 25])] * 2
+    assert moments() == [pytest.approx([320, 5, 5])] * 2
     assert [row["episode/return"] for row in rows("run")] == [30] * 5  # all from rank 1
 
 

@@ -57,6 +57,7 @@ def nested(leaves):
 def test_any_spaces_memory_masks_and_chunks_give_legal_actions_and_a_first_ratio_of_1(
     env_kwargs, network, chunk_length
 ):
+    network = network if network["memory"] else network | {"memory_layers": 1}
     torch.manual_seed(0)
     check_training_sees_what_acted(env_kwargs, network, chunk_length=chunk_length)
 

@@ -36,7 +36,7 @@ class Noisy(torch.nn.Module):
         super().__init__()
 
     def forward(self, x):
-        return x + torch.randn_like(x)
+        return x + torch.randn_like(x) * torch.onnx.is_in_onnx_export()
 
 
 def exported(network, **data):
