@@ -125,7 +125,7 @@ def built_in():
         Candidate("LossTerm", "symmetry", {KEYS["LossTerm"]: {"class_path": "symmetry", "init_args": mirrors}}),
         Candidate("LossTerm", "magnet", {KEYS["LossTerm"]: "magnet"}),
         Candidate("Schedule", "adaptive_kl", {KEYS["Schedule"]: "adaptive_kl"}),
-        Candidate("RolloutSource", "staggered", {"data.rollout_source": "staggered"}),
+        Candidate("RolloutSource", "staggered", {"data.rollout_source": {"class_path": "staggered"}}),
         Candidate("Memory", "gru", {"model.network.memory": "gru"}),
         Candidate("Memory", "lstm", {"model.network.memory": "lstm", "model.network.memory_layers": 2}),
         Candidate("Memory", "attention", {"model.network.memory": "attention"}),

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from gymnasium.spaces import Box
 
 from lit_ppo.algorithms.sil import SILConfig
-from lit_ppo.core.padded_spaces import ITEMS
 from lit_ppo.core.rules import DEFAULT_HORIZON
 from lit_ppo.envs.layers import time_limit
 from lit_ppo.multiagent.spec import MultiAgentConfig, MultiAgentSpec
@@ -132,9 +131,6 @@ def _idle_data(data: "RolloutDataModule") -> Iterator[Idle]:
         envs = data.open_envs()
         if getattr(envs.unwrapped, "episode_length_buf", None) is None or not time_limit(envs):
             yield "data.rollout_source", None, "unless data.env has an episode_length_buf and a time limit"
-    paths = data.spec.env_spec.leaves
-    if maker.max_items is not None and not any(ITEMS in path.split("/") for path in paths):
-        yield "data.max_items", None, "without a Sequence or a Graph in the observation"
     if not isinstance(data.spec, MultiAgentSpec):
         yield from _changed(
             "data.multi_agent", data.multi_agent, MultiAgentConfig(), "unless data.env has several agents"

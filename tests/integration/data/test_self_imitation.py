@@ -68,13 +68,13 @@ def test_replayed_steps_have_the_log_probs_that_they_were_played_with(action_spa
     assert len(known) > 100 and all(before == pytest.approx(now, abs=1e-4) for before, now in known)
 
 
-def test_it_warns_once_when_nothing_is_admitted_and_names_all(capsys):
+def test_a_task_with_no_positive_reward_is_imitated_unless_only_such_episodes_are_asked_for(capsys):
     pendulum = "--data.env Pendulum-v1 --data.env_kwargs.max_episode_steps 10"
-    fit(f"{SIL} {pendulum}")
+    fit(f"{SIL} {pendulum} --data.replay.admit positive")
     output = capsys.readouterr().out
-    assert output.count("Nothing has entered the replay") == 1 and "data.replay.admit to all" in output
+    assert output.count("Nothing has entered the replay") == 1 and "a positive reward" in output
     assert rows("run")[-1]["sil/stored_steps"] == 0 and "loss/sil" not in rows("run")[-1]
-    fit(f"{SIL} {pendulum} --data.replay.admit all --run_dir all")
+    fit(f"{SIL} {pendulum} --run_dir all")
     assert "Nothing" not in capsys.readouterr().out and rows("all")[-1]["sil/stored_episodes"] == 32
 
 
@@ -83,7 +83,7 @@ def test_it_warns_once_when_nothing_is_admitted_and_names_all(capsys):
     [
         ("--config pong --data.num_envs 1 --data.replay.capacity 1e8", "data.replay.capacity = 100,000,000 needs 2,63"),
         ("--data.replay.capacity 10", "nothing would ever be replayed"),
-        ("--data.replay.admit best", "one of positive, all"),
+        ("--data.replay.admit best", "one of auto, positive, all"),
         ("--data.replay.alfa 1", "Did you mean data.replay.alpha?"),
         ("--model.sil.clip 0", "model.sil.clip must be a number above 0"),
     ],

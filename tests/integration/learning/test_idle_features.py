@@ -34,7 +34,6 @@ LIMIT = {"lagrangian": {"cost_limit": 1}}
             "model.network.log_std_init",
         ),
         ("--data.start_method spawn", "data.start_method"),
-        ("--data.max_items 5", "data.max_items"),
         ("--data.multi_agent.method happo", "data.multi_agent.method"),
         ("--data.env tests.toy_teams.Crew --data.multi_agent.fixed_order true", "data.multi_agent.fixed_order"),
         ("--evaluation.opponent self", "evaluation.opponent"),

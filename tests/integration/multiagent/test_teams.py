@@ -167,7 +167,10 @@ def test_a_step_moves_only_its_own_team_and_is_clipped_alone(method):
 
     model = PPO(max_grad_norm=1e-3, entropy_coef=0.1, sil={"coef": 100, "value_coef": 1}, **RAW)
     data = {"num_envs": 1, "rollout_steps": 4, "passes": 2, "num_minibatches": 2, "total_steps": 12}
-    options = {"multi_agent": {"method": method, "teams": "each"}, "replay": {"min_size": 1, "updates": 1}}
+    options = {
+        "multi_agent": {"method": method, "teams": "each"},
+        "replay": {"min_size": 1, "updates": 1, "admit": "positive"},
+    }
     train(model, spy := Check(), env=Deserter, normalize_advantages=False, **data, **options)
     assert [sum(batch.step.team == "crew_2" for batch in epoch) for epoch in spy.batches] == [2, 0, 0]
     assert sum(isinstance(batch, ReplayBatch) for batch in spy.batches[-1]) == (1 if method == "happo" else 2)
