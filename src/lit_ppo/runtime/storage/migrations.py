@@ -39,8 +39,8 @@ def _from_format_2(checkpoint: dict[str, Any], defaults: dict[str, Any]) -> None
     if ORDERED in defaults or _has_items(policy["spec"]):
         defaults[ORDERED] = policy["network"]["ordered"] = False
         for settings in (checkpoint.get("hyper_parameters"), checkpoint.get("run", {}).get("config", {}).get("model")):
-            if settings is not None:
-                settings["network"] = (settings.get("network") or {}) | {"ordered": False}
+            if isinstance(network := (settings or {}).get("network"), dict):
+                network["ordered"] = False
     name_batch_sources(checkpoint.get("datamodule_hyper_parameters", {}))
     read_envs_as_before(checkpoint.get("datamodule_hyper_parameters", {}))
     if run := checkpoint.get("run"):

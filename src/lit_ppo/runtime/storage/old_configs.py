@@ -41,7 +41,8 @@ def migrate_config(config: dict[str, Any]) -> dict[str, Any]:
         return config
     config = deepcopy(config)
     defaults = old_defaults(format_of(config), config["data"])
-    config["model"]["network"] = {"ordered": ORDERED not in defaults} | (config["model"].get("network") or {})
+    if isinstance(network := config["model"].get("network"), dict):  # a subclass may take no such key
+        network.setdefault("ordered", ORDERED not in defaults)
     if SIL_NORMALIZE in defaults:
         config["model"]["sil"] = {"normalize": False} | (config["model"].get("sil") or {})
     name_batch_sources(config["data"])
