@@ -7,7 +7,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 
 from lit_ppo import PPO, Evaluation, load_agent
 from lit_ppo.core.padding import padder
@@ -96,8 +96,9 @@ def assert_same(space, ours, expected):
         ),
         (toy_envs.Picky, {"memory": {"class_path": "attention", "init_args": {"window": 3}}, "memory_layers": 2}, {}),
         (toy_spaces.Scenes, {}, {"max_items": toy_spaces.MOST}),
+        (lambda: toy_envs.Picky("info", Dict(note=Text(5), tiny=Box(0, 1e-60, (2,), np.float64))), {}, {}),
     ],
-    ids=["box", "masked", "nested", "attention", "sets and graphs"],
+    ids=["box", "masked", "nested", "attention", "sets and graphs", "text and tiny units"],
 )
 def test_it_acts_as_load_agent_does_over_whole_episodes(make, network, data):
     agent, env, actions = exported(network, env=make, **data), make(), set()

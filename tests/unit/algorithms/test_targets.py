@@ -73,6 +73,17 @@ def test_a_perfect_critic_of_returns_near_1000_gives_no_advantage():
     torch.testing.assert_close(batch.target, batch.value, atol=0.01, rtol=0)
 
 
+def test_a_wild_return_is_clipped_for_the_critic_but_not_in_the_advantage():
+    class Glitching(toy_envs.Counter):
+        def reward(self, action):
+            return 1e30 if self.total == 20 else 1.0
+
+    envs, policy = toy_envs.vector(AutoresetMode.SAME_STEP, 1, Glitching), linear_critic(0, normalize_values=True)
+    batch, _ = targets_of(envs, policy, steps=50, gamma=0)
+    assert batch.advantage.max() == 1e30
+    assert policy.value_normalizer.inverse(batch.target).max().item() < 1e3
+
+
 def test_values_are_computed_in_batches_of_bounded_size():
     policy, sizes = linear_critic(2), []
     whole, _ = targets_of(toy_envs.vector(AutoresetMode.SAME_STEP, 5, truncate=True), policy, steps=7)
