@@ -157,8 +157,12 @@ def _pad_once(pad: Pad, kind: str, keys: tuple, value: Any) -> Any:
 
 def _pad_entries(pads: dict[Any, Pad], value: Any) -> Any:
     """Pad some entries of a Dict or Tuple value. A malformed value is left for `Layout` to refuse."""
-    if isinstance(value, Mapping):
-        return {key: pads[key](part) if key in pads else part for key, part in value.items()}
+    if type(value) is dict or isinstance(value, Mapping):  # the first test is far quicker
+        padded = dict(value)
+        for key, pad in pads.items():
+            if key in padded:
+                padded[key] = pad(padded[key])
+        return padded
     return tuple(_pad_entries(pads, dict(enumerate(value))).values()) if isinstance(value, tuple | list) else value
 
 

@@ -80,10 +80,13 @@ class Layout:
             flat[name] = convert(array, self.dtypes[name])
         return flat
 
+    def exact_copy(self, value: Any) -> Any:
+        """Return a copy of a value that has the space's own form, and otherwise None."""
+        return _exact_copy(self._template, value)
+
     def cast(self, value: Any) -> Any:
         """Return a copy of one value in the space's own form, or refuse it as `flatten_one` does."""
-        copy = _exact_copy(self._template, value)
-        return self.unflatten(self.flatten_one(value), np.array) if copy is None else copy
+        return self.unflatten(self.flatten_one(value), np.array)
 
     def is_in(self, value: Any) -> bool:
         """Return whether `value` has all of the space's entries."""

@@ -25,7 +25,7 @@ FOR_SCORING = "lit_ppo/for_scoring"  # in the metadata: nothing is learnt from t
 class Adapter(gym.Wrapper):
     """Converts an env's results to what a vector env can stack.
 
-    The observation gets its space's dtypes and loses any text. The reward and each info key become one number, the
+    The observation gets its space's dtypes. The reward and each info key become one number, the
     action mask becomes flat, and an episode's last info is passed on as one object.
     """
 
@@ -84,6 +84,8 @@ class Adapter(gym.Wrapper):
         """Return a copy in the space's form, since envs may all write into one buffer."""
         if type(obs) is np.ndarray and obs.shape == self._shape and obs.dtype == self._dtype:
             return obs.copy()
+        if (copy := self.observations.exact_copy(obs)) is not None:
+            return copy
         try:
             cast = self.observations.cast(obs)
             self._fractions.check(obs)

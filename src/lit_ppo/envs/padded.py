@@ -4,6 +4,7 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.spaces import Dict
 from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
@@ -11,14 +12,18 @@ from lit_ppo.core.padded_spaces import padded_space
 from lit_ppo.core.padding import Pad, padder, row_of
 from lit_ppo.core.spaces import Layout, without
 from lit_ppo.core.words import is_words
+from lit_ppo.envs.fixed_texts import FixedTexts, fixed_texts
 
 
 def with_padding(env: Any, max_items: int | None, hides_text: bool = False) -> Any:
     """Wrap an env or a vector env if its observations need padding."""
     is_vector = isinstance(env, VectorEnv)
-    space = padded_space(
-        getattr(env, "single_observation_space" if is_vector else "observation_space", None), max_items
-    )
+    given = getattr(env, "single_observation_space" if is_vector else "observation_space", None)
+    if not is_vector and (fixed := fixed_texts(given)):
+        rest = Dict([(key, child) for key, child in given.items() if key not in fixed])  # type: ignore[union-attr]
+        if rest and padder(padded_space(rest, max_items)) is None:
+            return env if hides_text else FixedTexts(env, fixed)
+    space = padded_space(given, max_items)
     if (pad := padder(space)) is None:
         return env
     if hides_text:
@@ -64,4 +69,4 @@ class PaddedEnvs(VectorWrapper):
 
 
 def _with_first(pad: Pad, result: Any) -> Any:
-    return (pad(result[0]), *result[1:]) if isinstance(result, tuple | list) and len(result) > 1 else result
+    return (pad(result[0]), *result[1:]) if isinstance(result, (tuple, list)) and len(result) > 1 else result

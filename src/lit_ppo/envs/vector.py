@@ -67,7 +67,8 @@ class Envs:
         self.logs = EnvLogs()
         spec = spec_of(vector)
         self.observations = Layout(spec.observation, "obs")
-        self._fractions = FractionCheck(self.observations, is_on=not is_for_scoring(vector))
+        is_adapted = vector.metadata.get("restorable")  # then `Adapter` has checked each env
+        self._fractions = FractionCheck(self.observations, is_on=not (is_for_scoring(vector) or is_adapted))
         self.actions = Layout(spec.action, "action")
         self.masks = VectorMasks(vector, spec.action)
         self.first = np.ones(self.size, bool)

@@ -1,5 +1,7 @@
 """The policy sees text, the order of items, and which node is which."""
 
+from itertools import count
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -73,6 +75,24 @@ def test_agents_that_come_and_go_each_see_their_text():
     train(model := PPO(), env=Talkers, multi_agent={"method": "ippo"}, **SIZES | {"total_steps": 256})
     values = [model.agent().value({"crew_0": {"heard": heard}})["crew_0"] for heard in ("yes", "no")]
     assert values[0] != values[1]
+
+
+@pytest.mark.parametrize(
+    ("env", "is_seen"),
+    [("MiniGrid-Empty-5x5-v0", False), ("MiniGrid-Fetch-5x5-N2-v0", True), ("BabyAI-GoToLocalS5N2-v0", True)],
+)
+def test_a_mission_is_seen_unless_its_space_holds_only_one(env, is_seen):
+    train(model := PPO(), env=env, **SIZES | {"total_steps": 1})
+    assert ("mission/@words" in model.policy.spec.leaves) == is_seen
+
+
+def test_a_mission_that_changes_though_its_space_holds_only_one_is_refused():
+    def vary(env):
+        numbers = count()
+        return gym.wrappers.TransformObservation(env, lambda obs: obs | {"mission": f"go {next(numbers)}"}, None)
+
+    with pytest.raises(BadInput, match="ordered_placeholders"):
+        train(env="MiniGrid-Empty-5x5-v0", env_kwargs={"max_steps": 5}, wrappers=[vary], **SIZES)
 
 
 def test_a_value_that_is_no_text_is_refused_by_name():
