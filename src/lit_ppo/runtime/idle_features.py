@@ -10,6 +10,8 @@ from gymnasium.spaces import Box
 from lit_ppo.algorithms.sil import SILConfig
 from lit_ppo.core.rules import DEFAULT_HORIZON
 from lit_ppo.envs.layers import time_limit
+from lit_ppo.envs.shares import SharedEnvs
+from lit_ppo.envs.sync import SyncEnvs
 from lit_ppo.multiagent.spec import MultiAgentConfig, MultiAgentSpec
 from lit_ppo.networks.config import NetworkConfig
 from lit_ppo.replay.sil_buffer import ReplayConfig
@@ -129,8 +131,8 @@ def _idle_data(data: "RolloutDataModule") -> Iterator[Idle]:
         yield "data.start_method", None, "unless data.vectorization is async"
     if data.rollout_source == "staggered":
         envs = data.open_envs()
-        if getattr(envs.unwrapped, "episode_length_buf", None) is None or not time_limit(envs):
-            yield "data.rollout_source", None, "unless data.env has an episode_length_buf and a time limit"
+        if isinstance(envs, SyncEnvs | SharedEnvs):  # a simulator may make its counters only at its first reset
+            yield "data.rollout_source", None, "unless data.env is a batch with an episode_length_buf"
     if not isinstance(data.spec, MultiAgentSpec):
         yield from _changed(
             "data.multi_agent", data.multi_agent, MultiAgentConfig(), "unless data.env has several agents"
