@@ -14,7 +14,8 @@ def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip_range: float) -
     """Return -min(r A, clip(r, 1 - eps, 1 + eps) A)  (Schulman et al. 2017, eq. 7)."""
     ratio = log_ratio.exp()
     clipped = ratio.detach().clamp(1 - clip_range, 1 + clip_range)  # where it differs from r, it has no gradient
-    return -(ratio * advantage).clamp(max=clipped * advantage)
+    plain, bound = ratio * advantage, clipped * advantage
+    return -torch.where(plain > bound, bound, plain)  # at a tie, torch 2.14's clamp would halve the gradient
 
 
 def decoupled_surrogate(
