@@ -5,7 +5,7 @@ from functools import reduce
 from importlib import import_module
 from operator import getitem, itemgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from gymnasium import Space
@@ -18,6 +18,9 @@ from lit_ppo.core.words import WORDS, count_words
 from lit_ppo.rollout.sizes import BYTES_PER_STEP, bytes_per_step, check_replay_fits
 from lit_ppo.support.errors import BadInput, file_path, one_line
 from lit_ppo.support.imports import require
+
+if TYPE_CHECKING:
+    from minari import EpisodeData
 
 
 class Episode(NamedTuple):
@@ -89,7 +92,7 @@ def _differences(own: Mapping[str, Space], env: Mapping[str, Space]) -> Iterator
             yield f"{name!r} is {found}, but that of data.env is {wanted}{bounds}."
 
 
-def _one_a_step(data: Any, column: str, steps: int | None = None) -> np.ndarray:
+def _one_a_step(data: "EpisodeData", column: str, steps: int | None = None) -> np.ndarray:
     """Return an episode's rewards or flags as [N], without any axes of size 1."""
     given = np.asarray(getattr(data, column))
     values = np.atleast_1d(given.squeeze())
@@ -101,7 +104,7 @@ def _one_a_step(data: Any, column: str, steps: int | None = None) -> np.ndarray:
     return values
 
 
-def _flattened(data: Any, column: str, layout: Layout, rows: int, steps: int) -> Arrays:
+def _flattened(data: "EpisodeData", column: str, layout: Layout, rows: int, steps: int) -> Arrays:
     try:
         return layout.flatten_one(getattr(data, column), batch=(rows,))
     except BadInput as error:
@@ -110,7 +113,7 @@ def _flattened(data: Any, column: str, layout: Layout, rows: int, steps: int) ->
         ) from error
 
 
-def _read_episode(data: Any, observations: Layout, actions: Layout, masks: MaskLayout) -> Episode:
+def _read_episode(data: "EpisodeData", observations: Layout, actions: Layout, masks: MaskLayout) -> Episode:
     reward = _one_a_step(data, "rewards").astype(float)
     steps = len(reward)
     obs = _flattened(data, "observations", observations, steps + 1, steps)

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import BatchSizeFinder, LearningRateFinder
@@ -13,6 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 from lit_ppo.core.plugin_state import PluginState
 from lit_ppo.core.protocols import Plugin
 from lit_ppo.support.errors import BadInput
+
+if TYPE_CHECKING:
+    from lit_ppo.datamodule import RolloutDataModule
 
 # The datamodule's numbers and flags that a fit reads once, when it starts.
 FIXED = ("num_envs", "rollout_steps", "passes", "num_minibatches", "minibatch_size", "chunk_length", "whole_episodes")
@@ -51,11 +54,11 @@ def check_plugin_weights(parts: Iterable[Any]) -> None:
             part.check_weights()
 
 
-def settings_of(data: Any) -> dict[str, Any]:
+def settings_of(data: "RolloutDataModule") -> dict[str, Any]:
     return {key: getattr(data, key) for key in (*FIXED, *FIXED_FOR_TARGETS)}
 
 
-def check_settings_unchanged(data: Any, at_start: dict[str, Any]) -> None:
+def check_settings_unchanged(data: "RolloutDataModule", at_start: dict[str, Any]) -> None:
     for key, value in settings_of(data).items():
         if value != at_start[key]:
             raise BadInput(
