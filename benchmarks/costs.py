@@ -12,10 +12,10 @@ import gymnasium as gym
 import numpy as np
 from common import parser_of, train_all
 
-from lit_ppo.agent import load_policy
-from lit_ppo.core.rules import Rules
 from lit_ppo.envs.make import EnvMaker
+from lit_ppo.networks.rules import Rules
 from lit_ppo.rollout.evaluation import score_episodes
+from lit_ppo.runs.loading import load_policy
 from lit_ppo.support.seeding import test_seeds
 
 SEEDS, EPISODES, LENGTH = 3, 1000, 20

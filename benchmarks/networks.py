@@ -19,7 +19,7 @@ import small_tasks
 from common import read, train, train_all
 
 from lit_ppo import RolloutSource, load_agent
-from lit_ppo.core.trees import tensors_in
+from lit_ppo.support.trees import tensors_in
 
 # Each task's options, the env that scores it, and its episodes.
 TASKS = {

@@ -12,9 +12,9 @@ from pytorch_lightning import Callback, Trainer
 
 from lit_ppo import PPO, PrioritizedReplay, RolloutDataModule
 from lit_ppo.cli import main
-from lit_ppo.core.trees import map_tensors
-from lit_ppo.core.types import ReplayBatch
-from lit_ppo.replay.sil_buffer import SILBuffer
+from lit_ppo.features.imitation.sil_buffer import SILBuffer
+from lit_ppo.support.trees import map_tensors
+from lit_ppo.types import ReplayBatch
 
 SIZES = (50_000, 1_000_000)
 

@@ -16,10 +16,10 @@ from pytorch_lightning import Callback, Trainer
 
 from lit_ppo import PPO, NetworkConfig, RolloutDataModule
 from lit_ppo.cli import main
-from lit_ppo.core.spaces import Spec
-from lit_ppo.core.types import Step
+from lit_ppo.envs.spaces.layout import Spec
 from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.config import PolicyConfig
+from lit_ppo.types import Step
 
 ROOT = Path(__file__).parents[1]
 # `is_available` would start CUDA, and the processes that `tests/forks.py` forks could then not use it.

@@ -9,9 +9,9 @@ from pytorch_lightning import Callback, seed_everything
 from pytorch_lightning.callbacks import ModelCheckpoint
 
 from lit_ppo import PPO, RolloutSource
-from lit_ppo.core.types import ReplayBatch, Segment, Step
 from lit_ppo.support.distributed import rank, world_size
 from lit_ppo.support.errors import TrainingError
+from lit_ppo.types import ReplayBatch, Segment, Step
 from tests import toy_envs, toy_teams
 from tests.helpers import step_of, train
 

@@ -15,8 +15,8 @@ from torch.nn.functional import linear
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import return_and_correct_aliasing
 
-from lit_ppo.core import user_state
-from lit_ppo.core.trees import map_tensors, tensors_in
+from lit_ppo.support import user_state
+from lit_ppo.support.trees import map_tensors, tensors_in
 
 aten = torch.ops.aten
 COPIES = (aten.copy_, aten._to_copy)

@@ -4,9 +4,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lit_ppo.agent import load_agent
-    from lit_ppo.algorithms.visits import VisitCounter
-    from lit_ppo.core.protocols import (
+    from lit_ppo.datamodule import RolloutDataModule
+    from lit_ppo.envs.tensor_env import TensorEnv
+    from lit_ppo.features.exploration.visits import VisitCounter
+    from lit_ppo.features.imitation.buffer import PrioritizedReplay
+    from lit_ppo.module import PPO
+    from lit_ppo.networks.config import NetworkConfig
+    from lit_ppo.networks.layers import OutputLayer
+    from lit_ppo.rollout.minibatches import minibatches
+    from lit_ppo.rollout.roller import Roller
+    from lit_ppo.runs.callbacks.evaluation import Evaluation
+    from lit_ppo.runs.loading import load_agent
+    from lit_ppo.seams import (
         ActionHead,
         BatchSource,
         Estimator,
@@ -16,33 +25,24 @@ if TYPE_CHECKING:
         RolloutSource,
         Schedule,
     )
-    from lit_ppo.core.tensor_env import TensorEnv
-    from lit_ppo.core.types import Batch, Output, ReplayBatch, Segment, Step
-    from lit_ppo.datamodule import RolloutDataModule
-    from lit_ppo.module import PPO
-    from lit_ppo.networks.config import NetworkConfig
-    from lit_ppo.networks.layers import OutputLayer
-    from lit_ppo.replay.buffer import PrioritizedReplay
-    from lit_ppo.rollout.minibatches import minibatches
-    from lit_ppo.rollout.roller import Roller
-    from lit_ppo.runtime.callbacks.evaluation import Evaluation
     from lit_ppo.support.errors import BadInput
     from lit_ppo.support.running_moments import RunningMoments
+    from lit_ppo.types import Batch, Output, ReplayBatch, Segment, Step
 
 _EXPORTS = {
-    "agent": "load_agent",
-    "algorithms.visits": "VisitCounter",
-    "core.protocols": "ActionHead BatchSource Estimator LossTerm Memory RewardSignal RolloutSource Schedule",
-    "core.tensor_env": "TensorEnv",
-    "core.types": "Batch Output ReplayBatch Segment Step",
+    "runs.loading": "load_agent",
+    "features.exploration.visits": "VisitCounter",
+    "seams": "ActionHead BatchSource Estimator LossTerm Memory RewardSignal RolloutSource Schedule",
+    "envs.tensor_env": "TensorEnv",
+    "types": "Batch Output ReplayBatch Segment Step",
     "datamodule": "RolloutDataModule",
     "module": "PPO",
     "networks.config": "NetworkConfig",
     "networks.layers": "OutputLayer",
-    "replay.buffer": "PrioritizedReplay",
+    "features.imitation.buffer": "PrioritizedReplay",
     "rollout.minibatches": "minibatches",
     "rollout.roller": "Roller",
-    "runtime.callbacks.evaluation": "Evaluation",
+    "runs.callbacks.evaluation": "Evaluation",
     "support.errors": "BadInput",
     "support.running_moments": "RunningMoments",
 }

@@ -12,37 +12,37 @@ from gymnasium.vector import VectorEnv
 from pytorch_lightning import LightningDataModule
 from pytorch_lightning.utilities import rank_zero_only
 
-from lit_ppo.core.masks import MaskSource
-from lit_ppo.core.padded_spaces import MOST_ITEMS
-from lit_ppo.core.plugin_state import change_setting
-from lit_ppo.core.plugins import named_choices
-from lit_ppo.core.protocols import RolloutSource
-from lit_ppo.core.spaces import Layout, Spec
-from lit_ppo.core.types import Row
 from lit_ppo.envs.adapter import spec_of
 from lit_ppo.envs.groups import actor_groups
 from lit_ppo.envs.infos import ALWAYS, check_info_keys
 from lit_ppo.envs.make import MAX_ENVS, Autoreset, EnvMaker, Vectorization
 from lit_ppo.envs.simulators.base import TimeOuts
+from lit_ppo.envs.spaces.layout import Layout, Spec
+from lit_ppo.envs.spaces.masks import MaskSource
+from lit_ppo.envs.spaces.padded_spaces import MOST_ITEMS
 from lit_ppo.envs.workers import MAX_WORKERS, StartMethod
-from lit_ppo.multiagent.spec import MultiAgentConfig, MultiAgentSpec, make_spec
-from lit_ppo.multiagent.turns.self_play import SelfPlayConfig
+from lit_ppo.features.agents.spec import MultiAgentConfig, MultiAgentSpec, make_spec
+from lit_ppo.features.games.self_play import SelfPlayConfig
+from lit_ppo.features.imitation.sil_buffer import ReplayConfig
+from lit_ppo.iteration import RolloutDataset
 from lit_ppo.networks.heads import check_bounds_are_meant
 from lit_ppo.networks.policy import Policy
-from lit_ppo.replay.sil_buffer import ReplayConfig
 from lit_ppo.rollout import sizes
 from lit_ppo.rollout.collector import Collector
 from lit_ppo.rollout.collector_state import save_collector, start_collector
-from lit_ppo.rollout.dataset import RolloutDataset
 from lit_ppo.rollout.evaluation_envs import EvaluationEnvs
 from lit_ppo.rollout.history import History
 from lit_ppo.rollout.working_memory import check_working_memory
-from lit_ppo.runtime.collecting import build_collector, build_roller, join_to_model, plugin_requests
+from lit_ppo.runs.collecting import build_collector, build_roller, join_to_model, plugin_requests
+from lit_ppo.seams import RolloutSource
 from lit_ppo.support.distributed import gather, gather_on_first
 from lit_ppo.support.errors import BadInput, TrainingError, choice, count, count_or_none, number, section
 from lit_ppo.support.notices import warn_once
+from lit_ppo.support.plugin_state import change_setting
+from lit_ppo.support.plugins import named_choices
 from lit_ppo.support.seeding import Stream, derive_seed, seed_globals, test_seeds
 from lit_ppo.support.serialization import to_serializable
+from lit_ppo.types import Row
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import Generator, Tensor
 
-from lit_ppo.algorithms.ewma import EWMA, EWMAConfig
 from lit_ppo.algorithms.extra_losses import ExtraLosses
 from lit_ppo.algorithms.losses import (
     approx_kl,
@@ -26,16 +25,17 @@ from lit_ppo.algorithms.schedules import Schedules
 from lit_ppo.algorithms.signals import Signals
 from lit_ppo.algorithms.sil import SILConfig, imitation_error, loss_weights, shortfall_error
 from lit_ppo.algorithms.targets import TargetConfig, Targets
-from lit_ppo.core.plugins import attach
-from lit_ppo.core.protocols import Estimator
-from lit_ppo.core.types import AnyBatch, Batch, ReplayBatch, Segment, SourceBatch
-from lit_ppo.extensions.cost_limit import LagrangianConfig
+from lit_ppo.features.cost_limit import LagrangianConfig
+from lit_ppo.features.ewma import EWMA, EWMAConfig
 from lit_ppo.networks.config import NetworkConfig, PolicyConfig
 from lit_ppo.rollout.actor import Actor
-from lit_ppo.runtime.base import BaseModule
-from lit_ppo.runtime.building import build_policy
+from lit_ppo.runs.base import BaseModule
+from lit_ppo.runs.building import build_policy
+from lit_ppo.seams import Estimator
 from lit_ppo.support.errors import BadInput, number, positive, positive_or_none, section
 from lit_ppo.support.moments import Moments
+from lit_ppo.support.plugins import attach
+from lit_ppo.types import AnyBatch, Batch, ReplayBatch, Segment, SourceBatch
 
 
 class PPO(BaseModule):

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 import lit_ppo
 from lit_ppo import BadInput
-from lit_ppo.core.masks import MaskLayout
+from lit_ppo.envs.spaces.masks import MaskLayout
 from lit_ppo.support.imports import class_and_arguments
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

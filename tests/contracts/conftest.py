@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from lit_ppo import BadInput
-from lit_ppo.support.yaml_files import parse_yaml
+from lit_ppo.runs.storage.yaml_files import parse_yaml
 from tests.contracts.candidates import Candidate, built_in, candidates_for, from_examples
 
 

@@ -10,7 +10,7 @@ from pytorch_lightning import seed_everything
 
 import lit_ppo
 from lit_ppo import PPO, RolloutDataModule, minibatches
-from lit_ppo.core.trees import map_tensors, tensors_in
+from lit_ppo.support.trees import map_tensors, tensors_in
 from tests.contracts.candidates import Walk
 from tests.helpers import make_trainer
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from lit_ppo.core.masks import MaskLayout
-from lit_ppo.core.spaces import Layout, choices_of
+from lit_ppo.envs.spaces.layout import Layout, choices_of
+from lit_ppo.envs.spaces.masks import MaskLayout
 from lit_ppo.networks.distributions import Joint
 from tests.contracts.harness import Harness, assert_close, assert_gradients_reach, assert_shape, unchanged
 

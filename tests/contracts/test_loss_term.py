@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from lit_ppo.core.trees import map_tensors
+from lit_ppo.support.trees import map_tensors
 from tests.contracts.harness import Harness, assert_close, assert_shape, unchanged
 
 pytestmark = pytest.mark.seams("LossTerm", "RewardSignal")

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from lit_ppo.core.trees import map_tensors, tensors_in
 from lit_ppo.networks.memory import StatePacker
+from lit_ppo.support.trees import map_tensors, tensors_in
 from tests.contracts.harness import Harness, assert_close, assert_gradients_reach, assert_shape, unchanged
 
 pytestmark = pytest.mark.seams("Memory")

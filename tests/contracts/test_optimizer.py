@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.optim import Optimizer
 
-from lit_ppo.core.trees import map_tensors
+from lit_ppo.support.trees import map_tensors
 from tests.contracts.harness import Harness, assert_close
 
 pytestmark = pytest.mark.seams("Optimizer")

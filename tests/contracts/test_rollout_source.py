@@ -3,7 +3,7 @@
 import pytest
 
 from lit_ppo import Batch, Segment
-from lit_ppo.core.trees import tensors_in
+from lit_ppo.support.trees import tensors_in
 from tests.contracts.harness import STEPS, Harness, assert_shape
 
 pytestmark = pytest.mark.seams("RolloutSource")

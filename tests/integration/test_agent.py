@@ -9,9 +9,9 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete
 
 from lit_ppo import PPO, Roller, load_agent
-from lit_ppo.core.trees import map_tensors
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.support.errors import BadInput
+from lit_ppo.support.trees import map_tensors
 from tests import toy_envs, toy_teams
 from tests.helpers import run, step_of, train
 

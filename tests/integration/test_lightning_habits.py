@@ -20,7 +20,7 @@ from pytorch_lightning.tuner import Tuner
 from torch.nn.utils import parameters_to_vector
 
 from lit_ppo import PPO, BadInput, Evaluation, RolloutDataModule, load_agent
-from lit_ppo.core.spaces import Spec
+from lit_ppo.envs.spaces.layout import Spec
 from tests import toy_envs
 from tests.helpers import TINY, Spy, assert_equal, checkpoint, cli, fit, make_trainer, rows, train
 

@@ -8,7 +8,7 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from torch.nn.utils import parameters_to_vector
 
 from lit_ppo import PPO
-from lit_ppo.core.spaces import Spec
+from lit_ppo.envs.spaces.layout import Spec
 from lit_ppo.support.errors import BadInput, TrainingError
 from tests import toy_envs
 from tests.helpers import Spy, assert_equal, train

@@ -10,7 +10,7 @@ from lit_ppo import PPO, Estimator
 from lit_ppo.cli import main
 from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.heads import GaussianHead
-from lit_ppo.runtime import compiling
+from lit_ppo.runs import compiling
 from tests import toy_envs
 from tests.forks import on_ranks
 from tests.helpers import GPU, TINY, Spy, assert_equal, assert_same_run, checkpoint, fit, rows, train

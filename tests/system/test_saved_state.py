@@ -11,7 +11,7 @@ import torch
 from pytorch_lightning import Callback
 
 from lit_ppo import PPO, BadInput, BatchSource, RolloutDataModule, load_agent
-from lit_ppo.agent import load_policy
+from lit_ppo.runs.loading import load_policy
 from tests.forks import on_ranks
 from tests.helpers import ROOT, TINY, cli, fit, make_trainer, rows
 

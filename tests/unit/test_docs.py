@@ -9,8 +9,8 @@ import pytest
 import yaml
 
 from lit_ppo.cli.parser import key_types
-from lit_ppo.rollout.dataset import RolloutDataset
-from lit_ppo.support.yaml_files import parse_yaml
+from lit_ppo.iteration import RolloutDataset
+from lit_ppo.runs.storage.yaml_files import parse_yaml
 from tests.helpers import ROOT, fit
 
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").glob("*.md"))]

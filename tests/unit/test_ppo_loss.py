@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from lit_ppo import PPO
-from lit_ppo.core.spaces import Spec
-from lit_ppo.core.types import Batch
+from lit_ppo.envs.spaces.layout import Spec
+from lit_ppo.types import Batch
 from tests import toy_envs
 from tests.helpers import step_of
 

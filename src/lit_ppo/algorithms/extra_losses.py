@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_ppo.core.plugin_state import remember_settings
-from lit_ppo.core.plugins import attach, named_choices, named_for_built_in, with_class_path
-from lit_ppo.core.protocols import LossTerm
-from lit_ppo.core.types import Batch, Output, Segment, Tensors
+from lit_ppo.seams import LossTerm
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.imports import Choice, class_and_arguments
+from lit_ppo.support.plugin_state import remember_settings
+from lit_ppo.support.plugins import attach, named_choices, named_for_built_in, with_class_path
+from lit_ppo.types import Batch, Output, Segment, Tensors
 
 
 class ExtraLosses(nn.Module):

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from lit_ppo.core.types import Segment
 from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.support.errors import BadInput
+from lit_ppo.types import Segment
 
 LEARNABLE = (1e-4, 1e4)  # the typical sizes from which a network can learn as they are
 DROWNED = (1e-6, 0.02)  # rewards that vary by this share of their size drown in it. By less, they are only rounded

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from lit_ppo.core.plugins import build_plugin
-from lit_ppo.core.protocols import Estimator
+from lit_ppo.seams import Estimator
 from lit_ppo.support.imports import Choice
+from lit_ppo.support.plugins import build_plugin
 
 
 class GAE(Estimator):

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from lit_ppo.algorithms.returns import accumulate
-from lit_ppo.core.types import Step
 from lit_ppo.networks.normalizers import CLIP, ReturnNormalizer
+from lit_ppo.types import Step
 
 
 class RewardScaler:

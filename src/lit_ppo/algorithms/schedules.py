@@ -7,10 +7,10 @@ from typing import Any
 from torch import nn
 
 from lit_ppo.algorithms.rates import ScaledRate, base_of
-from lit_ppo.core.plugin_state import change_setting
-from lit_ppo.core.plugins import attach, build_plugin
-from lit_ppo.core.protocols import Schedule
+from lit_ppo.seams import Schedule
 from lit_ppo.support.errors import BadInput, choice, number, positive, suggestion
+from lit_ppo.support.plugin_state import change_setting
+from lit_ppo.support.plugins import attach, build_plugin
 
 INTERVALS = ("pass", "step")
 

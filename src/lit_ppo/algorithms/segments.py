@@ -2,10 +2,10 @@
 
 from operator import itemgetter
 
-from lit_ppo.core.trees import map_tensors, rows_where
-from lit_ppo.core.types import Batch, Segment, Step
 from lit_ppo.networks.chunk_memory import memory_after
 from lit_ppo.networks.policy import Policy
+from lit_ppo.support.trees import map_tensors, rows_where
+from lit_ppo.types import Batch, Segment, Step
 
 
 def rebuild_segment(policy: Policy, rollout: Batch) -> Segment:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from lit_ppo.algorithms.extra_losses import describe_shape, reduce_terms
-from lit_ppo.core.plugins import attach, build_plugin, named_choices, named_for_built_in
-from lit_ppo.core.protocols import RewardSignal
-from lit_ppo.core.types import Batch, Output, Segment, Tensors
+from lit_ppo.seams import RewardSignal
 from lit_ppo.support.errors import BadInput, TrainingError
 from lit_ppo.support.moments import Moments
+from lit_ppo.support.plugins import attach, build_plugin, named_choices, named_for_built_in
+from lit_ppo.types import Batch, Output, Segment, Tensors
 
 
 class Signals(nn.Module):

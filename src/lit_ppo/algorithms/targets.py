@@ -12,13 +12,13 @@ from lit_ppo.algorithms.reward_scaling import RewardScaler
 from lit_ppo.algorithms.segments import rebuild_segment
 from lit_ppo.algorithms.time_outs import LostRewards, truncated_earlier
 from lit_ppo.algorithms.values import denormalize, evaluate, is_recorded, truncation_bootstrap_value, value_of
-from lit_ppo.core.protocols import Estimator, RewardSignal
-from lit_ppo.core.types import Batch, Segment, SignalTargets, Tensors
 from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.normalizers import ReturnNormalizer
+from lit_ppo.seams import Estimator, RewardSignal
 from lit_ppo.support.distributed import fail_together
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.moments import Moments
+from lit_ppo.types import Batch, Segment, SignalTargets, Tensors
 
 STEP_COLUMNS = ("reward", "terminated", "truncated", "next_obs")  # a plug-in's other columns are entries of `info`
 REWARDS = "training_rewards"  # the column that keeps the rewards for an estimator that runs at each pass

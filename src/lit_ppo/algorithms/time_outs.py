@@ -8,9 +8,9 @@ import math
 
 import torch
 
-from lit_ppo.core.trees import rows_where
-from lit_ppo.core.types import Segment
 from lit_ppo.support.errors import TrainingError
+from lit_ppo.support.trees import rows_where
+from lit_ppo.types import Segment
 
 MOST_LOST = 10  # of rewards unlike those of any step that is trained on
 

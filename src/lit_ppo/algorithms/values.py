@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_ppo.core.trees import Tree, map_tensors
-from lit_ppo.core.types import Output, Segment, Step
 from lit_ppo.networks.chunk_memory import chunk_memory, memory_at
+from lit_ppo.support.trees import Tree, map_tensors
+from lit_ppo.types import Output, Segment, Step
 
 
 @torch.no_grad()

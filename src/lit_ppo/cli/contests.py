@@ -6,20 +6,20 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from lit_ppo.agent import load_policy
 from lit_ppo.cli.fit import Fit
 from lit_ppo.cli.scoring import Scoring
-from lit_ppo.core.rules import ALL, Rules
-from lit_ppo.core.types import Step
-from lit_ppo.multiagent.rivals import TeamPlayer, how_to_name_a_team, rivalry_in
-from lit_ppo.multiagent.spec import MultiAgentSpec
-from lit_ppo.multiagent.turns.match import has_rivals
+from lit_ppo.features.agents.rivals import TeamPlayer, how_to_name_a_team, rivalry_in
+from lit_ppo.features.agents.spec import MultiAgentSpec
+from lit_ppo.features.games.match import has_rivals
+from lit_ppo.networks.rules import ALL, Rules
 from lit_ppo.rollout.episodes import Episode
 from lit_ppo.rollout.evaluation import score_episodes
-from lit_ppo.runtime.storage.run_folder import RunFolder
+from lit_ppo.runs.loading import load_policy
+from lit_ppo.runs.storage.run_folder import RunFolder
 from lit_ppo.support.seeding import Stream, derive_seed
 from lit_ppo.tools.experiments.finalists import Finalist
 from lit_ppo.tools.experiments.search import no_score_for_rivals
+from lit_ppo.types import Step
 
 PROBE_EPISODES, PROBE_STEPS = 64, 500
 GAMES = 100  # between two finalists, on each fresh seed

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from pytorch_lightning.accelerators import CUDAAccelerator, MPSAccelerator
 
-from lit_ppo.runtime.threads import choose_threads, is_worth_a_gpu
+from lit_ppo.runs.threads import choose_threads, is_worth_a_gpu
 from lit_ppo.support.errors import BadInput, plural
 
 log = logging.getLogger(__name__)

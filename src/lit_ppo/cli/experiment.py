@@ -22,13 +22,13 @@ from lit_ppo.cli.shared_configs import check_shared_configs
 from lit_ppo.cli.values import is_text
 from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.module import PPO
-from lit_ppo.runtime.callbacks.shutdown import Stopped
-from lit_ppo.runtime.storage.files import write_atomically
-from lit_ppo.runtime.storage.outputs import digest
-from lit_ppo.runtime.storage.run_folder import RunFolder
+from lit_ppo.runs.callbacks.shutdown import Stopped
+from lit_ppo.runs.storage.files import write_atomically
+from lit_ppo.runs.storage.outputs import digest
+from lit_ppo.runs.storage.run_folder import RunFolder
+from lit_ppo.runs.storage.yaml_files import read_config, to_yaml
 from lit_ppo.support.errors import BadInput, TrainingError, plural
 from lit_ppo.support.imports import find_modules_in_working_directory
-from lit_ppo.support.yaml_files import read_config, to_yaml
 from lit_ppo.tools.experiments.display import Display
 from lit_ppo.tools.experiments.grid import CONFIG, Variant, describe
 from lit_ppo.tools.experiments.pool import LOG, MACHINE_FAULT, Job, Outcome, Pool

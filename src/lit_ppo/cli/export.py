@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from lit_ppo.cli.options import Options, output_file
-from lit_ppo.runtime.storage.outputs import write_output
+from lit_ppo.runs.storage.outputs import write_output
 from lit_ppo.support.errors import BadInput, choice, file_path
 from lit_ppo.support.imports import require
 
@@ -43,7 +43,7 @@ def export(arguments: list[str], datamodule_class: Any) -> int:
 def _export_onnx(options: Namespace, output: Path) -> None:
     require("onnx", "onnx", "onnxscript", "onnxruntime")
 
-    from lit_ppo.agent import load_policy
+    from lit_ppo.runs.loading import load_policy
     from lit_ppo.tools.export import describe, to_onnx
 
     policy = load_policy(options.ckpt_path, options.trust)[0]
@@ -65,9 +65,9 @@ def _export_onnx(options: Namespace, output: Path) -> None:
 def _export_for_hub(options: Namespace, folder: Path, env_options: list[str], datamodule_class: Any) -> None:
     require("hub", "safetensors", "imageio_ffmpeg")
     from lit_ppo.cli.scoring import Scoring
-    from lit_ppo.runtime.storage.checkpoints import read_checkpoint
-    from lit_ppo.runtime.storage.damage import reading
-    from lit_ppo.runtime.storage.hub_folder import TRAINING_CONFIG, check_can_write, write_hub_folder
+    from lit_ppo.runs.storage.checkpoints import read_checkpoint
+    from lit_ppo.runs.storage.damage import reading
+    from lit_ppo.runs.storage.hub_folder import TRAINING_CONFIG, check_can_write, write_hub_folder
     from lit_ppo.support.seeding import test_seeds
     from lit_ppo.tools import hub, video
 

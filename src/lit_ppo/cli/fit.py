@@ -22,20 +22,20 @@ from lit_ppo.cli.shared_configs import check_shared_configs
 from lit_ppo.cli.terminal import set_up_terminal
 from lit_ppo.cli.warm_start import WarmStart
 from lit_ppo.datamodule import RolloutDataModule
+from lit_ppo.features.agents.rivals import how_to_name_a_team
+from lit_ppo.features.agents.spec import spec_from_dict
 from lit_ppo.module import PPO
-from lit_ppo.multiagent.rivals import how_to_name_a_team
-from lit_ppo.multiagent.spec import spec_from_dict
 from lit_ppo.networks.heads import check_bounds_are_meant
-from lit_ppo.runtime.callbacks.checkpoint import AtomicIO, RunCheckpoint
-from lit_ppo.runtime.callbacks.progress import Progress
-from lit_ppo.runtime.callbacks.shutdown import Shutdown, Stopped, TimeLimit
-from lit_ppo.runtime.callbacks.tracking import MetricsLogger, WandbTracker
-from lit_ppo.runtime.checks import check_trainer
-from lit_ppo.runtime.idle_features import check_settings
-from lit_ppo.runtime.storage.checkpoints import read_checkpoint
-from lit_ppo.runtime.storage.damage import reading
-from lit_ppo.runtime.storage.provenance import file_hash
-from lit_ppo.runtime.storage.run_folder import RunFolder
+from lit_ppo.runs.callbacks.checkpoint import AtomicIO, RunCheckpoint
+from lit_ppo.runs.callbacks.progress import Progress
+from lit_ppo.runs.callbacks.shutdown import Shutdown, Stopped, TimeLimit
+from lit_ppo.runs.callbacks.tracking import MetricsLogger, WandbTracker
+from lit_ppo.runs.checks import check_trainer
+from lit_ppo.runs.idle_features import check_settings
+from lit_ppo.runs.storage.checkpoints import read_checkpoint
+from lit_ppo.runs.storage.damage import reading
+from lit_ppo.runs.storage.provenance import file_hash
+from lit_ppo.runs.storage.run_folder import RunFolder
 from lit_ppo.support.errors import BadInput, TrainingError, check_not_blanked, is_machine_fault, one_line
 from lit_ppo.support.imports import find_modules_in_working_directory
 from lit_ppo.support.serialization import differs

@@ -23,7 +23,7 @@ from pytorch_lightning.strategies import DDPStrategy, SingleDeviceStrategy
 
 from lit_ppo.envs.workers import STOP_SIGNALS
 from lit_ppo.support.errors import BadInput, TrainingError, one_line
-from lit_ppo.support.signals import blocked
+from lit_ppo.support.stop_signals import blocked
 
 CONNECTION = "LIT_PPO_CONNECTION"  # the environment variable that passes a child rank its socket's descriptor
 PORT_KEY = "lit_ppo/port"

@@ -6,7 +6,7 @@ from typing import Any
 from lit_ppo.cli.resume import Changes, Plan
 from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.module import PPO
-from lit_ppo.runtime.callbacks.progress import short
+from lit_ppo.runs.callbacks.progress import short
 
 
 def program(classes: dict[str, type]) -> list[str]:

@@ -17,11 +17,11 @@ from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 from lit_ppo.cli.settings import COMMAND_LINE, Settings, keys_of
 from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.module import PPO
-from lit_ppo.runtime.callbacks.checkpoint import CheckpointConfig
-from lit_ppo.runtime.callbacks.evaluation import Evaluation
-from lit_ppo.runtime.callbacks.tracking import WandbConfig
+from lit_ppo.runs.callbacks.checkpoint import CheckpointConfig
+from lit_ppo.runs.callbacks.evaluation import Evaluation
+from lit_ppo.runs.callbacks.tracking import WandbConfig
+from lit_ppo.runs.storage.yaml_files import to_yaml
 from lit_ppo.support.errors import BadInput, count, file_path
-from lit_ppo.support.yaml_files import to_yaml
 
 SECTIONS = {"evaluation": Evaluation, "checkpoint": CheckpointConfig, "wandb": WandbConfig}
 PATHS = {

@@ -23,7 +23,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from lit_ppo.cli import launchers
 from lit_ppo.cli.terminal import is_explained, report_failure
-from lit_ppo.runtime.callbacks.shutdown import Shutdown, Stopped, exit_code_of
+from lit_ppo.runs.callbacks.shutdown import Shutdown, Stopped, exit_code_of
 from lit_ppo.support.errors import BadInput, is_machine_fault, one_line
 
 GRACE_SECONDS = 3  # for a rank to end by itself once another has

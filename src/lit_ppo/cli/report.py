@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 from lit_ppo.cli.options import Options
 from lit_ppo.cli.values import convert
-from lit_ppo.runtime.storage.outputs import write_output
-from lit_ppo.runtime.storage.provenance import SOURCE
+from lit_ppo.runs.storage.outputs import write_output
+from lit_ppo.runs.storage.provenance import SOURCE
+from lit_ppo.runs.storage.yaml_files import read_config
 from lit_ppo.support.errors import BadInput, choice, number, suggestion
 from lit_ppo.support.sharing import remember_secrets, shareable
-from lit_ppo.support.yaml_files import read_config
 
 if TYPE_CHECKING:
     from lit_ppo.tools.report.runs import Run

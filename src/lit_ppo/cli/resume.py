@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from lit_ppo.module import PPO
-from lit_ppo.runtime.building import check_fits
-from lit_ppo.runtime.storage.checkpoints import config_of, read_checkpoint
-from lit_ppo.runtime.storage.damage import reading
-from lit_ppo.runtime.storage.files import write_atomically
-from lit_ppo.runtime.storage.old_configs import migrate_config
-from lit_ppo.runtime.storage.provenance import Provenance
-from lit_ppo.runtime.storage.run_folder import BASE_CLASSES, RunFolder, new_name
+from lit_ppo.runs.building import check_fits
+from lit_ppo.runs.storage.checkpoints import config_of, read_checkpoint
+from lit_ppo.runs.storage.damage import reading
+from lit_ppo.runs.storage.files import write_atomically
+from lit_ppo.runs.storage.old_configs import migrate_config
+from lit_ppo.runs.storage.provenance import Provenance
+from lit_ppo.runs.storage.run_folder import BASE_CLASSES, RunFolder, new_name
+from lit_ppo.runs.storage.yaml_files import read_config, to_yaml
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.sharing import shareable_setting
-from lit_ppo.support.yaml_files import read_config, to_yaml
 
 log = logging.getLogger(__name__)
 

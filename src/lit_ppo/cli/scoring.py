@@ -8,16 +8,16 @@ from typing import Any, get_args
 
 import torch
 
-from lit_ppo.agent import load_policy
 from lit_ppo.cli.settings import COMMAND_LINE, Settings, read_arguments
 from lit_ppo.envs.infos import check_info_keys
 from lit_ppo.envs.make import MAX_ENVS, EnvMaker, Vectorization
-from lit_ppo.multiagent.turns.match import check_same_game, has_rivals, player_for
+from lit_ppo.features.games.match import check_same_game, has_rivals, player_for
 from lit_ppo.rollout.evaluation import Score, score_episodes
 from lit_ppo.rollout.evaluation_envs import EvaluationEnvs, envs_needed
-from lit_ppo.runtime.building import check_wrappers, env_check
-from lit_ppo.runtime.storage.trust import check_trusted
-from lit_ppo.runtime.threads import choose_threads
+from lit_ppo.runs.building import check_wrappers, env_check
+from lit_ppo.runs.loading import load_policy
+from lit_ppo.runs.storage.trust import check_trusted
+from lit_ppo.runs.threads import choose_threads
 from lit_ppo.support.errors import BadInput, check_not_blanked, choice, count
 from lit_ppo.support.seeding import seed_globals
 from lit_ppo.support.serialization import to_serializable

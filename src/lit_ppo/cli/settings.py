@@ -17,10 +17,10 @@ import yaml
 
 from lit_ppo.cli.config_file import find_config
 from lit_ppo.cli.values import check_length, convert, is_simple, is_text, kinds_of
-from lit_ppo.runtime.storage.old_configs import migrate_config
+from lit_ppo.runs.storage.old_configs import migrate_config
+from lit_ppo.runs.storage.yaml_files import MAX_DEPTH, parse_yaml, read_config
 from lit_ppo.support.errors import BadInput, suggestion
 from lit_ppo.support.sharing import remember_secrets
-from lit_ppo.support.yaml_files import MAX_DEPTH, parse_yaml, read_config
 
 COMMAND_LINE = "the command line"
 OPTIONAL_SECTION = object()  # the type of a section that null turns off, and that {} or any of its keys turns on

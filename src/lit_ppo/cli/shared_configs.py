@@ -6,9 +6,9 @@ from typing import Any
 
 from lit_ppo.cli.parser import stack_settings
 from lit_ppo.cli.settings import Settings
-from lit_ppo.runtime.storage.hub_folder import is_exported
-from lit_ppo.runtime.storage.provenance import comparable
-from lit_ppo.runtime.storage.trust import check_trusted, not_trusted
+from lit_ppo.runs.storage.hub_folder import is_exported
+from lit_ppo.runs.storage.provenance import comparable
+from lit_ppo.runs.storage.trust import check_trusted, not_trusted
 
 PLAIN = re.compile(r"[\w\[\], -]*|\d*\.\d+")  # a word, a number or a list of them, which names no class and no file
 

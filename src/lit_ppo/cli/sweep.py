@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lit_ppo.cli.options import FIT_OPTIONS, Options
-from lit_ppo.runtime.storage.outputs import write_output
+from lit_ppo.runs.storage.outputs import write_output
 from lit_ppo.support.errors import BadInput, TrainingError, plural
 from lit_ppo.tools.experiments.grid import folder_of, read_grid, read_seeds, variants_of
 

@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from lit_ppo.cli.options import Options
+from lit_ppo.runs.storage.yaml_files import read_config
 from lit_ppo.support.errors import BadInput, TrainingError, section
-from lit_ppo.support.yaml_files import read_config
 
 
 def sync(arguments: list[str]) -> int:
@@ -28,9 +28,9 @@ def sync(arguments: list[str]) -> int:
 
 
 def _sync_run(path: Path) -> None:
-    from lit_ppo.runtime.callbacks.tracking import WandbConfig, WandbTracker
-    from lit_ppo.runtime.storage.run_folder import RunFolder
-    from lit_ppo.runtime.storage.wandb_ledger import read_entries
+    from lit_ppo.runs.callbacks.tracking import WandbConfig, WandbTracker
+    from lit_ppo.runs.storage.run_folder import RunFolder
+    from lit_ppo.runs.storage.wandb_ledger import read_entries
 
     folder = RunFolder(path)
     if not (run_id := folder.identity().get("id")):

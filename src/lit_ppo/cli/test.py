@@ -26,7 +26,7 @@ def test(arguments: list[str], datamodule_class: Any) -> int:
     options, rest = parser.read(arguments, others=("--data.",))
 
     from lit_ppo.cli.scoring import Scoring
-    from lit_ppo.runtime.storage.outputs import write_output
+    from lit_ppo.runs.storage.outputs import write_output
     from lit_ppo.support.seeding import test_seeds
     from lit_ppo.tools import record, video
 

@@ -14,12 +14,12 @@ from lit_ppo.cli.config_file import find_config
 from lit_ppo.cli.options import FIT_OPTIONS, Options
 from lit_ppo.cli.settings import COMMAND_LINE, Settings
 from lit_ppo.cli.values import kinds_of
-from lit_ppo.runtime.storage.outputs import digest
-from lit_ppo.runtime.storage.run_folder import RunFolder
+from lit_ppo.runs.storage.outputs import digest
+from lit_ppo.runs.storage.run_folder import RunFolder
+from lit_ppo.runs.storage.yaml_files import read_config
 from lit_ppo.support.errors import BadInput, TrainingError, count, plural
 from lit_ppo.support.imports import require
 from lit_ppo.support.sharing import without_credentials
-from lit_ppo.support.yaml_files import read_config
 from lit_ppo.tools.experiments.grid import CONFIG, MAX_RUNS, MAX_SEED
 
 if TYPE_CHECKING:

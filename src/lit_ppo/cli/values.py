@@ -4,8 +4,8 @@ import collections.abc
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
+from lit_ppo.runs.storage.yaml_files import parse_yaml
 from lit_ppo.support.errors import BadInput
-from lit_ppo.support.yaml_files import parse_yaml
 
 NAMES = {
     bool: "true or false",

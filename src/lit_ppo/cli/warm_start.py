@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from lit_ppo.datamodule import RolloutDataModule
-from lit_ppo.runtime.building import Policy, describe_mismatch, saved_wrapper_states, with_max_items
-from lit_ppo.runtime.storage.checkpoints import entries_under, read_checkpoint, resize_buffers
-from lit_ppo.runtime.storage.damage import reading
+from lit_ppo.runs.building import Policy, describe_mismatch, saved_wrapper_states, with_max_items
+from lit_ppo.runs.storage.checkpoints import entries_under, read_checkpoint, resize_buffers
+from lit_ppo.runs.storage.damage import reading
 from lit_ppo.support.errors import BadInput
 
 

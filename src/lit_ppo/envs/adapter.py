@@ -10,11 +10,11 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from lit_ppo.core.masks import KEY, MASK_SOURCE, METHOD, MaskLayout
-from lit_ppo.core.spaces import Layout, Spec
 from lit_ppo.envs.fractions import FractionCheck
 from lit_ppo.envs.hidden_masks import CANNOT_KEEP
 from lit_ppo.envs.infos import ALWAYS, BAD_COST, LAST_INFO, as_info, numbers_in, one_flag, one_number
+from lit_ppo.envs.spaces.layout import Layout, Spec
+from lit_ppo.envs.spaces.masks import KEY, MASK_SOURCE, METHOD, MaskLayout
 from lit_ppo.support.copies import own_copy
 from lit_ppo.support.errors import BadInput, TrainingError
 from lit_ppo.support.imports import contained, describe_exit
@@ -104,7 +104,7 @@ class Adapter(gym.Wrapper):
 
 
 def _in_users_terms(message: str) -> str:
-    """Reword the paths at which `multiagent/joint.py` keeps the agents' observations and the state."""
+    """Reword the paths at which `features/agents/joint.py` keeps the agents' observations and the state."""
     message = re.sub(r"'@agents/([^'/]+)/([^']+)'", r"the entry '\2' of the agent '\1'", message)
     message = re.sub(r"'@agents/([^']+)'", r"the observation of the agent '\1'", message)
     return re.sub(r"'@state/([^']+)'", r"the entry '\1' of state()", message).replace("'@state'", "state()")

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_ppo.core.casts import as_array
+from lit_ppo.envs.spaces.casts import as_array
 
 Array = Any  # of either kind
 

@@ -7,18 +7,18 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
-from lit_ppo.core.tensor_env import TensorEnv
 from lit_ppo.envs.adapter import two_values
 from lit_ppo.envs.simulators import batched, envpool, maniskill, mjlab, rsl_rl
 from lit_ppo.envs.simulators.base import Simulator, TimeOuts, attribute, is_from
+from lit_ppo.envs.tensor_env import TensorEnv
 from lit_ppo.envs.tensor_envs import TensorEnvs
-from lit_ppo.multiagent import vmas
+from lit_ppo.features.agents import vmas
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.imports import require
 
 
 def _openspiel(name: str, /, **parameters: Any) -> Any:
-    from lit_ppo.multiagent.turns.openspiel import OpenSpielEnv  # it imports the optional packages
+    from lit_ppo.features.games.openspiel import OpenSpielEnv  # it imports the optional packages
 
     return OpenSpielEnv(name, **parameters)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from lit_ppo.core.masks import METHOD
+from lit_ppo.envs.spaces.masks import METHOD
 
 METHODS = ("reset", "step", "render", METHOD)
 

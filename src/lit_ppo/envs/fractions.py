@@ -1,11 +1,11 @@
-"""Refusing to train on fractions that an integer Box cuts off. `core/casts.py` refuses them for a narrow one."""
+"""Refusing to train on fractions that an integer Box cuts off. `envs/spaces/casts.py` refuses them for a narrow one."""
 
 from functools import reduce
 from operator import getitem
 from typing import Any
 
-from lit_ppo.core.casts import ADVICE, Convert, as_array, has_many_levels
-from lit_ppo.core.spaces import Layout
+from lit_ppo.envs.spaces.casts import ADVICE, Convert, as_array, has_many_levels
+from lit_ppo.envs.spaces.layout import Layout
 from lit_ppo.support.errors import BadInput
 
 DARK_IMAGES = 64  # in a row, from the start. Fewer may be a scene that fades in

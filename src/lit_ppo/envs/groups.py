@@ -6,8 +6,8 @@ import gymnasium as gym
 from gymnasium.spaces import Dict
 from gymnasium.vector import VectorEnv
 
-from lit_ppo.core.masks import KEY
 from lit_ppo.envs.adapter import spec_of
+from lit_ppo.envs.spaces.masks import KEY
 from lit_ppo.support.errors import BadInput
 
 ACTOR_KEYS = "actor_keys"  # in an env's metadata: the groups that its task registers for the actor

@@ -11,9 +11,9 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.vector import SyncVectorEnv, VectorActionWrapper, VectorEnv
 
-from lit_ppo.core.masks import KEY, has_mask_entry
 from lit_ppo.envs.infos import as_info
 from lit_ppo.envs.layers import indices_of, layers_of
+from lit_ppo.envs.spaces.masks import KEY, has_mask_entry
 
 CANNOT_KEEP = "lit_ppo/cannot_keep_mask"  # in the metadata: the wrapper under which a hidden mask no longer fits
 

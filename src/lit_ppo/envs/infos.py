@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from lit_ppo.core.casts import as_array
+from lit_ppo.envs.spaces.casts import as_array
 from lit_ppo.support.errors import BadInput, choice
 
 SUMS = ("sum", "total")  # an episode that never gives the entry has no sum, and a total of 0

@@ -12,8 +12,6 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from lit_ppo.core.masks import MASK_SOURCE, MaskSource
-from lit_ppo.core.tensor_env import TensorEnv
 from lit_ppo.envs import ids
 from lit_ppo.envs.adapter import FOR_SCORING, Adapter, name_of
 from lit_ppo.envs.conventions import adapt, describe_unknown, simulator_factory
@@ -26,12 +24,14 @@ from lit_ppo.envs.resets import complete_reset
 from lit_ppo.envs.restore import Restorable
 from lit_ppo.envs.shares import SharedEnvs, split_evenly
 from lit_ppo.envs.simulators.base import TimeOuts
+from lit_ppo.envs.spaces.masks import MASK_SOURCE, MaskSource
 from lit_ppo.envs.sync import SyncEnvs, make_each
+from lit_ppo.envs.tensor_env import TensorEnv
 from lit_ppo.envs.workers import StartMethod, Workers
 from lit_ppo.envs.wrapper_effects import with_raw_rewards
-from lit_ppo.multiagent.base_env import has_agents
-from lit_ppo.multiagent.env import JointEnv
-from lit_ppo.multiagent.turns.env import TurnEnv
+from lit_ppo.features.agents.base_env import has_agents
+from lit_ppo.features.agents.env import JointEnv
+from lit_ppo.features.games.env import TurnEnv
 from lit_ppo.support.copies import own_copy
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.imports import Choice, arguments_of, class_and_arguments, contained, resolve

@@ -16,9 +16,9 @@ from gymnasium.vector import VectorActionWrapper, VectorEnv
 from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
-from lit_ppo.core.masks import KEY
 from lit_ppo.envs.arrays import Array, arrays_of
 from lit_ppo.envs.layers import layers_of
+from lit_ppo.envs.spaces.masks import KEY
 from lit_ppo.support.errors import BadInput
 
 

@@ -1,4 +1,4 @@
-"""The wrappers that pad Sequence, Graph, OneOf and Text observations, as `core/padded_spaces.py` describes."""
+"""The wrappers that pad Sequence, Graph, OneOf and Text observations, as `envs/spaces/padded_spaces.py` describes."""
 
 from typing import Any
 
@@ -8,11 +8,11 @@ from gymnasium.spaces import Dict
 from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
-from lit_ppo.core.padded_spaces import padded_space
-from lit_ppo.core.padding import Pad, padder, row_of
-from lit_ppo.core.spaces import Layout, without
-from lit_ppo.core.words import is_words
 from lit_ppo.envs.fixed_texts import FixedTexts, fixed_texts
+from lit_ppo.envs.spaces.layout import Layout, without
+from lit_ppo.envs.spaces.padded_spaces import padded_space
+from lit_ppo.envs.spaces.padding import Pad, padder, row_of
+from lit_ppo.envs.spaces.words import is_words
 
 
 def with_padding(env: Any, max_items: int | None, hides_text: bool = False) -> Any:

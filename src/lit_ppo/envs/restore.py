@@ -10,9 +10,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from lit_ppo.core.masks import KEY
-from lit_ppo.core.spaces import Layout
 from lit_ppo.envs.layers import time_limit
+from lit_ppo.envs.spaces.layout import Layout
+from lit_ppo.envs.spaces.masks import KEY
 from lit_ppo.envs.wrapper_effects import Watch
 from lit_ppo.envs.wrapper_state import StatefulWrappers, States, encode
 from lit_ppo.support.errors import one_line

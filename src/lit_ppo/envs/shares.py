@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.vector import AsyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from lit_ppo.core.spaces import Layout
+from lit_ppo.envs.spaces.layout import Layout
 from lit_ppo.envs.sync import SyncEnvs, stack_infos
 from lit_ppo.support.errors import BadInput
 

@@ -12,8 +12,8 @@ from gymnasium.spaces import Dict, Tuple
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import iterate
 
-from lit_ppo.core.spaces import Layout
 from lit_ppo.envs.adapter import users_own
+from lit_ppo.envs.spaces.layout import Layout
 from lit_ppo.support.errors import BadInput
 
 

@@ -9,11 +9,11 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from torch import Tensor
 
-from lit_ppo.core.masks import KEY, MASK_SOURCE, MaskLayout, has_mask_entry
-from lit_ppo.core.tensor_env import TensorEnv
-from lit_ppo.core.trees import as_tensors, map_tensors, rows_where, tensors_in, tensors_like
 from lit_ppo.envs.restore import CannotRestore
+from lit_ppo.envs.spaces.masks import KEY, MASK_SOURCE, MaskLayout, has_mask_entry
+from lit_ppo.envs.tensor_env import TensorEnv
 from lit_ppo.support.errors import BadInput, count_or_none
+from lit_ppo.support.trees import as_tensors, map_tensors, rows_where, tensors_in, tensors_like
 
 
 class State(NamedTuple):

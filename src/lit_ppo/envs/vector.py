@@ -9,20 +9,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from lit_ppo.core.packing import classes_near, needs_of, pack, unpack
-from lit_ppo.core.spaces import Arrays, Layout
-from lit_ppo.core.trees import map_tensors
 from lit_ppo.envs.adapter import check_no_mask_is_lost, five_values, is_for_scoring, spec_of, two_values
 from lit_ppo.envs.arrays import Array, NumPyArrays, TorchArrays, arrays_of, library_of
 from lit_ppo.envs.fractions import FractionCheck
 from lit_ppo.envs.infos import ALWAYS, BAD_COST, SEVERAL_AGENTS, UNDER_WAY, as_info, infos_of
 from lit_ppo.envs.logs import EnvLogs
 from lit_ppo.envs.restore import CannotRestore
+from lit_ppo.envs.spaces.layout import Arrays, Layout
 from lit_ppo.envs.tensor_envs import TensorEnvs
 from lit_ppo.envs.vector_masks import VectorMasks
 from lit_ppo.support.copies import own_copy
 from lit_ppo.support.errors import BadInput
+from lit_ppo.support.packing import classes_near, needs_of, pack, unpack
 from lit_ppo.support.serialization import to_serializable
+from lit_ppo.support.trees import map_tensors
 
 
 class Ending(NamedTuple):

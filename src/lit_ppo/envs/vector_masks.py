@@ -11,9 +11,9 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 from torch import Tensor
 
-from lit_ppo.core.masks import KEY, MASK_SOURCE, METHOD, MaskLayout, has_mask_entry
 from lit_ppo.envs.arrays import Array, arrays_of, library_of
 from lit_ppo.envs.infos import info_of
+from lit_ppo.envs.spaces.masks import KEY, MASK_SOURCE, METHOD, MaskLayout, has_mask_entry
 
 
 class VectorMasks:

@@ -26,7 +26,7 @@ from lit_ppo.envs.sync import make_each
 from lit_ppo.support.errors import BadInput, TrainingError, one_line
 from lit_ppo.support.imports import describe_exit
 from lit_ppo.support.seeding import seed_globals
-from lit_ppo.support.signals import exit_with_parent
+from lit_ppo.support.stop_signals import exit_with_parent
 
 StartMethod = Literal["fork", "forkserver", "spawn"]
 

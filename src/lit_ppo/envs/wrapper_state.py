@@ -14,11 +14,11 @@ import torch
 from gymnasium import wrappers
 from gymnasium.vector import VectorEnv
 
-from lit_ppo.core.packing import Need, NotData, classes_near, first_obstacle, needs_of, pack, unpack
-from lit_ppo.core.user_state import cannot_resume
 from lit_ppo.envs.adapter import users_own
 from lit_ppo.envs.layers import indices_of, layers_of
 from lit_ppo.support.errors import BadInput
+from lit_ppo.support.packing import Need, NotData, classes_near, first_obstacle, needs_of, pack, unpack
+from lit_ppo.support.user_state import cannot_resume
 
 # Gymnasium's normalisers have no `state_dict`, so these attributes stand for it.
 STATISTICS = {

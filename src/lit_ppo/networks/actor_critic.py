@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_ppo.core.masks import MaskLayout
-from lit_ppo.core.spaces import Layout, Spec, width_of
-from lit_ppo.core.types import Output, Step, Tensors
+from lit_ppo.envs.spaces.layout import Layout, Spec, width_of
+from lit_ppo.envs.spaces.masks import MaskLayout
 from lit_ppo.networks.config import PolicyConfig, as_critic_keys
 from lit_ppo.networks.distributions import Joint
 from lit_ppo.networks.encoders import to_vectors
@@ -19,6 +18,7 @@ from lit_ppo.networks.normalizers import ReturnNormalizer
 from lit_ppo.networks.policy import Policy
 from lit_ppo.networks.tower import Tower, joint_state_shape
 from lit_ppo.support.errors import BadInput
+from lit_ppo.types import Output, Step, Tensors
 
 VALUE_DECAY = 0.999  # of the statistics of the critic's targets, at each epoch
 

@@ -10,9 +10,9 @@ from operator import itemgetter
 import torch
 from torch import Tensor
 
-from lit_ppo.core.trees import map_tensors
-from lit_ppo.core.types import Step
 from lit_ppo.networks.policy import Policy
+from lit_ppo.support.trees import map_tensors
+from lit_ppo.types import Step
 
 LONGEST_PIECE = 64  # attention's work grows with the square of the steps that it takes at once
 

@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args
 
 from torch import nn
 
-from lit_ppo.core.protocols import ActionHead, Memory
+from lit_ppo.seams import ActionHead, Memory
 from lit_ppo.support.errors import BadInput, choice, count, number, positive_or_none, suggestion
 
 Activation = Literal["tanh", "relu", "elu", "gelu", "silu"]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributions
 
-from lit_ppo.core.types import Tensors
+from lit_ppo.types import Tensors
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 FEW_CHOICES, MANY_LOGITS = 8, 2048

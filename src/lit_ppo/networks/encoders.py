@@ -11,17 +11,17 @@ from gymnasium import Space
 from gymnasium.spaces import Dict, Discrete, MultiDiscrete, Tuple
 from torch import Tensor, nn
 
-from lit_ppo.core.padded_spaces import EDGES, ITEMS, LINK, NODES, OPTIONS, PRESENT, item_space, padding_kind
-from lit_ppo.core.plugins import with_class_path
-from lit_ppo.core.spaces import choices_of, shape_of
-from lit_ppo.core.types import Tensors
-from lit_ppo.core.words import WORDS
+from lit_ppo.envs.spaces.layout import choices_of, shape_of
+from lit_ppo.envs.spaces.padded_spaces import EDGES, ITEMS, LINK, NODES, OPTIONS, PRESENT, item_space, padding_kind
+from lit_ppo.envs.spaces.words import WORDS
 from lit_ppo.networks.config import ImageLayout, NetworkConfig
 from lit_ppo.networks.layers import evaluating, mlp
 from lit_ppo.networks.pictures import CNN, Picture
 from lit_ppo.networks.sets import POOLED_WIDTH, POSITION_WIDTH, WIDTH, MessagePassing, SelfAttention, pool, positions
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.imports import Choice, class_and_arguments
+from lit_ppo.support.plugins import with_class_path
+from lit_ppo.types import Tensors
 
 
 class Flat(nn.Module):

@@ -8,14 +8,14 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from torch import Tensor, nn
 
-from lit_ppo.core.plugins import build_plugin, find_plugin
-from lit_ppo.core.protocols import ActionHead
-from lit_ppo.core.spaces import Layout, choices_of, width_of
+from lit_ppo.envs.spaces.layout import Layout, choices_of, width_of
 from lit_ppo.networks.config import NetworkConfig, check_weights
 from lit_ppo.networks.distributions import Categorical, Categoricals, Gaussian
 from lit_ppo.networks.layers import OutputLayer
 from lit_ppo.networks.policy import Policy
+from lit_ppo.seams import ActionHead
 from lit_ppo.support.errors import BadInput
+from lit_ppo.support.plugins import build_plugin, find_plugin
 
 KEY = "model.network.head"
 POLICY_GAIN = 0.01  # starts the policy near uniform

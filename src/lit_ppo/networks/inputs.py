@@ -6,15 +6,15 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from torch import Tensor, nn
 
-from lit_ppo.core.padded_spaces import ITEMS, LINK, PRESENT, item_space
-from lit_ppo.core.spaces import shape_of
-from lit_ppo.core.types import Tensors
+from lit_ppo.envs.spaces.layout import shape_of
+from lit_ppo.envs.spaces.padded_spaces import ITEMS, LINK, PRESENT, item_space
 from lit_ppo.networks.config import ImageLayout
 from lit_ppo.networks.normalizers import CLIP, Normalizer
 from lit_ppo.networks.pictures import Picture
 from lit_ppo.networks.stretched import Stretched
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.running_moments import RunningMoments
+from lit_ppo.types import Tensors
 
 UNBOUNDED = 1e9  # many envs write their dtype's largest value for "no bound"
 

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_ppo.core.protocols import Memory
-from lit_ppo.core.trees import map_tensors, tensors_in, tensors_like
 from lit_ppo.networks.config import check_weights
+from lit_ppo.seams import Memory
+from lit_ppo.support.trees import map_tensors, tensors_in, tensors_like
 
 
 class GRU(Memory):

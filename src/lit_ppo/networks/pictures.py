@@ -9,7 +9,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, MultiBinary
 from torch import Tensor, nn
 
-from lit_ppo.core.spaces import shape_of
+from lit_ppo.envs.spaces.layout import shape_of
 from lit_ppo.networks.config import ImageLayout, check_weights
 from lit_ppo.networks.layers import orthogonal
 

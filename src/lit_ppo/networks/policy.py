@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from lit_ppo.core.masks import MaskLayout, MaskSource
-from lit_ppo.core.rules import Rules
-from lit_ppo.core.types import Batch, Segment, Step, Tensors
+from lit_ppo.envs.spaces.masks import MaskLayout, MaskSource
 from lit_ppo.networks.config import PolicyConfig
+from lit_ppo.networks.rules import Rules
+from lit_ppo.types import Batch, Segment, Step, Tensors
 
 
 class Policy(nn.Module):

@@ -8,15 +8,15 @@ from gymnasium import Space
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from lit_ppo.core.plugins import build_plugin
-from lit_ppo.core.protocols import Memory
-from lit_ppo.core.spaces import Layout, shape_of
-from lit_ppo.core.types import Tensors
+from lit_ppo.envs.spaces.layout import Layout, shape_of
 from lit_ppo.networks.config import NetworkConfig, check_weights
 from lit_ppo.networks.encoders import EncoderBySpace, OwnEncoder
 from lit_ppo.networks.inputs import Inputs
 from lit_ppo.networks.layers import full_precision, mlp
 from lit_ppo.networks.memory import StatePacker
+from lit_ppo.seams import Memory
+from lit_ppo.support.plugins import build_plugin
+from lit_ppo.types import Tensors
 
 
 class Tower(nn.Module):

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_ppo.core.spaces import Layout, width_of
-from lit_ppo.core.trees import unstack
-from lit_ppo.core.types import Step
+from lit_ppo.envs.spaces.layout import Layout, width_of
 from lit_ppo.networks.policy import Policy
+from lit_ppo.support.trees import unstack
+from lit_ppo.types import Step
 
 NOISE_NUMBERS = 2**22  # roughly the largest number of random numbers to draw at once
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_ppo.core.trees import concat, map_tensors
+from lit_ppo.support.trees import concat, map_tensors
 
 
 class EpisodeAssembler:

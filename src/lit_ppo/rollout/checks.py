@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from lit_ppo.core.masks import MaskLayout
-from lit_ppo.core.spaces import Arrays
 from lit_ppo.envs.arrays import Array
+from lit_ppo.envs.spaces.layout import Arrays
+from lit_ppo.envs.spaces.masks import MaskLayout
 from lit_ppo.envs.vector import Ending, Envs
 from lit_ppo.support.errors import TrainingError
 

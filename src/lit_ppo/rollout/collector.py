@@ -6,17 +6,17 @@ from typing import Any
 
 from torch import Generator
 
-from lit_ppo.core.protocols import BatchSource, Plugin, RolloutSource
-from lit_ppo.core.types import Segment, with_suffix
 from lit_ppo.envs.logs import mean_logs
 from lit_ppo.envs.wrapper_effects import wrappers_needed
 from lit_ppo.envs.wrapper_state import of_wrappers, save_states
 from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.history import History
 from lit_ppo.rollout.roller import Roller
+from lit_ppo.seams import BatchSource, Plugin, RolloutSource
 from lit_ppo.support.distributed import fail_together, gather, rank
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.seeding import Stream, derive_seed, generator, seed_globals
+from lit_ppo.types import Segment, with_suffix
 
 
 class Collector:

@@ -3,14 +3,14 @@
 import logging
 from typing import Any
 
-from lit_ppo.core.packing import unpack
-from lit_ppo.core.plugin_state import PluginState
 from lit_ppo.envs.restore import CannotRestore
 from lit_ppo.envs.wrapper_effects import check_nothing_is_hidden
 from lit_ppo.envs.wrapper_state import lacking, load_states, save_states
 from lit_ppo.rollout.collector import Collector
 from lit_ppo.support.distributed import fail_together, gather, rank, world_size
 from lit_ppo.support.errors import BadInput
+from lit_ppo.support.packing import unpack
+from lit_ppo.support.plugin_state import PluginState
 from lit_ppo.support.serialization import to_serializable
 
 log = logging.getLogger(__name__)

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 
 from gymnasium.vector import VectorEnv
 
-from lit_ppo.core.rules import Rules
-from lit_ppo.core.types import Segment, Step
 from lit_ppo.envs.layers import time_limit
 from lit_ppo.networks.layers import evaluating
 from lit_ppo.networks.policy import Policy
+from lit_ppo.networks.rules import Rules
 from lit_ppo.rollout.actor import Actor
 from lit_ppo.rollout.episodes import Episode
 from lit_ppo.rollout.roller import Roller
 from lit_ppo.support.distributed import fail_together, gather, rank, world_size
 from lit_ppo.support.errors import TrainingError
 from lit_ppo.support.seeding import Stream, generator, seed_globals
+from lit_ppo.types import Segment, Step
 
 CHECK_EVERY = 16  # steps between checks of whether every episode has ended
 STANDARD_ERRORS = 2.0

@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_ppo.core.types import Segment, Step, Tensors
 from lit_ppo.support.errors import BadInput
+from lit_ppo.types import Segment, Step, Tensors
 
 RESERVED = frozenset(Segment._fields + Step._fields) - {"infos"}
 

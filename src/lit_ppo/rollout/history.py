@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
-from lit_ppo.core.types import Row
 from lit_ppo.envs.infos import ALWAYS, keys_in
 from lit_ppo.rollout.episodes import Episode, mean_stats, sum_stats
 from lit_ppo.support.distributed import gather
+from lit_ppo.types import Row
 
 WINDOW = 100  # the episodes that the logged means are taken over
 MOST_INFO_KEYS = 1000

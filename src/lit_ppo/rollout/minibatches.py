@@ -10,11 +10,11 @@ from itertools import compress
 import torch
 from torch import Tensor
 
-from lit_ppo.core.trees import map_tensors, unstack
-from lit_ppo.core.types import Batch
 from lit_ppo.networks.policy import Policy
 from lit_ppo.support.distributed import stack_ranks
 from lit_ppo.support.errors import BadInput
+from lit_ppo.support.trees import map_tensors, unstack
+from lit_ppo.types import Batch
 
 GATHERED_AT_ONCE = 2**22  # bytes of observations and memory
 

@@ -9,13 +9,10 @@ import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from lit_ppo.core.packing import unpack
-from lit_ppo.core.spaces import Arrays, Layout, shape_of
-from lit_ppo.core.trees import as_tensors, map_tensors, unstack
-from lit_ppo.core.types import Segment, Step
 from lit_ppo.envs.adapter import name_of
 from lit_ppo.envs.arrays import Array, NumPyArrays, TorchArrays, library_of
 from lit_ppo.envs.infos import ALWAYS, check_info_keys
+from lit_ppo.envs.spaces.layout import Arrays, Layout, shape_of
 from lit_ppo.envs.vector import Ending, Envs, pack_options
 from lit_ppo.networks.layers import full_precision
 from lit_ppo.rollout.checks import check_last_observations, check_mask, check_observation, check_rewards_finite
@@ -23,6 +20,9 @@ from lit_ppo.rollout.episodes import Episodes
 from lit_ppo.rollout.extras import ExtrasRecorder, stack
 from lit_ppo.support.errors import BadInput, TrainingError, count
 from lit_ppo.support.imports import contained, describe_exit
+from lit_ppo.support.packing import unpack
+from lit_ppo.support.trees import as_tensors, map_tensors, unstack
+from lit_ppo.types import Segment, Step
 
 
 class Roller:

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from lit_ppo.core.spaces import Layout, Spec, choices_of, shape_of, width_of
+from lit_ppo.envs.spaces.layout import Layout, Spec, choices_of, shape_of, width_of
 from lit_ppo.networks.policy import Policy
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.memory import memory_limit

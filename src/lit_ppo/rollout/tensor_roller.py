@@ -9,10 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_ppo.core.tensor_layout import TensorLayout
-from lit_ppo.core.trees import as_tensors, concat, leaves, map_tensors, tensors_in
-from lit_ppo.core.types import Segment, Step, Tensors
 from lit_ppo.envs.infos import infos_of
+from lit_ppo.envs.spaces.tensor_layout import TensorLayout
 from lit_ppo.envs.tensor_envs import State, TensorEnvs, Transition
 from lit_ppo.envs.vector import Ending
 from lit_ppo.networks.layers import full_precision
@@ -21,6 +19,8 @@ from lit_ppo.rollout.checks import check_last_observations, check_mask, check_ob
 from lit_ppo.rollout.roller import Roller
 from lit_ppo.support.errors import BadInput, count
 from lit_ppo.support.imports import contained
+from lit_ppo.support.trees import as_tensors, concat, leaves, map_tensors, tensors_in
+from lit_ppo.types import Segment, Step, Tensors
 
 BLOCK = 8  # steps in one call; they are unrolled, so more would take longer to compile
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lit_ppo.core.spaces import Layout, shape_of
+from lit_ppo.envs.spaces.layout import Layout, shape_of
 from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.layers import evaluating
 from lit_ppo.support.errors import BadInput

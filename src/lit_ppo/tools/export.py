@@ -15,15 +15,15 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
-from lit_ppo.core.masks import KEY
-from lit_ppo.core.spaces import AGENT_ID, Layout
-from lit_ppo.core.types import Step, Tensors
+from lit_ppo.envs.spaces.layout import AGENT_ID, Layout
+from lit_ppo.envs.spaces.masks import KEY
 from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.inputs import Standardized, Stretched
 from lit_ppo.networks.policy import Policy
-from lit_ppo.runtime.storage.trust import untrusted
+from lit_ppo.runs.storage.trust import untrusted
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.serialization import to_serializable
+from lit_ppo.types import Step, Tensors
 
 EXAMPLES = 3  # the size of the traced batch, since torch would take a size of 1 as fixed
 GREEDY = "--deterministic true exports the greedy policy."

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import yaml
 
-from lit_ppo.runtime.storage.checkpoints import config_of, with_shareable_settings
-from lit_ppo.runtime.storage.hub_folder import TRAINING_CONFIG
-from lit_ppo.runtime.storage.trust import untrusted
+from lit_ppo.runs.storage.checkpoints import config_of, with_shareable_settings
+from lit_ppo.runs.storage.hub_folder import TRAINING_CONFIG
+from lit_ppo.runs.storage.trust import untrusted
+from lit_ppo.runs.storage.yaml_files import to_yaml
 from lit_ppo.support.errors import printable
-from lit_ppo.support.markup import markdown_table, markdown_text
 from lit_ppo.support.sharing import blanked_keys, shareable
-from lit_ppo.support.yaml_files import to_yaml
 from lit_ppo.tools.report.intervals import estimate, mean
+from lit_ppo.tools.report.markup import markdown_table, markdown_text
 
 CARD, VIDEO = "README.md", "replay.mp4"  # the Hub plays a video of that name
 KEPT_ENTRIES = ("format_version", "model_class", "datamodule_class", "datamodule_hyper_parameters", "policy")

@@ -17,17 +17,17 @@ import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 
-from lit_ppo.core.masks import KEY
-from lit_ppo.core.spaces import Layout, Spec
-from lit_ppo.core.trees import concat, map_tensors
-from lit_ppo.core.types import Segment
 from lit_ppo.envs.make import EnvMaker
+from lit_ppo.envs.spaces.layout import Layout, Spec
+from lit_ppo.envs.spaces.masks import KEY
+from lit_ppo.features.imitation.minari_files import import_minari
 from lit_ppo.networks.policy import Policy
-from lit_ppo.replay.minari_files import import_minari
 from lit_ppo.rollout.evaluation import Score
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.serialization import to_serializable
 from lit_ppo.support.sharing import blanked_keys, shareable
+from lit_ppo.support.trees import concat, map_tensors
+from lit_ppo.types import Segment
 
 FIELDS = ("step", "action", "reward", "terminated", "truncated")  # of a segment
 PARTIAL = ".partial"  # a crash may leave such a folder

@@ -16,13 +16,13 @@ import numpy as np
 import torch
 from gymnasium.vector import VectorEnv, VectorWrapper
 
-from lit_ppo.core.rules import Rules
 from lit_ppo.envs.adapter import five_values
 from lit_ppo.envs.layers import time_limit
 from lit_ppo.envs.make import EnvMaker
+from lit_ppo.networks.rules import Rules
 from lit_ppo.rollout.evaluation import MakePlayer, play_episodes
 from lit_ppo.rollout.evaluation_envs import as_trained
-from lit_ppo.runtime.building import Policy, env_check
+from lit_ppo.runs.building import Policy, env_check
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.imports import require
 from lit_ppo.support.seeding import seed_globals

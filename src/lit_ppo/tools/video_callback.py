@@ -4,10 +4,10 @@ from typing import Any
 
 from pytorch_lightning import Callback
 
-from lit_ppo.multiagent.turns.match import player_for
-from lit_ppo.runtime.callbacks.evaluation import Evaluation
-from lit_ppo.runtime.lifecycle import lifecycle_of
-from lit_ppo.runtime.storage.run_folder import RunFolder
+from lit_ppo.features.games.match import player_for
+from lit_ppo.runs.callbacks.evaluation import Evaluation
+from lit_ppo.runs.lifecycle import lifecycle_of
+from lit_ppo.runs.storage.run_folder import RunFolder
 from lit_ppo.support.distributed import fail_together
 from lit_ppo.tools import video
 

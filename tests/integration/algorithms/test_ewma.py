@@ -5,7 +5,7 @@ import torch
 from torch.nn.utils import parameters_to_vector
 
 from lit_ppo import PPO, load_agent
-from lit_ppo.core.types import Batch
+from lit_ppo.types import Batch
 from tests import toy_envs, toy_teams
 from tests.helpers import TINY, Spy, assert_equal, checkpoint, fit, refusal, train
 

@@ -14,7 +14,7 @@ EVERY_EPOCH = f"{TINY} --checkpoint.every_seconds 0"
 def give_scores(monkeypatch, returns, cost=0):
     """Make each evaluation give the next of `returns`."""
     scores = (Score({"return": value, "length": 1, "cost": cost}, ended=True) for value in returns)
-    monkeypatch.setattr("lit_ppo.runtime.callbacks.evaluation.score_episodes", lambda *_, **__: [next(scores)])
+    monkeypatch.setattr("lit_ppo.runs.callbacks.evaluation.score_episodes", lambda *_, **__: [next(scores)])
 
 
 def steps_in(folder, name="last"):

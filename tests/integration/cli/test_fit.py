@@ -8,7 +8,7 @@ from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import Timer
 
 from lit_ppo.cli import main
-from lit_ppo.support.yaml_files import read_config
+from lit_ppo.runs.storage.yaml_files import read_config
 from tests.helpers import TINY, assert_same_run, fit, refusal, rows
 
 ROOT_TWO, UNSAVABLE = np.sqrt(2), [object()]

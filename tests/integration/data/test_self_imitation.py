@@ -3,7 +3,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from pytorch_lightning import Callback
 
 from lit_ppo import PPO
-from lit_ppo.core.types import Batch, ReplayBatch
+from lit_ppo.types import Batch, ReplayBatch
 from tests import toy_envs
 from tests.helpers import TINY, Spy, checkpoint, fit, refusal, rows, train
 

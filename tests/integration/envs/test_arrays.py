@@ -7,8 +7,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from gymnasium.vector import AutoresetMode, VectorWrapper
 
 from lit_ppo import PPO, Roller
-from lit_ppo.core.trees import map_tensors
 from lit_ppo.support.errors import TrainingError
+from lit_ppo.support.trees import map_tensors
 from tests import toy_envs
 from tests.helpers import GPU, Spy, assert_equal, train
 

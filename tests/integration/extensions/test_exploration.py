@@ -8,8 +8,8 @@ from gymnasium.vector import AutoresetMode
 from pytorch_lightning import Callback, seed_everything
 
 from lit_ppo import PPO, ReplayBatch, Roller
-from lit_ppo.core.plugins import attach
-from lit_ppo.extensions.rnd import RND
+from lit_ppo.features.exploration.rnd import RND
+from lit_ppo.support.plugins import attach
 from tests import toy_envs
 from tests.helpers import TINY, Spy, checkpoint, fit, make_policy, refusal, rows, train
 

@@ -8,9 +8,9 @@ from gymnasium.spaces import Box
 from pytorch_lightning.plugins import MixedPrecision
 
 from lit_ppo import PPO
-from lit_ppo.extensions.attention import Attention
-from lit_ppo.extensions.gsde_head import GSDEHead
-from lit_ppo.runtime import compiling
+from lit_ppo.features.attention import Attention
+from lit_ppo.features.gsde_head import GSDEHead
+from lit_ppo.runs import compiling
 from lit_ppo.support import distributed
 from tests.forks import on_ranks
 from tests.helpers import assert_equal, train

@@ -56,7 +56,7 @@ def test_a_plain_trainer_refuses_it_too():
 
 def test_a_stored_run_with_such_a_key_goes_on_but_cannot_gain_another(monkeypatch, capsys):
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr("lit_ppo.runtime.idle_features._idle_network", lambda _: ())
+        earlier_release.setattr("lit_ppo.runs.idle_features._idle_network", lambda _: ())
         fit(f"{TINY} --model.network.memory_size 8 --run_dir run --trainer.max_epochs 1")
     resume = "--ckpt_path run/checkpoints/last.ckpt --trainer.max_epochs 2"
     assert "model.sil.coef does nothing" in refusal(capsys, f"{resume} --model.sil.coef 1")

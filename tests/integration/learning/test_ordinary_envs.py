@@ -13,7 +13,7 @@ from pettingzoo.utils import BaseParallelWrapper
 
 from lit_ppo import BadInput, Roller
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.runtime.storage.trust import check_trusted
+from lit_ppo.runs.storage.trust import check_trusted
 from tests.helpers import Spy, train
 from tests.slipping_envs import Agents, Task, make_envs, roll
 from tests.toy_envs import Counter

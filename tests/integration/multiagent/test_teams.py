@@ -6,7 +6,7 @@ from pettingzoo import ParallelEnv
 from pytorch_lightning import Callback
 
 from lit_ppo import PPO
-from lit_ppo.core.types import Batch, ReplayBatch
+from lit_ppo.types import Batch, ReplayBatch
 from tests import toy_teams
 from tests.first_ratio import recording_log_probs
 from tests.helpers import TINY, Spy, assert_equal, fit, refusal, train

@@ -8,8 +8,8 @@ from gymnasium.spaces import Box, Dict, Discrete
 from torch import nn
 
 from lit_ppo import PPO, load_agent
-from lit_ppo.core.types import Step
 from lit_ppo.support.errors import BadInput
+from lit_ppo.types import Step
 from tests import toy_envs
 from tests.helpers import TINY, assert_same_run, fit, refusal, train
 

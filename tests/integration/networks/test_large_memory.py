@@ -8,9 +8,9 @@ from gymnasium.vector import AutoresetMode
 from pytorch_lightning import Callback
 
 from lit_ppo import PPO, BadInput, BatchSource, RolloutSource, load_agent, minibatches
-from lit_ppo.core.trees import map_tensors, tensors_in
-from lit_ppo.core.types import ReplayBatch
-from lit_ppo.extensions.attention import Attention
+from lit_ppo.features.attention import Attention
+from lit_ppo.support.trees import map_tensors, tensors_in
+from lit_ppo.types import ReplayBatch
 from tests import toy_envs, toy_games, toy_teams
 from tests.helpers import Spy, as_numbers, train
 

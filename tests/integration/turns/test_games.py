@@ -5,10 +5,10 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 
 from lit_ppo import PPO, RolloutDataModule, load_agent
-from lit_ppo.core.types import Batch, ReplayBatch
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.networks.heads import CategoricalHead
 from lit_ppo.support.errors import BadInput, TrainingError
+from lit_ppo.types import Batch, ReplayBatch
 from tests import toy_games
 from tests.helpers import TINY, Spy, refusal, train
 

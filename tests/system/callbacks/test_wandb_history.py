@@ -12,7 +12,7 @@ import pytest
 import wandb
 from pytorch_lightning import Callback
 
-from lit_ppo.runtime.storage.run_folder import RunFolder
+from lit_ppo.runs.storage.run_folder import RunFolder
 from tests.helpers import TINY, checkpoint, cli, fit, refusal, rows, run
 from tests.mock_wandb import connected
 

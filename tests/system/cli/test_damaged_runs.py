@@ -18,7 +18,7 @@ from pytorch_lightning import Callback
 
 from lit_ppo import load_agent
 from lit_ppo.cli import main
-from lit_ppo.runtime.storage.run_folder import RunFolder
+from lit_ppo.runs.storage.run_folder import RunFolder
 from lit_ppo.support.errors import BadInput
 from tests.helpers import ROOT, TINY, assert_equal, checkpoint, fit, refusal, rows
 

@@ -15,7 +15,7 @@ import pytest
 from lightning_fabric.utilities import rank_zero_only
 
 from lit_ppo.cli import launchers
-from lit_ppo.runtime.storage.run_folder import RunFolder
+from lit_ppo.runs.storage.run_folder import RunFolder
 from lit_ppo.support import watchdog
 from tests.forks import Process, free_port
 from tests.helpers import ROOT, TINY, checkpoint, command, fit, refusal, rows, run

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from lit_ppo.runtime.storage.run_folder import RunFolder
+from lit_ppo.runs.storage.run_folder import RunFolder
 from tests.helpers import TINY, assert_same_run, fit, refusal, rows, train
 
 LAST = "--ckpt_path run/checkpoints/last.ckpt"

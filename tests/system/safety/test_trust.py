@@ -78,7 +78,7 @@ def assert_refused(capsys, arguments, name):
         "vmas:hub/evil.py",
         "gymnasium.make",
         "gymnasium.envs.registration.load_env_creator",
-        "lit_ppo.runtime.storage.files.write_atomically",
+        "lit_ppo.runs.storage.files.write_atomically",
     ],
 )
 def test_an_env(env, capsys):

@@ -13,8 +13,8 @@ from markdown_it import MarkdownIt
 from safetensors.torch import load_file
 
 from lit_ppo import PPO, BadInput, load_agent
-from lit_ppo.runtime.storage.checkpoints import read_checkpoint
-from lit_ppo.runtime.storage.hub_folder import read_hub_folder, write_hub_folder
+from lit_ppo.runs.storage.checkpoints import read_checkpoint
+from lit_ppo.runs.storage.hub_folder import read_hub_folder, write_hub_folder
 from lit_ppo.tools.hub import Card, text_files
 from tests import toy_envs
 from tests.fixtures.make import CHECKPOINTS, behaviour

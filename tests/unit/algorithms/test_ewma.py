@@ -1,6 +1,6 @@
 import pytest
 
-from lit_ppo.algorithms.ewma import Averages, EWMAConfig
+from lit_ppo.features.ewma import Averages, EWMAConfig
 from tests import toy_envs
 from tests.helpers import make_policy
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from lit_ppo import PPO
-from lit_ppo.core.spaces import Spec
-from lit_ppo.core.types import ReplayBatch
+from lit_ppo.envs.spaces.layout import Spec
+from lit_ppo.types import ReplayBatch
 from tests import toy_envs
 from tests.helpers import step_of
 

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_ppo import Roller, VisitCounter
-from lit_ppo.algorithms import visits
-from lit_ppo.core.packing import pack, unpack
+from lit_ppo.features.exploration import visits
+from lit_ppo.support.packing import pack, unpack
 from tests import toy_envs
 
 

@@ -1,6 +1,6 @@
 from statistics import fmean
 
-from lit_ppo.runtime.callbacks.best import challenge
+from lit_ppo.runs.callbacks.best import challenge
 
 
 def kept(*evaluations, limit=None):

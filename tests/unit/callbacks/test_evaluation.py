@@ -1,8 +1,8 @@
 import pytest
 from gymnasium.vector import AutoresetMode
 
-from lit_ppo.core.rules import Rules
 from lit_ppo.envs.make import EnvMaker
+from lit_ppo.networks.rules import Rules
 from lit_ppo.rollout.evaluation import score_episodes
 from lit_ppo.rollout.evaluation_envs import envs_needed
 from tests import toy_envs

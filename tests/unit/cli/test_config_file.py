@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_ppo.cli.config_file import find_config
+from lit_ppo.runs.storage.yaml_files import parse_yaml, read_config, to_yaml
 from lit_ppo.support.errors import BadInput
-from lit_ppo.support.yaml_files import parse_yaml, read_config, to_yaml
 from tests.helpers import ROOT
 
 

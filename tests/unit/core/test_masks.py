@@ -3,7 +3,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
-from lit_ppo.core.masks import MaskLayout
+from lit_ppo.envs.spaces.masks import MaskLayout
 from lit_ppo.support.errors import BadInput
 
 HYBRID = Dict(force=Box(-1, 1, (1,)), kind=Discrete(2), pair=MultiDiscrete([1, 2]))

@@ -14,8 +14,8 @@ import torch
 from gymnasium.spaces import Discrete
 
 from lit_ppo import Schedule
-from lit_ppo.core.plugin_state import PluginState
-from lit_ppo.core.plugins import build_plugin
+from lit_ppo.support.plugin_state import PluginState
+from lit_ppo.support.plugins import build_plugin
 
 
 class RunningMean:

@@ -5,7 +5,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from gymnasium.utils.env_checker import data_equivalence
 
-from lit_ppo.core.spaces import Layout, Spec
+from lit_ppo.envs.spaces.layout import Layout, Spec
 
 NESTED = Dict(
     arm=Dict(angle=Box(0, 1, (2,), np.float64)), pair=Tuple([Discrete(3, start=-1), Box(0, 9, (2, 2), np.uint8)])

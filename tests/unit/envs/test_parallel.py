@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.multiagent.env import JointEnv
+from lit_ppo.features.agents.env import JointEnv
 from lit_ppo.support.errors import BadInput
 from tests import toy_teams
 

@@ -3,10 +3,10 @@ import numpy as np
 import pytest
 import torch
 
-from lit_ppo.core.trees import map_tensors
 from lit_ppo.envs import restore
 from lit_ppo.envs.restore import Restorable
 from lit_ppo.support.serialization import to_serializable
+from lit_ppo.support.trees import map_tensors
 from tests import toy_envs
 
 

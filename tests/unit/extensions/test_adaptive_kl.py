@@ -1,7 +1,7 @@
 import pytest
 
 from lit_ppo import BadInput
-from lit_ppo.extensions.adaptive_kl import AdaptiveKL
+from lit_ppo.features.adaptive_kl import AdaptiveKL
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from lit_ppo import BadInput
-from lit_ppo.extensions.attention import AGE_GAIN, GATE_BIAS, Attention
+from lit_ppo.features.attention import AGE_GAIN, GATE_BIAS, Attention
 
 
 def attention(**options):

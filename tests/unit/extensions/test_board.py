@@ -3,7 +3,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete
 
 from lit_ppo import BadInput
-from lit_ppo.extensions.board import Board
+from lit_ppo.features.board import Board
 
 
 @pytest.mark.parametrize("channels_last", [True, False])

@@ -1,7 +1,7 @@
 import pytest
 
-from lit_ppo.core.plugins import attach
-from lit_ppo.extensions.cost_limit import CostLimit
+from lit_ppo.features.cost_limit import CostLimit
+from lit_ppo.support.plugins import attach
 
 
 def multipliers(costs, **config):

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from lit_ppo.core.types import Batch
-from lit_ppo.multiagent.happo import turns
+from lit_ppo.features.agents.happo import turns
+from lit_ppo.types import Batch
 from tests.helpers import step_of
 
 

@@ -4,7 +4,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 from torch import nn
 
 from lit_ppo import PPO, Roller, RolloutDataModule
-from lit_ppo.core.trees import map_tensors
+from lit_ppo.support.trees import map_tensors
 from tests import toy_teams
 from tests.helpers import make_policy, step_of
 

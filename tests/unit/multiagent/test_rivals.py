@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from lit_ppo.multiagent.rivals import OPPOSED, ZERO_SUM, rivalry_in
+from lit_ppo.features.agents.rivals import OPPOSED, ZERO_SUM, rivalry_in
 
 A, B = np.random.default_rng(0).normal(size=(2, 100))
 CAUGHT = 10.0 * (A > 1)

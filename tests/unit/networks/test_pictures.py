@@ -3,7 +3,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 
-from lit_ppo.core.types import Step
+from lit_ppo.types import Step
 from tests import toy_envs
 from tests.helpers import make_policy
 

@@ -6,13 +6,13 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, Graph, GraphInstance, OneOf, Sequence, Text, Tuple
 
 from lit_ppo import BadInput, NetworkConfig, Step
-from lit_ppo.core.padded_spaces import padded_space, unpadded_space
-from lit_ppo.core.padding import padder
-from lit_ppo.core.spaces import Layout, Spec
-from lit_ppo.core.trees import rows_where
+from lit_ppo.envs.spaces.layout import Layout, Spec
+from lit_ppo.envs.spaces.padded_spaces import padded_space, unpadded_space
+from lit_ppo.envs.spaces.padding import padder
 from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.config import PolicyConfig
 from lit_ppo.networks.sets import WIDTH, MessagePassing
+from lit_ppo.support.trees import rows_where
 from tests.toy_spaces import MOST, SCENE, SPACES, draw
 
 EACH_SPACE = pytest.mark.parametrize("space", SPACES.values(), ids=SPACES)

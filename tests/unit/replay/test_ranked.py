@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from lit_ppo import Roller
 from lit_ppo.algorithms.targets import TargetConfig
-from lit_ppo.core.plugins import attach
-from lit_ppo.replay.ranked import RankedBuffer
-from lit_ppo.replay.sil_buffer import ReplayConfig
+from lit_ppo.features.imitation.ranked import RankedBuffer
+from lit_ppo.features.imitation.sil_buffer import ReplayConfig
+from lit_ppo.support.plugins import attach
 from tests import toy_envs
 from tests.helpers import make_policy
 

@@ -10,8 +10,8 @@ from gymnasium.wrappers.vector import TransformObservation
 from torch import nn
 
 from lit_ppo import PPO, Roller, RolloutDataModule
-from lit_ppo.core.trees import map_tensors, unstack
 from lit_ppo.rollout.actor import Actor
+from lit_ppo.support.trees import map_tensors, unstack
 from tests import toy_envs, toy_teams
 from tests.helpers import assert_equal, make_policy, step_of
 

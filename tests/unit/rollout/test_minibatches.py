@@ -5,8 +5,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lit_ppo.core.types import Batch, Step
 from lit_ppo.rollout.minibatches import minibatches
+from lit_ppo.types import Batch, Step
 
 
 @given(st.integers(1, 9), st.integers(1, 4), st.data())

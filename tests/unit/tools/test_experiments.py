@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
+from lit_ppo.runs.storage.yaml_files import parse_yaml
 from lit_ppo.support.errors import BadInput
-from lit_ppo.support.yaml_files import parse_yaml
 from lit_ppo.tools.experiments.grid import as_option, folder_of, read_grid, read_seeds
 from lit_ppo.tools.experiments.pruning import cutoffs_from, pruned_at
 from lit_ppo.tools.experiments.space import extremes, read_space

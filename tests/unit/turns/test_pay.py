@@ -11,7 +11,7 @@ from pettingzoo.utils import BaseWrapper, OrderEnforcingWrapper
 
 from lit_ppo import BadInput
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.multiagent.joint import REWARD, TURN
+from lit_ppo.features.agents.joint import REWARD, TURN
 
 
 class Game(AECEnv):

@@ -6,18 +6,18 @@ from hypothesis import strategies as st
 
 from lit_ppo.algorithms.returns import GAE
 from lit_ppo.algorithms.targets import TargetConfig, Targets
-from lit_ppo.core.plugins import attach
-from lit_ppo.core.protocols import RolloutSource
-from lit_ppo.core.types import Step
 from lit_ppo.envs.adapter import spec_of
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.multiagent.spec import MultiAgentConfig, make_spec
-from lit_ppo.multiagent.turns.source import Turns
+from lit_ppo.features.agents.spec import MultiAgentConfig, make_spec
+from lit_ppo.features.games.source import Turns
 from lit_ppo.networks.config import NetworkConfig, PolicyConfig
 from lit_ppo.rollout.actor import Actor
 from lit_ppo.rollout.minibatches import minibatches
 from lit_ppo.rollout.roller import Roller
-from lit_ppo.runtime.building import build_policy
+from lit_ppo.runs.building import build_policy
+from lit_ppo.seams import RolloutSource
+from lit_ppo.support.plugins import attach
+from lit_ppo.types import Step
 from tests.toy_games import Scripted
 
 TWICE = [(0, (0, 0), ()), (1, (0, 0), ()), (1, (-1, 1), (0, 1))]

@@ -8,8 +8,8 @@ from gymnasium import Space, spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from lit_ppo.core.masks import METHOD
 from lit_ppo.envs.groups import ACTOR_KEYS, registered_for_actor
+from lit_ppo.envs.spaces.masks import METHOD
 from lit_ppo.support.errors import BadInput
 
 TimeOuts = Literal["flagged", "at_limit"]  # which endings are bootstrapped, where a simulator leaves that open

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from lit_ppo.core.masks import KEY
 from lit_ppo.envs.simulators.base import Simulator
+from lit_ppo.envs.spaces.masks import KEY
 from lit_ppo.support.errors import BadInput, one_line, suggestion
 
 REWARD_TERM = "reward_"  # how the info's entries for the terms of the reward begin

@@ -16,16 +16,16 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.utils.env_checker import check_env
 
-from lit_ppo.core.masks import KEY, MaskLayout
-from lit_ppo.core.spaces import Layout, choices_of
-from lit_ppo.core.trees import tensors_in
 from lit_ppo.envs.adapter import Adapter, five_values, two_values
 from lit_ppo.envs.infos import one_flag
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.multiagent.env import JointEnv, five_dicts
-from lit_ppo.multiagent.joint import by_name
-from lit_ppo.multiagent.turns.env import TurnEnv
+from lit_ppo.envs.spaces.layout import Layout, choices_of
+from lit_ppo.envs.spaces.masks import KEY, MaskLayout
+from lit_ppo.features.agents.env import JointEnv, five_dicts
+from lit_ppo.features.agents.joint import by_name
+from lit_ppo.features.games.env import TurnEnv
 from lit_ppo.support.errors import one_line
+from lit_ppo.support.trees import tensors_in
 from lit_ppo.tools.doctor import SEEDING_ADVICE, UNLESS_MEANT, Finding
 
 TOPIC = "env checker"

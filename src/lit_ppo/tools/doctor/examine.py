@@ -8,13 +8,12 @@ from typing import Any
 
 import torch
 
-from lit_ppo.core.spaces import Spec
-from lit_ppo.core.types import Segment
 from lit_ppo.datamodule import RolloutDataModule
+from lit_ppo.envs.spaces.layout import Spec
 from lit_ppo.envs.tensor_envs import TensorEnvs
+from lit_ppo.features.agents.joint import agent_specs
+from lit_ppo.features.agents.spec import MultiAgentSpec
 from lit_ppo.module import PPO
-from lit_ppo.multiagent.joint import agent_specs
-from lit_ppo.multiagent.spec import MultiAgentSpec
 from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.evaluation_envs import CannotEvaluate, can_be_lent
 from lit_ppo.rollout.minibatches import minibatches
@@ -22,6 +21,7 @@ from lit_ppo.support.errors import BadInput, TrainingError, one_line
 from lit_ppo.support.notices import held_back
 from lit_ppo.tools.doctor import UNLESS_MEANT, Finding, checkers, repeats, simulators, verdicts
 from lit_ppo.tools.doctor.survey import Survey
+from lit_ppo.types import Segment
 
 # The advice for an error that would have stopped a run, by a phrase in its message.
 ADVICE = {

@@ -8,20 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_ppo.core.types import Segment
 from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.envs.restore import MAX_REPLAY_STEPS, CannotRestore
-from lit_ppo.multiagent.turns.chains import own_moves
+from lit_ppo.features.games.chains import own_moves
 from lit_ppo.networks.distributions import Joint
 from lit_ppo.networks.layers import OutputLayer, evaluating
 from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.actor import Actor
 from lit_ppo.rollout.minibatches import minibatches
 from lit_ppo.rollout.roller import Roller
-from lit_ppo.runtime.first_ratio import ActingMode, check_first_ratio
+from lit_ppo.runs.first_ratio import ActingMode, check_first_ratio
 from lit_ppo.support.seeding import seed_globals
 from lit_ppo.tools.doctor import SEEDING_ADVICE, Finding
+from lit_ppo.types import Segment
 
 STEPS = 250
 RESUME_INTERVALS = (7, 24, 77, 203, 61)  # uneven, so that the stops fall at different points of an episode

@@ -8,15 +8,15 @@ import torch
 from gymnasium.spaces import Box, MultiBinary
 from gymnasium.vector import VectorEnv
 
-from lit_ppo.core.types import Segment
 from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.envs.layers import time_limit
+from lit_ppo.features.agents.joint import AGENTS
 from lit_ppo.module import PPO
-from lit_ppo.multiagent.joint import AGENTS
 from lit_ppo.networks.layers import evaluating
 from lit_ppo.rollout.actor import Actor
 from lit_ppo.rollout.roller import Roller
 from lit_ppo.support.seeding import seed_globals
+from lit_ppo.types import Segment
 
 CHECK_EVERY = 32  # steps between checks of the time
 

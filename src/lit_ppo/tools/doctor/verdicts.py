@@ -6,9 +6,9 @@ from statistics import fmean
 
 import torch
 
-from lit_ppo.core.rules import DEFAULT_HORIZON
 from lit_ppo.envs.infos import keys_in
-from lit_ppo.runtime.idle_features import misspelling_of, needs_endings
+from lit_ppo.networks.rules import DEFAULT_HORIZON
+from lit_ppo.runs.idle_features import misspelling_of, needs_endings
 from lit_ppo.tools.doctor import SEE_AN_ENDING, Finding
 from lit_ppo.tools.doctor.survey import Survey
 

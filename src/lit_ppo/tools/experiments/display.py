@@ -9,8 +9,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-from lit_ppo.runtime.callbacks.progress import SECONDS_BETWEEN_LINES
-from lit_ppo.runtime.storage.run_folder import RunFolder
+from lit_ppo.runs.callbacks.progress import SECONDS_BETWEEN_LINES
+from lit_ppo.runs.storage.run_folder import RunFolder
 from lit_ppo.support.errors import printable
 from lit_ppo.tools.experiments.pool import Job
 

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from lit_ppo.runtime.storage.outputs import write_output
-from lit_ppo.runtime.storage.run_folder import RunFolder
-from lit_ppo.support.yaml_files import read_config, to_yaml
+from lit_ppo.runs.storage.outputs import write_output
+from lit_ppo.runs.storage.run_folder import RunFolder
+from lit_ppo.runs.storage.yaml_files import read_config, to_yaml
 from lit_ppo.tools.experiments.scores import result_of
 from lit_ppo.tools.report.intervals import estimate, mean
 

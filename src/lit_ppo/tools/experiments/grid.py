@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from lit_ppo.runs.storage.yaml_files import parse_yaml, to_inline_yaml
 from lit_ppo.support.errors import BadInput, count
-from lit_ppo.support.yaml_files import parse_yaml, to_inline_yaml
 
 MAX_RUNS = 10_000
 MAX_SEED = 2**32 - 1

@@ -7,7 +7,7 @@ from filelock import FileLock
 from optuna.storages import BaseStorage, JournalStorage, RDBStorage
 from optuna.storages.journal import JournalFileBackend
 
-from lit_ppo.runtime.storage.files import write_atomically
+from lit_ppo.runs.storage.files import write_atomically
 
 RECORD_START = b'{"op_code"'
 

@@ -20,9 +20,9 @@ from gymnasium.vector.utils import CloudpickleWrapper
 
 from lit_ppo.envs.ids import registration_of, restore_registration
 from lit_ppo.envs.workers import STOP_SIGNALS
-from lit_ppo.runtime.callbacks.shutdown import Stopped
+from lit_ppo.runs.callbacks.shutdown import Stopped
 from lit_ppo.support.errors import MAX_LINES, shorten
-from lit_ppo.support.signals import blocked, exit_with_parent, has_posix_signals, install
+from lit_ppo.support.stop_signals import blocked, exit_with_parent, has_posix_signals, install
 
 # A forked process has no imports to wait for, which saves seconds a run. Only Linux forks safely.
 CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" and hasattr(os, "fork") else "spawn")

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from lit_ppo.runtime.storage.provenance import ALL_CALLBACKS, IMMATERIAL, SOURCE, comparable, file_hash
-from lit_ppo.runtime.storage.run_folder import RunFolder
+from lit_ppo.runs.storage.provenance import ALL_CALLBACKS, IMMATERIAL, SOURCE, comparable, file_hash
+from lit_ppo.runs.storage.run_folder import RunFolder
 from lit_ppo.support.serialization import differs
 from lit_ppo.support.sharing import shareable_setting
 from lit_ppo.tools.report.runs import EARLIER, Run

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from lit_ppo.algorithms.losses import within_limit
-from lit_ppo.runtime.storage.run_folder import RunFolder
+from lit_ppo.runs.storage.run_folder import RunFolder
 from lit_ppo.tools.experiments.pruning import Scores, stage_of
 from lit_ppo.tools.report.runs import Run
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from optuna.trial import FrozenTrial, TrialState
 
-from lit_ppo.runtime.callbacks.progress import short
-from lit_ppo.runtime.storage.provenance import SOURCE, Provenance
-from lit_ppo.runtime.storage.run_folder import RunFolder
+from lit_ppo.runs.callbacks.progress import short
+from lit_ppo.runs.storage.provenance import SOURCE, Provenance
+from lit_ppo.runs.storage.run_folder import RunFolder
 from lit_ppo.support.errors import BadInput, TrainingError
 from lit_ppo.tools.experiments.display import Display
 from lit_ppo.tools.experiments.grid import Variant

@@ -11,12 +11,12 @@ from optuna.distributions import CategoricalDistribution
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import SQLAlchemyError
 
-from lit_ppo.runtime.storage.files import csv_bytes, write_atomically
-from lit_ppo.runtime.storage.outputs import digest, write_output
+from lit_ppo.runs.storage.files import csv_bytes, write_atomically
+from lit_ppo.runs.storage.outputs import digest, write_output
+from lit_ppo.runs.storage.user_files import source_hash
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.seeding import Stream, derive_seed
 from lit_ppo.support.sharing import shareable_setting, without_credentials
-from lit_ppo.support.user_files import source_hash
 from lit_ppo.tools.experiments.grid import Variant
 from lit_ppo.tools.experiments.journal import open_storage
 from lit_ppo.tools.experiments.pruning import cutoffs_from, pruned_at

@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from functools import partial
 
-from lit_ppo.runtime.storage.files import csv_bytes
-from lit_ppo.support.markup import latex_table, markdown_table
+from lit_ppo.runs.storage.files import csv_bytes
 from lit_ppo.tools.report import table
 from lit_ppo.tools.report.comparison import Comparison
 from lit_ppo.tools.report.curves import as_rows, curves_of
 from lit_ppo.tools.report.figures import draw_comparison, draw_curves
 from lit_ppo.tools.report.groups import Group
+from lit_ppo.tools.report.markup import latex_table, markdown_table
 from lit_ppo.tools.report.style import render
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from lit_ppo.runtime.storage.old_configs import OLD_READINGS
-from lit_ppo.runtime.storage.provenance import IMMATERIAL
+from lit_ppo.runs.storage.old_configs import OLD_READINGS
+from lit_ppo.runs.storage.provenance import IMMATERIAL
 from lit_ppo.tools.report.runs import EARLIER, Run
 
 # These never separate groups. The other immaterial keys do if two runs on one seed differ only in them, as in a grid.

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from lit_ppo.runtime.storage.old_configs import format_of, is_of_a_run, migrate_config, old_defaults
-from lit_ppo.runtime.storage.provenance import SOURCE, Provenance, comparable
-from lit_ppo.runtime.storage.run_folder import BASE_CLASSES, RunFolder
+from lit_ppo.runs.storage.old_configs import format_of, is_of_a_run, migrate_config, old_defaults
+from lit_ppo.runs.storage.provenance import SOURCE, Provenance, comparable
+from lit_ppo.runs.storage.run_folder import BASE_CLASSES, RunFolder
+from lit_ppo.runs.storage.yaml_files import read_config
 from lit_ppo.support.errors import BadInput, count
-from lit_ppo.support.yaml_files import read_config
 
 STEPS = "env_steps"
 EARLIER = "earlier "  # before a key in a run's settings: what a resume changed it from

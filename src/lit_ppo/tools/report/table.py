@@ -9,11 +9,11 @@ from urllib.parse import unquote
 import numpy as np
 
 from lit_ppo.support.errors import plural
-from lit_ppo.support.markup import Table, markdown_table, markdown_text
 from lit_ppo.support.sharing import shareable
 from lit_ppo.tools.report.comparison import ENOUGH_RUNS, Comparison
 from lit_ppo.tools.report.groups import Group
 from lit_ppo.tools.report.intervals import estimate, interquartile_mean
+from lit_ppo.tools.report.markup import Table, markdown_table, markdown_text
 from lit_ppo.tools.report.runs import Run
 
 METHOD = (

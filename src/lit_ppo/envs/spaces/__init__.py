@@ -1,0 +1,1 @@
+"""Spaces as flat dicts by path, with their action masks and their padding."""

@@ -1,0 +1,309 @@
+"""Gymnasium spaces as flat dicts by path, and as plain data.
+
+A plain space has one entry, named by `root` ("obs" or "action"). A Dict or Tuple has one for each leaf: "arm/angle".
+Text is left out: `padding.py` has turned it into numbers wherever a policy should see it.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import reduce
+from operator import getitem
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+from lit_ppo.envs.spaces.casts import Convert, as_array, conform
+from lit_ppo.envs.spaces.words import WORDS
+from lit_ppo.support.errors import BadInput, one_line
+
+Arrays = dict[str, np.ndarray]
+
+AGENT_ID = "@id"  # the path of the input that tells a shared policy which agent it acts for
+
+# torch has few operations for unsigned integers above 8 bits, so they are converted to a wider dtype.
+WIDER = {np.dtype(narrow): np.dtype(wide) for narrow, wide in (("u2", "i4"), ("u4", "i8"), ("u8", "f8"))}
+
+
+class Layout:
+    """Converts a space's values, single or batched, to and from flat dicts of arrays.
+
+    Args:
+        names: What messages call an entry, by its path, where the user does not know it by that.
+    """
+
+    def __init__(self, space: Space, root: str, names: Mapping[str, str] | None = None) -> None:
+        self.root, self.names = root, names or {}
+        has_text = root == "obs" and any(is_text(leaf) for _, leaf in leaf_spaces(space))
+        self.space = without(is_text, space) if has_text else space
+        found = list(leaf_spaces(self.space))
+        self.keys = {self._name(keys): keys for keys, _ in found}
+        self.leaves = {self._name(keys): leaf for keys, leaf in found}
+        if not found or len(self.leaves) < len(found):
+            raise BadInput(f"The {root} space {space} needs an entry, and no two with one path.")
+        self._template = self._template_of(self.space, ())
+        self.dtypes: dict[str, np.dtype] = {}
+        self.ranges: dict[str, tuple[Any, Any]] = {}
+        for name, leaf in self.leaves.items():
+            if leaf.shape is None or leaf.dtype is None or leaf.dtype.kind not in "biuf" or leaf.dtype.itemsize > 8:
+                raise BadInput(f"The {root} space holds a {type(leaf).__name__} at {name!r}, which is not supported.")
+            self.dtypes[name] = WIDER.get(leaf.dtype, leaf.dtype)
+            if isinstance(leaf, Discrete | MultiDiscrete):
+                self.ranges[name] = (leaf.start, leaf.start + np.reshape(choices_of(leaf), leaf.shape))
+
+    @property
+    def paths(self) -> Any:
+        """A value of the space's structure, with each entry's path in that entry's place."""
+        return _paths(self._template)
+
+    @property
+    def has_ranges(self) -> bool:
+        return bool(self.ranges)
+
+    def flatten(self, value: Any, convert: Convert = np.asarray) -> Arrays:
+        return {name: convert(reduce(getitem, keys, value), self.dtypes[name]) for name, keys in self.keys.items()}
+
+    def flatten_one(self, value: Any, convert: Convert = as_array, batch: tuple[int, ...] = ()) -> Arrays:
+        """Flatten one value, or one `batch`, and refuse it unless it fits the space's entries, shapes and dtypes."""
+        flat = {}
+        for name, keys in self.keys.items():
+            shown = self.names.get(name, name)
+            try:
+                array = conform(reduce(getitem, keys, value), self.leaves[name], shown, convert, batch)
+            except BadInput:
+                raise
+            except (LookupError, TypeError, ValueError, OverflowError, RuntimeError) as error:
+                raise BadInput(f"{shown!r} does not have the form of its space ({one_line(error)}).") from error
+            flat[name] = convert(array, self.dtypes[name])
+        return flat
+
+    def exact_copy(self, value: Any) -> Any:
+        """Return a copy of a value that has the space's own form, and otherwise None."""
+        return _exact_copy(self._template, value)
+
+    def cast(self, value: Any) -> Any:
+        """Return a copy of one value in the space's own form, or refuse it as `flatten_one` does."""
+        return self.unflatten(self.flatten_one(value), np.array)
+
+    def is_in(self, value: Any) -> bool:
+        """Return whether `value` has all of the space's entries."""
+        try:
+            for keys in self.keys.values():
+                reduce(getitem, keys, value)
+        except (LookupError, TypeError):
+            return False
+        return True
+
+    def find_out_of_range(self, batch: Arrays, convert: Convert = np.asarray) -> tuple[int, str] | None:
+        """Return the index of the first row with a discrete entry out of range, and a description of the fault."""
+        for name, (low, end) in self.ranges.items():
+            outside = (batch[name] < convert(low, int)) | (batch[name] >= convert(end, int))
+            if outside.any():
+                row = int(np.argwhere(outside.tolist())[0, 0])
+                return row, f"{name!r} is {np.array(batch[name][row].tolist())}, which is not in {self.leaves[name]}"
+        return None
+
+    def stack(self, values: list[Any]) -> Arrays:
+        """Stack single values into one flat batch."""
+        flat = {}
+        for name, keys in self.keys.items():
+            parts = reduce(lambda parents, key: [parent[key] for parent in parents], keys, values)
+            flat[name] = np.array(parts, self.dtypes[name]).reshape(len(values), *shape_of(self.leaves[name]))
+        return flat
+
+    def unflatten(self, flat: Mapping[str, Any], convert: Convert = np.asarray) -> Any:
+        return _build(self._template, flat, convert)
+
+    def _template_of(self, space: Space, keys: tuple) -> Any:
+        """Mirror the space in dicts and lists of (path, dtype, is Discrete, shape), which are much faster to walk."""
+        if isinstance(space, Dict):
+            return {key: self._template_of(child, (*keys, key)) for key, child in space.items()}
+        if isinstance(space, Tuple):
+            return [self._template_of(child, (*keys, key)) for key, child in enumerate(space)]
+        return self._name(keys), space.dtype, isinstance(space, Discrete), space.shape
+
+    def _name(self, keys: tuple) -> str:
+        return "/".join(map(str, keys)) if keys else self.root
+
+
+class Spec(NamedTuple):
+    """The spaces of one policy. An env's spec sets only `observation` and `action`."""
+
+    observation: Space | Any  # None, like `action`, for a critic that has no actor
+    action: Space | Any
+    state: Dict | None = None  # further entries, which only the critic sees
+    ids: int = 0  # the number of agents, if the policy is told which one it acts for
+    has_critic: bool = True
+
+    def extra_inputs(self, for_critic: bool) -> Dict | None:
+        """Return what the actor or the critic sees beside the observation."""
+        entries = list(self.state.items()) if for_critic and self.state else []
+        if self.ids:
+            entries.append((AGENT_ID, Discrete(self.ids)))
+        return Dict(entries) if entries else None
+
+    @property
+    def leaves(self) -> dict[str, Space]:
+        """The space of each entry that the actor or the critic sees, by path."""
+        spaces = [space for space in (self.observation, self.extra_inputs(for_critic=True)) if space is not None]
+        return {name: leaf for space in spaces for name, leaf in Layout(space, "obs").leaves.items()}
+
+    @property
+    def has_text(self) -> bool:
+        return any(name.endswith(WORDS) for name in self.leaves)
+
+    @property
+    def env_spec(self) -> "Spec":
+        """The spaces that the whole policy acts on."""
+        return self
+
+    @property
+    def is_turn_based(self) -> bool:
+        return False
+
+    @property
+    def streams(self) -> dict[str, tuple["Spec", int]]:
+        """Each actor-critic's spaces, and how many streams it has for each env."""
+        return {"": (self, 1)}
+
+    def agent_returns(self, last_info: Mapping[str, Any]) -> list[float]:
+        """Return each agent's part of an episode's return. A single agent has none."""
+        return []
+
+    def partial_returns(self, last_info: Mapping[str, Any]) -> dict[str, float]:
+        """Return each team's part of an episode's return. A single agent has none."""
+        return {}
+
+    def steps_per_stream(self, env_steps: int) -> int:
+        """Return how many steps each stream gets from this many env steps. They differ only in a turn-based game."""
+        return env_steps
+
+    def hiding(self, keys: Sequence[str]) -> "Spec":
+        """Return the spec with those entries of a Dict observation moved to the critic's state."""
+        entries = list(self.observation.items()) if isinstance(self.observation, Dict) else []
+        if not (hidden := [(key, space) for key, space in entries if key in keys]):
+            return self
+        if len(hidden) == len(entries):
+            raise BadInput("data.critic_keys leaves nothing of the observation for the actor to see.")
+        seen = Dict([(key, space) for key, space in entries if key not in keys])
+        return self._replace(observation=seen, state=Dict(hidden))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: _to_data(part) for name, part in self._asdict().items()}
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> "Spec":
+        return cls(**{name: _from_data(part) for name, part in data.items()})
+
+    def __str__(self) -> str:
+        state = "" if self.state is None else f", the state {self.state}"
+        return " ".join(f"observations {self.observation}{state} and actions {self.action}".split())
+
+
+def shape_of(leaf: Space) -> tuple[int, ...]:
+    return leaf.shape or ()
+
+
+def choices_of(leaf: Space) -> list[int]:
+    """Return the number of choices for each element of a Discrete or MultiDiscrete, and [] for any other space."""
+    if isinstance(leaf, MultiDiscrete):
+        return leaf.nvec.flatten().tolist()
+    return [int(leaf.n)] if isinstance(leaf, Discrete) else []
+
+
+def width_of(leaf: Space) -> int:
+    """Return a space's width as a network's input: its one-hot size if it is discrete, and otherwise its size."""
+    return sum(choices_of(leaf)) or math.prod(shape_of(leaf))
+
+
+def _build(template: Any, flat: Mapping[str, Any], convert: Convert) -> Any:
+    if type(template) is dict:
+        return {key: _build(child, flat, convert) for key, child in template.items()}
+    if type(template) is list:
+        return tuple(_build(child, flat, convert) for child in template)
+    name, dtype, is_discrete, _ = template
+    array = convert(flat[name], dtype)
+    return array[()] if is_discrete else array  # a single Discrete value is a scalar
+
+
+def _paths(template: Any) -> Any:
+    if type(template) is dict:
+        return {key: _paths(child) for key, child in template.items()}
+    return tuple(map(_paths, template)) if type(template) is list else template[0]
+
+
+def _exact_copy(template: Any, value: Any) -> Any:
+    """Copy a value that already has its space's form, which is much faster than converting it. Else return None."""
+    if type(template) is tuple:
+        _, dtype, is_discrete, shape = template
+        if is_discrete:
+            return value if type(value) is dtype.type else None
+        return value.copy() if type(value) is np.ndarray and value.dtype is dtype and value.shape == shape else None
+    if type(template) is not dict or type(value) is not dict:
+        return None
+    copy = {}
+    for key, child in template.items():
+        copy[key] = part = _exact_copy(child, value.get(key))
+        if part is None:
+            return None
+    return copy
+
+
+def is_text(space: Space) -> bool:
+    return space.dtype is not None and space.dtype.kind in "US"  # also MiniGrid's mission, which is not a `Text`
+
+
+def without(is_unwanted: Callable[[Space], bool], space: Space) -> Space:
+    """Return the space without such entries, at any depth."""
+    if is_unwanted(space):
+        return Tuple([])  # an empty entry, so that the later ones of a Tuple keep their index
+    if isinstance(space, Dict):
+        return Dict([(key, without(is_unwanted, child)) for key, child in space.items() if not is_unwanted(child)])
+    return Tuple(without(is_unwanted, child) for child in space) if isinstance(space, Tuple) else space
+
+
+def leaf_spaces(space: Space, keys: tuple = ()) -> Iterator[tuple[tuple, Space]]:
+    """Yield each space that is not a Dict or a Tuple, after the keys that lead to it."""
+    if isinstance(space, Dict | Tuple):
+        for key, child in space.items() if isinstance(space, Dict) else enumerate(space):
+            yield from leaf_spaces(child, (*keys, key))
+    else:
+        yield keys, space
+
+
+def _to_data(space: Any) -> Any:
+    """Describe a space in data that a checkpoint can hold. Anything else, such as None, stays as it is."""
+    match space:
+        case Dict():
+            return {"type": "Dict", "entries": [[key, _to_data(child)] for key, child in space.items()]}
+        case Tuple():
+            return {"type": "Tuple", "entries": [_to_data(child) for child in space]}
+        case Discrete(n=n) | MultiDiscrete(nvec=n):
+            kind = "Discrete" if isinstance(space, Discrete) else "MultiDiscrete"
+            return {"type": kind, "n": n.tolist(), "start": space.start.tolist(), "dtype": str(space.dtype)}
+        case MultiBinary():
+            return {"type": "MultiBinary", "n": space.n}
+        case Box():
+            return {"type": "Box", "low": torch.tensor(space.low), "high": torch.tensor(space.high)}
+    return space
+
+
+def _from_data(data: Any) -> Any:
+    if not isinstance(data, dict):
+        return data
+    match data["type"]:
+        case "Dict":
+            return Dict([(key, _from_data(child)) for key, child in data["entries"]])
+        case "Tuple":
+            return Tuple(map(_from_data, data["entries"]))
+        case "Discrete" | "MultiDiscrete" as kind:
+            return getattr(gymnasium.spaces, kind)(data["n"], start=data["start"], dtype=data["dtype"])
+        case "MultiBinary":
+            return MultiBinary(data["n"])
+        case "Box":
+            low, high = data["low"].cpu().numpy(), data["high"].cpu().numpy()
+            return Box(low, high, dtype=low.dtype)
+    raise BadInput(f"The checkpoint holds an unknown kind of space: {data['type']!r}.")

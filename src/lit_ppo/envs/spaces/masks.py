@@ -1,0 +1,160 @@
+"""Action masks. Whatever form an env gives, a mask becomes one flat row of booleans, true where a choice is legal.
+
+The row has the choices of each Discrete and MultiDiscrete part of the action, in the order of the action space.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from itertools import accumulate
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Tuple
+from torch import Tensor
+
+from lit_ppo.envs.spaces.casts import as_array
+from lit_ppo.envs.spaces.layout import Layout, choices_of, leaf_spaces
+from lit_ppo.support.errors import BadInput
+
+KEY = "action_mask"  # in an info or a Dict observation
+METHOD = "action_masks"  # of an env
+MASK_SOURCE = "mask_source"  # in an env's metadata: the value of `data.action_mask`
+
+MaskSource = Literal["method", "info", "observation"]
+PLACES = {"method": f"{METHOD}()", "info": f'info["{KEY}"]', "observation": f'the observation\'s "{KEY}"'}
+
+
+class MaskLayout:
+    """Reads and checks the masks of one action space.
+
+    Args:
+        source: Whose mask is used if an env gives several. Without it, they must agree.
+
+    Attributes:
+        size: The row's length.
+        slices: Where each part of the action is in the row, by path.
+        applies: False for a purely continuous action. Such an env's `action_mask` is ignored.
+    """
+
+    def __init__(self, action_space: Space, source: MaskSource | None = None) -> None:
+        self.space, self.source = action_space, source
+        self._layout = Layout(action_space, "action")
+        leaves = self._layout.leaves
+        self.applies = not all(isinstance(leaf, Box) and leaf.low.dtype.kind == "f" for leaf in leaves.values())
+        self.size = 0
+        self.slices: dict[str, slice] = {}
+        self._groups: list[str] = []  # a name for each set of choices from which one is taken
+        sizes: list[int] = []
+        for name, leaf in leaves.items():
+            if choices := choices_of(leaf):
+                self.slices[name] = slice(self.size, self.size + sum(choices))
+                self.size += sum(choices)
+                self._groups += [name] if len(choices) == 1 else [f"{name}[{i}]" for i in range(len(choices))]
+                sizes += choices
+        self._starts = np.array([0, *accumulate(sizes[:-1])])
+        lowest = [low for name in self.slices for low in np.ravel(leaves[name].start).tolist()]  # type: ignore[attr-defined]
+        self._ranges = [range(low, low + size) for low, size in zip(lowest, sizes, strict=True)]
+
+    def find(self, observation: Any, info: Mapping[str, Any] | None, from_method: Any = None) -> np.ndarray | None:
+        """Return one env's mask: from its `action_masks()`, its info or its observation."""
+        if not self.applies:
+            return None
+        in_info = info.get(KEY) if isinstance(info, (dict, Mapping)) else None
+        seen = observation.get(KEY) if isinstance(observation, (dict, Mapping)) else None
+        if isinstance(seen, np.ndarray) and seen.shape[1:] == (self.size,):
+            seen = seen[-1]  # the newest of stacked frames
+        masks = {"method": from_method, "info": in_info, "observation": seen}
+        return self.one_of({source: mask for source, mask in masks.items() if mask is not None}, self.row)
+
+    def one_of(self, masks: dict[str, Any], read: Callable[[Any], Any]) -> Any:
+        """Return the mask to use, as `read` converts it. `masks` has those that were given, by source."""
+        if not masks:
+            return None
+        first, *others = masks
+        rows = read(masks[self.source if self.source in masks else first])
+        if self.source is None:
+            for other in others:
+                with suppress(BadInput):  # a mask for the action space inside a wrapper may not fit
+                    if (read(masks[other]) == rows).all():
+                        continue
+                raise BadInput(
+                    f"data.env gives action masks that disagree, in {PLACES[first]} and in {PLACES[other]}. Set "
+                    f"data.action_mask to {first} or to {other}, whichever is right."
+                )
+        return rows
+
+    def row(self, mask: Any) -> np.ndarray:
+        if type(mask) is np.ndarray and mask.ndim == 1:  # the usual form needs no walk through the space
+            return _checked(self.space, mask, self.size)
+        return _row(self.space, mask)
+
+    def rows(self, masks: np.ndarray) -> np.ndarray:
+        """Check and convert the flat masks of several envs, which are already stacked."""
+        return _checked(self.space, masks.reshape(len(masks), -1), self.size)
+
+    def allows(self, row: np.ndarray, action: Any) -> bool:
+        """Return whether a row allows one env's action, as the env takes it."""
+        parts = self._layout.flatten(action)
+        values = [value for name in self.slices for value in parts[name].ravel().tolist()]
+        groups = zip(values, self._ranges, self._starts.tolist(), strict=True)
+        return all(value in own and row[start + value - own.start] for value, own, start in groups)
+
+    def find_empty_mask(self, rows: np.ndarray | Tensor) -> tuple[int, str] | None:
+        """Return the index of the first mask row that allows no choice for some part, and that part's name."""
+        has_legal: Any
+        if isinstance(rows, Tensor):
+            has_legal = torch.stack([part.any(1) for part in rows.tensor_split(self._starts[1:].tolist(), 1)], dim=1)
+        else:
+            has_legal = np.logical_or.reduceat(rows, self._starts, axis=1)
+        if has_legal.all():
+            return None
+        row, group = np.argwhere((~has_legal).tolist())[0]
+        return int(row), self._groups[group]
+
+
+def has_mask_entry(observation_space: Space | None) -> bool:
+    return isinstance(observation_space, Dict) and KEY in observation_space.spaces
+
+
+def _row(space: Space, mask: Any) -> np.ndarray:
+    if isinstance(space, Dict) and isinstance(mask, Mapping):
+        if unknown := mask.keys() - space.keys():
+            raise BadInput(f"The action mask has the entry {unknown.pop()!r}, which {space} does not have.")
+        return np.concatenate([_row(child, mask.get(key)) for key, child in space.items()])
+    if isinstance(space, Tuple) and _is_nested(mask) and len(mask) == len(space):
+        return np.concatenate([_row(child, part) for child, part in zip(space, mask, strict=True)])
+    if mask is None:
+        return np.ones(sum(_sizes(space)), bool)
+    pieces, sizes = _pieces(mask), _sizes(space)
+    if len(pieces) > 1 and not set(accumulate(lengths := [len(piece) for piece in pieces])) <= set(accumulate(sizes)):
+        raise BadInput(f"The action mask has parts of {lengths} entries, but those of {space} have {sizes} choices.")
+    return _checked(space, np.concatenate(pieces), sum(sizes))
+
+
+def _checked(space: Space, flat: np.ndarray, size: int) -> np.ndarray:
+    if flat.shape[-1] != size or not size:
+        raise BadInput(
+            f"The action mask has {flat.shape[-1]} entries, but {space} has {size} choices in Discrete and "
+            "MultiDiscrete parts. Only those can be masked, so declare choices as one of them."
+        )
+    legal = flat == 1
+    # An additive mask, with 0 for legal and -inf for illegal, would be read the wrong way round.
+    if flat.dtype != bool and flat.dtype is not torch.bool and not (legal | (flat == 0)).all():
+        raise BadInput("An action mask must hold only true or 1 for legal, and false or 0 for illegal.")
+    return legal
+
+
+def _sizes(space: Space) -> list[int]:
+    return [size for _, leaf in leaf_spaces(space) for size in choices_of(leaf)]
+
+
+def _is_nested(mask: Any) -> bool:
+    if not isinstance(mask, tuple | list) or not mask:
+        return False
+    return isinstance(mask[0], tuple | list | Mapping | None) or getattr(mask[0], "ndim", 0) > 0
+
+
+def _pieces(mask: Any) -> list[np.ndarray]:
+    return [piece for part in mask for piece in _pieces(part)] if _is_nested(mask) else [as_array(mask).reshape(-1)]

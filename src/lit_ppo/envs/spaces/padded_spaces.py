@@ -1,0 +1,127 @@
+"""Sequence, Graph, OneOf and Text observations as Dicts of fixed shape, which is all that the rest of the code sees.
+
+With N for `data.max_items`:
+
+    Sequence   @items     the feature space, with a first dimension of N
+               @present   [N]: 1 where an item stands, and 0 in the padding
+               @stacked   an empty entry, if the env gives an array for each entry of the items, and not a tuple
+    Graph      @nodes     a Sequence of up to N nodes
+               @edges     a Sequence of up to N x N: each has its @link, the indices of two nodes, and any @features
+    OneOf      @options   for each of its spaces, a Sequence of at most one item
+    Text       @words     counts of its hashed words (see `words.py`). A Sequence of texts is one text of several lines
+
+The reserved keys say what a Dict stands for, so a checkpoint needs nothing but the padded space.
+"""
+
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, OneOf, Sequence, Tuple
+
+from lit_ppo.envs.spaces.layout import is_text
+from lit_ppo.envs.spaces.words import words_space
+from lit_ppo.support.errors import BadInput
+
+ITEMS, PRESENT, NODES, EDGES, OPTIONS = "@items", "@present", "@nodes", "@edges", "@options"
+LINK, FEATURES, STACKED = "@link", "@features", "@stacked"
+MOST_ITEMS = 1000
+
+
+def padded_space(space: Any, max_items: int | None, keys: tuple = ()) -> Any:
+    """Return the space with its Sequences, Graphs, OneOfs and texts padded, or the same object if it has none."""
+    if isinstance(space, Dict | Tuple):
+        padded = {key: padded_space(child, max_items, (*keys, key)) for key, child in children(space)}
+        if all(padded[key] is child for key, child in children(space)):
+            return space
+        return Dict(list(padded.items())) if isinstance(space, Dict) else Tuple(padded.values())
+
+    def sequence(feature: Space, size: int) -> Dict:
+        return Dict({ITEMS: _repeated(padded_space(feature, max_items, keys), size), PRESENT: MultiBinary(size)})
+
+    if isinstance(space, OneOf):
+        return Dict({OPTIONS: Tuple(sequence(option, 1) for option in space.spaces)})
+    if isinstance(space, Space) and is_text(text := space.feature_space if isinstance(space, Sequence) else space):
+        return words_space(text)
+    if not isinstance(space, Sequence | Graph):
+        return space
+    if max_items is None:
+        kind, things = ("Graph", "nodes") if isinstance(space, Graph) else ("Sequence", "items")
+        raise BadInput(
+            f"The observation {name_of(keys)!r} is a {kind}. Set data.max_items to the most {things} in one."
+        )
+    if isinstance(space, Sequence):
+        # For other items, stacking changes nothing.
+        is_stacked = space.stack and isinstance(space.feature_space, Dict | Tuple)
+        return Dict({**sequence(space.feature_space, max_items), **({STACKED: Tuple([])} if is_stacked else {})})
+    edge = Dict({LINK: Box(0, max_items - 1, (2,), np.int16)})
+    if space.edge_space is not None:
+        edge[FEATURES] = space.edge_space
+    return Dict([(NODES, sequence(space.node_space, max_items)), (EDGES, sequence(edge, max_items**2))])
+
+
+def unpadded_space(space: Any) -> Any:
+    """Undo `padded_space`, but for texts."""
+
+    def item(sequence: Dict) -> Any:
+        return unpadded_space(item_space(sequence[ITEMS]))
+
+    if (kind := padding_kind(space)) == ITEMS:
+        return Sequence(item(space), stack=STACKED in space.spaces)
+    if kind == NODES:
+        return Graph(item(space[NODES]), item(space[EDGES]).spaces.get(FEATURES))
+    if kind == OPTIONS:
+        return OneOf([item(option) for option in space[OPTIONS]])
+    if isinstance(space, Dict):
+        return Dict([(key, unpadded_space(child)) for key, child in space.items()])
+    return Tuple(map(unpadded_space, space)) if isinstance(space, Tuple) else space
+
+
+def padding_kind(space: Any) -> str | None:
+    """Return ITEMS, NODES or OPTIONS for a Dict that stands for a Sequence, a Graph or a OneOf."""
+    return next((key for key in (ITEMS, NODES, OPTIONS) if isinstance(space, Dict) and key in space.spaces), None)
+
+
+def item_space(items: Any) -> Any:
+    """Return the space of one item, which has no first dimension."""
+    match items:
+        case Dict():
+            return Dict([(key, item_space(child)) for key, child in items.items()])
+        case Tuple():
+            return Tuple(map(item_space, items))
+        case MultiDiscrete():
+            kind: Any = Discrete if items.nvec.ndim == 1 else MultiDiscrete
+            return kind(items.nvec[0], start=items.start[0], dtype=items.dtype)
+        case MultiBinary():
+            return MultiBinary(items.shape[1:])
+        case Box():
+            return Box(np.array(items.low[0]), np.array(items.high[0]), items.shape[1:], items.low.dtype.type)
+    return items
+
+
+def _repeated(item: Any, size: int) -> Any:
+    """Add a first dimension. Gymnasium's `batch_space` would turn choices and bits into a Box."""
+
+    def repeat(array: Any) -> np.ndarray:
+        return np.repeat(np.asarray(array)[None], size, axis=0)
+
+    match item:
+        case Dict():
+            return Dict([(key, _repeated(child, size)) for key, child in item.items()])
+        case Tuple():
+            return Tuple(_repeated(child, size) for child in item)
+        case Discrete(n=n) | MultiDiscrete(nvec=n):
+            return MultiDiscrete(repeat(n), np.dtype(item.dtype).type, start=repeat(item.start))
+        case MultiBinary():
+            return MultiBinary((size, *item.shape))
+        case Box():
+            return Box(repeat(item.low), repeat(item.high), dtype=item.low.dtype.type)
+    return item  # any other space is refused later
+
+
+def children(space: Any) -> list[tuple[Any, Space]]:
+    return list(space.items() if isinstance(space, Dict) else enumerate(space) if isinstance(space, Tuple) else ())
+
+
+def name_of(keys: tuple) -> str:
+    return "/".join(map(str, keys)) or "obs"

@@ -1,0 +1,185 @@
+"""Turning an env's observation into a value of its padded space, which `padded_spaces.py` describes."""
+
+import reprlib
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box, Dict, Tuple
+
+from lit_ppo.envs.spaces.casts import as_array
+from lit_ppo.envs.spaces.layout import Arrays, Layout, leaf_spaces, shape_of
+from lit_ppo.envs.spaces.padded_spaces import (
+    EDGES,
+    FEATURES,
+    ITEMS,
+    LINK,
+    NODES,
+    OPTIONS,
+    PRESENT,
+    STACKED,
+    children,
+    item_space,
+    name_of,
+    padding_kind,
+)
+from lit_ppo.envs.spaces.words import WORDS, count_words, is_words
+from lit_ppo.support.errors import BadInput, one_line
+
+Pad = Callable[[Any], Any]
+Names = Mapping[str, str]  # as in `Layout`
+
+ITEM_NAMES: Names = {"obs": "item"}
+
+
+def padder(space: Any, keys: tuple = ()) -> Pad | None:
+    """Return a function that pads an env's observation, or None if the space has nothing to pad."""
+    if is_words(space):
+        return partial(_pad_text, shape_of(space[WORDS])[0], keys)
+    if kind := padding_kind(space):
+        pad = {ITEMS: _PadSequence, NODES: _PadGraph, OPTIONS: _PadOneOf}[kind](space, keys)
+        return partial(_pad_once, pad, kind, keys)
+    pads = {key: pad for key, child in children(space) if (pad := padder(child, (*keys, key)))}
+    return partial(_pad_entries, pads) if pads else None
+
+
+def row_of(space: Any, batch: Any, index: int) -> Any:
+    """Take one value from an unpadded batch. Gymnasium batches each padded kind of space as a tuple of values."""
+    if not _has_entries(space):
+        return batch[index]
+    parts = {key: row_of(child, batch[key], index) for key, child in children(space)}
+    return parts if isinstance(space, Dict) else tuple(parts.values())
+
+
+class _PadSequence:
+    def __init__(self, space: Dict, keys: tuple, things: str = "items", names: Names = ITEM_NAMES) -> None:
+        self.name, self.things, self.size = name_of(keys), things, shape_of(space[PRESENT])[0]
+        self.layout = Layout(item_space(space[ITEMS]), "obs", names)
+        self.item, self.pad_item = self.layout.space, padder(self.layout.space, keys)
+        self.marker = {STACKED: ()} if STACKED in space.spaces else {}
+        self.is_stacked = bool(self.marker) or things in ("nodes", "edges")
+        self.blank = {name: _filler(leaf, self.size) for name, leaf in self.layout.leaves.items()}
+
+    def __call__(self, value: Any) -> dict[str, Any]:
+        count = len(_first_column(self.item, value) if self.is_stacked else value)
+        if count > self.size:
+            limit = "the square of data.max_items is" if self.things == "edges" else "data.max_items is"
+            raise BadInput(f"The observation {self.name!r} has {count:,} {self.things}, but {limit} {self.size:,}.")
+        items = {name: blank.copy() for name, blank in self.blank.items()}
+        try:
+            for place, flat in self._flattened(value, count) if count else ():
+                for name, part in flat.items():
+                    items[name][place] = part
+        except BadInput as error:
+            raise BadInput(f"Among the {self.things} of the observation {self.name!r}: {error}") from error
+        present = (np.arange(self.size) < count).astype(np.int8)
+        return {ITEMS: self.layout.unflatten(items), PRESENT: present, **self.marker}
+
+    def _flattened(self, value: Any, count: int) -> list[tuple[Any, Arrays]]:
+        """Return (index, items) pairs: one slice for all items if they are arrays, and otherwise a pair for each."""
+        if self.pad_item is None and (self.is_stacked or (count > 1 and not children(self.item))):
+            return [(slice(count), self.layout.flatten_one(value, batch=(count,)))]
+        each = [row_of(self.item, value, index) for index in range(count)] if self.is_stacked else value
+        return list(enumerate(map(self.layout.flatten_one, map(self.pad_item, each) if self.pad_item else each)))
+
+
+class _PadGraph:
+    def __init__(self, space: Any, keys: tuple) -> None:
+        self.name, self.has_features = name_of(keys), FEATURES in space[EDGES][ITEMS].spaces
+        self.nodes = _PadSequence(space[NODES], keys, "nodes", {"obs": "nodes"})
+        self.edges = _PadSequence(space[EDGES], keys, "edges", {LINK: "edge_links", FEATURES: "edges"})
+
+    def __call__(self, value: Any) -> dict[str, Any]:
+        if not isinstance(value, tuple | list) or len(value) != 3:
+            raise BadInput(
+                f"The observation {self.name!r} must be a GraphInstance(nodes, edges, edge_links), not a "
+                f"{type(value).__name__}."
+            )
+        given, features, links = value
+        nodes = self.nodes(given)
+        links = self._links(links, int(nodes[PRESENT].sum()))
+        if self.has_features and len(links) and features is None:
+            raise BadInput(f"The observation {self.name!r} has edge_links, but its edges are None.")
+        return {NODES: nodes, EDGES: self.edges({LINK: links, FEATURES: features})}
+
+    def _links(self, given: Any, nodes: int) -> np.ndarray:
+        """Return [edges, 2]. PyTorch Geometric's [2, edges] is refused, since two edges could be read either way."""
+        links = as_array([] if given is None else given)
+        if not links.size:
+            return np.zeros((0, 2), int)
+        if links.shape[-1:] != (2,) or links.ndim > 2:
+            advice = " Transpose it." if links.shape[:1] == (2,) else ""
+            raise BadInput(
+                f"The edge_links of the observation {self.name!r} have shape {links.shape}, but need one row of two "
+                f"nodes for each edge.{advice}"
+            )
+        if (unknown := links[(links < 0) | (links >= nodes) | (links % 1 != 0)]).size:
+            raise BadInput(
+                f"The edge_links of the observation {self.name!r} name the node {unknown[0]:g}, but it has {nodes} "
+                "nodes, counted from 0."
+            )
+        return links.reshape(-1, 2)
+
+
+class _PadOneOf:
+    def __init__(self, space: Any, keys: tuple) -> None:
+        self.options = [_PadSequence(own, keys, "options") for own in space[OPTIONS]]
+
+    def __call__(self, value: Any) -> dict[str, Any]:
+        chosen, item = value
+        if chosen not in range(len(self.options)):
+            raise BadInput(f"The observation {self.options[0].name!r} is a OneOf with no space number {chosen}.")
+        return {OPTIONS: tuple(pad([item] if index == chosen else []) for index, pad in enumerate(self.options))}
+
+
+def _pad_text(slots: int, keys: tuple, value: Any) -> Any:
+    if isinstance(value, str):
+        return {WORDS: count_words(value, slots)}
+    if isinstance(value, Mapping) and WORDS in value:
+        return value
+    if isinstance(value, tuple | list | np.ndarray) and all(isinstance(line, str) for line in np.ravel(value)):
+        return {WORDS: count_words("\n".join(np.ravel(value)), slots)}
+    raise BadInput(f"The observation {name_of(keys)!r} must be text, not {reprlib.repr(value)}.")
+
+
+def _pad_once(pad: Pad, kind: str, keys: tuple, value: Any) -> Any:
+    """Pad a value unless it is padded already, as the blank observation of an absent agent is."""
+    if isinstance(value, Mapping) and kind in value:
+        return value
+    try:
+        return pad(value)
+    except BadInput:
+        raise
+    except (LookupError, TypeError, ValueError) as error:
+        raise BadInput(f"{name_of(keys)!r} does not have the form of its space ({one_line(error)}).") from error
+
+
+def _pad_entries(pads: dict[Any, Pad], value: Any) -> Any:
+    """Pad some entries of a Dict or Tuple value. A malformed value is left for `Layout` to refuse."""
+    if type(value) is dict or isinstance(value, Mapping):  # the first test is far quicker
+        padded = dict(value)
+        for key, pad in pads.items():
+            if key in padded:
+                padded[key] = pad(padded[key])
+        return padded
+    return tuple(_pad_entries(pads, dict(enumerate(value))).values()) if isinstance(value, tuple | list) else value
+
+
+def _has_entries(space: Any) -> bool:
+    """Return whether the space was a Dict or a Tuple before it was padded."""
+    return isinstance(space, Dict | Tuple) and not (padding_kind(space) or is_words(space))
+
+
+def _first_column(space: Any, batch: Any) -> Any:
+    """Return an entry of a batch that has one row for each item."""
+    while _has_entries(space):
+        key, space = next((key, child) for key, child in children(space) if any(leaf_spaces(child)))
+        batch = batch[key]
+    return batch
+
+
+def _filler(leaf: Any, size: int) -> np.ndarray:
+    """Return `size` items of padding, which lie inside their space."""
+    value = np.clip(0, leaf.low, leaf.high) if isinstance(leaf, Box) else getattr(leaf, "start", 0)
+    return np.broadcast_to(value, (size, *shape_of(leaf))).astype(leaf.dtype)

@@ -1,0 +1,1 @@
+"""Exploration bonuses: visit counts, and random network distillation."""

@@ -1,0 +1,134 @@
+"""`data.self_play`: some games are played against past policies, so that the present one does not forget them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lit_ppo.features.agents.joint import ACTIVE, RETURNS, TURN
+from lit_ppo.features.games.copies import frozen_copy, save_policy
+from lit_ppo.features.games.match import has_rivals
+from lit_ppo.features.games.source import collect_game
+from lit_ppo.networks.policy import Policy
+from lit_ppo.seams import RolloutSource
+from lit_ppo.support.errors import BadInput, count, count_or_none, number
+from lit_ppo.support.trees import map_tensors
+from lit_ppo.types import Batch, Row, Segment, Step
+
+ALL_SEATS = -1
+SEAT = "self_play/seat"  # the extra that records `SelfPlay.seats` at each step
+COPIES_IN_A_RUN = 20  # unless `every_steps` is set
+
+
+@dataclass
+class SelfPlayConfig:
+    """Games against past policies. Setting it, or any of its keys, turns it on.
+
+    Args:
+        share: The fraction of games in which the policy moves for one player, and a past policy for the others.
+        pool_size: How many past policies are kept. The oldest is dropped first.
+        every_steps: The env steps between copies of the policy into the pool. By default a twentieth of the run.
+    """
+
+    share: float = 0.2
+    pool_size: int = 10
+    every_steps: int | None = None
+
+    def __post_init__(self) -> None:
+        self.share = number("data.self_play.share", self.share, 0, 1)
+        self.pool_size = count("data.self_play.pool_size", self.pool_size, high=1000)
+        self.every_steps = count_or_none("data.self_play.every_steps", self.every_steps)
+
+    def check(self, spec: Any) -> None:
+        if not has_rivals(spec):
+            raise BadInput("data.self_play needs a turn-based game with two or more players, but data.env is not one.")
+
+
+class SelfPlay(RolloutSource):
+    """Wraps another source. The past policies' moves are made inactive, so they are not trained on.
+
+    The games that start in one rollout share a past policy, so that it acts for them in one batch.
+
+    Attributes:
+        pool: The past policies, by the env steps at which they were copied.
+        seats: [B]: the index of the player that the policy moves for in each env's game, or `ALL_SEATS`.
+        opponents: [B]: the key of the past policy in the other seats.
+    """
+
+    def __init__(self, source: RolloutSource, config: SelfPlayConfig, total_steps: int) -> None:
+        super().__init__()
+        self._collect, self._select = partial(collect_game, source), source.select  # the source is saved on its own
+        self.config, self.every_steps = config, config.every_steps or max(total_steps // COPIES_IN_A_RUN, 1)
+        self.pool: dict[int, Policy] = {}
+        self._returns: list[float] = []  # against past policies, in this epoch
+
+    def setup(self) -> None:
+        self.drop_unfinished()
+
+    def drop_unfinished(self) -> None:
+        self.seats, self.opponents = torch.full((2, self.roller.num_envs), ALL_SEATS)
+
+    def collect(self, actor: Callable, steps: int) -> list[Segment]:
+        # All draws in this class use torch's global generator, which is seeded for each rank and epoch.
+        opponent = list(self.pool)[int(torch.randint(len(self.pool), ()))] if self.pool else None
+        episodes = self.roller.episodes.kept
+        before, earlier = self.roller.vector_steps, len(episodes)
+        segment = self._collect(partial(self._act, actor, opponent), steps)
+        seats, players = segment.extras.pop(SEAT), list(self.policy.spec.agents)
+        first_row = max(before, self.roller.vector_steps - len(seats))
+        for own in (own for own in episodes[earlier:] if own.ended_at > first_row):
+            if (seat := int(seats[own.ended_at - first_row - 1, own.env])) != ALL_SEATS:
+                self._returns.append(own.info[RETURNS][players[seat]])
+        is_theirs = _is_theirs(seats.to(segment.reward.device), segment.step.obs[TURN])
+        obs = segment.step.obs | {ACTIVE: segment.step.obs[ACTIVE] & ~is_theirs[..., None]}
+        return [segment._replace(step=segment.step._replace(obs=obs))]
+
+    def select(self, rollouts: dict[str, Batch]) -> dict[str, Batch]:
+        return self._select(rollouts)
+
+    def update(self, stats: Mapping[str, float]) -> None:
+        """Copy the policy if that is due, and keep the newest copies."""
+        steps = int(stats["env_steps"])
+        if not self.pool or steps // self.every_steps > max(self.pool) // self.every_steps:
+            self.pool[steps] = frozen_copy(self.policy)
+        self.pool = dict(list(self.pool.items())[-self.config.pool_size :])
+
+    def metrics(self) -> Row:
+        returns, self._returns = self._returns, []
+        return {"self_play/return": fmean(returns) if returns else None, "self_play/pool_size": len(self.pool)}
+
+    def get_extra_state(self) -> dict[str, Any]:
+        pool = {steps: save_policy(own) for steps, own in self.pool.items()}
+        return {"pool": pool, "seats": self.seats.clone(), "opponents": self.opponents.clone()}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.seats, self.opponents = (state[name].to("cpu", copy=True) for name in ("seats", "opponents"))
+        self.pool = {steps: frozen_copy(self.policy, saved) for steps, saved in state["pool"].items()}
+
+    def _act(self, actor: Callable, opponent: int | None, step: Step, memory: Any) -> Any:
+        self._draw_seats(step.first.cpu(), opponent)
+        action, after, extras = actor(step, memory)
+        is_theirs = _is_theirs(self.seats, step.obs[TURN].cpu())
+        for key in self.opponents[is_theirs].unique().tolist():
+            past = self.pool.get(key) or self.pool[min(self.pool)]  # it may have been dropped in mid-game
+            games = (is_theirs & (self.opponents == key)).nonzero()[:, 0].to(step.first.device)
+            noise = past.noise((len(games),), torch.default_generator)
+            theirs, their_memory, _ = past.act(*map_tensors(itemgetter(games), (step, memory)), noise)
+            action = {name: part.index_put((games,), theirs[name]) for name, part in action.items()}
+            after = None if after is None else after.index_put((games,), their_memory)
+        return action, after, extras | {SEAT: self.seats}
+
+    def _draw_seats(self, is_new: Tensor, opponent: int | None) -> None:
+        if opponent is not None:
+            seats = torch.randint(len(self.policy.spec.agents), is_new.shape)
+            seats = seats.where(torch.rand(is_new.shape) < self.config.share, ALL_SEATS)
+            self.seats, self.opponents = seats.where(is_new, self.seats), self.opponents.where(~is_new, opponent)
+
+
+def _is_theirs(seats: Tensor, turn: Tensor) -> Tensor:
+    return (seats != ALL_SEATS) & (turn != seats)

@@ -1,0 +1,147 @@
+"""`data.demonstrations`: self-imitation of recorded episodes (SILfD, Pshikhachev et al. 2022)."""
+
+from collections.abc import Iterator
+from operator import itemgetter
+from typing import Any
+
+import torch
+from gymnasium.spaces import Box
+from torch import Tensor
+
+from lit_ppo.algorithms.returns import discounted_returns
+from lit_ppo.algorithms.targets import TargetConfig
+from lit_ppo.algorithms.values import value_of
+from lit_ppo.envs.spaces.layout import Layout, Spec, choices_of
+from lit_ppo.features.imitation.largest_return import LargestReturn
+from lit_ppo.features.imitation.minari_files import Episode, read_episodes
+from lit_ppo.features.imitation.sil_buffer import ReplayConfig, in_critic_units
+from lit_ppo.networks.encoders import to_vectors
+from lit_ppo.networks.layers import evaluating
+from lit_ppo.seams import BatchSource
+from lit_ppo.support.errors import BadInput
+from lit_ppo.support.trees import as_tensors, concat, map_tensors
+from lit_ppo.types import Batch, ReplayBatch, Step, Tensors
+
+KEY = "data.demonstrations"
+
+
+class Demonstrations(BatchSource):
+    """Yields as many batches as the replay does, drawn uniformly from episodes that are never overwritten.
+
+    A step stops counting once the critic's value reaches its return, so poor demonstrations do not cap the score.
+    Memory and bootstrap values are recomputed at each epoch, so there is no state to save.
+
+    Args:
+        dataset: A Minari dataset's folder or id.
+    """
+
+    def __init__(self, dataset: str, config: ReplayConfig, targets: TargetConfig) -> None:
+        super().__init__()
+        self.dataset, self.config, self.targets, self.max_batches = dataset, config, targets, config.updates
+        self.chunk_length = min(targets.chunk_length, config.batch_size)  # chunks let a memory learn from them
+
+    def setup(self) -> None:
+        if not isinstance(self.policy.spec, Spec):
+            raise BadInput(f"{KEY} needs an env with one agent, as Minari's datasets have.")
+        # The episodes lie end to end in the host's memory. An inactive row after each has its final observation.
+        episodes = [self._rows_of(own) for own in read_episodes(self.dataset, self.policy.spec, self.policy.masks)]
+        self.rows = concat(episodes)
+        step, index = self.rows["step"], torch.arange(len(self.rows["earned"]))
+        self.rows["last"] = index + self.rows["steps_left"]
+        self.rows["steps_before"] = index - (index * step.first).cummax(0).values
+        self._drawn_from, self.largest_return = index[step.active], LargestReturn()
+        self.largest_return.observe(torch.stack([own["earned"].abs().max() for own in episodes]))
+        if not self.largest_return.value:
+            raise BadInput(
+                f"No episode of {KEY} {self.dataset!r} earned a reward, and a step is imitated only for the return "
+                f"that followed it. Record the env's rewards with the episodes, or set {KEY} to null."
+            )
+
+    def batches(self, rollout: Batch, generator: torch.Generator) -> Iterator[ReplayBatch]:
+        if not self.max_batches:
+            return
+        shape, length = (self.max_batches, self.config.batch_size // self.chunk_length), self.chunk_length
+        # A chunk may begin before the step that is drawn, or an episode's first steps would be trained on less often.
+        drawn = self._drawn_from[torch.randint(len(self._drawn_from), shape, generator=generator)]
+        starts = drawn - torch.randint(length, shape, generator=generator)
+        index = (starts[:, None] + torch.arange(length)[:, None]) % len(self.rows["earned"])  # [batches, L, M]
+        with torch.no_grad(), evaluating(self.policy):
+            memory, returns = self._memory_before(index[:, 0]), self._returns(index)
+        returns, scale = in_critic_units(self.policy, returns, self.largest_return.value)
+        for number, own in enumerate(index):
+            step, action = self._take("step", own), self._take("action", own)
+            state, weight = None if memory is None else memory[number], torch.ones_like(returns[number])
+            yield ReplayBatch(step, state, action, returns[number], weight, _ignore, scale=scale)
+
+    def get_extra_state(self) -> None:
+        """Save nothing, since a resume reads the dataset again."""
+
+    def set_extra_state(self, state: None) -> None:
+        pass
+
+    def _returns(self, index: Tensor) -> Tensor:
+        """Return the raw discounted returns. On truncation, they bootstrap from the final observation's value."""
+        returns, is_truncated = self._take("earned", index), self.rows["is_truncated"][index]
+        last, which = self.rows["last"][index][is_truncated].unique(return_inverse=True)
+        if len(last):
+            size = self.targets.value_batch_size
+            value = value_of(self.policy, self._take("step", last), self._memory_before(last), size)[:, 0]
+            discount = self.targets.gamma ** self._take("steps_left", index[is_truncated])
+            is_truncated, which = as_tensors((is_truncated, which), returns.device)
+            returns[is_truncated] += discount * value[which] * self.policy.reward_normalizer.std
+        return returns
+
+    def _memory_before(self, index: Tensor) -> Tensor | None:
+        """Return the memory before each row, by running the policy from the start of the row's episode."""
+        if (memory := self.policy.blank_memory(index.numel())) is None:
+            return None
+        for back in range(int(self.rows["steps_before"][index].max()), 0, -1):
+            memory = self.policy.remember(self._take("step", (index.flatten() - back).clamp(min=0)), memory)
+        return memory.unflatten(0, index.shape)
+
+    def _take(self, column: str, index: Tensor) -> Any:
+        return as_tensors(map_tensors(itemgetter(index), self.rows[column]), self.policy.device)
+
+    def _rows_of(self, episode: Episode) -> dict[str, Any]:
+        parts: Any = as_tensors(episode, torch.device("cpu"))
+        obs, action, mask, reward, _ = parts
+        if mask is not None:
+            self._check_legal(action, mask)
+        steps, reward = len(reward), reward.sign() if self.targets.sign_rewards else reward
+        time, earned = torch.arange(steps + 1), discounted_returns(reward, torch.full_like(reward, self.targets.gamma))
+        padded = map_tensors(lambda part: torch.cat([part, part[-1:]]), (mask, self._samples(action), earned.float()))
+        step = Step(obs, time == 0, time < steps, padded[0]).with_mask(self.policy.masks.size)
+        rest = {"steps_left": steps - time, "is_truncated": torch.full((steps + 1,), not episode.terminated)}
+        return {"step": step, "action": padded[1], "earned": padded[2], **rest}
+
+    def _samples(self, action: Tensors) -> Tensors:
+        """Return the samples from which the heads would have made these [N, ...] actions."""
+        samples, spaces = {}, Layout(self.policy.spec.action, "action").leaves
+        action = as_tensors(action, self.policy.device)
+        for name, space in spaces.items():
+            if isinstance(space, Box):  # an env clips what lies beyond its bounds
+                low, high = (
+                    torch.tensor(own.astype("f4"), device=self.policy.device) for own in (space.low, space.high)
+                )
+                action[name] = action[name].float().clamp(low, high)
+        for name, head in self.policy.heads.items():
+            parts = action if spaces.keys() != self.policy.heads.keys() else {name: action[name]}
+            given: Any = map_tensors(itemgetter(None), parts.get(name, parts))
+            samples[name] = head.from_env(given)[0]
+            again = head.to_env(samples[name])
+            for path, part in (again if isinstance(again, dict) else {name: again}).items():
+                tolerance = 0.01 * (1 + head.scaler.radius.max().item()) if head.scaler.is_box else 1e-3
+                if not torch.allclose(part.float(), parts[path].float(), atol=tolerance):
+                    raise BadInput(f"{KEY} needs {type(head).__name__} to define a from_env that undoes its to_env.")
+        return map_tensors(Tensor.cpu, samples)
+
+    def _check_legal(self, action: Tensors, mask: Tensor) -> None:
+        spaces = {
+            name: own for name, own in Layout(self.policy.spec.action, "action").leaves.items() if choices_of(own)
+        }
+        if (to_vectors(spaces, action).bool() & ~mask).any():
+            raise BadInput(f"{KEY} {self.dataset!r} has an action that its own action mask forbids.")
+
+
+def _ignore(priorities: Tensor) -> None:
+    pass

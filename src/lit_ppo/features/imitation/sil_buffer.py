@@ -1,0 +1,271 @@
+"""The data side of self-imitation (Oh et al. 2018): finished episodes go into a replay, and batches come out."""
+
+import logging
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
+from types import MappingProxyType
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor
+
+from lit_ppo.algorithms.losses import within_limit
+from lit_ppo.algorithms.returns import accumulate, discounted_returns
+from lit_ppo.algorithms.targets import TargetConfig
+from lit_ppo.algorithms.values import truncation_bootstrap_value
+from lit_ppo.features.imitation.buffer import Columns, PrioritizedReplay
+from lit_ppo.features.imitation.largest_return import LargestReturn
+from lit_ppo.features.imitation.rows import ChunkRows, StepRows
+from lit_ppo.rollout.assembler import EpisodeAssembler
+from lit_ppo.seams import BatchSource
+from lit_ppo.support.distributed import gather, rank
+from lit_ppo.support.errors import BadInput, choice, count, number
+from lit_ppo.support.serialization import differs
+from lit_ppo.support.trees import as_tensors, map_tensors
+from lit_ppo.types import Batch, ReplayBatch, Row, Segment, Step
+
+log = logging.getLogger(__name__)
+
+Admit = Literal["auto", "positive", "all", "ranked"]
+
+
+@dataclass
+class ReplayConfig:
+    """The replay of past episodes. Setting it, or any of its keys, turns self-imitation on.
+
+    Args:
+        capacity: The number of steps that each process can store.
+        alpha: Steps are drawn in proportion to their priority to this power. 0 is uniform.
+        beta: The exponent of the importance weights, which correct for prioritised sampling: 0 not at all, and 1 fully.
+        batch_size: The number of steps in one process's replay batch.
+        updates: The number of replay batches in an epoch. They follow PPO's passes.
+        min_size: Replay batches begin once this many steps are stored.
+        admit: Which finished episodes are stored: those with a `positive` reward at some step, or `all`. `auto` is
+            `positive`, but also takes episodes with negative rewards until there has been a positive one. `ranked`
+            keeps the best by return and novelty, and imitates all their steps equally.
+    """
+
+    capacity: int = 50_000
+    alpha: float = 0.6
+    beta: float = 0.1
+    batch_size: int = 512
+    updates: int = 10
+    min_size: int = 100
+    admit: Admit = "auto"
+
+    def __post_init__(self) -> None:
+        self.capacity = count("data.replay.capacity", self.capacity)
+        self.alpha = number("data.replay.alpha", self.alpha, 0, 1)
+        self.beta = number("data.replay.beta", self.beta, 0, 1)
+        self.batch_size = count("data.replay.batch_size", self.batch_size)
+        self.updates = count("data.replay.updates", self.updates, low=0, high=1_000_000)
+        self.min_size = count("data.replay.min_size", self.min_size, low=0)
+        self.admit = choice("data.replay.admit", self.admit, get_args(Admit))
+        if self.min_size > self.capacity:
+            raise BadInput(
+                f"data.replay.min_size is {self.min_size:,}, more than data.replay.capacity = {self.capacity:,}, so "
+                "nothing would ever be replayed."
+            )
+
+
+class SILBuffer(BatchSource):
+    """Holds one rank's replay buffer, and the unfinished episodes that may still enter it, in the host's memory.
+
+    Args:
+        settings: The config values that the stored returns depend on. A replay saved with other values is not loaded.
+        patience: Warn after this many env steps in which no episode was stored.
+        limits: An episode whose total of one of these info keys is above its limit is not stored.
+    """
+
+    is_large = True
+    min_advantage = 0.0  # see `ReplayBatch.min_advantage`
+    keeps_episodes_apart = False  # whether a row that is a chunk has steps of only one episode
+    reductions = MappingProxyType({"sil/stored_steps": sum, "sil/stored_episodes": sum, "sil/best_return": max})
+
+    def __init__(
+        self, config: ReplayConfig, targets: TargetConfig, settings: dict, patience: float, limits: dict[str, float]
+    ) -> None:
+        super().__init__()
+        self.config, self.targets, self.max_batches = config, targets, config.updates
+        self.settings = settings | {f"limit on {key}": limit for key, limit in limits.items()}
+        self.rows, self.replay = StepRows(), PrioritizedReplay(config.capacity, config.alpha, config.beta)
+        self.patience, self.limits = patience, limits
+        self.largest_return = LargestReturn()
+        self._has_seen_positive = False
+        self._admitted = False  # whether an episode was stored since the last `update`
+        self._last_admitted_at: float | None = None  # in env steps
+        self.drop_unfinished()
+
+    def setup(self) -> None:
+        leaves = self.policy.spec.env_spec.leaves
+        self._float64 = [name for name, leaf in leaves.items() if leaf.dtype in ("f8", "u8")]
+        if self.policy.has_large_memory:
+            config = self.config
+            length = min(self.targets.chunk_length, config.batch_size, config.capacity)
+            self.rows = ChunkRows(length, self.keeps_episodes_apart)
+            self.replay = PrioritizedReplay(math.ceil(config.capacity / length), config.alpha, config.beta)
+
+    def drop_unfinished(self) -> None:
+        # Hold only an episode's last `capacity` steps. Earlier ones would be overwritten at once, and no later step's
+        # return depends on them.
+        self._assembler = EpisodeAssembler(longest=self.config.capacity)
+        self._so_far = torch.zeros(3 + len(self.limits), 1, dtype=torch.float64)  # each stream's sums in `_totals`
+
+    def add(self, segment: Segment) -> None:
+        """Store the episodes that end in `segment`."""
+        self._team = segment.step.team
+        reward = self.targets.unscaled_reward(segment)
+        bootstrap = self._bootstrap(segment, reward)
+        steps: Columns = {"columns": self._columns(segment), "reward": reward, "bootstrap": bootstrap}
+        steps = map_tensors(Tensor.cpu, steps | {"ended": segment.ended})
+        columns = steps["columns"]
+        for name in self._float64:  # a device may have rounded them, and the run may resume on one that does not
+            columns["obs"][name] = columns["obs"][name].double()
+        filler = map_tensors(lambda column: column[0, :1].clone(), columns) | {"returns": torch.zeros(1)}
+        self._placeholder = self._cut(filler | {"score": torch.zeros(1)}, torch.ones(1, dtype=torch.bool))
+
+        steps["score"], steps["admitted"] = self._totals(segment)
+        steps = self._assembler.add(steps, segment.step.active.cpu(), steps["ended"])
+        steps = map_tensors(itemgetter(steps["admitted"][steps["ended"]][_episode_of(steps["ended"])]), steps)
+        if len(steps["ended"]):
+            self._admitted = True
+            self._store(self._cut(self._finish(steps, _episode_of(steps["ended"])), steps["ended"]))
+
+    def batches(self, rollout: Batch, generator: torch.Generator) -> Iterator[ReplayBatch]:
+        """Yield the replay batches. Each is drawn after the one before was trained on, with the new priorities."""
+        is_full = len(self.replay) == self.replay.capacity  # with padding, that may be at fewer steps than `min_size`
+        is_ready = is_full or self.rows.count_steps(self.replay.steps) >= max(self.config.min_size, 1)
+        updates = self.config.updates if is_ready else 0
+        most_updates, largest_return = map(max, zip(*gather((updates, self.largest_return.value)), strict=True))
+        for update in range(most_updates):
+            if update < updates:
+                steps, slots, weight = self.replay.sample(self.config.batch_size // self.rows.length, generator)
+            else:  # the other ranks wait for this one's gradient, so it contributes zeros
+                steps, slots, weight = self._placeholder, None, torch.zeros(1)
+            yield self._batch(steps, slots, weight, largest_return)
+
+    def update(self, stats: Mapping[str, float]) -> None:
+        """Warn once if no rank has admitted anything for a long time."""
+        env_steps = stats["env_steps"]
+        if any(gather(self._admitted)) or self._last_admitted_at is None:
+            self._admitted, self._last_admitted_at = False, env_steps
+        elif (waited := env_steps - self._last_admitted_at) >= self.patience and rank() == 0:
+            self.patience = math.inf
+            rule = {"auto": " and earned a reward", "positive": " and had a positive reward"}.get(self.config.admit, "")
+            limit = f" within the limit on {' and '.join(self.limits)}" if self.limits else ""
+            replay = f"the replay of {self._team}" if self._team else "the replay"
+            log.warning(
+                f"Nothing has entered {replay} for {waited:,} steps, so there is nothing new to imitate. It takes only "
+                f"episodes that have ended{limit}{rule}."
+            )
+
+    def metrics(self) -> Row:
+        scores = self.replay.steps.get("score", torch.zeros(0))
+        scores = scores[scores > -math.inf]
+        best = scores.max().item() if len(scores) else None
+        steps = self.rows.count_steps(self.replay.steps)
+        return {"sil/stored_steps": steps, "sil/stored_episodes": len(scores), "sil/best_return": best}
+
+    def get_extra_state(self) -> dict[str, Any]:
+        rest = {"held": self._assembler.held, "so_far": self._so_far, "row_length": self.rows.length}
+        rest["has_seen_positive"] = self._has_seen_positive
+        scale = {"largest": self.largest_return.value, "peaks": self.largest_return.statistics.state_dict()}
+        return {"task": self.settings, "replay": self.replay.state_dict(), **scale, **rest}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        saved = state["task"]
+        if changed := [key for key in self.settings | saved if differs(saved.get(key), self.settings.get(key))]:
+            log.warning(f"The replay starts empty: its returns were earned under another {' and '.join(changed)}.")
+        elif (length := state.get("row_length", 1)) != self.rows.length:
+            log.warning(f"The replay starts empty: it holds chunks of {length} steps, not of {self.rows.length}.")
+        else:
+            self._load(state)
+
+    def _load(self, state: dict[str, Any]) -> None:
+        self.replay.load_state_dict(state["replay"])
+        self._has_seen_positive = state["has_seen_positive"]
+        self.largest_return.value = state["largest"]
+        self.largest_return.statistics.load_state_dict(state["peaks"])
+        self._assembler.held, self._so_far = map_tensors(Tensor.cpu, (state["held"], state["so_far"]))
+
+    def _bootstrap(self, segment: Segment, reward: Tensor) -> Tensor:
+        """Return what to add to the last reward on truncation: gamma * V(final observation), in raw units."""
+        value = truncation_bootstrap_value(self.policy, segment, self.targets.value_batch_size)[..., 0]
+        value = value * self.policy.reward_normalizer.std
+        if segment.unseen_end is None:
+            return self.targets.gamma * value
+        # There the value is that of the last step itself, and so takes the place of its reward too.
+        return torch.where(segment.unseen_end, value - reward, self.targets.gamma * value)
+
+    def _columns(self, segment: Segment) -> Columns:
+        """Return what is stored of each step. It has a mask even if the env gave none, since a later step may."""
+        step, choices = segment.step, self.policy.masks.size
+        mask = step.with_mask(choices).action_mask if choices else None
+        memory = None if self.policy.has_large_memory else segment.extras.get("memory")
+        return {"obs": step.obs, "first": step.first, "action_mask": mask, "memory": memory, "action": segment.sample}
+
+    def _finish(self, steps: Columns, episode: Tensor) -> Columns:
+        """Return what is stored of the [N] steps of finished episodes. `episode` is each step's episode index."""
+        discount = self.targets.gamma * (~steps["ended"]).double()
+        earned, bootstrap = (discounted_returns(steps[name].double(), discount) for name in ("reward", "bootstrap"))
+        # Leave the bootstrap out of the scale: before any reward is found, it is only the critic's noise.
+        peaks = earned.new_zeros(int(episode[-1]) + 1).scatter_reduce(0, episode, earned.abs(), "amax")
+        self.largest_return.observe(peaks)
+        score = torch.where(steps["ended"], steps["score"], -math.inf)  # only an episode's last step has it
+        return steps["columns"] | {"returns": (earned + bootstrap).float(), "score": score}
+
+    def _cut(self, steps: Columns, ended: Tensor) -> Columns:
+        return self.rows.cut(steps, ended, self.policy, self._team)
+
+    def _store(self, steps: Columns) -> None:
+        self.replay.add(steps)
+
+    def _totals(self, segment: Segment) -> tuple[Tensor, Tensor]:
+        """Return each step's raw episode return so far, and whether the episode would be admitted if it ended there.
+
+        An episode that began before the replay did has no known totals, so its return is -inf and it exceeds any limit.
+        """
+        reward, first = segment.reward.cpu().double(), segment.step.first.cpu()
+        terms = torch.stack([reward, reward > 0, first, *(segment.infos[key].cpu() for key in self.limits)], dim=1)
+        totals = accumulate(terms, (~first).double()[:, None], self._so_far)
+        self._so_far = totals[-1].clone()
+        score, positives, starts, *limited = totals.unbind(1)
+        admitted = (positives > 0) | (self.config.admit in ("all", "ranked"))
+        self._has_seen_positive |= bool((reward > 0).any())
+        if self.config.admit == "auto" and not self._has_seen_positive:  # the task may have none
+            admitted |= score < 0
+        for total, limit in zip(limited, self.limits.values(), strict=True):
+            admitted &= (starts > 0) & within_limit(total, limit)
+        return torch.where(starts > 0, score, -math.inf).float(), admitted
+
+    def _batch(self, steps: Columns, slots: Tensor | None, weight: Tensor, largest_return: float) -> ReplayBatch:
+        policy = self.policy
+        if policy.device.type != "cpu":
+            steps, weight = as_tensors((steps, weight), policy.device)
+        steps = self.rows.time_first(steps)
+        step = Step(
+            steps["obs"], steps["first"], steps["active"] & (slots is not None), steps["action_mask"], self._team
+        )
+        returns, scale = in_critic_units(policy, steps["returns"], largest_return)
+        is_full = len(weight) == self.config.batch_size // self.rows.length
+        rest = (partial(self._prioritize, slots, step.active), is_full, scale, self.min_advantage)
+        return ReplayBatch(step, steps["memory"], steps["action"], returns, weight.expand_as(returns), *rest)
+
+    def _prioritize(self, slots: Tensor | None, active: Tensor, priorities: Tensor) -> None:
+        if slots is not None:
+            # A NaN is in the loss too, and stops all ranks at the epoch's end with the term's name.
+            of_rows = (priorities.detach().reshape(active.shape) * active).sum(0) / active.sum(0)
+            self.replay.update_priorities(slots, of_rows.nan_to_num())
+
+
+def in_critic_units(policy: Any, returns: Tensor, largest_return: float) -> tuple[Tensor, Tensor]:
+    """Convert raw returns and their scale to the critic's current units. Before any reward, the scale is infinite."""
+    reward_unit, normalizer = policy.reward_normalizer.std, policy.value_normalizer
+    return normalizer(returns / reward_unit), (largest_return or math.inf) / (reward_unit * normalizer.std)
+
+
+def _episode_of(ended: Tensor) -> Tensor:
+    return ended.cumsum(0) - ended.long()

@@ -1,0 +1,140 @@
+"""`data.whole_episodes`: steps are held until their episode ends, and then wait in a queue for an epoch."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import torch
+
+from lit_ppo.algorithms.values import evaluate
+from lit_ppo.networks.chunk_memory import memory_at
+from lit_ppo.rollout.assembler import EpisodeAssembler
+from lit_ppo.rollout.collector import collect_from
+from lit_ppo.seams import RolloutSource
+from lit_ppo.support.errors import TrainingError
+from lit_ppo.support.serialization import to_serializable
+from lit_ppo.support.trees import as_tensors, concat, map_tensors
+from lit_ppo.types import Batch, Segment, SignalTargets, Step, Tensors
+
+CHECK_EVERY = 16  # the most steps between checks of whether enough episodes have ended
+BOUNDARY_FIELDS = ("start_memory", "final_step", "final_memory")  # the fields of a segment that have no time dimension
+STEP_FIELDS = [name for name in Segment._fields if name not in (*BOUNDARY_FIELDS, "ended_obs")]
+
+
+class WholeEpisodes(RolloutSource):
+    """Wraps another rollout source, so that only finished episodes are trained on.
+
+    Ranks collect different numbers of steps, so nothing here may use a collective.
+
+    Args:
+        size: The number of steps that an epoch trains on.
+        longest: The length at which an unfinished episode is an error.
+        value_batch_size: The most steps that go through the network at once.
+        chunk_length: The steps in a chunk, since a large memory is stored once for each.
+    """
+
+    def __init__(
+        self, source: RolloutSource, size: int, longest: int, value_batch_size: int, chunk_length: int
+    ) -> None:
+        super().__init__()
+        self._collect, self._select = partial(collect_from, source), source.select  # the source is saved on its own
+        self.size, self.longest = size, longest
+        self.value_batch_size, self.chunk_length = value_batch_size, chunk_length
+        self.assembler, self._used_steps = EpisodeAssembler(), 0
+        # The queue: for each actor-critic, [N steps, its agents] of episodes in the order in which they ended.
+        self.ready: dict[str, Batch] | None = None
+        self.memory: Tensors = {}  # the state before the queue's first step, for a large memory
+
+    @property
+    def env_steps(self) -> int:
+        return self._used_steps
+
+    def collect(self, actor: Callable, steps: int) -> list[Segment]:
+        """Return the episodes that have just ended, end to end, as the segment of one env."""
+        segment = self._roll(actor)
+        # Record the log-probabilities now, since the policy may change before these episodes end.
+        parts, policies = self.policy.split({"": segment}), self.policy.actor_critics.items()
+        sizes = self.value_batch_size, self.chunk_length
+        log_probs = {name: evaluate(own, parts[name], *sizes)[0] for name, own in policies}
+        segment = segment._replace(extras=segment.extras | {"log_prob": self.policy.join(log_probs)})
+        fields = {name: getattr(segment, name) for name in STEP_FIELDS}
+        episodes = self.assembler.add(fields, segment.step.active, segment.ended)
+        self._used_steps, self._new_steps = self._used_steps + self.size, len(episodes["reward"])
+        if not self._new_steps:  # every rank must still give a segment, so give one inactive step
+            episodes, nothing = map_tensors(lambda part: part[0, :1], fields), torch.zeros_like(segment.ended[0, :1])
+            episodes["step"] = episodes["step"]._replace(active=nothing)
+        boundary = map_tensors(itemgetter(slice(1)), {name: getattr(segment, name) for name in BOUNDARY_FIELDS})
+        return [segment._replace(**map_tensors(lambda part: part[:, None], episodes), **boundary)]
+
+    def select(self, rollouts: dict[str, Batch]) -> dict[str, Batch]:
+        """Queue the new episodes, and take the `size` env steps that have waited longest."""
+        if self.policy.has_large_memory:  # the queue is cut into other chunks than the new episodes were
+            rollouts = {name: rollout._replace(memory=None) for name, rollout in rollouts.items()}
+        rollouts = map_tensors(itemgetter(slice(self._new_steps)), rollouts)
+        queued = self.ready or {}
+        for name, waiting in queued.items():  # after a resume, the plug-ins may ask for other columns
+            if missing := rollouts[name].extras.keys() - waiting.extras.keys():
+                raise TrainingError(f"The queue of data.whole_episodes was saved without the column {missing.pop()!r}.")
+            queued[name] = waiting._replace(extras={key: waiting.extras[key] for key in rollouts[name].extras})
+        ready: dict[str, Batch] = concat([self.ready, rollouts])
+        self.ready = map_tensors(lambda tensor: tensor[self.size :].clone(), ready)
+        taken = map_tensors(itemgetter(slice(self.size)), ready)
+        if self.policy.has_large_memory:
+            taken = {name: self._with_memory(name, rollout) for name, rollout in taken.items()}
+        return self._select(taken)
+
+    def _with_memory(self, name: str, rollout: Batch) -> Batch:
+        """Compute the memory from before each chunk, and keep that after the last for the next epoch."""
+        policy, (steps, streams) = self.policy.actor_critics[name], rollout.loss_weight.shape
+        start = self.memory.get(name, policy.blank_memory(streams))
+        *starts, self.memory[name] = memory_at(
+            policy, rollout.step, start, [*range(0, steps, self.chunk_length), steps]
+        )
+        return rollout._replace(memory=torch.stack(starts), memory_every=self.chunk_length)
+
+    def _roll(self, actor: Callable) -> Segment:
+        """Collect until enough episodes have ended to fill an epoch, and for at least one step."""
+        missing = self.size - (0 if self.ready is None else len(next(iter(self.ready.values())).loss_weight))
+        episodes, lengths = self.roller.episodes, self.roller.episodes.running[1]
+        segments: list[Segment] = []
+        while missing > 0 or not segments:
+            seen = len(episodes.kept)
+            segments += self._collect(actor, min(max(math.ceil(missing / len(lengths)), 1), CHECK_EVERY))
+            missing -= sum(episode.length for episode in episodes.kept[seen:])
+            if lengths.max() > self.longest:
+                raise TrainingError(
+                    f"An episode of env {lengths.argmax()} has not ended after {self.longest:,} steps, the most that "
+                    "data.whole_episodes holds. Give the env a time limit, or turn data.whole_episodes off."
+                )
+        segments = list(map(_with_unseen_end, segments))
+        joined = concat([segment._replace(**dict.fromkeys(BOUNDARY_FIELDS)) for segment in segments])  # type: ignore[arg-type]
+        final = {name: getattr(segments[-1], name) for name in ("final_step", "final_memory")}
+        return joined._replace(start_memory=segments[0].start_memory, **final)
+
+    def drop_unfinished(self) -> None:
+        self.assembler.held = None
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return to_serializable({"held": self.assembler.held, "ready": self.ready, "memory": self.memory})
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        held, ready = as_tensors((state["held"], state["ready"]), self.policy.device)
+        self.memory = as_tensors(dict(state.get("memory", {})), self.policy.device)
+        if held:
+            steps = held["steps"]
+            steps["step"], zeros = Step(*steps["step"]), torch.zeros_like(steps["reward"])
+            steps.setdefault("unseen_end", zeros.bool())
+            steps["infos"] = {key: steps["infos"].get(key, zeros) for key in self.roller.info_keys}
+        self.assembler.held, self.ready = held, ready and {name: _batch(*saved) for name, saved in ready.items()}
+
+
+def _with_unseen_end(segment: Segment) -> Segment:
+    """Give every segment that field, so that they can be joined."""
+    return segment._replace(unseen_end=torch.zeros_like(segment.ended)) if segment.unseen_end is None else segment
+
+
+def _batch(step: list, *fields: Any) -> Batch:
+    batch = Batch(Step(*step), *fields)
+    return batch._replace(signals={name: SignalTargets(*own) for name, own in batch.signals.items()})

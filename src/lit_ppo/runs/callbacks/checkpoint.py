@@ -1,0 +1,165 @@
+"""When `last.ckpt` and `best.ckpt` are written."""
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from pytorch_lightning import LightningModule, Trainer
+from pytorch_lightning.callbacks import Checkpoint
+from pytorch_lightning.plugins.io import TorchCheckpointIO
+
+from lit_ppo.networks.rules import Rules
+from lit_ppo.features.agents.rivals import how_to_name_a_team
+from lit_ppo.runs.callbacks.best import Standing, challenge
+from lit_ppo.runs.callbacks.evaluation import evaluation_of
+from lit_ppo.runs.lifecycle import close_epoch
+from lit_ppo.runs.storage.checkpoints import load_file, read_checkpoint, write_checkpoint
+from lit_ppo.runs.storage.damage import reading
+from lit_ppo.runs.storage.files import sync
+from lit_ppo.runs.storage.run_folder import RunFolder
+from lit_ppo.support.distributed import gather
+from lit_ppo.support.errors import BadInput, number
+from lit_ppo.support.serialization import differs
+from lit_ppo.support.sharing import without_credentials
+
+if TYPE_CHECKING:
+    from lit_ppo.datamodule import RolloutDataModule
+    from lit_ppo.module import PPO
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class CheckpointConfig:
+    """When checkpoints are saved.
+
+    Args:
+        every_seconds: Save at the first epoch end this long after the last save. 0 saves every epoch. A run also saves
+            when it ends, pauses or gets a signal.
+    """
+
+    every_seconds: float = 60.0
+
+    def __post_init__(self) -> None:
+        number("checkpoint.every_seconds", self.every_seconds)
+
+
+class AtomicIO(TorchCheckpointIO):
+    """Writes atomically. Lightning does so only if the temporary folder is on the same disk, and hides errors."""
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None) -> None:
+        write_checkpoint(checkpoint, Path(path))
+
+    def load_checkpoint(self, path: str | Path, map_location: Any = None, weights_only: bool | None = None) -> Any:
+        return load_file(Path(path), trust=weights_only is False)
+
+
+class RunCheckpoint(Checkpoint):
+    """Saves at epoch ends only, since Lightning resumes properly from nowhere else.
+
+    As a `Checkpoint` it runs after all other callbacks, so the epoch's row is complete.
+    """
+
+    def __init__(self, config: CheckpointConfig, folder: RunFolder, run: Callable[[], dict[str, Any]]) -> None:
+        self.config, self.folder, self.run = config, folder, run
+        self.best: Standing | None = None  # of best.ckpt
+        self._on_disk: set[Path] = set()  # the checkpoints that should be there
+        self._has_asked_for_a_team = False
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._saved_at, self._rules = time.monotonic(), cast("PPO", pl_module).policy.rules
+        self._on_disk = set(filter(Path.exists, (self.folder.last, self.folder.best)))
+        if trainer.is_global_zero and self.folder.best.exists():
+            try:
+                self.best = self._saved_standing()
+            except BadInput as error:
+                log.warning(f"{error} The next evaluation replaces it.")
+                self._retire_best()
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        close_epoch(trainer)
+        lost = self._find_deleted() if trainer.is_global_zero else set()
+        data = trainer.datamodule
+        standing = self._new_best(trainer, pl_module, data) if trainer.is_global_zero else None
+        is_best = standing is not None
+        is_due = self.folder.last in lost or time.monotonic() - self._saved_at >= self.config.every_seconds
+        is_best, is_due = gather((is_best, is_due))[0]  # rank 0's clock and disk decide for all
+        if is_best:
+            self.best = standing
+            data.saves_all = False
+            self._save(trainer, self.folder.best)
+            data.saves_all = True
+        if is_best or is_due or trainer.should_stop or trainer.current_epoch + 1 == trainer.max_epochs:
+            if trainer.is_global_zero and self.folder.metrics.exists():
+                sync(self.folder.metrics)  # so that no checkpoint is ahead of its rows after a power cut
+            self._save(trainer, self.folder.last)
+            self._saved_at = time.monotonic()
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        checkpoint["run"] = self.run()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"best": self.best}
+
+    def _new_best(self, trainer: Trainer, model: "PPO", data: "RolloutDataModule") -> Standing | None:
+        row, evaluation = model.epoch_log.row, evaluation_of(trainer)
+        if model.policy.rules != self._rules:
+            self._rules = model.policy.rules
+            self._retire_best()
+        if data.history.rivalry and self._rules.team is None:
+            if not self._has_asked_for_a_team:
+                self._has_asked_for_a_team = True
+                log.warning(f"The agents are rivals, so there is no best.ckpt. {how_to_name_a_team(data.spec)}")
+                self._retire_best()
+            return None
+        if evaluation is None or row.get("eval/return") is None:
+            return None
+        standing: Standing = {"return": row["eval/return"], "peak": list(evaluation.returns)}
+        for key in model.signals.limits:
+            standing[key] = row.get(f"eval/{key}") or 0.0
+            if not (self._rules.deterministic or evaluation.has_own_envs):
+                # Training's episodes are of the same kind, and more, so a few lucky ones cannot pass for the limit.
+                standing[key] = max(standing[key], row.get(f"episode/{key}") or 0.0)
+        if evaluation.champion.has_changed:
+            standing["champion_since"] = data.history.env_steps
+        return challenge(standing, self.best, model.signals.limits)
+
+    def _retire_best(self) -> None:
+        self.folder.retire([self.folder.best])
+        self._on_disk.discard(self.folder.best)
+        self.best = None
+
+    def _save(self, trainer: Trainer, path: Path) -> None:
+        trainer.save_checkpoint(path, weights_only=False)
+        self._on_disk.add(path)
+
+    def _find_deleted(self) -> set[Path]:
+        lost = {path for path in self._on_disk if not path.exists()}
+        self._on_disk -= lost
+        if self.folder.last in lost:
+            log.warning(f"{self.folder.last} was deleted during the run. It is saved again now.")
+        if self.folder.best in lost:
+            log.warning(f"{self.folder.best} was deleted during the run. The next evaluation replaces it.")
+            self.best = None
+        return lost
+
+    def _saved_standing(self) -> Standing | None:
+        """Read it from `best.ckpt`, which can be newer than the checkpoint that this run resumes from."""
+        with reading(self.folder.best):
+            best, run = read_checkpoint(self.folder.best), self.run()
+            if "run" not in best or differs(_task(best["run"]["config"]), _task(run["config"])):
+                raise BadInput(f"{self.folder.best} was scored on another task.")
+            if best["run"]["id"] != run["id"] and "forked_from" not in self.folder.metadata():
+                raise BadInput(f"{self.folder.best} is of another run.")
+            if Rules(**best["policy"]["rules"]).but(default_horizon=self._rules.default_horizon) != self._rules:
+                raise BadInput(f"{self.folder.best} was scored by other rules.")
+            return best["callbacks"][self.state_key]["best"]
+
+
+def _task(config: dict[str, Any]) -> list[Any]:
+    """Return the settings of the env that is evaluated on."""
+    sections = (config["data"], config["evaluation"])
+    return without_credentials([own.get(key) for own in sections for key in ("env", "env_kwargs", "wrappers")])

@@ -1,0 +1,281 @@
+"""Scoring the policy on separate envs."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Literal, get_args
+
+from gymnasium.vector import VectorEnv
+from pytorch_lightning import Callback
+from pytorch_lightning.utilities.seed import isolate_rng
+
+from lit_ppo.networks.rules import Rules
+from lit_ppo.types import Row
+from lit_ppo.envs.infos import ALWAYS
+from lit_ppo.envs.layers import time_limit
+from lit_ppo.envs.make import MAX_ENVS, EnvMaker
+from lit_ppo.features.agents.rivals import ZERO_SUM, check_team
+from lit_ppo.features.games.champion import Champion
+from lit_ppo.features.games.match import has_rivals, player_for
+from lit_ppo.rollout.episodes import mean_stats, sum_stats
+from lit_ppo.rollout.evaluation import Score, score_episodes
+from lit_ppo.rollout.evaluation_envs import CannotEvaluate, can_be_lent, envs_needed
+from lit_ppo.runs.building import env_check
+from lit_ppo.runs.checks import rank_zero_warning
+from lit_ppo.runs.idle_features import ENDLESS_STEPS
+from lit_ppo.support.distributed import rank, world_size
+from lit_ppo.support.errors import BadInput, choice, count, count_or_none
+from lit_ppo.support.seeding import seed_globals
+
+if TYPE_CHECKING:
+    from lit_ppo.datamodule import RolloutDataModule
+    from lit_ppo.module import PPO
+
+Opponent = Literal["random", "self"]
+
+
+class Evaluation(Callback):
+    """Evaluation on separate envs, with the same seeds each time.
+
+    Args:
+        every_steps: The env steps between evaluations, by default a tenth of the run. There is always one at the end.
+        episodes: The number of episodes in an evaluation. 0 turns evaluation off.
+        deterministic: Take the likeliest action rather than a sampled one. By default it is true, except where only the
+            sampled policy is right: under a cost limit, and in a game that may hide information from a player.
+        max_steps: Cut an episode after this many steps. The default is 10,000, or the env's time limit if that is
+            longer, but at most 100,000.
+        video: Record an episode at each evaluation, in the run's videos/ and in W&B. It needs the video extra.
+        env: The env to evaluate on, if it is not `data.env`. It needs the same spaces.
+        env_kwargs: Arguments that are merged into `data.env_kwargs`. If `env` is another env, they replace those.
+        wrappers: The wrappers to use instead of `data.wrappers`.
+        num_envs: The number of envs in each process. By default it is as many as needed, up to `data.num_envs`.
+        opponent: Who controls the other players in a turn-based game. `random` picks random legal moves. `self` is
+            the policy itself, which suits a cooperative game.
+        team: The team whose return is the score, or `all` for the sum. Rivals have no best.ckpt until it is set.
+    """
+
+    is_monitored = False  # whether a callback monitors an `eval/` metric, and would raise before it is first logged
+    returns: Sequence[float] = ()  # of the last evaluation's episodes
+    has_borrowed = False  # whether the last evaluation was played in the training envs
+    _waits_until = 0  # periodic evaluations are skipped until this many env steps
+
+    def __init__(
+        self,
+        every_steps: int | None = None,
+        episodes: int = 10,
+        deterministic: bool | None = None,
+        max_steps: int | None = None,
+        video: bool = False,
+        env: str | Callable[..., Any] | None = None,
+        env_kwargs: dict | None = None,
+        wrappers: list[str | dict | Callable[..., Any]] | None = None,
+        num_envs: int | None = None,
+        opponent: Opponent = "random",
+        team: str | None = None,
+    ) -> None:
+        self.every_steps = count_or_none("evaluation.every_steps", every_steps)
+        self.episodes = count("evaluation.episodes", episodes, low=0, high=1_000_000)
+        self.deterministic = deterministic
+        self.max_steps = count_or_none("evaluation.max_steps", max_steps)
+        self.video = video
+        self.env, self.env_kwargs, self.wrappers = env, env_kwargs, wrappers
+        self.num_envs = None if num_envs is None else count("evaluation.num_envs", num_envs, high=MAX_ENVS)
+        self.has_own_envs = any(own is not None for own in (env, env_kwargs, wrappers, num_envs))
+        self.opponent = choice("evaluation.opponent", opponent, get_args(Opponent))
+        self.team = team
+        self.champion = Champion()
+        self._said: set[str] = set()
+        if video and not episodes:
+            raise BadInput("evaluation.video records evaluations, but evaluation.episodes is 0.")
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._said = set()
+        if trainer.current_epoch == 0:  # a new run, unless a checkpoint is loaded next
+            self._waits_until, self.champion = 0, Champion()
+        if stage == "fit":
+            self.check(pl_module, trainer.datamodule, trainer.world_size)
+
+    def maker(self, training: EnvMaker) -> EnvMaker:
+        """Return the maker of the training envs, changed where this evaluation differs."""
+        maker = replace(training, kwargs=training.kwargs | (self.env_kwargs or {}), is_for_scoring=True)
+        if self.env not in (None, training.env):
+            kwargs = training.kwargs if self.env_kwargs is None else self.env_kwargs
+            maker = replace(maker, env=self.env, kwargs=kwargs, is_lenient=True)
+        if self.num_envs and "num_envs" in maker.kwargs:
+            maker = replace(maker, kwargs=maker.kwargs | {"num_envs": self.num_envs})
+        return maker if self.wrappers is None else replace(maker, wrappers=tuple(self.wrappers))
+
+    def check(self, model: "PPO", data: "RolloutDataModule", ranks: int) -> None:
+        """Make any envs that have settings of their own, so that bad ones are refused before training."""
+        check_team(model.policy.spec, self.team)
+        if self.opponent != "random" and not model.policy.spec.is_turn_based:
+            raise BadInput("evaluation.opponent does nothing unless data.env is a turn-based game. Set it to random.")
+        if self.episodes and self.has_own_envs and data.evaluation_envs.envs is None:
+            try:
+                with isolate_rng():
+                    envs = self.maker(data.env_maker).vector(self._size(data, ranks), env_check(model.policy))
+            except BadInput as error:
+                raise BadInput(f"With the evaluation's own env settings: {error}") from error
+            data.evaluation_envs.keep(envs, data.open_envs())
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {"waits_until": self._waits_until, "champion": self.champion.saved}
+        return {name: value for name, value in state.items() if value}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._waits_until, self.champion.saved = state_dict.get("waits_until", 0), state_dict.get("champion")
+
+    def rules(self, model: "PPO", data: "RolloutDataModule") -> Rules:
+        """Return how the policy that is being trained acts and is scored."""
+        rules = Rules(not must_sample(model, data), default_horizon=model.policy.rules.default_horizon)
+        return self.changed(rules)
+
+    def changed(self, rules: Rules) -> Rules:
+        """Return the rules with the settings that differ from their defaults."""
+        opponent = None if self.opponent == "random" else self.opponent
+        return rules.but(deterministic=self.deterministic, max_steps=self.max_steps, opponent=opponent, team=self.team)
+
+    def row(self, trainer: Any, model: "PPO", steps_before: int | None) -> Row:
+        """Evaluate if an evaluation is due in the epoch that began at `steps_before`. None forces one."""
+        data, steps = trainer.datamodule, trainer.datamodule.history.env_steps
+        every = self.every_steps or math.ceil(data.total_steps / 10)
+        is_waiting = not (self.every_steps or self.max_steps) and steps < self._waits_until
+        is_due = (
+            steps_before is None or data.progress >= 1 or (steps // every > steps_before // every and not is_waiting)
+        )
+        is_needed = self.is_monitored and "eval/return" not in trainer.callback_metrics
+        if not (self.episodes and (is_due or is_needed)):
+            self._warn_if_endless(data)
+            return {}
+        try:
+            envs, self.has_borrowed = self._open(model, data), False
+        except CannotEvaluate as problem:
+            envs, self.has_borrowed = data.open_envs(), True
+            if not self._may_borrow(model, data, problem, is_last=steps_before is None or data.progress >= 1):
+                return {}
+        rules, first_seed = model.policy.rules, data.val_dataloader()[0]
+        means, scores = self.play(model, data, envs, rules, first_seed, "eval")
+        self.returns, self.champion.has_changed = [score.stats["return"] for score in scores], False
+        # If all players always tie, as in a cooperative game, a match against the best policy would decide nothing.
+        if has_rivals(model.policy.spec) and any(score.stats.get("margin") for score in scores):
+            seeds = range(first_seed, first_seed + self.episodes)
+            means["eval/margin_over_best"] = self.champion.challenge(model.policy, envs, seeds)
+        if self.has_borrowed:  # in case the Trainer goes on
+            data.collector.drop_unfinished()
+            data.collector.start_episodes()
+        # Endless episodes could take most of the run's time, so train for as many steps before evaluating again.
+        cut_steps = 0 if self.max_steps else int(sum(score.stats["length"] for score in scores if not score.ended))
+        self._waits_until = cut_steps and steps + cut_steps
+        return {**means}
+
+    def play(
+        self, model: "PPO", data: "RolloutDataModule", envs: VectorEnv, rules: Rules, first_seed: int, prefix: str
+    ) -> tuple[dict[str, float], list[Score]]:
+        """Return the means to log, and each episode's score."""
+        policy, seeds = model.policy, range(first_seed, first_seed + self.episodes)
+        scores = score_episodes(
+            policy, envs, seeds, rules, data.env_maker.info_keys, player=player_for(policy.spec, rules)
+        )
+        if cut := [int(score.stats["length"]) for score in scores if not score.ended]:
+            if not rules.max_steps:
+                _check_horizon(max(cut), data)
+            self._say_once(
+                "cut",
+                f"{len(cut)} of {self.episodes} evaluation episodes were cut at {max(cut):,} steps; their return so "
+                "far counts. evaluation.max_steps sets where they are cut.",
+            )
+        if has_rivals(policy.spec) and rules.opponent == "random":
+            scores = self._checked_match(model, envs, seeds, rules, scores, data.env_maker.info_keys)
+        left_out = {"length", *ALWAYS} - model.signals.limits.keys()
+        means = mean_stats(sum_stats(score.stats for score in scores))
+        means |= {"cut": len(cut) / len(scores)} if cut else {}
+        return {f"{prefix}/{name}": mean for name, mean in means.items() if name not in left_out}, scores
+
+    def envs_for_trainer(self, model: "PPO", data: "RolloutDataModule") -> VectorEnv:
+        """Return the envs for `validate`, `test` or `predict`. Outside a fit, the training envs may be reused."""
+        if model.trainer.state.fn == "fit":
+            return self._open(model, data)
+        if not self.has_own_envs and can_be_lent(data.open_envs(), model.policy):
+            return data.open_envs()
+        data.close_envs()  # some envs can exist only once
+        return data.evaluation_envs.open(self.maker(data.env_maker), model.policy, self._size(data, world_size()))
+
+    def _checked_match(
+        self, model: "PPO", envs: VectorEnv, seeds: range, rules: Rules, scores: list[Score], keys: dict
+    ) -> list[Score]:
+        """Point out a cooperative game. Measure a limited cost with the policy in all seats, as training does."""
+        if any(score.stats["return"] for score in scores) and not any(score.stats["margin"] for score in scores):
+            text = "All players got the same return. If the game is cooperative, set evaluation.opponent to self."
+            self._say_once("cooperative", text)
+        if not (limits := model.signals.limits):
+            return scores
+        alone = score_episodes(model.policy, envs, seeds, rules, keys)
+        costs = [{key: own.stats[key] for key in limits} for own in alone]
+        return [score._replace(stats=score.stats | cost) for score, cost in zip(scores, costs, strict=True)]
+
+    def _open(self, model: "PPO", data: "RolloutDataModule") -> VectorEnv:
+        seed_globals(data.val_dataloader()[0], rank())  # an env may draw its layout when it is made
+        size = self._size(data, world_size())
+        return data.evaluation_envs.open(self.maker(data.env_maker), model.policy, size, data.open_envs())
+
+    def _size(self, data: "RolloutDataModule", ranks: int) -> int:
+        return self.num_envs or envs_needed(self.episodes, data.num_envs, ranks)
+
+    def _may_borrow(self, model: "PPO", data: "RolloutDataModule", problem: Exception, is_last: bool) -> bool:
+        """Return whether to evaluate on the training envs. That cuts their episodes, so it is done only at the end."""
+        if not self.has_own_envs and can_be_lent(data.open_envs(), model.policy):
+            how = "on the training envs and with no video" if self.video else "on the training envs"
+            text = f"The run is evaluated only at its end, {how}, since no others can be made: {problem}"
+            self._say_once("envs", f"{text}\nTo evaluate earlier, set evaluation.env to an env of the same spaces.")
+            return is_last
+        text = f"The run is not evaluated, since no env can be made beside the training envs: {problem}"
+        self._say_once("envs", f"{text}\nTraining goes on. Set evaluation.episodes to 0 to stop trying.")
+        return False
+
+    def _warn_if_endless(self, data: "RolloutDataModule") -> None:
+        """Warn if no episode ends. This does not wait for the first evaluation, which may be hours away."""
+        steps = data.collector.roller.vector_steps
+        if steps >= ENDLESS_STEPS and not (self._said or data.history.episodes or time_limit(data.open_envs())):
+            self._say_once(
+                "endless",
+                f"No episode has ended in {steps:,} steps of each env, and no time limit was found. If the task should "
+                f"end, give it one. Evaluation cuts episodes at {data.collector.policy.rules.horizon(None):,} steps.",
+            )
+
+    def _say_once(self, topic: str, text: str) -> None:
+        if topic not in self._said:
+            self._said.add(topic)
+            rank_zero_warning(text)
+
+
+def evaluation_of(trainer: Any) -> Evaluation | None:
+    return next((callback for callback in trainer.callbacks if isinstance(callback, Evaluation)), None)
+
+
+def play_for_trainer(model: Any, first_seed: int, prefix: str) -> tuple[dict[str, float], list[Score]]:
+    """Play for `validate`, `test` or `predict`, by the policy's rules and those of the Trainer's `Evaluation`."""
+    given = evaluation_of(model.trainer)
+    evaluation = given if given and given.episodes else Evaluation()
+    with isolate_rng():
+        envs = evaluation.envs_for_trainer(model, data := model.trainer.datamodule)
+        rules = given.changed(model.policy.rules) if given else model.policy.rules
+        return evaluation.play(model, data, envs, rules, first_seed, prefix)
+
+
+def must_sample(model: "PPO", data: "RolloutDataModule") -> bool:
+    """Return whether the likeliest action would break a cost limit, or make a player predictable."""
+    spec = model.policy.spec
+    if has_rivals(spec):
+        has_secrets = not data.open_envs().metadata.get("perfect_information")
+    else:  # agents that act at once cannot see each other's choice
+        has_secrets = data.history.rivalry == ZERO_SUM and model.policy.masks.applies
+    return has_secrets or bool(model.signals.limits)
+
+
+def _check_horizon(horizon: int, data: "RolloutDataModule") -> None:
+    """Refuse a default horizon that sees the end of no episode, though they do end."""
+    if (shortest := min((own["length"] for own in data.history.episodes), default=0)) > horizon:
+        raise BadInput(
+            f"The episodes last {shortest:,} steps or more, so the default limit of {horizon:,} would cut them all. "
+            "Set evaluation.max_steps to the steps that a score should cover."
+        )

@@ -1,0 +1,201 @@
+"""From the terms of each gradient step to one row of metrics an epoch."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import cache
+from itertools import chain
+from statistics import fmean
+from typing import Any
+
+import torch
+from pytorch_lightning.callbacks import LearningRateMonitor
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from lit_ppo.seams import Plugin
+from lit_ppo.types import AnyBatch, ReplayBatch, Row, SourceBatch, with_suffix
+from lit_ppo.networks.policy import Policy
+from lit_ppo.support.distributed import gather, stack_ranks
+from lit_ppo.support.errors import BadInput, TrainingError
+
+ACTOR_TERMS = {"loss/policy", "loss/entropy", "ppo/approx_kl", "ppo/clip_fraction"}
+CRITIC_TERMS = {"loss/value"}
+
+
+def by_team(rows: Mapping[str, Mapping[str, float | None]], pools: Mapping[str, Callable] | None = None) -> Row:
+    """Add the team's name to each column. The plain name gets the teams' mean, or the reduction in `pools`."""
+    named = {with_suffix(name, team): value for team, row in rows.items() if team for name, value in row.items()}
+    return _pooled(rows.values(), pools or {}) | named
+
+
+def plugin_metrics(plugins: Iterable[Plugin], policy: Policy) -> Row:
+    """Pool what the plug-ins report over the ranks, and then over the actor-critics that they serve."""
+    teams, pools = {own: name for name, own in policy.actor_critics.items()}, dict[str, Callable]()
+    local: list[tuple[str, Row]] = []
+    for plugin in plugins:
+        pools |= plugin.reductions
+        row = {name: None if value is None else float(value) for name, value in plugin.metrics().items()}
+        local.append((teams.get(getattr(plugin, "policy", None), ""), row))
+    rows = defaultdict(list)
+    for team, row in chain(*gather(local)):
+        rows[team].append(row)
+    return by_team({team: _pooled(own, pools) for team, own in rows.items()}, pools)
+
+
+def _pooled(rows: Collection[Mapping[str, float | None]], pools: Mapping[str, Callable]) -> Row:
+    """Reduce each column to one value, skipping None."""
+    columns = {name: [row[name] for row in rows if row.get(name) is not None] for name in dict.fromkeys(chain(*rows))}
+    return {name: pools.get(name, fmean)(values) if values else None for name, values in columns.items()}
+
+
+class Means(Metric):
+    """Computes several means with one all-reduce."""
+
+    full_state_update = False
+    sums: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.add_state("sums", torch.zeros(size, 2), dist_reduce_fx="sum")
+
+    def update(self, series: list[list[Tensor]]) -> None:
+        sums = torch.stack([torch.stack(values).sum(dtype=torch.float32) for values in series])
+        self.sums += torch.stack([sums, sums.new_tensor([len(values) for values in series])], dim=1)
+
+    def compute(self) -> Tensor:
+        return self.sums[:, 0] / self.sums[:, 1]
+
+
+@cache
+def _means(size: int, device: torch.device) -> Means:
+    """Reuse the metric, since making one takes longer than using it."""
+    return Means(size).to(device)
+
+
+class EpochLog:
+    """Holds an epoch's terms on their device. `self.log` at each step would cost more than the step."""
+
+    def __init__(self) -> None:
+        self.row: Row = {}  # of the last epoch that ended
+        self.published: set[str] = set()  # the names in all rows so far
+        self.is_due: dict[str, bool] = {}  # for each name given to `self.log`, whether it belongs in the next row
+        self.clear(torch.device("cpu"))
+
+    def clear(self, device: torch.device) -> None:
+        self.terms: dict[str, Tensor] = {}  # of the current step
+        self._steps = [("", self.terms, set[str]())]
+        self._notes: dict[str, Row] = defaultdict(dict)
+        self._scheduled: list[dict[str, float]] = []
+        self._device, self._norm_name, self._pass_start = device, "ppo/grad_norm", 0
+
+    def start_pass(self) -> None:
+        self._pass_start = len(self._steps)
+
+    def start_step(self, batch: AnyBatch, policy: Policy, scheduled: Mapping[str, float]) -> None:
+        """Start recording this batch's terms. A network with no actor or no critic skips the terms of that part."""
+        if isinstance(batch, SourceBatch):
+            team, kind = "", batch.source.name
+        else:
+            team, kind = batch.step.team, "sil" if isinstance(batch, ReplayBatch) else "ppo"
+        spec = policy.actor_critics[team].spec if team else policy.spec.env_spec
+        self.terms, self._norm_name = {}, f"{kind}/grad_norm"
+        skipped = ACTOR_TERMS if spec.action is None else set() if spec.has_critic else CRITIC_TERMS
+        self._steps.append((team, self.terms, skipped))
+        self._scheduled.append(dict(scheduled))
+
+    def record(self, terms: Mapping[str, Tensor | float]) -> None:
+        """Note scalar terms, each once a step. Each becomes a column. Every rank must record the same names."""
+        for name, value in terms.items():
+            if not isinstance(value, Tensor):
+                value = torch.full((), float(value), device=self._device)
+            elif value.dim():
+                if value.numel() != 1:
+                    raise BadInput(f"The term {name!r} has shape {list(value.shape)}. Reduce it with batch.mean.")
+                value = value.reshape(())
+            self.terms[name] = value.detach() if value.requires_grad else value
+
+    def record_norm(self, norm: Tensor | None) -> None:
+        if norm is not None:
+            self.terms[self._norm_name] = norm
+
+    def note(self, team: str, row: Row) -> None:
+        """Add columns that have one value for the epoch, which is the same on all ranks."""
+        self._notes[team] |= row
+
+    def pass_means(self) -> dict[str, float]:
+        return {name: mean for (name, _), mean in self._means_since(self._pass_start).items()}
+
+    def step_means(self) -> dict[str, float]:
+        """Return the last step's terms, averaged over the ranks. A torchmetrics call at each step would be slow."""
+        if not (terms := {name: value.to(self._device) for (name, _), value in self._records(-1)}):
+            return {}
+        return dict(zip(terms, stack_ranks(torch.stack([*terms.values()]).float()).mean(0).tolist(), strict=True))
+
+    def scheduled(self, schedules: Any) -> Row:
+        """Return the mean value that each of `model.schedules` had in the epoch's steps."""
+        keys = (key for key, entry in schedules.entries.items() if entry.is_logged and self._scheduled)
+        return {f"schedule/{key}": fmean(values[key] for values in self._scheduled) for key in keys}
+
+    def checked_means(self, model: nn.Module, epoch: int) -> Row:
+        """Return each term's mean over the epoch and the ranks. All ranks raise if a term or weight is not finite."""
+        means = self._means_since(0)
+        if not all(map(math.isfinite, means.values())):
+            raise TrainingError(f"{self._first_fault(means)} in epoch {epoch}. That epoch was not saved.")
+        if not torch.cat([weight.detach().flatten() for weight in model.parameters()]).isfinite().all():
+            raise TrainingError(f"The weights became NaN or inf in epoch {epoch}. That epoch was not saved.")
+        rows = defaultdict(dict, {team: dict(row) for team, row in self._notes.items()})
+        for (name, team), mean in means.items():
+            rows[team][name] = mean
+        return by_team(dict(sorted(rows.items())))  # sorted, since HAPPO's order changes
+
+    def _means_since(self, start: int) -> dict[tuple[str, str], float]:
+        """Return each term's mean over the steps from `start` on and over the ranks, by its name and its team."""
+        series = defaultdict(list)
+        for key, value in self._records(start):
+            series[key].append(value.to(self._device))
+        if not series:
+            return {}
+        metric = _means(len(series), self._device)
+        metric.reset()
+        metric.update(list(series.values()))
+        return dict(zip(series, metric.compute().reshape(-1).tolist(), strict=True))
+
+    def _records(self, start: int = 0) -> Iterator[tuple[tuple[str, str], Tensor]]:
+        """Yield the values in order, each with its term's name and its team."""
+        for team, terms, skipped in self._steps[start:]:
+            yield from (((name, team), value) for name, value in terms.items() if name not in skipped)
+
+    def _first_fault(self, means: dict[tuple[str, str], float]) -> str:
+        """Name the earliest term that is not finite. It is the cause, since a NaN spreads through the weights."""
+        faults = ((index, with_suffix(*key), value.item()) for index, (key, value) in enumerate(self._records()))
+        by_rank = gather(next((fault for fault in faults if not math.isfinite(fault[2])), None))
+        found = [(*fault, rank) for rank, fault in enumerate(by_rank) if fault is not None]
+        if not found:
+            return f"{next(with_suffix(*key) for key, mean in means.items() if not math.isfinite(mean))} overflowed"
+        _, name, value, rank = min(found, key=lambda fault: fault[0])
+        where = f" on rank {rank}" if len(by_rank) > 1 else ""
+        return f"{name} became {'NaN' if math.isnan(value) else value}{where}"
+
+
+def show_to_callbacks(trainer: Any, epoch_log: EpochLog) -> None:
+    epoch_log.published |= epoch_log.row.keys()
+    values = {name: value for name, value in epoch_log.row.items() if value is not None}
+    trainer.callback_metrics.update(zip(values, torch.tensor(list(values.values())).float().unbind(), strict=True))
+
+
+def send_row(trainer: Any, epoch_log: EpochLog) -> None:
+    """Send the epoch's row to the loggers, with whatever went through `self.log`."""
+    # Lightning keeps a value in `callback_metrics` for ever, but only the epoch that logged it should send it.
+    is_due = {name + end: due for name, due in epoch_log.is_due.items() for end in ("_step", "_epoch")}
+    is_due |= epoch_log.is_due | dict.fromkeys(epoch_log.published, False)
+    logged = {name: value for name, value in trainer.callback_metrics.items() if is_due.get(name, True)}
+    epoch_log.is_due = dict.fromkeys(epoch_log.is_due, False)
+    trainer.logged_metrics.update(logged)
+    row = {name: value for name, value in epoch_log.row.items() if value is not None}
+    row |= {name: float(value) for name, value in logged.items()}
+    # `LearningRateMonitor` has already written these to Lightning's loggers. Ours take only whole rows.
+    sent = tuple(name for own in trainer.callbacks if isinstance(own, LearningRateMonitor) for name in own.lrs)
+    for logger in trainer.loggers:
+        skipped = () if getattr(logger, "takes_only_rows", False) else sent
+        logger.log_metrics({name: row[name] for name in row if not name.startswith(skipped)}, int(row["env_steps"]))

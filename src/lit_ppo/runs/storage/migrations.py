@@ -1,0 +1,144 @@
+"""Bringing a checkpoint of an earlier format up to the present one."""
+
+from typing import Any
+
+import torch
+
+from lit_ppo.envs.spaces import padded_spaces
+from lit_ppo.networks.rules import DEFAULT_HORIZON, LONGEST_HORIZON
+from lit_ppo.support.user_state import PACKED
+from lit_ppo.runs.storage.old_configs import (
+    ORDERED,
+    migrate_config,
+    name_batch_sources,
+    old_defaults,
+    read_envs_as_before,
+)
+from lit_ppo.runs.storage.old_statistics import migrate_statistics
+
+FORMAT_VERSION = 3
+
+
+def migrate(checkpoint: dict[str, Any]) -> None:
+    """Change the checkpoint in place. It may hold only the policy."""
+    version = checkpoint["format_version"]
+    if version == 1:
+        _from_format_1(checkpoint)
+    if version <= 2:
+        _from_format_2(checkpoint, old_defaults(version, checkpoint.get("datamodule_hyper_parameters", {})))
+    checkpoint["format_version"] = FORMAT_VERSION
+
+
+def _from_format_2(checkpoint: dict[str, Any], defaults: dict[str, Any]) -> None:
+    """Format 2 kept no rules with the policy, and no record of what produced a run. It saw no text or positions."""
+    policy, evaluation = checkpoint["policy"], {}
+    checkpoint.update(buffers=[], old_defaults=defaults)
+    _mark_unchecked(checkpoint)
+    migrate_statistics(checkpoint)
+    policy["hides_text"] = True
+    if ORDERED in defaults or _has_items(policy["spec"]):
+        defaults[ORDERED] = policy["network"]["ordered"] = False
+        for settings in (checkpoint.get("hyper_parameters"), checkpoint.get("run", {}).get("config", {}).get("model")):
+            if isinstance(network := (settings or {}).get("network"), dict):
+                network["ordered"] = False
+    name_batch_sources(checkpoint.get("datamodule_hyper_parameters", {}))
+    read_envs_as_before(checkpoint.get("datamodule_hyper_parameters", {}))
+    if run := checkpoint.get("run"):
+        run.update(config=migrate_config(run["config"]), old_defaults=defaults)
+        name_batch_sources(run["config"]["data"])  # a Hub folder has only this section
+        evaluation = run["config"].get("evaluation", {})
+    rules = {key: evaluation[key] for key in ("deterministic", "max_steps", "opponent") if key in evaluation}
+    policy["rules"] = rules | {"default_horizon": _horizon_of_format_2(policy.setdefault("longest_episode", None))}
+    names = policy.get("wrapper_states", {})
+    policy["wrappers_needed"] = [name for name in names if not name.startswith("NormalizeReward")]
+    policy["is_mask_optional"] = False
+    policy["mask_source"] = None
+    if "history" in checkpoint.get("data", ()):
+        checkpoint["data"]["history"] |= {"agent_returns": [], "rivalry": ""}
+
+
+def _has_items(node: Any) -> bool:
+    """Return whether saved spaces hold a Sequence or a Graph. A OneOf's options look like Sequences, but are none."""
+    match node:
+        case [padded_spaces.ITEMS, _]:
+            return True
+        case [padded_spaces.OPTIONS, {"entries": options}]:
+            return any(_has_items(dict(option["entries"])[padded_spaces.ITEMS]) for option in options)
+        case dict() | list():
+            return any(map(_has_items, node.values() if isinstance(node, dict) else node))
+    return False
+
+
+def _mark_unchecked(node: Any, is_attributes: bool = False) -> None:
+    """Format 2 also saved state that cannot be restored. Refusing that now would keep the run from resuming."""
+    if isinstance(node, list | tuple):
+        for child in node:
+            _mark_unchecked(child)
+    elif isinstance(node, dict):
+        for key, child in node.items():
+            is_packed = isinstance(child, list) and len(child) == 3 and isinstance(child[0], str)
+            if is_packed and (is_attributes or (key == PACKED and child[0] != "kept")):
+                node[key] = ["unchecked", f"The saved {child[1] if key == PACKED else key}", child]
+            else:
+                _mark_unchecked(child, is_attributes or key == "attributes")
+
+
+def _horizon_of_format_2(longest_episode: int | None) -> int:
+    """It scored a task whose episodes never end on 1,000 steps, and gave any other five times its longest episode."""
+    if longest_episode == 0:
+        return 1000
+    return LONGEST_HORIZON if longest_episode is None or longest_episode > DEFAULT_HORIZON else DEFAULT_HORIZON
+
+
+def _from_format_1(checkpoint: dict[str, Any]) -> None:
+    """Format 1 had the cost limit and the replay built in, where format 2 has plug-ins."""
+    policy, state = checkpoint["policy"], checkpoint["state_dict"]
+    policy.update(value_heads=["cost"] if policy.pop("cost_critic") else [], changed=[], attributes={})
+    for name in list(state):
+        value = state.pop(name)
+        name = "signals.signal_cost.0._extra_state" if name == "lagrangian._extra_state" else name
+        if policy["value_heads"] or not (name.startswith("ewma.") and ".cost_advantages." in name):
+            state[name.replace(".further.", ".extra_encoder.") if name.startswith("policy.") else name] = value
+    for optimizer in checkpoint.get("optimizer_states", ()):
+        checkpoint["reference_rate"] = optimizer["param_groups"][0]["lr"]  # every group had the annealed rate
+    if "data" not in checkpoint:
+        return
+    history = checkpoint["data"]["history"]
+    del history["saw_cost"], history["latest_cost"]
+    history["episodes"] = [
+        {"return": reward, "length": length, "cost": cost} | {f"return/{team}": own for team, own in teams.items()}
+        for reward, length, cost, teams in history["episodes"]
+    ]
+    for parts in checkpoint["data"]["ranks"] or ():
+        _rank_from_format_1(parts)
+
+
+def _rank_from_format_1(parts: dict[str, Any]) -> None:
+    parts["roller"]["reset_options"], episodes = {}, parts["roller"]["episodes"]
+    episodes["running"], cost = episodes["running"][:2], episodes["running"][2]
+    episodes["infos"] = {"cost": torch.stack([cost, torch.ones_like(cost), cost])}
+    if queue := parts.get("queue"):
+        if queue["held"]:
+            queue["held"]["steps"]["infos"] = {"cost": queue["held"]["steps"].pop("cost")}
+        for team, batch in (queue["ready"] or {}).items():
+            queue["ready"][team] = [*batch[:8], {} if batch[8] is None else {"cost": batch[8:]}, {}]
+        parts["queue"] = _as_plugin(queue)
+    for name in [name for name in parts if name.startswith("imitation")]:
+        replay = parts.pop(name)
+        replay["task"] = dict(replay["task"])  # all teams' replays share one
+        if (limit := replay["task"].pop("model.lagrangian.cost_limit")) is not None:
+            replay["task"]["limit on cost"] = limit
+        replay["so_far"] = replay["so_far"][[0, 1, 3] if limit is None else [0, 1, 3, 2]]
+        returns = replay["replay"]["steps"].get("returns", torch.zeros(1))
+        replay["largest"] = returns.abs().max().item()
+        if replay["held"]:  # only an episode's last step has a bootstrap
+            replay["held"]["steps"]["bootstrap"] = torch.zeros_like(replay["held"]["steps"]["reward"])
+        if queue:  # the queue holds the unfinished episodes too, and now hands them over whole
+            replay["held"], replay["so_far"] = None, torch.zeros_like(replay["so_far"][:, :1])
+        parts[name.replace("imitation", "replay", 1)] = _as_plugin(replay)
+    for name in [name for name in parts if name.startswith("rewards") and queue]:
+        parts[name]["returns"] = torch.zeros(1)
+
+
+def _as_plugin(state: dict[str, Any]) -> dict[str, Any]:
+    return {"attributes": {}, "buffers": {"_extra_state": state}}
