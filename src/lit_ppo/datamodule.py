@@ -21,9 +21,7 @@ from lit_ppo.envs.spaces.layout import Layout, Spec
 from lit_ppo.envs.spaces.masks import MaskSource
 from lit_ppo.envs.spaces.padded_spaces import MOST_ITEMS
 from lit_ppo.envs.workers import MAX_WORKERS, StartMethod
-from lit_ppo.features.agents.spec import MultiAgentConfig, MultiAgentSpec, make_spec
-from lit_ppo.features.games.self_play import SelfPlayConfig
-from lit_ppo.features.imitation.sil_buffer import ReplayConfig
+from lit_ppo.features.agents.spec import MultiAgentSpec, make_spec
 from lit_ppo.iteration import RolloutDataset
 from lit_ppo.networks.heads import check_bounds_are_meant
 from lit_ppo.networks.policy import Policy
@@ -34,6 +32,7 @@ from lit_ppo.rollout.evaluation_envs import EvaluationEnvs
 from lit_ppo.rollout.history import History
 from lit_ppo.rollout.working_memory import check_working_memory
 from lit_ppo.runs.collecting import build_collector, build_roller, join_to_model, plugin_requests
+from lit_ppo.runs.settings import MultiAgentConfig, ReplayConfig, SelfPlayConfig
 from lit_ppo.seams import RolloutSource
 from lit_ppo.support.distributed import gather, gather_on_first
 from lit_ppo.support.errors import BadInput, TrainingError, choice, count, count_or_none, number, section
@@ -269,7 +268,7 @@ class RolloutDataModule(LightningDataModule):
         self.history.total_steps = self.total_steps
         if not model.estimator.has_own_lambda:
             change_setting(model.estimator, "gae_lambda", self.gae_lambda)
-        model.policy.mask_source = self.env_maker.mask_source
+        model.policy.note_env(replace(model.policy.env_notes, mask_source=self.env_maker.mask_source))
         self.collector = build_collector(self, model, chunk_length)
         warn_once.cache_clear()
         columns, info_keys = plugin_requests(model, self.collector)
@@ -353,8 +352,8 @@ class RolloutDataModule(LightningDataModule):
         actor_keys = self.actor_keys or ([] if self.critic_keys else self._trained_groups or actor_groups(env))
         spec = spec._replace(observation=Layout(spec.observation, "obs").space)
         self.spec = make_spec(spec, self.multi_agent, self.critic_keys, actor_keys)
-        if self.self_play is not None:
-            self.self_play.check(self.spec)
+        if self.self_play is not None and not (self.spec.is_turn_based and len(self.spec.agents) > 1):  # type: ignore[union-attr]
+            raise BadInput("data.self_play needs a turn-based game with two or more players, but data.env is not one.")
         self.num_envs = num_envs
         sizes.check_rollout_fits(sizes.bytes_per_step(self.spec), num_envs, self.rollout_steps)
 

@@ -25,12 +25,12 @@ from lit_ppo.algorithms.schedules import Schedules
 from lit_ppo.algorithms.signals import Signals
 from lit_ppo.algorithms.sil import SILConfig, imitation_error, loss_weights, shortfall_error
 from lit_ppo.algorithms.targets import TargetConfig, Targets
-from lit_ppo.features.cost_limit import LagrangianConfig
-from lit_ppo.features.ewma import EWMA, EWMAConfig
+from lit_ppo.features.ewma import EWMA
 from lit_ppo.networks.config import NetworkConfig, PolicyConfig
 from lit_ppo.rollout.actor import Actor
 from lit_ppo.runs.base import BaseModule
 from lit_ppo.runs.building import build_policy
+from lit_ppo.runs.settings import EWMAConfig, LagrangianConfig
 from lit_ppo.seams import Estimator
 from lit_ppo.support.errors import BadInput, number, positive, positive_or_none, section
 from lit_ppo.support.moments import Moments

@@ -47,13 +47,13 @@ def _export_onnx(options: Namespace, output: Path) -> None:
     from lit_ppo.tools.export import describe, to_onnx
 
     policy = load_policy(options.ckpt_path, options.trust)[0]
-    if policy.wrappers_needed and not options.wrapped:
+    if (needed := policy.env_notes.wrappers_needed) and not options.wrapped:
         raise BadInput(
-            f"The policy needs the wrapper {' and '.join(policy.wrappers_needed)}, whose state a graph cannot hold. "
+            f"The policy needs the wrapper {' and '.join(needed)}, whose state a graph cannot hold. "
             "Train with model.normalize_observations in its place, or use load_agent(path, env=env).\n"
             "To apply the wrapper and its state yourself, give --wrapped."
         )
-    policy.rules = policy.rules.but(deterministic=options.deterministic)
+    policy.follow(policy.rules.but(deterministic=options.deterministic))
     models = to_onnx(policy)
     for (team, model), path in zip(models.items(), _paths(output, list(models)), strict=True):
         write_output(path, model.SerializeToString())

@@ -61,7 +61,7 @@ class Scoring:
         if opponent not in (None, "random", "self"):
             other = load_policy(Path(str(opponent)).expanduser(), trust, maker.max_items)[0]
             check_same_game(policy.spec, other.spec)
-            other.rules = other.rules.but(deterministic=changes.get("deterministic"))
+            other.follow(other.rules.but(deterministic=changes.get("deterministic")))
         self._player = player_for(policy.spec, self.rules, other)
         with_state = getattr(policy.spec, "method", "ippo") != "ippo"
         self._maker = replace(maker, with_state=with_state, is_for_scoring=True)
@@ -106,7 +106,7 @@ class Scoring:
         return scores
 
     def _check_horizon(self, scores: list[Score]) -> None:
-        horizon, longest = int(scores[0].stats["length"]), self.policy.longest_episode or 0
+        horizon, longest = int(scores[0].stats["length"]), self.policy.env_notes.longest_episode or 0
         if not self.rules.max_steps and longest > horizon and not any(score.ended for score in scores):
             raise BadInput(
                 f"Episodes lasted up to {longest:,} steps in training, and the default limit of {horizon:,} cut all of "

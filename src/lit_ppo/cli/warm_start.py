@@ -1,5 +1,6 @@
 """`--init_from`: a new run whose policy starts from a checkpoint's weights and statistics."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from lit_ppo.datamodule import RolloutDataModule
@@ -31,9 +32,8 @@ class WarmStart:
         if problem is not None:
             raise BadInput(f"init_from {path} does not fit. {problem}")
         with reading(path):
-            policy.wrapper_states = saved_wrapper_states(self.policy)
-            policy.wrappers_needed = self.policy["wrappers_needed"]
-            policy.hides_text = self.policy["hides_text"]
+            kept = {key: self.policy[key] for key in ("wrappers_needed", "hides_text")}
+            policy.note_env(replace(policy.env_notes, wrapper_states=saved_wrapper_states(self.policy), **kept))
             resize_buffers(policy, checkpoint, prefix="policy")
             weights = entries_under("policy.", checkpoint, policy)
             policy.load_state_dict({name: weights.get(name, own) for name, own in policy.state_dict().items()})

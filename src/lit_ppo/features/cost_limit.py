@@ -2,48 +2,15 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
-from numbers import Real
 
 import torch
 from torch import Tensor
 
-from lit_ppo import BadInput, Batch, RewardSignal, Segment
+from lit_ppo import Batch, RewardSignal, Segment
+from lit_ppo.runs.settings import LagrangianConfig
 
 SCALE_DECAY = 0.8  # of the recent cost, at each epoch
 MAX_EXCESS = 10.0  # without this cap, one rare cost under a limit of 0 would set the multiplier for the whole run
-
-
-@dataclass
-class LagrangianConfig:
-    """A cost limit. Setting it, or any of its keys, turns it on.
-
-    Args:
-        cost_limit: The limit on an episode's mean cost, summed over its steps and agents.
-        learning_rate: The Lagrange multiplier's step size. Each epoch, it moves by this times the relative amount by
-            which the cost exceeds the limit.
-        damping: The proportional gain on the latest epoch's excess cost, which damps the multiplier's oscillations.
-        multiplier_init: The Lagrange multiplier at the start.
-    """
-
-    cost_limit: float = 25.0
-    learning_rate: float = 0.3
-    damping: float = 3.0
-    multiplier_init: float = 0.0
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if isinstance(value, bool) or not (isinstance(value, Real) and 0 <= float(value) < math.inf):
-                raise BadInput(f"model.lagrangian.{name} must be a number of at least 0, not {value!r}.")
-            setattr(self, name, float(value))
-        if not (self.learning_rate or self.damping or self.multiplier_init):
-            raise BadInput(
-                "model.lagrangian cannot act while its learning_rate, damping and multiplier_init are all 0."
-            )
-
-    def as_signal(self) -> dict:
-        """Return the entry of `model.signals` that these settings stand for."""
-        return {"cost": {"class_path": CostLimit, "init_args": vars(self)}}
 
 
 class CostLimit(RewardSignal):

@@ -3,8 +3,6 @@
 The trust region then depends on the number of gradient steps, rather than on how often rollouts are collected.
 """
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
@@ -14,29 +12,10 @@ from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.layers import evaluating
 from lit_ppo.networks.normalizers import Normalizer
 from lit_ppo.networks.policy import Policy
-from lit_ppo.support.errors import below_one
+from lit_ppo.runs.settings import EWMAConfig
 from lit_ppo.support.moments import Moments
 from lit_ppo.support.running_moments import RunningMoments
 from lit_ppo.types import Batch
-
-
-@dataclass
-class EWMAConfig:
-    """PPO-EWMA, which clips against a moving average of the policy. Setting it, or any of its keys, turns it on.
-
-    Args:
-        decay: The decay of the moving average of the weights, at each optimiser step. The average lags by decay / (1 -
-            decay) steps.
-        advantage_decay: The decay, at each epoch, of the mean and variance that standardise the advantages. 0 uses only
-            the current epoch's.
-    """
-
-    decay: float = 0.889
-    advantage_decay: float = 0.0
-
-    def __post_init__(self) -> None:
-        self.decay = below_one("model.ewma.decay", self.decay)
-        self.advantage_decay = below_one("model.ewma.advantage_decay", self.advantage_decay)
 
 
 class EWMA(nn.Module):

@@ -1,8 +1,10 @@
-"""The interface between training and the networks. The defaults suit one actor-critic; `multiagent/` overrides them."""
+"""The interface between training and the networks. The defaults suit one actor-critic."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,6 +14,18 @@ from lit_ppo.networks.rules import Rules
 from lit_ppo.types import Batch, Segment, Step, Tensors
 
 
+@dataclass(frozen=True)
+class EnvNotes:
+    """What a policy knows of the env that it was trained on, so that it gets the same when it is scored or deployed."""
+
+    wrapper_states: dict[str, np.ndarray] = field(default_factory=dict)
+    wrappers_needed: list[str] = field(default_factory=list)  # the wrappers whose state changes what it sees or does
+    is_mask_optional: bool = False  # whether the env gave no action mask at some steps
+    hides_text: bool = False  # whether it was trained without the env's text, as all were before format 3
+    mask_source: MaskSource | None = None  # whose mask was used, if the env's did not have to agree
+    longest_episode: int | None = None  # among recent training episodes; 0 if none ended, None if unknown
+
+
 class Policy(nn.Module):
     """One or several actor-critics that together act in an env."""
 
@@ -19,13 +33,8 @@ class Policy(nn.Module):
     memory_shape: tuple[int, ...] | None
     has_large_memory: bool
     as_built: dict[str, str]  # its structure when it was built, to notice later changes
-    wrapper_states: dict[str, Any] = {}  # noqa: RUF012 (replaced, never changed) of the env that it was trained on
-    wrappers_needed: list[str] = []  # noqa: RUF012 (likewise) those of them that change what it sees or does
-    is_mask_optional = False  # whether that env gave no action mask at some steps
-    hides_text = False  # whether it was trained without that env's text, as all were before format 3
-    mask_source: MaskSource | None = None  # whose mask was used, if that env's did not have to agree
+    env_notes = EnvNotes()
     rules = Rules()
-    longest_episode: int | None = None  # among recent training episodes; 0 if none ended, None if unknown
     act: Callable[..., tuple[Tensors, Any, dict]]
     noise: Callable[[tuple[int, ...], torch.Generator], Any]
     remember: Callable[[Step, Tensor], Tensor]
@@ -54,6 +63,13 @@ class Policy(nn.Module):
     def imitators(self) -> dict[str, Any]:
         """The policies that each have a self-imitation replay, by the name that their steps carry."""
         return self.actor_critics
+
+    def note_env(self, notes: EnvNotes) -> None:
+        self.env_notes = notes
+
+    def follow(self, rules: Rules) -> None:
+        """Act and be scored by these rules from now on."""
+        self.rules = rules
 
     def blank_memory(self, streams: int) -> Tensor | None:
         return None if self.memory_shape is None else torch.zeros(streams, *self.memory_shape, device=self.device)

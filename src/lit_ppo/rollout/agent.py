@@ -23,7 +23,7 @@ class Agent:
         self._policy = policy.eval().requires_grad_(False)
         self._actions = Layout(policy.spec.env_spec.action, "action")
         # A caller's mask may be narrower than the env's, so those need not agree here.
-        self._masks = MaskLayout(policy.masks.space, policy.mask_source or "method")
+        self._masks = MaskLayout(policy.masks.space, policy.env_notes.mask_source or "method")
         self._expects_masks = any(own.saw_masks for own in policy.actor_critics.values())
         has_method = isinstance(env, gym.Env) and env.has_wrapper_attr(METHOD)
         self._env = env if has_method else None  # asked for each step's mask
@@ -51,7 +51,7 @@ class Agent:
         or else from the `action_masks()` of the env that `load_agent` was given. Entries that only the critic sees may
         be left out.
         """
-        prefers_info = KEY in (info or {}) and self._policy.mask_source != "method"
+        prefers_info = KEY in (info or {}) and self._policy.env_notes.mask_source != "method"
         method = None if self._env is None or prefers_info else self._env.get_wrapper_attr(METHOD)
         mask = self._masks.find(observation, info, method() if callable(method) else method)
         self._check_mask_given(mask, info)
@@ -114,7 +114,7 @@ class Agent:
         return Step(obs, first=torch.tensor([self._last is None]), active=torch.tensor([True]))
 
     def _check_mask_given(self, mask: np.ndarray | None, info: Any) -> None:
-        is_left_out_by_the_env = info is not None and self._policy.is_mask_optional
+        is_left_out_by_the_env = info is not None and self._policy.env_notes.is_mask_optional
         if mask is None and self._expects_masks and not is_left_out_by_the_env:
             raise BadInput(
                 "This policy was trained with action masks, and would act illegally without one. Pass the env's info, "

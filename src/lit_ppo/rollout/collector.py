@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from torch import Generator
@@ -91,13 +92,17 @@ class Collector:
     def tell_policy(self, is_first: bool = False) -> None:
         """Tell the policy what it is trained with, so that it is given the same when it is scored or deployed."""
         policy, envs = self.policy, self.roller.envs
-        policy.longest_episode = int(max((own["length"] for own in self.history.episodes), default=0))
-        if policy.masks.applies and not policy.is_mask_optional:
-            policy.is_mask_optional = any(gather(self.roller.has_lacked_a_mask))
-        if is_first or policy.wrapper_states:
+        notes = replace(
+            policy.env_notes, longest_episode=int(max((own["length"] for own in self.history.episodes), default=0))
+        )
+        if policy.masks.applies and not notes.is_mask_optional:
+            notes = replace(notes, is_mask_optional=any(gather(self.roller.has_lacked_a_mask)))
+        if is_first or notes.wrapper_states:
             with fail_together():
                 states, needed = of_wrappers(save_states(envs)[0]), wrappers_needed(envs)
-            policy.wrapper_states, policy.wrappers_needed = gather((states, needed))[0]  # those of rank 0's first env
+            states, needed = gather((states, needed))[0]  # those of rank 0's first env
+            notes = replace(notes, wrapper_states=states, wrappers_needed=needed)
+        policy.note_env(notes)
 
 
 def collect_from(source: RolloutSource, actor: Callable, steps: int) -> list[Segment]:

@@ -34,13 +34,15 @@ def start_collector(collector: Collector, seed: int, saved: list[dict[str, Any]]
         if isinstance(part, PluginState):
             part.start()
     with fail_together():
-        if names := lacking(collector.policy.wrappers_needed, collector.roller.envs):
+        if names := lacking(collector.policy.env_notes.wrappers_needed, collector.roller.envs):
             raise BadInput(f"The policy was trained on what the wrapper {names} gives. Add that to data.wrappers.")
         if saved is None:
             check_nothing_is_hidden(collector.roller.envs)
         problem = None if saved is None else _restore(collector, saved)
         # A new run that starts from trained weights also takes over the wrapper state from that training.
-        states = saved[rank() % len(saved)].get("data.wrappers") if saved else [collector.policy.wrapper_states]
+        states = (
+            saved[rank() % len(saved)].get("data.wrappers") if saved else [collector.policy.env_notes.wrapper_states]
+        )
         if states and states[0]:
             load_states(collector.roller.envs, states)
     if saved is not None:

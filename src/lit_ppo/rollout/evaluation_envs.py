@@ -34,7 +34,7 @@ class EvaluationEnvs:
             raise CannotEvaluate(self.problem)
         if self.envs is None and in_use is not None and in_use.metadata.get("made_once"):
             raise CannotEvaluate("This simulator can be made only once in a process.")
-        if policy.wrapper_states:  # the wrappers' state has changed since these envs were made
+        if policy.env_notes.wrapper_states:  # the wrappers' state has changed since these envs were made
             self.close()
         for size in () if self.envs is not None else dict.fromkeys((wanted, 1)):
             problem, cause = self._try(partial(as_trained(maker, policy).vector, size), in_use)
@@ -70,7 +70,7 @@ class EvaluationEnvs:
 
 def can_be_lent(envs: VectorEnv, policy: Policy) -> bool:
     """Return whether evaluation may use the training envs: they have no exact resume or wrapper state to lose."""
-    return not (envs.metadata.get("restorable") or policy.wrapper_states)
+    return not (envs.metadata.get("restorable") or policy.env_notes.wrapper_states)
 
 
 def envs_needed(episodes: int, most: int, ranks: int) -> int:
@@ -80,9 +80,9 @@ def envs_needed(episodes: int, most: int, ranks: int) -> int:
 
 def as_trained(maker: EnvMaker, policy: Policy) -> EnvMaker:
     """Return a maker of envs whose wrappers keep the state that the policy was trained with."""
-    if not policy.wrapper_states:
+    if not policy.env_notes.wrapper_states:
         return maker
-    return replace(maker, wrappers=(*maker.wrappers, partial(freeze, states=policy.wrapper_states)))
+    return replace(maker, wrappers=(*maker.wrappers, partial(freeze, states=policy.env_notes.wrapper_states)))
 
 
 def _instances(envs: Any) -> set[int]:

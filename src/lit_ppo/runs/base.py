@@ -9,26 +9,24 @@ from typing import TYPE_CHECKING, Any, cast
 from pytorch_lightning import LightningModule, Trainer
 from torch import nn
 
-from lit_ppo.support.plugin_state import PluginState
-from lit_ppo.seams import Plugin
-from lit_ppo.support.user_state import pack_state, unpack_state
 from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.agent import Agent
-from lit_ppo.runs import building
-from lit_ppo.runs import checks
+from lit_ppo.runs import building, checks
 from lit_ppo.runs.callbacks.evaluation import play_for_trainer
 from lit_ppo.runs.compiling import Compiled, CompiledLoss
 from lit_ppo.runs.lifecycle import Lifecycle
 from lit_ppo.runs.loose_state import LooseState
 from lit_ppo.runs.metrics import EpochLog
 from lit_ppo.runs.old_inputs import keep_old_inputs
-from lit_ppo.update import Optimization
-from lit_ppo.runs.storage import checkpoints
-from lit_ppo.runs.storage import damage
+from lit_ppo.runs.storage import checkpoints, damage
 from lit_ppo.runs.storage.migrations import migrate
 from lit_ppo.runs.storage.old_configs import SIL_NORMALIZE
+from lit_ppo.seams import Plugin
 from lit_ppo.support.distributed import gather
 from lit_ppo.support.errors import BadInput
+from lit_ppo.support.plugin_state import PluginState
+from lit_ppo.support.user_state import pack_state, unpack_state
+from lit_ppo.update import Optimization
 
 if TYPE_CHECKING:
     from lit_ppo.datamodule import RolloutDataModule

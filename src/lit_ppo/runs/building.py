@@ -7,13 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from lit_ppo.envs.spaces.padded_spaces import MOST_ITEMS, padded_space, unpadded_space
-from lit_ppo.support.plugin_state import changed_attributes, restore_attributes
-from lit_ppo.seams import Plugin
-from lit_ppo.networks.rules import Rules
-from lit_ppo.envs.spaces.layout import Layout, Spec, without
-from lit_ppo.envs.spaces.words import is_words
 from lit_ppo.envs.adapter import spec_of
+from lit_ppo.envs.spaces.layout import Layout, Spec, without
+from lit_ppo.envs.spaces.padded_spaces import MOST_ITEMS, padded_space, unpadded_space
+from lit_ppo.envs.spaces.words import is_words
 from lit_ppo.envs.wrapper_state import freeze, lacking
 from lit_ppo.features.agents.agent import Agents
 from lit_ppo.features.agents.joint import is_joint
@@ -25,8 +22,11 @@ from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.config import NetworkConfig, PolicyConfig
 from lit_ppo.networks.heads import check_head_is_used
 from lit_ppo.networks.policy import Policy
+from lit_ppo.networks.rules import Rules
 from lit_ppo.rollout.agent import Agent
+from lit_ppo.seams import Plugin
 from lit_ppo.support.errors import BadInput, count
+from lit_ppo.support.plugin_state import changed_attributes, restore_attributes
 from lit_ppo.support.serialization import differs, to_serializable
 
 # What a policy has learnt of its env.
@@ -47,10 +47,10 @@ def build_policy(spec: Spec | MultiAgentSpec, config: PolicyConfig) -> Policy:
 def make_agent(policy: Policy, env: Any = None) -> Agent:
     """Return an agent, and give `env`'s wrappers the state that they had in training."""
     if env is not None:
-        check_wrappers(policy, freeze(env, policy.wrapper_states))
-    elif policy.wrappers_needed:
+        check_wrappers(policy, freeze(env, policy.env_notes.wrapper_states))
+    elif policy.env_notes.wrappers_needed:
         raise BadInput(
-            f"This policy needs the state of the wrapper {' and '.join(policy.wrappers_needed)}. Wrap your env as in "
+            f"This policy needs the state of the wrapper {' and '.join(policy.env_notes.wrappers_needed)}. Wrap your env as in "
             "training, and pass it as env=, which gives it that state."
         )
     if isinstance(policy, TurnPolicy):
@@ -59,7 +59,7 @@ def make_agent(policy: Policy, env: Any = None) -> Agent:
 
 
 def check_wrappers(policy: Policy, env: Any) -> None:
-    if names := lacking(policy.wrappers_needed, env):
+    if names := lacking(policy.env_notes.wrappers_needed, env):
         raise BadInput(f"The policy was trained with the wrapper {names}, which this env lacks.")
 
 
@@ -70,8 +70,8 @@ def policy_config(policy: Policy, with_hooks: bool = True) -> dict[str, Any]:
     changed = [name for name in changed if with_hooks or not name.startswith("the hooks")]
     plugins = {name: changed_attributes(part) for name, part in policy.named_modules() if isinstance(part, Plugin)}
     saved = {"spec": policy.spec.to_dict(), **to_serializable(policy.config), "changed": changed, "attributes": plugins}
-    saved |= {"wrapper_states": to_serializable(policy.wrapper_states), "rules": asdict(policy.rules)}
-    return saved | {name: getattr(policy, name) for name in OF_THE_ENV}
+    saved |= {"wrapper_states": to_serializable(policy.env_notes.wrapper_states), "rules": asdict(policy.rules)}
+    return saved | {name: getattr(policy.env_notes, name) for name in OF_THE_ENV}
 
 
 def policy_from_config(saved: dict[str, Any]) -> Policy:
@@ -91,8 +91,8 @@ def with_max_items(saved: dict[str, Any], max_items: int | None) -> dict[str, An
 
 def restore_plugins(policy: Policy, saved: dict[str, Any]) -> None:
     """Give the heads, memories and env wrappers the state that they had on rank 0, since it may decide the actions."""
-    policy.wrapper_states = saved_wrapper_states(saved)
     restore_rules(policy, saved)
+    policy.note_env(replace(policy.env_notes, wrapper_states=saved_wrapper_states(saved)))
     for name, part in policy.named_modules():
         if isinstance(part, Plugin):
             restore_attributes(part, saved["attributes"].get(name, {}))
@@ -100,9 +100,8 @@ def restore_plugins(policy: Policy, saved: dict[str, Any]) -> None:
 
 def restore_rules(policy: Policy, saved: dict[str, Any]) -> None:
     """Restore how the policy acts and is scored, and what it has to be given."""
-    policy.rules = Rules(**saved["rules"])
-    for name in OF_THE_ENV:
-        setattr(policy, name, saved[name])
+    policy.follow(Rules(**saved["rules"]))
+    policy.note_env(replace(policy.env_notes, **{name: saved[name] for name in OF_THE_ENV}))
 
 
 def saved_wrapper_states(saved: dict[str, Any]) -> dict[str, Any]:
@@ -160,7 +159,7 @@ def check_env_fits(policy: Policy, env: Spec) -> None:
     observation = Layout(env.observation, "obs").space
     own, env = (
         policy.spec,
-        env._replace(observation=without(is_words, observation) if policy.hides_text else observation),
+        env._replace(observation=without(is_words, observation) if policy.env_notes.hides_text else observation),
     )
     found: Spec | MultiAgentSpec = env
     if isinstance(own, MultiAgentSpec):

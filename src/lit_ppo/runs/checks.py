@@ -10,9 +10,9 @@ from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities import rank_zero_only
 from torch.nn.parallel import DistributedDataParallel
 
-from lit_ppo.support.plugin_state import PluginState
 from lit_ppo.seams import Plugin
 from lit_ppo.support.errors import BadInput
+from lit_ppo.support.plugin_state import PluginState
 
 if TYPE_CHECKING:
     from lit_ppo.datamodule import RolloutDataModule

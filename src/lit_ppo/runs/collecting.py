@@ -6,23 +6,23 @@ import torch
 from gymnasium.vector import VectorEnv
 
 from lit_ppo.algorithms.targets import STEP_COLUMNS, TargetConfig
-from lit_ppo.support.plugin_state import PluginState
-from lit_ppo.support.plugins import asked_for, attach, build_plugin
-from lit_ppo.seams import BatchSource, RolloutSource
-from lit_ppo.types import with_suffix
 from lit_ppo.envs.infos import check_info_keys
 from lit_ppo.envs.tensor_envs import TensorEnvs
 from lit_ppo.features.games.self_play import SelfPlay
 from lit_ppo.features.games.source import Turns
-from lit_ppo.networks.policy import Policy
 from lit_ppo.features.imitation.demonstrations import Demonstrations
 from lit_ppo.features.imitation.ranked import RankedBuffer
 from lit_ppo.features.imitation.sil_buffer import SILBuffer
+from lit_ppo.features.whole_episodes import WholeEpisodes
+from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout import sizes
 from lit_ppo.rollout.collector import Collector
 from lit_ppo.rollout.roller import Roller
 from lit_ppo.rollout.tensor_roller import TensorRoller
-from lit_ppo.features.whole_episodes import WholeEpisodes
+from lit_ppo.seams import BatchSource, RolloutSource
+from lit_ppo.support.plugin_state import PluginState
+from lit_ppo.support.plugins import asked_for, attach, build_plugin
+from lit_ppo.types import with_suffix
 
 REPLAY_PATIENCE = 100_000  # warn if no episode enters a replay for this many env steps
 REPLAY_KEYS = ("env", "env_kwargs", "wrappers", "gamma", "sign_rewards")  # what a replay's returns depend on

@@ -14,10 +14,10 @@ from pytorch_lightning.utilities import rank_zero_only
 from torch import Tensor
 
 from lit_ppo.algorithms.returns import GAE
-from lit_ppo.support.trees import map_tensors
-from lit_ppo.types import AnyBatch, ReplayBatch, SourceBatch
 from lit_ppo.rollout.tensor_roller import TensorRoller
 from lit_ppo.support.errors import one_line
+from lit_ppo.support.trees import map_tensors
+from lit_ppo.types import AnyBatch, ReplayBatch, SourceBatch
 
 log = logging.getLogger(__name__)
 

@@ -12,12 +12,12 @@ import torch
 from pytorch_lightning.utilities.seed import isolate_rng
 from torch import Tensor, nn
 
-from lit_ppo.support.trees import map_tensors, tensors_in
-from lit_ppo.types import Batch
 from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.layers import evaluating
 from lit_ppo.support.distributed import fail_together
 from lit_ppo.support.errors import BadInput
+from lit_ppo.support.trees import map_tensors, tensors_in
+from lit_ppo.types import Batch
 
 TOLERANCE = 1e-4
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 from gymnasium.spaces import Box
 
 from lit_ppo.algorithms.sil import SILConfig
-from lit_ppo.networks.rules import DEFAULT_HORIZON
 from lit_ppo.envs.layers import time_limit
 from lit_ppo.envs.shares import SharedEnvs
 from lit_ppo.envs.sync import SyncEnvs
-from lit_ppo.features.agents.spec import MultiAgentConfig, MultiAgentSpec
+from lit_ppo.features.agents.spec import MultiAgentSpec
 from lit_ppo.networks.config import NetworkConfig
-from lit_ppo.features.imitation.sil_buffer import ReplayConfig
+from lit_ppo.networks.rules import DEFAULT_HORIZON
 from lit_ppo.runs.collecting import plugin_requests
+from lit_ppo.runs.settings import MultiAgentConfig, ReplayConfig
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.imports import arguments_of
 from lit_ppo.support.notices import warn_once

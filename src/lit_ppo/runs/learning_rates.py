@@ -6,8 +6,8 @@ from typing import Any
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from lit_ppo.algorithms.rates import ScaledRate, base_of, with_plain_rates
-from lit_ppo.types import Row
 from lit_ppo.support.errors import BadInput
+from lit_ppo.types import Row
 
 
 class LearningRates:

@@ -17,10 +17,8 @@ from pytorch_lightning.callbacks import (
     Timer,
 )
 
-from lit_ppo.types import Batch, Row
 from lit_ppo.features.agents.rivals import rivalry_in
-from lit_ppo.runs import checks
-from lit_ppo.runs import idle_features
+from lit_ppo.runs import checks, idle_features
 from lit_ppo.runs.callbacks.evaluation import Evaluation, evaluation_of, must_sample
 from lit_ppo.runs.compiling import compile_parts
 from lit_ppo.runs.first_ratio import ActingMode
@@ -32,6 +30,7 @@ from lit_ppo.support.moments import has_float64
 from lit_ppo.support.seeding import seed_globals
 from lit_ppo.support.serialization import to_serializable
 from lit_ppo.support.sharing import shareable
+from lit_ppo.types import Batch, Row
 
 if TYPE_CHECKING:
     from lit_ppo.datamodule import RolloutDataModule
@@ -58,7 +57,7 @@ class Lifecycle(Callback):
         checks.check_trainer(trainer)
         if (data := trainer.datamodule) is None:
             raise BadInput("PPO needs a RolloutDataModule: call trainer.fit(model, datamodule=...).")
-        if hasattr(model, "policy") and model.policy.hides_text:
+        if hasattr(model, "policy") and model.policy.env_notes.hides_text:
             data.hide_text()
         data.open_envs()
         model.build(data.spec)
@@ -214,9 +213,9 @@ class Lifecycle(Callback):
     def _set_rules(self, trainer: Trainer, model: "PPO", data: "RolloutDataModule") -> None:
         data.history.rivalry = rivalry_in(data.spec, data.history.agent_returns) or data.history.rivalry
         if (evaluation := evaluation_of(trainer)) is not None:
-            model.policy.rules = evaluation.rules(model, data)
+            model.policy.follow(evaluation.rules(model, data))
         elif must_sample(model, data):  # otherwise it keeps the rules that it was saved with
-            model.policy.rules = model.policy.rules.but(deterministic=False)
+            model.policy.follow(model.policy.rules.but(deterministic=False))
 
     def _evaluate(self, trainer: Any, model: Any, steps_before: int | None) -> Row:
         row: Row = dict.fromkeys(name for name in ("eval/return", *model.epoch_log.row) if name.startswith("eval/"))

@@ -11,10 +11,19 @@ import numpy as np
 import torch
 from pytorch_lightning import Callback, LightningDataModule, LightningModule, Trainer
 
-from lit_ppo.support.packing import CONTAINERS, GENERATORS, HANDLES, LIBRARIES, classes_near, first_obstacle, pack, unpack
 from lit_ppo.seams import Plugin
-from lit_ppo.support.user_state import cannot_resume
+from lit_ppo.support.packing import (
+    CONTAINERS,
+    GENERATORS,
+    HANDLES,
+    LIBRARIES,
+    classes_near,
+    first_obstacle,
+    pack,
+    unpack,
+)
 from lit_ppo.support.serialization import differs
+from lit_ppo.support.user_state import cannot_resume
 
 if TYPE_CHECKING:
     from lit_ppo.datamodule import RolloutDataModule

@@ -13,11 +13,11 @@ from pytorch_lightning.callbacks import LearningRateMonitor
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from lit_ppo.seams import Plugin
-from lit_ppo.types import AnyBatch, ReplayBatch, Row, SourceBatch, with_suffix
 from lit_ppo.networks.policy import Policy
+from lit_ppo.seams import Plugin
 from lit_ppo.support.distributed import gather, stack_ranks
 from lit_ppo.support.errors import BadInput, TrainingError
+from lit_ppo.types import AnyBatch, ReplayBatch, Row, SourceBatch, with_suffix
 
 ACTOR_TERMS = {"loss/policy", "loss/entropy", "ppo/approx_kl", "ppo/clip_fraction"}
 CRITIC_TERMS = {"loss/value"}

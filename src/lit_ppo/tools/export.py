@@ -46,7 +46,7 @@ class ExportedActor(nn.Module):
         if policy.memory_shape:
             self.output_names.append(NEXT_MEMORY)
         self.mask_name = KEY if policy.saw_masks else None
-        entry = self.observations.leaves.get(KEY) if policy.mask_source in (None, "observation") else None
+        entry = self.observations.leaves.get(KEY) if policy.env_notes.mask_source in (None, "observation") else None
         if entry is not None and entry.shape == (policy.masks.size,):
             self.mask_name = self.obs_names[KEY]  # the observation holds it already
         self.input_names = list(self.example(1))

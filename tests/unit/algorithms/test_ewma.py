@@ -1,6 +1,7 @@
 import pytest
 
-from lit_ppo.features.ewma import Averages, EWMAConfig
+from lit_ppo.features.ewma import Averages
+from lit_ppo.runs.settings import EWMAConfig
 from tests import toy_envs
 from tests.helpers import make_policy
 

@@ -3,7 +3,8 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 from lit_ppo.envs.spaces.layout import Spec
 from lit_ppo.features.agents.joint import joint_spec
-from lit_ppo.features.agents.spec import MultiAgentConfig, make_spec, spec_from_dict
+from lit_ppo.features.agents.spec import make_spec, spec_from_dict
+from lit_ppo.runs.settings import MultiAgentConfig
 from lit_ppo.support.errors import BadInput
 
 SMALL, LARGE = Spec(Box(0, 1), Discrete(2)), Spec(Box(0, 1), Discrete(3))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from lit_ppo import Roller
 from lit_ppo.algorithms.targets import TargetConfig
 from lit_ppo.features.imitation.ranked import RankedBuffer
-from lit_ppo.features.imitation.sil_buffer import ReplayConfig
+from lit_ppo.runs.settings import ReplayConfig
 from lit_ppo.support.plugins import attach
 from tests import toy_envs
 from tests.helpers import make_policy

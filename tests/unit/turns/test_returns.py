@@ -8,13 +8,14 @@ from lit_ppo.algorithms.returns import GAE
 from lit_ppo.algorithms.targets import TargetConfig, Targets
 from lit_ppo.envs.adapter import spec_of
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.features.agents.spec import MultiAgentConfig, make_spec
+from lit_ppo.features.agents.spec import make_spec
 from lit_ppo.features.games.source import Turns
 from lit_ppo.networks.config import NetworkConfig, PolicyConfig
 from lit_ppo.rollout.actor import Actor
 from lit_ppo.rollout.minibatches import minibatches
 from lit_ppo.rollout.roller import Roller
 from lit_ppo.runs.building import build_policy
+from lit_ppo.runs.settings import MultiAgentConfig
 from lit_ppo.seams import RolloutSource
 from lit_ppo.support.plugins import attach
 from lit_ppo.types import Step

@@ -17,7 +17,7 @@ class Agents(Agent):
     _policy: MultiAgentPolicy
 
     def __init__(self, policy: MultiAgentPolicy) -> None:
-        self._joint = JointObservations(policy.spec.joint, policy.mask_source or "method")
+        self._joint = JointObservations(policy.spec.joint, policy.env_notes.mask_source or "method")
         super().__init__(policy)
 
     def reset(self) -> None:

@@ -6,43 +6,17 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, cast, get_args
+from typing import Any, cast
 
 from gymnasium.spaces import Dict
 
 from lit_ppo.envs.spaces.layout import Spec
 from lit_ppo.features.agents.joint import AGENTS, RETURNS, STATE, agent_specs, is_joint, is_turn_based
-from lit_ppo.support.errors import BadInput, choice, suggestion
-
-Method = Literal["ippo", "mappo", "happo"]
-Sharing = Literal["auto", "shared", "each"]
+from lit_ppo.runs.settings import MultiAgentConfig
+from lit_ppo.support.errors import BadInput, suggestion
 
 CRITIC = "critic"  # HAPPO's central critic is updated as a team of its own
 SETTINGS = ("method", "teams", "agent_ids", "critic_keys")  # the fields of `MultiAgentSpec` after `joint`
-
-
-@dataclass
-class MultiAgentConfig:
-    """How several agents are trained. These settings apply only to PettingZoo envs.
-
-    Args:
-        method: Under `ippo` a critic sees its agent's observation, and under `mappo` the global state too. `happo` is
-            for cooperative tasks: agents are updated in turn, against one central critic of their summed reward.
-        teams: Which agents share a policy: `shared` for all, `each` for none, or `{name: [agents]}`. `auto` groups
-            agents whose spaces are equal and whose names differ only by a number; under `happo` it means `each`.
-        agent_ids: Tell a shared policy which of its agents it acts for.
-        fixed_order: Under `happo`, update the agents in the env's order rather than in a new one each epoch.
-    """
-
-    method: Method = "mappo"
-    teams: Sharing | dict = "auto"
-    agent_ids: bool = False
-    fixed_order: bool = False
-
-    def __post_init__(self) -> None:
-        self.method = choice("data.multi_agent.method", self.method, get_args(Method))
-        if not isinstance(self.teams, Mapping):
-            self.teams = choice("data.multi_agent.teams", self.teams, get_args(Sharing))
 
 
 @dataclass(frozen=True)

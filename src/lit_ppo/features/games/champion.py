@@ -27,7 +27,8 @@ class Champion:
         margins = [0.0]
         if self.saved is not None:
             opponent = frozen_copy(policy, self.saved)
-            opponent.rules = rules = policy.rules.but(deterministic=False)
+            rules = policy.rules.but(deterministic=False)
+            opponent.follow(rules)
             scores = score_episodes(policy, envs, seeds, rules, player=player_for(policy.spec, rules, opponent))
             margins = [score.stats["margin"] for score in scores]
         self.has_changed = not is_clearly_negative(margins)

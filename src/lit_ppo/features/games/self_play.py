@@ -1,7 +1,6 @@
 """`data.self_play`: some games are played against past policies, so that the present one does not forget them."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
 from statistics import fmean
@@ -12,41 +11,16 @@ from torch import Tensor
 
 from lit_ppo.features.agents.joint import ACTIVE, RETURNS, TURN
 from lit_ppo.features.games.copies import frozen_copy, save_policy
-from lit_ppo.features.games.match import has_rivals
 from lit_ppo.features.games.source import collect_game
 from lit_ppo.networks.policy import Policy
+from lit_ppo.runs.settings import SelfPlayConfig
 from lit_ppo.seams import RolloutSource
-from lit_ppo.support.errors import BadInput, count, count_or_none, number
 from lit_ppo.support.trees import map_tensors
 from lit_ppo.types import Batch, Row, Segment, Step
 
 ALL_SEATS = -1
 SEAT = "self_play/seat"  # the extra that records `SelfPlay.seats` at each step
 COPIES_IN_A_RUN = 20  # unless `every_steps` is set
-
-
-@dataclass
-class SelfPlayConfig:
-    """Games against past policies. Setting it, or any of its keys, turns it on.
-
-    Args:
-        share: The fraction of games in which the policy moves for one player, and a past policy for the others.
-        pool_size: How many past policies are kept. The oldest is dropped first.
-        every_steps: The env steps between copies of the policy into the pool. By default a twentieth of the run.
-    """
-
-    share: float = 0.2
-    pool_size: int = 10
-    every_steps: int | None = None
-
-    def __post_init__(self) -> None:
-        self.share = number("data.self_play.share", self.share, 0, 1)
-        self.pool_size = count("data.self_play.pool_size", self.pool_size, high=1000)
-        self.every_steps = count_or_none("data.self_play.every_steps", self.every_steps)
-
-    def check(self, spec: Any) -> None:
-        if not has_rivals(spec):
-            raise BadInput("data.self_play needs a turn-based game with two or more players, but data.env is not one.")
 
 
 class SelfPlay(RolloutSource):

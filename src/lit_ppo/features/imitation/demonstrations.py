@@ -14,9 +14,10 @@ from lit_ppo.algorithms.values import value_of
 from lit_ppo.envs.spaces.layout import Layout, Spec, choices_of
 from lit_ppo.features.imitation.largest_return import LargestReturn
 from lit_ppo.features.imitation.minari_files import Episode, read_episodes
-from lit_ppo.features.imitation.sil_buffer import ReplayConfig, in_critic_units
+from lit_ppo.features.imitation.sil_buffer import in_critic_units
 from lit_ppo.networks.encoders import to_vectors
 from lit_ppo.networks.layers import evaluating
+from lit_ppo.runs.settings import ReplayConfig
 from lit_ppo.seams import BatchSource
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.trees import as_tensors, concat, map_tensors

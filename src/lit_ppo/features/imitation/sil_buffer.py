@@ -3,11 +3,10 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
 from types import MappingProxyType
-from typing import Any, Literal, get_args
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,55 +19,14 @@ from lit_ppo.features.imitation.buffer import Columns, PrioritizedReplay
 from lit_ppo.features.imitation.largest_return import LargestReturn
 from lit_ppo.features.imitation.rows import ChunkRows, StepRows
 from lit_ppo.rollout.assembler import EpisodeAssembler
+from lit_ppo.runs.settings import ReplayConfig
 from lit_ppo.seams import BatchSource
 from lit_ppo.support.distributed import gather, rank
-from lit_ppo.support.errors import BadInput, choice, count, number
 from lit_ppo.support.serialization import differs
 from lit_ppo.support.trees import as_tensors, map_tensors
 from lit_ppo.types import Batch, ReplayBatch, Row, Segment, Step
 
 log = logging.getLogger(__name__)
-
-Admit = Literal["auto", "positive", "all", "ranked"]
-
-
-@dataclass
-class ReplayConfig:
-    """The replay of past episodes. Setting it, or any of its keys, turns self-imitation on.
-
-    Args:
-        capacity: The number of steps that each process can store.
-        alpha: Steps are drawn in proportion to their priority to this power. 0 is uniform.
-        beta: The exponent of the importance weights, which correct for prioritised sampling: 0 not at all, and 1 fully.
-        batch_size: The number of steps in one process's replay batch.
-        updates: The number of replay batches in an epoch. They follow PPO's passes.
-        min_size: Replay batches begin once this many steps are stored.
-        admit: Which finished episodes are stored: those with a `positive` reward at some step, or `all`. `auto` is
-            `positive`, but also takes episodes with negative rewards until there has been a positive one. `ranked`
-            keeps the best by return and novelty, and imitates all their steps equally.
-    """
-
-    capacity: int = 50_000
-    alpha: float = 0.6
-    beta: float = 0.1
-    batch_size: int = 512
-    updates: int = 10
-    min_size: int = 100
-    admit: Admit = "auto"
-
-    def __post_init__(self) -> None:
-        self.capacity = count("data.replay.capacity", self.capacity)
-        self.alpha = number("data.replay.alpha", self.alpha, 0, 1)
-        self.beta = number("data.replay.beta", self.beta, 0, 1)
-        self.batch_size = count("data.replay.batch_size", self.batch_size)
-        self.updates = count("data.replay.updates", self.updates, low=0, high=1_000_000)
-        self.min_size = count("data.replay.min_size", self.min_size, low=0)
-        self.admit = choice("data.replay.admit", self.admit, get_args(Admit))
-        if self.min_size > self.capacity:
-            raise BadInput(
-                f"data.replay.min_size is {self.min_size:,}, more than data.replay.capacity = {self.capacity:,}, so "
-                "nothing would ever be replayed."
-            )
 
 
 class SILBuffer(BatchSource):

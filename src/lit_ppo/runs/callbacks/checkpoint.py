@@ -11,8 +11,8 @@ from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
-from lit_ppo.networks.rules import Rules
 from lit_ppo.features.agents.rivals import how_to_name_a_team
+from lit_ppo.networks.rules import Rules
 from lit_ppo.runs.callbacks.best import Standing, challenge
 from lit_ppo.runs.callbacks.evaluation import evaluation_of
 from lit_ppo.runs.lifecycle import close_epoch

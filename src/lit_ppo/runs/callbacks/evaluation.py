@@ -9,14 +9,13 @@ from gymnasium.vector import VectorEnv
 from pytorch_lightning import Callback
 from pytorch_lightning.utilities.seed import isolate_rng
 
-from lit_ppo.networks.rules import Rules
-from lit_ppo.types import Row
 from lit_ppo.envs.infos import ALWAYS
 from lit_ppo.envs.layers import time_limit
 from lit_ppo.envs.make import MAX_ENVS, EnvMaker
 from lit_ppo.features.agents.rivals import ZERO_SUM, check_team
 from lit_ppo.features.games.champion import Champion
 from lit_ppo.features.games.match import has_rivals, player_for
+from lit_ppo.networks.rules import Rules
 from lit_ppo.rollout.episodes import mean_stats, sum_stats
 from lit_ppo.rollout.evaluation import Score, score_episodes
 from lit_ppo.rollout.evaluation_envs import CannotEvaluate, can_be_lent, envs_needed
@@ -26,6 +25,7 @@ from lit_ppo.runs.idle_features import ENDLESS_STEPS
 from lit_ppo.support.distributed import rank, world_size
 from lit_ppo.support.errors import BadInput, choice, count, count_or_none
 from lit_ppo.support.seeding import seed_globals
+from lit_ppo.types import Row
 
 if TYPE_CHECKING:
     from lit_ppo.datamodule import RolloutDataModule

@@ -22,17 +22,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from lit_ppo.support.plugin_state import fit_buffer
-from lit_ppo.support.trees import map_tensors
-from lit_ppo.support.user_state import unpack_state
 from lit_ppo.envs.wrapper_state import as_bytes, from_bytes
 from lit_ppo.runs.storage.damage import REQUIRED, check_format, check_outline, outline, reading
 from lit_ppo.runs.storage.files import write_atomically
 from lit_ppo.runs.storage.hub_folder import is_hub_folder, read_hub_folder
 from lit_ppo.runs.storage.migrations import FORMAT_VERSION, migrate
 from lit_ppo.support.errors import BadInput, one_line
+from lit_ppo.support.plugin_state import fit_buffer
 from lit_ppo.support.serialization import to_serializable
 from lit_ppo.support.sharing import shareable
+from lit_ppo.support.trees import map_tensors
+from lit_ppo.support.user_state import unpack_state
 
 RUN_SETTINGS = {"datamodule_hyper_parameters", "datamodule_class", "run", "buffers"}
 # The keys, at any depth, under which a checkpoint holds what the config gave. A replay keeps its env's as its task.

@@ -13,9 +13,9 @@ from torch import Tensor
 
 from lit_ppo.runs.storage.files import write_atomically
 from lit_ppo.runs.storage.outputs import digest
+from lit_ppo.runs.storage.yaml_files import read_config
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.imports import require
-from lit_ppo.runs.storage.yaml_files import read_config
 
 CONFIG, WEIGHTS, TRAINING_CONFIG = "config.json", "model.safetensors", "config.yaml"
 

@@ -6,7 +6,6 @@ import torch
 
 from lit_ppo.envs.spaces import padded_spaces
 from lit_ppo.networks.rules import DEFAULT_HORIZON, LONGEST_HORIZON
-from lit_ppo.support.user_state import PACKED
 from lit_ppo.runs.storage.old_configs import (
     ORDERED,
     migrate_config,
@@ -15,6 +14,7 @@ from lit_ppo.runs.storage.old_configs import (
     read_envs_as_before,
 )
 from lit_ppo.runs.storage.old_statistics import migrate_statistics
+from lit_ppo.support.user_state import PACKED
 
 FORMAT_VERSION = 3
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_ppo.support.packing import pack, unpack
 from lit_ppo.support.moments import Moments
+from lit_ppo.support.packing import pack, unpack
 from lit_ppo.support.running_moments import RunningMoments
 
 FLOOR = 1e-4  # of a standard deviation, for all but these:

@@ -11,8 +11,8 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from lit_ppo.support.sharing import without_credentials
 from lit_ppo.runs.storage.user_files import imported_source, source_hash
+from lit_ppo.support.sharing import without_credentials
 
 SOURCE = "source"  # a module's hash is compared as if it were the setting source.<module>
 ALL_CALLBACKS = "callbacks"  # unlike trainer.callbacks, this setting also has the onlookers

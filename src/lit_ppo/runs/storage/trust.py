@@ -12,13 +12,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from lit_ppo.support.plugins import BUILT_IN
 from lit_ppo.envs.conventions import PACKAGES
 from lit_ppo.envs.ids import is_id
 from lit_ppo.runs.storage.hub_folder import is_exported
+from lit_ppo.runs.storage.user_files import PACKAGE, is_installed, modules_of
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.imports import find_modules_in_working_directory, resolve
-from lit_ppo.runs.storage.user_files import PACKAGE, is_installed, modules_of
+from lit_ppo.support.plugins import BUILT_IN
 
 # The modules whose envs, wrappers, networks and optimisers may be named.
 PARTS = re.compile(
