@@ -8,29 +8,28 @@ import gymnasium as gym
 from gymnasium.vector import VectorEnv
 
 from lit_ppo.envs.adapter import two_values
-from lit_ppo.envs.simulators import batched, envpool, maniskill, mjlab, rsl_rl
+from lit_ppo.envs.simulators import batched, maniskill, mjlab, rsl_rl
 from lit_ppo.envs.simulators.base import Simulator, TimeOuts, attribute, is_from
 from lit_ppo.envs.tensor_env import TensorEnv
 from lit_ppo.envs.tensor_envs import TensorEnvs
-from lit_ppo.features.agents import vmas
 from lit_ppo.support.errors import BadInput
-from lit_ppo.support.imports import require
+from lit_ppo.support.imports import require, resolve
 
-
-def _openspiel(name: str, /, **parameters: Any) -> Any:
-    from lit_ppo.features.games.openspiel import OpenSpielEnv  # it imports the optional packages
-
-    return OpenSpielEnv(name, **parameters)
-
-
-# For an id such as "envpool:Hopper-v4": by the package's name, its extra and the function that makes the env.
-PACKAGES: dict[str, tuple[str, Callable[..., Any]]] = {
-    "envpool": ("envpool", envpool.EnvPoolEnvs),
-    "mani_skill": ("maniskill", maniskill.make),
-    "mjlab": ("mjlab", mjlab.make),
-    "vmas": ("vmas", vmas.make),
-    "openspiel": ("openspiel", _openspiel),
+# For an id such as "envpool:Hopper-v4": by the package's name, its extra and what makes the env.
+PACKAGES = {
+    "envpool": ("envpool", "lit_ppo.envs.simulators.envpool.EnvPoolEnvs"),
+    "mani_skill": ("maniskill", "lit_ppo.envs.simulators.maniskill.make"),
+    "mjlab": ("mjlab", "lit_ppo.envs.simulators.mjlab.make"),
+    "vmas": ("vmas", "lit_ppo.features.agents.vmas.make"),
+    "openspiel": ("openspiel", "lit_ppo.features.games.openspiel.OpenSpielEnv"),
 }
+# The adapters that optional features bring. Each is imported only for an env that follows its convention.
+ADAPTERS = {
+    "vmas": "lit_ppo.features.agents.vmas.VmasEnvs",
+    "parallel": "lit_ppo.features.agents.env.JointEnv",
+    "turns": "lit_ppo.features.games.env.TurnEnv",
+}
+VMAS_NEEDS = ("num_envs", "agents", "reset_at", "step")
 MODULES = {"openspiel": ["pyspiel", "pettingzoo"]}  # what an id needs, if that is not the package of its name
 CONVENTIONS = {
     "an rsl_rl VecEnv": rsl_rl.NEEDS,
@@ -43,9 +42,9 @@ def simulator_factory(name: str) -> Callable[..., Any] | None:
     package, _, task = name.partition(":")
     if not task or package not in PACKAGES:
         return None
-    extra, make = PACKAGES[package]
+    extra, path = PACKAGES[package]
     require(extra, *MODULES.get(package, [package]))
-    return partial(make, task)
+    return partial(resolve("data.env", path), task)
 
 
 def adapt(env: Any, info_keys: Mapping[str, str], num_envs: int = 1, time_outs: TimeOuts | None = None) -> Any:
@@ -59,10 +58,10 @@ def adapt(env: Any, info_keys: Mapping[str, str], num_envs: int = 1, time_outs: 
             wrapper.ignore_terminations = True
         return env
     is_batch = not isinstance(env, VectorEnv) and not _lacks(env, batched.NEEDS)
-    if not isinstance(env, gym.Env | VectorEnv) and not _lacks(env, vmas.NEEDS):
-        return vmas.VmasEnvs(env, info_keys)
+    if not isinstance(env, gym.Env | VectorEnv) and not _lacks(env, VMAS_NEEDS):
+        return resolve("data.env", ADAPTERS["vmas"])(env, info_keys)
     if attribute(env, "single_action_space") is not None and is_from(env, "vmas"):  # VMAS's wrapper never resets
-        return vmas.VmasEnvs(env.unwrapped, info_keys)
+        return resolve("data.env", ADAPTERS["vmas"])(env.unwrapped, info_keys)
     if is_from(env, "mani_skill") and (isinstance(env, VectorEnv) or is_batch):
         return maniskill.ManiSkillEnvs(env, time_outs)
     if not isinstance(env, VectorEnv) and not _lacks(env, rsl_rl.NEEDS) and not (is_batch and _has_five_values(env)):
@@ -73,6 +72,17 @@ def adapt(env: Any, info_keys: Mapping[str, str], num_envs: int = 1, time_outs: 
         env.close()
         raise BadInput(f"data.env holds a batch of envs, but lacks {', '.join(_lacks(env, batched.NEEDS))}.")
     return env
+
+
+def has_agents(env: Any) -> bool:
+    """Return whether the env is PettingZoo's, without importing PettingZoo."""
+    return not isinstance(env, gym.Env) and any(hasattr(env, name) for name in ("possible_agents", "max_num_agents"))
+
+
+def join_agents(env: Any, with_state: bool, info_keys: Mapping[str, str], max_items: int | None) -> gym.Env:
+    """Return a PettingZoo env as one Gymnasium env."""
+    adapter = resolve("data.env", ADAPTERS["turns" if hasattr(env, "agent_iter") else "parallel"])
+    return adapter(env, with_state, info_keys, max_items)
 
 
 def describe_unknown(env: Any) -> str:

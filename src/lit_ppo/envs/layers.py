@@ -6,6 +6,8 @@ from typing import Any
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import TimeLimit
 
+from lit_ppo.envs.abilities import abilities_of
+
 
 def indices_of(env: Any) -> range:
     """Return the indices that `layers_of` takes. Only a `SyncVectorEnv` shows the layers of several envs."""
@@ -23,7 +25,7 @@ def layers_of(env: Any, index: int = 0) -> Iterator[Any]:
 
 def time_limit(env: Any) -> int | None:
     """Return the number of steps at which an env or a vector env says that it cuts its episodes."""
-    if isinstance(env, VectorEnv) and env.metadata.get("restorable"):
+    if isinstance(env, VectorEnv) and abilities_of(env).can_replay:
         return env.call("time_limit")[0]  # type: ignore[attr-defined]
     spec = getattr(env.unwrapped, "spec", None)
     limits: list[Any] = [own._max_episode_steps for own in layers_of(env) if isinstance(own, TimeLimit)]

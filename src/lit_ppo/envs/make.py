@@ -14,7 +14,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from lit_ppo.envs import ids
 from lit_ppo.envs.adapter import FOR_SCORING, Adapter, name_of
-from lit_ppo.envs.conventions import adapt, describe_unknown, simulator_factory
+from lit_ppo.envs.conventions import adapt, describe_unknown, has_agents, join_agents, simulator_factory
 from lit_ppo.envs.default_device import confine_default_device, simulators_default_device
 from lit_ppo.envs.hidden_masks import CANNOT_KEEP, keep_hidden_masks
 from lit_ppo.envs.layers import indices_of, layers_of
@@ -29,9 +29,6 @@ from lit_ppo.envs.sync import SyncEnvs, make_each
 from lit_ppo.envs.tensor_env import TensorEnv
 from lit_ppo.envs.workers import StartMethod, Workers
 from lit_ppo.envs.wrapper_effects import with_raw_rewards
-from lit_ppo.features.agents.base_env import has_agents
-from lit_ppo.features.agents.env import JointEnv
-from lit_ppo.features.games.env import TurnEnv
 from lit_ppo.support.copies import own_copy
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.imports import Choice, arguments_of, class_and_arguments, contained, resolve
@@ -108,8 +105,7 @@ class EnvMaker:
         if not has_agents(env := self.wrapped(num_envs)):
             return self._marked(with_padding(env, self.max_items, self.hides_text))
         with contained(f"data.env {self.env!r}", BadInput):  # it may be reset, to see whether it has a state
-            kind = TurnEnv if hasattr(env, "agent_iter") else JointEnv
-            joint = kind(env, self.with_state, self.info_keys, self.max_items)
+            joint = join_agents(env, self.with_state, self.info_keys, self.max_items)
         if CANNOT_KEEP in (metadata := getattr(env, "metadata", None) or {}):
             joint.metadata[CANNOT_KEEP] = metadata[CANNOT_KEEP]
         return with_padding(self._marked(joint), self.max_items, self.hides_text)

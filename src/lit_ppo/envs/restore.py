@@ -10,6 +10,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from lit_ppo.envs.abilities import ABILITIES, OF_SINGLE_ENVS
 from lit_ppo.envs.layers import time_limit
 from lit_ppo.envs.spaces.layout import Layout
 from lit_ppo.envs.spaces.masks import KEY
@@ -36,7 +37,7 @@ class Restorable(gym.Wrapper):
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
-        self.metadata = {**env.metadata, "restorable": True}
+        self.metadata = {**env.metadata, ABILITIES: OF_SINGLE_ENVS}
         self.to_restore: dict[str, Any] | None = None
         self.restore_problem: str | None = None
         self.wrappers_to_load: States = {}  # set per env, since a vector env's `call` gives all the same arguments

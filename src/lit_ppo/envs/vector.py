@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from lit_ppo.envs.abilities import abilities_of
 from lit_ppo.envs.adapter import check_no_mask_is_lost, five_values, is_for_scoring, spec_of, two_values
 from lit_ppo.envs.arrays import Array, NumPyArrays, TorchArrays, arrays_of, library_of
 from lit_ppo.envs.fractions import FractionCheck
@@ -67,7 +68,7 @@ class Envs:
         self.logs = EnvLogs()
         spec = spec_of(vector)
         self.observations = Layout(spec.observation, "obs")
-        is_adapted = vector.metadata.get("restorable")  # then `Adapter` has checked each env
+        is_adapted = abilities_of(vector).is_checked
         self._fractions = FractionCheck(self.observations, is_on=not (is_for_scoring(vector) or is_adapted))
         self.actions = Layout(spec.action, "action")
         self.masks = VectorMasks(vector, spec.action)
@@ -217,7 +218,7 @@ class Envs:
         vector: Any = self.vector
         if isinstance(vector, TensorEnvs):
             return vector.snapshot()
-        if not vector.metadata.get("restorable"):
+        if not abilities_of(vector).can_replay:
             return None
         return [to_serializable(own) | {"options": pack_options(own.get("options"))} for own in vector.call("snapshot")]
 
@@ -229,7 +230,7 @@ class Envs:
             vector.restore(snapshots)
             self.show(*vector.present(), self.first)
             return
-        if not isinstance(snapshots, list) or not vector.metadata.get("restorable"):
+        if not isinstance(snapshots, list) or not abilities_of(vector).can_replay:
             raise CannotRestore("an env that comes as a VectorEnv cannot be replayed")
         if len(snapshots) != self.size:
             raise CannotRestore(f"the checkpoint has {len(snapshots)} envs a rank and this run has {self.size}")

@@ -11,6 +11,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from gymnasium.vector.utils import batch_space, iterate
 from torch import Tensor
 
+from lit_ppo.envs.abilities import abilities_of
 from lit_ppo.envs.arrays import Array, arrays_of, library_of
 from lit_ppo.envs.infos import info_of
 from lit_ppo.envs.spaces.masks import KEY, MASK_SOURCE, METHOD, MaskLayout, has_mask_entry
@@ -22,7 +23,7 @@ class VectorMasks:
     def __init__(self, vector: VectorEnv, action_space: Space) -> None:
         self.layout = MaskLayout(action_space, vector.metadata.get(MASK_SOURCE))
         self.vector = vector
-        is_adapted = bool(vector.metadata.get("restorable"))  # then `Adapter` has put every mask in the info
+        is_adapted = abilities_of(vector).is_checked
         self.method = _find_method(vector) if self.layout.applies and not is_adapted else None
         self.in_observation = not is_adapted and has_mask_entry(vector.single_observation_space)
         self.was_left_out = False  # whether an env has given no mask at some step

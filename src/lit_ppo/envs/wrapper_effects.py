@@ -12,6 +12,7 @@ from gymnasium import wrappers
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, VectorRewardWrapper
 
+from lit_ppo.envs.abilities import abilities_of
 from lit_ppo.envs.layers import indices_of, layers_of
 from lit_ppo.envs.wrapper_state import StatefulWrappers, Statistics, has_state
 from lit_ppo.support.errors import BadInput
@@ -71,7 +72,7 @@ def check_nothing_is_hidden(envs: Any) -> None:
 
 def wrappers_needed(envs: Any) -> list[str]:
     """Name the wrappers with state that change what a policy sees or does, so that it cannot act without them."""
-    if envs.metadata.get("restorable"):
+    if abilities_of(envs).can_replay:
         return envs.call("wrappers_needed")[0]
     return Watch(envs).needed()
 

@@ -14,6 +14,7 @@ import torch
 from gymnasium import wrappers
 from gymnasium.vector import VectorEnv
 
+from lit_ppo.envs.abilities import abilities_of
 from lit_ppo.envs.adapter import users_own
 from lit_ppo.envs.layers import indices_of, layers_of
 from lit_ppo.support.errors import BadInput
@@ -110,7 +111,7 @@ def encode(packed: dict[str, Any]) -> States:
 
 def save_states(envs: Any) -> list[States]:
     """Return the state of each env's wrappers. A `VectorEnv` that is not made of single envs has one for all."""
-    if envs.metadata.get("restorable"):
+    if abilities_of(envs).can_replay:
         return list(envs.call("save_wrappers"))
     return [own.save() for own in _of_each_env(envs)]
 
@@ -118,7 +119,7 @@ def save_states(envs: Any) -> list[States]:
 def load_states(envs: Any, states: list[States]) -> None:
     """Give each env one of the states, and go round them again if there are more envs."""
     arrays = cycle({name: np.asarray(state) for name, state in own.items()} for own in states)
-    if envs.metadata.get("restorable"):
+    if abilities_of(envs).can_replay:
         envs.set_attr("wrappers_to_load", list(islice(arrays, envs.num_envs)))
         envs.call("load_wrappers")
     else:
@@ -142,7 +143,7 @@ def freeze(env: Any, states: States) -> Any:
 
 def lacking(names: Iterable[str], env: Any) -> str:
     """Join those of the wrappers' names that this env or vector env does not have."""
-    is_restorable = isinstance(env, VectorEnv) and env.metadata.get("restorable")
+    is_restorable = isinstance(env, VectorEnv) and abilities_of(env).can_replay
     present = env.call("wrapper_names")[0] if is_restorable else StatefulWrappers(env).by_name
     return " and ".join(name for name in names if name not in present)
 

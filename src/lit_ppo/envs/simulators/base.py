@@ -8,6 +8,7 @@ from gymnasium import Space, spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from lit_ppo.envs.abilities import ABILITIES, Abilities
 from lit_ppo.envs.groups import ACTOR_KEYS, registered_for_actor
 from lit_ppo.envs.spaces.masks import METHOD
 from lit_ppo.support.errors import BadInput
@@ -18,9 +19,8 @@ TimeOuts = Literal["flagged", "at_limit"]  # which endings are bootstrapped, whe
 class Simulator(VectorEnv):
     """Presents `simulator` as a Gymnasium vector env.
 
-    Its metadata has further entries. `actor_keys` lists the groups that its `obs_groups` give the actor,
-    `made_once` says that a process cannot hold a second such simulator, and `is_mode_assumed` lets `data.autoreset`
-    correct the reset mode.
+    Its metadata has further entries. `actor_keys` lists the groups that its `obs_groups` give the actor, and
+    `is_mode_assumed` lets `data.autoreset` correct the reset mode.
     """
 
     def __init__(self, simulator: Any, num_envs: int, observation: Space, action: Space, mode: AutoresetMode) -> None:
@@ -31,7 +31,7 @@ class Simulator(VectorEnv):
             "autoreset_mode": mode,
             "render_fps": (self.find("metadata") or {}).get("render_fps"),
             ACTOR_KEYS: registered_for_actor(self.find("obs_groups")),
-            "made_once": is_from(simulator, "isaaclab"),
+            ABILITIES: Abilities(can_be_made_again=not is_from(simulator, "isaaclab")),
         }
         self.device = self.find("device") or "cpu"
         if callable(method := self.find(METHOD)):
