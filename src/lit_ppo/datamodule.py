@@ -12,6 +12,7 @@ from gymnasium.vector import VectorEnv
 from pytorch_lightning import LightningDataModule
 from pytorch_lightning.utilities import rank_zero_only
 
+from lit_ppo.envs.abilities import abilities_of
 from lit_ppo.envs.adapter import spec_of
 from lit_ppo.envs.groups import actor_groups
 from lit_ppo.envs.infos import ALWAYS, check_info_keys
@@ -341,7 +342,7 @@ class RolloutDataModule(LightningDataModule):
 
     def _ask_envs_for(self, info_keys: dict[str, str]) -> None:
         """Set the entries of `info` to record. Envs that drop all other entries are closed, to be made again."""
-        is_filtered = isinstance(self.spec, MultiAgentSpec) or self.open_envs().metadata.get("restorable")
+        is_filtered = isinstance(self.spec, MultiAgentSpec) or abilities_of(self.open_envs()).filters_infos
         if is_filtered and info_keys | ALWAYS != self.env_maker.info_keys | ALWAYS:
             self.close_envs()
         self.env_maker = replace(self.env_maker, info_keys=info_keys)

@@ -22,6 +22,7 @@ from lit_ppo.cli.shared_configs import check_shared_configs
 from lit_ppo.cli.terminal import set_up_terminal
 from lit_ppo.cli.warm_start import WarmStart
 from lit_ppo.datamodule import RolloutDataModule
+from lit_ppo.envs.abilities import abilities_of
 from lit_ppo.features.agents.rivals import how_to_name_a_team
 from lit_ppo.features.agents.spec import spec_from_dict
 from lit_ppo.module import PPO
@@ -202,7 +203,7 @@ class Fit(ConfiguredCLI):
             if not self.plan.start:
                 check_bounds_are_meant(self.model.policy)
             evaluation = self.config_init.fit.evaluation
-            if evaluation.video and (evaluation.has_own_envs or not envs.metadata.get("made_once")):
+            if evaluation.video and (evaluation.has_own_envs or abilities_of(envs).can_be_made_again):
                 video.check(self.model.policy, evaluation.maker(self.datamodule.env_maker))
             evaluation.check(self.model, self.datamodule, self.trainer.world_size)
             if isinstance(self.trainer.logger, WandbTracker) and self.trainer.is_global_zero:

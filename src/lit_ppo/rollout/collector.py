@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Generator
 
+from lit_ppo.envs.abilities import abilities_of
 from lit_ppo.envs.logs import mean_logs
 from lit_ppo.envs.wrapper_effects import wrappers_needed
 from lit_ppo.envs.wrapper_state import of_wrappers, save_states
@@ -78,7 +79,7 @@ class Collector:
         self.stats = stats = self.history.add_rollout(source.env_steps - before, roller.episodes.kept, self.policy.spec)
         self.history.add_info_keys(roller.episodes.infos, roller.episodes.kept)
         roller.episodes.kept.clear()
-        if not roller.envs.metadata.get("restorable"):  # single envs pass on no logs
+        if not abilities_of(roller.envs).filters_infos:
             stats |= mean_logs(gather(roller.logs.sums()))
         self.tell_policy()
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from gymnasium.vector import VectorEnv
 
+from lit_ppo.envs.abilities import abilities_of
 from lit_ppo.envs.adapter import users_own
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.envs.wrapper_state import freeze
@@ -32,7 +33,7 @@ class EvaluationEnvs:
         """
         if self.problem is not None:
             raise CannotEvaluate(self.problem)
-        if self.envs is None and in_use is not None and in_use.metadata.get("made_once"):
+        if self.envs is None and in_use is not None and not abilities_of(in_use).can_be_made_again:
             raise CannotEvaluate("This simulator can be made only once in a process.")
         if policy.env_notes.wrapper_states:  # the wrappers' state has changed since these envs were made
             self.close()
@@ -43,7 +44,7 @@ class EvaluationEnvs:
             with fail_together():  # this also waits until every rank has closed its envs
                 self.close()
             # Try again with one env only if the envs are separate instances, rather than one batched simulator.
-            if size == 1 or (in_use is not None and not in_use.metadata.get("restorable")):
+            if size == 1 or (in_use is not None and not abilities_of(in_use).has_separate_envs):
                 self.problem = next(filter(None, problems))
                 raise CannotEvaluate(self.problem) from cause
         assert self.envs is not None
@@ -70,7 +71,7 @@ class EvaluationEnvs:
 
 def can_be_lent(envs: VectorEnv, policy: Policy) -> bool:
     """Return whether evaluation may use the training envs: they have no exact resume or wrapper state to lose."""
-    return not (envs.metadata.get("restorable") or policy.env_notes.wrapper_states)
+    return not (abilities_of(envs).can_replay or policy.env_notes.wrapper_states)
 
 
 def envs_needed(episodes: int, most: int, ranks: int) -> int:

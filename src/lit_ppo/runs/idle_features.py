@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 from gymnasium.spaces import Box
 
 from lit_ppo.algorithms.sil import SILConfig
+from lit_ppo.envs.abilities import abilities_of
 from lit_ppo.envs.layers import time_limit
-from lit_ppo.envs.shares import SharedEnvs
-from lit_ppo.envs.sync import SyncEnvs
 from lit_ppo.features.agents.spec import MultiAgentSpec
 from lit_ppo.networks.config import NetworkConfig
 from lit_ppo.networks.rules import DEFAULT_HORIZON
@@ -131,7 +130,7 @@ def _idle_data(data: "RolloutDataModule") -> Iterator[Idle]:
         yield "data.start_method", None, "unless data.vectorization is async"
     if data.rollout_source == "staggered":
         envs = data.open_envs()
-        if isinstance(envs, SyncEnvs | SharedEnvs):  # a simulator may make its counters only at its first reset
+        if abilities_of(envs).has_separate_envs:  # a simulator may make its counters only at its first reset
             yield "data.rollout_source", None, "unless data.env is a batch with an episode_length_buf"
     if not isinstance(data.spec, MultiAgentSpec):
         yield from _changed(

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from gymnasium.vector import VectorEnv
 
+from lit_ppo.envs.abilities import abilities_of
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.envs.spaces.layout import Layout, Spec
 from lit_ppo.envs.spaces.masks import KEY
@@ -62,7 +63,7 @@ class Recorder:
     """Takes each batch of episodes from `play_episodes`."""
 
     def __init__(self, path: Path, dataset_id: str, maker: EnvMaker, envs: VectorEnv) -> None:
-        self.minari, self.has_seeds = import_minari(), envs.metadata.get("restorable", False)
+        self.minari, self.has_seeds = import_minari(), abilities_of(envs).seeds_each_env
         self.observations = Layout(envs.single_observation_space, "obs")
         self.actions = Layout(envs.single_action_space, "action")
         spaces = (self.observations.space, self.actions.space)

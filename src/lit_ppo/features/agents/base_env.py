@@ -19,11 +19,6 @@ from lit_ppo.support.errors import BadInput, one_line
 BOARD_GAMES = ("chess", "connect_four", "go", "tictactoe")  # those of PettingZoo's games that hide nothing
 
 
-def has_agents(env: Any) -> bool:
-    """Return whether the env is PettingZoo's, without importing PettingZoo."""
-    return not isinstance(env, gym.Env) and any(hasattr(env, name) for name in ("possible_agents", "max_num_agents"))
-
-
 class PettingZooEnv(gym.Env):
     """Wraps a PettingZoo env. Its reward is the sum over the agents, and its episode ends when no agent is left.
 

@@ -14,7 +14,6 @@ from lit_ppo.envs.simulators.base import Simulator, to_gymnasium
 from lit_ppo.envs.spaces.layout import Spec
 from lit_ppo.features.agents.joint import ACTIVE, AGENTS, FIRST, RETURNS, REWARD, TERMINATED, TRUNCATED, joint_spec
 
-NEEDS = ("num_envs", "agents", "reset_at", "step")
 MAX_STEPS = 100  # most scenarios have no end of their own
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from lit_ppo.datamodule import RolloutDataModule
+from lit_ppo.envs.abilities import abilities_of
 from lit_ppo.envs.spaces.layout import Spec
 from lit_ppo.envs.tensor_envs import TensorEnvs
 from lit_ppo.features.agents.joint import agent_specs
@@ -49,7 +50,7 @@ def examine(model: PPO, data: RolloutDataModule, steps: int, seconds: float) -> 
     yield from (own for own in errors if own.level == "warning")
     errors = [own for own in errors if own.level != "warning"]
     evaluation = [] if errors else list(_run_check("evaluation", _evaluation, policy, data))
-    is_batch = not survey.roller.envs.metadata.get("restorable")
+    is_batch = not abilities_of(survey.roller.envs).has_separate_envs
     if not is_batch:  # a batch is checked as it is, since a simulator may be made only once
         data.close_envs()  # no check holds more envs than training does, since some can exist only once
         yield from _run_check("env checker", checkers.run_checker, maker)

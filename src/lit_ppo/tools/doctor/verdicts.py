@@ -6,6 +6,7 @@ from statistics import fmean
 
 import torch
 
+from lit_ppo.envs.abilities import abilities_of
 from lit_ppo.envs.infos import keys_in
 from lit_ppo.networks.rules import DEFAULT_HORIZON
 from lit_ppo.runs.idle_features import misspelling_of, needs_endings
@@ -111,7 +112,8 @@ def _episodes(survey: Survey) -> Finding:
 
 def _speed(survey: Survey) -> Finding:
     seconds, steps, data = survey.roller.env_seconds, survey.roller.env_steps, survey.data
-    how = f"under {data.env_maker.vectorization}" if survey.roller.envs.metadata.get("restorable") else "in a batch"
+    is_separate = abilities_of(survey.roller.envs).has_separate_envs
+    how = f"under {data.env_maker.vectorization}" if is_separate else "in a batch"
     envs, total = f"{survey.roller.num_envs} envs {how}", data.total_steps * seconds / steps
     text = f"{steps / seconds:,.0f} steps a second, with {envs}: {math.ceil(total):,} s for data.total_steps."
     if seconds / steps > SLOW_STEP and how == "under sync" and data.num_envs > 1:
