@@ -17,6 +17,7 @@ from lit_ppo.networks.layers import OutputLayer
 from lit_ppo.networks.normalizers import ReturnNormalizer
 from lit_ppo.networks.policy import Policy
 from lit_ppo.networks.tower import Tower, joint_state_shape
+from lit_ppo.networks.value_heads import NoValue, asks_for_critic, build_value_head, read_value
 from lit_ppo.support.errors import BadInput
 from lit_ppo.types import Output, Step, Tensors
 
@@ -41,12 +42,15 @@ class ActorCritic(Policy):
                 "model.network.shared cannot be true when the critic sees more than the actor, as with "
                 "data.critic_keys, a simulator's critic group, and any data.multi_agent.method but ippo."
             )
+        if not (wants_critic := asks_for_critic(config)):
+            _check_needs_no_critic(spec, config)
+        has_critic = spec.has_critic and wants_critic
         self._seen, self._actions = spec.leaves, Layout(spec.action, "action").leaves if has_actor else {}
         self._state = set() if spec.state is None else set(Layout(spec.state, "obs").leaves)
         self.actor_inputs = {name: leaf for name, leaf in self._seen.items() if name not in self._state}
         self.inputs = Inputs(self._seen, network.image_layout, config.normalize_observations)
         self.actor = self._tower(for_critic=False) if has_actor else None
-        self.critic = self._tower(for_critic=True) if spec.has_critic and not network.shared else None
+        self.critic = self._tower(for_critic=True) if has_critic and not network.shared else None
         self.towers = [tower for tower in (self.actor, self.critic) if tower is not None]
         self.memory_shape = joint_state_shape(self.towers)
         self.has_large_memory = any(tower.memory is not None and tower.memory.is_large for tower in self.towers)
@@ -55,7 +59,8 @@ class ActorCritic(Policy):
 
         self.heads = build_heads(spec.action, self.feature_size, network) if has_actor else {}
         self.action_heads = nn.ModuleList(self.heads.values())
-        self.value_head = OutputLayer(self.towers[-1].size, 1, gain=1.0) if spec.has_critic else None
+        size = self.towers[-1].size
+        self.value_head: nn.Module = build_value_head(config, size) if spec.has_critic else NoValue(size)
         if has_actor:
             self.masks = MaskLayout(spec.action)
         self.register_buffer("saw_masks", torch.tensor(False))  # so that `Agent` can refuse to act without one
@@ -72,6 +77,10 @@ class ActorCritic(Policy):
             self.add_module(f"{name}_head", self.signal_heads[name])
             self.add_module(f"{name}_normalizer", self.signal_normalizers[name])
 
+    @property
+    def has_critic(self) -> bool:
+        return not isinstance(self.value_head, NoValue)
+
     def forward(self, step: Step, memory: Tensor | None, with_critic: bool = True) -> Output:
         """Evaluate the steps. Log-probabilities are 0 if there is no actor, and values are 0 if there is no critic."""
         inputs, shape = self.inputs(step.obs), step.first.shape
@@ -79,10 +88,12 @@ class ActorCritic(Policy):
         outputs = [tower(inputs, step.first, state) for tower, state in towers]
         features = outputs[0].view(*shape, -1)
         distribution = Joint(self._distributions(features, step), step.first)
-        if self.value_head is None or not with_critic:
-            return Output(distribution, torch.zeros(shape, device=features.device), features, {})
+        if not with_critic:
+            prediction = torch.zeros(*shape, 1, device=features.device)
+            return Output(distribution, prediction.squeeze(-1), features, {}, prediction)
+        prediction = self.value_head(outputs[-1]).float().view(*shape, -1)
         signal_values = {name: head(outputs[-1]).view(shape) for name, head in self.signal_heads.items()}
-        return Output(distribution, self.value_head(outputs[-1]).view(shape), features, signal_values)
+        return Output(distribution, read_value(self.value_head, prediction), features, signal_values, prediction)
 
     def act(self, step: Step, memory: Any, noise: Tensors | None = None) -> tuple[Tensors, Any, dict]:
         """Choose actions for [B] steps: sampled if there is `noise`, and otherwise greedy.
@@ -127,6 +138,8 @@ class ActorCritic(Policy):
 
     def raw_value(self, step: Step, memory: Tensor | None) -> Tensor:
         """Return the value in the env's own reward units."""
+        if not self.has_critic:
+            raise BadInput("The policy has no critic to give a value, since model.network.value_head is none.")
         return self.value_normalizer.inverse(self(step, memory).value) * self.reward_normalizer.std
 
     def observe(self, step: Step) -> None:
@@ -152,7 +165,7 @@ class ActorCritic(Policy):
 
     def summary(self) -> str:
         network, stages = self.config.network, self.towers[0].summary()
-        if self.actor is None or not self.spec.has_critic:
+        if self.actor is None or not self.has_critic:
             return f"Network: {stages}"
         if network.critic:
             return f"Actor: {stages}. Critic: {self.towers[1].summary()}"
@@ -187,3 +200,15 @@ class ActorCritic(Policy):
             for tower, state in self._with_states(memory)
         ]
         return outputs[0][0], torch.stack([state for _, state in outputs], dim=1)
+
+
+def _check_needs_no_critic(spec: Spec, config: PolicyConfig) -> None:
+    needs = {
+        "model.network.shared": config.network.shared,
+        "model.network.critic": config.network.critic,
+        "data.multi_agent.method happo": spec.action is None,
+        **{f"The value head for {name!r}, of model.signals or model.lagrangian,": True for name in config.value_heads},
+    }
+    for setting, is_on in needs.items():
+        if is_on:
+            raise BadInput(f"{setting} needs a critic, but model.network.value_head is none.")

@@ -7,25 +7,26 @@ from typing import Any, Literal, get_args
 
 from torch import nn
 
-from lit_ppo.seams import ActionHead, Memory
+from lit_ppo.seams import ActionHead, Body, Memory, ValueHead
 from lit_ppo.support.errors import BadInput, choice, count, number, positive_or_none, suggestion
 
 Activation = Literal["tanh", "relu", "elu", "gelu", "silu"]
 ImageLayout = Literal["auto", "channels_first", "channels_last", "flat"]
 
-CRITIC_KEYS = ("hidden_sizes", "activation", "layer_norm", "encoder", "memory", "memory_size", "memory_layers")
+BODY_KEYS = ("hidden_sizes", "activation", "layer_norm")  # a body gets those that its constructor takes
+CRITIC_KEYS = (*BODY_KEYS, "body", "encoder", "memory", "memory_size", "memory_layers")
 MAX_WEIGHTS = 500_000_000
 
 
 @dataclass
 class NetworkConfig:
-    """The actor's and the critic's network: an encoder, then memory if any, then the hidden layers.
+    """The actor's and the critic's network: an encoder, then memory if any, then the body, then the heads.
 
     Args:
         hidden_sizes: The width of each hidden layer.
         activation: The activation function after each hidden layer.
         layer_norm: Put a LayerNorm before each hidden layer's activation.
-        shared: Whether actor and critic use the same encoder, memory and hidden layers.
+        shared: Whether actor and critic use the same encoder, memory and body.
         log_std_init: The initial log standard deviation of Box actions, on a scale where the bounds are -1 and 1.
         head: The action head for Box actions: `gaussian`, `beta`, `squashed` or `gsde`. Your own `ActionHead` may be
             for any space.
@@ -38,9 +39,12 @@ class NetworkConfig:
         action_scale: The size of a typical Box action, for bounds that are very wide or missing. By default, the
             policy's range of [-1, 1] is stretched over any finite bounds.
         critic: Settings in which the critic differs from the actor: `hidden_sizes`, `activation`, `layer_norm`,
-            `encoder`, `memory`, `memory_size` or `memory_layers`.
+            `body`, `encoder`, `memory`, `memory_size` or `memory_layers`.
         ordered: Tell the network each item's place in a Sequence, and each node's index in a Graph. False suits sets,
             whose order means nothing.
+        body: The layers after the encoder and the memory: `mlp`, `residual`, or your own `Body`.
+        value_head: The critic's output and its loss: `scalar`, `categorical`, `none` for no critic at all, or your own
+            `ValueHead`.
     """
 
     hidden_sizes: list[int] = field(default_factory=lambda: [64, 64])
@@ -57,6 +61,8 @@ class NetworkConfig:
     action_scale: float | None = None
     critic: dict | None = None
     ordered: bool = True
+    body: Literal["mlp", "residual"] | str | dict | type[Body] = "mlp"
+    value_head: Literal["scalar", "categorical", "none"] | str | dict | type[ValueHead] = "scalar"
 
     def __post_init__(self) -> None:
         self.hidden_sizes = [count("model.network.hidden_sizes", size) for size in self.hidden_sizes]

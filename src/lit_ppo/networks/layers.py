@@ -9,6 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from lit_ppo.networks.config import check_weights
+from lit_ppo.seams import Body
+from lit_ppo.support.errors import BadInput, one_line
+
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "gelu": nn.GELU, "silu": nn.SiLU}
 
 
@@ -19,14 +23,27 @@ def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.M
     return layer
 
 
+class MLP(nn.Sequential, Body):
+    """The default body: for each of the sizes, a linear layer, perhaps a LayerNorm, and the activation."""
+
+    def __init__(self, inputs: int, hidden_sizes: Sequence[int], activation: str, layer_norm: bool) -> None:
+        super().__init__()
+        shapes = list(pairwise([inputs, *hidden_sizes]))
+        check_weights(sum(map(math.prod, shapes)), "model.network.hidden_sizes")
+        for before, after in shapes:
+            self.append(orthogonal(nn.Linear(before, after)))
+            if layer_norm:
+                self.append(nn.LayerNorm(after))
+            self.append(ACTIVATIONS[activation]())
+
+    def __getitem__(self, index: int | slice) -> nn.Module:
+        """torch would make a slice by calling this class with the layers."""
+        return nn.Sequential(*self)[index]
+
+
 def mlp(sizes: Sequence[int], activation: str, layer_norm: bool) -> nn.Sequential:
-    layers = nn.Sequential()
-    for inputs, outputs in pairwise(sizes):
-        layers.append(orthogonal(nn.Linear(inputs, outputs)))
-        if layer_norm:
-            layers.append(nn.LayerNorm(outputs))
-        layers.append(ACTIVATIONS[activation]())
-    return layers
+    """The same layers for use inside another part, where they are not a plug-in of their own."""
+    return nn.Sequential(*MLP(sizes[0], sizes[1:], activation, layer_norm))
 
 
 class OutputLayer(nn.Linear):
@@ -56,4 +73,16 @@ def evaluating(module: nn.Module) -> Iterator[None]:
         yield
     finally:
         for part, mode in modes:
-            vars(part)["training"] = mode
+            part.training = mode
+
+
+@contextmanager
+def trying(key: str, part: nn.Module) -> Iterator[None]:
+    """Try the part that `key` chose on an example, without changing it. Blame the key for whatever goes wrong."""
+    try:
+        with torch.no_grad(), evaluating(part):
+            yield
+    except BadInput:
+        raise
+    except Exception as error:
+        raise BadInput(f"{key}: {type(part).__name__} fails on an example ({one_line(error)}).") from error

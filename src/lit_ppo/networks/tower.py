@@ -1,7 +1,6 @@
 """The body of the actor or the critic: encoder, memory, hidden layers."""
 
 import math
-from itertools import pairwise
 
 import torch
 from gymnasium import Space
@@ -9,12 +8,14 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from lit_ppo.envs.spaces.layout import Layout, shape_of
-from lit_ppo.networks.config import NetworkConfig, check_weights
+from lit_ppo.networks.config import BODY_KEYS, NetworkConfig
 from lit_ppo.networks.encoders import EncoderBySpace, OwnEncoder
 from lit_ppo.networks.inputs import Inputs
-from lit_ppo.networks.layers import full_precision, mlp
+from lit_ppo.networks.layers import ACTIVATIONS, full_precision, trying
 from lit_ppo.networks.memory import StatePacker
-from lit_ppo.seams import Memory
+from lit_ppo.seams import Body, Memory
+from lit_ppo.support.errors import BadInput
+from lit_ppo.support.imports import arguments_of
 from lit_ppo.support.plugins import build_plugin
 from lit_ppo.types import Tensors
 
@@ -45,10 +46,8 @@ class Tower(nn.Module):
             self.memory = build_plugin("model.network.memory", network.memory, Memory, *sizes, memory_layers=layers)
             self.packer, width = StatePacker(self.memory.initial_state()), self.memory.size
             self.state_shape = self.packer.shape
-        widths = [width, *network.hidden_sizes]
-        check_weights(sum(a * b for a, b in pairwise(widths)), "model.network.hidden_sizes")
-        self.layers = mlp(widths, network.activation, network.layer_norm)
-        self.size, self.network = widths[-1], network
+        self.layers, self.size = _build_body(network, width)
+        self.network = network
 
     def forward(self, inputs: Tensors, first: Tensor, state: Tensor | None) -> Tensor:
         return self.layers(self.remember(inputs, first, state)[0])
@@ -74,9 +73,17 @@ class Tower(nn.Module):
         if self.memory is not None:
             widths = [self.memory.size] * self.network.memory_layers
             stages.append(f"{type(self.memory).__name__} {widths} {self.memory.extra_repr()}".strip())
-        if self.network.hidden_sizes:
-            stages.append(f"MLP {self.network.hidden_sizes}")
+        if self.body_ignores("hidden_sizes"):
+            stages.append(f"{type(self.layers).__name__} with {self.size} outputs")
+        elif self.network.hidden_sizes:
+            stages.append(f"{type(self.layers).__name__} {self.network.hidden_sizes}")
         return " -> ".join(stages)
+
+    def body_ignores(self, key: str) -> bool:
+        """Return whether the body neither takes this one of `BODY_KEYS`, nor has the layer that it asks for anyway."""
+        layer = {"activation": ACTIVATIONS[self.network.activation], "layer_norm": nn.LayerNorm}.get(key)
+        has_layer = any(type(part) is layer for part in self.layers.modules())
+        return self.network.body != "mlp" and not has_layer and key not in arguments_of(type(self.layers))
 
 
 def joint_state_shape(towers: list[Tower]) -> tuple[int, ...] | None:
@@ -85,6 +92,17 @@ def joint_state_shape(towers: list[Tower]) -> tuple[int, ...] | None:
         return None
     shapes = {tower.state_shape for tower in towers}
     return (len(towers), *shapes.pop()) if len(shapes) == 1 else (len(towers), max(map(math.prod, shapes)))
+
+
+def _build_body(network: NetworkConfig, inputs: int) -> tuple[Body, int]:
+    """Return the body, and the number of features that it gives."""
+    key, settings = "model.network.body", {name: getattr(network, name) for name in BODY_KEYS}
+    body = build_plugin(key, network.body, Body, inputs, **settings)
+    with trying(key, body):
+        shape = list(body(torch.zeros(2, inputs)).shape)
+    if shape[:-1] != [2]:
+        raise BadInput(f"{key} must map [2, {inputs}] inputs to [2, features], not to {shape}.")
+    return body, shape[1]
 
 
 def _example(space: Space) -> Tensors:
