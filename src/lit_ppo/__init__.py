@@ -18,12 +18,14 @@ if TYPE_CHECKING:
     from lit_ppo.seams import (
         ActionHead,
         BatchSource,
+        Body,
         Estimator,
         LossTerm,
         Memory,
         RewardSignal,
         RolloutSource,
         Schedule,
+        ValueHead,
     )
     from lit_ppo.support.errors import BadInput
     from lit_ppo.support.running_moments import RunningMoments
@@ -32,7 +34,7 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "runs.loading": "load_agent",
     "features.exploration.visits": "VisitCounter",
-    "seams": "ActionHead BatchSource Estimator LossTerm Memory RewardSignal RolloutSource Schedule",
+    "seams": "ActionHead BatchSource Body Estimator LossTerm Memory RewardSignal RolloutSource Schedule ValueHead",
     "envs.tensor_env": "TensorEnv",
     "types": "Batch Output ReplayBatch Segment Step",
     "datamodule": "RolloutDataModule",

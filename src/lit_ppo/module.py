@@ -27,6 +27,7 @@ from lit_ppo.algorithms.sil import SILConfig, imitation_error, loss_weights, sho
 from lit_ppo.algorithms.targets import TargetConfig, Targets
 from lit_ppo.features.ewma import EWMA
 from lit_ppo.networks.config import NetworkConfig, PolicyConfig
+from lit_ppo.networks.value_heads import has_own_loss
 from lit_ppo.rollout.actor import Actor
 from lit_ppo.runs.base import BaseModule
 from lit_ppo.runs.building import build_policy
@@ -35,7 +36,7 @@ from lit_ppo.seams import Estimator
 from lit_ppo.support.errors import BadInput, number, positive, positive_or_none, section
 from lit_ppo.support.moments import Moments
 from lit_ppo.support.plugins import attach
-from lit_ppo.types import AnyBatch, Batch, ReplayBatch, Segment, SourceBatch
+from lit_ppo.types import AnyBatch, Batch, Output, ReplayBatch, Segment, SourceBatch
 
 
 class PPO(BaseModule):
@@ -162,7 +163,7 @@ class PPO(BaseModule):
         proximal = batch.log_prob if self.ewma is None else self.ewma.log_prob(batch)  # the policy to clip against
 
         policy_loss = batch.mean(self.surrogate(batch, log_prob, proximal))
-        value_loss = batch.mean(value_error(output.value, batch.value, batch.target, self.value_clip, self.huber_delta))
+        value_loss = batch.mean(self.value_loss(batch, output))
         entropy = batch.mean(output.distribution.entropy())
         loss = policy_loss + self.value_coef * value_loss - weighted(self.entropy_coef, entropy)
 
@@ -190,6 +191,13 @@ class PPO(BaseModule):
         if self.ewma is None:
             return clipped_surrogate(log_prob - batch.log_prob, batch.advantage, self.clip_range)
         return decoupled_surrogate(log_prob, proximal, batch.log_prob, batch.advantage, self.clip_range)
+
+    def value_loss(self, batch: Batch, output: Output) -> Tensor:
+        """Return the critic's loss at each step, [L, M]."""
+        head = self.policy.actor_critics[batch.step.team].value_head
+        if has_own_loss(head):
+            return head.loss(output.prediction, batch.target)
+        return value_error(output.value, batch.value, batch.target, self.value_clip, self.huber_delta)
 
     def sil_loss(self, batch: ReplayBatch) -> Tensor:
         """Return the self-imitation loss (Oh et al., eqs. 1 to 3), on past steps whose return beats the critic."""

@@ -30,7 +30,7 @@ class Plugin(nn.Module):
     """
 
     name: str  # from the config
-    policy: "ActorCritic"  # from `setup` on. Heads and memories are inside it, and have no `policy`
+    policy: "ActorCritic"  # from `setup` on. The network's parts are inside it, and have no `policy`
     columns: tuple[str, ...] = ()  # to put in `batch.extras`: reward, terminated, truncated, next_obs or an info key
     info_keys: tuple[str, ...] = ()  # entries of the envs' `info` to put in `segment.infos`
     reductions: Mapping[str, Callable] = MappingProxyType({})  # how to pool a metric over ranks, if not by its mean
@@ -118,6 +118,33 @@ class Memory(Plugin):
             output, state = self.step(inputs, map_tensors(lambda _: next(kept), starts))  # noqa: B023
             outputs.append(output)
         return torch.stack(outputs), state
+
+
+class Body(Plugin):
+    """The layers after the encoder and the memory. The constructor's first argument is the number of their inputs."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Map [N, inputs] to [N, F] features, for the heads."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward(x).")
+
+
+class ValueHead(Plugin):
+    """The critic's output and its loss. The constructor's first argument is F, the number of features.
+
+    Values and targets are in the critic's units: standardised returns, unless `model.normalize_values` is false.
+    """
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Map [N, F] features to a prediction of [N, K], such as K quantiles or logits."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward(features).")
+
+    def value(self, prediction: Tensor) -> Tensor:
+        """Map a prediction of [..., K] to the expected return, [...]."""
+        return prediction.mean(-1)
+
+    def loss(self, prediction: Tensor, target: Tensor) -> Tensor:
+        """Return each step's loss, [...]. Without this method, it is PPO's squared error of the value."""
+        raise NotImplementedError(f"{type(self).__name__} has no loss of its own.")
 
 
 class RewardSignal(Plugin):

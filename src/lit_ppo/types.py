@@ -144,6 +144,7 @@ class Output:
     value: Tensor  # [...], in the critic's units
     features: Tensor  # [..., F]: the actor's last hidden layer, which is also the critic's in a shared network
     signal_values: Tensors  # the output of each reward signal's value head, by name
+    prediction: Tensor  # [..., K]: the value head's output, from which `value` is read
 
     @property
     def cost_value(self) -> Tensor | None:

@@ -14,7 +14,7 @@ FEWEST_EPISODES = 8  # that show that all have one length
 
 def check_units(policy: ActorCritic, segment: Segment, rewards: Tensor, are_scaled: bool) -> None:
     _check_observations(policy, segment)
-    if policy.spec.has_critic:
+    if policy.has_critic:
         _check_reward_offset(segment, rewards)
         if not (are_scaled or policy.config.normalize_values):
             _check(rewards.abs(), "The rewards are", "model.normalize_values")

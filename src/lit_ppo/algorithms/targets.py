@@ -59,7 +59,7 @@ class Targets:
         self._advantage_stats: dict[str, Moments] = {}  # this epoch's, by signal
         self._lost_rewards = LostRewards()
         self._normalizers: dict[str, ReturnNormalizer] = dict(self.policy.signal_normalizers)
-        if self.policy.config.normalize_values:
+        if self.policy.config.normalize_values and self.policy.has_critic:  # without a critic, values stay 0
             self._normalizers[""] = self.policy.value_normalizer
 
     def usable(self, segment: Segment, is_first: bool) -> Segment:
@@ -158,7 +158,7 @@ class Targets:
         unexplained, spread = Moments.of(self._errors_and_targets).std.tolist()
         target, advantage = rescaled("", rollout.target), standardized("", advantage)
         rollout = rollout._replace(target=target, advantage=advantage, signals=signals)
-        return rollout, 1 - (unexplained / spread) ** 2 if spread > 0 and policy.spec.has_critic else None
+        return rollout, 1 - (unexplained / spread) ** 2 if spread > 0 and policy.has_critic else None
 
     def adjust(self, rollout: Batch) -> Batch:
         """Let each signal change the standardised advantage."""

@@ -11,8 +11,9 @@ from lit_ppo.algorithms.sil import SILConfig
 from lit_ppo.envs.abilities import abilities_of
 from lit_ppo.envs.layers import time_limit
 from lit_ppo.features.agents.spec import MultiAgentSpec
-from lit_ppo.networks.config import NetworkConfig
+from lit_ppo.networks.config import BODY_KEYS, NetworkConfig
 from lit_ppo.networks.rules import DEFAULT_HORIZON
+from lit_ppo.networks.value_heads import has_own_loss
 from lit_ppo.runs.collecting import plugin_requests
 from lit_ppo.runs.settings import MultiAgentConfig, ReplayConfig
 from lit_ppo.support.errors import BadInput
@@ -36,6 +37,7 @@ def check_settings(model: "PPO", data: "RolloutDataModule", chosen: Collection[s
         chosen: The keys that the user set for this run, if not all count.
     """
     idle = [*_idle_updates(model, data), *_idle_replay(model, data), *_idle_network(model), *_idle_data(data)]
+    idle += [*_idle_body(model), *_idle_critic(model, data)]
     if chosen is not None:  # either of the two may be a section
         idle = [own for own in idle if any(own[0].startswith(key) or key.startswith(own[0]) for key in chosen)]
     lines = [f"{key} does nothing {lack}. Change that, or set it to {_as_option(value)}." for key, value, lack in idle]
@@ -122,6 +124,32 @@ def _idle_network(model: "PPO") -> Iterator[Idle]:
         yield "model.network.action_scale", None, "without a Box action"
     if network.log_std_init and not any("log_std_init" in arguments_of(type(head)) for head in heads):
         yield "model.network.log_std_init", 0, "without a Box action whose model.network.head has a standard deviation"
+
+
+def _idle_body(model: "PPO") -> Iterator[Idle]:
+    towers = [tower for policy in model.policy.actor_critics.values() for tower in policy.towers]
+    for name in BODY_KEYS:
+        default = getattr(NetworkConfig(), name)
+        if getattr(model.network, name) != default and all(tower.body_ignores(name) for tower in towers):
+            yield f"model.network.{name}", default, "with this model.network.body"
+        if name in (model.network.critic or {}) and towers[-1].body_ignores(name):
+            yield "model.network.critic", None, f"with its {name}, which the critic's body does not take"
+
+
+def _idle_critic(model: "PPO", data: "RolloutDataModule") -> Iterator[Idle]:
+    policies = model.policy.actor_critics.values()
+    unused: dict[str, object] = {}  # the keys under `model`, with their defaults
+    if all(has_own_loss(policy.value_head) for policy in policies):
+        unused |= {"value_clip": None, "huber_delta": None}
+    if not any(policy.has_critic for policy in policies):
+        unused |= {"value_coef": 0.5, "normalize_values": True}
+        if data.replay is not None:
+            yield "data.replay", None, "without values to beat, and model.network.value_head is none"
+    for key, default in unused.items():
+        if key in model.schedules.entries:
+            yield f"model.schedules.{key}", None, "with this model.network.value_head"
+        elif getattr(model, key) != default:
+            yield f"model.{key}", default, "with this model.network.value_head"
 
 
 def _idle_data(data: "RolloutDataModule") -> Iterator[Idle]:

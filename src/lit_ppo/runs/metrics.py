@@ -99,8 +99,9 @@ class EpochLog:
         else:
             team, kind = batch.step.team, "sil" if isinstance(batch, ReplayBatch) else "ppo"
         spec = policy.actor_critics[team].spec if team else policy.spec.env_spec
+        has_critic = team not in policy.actor_critics or policy.actor_critics[team].has_critic
         self.terms, self._norm_name = {}, f"{kind}/grad_norm"
-        skipped = ACTOR_TERMS if spec.action is None else set() if spec.has_critic else CRITIC_TERMS
+        skipped = ACTOR_TERMS if spec.action is None else set() if has_critic else CRITIC_TERMS
         self._steps.append((team, self.terms, skipped))
         self._scheduled.append(dict(scheduled))
 

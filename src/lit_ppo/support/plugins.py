@@ -26,6 +26,12 @@ BUILT_IN = {
         "lstm": "lit_ppo.networks.memory.LSTM",
         "attention": "lit_ppo.features.attention.Attention",
     },
+    "Body": {"mlp": "lit_ppo.networks.layers.MLP", "residual": "lit_ppo.features.residual.Residual"},
+    "ValueHead": {
+        "scalar": "lit_ppo.networks.value_heads.ScalarValue",
+        "categorical": "lit_ppo.features.categorical_value.CategoricalValue",
+        "none": "lit_ppo.networks.value_heads.NoValue",
+    },
     "RewardSignal": {
         "count": "lit_ppo.features.exploration.count.CountBonus",
         "rnd": "lit_ppo.features.exploration.rnd.RND",

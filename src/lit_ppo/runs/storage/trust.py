@@ -30,7 +30,8 @@ FUNCTIONS = {"env", "parallel_env", "raw_env", "aec_to_parallel", "parallel_to_a
 REGISTER_IDS = {"gymnasium", "ale_py", "minigrid", "popgym"}  # as in the id ale_py:ALE/Pong-v5
 SHORT_NAMES = {name for names in BUILT_IN.values() for name in names}
 
-CODE_KEYS = {"env", "wrappers", "encoder", "head", "memory", "optimizer", "estimator", "rollout_source"}
+NETWORK_KEYS = {"encoder", "memory", "body", "head", "value_head"}
+CODE_KEYS = {"env", "wrappers", "optimizer", "estimator", "rollout_source", *NETWORK_KEYS}
 # These hold plug-ins by name. Their arguments may be imported too, as the mirrors of `symmetry` are.
 PLUGIN_KEYS = {"signals", "extra_losses", "schedules", "batch_sources"}
 
