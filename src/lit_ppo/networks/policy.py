@@ -1,17 +1,44 @@
 """The interface between training and the networks. The defaults suit one actor-critic."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from lit_ppo.envs.spaces.layout import Spec
 from lit_ppo.envs.spaces.masks import MaskLayout, MaskSource
 from lit_ppo.networks.config import PolicyConfig
 from lit_ppo.networks.rules import Rules
 from lit_ppo.types import Batch, Segment, Step, Tensors
+
+if TYPE_CHECKING:
+    from lit_ppo.networks.actor_critic import ActorCritic
+
+Acted = tuple[Tensors, Tensor | None, dict[str, Any]]  # the env's actions, the next memory, and a tree to record
+ACTING_METHODS = ("act", "forward", "noise", "sample", "greedy", "to_env", "remember", "step")
+REPLACED = "replaced"
+
+
+class PolicySpec(Protocol):
+    """What a policy is built from. For one agent it is a `Spec`, which explains each member."""
+
+    @property
+    def env_spec(self) -> Spec: ...
+    @property
+    def teams(self) -> Mapping[str, list[str]]: ...
+    @property
+    def streams(self) -> dict[str, tuple[Spec, int]]: ...
+    @property
+    def is_turn_based(self) -> bool: ...
+    def steps_per_stream(self, env_steps: int) -> int: ...
+    def agent_returns(self, last_info: Mapping[str, Any]) -> list[float]: ...
+    def partial_returns(self, last_info: Mapping[str, Any]) -> dict[str, float]: ...
+    def for_env(self, env: Spec) -> "PolicySpec": ...
+    def described(self) -> dict[str, object]: ...
+    def to_dict(self) -> dict[str, Any]: ...
 
 
 @dataclass(frozen=True)
@@ -24,6 +51,8 @@ class EnvNotes:
     hides_text: bool = False  # whether it was trained without the env's text, as all were before format 3
     mask_source: MaskSource | None = None  # whose mask was used, if the env's did not have to agree
     longest_episode: int | None = None  # among recent training episodes; 0 if none ended, None if unknown
+    must_sample: bool = False  # whether only the sampled policy is right there
+    needs_a_team: str = ""  # if the env's return is no score without `evaluation.team`: why, and what to set
 
 
 class Policy(nn.Module):
@@ -32,47 +61,56 @@ class Policy(nn.Module):
     masks: MaskLayout
     memory_shape: tuple[int, ...] | None
     has_large_memory: bool
-    as_built: dict[str, str]  # its structure when it was built, to notice later changes
-    env_notes = EnvNotes()
-    rules = Rules()
-    act: Callable[..., tuple[Tensors, Any, dict]]
-    noise: Callable[[tuple[int, ...], torch.Generator], Any]
-    remember: Callable[[Step, Tensor], Tensor]
-    raw_value: Callable[[Step, Tensor | None], Tensor]
-    summary: Callable[[], str]
+    needs_env_state = False  # whether a critic sees the env's `state()`
 
-    def __init__(self, spec: Any, config: PolicyConfig) -> None:
+    def __init__(self, spec: PolicySpec, config: PolicyConfig) -> None:
         super().__init__()
-        self.spec, self.config = spec, config
+        self.spec = spec
+        self.config = config
+        self.env_notes = EnvNotes()
+        self.rules = Rules()
+        self._as_built: dict[str, str] = {}
+
+    # Acting. `ActorCritic` explains these.
+
+    def act(self, step: Step, memory: Tensor | None, noise: Tensors | None = None) -> Acted:
+        raise NotImplementedError
+
+    def noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensors:
+        raise NotImplementedError
+
+    def remember(self, step: Step, memory: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def raw_value(self, step: Step, memory: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
+    def summary(self) -> str:
+        raise NotImplementedError
+
+    def blank_memory(self, streams: int) -> Tensor | None:
+        return None if self.memory_shape is None else torch.zeros(streams, *self.memory_shape, device=self.device)
 
     @property
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
     @property
-    def actor_critics(self) -> dict[str, Any]:
-        """Each `ActorCritic`, by the name that its steps carry."""
-        return {"": self}
-
-    @property
     def records_memory(self) -> bool:
         """Whether `act` records the memory at each step. A large one is computed again where it is needed."""
         return self.memory_shape is not None and not self.has_large_memory
 
+    # Training
+
     @property
-    def imitators(self) -> dict[str, Any]:
+    def actor_critics(self) -> "dict[str, ActorCritic]":
+        """Each `ActorCritic`, by the name that its steps carry."""
+        raise NotImplementedError
+
+    @property
+    def imitators(self) -> "Mapping[str, Policy]":
         """The policies that each have a self-imitation replay, by the name that their steps carry."""
         return self.actor_critics
-
-    def note_env(self, notes: EnvNotes) -> None:
-        self.env_notes = notes
-
-    def follow(self, rules: Rules) -> None:
-        """Act and be scored by these rules from now on."""
-        self.rules = rules
-
-    def blank_memory(self, streams: int) -> Tensor | None:
-        return None if self.memory_shape is None else torch.zeros(streams, *self.memory_shape, device=self.device)
 
     def split(self, segments: dict[str, Segment]) -> dict[str, Segment]:
         """Add a segment for each team, taken from the env's segment, whose key is ""."""
@@ -91,3 +129,51 @@ class Policy(nn.Module):
     ) -> Iterator[Batch]:
         """Yield the rollouts in the order of their updates. Train on each before asking for the next."""
         return iter(rollouts.values())
+
+    # What is saved with the weights
+
+    def note_env(self, notes: EnvNotes) -> None:
+        self.env_notes = notes
+
+    def follow(self, rules: Rules) -> None:
+        """Act and be scored by these rules from now on."""
+        self.rules = rules
+
+    def note_structure(self) -> None:
+        """Remember the parts as the config built them."""
+        self._as_built = self._structure()
+
+    def changed_parts(self) -> list[str]:
+        """Name the parts that the config would not build again as they are now."""
+        built, now = self._as_built, self._structure()
+        return [name for name in built | now if built.get(name) != now.get(name) or now[name] == REPLACED]
+
+    def _structure(self) -> dict[str, str]:
+        """Describe each part that acts by its class, sizes and hooks. Of a critic, only the weights' shapes matter."""
+        parts = dict(self.named_modules(prefix="policy"))
+        for policy in self.actor_critics.values():
+            parts |= {f"the head of {name}": head for name, head in policy.heads.items()}
+        structure: dict[str, str] = {}
+        for name, part in parts.items():
+            if {"critic", "value_head"} & set(name.split(".")):
+                structure |= {key: str(weight.shape) for key, weight in part.named_parameters(name, recurse=False)}
+            else:
+                structure[name] = f"{type(part)} {part.extra_repr()}" if _acts_by_its_class(part) else REPLACED
+                structure[f"the hooks of {name}"] = str(_count_hooks(part))
+        return structure
+
+
+def _acts_by_its_class(part: nn.Module) -> bool:
+    """Return whether no acting method was put on the instance, or on a class of lit_ppo from elsewhere."""
+    if vars(part).keys() & ACTING_METHODS:
+        return False
+    if not type(part).__module__.startswith("lit_ppo."):
+        return True
+    methods = [getattr(part, name) for name in ACTING_METHODS if hasattr(type(part), name)]
+    return all(method.__module__.startswith(("lit_ppo.", "torch.")) for method in methods)
+
+
+def _count_hooks(part: nn.Module) -> int:
+    """Count the functions that the part keeps in tables."""
+    tables = [table for table in vars(part).values() if isinstance(table, dict)]
+    return sum(callable(entry) and not isinstance(entry, nn.Module) for table in tables for entry in table.values())

@@ -14,8 +14,8 @@ class Rules:
     Attributes:
         deterministic: Take the likeliest action rather than a sampled one.
         max_steps: Cut an episode after this many steps.
-        opponent: Who controls the other players in a turn-based game: `random` or `self`.
-        team: Whose return is the score, if the agents are rivals.
+        opponent: As `evaluation.opponent`.
+        team: As `evaluation.team`.
         default_horizon: Without `max_steps`, cut an episode here, unless the env's own time limit is longer.
     """
 
@@ -28,6 +28,7 @@ class Rules:
     def horizon(self, time_limit: int | None) -> int:
         return self.max_steps or min(max(self.default_horizon, time_limit or 0), LONGEST_HORIZON)
 
-    def but(self, **changes: Any) -> "Rules":
+    def but(self, **changes: bool | int | str | None) -> "Rules":
         """Return the rules with those of the changes that are not None."""
-        return replace(self, **{name: value for name, value in changes.items() if value is not None})
+        given: dict[str, Any] = {name: value for name, value in changes.items() if value is not None}
+        return replace(self, **given)

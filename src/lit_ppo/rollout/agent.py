@@ -71,7 +71,7 @@ class Agent:
 
     def _layouts(self) -> tuple[Layout, Layout | None]:
         """Return the layouts of the actor's inputs, and of the inputs that only the critic has."""
-        spec = self._policy.spec
+        spec = self._policy.spec.env_spec
         return Layout(spec.observation, "obs"), None if spec.state is None else Layout(spec.state, "obs")
 
     def _act(self, given: Any, observation: Any, mask: np.ndarray | None, deterministic: bool | None) -> Any:

@@ -1,7 +1,8 @@
 """Playing whole episodes to score a policy: during a run, in `validate` and `predict`, and in the `test` command."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from lit_ppo.rollout.actor import Actor
 from lit_ppo.rollout.episodes import Episode
 from lit_ppo.rollout.roller import Roller
 from lit_ppo.support.distributed import fail_together, gather, rank, world_size
-from lit_ppo.support.errors import TrainingError
+from lit_ppo.support.errors import BadInput, TrainingError
 from lit_ppo.support.seeding import Stream, generator, seed_globals
 from lit_ppo.types import Segment, Step
 
@@ -43,17 +44,71 @@ class Player(Actor):
         return episode.stats | (self.policy.spec.partial_returns(episode.info) if cut_at is None else {})
 
 
-MakePlayer = Callable[[Policy, range, Rules], Player]
+class Verdict(NamedTuple):
+    """The result of comparing a policy directly with the best before it."""
+
+    is_best: bool
+    champion: dict[str, Any] | None  # what to save of the best so far, for the next comparison
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Referee:
+    """Decides how a policy's episodes are played and ranked. This one has it play alone, and goes by its return.
+
+    Attributes:
+        opponent: A policy to take the place of `rules.opponent`.
+    """
+
+    policy: Policy
+    rules: Rules
+    opponent: Policy | None = None
+
+    @property
+    def takes_opponent(self) -> bool:
+        return False
+
+    def check(self) -> None:
+        """Refuse rules that mean nothing for this policy."""
+        if self.rules.team is not None and not self.policy.spec.teams:
+            raise BadInput("evaluation.team needs an env with several agents.")
+        if self.rules.opponent != "random" and not self.policy.spec.is_turn_based:
+            raise BadInput("evaluation.opponent does nothing unless data.env is a turn-based game. Set it to random.")
+
+    def player(self, seeds: range) -> Player:
+        return Player(self.policy, seeds, self.rules)
+
+    def describe(self) -> str:
+        """Return the words that follow "10 episodes of an env"."""
+        return ""
+
+    def study(self, envs: VectorEnv, agent_returns: Collection[list[float]]) -> None:
+        """Tell the policy what the training envs and their recent episodes imply for its rules."""
+
+    def probe(self, envs: VectorEnv) -> None:
+        """Play a few episodes and `study` them, if they might show anything. It is for a policy that is untrained."""
+
+    def advice(self, scores: list[Score]) -> str:
+        """Return a warning, if the scores suggest other rules."""
+        return ""
+
+    def as_in_training(self) -> "Referee":
+        """Return the referee under which a limited total means what it does in training."""
+        return self
+
+    def challenge(
+        self, champion: dict[str, Any] | None, scores: list[Score], envs: VectorEnv, seeds: range
+    ) -> Verdict | None:
+        """Compare the policy, which has just had these scores, with the best so far. None leaves it to the return."""
+        return None
 
 
 def score_episodes(
-    policy: Policy,
+    referee: Referee,
     envs: VectorEnv,
     seeds: range,
-    rules: Rules,
-    info_keys: Any = None,
+    info_keys: Mapping[str, str] | None = None,
     record: Record | None = None,
-    player: MakePlayer = Player,
 ) -> list[Score]:
     """Play one episode from each seed, split over the ranks. Each runs to its end, so short ones are not favoured."""
     seed_globals(seeds.start, rank())
@@ -61,42 +116,41 @@ def score_episodes(
     with fail_together():
         for first in seeds[rank() * envs.num_envs :: world_size() * envs.num_envs]:
             batch = range(first, min(first + envs.num_envs, seeds.stop))
-            played = play_episodes(policy, envs, batch, rules, info_keys, record, player)
+            played = play_episodes(referee, envs, batch, info_keys, record)
             scores.update(zip(batch, played, strict=True))
-    scores = {seed: score for own in gather(scores) for seed, score in own.items()}
+    scores = {seed: score for of_rank in gather(scores) for seed, score in of_rank.items()}
     return [scores[seed] for seed in seeds]
 
 
 def play_episodes(
-    policy: Policy,
+    referee: Referee,
     envs: VectorEnv,
     seeds: range,
-    rules: Rules,
-    info_keys: dict | None = None,
+    info_keys: Mapping[str, str] | None = None,
     record: Record | None = None,
-    player: MakePlayer = Player,
 ) -> list[Score]:
     """Play the episodes in parallel, on this rank alone. There must be an env for each seed."""
-    max_steps = rules.horizon(time_limit(envs))
-    actor = player(policy, seeds, rules)
-    memory, wanted = policy.blank_memory(envs.num_envs), range(len(seeds))
-    options: Any = {"device": policy.device, "per_env": True, "info_keys": info_keys}
-    roller, segments = Roller(envs, actor, memory=memory, **options), []
+    policy = referee.policy
+    player = referee.player(seeds)
+    max_steps = referee.rules.horizon(time_limit(envs))
+    memory = policy.blank_memory(envs.num_envs)
+    roller = Roller(envs, player, memory=memory, device=policy.device, per_env=True, info_keys=info_keys)
+    scores: dict[int, Score] = {}
+    segments = []
     try:
         with evaluating(policy):
             roller.reset(seeds.start)
             # Count each env's steps separately: a simulator that cannot be reset first finishes its current episodes.
-            scores: dict[int, Score] = {}
-            while playing := [env for env in wanted if env not in scores]:
+            while playing := [env for env in range(len(seeds)) if env not in scores]:
                 lengths = roller.episodes.running[1]
                 segment = roller.roll(min(CHECK_EVERY, max_steps - int(lengths[playing].max())))
                 if record is not None:
                     segments.append(segment)
                 done = (env for env in playing if env in roller.episodes.per_env or lengths[env] >= max_steps)
-                scores |= {env: _score(actor, roller, env, segment.final_step) for env in done}
+                scores |= {env: _score(player, roller, env, segment.final_step) for env in done}
     except TrainingError as error:
         raise TrainingError(f"In evaluation: {error}") from error.__cause__
-    played = [scores[env] for env in wanted]
+    played = [scores[env] for env in sorted(scores)]
     if record is not None:
         record(seeds, played, segments)
     return played

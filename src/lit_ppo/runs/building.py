@@ -1,77 +1,128 @@
-"""Building the policy, for one agent or several, from its spaces or from a checkpoint."""
+"""Building a policy from its spaces or from a checkpoint, and the agent and the referee that go with it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
-from typing import Any
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
 
+import gymnasium as gym
+import numpy as np
 import torch
-from torch import nn
+from gymnasium.spaces import Dict
+from gymnasium.vector import VectorEnv
 
 from lit_ppo.envs.adapter import spec_of
 from lit_ppo.envs.spaces.layout import Layout, Spec, without
 from lit_ppo.envs.spaces.padded_spaces import MOST_ITEMS, padded_space, unpadded_space
 from lit_ppo.envs.spaces.words import is_words
 from lit_ppo.envs.wrapper_state import freeze, lacking
-from lit_ppo.features.agents.agent import Agents
-from lit_ppo.features.agents.joint import is_joint
-from lit_ppo.features.agents.policy import MultiAgentPolicy
-from lit_ppo.features.agents.spec import MultiAgentSpec, describe_spec_mismatch, spec_from_dict
-from lit_ppo.features.games.agent import Players
-from lit_ppo.features.games.policy import TurnPolicy
-from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.config import NetworkConfig, PolicyConfig
 from lit_ppo.networks.heads import check_head_is_used
-from lit_ppo.networks.policy import Policy
+from lit_ppo.networks.policy import EnvNotes, Policy, PolicySpec
 from lit_ppo.networks.rules import Rules
 from lit_ppo.rollout.agent import Agent
+from lit_ppo.rollout.evaluation import Referee
+from lit_ppo.runs.settings import MultiAgentConfig
 from lit_ppo.seams import Plugin
-from lit_ppo.support.errors import BadInput, count
+from lit_ppo.support.errors import BadInput, count, suggestion
 from lit_ppo.support.plugin_state import changed_attributes, restore_attributes
 from lit_ppo.support.serialization import differs, to_serializable
 
-# What a policy has learnt of its env.
-OF_THE_ENV = ("longest_episode", "wrappers_needed", "is_mask_optional", "hides_text", "mask_source")
-ACTING_METHODS = ("act", "forward", "noise", "sample", "greedy", "to_env", "remember", "step")
+
+class Classes(NamedTuple):
+    """The class paths that serve one kind of env. They are imported only when such an env is used."""
+
+    policy: str
+    agent: str
+    referee: str
+    spec: str | None = None  # None: the env's own `Spec` will do
 
 
-def build_policy(spec: Spec | MultiAgentSpec, config: PolicyConfig) -> Policy:
-    if isinstance(spec, MultiAgentSpec):
-        policy: Policy = (TurnPolicy if spec.is_turn_based else MultiAgentPolicy)(spec, config)
-    else:
-        policy = ActorCritic(spec, config)
+ONE_AGENT = Classes(
+    policy="lit_ppo.networks.actor_critic:ActorCritic",
+    agent="lit_ppo.rollout.agent:Agent",
+    referee="lit_ppo.rollout.evaluation:Referee",
+)
+# By the entry that marks such an env's observation. The first that is found counts.
+FEATURES = {
+    "@turn": Classes(
+        policy="lit_ppo.features.games.policy:TurnPolicy",
+        agent="lit_ppo.features.games.policy:Players",
+        referee="lit_ppo.features.games.referee:GameReferee",
+        spec="lit_ppo.features.agents.spec:MultiAgentSpec",
+    ),
+    "@agents": Classes(
+        policy="lit_ppo.features.agents.policy:MultiAgentPolicy",
+        agent="lit_ppo.features.agents.agent:Agents",
+        referee="lit_ppo.features.agents.referee:TeamReferee",
+        spec="lit_ppo.features.agents.spec:MultiAgentSpec",
+    ),
+}
+
+
+# From an env's spaces to a policy, and from a policy to what uses it
+
+
+def make_spec(
+    env: Spec, config: MultiAgentConfig, critic_keys: Sequence[str], actor_keys: Sequence[str] = ()
+) -> PolicySpec:
+    """Return the spec that the policy is built from, given the env's."""
+    path = _classes(env).spec
+    observations = [env.observation] if path is None else resolve_name(path).observations(env)
+    entries = {key for space in observations if isinstance(space, Dict) for key in space}
+    for setting, keys in {"data.critic_keys": critic_keys, "data.actor_keys": actor_keys}.items():
+        for key in set(keys) - entries:
+            has = f"has {', '.join(sorted(entries))}" if entries else "is not a Dict"
+            raise BadInput(f"{setting} names {key!r}, but the observation {has}.{suggestion(key, entries)}")
+    if actor_keys:
+        critic_keys = sorted(entries - set(actor_keys))
+    return env.hiding(critic_keys) if path is None else resolve_name(path).from_config(env, config, critic_keys)
+
+
+def build_policy(spec: PolicySpec, config: PolicyConfig) -> Policy:
+    policy: Policy = resolve_name(_classes(spec.env_spec).policy)(spec, config)
     check_head_is_used(config.network, policy)
-    policy.as_built = _structure(policy)
+    policy.note_structure()
     return policy
 
 
-def make_agent(policy: Policy, env: Any = None) -> Agent:
+def make_agent(policy: Policy, env: gym.Env | None = None) -> Agent:
     """Return an agent, and give `env`'s wrappers the state that they had in training."""
+    notes = policy.env_notes
     if env is not None:
-        check_wrappers(policy, freeze(env, policy.env_notes.wrapper_states))
-    elif policy.env_notes.wrappers_needed:
+        check_wrappers(policy, freeze(env, notes.wrapper_states))
+    elif notes.wrappers_needed:
         raise BadInput(
-            f"This policy needs the state of the wrapper {' and '.join(policy.env_notes.wrappers_needed)}. Wrap your env as in "
+            f"This policy needs the state of the wrapper {' and '.join(notes.wrappers_needed)}. Wrap your env as in "
             "training, and pass it as env=, which gives it that state."
         )
-    if isinstance(policy, TurnPolicy):
-        return Players(policy)
-    return Agents(policy) if isinstance(policy, MultiAgentPolicy) else Agent(policy, env)
+    return resolve_name(_classes(policy.spec.env_spec).agent)(policy, env)
 
 
-def check_wrappers(policy: Policy, env: Any) -> None:
-    if names := lacking(policy.env_notes.wrappers_needed, env):
-        raise BadInput(f"The policy was trained with the wrapper {names}, which this env lacks.")
+def make_referee(policy: Policy, rules: Rules | None = None, opponent: Policy | None = None) -> Referee:
+    """Return the referee of this policy's episodes, which by default goes by the policy's own rules."""
+    return resolve_name(_classes(policy.spec.env_spec).referee)(policy, rules or policy.rules, opponent)
+
+
+def _classes(env: Spec) -> Classes:
+    entries = env.observation.spaces if isinstance(env.observation, Dict) else {}
+    return next((classes for mark, classes in FEATURES.items() if mark in entries), ONE_AGENT)
+
+
+# A policy as plain data, in a checkpoint's entry `policy`
 
 
 def policy_config(policy: Policy, with_hooks: bool = True) -> dict[str, Any]:
-    """Return what `policy_from_config` needs as plain data, and list the parts that it could not rebuild."""
-    built, now = getattr(policy, "as_built", {}), _structure(policy)
-    changed = [name for name in built | now if built.get(name) != now.get(name) or now[name] == "replaced"]
-    changed = [name for name in changed if with_hooks or not name.startswith("the hooks")]
-    plugins = {name: changed_attributes(part) for name, part in policy.named_modules() if isinstance(part, Plugin)}
-    saved = {"spec": policy.spec.to_dict(), **to_serializable(policy.config), "changed": changed, "attributes": plugins}
-    saved |= {"wrapper_states": to_serializable(policy.env_notes.wrapper_states), "rules": asdict(policy.rules)}
-    return saved | {name: getattr(policy.env_notes, name) for name in OF_THE_ENV}
+    """Return what `policy_from_config` needs, and list the parts that it could not rebuild."""
+    plugins = {name: part for name, part in policy.named_modules() if isinstance(part, Plugin)}
+    return {
+        "spec": policy.spec.to_dict(),
+        **to_serializable(policy.config),
+        **to_serializable(policy.env_notes),
+        "rules": asdict(policy.rules),
+        "attributes": {name: changed_attributes(plugin) for name, plugin in plugins.items()},
+        "changed": [name for name in policy.changed_parts() if with_hooks or not name.startswith("the hooks")],
+    }
 
 
 def policy_from_config(saved: dict[str, Any]) -> Policy:
@@ -79,6 +130,12 @@ def policy_from_config(saved: dict[str, Any]) -> Policy:
         policy = build_policy(spec_from_dict(saved["spec"]), _config(saved))
     restore_plugins(policy, saved)
     return policy
+
+
+def spec_from_dict(data: dict[str, Any]) -> PolicySpec:
+    env = Spec.from_dict(data.get("joint", data))
+    path = _classes(env).spec
+    return env if path is None else resolve_name(path).from_dict(data)
 
 
 def with_max_items(saved: dict[str, Any], max_items: int | None) -> dict[str, Any]:
@@ -101,11 +158,15 @@ def restore_plugins(policy: Policy, saved: dict[str, Any]) -> None:
 def restore_rules(policy: Policy, saved: dict[str, Any]) -> None:
     """Restore how the policy acts and is scored, and what it has to be given."""
     policy.follow(Rules(**saved["rules"]))
-    policy.note_env(replace(policy.env_notes, **{name: saved[name] for name in OF_THE_ENV}))
+    names = vars(EnvNotes()).keys() - {"wrapper_states"}  # a resume takes those from its own envs
+    policy.note_env(replace(policy.env_notes, **{name: saved[name] for name in names}))
 
 
-def saved_wrapper_states(saved: dict[str, Any]) -> dict[str, Any]:
+def saved_wrapper_states(saved: dict[str, Any]) -> dict[str, np.ndarray]:
     return {name: state.numpy(force=True) for name, state in saved.get("wrapper_states", {}).items()}
+
+
+# Refusing a policy that is not the one that was trained, or an env that is not its own
 
 
 def check_unchanged(checkpoint: dict[str, Any]) -> None:
@@ -120,7 +181,7 @@ def check_unchanged(checkpoint: dict[str, Any]) -> None:
 
 def check_changes_repeated(policy: Policy, changed: Sequence[str]) -> None:
     """Refuse to act with loaded weights if training changed a part of the policy and loading did not."""
-    if changed and (missing := sorted({*changed} - {*policy_config(policy)["changed"]})):
+    if missing := sorted({*changed} - {*policy.changed_parts()}):
         raise BadInput(
             f"The code that trained these weights changed {missing[0]}, but loading them did not. Make that change "
             "in your subclass's build, which runs for both."
@@ -143,38 +204,45 @@ def describe_mismatch(policy: Policy, saved: dict[str, Any]) -> str | None:
     if (spec := spec_from_dict(saved["spec"])) != policy.spec:
         if _padded_to(spec, 1) == _padded_to(policy.spec, 1):
             return "data.max_items cannot change on a resume. Start a new run from this checkpoint with --init_from."
-        return describe_spec_mismatch(spec, policy.spec)
-    old, own = _settings(_config(saved)), _settings(policy.config)
-    changed = [f"model.{key} {old[key]}, not {own[key]}" for key in own if differs(old[key], own[key])]
+        return _first_difference(spec, policy.spec)
+    old = _settings(_config(saved))
+    new = _settings(policy.config)
+    changed = [f"model.{key} {old[key]}, not {new[key]}" for key in new if differs(old[key], new[key])]
     return f"The checkpoint has {'; '.join(changed)}." if changed else None
 
 
-def env_check(policy: Policy) -> Callable[[Any, int], None]:
-    """Return a check for `EnvMaker.vector`."""
-    return lambda env, _: check_env_fits(policy, spec_of(env))
+def check_wrappers(policy: Policy, env: gym.Env | VectorEnv) -> None:
+    if names := lacking(policy.env_notes.wrappers_needed, env):
+        raise BadInput(f"The policy was trained with the wrapper {names}, which this env lacks.")
 
 
-def check_env_fits(policy: Policy, env: Spec) -> None:
-    """Refuse an env whose spaces are not those that a loaded policy was trained on."""
-    observation = Layout(env.observation, "obs").space
-    own, env = (
-        policy.spec,
-        env._replace(observation=without(is_words, observation) if policy.env_notes.hides_text else observation),
-    )
-    found: Spec | MultiAgentSpec = env
-    if isinstance(own, MultiAgentSpec):
-        found = replace(own, joint=env) if is_joint(env) else env
-    elif own.state is not None:
-        found = env.hiding(list(own.state))
-    if found != own:
-        raise BadInput(describe_spec_mismatch(own, found))
+def env_check(policy: Policy) -> Callable[[gym.Env | VectorEnv, int], None]:
+    """Return a check for `EnvMaker.vector`, which refuses spaces other than those that the policy was trained on."""
+
+    def check(env: gym.Env | VectorEnv, num_envs: int) -> None:
+        spaces = spec_of(env)
+        observation = Layout(spaces.observation, "obs").space
+        if policy.env_notes.hides_text:
+            observation = without(is_words, observation)
+        found = policy.spec.for_env(spaces._replace(observation=observation))
+        if found != policy.spec:
+            raise BadInput(_first_difference(policy.spec, found))
+
+    return check
 
 
-def _padded_to(spec: Any, max_items: int) -> Any:
-    if isinstance(spec, MultiAgentSpec):
-        return replace(spec, joint=_padded_to(spec.joint, max_items))
-    observation, state = (padded_space(unpadded_space(own), max_items) for own in (spec.observation, spec.state))
-    return spec._replace(observation=observation, state=state)
+def _first_difference(saved: PolicySpec, now: PolicySpec) -> str:
+    before, after = saved.described(), now.described()
+    name = next((name for name, part in before.items() if after.get(name) != part), "")
+    source = "this run" if name.startswith("data.") else "data.env"
+    text = f"The checkpoint was trained on {name} {before.get(name, saved)}, but {source} has"
+    return " ".join(f"{text} {after.get(name) if name else now}.".split())
+
+
+def _padded_to(spec: PolicySpec, max_items: int) -> PolicySpec:
+    env = spec.env_spec
+    observation, state = (padded_space(unpadded_space(space), max_items) for space in (env.observation, env.state))
+    return spec.for_env(env._replace(observation=observation, state=state))
 
 
 def _config(saved: dict[str, Any]) -> PolicyConfig:
@@ -186,28 +254,3 @@ def _config(saved: dict[str, Any]) -> PolicyConfig:
 def _settings(config: PolicyConfig) -> dict[str, Any]:
     network = {f"network.{key}": value for key, value in to_serializable(config.network).items()}
     return network | {key: getattr(config, key) for key in ("normalize_observations", "normalize_values")}
-
-
-def _structure(policy: Policy) -> dict[str, str]:
-    """Describe each part by its class, sizes and hooks, so that later changes to the policy can be noticed.
-
-    A critic does not act, so only the shapes of its weights are described.
-    """
-    parts = dict(policy.named_modules(prefix="policy"))
-    parts |= {f"the head of {name}": head for own in policy.actor_critics.values() for name, head in own.heads.items()}
-    structure = {}
-    for name, part in parts.items():
-        if not {"critic", "value_head"} & set(name.split(".")):
-            structure[name] = "replaced" if _has_replaced_method(part) else f"{type(part)} {part.extra_repr()}"
-            structure[f"the hooks of {name}"] = str(len(part._forward_pre_hooks) + len(part._forward_hooks))
-        else:
-            structure |= {key: str(weight.shape) for key, weight in part.named_parameters(name, recurse=False)}
-    return structure
-
-
-def _has_replaced_method(part: nn.Module) -> bool:
-    """Return whether a method that acting uses was monkey-patched, on the instance or on a class of lit_ppo."""
-    methods = {name: getattr(type(part), name) for name in ACTING_METHODS if hasattr(type(part), name)}
-    modules = [method.__globals__["__name__"] for method in methods.values() if hasattr(method, "__globals__")]
-    is_foreign = any(not module.startswith(("lit_ppo.", "torch.")) for module in modules)
-    return bool(methods.keys() & vars(part)) or (is_foreign and type(part).__module__.startswith("lit_ppo."))

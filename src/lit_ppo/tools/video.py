@@ -4,8 +4,8 @@ import ctypes.util
 import math
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,10 +19,10 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 from lit_ppo.envs.adapter import five_values
 from lit_ppo.envs.layers import time_limit
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.networks.rules import Rules
-from lit_ppo.rollout.evaluation import MakePlayer, play_episodes
+from lit_ppo.networks.policy import Policy
+from lit_ppo.rollout.evaluation import Referee, play_episodes
 from lit_ppo.rollout.evaluation_envs import as_trained
-from lit_ppo.runs.building import Policy, env_check
+from lit_ppo.runs.building import env_check
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.imports import require
 from lit_ppo.support.seeding import seed_globals
@@ -30,6 +30,8 @@ from lit_ppo.support.seeding import seed_globals
 MAX_STEPS = 10_000
 SMALLEST_SIDE = 320  # smaller frames are enlarged by a whole factor, since players would blur them
 HOW_TO_RENDER = 'For a video, data.env must take render_mode="rgb_array", and its render() must give an [H, W, 3] image'
+
+Writer = Generator[None, np.ndarray | None, None]  # is sent each frame
 
 
 class Video(NamedTuple):
@@ -48,16 +50,15 @@ def prepare() -> None:
                 os.environ.setdefault("MUJOCO_GL", backend.lower())
 
 
-def record(policy: Policy, maker: EnvMaker, seed: int, rules: Rules, player: MakePlayer) -> Video:
+def record(referee: Referee, maker: EnvMaker, seed: int) -> Video:
     """Record one episode, played as in evaluation."""
     with TemporaryDirectory() as folder:
-        temporary = Path(folder, "video.mp4")
-        with _recording(policy, maker) as (envs, recorder), ExitStack() as writing:
-            recorder.open = lambda frame, fps: writing.enter_context(closing(_writer(temporary, frame, fps)))
+        path = Path(folder, "video.mp4")
+        with _recording(referee.policy, maker, path) as (envs, recorder):
             seed_globals(seed)
-            rules = rules.but(max_steps=min(rules.horizon(time_limit(envs)), MAX_STEPS))
-            play_episodes(policy, envs, range(seed, seed + 1), rules, player=player)
-        return Video(temporary.read_bytes(), recorder.frames)
+            rules = referee.rules.but(max_steps=min(referee.rules.horizon(time_limit(envs)), MAX_STEPS))
+            play_episodes(replace(referee, rules=rules), envs, range(seed, seed + 1))
+        return Video(path.read_bytes(), recorder.frames)
 
 
 def check(policy: Policy, maker: EnvMaker) -> None:
@@ -66,34 +67,47 @@ def check(policy: Policy, maker: EnvMaker) -> None:
         maker.make().close()
     except BadInput:
         return
-    with _recording(policy, maker) as (envs, _):
+    with _recording(policy, maker, path=None) as (envs, _):
         envs.reset(seed=0)
 
 
 class Recorder:
-    """Captures a frame at the first reset and after each step, until the episode ends. It keeps none in memory."""
+    """Captures a frame at the first reset and after each step, until the episode ends. It keeps none in memory.
 
-    def __init__(self, env: Any) -> None:
-        self.env, self.frames, self.is_done = env, 0, False
-        self.open: Any = None
-        self._writer: Any = None
+    Args:
+        path: Where to write them. With None they are only checked.
+    """
+
+    def __init__(self, env: gym.Env | VectorEnv, path: Path | None) -> None:
+        self.env = env
+        self.path = path
+        self.frames = 0
+        self._is_done = False
+        self._shape: tuple[int, ...] = ()
+        self._writer: Writer | None = None
 
     def capture(self, is_last: bool = False) -> None:
-        if self.is_done:
+        if self._is_done:
             return
         frame = self._frame()
         if not self.frames:
             self._shape = frame.shape
-            self._writer = self.open and self.open(frame, self.env.metadata.get("render_fps") or 30)
+            if self.path is not None:
+                self._writer = _writer(self.path, frame, self.env.metadata.get("render_fps") or 30)
         if frame.shape != self._shape:
             raise BadInput(f"data.env: render() changed the size of its frames, at step {self.frames}.")
-        if self._writer:
+        if self._writer is not None:
             self._writer.send(frame)
-        self.frames, self.is_done = self.frames + 1, is_last
+        self.frames += 1
+        self._is_done = is_last
+
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
 
     def _frame(self) -> np.ndarray:
         try:
-            frame = self.env.render()
+            frame: Any = self.env.render()
         except gym.error.DependencyNotInstalled as error:
             raise BadInput(f"data.env cannot be rendered: {error}") from error
         except Exception as error:
@@ -111,42 +125,48 @@ class Recorder:
 
 
 class _Recording:
-    env: Any
-    recorder: Recorder
+    """The part that a wrapper of one env and a wrapper of a vector env share. The latter records its first env."""
 
-    def reset(self, *, seed: Any = None, options: Any = None) -> Any:
+    env: gym.Env | VectorEnv
+
+    def __init__(self, recorder: Recorder) -> None:
+        super().__init__(recorder.env)  # type: ignore[call-arg]
+        self.recorder = recorder
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple:
         result = self.env.reset(seed=seed, options=options)
         if not self.recorder.frames:
             self.recorder.capture()
         return result
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: Any) -> tuple:
         result = five_values(self.env.step(action))
         self.recorder.capture(is_last=any(torch.as_tensor(flag).flatten()[0] for flag in result[2:4]))
         return result
 
 
 class _RecordingEnv(_Recording, gym.Wrapper):
-    pass
+    env: gym.Env
 
 
 class _RecordingVectorEnv(_Recording, VectorWrapper):
-    """Records its first env."""
+    env: VectorEnv
 
 
 @contextmanager
-def _recording(policy: Policy, maker: EnvMaker) -> Iterator[tuple[VectorEnv, Recorder]]:
+def _recording(policy: Policy, maker: EnvMaker, path: Path | None) -> Iterator[tuple[VectorEnv, Recorder]]:
     env = replace(as_trained(maker, policy), renders=True).make()
-    wrapped = _RecordingVectorEnv(env) if isinstance(env, VectorEnv) else _RecordingEnv(env)
-    wrapped.recorder = Recorder(env)
-    with closing(EnvMaker(lambda: wrapped, {}).vector(1, env_check(policy))) as envs:
-        yield envs, wrapped.recorder
+    recorder = Recorder(env, path)
+    wrapped = _RecordingVectorEnv(recorder) if isinstance(env, VectorEnv) else _RecordingEnv(recorder)
+    with closing(EnvMaker(lambda: wrapped, {}).vector(1, env_check(policy))) as envs, closing(recorder):
+        yield envs, recorder
 
 
-def _writer(path: Path, frame: np.ndarray, fps: float) -> Any:
+def _writer(path: Path, frame: np.ndarray, fps: float) -> Writer:
     import imageio_ffmpeg
 
-    size, options = (frame.shape[1], frame.shape[0]), ["-crf", "18", "-movflags", "+faststart"]
+    size = (frame.shape[1], frame.shape[0])
+    options = ["-crf", "18", "-movflags", "+faststart"]
     writer = imageio_ffmpeg.write_frames(
         str(path), size, fps=fps, quality=None, macro_block_size=2, ffmpeg_log_level="error", output_params=options
     )

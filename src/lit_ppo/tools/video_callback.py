@@ -4,7 +4,7 @@ from typing import Any
 
 from pytorch_lightning import Callback
 
-from lit_ppo.features.games.match import player_for
+from lit_ppo.runs.building import make_referee
 from lit_ppo.runs.callbacks.evaluation import Evaluation
 from lit_ppo.runs.lifecycle import lifecycle_of
 from lit_ppo.runs.storage.run_folder import RunFolder
@@ -33,8 +33,8 @@ class Videos(Callback):
         with fail_together():
             data.evaluation_envs.close()  # a simulator may limit how many envs exist at a time
             if trainer.is_global_zero:
-                maker, player = self.evaluation.maker(data.env_maker), player_for(policy.spec, policy.rules)
-                recorded = video.record(policy, maker, data.val_dataloader()[0], policy.rules, player)
+                maker = self.evaluation.maker(data.env_maker)
+                recorded = video.record(make_referee(policy), maker, data.val_dataloader()[0])
                 self.folder.write_video(steps, recorded.content)
 
     on_train_end = _record  # a run that a callback stops is evaluated only after the epoch's end

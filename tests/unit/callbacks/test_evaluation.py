@@ -3,7 +3,7 @@ from gymnasium.vector import AutoresetMode
 
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.networks.rules import Rules
-from lit_ppo.rollout.evaluation import score_episodes
+from lit_ppo.rollout.evaluation import Referee, score_episodes
 from lit_ppo.rollout.evaluation_envs import envs_needed
 from tests import toy_envs
 from tests.helpers import make_policy
@@ -12,7 +12,7 @@ from tests.helpers import make_policy
 def returns(env, envs, kwargs=None, seed=0, deterministic=True):
     policy, seeds = make_policy(toy_envs.Sign), range(100 * seed, 100 * seed + 10)
     made = EnvMaker(env, kwargs or {}).vector(envs_needed(len(seeds), envs, ranks=1))
-    scores = score_episodes(policy, made, seeds, Rules(deterministic, max_steps=1000))
+    scores = score_episodes(Referee(policy, Rules(deterministic, max_steps=1000)), made, seeds)
     return [score.stats["return"] for score in scores]
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from lit_ppo.features.agents.happo import turns
+from lit_ppo.features.agents.policy import turns
 from lit_ppo.types import Batch
 from tests.helpers import step_of
 

@@ -14,8 +14,8 @@ The action is a Dict by agent. The observation is a Dict of these, where [n] fol
 So the vector envs, the roller and the checkpoint need to know nothing of agents.
 """
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 from gymnasium import Space
@@ -24,6 +24,9 @@ from gymnasium.spaces import Box, Dict, Discrete
 from lit_ppo.envs.spaces.layout import Arrays, Layout, Spec, shape_of
 from lit_ppo.envs.spaces.masks import KEY, METHOD, MaskLayout, MaskSource
 from lit_ppo.support.errors import BadInput
+
+Key = TypeVar("Key", bound=Hashable)  # what an env calls an agent
+Value = TypeVar("Value")
 
 AGENTS, STATE, ACTIVE, FIRST = "@agents", "@state", "@active", "@first"
 REWARD, TERMINATED, TRUNCATED = "@reward", "@terminated", "@truncated"
@@ -43,18 +46,13 @@ def joint_spec(agents: Mapping[str, Spec], state: Space | None, is_turn_based: b
     return Spec(Dict(entries | ({} if state is None else {STATE: state})), actions)
 
 
-def is_joint(spec: Spec) -> bool:
-    return isinstance(spec.observation, Dict) and AGENTS in spec.observation.spaces
-
-
-def is_turn_based(joint: Spec) -> bool:
-    return isinstance(joint.observation, Dict) and {AGENTS, TURN} <= joint.observation.keys()
+def entries_of(space: Space) -> dict[str, Space]:
+    return dict(space.spaces) if isinstance(space, Dict) else {}
 
 
 def agent_specs(joint: Spec) -> dict[str, Spec]:
-    seen: Any = joint.observation
-    actions: Any = joint.action
-    return {agent: Spec(seen[AGENTS][agent], action) for agent, action in actions.items()}
+    seen = entries_of(entries_of(joint.observation)[AGENTS])
+    return {agent: Spec(seen[agent], action) for agent, action in entries_of(joint.action).items()}
 
 
 class JointObservations:
@@ -62,13 +60,14 @@ class JointObservations:
 
     def __init__(self, joint: Spec, mask_source: MaskSource | None = None) -> None:
         specs = agent_specs(joint)
-        self.agents, self._is_turn_based = list(specs), is_turn_based(joint)
+        entries = entries_of(joint.observation)
+        self.agents = list(specs)
+        self._is_turn_based = TURN in entries
         self.masks = {agent: MaskLayout(spec.action, mask_source) for agent, spec in specs.items()}
         self._nobody = np.zeros(len(specs), bool)
         self._all_legal = {agent: np.ones(layout.size, bool) for agent, layout in self.masks.items()}
         self._blanks = {agent: _blank(Layout(spec.observation, "obs")) for agent, spec in specs.items()}
-        seen: Any = joint.observation
-        self.blank_state = _blank(Layout(seen[STATE], "obs")) if STATE in seen.spaces else None
+        self.blank_state = _blank(Layout(entries[STATE], "obs")) if STATE in entries else None
 
     def observation(self, seen: Mapping[str, Any], rewards: Mapping[str, float], **flags: set[str]) -> dict[str, Any]:
         """Return the joint observation without the state. `flags` says which agents are `active`, `first` and so on."""
@@ -85,12 +84,11 @@ class JointObservations:
         self, seen: Mapping[str, Any], infos: Mapping[str, Any], agents: Iterable[str], from_method: Any = None
     ) -> Arrays:
         """Return the mask of each of `agents` that has one. `from_method` is what `action_masks()` gave."""
-        found, from_method = {}, {} if from_method is None else as_infos(from_method)
+        given = {} if from_method is None else as_infos(from_method)
+        found = {}
         for agent in sorted(agents):  # so that an error always names the same one
             try:
-                found[agent] = self.masks[agent].find(
-                    seen[agent], infos.get(agent), from_method.get(agent, {}).get(KEY)
-                )
+                found[agent] = self.masks[agent].find(seen[agent], infos.get(agent), given.get(agent, {}).get(KEY))
             except BadInput as error:
                 raise BadInput(f"For the agent {agent!r}: {error}") from error
         return {agent: mask for agent, mask in found.items() if mask is not None}
@@ -100,7 +98,7 @@ class JointObservations:
         return np.concatenate(list((self._all_legal | masks).values())) if masks else None
 
 
-def by_name(values: Mapping[Any, Any]) -> dict[str, Any]:
+def by_name(values: Mapping[Key, Value]) -> dict[str, Value]:
     return {str(agent): value for agent, value in values.items()}
 
 

@@ -31,31 +31,36 @@ class TeamIndex:
     def __init__(
         self, spec: MultiAgentSpec, team: str, first_slot: int, masks: MaskLayout, heads: Iterable[str]
     ) -> None:
-        members, self.spec, self.team = spec.teams.get(team, []), spec.specs[team], team
+        members = spec.teams.get(team, [])
         specs = agent_specs(spec.joint)
-        self.size, self._is_turn_based = len(members) or 1, spec.is_turn_based
+        self.team = team
+        self.spec = spec.specs[team]
+        self.size = len(members) or 1
+        self._is_turn_based = spec.is_turn_based
         self.agents = [list(specs).index(agent) for agent in members]
         self._agents = _as_index(self.agents)
         self.slots = slice(first_slot, first_slot + self.size)
         self.actions = _paths({agent: specs[agent].action for agent in members}, "action", "")
         self.samples = {name: self.actions.get(name, members) for name in heads}  # a head may serve a whole Dict
-        own = _paths({agent: specs[agent].observation for agent in members}, "obs", f"{AGENTS}/")
+        of_agents = _paths({agent: specs[agent].observation for agent in members}, "obs", f"{AGENTS}/")
         # An entry that belongs to no agent is the global state, whose path is the same in the joint observation.
-        self._obs = {name: own.get(name, [name]) for name in self.spec.leaves if name != AGENT_ID}
-        self._own = {name: paths for name, paths in self._obs.items() if name in own}
+        self._obs = {name: of_agents.get(name, [name]) for name in self.spec.leaves if name != AGENT_ID}
+        self._of_agents = {name: paths for name, paths in self._obs.items() if name in of_agents}
         places = [masks.slices.get(path) for paths in zip(*self.actions.values(), strict=True) for path in paths]
         self._choices = _as_index([column for place in places if place for column in range(place.start, place.stop)])
 
     def step(self, joint: Step, with_state: bool = True) -> Step:
         """Return the team's step. The state is repeated for each agent, so leave it out if no critic will run."""
-        axis, shape = joint.first.dim(), (*joint.first.shape[:-1], joint.first.shape[-1] * self.size)
-        wanted = (self._obs if with_state else self._own).items()
+        axis = joint.first.dim()
+        wanted = (self._obs if with_state else self._of_agents).items()
         present = {name: paths for name, paths in wanted if paths[0] in joint.obs}  # `Agent` may lack the state
         obs = {name: self.fold([joint.obs[path] for path in paths], axis) for name, paths in present.items()}
         if not self.agents:
             return Step(obs, joint.first, joint.active, None, self.team)
         if self.spec.ids:
-            obs[AGENT_ID] = (torch.arange(shape[-1], device=joint.first.device) % self.size).expand(shape)
+            *steps, envs = joint.first.shape
+            ids = torch.arange(envs * self.size, device=joint.first.device) % self.size
+            obs[AGENT_ID] = ids.expand(*steps, -1)
         mask = None
         if joint.action_mask is not None and self._choices:
             mask = joint.action_mask[..., self._choices].unflatten(-1, (self.size, -1)).flatten(-3, -2)
@@ -71,7 +76,7 @@ class TeamIndex:
             return column.repeat_interleave(self.size, dim=1)
 
         def folded(parts: Tensors, paths: dict[str, list[str]], prefix: str = "") -> Tensors:
-            return {prefix + name: self.fold([parts[prefix + path] for path in own], 2) for name, own in paths.items()}
+            return {prefix + name: self.fold([parts[prefix + path] for path in paths[name]], 2) for name in paths}
 
         step = self.step(joint.step)
         step = step._replace(active=step.active & repeated(joint.step.active))
@@ -115,7 +120,7 @@ class TeamIndex:
     def unfold(self, action: Tensors, paths: dict[str, list[str]]) -> Tensors:
         """Split [B x A, ...] into each agent's [B, ...], by its path in the joint action."""
         parts = {name: part.unflatten(0, (-1, self.size)).unbind(1) for name, part in action.items()}
-        return {path: part for name, own in paths.items() for path, part in zip(own, parts[name], strict=True)}
+        return {path: part for name in paths for path, part in zip(paths[name], parts[name], strict=True)}
 
 
 def _as_index(indices: list[int]) -> list[int] | slice:

@@ -1,6 +1,7 @@
 """`data.self_play`: some games are played against past policies, so that the present one does not forget them."""
 
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from functools import partial
 from operator import itemgetter
 from statistics import fmean
@@ -10,11 +11,11 @@ import torch
 from torch import Tensor
 
 from lit_ppo.features.agents.joint import ACTIVE, RETURNS, TURN
-from lit_ppo.features.games.copies import frozen_copy, save_policy
 from lit_ppo.features.games.source import collect_game
 from lit_ppo.networks.policy import Policy
 from lit_ppo.runs.settings import SelfPlayConfig
-from lit_ppo.seams import RolloutSource
+from lit_ppo.seams import Plugin, RolloutSource
+from lit_ppo.support.plugin_state import packed_attributes, restore_attributes
 from lit_ppo.support.trees import map_tensors
 from lit_ppo.types import Batch, Row, Segment, Step
 
@@ -102,6 +103,23 @@ class SelfPlay(RolloutSource):
             seats = torch.randint(len(self.policy.spec.agents), is_new.shape)
             seats = seats.where(torch.rand(is_new.shape) < self.config.share, ALL_SEATS)
             self.seats, self.opponents = seats.where(is_new, self.seats), self.opponents.where(~is_new, opponent)
+
+
+def save_policy(policy: Policy) -> dict[str, Any]:
+    """Return a copy of the policy's weights, and of the attributes of its heads and memories."""
+    attributes = {name: packed_attributes(part) for name, part in policy.named_modules() if isinstance(part, Plugin)}
+    return {"weights": map_tensors(Tensor.cpu, deepcopy(dict(policy.state_dict()))), "attributes": attributes}
+
+
+def frozen_copy(policy: Policy, saved: dict[str, Any] | None = None) -> Policy:
+    """Return a copy of the policy as it is now, or as it was when it was `saved`."""
+    copy = deepcopy(policy).eval().requires_grad_(False)
+    if saved is not None:
+        copy.load_state_dict(saved["weights"])
+        for name, part in copy.named_modules():
+            if isinstance(part, Plugin):
+                restore_attributes(part, saved["attributes"][name], copy.device)
+    return copy
 
 
 def _is_theirs(seats: Tensor, turn: Tensor) -> Tensor:

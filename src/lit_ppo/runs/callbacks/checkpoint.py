@@ -11,7 +11,6 @@ from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
-from lit_ppo.features.agents.rivals import how_to_name_a_team
 from lit_ppo.networks.rules import Rules
 from lit_ppo.runs.callbacks.best import Standing, challenge
 from lit_ppo.runs.callbacks.evaluation import evaluation_of
@@ -26,7 +25,6 @@ from lit_ppo.support.serialization import differs
 from lit_ppo.support.sharing import without_credentials
 
 if TYPE_CHECKING:
-    from lit_ppo.datamodule import RolloutDataModule
     from lit_ppo.module import PPO
 
 log = logging.getLogger(__name__)
@@ -83,7 +81,7 @@ class RunCheckpoint(Checkpoint):
         close_epoch(trainer)
         lost = self._find_deleted() if trainer.is_global_zero else set()
         data = trainer.datamodule
-        standing = self._new_best(trainer, pl_module, data) if trainer.is_global_zero else None
+        standing = self._new_best(trainer, pl_module) if trainer.is_global_zero else None
         is_best = standing is not None
         is_due = self.folder.last in lost or time.monotonic() - self._saved_at >= self.config.every_seconds
         is_best, is_due = gather((is_best, is_due))[0]  # rank 0's clock and disk decide for all
@@ -104,15 +102,15 @@ class RunCheckpoint(Checkpoint):
     def state_dict(self) -> dict[str, Any]:
         return {"best": self.best}
 
-    def _new_best(self, trainer: Trainer, model: "PPO", data: "RolloutDataModule") -> Standing | None:
+    def _new_best(self, trainer: Trainer, model: "PPO") -> Standing | None:
         row, evaluation = model.epoch_log.row, evaluation_of(trainer)
         if model.policy.rules != self._rules:
             self._rules = model.policy.rules
             self._retire_best()
-        if data.history.rivalry and self._rules.team is None:
+        if model.policy.env_notes.needs_a_team and self._rules.team is None:
             if not self._has_asked_for_a_team:
                 self._has_asked_for_a_team = True
-                log.warning(f"The agents are rivals, so there is no best.ckpt. {how_to_name_a_team(data.spec)}")
+                log.warning(f"There is no best.ckpt. {model.policy.env_notes.needs_a_team}")
                 self._retire_best()
             return None
         if evaluation is None or row.get("eval/return") is None:
@@ -123,9 +121,7 @@ class RunCheckpoint(Checkpoint):
             if not (self._rules.deterministic or evaluation.has_own_envs):
                 # Training's episodes are of the same kind, and more, so a few lucky ones cannot pass for the limit.
                 standing[key] = max(standing[key], row.get(f"episode/{key}") or 0.0)
-        if evaluation.champion.has_changed:
-            standing["champion_since"] = data.history.env_steps
-        return challenge(standing, self.best, model.signals.limits)
+        return challenge(standing, self.best, model.signals.limits, evaluation.verdict)
 
     def _retire_best(self) -> None:
         self.folder.retire([self.folder.best])
@@ -162,4 +158,4 @@ class RunCheckpoint(Checkpoint):
 def _task(config: dict[str, Any]) -> list[Any]:
     """Return the settings of the env that is evaluated on."""
     sections = (config["data"], config["evaluation"])
-    return without_credentials([own.get(key) for own in sections for key in ("env", "env_kwargs", "wrappers")])
+    return without_credentials([section.get(key) for section in sections for key in ("env", "env_kwargs", "wrappers")])

@@ -6,20 +6,17 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from gymnasium.vector import VectorEnv
-from pytorch_lightning import Callback
+from pytorch_lightning import Callback, Trainer
 from pytorch_lightning.utilities.seed import isolate_rng
 
 from lit_ppo.envs.infos import ALWAYS
 from lit_ppo.envs.layers import time_limit
 from lit_ppo.envs.make import MAX_ENVS, EnvMaker
-from lit_ppo.features.agents.rivals import ZERO_SUM, check_team
-from lit_ppo.features.games.champion import Champion
-from lit_ppo.features.games.match import has_rivals, player_for
 from lit_ppo.networks.rules import Rules
 from lit_ppo.rollout.episodes import mean_stats, sum_stats
-from lit_ppo.rollout.evaluation import Score, score_episodes
+from lit_ppo.rollout.evaluation import Score, Verdict, score_episodes
 from lit_ppo.rollout.evaluation_envs import CannotEvaluate, can_be_lent, envs_needed
-from lit_ppo.runs.building import env_check
+from lit_ppo.runs.building import env_check, make_referee
 from lit_ppo.runs.checks import rank_zero_warning
 from lit_ppo.runs.idle_features import ENDLESS_STEPS
 from lit_ppo.support.distributed import rank, world_size
@@ -56,6 +53,7 @@ class Evaluation(Callback):
 
     is_monitored = False  # whether a callback monitors an `eval/` metric, and would raise before it is first logged
     returns: Sequence[float] = ()  # of the last evaluation's episodes
+    verdict: Verdict | None = None  # of the last evaluation, if its referee does not rank by the return
     has_borrowed = False  # whether the last evaluation was played in the training envs
     _waits_until = 0  # periodic evaluations are skipped until this many env steps
 
@@ -83,7 +81,7 @@ class Evaluation(Callback):
         self.has_own_envs = any(own is not None for own in (env, env_kwargs, wrappers, num_envs))
         self.opponent = choice("evaluation.opponent", opponent, get_args(Opponent))
         self.team = team
-        self.champion = Champion()
+        self._champion: dict[str, Any] | None = None  # what the referee keeps of the best policy so far
         self._said: set[str] = set()
         if video and not episodes:
             raise BadInput("evaluation.video records evaluations, but evaluation.episodes is 0.")
@@ -91,7 +89,7 @@ class Evaluation(Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._said = set()
         if trainer.current_epoch == 0:  # a new run, unless a checkpoint is loaded next
-            self._waits_until, self.champion = 0, Champion()
+            self.load_state_dict({})
         if stage == "fit":
             self.check(pl_module, trainer.datamodule, trainer.world_size)
 
@@ -107,9 +105,7 @@ class Evaluation(Callback):
 
     def check(self, model: "PPO", data: "RolloutDataModule", ranks: int) -> None:
         """Make any envs that have settings of their own, so that bad ones are refused before training."""
-        check_team(model.policy.spec, self.team)
-        if self.opponent != "random" and not model.policy.spec.is_turn_based:
-            raise BadInput("evaluation.opponent does nothing unless data.env is a turn-based game. Set it to random.")
+        make_referee(model.policy, self.changed(Rules())).check()
         if self.episodes and self.has_own_envs and data.evaluation_envs.envs is None:
             try:
                 with isolate_rng():
@@ -119,16 +115,12 @@ class Evaluation(Callback):
             data.evaluation_envs.keep(envs, data.open_envs())
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"waits_until": self._waits_until, "champion": self.champion.saved}
+        state = {"waits_until": self._waits_until, "champion": self._champion}
         return {name: value for name, value in state.items() if value}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._waits_until, self.champion.saved = state_dict.get("waits_until", 0), state_dict.get("champion")
-
-    def rules(self, model: "PPO", data: "RolloutDataModule") -> Rules:
-        """Return how the policy that is being trained acts and is scored."""
-        rules = Rules(not must_sample(model, data), default_horizon=model.policy.rules.default_horizon)
-        return self.changed(rules)
+        self._waits_until = state_dict.get("waits_until", 0)
+        self._champion = state_dict.get("champion")
 
     def changed(self, rules: Rules) -> Rules:
         """Return the rules with the settings that differ from their defaults."""
@@ -155,11 +147,12 @@ class Evaluation(Callback):
                 return {}
         rules, first_seed = model.policy.rules, data.val_dataloader()[0]
         means, scores = self.play(model, data, envs, rules, first_seed, "eval")
-        self.returns, self.champion.has_changed = [score.stats["return"] for score in scores], False
-        # If all players always tie, as in a cooperative game, a match against the best policy would decide nothing.
-        if has_rivals(model.policy.spec) and any(score.stats.get("margin") for score in scores):
-            seeds = range(first_seed, first_seed + self.episodes)
-            means["eval/margin_over_best"] = self.champion.challenge(model.policy, envs, seeds)
+        self.returns = [score.stats["return"] for score in scores]
+        seeds = range(first_seed, first_seed + self.episodes)
+        self.verdict = make_referee(model.policy).challenge(self._champion, scores, envs, seeds)
+        if self.verdict is not None:
+            self._champion = self.verdict.champion
+            means |= {f"eval/{name}": value for name, value in self.verdict.metrics.items()}
         if self.has_borrowed:  # in case the Trainer goes on
             data.collector.drop_unfinished()
             data.collector.start_episodes()
@@ -172,10 +165,9 @@ class Evaluation(Callback):
         self, model: "PPO", data: "RolloutDataModule", envs: VectorEnv, rules: Rules, first_seed: int, prefix: str
     ) -> tuple[dict[str, float], list[Score]]:
         """Return the means to log, and each episode's score."""
-        policy, seeds = model.policy, range(first_seed, first_seed + self.episodes)
-        scores = score_episodes(
-            policy, envs, seeds, rules, data.env_maker.info_keys, player=player_for(policy.spec, rules)
-        )
+        referee = make_referee(model.policy, rules)
+        seeds = range(first_seed, first_seed + self.episodes)
+        scores = score_episodes(referee, envs, seeds, data.env_maker.info_keys)
         if cut := [int(score.stats["length"]) for score in scores if not score.ended]:
             if not rules.max_steps:
                 _check_horizon(max(cut), data)
@@ -184,8 +176,12 @@ class Evaluation(Callback):
                 f"{len(cut)} of {self.episodes} evaluation episodes were cut at {max(cut):,} steps; their return so "
                 "far counts. evaluation.max_steps sets where they are cut.",
             )
-        if has_rivals(policy.spec) and rules.opponent == "random":
-            scores = self._checked_match(model, envs, seeds, rules, scores, data.env_maker.info_keys)
+        if advice := referee.advice(scores):
+            self._say_once("referee", advice)
+        if model.signals.limits and (for_limits := referee.as_in_training()) is not referee:
+            others = score_episodes(for_limits, envs, seeds, data.env_maker.info_keys)
+            for score, other in zip(scores, others, strict=True):
+                score.stats.update({key: other.stats[key] for key in model.signals.limits})
         left_out = {"length", *ALWAYS} - model.signals.limits.keys()
         means = mean_stats(sum_stats(score.stats for score in scores))
         means |= {"cut": len(cut) / len(scores)} if cut else {}
@@ -199,19 +195,6 @@ class Evaluation(Callback):
             return data.open_envs()
         data.close_envs()  # some envs can exist only once
         return data.evaluation_envs.open(self.maker(data.env_maker), model.policy, self._size(data, world_size()))
-
-    def _checked_match(
-        self, model: "PPO", envs: VectorEnv, seeds: range, rules: Rules, scores: list[Score], keys: dict
-    ) -> list[Score]:
-        """Point out a cooperative game. Measure a limited cost with the policy in all seats, as training does."""
-        if any(score.stats["return"] for score in scores) and not any(score.stats["margin"] for score in scores):
-            text = "All players got the same return. If the game is cooperative, set evaluation.opponent to self."
-            self._say_once("cooperative", text)
-        if not (limits := model.signals.limits):
-            return scores
-        alone = score_episodes(model.policy, envs, seeds, rules, keys)
-        costs = [{key: own.stats[key] for key in limits} for own in alone]
-        return [score._replace(stats=score.stats | cost) for score, cost in zip(scores, costs, strict=True)]
 
     def _open(self, model: "PPO", data: "RolloutDataModule") -> VectorEnv:
         seed_globals(data.val_dataloader()[0], rank())  # an env may draw its layout when it is made
@@ -262,14 +245,16 @@ def play_for_trainer(model: Any, first_seed: int, prefix: str) -> tuple[dict[str
         return evaluation.play(model, data, envs, rules, first_seed, prefix)
 
 
-def must_sample(model: "PPO", data: "RolloutDataModule") -> bool:
-    """Return whether the likeliest action would break a cost limit, or make a player predictable."""
-    spec = model.policy.spec
-    if has_rivals(spec):
-        has_secrets = not data.open_envs().metadata.get("perfect_information")
-    else:  # agents that act at once cannot see each other's choice
-        has_secrets = data.history.rivalry == ZERO_SUM and model.policy.masks.applies
-    return has_secrets or bool(model.signals.limits)
+def update_rules(trainer: Trainer, model: "PPO", data: "RolloutDataModule") -> None:
+    """Set how the policy that is being trained acts and is scored, from the settings and from what its envs show."""
+    policy = model.policy
+    make_referee(policy).study(data.open_envs(), data.history.agent_returns)
+    must_sample = policy.env_notes.must_sample or bool(model.signals.limits)  # a greedy policy would break a limit
+    if (evaluation := evaluation_of(trainer)) is not None:
+        defaults = Rules(deterministic=not must_sample, default_horizon=policy.rules.default_horizon)
+        policy.follow(evaluation.changed(defaults))
+    elif must_sample:  # otherwise it keeps the rules that it was saved with
+        policy.follow(policy.rules.but(deterministic=False))
 
 
 def _check_horizon(horizon: int, data: "RolloutDataModule") -> None:
