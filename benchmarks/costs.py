@@ -14,7 +14,7 @@ from common import parser_of, train_all
 
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.networks.rules import Rules
-from lit_ppo.rollout.evaluation import score_episodes
+from lit_ppo.rollout.evaluation import Referee, score_episodes
 from lit_ppo.runs.loading import load_policy
 from lit_ppo.support.seeding import test_seeds
 
@@ -67,7 +67,8 @@ def score(run: Path, deterministic: bool) -> tuple[float, float]:
     policy, checkpoint = load_policy(run / "checkpoints" / "last.ckpt")
     data = checkpoint["datamodule_hyper_parameters"]
     maker = EnvMaker(data["env"], data["env_kwargs"], data["wrappers"])
-    scores = score_episodes(policy, maker.vector(100), test_seeds(0, EPISODES), Rules(deterministic, max_steps=1000))
+    referee = Referee(policy, Rules(deterministic, max_steps=1000))
+    scores = score_episodes(referee, maker.vector(100), test_seeds(0, EPISODES))
     return tuple(fmean(score.stats[key] for score in scores) for key in ("return", "cost"))
 
 

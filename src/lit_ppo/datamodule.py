@@ -22,16 +22,16 @@ from lit_ppo.envs.spaces.layout import Layout, Spec
 from lit_ppo.envs.spaces.masks import MaskSource
 from lit_ppo.envs.spaces.padded_spaces import MOST_ITEMS
 from lit_ppo.envs.workers import MAX_WORKERS, StartMethod
-from lit_ppo.features.agents.spec import MultiAgentSpec, make_spec
 from lit_ppo.iteration import RolloutDataset
 from lit_ppo.networks.heads import check_bounds_are_meant
-from lit_ppo.networks.policy import Policy
+from lit_ppo.networks.policy import Policy, PolicySpec
 from lit_ppo.rollout import sizes
 from lit_ppo.rollout.collector import Collector
 from lit_ppo.rollout.collector_state import save_collector, start_collector
 from lit_ppo.rollout.evaluation_envs import EvaluationEnvs
 from lit_ppo.rollout.history import History
 from lit_ppo.rollout.working_memory import check_working_memory
+from lit_ppo.runs.building import make_spec
 from lit_ppo.runs.collecting import build_collector, build_roller, join_to_model, plugin_requests
 from lit_ppo.runs.settings import MultiAgentConfig, ReplayConfig, SelfPlayConfig
 from lit_ppo.seams import RolloutSource
@@ -108,7 +108,7 @@ class RolloutDataModule(LightningDataModule):
             `flagged`, or those `at_limit`, where an episode reaches its `max_episode_length`.
     """
 
-    spec: Spec | MultiAgentSpec
+    spec: PolicySpec
     collector: Collector  # made in `connect`
 
     def __init__(
@@ -218,7 +218,7 @@ class RolloutDataModule(LightningDataModule):
                 self._envs = self.env_maker.vector(self.num_envs, self._take_spaces)
         return self._envs
 
-    def keep_groups(self, trained: Spec | MultiAgentSpec) -> None:
+    def keep_groups(self, trained: PolicySpec) -> None:
         """Show the actor the groups that a stored policy saw, whatever the default is."""
         if isinstance(trained, Spec) and isinstance(trained.observation, Dict):
             self._trained_groups = list(trained.observation)
@@ -342,7 +342,7 @@ class RolloutDataModule(LightningDataModule):
 
     def _ask_envs_for(self, info_keys: dict[str, str]) -> None:
         """Set the entries of `info` to record. Envs that drop all other entries are closed, to be made again."""
-        is_filtered = isinstance(self.spec, MultiAgentSpec) or abilities_of(self.open_envs()).filters_infos
+        is_filtered = self.spec.teams or abilities_of(self.open_envs()).filters_infos
         if is_filtered and info_keys | ALWAYS != self.env_maker.info_keys | ALWAYS:
             self.close_envs()
         self.env_maker = replace(self.env_maker, info_keys=info_keys)
@@ -353,7 +353,7 @@ class RolloutDataModule(LightningDataModule):
         actor_keys = self.actor_keys or ([] if self.critic_keys else self._trained_groups or actor_groups(env))
         spec = spec._replace(observation=Layout(spec.observation, "obs").space)
         self.spec = make_spec(spec, self.multi_agent, self.critic_keys, actor_keys)
-        if self.self_play is not None and not (self.spec.is_turn_based and len(self.spec.agents) > 1):  # type: ignore[union-attr]
+        if self.self_play is not None and not (self.spec.is_turn_based and len(self.spec.env_spec.action) > 1):
             raise BadInput("data.self_play needs a turn-based game with two or more players, but data.env is not one.")
         self.num_envs = num_envs
         sizes.check_rollout_fits(sizes.bytes_per_step(self.spec), num_envs, self.rollout_steps)

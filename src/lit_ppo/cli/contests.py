@@ -8,38 +8,23 @@ from typing import Any
 
 from lit_ppo.cli.fit import Fit
 from lit_ppo.cli.scoring import Scoring
-from lit_ppo.features.agents.rivals import TeamPlayer, how_to_name_a_team, rivalry_in
-from lit_ppo.features.agents.spec import MultiAgentSpec
-from lit_ppo.features.games.match import has_rivals
-from lit_ppo.networks.rules import ALL, Rules
-from lit_ppo.rollout.episodes import Episode
-from lit_ppo.rollout.evaluation import score_episodes
+from lit_ppo.networks.rules import ALL
+from lit_ppo.runs.building import make_referee
 from lit_ppo.runs.loading import load_policy
 from lit_ppo.runs.storage.run_folder import RunFolder
 from lit_ppo.support.seeding import Stream, derive_seed
 from lit_ppo.tools.experiments.finalists import Finalist
 from lit_ppo.tools.experiments.search import no_score_for_rivals
-from lit_ppo.types import Step
 
-PROBE_EPISODES, PROBE_STEPS = 64, 500
 GAMES = 100  # between two finalists, on each fresh seed
 
 
 def refuse_rivals(built: Fit) -> None:
     """Play a few episodes with the untrained policy, so that rivals are refused before the search begins."""
-    spec, found = built.datamodule.spec, []
-    if not isinstance(spec, MultiAgentSpec) or spec.is_turn_based or built.run_config["evaluation"]["team"]:
-        return
-
-    class Observer(TeamPlayer):
-        def stats(self, episode: Episode, cut_at: Step | None) -> dict[str, float]:
-            found.append(self.returns(episode, cut_at))
-            return {}
-
-    rules = Rules(deterministic=False, max_steps=PROBE_STEPS)
-    score_episodes(built.model.policy, built.datamodule.open_envs(), range(PROBE_EPISODES), rules, player=Observer)
-    if rivalry_in(spec, found):
-        raise no_score_for_rivals(how_to_name_a_team(spec))
+    if not built.run_config["evaluation"]["team"]:
+        make_referee(built.model.policy).probe(built.datamodule.open_envs())
+        if advice := built.model.policy.env_notes.needs_a_team:
+            raise no_score_for_rivals(advice)
 
 
 def play_each_other(finalists: list[Finalist], datamodule_class: Any) -> None:
@@ -51,7 +36,7 @@ def play_each_other(finalists: list[Finalist], datamodule_class: Any) -> None:
     if len(finalists) < 2 or not (first := checkpoint(finalists[0], finalists[0].seeds[0])).exists():
         return
     policy = load_policy(first, trust=True)[0]
-    if not has_rivals(policy.spec) or policy.rules.opponent == "self":
+    if not make_referee(policy).takes_opponent or policy.rules.opponent == "self":
         return
     margins = defaultdict(list)
     for one, other in combinations(finalists, 2):

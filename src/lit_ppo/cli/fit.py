@@ -23,10 +23,9 @@ from lit_ppo.cli.terminal import set_up_terminal
 from lit_ppo.cli.warm_start import WarmStart
 from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.envs.abilities import abilities_of
-from lit_ppo.features.agents.rivals import how_to_name_a_team
-from lit_ppo.features.agents.spec import spec_from_dict
 from lit_ppo.module import PPO
 from lit_ppo.networks.heads import check_bounds_are_meant
+from lit_ppo.runs.building import spec_from_dict
 from lit_ppo.runs.callbacks.checkpoint import AtomicIO, RunCheckpoint
 from lit_ppo.runs.callbacks.progress import Progress
 from lit_ppo.runs.callbacks.shutdown import Shutdown, Stopped, TimeLimit
@@ -269,8 +268,8 @@ class Fit(ConfiguredCLI):
 
     def _record_outcome(self, **outcome: Any) -> None:
         if self.trainer.is_global_zero:
-            rules, data = self.model.policy.rules, self.datamodule
-            advice = how_to_name_a_team(data.spec) if data.history.rivalry and rules.team is None else ""
+            rules = self.model.policy.rules
+            advice = self.model.policy.env_notes.needs_a_team if rules.team is None else ""
             self.note_imports()
             self.plan.write_identity(is_sampled=not rules.deterministic, needs_a_team=advice, **outcome)
 

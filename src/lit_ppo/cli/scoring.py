@@ -11,10 +11,9 @@ import torch
 from lit_ppo.cli.settings import COMMAND_LINE, Settings, read_arguments
 from lit_ppo.envs.infos import check_info_keys
 from lit_ppo.envs.make import MAX_ENVS, EnvMaker, Vectorization
-from lit_ppo.features.games.match import check_same_game, has_rivals, player_for
 from lit_ppo.rollout.evaluation import Score, score_episodes
 from lit_ppo.rollout.evaluation_envs import EvaluationEnvs, envs_needed
-from lit_ppo.runs.building import check_wrappers, env_check
+from lit_ppo.runs.building import check_wrappers, env_check, make_referee
 from lit_ppo.runs.loading import load_policy
 from lit_ppo.runs.storage.trust import check_trusted
 from lit_ppo.runs.threads import choose_threads
@@ -55,36 +54,26 @@ class Scoring:
         maker, self._num_envs = _env_maker(path, checkpoint, env_options, datamodule_class, trust)
         if maker.max_items is not None:  # an option may have changed it
             policy, _ = load_policy(path, trust, maker.max_items)
-        if opponent is not None and not has_rivals(policy.spec):
+        if opponent is not None and not make_referee(policy).takes_opponent:
             raise BadInput("--opponent needs a turn-based game with two or more players.")
         self.rules, other = policy.rules.but(**changes, opponent=opponent), None
         if opponent not in (None, "random", "self"):
             other = load_policy(Path(str(opponent)).expanduser(), trust, maker.max_items)[0]
-            check_same_game(policy.spec, other.spec)
             other.follow(other.rules.but(deterministic=changes.get("deterministic")))
-        self._player = player_for(policy.spec, self.rules, other)
-        with_state = getattr(policy.spec, "method", "ippo") != "ippo"
-        self._maker = replace(maker, with_state=with_state, is_for_scoring=True)
+        self._referee = make_referee(policy, self.rules, other)
+        self._maker = replace(maker, with_state=policy.needs_env_state, is_for_scoring=True)
         self._has_recorded = False
         self.policy, self.env_name = policy, str(to_serializable(maker.env))
         choose_threads(policy, torch.get_num_threads())
 
     def describe(self, episodes: int) -> str:
-        rules = self.rules
-        text = f"{episodes} {'greedy' if rules.deterministic else 'sampled'} episodes of {self.env_name}"
-        if rules.team is not None:
-            text += f", for the team {rules.team}"
-        if not has_rivals(self.policy.spec):
-            return text
-        if rules.opponent == "self":
-            return f"{text}, in all seats"
-        opponent = "a random player" if rules.opponent == "random" else rules.opponent
-        return f"{text}, in each seat in turn against {opponent}"
+        how = "greedy" if self.rules.deterministic else "sampled"
+        return f"{episodes} {how} episodes of {self.env_name}{self._referee.describe()}"
 
     def record_video(self, seeds: range) -> video.Video:
         """Record the first episode."""
         self._has_recorded = True
-        return video.record(self.policy, self._maker, seeds.start, self.rules, self._player)
+        return video.record(self._referee, self._maker, seeds.start)
 
     def play(self, seeds: range, dataset: Path | None = None) -> list[Score]:
         """Return each episode's score, and write the episodes to `dataset` if that is given."""
@@ -101,7 +90,7 @@ class Scoring:
             env_check(policy)(envs, envs.num_envs)
             check_wrappers(policy, envs)
             with record.recording(dataset, maker, envs) if dataset else nullcontext() as recorder:
-                scores = score_episodes(policy, envs, seeds, self.rules, maker.info_keys, recorder, self._player)
+                scores = score_episodes(self._referee, envs, seeds, maker.info_keys, recorder)
                 self._check_horizon(scores)
         return scores
 

@@ -31,6 +31,7 @@ class ActorCritic(Policy):
     network without memory. It is cleared wherever `step.first` is true.
     """
 
+    spec: Spec
     saw_masks: Tensor
     team = ""  # its name, if there are several
 
@@ -80,6 +81,10 @@ class ActorCritic(Policy):
     @property
     def has_critic(self) -> bool:
         return not isinstance(self.value_head, NoValue)
+
+    @property
+    def actor_critics(self) -> "dict[str, ActorCritic]":
+        return {"": self}
 
     def forward(self, step: Step, memory: Tensor | None, with_critic: bool = True) -> Output:
         """Evaluate the steps. Log-probabilities are 0 if there is no actor, and values are 0 if there is no critic."""

@@ -23,7 +23,6 @@ class History:
     seconds: float = 0.0
     episodes: deque[dict[str, float]] = field(default_factory=lambda: deque(maxlen=WINDOW))  # their statistics
     agent_returns: deque[list[float]] = field(default_factory=lambda: deque(maxlen=WINDOW))  # of several agents
-    rivalry: str = ""  # what those have shown of whether the agents play against each other
     info_keys: set[str] = field(default_factory=set)  # those that an env is known to have given
 
     def add_rollout(self, env_steps: int, episodes: list[Episode], spec: Any) -> dict[str, float]:
@@ -58,7 +57,6 @@ class History:
             "seconds": self.seconds,
             "episodes": [*self.episodes],
             "agent_returns": [*self.agent_returns],
-            "rivalry": self.rivalry,
             "info_keys": sorted(self.info_keys),
         }
 

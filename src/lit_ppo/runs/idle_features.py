@@ -10,7 +10,6 @@ from gymnasium.spaces import Box
 from lit_ppo.algorithms.sil import SILConfig
 from lit_ppo.envs.abilities import abilities_of
 from lit_ppo.envs.layers import time_limit
-from lit_ppo.features.agents.spec import MultiAgentSpec
 from lit_ppo.networks.config import BODY_KEYS, NetworkConfig
 from lit_ppo.networks.rules import DEFAULT_HORIZON
 from lit_ppo.networks.value_heads import has_own_loss
@@ -160,7 +159,7 @@ def _idle_data(data: "RolloutDataModule") -> Iterator[Idle]:
         envs = data.open_envs()
         if abilities_of(envs).has_separate_envs:  # a simulator may make its counters only at its first reset
             yield "data.rollout_source", None, "unless data.env is a batch with an episode_length_buf"
-    if not isinstance(data.spec, MultiAgentSpec):
+    if not data.spec.teams:
         yield from _changed(
             "data.multi_agent", data.multi_agent, MultiAgentConfig(), "unless data.env has several agents"
         )

@@ -17,9 +17,8 @@ from pytorch_lightning.callbacks import (
     Timer,
 )
 
-from lit_ppo.features.agents.rivals import rivalry_in
 from lit_ppo.runs import checks, idle_features
-from lit_ppo.runs.callbacks.evaluation import Evaluation, evaluation_of, must_sample
+from lit_ppo.runs.callbacks.evaluation import Evaluation, evaluation_of, update_rules
 from lit_ppo.runs.compiling import compile_parts
 from lit_ppo.runs.first_ratio import ActingMode
 from lit_ppo.runs.loose_state import LooseState
@@ -33,7 +32,6 @@ from lit_ppo.support.sharing import shareable
 from lit_ppo.types import Batch, Row
 
 if TYPE_CHECKING:
-    from lit_ppo.datamodule import RolloutDataModule
     from lit_ppo.module import PPO
 
 LOOSE_STATE = "model.attributes"  # its name in a checkpoint
@@ -90,7 +88,7 @@ class Lifecycle(Callback):
         if model.compiles:
             compile_parts(model, trainer.datamodule, self._undo)
         self._plan_evaluation(trainer, model)
-        self._set_rules(trainer, model, trainer.datamodule)
+        update_rules(trainer, model, trainer.datamodule)
 
     def on_train_start(self, trainer: Any, model: Any) -> None:
         if trainer.enable_autolog_hparams:  # Lightning would log them with their secrets
@@ -150,7 +148,7 @@ class Lifecycle(Callback):
         row = data.metrics() | epoch_log.checked_means(model, trainer.current_epoch + 1)
         row |= plugin_metrics([*model.plugins.values(), *data.collector.plugins.values()], model.policy)
         row |= model.optimization.rates.means() | epoch_log.scheduled(model.schedules)
-        self._set_rules(trainer, model, data)
+        update_rules(trainer, model, data)
         if self._evaluation is not None:
             row |= self._evaluate(trainer, model, self._steps_before)
         for callback, flag in self._waiting:
@@ -209,13 +207,6 @@ class Lifecycle(Callback):
         self._undo.close()
 
     on_exception = teardown
-
-    def _set_rules(self, trainer: Trainer, model: "PPO", data: "RolloutDataModule") -> None:
-        data.history.rivalry = rivalry_in(data.spec, data.history.agent_returns) or data.history.rivalry
-        if (evaluation := evaluation_of(trainer)) is not None:
-            model.policy.follow(evaluation.rules(model, data))
-        elif must_sample(model, data):  # otherwise it keeps the rules that it was saved with
-            model.policy.follow(model.policy.rules.but(deterministic=False))
 
     def _evaluate(self, trainer: Any, model: Any, steps_before: int | None) -> Row:
         row: Row = dict.fromkeys(name for name in ("eval/return", *model.epoch_log.row) if name.startswith("eval/"))

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from pytorch_lightning import Trainer
 
-from lit_ppo.features.agents.spec import spec_from_dict
+from lit_ppo.runs.building import spec_from_dict
 
 if TYPE_CHECKING:
     from lit_ppo.module import PPO

@@ -161,6 +161,11 @@ class Spec(NamedTuple):
         return self
 
     @property
+    def teams(self) -> Mapping[str, list[str]]:
+        """The agents of each actor-critic. A single agent has no name."""
+        return {}
+
+    @property
     def is_turn_based(self) -> bool:
         return False
 
@@ -180,6 +185,15 @@ class Spec(NamedTuple):
     def steps_per_stream(self, env_steps: int) -> int:
         """Return how many steps each stream gets from this many env steps. They differ only in a turn-based game."""
         return env_steps
+
+    def for_env(self, env: "Spec") -> "Spec":
+        """Return the spec that the same settings give for an env with these spaces."""
+        return env.hiding(list(self.state or ()))
+
+    def described(self) -> dict[str, object]:
+        """Return the parts by the names that a message gives them."""
+        spaces = {"observations": self.observation, "actions": self.action}
+        return {"the agents": "[one]", "data.critic_keys": list(self.state or ()), **spaces}
 
     def hiding(self, keys: Sequence[str]) -> "Spec":
         """Return the spec with those entries of a Dict observation moved to the critic's state."""

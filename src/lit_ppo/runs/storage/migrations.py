@@ -52,9 +52,9 @@ def _from_format_2(checkpoint: dict[str, Any], defaults: dict[str, Any]) -> None
     names = policy.get("wrapper_states", {})
     policy["wrappers_needed"] = [name for name in names if not name.startswith("NormalizeReward")]
     policy["is_mask_optional"] = False
-    policy["mask_source"] = None
+    policy.update(mask_source=None, must_sample=False, needs_a_team="")
     if "history" in checkpoint.get("data", ()):
-        checkpoint["data"]["history"] |= {"agent_returns": [], "rivalry": ""}
+        checkpoint["data"]["history"] |= {"agent_returns": []}
 
 
 def _has_items(node: Any) -> bool:

@@ -71,7 +71,7 @@ def _record(study: Study, trial: FrozenTrial, outcome: Outcome) -> FrozenTrial:
 
 
 def no_score_for_rivals(advice: str) -> BadInput:
-    return BadInput(f"The agents are rivals, so their summed return is no score to tune for. {advice}")
+    return BadInput(f"There is no score to tune for. {advice}")
 
 
 def _pruning(trial: FrozenTrial) -> list[str]:
