@@ -1,4 +1,5 @@
 import csv
+import math
 import os
 import pty
 import shlex
@@ -15,10 +16,12 @@ import torch
 from pytorch_lightning import Callback, Trainer
 
 from lit_ppo import PPO, NetworkConfig, RolloutDataModule
+from lit_ppo.algorithms.targets import TargetConfig
 from lit_ppo.cli import main
 from lit_ppo.envs.spaces.layout import Spec
 from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.config import PolicyConfig
+from lit_ppo.rollout.plan import Plan
 from lit_ppo.types import Step
 
 ROOT = Path(__file__).parents[1]
@@ -65,6 +68,15 @@ class Spy(Callback):
 def make_policy(env, normalize_values=False, critic_keys=(), **network):
     spec = Spec(env.observation_space, env.action_space).hiding(critic_keys)
     return ActorCritic(spec, PolicyConfig(NetworkConfig(**network), True, normalize_values))
+
+
+def attach(plugin, name, policy):
+    plugin.attach(name, policy)
+    return plugin
+
+
+def plan_of(**targets):
+    return Plan(math.inf, 1, 1, 1, TargetConfig(**targets))
 
 
 def step_of(obs):

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         Estimator,
         LossTerm,
         Memory,
+        Proximal,
         RewardSignal,
         RolloutSource,
         Schedule,
@@ -34,7 +35,8 @@ if TYPE_CHECKING:
 _EXPORTS = {
     "runs.loading": "load_agent",
     "features.exploration.visits": "VisitCounter",
-    "seams": "ActionHead BatchSource Body Estimator LossTerm Memory RewardSignal RolloutSource Schedule ValueHead",
+    "seams": "ActionHead BatchSource Body Estimator LossTerm Memory Proximal RewardSignal RolloutSource Schedule "
+    "ValueHead",
     "envs.tensor_env": "TensorEnv",
     "types": "Batch Output ReplayBatch Segment Step",
     "datamodule": "RolloutDataModule",

@@ -1,12 +1,13 @@
 """The datamodule: the settings under `data`, and the hooks by which Lightning starts, saves and closes the envs."""
 
-import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from multiprocessing import get_all_start_methods
-from typing import Any, Literal, cast, get_args
+from typing import Any, Literal, get_args
 
 import torch
+from gymnasium import Env
 from gymnasium.spaces import Dict
 from gymnasium.vector import VectorEnv
 from pytorch_lightning import LightningDataModule
@@ -24,29 +25,23 @@ from lit_ppo.envs.spaces.padded_spaces import MOST_ITEMS
 from lit_ppo.envs.workers import MAX_WORKERS, StartMethod
 from lit_ppo.iteration import RolloutDataset
 from lit_ppo.networks.heads import check_bounds_are_meant
-from lit_ppo.networks.policy import Policy, PolicySpec
-from lit_ppo.rollout import sizes
+from lit_ppo.networks.policy import PolicySpec
 from lit_ppo.rollout.collector import Collector
-from lit_ppo.rollout.collector_state import save_collector, start_collector
 from lit_ppo.rollout.evaluation_envs import EvaluationEnvs
 from lit_ppo.rollout.history import History
-from lit_ppo.rollout.working_memory import check_working_memory
+from lit_ppo.rollout.plan import bytes_per_step, check_rollout_fits
+from lit_ppo.rollout.rank_state import RankState
+from lit_ppo.runs.assemble import Assembly
 from lit_ppo.runs.building import make_spec
-from lit_ppo.runs.collecting import build_collector, build_roller, join_to_model, plugin_requests
 from lit_ppo.runs.settings import MultiAgentConfig, ReplayConfig, SelfPlayConfig
-from lit_ppo.seams import RolloutSource
+from lit_ppo.seams import Plugin, RolloutSource
 from lit_ppo.support.distributed import gather, gather_on_first
 from lit_ppo.support.errors import BadInput, TrainingError, choice, count, count_or_none, number, section
-from lit_ppo.support.notices import warn_once
-from lit_ppo.support.plugin_state import change_setting
 from lit_ppo.support.plugins import named_choices
 from lit_ppo.support.seeding import Stream, derive_seed, seed_globals, test_seeds
 from lit_ppo.support.serialization import to_serializable
 from lit_ppo.types import Row
 
-log = logging.getLogger(__name__)
-
-CHUNK_LENGTH = 16  # for a network with memory, when `chunk_length` is auto
 OWN_COLUMNS = ("signal/", "env/")  # prefixes of the rollout's statistics that are logged unchanged
 # A user's batch source may not have these names, since built-in metrics and checkpoint entries use them.
 TAKEN_NAMES = ("replay", "demonstrations", "ppo", "queue", "rollout_source", "rewards", "roller", "self_play", "turns")
@@ -108,8 +103,7 @@ class RolloutDataModule(LightningDataModule):
             `flagged`, or those `at_limit`, where an episode reaches its `max_episode_length`.
     """
 
-    spec: PolicySpec
-    collector: Collector  # made in `connect`
+    spec: PolicySpec  # from `open_envs` on
 
     def __init__(
         self,
@@ -150,26 +144,30 @@ class RolloutDataModule(LightningDataModule):
         super().__init__()
         self.save_hyperparameters(ignore=["env", "env_kwargs", "wrappers"], logger=False)  # or they are deep-copied
         self.hparams.update(to_serializable({"env": env, "env_kwargs": env_kwargs, "wrappers": wrappers}))
-        vectorization = choice("data.vectorization", vectorization, get_args(Vectorization))
-        wrappers = wrappers if isinstance(wrappers, list | tuple) else [wrappers] if wrappers else []
         self.multi_agent = section("data.multi_agent", MultiAgentConfig, multi_agent or {})
-        self.critic_keys, self.actor_keys = _sorted_keys(critic_keys), _sorted_keys(actor_keys)
+        self.critic_keys = sorted(_as_list(critic_keys))
+        self.actor_keys = sorted(_as_list(actor_keys))
         if self.critic_keys and self.actor_keys:
             raise BadInput("Set data.actor_keys or data.critic_keys, not both: the actor sees all but the critic_keys.")
-        autoreset = autoreset and choice("data.autoreset", autoreset, get_args(Autoreset))
         self.info_keys = check_info_keys(info_keys)
-        start_method = start_method and choice("data.start_method", start_method, get_all_start_methods())
-        settings = (dict(env_kwargs or {}), tuple(wrappers), vectorization, self.multi_agent.method != "ippo")
-        max_items = None if max_items is None else count("data.max_items", max_items, high=MOST_ITEMS)
-        options: dict[str, Any] = {"start_method": start_method, "autoreset": autoreset, "max_items": max_items}
-        options["mask_source"] = action_mask and choice("data.action_mask", action_mask, get_args(MaskSource))
-        options["time_outs"] = time_outs and choice("data.time_outs", time_outs, get_args(TimeOuts))
-        if num_workers is not None:
-            options["num_workers"] = count("data.num_workers", num_workers, high=MAX_WORKERS)
-            if vectorization != "async":
-                raise BadInput("data.num_workers needs data.vectorization: async. Set that, or set it to null.")
-        self.env_maker = EnvMaker(env, *settings, self.info_keys, **options)
-        has_a_worker_each = vectorization == "async" and num_workers is None
+        self.env_maker = EnvMaker(
+            env,
+            kwargs=dict(env_kwargs or {}),
+            wrappers=tuple(_as_list(wrappers)),
+            vectorization=choice("data.vectorization", vectorization, get_args(Vectorization)),
+            with_state=self.multi_agent.method != "ippo",
+            info_keys=self.info_keys,
+            start_method=start_method and choice("data.start_method", start_method, get_all_start_methods()),
+            autoreset=autoreset and choice("data.autoreset", autoreset, get_args(Autoreset)),
+            max_items=None if max_items is None else count("data.max_items", max_items, high=MOST_ITEMS),
+            mask_source=action_mask and choice("data.action_mask", action_mask, get_args(MaskSource)),
+            time_outs=time_outs and choice("data.time_outs", time_outs, get_args(TimeOuts)),
+            num_workers=None if num_workers is None else count("data.num_workers", num_workers, high=MAX_WORKERS),
+        )
+        has_workers = self.env_maker.vectorization == "async"
+        if num_workers is not None and not has_workers:
+            raise BadInput("data.num_workers needs data.vectorization: async. Set that, or set it to null.")
+        has_a_worker_each = has_workers and num_workers is None
         self.num_envs = count("data.num_envs", num_envs, high=MAX_WORKERS if has_a_worker_each else MAX_ENVS)
         self.total_steps = count("data.total_steps", total_steps)
         self.rollout_steps = count("data.rollout_steps", rollout_steps)
@@ -190,18 +188,77 @@ class RolloutDataModule(LightningDataModule):
         self.rollout_source = rollout_source or RolloutSource
         self.batch_sources = named_choices("data.batch_sources", batch_sources or {}, TAKEN_NAMES)
 
-        self.seed = 0
         self.history = History(self.total_steps)
-        self.saves_all = True  # false while a checkpoint is written without the replay
-        self._envs: VectorEnv | None = None
         self.evaluation_envs = EvaluationEnvs()
+        self.assembly: Assembly | None = None  # of the present fit, or of the last
+        self._envs: VectorEnv | None = None
         self._trained_groups: list[str] = []
         self._is_running = False
+        self._saves_large = True
         self._saved_ranks: list[Any] | None = None  # each rank's state, while the envs are not running
+
+    # A fit. `runs/assemble.py` builds its parts, which need the model.
+
+    def train_dataloader(self) -> RolloutDataset:
+        """Return the dataset itself. A DataLoader is not needed, and would draw from torch's global generator."""
+        return self.dataset
+
+    def metrics(self) -> Row:
+        """Return the epoch's metrics of episodes, reward signals and envs."""
+        row = self.history.metrics()
+        return row | {name: value for name, value in self.collector.stats.items() if name.startswith(OWN_COLUMNS)}
+
+    def start_history(self, is_new_run: bool) -> History:
+        """Return the history that a fit goes on from. A checkpoint may still be loaded into it."""
+        if is_new_run:
+            self.history = History(self.total_steps, seed=gather(torch.initial_seed())[0])  # from `seed_everything`
+            self._saved_ranks = None
+        else:
+            self.history = replace(self.history, total_steps=self.total_steps)
+        return self.history
+
+    def use(self, assembly: Assembly) -> None:
+        self.assembly = assembly
+
+    def start(self) -> bool:
+        """Reset or restore the envs, unless they are running. Return whether they were started."""
+        if self._is_running:
+            return False
+        if len(set(gather(self.history.env_steps))) > 1:
+            raise TrainingError("The ranks did not load the same checkpoint. Do all nodes see the run's folder?")
+        check_bounds_are_meant(self.collector.policy)  # only now has any checkpoint been loaded
+        self.rank_state.start(self._saved_ranks)
+        self._is_running = True
+        self._saved_ranks = None
+        return True
+
+    @property
+    def dataset(self) -> RolloutDataset:
+        assert self.assembly is not None, "A RolloutDataModule needs a PPO: call trainer.fit(PPO(), datamodule=...)."
+        return self.assembly.dataset
+
+    @property
+    def rank_state(self) -> RankState:
+        assert self.assembly is not None
+        return self.assembly.rank_state
+
+    @property
+    def collector(self) -> Collector:
+        return self.dataset.collector
+
+    @property
+    def plugins(self) -> dict[str, Plugin]:
+        return {} if self.assembly is None else self.collector.plugins
+
+    @property
+    def seed(self) -> int:
+        return self.history.seed
 
     @property
     def progress(self) -> float:
         return self.history.env_steps / self.total_steps
+
+    # The envs
 
     def make_env(self) -> Any:
         """Return a new wrapped env, for an agent to play in. The caller must close it."""
@@ -218,8 +275,20 @@ class RolloutDataModule(LightningDataModule):
                 self._envs = self.env_maker.vector(self.num_envs, self._take_spaces)
         return self._envs
 
-    def keep_groups(self, trained: PolicySpec) -> None:
-        """Show the actor the groups that a stored policy saw, whatever the default is."""
+    def envs_that_give(self, info_keys: dict[str, str]) -> VectorEnv:
+        """Return envs that pass on these entries of `info`. Those that drop all other entries are made again."""
+        is_filtered = self.spec.teams or abilities_of(self.open_envs()).filters_infos
+        if is_filtered and info_keys | ALWAYS != self.env_maker.info_keys | ALWAYS:
+            self.close_envs()
+        self.env_maker = replace(self.env_maker, info_keys=info_keys)
+        return self.open_envs()
+
+    def show_as_trained(self, trained: PolicySpec, hides_text: bool) -> None:
+        """Show the actor the groups that a trained policy saw, whatever the default is, and no text if it saw none."""
+        if hides_text:
+            if self._envs is not None and self.spec.env_spec.has_text:
+                self.close_envs()
+            self.env_maker = replace(self.env_maker, hides_text=True)
         if isinstance(trained, Spec) and isinstance(trained.observation, Dict):
             self._trained_groups = list(trained.observation)
             if self._envs is not None and isinstance(self.spec, Spec):
@@ -229,84 +298,25 @@ class RolloutDataModule(LightningDataModule):
         self.evaluation_envs.close()
         if self._envs is not None:
             self._envs.close()
-        self._envs, self._is_running = None, False
+        self._envs = None
+        self._is_running = False
 
-    def hide_text(self) -> None:
-        """Leave text out of the observations from now on, for a policy that was trained without it."""
-        if self._envs is not None and self.spec.env_spec.has_text:
-            self.close_envs()
-        self.env_maker = replace(self.env_maker, hides_text=True)
+    def _take_spaces(self, env: Env | VectorEnv, num_envs: int) -> None:
+        """Take the spaces from the first env, before the others are made."""
+        spec = spec_of(env)
+        actor_keys = self.actor_keys or ([] if self.critic_keys else self._trained_groups or actor_groups(env))
+        spec = spec._replace(observation=Layout(spec.observation, "obs").space)
+        self.spec = make_spec(spec, self.multi_agent, self.critic_keys, actor_keys)
+        if self.self_play is not None and not (self.spec.is_turn_based and len(self.spec.env_spec.action) > 1):
+            raise BadInput("data.self_play needs a turn-based game with two or more players, but data.env is not one.")
+        self.num_envs = num_envs
+        check_rollout_fits(bytes_per_step(self.spec), num_envs, self.rollout_steps)
 
-    def plan_minibatches(self, policy: Policy, ranks: int) -> tuple[dict[str, int], int]:
-        """Return each actor-critic's number of minibatches, and the chunk length. Refuse sizes that do not fit."""
-        steps, envs = self.spec.steps_per_stream(self.rollout_steps), self.num_envs
-        length = min(self.chunk_length or (CHUNK_LENGTH if policy.memory_shape else 1), steps)
-        sizes.check_rollout_fits(sizes.bytes_per_step(self.spec, policy, length), self.num_envs, self.rollout_steps)
-        if self.replay is not None:
-            step_bytes = sum(sizes.bytes_per_replayed_step(own, length) for own in policy.imitators.values())
-            sizes.check_replay_fits("data.replay.capacity", self.replay.capacity, step_bytes, ranks)
-        if self.whole_episodes:  # the episodes lie end to end, as if from one env
-            steps, envs = steps * envs, 1
-        counts = {
-            name: sizes.count_minibatches(steps, envs * streams, length, self.num_minibatches, self.minibatch_size)
-            for name, (_, streams) in self.spec.streams.items()
-        }
-        for name, (spec, streams) in self.spec.streams.items():
-            total = steps * envs * streams
-            valued = min(self.value_batch_size or sizes.steps_valued_at_once(spec), total)
-            replayed = 0 if self.replay is None else min(self.replay.batch_size, self.replay.capacity)
-            batches = {"minibatch_size": total // counts[name], "replay.batch_size": replayed}
-            check_working_memory(policy.actor_critics[name], length, batches, valued, self.num_envs * streams)
-        return counts, length
-
-    def connect(self, model: Any, trainer: Any) -> None:
-        """Build the collector for a built model. The envs are not reset until `start`, after any checkpoint is read."""
-        self._plan = self.plan_minibatches(model.policy, trainer.world_size)
-        chunk_length, device = self._plan[1], trainer.strategy.root_device
-        if trainer.current_epoch == 0:  # a new run, unless a checkpoint is loaded next
-            self.seed = gather(torch.initial_seed())[0]  # what `seed_everything` set
-            self.history, self._saved_ranks = History(self.total_steps), None
-        self.history.total_steps = self.total_steps
-        if not model.estimator.has_own_lambda:
-            change_setting(model.estimator, "gae_lambda", self.gae_lambda)
-        model.policy.note_env(replace(model.policy.env_notes, mask_source=self.env_maker.mask_source))
-        self.collector = build_collector(self, model, chunk_length)
-        warn_once.cache_clear()
-        columns, info_keys = plugin_requests(model, self.collector)
-        self._ask_envs_for(info_keys | self.info_keys | dict.fromkeys(model.signals.limits.keys() & info_keys, "total"))
-        self.collector.roller = build_roller(self.open_envs(), model.policy, self.env_maker.info_keys, device)
-        join_to_model(self, model, columns, device, chunk_length)
-
-    def start(self) -> bool:
-        """Reset or restore the envs, unless they are running. Return whether they were started."""
-        if self._is_running:
-            return False
-        if len(set(gather(self.history.env_steps))) > 1:
-            raise TrainingError("The ranks did not load the same checkpoint. Do all nodes see the run's folder?")
-        check_bounds_are_meant(self.collector.policy)  # only now has any checkpoint been loaded
-        start_collector(self.collector, self.seed, self._saved_ranks)
-        self._is_running, self._saved_ranks = True, None
-        return True
-
-    def metrics(self) -> Row:
-        """Return the epoch's metrics of episodes, reward signals and envs."""
-        row = self.history.metrics()
-        return row | {name: value for name, value in self.collector.stats.items() if name.startswith(OWN_COLUMNS)}
-
-    # Lightning's hooks
+    # Lightning's other hooks
 
     def setup(self, stage: str) -> None:
-        if self.trainer is not None and hasattr(model := self.trainer.lightning_module, "policy"):
-            self.keep_groups(cast(Policy, model.policy).spec)
-        self.open_envs()
-        if not self.history.epochs:
-            self.seed = gather(torch.initial_seed())[0]
-
-    def train_dataloader(self) -> RolloutDataset:
-        """Return the dataset itself. A DataLoader is not needed, and would draw from torch's global generator."""
-        assert self.trainer is not None
-        model, precision = self.trainer.lightning_module, self.trainer.precision_plugin.forward_context
-        return RolloutDataset(model, self.collector, precision, self.passes, *self._plan, self.multi_agent.fixed_order)
+        if not self.history.epochs:  # the episodes of `validate` follow from the seed too
+            self.start_history(is_new_run=True)
 
     def val_dataloader(self) -> range:
         """Return one batch, which is the seed of the first episode to play."""
@@ -324,14 +334,21 @@ class RolloutDataModule(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the run's state. It is complete only on rank 0, which writes the checkpoint."""
-        ranks = self._saved_ranks
-        if self._is_running:
-            ranks = gather_on_first(save_collector(self.collector, self.saves_all))
+        ranks = gather_on_first(self.rank_state.save(self._saves_large)) if self._is_running else self._saved_ranks
         return {"seed": self.seed, "history": self.history.state_dict(), "ranks": ranks}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.seed, self._saved_ranks = state_dict["seed"], state_dict["ranks"]
-        self.history.load_state_dict(state_dict["history"])
+        self.history.load_state_dict(state_dict["history"], state_dict["seed"])
+        self._saved_ranks = state_dict["ranks"]
+
+    @contextmanager
+    def without_large_sources(self) -> Iterator[None]:
+        """Within the block, `state_dict` leaves out the replay and other large batch sources."""
+        self._saves_large = False
+        try:
+            yield
+        finally:
+            self._saves_large = True
 
     def teardown(self, stage: str) -> None:
         self._saved_ranks = self.state_dict()["ranks"]  # so that saving or fitting again still works
@@ -340,28 +357,11 @@ class RolloutDataModule(LightningDataModule):
     def on_exception(self, exception: BaseException) -> None:
         self.close_envs()
 
-    def _ask_envs_for(self, info_keys: dict[str, str]) -> None:
-        """Set the entries of `info` to record. Envs that drop all other entries are closed, to be made again."""
-        is_filtered = self.spec.teams or abilities_of(self.open_envs()).filters_infos
-        if is_filtered and info_keys | ALWAYS != self.env_maker.info_keys | ALWAYS:
-            self.close_envs()
-        self.env_maker = replace(self.env_maker, info_keys=info_keys)
 
-    def _take_spaces(self, env: Any, num_envs: int) -> None:
-        """Take the spaces from the first env, before the others are made."""
-        spec = spec_of(env)
-        actor_keys = self.actor_keys or ([] if self.critic_keys else self._trained_groups or actor_groups(env))
-        spec = spec._replace(observation=Layout(spec.observation, "obs").space)
-        self.spec = make_spec(spec, self.multi_agent, self.critic_keys, actor_keys)
-        if self.self_play is not None and not (self.spec.is_turn_based and len(self.spec.env_spec.action) > 1):
-            raise BadInput("data.self_play needs a turn-based game with two or more players, but data.env is not one.")
-        self.num_envs = num_envs
-        sizes.check_rollout_fits(sizes.bytes_per_step(self.spec), num_envs, self.rollout_steps)
+def _as_list(value: Any) -> list[Any]:
+    """Accept one item, or nothing, in place of a list."""
+    return list(value) if isinstance(value, list | tuple) else [value] if value else []
 
 
-def _sorted_keys(keys: Any) -> list[str]:
-    return sorted([keys] if isinstance(keys, str) else keys or ())
-
-
-def _count_or_auto(key: str, value: Any) -> int | None:
-    return count_or_none(key, None if value == "auto" else value)
+def _count_or_auto(key: str, value: int | Literal["auto"] | None) -> int | None:
+    return None if value == "auto" else count_or_none(key, value)

@@ -1,104 +1,124 @@
-"""One epoch, which is one iteration of the algorithm."""
+"""One epoch, which is one iteration of the algorithm: collect a rollout, and yield the batches to train on."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
-from torch import Generator, Tensor, nn
+from torch import Generator, Tensor
 from torch.utils.data import IterableDataset
 
-from lit_ppo.networks.layers import evaluating
+from lit_ppo.rollout.actor import Actor
 from lit_ppo.rollout.collector import Collector
-from lit_ppo.rollout.minibatches import current_log_prob, minibatches
+from lit_ppo.rollout.minibatches import minibatches
+from lit_ppo.rollout.plan import Plan
 from lit_ppo.seams import BatchSource
 from lit_ppo.support.distributed import gather, rank
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.seeding import Stream, generator
-from lit_ppo.types import AnyBatch, Batch, ReplayBatch, SourceBatch
+from lit_ppo.types import AnyBatch, Batch, EarlyEnd, ReplayBatch, Segment, SourceBatch
+
+
+class Learner(Protocol):
+    """All that an iteration asks of `PPO`. None of it changes a weight."""
+
+    @property
+    def has_gradients(self) -> bool: ...
+    def inference(self) -> AbstractContextManager[None]: ...
+    def actor(self, generator: Generator) -> Actor: ...
+    def prepare(self, segments: dict[str, Segment], stats: dict[str, float]) -> dict[str, Batch]: ...
+    def standardize(self, rollouts: dict[str, Batch], stats: dict[str, float]) -> dict[str, Batch]: ...
+    def log_prob(self, rollout: Batch) -> Tensor: ...
+    def start_pass(self, rollout: Batch, index: int) -> Batch: ...
+    def end_pass(self, rollout: Batch) -> bool: ...
 
 
 @dataclass(eq=False)
-class RolloutDataset(IterableDataset[AnyBatch]):
-    """Yields one epoch's batches.
+class RolloutDataset(IterableDataset[AnyBatch | EarlyEnd]):
+    """Yields one epoch's batches. At each `yield`, Lightning calls `PPO.training_step` before the code here goes on.
 
     `__iter__` must stay lazy and `__len__` must stay defined. Otherwise Lightning reads a batch ahead, and the rollout,
     `target_kl` and the replay would see stale weights and priorities.
     """
 
-    model: Any  # the `PPO`
+    model: Learner
     collector: Collector
-    precision: Callable[[], AbstractContextManager]  # the updates' autocast; acting must match it for a ratio of 1
-    passes: int
-    num_minibatches: dict[str, int]  # by actor-critic
-    chunk_length: int
-    fixed_order: bool
+    plan: Plan
 
-    def iteration(self) -> Iterator[AnyBatch]:
-        """Collect a rollout, compute its targets, and yield its batches. Lightning trains on each at its `yield`."""
+    def iteration(self) -> Iterator[AnyBatch | EarlyEnd]:
+        """Collect a rollout, have its targets computed, and yield its batches. Each dict has an entry for each team."""
         model, collector = self.model, self.collector
-        with self._inference():
+        with model.inference():
             segments, stats = collector.collect(model.actor)
-            rollouts = collector.source.select(model.prepare(segments, stats))
+            rollouts = model.prepare(segments, stats)
+            rollouts = collector.source.select(rollouts)
             rollouts = model.standardize(rollouts, stats)
         del segments  # their final observations can take as much memory as the rollout
 
-        shuffle, order, draws = self._generators()
-        for rollout in model.policy.in_turn(rollouts, self._log_prob, order):
-            for index in range(self.passes):
-                model.epoch_log.start_pass()
-                if index and model.estimator.each_pass:
-                    with self._inference():
-                        rollout = model.targets[rollout.step.team].estimate_again(rollout)
-                yield from minibatches(rollout, self.num_minibatches[rollout.step.team], self.chunk_length, shuffle)
-                if not model.end_pass(rollout, self._log_prob):
-                    break
-            model.apply_gradients()  # any that are still accumulated
+        shuffle = self._generator(Stream.SHUFFLE, rank())
+        order = None if self.plan.fixed_order else self._generator(Stream.TURNS)  # the same on all ranks
+        for rollout in collector.policy.in_turn(rollouts, model.log_prob, order):
+            yield from self._passes(rollout, shuffle)
+            if model.has_gradients:
+                yield EarlyEnd()
 
-        for key, source in collector.batch_sources:
-            yield from _batches_of(source, rollouts.get(key), draws)
-            model.apply_gradients()
+        draws = self._generator(Stream.REPLAY, rank())
+        for team, source in collector.batch_sources:
+            yield from _batches_of(source, rollouts.get(team), draws)
+            if model.has_gradients:
+                yield EarlyEnd()
 
-    def __iter__(self) -> Iterator[AnyBatch]:
+    def _passes(self, rollout: Batch, shuffle: Generator) -> Iterator[Batch]:
+        """Yield PPO's minibatches, pass after pass."""
+        count = self.plan.minibatches[rollout.step.team]
+        for index in range(self.plan.passes):
+            rollout = self.model.start_pass(rollout, index)
+            batches = minibatches(rollout, count, self.plan.chunk_length, shuffle)
+            yield from _with_last_marked(batches) if index + 1 == self.plan.passes else batches
+            if not self.model.end_pass(rollout):
+                break
+
+    def __iter__(self) -> Iterator[AnyBatch | EarlyEnd]:
         self._running = self.iteration()
         return self._running
 
     def __len__(self) -> int:
         """Return the largest number of batches that an epoch can have."""
-        extra = sum(source.max_batches for _, source in self.collector.batch_sources)
-        return self.passes * sum(self.num_minibatches.values()) + extra
+        of_sources = sum(source.max_batches for _, source in self.collector.batch_sources)
+        return self.plan.passes * sum(self.plan.minibatches.values()) + of_sources
 
     def finish(self) -> None:
-        """Run the code after the last `yield`, since Lightning stops iterating once it has had `len(self)` batches."""
+        """Run a plug-in's code after its last `yield`, since Lightning stops once it has had `len(self)` batches."""
         next(self._running, None)
 
-    @contextmanager
-    def _inference(self, part: nn.Module | None = None) -> Iterator[None]:
-        with self.precision(), evaluating(part or self.model):
-            yield
-
-    def _generators(self) -> tuple[Generator, Generator | None, Generator]:
-        """Return the generators for shuffling, for the agents' order (the same on all ranks), and for batch sources."""
-        seed, epoch = self.collector.seed, self.collector.history.epochs
-        order = None if self.fixed_order else generator(seed, Stream.TURNS, epoch)
-        return generator(seed, Stream.SHUFFLE, rank(), epoch), order, generator(seed, Stream.REPLAY, rank(), epoch)
-
-    def _log_prob(self, rollout: Batch) -> Tensor:
-        targets = self.model.targets[rollout.step.team]
-        with self._inference(targets.policy):  # only this team: switching every team's mode each time is quadratic
-            return current_log_prob(self.model.policy, rollout, self.chunk_length, targets.config.value_batch_size)
+    def _generator(self, stream: Stream, *counters: int) -> Generator:
+        history = self.collector.history
+        return generator(history.seed, stream, *counters, history.epochs)
 
 
-def _batches_of(source: BatchSource, rollout: Any, draws: Generator) -> Iterator[AnyBatch]:
+def _with_last_marked(batches: Iterable[Batch]) -> Iterator[Batch]:
+    previous = None
+    for batch in batches:
+        if previous is not None:
+            yield previous
+        previous = batch
+    if previous is not None:
+        yield previous._replace(is_last=True)
+
+
+def _batches_of(source: BatchSource, rollout: Batch | None, draws: Generator) -> Iterator[AnyBatch]:
     """Yield a source's batches. Refuse a count that would make Lightning drop some, or DDP hang."""
-    key, batches, done = f"data.batch_sources.{source.name}", iter(source.batches(rollout, draws)), object()
+    key = f"data.batch_sources.{source.name}"
     has_loss = type(source).loss is not BatchSource.loss
-    for index in range(source.max_batches + 1):
-        batch = next(batches, done)
-        if len(set(gather(batch is done))) > 1:
+    batches = iter(source.batches(rollout, draws))
+    done = object()
+    for number in range(1, source.max_batches + 2):
+        data = next(batches, done)
+        if len(set(gather(data is done))) > 1:
             raise BadInput(f"{key} must yield the same number of batches on every rank.")
-        if batch is done:
+        if data is done:
             return
-        if index == source.max_batches:
+        if number > source.max_batches:
             raise BadInput(f"{key} yields more batches in an epoch than its max_batches = {source.max_batches}.")
-        yield batch if isinstance(batch, Batch | ReplayBatch) and not has_loss else SourceBatch(source, batch)
+        batch = data if isinstance(data, Batch | ReplayBatch) and not has_loss else SourceBatch(source, data)
+        yield batch._replace(is_last=number == source.max_batches)

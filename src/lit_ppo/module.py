@@ -1,42 +1,47 @@
 """PPO (Schulman et al. 2017), with self-imitation (Oh et al. 2018) if the datamodule has a replay.
 
-One Lightning epoch is one rollout, and one `training_step` is one gradient step. The methods below are in the order in
-which an iteration uses them; `RolloutDataset.iteration` is the loop. The ties to Lightning are in `runtime/`.
+One Lightning epoch is one rollout, and one `training_step` is one minibatch. `iteration.py` has the loop, and the
+methods here are in the order in which it reaches them. A team is the agents that share one actor-critic, and a single
+agent is the team "". `BaseModule` has the ties to Lightning, which the algorithm does not depend on.
 """
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from copy import copy
-from typing import Any
 
+import torch
+from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Generator, Tensor
 
 from lit_ppo.algorithms.extra_losses import ExtraLosses
 from lit_ppo.algorithms.losses import (
     approx_kl,
     clipped_surrogate,
-    decoupled_surrogate,
+    imitation_error,
     is_clipped,
+    loss_weights,
+    shortfall_error,
     value_error,
     weighted,
 )
 from lit_ppo.algorithms.optim import OptimizerChoice, make_optimizers
-from lit_ppo.algorithms.returns import build_estimator
 from lit_ppo.algorithms.schedules import Schedules
 from lit_ppo.algorithms.signals import Signals
-from lit_ppo.algorithms.sil import SILConfig, imitation_error, loss_weights, shortfall_error
-from lit_ppo.algorithms.targets import TargetConfig, Targets
-from lit_ppo.features.ewma import EWMA
+from lit_ppo.algorithms.targets import Targets
 from lit_ppo.networks.config import NetworkConfig, PolicyConfig
+from lit_ppo.networks.policy import PolicySpec
 from lit_ppo.networks.value_heads import has_own_loss
 from lit_ppo.rollout.actor import Actor
+from lit_ppo.rollout.minibatches import current_log_prob
+from lit_ppo.rollout.plan import Plan
 from lit_ppo.runs.base import BaseModule
 from lit_ppo.runs.building import build_policy
-from lit_ppo.runs.settings import EWMAConfig, LagrangianConfig
-from lit_ppo.seams import Estimator
+from lit_ppo.runs.compiling import Calls, CompiledCalls
+from lit_ppo.runs.settings import EWMAConfig, LagrangianConfig, SILConfig
+from lit_ppo.seams import Estimator, Plugin, Proximal
 from lit_ppo.support.errors import BadInput, number, positive, positive_or_none, section
 from lit_ppo.support.moments import Moments
-from lit_ppo.support.plugins import attach
-from lit_ppo.types import AnyBatch, Batch, Output, ReplayBatch, Segment, SourceBatch
+from lit_ppo.support.plugins import build_plugin
+from lit_ppo.types import AnyBatch, Batch, EarlyEnd, Output, ReplayBatch, Segment, SourceBatch
 
 
 class PPO(BaseModule):
@@ -69,6 +74,7 @@ class PPO(BaseModule):
         estimator: The advantage estimator: `gae`, or your own `Estimator`.
         schedules: Schedules for the learning rate or any other number under `model`, by its key. Each is `{end: ...}`
             for a linear one, `adaptive_kl`, or your own `Schedule`.
+        proximal: Your own `Proximal`: the policy to clip against, in place of the one that acted.
     """
 
     columns: tuple[str, ...] = ()  # what a subclass wants in `batch.extras`, as in `Plugin.columns`
@@ -97,8 +103,9 @@ class PPO(BaseModule):
         signals: dict = {},  # noqa: B006
         estimator: str | dict | type[Estimator] = "gae",
         schedules: dict = {},  # noqa: B006
+        proximal: str | dict | type[Proximal] | None = None,
     ) -> None:
-        super().__init__(compile)
+        super().__init__()
         self.save_hyperparameters(logger=False)  # `Lifecycle` logs them without their secrets
         self.learning_rate = number("model.learning_rate", learning_rate)
         self.anneal = anneal
@@ -114,14 +121,21 @@ class PPO(BaseModule):
         self.normalize_values = normalize_values
         self.network = section("model.network", NetworkConfig, network)
         self.sil = copy(section("model.sil", SILConfig, sil or {}))  # a schedule may change it
-        self.ewma = None if ewma is None else EWMA(section("model.ewma", EWMAConfig, ewma))
+        self.compiles = compile
+        if ewma is not None:
+            if proximal is not None:
+                raise BadInput("Set model.ewma or model.proximal, not both: each is the policy to clip against.")
+            proximal = section("model.ewma", EWMAConfig, ewma).as_proximal()
+        self.proximal = build_plugin("model.proximal", proximal or Proximal, Proximal)
         self.extra_losses = ExtraLosses(extra_losses or {})
         implied = {} if lagrangian is None else section("model.lagrangian", LagrangianConfig, lagrangian).as_signal()
         self.signals = Signals(signals or {}, implied, taken=self.extra_losses.by_name)
-        self.estimator = build_estimator(estimator)
-        self._optimizer_choice, self._schedule_choices = optimizer, schedules or {}
+        self.estimator = build_plugin("model.estimator", estimator, Estimator)
+        self._optimizer_choice = optimizer
+        self._schedule_choices = schedules or {}
+        self._schedule_aliases = {} if ewma is None else {"ewma": self.proximal}
 
-    # From a rollout to its targets. Each dict has an entry for each actor-critic.
+    # From a rollout to its targets. Each dict has an entry for each team.
 
     def actor(self, generator: Generator) -> Actor:
         """Return the policy that collects one rollout.
@@ -130,29 +144,92 @@ class PPO(BaseModule):
         """
         for policy in self.policy.actor_critics.values():
             policy.inputs.refresh()
-        return Actor(self.policy, generator, self.compiled_act)
+        return Actor(self.policy, generator, self.calls.act)
 
     def prepare(self, segments: dict[str, Segment], stats: dict[str, float]) -> dict[str, Batch]:
         """Update the running statistics, add the reward signals, and estimate the advantages."""
-        segments = {
-            name: targets.usable(segments[name], not self.current_epoch) for name, targets in self.targets.items()
-        }
-        rollouts, paid = {}, self.signals.rewards(segments, stats)
-        for name, targets in self.targets.items():
-            segment = self.extra_losses.add_columns(name, segments[name])
+        is_first = self.current_epoch == 0
+        segments = {team: targets.usable(segments[team], is_first) for team, targets in self.targets.items()}
+        bonuses = self.signals.rewards(segments, stats)
+        rollouts = {}
+        for team, targets in self.targets.items():
+            segment = self.extra_losses.add_columns(team, segments[team])
             targets.policy.observe(segment.step)
-            rollouts[name] = targets.estimate(segment, targets.rewards(segment, paid[name]))
+            rewards = targets.rewards(segment, bonuses[team])
+            rollouts[team] = targets.estimate(segment, rewards)
         return self.policy.share_advantages(rollouts)
 
     def standardize(self, rollouts: dict[str, Batch], stats: dict[str, float]) -> dict[str, Batch]:
         """Let the plug-ins react to the rollout, and scale its advantages and targets for the losses."""
         for plugin in self.plugins.values():
             plugin.update(stats)
-        for name, targets in self.targets.items():
-            rollout, explained = targets.standardize(rollouts[name])
-            rollouts[name] = targets.adjust(rollout)
-            self.epoch_log.note(name, {"ppo/explained_variance": explained})
+        for team, targets in self.targets.items():
+            rollouts[team] = targets.standardize(rollouts[team])
+            self.epoch_log.note(team, {"ppo/explained_variance": targets.explained_variance()})
         return rollouts
+
+    # A pass over the rollout
+
+    def start_pass(self, rollout: Batch, index: int) -> Batch:
+        """Return the rollout to train on in this pass."""
+        self.epoch_log.start_pass()
+        if index and self.estimator.each_pass:
+            with self.inference():
+                return self.targets[rollout.step.team].estimate_again(rollout)
+        return rollout
+
+    def end_pass(self, rollout: Batch) -> bool:
+        """Update the schedules from the pass's statistics, and return whether to make another pass."""
+        if self.target_kl is None and not self.schedules.observers["pass"]:
+            return True
+        stats = self.epoch_log.pass_means()
+        if "ppo/approx_kl" not in stats and rollout.action:  # a subclass's loss need not record it
+            kl = approx_kl(self.log_prob(rollout) - rollout.log_prob)
+            stats["ppo/approx_kl"] = Moments.of(kl[rollout.step.active]).mean.item()
+        self.schedules.observe("pass", stats)
+        return self.target_kl is None or stats.get("ppo/approx_kl", 0.0) <= self.target_kl
+
+    def log_prob(self, rollout: Batch) -> Tensor:
+        """Return the [T, B] log-probabilities of a rollout's actions under the present weights."""
+        targets = self.targets[rollout.step.team]
+        with self.inference(targets.policy):  # only this team: switching every team's mode each time is quadratic
+            return current_log_prob(self.policy, rollout, targets.config.chunk_length, targets.config.value_batch_size)
+
+    # One gradient step
+
+    def training_step(self, batch: AnyBatch | EarlyEnd, *_: int) -> None:
+        if isinstance(batch, EarlyEnd):
+            self.apply_gradients()
+        else:
+            self.gradient_step(batch)
+
+    def gradient_step(self, batch: AnyBatch) -> None:
+        loss = self.calls.loss(self, batch)  # `self.loss(batch)`, compiled under `model.compile`
+        self.optimization.backward(loss)
+        if self.optimization.is_due or batch.is_last:
+            self.apply_gradients()
+
+    def apply_gradients(self) -> None:
+        """Clip the accumulated gradient as one vector, and step the optimisers."""
+        if not self.has_gradients:
+            return
+        norm = self.optimization.clip(self.max_grad_norm)
+        self.epoch_log.record_norm(norm)
+        self.rates.before_step()
+        self.optimization.step()
+        self.rates.after_step()
+        self.proximal.after_step()
+
+    def loss(self, batch: AnyBatch) -> Tensor:
+        """Return the loss that suits this kind of batch, and record it."""
+        if isinstance(batch, SourceBatch):
+            name, loss = batch.source.name, batch.source.loss(batch.data)
+        elif isinstance(batch, ReplayBatch):
+            name, loss = "sil", self.sil_loss(batch)
+        else:
+            name, loss = "total", self.ppo_loss(batch)
+        self.epoch_log.record({f"loss/{name}": loss})
+        return loss
 
     # The objectives
 
@@ -160,14 +237,14 @@ class PPO(BaseModule):
         """Return PPO's loss on one minibatch, which is equation 9 of the paper, negated."""
         output = self.policy(batch.step, batch.memory)
         log_prob = output.distribution.log_prob(batch.action)
-        proximal = batch.log_prob if self.ewma is None else self.ewma.log_prob(batch)  # the policy to clip against
+        now = log_prob.detach()
+        proximal = self.proximal.log_prob(batch, now)  # of the policy to clip against: by default the one that acted
 
         policy_loss = batch.mean(self.surrogate(batch, log_prob, proximal))
         value_loss = batch.mean(self.value_loss(batch, output))
         entropy = batch.mean(output.distribution.entropy())
         loss = policy_loss + self.value_coef * value_loss - weighted(self.entropy_coef, entropy)
 
-        now = log_prob.detach()
         self.epoch_log.record(
             {
                 "loss/policy": policy_loss,
@@ -188,9 +265,8 @@ class PPO(BaseModule):
 
     def surrogate(self, batch: Batch, log_prob: Tensor, proximal: Tensor) -> Tensor:
         """Return the policy's loss at each step, [L, M]."""
-        if self.ewma is None:
-            return clipped_surrogate(log_prob - batch.log_prob, batch.advantage, self.clip_range)
-        return decoupled_surrogate(log_prob, proximal, batch.log_prob, batch.advantage, self.clip_range)
+        advantage = self.proximal.weigh_advantage(batch, log_prob.detach(), proximal)
+        return clipped_surrogate(log_prob - proximal, advantage, self.clip_range)
 
     def value_loss(self, batch: Batch, output: Output) -> Tensor:
         """Return the critic's loss at each step, [L, M]."""
@@ -205,7 +281,7 @@ class PPO(BaseModule):
         shortfall = (batch.returns - output.value).clamp(min=0) * batch.step.active
         if self.sil.normalize:  # then neither the critic's units nor the reward's scale matter
             shortfall = shortfall / batch.scale
-        advantage = shortfall.detach().clamp(batch.min_advantage, self.sil.clip) * batch.step.active
+        advantage = shortfall.detach().clamp(min=batch.min_advantage).clamp(max=self.sil.clip) * batch.step.active
         batch.set_priorities(advantage)
 
         valid = advantage > 0
@@ -226,70 +302,42 @@ class PPO(BaseModule):
         )
         return self.sil.coef * (policy_loss + self.sil.value_coef * value_loss - self.sil.entropy_coef * entropy)
 
-    def loss(self, batch: AnyBatch) -> Tensor:
-        """Return the loss that suits this kind of batch, and record it."""
-        if isinstance(batch, SourceBatch):
-            name, loss = batch.source.name, batch.source.loss(batch.data)
-        elif isinstance(batch, ReplayBatch):
-            name, loss = "sil", self.sil_loss(batch)
-        else:
-            name, loss = "total", self.ppo_loss(batch)
-        self.epoch_log.record({f"loss/{name}": loss})
-        return loss
+    # Building. `runs/assemble.py` calls these.
 
-    # One gradient step
+    def build(self, spec: PolicySpec) -> None:
+        """Build whatever depends on the spaces, which come from the datamodule or from a checkpoint. It runs once."""
+        config = PolicyConfig(
+            self.network, self.normalize_observations, self.normalize_values, self.signals.value_heads
+        )
+        self.policy = build_policy(spec, config)
+        self.estimator.attach("estimator", self.policy)
+        self.extra_losses.setup(self.policy)
+        self.signals.setup(self.policy)
+        self.proximal.attach("proximal", self.policy)
+        annealed = [
+            key for key, is_on in {"learning_rate": self.anneal, "clip_range": self.anneal_clip}.items() if is_on
+        ]
+        self.schedules = Schedules(self, self.policy, self._schedule_choices, annealed, self._schedule_aliases)
 
-    def training_step(self, batch: AnyBatch, *_: int) -> None:
-        self.gradient_step(batch)
+    def follow_plan(
+        self, plan: Plan, columns: tuple[str, ...], sources: Mapping[str, Plugin], device: torch.device
+    ) -> None:
+        """Build whatever depends on one fit's datamodule: its settings, its plug-ins, and the columns asked for."""
+        self.adopt(dict(pair for name, source in sources.items() for pair in source.named_parameters(name)))
+        self.estimator.default_to(plan.targets.gae_lambda)
+        self.calls = CompiledCalls(self, plan, device) if self.compiles else Calls()
+        self.targets = {
+            team: Targets(
+                policy,
+                plan.targets_for(policy),
+                self.estimator,
+                self.signals.of[team],
+                columns,
+                self.proximal,
+                self.calls.advantages(team),
+            )
+            for team, policy in self.policy.actor_critics.items()
+        }
 
-    def gradient_step(self, batch: AnyBatch) -> None:
-        self.optimization.backward((self.compiled_loss or self.loss)(batch))
-        if self.optimization.accumulated >= self.trainer.accumulate_grad_batches:
-            self.apply_gradients()
-
-    def apply_gradients(self) -> None:
-        """Clip the accumulated gradient as one vector, and step the optimisers."""
-        if self.optimization.accumulated:
-            self.epoch_log.record_norm(self.optimization.clip(self.max_grad_norm))
-            self.optimization.step()
-            if self.ewma is not None:
-                self.ewma.update()
-
-    def end_pass(self, rollout: Batch, log_prob: Callable[[Batch], Tensor]) -> bool:
-        """Update the schedules from the pass's statistics, and return whether to make another pass."""
-        if self.target_kl is None and not self.schedules.observers["pass"]:
-            return True
-        stats = self.epoch_log.pass_means()
-        if "ppo/approx_kl" not in stats and rollout.action:  # a subclass's loss need not record it
-            kl = approx_kl(log_prob(rollout) - rollout.log_prob)
-            stats["ppo/approx_kl"] = Moments.of(kl[rollout.step.active]).mean.item()
-        self.schedules.observe("pass", stats)
-        return self.target_kl is None or stats.get("ppo/approx_kl", 0.0) <= self.target_kl
-
-    # Building
-
-    def build(self, spec: Any) -> None:
-        """Build whatever depends on the spaces, which come from the datamodule or from a checkpoint."""
-        if hasattr(self, "policy"):
-            if self.policy.spec != spec:
-                raise BadInput(f"The model was built for {self.policy.spec}, but data.env has {spec}.")
-            return
-        normalize = (self.normalize_observations, self.normalize_values)
-        self.policy = build_policy(spec, PolicyConfig(self.network, *normalize, self.signals.value_heads))
-        attach(self.estimator, "estimator", self.policy)
-        for part in (self.extra_losses, self.signals, self.ewma):
-            if part is not None:
-                part.setup(self.policy)
-        annealed = {"learning_rate": self.anneal, "clip_range": self.anneal_clip}
-        self.schedules = Schedules(self, self._schedule_choices, [key for key, is_on in annealed.items() if is_on])
-
-    def build_targets(self, configs: dict[str, TargetConfig], columns: tuple[str, ...]) -> None:
-        """Build each actor-critic's `Targets`, from the datamodule's settings and the columns that plug-ins ask for."""
-        self.targets = {}
-        for name, policy in self.policy.actor_critics.items():
-            self.targets[name] = Targets(policy, configs[name], self.estimator, self.signals.of[name], columns)
-            if self.ewma is not None:
-                self.targets[name].pool = self.ewma.of[name].pool
-
-    def configure_optimizers(self) -> Any:
+    def configure_optimizers(self) -> OptimizerLRScheduler:
         return make_optimizers(self._optimizer_choice, self, self.policy.actor_critics.values(), self.learning_rate)

@@ -12,7 +12,8 @@ from torch.distributions import TransformedDistribution
 
 from lit_ppo.envs.spaces.actions import ActionScaler
 from lit_ppo.support.errors import BadInput
-from lit_ppo.support.plugin_state import fit_buffers
+from lit_ppo.support.moments import Moments
+from lit_ppo.support.plugin_state import change_setting, fit_buffers, remember_settings
 from lit_ppo.support.trees import map_tensors, tensors_in, tensors_like
 from lit_ppo.types import Batch, Output, Row, Segment
 
@@ -39,6 +40,13 @@ class Plugin(nn.Module):
         super().__init__()
         self.register_load_state_dict_pre_hook(fit_buffers)
 
+    def attach(self, name: str, policy: "Policy") -> None:
+        """Take a name and a policy, and set up. A plug-in is made before the spaces, and so the policy, are known."""
+        self.name = name
+        object.__setattr__(self, "policy", policy)  # a plain assignment would make it a submodule, saved twice
+        self.setup()
+        remember_settings(self)
+
     def setup(self) -> None:
         """Build whatever depends on the spaces or on the networks, which are in `self.policy`."""
 
@@ -61,7 +69,8 @@ class ActionHead(Plugin):
 
     def __init__(self, space: Any, features: int) -> None:
         super().__init__()
-        self.space, self.scaler = space, ActionScaler(space)
+        self.space = space
+        self.scaler = ActionScaler(space)
 
     def forward(self, features: Tensor, mask: Tensor | None) -> Any:
         """Map [..., F] features and a [..., choices] mask to a distribution, such as any of `torch.distributions`."""
@@ -111,7 +120,8 @@ class Memory(Plugin):
 
     def forward(self, x: Tensor, first: Tensor, state: Any) -> tuple[Tensor, Any]:
         """Map a chunk of [L, M, inputs] to [L, M, size] and its last state. Reset the state where `first` is true."""
-        starts, outputs = map_tensors(lambda part: part.to(x.device), self.initial_state()), []
+        starts = map_tensors(lambda part: part.to(x.device), self.initial_state())
+        outputs = []
         for inputs, is_first in zip(x, first, strict=True):
             pairs = zip(tensors_in(starts), tensors_like(starts, state), strict=True)
             kept = iter([torch.where(is_first.view(-1, *[1] * start.dim()), start, part) for start, part in pairs])
@@ -185,9 +195,16 @@ class LossTerm(Plugin):
 class Estimator(Plugin):
     """Computes advantages and value targets. It is called for the reward, and for each signal with a value head."""
 
-    gae_lambda: float = 0.95  # `data.gae_lambda` is put here when a fit starts
-    has_own_lambda: bool = False  # true if the subclass sets `gae_lambda`; `data.gae_lambda` is then ignored
+    gae_lambda: float = 0.95  # `data.gae_lambda`, unless the subclass sets its own
+    _has_own_lambda: bool | None = None
     each_pass: bool = False  # whether to recompute the advantages with the current weights before each pass
+
+    def default_to(self, gae_lambda: float) -> None:
+        if self._has_own_lambda is None:
+            is_own = "gae_lambda" in vars(self) or self.gae_lambda != Estimator.gae_lambda
+            change_setting(self, "_has_own_lambda", is_own)
+        if not self._has_own_lambda:
+            change_setting(self, "gae_lambda", gae_lambda)
 
     def forward(self, reward: Tensor, value: Tensor, discount: Tensor, log_ratio: Tensor) -> tuple[Tensor, Tensor]:
         """Return the advantage and the target, both [T, B].
@@ -200,6 +217,27 @@ class Estimator(Plugin):
             log_ratio: [T, B]: the action's log-probability now, minus that under the policy that acted.
         """
         raise NotImplementedError(f"{type(self).__name__} must define forward(reward, value, discount, log_ratio).")
+
+
+class Proximal(Plugin):
+    """The policy that PPO's clipping keeps the updates near. In this base class, it is the one that acted."""
+
+    policy: "Policy"  # type: ignore[assignment]  # of all teams
+
+    def log_prob(self, batch: Batch, current: Tensor) -> Tensor:
+        """Return the [L, M] log-probabilities of the batch's actions. `current` has those of the policy in training."""
+        return batch.log_prob
+
+    def weigh_advantage(self, batch: Batch, current: Tensor, proximal: Tensor) -> Tensor:
+        """Return the [L, M] advantage, corrected for the steps having been taken by another policy than this one."""
+        return batch.advantage
+
+    def advantage_moments(self, team: str, signal: str, advantages: Tensor) -> Moments:
+        """Return the moments to standardise this epoch's [N] advantages with. `signal` is "" for the env's reward."""
+        return Moments.of(advantages)
+
+    def after_step(self) -> None:
+        """React to an optimiser step. The gradients are still in place."""
 
 
 class Schedule(Plugin):
@@ -220,6 +258,10 @@ class RolloutSource(Plugin):
 
     policy: "Policy"  # type: ignore[assignment]  # of all agents
     roller: "Roller"  # this rank's, from `setup` on
+
+    def attach_to(self, roller: "Roller", name: str, policy: "Policy") -> None:
+        self.roller = roller
+        self.attach(name, policy)
 
     @property
     def env_steps(self) -> int:
@@ -245,7 +287,7 @@ class BatchSource(Plugin):
     def add(self, segment: Segment) -> None:
         """Receive the epoch's segment, before any update."""
 
-    def batches(self, rollout: Batch, generator: torch.Generator) -> Iterator[Any]:
+    def batches(self, rollout: Batch | None, generator: torch.Generator) -> Iterator[Any]:
         """Yield the same number of batches on every rank. Each is trained on before the next is asked for."""
         raise NotImplementedError(f"{type(self).__name__} must define batches(rollout, generator).")
 

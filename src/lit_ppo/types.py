@@ -5,15 +5,19 @@ Time comes first in every shape:
     T  steps in a rollout        B  streams: one for each env, and for each agent that shares the policy
     L  steps in a chunk          M  chunks in a minibatch
 
-Observations and actions are dicts of tensors by path (see `spaces.py`), in the env's dtypes.
+Observations and actions are dicts of tensors by path (see `envs/spaces/layout.py`), in the env's dtypes.
 """
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from lit_ppo.networks.distributions import Joint
+    from lit_ppo.seams import BatchSource
 
 Tensors = dict[str, Tensor]
 Row = dict[str, float | None]  # metrics by name; None is a column with no value in this epoch
@@ -74,9 +78,11 @@ class Segment(NamedTuple):
     def next_obs_at(self, where: Tensor, names: Iterable[str]) -> Tensors:
         """Return some entries of `next_obs[where]`, without building the rest."""
         time, env = where.nonzero().unbind(1)
-        is_last, ended = time == len(where) - 1, self.ended
+        is_last = time == len(where) - 1
         # Use indices, since each use of a boolean mask would make the host wait for the GPU.
-        (last,), (ending,), (wanted,) = (own.nonzero().unbind(1) for own in (is_last, ended[where], where[ended]))
+        last = is_last.nonzero()[:, 0]
+        ending = self.ended[where].nonzero()[:, 0]
+        wanted = where[self.ended].nonzero()[:, 0]
         found = {name: self.step.obs[name][time + ~is_last, env] for name in names}
         for name, part in found.items():
             part[last] = self.final_step.obs[name][env[last]]
@@ -106,6 +112,7 @@ class Batch(NamedTuple):
     signals: dict[str, SignalTargets] = {}  # noqa: RUF012 (never changed in place)
     extras: dict[str, Any] = {}  # noqa: RUF012 (the columns that plug-ins ask for)
     memory_every: int = 1  # the steps between a rollout's stored memories; above 1 only for a large memory
+    is_last: bool = False  # whether it ends its team's passes, so that accumulated gradients wait no longer
 
     def mean(self, per_step: Tensor) -> Tensor:
         """Average over the active steps. Once DDP has averaged the gradients, that is the mean over all ranks."""
@@ -124,13 +131,19 @@ class ReplayBatch(NamedTuple):
     is_full: bool = True  # false while the replay holds less than a batch
     scale: Tensor | float = 1.0  # the largest absolute return so far, in the critic's units
     min_advantage: float = 0.0  # if above 0, even steps that do not beat the critic are imitated
+    is_last: bool = False  # as in `Batch`
 
 
 class SourceBatch(NamedTuple):
     """A batch from a `BatchSource` that has a loss of its own, together with that source."""
 
-    source: Any
+    source: "BatchSource"
     data: Any
+    is_last: bool = False  # as in `Batch`
+
+
+class EarlyEnd:
+    """Takes a batch's place if gradients are still accumulated when `target_kl` or a source stops the updates early."""
 
 
 AnyBatch = Batch | ReplayBatch | SourceBatch
@@ -140,7 +153,7 @@ AnyBatch = Batch | ReplayBatch | SourceBatch
 class Output:
     """A policy's output for [...] steps."""
 
-    distribution: Any  # with `log_prob(action)`, `entropy()` and `kl(other)`, all [...], and its `parts` by path
+    distribution: "Joint"  # with `log_prob(action)`, `entropy()` and `kl(other)`, all [...], and its `parts` by path
     value: Tensor  # [...], in the critic's units
     features: Tensor  # [..., F]: the actor's last hidden layer, which is also the critic's in a shared network
     signal_values: Tensors  # the output of each reward signal's value head, by name

@@ -10,6 +10,7 @@ from pytorch_lightning import seed_everything
 
 import lit_ppo
 from lit_ppo import PPO, RolloutDataModule, minibatches
+from lit_ppo.runs.assemble import assemble
 from lit_ppo.support.trees import map_tensors, tensors_in
 from tests.contracts.candidates import Walk
 from tests.helpers import make_trainer
@@ -61,9 +62,7 @@ class Harness:
 
     def __init__(self, candidate, seed=0):
         self.model, self.data = model, data = make(candidate, LONGEST_WAIT, seed)
-        data.open_envs()
-        model.build(data.spec)
-        data.connect(model, idle_trainer())
+        data.use(assemble(model, data, idle_trainer()))
         data.start()
         self.policy, self.plugin = model.policy, find(candidate, model, data)
         self.generator = torch.Generator().manual_seed(seed)

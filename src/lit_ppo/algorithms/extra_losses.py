@@ -4,16 +4,16 @@ from collections.abc import Callable, Mapping
 from copy import deepcopy
 from functools import partial
 from inspect import isclass, signature
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from lit_ppo.networks.policy import Policy
 from lit_ppo.seams import LossTerm
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.imports import Choice, class_and_arguments
 from lit_ppo.support.plugin_state import remember_settings
-from lit_ppo.support.plugins import attach, named_choices, named_for_built_in, with_class_path
+from lit_ppo.support.plugins import named_choices, named_for_built_in, with_class_path
 from lit_ppo.types import Batch, Output, Segment, Tensors
 
 
@@ -31,14 +31,15 @@ class ExtraLosses(nn.Module):
         modules = {name: term for name, term in self.by_name.items() if isinstance(term, nn.Module)}
         self.plain_modules = {name: term for name, term in modules.items() if not isinstance(term, LossTerm)}
 
-    def setup(self, policy: Any) -> None:
+    def setup(self, policy: Policy) -> None:
         """Give each actor-critic its own instance of a `LossTerm`, since teams differ in their spaces."""
-        self.of = {key: dict(self.by_name) for key in policy.actor_critics}
+        self.of = {team: dict(self.by_name) for team in policy.actor_critics}
         for name, term in self.by_name.items():
             if isinstance(term, LossTerm):
                 instances = [term, *(deepcopy(term) for _ in range(len(self.of) - 1))]
-                for instance, (key, own) in zip(instances, policy.actor_critics.items(), strict=True):
-                    self.of[key][name] = attach(instance, name, own)
+                for instance, (team, actor_critic) in zip(instances, policy.actor_critics.items(), strict=True):
+                    instance.attach(name, actor_critic)
+                    self.of[team][name] = instance
                 if len(instances) > 1:
                     self.by_name[name] = modules = nn.ModuleList(instances)
                     self.add_module(f"term_{name}", modules)
@@ -49,7 +50,7 @@ class ExtraLosses(nn.Module):
         columns = {name: column for term in terms for name, column in term.add_columns(segment).items()}
         return segment._replace(extras=segment.extras | columns)
 
-    def losses(self, batch: Batch, output: Output, policy: nn.Module) -> Tensors:
+    def losses(self, batch: Batch, output: Output, policy: Policy) -> Tensors:
         # A `LossTerm` gets the networks that it was set up for, and any other term the whole policy.
         terms = {
             name: term(batch, output, term.policy if isinstance(term, LossTerm) else policy)
@@ -62,16 +63,16 @@ class ExtraLosses(nn.Module):
         return reduced
 
 
-def reduce_terms(key: str, terms: Mapping[str, Any], batch: Batch) -> Tensors:
+def reduce_terms(key: str, terms: Mapping[str, Tensor], batch: Batch) -> Tensors:
     """Return each term as a scalar, under its logged name. A loss for each step is averaged over the active steps."""
     for name, loss in terms.items():
         if not isinstance(loss, Tensor) or loss.shape not in ((), batch.loss_weight.shape):
-            got, shape = describe_shape(loss), describe_shape(batch.loss_weight)
-            raise BadInput(f"{key}.{name} must give a scalar or a loss for each step, {shape} here, but gave {got}.")
+            wanted = f"a scalar or a loss for each step, {describe_shape(batch.loss_weight)} here"
+            raise BadInput(f"{key}.{name} must give {wanted}, but gave {describe_shape(loss)}.")
     return {f"loss/{name}": batch.mean(loss) if loss.dim() else loss for name, loss in terms.items()}
 
 
-def describe_shape(value: Any) -> str:
+def describe_shape(value: object) -> str:
     return str(list(value.shape)) if isinstance(value, Tensor) else type(value).__name__
 
 
@@ -85,7 +86,7 @@ def _check_gradients(terms: Tensors) -> None:
             )
 
 
-def _build(name: str, choice: Choice) -> Callable[..., Any]:
+def _build(name: str, choice: Choice) -> Callable[..., Tensor]:
     key = f"model.extra_losses.{name}"
     choice = named_for_built_in(name, choice, LossTerm)
     term, arguments = class_and_arguments(key, with_class_path(key, choice, LossTerm))

@@ -1,34 +1,22 @@
-"""The terms of PPO's objective, per step. All tensors are [L, M]; `Batch.mean` reduces them."""
-
-import math
-from typing import Any
+"""The terms of PPO's and self-imitation's objectives, per step. All tensors are [L, M]."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-MAX_RATIO = 100  # PPO-EWMA's cap on the probability ratio to the policy that acted
+from lit_ppo.support.distributed import stack_ranks, world_size
+
+Number = float | Tensor  # a tensor if it is scheduled
 
 
-def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip_range: float) -> Tensor:
+def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip_range: Number) -> Tensor:
     """Return -min(r A, clip(r, 1 - eps, 1 + eps) A)  (Schulman et al. 2017, eq. 7)."""
     ratio = log_ratio.exp()
-    clipped = ratio.detach().clamp(1 - clip_range, 1 + clip_range)  # where it differs from r, it has no gradient
-    plain, bound = ratio * advantage, clipped * advantage
+    # Where the clipped ratio differs from r, it has no gradient.
+    clipped = ratio.detach().clamp(1 - clip_range, 1 + clip_range)  # type: ignore[arg-type]
+    plain = ratio * advantage
+    bound = clipped * advantage
     return -torch.where(plain > bound, bound, plain)  # at a tie, torch 2.14's clamp would halve the gradient
-
-
-def decoupled_surrogate(
-    log_prob: Tensor, proximal: Tensor, behaviour: Tensor, advantage: Tensor, clip_range: float
-) -> Tensor:
-    """Return -(pi_p / pi_b) min(r A, clip(r, 1 - eps, 1 + eps) A), where r = pi / pi_p  (Hilton et al. 2022).
-
-    The first three arguments are log-probabilities: under the current policy, the proximal one, and the one that acted.
-    """
-    behaviour = behaviour.maximum(log_prob.detach() - math.log(MAX_RATIO))
-    eps = log_prob.new_zeros(()) + clip_range
-    clipped = proximal + (log_prob - proximal).clamp((-eps.clamp(max=1)).log1p(), eps.log1p())
-    return -torch.minimum((log_prob - behaviour).exp() * advantage, (clipped - behaviour).exp() * advantage)
 
 
 def value_error(
@@ -42,12 +30,17 @@ def value_error(
     def error(estimate: Tensor) -> Tensor:
         if huber_delta is None:
             return functional.mse_loss(estimate, target, reduction="none")
-        # Doubled, so that turning Huber on changes only the tails.
-        return 2 * functional.huber_loss(estimate, target, reduction="none", delta=huber_delta)
+        return 2 * huber(estimate - target, huber_delta)  # doubled, so that it changes only the tails
 
     if clip is None:
         return error(value)
     return torch.maximum(error(value), error(value.clamp(old_value - clip, old_value + clip)))
+
+
+def huber(error: Tensor, delta: Number) -> Tensor:
+    """Return e^2 / 2, which turns linear beyond `delta`. torch's own would read a scheduled `delta` on the host."""
+    size = error.abs()
+    return torch.where(size < delta, error.square() / 2, delta * (size - delta / 2))
 
 
 def approx_kl(log_ratio: Tensor) -> Tensor:
@@ -55,16 +48,31 @@ def approx_kl(log_ratio: Tensor) -> Tensor:
     return log_ratio.expm1() - log_ratio
 
 
-def is_clipped(log_ratio: Tensor, clip_range: float) -> Tensor:
+def is_clipped(log_ratio: Tensor, clip_range: Number) -> Tensor:
     """Return whether |r - 1| > eps."""
     return log_ratio.expm1().abs() > clip_range
 
 
-def weighted(coef: float | Tensor, term: Tensor) -> float | Tensor:
+def weighted(coef: Number, term: Tensor) -> Number:
     """Return coef * term. A coefficient of 0 leaves the term out of the backward pass."""
     return 0.0 if isinstance(coef, float) and coef == 0 else coef * term
 
 
-def within_limit(total: Any, limit: float) -> Any:
+def imitation_error(log_prob: Tensor, advantage: Tensor, max_nlogp: float | None) -> Tensor:
+    """Return -d log pi(a|s), where d is the clipped advantage  (eq. 2)."""
+    return advantage * (-log_prob if max_nlogp is None else (-log_prob).clamp(max=max_nlogp))
+
+
+def shortfall_error(shortfall: Tensor, clip: float) -> Tensor:
+    """Return D^2 / 2 for D = (R - V)+  (eq. 3). It turns linear beyond `clip`, so that its gradient is clipped too."""
+    return huber(shortfall, clip)
+
+
+def loss_weights(valid: Tensor, min_samples: int) -> Tensor:
+    """Return each step's weight. After DDP's averaging, it is valid / max(valid steps of all ranks, min_samples)."""
+    return valid * world_size() / stack_ranks(valid.sum()).sum().clamp(min=min_samples)
+
+
+def within_limit(total: Number, limit: float) -> bool | Tensor:
     """Return whether a number or a tensor is at most `limit`, allowing for rounding: ten times 0.1 is within 1."""
     return total <= limit + 1e-6 * abs(limit)

@@ -1,10 +1,11 @@
-"""Advantages and returns. Time comes first in all tensors."""
+"""Advantages, returns and the scale of rewards. Time comes first in all tensors."""
 
+import torch
 from torch import Tensor
 
+from lit_ppo.networks.normalizers import CLIP, ReturnNormalizer
 from lit_ppo.seams import Estimator
-from lit_ppo.support.imports import Choice
-from lit_ppo.support.plugins import build_plugin
+from lit_ppo.types import Step
 
 
 class GAE(Estimator):
@@ -23,10 +24,18 @@ class GAE(Estimator):
         return advantage, advantage + value[:-1]
 
 
-def build_estimator(choice: Choice) -> Estimator:
-    estimator = build_plugin("model.estimator", choice, Estimator)
-    estimator.has_own_lambda = "gae_lambda" in vars(estimator) or estimator.gae_lambda != Estimator.gae_lambda
-    return estimator
+def bootstrapped(reward: Tensor, final_value: Tensor, ended: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
+    """Return the reward and the discount for a return that ends with its episode.
+
+    `final_value` is the value of the final observation where an episode was truncated, and 0 elsewhere.
+    """
+    return reward + gamma * final_value, gamma * (~ended).float()
+
+
+def standardized(advantage: Tensor, mean: Tensor, std: Tensor, count: Tensor) -> Tensor:
+    """Return (A - mean) / std. Only a value that the moments have left out can lie beyond sqrt(count)."""
+    advantage = (advantage - mean) / std.where(std > 0, 1.0)
+    return advantage.clamp(-count.sqrt(), count.sqrt())
 
 
 def discounted_returns(reward: Tensor, discount: Tensor) -> Tensor:
@@ -39,11 +48,45 @@ def accumulate(terms: Tensor, decay: Tensor, start: Tensor | None = None) -> Ten
 
     This is a parallel scan: each round doubles the number of steps that y_t sums, so T steps take log2(T) rounds.
     """
-    totals, decay, span = terms.clone(), decay.clone(), 1
+    totals, decay = terms.clone(), decay.clone()
     if start is not None:
         totals[:1] += decay[:1] * start
+    span = 1
     while span < len(totals):
         totals[span:] += decay[span:] * totals[:-span]
         decay[span:] = decay[span:] * decay[:-span]
         span *= 2
     return totals
+
+
+class RewardScaler:
+    """Divides rewards by the running standard deviation of the discounted return so far, for `normalize_rewards`.
+
+    The statistics are in `normalizer`, which belongs to the policy. Only each stream's return so far is kept here.
+    """
+
+    def __init__(self, normalizer: ReturnNormalizer, gamma: float) -> None:
+        self.normalizer = normalizer
+        self.gamma = gamma
+        self.returns = torch.zeros(1)
+
+    def __call__(self, reward: Tensor, step: Step) -> Tensor:
+        """Update the statistics with [T, B] rewards, and return them scaled and clipped."""
+        decay = (self.gamma * (~step.first).float()).where(step.active, 1.0)
+        returns = accumulate(reward, decay, self.returns.to(reward.device))
+        self.normalizer.observe_rewards(reward[step.active])
+        self.normalizer.observe(returns[step.active])
+        statistics = self.normalizer.statistics
+        self.returns = statistics.clip(returns[-1]).cpu()  # or a wild reward would stay in them for many rollouts
+        if statistics.std > statistics.fixed_floor:  # returns that never vary have no scale to divide by
+            self.normalizer.refresh()
+        return (reward / self.normalizer.std).clamp(-CLIP, CLIP)
+
+    def drop_unfinished(self) -> None:
+        self.returns = torch.zeros(1)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {"returns": self.returns}
+
+    def load_state_dict(self, state: dict[str, Tensor]) -> None:
+        self.returns = state["returns"]

@@ -7,56 +7,59 @@ each reward signal with a value head.
 
 from collections.abc import Iterator
 from operator import itemgetter
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from lit_ppo.networks.chunk_memory import chunk_memory, memory_at
-from lit_ppo.support.trees import Tree, map_tensors
-from lit_ppo.types import Output, Segment, Step
+from lit_ppo.networks.actor_critic import ActorCritic
+from lit_ppo.networks.chunk_memory import chunk_memory, memory_after, memory_at
+from lit_ppo.support.trees import Tree, map_tensors, rows_where
+from lit_ppo.types import Batch, Output, Segment, Step
+
+
+class Evaluated(NamedTuple):
+    log_prob: Tensor  # [T, B], of each sample
+    outputs: Tensor  # [T, B, K], of the critic
+    memory: Tensor | None  # from before each step if that was recorded, and otherwise from before each chunk
 
 
 @torch.no_grad()
-def evaluate(policy: Any, segment: Segment, size: int, length: int) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Return each sample's log-probability, [T, B], the critic's outputs, [T, B, K], and the memory to train from.
-
-    The memory is each step's if that was recorded, and otherwise the state from before each chunk of `length` steps.
-    """
+def evaluate(policy: ActorCritic, segment: Segment, size: int, chunk_length: int) -> Evaluated:
     # Write in place: small results kept between the slices' large activations would fragment the heap.
-    results = segment.reward.new_empty(segment.reward.shape), _zeros(policy, segment)
-    memory, columns = segment.extras.get("memory"), (segment.step, segment.sample, results)
+    results = (torch.empty_like(segment.reward), _zeros(policy, segment))
+    columns = (segment.step, segment.sample, results)
     if is_recorded(segment):
+        memory = segment.extras.get("memory")
         flat = map_tensors(lambda tensor: tensor.flatten(0, 1), (columns, memory))
         pieces = _slices(flat, segment.reward.numel(), size)
     else:
-        memory = chunk_memory(policy, segment.step, segment.start_memory, length)
-        pieces = _chunks(columns, memory, length, max(size // length, 1))
+        memory = chunk_memory(policy, segment.step, segment.start_memory, chunk_length)
+        pieces = _chunks(columns, memory, chunk_length, max(size // chunk_length, 1))
     for (step, sample, (log_prob, outputs)), state in pieces:
         output = policy(step, state)
-        log_prob[:], outputs[:] = output.distribution.log_prob(sample), _stacked(output)
-    return *results, memory
+        log_prob[:] = output.distribution.log_prob(sample)
+        outputs[:] = _stacked(output)
+    return Evaluated(*results, memory)
 
 
 @torch.no_grad()
-def value_of(policy: Any, step: Step, memory: Tensor | None, size: int) -> Tensor:
+def value_of(policy: ActorCritic, step: Step, memory: Tensor | None, size: int) -> Tensor:
     """Return the values of [N] steps, as [N, K] in the units of the rewards that are trained on."""
     outputs = [_stacked(policy(*piece)) for piece in _slices((step, memory), len(step.first), size)]
     return denormalize(policy, torch.cat(outputs))
 
 
 @torch.no_grad()
-def truncation_bootstrap_value(policy: Any, segment: Segment, size: int) -> Tensor:
+def truncation_bootstrap_value(policy: ActorCritic, segment: Segment, size: int) -> Tensor:
     """Return [T, B, K]: the value of the final observation where an episode was truncated, and 0 elsewhere."""
-    value, truncated = _zeros(policy, segment), segment.truncated & ~segment.terminated
-    if count := int(truncated.sum()):
-        obs, active = map_tensors(itemgetter(truncated[segment.ended]), segment.ended_obs), truncated[truncated]
-        if not is_recorded(segment):
-            memory = _recompute_after(policy, segment, truncated)
-        elif (memory := segment.extras.get("memory")) is not None:
-            steps = map_tensors(itemgetter(truncated), (segment.step, memory))
-            memory = torch.cat([policy.remember(*part) for part in _slices(steps, count, size)])
-        value[truncated] = value_of(policy, Step(obs, ~active, active), memory, size)
+    value = _zeros(policy, segment)
+    truncated = segment.truncated & ~segment.terminated
+    if truncated.any():
+        obs = map_tensors(itemgetter(truncated[segment.ended]), segment.ended_obs)
+        active = truncated[truncated]
+        final_step = Step(obs, first=~active, active=active)
+        value[truncated] = value_of(policy, final_step, _memory_after(policy, segment, truncated, size), size)
     return value
 
 
@@ -65,34 +68,74 @@ def is_recorded(segment: Segment) -> bool:
     return "memory" in segment.extras or segment.start_memory is None
 
 
-def denormalize(policy: Any, outputs: Tensor) -> Tensor:
-    normalizers = [policy.value_normalizer, *policy.signal_normalizers.values()]
-    return torch.stack([own.inverse(part) for own, part in zip(normalizers, outputs.unbind(-1), strict=True)], dim=-1)
+def denormalize(policy: ActorCritic, outputs: Tensor) -> Tensor:
+    pairs = zip([policy.value_normalizer, *policy.signal_normalizers.values()], outputs.unbind(-1), strict=True)
+    return torch.stack([normalizer.inverse(output) for normalizer, output in pairs], dim=-1)
 
 
-def _recompute_after(policy: Any, segment: Segment, where: Tensor) -> Any:
+def rebuild_segment(policy: ActorCritic, rollout: Batch) -> Segment:
+    """Turn a rollout back into as much of a segment as its targets need, for an estimator that runs at each pass."""
+    step, columns, memory = rollout.step, rollout.extras, rollout.memory
+    ended = columns["terminated"] | columns["truncated"]
+    last = map_tensors(itemgetter(-1), step)
+    extras = {f"sample/{name}": part for name, part in rollout.action.items()} | {"log_prob": rollout.log_prob}
+    # After a termination, the observation may be outside its space.
+    is_terminal = columns["terminated"][-1]
+    final_obs = {name: rows_where(is_terminal, last.obs[name], part[-1]) for name, part in columns["next_obs"].items()}
+    # Inactive steps at the end either follow an episode's end, or are copies of the step that comes next.
+    is_over = ended.gather(0, step.active.cumsum(0).argmax(0, keepdim=True))[0]
+    if memory is None:
+        final_memory = None
+    elif rollout.memory_every == 1:
+        extras["memory"] = memory
+        final_memory = rows_where(last.active, policy.remember(last, memory[-1]), memory[-1])
+    else:
+        last_chunk = slice((len(memory) - 1) * rollout.memory_every, None)
+        final_memory = memory_after(policy, map_tensors(itemgetter(last_chunk), step), memory[-1])
+    return Segment(
+        step=step,
+        action={},
+        reward=columns["reward"],
+        terminated=columns["terminated"],
+        truncated=columns["truncated"],
+        infos=columns,
+        extras=extras,
+        ended_obs=map_tensors(itemgetter(ended), columns["next_obs"]),
+        start_memory=None if memory is None else memory[0],
+        final_step=Step(final_obs, first=is_over & ~last.active, active=last.active),
+        final_memory=final_memory,
+    )
+
+
+def _memory_after(policy: ActorCritic, segment: Segment, where: Tensor, size: int) -> Tensor | None:
     """Return the memory after the steps at which `where` is true, in the order of `where.nonzero()`."""
+    if "memory" in segment.extras:
+        steps = map_tensors(itemgetter(where), (segment.step, segment.extras["memory"]))
+        return torch.cat([policy.remember(*piece) for piece in _slices(steps, int(where.sum()), size)])
+    if segment.start_memory is None:
+        return None
     times = where.any(1).nonzero()[:, 0].tolist()
     states = memory_at(policy, segment.step, segment.start_memory, [time + 1 for time in times])
     return torch.cat([state[where[time]] for time, state in zip(times, states, strict=True)])
 
 
-def _chunks(columns: Any, memory: Tensor, length: int, width: int) -> Iterator[tuple[Any, Any]]:
+def _chunks(columns: Tree, memory: Tensor, length: int, width: int) -> Iterator[tuple[Tree, Tensor | None]]:
     """Yield views of up to [length, width] steps, each with its memory."""
     for index, states in enumerate(memory):
+        time = slice(index * length, (index + 1) * length)
         for start in range(0, len(states), width):
-            time, streams = slice(index * length, (index + 1) * length), slice(start, start + width)
+            streams = slice(start, start + width)
             yield map_tensors(itemgetter((time, streams)), columns), states[streams]
+
+
+def _slices(tree: Tree, length: int, size: int) -> Iterator[Tree]:
+    for start in range(0, length, size):
+        yield map_tensors(itemgetter(slice(start, start + size)), tree)
 
 
 def _stacked(output: Output) -> Tensor:
     return torch.stack([output.value, *output.signal_values.values()], dim=-1)
 
 
-def _zeros(policy: Any, segment: Segment) -> Tensor:
+def _zeros(policy: ActorCritic, segment: Segment) -> Tensor:
     return segment.reward.new_zeros(*segment.reward.shape, 1 + len(policy.signal_normalizers))
-
-
-def _slices(tree: Tree, length: int, size: int) -> Iterator[Tree]:
-    for start in range(0, length, size):
-        yield map_tensors(itemgetter(slice(start, start + size)), tree)

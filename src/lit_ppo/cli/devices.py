@@ -19,7 +19,7 @@ def build_and_choose_threads(model: Any, spec: Any) -> None:
     available = torch.get_num_threads()
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(1)
-    model.build(spec)
+    model.build_once(spec)
     choose_threads(model, available)
 
 

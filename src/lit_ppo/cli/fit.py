@@ -25,13 +25,13 @@ from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.envs.abilities import abilities_of
 from lit_ppo.module import PPO
 from lit_ppo.networks.heads import check_bounds_are_meant
+from lit_ppo.runs.assemble import assemble
 from lit_ppo.runs.building import spec_from_dict
 from lit_ppo.runs.callbacks.checkpoint import AtomicIO, RunCheckpoint
 from lit_ppo.runs.callbacks.progress import Progress
 from lit_ppo.runs.callbacks.shutdown import Shutdown, Stopped, TimeLimit
 from lit_ppo.runs.callbacks.tracking import MetricsLogger, WandbTracker
 from lit_ppo.runs.checks import check_trainer
-from lit_ppo.runs.idle_features import check_settings
 from lit_ppo.runs.storage.checkpoints import read_checkpoint
 from lit_ppo.runs.storage.damage import reading
 from lit_ppo.runs.storage.provenance import file_hash
@@ -137,9 +137,13 @@ class Fit(ConfiguredCLI):
                 "trainer.callbacks: Timer would stop in the middle of an epoch, which breaks resuming. "
                 "Use trainer.max_time instead, or set the Timer's interval to epoch."
             )
-        if self.plan.start:
-            with reading(self.plan.start.path):
-                self.datamodule.keep_groups(spec_from_dict(self.plan.start.policy["spec"]))
+        source = self.run_config["init_from"]
+        self.warm_start = (
+            None if self.plan.start or source is None else WarmStart(Path(source).expanduser(), self.trust)
+        )
+        if earlier := self.plan.start or self.warm_start:
+            with reading(earlier.path):
+                self.datamodule.show_as_trained(spec_from_dict(earlier.policy["spec"]), earlier.policy["hides_text"])
         options["accelerator"] = devices.choose_accelerator(options, self.model, self.datamodule)
         self.plugins = _as_list(options["plugins"])
 
@@ -181,23 +185,19 @@ class Fit(ConfiguredCLI):
         launchers.check_processes(self.trainer, self.plugins)
         self.ranks.join(self.trainer, self.plan.folder.last if self.saves else None, messages.program(self.classes))
         self.trainer.accelerator.setup_device(self.trainer.strategy.root_device)  # an env may allocate on "cuda"
-        source = self.run_config["init_from"]
-        warm_start = None if self.plan.start or source is None else WarmStart(Path(source).expanduser(), self.trust)
-        if (earlier := self.plan.start or warm_start) and earlier.policy["hides_text"]:
-            self.datamodule.hide_text()
         envs = self.datamodule.open_envs()
         with ExitStack() as on_failure:
             on_failure.callback(self.datamodule.close_envs)
             devices.build_and_choose_threads(self.model, self.datamodule.spec)
-            check_settings(self.model, self.datamodule, self._chosen_keys())
-            self.model.has_checked_settings = True
-            self.datamodule.connect(self.model, self.trainer)
+            self.model.check_settings(self.datamodule, self._chosen_keys())
+            assemble(self.model, self.datamodule, self.trainer)
             self.model.configure_optimizers()  # only to refuse a bad one early
             if self.plan.start:
                 self.plan.start.check_fits(self.model)
-                self.model.has_stored_settings = True
-            elif warm_start:
-                warm_start.load(self.model.policy, self.datamodule)
+                self.model.note_stored_settings()
+            elif self.warm_start:
+                self.warm_start.load(self.model.policy, self.datamodule)
+                source = self.run_config["init_from"]
                 self.plan.provenance.files[source] = file_hash(source) or ""
             if not self.plan.start:
                 check_bounds_are_meant(self.model.policy)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lit_ppo import Batch, RewardSignal, Segment
-from lit_ppo.runs.settings import LagrangianConfig
+from lit_ppo.toolkit import LagrangianConfig
 
 SCALE_DECAY = 0.8  # of the recent cost, at each epoch
 MAX_EXCESS = 10.0  # without this cap, one rare cost under a limit of 0 would set the multiplier for the whole run

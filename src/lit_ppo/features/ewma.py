@@ -3,47 +3,71 @@
 The trust region then depends on the number of gradient steps, rather than on how often rollouts are collected.
 """
 
+import math
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 from torch.func import functional_call
 from torch.nn.utils import parameters_to_vector
 
-from lit_ppo.networks.actor_critic import ActorCritic
-from lit_ppo.networks.layers import evaluating
-from lit_ppo.networks.normalizers import Normalizer
-from lit_ppo.networks.policy import Policy
-from lit_ppo.runs.settings import EWMAConfig
-from lit_ppo.support.moments import Moments
-from lit_ppo.support.running_moments import RunningMoments
-from lit_ppo.types import Batch
+from lit_ppo import Batch, Proximal, RunningMoments
+from lit_ppo.toolkit import ActorCritic, Moments, Normalizer, below_one, evaluating
+
+MAX_RATIO = 100  # the cap on the probability ratio to the policy that acted
+MAX_LOG_RATIO = 40  # to the average. Beyond it the loss is the same, and the ratio could overflow
 
 
-class EWMA(nn.Module):
-    """Holds each actor-critic's averages. No all-reduce is needed: DDP keeps the weights equal on all ranks."""
+class EWMA(Proximal):
+    """Holds each team's averages. No all-reduce is needed: DDP keeps the weights equal on all ranks.
 
-    def __init__(self, config: EWMAConfig) -> None:
+    The arguments are the keys of `model.ewma`.
+    """
+
+    def __init__(self, decay: float = 0.889, advantage_decay: float = 0.0) -> None:
         super().__init__()
-        self.config = config
+        self.decay = below_one("model.ewma.decay", decay)
+        self.advantage_decay = below_one("model.ewma.advantage_decay", advantage_decay)
 
-    def setup(self, policy: Policy) -> None:
-        self.of = {name: Averages(own, self.config) for name, own in policy.actor_critics.items()}
-        self.averages = nn.ModuleList(self.of.values())
+    def setup(self) -> None:
+        self.teams = list(self.policy.actor_critics)
+        self.averages = nn.ModuleList(map(Averages, self.policy.actor_critics.values()))
 
-    def log_prob(self, batch: Batch) -> Tensor:
-        """Return the log-probabilities of the batch's actions under the proximal policy."""
-        return self.of[batch.step.team].log_prob(batch) if batch.action else batch.log_prob
+    def of(self, team: str) -> "Averages":
+        averages = self.averages[self.teams.index(team)]
+        assert isinstance(averages, Averages)
+        return averages
 
-    def update(self) -> None:
-        """After an optimiser step, update the average only for the actors that got a gradient in it."""
-        for averages in self.of.values():
-            if any(weight.grad is not None for weight in averages.current.values()):
-                averages.update()
-
-    def start(self) -> None:
+    def update(self, stats: Mapping[str, float]) -> None:
         """Start each new average from the present weights, which may have been loaded."""
-        for averages in self.of.values():
+        for averages in map(self.of, self.teams):
             if averages.current and not averages.total:
-                averages.update()
+                averages.add(self.decay)
+
+    def log_prob(self, batch: Batch, current: Tensor) -> Tensor:
+        if not batch.action:  # a central critic
+            return batch.log_prob
+        return self.of(batch.step.team).log_prob(batch).maximum(current - MAX_LOG_RATIO)
+
+    def weigh_advantage(self, batch: Batch, current: Tensor, proximal: Tensor) -> Tensor:
+        """Return (pi_p / pi_b) A, where pi_p is the average and pi_b the policy that acted."""
+        behaviour = batch.log_prob.maximum(current - math.log(MAX_RATIO))
+        return (proximal - behaviour).exp() * batch.advantage
+
+    def advantage_moments(self, team: str, signal: str, advantages: Tensor) -> Moments:
+        """Return the moving average of the advantages' moments, after adding this epoch's."""
+        if not self.advantage_decay:
+            return Moments.of(advantages)
+        statistics = self.of(team).statistics[signal]
+        statistics.decay = self.advantage_decay  # it may be scheduled
+        statistics.observe(advantages)
+        return statistics.moments
+
+    def after_step(self) -> None:
+        """Update the average only for the actors that got a gradient in this step."""
+        for averages in map(self.of, self.teams):
+            if any(weight.grad is not None for weight in averages.current.values()):
+                averages.add(self.decay)
 
 
 class Averages(nn.Module):
@@ -52,35 +76,28 @@ class Averages(nn.Module):
     total: Tensor
     weights: Tensor
 
-    def __init__(self, policy: ActorCritic, config: EWMAConfig) -> None:
+    def __init__(self, policy: ActorCritic) -> None:
         super().__init__()
         self._policy = (policy,)  # in a tuple, so that it is not saved twice
-        self.config, self.current = config, policy.actor_weights()
+        self.current = policy.actor_weights()
         self._sizes = [weight.numel() for weight in self.current.values()]
-        self.register_buffer("total", torch.zeros(()))  # W, which corrects the average's bias. 0 until `start`
+        self.register_buffer("total", torch.zeros(()))  # W, which corrects the average's bias
         self.register_buffer("weights", torch.zeros(sum(self._sizes)))
-        for name in ("advantages", *(f"{signal}_advantages" for signal in policy.config.value_heads)):
-            self.add_module(name, Normalizer(RunningMoments(across_ranks=True)))
-
-    def pool(self, signal: str, advantages: Tensor) -> Moments:
-        """Return the moving average of the advantages' moments, after adding this epoch's. "" is the env's reward."""
-        if not self.config.advantage_decay:
-            return Moments.of(advantages)
-        statistics = getattr(self, f"{signal}_advantages" if signal else "advantages").statistics
-        statistics.decay = self.config.advantage_decay
-        statistics.observe(advantages)
-        return statistics.moments
+        self.statistics = {signal: RunningMoments(across_ranks=True) for signal in ["", *policy.config.value_heads]}
+        for signal, statistics in self.statistics.items():  # as modules, they are saved
+            self.add_module(f"{signal}_advantages" if signal else "advantages", Normalizer(statistics))
 
     @torch.no_grad()
-    def update(self) -> None:
+    def add(self, decay: float) -> None:
         """Add the current weights:  W' = 1 + beta W,  theta_p = (theta + beta W theta_p) / W'."""
-        self.total.mul_(self.config.decay).add_(1)
+        self.total.mul_(decay).add_(1)
         self.weights.lerp_(parameters_to_vector(self.current.values()), 1 / self.total)
 
     @torch.no_grad()
     def log_prob(self, batch: Batch) -> Tensor:
+        (policy,) = self._policy
         parts = zip(self.current.items(), self.weights.split(self._sizes), strict=True)
-        weights, (policy,) = {name: part.view_as(own) for (name, own), part in parts}, self._policy
+        weights = {name: part.view_as(weight) for (name, weight), part in parts}
         with evaluating(policy):
             output = functional_call(policy, weights, (batch.step, batch.memory), {"with_critic": False})
         return output.distribution.log_prob(batch.action)

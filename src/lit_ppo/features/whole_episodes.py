@@ -8,15 +8,21 @@ from typing import Any
 
 import torch
 
-from lit_ppo.algorithms.values import evaluate
-from lit_ppo.networks.chunk_memory import memory_at
-from lit_ppo.rollout.assembler import EpisodeAssembler
-from lit_ppo.rollout.collector import collect_from
-from lit_ppo.seams import RolloutSource
-from lit_ppo.support.errors import TrainingError
-from lit_ppo.support.serialization import to_serializable
-from lit_ppo.support.trees import as_tensors, concat, map_tensors
-from lit_ppo.types import Batch, Segment, SignalTargets, Step, Tensors
+from lit_ppo import Batch, RolloutSource, Segment, Step
+from lit_ppo.toolkit import (
+    EpisodeAssembler,
+    Plan,
+    SignalTargets,
+    Tensors,
+    TrainingError,
+    as_tensors,
+    collect_from,
+    concat,
+    evaluate,
+    map_tensors,
+    memory_at,
+    to_serializable,
+)
 
 CHECK_EVERY = 16  # the most steps between checks of whether enough episodes have ended
 BOUNDARY_FIELDS = ("start_memory", "final_step", "final_memory")  # the fields of a segment that have no time dimension
@@ -27,22 +33,16 @@ class WholeEpisodes(RolloutSource):
     """Wraps another rollout source, so that only finished episodes are trained on.
 
     Ranks collect different numbers of steps, so nothing here may use a collective.
-
-    Args:
-        size: The number of steps that an epoch trains on.
-        longest: The length at which an unfinished episode is an error.
-        value_batch_size: The most steps that go through the network at once.
-        chunk_length: The steps in a chunk, since a large memory is stored once for each.
     """
 
-    def __init__(
-        self, source: RolloutSource, size: int, longest: int, value_batch_size: int, chunk_length: int
-    ) -> None:
+    def __init__(self, source: RolloutSource, run_plan: Plan) -> None:
         super().__init__()
-        self._collect, self._select = partial(collect_from, source), source.select  # the source is saved on its own
-        self.size, self.longest = size, longest
-        self.value_batch_size, self.chunk_length = value_batch_size, chunk_length
-        self.assembler, self._used_steps = EpisodeAssembler(), 0
+        self._collect = partial(collect_from, source)  # not the source itself, which is saved on its own
+        self._select = source.select
+        self.plan = run_plan
+        self.size = run_plan.rollout_steps * run_plan.num_envs  # the steps that an epoch trains on
+        self.assembler = EpisodeAssembler()
+        self._used_steps = 0
         # The queue: for each actor-critic, [N steps, its agents] of episodes in the order in which they ended.
         self.ready: dict[str, Batch] | None = None
         self.memory: Tensors = {}  # the state before the queue's first step, for a large memory
@@ -55,16 +55,20 @@ class WholeEpisodes(RolloutSource):
         """Return the episodes that have just ended, end to end, as the segment of one env."""
         segment = self._roll(actor)
         # Record the log-probabilities now, since the policy may change before these episodes end.
-        parts, policies = self.policy.split({"": segment}), self.policy.actor_critics.items()
-        sizes = self.value_batch_size, self.chunk_length
-        log_probs = {name: evaluate(own, parts[name], *sizes)[0] for name, own in policies}
+        parts = self.policy.split({"": segment})
+        size = self.plan.targets_for(self.policy).value_batch_size
+        log_probs = {
+            team: evaluate(policy, parts[team], size, self.plan.chunk_length).log_prob
+            for team, policy in self.policy.actor_critics.items()
+        }
         segment = segment._replace(extras=segment.extras | {"log_prob": self.policy.join(log_probs)})
         fields = {name: getattr(segment, name) for name in STEP_FIELDS}
         episodes = self.assembler.add(fields, segment.step.active, segment.ended)
-        self._used_steps, self._new_steps = self._used_steps + self.size, len(episodes["reward"])
+        self._used_steps += self.size
+        self._new_steps = len(episodes["reward"])
         if not self._new_steps:  # every rank must still give a segment, so give one inactive step
-            episodes, nothing = map_tensors(lambda part: part[0, :1], fields), torch.zeros_like(segment.ended[0, :1])
-            episodes["step"] = episodes["step"]._replace(active=nothing)
+            episodes = map_tensors(lambda part: part[0, :1], fields)
+            episodes["step"] = episodes["step"]._replace(active=torch.zeros_like(segment.ended[0, :1]))
         boundary = map_tensors(itemgetter(slice(1)), {name: getattr(segment, name) for name in BOUNDARY_FIELDS})
         return [segment._replace(**map_tensors(lambda part: part[:, None], episodes), **boundary)]
 
@@ -87,25 +91,27 @@ class WholeEpisodes(RolloutSource):
 
     def _with_memory(self, name: str, rollout: Batch) -> Batch:
         """Compute the memory from before each chunk, and keep that after the last for the next epoch."""
-        policy, (steps, streams) = self.policy.actor_critics[name], rollout.loss_weight.shape
+        policy = self.policy.actor_critics[name]
+        steps, streams = rollout.loss_weight.shape
         start = self.memory.get(name, policy.blank_memory(streams))
-        *starts, self.memory[name] = memory_at(
-            policy, rollout.step, start, [*range(0, steps, self.chunk_length), steps]
-        )
-        return rollout._replace(memory=torch.stack(starts), memory_every=self.chunk_length)
+        assert start is not None
+        times = [*range(0, steps, self.plan.chunk_length), steps]
+        *starts, self.memory[name] = memory_at(policy, rollout.step, start, times)
+        return rollout._replace(memory=torch.stack(starts), memory_every=self.plan.chunk_length)
 
     def _roll(self, actor: Callable) -> Segment:
         """Collect until enough episodes have ended to fill an epoch, and for at least one step."""
         missing = self.size - (0 if self.ready is None else len(next(iter(self.ready.values())).loss_weight))
-        episodes, lengths = self.roller.episodes, self.roller.episodes.running[1]
+        episodes = self.roller.episodes
+        lengths = episodes.running[1]
         segments: list[Segment] = []
         while missing > 0 or not segments:
             seen = len(episodes.kept)
             segments += self._collect(actor, min(max(math.ceil(missing / len(lengths)), 1), CHECK_EVERY))
             missing -= sum(episode.length for episode in episodes.kept[seen:])
-            if lengths.max() > self.longest:
+            if lengths.max() > (longest := self.plan.longest_episode):
                 raise TrainingError(
-                    f"An episode of env {lengths.argmax()} has not ended after {self.longest:,} steps, the most that "
+                    f"An episode of env {lengths.argmax()} has not ended after {longest:,} steps, the most that "
                     "data.whole_episodes holds. Give the env a time limit, or turn data.whole_episodes off."
                 )
         segments = list(map(_with_unseen_end, segments))
@@ -114,7 +120,7 @@ class WholeEpisodes(RolloutSource):
         return joined._replace(start_memory=segments[0].start_memory, **final)
 
     def drop_unfinished(self) -> None:
-        self.assembler.held = None
+        self.assembler = EpisodeAssembler()
 
     def get_extra_state(self) -> dict[str, Any]:
         return to_serializable({"held": self.assembler.held, "ready": self.ready, "memory": self.memory})
@@ -124,10 +130,12 @@ class WholeEpisodes(RolloutSource):
         self.memory = as_tensors(dict(state.get("memory", {})), self.policy.device)
         if held:
             steps = held["steps"]
-            steps["step"], zeros = Step(*steps["step"]), torch.zeros_like(steps["reward"])
+            steps["step"] = Step(*steps["step"])
+            zeros = torch.zeros_like(steps["reward"])
             steps.setdefault("unseen_end", zeros.bool())
             steps["infos"] = {key: steps["infos"].get(key, zeros) for key in self.roller.info_keys}
-        self.assembler.held, self.ready = held, ready and {name: _batch(*saved) for name, saved in ready.items()}
+        self.assembler = EpisodeAssembler(held=held)
+        self.ready = ready and {name: _batch(*saved) for name, saved in ready.items()}
 
 
 def _with_unseen_end(segment: Segment) -> Segment:
@@ -137,4 +145,4 @@ def _with_unseen_end(segment: Segment) -> Segment:
 
 def _batch(step: list, *fields: Any) -> Batch:
     batch = Batch(Step(*step), *fields)
-    return batch._replace(signals={name: SignalTargets(*own) for name, own in batch.signals.items()})
+    return batch._replace(signals={name: SignalTargets(*head) for name, head in batch.signals.items()})

@@ -14,20 +14,22 @@ class EpisodeAssembler:
 
     Args:
         longest: If set, only this many of the latest steps of an unfinished episode are held.
+        held: The [N] `steps` that it holds, in the order in which they were taken, and the `stream` of each.
     """
 
-    def __init__(self, longest: int | None = None) -> None:
+    def __init__(self, longest: int | None = None, held: dict[str, Any] | None = None) -> None:
         self.longest = longest
-        self.held: Any = None  # {"steps", "stream"}: [N], in the order in which they were taken
+        self.held = held
 
-    def add(self, steps: Any, active: Tensor, ended: Tensor) -> Any:
+    def add(self, steps: dict[str, Any], active: Tensor, ended: Tensor) -> dict[str, Any]:
         """Add a tree of [T, B, ...] tensors, and return the active steps of the episodes that ended, as [N, ...].
 
         The episodes come one after another, in the order in which they ended.
         """
         stream = torch.arange(active.shape[1], device=active.device).expand_as(active)
         rows = concat([self.held, map_tensors(itemgetter(active), {"steps": steps, "stream": stream})])
-        stream, ended = rows["stream"].cpu(), ended[active].cpu()
+        stream = rows["stream"].cpu()
+        ended = ended[active].cpu()
         end = _ends(stream, torch.cat([ended.new_zeros(len(stream) - len(ended)), ended]))
         end, order = end.sort(stable=True)
         finished, unfinished = order[end < len(end)], order[end == len(end)]

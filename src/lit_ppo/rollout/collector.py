@@ -1,9 +1,8 @@
-"""Collecting one rank's rollouts. `collector_state.py` saves and restores the state that this needs."""
+"""Collecting one rank's rollouts. `rank_state.py` saves and restores the state that this needs."""
 
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 from torch import Generator
 
@@ -11,7 +10,8 @@ from lit_ppo.envs.abilities import abilities_of
 from lit_ppo.envs.logs import mean_logs
 from lit_ppo.envs.wrapper_effects import wrappers_needed
 from lit_ppo.envs.wrapper_state import of_wrappers, save_states
-from lit_ppo.networks.policy import Policy
+from lit_ppo.networks.policy import EnvNotes, Policy
+from lit_ppo.rollout.actor import Actor
 from lit_ppo.rollout.history import History
 from lit_ppo.rollout.roller import Roller
 from lit_ppo.seams import BatchSource, Plugin, RolloutSource
@@ -24,94 +24,105 @@ from lit_ppo.types import Segment, with_suffix
 class Collector:
     """Collects this rank's rollouts. Every rank must call each method at the same point.
 
+    Args:
+        steps: `data.rollout_steps`.
+        rollout_sources: Each wraps the one before it, so only the last is called.
+        batch_sources: Pairs of a team and a batch source that serves it.
+
     Attributes:
-        batch_sources: Pairs of an actor-critic's name and a batch source that serves it.
-        plugins: The datamodule's plug-ins, by their names in the checkpoint.
-        parts: Everything whose state is saved for each rank, by its name in the checkpoint.
+        plugins: All sources, by their names in a checkpoint.
+        stats: The statistics of the run after the last rollout, as plug-ins get them in `update`.
+        times: The seconds that the last rollout took.
     """
 
-    roller: Roller
-    parts: dict[str, Any]
-    source: RolloutSource
-    seed: int
+    def __init__(
+        self,
+        policy: Policy,
+        roller: Roller,
+        history: History,
+        steps: int,
+        rollout_sources: list[RolloutSource],
+        batch_sources: list[tuple[str, BatchSource]],
+    ) -> None:
+        self.policy = policy
+        self.roller = roller
+        self.history = history
+        self.steps = steps
+        self.source = rollout_sources[-1]
+        self.batch_sources = batch_sources
+        self.plugins: dict[str, Plugin] = {source.name: source for source in rollout_sources}
+        self.plugins |= {with_suffix(source.name, team): source for team, source in batch_sources}
+        self.stats: dict[str, float] = {}
+        self.times: dict[str, float] = {}
+        self.finished_at = 0.0
+        self._has_seen_wrappers = False
 
-    def __init__(self, policy: Policy, history: History, steps: int) -> None:
-        self.policy, self.history, self.steps = policy, history, steps
-        self.batch_sources: list[tuple[str, BatchSource]] = []
-        self.plugins: dict[str, Plugin] = {}
-
-    def add(self, name: str, plugin: RolloutSource | BatchSource, key: str = "") -> None:
-        """Add a plug-in for the actor-critic `key`, or for the whole policy.
-
-        A rollout source must wrap the one that was added before it, since only the last is called.
-        """
-        vars(plugin).update(name=name, policy=self.policy.actor_critics.get(key, self.policy))
-        self.plugins[with_suffix(name, key)] = plugin
-        if isinstance(plugin, BatchSource):
-            self.batch_sources.append((key, plugin))
-        else:
-            self.source = plugin
-
-    def drop_unfinished(self) -> None:
-        self.roller.vector_steps = 0  # all ranks must agree on it, and only some may have restored it
-        for part in self.parts.values():
-            part.drop_unfinished()
-
-    def start_episodes(self) -> None:
-        # The seeds are consecutive over all ranks, so that no two envs can share one.
-        seed = derive_seed(self.seed, Stream.ENVS, self.history.epochs) + rank() * self.roller.num_envs
-        seed_globals(self.seed, rank(), self.history.epochs, 0)
-        with fail_together():
-            self.roller.reset(seed)
-        self.tell_policy(is_first=True)
-
-    def collect(self, make_actor: Callable[[Generator], Any]) -> tuple[dict[str, Segment], dict[str, float]]:
-        """Seed this process and collect one rollout. Return each actor-critic's segment, and the run's statistics."""
-        counters, source, roller = (rank(), self.history.epochs), self.source, self.roller
+    def collect(self, make_actor: Callable[[Generator], Actor]) -> tuple[dict[str, Segment], dict[str, float]]:
+        """Collect one rollout. Return each team's segment, and the run's statistics."""
         # Reseeding makes an epoch independent of what ran before it, such as an evaluation or a restart.
-        seed_globals(self.seed, *counters)
-        actor = make_actor(generator(self.seed, Stream.ACTIONS, *counters))
-        roller.env_seconds, started, before = 0.0, time.perf_counter(), source.env_steps
-        with fail_together():
-            collected = collect_from(source, actor, self.steps)
-        self.rolled_at = time.perf_counter()
-        self.times = {"time/env": roller.env_seconds, "time/acting": self.rolled_at - started - roller.env_seconds}
-        self.stats = stats = self.history.add_rollout(source.env_steps - before, roller.episodes.kept, self.policy.spec)
-        self.history.add_info_keys(roller.episodes.infos, roller.episodes.kept)
-        roller.episodes.kept.clear()
-        if not abilities_of(roller.envs).filters_infos:
-            stats |= mean_logs(gather(roller.logs.sums()))
-        self.tell_policy()
+        seed, epoch = self.history.seed, self.history.epochs
+        seed_globals(seed, rank(), epoch)
+        actor = make_actor(generator(seed, Stream.ACTIONS, rank(), epoch))
+
+        steps_before = self.source.env_steps
+        collected = self._timed_collect(actor)
+        self.stats = self._count(self.source.env_steps - steps_before)
 
         segments = self.policy.split({segment.step.team: segment for segment in collected})
-        for key, batch_source in self.batch_sources:
-            batch_source.add(segments[key])
+        for team, source in self.batch_sources:
+            source.add(segments[team])
         for plugin in self.plugins.values():
-            plugin.update(stats)
-        return segments, stats
+            plugin.update(self.stats)
+        return segments, self.stats
 
-    def tell_policy(self, is_first: bool = False) -> None:
-        """Tell the policy what it is trained with, so that it is given the same when it is scored or deployed."""
-        policy, envs = self.policy, self.roller.envs
-        notes = replace(
-            policy.env_notes, longest_episode=int(max((own["length"] for own in self.history.episodes), default=0))
-        )
-        if policy.masks.applies and not notes.is_mask_optional:
+    def start_episodes(self) -> None:
+        seed, epoch = self.history.seed, self.history.epochs
+        seed_globals(seed, rank(), epoch, 0)
+        with fail_together():  # the seeds are consecutive over all ranks, so that no two envs can share one
+            self.roller.reset(derive_seed(seed, Stream.ENVS, epoch) + rank() * self.roller.num_envs)
+
+    def env_notes(self) -> EnvNotes:
+        """Return the policy's notes on its env, with what the envs have shown so far."""
+        lengths = (episode["length"] for episode in self.history.episodes)
+        notes = replace(self.policy.env_notes, longest_episode=int(max(lengths, default=0)))
+        if self.policy.masks.applies and not notes.is_mask_optional:
             notes = replace(notes, is_mask_optional=any(gather(self.roller.has_lacked_a_mask)))
-        if is_first or notes.wrapper_states:
+        if notes.wrapper_states or not self._has_seen_wrappers:
+            self._has_seen_wrappers = True
             with fail_together():
-                states, needed = of_wrappers(save_states(envs)[0]), wrappers_needed(envs)
+                states = of_wrappers(save_states(self.roller.envs)[0])
+                needed = wrappers_needed(self.roller.envs)
             states, needed = gather((states, needed))[0]  # those of rank 0's first env
             notes = replace(notes, wrapper_states=states, wrappers_needed=needed)
-        policy.note_env(notes)
+        return notes
+
+    def _timed_collect(self, actor: Actor) -> list[Segment]:
+        started = time.perf_counter()
+        env_seconds_before = self.roller.env_seconds
+        with fail_together():
+            segments = collect_from(self.source, actor, self.steps)
+        self.finished_at = time.perf_counter()
+        env_seconds = self.roller.env_seconds - env_seconds_before
+        self.times = {"time/env": env_seconds, "time/acting": self.finished_at - started - env_seconds}
+        return segments
+
+    def _count(self, env_steps: int) -> dict[str, float]:
+        """Add the rollout's steps and episodes to the history, and return the statistics."""
+        episodes = self.roller.episodes
+        stats = self.history.add_rollout(env_steps, episodes.kept, self.policy.spec)
+        self.history.add_info_keys(episodes.infos, episodes.kept)
+        episodes.kept.clear()
+        if not abilities_of(self.roller.envs).filters_infos:
+            stats |= mean_logs(gather(self.roller.logs.sums()))
+        return stats
 
 
 def collect_from(source: RolloutSource, actor: Callable, steps: int) -> list[Segment]:
     """Return the source's segments as a list, even if it gave just one."""
-    given: Any = source.collect(actor, steps)
+    given = source.collect(actor, steps)
     segments = [given] if isinstance(given, Segment) else given
-    if not (isinstance(segments, list | tuple) and segments and all(isinstance(own, Segment) for own in segments)):
+    if not (isinstance(segments, list | tuple) and segments and all(isinstance(part, Segment) for part in segments)):
         raise BadInput(f"data.rollout_source must return a list of Segments from collect, not {type(given).__name__}.")
-    if len({own.step.team for own in segments}) < len(segments):
+    if len({segment.step.team for segment in segments}) < len(segments):
         raise BadInput("data.rollout_source must return at most one Segment for each actor-critic from collect.")
     return list(segments)

@@ -7,14 +7,12 @@ from typing import TYPE_CHECKING
 
 from gymnasium.spaces import Box
 
-from lit_ppo.algorithms.sil import SILConfig
 from lit_ppo.envs.abilities import abilities_of
 from lit_ppo.envs.layers import time_limit
 from lit_ppo.networks.config import BODY_KEYS, NetworkConfig
 from lit_ppo.networks.rules import DEFAULT_HORIZON
 from lit_ppo.networks.value_heads import has_own_loss
-from lit_ppo.runs.collecting import plugin_requests
-from lit_ppo.runs.settings import MultiAgentConfig, ReplayConfig
+from lit_ppo.runs.settings import MultiAgentConfig, ReplayConfig, SILConfig
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.imports import arguments_of
 from lit_ppo.support.notices import warn_once
@@ -38,7 +36,7 @@ def check_settings(model: "PPO", data: "RolloutDataModule", chosen: Collection[s
     idle = [*_idle_updates(model, data), *_idle_replay(model, data), *_idle_network(model), *_idle_data(data)]
     idle += [*_idle_body(model), *_idle_critic(model, data)]
     if chosen is not None:  # either of the two may be a section
-        idle = [own for own in idle if any(own[0].startswith(key) or key.startswith(own[0]) for key in chosen)]
+        idle = [found for found in idle if any(found[0].startswith(key) or key.startswith(found[0]) for key in chosen)]
     lines = [f"{key} does nothing {lack}. Change that, or set it to {_as_option(value)}." for key, value, lack in idle]
     if lines:
         raise BadInput("\n".join(lines))
@@ -47,7 +45,7 @@ def check_settings(model: "PPO", data: "RolloutDataModule", chosen: Collection[s
 def check_info_keys(model: "PPO", data: "RolloutDataModule", is_last_epoch: bool) -> None:
     """Stop at a key that the envs spell otherwise. One that they have not given may be rare, until the run's end."""
     asked, given = data.env_maker.info_keys, data.history.info_keys
-    needed = plugin_requests(model, data.collector)[1] if asked.keys() - given else {}
+    needed = data.assembly.needed_keys if data.assembly else ()
     for key in (key for key in asked if key not in given):
         asker = _asker_of(key, model, needed)
         if near := misspelling_of(key, given - asked.keys()):
@@ -80,7 +78,7 @@ def check_episodes_end(model: "PPO", data: "RolloutDataModule", is_last_epoch: b
 def needs_endings(model: "PPO", data: "RolloutDataModule") -> str | None:
     """Name a feature of this run that can act only once an episode has ended."""
     if model.signals.limits:
-        return "A limit on an episode's cost"
+        return f"A limit on an episode's {' and '.join(model.signals.limits)}"
     return "data.replay" if data.replay is not None and not data.demonstrations else None
 
 
@@ -182,7 +180,9 @@ def _asker_of(key: str, model: "PPO", needed: Collection[str]) -> str:
         return "model.lagrangian"
     if key not in needed:
         return "data.info_keys"
-    asks = (type(own).__name__ for own in model.plugins.values() if key in own.info_keys or key in own.columns)
+    asks = (
+        type(plugin).__name__ for plugin in model.plugins.values() if key in plugin.info_keys or key in plugin.columns
+    )
     return next(asks, "A plug-in")
 
 
@@ -190,6 +190,6 @@ def misspelling_of(key: str, others: Collection[str]) -> str | None:
     """Return the key that differs from this one by its case or a letter or two. `goal_1` is no slip for `goal_2`."""
     digits = [*filter(str.isdigit, key)]
     by_lower_case = {other.lower(): other for other in sorted(others) if [*filter(str.isdigit, other)] == digits}
-    is_shuffled = (own for own in by_lower_case if sorted(own) == sorted(key.lower()))
+    is_shuffled = (other for other in by_lower_case if sorted(other) == sorted(key.lower()))
     nearest = [*difflib.get_close_matches(key.lower(), by_lower_case, n=1, cutoff=NEAR), *is_shuffled]
     return by_lower_case[nearest[0]] if nearest else None

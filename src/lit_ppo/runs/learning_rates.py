@@ -1,83 +1,108 @@
 """The parameter groups' learning rates: annealing them, stepping their schedulers, and logging and saving them."""
 
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from lit_ppo.algorithms.rates import ScaledRate, base_of, with_plain_rates
+from lit_ppo.algorithms.schedules import RATE, ScaledRate, base_of
 from lit_ppo.support.errors import BadInput
 from lit_ppo.types import Row
 
+if TYPE_CHECKING:
+    from lit_ppo.module import PPO
+
+Monitors = dict[object, tuple[str, bool]]  # by scheduler: its metric, and whether that must exist
+
+
+def take_monitors(made: Any, monitors: Monitors) -> Any:
+    """Move the `monitor` entries out of what `configure_optimizers` made: under manual optimisation they do nothing."""
+    if isinstance(made, list | tuple):
+        return type(made)(take_monitors(part, monitors) for part in made)
+    if not isinstance(made, dict):
+        return made
+    made = {key: take_monitors(value, monitors) for key, value in made.items() if key != "reduce_on_plateau"}
+    if monitor := made.pop("monitor", None):
+        monitors[made.get("scheduler", made.get("lr_scheduler"))] = (monitor, made.pop("strict", True))
+    return made
+
+
+def with_plain_rates(tree: Any, key: object = None) -> Any:
+    """Turn rates into floats for a checkpoint. A parameter group gets its base, since a resume anneals it again."""
+    if type(tree) is dict:
+        return {name: with_plain_rates(node, name) for name, node in tree.items()}
+    if type(tree) in (list, tuple):
+        return type(tree)(map(with_plain_rates, tree))
+    if isinstance(tree, ScaledRate):
+        return tree.base if key == "lr" else float(tree)
+    return tree
+
 
 class LearningRates:
-    """Sets the rates of all optimisers' groups.
+    """Sets the rates of all optimisers' groups during one fit.
 
-    Each parameter group trains at its own rate times `model.learning_rate / reference`. The reference is the value that
-    `model.learning_rate` had when the optimisers were made. So annealing and schedules scale the rates that a user gave
-    the groups, rather than overwrite them.
+    Each parameter group trains at its own rate times `model.learning_rate / reference`. So annealing and schedules
+    scale the rates that a user gave the groups, rather than overwrite them.
+
+    Args:
+        reference: The value that `model.learning_rate` had when the optimisers were made.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: "PPO", reference: float, monitors: Monitors) -> None:
         self.model = model
-        self.monitors: dict[Any, tuple[str, bool]] = {}  # by scheduler: its metric, and whether that must exist
-        self.saved_reference: float | None = None
-
-    def take_monitors(self, made: Any) -> Any:
-        """Remove and keep the schedulers' `monitor` entries, which Lightning ignores under manual optimisation."""
-        if isinstance(made, list | tuple):
-            return type(made)(map(self.take_monitors, made))
-        if not isinstance(made, dict):
-            return made
-        made = {key: self.take_monitors(value) for key, value in made.items() if key != "reduce_on_plateau"}
-        if monitor := made.pop("monitor", None):
-            self.monitors[made.get("scheduler", made.get("lr_scheduler"))] = (monitor, made.pop("strict", True))
-        return made
-
-    def start(self) -> None:
-        self.reference = base_of(self.model.learning_rate) if self.saved_reference is None else self.saved_reference
-        self.trainer, self.saved_reference = self.model.trainer, None
+        self.trainer = model.trainer
+        self.reference = reference
+        self.monitors = monitors
         self._used: list[list[float]] = []  # the groups' rates at each step of this epoch
 
     def scale(self) -> None:
         """Set each group's learning rate from its base rate and the current `model.learning_rate`."""
         now = float(self.model.learning_rate)
-        for group in self.groups():
+        for group in self._groups():
             base = base_of(group["lr"])
             group["lr"] = ScaledRate.of(now * (base / self.reference) if self.reference else base + now, base)
 
-    def record(self) -> None:
-        self._used.append([group["lr"] for group in self.groups()])
+    def before_step(self) -> None:
+        rate, schedules = self.model.learning_rate, self.model.schedules
+        if rate != schedules.values.get(RATE, rate):  # a callback has set it in mid-epoch
+            schedules.apply_values()
+        self.scale()
+        self._used.append([group["lr"] for group in self._groups()])
 
-    def step_schedulers(self, interval: str, count: int) -> None:
-        for config in self.trainer.lr_scheduler_configs:
-            if config.interval != interval or count % config.frequency:
-                continue
-            monitor, is_strict = self.monitors.get(config.scheduler, (None, True))
-            logged = self.trainer.callback_metrics | self.model.epoch_log.row
-            value = None if monitor is None else logged.get(monitor, ...)
-            if (value is ... and is_strict) or (monitor is None and isinstance(config.scheduler, ReduceLROnPlateau)):
-                raise BadInput(f"{type(config.scheduler).__name__} needs a monitor that is logged, not {monitor!r}.")
-            if monitor is None or value not in (None, ...):
-                for group in config.scheduler.optimizer.param_groups:
-                    group["lr"] = base_of(group["lr"])
-                self.model.lr_scheduler_step(config.scheduler, value)
+    def after_step(self) -> None:
+        self._step_schedulers("step", self.trainer.global_step // len(self.trainer.optimizers))
+
+    def after_epoch(self) -> None:
+        self._step_schedulers("epoch", self.trainer.current_epoch + 1)
 
     def means(self) -> Row:
         """Return the first group's mean learning rate in this epoch, and each group's if they differ."""
-        groups = self.groups()
-        used, self._used = self._used or [[group["lr"] for group in groups]], []
+        groups = self._groups()
+        used = self._used or [[group["lr"] for group in groups]]
+        self._used = []
         means = [fmean(rates) for rates in zip(*used, strict=False)]
-        each = {
-            f"ppo/learning_rate/{own.get('name', index)}": mean
-            for index, (own, mean) in enumerate(zip(groups, means, strict=False))
-        }
-        return {"ppo/learning_rate": means[0], **(each if len(set(means)) > 1 else {})}
+        row: Row = {"ppo/learning_rate": means[0]}
+        if len(set(means)) > 1:
+            for index, (group, mean) in enumerate(zip(groups, means, strict=False)):
+                row[f"ppo/learning_rate/{group.get('name', index)}"] = mean
+        return row
 
-    def save(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint.update({key: with_plain_rates(entry) for key, entry in checkpoint.items() if key != "data"})
-        if checkpoint.get("optimizer_states"):
-            checkpoint["reference_rate"] = self.reference
+    def _step_schedulers(self, interval: str, count: int) -> None:
+        for config in self.trainer.lr_scheduler_configs:
+            if config.interval != interval or count % config.frequency:
+                continue
+            monitor, is_strict = self.monitors.get(
+                config.scheduler, ("", isinstance(config.scheduler, ReduceLROnPlateau))
+            )
+            logged = {**self.trainer.callback_metrics, **self.model.epoch_log.row}
+            if is_strict and monitor not in logged:
+                raise BadInput(
+                    f"{type(config.scheduler).__name__} needs a monitor that is logged, not {monitor or None!r}."
+                )
+            if not monitor or logged.get(monitor) is not None:
+                for group in config.scheduler.optimizer.param_groups:
+                    group["lr"] = base_of(group["lr"])
+                self.model.lr_scheduler_step(config.scheduler, logged.get(monitor))
 
-    def groups(self) -> list[dict[str, Any]]:
+    def _groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.trainer.optimizers for group in optimizer.param_groups]

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from pytorch_lightning import Callback, LightningDataModule, LightningModule, Trainer
 
+from lit_ppo.runs.internals import callbacks_of
 from lit_ppo.seams import Plugin
 from lit_ppo.support.packing import (
     CONTAINERS,
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
     from lit_ppo.module import PPO
 
 # Bookkeeping, which each fit does anew.
-NOT_STATE = {"is_finished", "saves_all", "seed", "_is_running", "_saved_ranks", "_envs", "_settings"}
+NOT_STATE = {"_saves_large", "_is_running", "_saved_ranks", "_envs", "_settings"}
 NOT_STATE |= {*vars(LightningModule()), *vars(LightningDataModule())}
 LEAVES = (type(None), bool, int, float, str, bytes, np.generic, np.random.Generator, *GENERATORS)
 MAX_DEPTH = 8
@@ -41,6 +42,10 @@ class LooseState:
 
     def __init__(self, trainer: Trainer, model: "PPO", data: "RolloutDataModule") -> None:
         self.problems: list[str] = []  # what the last `state_dict` left out that a resume would need
+        self._owners = (trainer, model, data)
+
+    def start(self) -> None:
+        trainer, model, data = self._owners
         self._holders = dict(_holders(trainer, model, data))
         self._weights = {name: (weight, weight.requires_grad) for name, weight in model.named_parameters()}
 
@@ -48,7 +53,7 @@ class LooseState:
         changed = {title: holder.changed() for title, holder in self._holders.items()}
         self.problems = [problem for holder in self._holders.values() for problem in holder.problems]
         switched = [name for name, (weight, is_trained) in self._weights.items() if weight.requires_grad != is_trained]
-        return {"holders": {title: own for title, own in changed.items() if own}, "switched": switched}
+        return {"holders": {title: values for title, values in changed.items() if values}, "switched": switched}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for title in state["holders"].keys() & self._holders.keys():
@@ -65,10 +70,13 @@ class Holder:
     """One object's attributes. `borrowed` are the ids of the objects that Lightning saves, such as the layers."""
 
     def __init__(
-        self, owner: Any, device: torch.device, borrowed: set[int], left_out: set[str], only: set[str] | None = None
+        self, owner: object, device: torch.device, borrowed: set[int], left_out: set[str], only: set[str] | None = None
     ) -> None:
-        self.owner, self.device, self._borrowed = owner, device, borrowed
-        self._left_out, self._only = left_out | NOT_STATE, only
+        self.owner = owner
+        self.device = device
+        self._borrowed = borrowed
+        self._left_out = left_out | NOT_STATE
+        self._only = only
         self.problems: list[str] = []
         self._objects = self._attributes()
         self._at_start = {name: pack(value) for name, value in self._objects.items() if _is_data(value)}
@@ -126,13 +134,13 @@ class Holder:
 
 
 def _holders(trainer: Trainer, model: "PPO", data: "RolloutDataModule") -> Iterator[tuple[str, Holder]]:
-    callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+    callbacks = callbacks_of(trainer)
     saved = (*model.modules(), data, *callbacks, *trainer.optimizers)
-    borrowed = {id(own) for own in saved}
+    borrowed = set(map(id, saved))
 
     def holder(owner: object, left_out: set[str] | None = None, only: set[str] | None = None) -> Holder:
         entries = model.schedules.entries.values()  # these save their own
-        scheduled = {entry.attribute for entry in entries if any(own is owner for own in entry.owners)}
+        scheduled = {entry.attribute for entry in entries if id(owner) in map(id, entry.owners)}
         return Holder(owner, model.device, borrowed, scheduled | (left_out or set()), only)
 
     keys = {
@@ -145,9 +153,7 @@ def _holders(trainer: Trainer, model: "PPO", data: "RolloutDataModule") -> Itera
     yield "model", holder(model, left_out=keys)
     yield "model.sil", holder(model.sil)
     yield "data", holder(data)
-    if model.ewma is not None:
-        yield "model.ewma", holder(model.ewma.config)
-    for root, module in {"model": model, **data.collector.plugins}.items():
+    for root, module in {"model": model, **data.plugins}.items():
         for name, layer in module.named_modules(prefix=root):
             is_ours_to_save = _package_of(type(layer)) not in LIBRARIES - {"torch"}
             if is_ours_to_save and layer is not model and not isinstance(layer, Plugin):  # a plug-in saves its own

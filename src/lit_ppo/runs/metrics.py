@@ -6,14 +6,16 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cache
 from itertools import chain
 from statistics import fmean
-from typing import Any
 
 import torch
+from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import LearningRateMonitor
 from torch import Tensor, nn
 from torchmetrics import Metric
 
+from lit_ppo.algorithms.schedules import Schedules
 from lit_ppo.networks.policy import Policy
+from lit_ppo.runs.internals import callbacks_of
 from lit_ppo.seams import Plugin
 from lit_ppo.support.distributed import gather, stack_ranks
 from lit_ppo.support.errors import BadInput, TrainingError
@@ -31,7 +33,8 @@ def by_team(rows: Mapping[str, Mapping[str, float | None]], pools: Mapping[str, 
 
 def plugin_metrics(plugins: Iterable[Plugin], policy: Policy) -> Row:
     """Pool what the plug-ins report over the ranks, and then over the actor-critics that they serve."""
-    teams, pools = {own: name for name, own in policy.actor_critics.items()}, dict[str, Callable]()
+    teams: dict[object, str] = {networks: team for team, networks in policy.actor_critics.items()}
+    pools: dict[str, Callable] = {}
     local: list[tuple[str, Row]] = []
     for plugin in plugins:
         pools |= plugin.reductions
@@ -40,7 +43,7 @@ def plugin_metrics(plugins: Iterable[Plugin], policy: Policy) -> Row:
     rows = defaultdict(list)
     for team, row in chain(*gather(local)):
         rows[team].append(row)
-    return by_team({team: _pooled(own, pools) for team, own in rows.items()}, pools)
+    return by_team({team: _pooled(of_team, pools) for team, of_team in rows.items()}, pools)
 
 
 def _pooled(rows: Collection[Mapping[str, float | None]], pools: Mapping[str, Callable]) -> Row:
@@ -78,8 +81,8 @@ class EpochLog:
 
     def __init__(self) -> None:
         self.row: Row = {}  # of the last epoch that ended
-        self.published: set[str] = set()  # the names in all rows so far
-        self.is_due: dict[str, bool] = {}  # for each name given to `self.log`, whether it belongs in the next row
+        self._published: set[str] = set()  # the names in all rows so far
+        self._is_due: dict[str, bool] = {}  # for each name given to `self.log`, whether it belongs in the next row
         self.clear(torch.device("cpu"))
 
     def clear(self, device: torch.device) -> None:
@@ -87,20 +90,21 @@ class EpochLog:
         self._steps = [("", self.terms, set[str]())]
         self._notes: dict[str, Row] = defaultdict(dict)
         self._scheduled: list[dict[str, float]] = []
-        self._device, self._norm_name, self._pass_start = device, "ppo/grad_norm", 0
+        self._device = device
+        self._norm_name = "ppo/grad_norm"
+        self._pass_start = 0
 
     def start_pass(self) -> None:
         self._pass_start = len(self._steps)
 
     def start_step(self, batch: AnyBatch, policy: Policy, scheduled: Mapping[str, float]) -> None:
         """Start recording this batch's terms. A network with no actor or no critic skips the terms of that part."""
-        if isinstance(batch, SourceBatch):
-            team, kind = "", batch.source.name
-        else:
-            team, kind = batch.step.team, "sil" if isinstance(batch, ReplayBatch) else "ppo"
+        team = "" if isinstance(batch, SourceBatch) else batch.step.team
+        kind = "sil" if isinstance(batch, ReplayBatch) else "ppo"
         spec = policy.actor_critics[team].spec if team else policy.spec.env_spec
         has_critic = team not in policy.actor_critics or policy.actor_critics[team].has_critic
-        self.terms, self._norm_name = {}, f"{kind}/grad_norm"
+        self.terms = {}
+        self._norm_name = f"{batch.source.name if isinstance(batch, SourceBatch) else kind}/grad_norm"
         skipped = ACTOR_TERMS if spec.action is None else set() if has_critic else CRITIC_TERMS
         self._steps.append((team, self.terms, skipped))
         self._scheduled.append(dict(scheduled))
@@ -133,7 +137,7 @@ class EpochLog:
             return {}
         return dict(zip(terms, stack_ranks(torch.stack([*terms.values()]).float()).mean(0).tolist(), strict=True))
 
-    def scheduled(self, schedules: Any) -> Row:
+    def scheduled(self, schedules: Schedules) -> Row:
         """Return the mean value that each of `model.schedules` had in the epoch's steps."""
         keys = (key for key, entry in schedules.entries.items() if entry.is_logged and self._scheduled)
         return {f"schedule/{key}": fmean(values[key] for values in self._scheduled) for key in keys}
@@ -149,6 +153,34 @@ class EpochLog:
         for (name, team), mean in means.items():
             rows[team][name] = mean
         return by_team(dict(sorted(rows.items())))  # sorted, since HAPPO's order changes
+
+    def note_logged(self, name: str, is_due: bool) -> None:
+        """Note a name that was given to `self.log`, and whether it belongs in the next row."""
+        self._is_due[name] = is_due
+
+    def show(self, trainer: Trainer, row: Row) -> None:
+        """Keep the epoch's row, and show it to the callbacks."""
+        self.row = row
+        self._published |= row.keys()
+        values = {name: value for name, value in row.items() if value is not None}
+        trainer.callback_metrics.update(zip(values, torch.tensor([*values.values()]).float().unbind(), strict=True))
+
+    def send(self, trainer: Trainer) -> None:
+        """Send the epoch's row to the loggers, with whatever went through `self.log`."""
+        # Lightning keeps a value in `callback_metrics` for ever, but only the epoch that logged it should send it.
+        is_due = {name + end: due for name, due in self._is_due.items() for end in ("_step", "_epoch")}
+        is_due |= self._is_due | dict.fromkeys(self._published, False)
+        logged = {name: value for name, value in trainer.callback_metrics.items() if is_due.get(name, True)}
+        self._is_due = dict.fromkeys(self._is_due, False)
+        trainer.logged_metrics.update(logged)
+        row = {name: value for name, value in self.row.items() if value is not None}
+        row |= {name: float(value) for name, value in logged.items()}
+        # `LearningRateMonitor` has already written these to Lightning's loggers. Ours take only whole rows.
+        monitors = [callback for callback in callbacks_of(trainer) if isinstance(callback, LearningRateMonitor)]
+        sent = tuple(name for monitor in monitors for name in monitor.lrs)
+        for logger in trainer.loggers:
+            skipped = () if getattr(logger, "takes_only_rows", False) else sent
+            logger.log_metrics({name: row[name] for name in row if not name.startswith(skipped)}, int(row["env_steps"]))
 
     def _means_since(self, start: int) -> dict[tuple[str, str], float]:
         """Return each term's mean over the steps from `start` on and over the ranks, by its name and its team."""
@@ -177,26 +209,3 @@ class EpochLog:
         _, name, value, rank = min(found, key=lambda fault: fault[0])
         where = f" on rank {rank}" if len(by_rank) > 1 else ""
         return f"{name} became {'NaN' if math.isnan(value) else value}{where}"
-
-
-def show_to_callbacks(trainer: Any, epoch_log: EpochLog) -> None:
-    epoch_log.published |= epoch_log.row.keys()
-    values = {name: value for name, value in epoch_log.row.items() if value is not None}
-    trainer.callback_metrics.update(zip(values, torch.tensor(list(values.values())).float().unbind(), strict=True))
-
-
-def send_row(trainer: Any, epoch_log: EpochLog) -> None:
-    """Send the epoch's row to the loggers, with whatever went through `self.log`."""
-    # Lightning keeps a value in `callback_metrics` for ever, but only the epoch that logged it should send it.
-    is_due = {name + end: due for name, due in epoch_log.is_due.items() for end in ("_step", "_epoch")}
-    is_due |= epoch_log.is_due | dict.fromkeys(epoch_log.published, False)
-    logged = {name: value for name, value in trainer.callback_metrics.items() if is_due.get(name, True)}
-    epoch_log.is_due = dict.fromkeys(epoch_log.is_due, False)
-    trainer.logged_metrics.update(logged)
-    row = {name: value for name, value in epoch_log.row.items() if value is not None}
-    row |= {name: float(value) for name, value in logged.items()}
-    # `LearningRateMonitor` has already written these to Lightning's loggers. Ours take only whole rows.
-    sent = tuple(name for own in trainer.callbacks if isinstance(own, LearningRateMonitor) for name in own.lrs)
-    for logger in trainer.loggers:
-        skipped = () if getattr(logger, "takes_only_rows", False) else sent
-        logger.log_metrics({name: row[name] for name in row if not name.startswith(skipped)}, int(row["env_steps"]))

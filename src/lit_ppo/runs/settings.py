@@ -1,14 +1,47 @@
-"""The sections of a config that turn a feature on. Each stands for a plug-in, which is imported only if it is used."""
+"""The sections of a config that set up a feature. Its plug-in is named by path, and imported only if it is used."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from lit_ppo.support.errors import BadInput, below_one, choice, count, count_or_none, number
+from lit_ppo.support.errors import BadInput, below_one, choice, count, count_or_none, number, positive, positive_or_none
 
 Admit = Literal["auto", "positive", "all", "ranked"]
 Method = Literal["ippo", "mappo", "happo"]
 Sharing = Literal["auto", "shared", "each"]
+
+
+@dataclass
+class SILConfig:
+    """The self-imitation loss, which is used once `data.replay` is set.
+
+    Args:
+        coef: The weight of the whole self-imitation loss.
+        value_coef: The weight of the self-imitation value loss.
+        entropy_coef: The weight of the entropy bonus on replayed steps.
+        clip: Advantages are clipped to at most this.
+        min_samples: The loss is summed over the steps whose return beats the critic, and divided by their number, or by
+            this if there are fewer.
+        max_nlogp: Actions whose negative log-prob is above this give no gradient.
+        normalize: Measure advantages as a share of the largest return so far. False keeps the critic's units, as the
+            paper does.
+    """
+
+    coef: float = 0.1
+    value_coef: float = 0.01
+    entropy_coef: float = 0.0
+    clip: float = 1.0
+    min_samples: int = 64
+    max_nlogp: float | None = None
+    normalize: bool = True
+
+    def __post_init__(self) -> None:
+        self.coef = number("model.sil.coef", self.coef)
+        self.value_coef = number("model.sil.value_coef", self.value_coef)
+        self.entropy_coef = number("model.sil.entropy_coef", self.entropy_coef)
+        self.clip = positive("model.sil.clip", self.clip)
+        self.min_samples = count("model.sil.min_samples", self.min_samples)
+        self.max_nlogp = positive_or_none("model.sil.max_nlogp", self.max_nlogp)
 
 
 @dataclass
@@ -28,6 +61,10 @@ class EWMAConfig:
     def __post_init__(self) -> None:
         self.decay = below_one("model.ewma.decay", self.decay)
         self.advantage_decay = below_one("model.ewma.advantage_decay", self.advantage_decay)
+
+    def as_proximal(self) -> dict:
+        """Return the `model.proximal` that these settings stand for."""
+        return {"class_path": "ewma", "init_args": vars(self)}
 
 
 @dataclass
@@ -100,6 +137,16 @@ class ReplayConfig:
                 "nothing would ever be replayed."
             )
 
+    def as_source(self) -> dict:
+        """Return the batch source that these settings stand for."""
+        cls = "ranked.RankedBuffer" if self.admit == "ranked" else "sil_buffer.SILBuffer"
+        return {"class_path": f"lit_ppo.features.imitation.{cls}", "config": self}
+
+    def as_demonstrations(self, dataset: str) -> dict:
+        """Return the batch source that `data.demonstrations` stands for."""
+        path = "lit_ppo.features.imitation.demonstrations.Demonstrations"
+        return {"class_path": path, "dataset": dataset, "config": self}
+
 
 @dataclass
 class MultiAgentConfig:
@@ -143,3 +190,7 @@ class SelfPlayConfig:
         self.share = number("data.self_play.share", self.share, 0, 1)
         self.pool_size = count("data.self_play.pool_size", self.pool_size, high=1000)
         self.every_steps = count_or_none("data.self_play.every_steps", self.every_steps)
+
+    def as_source(self) -> dict:
+        """Return the rollout source that these settings stand for."""
+        return {"class_path": "lit_ppo.features.games.self_play.SelfPlay", "config": self}

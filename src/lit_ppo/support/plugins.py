@@ -42,6 +42,7 @@ BUILT_IN = {
         "magnet": "lit_ppo.features.magnet.Magnet",
         "symmetry": "lit_ppo.features.symmetry.Symmetry",
     },
+    "Proximal": {"ewma": "lit_ppo.features.ewma.EWMA"},
     "RolloutSource": {"staggered": "lit_ppo.features.stagger.Staggered"},
     "Schedule": {
         "linear": "lit_ppo.algorithms.schedules.Linear",
@@ -93,21 +94,13 @@ def build_plugin(key: str, choice: Choice, seam: type[P], *first: Any, **offered
     return plugin
 
 
-def attach(plugin: P, name: str, policy: Any) -> P:
-    """Give a plug-in its name and its policy, and let it set itself up."""
-    vars(plugin).update(name=name, policy=policy)  # assigning would make the policy a submodule, and save it twice
-    plugin.setup()
-    remember_settings(plugin)
-    return plugin
-
-
-def asked_for(attribute: str, askers: Iterable[Any]) -> tuple[str, ...]:
+def asked_for(attribute: str, askers: Iterable[object]) -> tuple[str, ...]:
     """Collect the names that the `askers` list in `attribute`. A string, as in `columns = ("reward")`, is one name."""
-    lists = [getattr(own, attribute) for own in askers]
+    lists = [getattr(asker, attribute) for asker in askers]
     return tuple(dict.fromkeys(name for names in lists for name in ([names] if isinstance(names, str) else names)))
 
 
-def named_choices(key: str, choices: Any, taken: Container[str] = ()) -> dict[str, Choice]:
+def named_choices(key: str, choices: Mapping[str, Choice | None], taken: Container[str] = ()) -> dict[str, Choice]:
     """Check a mapping from names to plug-ins, and leave out those that null turns off."""
     if not isinstance(choices, Mapping):
         raise BadInput(f"{key} must map names to class paths, not {choices!r}.")

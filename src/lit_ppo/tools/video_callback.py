@@ -20,7 +20,7 @@ class Videos(Callback):
         video.prepare()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        with lifecycle_of(trainer).saving_first(trainer, "video"):
+        with lifecycle_of(trainer).saving_first("video"):
             self._record(trainer, pl_module)
 
     def _record(self, trainer: Any, pl_module: Any) -> None:

@@ -3,7 +3,7 @@ import torch
 from gymnasium.vector import AutoresetMode
 
 from lit_ppo import PPO, RolloutDataModule
-from lit_ppo.rollout import sizes
+from lit_ppo.rollout import plan as sizes
 from lit_ppo.support.errors import TrainingError
 from tests import toy_envs
 from tests.helpers import Spy, make_trainer, train

@@ -9,9 +9,8 @@ from pytorch_lightning import Callback, seed_everything
 
 from lit_ppo import PPO, ReplayBatch, Roller
 from lit_ppo.features.exploration.rnd import RND
-from lit_ppo.support.plugins import attach
 from tests import toy_envs
-from tests.helpers import TINY, Spy, checkpoint, fit, make_policy, refusal, rows, train
+from tests.helpers import TINY, Spy, attach, checkpoint, fit, make_policy, refusal, rows, train
 
 ONE_EPOCH = {"num_envs": 2, "rollout_steps": 4, "passes": 1, "num_minibatches": 1, "total_steps": 8}
 
@@ -74,15 +73,17 @@ def test_the_rewards_advantage_counts_only_once_the_reward_tells_paths_apart(tab
 
     class Advantages(PPO):
         def standardize(self, rollouts, stats):
-            self.plain, _ = self.targets[""].standardize(rollouts[""], update_stats=True)
+            self.plain = rollouts[""]
             self.mixed = super().standardize(rollouts, stats)
             return self.mixed
 
     model = Advantages(signals={"count": {"relative_weight": 0.25}, **others})
     train(model, env=Pays, env_kwargs={"truncate": truncate}, **ONE_EPOCH)
-    own = model.plain.signals["count"].advantage
+    plain, own = (
+        (raw - raw.mean()) / raw.std() for raw in (model.plain.advantage, model.plain.signals["count"].advantage)
+    )
     weight = 0.25 * (1 - 0.8 * (1 - 0.95**2)) if 1 in table else 0.25  # two episodes have ended
-    expected = model.plain.advantage + weight * own if is_informative else own
+    expected = plain + weight * own if is_informative else own
     torch.testing.assert_close(model.mixed[""].advantage, expected)
 
 

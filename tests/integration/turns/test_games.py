@@ -107,7 +107,7 @@ def test_rollouts_of_one_step_train_every_move_once():
 
 
 def test_whole_episodes_stops_at_a_game_that_does_not_end(monkeypatch):
-    monkeypatch.setattr("lit_ppo.rollout.sizes.LONGEST_EPISODE", 30)
+    monkeypatch.setattr("lit_ppo.rollout.plan.LONGEST_EPISODE", 30)
     with pytest.raises(TrainingError, match="has not ended after 30 moves of one player"):
         train(env=toy_games.Scripted, env_kwargs={"games": [[(0, (0, 0), ())] * 99]}, whole_episodes=True, **SMALL)
 

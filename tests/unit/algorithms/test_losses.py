@@ -1,11 +1,13 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis.strategies import floats
 
-from lit_ppo.algorithms.losses import approx_kl, clipped_surrogate, decoupled_surrogate, is_clipped, value_error
+from lit_ppo import PPO
+from lit_ppo.algorithms.losses import approx_kl, clipped_surrogate, is_clipped, value_error
 
 
 @pytest.mark.parametrize(
@@ -37,7 +39,8 @@ def test_value_error_from_an_old_value_of_1_to_a_target_of_5(value, options, los
 def decoupled(pi, proximal, behaviour, advantage, clip_range=0.2):
     """The loss, and its derivative by the log-prob."""
     log_prob, proximal, behaviour = torch.tensor([pi, proximal, behaviour], dtype=torch.float64).log()
-    loss = decoupled_surrogate(log_prob.requires_grad_(), proximal, behaviour, torch.tensor(advantage), clip_range)
+    batch = SimpleNamespace(log_prob=behaviour, advantage=torch.tensor(advantage))
+    loss = PPO(ewma={}, clip_range=clip_range).surrogate(batch, log_prob.requires_grad_(), proximal)
     return loss.item(), torch.autograd.grad(loss, log_prob)[0].item()
 
 

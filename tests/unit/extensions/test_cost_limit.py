@@ -1,7 +1,7 @@
 import pytest
 
 from lit_ppo.features.cost_limit import CostLimit
-from lit_ppo.support.plugins import attach
+from tests.helpers import attach
 
 
 def multipliers(costs, **config):

@@ -8,12 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_ppo import Roller
-from lit_ppo.algorithms.targets import TargetConfig
 from lit_ppo.features.imitation.ranked import RankedBuffer
 from lit_ppo.runs.settings import ReplayConfig
-from lit_ppo.support.plugins import attach
 from tests import toy_envs
-from tests.helpers import make_policy
+from tests.helpers import attach, make_policy, plan_of
 
 
 class Scripted(toy_envs.Counter):
@@ -36,7 +34,7 @@ class Scripted(toy_envs.Counter):
 
 def empty(capacity):
     config = ReplayConfig(capacity, min_size=1, admit="ranked")
-    return attach(RankedBuffer(config, TargetConfig(1.0), {}, math.inf, {}), "replay", make_policy(Scripted))
+    return attach(RankedBuffer(config, plan_of(gamma=1.0)), "replay", make_policy(Scripted))
 
 
 def filled(episodes, capacity, steps=1):

@@ -1,25 +1,19 @@
-import math
-
 import pytest
 import torch
 from gymnasium.vector import AutoresetMode
 
 from lit_ppo import Roller
-from lit_ppo.algorithms.targets import TargetConfig
 from lit_ppo.features.imitation.sil_buffer import SILBuffer
 from lit_ppo.runs.settings import ReplayConfig
-from lit_ppo.support.plugins import attach
 from tests import toy_envs
-from tests.helpers import make_policy
+from tests.helpers import attach, make_policy, plan_of
 
 
 def gathered(envs, rollouts, steps, slope=0.0, gamma=0.5, sign_rewards=False, policy=None, **config):
     """The critic outputs `slope` x the observation."""
     policy = policy or make_policy(toy_envs.Counter, hidden_sizes=[])
     policy.value_head.weight.data.fill_(slope)
-    buffer = SILBuffer(
-        ReplayConfig(min_size=1, **config), TargetConfig(gamma, sign_rewards=sign_rewards), {}, math.inf, {}
-    )
+    buffer = SILBuffer(ReplayConfig(min_size=1, **config), plan_of(gamma=gamma, sign_rewards=sign_rewards))
     attach(buffer, "replay", policy)
     roller = Roller(envs, policy.act)
     for _ in range(rollouts):

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from lit_ppo.rollout import sizes
+from lit_ppo.rollout import plan as sizes
 from lit_ppo.support import memory
 from lit_ppo.support.errors import BadInput
 

@@ -17,8 +17,8 @@ from lit_ppo.rollout.roller import Roller
 from lit_ppo.runs.building import build_policy
 from lit_ppo.runs.settings import MultiAgentConfig
 from lit_ppo.seams import RolloutSource
-from lit_ppo.support.plugins import attach
 from lit_ppo.types import Step
+from tests.helpers import attach
 from tests.toy_games import Scripted
 
 TWICE = [(0, (0, 0), ()), (1, (0, 0), ()), (1, (-1, 1), (0, 1))]

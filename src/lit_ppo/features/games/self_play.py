@@ -17,6 +17,7 @@ from lit_ppo.runs.settings import SelfPlayConfig
 from lit_ppo.seams import Plugin, RolloutSource
 from lit_ppo.support.plugin_state import packed_attributes, restore_attributes
 from lit_ppo.support.trees import map_tensors
+from lit_ppo.toolkit import Plan
 from lit_ppo.types import Batch, Row, Segment, Step
 
 ALL_SEATS = -1
@@ -35,10 +36,10 @@ class SelfPlay(RolloutSource):
         opponents: [B]: the key of the past policy in the other seats.
     """
 
-    def __init__(self, source: RolloutSource, config: SelfPlayConfig, total_steps: int) -> None:
+    def __init__(self, source: RolloutSource, config: SelfPlayConfig, run_plan: Plan) -> None:
         super().__init__()
         self._collect, self._select = partial(collect_game, source), source.select  # the source is saved on its own
-        self.config, self.every_steps = config, config.every_steps or max(total_steps // COPIES_IN_A_RUN, 1)
+        self.config, self.every_steps = config, config.every_steps or max(run_plan.total_steps // COPIES_IN_A_RUN, 1)
         self.pool: dict[int, Policy] = {}
         self._returns: list[float] = []  # against past policies, in this epoch
 

@@ -14,6 +14,7 @@ from lit_ppo.seams import RolloutSource
 from lit_ppo.support.distributed import gather
 from lit_ppo.support.errors import BadInput, TrainingError
 from lit_ppo.support.trees import as_tensors, map_tensors
+from lit_ppo.toolkit import Plan
 from lit_ppo.types import Batch, Segment
 
 
@@ -29,14 +30,14 @@ class Turns(RolloutSource):
 
     Args:
         whole_games: Whether a move waits for its game's end, rather than for the player's next turn.
-        longest: The most moves of one player that may wait for a game's end.
-        value_batch_size: The most steps that go through the network at once.
     """
 
-    def __init__(self, source: RolloutSource, whole_games: bool, longest: int, value_batch_size: int) -> None:
+    def __init__(self, source: RolloutSource, whole_games: bool, run_plan: Plan) -> None:
         super().__init__()
         self._collect, self._select = partial(collect_game, source), source.select  # the source is saved on its own
-        self.whole_games, self.longest, self.value_batch_size = whole_games, longest, value_batch_size
+        self.whole_games = whole_games
+        self.longest = run_plan.longest_episode
+        self._targets_for = run_plan.targets_for
         self.waiting: dict[str, Rows | None] = {}
         self.lengths: dict[str, int] = {}
 
@@ -89,7 +90,7 @@ class Turns(RolloutSource):
         """Compute the moves' log-probabilities now, since the policy changes before a waiting move is trained on."""
         policy: Any = self.policy.teams[segment.step.team]
         log_prob = torch.zeros_like(segment.reward)
-        for index in segment.step.active.nonzero().split(self.value_batch_size):
+        for index in segment.step.active.nonzero().split(self._targets_for(self.policy).value_batch_size):
             if len(index):
                 at = itemgetter(tuple(index.T))
                 step, memory, sample = map_tensors(at, (segment.step, segment.extras.get("memory"), segment.sample))

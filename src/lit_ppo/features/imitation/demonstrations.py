@@ -8,20 +8,24 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
-from lit_ppo.algorithms.returns import discounted_returns
-from lit_ppo.algorithms.targets import TargetConfig
-from lit_ppo.algorithms.values import value_of
-from lit_ppo.envs.spaces.layout import Layout, Spec, choices_of
-from lit_ppo.features.imitation.largest_return import LargestReturn
+from lit_ppo import BadInput, Batch, BatchSource, ReplayBatch, Step
 from lit_ppo.features.imitation.minari_files import Episode, read_episodes
-from lit_ppo.features.imitation.sil_buffer import in_critic_units
-from lit_ppo.networks.encoders import to_vectors
-from lit_ppo.networks.layers import evaluating
-from lit_ppo.runs.settings import ReplayConfig
-from lit_ppo.seams import BatchSource
-from lit_ppo.support.errors import BadInput
-from lit_ppo.support.trees import as_tensors, concat, map_tensors
-from lit_ppo.types import Batch, ReplayBatch, Step, Tensors
+from lit_ppo.features.imitation.sil_buffer import LargestReturn, in_critic_units
+from lit_ppo.toolkit import (
+    Layout,
+    Plan,
+    ReplayConfig,
+    Spec,
+    Tensors,
+    as_tensors,
+    choices_of,
+    concat,
+    discounted_returns,
+    evaluating,
+    map_tensors,
+    to_vectors,
+    value_of,
+)
 
 KEY = "data.demonstrations"
 
@@ -36,32 +40,39 @@ class Demonstrations(BatchSource):
         dataset: A Minari dataset's folder or id.
     """
 
-    def __init__(self, dataset: str, config: ReplayConfig, targets: TargetConfig) -> None:
+    def __init__(self, dataset: str, config: ReplayConfig, run_plan: Plan) -> None:
         super().__init__()
-        self.dataset, self.config, self.targets, self.max_batches = dataset, config, targets, config.updates
-        self.chunk_length = min(targets.chunk_length, config.batch_size)  # chunks let a memory learn from them
+        self.dataset = dataset
+        self.config = config
+        self.plan = run_plan
+        self.max_batches = config.updates
+        self.chunk_length = min(run_plan.chunk_length, config.batch_size)  # chunks let a memory learn from them
 
     def setup(self) -> None:
         if not isinstance(self.policy.spec, Spec):
             raise BadInput(f"{KEY} needs an env with one agent, as Minari's datasets have.")
+        self.targets = self.plan.targets_for(self.policy)
         # The episodes lie end to end in the host's memory. An inactive row after each has its final observation.
-        episodes = [self._rows_of(own) for own in read_episodes(self.dataset, self.policy.spec, self.policy.masks)]
+        episodes = [*map(self._rows_of, read_episodes(self.dataset, self.policy.spec, self.policy.masks))]
         self.rows = concat(episodes)
-        step, index = self.rows["step"], torch.arange(len(self.rows["earned"]))
+        step = self.rows["step"]
+        index = torch.arange(len(self.rows["earned"]))
         self.rows["last"] = index + self.rows["steps_left"]
         self.rows["steps_before"] = index - (index * step.first).cummax(0).values
-        self._drawn_from, self.largest_return = index[step.active], LargestReturn()
-        self.largest_return.observe(torch.stack([own["earned"].abs().max() for own in episodes]))
+        self._drawn_from = index[step.active]
+        self.largest_return = LargestReturn()
+        self.largest_return.observe(torch.stack([episode["earned"].abs().max() for episode in episodes]))
         if not self.largest_return.value:
             raise BadInput(
                 f"No episode of {KEY} {self.dataset!r} earned a reward, and a step is imitated only for the return "
                 f"that followed it. Record the env's rewards with the episodes, or set {KEY} to null."
             )
 
-    def batches(self, rollout: Batch, generator: torch.Generator) -> Iterator[ReplayBatch]:
+    def batches(self, rollout: Batch | None, generator: torch.Generator) -> Iterator[ReplayBatch]:
         if not self.max_batches:
             return
-        shape, length = (self.max_batches, self.config.batch_size // self.chunk_length), self.chunk_length
+        length = self.chunk_length
+        shape = (self.max_batches, self.config.batch_size // length)
         # A chunk may begin before the step that is drawn, or an episode's first steps would be trained on less often.
         drawn = self._drawn_from[torch.randint(len(self._drawn_from), shape, generator=generator)]
         starts = drawn - torch.randint(length, shape, generator=generator)
@@ -69,10 +80,16 @@ class Demonstrations(BatchSource):
         with torch.no_grad(), evaluating(self.policy):
             memory, returns = self._memory_before(index[:, 0]), self._returns(index)
         returns, scale = in_critic_units(self.policy, returns, self.largest_return.value)
-        for number, own in enumerate(index):
-            step, action = self._take("step", own), self._take("action", own)
-            state, weight = None if memory is None else memory[number], torch.ones_like(returns[number])
-            yield ReplayBatch(step, state, action, returns[number], weight, _ignore, scale=scale)
+        for number, rows in enumerate(index):
+            yield ReplayBatch(
+                step=self._take("step", rows),
+                memory=None if memory is None else memory[number],
+                action=self._take("action", rows),
+                returns=returns[number],
+                weight=torch.ones_like(returns[number]),
+                set_priorities=lambda priorities: None,
+                scale=scale,
+            )
 
     def get_extra_state(self) -> None:
         """Save nothing, since a resume reads the dataset again."""
@@ -108,12 +125,20 @@ class Demonstrations(BatchSource):
         obs, action, mask, reward, _ = parts
         if mask is not None:
             self._check_legal(action, mask)
-        steps, reward = len(reward), reward.sign() if self.targets.sign_rewards else reward
-        time, earned = torch.arange(steps + 1), discounted_returns(reward, torch.full_like(reward, self.targets.gamma))
-        padded = map_tensors(lambda part: torch.cat([part, part[-1:]]), (mask, self._samples(action), earned.float()))
-        step = Step(obs, time == 0, time < steps, padded[0]).with_mask(self.policy.masks.size)
-        rest = {"steps_left": steps - time, "is_truncated": torch.full((steps + 1,), not episode.terminated)}
-        return {"step": step, "action": padded[1], "earned": padded[2], **rest}
+        steps = len(reward)
+        time = torch.arange(steps + 1)
+        reward = reward.sign() if self.targets.sign_rewards else reward
+        earned = discounted_returns(reward, torch.full_like(reward, self.targets.gamma)).float()
+        mask, sample, earned = map_tensors(
+            lambda part: torch.cat([part, part[-1:]]), (mask, self._samples(action), earned)
+        )
+        return {
+            "step": Step(obs, time == 0, time < steps, mask).with_mask(self.policy.masks.size),
+            "action": sample,
+            "earned": earned,
+            "steps_left": steps - time,
+            "is_truncated": torch.full((steps + 1,), not episode.terminated),
+        }
 
     def _samples(self, action: Tensors) -> Tensors:
         """Return the samples from which the heads would have made these [N, ...] actions."""
@@ -122,7 +147,7 @@ class Demonstrations(BatchSource):
         for name, space in spaces.items():
             if isinstance(space, Box):  # an env clips what lies beyond its bounds
                 low, high = (
-                    torch.tensor(own.astype("f4"), device=self.policy.device) for own in (space.low, space.high)
+                    torch.tensor(bound.astype("f4"), device=self.policy.device) for bound in (space.low, space.high)
                 )
                 action[name] = action[name].float().clamp(low, high)
         for name, head in self.policy.heads.items():
@@ -138,11 +163,7 @@ class Demonstrations(BatchSource):
 
     def _check_legal(self, action: Tensors, mask: Tensor) -> None:
         spaces = {
-            name: own for name, own in Layout(self.policy.spec.action, "action").leaves.items() if choices_of(own)
+            name: leaf for name, leaf in Layout(self.policy.spec.action, "action").leaves.items() if choices_of(leaf)
         }
         if (to_vectors(spaces, action).bool() & ~mask).any():
             raise BadInput(f"{KEY} {self.dataset!r} has an action that its own action mask forbids.")
-
-
-def _ignore(priorities: Tensor) -> None:
-    pass

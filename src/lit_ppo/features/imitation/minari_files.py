@@ -11,13 +11,26 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box
 
-from lit_ppo.envs.spaces.layout import Arrays, Layout, Spec, is_text, leaf_spaces, shape_of
-from lit_ppo.envs.spaces.masks import KEY, MaskLayout
-from lit_ppo.envs.spaces.words import WORDS, count_words
-from lit_ppo.rollout.sizes import BYTES_PER_STEP, bytes_per_step, check_replay_fits
-from lit_ppo.support.errors import BadInput, file_path, one_line
-from lit_ppo.support.imports import require
-from lit_ppo.support.trees import map_tensors
+from lit_ppo import BadInput
+from lit_ppo.toolkit import (
+    BYTES_PER_STEP,
+    KEY,
+    WORDS,
+    Arrays,
+    Layout,
+    MaskLayout,
+    Spec,
+    bytes_per_step,
+    check_replay_fits,
+    count_words,
+    file_path,
+    is_text,
+    leaf_spaces,
+    map_tensors,
+    one_line,
+    require,
+    shape_of,
+)
 
 if TYPE_CHECKING:
     from minari import EpisodeData
@@ -49,15 +62,15 @@ def read_episodes(name: str, spec: Spec, masks: MaskLayout) -> list[Episode]:
             dataset = minari.MinariDataset(folder / "data" if Path(folder, "data").is_dir() else folder)
         observations, actions = Layout(dataset.observation_space, "obs"), Layout(dataset.action_space, "action")
         texts = _texts(dataset.observation_space, spec)
-        for kind, own, env in (
+        for kind, given, env in (
             ("observation", observations.leaves | {path: spec.leaves[path] for path in texts}, spec.leaves),
             ("action", actions.leaves, Layout(spec.action, "action").leaves),
         ):
-            if difference := next(_differences(own, env), None):
+            if difference := next(_differences(given, env), None):
                 raise BadInput(f"its {kind} {difference}")
         check_replay_fits("Its number of steps", dataset.total_steps, bytes_per_step(spec) - BYTES_PER_STEP)
         episodes = []
-        for data in (own for own in dataset if np.size(own.rewards)):
+        for data in (episode for episode in dataset if np.size(episode.rewards)):
             episodes.append(episode := _read_episode(data, observations, actions, masks))
             for path, keys in texts.items():
                 (slots,), lines = shape_of(spec.leaves[path]), reduce(getitem, keys, data.observations)
@@ -81,13 +94,13 @@ def _texts(space: Space, spec: Spec) -> dict[str, tuple]:
     return {path: keys for path, keys in paths.items() if path in spec.leaves}
 
 
-def _differences(own: Mapping[str, Space], env: Mapping[str, Space]) -> Iterator[str]:
-    if own.keys() != env.keys():
-        yield f"has the entries {', '.join(own)}, but that of data.env has {', '.join(env)}."
+def _differences(given: Mapping[str, Space], env: Mapping[str, Space]) -> Iterator[str]:
+    if given.keys() != env.keys():
+        yield f"has the entries {', '.join(given)}, but that of data.env has {', '.join(env)}."
     for name, space in env.items():
-        is_box = isinstance(space, Box) and isinstance(own[name], Box)
-        if own[name] != space:
-            found, wanted = (" ".join(str(each).split()) for each in (own[name], space))
+        is_box = isinstance(space, Box) and isinstance(given[name], Box)
+        if given[name] != space:
+            found, wanted = (" ".join(str(each).split()) for each in (given[name], space))
             bounds = ": the bounds differ" if is_box and found == wanted else ""
             yield f"{name!r} is {found}, but that of data.env is {wanted}{bounds}."
 
@@ -128,7 +141,8 @@ def _read_episode(data: "EpisodeData", observations: Layout, actions: Layout, ma
         raise BadInput(f"at step {problem[0]} of episode {data.id}, {problem[1]}.")
 
     given = [
-        {KEY: own[KEY]} if isinstance(own, Mapping) and KEY in own else {} for own in (data.observations, data.infos)
+        {KEY: given[KEY]} if isinstance(given, Mapping) and KEY in given else {}
+        for given in (data.observations, data.infos)
     ]
     if not (masks.applies and any(given)):
         return Episode(obs, action, None, reward, terminated)

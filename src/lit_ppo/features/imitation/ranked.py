@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_ppo.features.exploration.visits import VisitCounter
+from lit_ppo import Segment, VisitCounter
 from lit_ppo.features.imitation.buffer import Columns
 from lit_ppo.features.imitation.sil_buffer import SILBuffer
-from lit_ppo.support.trees import map_tensors
-from lit_ppo.types import Segment
+from lit_ppo.toolkit import Plan, ReplayConfig, map_tensors
 
 DISTINCT_WEIGHT, RARITY_WEIGHT = 0.1, 0.001  # as in the paper
 
@@ -25,9 +24,9 @@ class RankedBuffer(SILBuffer):
     min_advantage = 1.0
     keeps_episodes_apart = True  # or a failed episode could be kept for sharing a row with a good one
 
-    def __init__(self, *arguments: Any) -> None:
+    def __init__(self, config: ReplayConfig, run_plan: Plan) -> None:
         self.counter = VisitCounter()
-        super().__init__(*arguments)
+        super().__init__(config, run_plan)
         self.settings |= {"data.replay.admit": "ranked"}
 
     def drop_unfinished(self) -> None:
@@ -51,8 +50,8 @@ class RankedBuffer(SILBuffer):
 
     def _finish(self, steps: Columns, episode: Tensor) -> Columns:
         """Give each step its episode's return and mean novelty."""
-        columns, ended = super()._finish(steps, episode), steps["ended"]
-        novelty = torch.zeros(int(ended.sum())).index_add(0, episode, columns["novelty"]) / episode.bincount()
+        columns = super()._finish(steps, episode)
+        novelty = torch.zeros(int(steps["ended"].sum())).index_add(0, episode, columns["novelty"]) / episode.bincount()
         # These are the rewards that are trained on, and so in the units of `largest_return`.
         earned = torch.zeros_like(novelty).index_add(0, episode, steps["reward"].float())
         return columns | {"novelty": novelty[episode], "episode_return": earned[episode]}
@@ -63,10 +62,11 @@ class RankedBuffer(SILBuffer):
         parts = [self.replay.steps, steps] if size else [steps]
         # Returns count in units of the largest, so that the reward's scale does not matter.
         unit = self.largest_return.value or 1.0
-        scores = torch.cat([own["episode_return"] / unit + own["novelty"] for own in parts])
+        scores = torch.cat([part["episode_return"] / unit + part["novelty"] for part in parts])
         scores = scores.view(len(scores), -1)[:, 0]  # a row may hold several steps of its episode
         is_kept = torch.zeros_like(scores, dtype=torch.bool)
         is_kept[scores.argsort(stable=True)[-capacity:]] = True  # of equal scores, the newer steps stay
-        entering, slots = is_kept[size:].nonzero()[:, 0], (~is_kept[:size]).nonzero()[:, 0]
+        entering = is_kept[size:].nonzero()[:, 0]
+        slots = (~is_kept[:size]).nonzero()[:, 0]
         self.replay.replace(slots, map_tensors(itemgetter(entering[: len(slots)]), steps))
         self.replay.add(map_tensors(itemgetter(entering[len(slots) :]), steps))

@@ -1,15 +1,13 @@
 """What one row of a self-imitation replay holds: a step, or a chunk of steps if the memory's state is large."""
 
 from operator import itemgetter
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from lit_ppo import Step
 from lit_ppo.features.imitation.buffer import Columns
-from lit_ppo.networks.chunk_memory import memory_at
-from lit_ppo.support.trees import as_tensors, map_tensors
-from lit_ppo.types import Step
+from lit_ppo.toolkit import Policy, as_tensors, map_tensors, memory_at
 
 
 class StepRows:
@@ -17,7 +15,7 @@ class StepRows:
 
     length = 1
 
-    def cut(self, steps: Columns, ended: Tensor, policy: Any, team: str) -> Columns:
+    def cut(self, steps: Columns, ended: Tensor, policy: Policy, team: str) -> Columns:
         """Turn the [N] steps of finished episodes into rows."""
         return steps
 
@@ -38,17 +36,20 @@ class ChunkRows(StepRows):
     """
 
     def __init__(self, length: int, by_episode: bool) -> None:
-        self.length, self.by_episode = length, by_episode
+        self.length = length
+        self.by_episode = by_episode
 
-    def cut(self, steps: Columns, ended: Tensor, policy: Any, team: str) -> Columns:
+    def cut(self, steps: Columns, ended: Tensor, policy: Policy, team: str) -> Columns:
         # A long episode's first steps may have been dropped, so mark the starts again, or its memory would not reset.
-        first, time = torch.cat([ended.new_ones(1), ended[:-1]]), torch.arange(len(ended))
+        first = torch.cat([ended.new_ones(1), ended[:-1]])
+        time = torch.arange(len(ended))
         steps = steps | {"first": first}
         counted_from = (time * first).cummax(0).values if self.by_episode else 0
         starts = time[(time - counted_from) % self.length == 0]
         stops = torch.cat([starts[1:], time[-1:] + 1])[:, None]
         index = starts[:, None] + torch.arange(self.length)
-        rows, active = map_tensors(itemgetter(index.minimum(stops - 1)), steps), index < stops
+        rows = map_tensors(itemgetter(index.minimum(stops - 1)), steps)
+        active = index < stops
         memory = _memory_before(policy, Step(steps["obs"], first, torch.ones_like(first), None, team), starts)
         return rows | {"memory": memory, "active": active, "score": rows["score"].where(active, -torch.inf)}
 
@@ -60,11 +61,14 @@ class ChunkRows(StepRows):
         return int(rows["active"].sum()) if rows else 0
 
 
-def _memory_before(policy: Any, step: Step, starts: Tensor) -> Tensor:
+def _memory_before(policy: Policy, step: Step, starts: Tensor) -> Tensor:
     """Return the state before some of the [N] steps. An episode's first step needs none, and gets zeros."""
-    memory, later = torch.zeros(len(starts), *policy.memory_shape), (~step.first[starts]).nonzero()[:, 0].tolist()
+    start = policy.blank_memory(1)
+    assert start is not None
+    memory = torch.zeros(len(starts), *start.shape[1:])
+    later = (~step.first[starts]).nonzero()[:, 0].tolist()
     stream = as_tensors(map_tensors(lambda part: part[:, None], step), policy.device)
-    states = memory_at(policy, stream, policy.blank_memory(1), starts[later].tolist())
+    states = memory_at(policy, stream, start, starts[later].tolist())
     for row, state in zip(later, states, strict=True):
         memory[row] = state[0].cpu()
     return memory

@@ -11,31 +11,58 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_ppo.algorithms.losses import within_limit
-from lit_ppo.algorithms.returns import accumulate, discounted_returns
-from lit_ppo.algorithms.targets import TargetConfig
-from lit_ppo.algorithms.values import truncation_bootstrap_value
+from lit_ppo import Batch, BatchSource, ReplayBatch, RunningMoments, Segment, Step
 from lit_ppo.features.imitation.buffer import Columns, PrioritizedReplay
-from lit_ppo.features.imitation.largest_return import LargestReturn
 from lit_ppo.features.imitation.rows import ChunkRows, StepRows
-from lit_ppo.rollout.assembler import EpisodeAssembler
-from lit_ppo.runs.settings import ReplayConfig
-from lit_ppo.seams import BatchSource
-from lit_ppo.support.distributed import gather, rank
-from lit_ppo.support.serialization import differs
-from lit_ppo.support.trees import as_tensors, map_tensors
-from lit_ppo.types import Batch, ReplayBatch, Row, Segment, Step
+from lit_ppo.toolkit import (
+    LIMIT,
+    ActorCritic,
+    EpisodeAssembler,
+    Plan,
+    ReplayConfig,
+    Row,
+    accumulate,
+    as_tensors,
+    differs,
+    discounted_returns,
+    gather,
+    map_tensors,
+    rank,
+    truncation_bootstrap_value,
+    within_limit,
+)
 
 log = logging.getLogger(__name__)
+
+PATIENCE = 100_000  # warn if no episode enters a replay for this many env steps
+
+
+class LargestReturn:
+    """The largest absolute return so far, other than wild ones. It starts again if the rewards' scale falls."""
+
+    def __init__(self) -> None:
+        self.value = 0.0
+        self.statistics = RunningMoments()  # of the peaks, each with both signs
+
+    def observe(self, peaks: Tensor) -> None:
+        """Add each new episode's largest absolute return."""
+        peaks = peaks[peaks > 0]
+        before = self.statistics.std.item()
+        self.statistics.observe(torch.cat([peaks, -peaks]))
+        if LIMIT * self.statistics.std < before:
+            self.value = 0.0
+        usual = peaks[self.statistics.clip(peaks) == peaks]
+        self.value = max([self.value, *usual.tolist()])
+
+    def restore(self, value: float, peaks: Tensor) -> None:
+        self.value = value
+        self.statistics.load_state_dict(peaks)
 
 
 class SILBuffer(BatchSource):
     """Holds one rank's replay buffer, and the unfinished episodes that may still enter it, in the host's memory.
 
-    Args:
-        settings: The config values that the stored returns depend on. A replay saved with other values is not loaded.
-        patience: Warn after this many env steps in which no episode was stored.
-        limits: An episode whose total of one of these info keys is above its limit is not stored.
+    An episode that exceeds one of the plan's limits is not stored, and a replay saved for another task is not loaded.
     """
 
     is_large = True
@@ -43,14 +70,16 @@ class SILBuffer(BatchSource):
     keeps_episodes_apart = False  # whether a row that is a chunk has steps of only one episode
     reductions = MappingProxyType({"sil/stored_steps": sum, "sil/stored_episodes": sum, "sil/best_return": max})
 
-    def __init__(
-        self, config: ReplayConfig, targets: TargetConfig, settings: dict, patience: float, limits: dict[str, float]
-    ) -> None:
+    def __init__(self, config: ReplayConfig, run_plan: Plan) -> None:
         super().__init__()
-        self.config, self.targets, self.max_batches = config, targets, config.updates
-        self.settings = settings | {f"limit on {key}": limit for key, limit in limits.items()}
-        self.rows, self.replay = StepRows(), PrioritizedReplay(config.capacity, config.alpha, config.beta)
-        self.patience, self.limits = patience, limits
+        self.config = config
+        self.plan = run_plan
+        self.max_batches = config.updates
+        self.limits = run_plan.limits
+        self.settings = {**run_plan.task, **{f"limit on {key}": limit for key, limit in self.limits.items()}}
+        self.patience = min(run_plan.total_steps / 4, PATIENCE)
+        self.rows = StepRows()
+        self.replay = PrioritizedReplay(config.capacity, config.alpha, config.beta)
         self.largest_return = LargestReturn()
         self._has_seen_positive = False
         self._admitted = False  # whether an episode was stored since the last `update`
@@ -58,6 +87,7 @@ class SILBuffer(BatchSource):
         self.drop_unfinished()
 
     def setup(self) -> None:
+        self.targets = self.plan.targets_for(self.policy)
         leaves = self.policy.spec.env_spec.leaves
         self._float64 = [name for name, leaf in leaves.items() if leaf.dtype in ("f8", "u8")]
         if self.policy.has_large_memory:
@@ -92,7 +122,7 @@ class SILBuffer(BatchSource):
             self._admitted = True
             self._store(self._cut(self._finish(steps, _episode_of(steps["ended"])), steps["ended"]))
 
-    def batches(self, rollout: Batch, generator: torch.Generator) -> Iterator[ReplayBatch]:
+    def batches(self, rollout: Batch | None, generator: torch.Generator) -> Iterator[ReplayBatch]:
         """Yield the replay batches. Each is drawn after the one before was trained on, with the new priorities."""
         is_full = len(self.replay) == self.replay.capacity  # with padding, that may be at fewer steps than `min_size`
         is_ready = is_full or self.rows.count_steps(self.replay.steps) >= max(self.config.min_size, 1)
@@ -109,7 +139,8 @@ class SILBuffer(BatchSource):
         """Warn once if no rank has admitted anything for a long time."""
         env_steps = stats["env_steps"]
         if any(gather(self._admitted)) or self._last_admitted_at is None:
-            self._admitted, self._last_admitted_at = False, env_steps
+            self._admitted = False
+            self._last_admitted_at = env_steps
         elif (waited := env_steps - self._last_admitted_at) >= self.patience and rank() == 0:
             self.patience = math.inf
             rule = {"auto": " and earned a reward", "positive": " and had a positive reward"}.get(self.config.admit, "")
@@ -145,9 +176,9 @@ class SILBuffer(BatchSource):
     def _load(self, state: dict[str, Any]) -> None:
         self.replay.load_state_dict(state["replay"])
         self._has_seen_positive = state["has_seen_positive"]
-        self.largest_return.value = state["largest"]
-        self.largest_return.statistics.load_state_dict(state["peaks"])
-        self._assembler.held, self._so_far = map_tensors(Tensor.cpu, (state["held"], state["so_far"]))
+        self.largest_return.restore(state["largest"], state["peaks"])
+        self._assembler = EpisodeAssembler(self.config.capacity, held=map_tensors(Tensor.cpu, state["held"]))
+        self._so_far = state["so_far"].cpu()
 
     def _bootstrap(self, segment: Segment, reward: Tensor) -> Tensor:
         """Return what to add to the last reward on truncation: gamma * V(final observation), in raw units."""
@@ -204,13 +235,19 @@ class SILBuffer(BatchSource):
         if policy.device.type != "cpu":
             steps, weight = as_tensors((steps, weight), policy.device)
         steps = self.rows.time_first(steps)
-        step = Step(
-            steps["obs"], steps["first"], steps["active"] & (slots is not None), steps["action_mask"], self._team
-        )
+        active = steps["active"] & (slots is not None)
         returns, scale = in_critic_units(policy, steps["returns"], largest_return)
-        is_full = len(weight) == self.config.batch_size // self.rows.length
-        rest = (partial(self._prioritize, slots, step.active), is_full, scale, self.min_advantage)
-        return ReplayBatch(step, steps["memory"], steps["action"], returns, weight.expand_as(returns), *rest)
+        return ReplayBatch(
+            step=Step(steps["obs"], steps["first"], active, steps["action_mask"], self._team),
+            memory=steps["memory"],
+            action=steps["action"],
+            returns=returns,
+            weight=weight.expand_as(returns),
+            set_priorities=partial(self._prioritize, slots, active),
+            is_full=len(weight) == self.config.batch_size // self.rows.length,
+            scale=scale,
+            min_advantage=self.min_advantage,
+        )
 
     def _prioritize(self, slots: Tensor | None, active: Tensor, priorities: Tensor) -> None:
         if slots is not None:
@@ -219,9 +256,10 @@ class SILBuffer(BatchSource):
             self.replay.update_priorities(slots, of_rows.nan_to_num())
 
 
-def in_critic_units(policy: Any, returns: Tensor, largest_return: float) -> tuple[Tensor, Tensor]:
+def in_critic_units(policy: ActorCritic, returns: Tensor, largest_return: float) -> tuple[Tensor, Tensor]:
     """Convert raw returns and their scale to the critic's current units. Before any reward, the scale is infinite."""
-    reward_unit, normalizer = policy.reward_normalizer.std, policy.value_normalizer
+    reward_unit = policy.reward_normalizer.std
+    normalizer = policy.value_normalizer
     return normalizer(returns / reward_unit), (largest_return or math.inf) / (reward_unit * normalizer.std)
 
 

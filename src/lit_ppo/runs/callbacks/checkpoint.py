@@ -14,7 +14,7 @@ from pytorch_lightning.plugins.io import TorchCheckpointIO
 from lit_ppo.networks.rules import Rules
 from lit_ppo.runs.callbacks.best import Standing, challenge
 from lit_ppo.runs.callbacks.evaluation import evaluation_of
-from lit_ppo.runs.lifecycle import close_epoch
+from lit_ppo.runs.lifecycle import lifecycle_of
 from lit_ppo.runs.storage.checkpoints import load_file, read_checkpoint, write_checkpoint
 from lit_ppo.runs.storage.damage import reading
 from lit_ppo.runs.storage.files import sync
@@ -78,7 +78,7 @@ class RunCheckpoint(Checkpoint):
                 self._retire_best()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        close_epoch(trainer)
+        lifecycle_of(trainer).close_epoch()
         lost = self._find_deleted() if trainer.is_global_zero else set()
         data = trainer.datamodule
         standing = self._new_best(trainer, pl_module) if trainer.is_global_zero else None
@@ -87,9 +87,8 @@ class RunCheckpoint(Checkpoint):
         is_best, is_due = gather((is_best, is_due))[0]  # rank 0's clock and disk decide for all
         if is_best:
             self.best = standing
-            data.saves_all = False
-            self._save(trainer, self.folder.best)
-            data.saves_all = True
+            with data.without_large_sources():
+                self._save(trainer, self.folder.best)
         if is_best or is_due or trainer.should_stop or trainer.current_epoch + 1 == trainer.max_epochs:
             if trainer.is_global_zero and self.folder.metrics.exists():
                 sync(self.folder.metrics)  # so that no checkpoint is ahead of its rows after a power cut

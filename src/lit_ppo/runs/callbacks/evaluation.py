@@ -51,7 +51,6 @@ class Evaluation(Callback):
         team: The team whose return is the score, or `all` for the sum. Rivals have no best.ckpt until it is set.
     """
 
-    is_monitored = False  # whether a callback monitors an `eval/` metric, and would raise before it is first logged
     returns: Sequence[float] = ()  # of the last evaluation's episodes
     verdict: Verdict | None = None  # of the last evaluation, if its referee does not rank by the return
     has_borrowed = False  # whether the last evaluation was played in the training envs
@@ -127,7 +126,7 @@ class Evaluation(Callback):
         opponent = None if self.opponent == "random" else self.opponent
         return rules.but(deterministic=self.deterministic, max_steps=self.max_steps, opponent=opponent, team=self.team)
 
-    def row(self, trainer: Any, model: "PPO", steps_before: int | None) -> Row:
+    def row(self, trainer: Any, model: "PPO", steps_before: int | None, is_monitored: bool) -> Row:
         """Evaluate if an evaluation is due in the epoch that began at `steps_before`. None forces one."""
         data, steps = trainer.datamodule, trainer.datamodule.history.env_steps
         every = self.every_steps or math.ceil(data.total_steps / 10)
@@ -135,7 +134,7 @@ class Evaluation(Callback):
         is_due = (
             steps_before is None or data.progress >= 1 or (steps // every > steps_before // every and not is_waiting)
         )
-        is_needed = self.is_monitored and "eval/return" not in trainer.callback_metrics
+        is_needed = is_monitored and "eval/return" not in trainer.callback_metrics
         if not (self.episodes and (is_due or is_needed)):
             self._warn_if_endless(data)
             return {}
@@ -154,8 +153,7 @@ class Evaluation(Callback):
             self._champion = self.verdict.champion
             means |= {f"eval/{name}": value for name, value in self.verdict.metrics.items()}
         if self.has_borrowed:  # in case the Trainer goes on
-            data.collector.drop_unfinished()
-            data.collector.start_episodes()
+            data.rank_state.restart_episodes()
         # Endless episodes could take most of the run's time, so train for as many steps before evaluating again.
         cut_steps = 0 if self.max_steps else int(sum(score.stats["length"] for score in scores if not score.ended))
         self._waits_until = cut_steps and steps + cut_steps

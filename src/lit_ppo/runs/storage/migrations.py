@@ -35,6 +35,9 @@ def _from_format_2(checkpoint: dict[str, Any], defaults: dict[str, Any]) -> None
     checkpoint.update(buffers=[], old_defaults=defaults)
     _mark_unchecked(checkpoint)
     migrate_statistics(checkpoint)
+    state = checkpoint["state_dict"]
+    for name in [name for name in state if name.startswith("ewma.")]:
+        state[name.replace("ewma", "proximal", 1)] = state.pop(name)
     policy["hides_text"] = True
     if ORDERED in defaults or _has_items(policy["spec"]):
         defaults[ORDERED] = policy["network"]["ordered"] = False

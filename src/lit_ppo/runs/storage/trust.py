@@ -31,7 +31,7 @@ REGISTER_IDS = {"gymnasium", "ale_py", "minigrid", "popgym"}  # as in the id ale
 SHORT_NAMES = {name for names in BUILT_IN.values() for name in names}
 
 NETWORK_KEYS = {"encoder", "memory", "body", "head", "value_head"}
-CODE_KEYS = {"env", "wrappers", "optimizer", "estimator", "rollout_source", *NETWORK_KEYS}
+CODE_KEYS = {"env", "wrappers", "optimizer", "estimator", "proximal", "rollout_source", *NETWORK_KEYS}
 # These hold plug-ins by name. Their arguments may be imported too, as the mirrors of `symmetry` are.
 PLUGIN_KEYS = {"signals", "extra_losses", "schedules", "batch_sources"}
 

@@ -18,6 +18,7 @@ from lit_ppo.module import PPO
 from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.evaluation_envs import CannotEvaluate, can_be_lent
 from lit_ppo.rollout.minibatches import minibatches
+from lit_ppo.runs.assemble import make_plan
 from lit_ppo.support.errors import BadInput, TrainingError, one_line
 from lit_ppo.support.notices import held_back
 from lit_ppo.tools.doctor import UNLESS_MEANT, Finding, checkers, repeats, simulators, verdicts
@@ -95,7 +96,7 @@ def _evaluation(policy: Policy, data: RolloutDataModule) -> Iterator[Finding]:
 
 def _loss(model: PPO, data: RolloutDataModule, segment: Segment) -> Iterator[Finding]:
     """Run every loss term and reward signal, and a subclass's own loss."""
-    length = min(data.plan_minibatches(model.policy, ranks=1)[1], len(segment.reward))
+    length = min(make_plan(model, data, ranks=1).chunk_length, len(segment.reward))
     stats = {"env_steps": 0.0, "progress": 0.0}
     segments = repeats.as_trained_on(model.policy, model.policy.split({"": segment}))
     for rollout in model.standardize(model.prepare(segments, stats), stats).values():

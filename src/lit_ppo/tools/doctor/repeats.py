@@ -18,6 +18,7 @@ from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.actor import Actor
 from lit_ppo.rollout.minibatches import minibatches
 from lit_ppo.rollout.roller import Roller
+from lit_ppo.runs.assemble import make_plan
 from lit_ppo.runs.first_ratio import ActingMode, check_first_ratio
 from lit_ppo.support.seeding import seed_globals
 from lit_ppo.tools.doctor import SEEDING_ADVICE, Finding
@@ -99,15 +100,16 @@ def _stops(policy: Policy, maker: EnvMaker, num_envs: int, patience: int) -> lis
 
 def recomputing(model: Any, data: RolloutDataModule) -> Iterator[Finding]:
     """Compare the stored log-probs and values with the minibatches', and with the distributions that acted."""
-    targets, model, sampled = model.targets, deepcopy(model), dict[Any, list[Any]]()
-    model.build_targets({team: own.config for team, own in targets.items()}, ())  # a copy has none
+    plan = make_plan(model, data, ranks=1)
+    model, sampled = deepcopy(model), dict[Any, list[Any]]()
+    model.compiles = False
+    model.follow_plan(plan, (), {}, model.device)
     policy = model.policy
     for own in policy.actor_critics.values():
         for head in own.heads.values():
             for layer in (part for part in head.modules() if isinstance(part, OutputLayer)):
                 layer.weight.data *= 100  # or a nearly uniform policy would hide any difference
             head.register_forward_hook(lambda head, _, output: sampled.setdefault(head, []).append(output))
-    counts, length = data.plan_minibatches(policy, ranks=1)
     segment = _roll(policy, _roller(policy, data.open_envs(), 0, data.env_maker.info_keys), data.rollout_steps)
     segments = policy.split({"": segment})
     for team, own in policy.actor_critics.items():
@@ -123,7 +125,7 @@ def recomputing(model: Any, data: RolloutDataModule) -> Iterator[Finding]:
     ActingMode().start(model)
     for team, rollout in rollouts.items():
         gaps["log-probs"].append((rollout.extras[ACTED] - rollout.log_prob)[rollout.step.active])
-        for batch in minibatches(rollout, counts[team], length, torch.Generator()):
+        for batch in minibatches(rollout, plan.minibatches[team], plan.chunk_length, torch.Generator()):
             if batch.action:
                 check_first_ratio(policy.actor_critics[team], batch)
             with torch.no_grad(), evaluating(policy):  # a critic may have dropout

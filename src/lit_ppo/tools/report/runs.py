@@ -22,7 +22,7 @@ EARLIER = "earlier "  # before a key in a run's settings: what a resume changed 
 
 # The defaults of keys that an older run's config may lack, so that it groups with newer runs.
 DEFAULTS: dict[str, Any] = {"model.network.head": "gaussian", "model.estimator": "gae", "data.rollout_source": None}
-DEFAULTS |= {"model.network.body": "mlp", "model.network.value_head": "scalar"}
+DEFAULTS |= {"model.network.body": "mlp", "model.network.value_head": "scalar", "model.proximal": None}
 DEFAULTS |= {key: {} for key in ("model.signals", "model.schedules", "data.batch_sources")} | {"data.actor_keys": []}
 
 

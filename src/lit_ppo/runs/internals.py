@@ -1,0 +1,59 @@
+"""All that lit_ppo needs of Lightning beyond its typed, public API. That is why its version is bounded."""
+
+from typing import TYPE_CHECKING, Any
+
+from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
+from pytorch_lightning.strategies import DDPStrategy
+from torch.nn.parallel import DistributedDataParallel
+
+if TYPE_CHECKING:
+    from lit_ppo.datamodule import RolloutDataModule
+
+# The attribute that says whether each of these callbacks looks at its metric when an epoch ends.
+CHECKS_AT_EPOCH_END = {EarlyStopping: "_check_on_train_epoch_end", ModelCheckpoint: "_save_on_train_epoch_end"}
+
+
+def trainer_of(model: LightningModule) -> Trainer | None:
+    return model._trainer
+
+
+def data_of(trainer: Trainer) -> "RolloutDataModule":
+    return trainer.datamodule  # type: ignore[attr-defined]
+
+
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def set_logging_step(trainer: Trainer, step: int) -> None:
+    """Set the x value of what callbacks send to the loggers themselves."""
+    trainer.fit_loop.epoch_loop._batches_that_stepped = step
+
+
+def close_last_epoch(checkpoint: dict[str, Any]) -> bool:
+    """Mark the checkpoint's epoch as complete, since its rollout is not saved. Return whether that skips batches."""
+    if not (loop := checkpoint.get("loops", {}).get("fit_loop")):
+        return False
+    epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
+    is_cut = epochs["total"]["started"] > epochs["total"]["processed"] and not batches["is_last_batch"]
+    for counts in (epochs["total"], epochs["current"], batches["total"]):
+        counts.update(dict.fromkeys(counts, counts["started"]))
+    batches.update(current=dict.fromkeys(batches["current"], 0), is_last_batch=False)
+    return is_cut
+
+
+def enable_find_unused_parameters(trainer: Trainer) -> None:
+    """Let DDP accept steps that leave weights unused. Lightning has no public setting for it on a built Trainer.
+
+    This also stops DDP from rebuilding its gradient buckets after a process's first step. With three or more ranks,
+    rebuilding changes the order of the all-reduce's sum, so a resumed run would round differently.
+    """
+    if isinstance(trainer.strategy, DDPStrategy):
+        trainer.strategy._ddp_kwargs["find_unused_parameters"] = True
+
+
+def keep_own_buffers(trainer: Trainer) -> None:
+    """Stop DDP from overwriting each rank's buffers at a process's first step, or a resumed run would differ."""
+    if isinstance(model := trainer.strategy.model, DistributedDataParallel):
+        model.require_forward_param_sync = False
