@@ -39,12 +39,12 @@ class TargetConfig:
     """Holds the `data` keys that the targets depend on."""
 
     gamma: float = 0.99
-    gae_lambda: float = 0.95
     normalize_advantages: bool = True
     normalize_rewards: bool = False
     sign_rewards: bool = False
     value_batch_size: int = 4096
     chunk_length: int = 1
+    gae_lambda: float = 0.95
 
     def unscaled_reward(self, segment: Segment) -> Tensor:
         return segment.reward.sign() if self.sign_rewards else segment.reward

@@ -18,7 +18,7 @@ def linear_critic(slope, **options):
 
 def targets_of(envs, policy, steps, gamma=0.5, lam=1.0, normalize=False, batch_size=1000):
     segment = Roller(envs, policy.act, memory=policy.blank_memory(envs.num_envs)).roll(steps)
-    targets = Targets(policy, TargetConfig(gamma, lam, normalize, value_batch_size=batch_size), GAE(), signals={})
+    targets = Targets(policy, TargetConfig(gamma, normalize, value_batch_size=batch_size), GAE(), signals={})
     targets.estimator.gae_lambda = lam
     return targets.standardize(targets.estimate(segment, targets.rewards(segment, {}))), targets.explained_variance()
 
