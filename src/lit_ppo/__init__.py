@@ -1,4 +1,4 @@
-"""PPO on PyTorch Lightning. Start reading at `module.py`."""
+"""PPO on PyTorch Lightning. Start reading at `iteration.py`, and then `module.py`."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

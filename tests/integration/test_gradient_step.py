@@ -8,10 +8,10 @@ from torch import nn
 from torch.nn.utils import parameters_to_vector
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from lit_ppo import PPO
+from lit_ppo import PPO, BatchSource, Proximal, RolloutDataModule, minibatches
 from lit_ppo.support.errors import BadInput
 from tests import toy_envs, toy_teams
-from tests.helpers import GPU, assert_equal, train
+from tests.helpers import GPU, assert_equal, make_trainer, train
 
 SMALL = {"num_envs": 2, "rollout_steps": 16, "passes": 2, "num_minibatches": 2, "total_steps": 96}
 REPLAY = {"replay": {"min_size": 1, "updates": 2, "admit": "all"}}
@@ -135,3 +135,107 @@ def test_a_subclasss_own_groups_and_optimiser_hooks_work():
 
     model = train(Grouped(ewma={"decay": 0.5}), **SMALL).lightning_module
     assert len(calls) == 12 and model.proximal.of("").total.item() == pytest.approx(2 - 0.5**12)
+
+
+class Short(BatchSource):
+    """Yields fewer batches than it may."""
+
+    max_batches = 4
+
+    def batches(self, rollout, generator):
+        yield from minibatches(rollout, 2, 1, generator)
+
+
+@pytest.mark.parametrize(
+    ("model", "data", "trainer", "expected"),
+    [
+        ({}, {}, {}, [3, 1]),
+        ({"target_kl": 1e-12}, {"passes": 3, "num_minibatches": 4}, {}, [3, 1]),
+        ({}, {"batch_sources": {"a": Short, "b": Short}}, {}, [3, 1, 2, 2]),
+        ({}, {"passes": 5}, {"limit_train_batches": 5}, [3, 2]),
+    ],
+    ids=["last pass", "target_kl", "short sources", "cut short"],
+)
+def test_leftover_gradients_get_their_step_inside_training_step(model, data, trainer, expected):
+    accumulated = []
+
+    class Noting(PPO):
+        is_inside, backward_passes = False, 0
+
+        def training_step(self, batch, *_):
+            self.is_inside = True
+            super().training_step(batch)
+            self.is_inside = False
+
+        def on_after_backward(self):
+            self.backward_passes += 1
+
+        def on_before_optimizer_step(self, optimizer):
+            assert self.is_inside
+            accumulated.append(self.backward_passes)
+            self.backward_passes = 0
+
+    fitted = train(Noting(**model), trainer={"accumulate_grad_batches": 3, **trainer}, **SMALL | data)
+    assert accumulated == expected * 3 and fitted.global_step == len(accumulated)
+
+
+def test_a_scheduled_number_is_a_tensor_in_a_loss_and_a_float_to_a_callback_and_both_can_be_kept():
+    in_loss, in_callback = [], []
+
+    class Keeping(PPO):
+        def ppo_loss(self, batch):
+            in_loss.append(self.clip_range)
+            return super().ppo_loss(batch)
+
+    keep = LambdaCallback(on_train_batch_end=lambda _, module, *rest: in_callback.append(module.clip_range))
+    train(Keeping(clip_range=0.3, anneal_clip=True), keep, **SMALL)
+    expected = pytest.approx([0.3] * 4 + [0.2] * 4 + [0.1] * 4)
+    assert [number.item() for number in in_loss] == expected
+    assert in_callback == expected and {type(number) for number in in_callback} == {float}
+
+
+def test_build_runs_once_so_that_a_layer_that_it_replaces_keeps_its_training():
+    class OwnCritic(PPO):
+        builds = 0
+
+        def build(self, spec):
+            super().build(spec)
+            self.builds += 1
+            self.policy.value_head = nn.Sequential(nn.Linear(64, 8), nn.ReLU(), nn.Linear(8, 1))
+
+    model = OwnCritic()
+    trainer = train(model, trainer={"max_epochs": 1}, **SMALL)
+    trained = parameters_to_vector(model.parameters())
+    trainer.save_checkpoint("own.ckpt")
+    for play in (trainer.test, trainer.validate, trainer.predict):
+        play(model, datamodule=trainer.datamodule)
+    for same in (model, OwnCritic.load_from_checkpoint("own.ckpt")):
+        assert same.builds == 1 and parameters_to_vector(same.parameters()).equal(trained)
+    resumed = OwnCritic()
+    make_trainer().fit(resumed, datamodule=RolloutDataModule(**SMALL), ckpt_path="own.ckpt")
+    assert resumed.builds == 1
+
+
+class Latest(Proximal):
+    """Clips against the policy in training, so that nothing is ever clipped."""
+
+    steps = 0
+
+    def log_prob(self, batch, current):
+        return current
+
+    def after_step(self):
+        self.steps += 1
+
+    def metrics(self):
+        return {"latest/steps": self.steps}
+
+
+def test_a_users_proximal_policy_is_clipped_against_and_hears_of_each_step():
+    plain, latest = (
+        train(PPO(clip_range=1e-4, proximal=choice), **SMALL).callback_metrics for choice in (None, Latest)
+    )
+    assert plain["ppo/clip_fraction"] > 0 == latest["ppo/clip_fraction"]
+    assert latest["latest/steps"] == 12
+    with pytest.raises(BadInput, match=r"model\.proximal"):
+        PPO(ewma={}, proximal=Latest)

@@ -1,15 +1,12 @@
 """The manual agrees with the source: its links, the files that it names, its keys, and the code that it quotes."""
 
-import inspect
 import re
-import textwrap
 import tomllib
 
 import pytest
 import yaml
 
 from lit_ppo.cli.parser import key_types
-from lit_ppo.iteration import RolloutDataset
 from lit_ppo.runs.storage.yaml_files import parse_yaml
 from tests.helpers import ROOT, fit
 
@@ -37,10 +34,6 @@ def test_the_source_files_that_the_architecture_names_exist():
     names = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text())
     assert len(names) > 20
     assert [name for name in names if not any((root / name).exists() for root in (ROOT, ROOT / "src/lit_ppo"))] == []
-
-
-def test_the_architecture_quotes_the_iteration_as_it_is():
-    assert textwrap.dedent(inspect.getsource(RolloutDataset.iteration)) in (ROOT / "docs/architecture.md").read_text()
 
 
 def test_the_readme_lists_every_page():

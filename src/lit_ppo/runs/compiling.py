@@ -112,7 +112,8 @@ def pure_loss(model: "PPO", batch: Batch | ReplayBatch) -> tuple[Tensor, Tensors
     priorities: list[Tensor] = []
     if isinstance(batch, ReplayBatch):
         batch = batch._replace(set_priorities=priorities.append)
-    return model.loss(batch), dict(model.epoch_log.terms), priorities
+    with model.epoch_log.recording_apart() as terms:
+        return model.loss(batch), terms, priorities
 
 
 def uses_cuda_graphs(device: torch.device) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache
 from itertools import chain
 from statistics import fmean
@@ -119,6 +120,16 @@ class EpochLog:
                     raise BadInput(f"The term {name!r} has shape {list(value.shape)}. Reduce it with batch.mean.")
                 value = value.reshape(())
             self.terms[name] = value.detach() if value.requires_grad else value
+
+    @contextmanager
+    def recording_apart(self) -> Iterator[dict[str, Tensor]]:
+        """Within the block, `record` writes to a new dict, and so leaves the log as it was."""
+        of_step = self.terms
+        self.terms = {}
+        try:
+            yield self.terms
+        finally:
+            self.terms = of_step
 
     def record_norm(self, norm: Tensor | None) -> None:
         if norm is not None:
