@@ -1,6 +1,12 @@
-"""The actor-critic: everything between a raw observation and an action that the env takes."""
+"""The actor-critic: everything between a raw observation and an action that the env takes.
 
-from collections.abc import Iterator
+    observation -> `Inputs` -+-> actor's `Tower`  -> action heads -> distribution -> sample -> the env's action
+                             +-> critic's `Tower` -> value head   -> value
+
+`towers` lists the actor's and then the critic's. The action heads read the first, and the value heads the last, so a
+shared network, a policy with no critic and a critic with no actions are all the case of one tower.
+"""
+
 from typing import Any
 
 import torch
@@ -8,16 +14,16 @@ from torch import Tensor, nn
 
 from lit_ppo.envs.spaces.layout import Layout, Spec, width_of
 from lit_ppo.envs.spaces.masks import MaskLayout
-from lit_ppo.networks.config import PolicyConfig, as_critic_keys
-from lit_ppo.networks.distributions import Joint
+from lit_ppo.networks.config import PolicyConfig, blaming_critic_keys
+from lit_ppo.networks.distributions import Distribution, Joint
 from lit_ppo.networks.encoders import to_vectors
 from lit_ppo.networks.heads import build_heads
 from lit_ppo.networks.inputs import Inputs
 from lit_ppo.networks.layers import OutputLayer
 from lit_ppo.networks.normalizers import ReturnNormalizer
 from lit_ppo.networks.policy import Policy
-from lit_ppo.networks.tower import Tower, joint_state_shape
-from lit_ppo.networks.value_heads import NoValue, asks_for_critic, build_value_head, read_value
+from lit_ppo.networks.tower import MemoryLayout, Tower
+from lit_ppo.networks.value_heads import NoValue, build_value_head, needs_critic_tower, read_value
 from lit_ppo.support.errors import BadInput
 from lit_ppo.types import Output, Step, Tensors
 
@@ -29,52 +35,57 @@ class ActorCritic(Policy):
 
     Steps are [M], or chunks of [L, M]. `memory` is [M, *memory_shape], from before their first step, and None for a
     network without memory. It is cleared wherever `step.first` is true.
+
+    Args:
+        team: Its name, if there are several.
+        memory_layout: How its memory is stored, if that must suit the other teams' too.
     """
 
     spec: Spec
     saw_masks: Tensor
-    team = ""  # its name, if there are several
 
-    def __init__(self, spec: Spec, config: PolicyConfig) -> None:
+    def __init__(
+        self, spec: Spec, config: PolicyConfig, team: str = "", memory_layout: MemoryLayout | None = None
+    ) -> None:
         super().__init__(spec, config)
-        network, has_actor = config.network, spec.action is not None
-        if network.shared and (spec.state is not None or not spec.has_critic):
-            raise BadInput(
-                "model.network.shared cannot be true when the critic sees more than the actor, as with "
-                "data.critic_keys, a simulator's critic group, and any data.multi_agent.method but ippo."
-            )
-        if not (wants_critic := asks_for_critic(config)):
-            _check_needs_no_critic(spec, config)
-        has_critic = spec.has_critic and wants_critic
-        self._seen, self._actions = spec.leaves, Layout(spec.action, "action").leaves if has_actor else {}
-        self._state = set() if spec.state is None else set(Layout(spec.state, "obs").leaves)
-        self.actor_inputs = {name: leaf for name, leaf in self._seen.items() if name not in self._state}
-        self.inputs = Inputs(self._seen, network.image_layout, config.normalize_observations)
-        self.actor = self._tower(for_critic=False) if has_actor else None
-        self.critic = self._tower(for_critic=True) if has_critic and not network.shared else None
-        self.towers = [tower for tower in (self.actor, self.critic) if tower is not None]
-        self.memory_shape = joint_state_shape(self.towers)
-        self.has_large_memory = any(tower.memory is not None and tower.memory.is_large for tower in self.towers)
-        self.feature_size = self.towers[0].size
-        self.observation_size, self.action_size = (sum(map(width_of, s.values())) for s in (self._seen, self._actions))
+        network = config.network
+        self.team = team
+        self._seen = spec.leaves
+        self._actions = {} if spec.action is None else Layout(spec.action, "action").leaves
+        self.observation_size = sum(map(width_of, self._seen.values()))
+        self.action_size = sum(map(width_of, self._actions.values()))
 
-        self.heads = build_heads(spec.action, self.feature_size, network) if has_actor else {}
-        self.action_heads = nn.ModuleList(self.heads.values())
-        size = self.towers[-1].size
-        self.value_head: nn.Module = build_value_head(config, size) if spec.has_critic else NoValue(size)
-        if has_actor:
+        self.inputs = Inputs(self._seen, network.image_layout, config.normalize_observations)
+        self.actor = None
+        if spec.action is not None:
+            self.actor = Tower(spec.observation, spec.extra_inputs(for_critic=False), network, self.inputs)
             self.masks = MaskLayout(spec.action)
+        self.critic = None
+        if needs_critic_tower(spec, config):
+            with blaming_critic_keys(network):
+                self.critic = Tower(spec.observation, spec.extra_inputs(True), network.of_critic(), self.inputs)
+        self.towers = [tower for tower in (self.actor, self.critic) if tower is not None]
+        self.actor_inputs = self.towers[0].entries
+        self.feature_size = self.towers[0].size
+
+        memory_layout = memory_layout or MemoryLayout.of(self.towers)
+        self.memory_shape = memory_layout.shape(len(self.towers))
+        self.has_large_memory = memory_layout.is_large
+
+        self.heads = build_heads(spec.action, self.feature_size, network)
+        self.action_heads = nn.ModuleList(self.heads.values())
         self.register_buffer("saw_masks", torch.tensor(False))  # so that `Agent` can refuse to act without one
 
-        # The critic predicts normalised returns of scaled rewards. These two convert that back to raw units.
+        # The critic predicts normalised returns of scaled rewards. The normalisers convert that back to raw units.
+        self.value_head: nn.Module = build_value_head(spec, config, self.towers[-1].size)
         self.value_normalizer = ReturnNormalizer(VALUE_DECAY)
         self.reward_normalizer = ReturnNormalizer()
 
         # A signal's value starts at 0 and is always normalised, so that the signal's unit does not matter.
-        names = config.value_heads if spec.has_critic else []
-        self.signal_heads = {name: OutputLayer(self.towers[-1].size, 1, gain=0.0) for name in names}
-        self.signal_normalizers = {name: ReturnNormalizer(VALUE_DECAY) for name in names}
-        for name in names:
+        signals = config.value_heads if self.has_critic else []
+        self.signal_heads = {name: OutputLayer(self.towers[-1].size, 1, gain=0.0) for name in signals}
+        self.signal_normalizers = {name: ReturnNormalizer(VALUE_DECAY) for name in signals}
+        for name in signals:
             self.add_module(f"{name}_head", self.signal_heads[name])
             self.add_module(f"{name}_normalizer", self.signal_normalizers[name])
 
@@ -87,39 +98,46 @@ class ActorCritic(Policy):
         return {"": self}
 
     def forward(self, step: Step, memory: Tensor | None, with_critic: bool = True) -> Output:
-        """Evaluate the steps. Log-probabilities are 0 if there is no actor, and values are 0 if there is no critic."""
-        inputs, shape = self.inputs(step.obs), step.first.shape
-        towers = list(self._with_states(memory))[: None if with_critic else 1]
-        outputs = [tower(inputs, step.first, state) for tower, state in towers]
-        features = outputs[0].view(*shape, -1)
-        distribution = Joint(self._distributions(features, step), step.first)
-        if not with_critic:
-            prediction = torch.zeros(*shape, 1, device=features.device)
-            return Output(distribution, prediction.squeeze(-1), features, {}, prediction)
-        prediction = self.value_head(outputs[-1]).float().view(*shape, -1)
-        signal_values = {name: head(outputs[-1]).view(shape) for name, head in self.signal_heads.items()}
-        return Output(distribution, read_value(self.value_head, prediction), features, signal_values, prediction)
+        """Evaluate the steps, as an update does. Without a critic, or without `with_critic`, the values are 0."""
+        inputs = self.inputs(step.obs)
+        shape = step.first.shape
+        states = (None, None) if memory is None else memory.unbind(1)
 
-    def act(self, step: Step, memory: Any, noise: Tensors | None = None) -> tuple[Tensors, Any, dict]:
+        features = self.towers[0](inputs, step.first, states[0])
+        actor_features = features.view(*shape, -1)
+        distribution = Joint(self._distributions(actor_features, step), step.first)
+        if not with_critic:
+            zeros = torch.zeros(shape, device=features.device)
+            return Output(distribution, zeros, actor_features, {}, zeros[..., None])
+
+        if len(self.towers) > 1:
+            features = self.towers[1](inputs, step.first, states[1])
+        prediction = self.value_head(features).float().view(*shape, -1)
+        signal_values = {name: head(features).view(shape) for name, head in self.signal_heads.items()}
+        return Output(distribution, read_value(self.value_head, prediction), actor_features, signal_values, prediction)
+
+    def act(self, step: Step, memory: Tensor | None, noise: Tensors | None = None) -> tuple[Tensors, Any, dict]:
         """Choose actions for [B] steps: sampled if there is `noise`, and otherwise greedy.
 
         Returns the actions for the env, the next memory, and the extras to record. No value is computed: the critic
         runs only to update its memory, if it has one.
         """
-        sample: Tensors = {}
-        extras: dict[str, Any] = {"sample": sample}
         actor = self.towers[0]
-        if memory is not None:
-            extras |= {"memory": memory} if self.records_memory else {}
-            features, memory = self._remember(step, memory)
-        elif self.heads:
-            seen = {name: step.obs[name] for name in step.obs.keys() - self._state} if self._state else step.obs
-            features, _ = actor.remember(self.inputs(seen), step.first, None)
-        if self.heads:
-            for name, distribution in self._distributions(actor.layers(features), step).items():
-                head = self.heads[name]
-                sample[name] = head.greedy(distribution) if noise is None else head.sample(distribution, noise[name])
-        return self.to_env(sample), memory, extras
+        if memory is None:
+            seen = {name: step.obs[name] for name in self.actor_inputs}
+            encoded, next_memory = actor.remember(self.inputs(seen), step.first, None)
+        else:
+            (encoded, *_), next_memory = self._remember(step, memory)
+
+        sample = {}
+        for name, distribution in self._distributions(actor.layers(encoded), step).items():
+            head = self.heads[name]
+            sample[name] = head.greedy(distribution) if noise is None else head.sample(distribution, noise[name])
+
+        extras: dict[str, Tensors | Tensor] = {"sample": sample}
+        if memory is not None and self.records_memory:
+            extras["memory"] = memory
+        return self.to_env(sample), next_memory, extras
 
     def to_env(self, sample: Tensors) -> Tensors:
         """Map the heads' [N, ...] samples to the env's actions, by path."""
@@ -158,7 +176,7 @@ class ActorCritic(Policy):
 
     def flatten_action(self, sample: Tensors, step: Step) -> Tensor:
         """Map the [L, M, ...] samples drawn at `step` to [L, M, action_size]: the env's actions, or one-hot."""
-        if not sample:
+        if not sample:  # torch cannot concatenate nothing
             return torch.zeros(*step.first.shape, 0, device=self.device)
         action = self.to_env({name: part.flatten(0, 1) for name, part in sample.items()})
         return to_vectors(self._actions, action).unflatten(0, step.first.shape)
@@ -169,51 +187,36 @@ class ActorCritic(Policy):
         return {name: weight for name, weight in named if name.startswith(("actor.", "action_heads."))}
 
     def summary(self) -> str:
-        network, stages = self.config.network, self.towers[0].summary()
-        if self.actor is None or not self.has_critic:
-            return f"Network: {stages}"
+        network = self.config.network
+        stages = self.towers[0].summary()
+        if len(self.towers) == 1:
+            return f"Network{', shared by actor and critic' * network.shared}: {stages}"
         if network.critic:
             return f"Actor: {stages}. Critic: {self.towers[1].summary()}"
         state = "" if self.spec.state is None else f". The critic also sees {', '.join(self.spec.state)}"
-        whose = "shared by" if network.shared else "one each for"
-        return f"Network, {whose} actor and critic: {stages}{state}"
+        return f"Network, one each for actor and critic: {stages}{state}"
 
-    def _tower(self, for_critic: bool) -> Tower:
-        network = self.config.network.of_critic() if for_critic else self.config.network
-        try:
-            return Tower(self.spec.observation, self.spec.extra_inputs(for_critic), network, self.inputs)
-        except BadInput as error:
-            overridden = self.config.network.critic if for_critic else None
-            raise BadInput(as_critic_keys(str(error), overridden or ())) from error
-
-    def _with_states(self, memory: Tensor | None) -> Iterator[tuple[Tower, Tensor | None]]:
-        """Pair the towers with their memory. A deployed policy's memory has only the actor's part."""
-        return zip(self.towers, [None] * len(self.towers) if memory is None else memory.unbind(1), strict=False)
-
-    def _distributions(self, features: Tensor, step: Step) -> dict[str, Any]:
-        mask, masks = step.action_mask, {}
-        if mask is not None and self.heads:
-            masks = {name: mask[..., place] for name, place in self.masks.slices.items()}
-            masks = masks if self.heads.keys() == self._actions.keys() else {"action": mask}  # one head for all parts
+    def _distributions(self, features: Tensor, step: Step) -> dict[str, Distribution]:
+        """Map [..., F] features to each head's distribution, within that head's part of the action mask."""
+        masks = {}
+        if (mask := step.action_mask) is not None:
+            is_one_head_for_all = self.heads.keys() != self._actions.keys()
+            places = {"action": slice(None)} if is_one_head_for_all else self.masks.slices
+            masks = {name: mask[..., place] for name, place in places.items()}
         return {name: head(features, masks.get(name)) for name, head in self.heads.items()}
 
-    def _remember(self, step: Step, memory: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the first tower's features and the new memory. A critic that lacks its inputs keeps its memory."""
-        inputs, has_state = self.inputs(step.obs), all(name in step.obs for name in self._state)
-        outputs: list[Any] = [
-            tower.remember(inputs, step.first, state) if has_state or tower is self.actor else (None, state)
-            for tower, state in self._with_states(memory)
-        ]
-        return outputs[0][0], torch.stack([state for _, state in outputs], dim=1)
+    def _remember(self, step: Step, memory: Tensor) -> tuple[list[Tensor], Tensor]:
+        """Return what each tower would give its body, and the new memory.
 
-
-def _check_needs_no_critic(spec: Spec, config: PolicyConfig) -> None:
-    needs = {
-        "model.network.shared": config.network.shared,
-        "model.network.critic": config.network.critic,
-        "data.multi_agent.method happo": spec.action is None,
-        **{f"The value head for {name!r}, of model.signals or model.lagrangian,": True for name in config.value_heads},
-    }
-    for setting, is_on in needs.items():
-        if is_on:
-            raise BadInput(f"{setting} needs a critic, but model.network.value_head is none.")
+        A deployed policy may lack the critic's inputs, or the critic's row of the memory. The critic is then skipped.
+        """
+        inputs = self.inputs(step.obs)
+        encoded = []
+        states = []
+        for tower, state in zip(self.towers, memory.unbind(1), strict=False):
+            after = None
+            if all(name in inputs for name in tower.entries):
+                features, after = tower.remember(inputs, step.first, state)
+                encoded.append(features)
+            states.append(state if after is None else after)
+        return encoded, torch.stack(states, dim=1)

@@ -1,7 +1,8 @@
 """The keys under `model.network`."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, get_args
 
@@ -92,10 +93,8 @@ class NetworkConfig:
             changes["hidden_sizes"] = [sizes]
         if not isinstance(changes.get("layer_norm", False), bool):
             raise BadInput(f"model.network.critic.layer_norm must be true or false, not {changes['layer_norm']!r}.")
-        try:
+        with blaming_critic_keys(self):
             return replace(self, **changes, critic=None)
-        except BadInput as error:
-            raise BadInput(as_critic_keys(str(error), changes)) from None
 
 
 @dataclass
@@ -108,11 +107,15 @@ class PolicyConfig:
     value_heads: list[str] = field(default_factory=list)  # the reward signals whose return the critic also predicts
 
 
-def as_critic_keys(message: str, keys: Iterable[str]) -> str:
-    """Rename the keys in a message that the user set under `model.network.critic`."""
-    for key in keys:
-        message = re.sub(rf"model\.network\.{key}\b", f"model.network.critic.{key}", message)
-    return message
+@contextmanager
+def blaming_critic_keys(network: NetworkConfig) -> Iterator[None]:
+    """In a refusal from the block, rename the keys that the user set under `model.network.critic`."""
+    try:
+        yield
+    except BadInput as error:
+        for key in network.critic or ():
+            error.args = (re.sub(rf"model\.network\.{key}\b", f"model.network.critic.{key}", str(error)),)
+        raise
 
 
 def check_weights(weights: int, cause: str) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from functools import reduce
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, distributions
@@ -11,6 +11,14 @@ from lit_ppo.types import Tensors
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 FEW_CHOICES, MANY_LOGITS = 8, 2048
+
+
+class Distribution(Protocol):
+    """What a head gives for its part of the action. Any of `torch.distributions` will do."""
+
+    def log_prob(self, action: Tensor, /) -> Tensor: ...
+
+    def entropy(self) -> Tensor: ...
 
 
 class Categorical:
@@ -89,7 +97,7 @@ class Joint:
     `like` is any tensor with one entry for each step.
     """
 
-    def __init__(self, parts: dict[str, Any], like: Tensor) -> None:
+    def __init__(self, parts: dict[str, Distribution], like: Tensor) -> None:
         self.parts, self.like = parts, like
 
     def log_prob(self, action: Tensors) -> Tensor:
@@ -100,20 +108,20 @@ class Joint:
 
     def kl(self, other: "Joint") -> Tensor:
         """Return KL(self || other)."""
-        pairs = ((part, other.parts[name]) for name, part in self.parts.items())
-        return self._total([_kl(p, q) for p, q in pairs])
+        return self._total([_kl(part, other.parts[name]) for name, part in self.parts.items()])
 
     def _total(self, terms: list[Tensor]) -> Tensor:
-        if not terms:  # a critic that has no actor
+        if not terms:  # the empty sum, for a central critic
             return torch.zeros_like(self.like, dtype=torch.float32)
         dims = self.like.dim()
         return reduce(torch.add, [term if term.dim() == dims else term.flatten(dims).sum(-1) for term in terms])
 
 
-def _entropy(part: Any) -> Tensor:
+def _entropy(part: Distribution) -> Tensor:
     """Return the exact entropy, or where there is no formula, an unbiased estimate of it and of its gradient."""
     inner = part.base_dist if isinstance(part, distributions.Independent) else part
-    if type(inner).entropy is not distributions.Distribution.entropy:
+    has_formula = type(inner).entropy is not distributions.Distribution.entropy
+    if has_formula or not isinstance(part, distributions.Distribution):
         return part.entropy()
     if part.has_rsample:
         return -part.log_prob(part.rsample())
@@ -127,7 +135,7 @@ def _kl(p: Any, q: Any) -> Tensor:
         return (p.log_probs.exp() * (p.log_probs - q.log_probs)).sum(-1)
     if type(p) is type(q) is Categoricals:
         return p.join([_kl(*pair) for pair in zip(p.groups, q.groups, strict=True)])
-    p, q = (own.to_torch() if hasattr(own, "to_torch") else own for own in (p, q))
+    p, q = (part.to_torch() if hasattr(part, "to_torch") else part for part in (p, q))
     try:
         return distributions.kl_divergence(p, q)
     except NotImplementedError:

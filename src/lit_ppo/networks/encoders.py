@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,10 +14,10 @@ from lit_ppo.envs.spaces.layout import choices_of, shape_of
 from lit_ppo.envs.spaces.padded_spaces import EDGES, ITEMS, LINK, NODES, OPTIONS, PRESENT, item_space, padding_kind
 from lit_ppo.envs.spaces.words import WORDS
 from lit_ppo.networks.config import ImageLayout, NetworkConfig
-from lit_ppo.networks.layers import evaluating, mlp
+from lit_ppo.networks.layers import count_outputs, mlp, trying
 from lit_ppo.networks.pictures import CNN, Picture
 from lit_ppo.networks.sets import POOLED_WIDTH, POSITION_WIDTH, WIDTH, MessagePassing, SelfAttention, pool, positions
-from lit_ppo.support.errors import BadInput, one_line
+from lit_ppo.support.errors import BadInput
 from lit_ppo.support.imports import Choice, class_and_arguments
 from lit_ppo.support.plugins import with_class_path
 from lit_ppo.types import Tensors
@@ -75,16 +74,15 @@ class EncoderBySpace(nn.Module):
     def __init__(self, space: Space, network: NetworkConfig, path: str = "") -> None:
         super().__init__()
         found = dict(_entries(space, path))
-        fixed = {name: own for name, own in found.items() if not padding_kind(own)}
-        self.entries = {name: _encoder_for(name, own, network.image_layout) for name, own in fixed.items()}
-        self.parts, width = nn.ModuleList(self.entries.values()), sum(part.size for part in self.entries.values())
-        self.padded: dict[str, Any] = {}
-        for name, own in found.items():
-            if kind := padding_kind(own):
-                encoder = {ITEMS: SetEncoder, NODES: GraphEncoder, OPTIONS: OneOfEncoder}[kind]
-                prefix = "" if own is space and not path else f"{name}/"  # the paths of a whole observation have none
-                self.padded[name] = encoder(own, network, prefix, width)
-        self.parts.extend(self.padded.values())
+        fixed = {name: entry for name, entry in found.items() if not padding_kind(entry)}
+        self.entries = {name: _encoder_for(name, entry, network.image_layout) for name, entry in fixed.items()}
+        width = sum(part.size for part in self.entries.values())
+        self.padded: dict[str, PaddedEncoder] = {}
+        for name, entry in found.items():
+            if kind := padding_kind(entry):
+                prefix = "" if entry is space and not path else f"{name}/"  # the paths of a whole observation have none
+                self.padded[name] = PADDED_ENCODERS[kind](entry, network, prefix, width)
+        self.parts = nn.ModuleList([*self.entries.values(), *self.padded.values()])
         self.size = width + sum(part.size for part in self.padded.values())
 
     def forward(self, inputs: Tensors) -> Tensor:
@@ -99,17 +97,18 @@ class EncoderBySpace(nn.Module):
 class Items(nn.Module):
     """Encodes each item of a padded Sequence by its kind of space. The Sequence's paths start with `prefix`."""
 
-    def __init__(self, space: Any, network: NetworkConfig, prefix: str, ordered: bool = False) -> None:
+    def __init__(self, items: Space, network: NetworkConfig, prefix: str, ordered: bool = False) -> None:
         super().__init__()
         self.path, self.present = prefix + ITEMS, prefix + PRESENT
-        self.encoder = EncoderBySpace(item_space(space[ITEMS]), network, self.path)
-        self.ordered, self.size = ordered, self.encoder.size + ordered * POSITION_WIDTH
+        self.encoder = EncoderBySpace(item_space(items), network, self.path)
+        self.ordered = ordered
+        self.size = self.encoder.size + ordered * POSITION_WIDTH
 
     def forward(self, inputs: Tensors, context: Sequence[Tensor] = ()) -> tuple[Tensor, Tensor]:
         """Return the [N, items, size] items, each followed by the [N, ...] `context`, and which of them are present."""
         present = inputs[self.present] > 0
-        own = {name: part.flatten(0, 1) for name, part in inputs.items() if f"{name}/".startswith(f"{self.path}/")}
-        parts = [torch.where(present[..., None], self.encoder(own).view(*present.shape, self.encoder.size), 0.0)]
+        items = {name: part.flatten(0, 1) for name, part in inputs.items() if f"{name}/".startswith(f"{self.path}/")}
+        parts = [torch.where(present[..., None], self.encoder(items).view(*present.shape, self.encoder.size), 0.0)]
         if self.ordered:
             parts.append(positions(present))
         parts += [part[:, None].expand(*present.shape, -1) for part in context]
@@ -119,9 +118,9 @@ class Items(nn.Module):
 class SetEncoder(nn.Module):
     size = POOLED_WIDTH
 
-    def __init__(self, space: Any, network: NetworkConfig, prefix: str, context: int) -> None:
+    def __init__(self, space: Space, network: NetworkConfig, prefix: str, context: int) -> None:
         super().__init__()
-        self.items = Items(space, network, prefix, network.ordered)
+        self.items = Items(_children(space)[ITEMS], network, prefix, network.ordered)
         self.layers = mlp([self.items.size + context, WIDTH, WIDTH], "relu", layer_norm=False)
         self.attention = SelfAttention()
 
@@ -137,19 +136,20 @@ class SetEncoder(nn.Module):
 class GraphEncoder(nn.Module):
     size = POOLED_WIDTH
 
-    def __init__(self, space: Any, network: NetworkConfig, prefix: str, context: int) -> None:
+    def __init__(self, space: Space, network: NetworkConfig, prefix: str, context: int) -> None:
         super().__init__()
-        self.nodes, self.edges = Items(space[NODES], network, f"{prefix}{NODES}/", network.ordered), None
+        nodes, edges = (_children(_children(space)[key])[ITEMS] for key in (NODES, EDGES))
+        self.nodes = Items(nodes, network, f"{prefix}{NODES}/", network.ordered)
         self.links, self.has_edge = f"{prefix}{EDGES}/{ITEMS}/{LINK}", f"{prefix}{EDGES}/{PRESENT}"
-        if features := [(key, own) for key, own in space[EDGES][ITEMS].items() if key != LINK]:
-            self.edges = Items({ITEMS: Dict(features)}, network, f"{prefix}{EDGES}/")
+        features = [(key, entry) for key, entry in _children(edges).items() if key != LINK]
+        self.edges = Items(Dict(features), network, f"{prefix}{EDGES}/") if features else None
         self.layers = mlp([self.nodes.size + context, WIDTH], "relu", layer_norm=False)
         self.passing = MessagePassing(0 if self.edges is None else self.edges.size)
 
     def forward(self, inputs: Tensors, context: list[Tensor]) -> Tensor:
         nodes, present = self.nodes(inputs, context)
-        edges = inputs[self.links], None if self.edges is None else self.edges(inputs)[0], inputs[self.has_edge] > 0
-        return pool(self.passing(self.layers(nodes), *edges), present)
+        edges = None if self.edges is None else self.edges(inputs)[0]
+        return pool(self.passing(self.layers(nodes), inputs[self.links], edges, inputs[self.has_edge] > 0), present)
 
     def summary(self) -> str:
         return f"graph of nodes with {self.nodes.encoder.size} features, message passing"
@@ -158,16 +158,22 @@ class GraphEncoder(nn.Module):
 class OneOfEncoder(nn.Module):
     """Encodes a OneOf as each option's features, which are 0 unless it was chosen, and a flag for whether it was."""
 
-    def __init__(self, space: Any, network: NetworkConfig, prefix: str, context: int) -> None:
+    def __init__(self, space: Space, network: NetworkConfig, prefix: str, context: int) -> None:
         super().__init__()
-        options = [Items(own, network, f"{prefix}{OPTIONS}/{index}/") for index, own in enumerate(space[OPTIONS])]
-        self.options, self.size = nn.ModuleList(options), sum(option.size + 1 for option in options)
+        spaces = _children(_children(space)[OPTIONS]).items()
+        options = [Items(_children(option)[ITEMS], network, f"{prefix}{OPTIONS}/{key}/") for key, option in spaces]
+        self.options = nn.ModuleList(options)
+        self.size: int = sum(option.size + 1 for option in options)
 
     def forward(self, inputs: Tensors, context: list[Tensor]) -> Tensor:
         return torch.cat([part.flatten(1).float() for option in self.options for part in option(inputs)], dim=1)
 
     def summary(self) -> str:
         return f"one of {len(self.options)} spaces"
+
+
+PaddedEncoder = SetEncoder | GraphEncoder | OneOfEncoder
+PADDED_ENCODERS: dict[str, type[PaddedEncoder]] = {ITEMS: SetEncoder, NODES: GraphEncoder, OPTIONS: OneOfEncoder}
 
 
 class OwnEncoder(nn.Module):
@@ -178,19 +184,11 @@ class OwnEncoder(nn.Module):
         self.names = list(example) if isinstance(space, Dict | Tuple) else None
         key = "model.network.encoder"
         factory, arguments = class_and_arguments(key, with_class_path(key, choice, "encoder"))
-        try:
+        with trying(key):
             self.module = factory(space, **arguments)
-            with torch.no_grad(), evaluating(self):
-                output = self(example)
-        except Exception as error:
-            raise BadInput(
-                f"model.network.encoder cannot be built from the observation space and run ({one_line(error)})."
-            ) from error
-        steps = len(next(iter(example.values())))
-        if not isinstance(self.module, nn.Module) or not isinstance(output, Tensor) or output.shape[:-1] != (steps,):
-            got = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
-            raise BadInput(f"model.network.encoder must be a Module that gives [{steps}, size] here, but gave {got}.")
-        self.size = output.shape[1]
+        if not isinstance(self.module, nn.Module):
+            raise BadInput(f"{key} must be a Module, not a {type(self.module).__name__}.")
+        self.size = count_outputs(key, self, example)
 
     def forward(self, inputs: Tensors) -> Tensor:
         return self.module({name: inputs[name] for name in self.names} if self.names else inputs["obs"])
@@ -199,11 +197,16 @@ class OwnEncoder(nn.Module):
         return f"{type(self.module).__name__} with {self.size} outputs"
 
 
+def _children(space: Space) -> dict[str, Space]:
+    assert isinstance(space, Dict | Tuple)
+    return {str(key): child for key, child in (space.items() if isinstance(space, Dict) else enumerate(space))}
+
+
 def _entries(space: Space, path: str) -> Iterator[tuple[str, Space]]:
     """Yield each leaf and each padded space, after its path."""
     if isinstance(space, Dict | Tuple) and not padding_kind(space):
-        for key, child in space.items() if isinstance(space, Dict) else enumerate(space):
-            yield from _entries(child, f"{path}/{key}" if path else str(key))
+        for key, child in _children(space).items():
+            yield from _entries(child, f"{path}/{key}" if path else key)
     else:
         yield path or "obs", space
 
@@ -222,8 +225,8 @@ def to_vectors(spaces: dict[str, Space], values: Tensors) -> Tensor:
     parts = []
     for name, space in spaces.items():
         value = values[name].reshape(len(values[name]), -1)
-        if choices := choices_of(space):
-            columns = zip(value.unbind(1), np.ravel(space.start).tolist(), choices, strict=True)  # type: ignore[attr-defined]
+        if isinstance(space, Discrete | MultiDiscrete):
+            columns = zip(value.unbind(1), np.ravel(space.start).tolist(), choices_of(space), strict=True)
             parts += [part[:, None] == torch.arange(low, low + n, device=value.device) for part, low, n in columns]
         else:
             parts.append(value)

@@ -1,7 +1,6 @@
 """The built-in action heads, and the choice of a head for each part of an action."""
 
 import math
-from typing import Any
 
 import torch
 from gymnasium import Space
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 from lit_ppo.envs.spaces.layout import Layout, choices_of, width_of
 from lit_ppo.networks.config import NetworkConfig, check_weights
-from lit_ppo.networks.distributions import Categorical, Categoricals, Gaussian
+from lit_ppo.networks.distributions import Categorical, Categoricals, Distribution, Gaussian
 from lit_ppo.networks.layers import OutputLayer
 from lit_ppo.networks.policy import Policy
 from lit_ppo.seams import ActionHead
@@ -24,61 +23,21 @@ SMALL_PADDING = 4096  # so few padded logits cost less than computing several gr
 
 
 class CategoricalHead(ActionHead):
-    def __init__(self, space: Any, features: int) -> None:
+    def __init__(self, space: Space, features: int) -> None:
         super().__init__(space, features)
-        self.logits_shape: tuple[int, ...] = (sum(_choices(space)),)
-        self.output = OutputLayer(features, *self.logits_shape, gain=POLICY_GAIN)
+        self.logit_count = sum(_choices(space))
+        self.output = OutputLayer(features, self.logit_count, POLICY_GAIN)
 
-    def forward(self, features: Tensor, mask: Tensor | None) -> Categorical:
+    def forward(self, features: Tensor, mask: Tensor | None) -> Distribution:
         return Categorical(_masked(self.output(features), mask))
 
     def noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
-        return -(-torch.rand(*shape, *self.logits_shape, generator=generator).clamp_(min=1e-20).log()).log()
+        uniform = torch.rand(*shape, self.logit_count, generator=generator).clamp_(min=1e-20)
+        return -(-uniform.log()).log()
 
     def sample(self, distribution: Categorical, noise: Tensor) -> Tensor:
         """With Gumbel noise added, the largest logit is an exact sample."""
         return (distribution.logits + noise).argmax(-1)
-
-
-class MultiCategoricalHead(CategoricalHead):
-    """Makes several independent choices. Those of similar size are computed together, padded with illegal options."""
-
-    places: Tensor  # of each padded logit, in the output
-    is_real: Tensor
-    order: Tensor  # the choices' indices, group after group
-    positions: Tensor  # of each choice, in that order
-
-    def __init__(self, space: MultiDiscrete | MultiBinary, features: int) -> None:
-        super().__init__(space, features)
-        sizes = torch.tensor(_choices(space))
-        starts, groups = sizes.cumsum(0) - sizes, _group_by_size(sizes.tolist())
-        self.shapes = [(len(group), int(sizes[group].max())) for group in groups]
-        places, is_real = [], []
-        for group, (_, widest) in zip(groups, self.shapes, strict=True):
-            column = torch.arange(widest)
-            places.append((starts[group, None] + column).flatten())
-            is_real.append((column < sizes[group, None]).flatten())
-        self.register_buffer("is_real", torch.cat(is_real), persistent=False)
-        self.register_buffer("places", torch.cat(places) * self.is_real, persistent=False)
-        self.register_buffer("order", torch.tensor([index for group in groups for index in group]), persistent=False)
-        self.register_buffer("positions", self.order.argsort(), persistent=False)
-        self.logits_shape = (len(self.places),)
-
-    def forward(self, features: Tensor, mask: Tensor | None) -> Categorical | Categoricals:  # type: ignore[override]
-        logits = _masked(_masked(self.output(features), mask).index_select(-1, self.places), self.is_real)
-        groups = [Categorical(part) for part in self._split(logits)]
-        return groups[0] if len(groups) == 1 else Categoricals(groups, self.order, self.positions)
-
-    def sample(self, distribution: Categorical | Categoricals, noise: Tensor) -> Tensor:
-        if isinstance(distribution, Categorical):
-            return super().sample(distribution, noise.unflatten(-1, self.shapes[0]))
-        pairs = zip(distribution.groups, self._split(noise), strict=True)
-        return distribution.join([(group.logits + part).argmax(-1) for group, part in pairs])
-
-    def _split(self, padded: Tensor) -> list[Tensor]:
-        """Map [..., padded logits] to each group's [..., choices, widest]."""
-        parts = padded.split([count * widest for count, widest in self.shapes], dim=-1)
-        return [part.unflatten(-1, shape) for part, shape in zip(parts, self.shapes, strict=True)]
 
 
 class GaussianHead(ActionHead):
@@ -99,32 +58,72 @@ class GaussianHead(ActionHead):
         return torch.addcmul(distribution.mean, distribution.log_std.exp(), noise)
 
 
-def build_heads(space: Space, features: int, network: NetworkConfig) -> dict[str, ActionHead]:
+class MultiCategoricalHead(CategoricalHead):
+    """Makes several independent choices. Those of similar size are computed together, padded with illegal options."""
+
+    places: Tensor  # of each padded logit, in the output
+    is_real: Tensor
+    order: Tensor  # the choices' indices, group after group
+    positions: Tensor  # of each choice, in that order
+
+    def __init__(self, space: MultiDiscrete | MultiBinary, features: int) -> None:
+        super().__init__(space, features)
+        sizes = torch.tensor(_choices(space))
+        starts = sizes.cumsum(0) - sizes
+        groups = _group_by_size(sizes.tolist())
+        self.shapes = [(len(group), int(sizes[group].max())) for group in groups]
+        places, is_real = [], []
+        for group, (_, widest) in zip(groups, self.shapes, strict=True):
+            column = torch.arange(widest)
+            places.append((starts[group, None] + column).flatten())
+            is_real.append((column < sizes[group, None]).flatten())
+        self.register_buffer("is_real", torch.cat(is_real), persistent=False)
+        self.register_buffer("places", torch.cat(places) * self.is_real, persistent=False)
+        self.register_buffer("order", torch.tensor([index for group in groups for index in group]), persistent=False)
+        self.register_buffer("positions", self.order.argsort(), persistent=False)
+        self.logit_count = len(self.places)
+
+    def forward(self, features: Tensor, mask: Tensor | None) -> Distribution:
+        logits = _masked(_masked(self.output(features), mask).index_select(-1, self.places), self.is_real)
+        groups = [Categorical(part) for part in self._split(logits)]
+        return groups[0] if len(groups) == 1 else Categoricals(groups, self.order, self.positions)
+
+    def sample(self, distribution: Categorical | Categoricals, noise: Tensor) -> Tensor:
+        if isinstance(distribution, Categorical):
+            return super().sample(distribution, noise.unflatten(-1, self.shapes[0]))
+        pairs = zip(distribution.groups, self._split(noise), strict=True)
+        return distribution.join([(group.logits + part).argmax(-1) for group, part in pairs])
+
+    def _split(self, padded: Tensor) -> list[Tensor]:
+        """Map [..., padded logits] to each group's [..., choices, widest]."""
+        parts = padded.split([count * widest for count, widest in self.shapes], dim=-1)
+        return [part.unflatten(-1, shape) for part, shape in zip(parts, self.shapes, strict=True)]
+
+
+def build_heads(space: Space | None, features: int, network: NetworkConfig) -> dict[str, ActionHead]:
     """Build a head for each part of the action, by path, or one head if its class serves the whole Dict or Tuple."""
-    serves, heads = find_plugin(KEY, network.head, ActionHead)[0].spaces, {}
-    is_whole = isinstance(space, Dict | Tuple) and isinstance(space, serves)
-    for name, part in ({"action": space} if is_whole else Layout(space, "action").leaves).items():
+    chosen, _ = find_plugin(KEY, network.head, ActionHead)
+    parts = {} if space is None else Layout(space, "action").leaves
+    if isinstance(space, Dict | Tuple) and isinstance(space, chosen.spaces):
+        if chosen.to_env is ActionHead.to_env:
+            raise BadInput(f"{KEY} serves the whole action, so it must define to_env and return the parts by path.")
+        parts = {"action": space}
+
+    heads = {}
+    for name, part in parts.items():
         check_weights(features * width_of(part), f"data.env's action {name!r}")
-        choice: Any = GaussianHead if isinstance(part, Box) else MultiCategoricalHead
-        if not serves or isinstance(part, serves):
-            choice = network.head
-        elif isinstance(part, Discrete):
-            choice = CategoricalHead
-        elif not isinstance(part, Box | MultiDiscrete | MultiBinary):
-            raise BadInput(f"data.env: the action {name!r} is a {type(part).__name__}, which is not supported.")
+        choice = network.head if isinstance(part, chosen.spaces or Space) else _default_head(name, part)
         heads[name] = build_plugin(KEY, choice, ActionHead, part, features, log_std_init=network.log_std_init)
         if isinstance(part, Box) and network.action_scale is not None:
             heads[name].scaler.set_scale(network.action_scale)
-    if is_whole and type(heads["action"]).to_env is ActionHead.to_env:
-        raise BadInput(f"{KEY} serves the whole action, so it must define to_env and return the parts by path.")
     return heads
 
 
-def check_head_is_used(network: NetworkConfig, policy: nn.Module) -> None:
-    cls = find_plugin(KEY, network.head, ActionHead)[0]
-    if cls is not GaussianHead and not any(isinstance(part, cls) for part in policy.modules()):
-        kinds = " and ".join(kind.__name__ for kind in cls.spaces)
-        raise BadInput(f"{KEY}: {cls.__name__} serves {kinds} actions, and data.env has none.")
+def check_head_is_used(network: NetworkConfig, policy: Policy) -> None:
+    chosen, _ = find_plugin(KEY, network.head, ActionHead)
+    if chosen is not GaussianHead and not any(isinstance(part, chosen) for part in policy.modules()):
+        kinds = " and ".join(kind.__name__ for kind in chosen.spaces)
+        raise BadInput(f"{KEY}: {chosen.__name__} serves {kinds} actions, and data.env has none.")
 
 
 def check_bounds_are_meant(policy: Policy) -> None:
@@ -136,10 +135,10 @@ def describe_wide_bounds(policy: Policy) -> str | None:
     """Say if an untrained policy's actions would spread over bounds so wide that they may stand for no limit."""
     for team, actor_critic in policy.actor_critics.items():
         for name, head in actor_critic.heads.items():
-            scaler, scales_by_itself = head.scaler, not type(head).to_env.__module__.startswith("lit_ppo.")
-            if not scaler.is_box or scaler.is_settled or scales_by_itself:
-                continue
-            if (stretched := scaler.is_wide & (scaler.radius > 1)).any():
+            scaler = head.scaler
+            scales_by_itself = not type(head).to_env.__module__.startswith("lit_ppo.")
+            is_a_guess = scaler.is_box and not (scaler.is_settled or scales_by_itself)
+            if is_a_guess and (stretched := scaler.is_wide & (scaler.radius > 1)).any():
                 low, high = scaler.low[stretched][0], scaler.high[stretched][0]
                 return (
                     f"The action {name!r}{f' of {team}' if team else ''} has the bounds {low:g} and {high:g}. If they "
@@ -147,6 +146,14 @@ def describe_wide_bounds(policy: Policy) -> str | None:
                     f"whole range is meant, add --model.network.action_scale {scaler.radius[stretched].max():g}."
                 )
     return None
+
+
+def _default_head(name: str, space: Space) -> type[ActionHead]:
+    heads = {Box: GaussianHead, Discrete: CategoricalHead, MultiDiscrete | MultiBinary: MultiCategoricalHead}
+    for kind, head in heads.items():
+        if isinstance(space, kind):
+            return head
+    raise BadInput(f"data.env: the action {name!r} is a {type(space).__name__}, which is not supported.")
 
 
 def _group_by_size(sizes: list[int]) -> list[list[int]]:
@@ -159,8 +166,8 @@ def _group_by_size(sizes: list[int]) -> list[list[int]]:
     return list(groups.values())
 
 
-def _choices(space: Any) -> list[int]:
-    return choices_of(space) or [2] * math.prod(space.shape)  # each bit of a MultiBinary is a choice of two
+def _choices(space: Space) -> list[int]:
+    return choices_of(space) or [2] * width_of(space)  # each bit of a MultiBinary is a choice of two
 
 
 def _masked(logits: Tensor, mask: Tensor | None) -> Tensor:

@@ -6,12 +6,11 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from torch import Tensor, nn
 
-from lit_ppo.envs.spaces.layout import shape_of
+from lit_ppo.envs.spaces.layout import Layout, shape_of
 from lit_ppo.envs.spaces.padded_spaces import ITEMS, LINK, PRESENT, item_space
 from lit_ppo.networks.config import ImageLayout
 from lit_ppo.networks.normalizers import CLIP, Normalizer
-from lit_ppo.networks.pictures import Picture
-from lit_ppo.networks.stretched import Stretched
+from lit_ppo.networks.pictures import Picture, Stretched
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.running_moments import RunningMoments
 from lit_ppo.types import Tensors
@@ -43,7 +42,8 @@ class Standardized(nn.Module):
 class Unscaled(nn.Module):
     def __init__(self, space: Space, is_index: bool = False) -> None:
         super().__init__()
-        self.shape, self.is_index = shape_of(space), is_index or isinstance(space, Discrete | MultiDiscrete)
+        self.shape = shape_of(space)
+        self.is_index = is_index
 
     def forward(self, x: Tensor) -> Tensor:
         x = _rows(x, self.shape)
@@ -96,6 +96,15 @@ class Inputs(nn.Module):
         return active
 
 
+def example_observations(leaves: dict[str, Space]) -> Tensors:
+    """Make two valid observations without drawing from any generator."""
+    examples = {}
+    for name, leaf in leaves.items():
+        dtype = Layout(leaf, "obs").dtypes["obs"]
+        examples[name] = torch.as_tensor(np.full((2, *shape_of(leaf)), getattr(leaf, "start", 0), dtype))
+    return examples
+
+
 def _rows(x: Tensor, shape: tuple[int, ...]) -> Tensor:
     return x if x.dim() == len(shape) + 1 else x.reshape(-1, *shape)
 
@@ -108,7 +117,7 @@ def _one_item(name: str, leaf: Space) -> Space:
 
 def _input_for(name: str, space: Space, layout: ImageLayout, normalize: bool) -> nn.Module:
     if isinstance(space, Discrete | MultiDiscrete | MultiBinary) or name.endswith(LINK):
-        return Unscaled(space, is_index=name.endswith(LINK))
+        return Unscaled(space, is_index=name.endswith(LINK) or not isinstance(space, MultiBinary))
     if not isinstance(space, Box):
         raise BadInput(f"data.env: the observation {name!r} is a {type(space).__name__}, which is not supported.")
     picture = Picture.of(space, layout)

@@ -1,4 +1,4 @@
-"""The hidden and output layers, and the precision and mode that layers run in."""
+"""The hidden and output layers, the precision and mode that layers run in, and trying a user's own."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -12,14 +12,14 @@ from torch.nn import functional
 from lit_ppo.networks.config import check_weights
 from lit_ppo.seams import Body
 from lit_ppo.support.errors import BadInput, one_line
+from lit_ppo.types import Tensors
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "gelu": nn.GELU, "silu": nn.SiLU}
 
 
 def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
-    assert layer.bias is not None
     nn.init.orthogonal_(layer.weight, gain)
-    nn.init.zeros_(layer.bias)
+    nn.init.zeros_(layer.get_parameter("bias"))
     return layer
 
 
@@ -77,12 +77,19 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def trying(key: str, part: nn.Module) -> Iterator[None]:
-    """Try the part that `key` chose on an example, without changing it. Blame the key for whatever goes wrong."""
+def trying(key: str) -> Iterator[None]:
+    """Build or run a part of the user's on an example. Blame the key that chose it for whatever goes wrong."""
     try:
-        with torch.no_grad(), evaluating(part):
-            yield
-    except BadInput:
-        raise
+        yield
     except Exception as error:
-        raise BadInput(f"{key}: {type(part).__name__} fails on an example ({one_line(error)}).") from error
+        raise BadInput(f"{key} cannot be built and run on an example ({one_line(error)}).") from error
+
+
+def count_outputs(key: str, part: nn.Module, example: Tensor | Tensors) -> int:
+    """Return the number of features that the part gives for each of an example's two steps. It is left unchanged."""
+    with trying(key), torch.no_grad(), evaluating(part):
+        output = part(example)
+    if not isinstance(output, Tensor) or output.shape[:-1] != (2,):
+        got = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
+        raise BadInput(f"{key} must give [2, size] for two steps, but gave {got}.")
+    return output.shape[1]

@@ -17,7 +17,7 @@ class GRU(Memory):
     would make the host wait for the device.
     """
 
-    cell: Any = nn.GRUCell
+    cell: type[nn.GRUCell | nn.LSTMCell] = nn.GRUCell
     parts = 1  # tensors in a cell's state
 
     def __init__(self, inputs: int, size: int, memory_layers: int = 1) -> None:
@@ -31,9 +31,12 @@ class GRU(Memory):
         return torch.zeros(len(self.cells), self.parts * self.size)
 
     def forward(self, x: Tensor, first: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
-        sequence, keeps, finals = x.unbind(), (~first).unsqueeze(-1).float().unbind(), []
+        sequence = x.unbind()
+        keeps = (~first).unsqueeze(-1).float().unbind()
+        finals = []
         for cell, start in zip(self.cells, state.unbind(1), strict=True):
-            parts, outputs = start.chunk(self.parts, dim=1), []
+            parts = start.chunk(self.parts, dim=1)
+            outputs = []
             for step, keep in zip(sequence, keeps, strict=True):
                 kept = [part * keep for part in parts]
                 parts = cell(step, kept) if self.parts > 1 else (cell(step, *kept),)

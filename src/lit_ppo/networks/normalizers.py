@@ -65,7 +65,8 @@ class ReturnNormalizer(Normalizer):
         """Add [N] rewards. The first that are not 0 set the unit, and so does a fall to a far smaller scale."""
         if self.statistics.fixed_floor:
             return
-        before, had_none = self.typical_reward, not self.rewards.std
+        before = self.typical_reward
+        had_none = not self.rewards.std
         rewards = rewards.cpu()
         paid = rewards[rewards != 0]
         self.rewards.observe(torch.cat([paid, -paid]))

@@ -57,7 +57,8 @@ class MessagePassing(nn.Module):
 
     def forward(self, nodes: Tensor, links: Tensor, features: Tensor | None, has_edge: Tensor) -> Tensor:
         """`links` are [N, edges, 2], `features` are [N, edges, edge_width], and `has_edge` is [N, edges]."""
-        weights, count = has_edge[..., None].to(nodes.dtype), nodes.shape[1]
+        count = nodes.shape[1]
+        weights = has_edge[..., None].to(nodes.dtype)
         if self.weigh is not None:
             weights = torch.cat([weights, weights * self.weigh(features)], dim=-1)
         # The edges are scattered once into adjacency matrices, so that a hop is one product, however many there are.
@@ -73,5 +74,6 @@ class MessagePassing(nn.Module):
 
 def pool(items: Tensor, present: Tensor) -> Tensor:
     """Concatenate the maximum and the mean of non-negative items, and log(1 + their number). An empty set gives 0."""
-    items, count = items * present[..., None], present.sum(1, keepdim=True).to(items.dtype)
+    items = items * present[..., None]
+    count = present.sum(1, keepdim=True).to(items.dtype)
     return torch.cat([items.amax(1), items.sum(1) / count.clamp(min=1), count.log1p()], dim=1)

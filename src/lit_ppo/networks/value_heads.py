@@ -5,8 +5,9 @@ from typing import TypeGuard
 import torch
 from torch import Tensor, nn
 
+from lit_ppo.envs.spaces.layout import Spec
 from lit_ppo.networks.config import PolicyConfig
-from lit_ppo.networks.layers import OutputLayer, trying
+from lit_ppo.networks.layers import OutputLayer, count_outputs, evaluating, trying
 from lit_ppo.seams import ValueHead
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.plugins import build_plugin, find_plugin
@@ -34,22 +35,40 @@ class NoValue(ValueHead):
         return torch.zeros_like(target)
 
 
-def asks_for_critic(config: PolicyConfig) -> bool:
-    return not issubclass(find_plugin(KEY, config.network.value_head, ValueHead)[0], NoValue)
+def needs_critic_tower(spec: Spec, config: PolicyConfig) -> bool:
+    """Return whether there is a critic with a tower of its own. Refuse the settings that contradict that."""
+    network = config.network
+    if network.shared and (spec.state is not None or not spec.has_critic):
+        raise BadInput(
+            "model.network.shared cannot be true when the critic sees more than the actor, as with "
+            "data.critic_keys, a simulator's critic group, and any data.multi_agent.method but ippo."
+        )
+    if not issubclass(find_plugin(KEY, network.value_head, ValueHead)[0], NoValue):
+        return spec.has_critic and not network.shared
+    needs_critic = {
+        "model.network.shared": network.shared,
+        "model.network.critic": network.critic,
+        "data.multi_agent.method happo": spec.action is None,
+        f"The value head of {', '.join(config.value_heads)} (model.signals or model.lagrangian)": config.value_heads,
+    }
+    for setting in filter(needs_critic.get, needs_critic):
+        raise BadInput(f"{setting} needs a critic, but {KEY} is none.")
+    return False
 
 
-def build_value_head(config: PolicyConfig, features: int) -> ValueHead:
-    """Build the chosen head, and try it on [2, 3] steps, since a wrong shape would broadcast in silence."""
-    head = build_plugin(KEY, config.network.value_head, ValueHead, features, normalize_values=config.normalize_values)
-    with trying(KEY, head):
-        prediction = head(torch.zeros(6, features))
-        if prediction.shape[:-1] != (6,):
-            raise BadInput(f"{KEY} must map [6, {features}] features to [6, K], not to {list(prediction.shape)}.")
-        prediction, target = prediction.unflatten(0, (2, 3)), torch.zeros(2, 3)
+def build_value_head(spec: Spec, config: PolicyConfig, features: int) -> ValueHead:
+    """Build the chosen head, and try it on [3, 2] steps, since a wrong shape would broadcast in silence."""
+    choice = config.network.value_head if spec.has_critic else NoValue
+    head = build_plugin(KEY, choice, ValueHead, features, normalize_values=config.normalize_values)
+    target = torch.zeros(3, 2)
+    prediction = torch.zeros(3, 2, count_outputs(KEY, head, torch.zeros(2, features)))
+    with trying(KEY), torch.no_grad(), evaluating(head):
+        value = head.value(prediction)
         loss = head.loss(prediction, target) if has_own_loss(head) else target
-        for method, result in {"value": head.value(prediction), "loss": loss}.items():
-            if result.shape != target.shape:
-                raise BadInput(f"{KEY}: {method} must give one number for each step, [2, 3], not {list(result.shape)}.")
+        shapes = {"value": list(value.shape), "loss": list(loss.shape)}
+    for method, shape in shapes.items():
+        if shape != [3, 2]:
+            raise BadInput(f"{KEY}: {method} must give one number for each step, [3, 2] here, but gave {shape}.")
     return head
 
 

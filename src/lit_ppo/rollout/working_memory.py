@@ -7,12 +7,11 @@ more noise than actions counts one env's in `noise_size`.
 import math
 from collections.abc import Mapping
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lit_ppo.envs.spaces.layout import Layout, shape_of
 from lit_ppo.networks.actor_critic import ActorCritic
+from lit_ppo.networks.inputs import example_observations
 from lit_ppo.networks.layers import evaluating
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.memory import memory_limit
@@ -21,7 +20,6 @@ FLOAT = 4  # bytes
 COPIES_IN_TRAINING = 3  # of an activation: before and after its nonlinearity, and its gradient
 COPIES_OF_LOGITS = 3  # masked, normalised and exponentiated
 COPIES_OF_WEIGHTS = 4  # with the gradient and Adam's two moments
-EXAMPLES = 2
 
 
 def check_working_memory(policy: ActorCritic, length: int, trained: Mapping[str, int], valued: int, envs: int) -> None:
@@ -57,17 +55,16 @@ def _limit() -> tuple[int, str]:
 
 
 def _numbers_after_encoder(policy: ActorCritic, length: int) -> int:
-    """Count one step's numbers in the memories, the hidden layers and the heads."""
+    """Count one step's numbers in the memories, the bodies and the heads."""
     numbers = COPIES_OF_LOGITS * policy.action_size
-    for tower in policy.towers:
-        numbers += sum(tower.network.hidden_sizes)
-        for layer in () if tower.memory is None else tower.memory.modules():
-            if isinstance(layer, nn.Linear):
-                numbers += layer.out_features
-            elif isinstance(layer, nn.RNNCellBase):
-                numbers += len(layer.weight_hh)
-            elif callable(working_size := getattr(layer, "working_size", None)):
-                numbers += math.ceil(working_size(length) / length)
+    parts = [part for tower in policy.towers for part in (tower.memory, tower.layers) if part is not None]
+    for layer in nn.ModuleList([*parts, policy.value_head]).modules():
+        if isinstance(layer, nn.Linear):
+            numbers += layer.out_features
+        elif isinstance(layer, nn.RNNCellBase):
+            numbers += len(layer.weight_hh)
+        elif callable(working_size := getattr(layer, "working_size", None)):
+            numbers += math.ceil(working_size(length) / length)
     return numbers
 
 
@@ -80,19 +77,13 @@ def _encoder_bytes(policy: ActorCritic) -> int:
             sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
-    obs = {}
-    for name, leaf in policy.spec.leaves.items():
-        example = np.full((EXAMPLES, *shape_of(leaf)), getattr(leaf, "start", 0), Layout(leaf, "obs").dtypes["obs"])
-        obs[name] = torch.as_tensor(example, device=policy.device)
-    encoders = [
-        encoder for tower in policy.towers for encoder in (tower.encoder, tower.extra_encoder) if encoder is not None
-    ]
+    obs = {name: part.to(policy.device) for name, part in example_observations(policy.spec.leaves).items()}
     with evaluating(policy), torch.random.fork_rng(devices=[]), torch.enable_grad():
         inputs = policy.inputs(obs)
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            features = [encoder(inputs) for encoder in encoders]
+            features = [encoder(inputs) for tower in policy.towers for encoder in tower.encoders]
     for tensor in (*features, *inputs.values()):
         note(tensor)
     for tensor in (*policy.parameters(), *policy.buffers()):
         sizes.pop(tensor.untyped_storage().data_ptr(), None)
-    return sum(sizes.values()) // EXAMPLES
+    return sum(sizes.values()) // 2  # for the two examples
