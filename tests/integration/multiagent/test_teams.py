@@ -21,7 +21,7 @@ class Linear(Spy):
 
     def on_fit_start(self, trainer, module):
         for policy in module.policy.teams.values():
-            if policy.value_head is not None:
+            if policy.has_critic:
                 policy.value_head.weight.data.zero_()[0, -1] = 0.1
 
 

@@ -17,7 +17,7 @@ from lit_ppo.networks.config import PolicyConfig
 from lit_ppo.networks.distributions import Joint
 from lit_ppo.networks.normalizers import ReturnNormalizer
 from lit_ppo.networks.policy import Acted, Policy
-from lit_ppo.networks.tower import joint_state_shape
+from lit_ppo.networks.tower import MemoryLayout
 from lit_ppo.types import Batch, Output, Segment, Step, Tensors
 
 
@@ -37,7 +37,8 @@ class MultiAgentPolicy(Policy):
 
     def __init__(self, spec: MultiAgentSpec, config: PolicyConfig) -> None:
         super().__init__(spec, config)
-        self.teams = {team: ActorCritic(own, config) for team, own in spec.specs.items()}
+        layout = _memory_layout(spec, config)
+        self.teams = {team: ActorCritic(spaces, config, team, layout) for team, spaces in spec.specs.items()}
         self.policies = nn.ModuleList(self.teams.values())  # a ModuleDict would refuse some names
         self.masks = MaskLayout(spec.joint.action)
         self.is_happo = spec.method == "happo"
@@ -45,16 +46,10 @@ class MultiAgentPolicy(Policy):
         self.indices: dict[str, TeamIndex] = {}
         slots = 0
         for team, policy in self.teams.items():
-            policy.team = team
             self.indices[team] = TeamIndex(spec, team, slots, self.masks, policy.heads)
             slots += self.indices[team].size
-        # All teams' memories go in one tensor, so they need one shape, even if HAPPO's actors and critic differ.
-        shape = joint_state_shape([tower for own in self.teams.values() for tower in own.towers])
-        self.has_large_memory = any(own.has_large_memory for own in self.teams.values())
-        for policy in self.teams.values():
-            policy.memory_shape = shape and (len(policy.towers), *shape[1:])
-            policy.has_large_memory = self.has_large_memory
-        self.memory_shape = policy.memory_shape and (slots, *policy.memory_shape)
+        self.has_large_memory = layout.is_large
+        self.memory_shape = layout.shape(slots, len(policy.towers))
 
     @property
     def actor_critics(self) -> dict[str, ActorCritic]:
@@ -124,6 +119,9 @@ class MultiAgentPolicy(Policy):
         samples: Tensors = {}
         memories = []
         for team in self._per_team(step, memory, with_state=memory is not None):
+            if not team.place.agents:  # a central critic only keeps its memory up to date
+                memories += [] if team.memory is None else [team.policy.remember(team.step, team.memory)]
+                continue
             drawn = None if noise is None else {head: noise[paths[0]] for head, paths in team.place.samples.items()}
             action, after, extras = team.policy.act(team.step, team.memory, drawn)
             actions |= team.place.unfold(action, team.place.actions)
@@ -177,6 +175,14 @@ class MultiAgentPolicy(Policy):
     def _join_memory(self, memories: list[Tensor]) -> Tensor:
         pairs = zip(memories, self.indices.values(), strict=True)
         return torch.cat([memory.unflatten(0, (-1, index.size)) for memory, index in pairs], dim=1)
+
+
+def _memory_layout(spec: MultiAgentSpec, config: PolicyConfig) -> MemoryLayout:
+    """All teams' memories go in one tensor. Only built networks know their states' shapes, so build some to see."""
+    if not (config.network.memory or config.network.of_critic().memory):
+        return MemoryLayout(None, is_large=False)
+    with torch.random.fork_rng(devices=[]):
+        return MemoryLayout.of([tower for team in spec.specs.values() for tower in ActorCritic(team, config).towers])
 
 
 class WhereActive:
