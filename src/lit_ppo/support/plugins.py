@@ -16,9 +16,9 @@ P = TypeVar("P", bound=Plugin)
 BUILT_IN = {
     "ActionHead": {
         "gaussian": "lit_ppo.networks.heads.GaussianHead",
-        "beta": "lit_ppo.features.beta_head.BetaHead",
-        "squashed": "lit_ppo.features.squashed_head.SquashedHead",
-        "gsde": "lit_ppo.features.gsde_head.GSDEHead",
+        "beta": "lit_ppo.features.heads.BetaHead",
+        "squashed": "lit_ppo.features.heads.SquashedHead",
+        "gsde": "lit_ppo.features.heads.GSDEHead",
     },
     "encoder": {"board": "lit_ppo.features.board.Board"},
     "Memory": {
