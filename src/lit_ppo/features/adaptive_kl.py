@@ -1,9 +1,9 @@
 """A learning rate that follows the KL divergence, as in rsl_rl (Rudin et al. 2021)."""
 
 from collections.abc import Mapping
-from numbers import Real
 
-from lit_ppo import BadInput, Schedule
+from lit_ppo import Schedule
+from lit_ppo.toolkit import number, positive
 
 
 class AdaptiveKL(Schedule):
@@ -16,14 +16,13 @@ class AdaptiveKL(Schedule):
 
     def __init__(self, target: float = 0.01, factor: float = 1.5, low: float = 1e-5, high: float = 1e-2) -> None:
         super().__init__()
-        settings = (target, factor, low, high)
-        if not (all(isinstance(own, Real) for own in settings) and target > 0 and factor >= 1 and 0 < low <= high):
-            raise BadInput(
-                "model.schedules: adaptive_kl needs numbers with target > 0, factor >= 1 and 0 < low <= high."
-            )
-        self.target, self.factor, self.low, self.high = settings
+        self.target = positive("model.schedules: adaptive_kl's target", target)
+        self.factor = number("model.schedules: adaptive_kl's factor", factor, low=1)
+        self.low = positive("model.schedules: adaptive_kl's low", low)
+        self.high = number("model.schedules: adaptive_kl's high", high, low=low)
         # Keeping a multiple of the configured rate lets a callback, or a resume with another rate, take effect.
-        self.multiple, self.initial = 1.0, 0.0
+        self.multiple = 1.0
+        self.initial = 0.0
 
     def forward(self, initial: float, progress: float) -> float:
         self.initial = initial

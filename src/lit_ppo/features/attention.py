@@ -5,9 +5,9 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from lit_ppo import BadInput, Memory
+from lit_ppo.toolkit import check_weights, count, orthogonal
 
 MAX_SIZE = 4096  # of the window and of each width
-MAX_WEIGHTS = 500_000_000
 MAX_STATE = 50_000_000  # the numbers in one env's state
 GATE_BIAS = 1.0  # so that a new layer passes on mostly its input
 AGE_GAIN = 10.0  # scales the relative position bias, which must reach about 5 with Adam's small steps
@@ -31,31 +31,30 @@ class Attention(Memory):
         self, inputs: int, size: int, memory_layers: int = 1, window: int = 64, heads: int = 4, head_size: int = 32
     ) -> None:
         super().__init__(inputs, size)
-        for name, value in {"window": window, "heads": heads, "head_size": head_size, "memory_size": size}.items():
-            if type(value) is not int or not 1 <= value <= MAX_SIZE:
-                raise BadInput(f"attention's {name} must be a whole number from 1 to {MAX_SIZE:,}, not {value!r}.")
+        count("attention's memory_size", size, high=MAX_SIZE)
+        self.window = window = count("attention's window", window, high=MAX_SIZE)
+        self.heads = heads = count("attention's heads", heads, high=MAX_SIZE)
+        self.head_size = head_size = count("attention's head_size", head_size, high=MAX_SIZE)
         layer_weights = size * (4 * size + 2 * (heads + 1) * head_size) + heads * (window + 1)
-        if (weights := size * inputs + memory_layers * layer_weights) > MAX_WEIGHTS:
-            raise BadInput(f"model.network.memory gives {weights:,} weights; the limit is {MAX_WEIGHTS:,}.")
+        check_weights(size * inputs + memory_layers * layer_weights, "model.network.memory")
         if (state := memory_layers * window * (2 * head_size + 1)) > MAX_STATE:
             raise BadInput(
                 f"attention's window x head_size x model.network.memory_layers gives each env a state of {state:,} "
                 f"numbers; the limit is {MAX_STATE:,}."
             )
-        self.window, self.heads, self.head_size = window, heads, head_size
         self.embedding = nn.Linear(inputs + 1, size)
         self.layers = nn.ModuleList(Layer(size, window, heads, head_size) for _ in range(memory_layers))
         for part in self.modules():
             if isinstance(part, nn.Linear):
-                nn.init.orthogonal_(part.weight)
-                nn.init.zeros_(part.bias)
+                orthogonal(part, gain=1.0)
 
     def initial_state(self) -> Tensor:
         return torch.zeros(len(self.layers), self.window, 2 * self.head_size + 1)
 
     def forward(self, x: Tensor, first: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         # Number the episodes of the window's steps and then of the chunk's: 0 is the one under way, and -1 is none.
-        length, episode = len(x), first.T.long().cumsum(1)
+        length = len(x)
+        episode = first.T.long().cumsum(1)
         episodes = torch.cat([(state[:, 0, :, -1] > 0).long() - 1, episode], dim=1)
         places = torch.arange(self.window + length, device=x.device)
         age = places[self.window :, None] - places  # [L, window + L]
@@ -83,9 +82,10 @@ class Layer(nn.Module):
 
     def __init__(self, size: int, window: int, heads: int, head_size: int) -> None:
         super().__init__()
-        self.heads, self.head_size = heads, head_size
+        self.head_size = head_size
         self.norm = nn.LayerNorm(size)
-        self.queries, self.key_and_value = nn.Linear(size, heads * head_size), nn.Linear(size, 2 * head_size)
+        self.queries = nn.Linear(size, heads * head_size)
+        self.key_and_value = nn.Linear(size, 2 * head_size)
         self.output = nn.Linear(heads * head_size, size)
         self.feed_forward = nn.Sequential(nn.LayerNorm(size), nn.Linear(size, size), nn.ReLU(), nn.Linear(size, size))
         self.gates = nn.Linear(size, 2 * size)

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
 from lit_ppo import BadInput, Batch, LossTerm, Output, Segment, Step, load_agent
+from lit_ppo.toolkit import ActorCritic, number
 
 
 class Distill(LossTerm):
@@ -21,20 +21,23 @@ class Distill(LossTerm):
         teacher: The teacher's checkpoint.
         weight: Multiplies the loss.
         inputs: Maps entries of the teacher's observation to entries of this env's, where their names differ.
-        trust: Allow the teacher's own encoder, memory or head to be imported.
+        trust: Allow the teacher's own network parts to be imported.
     """
 
     def __init__(
         self, teacher: str, weight: float = 1.0, inputs: Mapping[str, str] | None = None, trust: bool = False
     ) -> None:
         super().__init__()
-        self.path, self.weight, self.renamed, self.trust = str(teacher), float(weight), dict(inputs or {}), trust
+        self.path, self.trust = str(teacher), trust
+        self.weight = number("distill's weight", weight)
+        self.renamed = dict(inputs or {})
         self.memory: Tensor | None = None
 
     def setup(self) -> None:
         if not self.policy.heads:  # a central critic has no actions to learn
             return
-        key, student = f"model.extra_losses.{self.name}", self.policy
+        key = f"model.extra_losses.{self.name}"
+        student = self.policy
         teachers = load_agent(Path(self.path).expanduser(), self.trust).policy.actor_critics
         if (teacher := teachers.get(student.team)) is None:
             raise BadInput(f"{key}: the teacher has no policy for {student.team or 'a single agent'}.")
@@ -44,7 +47,7 @@ class Distill(LossTerm):
             raise BadInput(f"{key}: inputs names {name!r}, but the teacher sees {', '.join(teacher.actor_inputs)}.")
         for name, space in teacher.actor_inputs.items():
             if getattr(student.spec.leaves.get(self.renamed.get(name, name)), "shape", None) != space.shape:
-                has = ", ".join(f"{own} {leaf.shape}" for own, leaf in student.spec.leaves.items())
+                has = ", ".join(f"{path} {leaf.shape}" for path, leaf in student.spec.leaves.items())
                 raise BadInput(f"{key}: the teacher sees {name} {space.shape}, but data.env has {has}. Set inputs.")
         # As a submodule it is saved, so a resume keeps this teacher. Lightning would warn of its evaluation mode.
         self.teacher = teacher.train()
@@ -53,7 +56,9 @@ class Distill(LossTerm):
         """Compute the teacher's actions for the whole rollout, in order, since the teacher may have memory."""
         if not self.policy.heads:
             return {}
-        teacher, step, actions = self.teacher.eval(), segment.step, []
+        teacher = self.teacher.eval()
+        step = segment.step
+        actions = []
         if self.memory is None or len(self.memory) != step.first.shape[1]:
             self.memory = teacher.blank_memory(step.first.shape[1])
         for t in range(len(step.first)):
@@ -64,12 +69,13 @@ class Distill(LossTerm):
             if memory is not None:  # padding leaves the memory as it is
                 self.memory = torch.where(step.active[t].view(-1, *[1] * (memory.dim() - 1)), self.memory, memory)
             actions.append(action)
-        return {f"{self.name}/{path}": torch.stack([own[path] for own in actions]) for path in actions[0]}
+        return {f"{self.name}/{path}": torch.stack([action[path] for action in actions]) for path in actions[0]}
 
-    def forward(self, batch: Batch, output: Output, policy: Any) -> Tensor:
+    def forward(self, batch: Batch, output: Output, policy: ActorCritic) -> Tensor:
         loss = torch.zeros_like(batch.loss_weight)
         for path, head in policy.heads.items():
-            distribution, target = output.distribution.parts[path], batch.extras[f"{self.name}/{path}"]
+            distribution = output.distribution.parts[path]
+            target = batch.extras[f"{self.name}/{path}"]
             if isinstance(head.space, Box):
                 action = head.to_env(head.greedy(distribution).flatten(0, 1)).view_as(target)
                 gap = (action - target).square()

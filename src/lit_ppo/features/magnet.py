@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from copy import deepcopy
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from lit_ppo import BadInput, Batch, LossTerm, Output
+from lit_ppo import Batch, LossTerm, Output
+from lit_ppo.toolkit import ActorCritic, number
 
 
 class Magnet(LossTerm):
@@ -20,9 +20,9 @@ class Magnet(LossTerm):
 
     def __init__(self, weight: float = 0.4, rate: float = 0.025) -> None:
         super().__init__()
-        self.weight, self.rate, self.epochs = float(weight), float(rate), 0
-        if not (self.weight >= 0 and 0 <= self.rate <= 1):
-            raise BadInput(f"magnet needs a weight of 0 or more and a rate from 0 to 1, not {weight} and {rate}.")
+        self.weight = number("magnet's weight", weight)
+        self.rate = number("magnet's rate", rate, high=1)
+        self.epochs = 0
 
     def setup(self) -> None:
         self.magnet = deepcopy(self.policy).requires_grad_(False)
@@ -34,10 +34,10 @@ class Magnet(LossTerm):
         rate = max(self.rate, 1 / self.epochs)
         for slow, weight in zip(self.magnet.parameters(), self.policy.parameters(), strict=True):
             slow.lerp_(weight, rate)
-        for slow, statistic in zip(self.magnet.buffers(), self.policy.buffers(), strict=True):
-            slow.copy_(statistic)
+        for copied, statistic in zip(self.magnet.buffers(), self.policy.buffers(), strict=True):
+            copied.copy_(statistic)
 
-    def forward(self, batch: Batch, output: Output, policy: Any) -> Tensor:
+    def forward(self, batch: Batch, output: Output, policy: ActorCritic) -> Tensor:
         with torch.no_grad():
             slow = self.magnet(batch.step, batch.memory, with_critic=False).distribution
         return self.weight * output.distribution.kl(slow)

@@ -4,9 +4,9 @@ import logging
 from collections.abc import Callable
 
 import torch
-from pytorch_lightning.utilities import rank_zero_only
 
 from lit_ppo import RolloutSource, Segment
+from lit_ppo.toolkit import rank
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +31,8 @@ class Staggered(RolloutSource):
     def _stagger(self, envs: object) -> None:
         counters, limit = (getattr(envs, name, None) for name in ("episode_length_buf", "max_episode_steps"))
         if counters is None or not limit:
-            rank_zero_only(log.info)("data.env has no step counters to advance, so its episodes are not staggered.")
+            if rank() == 0:
+                log.info("data.env has no step counters to advance, so its episodes are not staggered.")
             return
         shared = torch.as_tensor(counters)  # for a NumPy array too, this writes to the env's own memory
         shared.copy_(torch.randint(limit, shared.shape))

@@ -2,15 +2,15 @@
 
 import pkgutil
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from gymnasium.spaces import Box
 from torch import Tensor
 
 from lit_ppo import BadInput, Batch, LossTerm, Output
+from lit_ppo.toolkit import ActorCritic, Tensors, number
 
-Mirror = str | Callable[[Any], Any]
+Mirror = Callable[..., Tensor | Tensors]
 
 
 class Symmetry(LossTerm):
@@ -26,17 +26,18 @@ class Symmetry(LossTerm):
         weight: Multiplies the loss.
     """
 
-    def __init__(self, observation: Mirror, action: Mirror, weight: float = 1.0) -> None:
+    def __init__(self, observation: str | Mirror, action: str | Mirror, weight: float = 1.0) -> None:
         super().__init__()
         self.mirrors = {"observation": _resolve(observation), "action": _resolve(action)}
-        self.weight = float(weight)
+        self.weight = number("symmetry's weight", weight)
 
-    def forward(self, batch: Batch, output: Output, policy: Any) -> Tensor:
+    def forward(self, batch: Batch, output: Output, policy: ActorCritic) -> Tensor:
         loss = torch.zeros_like(batch.loss_weight)
         if not policy.heads:  # a central critic has no actions
             return loss
         # The mirror images of the memory and of the mask are not known, so both sides go without them.
-        step, blank = batch.step._replace(action_mask=None), policy.blank_memory(loss.shape[1])
+        step = batch.step._replace(action_mask=None)
+        blank = policy.blank_memory(loss.shape[1])
         if blank is not None or batch.step.action_mask is not None:
             step = step._replace(first=torch.cat([torch.ones_like(step.first[:1]), step.first[1:]]))
             output = policy(step, blank, with_critic=False)
@@ -47,9 +48,8 @@ class Symmetry(LossTerm):
 
         is_box = {path: isinstance(head.space, Box) for path, head in policy.heads.items()}
         samples = {path: policy.heads[path].greedy(ours[path]) if is_box[path] else batch.action[path] for path in ours}
-        targets = self._mirror(
-            "action", policy.to_env({path: own.detach().flatten(0, 1) for path, own in samples.items()})
-        )
+        actions = policy.to_env({path: sample.detach().flatten(0, 1) for path, sample in samples.items()})
+        targets = self._mirror("action", actions)
         for path, head in policy.heads.items():
             if is_box[path]:
                 gap = head.to_env(head.greedy(theirs[path]).flatten(0, 1)) - targets[path]
@@ -61,9 +61,10 @@ class Symmetry(LossTerm):
 
     def _mirror(self, which: str, parts: dict[str, Tensor]) -> dict[str, Tensor]:
         """Call the user's function on a copy, which it may change in place."""
-        copies, is_plain = {name: part.clone() for name, part in parts.items()}, parts.keys() in ({"obs"}, {"action"})
+        copies = {name: part.clone() for name, part in parts.items()}
+        is_plain = parts.keys() in ({"obs"}, {"action"})
         given = self.mirrors[which](*copies.values() if is_plain else [copies])
-        mirrored = dict.fromkeys(parts, given) if is_plain or not isinstance(given, dict) else given
+        mirrored = given if isinstance(given, dict) else dict.fromkeys(parts, given)
         for name, part in parts.items():
             if getattr(mirrored.get(name), "shape", None) != part.shape:
                 problem = f"the mirror of the {which} must give {name!r} as a tensor of {list(part.shape)}"
@@ -71,7 +72,7 @@ class Symmetry(LossTerm):
         return {name: mirrored[name] for name in parts}
 
 
-def _resolve(mirror: Mirror) -> Callable[[Any], Any]:
+def _resolve(mirror: str | Mirror) -> Mirror:
     try:
         function = pkgutil.resolve_name(mirror) if isinstance(mirror, str) else mirror
     except (ImportError, AttributeError, ValueError) as error:

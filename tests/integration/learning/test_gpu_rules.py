@@ -9,7 +9,7 @@ from pytorch_lightning.plugins import MixedPrecision
 
 from lit_ppo import PPO
 from lit_ppo.features.attention import Attention
-from lit_ppo.features.gsde_head import GSDEHead
+from lit_ppo.features.heads import GSDEHead
 from lit_ppo.runs import compiling
 from lit_ppo.support import distributed
 from tests.forks import on_ranks

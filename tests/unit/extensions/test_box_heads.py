@@ -11,9 +11,7 @@ from torch.distributions import AffineTransform, Beta, Normal, TanhTransform, Tr
 from torch.testing import assert_close
 
 from lit_ppo import BadInput
-from lit_ppo.features.beta_head import BetaHead
-from lit_ppo.features.gsde_head import GSDEHead
-from lit_ppo.features.squashed_head import SquashedHead
+from lit_ppo.features.heads import BetaHead, GSDEHead, SquashedHead
 from lit_ppo.rollout.actor import Actor
 from tests.helpers import make_policy, step_of
 from tests.toy_envs import Aim

@@ -1,17 +1,23 @@
 """A count-based exploration bonus for each new observation in an episode, which is larger for rare ones."""
 
 import math
+import zlib
 from collections.abc import Mapping
-from numbers import Real
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lit_ppo import BadInput, Batch, RewardSignal, Segment, VisitCounter
+from lit_ppo import Batch, RewardSignal, RunningMoments, Segment
+from lit_ppo.toolkit import Tensors, count, number
 
 FADE = 0.8  # the fraction by which `relative_weight` is reduced once every episode succeeds
 DECAY = 0.95  # of the success rate, for each episode
 MAX_NUMBERS = 250_000_000  # in the hyperplanes
+MAX_IN_EPISODE = 10_000  # a stream's set of seen observations is cleared when it reaches this size
+PERIOD = 6.0  # the distance at which each hyperplane repeats, in standard deviations
+ROWS_AT_ONCE = 4096
 
 
 class CountBonus(RewardSignal):
@@ -37,18 +43,19 @@ class CountBonus(RewardSignal):
         table_size: int = 2**20,
     ) -> None:
         super().__init__()
-        for name, value in {"weight": weight, "relative_weight": relative_weight or 0, "power": power}.items():
-            if isinstance(value, bool) or not (isinstance(value, Real) and 0 <= float(value) < math.inf):
-                raise BadInput(f"The count signal's {name} must be a number of at least 0, not {value!r}.")
         self.value_head = relative_weight is not None
-        self.weight, self.relative_weight, self.power = 0.0 if self.value_head else weight, relative_weight, power
+        number("The count signal's relative_weight", relative_weight or 0)
+        number("The count signal's weight", weight)
+        self.weight = 0.0 if self.value_head else weight
+        self.relative_weight = relative_weight
+        self.power = number("The count signal's power", power)
         self.counter = VisitCounter(bits, table_size)
         self.lowest, self.highest = math.inf, -math.inf  # of the env's rewards so far
-        self.success_rate, self.is_only_signal = 0.0, True
+        self.success_rate = 0.0
+        self.is_only_signal = True
 
     def setup(self) -> None:
-        if (numbers := self.policy.observation_size * (self.counter.bits or 0)) > MAX_NUMBERS:
-            raise BadInput(f"The count signal's bits give {numbers:,} numbers; the limit is {MAX_NUMBERS:,}.")
+        count("The count signal's bits", self.counter.bits or 1, high=MAX_NUMBERS // self.policy.observation_size)
 
     def reward(self, segment: Segment) -> Tensor:
         if self.value_head:
@@ -62,10 +69,10 @@ class CountBonus(RewardSignal):
     def adjust_advantage(self, rollout: Batch) -> Tensor:
         if self.relative_weight is None:
             return rollout.advantage
-        own = rollout.signals[self.name].advantage
+        bonus = rollout.signals[self.name].advantage
         if self.is_only_signal and self.lowest >= self.highest:  # the env's advantage is still only noise
-            return own
-        return rollout.advantage + self.relative_weight * (1 - FADE * self.success_rate) * own
+            return bonus
+        return rollout.advantage + self.relative_weight * (1 - FADE * self.success_rate) * bonus
 
     def drop_unfinished(self) -> None:
         self.counter.drop_unfinished()
@@ -78,3 +85,111 @@ class CountBonus(RewardSignal):
         if episodes := int(segment.ended.sum()):
             rate = min(sum(reward > 0 for reward in earned) / episodes, 1)
             self.success_rate += (1 - DECAY**episodes) * (rate - self.success_rate)
+
+
+class VisitCounter:
+    """Counts this rank's visits to each observation, in bounded memory.
+
+    Integers are compared exactly. Floats are divided by their standard deviation and hashed with random hyperplanes, as
+    in SimHash (Tang et al. 2017). Each hyperplane is repeated at even intervals, so that rare observations far from the
+    mean are told apart as finely as common ones.
+
+    Args:
+        bits: The number of hyperplanes. More of them tell closer observations apart. The default is 32, or more for an
+            observation with fewer than four floats, which the same hyperplanes would cut into fewer cells.
+        table_size: The size of the hash table. Observations whose hashes collide share a count.
+    """
+
+    def __init__(self, bits: int | None = None, table_size: int = 2**20) -> None:
+        self.bits = None if bits is None else count("bits", bits, high=4096)
+        self.table = np.zeros(count("table_size", table_size, high=2**28), np.float32)
+        self.planes: np.ndarray | None = None  # [numbers + 1, bits]: unit normals, and then offsets
+        self.statistics = RunningMoments()  # of the real numbers, once it is known how many there are
+        self.drop_unfinished()
+
+    def drop_unfinished(self) -> None:
+        self.seen: list[set[int]] = []  # the hashes in each stream's episode so far
+
+    def visit(self, segment: Segment) -> tuple[Tensor, Tensor]:
+        """Count the observation that each step led to.
+
+        Returns two [T, B] tensors: whether the observation is new in its episode, and how often the run has visited it,
+        including in this segment.
+        """
+        step = segment.step
+        active = step.active.numpy(force=True)
+        is_new, visits = np.zeros(active.shape, bool), np.ones(active.shape, np.float32)
+        if active.any():
+            self._observe(_real_numbers(_rows(step.obs, step.active)))
+            starts = iter(self._hash(_rows(step.obs, step.first & step.active)))
+            hashes = self._hash(_rows(segment.next_obs, step.active))
+            if len(self.seen) != active.shape[1]:
+                self.seen = [set() for _ in range(active.shape[1])]
+            firsts, streams = step.first.numpy(force=True)[active].tolist(), active.nonzero()[1].tolist()
+            found = []
+            for key, is_first, stream in zip(hashes, firsts, streams, strict=True):
+                if is_first or len(self.seen[stream]) >= MAX_IN_EPISODE:
+                    self.seen[stream] = {next(starts)} if is_first else set()
+                found.append(key not in self.seen[stream])
+                self.seen[stream].add(key)
+            slots = np.array(hashes) % len(self.table)
+            np.add.at(self.table, slots, 1)
+            is_new[active], visits[active] = found, self.table[slots]
+        return torch.from_numpy(is_new).to(step.first.device), torch.from_numpy(visits).to(step.first.device)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return plain data. Only the counts above 0 are listed, since most of the table stays empty."""
+        (slots,) = self.table.nonzero()
+        return {
+            "table": (len(self.table), torch.from_numpy(slots).int(), torch.from_numpy(self.table[slots])),
+            "planes": None if self.planes is None else torch.from_numpy(self.planes),
+            "statistics": self.statistics.state_dict(),
+            "seen": [torch.tensor(sorted(hashes), dtype=torch.int64) for hashes in self.seen],
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Load the counts, together with the `bits` and `table_size` that they were taken under."""
+        table_size, slots, counts = state["table"]
+        self.table = np.zeros(table_size, np.float32)
+        self.table[slots.numpy(force=True)] = counts.numpy(force=True)
+        self.planes = None if state["planes"] is None else state["planes"].numpy(force=True)
+        self.statistics.load_state_dict(state["statistics"])
+        self.seen = [set(hashes.tolist()) for hashes in state["seen"]]
+
+    def _observe(self, reals: np.ndarray) -> None:
+        """Add [N, numbers] floats to the running moments. The first call draws the hyperplanes."""
+        if self.planes is None:
+            self.statistics = RunningMoments(reals.shape[1:])
+            bits = self.bits or max(32, 512 // max(reals.shape[1], 1) ** 2)
+            normals = torch.nn.functional.normalize(torch.randn(reals.shape[1], bits), dim=0)
+            # No offset is the negative of another, or two hyperplanes with opposite normals would be the same.
+            offsets = PERIOD * (torch.arange(bits) + 0.25) / bits
+            self.planes = torch.cat([normals, offsets[None]]).numpy()
+        if reals.size:
+            self.statistics.observe(torch.from_numpy(reals))
+
+    def _hash(self, rows: list[np.ndarray]) -> list[int]:
+        """Work in pieces, since each row takes a number for each hyperplane."""
+        pieces = (
+            [part[start : start + ROWS_AT_ONCE] for part in rows] for start in range(0, len(rows[0]), ROWS_AT_ONCE)
+        )
+        return [key for piece in pieces for key in self._hash_piece(piece)]
+
+    def _hash_piece(self, rows: list[np.ndarray]) -> list[int]:
+        assert self.planes is not None
+        parts = [part.view(np.uint8) for part in rows if part.dtype.kind != "f"]
+        if (reals := _real_numbers(rows)).shape[1]:
+            # Round the standard deviation to a power of 2, or its drift would keep giving old observations new hashes.
+            unit = np.exp2(np.round(np.log2(self.statistics.scale(torch.float64).numpy())))
+            scaled = np.nan_to_num(reals / unit, posinf=0, neginf=0)
+            parts.append(np.floor((scaled @ self.planes[:-1] - self.planes[-1]) / PERIOD).view(np.uint8))
+        return [zlib.crc32(row) for row in np.concatenate(parts, axis=1)]
+
+
+def _rows(obs: Tensors, where: Tensor) -> list[np.ndarray]:
+    """Return each entry of the observations at `where`, as [N, numbers]."""
+    return [obs[name].reshape(*where.shape, -1)[where].numpy(force=True) for name in sorted(obs)]
+
+
+def _real_numbers(rows: list[np.ndarray]) -> np.ndarray:
+    return np.concatenate([np.empty((len(rows[0]), 0), "f4"), *(part for part in rows if part.dtype.kind == "f")], 1)

@@ -1,12 +1,10 @@
 """Random network distillation (Burda et al. 2018): a bonus for observations that never repeat exactly."""
 
-import math
-from numbers import Real
-
 import torch
 from torch import Tensor, nn
 
-from lit_ppo import BadInput, Batch, Output, RewardSignal, RunningMoments, Segment
+from lit_ppo import Batch, Output, RewardSignal, RunningMoments, Segment
+from lit_ppo.toolkit import accumulate, count, number
 
 CLIP = 5.0  # of a standardised input
 MAX_WEIGHTS = 250_000_000  # in the first layer of each network
@@ -28,17 +26,13 @@ class RND(RewardSignal):
 
     def __init__(self, weight: float = 0.5, gamma: float = 0.99, hidden_size: int = 64) -> None:
         super().__init__()
-        for name, value, high in (("weight", weight, math.inf), ("gamma", gamma, 1)):
-            if isinstance(value, bool) or not (isinstance(value, Real) and math.isfinite(value) and 0 <= value <= high):
-                raise BadInput(f"The rnd signal's {name} must be a number from 0 to {high}, not {value!r}.")
-        if type(hidden_size) is not int or not 1 <= hidden_size <= 4096:
-            raise BadInput(f"The rnd signal's hidden_size must be a whole number from 1 to 4096, not {hidden_size!r}.")
-        self.weight, self.gamma, self.hidden_size = weight, gamma, hidden_size
+        self.weight = number("The rnd signal's weight", weight)
+        self.gamma: float = number("The rnd signal's gamma", gamma, high=1)
+        self.hidden_size = count("The rnd signal's hidden_size", hidden_size, high=4096)
         self.rollouts = 0
 
     def setup(self) -> None:
-        if (weights := self.policy.observation_size * self.hidden_size) > MAX_WEIGHTS:
-            raise BadInput(f"The rnd signal's hidden_size gives {weights:,} weights; the limit is {MAX_WEIGHTS:,}.")
+        count("The rnd signal's hidden_size", self.hidden_size, high=MAX_WEIGHTS // self.policy.observation_size)
         self.target = self._network(hidden_layers=1).requires_grad_(False)
         self.predictor = self._network(hidden_layers=2)
         self._start_statistics()
@@ -47,7 +41,8 @@ class RND(RewardSignal):
         self.return_so_far = torch.zeros(1)
 
     def reward(self, segment: Segment) -> Tensor:
-        active, inputs = segment.step.active, self._inputs(segment.next_obs)
+        active = segment.step.active
+        inputs = self._inputs(segment.next_obs)
         if not active.any():
             return torch.zeros_like(segment.reward)
         self.rollouts += 1
@@ -56,12 +51,11 @@ class RND(RewardSignal):
         self.inputs.observe(inputs[active])
         self.mean_and_scale = torch.stack([self.inputs.mean, self.inputs.scale()]).float().to(inputs.device)
         pieces = inputs.flatten(0, 1).split(NUMBERS_AT_ONCE // self.hidden_size)
-        error, returns = torch.cat([self._error(piece) for piece in pieces]).view_as(active), []
-        total = self.return_so_far.to(error.device)
-        for row, is_active in zip(error, active, strict=True):
-            returns.append(total := torch.where(is_active, row + self.gamma * total, total))  # type: ignore[operator]
-        self.return_so_far = total
-        self.returns.observe(torch.stack(returns)[active])
+        error = torch.cat([self._error(piece) for piece in pieces]).view_as(active)
+        discount = torch.where(active, self.gamma, 1.0)
+        returns = accumulate(error.where(active, 0.0), discount, start=self.return_so_far.to(error.device))
+        self.return_so_far = returns[-1].clone()
+        self.returns.observe(returns[active])
         return error / self.returns.scale().item()
 
     def loss(self, batch: Batch, output: Output) -> Tensor:
