@@ -22,6 +22,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 KEYS = {
     "ActionHead": "model.network.head",
     "Memory": "model.network.memory",
+    "Body": "model.network.body",
+    "ValueHead": "model.network.value_head",
     "RewardSignal": "model.signals.own",
     "Estimator": "model.estimator",
     "LossTerm": "model.extra_losses.own",
@@ -130,6 +132,8 @@ def built_in():
         Candidate("Memory", "lstm", {"model.network.memory": "lstm", "model.network.memory_layers": 2}),
         Candidate("Memory", "attention", {"model.network.memory": "attention"}),
         Candidate("Memory", "short_attention", {"model.network.memory": short, "model.network.memory_layers": 2}),
+        *(Candidate("Body", name, {KEYS["Body"]: name}) for name in ("mlp", "residual")),
+        *(Candidate("ValueHead", name, {KEYS["ValueHead"]: name}) for name in ("scalar", "categorical")),
         Candidate("RewardSignal", "cost_limit", {"model.lagrangian": {"cost_limit": 1}}),
         Candidate("RewardSignal", "count", {KEYS["RewardSignal"]: "count"}),
         Candidate("RewardSignal", "relative_count", {"model.signals.count": {"relative_weight": 0.5}}),

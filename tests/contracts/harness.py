@@ -9,7 +9,7 @@ import torch
 from pytorch_lightning import seed_everything
 
 import lit_ppo
-from lit_ppo import PPO, RolloutDataModule, minibatches
+from lit_ppo import PPO, NetworkConfig, RolloutDataModule, minibatches
 from lit_ppo.runs.assemble import assemble
 from lit_ppo.support.trees import map_tensors, tensors_in
 from tests.contracts.candidates import Walk
@@ -33,6 +33,8 @@ idle_trainer = cache(make_trainer)  # it only says which device and how many ran
 def make(candidate, epochs, seed=0):
     """Return a new model and datamodule that use the candidate."""
     config, sizes = {}, {"model.network.memory_size": 16} if candidate.seam == "Memory" else {}
+    if candidate.seam == "Body":  # one that takes no sizes would refuse them
+        sizes = {"model.network.hidden_sizes": NetworkConfig().hidden_sizes}
     for key, value in (SMALL | sizes | {"data.total_steps": epochs * STEPS * ENVS} | candidate.settings).items():
         *sections, name = key.split(".")
         node = config

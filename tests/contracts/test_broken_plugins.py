@@ -13,15 +13,18 @@ from lit_ppo import (
     ActionHead,
     BadInput,
     BatchSource,
+    Body,
     Estimator,
     LossTerm,
     Memory,
     RewardSignal,
     RolloutSource,
     Schedule,
+    ValueHead,
 )
 from tests.contracts import test_action_head as head
 from tests.contracts import test_batch_source as batch_source
+from tests.contracts import test_body as body
 from tests.contracts import test_estimator as estimator
 from tests.contracts import test_loss_term as loss_term
 from tests.contracts import test_memory as memory
@@ -30,6 +33,7 @@ from tests.contracts import test_reward_signal as signal
 from tests.contracts import test_rollout_source as rollout_source
 from tests.contracts import test_schedule as schedule
 from tests.contracts import test_training as training
+from tests.contracts import test_value_head as value_head
 from tests.contracts.candidates import KEYS, candidates_for, from_examples
 
 BROKEN = []
@@ -323,6 +327,40 @@ class DoesNotReduce(ForgetsMaxBatches):
 
     def loss(self, batch):
         return self.policy(batch.step, batch.memory).value.square()
+
+
+@fails(body.test_steps_do_not_affect_each_other, "rest of its batch")
+class CentresItsBatch(Body):
+    def __init__(self, inputs):
+        super().__init__()
+
+    def forward(self, x):
+        return x - x.mean(0)
+
+
+@fails(body.test_the_inputs_are_not_changed, "in place")
+class RectifiesInPlace(CentresItsBatch):
+    def forward(self, x):
+        return x.relu_()
+
+
+@fails(value_head.test_training_on_the_loss_takes_the_value_to_the_target, "same units")
+class ForgetsToUndoItsScale(ValueHead):
+    def __init__(self, features):
+        super().__init__()
+        self.output = nn.Linear(features, 1)
+
+    def forward(self, features):
+        return self.output(features)
+
+    def loss(self, prediction, target):
+        return (prediction[..., 0] - target / 10).square()
+
+
+@fails(value_head.test_steps_do_not_affect_each_other, "padding would count")
+class CentresItsTargets(ForgetsToUndoItsScale):
+    def loss(self, prediction, target):
+        return super().loss(prediction, target - target.mean())
 
 
 @pytest.mark.parametrize(("plugin", "test", "message"), BROKEN)

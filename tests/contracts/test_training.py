@@ -70,7 +70,7 @@ def test_a_resumed_run_equals_an_unbroken_one(candidate):
     assert_close(model.state_dict(), run.model.state_dict(), f"A resume ends with other weights. {UNSAVED}", 0)
 
 
-@pytest.mark.seams("ActionHead", "Memory")
+@pytest.mark.seams("ActionHead", "Memory", "Body")
 def test_a_loaded_agent_acts_as_the_trained_one(candidate):
     run = run_of(candidate)
     spec, agents = run.data.spec, (run.model.agent(), load_agent(run.last, trust=True))

@@ -30,7 +30,7 @@ from tests.helpers import ROOT, TINY, Spy, assert_equal, assert_same_run, checkp
 
 PLUGINS = [
     *("own_head", "own_memory", "own_signal", "own_estimator", "own_schedule", "own_optimizer"),
-    *("next_observation", "curriculum", "phasic"),
+    *("own_body", "own_critic", "next_observation", "curriculum", "phasic"),
 ]
 SMALL = {"num_envs": 2, "rollout_steps": 16, "passes": 2, "num_minibatches": 2, "total_steps": 64}
 SHORT = f"{TINY} --evaluation.episodes 0"

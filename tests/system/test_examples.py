@@ -30,6 +30,8 @@ def options(name):
     [
         ("own_head", -400),
         ("own_memory", 150),  # without memory, the policy stays under 60
+        ("own_body", 150),
+        ("own_critic", 300),
         ("own_signal", -170),
         ("own_estimator", 300),
         ("own_schedule", 300),

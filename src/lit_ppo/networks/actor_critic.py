@@ -7,8 +7,6 @@
 shared network, a policy with no critic and a critic with no actions are all the case of one tower.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -21,7 +19,7 @@ from lit_ppo.networks.heads import build_heads
 from lit_ppo.networks.inputs import Inputs
 from lit_ppo.networks.layers import OutputLayer
 from lit_ppo.networks.normalizers import ReturnNormalizer
-from lit_ppo.networks.policy import Policy
+from lit_ppo.networks.policy import Acted, Policy
 from lit_ppo.networks.tower import MemoryLayout, Tower
 from lit_ppo.networks.value_heads import NoValue, build_value_head, needs_critic_tower, read_value
 from lit_ppo.support.errors import BadInput
@@ -116,7 +114,7 @@ class ActorCritic(Policy):
         signal_values = {name: head(features).view(shape) for name, head in self.signal_heads.items()}
         return Output(distribution, read_value(self.value_head, prediction), actor_features, signal_values, prediction)
 
-    def act(self, step: Step, memory: Tensor | None, noise: Tensors | None = None) -> tuple[Tensors, Any, dict]:
+    def act(self, step: Step, memory: Tensor | None, noise: Tensors | None = None) -> Acted:
         """Choose actions for [B] steps: sampled if there is `noise`, and otherwise greedy.
 
         Returns the actions for the env, the next memory, and the extras to record. No value is computed: the critic

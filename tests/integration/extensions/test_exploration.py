@@ -176,7 +176,7 @@ def test_before_any_reward_only_ranking_imitates_and_the_critics_noise_sets_no_s
         ("{count: {bits: 0}}", "bits must be a whole number"),
         ("{count: {table_size: 1e12}}", "table_size must be a whole number"),
         ("{count: {wieght: 1}}", "wieght"),
-        ("{rnd: {gamma: 2}}", "gamma must be a number from 0 to 1"),
+        ("{rnd: {gamma: 2}}", "rnd signal's gamma"),
         ("{bonus: cuont}", "Did you mean count?"),
     ],
 )

@@ -24,5 +24,5 @@ def test_the_rate_follows_the_kl_within_its_bounds(kls, expected):
 
 @pytest.mark.parametrize("settings", [{"target": 0}, {"factor": 0.5}, {"low": 1}, {"target": "small"}])
 def test_bad_settings_are_refused(settings):
-    with pytest.raises(BadInput, match="adaptive_kl needs"):
+    with pytest.raises(BadInput, match="adaptive_kl"):
         AdaptiveKL(**settings)
