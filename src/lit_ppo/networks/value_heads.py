@@ -21,6 +21,9 @@ class ScalarValue(OutputLayer, ValueHead):
     def __init__(self, features: int) -> None:
         super().__init__(features, 1, gain=1.0)
 
+    def value(self, prediction: Tensor) -> Tensor:
+        return prediction.squeeze(-1)  # as the mean, but free
+
 
 class NoValue(ValueHead):
     """Stands where there is no critic. Every value is 0, and there is nothing to train."""
