@@ -8,7 +8,7 @@ from gymnasium.vector import AutoresetMode
 from pytorch_lightning import Callback, seed_everything
 
 from lit_ppo import PPO, ReplayBatch, Roller
-from lit_ppo.features.exploration.rnd import RND
+from lit_ppo.features.exploration import RND
 from tests import toy_envs
 from tests.helpers import TINY, Spy, attach, checkpoint, fit, make_policy, refusal, rows, train
 

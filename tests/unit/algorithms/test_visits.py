@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lit_ppo import Roller, VisitCounter
-from lit_ppo.features.exploration import count as visits
+from lit_ppo.features import exploration as visits
 from lit_ppo.support.packing import pack, unpack
 from tests import toy_envs
 

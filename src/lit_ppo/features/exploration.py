@@ -1,4 +1,4 @@
-"""A count-based exploration bonus for each new observation in an episode, which is larger for rare ones."""
+"""Exploration bonuses: `count`, for each new observation in an episode, and `rnd`, for those that never repeat."""
 
 import math
 import zlib
@@ -7,17 +7,19 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from lit_ppo import Batch, RewardSignal, RunningMoments, Segment
-from lit_ppo.toolkit import Tensors, count, number
+from lit_ppo import Batch, Output, RewardSignal, RunningMoments, Segment
+from lit_ppo.toolkit import Tensors, accumulate, count, number
 
+MAX_NUMBERS = 250_000_000  # in the hyperplanes, or in the first layer of each of RND's networks
 FADE = 0.8  # the fraction by which `relative_weight` is reduced once every episode succeeds
 DECAY = 0.95  # of the success rate, for each episode
-MAX_NUMBERS = 250_000_000  # in the hyperplanes
 MAX_IN_EPISODE = 10_000  # a stream's set of seen observations is cleared when it reaches this size
 PERIOD = 6.0  # the distance at which each hyperplane repeats, in standard deviations
-ROWS_AT_ONCE = 4096
+ROWS_AT_ONCE = 4096  # that are hashed
+NUMBERS_AT_ONCE = 2**24  # in a hidden layer of RND, when a rollout is rewarded
+CLIP = 5.0  # of RND's standardised inputs
 
 
 class CountBonus(RewardSignal):
@@ -85,6 +87,79 @@ class CountBonus(RewardSignal):
         if episodes := int(segment.ended.sum()):
             rate = min(sum(reward > 0 for reward in earned) / episodes, 1)
             self.success_rate += (1 - DECAY**episodes) * (rate - self.success_rate)
+
+
+class RND(RewardSignal):
+    """Random network distillation (Burda et al. 2018).
+
+    It rewards a predictor's error on a fixed random network, divided by the standard deviation of that error's return.
+
+    Args:
+        weight: The weight of the bonus's advantage, beside that of the env's reward.
+        gamma: The bonus's discount.
+        hidden_size: The width of both networks.
+    """
+
+    value_head = True
+    episodic = False  # otherwise an episode's end would lose bonus, and the agent would avoid all risk
+    columns = ("next_obs",)
+
+    def __init__(self, weight: float = 0.5, gamma: float = 0.99, hidden_size: int = 64) -> None:
+        super().__init__()
+        self.weight = number("The rnd signal's weight", weight)
+        self.gamma: float = number("The rnd signal's gamma", gamma, high=1)
+        self.hidden_size = count("The rnd signal's hidden_size", hidden_size, high=4096)
+        self.rollouts = 0
+
+    def setup(self) -> None:
+        count("The rnd signal's hidden_size", self.hidden_size, high=MAX_NUMBERS // self.policy.observation_size)
+        self.target = self._network(hidden_layers=1).requires_grad_(False)
+        self.predictor = self._network(hidden_layers=2)
+        self._start_statistics()
+
+    def drop_unfinished(self) -> None:
+        self.return_so_far = torch.zeros(1)
+
+    def reward(self, segment: Segment) -> Tensor:
+        active = segment.step.active
+        inputs = self._inputs(segment.next_obs)
+        if not active.any():
+            return torch.zeros_like(segment.reward)
+        self.rollouts += 1
+        if self.rollouts == 2:  # restart: the first rollout's observations were not yet normalised
+            self._start_statistics()
+        self.inputs.observe(inputs[active])
+        self.mean_and_scale = torch.stack([self.inputs.mean, self.inputs.scale()]).float().to(inputs.device)
+        pieces = inputs.flatten(0, 1).split(NUMBERS_AT_ONCE // self.hidden_size)
+        error = torch.cat([self._error(piece) for piece in pieces]).view_as(active)
+        discount = torch.where(active, self.gamma, 1.0)
+        returns = accumulate(error.where(active, 0.0), discount, start=self.return_so_far.to(error.device))
+        self.return_so_far = returns[-1].clone()
+        self.returns.observe(returns[active])
+        return error / self.returns.scale().item()
+
+    def loss(self, batch: Batch, output: Output) -> Tensor:
+        return self._error(self._inputs(batch.extras["next_obs"]))
+
+    def _start_statistics(self) -> None:
+        self.inputs, self.returns = RunningMoments((self.policy.observation_size,)), RunningMoments()
+        self.mean_and_scale = torch.tensor([0.0, 1.0])  # of the inputs, kept on their device
+        self.drop_unfinished()
+
+    def _inputs(self, obs: dict[str, Tensor]) -> Tensor:
+        return self.policy.flatten_observation(obs).nan_to_num(0.0, 0.0, 0.0)  # a final observation may be invalid
+
+    def _error(self, inputs: Tensor) -> Tensor:
+        """Standardise each input, since the fixed network cannot adapt to their scales."""
+        mean, scale = self.mean_and_scale.to(inputs.device)
+        inputs = ((inputs - mean) / scale).clamp(-CLIP, CLIP)
+        return (self.predictor(inputs).float() - self.target(inputs).float()).square().mean(-1)
+
+    def _network(self, hidden_layers: int) -> nn.Module:
+        layers: list[nn.Module] = [nn.Linear(self.policy.observation_size, self.hidden_size)]
+        for _ in range(hidden_layers):
+            layers += [nn.ReLU(), nn.Linear(self.hidden_size, self.hidden_size)]
+        return nn.Sequential(*layers)
 
 
 class VisitCounter:

@@ -1,1 +1,0 @@
-"""Exploration bonuses: visit counts, and random network distillation."""
