@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lit_ppo.datamodule import RolloutDataModule
     from lit_ppo.envs.tensor_env import TensorEnv
-    from lit_ppo.features.exploration.count import VisitCounter
+    from lit_ppo.features.exploration import VisitCounter
     from lit_ppo.features.imitation.buffer import PrioritizedReplay
     from lit_ppo.module import PPO
     from lit_ppo.networks.config import NetworkConfig
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "runs.loading": "load_agent",
-    "features.exploration.count": "VisitCounter",
+    "features.exploration": "VisitCounter",
     "seams": "ActionHead BatchSource Body Estimator LossTerm Memory Proximal RewardSignal RolloutSource Schedule "
     "ValueHead",
     "envs.tensor_env": "TensorEnv",

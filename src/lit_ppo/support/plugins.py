@@ -33,8 +33,8 @@ BUILT_IN = {
         "none": "lit_ppo.networks.value_heads.NoValue",
     },
     "RewardSignal": {
-        "count": "lit_ppo.features.exploration.count.CountBonus",
-        "rnd": "lit_ppo.features.exploration.rnd.RND",
+        "count": "lit_ppo.features.exploration.CountBonus",
+        "rnd": "lit_ppo.features.exploration.RND",
     },
     "Estimator": {"gae": "lit_ppo.algorithms.returns.GAE"},
     "LossTerm": {

@@ -61,7 +61,7 @@ def _rnd_attributes(checkpoint: dict[str, Any]) -> Iterator[dict[str, Any]]:
     signals = checkpoint.get("hyper_parameters", {}).get("signals") or {}
     for name, choice in signals.items():
         path = (choice.get("class_path") if isinstance(choice, dict) else choice) or name
-        if path in ("rnd", "lit_ppo.features.exploration.rnd.RND"):
+        if path in ("rnd", "lit_ppo.features.exploration.RND"):
             for parts in checkpoint.get("data", {}).get("ranks") or ():
                 yield from (part["attributes"] for key, part in parts.items() if f".signal_{name}." in key)
 
