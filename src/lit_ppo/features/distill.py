@@ -66,7 +66,7 @@ class Distill(LossTerm):
             mask = None if step.action_mask is None else step.action_mask[t]
             memory = None if self.memory is None else self.memory.to(teacher.device)
             action, self.memory, _ = teacher.act(Step(obs, step.first[t], step.active[t], mask), memory)
-            if memory is not None:  # padding leaves the memory as it is
+            if memory is not None and self.memory is not None:  # padding leaves the memory as it is
                 self.memory = torch.where(step.active[t].view(-1, *[1] * (memory.dim() - 1)), self.memory, memory)
             actions.append(action)
         return {f"{self.name}/{path}": torch.stack([action[path] for action in actions]) for path in actions[0]}

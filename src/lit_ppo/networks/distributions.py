@@ -1,6 +1,7 @@
 """Action distributions. The built-in ones are written out, since `torch.distributions` is slow on small batches."""
 
 import math
+from collections.abc import Mapping
 from functools import reduce
 from typing import Any, Protocol
 
@@ -97,7 +98,7 @@ class Joint:
     `like` is any tensor with one entry for each step.
     """
 
-    def __init__(self, parts: dict[str, Distribution], like: Tensor) -> None:
+    def __init__(self, parts: Mapping[str, Distribution], like: Tensor) -> None:
         self.parts, self.like = parts, like
 
     def log_prob(self, action: Tensors) -> Tensor:
