@@ -183,6 +183,8 @@ class RewardSignal(Plugin):
 class LossTerm(Plugin):
     """A term to add to PPO's loss. A function or a plain module with the arguments of `forward` works too."""
 
+    needs_actions: bool = False  # whether to leave it out for a central critic, which has none
+
     def add_columns(self, segment: Segment) -> dict[str, Tensor]:
         """Return [T, B, ...] tensors for `batch.extras`. It is called once for each rollout, without gradients."""
         return {}

@@ -34,13 +34,17 @@ class ExtraLosses(nn.Module):
     def setup(self, policy: Policy) -> None:
         """Give each actor-critic its own instance of a `LossTerm`, since teams differ in their spaces."""
         self.of = {team: dict(self.by_name) for team in policy.actor_critics}
+        actors = {team: actor_critic for team, actor_critic in policy.actor_critics.items() if actor_critic.heads}
         for name, term in self.by_name.items():
             if isinstance(term, LossTerm):
-                instances = [term, *(deepcopy(term) for _ in range(len(self.of) - 1))]
-                for instance, (team, actor_critic) in zip(instances, policy.actor_critics.items(), strict=True):
+                served = actors if term.needs_actions else policy.actor_critics
+                for team in self.of.keys() - served.keys():
+                    del self.of[team][name]
+                instances = [term, *(deepcopy(term) for _ in range(len(served) - 1))]
+                for instance, (team, actor_critic) in zip(instances, served.items(), strict=True):
                     instance.attach(name, actor_critic)
                     self.of[team][name] = instance
-                if len(instances) > 1:
+                if len(self.of) > 1:
                     self.by_name[name] = modules = nn.ModuleList(instances)
                     self.add_module(f"term_{name}", modules)
 
