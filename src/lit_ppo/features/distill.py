@@ -24,6 +24,8 @@ class Distill(LossTerm):
         trust: Allow the teacher's own network parts to be imported.
     """
 
+    needs_actions = True
+
     def __init__(
         self, teacher: str, weight: float = 1.0, inputs: Mapping[str, str] | None = None, trust: bool = False
     ) -> None:
@@ -34,8 +36,6 @@ class Distill(LossTerm):
         self.memory: Tensor | None = None
 
     def setup(self) -> None:
-        if not self.policy.heads:  # a central critic has no actions to learn
-            return
         key = f"model.extra_losses.{self.name}"
         student = self.policy
         teachers = load_agent(Path(self.path).expanduser(), self.trust).policy.actor_critics
@@ -54,8 +54,6 @@ class Distill(LossTerm):
 
     def add_columns(self, segment: Segment) -> dict[str, Tensor]:
         """Compute the teacher's actions for the whole rollout, in order, since the teacher may have memory."""
-        if not self.policy.heads:
-            return {}
         teacher = self.teacher.eval()
         step = segment.step
         actions = []

@@ -26,6 +26,8 @@ class Symmetry(LossTerm):
         weight: Multiplies the loss.
     """
 
+    needs_actions = True
+
     def __init__(self, observation: str | Mirror, action: str | Mirror, weight: float = 1.0) -> None:
         super().__init__()
         self.mirrors = {"observation": _resolve(observation), "action": _resolve(action)}
@@ -33,8 +35,6 @@ class Symmetry(LossTerm):
 
     def forward(self, batch: Batch, output: Output, policy: ActorCritic) -> Tensor:
         loss = torch.zeros_like(batch.loss_weight)
-        if not policy.heads:  # a central critic has no actions
-            return loss
         # The mirror images of the memory and of the mask are not known, so both sides go without them.
         step = batch.step._replace(action_mask=None)
         blank = policy.blank_memory(loss.shape[1])
