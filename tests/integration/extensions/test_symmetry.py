@@ -4,6 +4,7 @@ import torch
 
 from lit_ppo import PPO, BadInput
 from tests import toy_simulators as toys
+from tests import toy_teams
 from tests.helpers import Spy, train
 
 ONE_STEP = {"num_envs": 2, "rollout_steps": 8, "passes": 1, "num_minibatches": 1, "total_steps": 16}
@@ -64,3 +65,12 @@ def test_it_teaches_the_side_that_the_env_never_shows(memory):
 def test_a_bad_mirror_is_refused(mirror, cause):
     with pytest.raises(BadInput, match=cause):
         train(PPO(extra_losses=symmetry(mirror, torch.neg)), **ONE_STEP)
+
+
+def test_under_happo_only_the_actors_have_a_mirror_loss():
+    def same(parts):
+        return parts
+
+    model = PPO(extra_losses={"symmetry": {"observation": same, "action": same}})
+    logged = train(model, env=toy_teams.Crew, multi_agent={"method": "happo"}, **ONE_STEP).callback_metrics
+    assert {team for team in model.policy.teams if f"loss/symmetry/{team}" not in logged} == {"critic"}
