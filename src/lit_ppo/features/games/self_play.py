@@ -119,7 +119,7 @@ def frozen_copy(policy: Policy, saved: dict[str, Any] | None = None) -> Policy:
         copy.load_state_dict(saved["weights"])
         for name, part in copy.named_modules():
             if isinstance(part, Plugin):
-                restore_attributes(part, saved["attributes"][name], copy.device)
+                restore_attributes(part, saved["attributes"].get(name, {}), copy.device)
     return copy
 
 
