@@ -1,6 +1,7 @@
 """What a vector env can do, beyond what Gymnasium's interface says."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol, runtime_checkable
 
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
@@ -27,3 +28,19 @@ OF_SINGLE_ENVS = Abilities(
 def abilities_of(envs: VectorEnv) -> Abilities:
     is_gymnasiums = isinstance(envs.unwrapped, SyncVectorEnv | AsyncVectorEnv)
     return envs.metadata.get(ABILITIES) or Abilities(seeds_each_env=is_gymnasiums)
+
+
+@runtime_checkable
+class SeparateEnvs(Protocol):
+    """What a vector env with `has_separate_envs` offers."""
+
+    def call(self, name: str, /) -> tuple:
+        """Return each env's attribute, or the result of its method."""
+
+    def call_each(self, name: str, arguments: Sequence[tuple]) -> None:
+        """Call each env's method with its own arguments."""
+
+
+def separate_envs(envs: VectorEnv) -> SeparateEnvs:
+    assert isinstance(envs.unwrapped, SeparateEnvs)
+    return envs.unwrapped

@@ -10,9 +10,22 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
-from lit_ppo.envs.fractions import FractionCheck
-from lit_ppo.envs.hidden_masks import CANNOT_KEEP
-from lit_ppo.envs.infos import ALWAYS, BAD_COST, LAST_INFO, as_info, numbers_in, one_flag, one_number
+from lit_ppo.envs.infos import (
+    COST,
+    LAST_INFO,
+    Info,
+    Options,
+    ResetResult,
+    StepResult,
+    as_info,
+    numbers_in,
+    one_flag,
+    one_number,
+    with_defaults,
+)
+from lit_ppo.envs.layers import AnyEnv, GymEnv, space_of
+from lit_ppo.envs.mask_wrappers import CANNOT_KEEP
+from lit_ppo.envs.spaces.casts import FractionCheck
 from lit_ppo.envs.spaces.layout import Layout, Spec
 from lit_ppo.envs.spaces.masks import KEY, MASK_SOURCE, METHOD, MaskLayout
 from lit_ppo.support.copies import own_copy
@@ -31,7 +44,8 @@ class Adapter(gym.Wrapper):
 
     def __init__(self, env: gym.Env, index: int, info_keys: Iterable[str] = ()) -> None:
         super().__init__(env)
-        self.index, self.info_keys = index, tuple(dict.fromkeys([*info_keys, *ALWAYS, BAD_COST]))
+        self.index = index
+        self.info_keys = tuple(with_defaults(dict.fromkeys(info_keys, "last")))
         self.title = f"Env {index} of data.env ({name_of(env)})"
         self.observations = Layout(env.observation_space, "obs")
         self.observation_space = self.observations.space
@@ -40,7 +54,7 @@ class Adapter(gym.Wrapper):
         self.has_mask_method = self.masks.applies and env.has_wrapper_attr(METHOD)
         self._fractions = FractionCheck(self.observations, is_on=not is_for_scoring(env))
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Options | None = None) -> ResetResult:
         # A vector env's partial reset passes on {}, which an env may take for real options.
         options = own_copy(options) if options else None
         if seed is not None:  # for envs that sample their own spaces, or forget `super().reset(seed=seed)`
@@ -57,7 +71,7 @@ class Adapter(gym.Wrapper):
             check_no_mask_is_lost(self.env)
         return self.cast(obs), mask
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> StepResult:
         try:
             result = self.env.step(action)
         except SystemExit as stop:
@@ -97,7 +111,7 @@ class Adapter(gym.Wrapper):
             ) from error
         return cast
 
-    def mask(self, obs: Any, info: Mapping[str, Any]) -> dict[str, Any]:
+    def mask(self, obs: Any, info: Info) -> dict[str, np.ndarray]:
         method = self.env.get_wrapper_attr(METHOD) if self.has_mask_method else None
         row = self.masks.find(obs, info, method() if callable(method) else method)
         return {} if row is None else {KEY: row}
@@ -110,11 +124,11 @@ def _in_users_terms(message: str) -> str:
     return re.sub(r"'@state/([^']+)'", r"the entry '\1' of state()", message).replace("'@state'", "state()")
 
 
-def is_for_scoring(env: gym.Env | VectorEnv) -> bool:
+def is_for_scoring(env: GymEnv) -> bool:
     return FOR_SCORING in (env.metadata or ())
 
 
-def check_no_mask_is_lost(env: gym.Env | VectorEnv) -> None:
+def check_no_mask_is_lost(env: GymEnv) -> None:
     """Refuse an env that has given no mask, if it has one that `keep_hidden_masks` could not pass on."""
     if CANNOT_KEEP in (env.metadata or ()) and not is_for_scoring(env):
         raise BadInput(
@@ -123,7 +137,7 @@ def check_no_mask_is_lost(env: gym.Env | VectorEnv) -> None:
         )
 
 
-def two_values(result: Any) -> tuple[Any, Any]:
+def two_values(result: Any) -> tuple[Any, Info]:
     """Return a reset's result as an observation and an info."""
     if not (isinstance(result, tuple | list) and len(result) == 2) or isinstance(result[1], Number):
         raise BadInput("data.env: reset must return (observation, info).")
@@ -138,25 +152,25 @@ def five_values(result: Any) -> tuple:
         given = f"{len(result)} values" if is_sequence else reprlib.repr(result)
         raise BadInput(f"data.env: step must return (observation, reward, terminated, truncated, info), not {given}.")
     obs, reward, *cost, terminated, truncated, info = result
-    return obs, reward, terminated, truncated, {**as_info(info), **({"cost": cost[0]} if cost else {})}
+    return obs, reward, terminated, truncated, {**as_info(info), **({COST: cost[0]} if cost else {})}
 
 
-def name_of(env: gym.Env | VectorEnv) -> str:
+def name_of(env: GymEnv) -> str:
     """Return the class of the user's own env, inside any wrappers."""
     inner = (env.envs[0] if isinstance(env, SyncVectorEnv) else env).unwrapped
     return type(users_own(inner)).__name__
 
 
-def users_own(env: Any) -> Any:
+def users_own(env: AnyEnv) -> object:
     """Return the PettingZoo env or the simulator that one of our adapters holds, or else the env itself."""
-    own = vars(env).get("pettingzoo_env" if isinstance(env, gym.Env) else "simulator")
-    return env if own is None else own
+    held = vars(env).get("pettingzoo_env" if isinstance(env, gym.Env) else "simulator")
+    return env if held is None else held
 
 
-def spec_of(env: gym.Env | VectorEnv) -> Spec:
-    prefix = "single_" if isinstance(env, VectorEnv) else ""
-    names = [f"{prefix}observation_space", f"{prefix}action_space"]
-    for name in names:
-        if not isinstance(getattr(env, name, None), gym.Space):
-            raise BadInput(f"data.env: {type(env).__name__} must set {name} to a Gymnasium space.")
-    return Spec(*(getattr(env, name) for name in names))
+def spec_of(env: GymEnv) -> Spec:
+    spec = Spec(space_of(env, "observation"), space_of(env, "action"))
+    for kind in ("observation", "action"):
+        if getattr(spec, kind) is None:
+            prefix = "single_" if isinstance(env, VectorEnv) else ""
+            raise BadInput(f"data.env: {type(env).__name__} must set {prefix}{kind}_space to a Gymnasium space.")
+    return spec

@@ -3,17 +3,26 @@
 import math
 import reprlib
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 from torch import Tensor
 
-from lit_ppo.envs.spaces.casts import as_array
+from lit_ppo.envs.arrays import Array, as_array
 from lit_ppo.support.errors import BadInput, choice
 
+Info = Mapping[str, Any]
+Options = dict[str, Any]  # of a reset
+# What `reset` and `step` return, from one env or from a batch. The observation comes first.
+ResetResult = tuple[Any, dict[str, Any]]
+StepResult = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
+BatchStepResult = tuple[Any, Any, Any, Any, dict[str, Any]]
+
 SUMS = ("sum", "total")  # an episode that never gives the entry has no sum, and a total of 0
-ALWAYS = {"cost": "total"}  # recorded and logged without being asked for
-BAD_COST = "lit_ppo/bad_cost"  # flags a cost that is not a number, which is an error only if the run uses costs
+COST = "cost"  # also the key of the third of six values from a step, as in Safety-Gymnasium
+ALWAYS = {COST: "total"}  # the keys that are recorded without being asked for, each with its one reduction
+# For each of them, the entry that says that its value was not one number. That is an error only if it was asked for.
+UNREADABLE = {key: f"lit_ppo/bad_{key}" for key in ALWAYS}
 SUCCESS = "success"
 LAST_INFO = "lit_ppo/last_info"  # where `Adapter` puts an episode's last info, inside a tuple so that it is not stacked
 UNDER_WAY = "lit_ppo/under_way"  # in a reset's info, the envs whose episodes could not be started anew
@@ -25,7 +34,7 @@ SEVERAL_AGENTS = (
 )
 
 
-def infos_of(info: Mapping[str, Any], envs: Any, size: int) -> list[dict[str, Any]]:
+def infos_of(info: Info, envs: Array, size: int) -> list[Info]:
     """Return `info_of` for each of `envs`, an array of indices. A device's tensors are copied to the host just once."""
     if LAST_INFO in info:
         return [info_of(info, index) for index in envs.tolist()]
@@ -33,7 +42,7 @@ def infos_of(info: Mapping[str, Any], envs: Any, size: int) -> list[dict[str, An
     return [info_of(rows, row) for row in range(len(envs))] if rows else [{} for _ in range(len(envs))]
 
 
-def _rows_of(values: Any, envs: Any, size: int) -> Any:
+def _rows_of(values: Any, envs: Array, size: int) -> Any:
     if isinstance(values, dict):
         return {key: _rows_of(part, envs, size) for key, part in values.items()}
     if not (isinstance(values, np.ndarray | Tensor) and values.shape[:1] == (size,)):
@@ -43,7 +52,7 @@ def _rows_of(values: Any, envs: Any, size: int) -> Any:
     return values.detach()[envs if getattr(envs, "device", None) == values.device else envs.tolist()].cpu()
 
 
-def info_of(info: Mapping[str, Any], index: int) -> dict[str, Any]:
+def info_of(info: Info, index: int) -> Info:
     """Return one env's part of a vector env's info, where the mask `_key` says which envs gave `key`."""
     if LAST_INFO in info:
         return info[LAST_INFO][index][0]
@@ -61,7 +70,7 @@ def info_of(info: Mapping[str, Any], index: int) -> dict[str, Any]:
     return row
 
 
-def check_info_keys(keys: Any) -> dict[str, str]:
+def check_info_keys(keys: Iterable[str] | None) -> dict[str, str]:
     """Return how each entry is reduced over an episode, from a list of keys or from such a mapping."""
     keys = [keys] if isinstance(keys, str) else keys or ()
     reductions = dict(keys) if isinstance(keys, Mapping) else dict.fromkeys(keys, "last")
@@ -72,7 +81,12 @@ def check_info_keys(keys: Any) -> dict[str, str]:
     return {key: ALWAYS.get(key, reduction) for key, reduction in reductions.items()}
 
 
-def as_info(info: Any) -> Mapping[str, Any]:
+def with_defaults(keys: Mapping[str, str]) -> dict[str, str]:
+    """Return all that an env passes on of its infos if it is asked for these keys, and how each is reduced."""
+    return {**keys, **ALWAYS, **dict.fromkeys(UNREADABLE.values(), "sum")}
+
+
+def as_info(info: Any) -> Info:
     """Return an env's info as a mapping. None stands for an empty one."""
     if type(info) is dict or isinstance(info, Mapping):
         return info
@@ -81,16 +95,16 @@ def as_info(info: Any) -> Mapping[str, Any]:
     raise BadInput(f"data.env: info must be a dict, not a {type(info).__name__}.")
 
 
-def numbers_in(info: Mapping[str, Any], keys: Iterable[str], whose: int | str) -> dict[str, Any]:
+def numbers_in(info: Info, keys: Iterable[str], whose: int | str) -> dict[str, Any]:
     numbers = {}
     for key in keys:
         if (value := info.get(key)) is not None:
             try:
                 numbers[key] = one_number(value, key, whose)
             except BadInput:
-                if key != "cost":
+                if key not in UNREADABLE:
                     raise
-                numbers[BAD_COST] = 1.0
+                numbers[UNREADABLE[key]] = 1.0
     return numbers
 
 
@@ -113,17 +127,17 @@ def one_flag(value: Any, name: str, whose: int | str) -> bool:
     return value if type(value) is bool else value is not None and one_number(value, name, whose) != 0
 
 
-def keys_in(last_info: Mapping[str, Any]) -> set[str]:
+def keys_in(last_info: Info) -> set[str]:
     """Return the keys under which the env gave something in an episode's last info."""
     keys = {str(key) for key, value in last_info.items() if value is not None}
     return {key for key in keys.union(last_info.get(OTHER_KEYS, ())) if not key.startswith("lit_ppo/")}
 
 
-def keys_of_agents(infos: Mapping[str, Mapping[str, Any]]) -> list[str]:
+def keys_of_agents(infos: Mapping[str, Info]) -> list[str]:
     return [str(key) for info in infos.values() for key, value in info.items() if value is not None]
 
 
-def success_of(info: Mapping[str, Any]) -> float | None:
+def success_of(info: Info) -> float | None:
     """Read `is_success` or `success`. These are logged by default, so a value that is not a number is ignored."""
     for key in ("is_success", SUCCESS):
         value = info.get(key)

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_ppo.envs.arrays import Array
+
 Sums = dict[str, tuple[float, int]]  # by name, the sum over the steps that gave a finite value, and their number
 
 
@@ -17,14 +19,15 @@ class EnvLogs:
     """Keeps each step's mean of each entry. Tensors stay on their device until `sums`."""
 
     def __init__(self) -> None:
-        self._steps: dict[str, list[Any]] = defaultdict(list)
+        self._steps: dict[str, list[Tensor | float]] = defaultdict(list)
 
-    def add(self, log: Any, envs: Any = None, prefix: str = "") -> None:
+    def add(self, log: Any, envs: Array | None = None, prefix: str = "") -> None:
         """Add a mapping's numbers, arrays and tensors, or only their rows for some `envs`. The rest is ignored."""
         for key, value in log.items() if isinstance(log, Mapping) else ():
             if str(key).startswith("_") and key[1:] in log:  # Gymnasium's mask of the envs that gave an entry
                 continue
-            name, rows = prefix + str(key).strip("/"), log.get(f"_{key}") if envs is None else envs
+            name = prefix + str(key).strip("/")
+            rows = log.get(f"_{key}") if envs is None else envs
             if isinstance(value, Tensor | np.ndarray) and rows is not None and value.ndim:
                 value = value[rows]
             if isinstance(value, Tensor) and value.numel():
@@ -46,7 +49,7 @@ class EnvLogs:
             for value in values:
                 if isinstance(value, Tensor):
                     tensors[value.device].append(value)
-        on_host = {device: iter(torch.stack(own).tolist()) for device, own in tensors.items()}  # one wait for all
+        on_host = {device: iter(torch.stack(means).tolist()) for device, means in tensors.items()}  # one wait each
         sums = {}
         for name, values in self._steps.items():
             numbers = [next(on_host[value.device]) if isinstance(value, Tensor) else value for value in values]

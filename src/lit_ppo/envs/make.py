@@ -15,19 +15,16 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from lit_ppo.envs import ids
 from lit_ppo.envs.adapter import FOR_SCORING, Adapter, name_of
 from lit_ppo.envs.conventions import adapt, describe_unknown, has_agents, join_agents, simulator_factory
-from lit_ppo.envs.default_device import confine_default_device, simulators_default_device
-from lit_ppo.envs.hidden_masks import CANNOT_KEEP, keep_hidden_masks
-from lit_ppo.envs.layers import indices_of, layers_of
-from lit_ppo.envs.masked_choices import with_masked_choices
+from lit_ppo.envs.layers import AnyEnv, GymEnv, indices_of, layers_of, note
+from lit_ppo.envs.mask_wrappers import CANNOT_KEEP, keep_hidden_masks, with_masked_choices
 from lit_ppo.envs.padded import with_padding
-from lit_ppo.envs.resets import complete_reset
+from lit_ppo.envs.patches import complete_reset, confine_default_device, replace_method, simulators_default_device
 from lit_ppo.envs.restore import Restorable
-from lit_ppo.envs.shares import SharedEnvs, split_evenly
 from lit_ppo.envs.simulators.base import TimeOuts
 from lit_ppo.envs.spaces.masks import MASK_SOURCE, MaskSource
 from lit_ppo.envs.sync import SyncEnvs, make_each
 from lit_ppo.envs.tensor_env import TensorEnv
-from lit_ppo.envs.workers import StartMethod, Workers
+from lit_ppo.envs.workers import SharedEnvs, StartMethod, Workers, split_evenly
 from lit_ppo.envs.wrapper_effects import with_raw_rewards
 from lit_ppo.support.copies import own_copy
 from lit_ppo.support.errors import BadInput, one_line
@@ -49,7 +46,7 @@ class EnvMaker:
     or a PettingZoo env. `with_state` says whether a central critic needs a PettingZoo env's `state()`.
     """
 
-    env: str | Callable[..., Any]
+    env: str | Callable[..., object]
     kwargs: dict[str, Any]
     wrappers: Sequence[Choice] = ()
     vectorization: Vectorization = "sync"
@@ -61,9 +58,7 @@ class EnvMaker:
     is_lenient: bool = False  # whether to ignore a `vectorization` or `autoreset` that was meant for another env
     max_items: int | None = None  # what Sequences and Graphs are padded to
     num_workers: int | None = None  # under `async`; by default one for each env
-    is_for_scoring: bool = (
-        False  # then rewards are neither normalised nor clipped, and what spoils only learning passes
-    )
+    is_for_scoring: bool = False  # then rewards are raw, and what spoils only learning is let pass
     hides_text: bool = False  # whether to leave text out of the observations
     registration: EnvSpec | None = None  # for a worker that starts afresh, and lacks the ids that a script registered
     mask_source: MaskSource | None = None  # whose action mask is used, if they need not agree
@@ -72,7 +67,7 @@ class EnvMaker:
     def __post_init__(self) -> None:
         remember_secrets([self.kwargs, self.wrappers])
 
-    def vector(self, num_envs: int, check: Callable[[Any, int], None] | None = None) -> VectorEnv:
+    def vector(self, num_envs: int, check: Callable[[GymEnv, int], None] | None = None) -> VectorEnv:
         """Make a vector env. `check` gets the first env and the number of envs, before any other is made."""
         first = self.make(num_envs)
         is_vector = isinstance(first, VectorEnv)
@@ -83,11 +78,11 @@ class EnvMaker:
                     f"{'a VectorEnv already' if is_vector else 'one env, not a VectorEnv'}."
                 )
             if check is not None:
-                check(first, first.num_envs if is_vector else num_envs)
+                check(first, first.num_envs if isinstance(first, VectorEnv) else num_envs)
         except BadInput:
             first.close()
             raise
-        if is_vector:
+        if isinstance(first, VectorEnv):
             return first
         # These have autoreset disabled, which gives final observations with no extra step and no object arrays.
         if self.vectorization == "async":
@@ -100,19 +95,36 @@ class EnvMaker:
         adapted = Restorable(Adapter(first, 0, self.info_keys))
         return SyncEnvs(make_each(lambda index: self._adapted(index, num_envs) if index else adapted, range(num_envs)))
 
-    def make(self, num_envs: int = 1) -> Any:
+    def make(self, num_envs: int = 1) -> GymEnv:
         """Make one env inside its wrappers, with padded observations. A PettingZoo env becomes one Gymnasium env."""
         if not has_agents(env := self.wrapped(num_envs)):
             return self._marked(with_padding(env, self.max_items, self.hides_text))
         with contained(f"data.env {self.env!r}", BadInput):  # it may be reset, to see whether it has a state
             joint = join_agents(env, self.with_state, self.info_keys, self.max_items)
         if CANNOT_KEEP in (metadata := getattr(env, "metadata", None) or {}):
-            joint.metadata[CANNOT_KEEP] = metadata[CANNOT_KEEP]
+            note(joint, CANNOT_KEEP, metadata[CANNOT_KEEP])
         return with_padding(self._marked(joint), self.max_items, self.hides_text)
 
-    def wrapped(self, num_envs: int = 1) -> Any:
+    def wrapped(self, num_envs: int = 1) -> AnyEnv:
         """Make one env inside its wrappers."""
-        factory, kwargs = self._factory(num_envs), own_copy(self.kwargs)
+        env = self._bare(num_envs)
+        _complete_resets(env)
+        for wrapper in self.wrappers:
+            with contained(f"data.wrappers: {to_serializable(wrapper)}", BadInput):
+                env = _wrap(env, wrapper)
+            _complete_resets(env)
+        keep_hidden_masks(env)
+        env = with_masked_choices(env)
+        if self.mask_source is not None:
+            note(env, MASK_SOURCE, self.mask_source)
+        if isinstance(env, VectorEnv):  # it gets no `Adapter`, which does this for the others
+            replace_method(env, "close", contained(f"data.env ({name_of(env)})")(env.close))
+        return with_raw_rewards(env) if self.is_for_scoring else env
+
+    def _bare(self, num_envs: int) -> AnyEnv:
+        """Make one env with no wrappers."""
+        factory = self._factory(num_envs)
+        kwargs = own_copy(self.kwargs)
         if self.registration is not None:
             ids.restore_registration(self.registration, str(self.env))
         arguments = arguments_of(factory)
@@ -122,40 +134,31 @@ class EnvMaker:
             kwargs["render_mode"] = "rgb_array"
         with contained(f"data.env {self.env!r}", BadInput), simulators_default_device():
             try:
-                env = factory(**kwargs)
+                made = factory(**kwargs)
             except Exception as error:
                 given = f" with data.env_kwargs {shareable(self.kwargs)}" if self.kwargs else ""
                 cause = ids.explain(str(self.env), error)
                 raise BadInput(f"data.env {self.env!r} cannot be made{given}. {cause}") from error
-            env = adapt(env, self.info_keys, num_envs, self.time_outs)
+            env = adapt(made, self.info_keys, num_envs, self.time_outs)
         if not _is_env(env):
             raise BadInput(f"data.env {self.env!r} {describe_unknown(env)}")
         confine_default_device(env)
         if self.autoreset is not None and not _declare(env, self.autoreset) and not self.is_lenient:
             env.close()
             raise BadInput("data.autoreset is only for a vector env that does not say how it resets. Leave it out.")
-        _complete_resets(env)
-        for wrapper in self.wrappers:
-            with contained(f"data.wrappers: {to_serializable(wrapper)}", BadInput):
-                env = _wrap(env, wrapper)
-            _complete_resets(env)
-        keep_hidden_masks(env)
-        env = with_masked_choices(env)
-        if self.mask_source is not None:
-            env.metadata = {**(getattr(env, "metadata", None) or {}), MASK_SOURCE: self.mask_source}
-        if isinstance(env, VectorEnv):  # it gets no `Adapter`, which does this for the others
-            env.close = contained(f"data.env ({name_of(env)})")(env.close)  # type: ignore[method-assign]
-        return with_raw_rewards(env) if self.is_for_scoring else env
+        return env
 
-    def _marked(self, env: Any) -> Any:
+    def _marked(self, env: GymEnv) -> GymEnv:
         if self.is_for_scoring:
-            env.metadata = {**(env.metadata or {}), FOR_SCORING: True}
+            note(env, FOR_SCORING, True)
         return env
 
     def _adapted(self, index: int, num_envs: int) -> gym.Env:
-        return Restorable(Adapter(self.make(num_envs), index, self.info_keys))
+        env = self.make(num_envs)
+        assert isinstance(env, gym.Env)  # as the first was
+        return Restorable(Adapter(env, index, self.info_keys))
 
-    def _factory(self, num_envs: int) -> Callable[..., Any]:
+    def _factory(self, num_envs: int) -> Callable[..., object]:
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
         factory = self.env
         if isinstance(factory, str):
@@ -180,33 +183,33 @@ class EnvMaker:
         return factory
 
 
-def _is_env(env: Any) -> bool:
+def _is_env(env: object) -> bool:
     return isinstance(env, gym.Env | VectorEnv) or has_agents(env)
 
 
-def _complete_resets(env: Any) -> None:
+def _complete_resets(env: AnyEnv) -> None:
     for index in indices_of(env):
         for layer in filter(_is_env, layers_of(env, index)):
             complete_reset(layer)
 
 
-def _declare(env: Any, autoreset: Autoreset) -> bool:
+def _declare(env: AnyEnv, autoreset: Autoreset) -> bool:
     """Write the mode into a vector env's metadata, unless it declares another. Return whether that succeeded."""
     if not isinstance(env, VectorEnv):
         return False
     mode, metadata = AutoresetMode[autoreset.upper()], env.metadata
     if not metadata.get("is_mode_assumed") and AutoresetMode(metadata.get("autoreset_mode", mode)) is not mode:
         return False
-    env.metadata = {**metadata, "autoreset_mode": mode}  # a copy, since the class may share its dict
+    note(env, "autoreset_mode", mode)
     return True
 
 
-def _wrap(env: gym.Env | VectorEnv, choice: Choice) -> Any:
+def _wrap(env: AnyEnv, choice: Choice) -> AnyEnv:
     with ExitStack() as on_failure:
         on_failure.callback(env.close)
         wrapper, arguments = class_and_arguments("data.wrappers", choice)
-        name, is_vector = to_serializable(wrapper), isinstance(env, VectorEnv)
-        if is_vector and isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper):
+        name = to_serializable(wrapper)
+        if isinstance(env, VectorEnv) and isinstance(wrapper, type) and issubclass(wrapper, gym.Wrapper):
             raise BadInput(
                 f"data.wrappers: {name} wraps a single env, but this is a VectorEnv. Set data.vectorization to sync or "
                 "async, or use a vector wrapper, such as those in gymnasium.wrappers.vector."

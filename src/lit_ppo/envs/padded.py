@@ -1,5 +1,6 @@
 """The wrappers that pad Sequence, Graph, OneOf and Text observations, as `envs/spaces/padded_spaces.py` describes."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import gymnasium as gym
@@ -8,19 +9,22 @@ from gymnasium.spaces import Dict
 from gymnasium.vector import VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space
 
-from lit_ppo.envs.fixed_texts import FixedTexts, fixed_texts
-from lit_ppo.envs.spaces.layout import Layout, without
+from lit_ppo.envs.adapter import five_values
+from lit_ppo.envs.infos import BatchStepResult, Options, ResetResult, StepResult
+from lit_ppo.envs.layers import GymEnv, space_of
+from lit_ppo.envs.spaces.layout import Layout, children, without
 from lit_ppo.envs.spaces.padded_spaces import padded_space
 from lit_ppo.envs.spaces.padding import Pad, padder, row_of
 from lit_ppo.envs.spaces.words import is_words
+from lit_ppo.support.errors import BadInput
 
 
-def with_padding(env: Any, max_items: int | None, hides_text: bool = False) -> Any:
+def with_padding(env: GymEnv, max_items: int | None, hides_text: bool = False) -> GymEnv:
     """Wrap an env or a vector env if its observations need padding."""
-    is_vector = isinstance(env, VectorEnv)
-    given = getattr(env, "single_observation_space" if is_vector else "observation_space", None)
-    if not is_vector and (fixed := fixed_texts(given)):
-        rest = Dict([(key, child) for key, child in given.items() if key not in fixed])  # type: ignore[union-attr]
+    if (given := space_of(env, "observation")) is None:  # it is refused later
+        return env
+    if isinstance(env, gym.Env) and (fixed := fixed_texts(given)):
+        rest = Dict([(key, child) for key, child in children(given) if key not in fixed])
         if rest and padder(padded_space(rest, max_items)) is None:
             return env if hides_text else FixedTexts(env, fixed)
     space = padded_space(given, max_items)
@@ -28,7 +32,7 @@ def with_padding(env: Any, max_items: int | None, hides_text: bool = False) -> A
         return env
     if hides_text:
         space = without(is_words, space)
-    return PaddedEnvs(env, space, pad) if is_vector else PaddedEnv(env, space, pad)
+    return PaddedEnvs(env, space, pad) if isinstance(env, VectorEnv) else PaddedEnv(env, space, pad)
 
 
 class PaddedEnv(gym.Wrapper):
@@ -38,10 +42,10 @@ class PaddedEnv(gym.Wrapper):
         super().__init__(env)
         self.observation_space, self._pad = space, pad
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+    def reset(self, *, seed: int | None = None, options: Options | None = None) -> ResetResult:
         return _with_first(self._pad, self.env.reset(seed=seed, options=options))
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: Any) -> StepResult:
         return _with_first(self._pad, self.env.step(action))
 
 
@@ -54,14 +58,15 @@ class PaddedEnvs(VectorWrapper):
         self.single_observation_space = self._layout.space
         self.observation_space = batch_space(self._layout.space, envs.num_envs)
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
+    def reset(self, *, seed: int | None = None, options: Options | None = None) -> ResetResult:
         return _with_first(self._pad_batch, self.env.reset(seed=seed, options=options))
 
-    def step(self, actions: Any) -> Any:
-        *result, info = _with_first(self._pad_batch, self.env.step(actions))
+    def step(self, actions: Any) -> BatchStepResult:
+        obs, reward, terminated, truncated, info = five_values(_with_first(self._pad_batch, self.env.step(actions)))
         if (final := info.get("final_obs")) is not None:
-            info = info | {"final_obs": np.fromiter((own if own is None else self._pad(own) for own in final), object)}
-        return *result, info
+            padded = (None if last is None else self._pad(last) for last in final)
+            info = info | {"final_obs": np.fromiter(padded, object)}
+        return obs, reward, terminated, truncated, info
 
     def _pad_batch(self, batch: Any) -> Any:
         each = [self._pad(row_of(self._layout.space, batch, env)) for env in range(self.num_envs)]
@@ -70,3 +75,33 @@ class PaddedEnvs(VectorWrapper):
 
 def _with_first(pad: Pad, result: Any) -> Any:
     return (pad(result[0]), *result[1:]) if isinstance(result, (tuple, list)) and len(result) > 1 else result
+
+
+def fixed_texts(space: gym.Space) -> list[str]:
+    """Return the keys of a Dict's texts that have only one value, as most of MiniGrid's missions have.
+
+    Encoding them would only cost time. BabyAI's space declares no placeholders either, but holds any text.
+    """
+    entries: Iterable[tuple[str, Any]] = space.items() if isinstance(space, Dict) else ()
+    missions = {key: text for key, text in entries if getattr(text, "ordered_placeholders", ()) is None}
+    return [key for key, mission in missions.items() if not mission.contains(f"{mission.mission_func()} and more")]
+
+
+class FixedTexts(gym.Wrapper):
+    """Refuses such a text if it changes between episodes after all, since the policy would not see that."""
+
+    def __init__(self, env: gym.Env, keys: list[str]) -> None:
+        super().__init__(env)
+        self._keys = keys
+        self._seen: dict[str, str] = {}
+
+    def reset(self, *, seed: int | None = None, options: Options | None = None) -> ResetResult:
+        result = self.env.reset(seed=seed, options=options)
+        obs = result[0] if isinstance(result, tuple) and isinstance(result[0], dict) else {}
+        for key in obs.keys() & self._keys:
+            if obs[key] != self._seen.setdefault(key, obs[key]):
+                raise BadInput(
+                    f"data.env gives both {self._seen[key]!r} and {obs[key]!r} as its {key!r}, but its space holds "
+                    "one text alone. Give its MissionSpace ordered_placeholders, or declare it as a Text."
+                )
+        return result

@@ -4,19 +4,27 @@ Pickling is no alternative: it silently loses MuJoCo's and ALE's state, fails fo
 checkpoint.
 """
 
+from collections.abc import Callable, Mapping
 from copy import deepcopy
+from functools import partial
+from operator import methodcaller
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.vector import VectorEnv
 
-from lit_ppo.envs.abilities import ABILITIES, OF_SINGLE_ENVS
+from lit_ppo.envs.abilities import ABILITIES, OF_SINGLE_ENVS, abilities_of, separate_envs
+from lit_ppo.envs.infos import Options, ResetResult, StepResult
 from lit_ppo.envs.layers import time_limit
 from lit_ppo.envs.spaces.layout import Layout
 from lit_ppo.envs.spaces.masks import KEY
 from lit_ppo.envs.wrapper_effects import Watch
 from lit_ppo.envs.wrapper_state import StatefulWrappers, States, encode
-from lit_ppo.support.errors import one_line
+from lit_ppo.support.errors import BadInput, one_line
+from lit_ppo.support.packing import classes_near, needs_of, pack, unpack
+from lit_ppo.support.serialization import to_serializable
+from lit_ppo.support.trees import map_tensors
 
 MAX_REPLAY_STEPS = 50_000  # per env; it also bounds the memory that an endless episode takes
 
@@ -28,8 +36,8 @@ class CannotRestore(RuntimeError):
 class Restorable(gym.Wrapper):
     """Records the actions, each reset's options, and the state of the RNG, wrappers and emulator before that reset.
 
-    To restore, set `to_restore` to a `snapshot()` and call `reset`; then `restore_problem` is None or says what went
-    wrong. It goes through `reset` so that a vector env around this one picks up the observation and the mask.
+    To restore, give a `snapshot()` to `restore_at_reset` and call `reset`; then `restore_problem` is None or says what
+    went wrong. It goes through `reset` so that a vector env around this one picks up the observation and the mask.
     """
 
     _obs: Any
@@ -38,9 +46,9 @@ class Restorable(gym.Wrapper):
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
         self.metadata = {**env.metadata, ABILITIES: OF_SINGLE_ENVS}
-        self.to_restore: dict[str, Any] | None = None
+        self._to_restore: dict[str, Any] | None = None
         self.restore_problem: str | None = None
-        self.wrappers_to_load: States = {}  # set per env, since a vector env's `call` gives all the same arguments
+        self._sits_out = False
         self._wrappers = StatefulWrappers(env)
         self.wrapper_names = list(self._wrappers.by_name)
         self._watch = Watch(env)
@@ -48,14 +56,16 @@ class Restorable(gym.Wrapper):
         self._observations = Layout(env.observation_space, "obs")
         self._action_layout = Layout(env.action_space, "action")
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        if self.to_restore is not None:
-            snapshot, self.to_restore = self.to_restore, None
+    def reset(self, *, seed: int | None = None, options: Options | None = None) -> ResetResult:
+        self._sits_out = False
+        if self._to_restore is not None:
+            snapshot, self._to_restore = self._to_restore, None
             self.restore_problem = self._replay(snapshot)
             return self._obs, self._info
         if seed is not None:
             self._seed = seed
-        self._seeded, self._options = seed is not None, deepcopy(options) if options else None
+        self._seeded = seed is not None
+        self._options = deepcopy(options) if options else None
         self._start_rng = None if self._seeded else self._rng_state()
         self._start_emulator = None if self._seeded else self._emulator_state()
         self._start_wrappers = self._wrappers.copy()
@@ -64,32 +74,43 @@ class Restorable(gym.Wrapper):
         self._obs, self._info = self.env.reset(seed=seed, options=options)
         return self._obs, self._info
 
-    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> StepResult:
+        if self._sits_out:
+            return self._obs, 0.0, False, False, self._info
         if len(self._actions) <= MAX_REPLAY_STEPS:
             self._actions.append(_copy(action))
-        if self._watch.is_due():
-            with self._watch.step():
-                result = self.env.step(action)
-        else:
-            result = self.env.step(action)
-        self._obs, self._info = result[0], result[4]
-        self._return += float(result[1])
-        return result
+        step = self._watch.step if self._watch.is_due() else self.env.step
+        self._obs, reward, terminated, truncated, self._info = step(action)
+        self._return += float(reward)
+        return self._obs, float(reward), terminated, truncated, self._info
+
+    def sit_out(self, sits_out: bool) -> None:
+        """Say whether to pass over the steps from now on, as while other envs finish their episodes."""
+        self._sits_out = sits_out
+
+    def restore_at_reset(self, snapshot: dict[str, Any]) -> None:
+        self._to_restore = snapshot
 
     def snapshot(self) -> dict[str, Any]:
         """Return what a replay needs, as arrays, since tensors would leave a worker through shared memory."""
         if len(self._actions) > MAX_REPLAY_STEPS:
             return {"problem": f"an episode is longer than the {MAX_REPLAY_STEPS:,} steps that are replayed"}
-        actions = self._action_layout.stack(self._actions)
-        start = {"seed": self._seed, "seeded": self._seeded, "start_rng": self._start_rng, "options": self._options}
-        start |= {"emulator": self._start_emulator, "wrappers": encode(self._start_wrappers)}
-        return {**start, "actions": actions, "end": self._end_state()}
+        return {
+            "seed": self._seed,
+            "seeded": self._seeded,
+            "start_rng": self._start_rng,
+            "options": self._options,
+            "emulator": self._start_emulator,
+            "wrappers": encode(self._start_wrappers),
+            "actions": self._action_layout.stack(self._actions),
+            "end": self._end_state(),
+        }
 
     def save_wrappers(self) -> States:
         return self._wrappers.save()
 
-    def load_wrappers(self) -> None:
-        self._wrappers.load(self.wrappers_to_load)
+    def load_wrappers(self, states: States) -> None:
+        self._wrappers.load(states)
 
     def wrappers_needed(self) -> list[str]:
         return self._watch.needed()
@@ -97,15 +118,15 @@ class Restorable(gym.Wrapper):
     def time_limit(self) -> int | None:
         return time_limit(self.env)
 
-    def _rng_state(self) -> Any:
+    def _rng_state(self) -> Mapping[str, Any] | None:
         rng = self.np_random
         return rng.bit_generator.state if isinstance(rng, np.random.Generator) else None  # old envs have a RandomState
 
     def _emulator_state(self) -> np.ndarray | None:
-        inner: Any = self.unwrapped
-        if not type(getattr(inner, "ale", None)).__module__.startswith("ale_py"):
+        ale = getattr(self.unwrapped, "ale", None)
+        if ale is None or not type(ale).__module__.startswith("ale_py"):
             return None
-        return np.frombuffer(inner.ale.cloneState(include_rng=True).serialize(), np.uint8)
+        return np.frombuffer(ale.cloneState(include_rng=True).serialize(), np.uint8)
 
     def _end_state(self) -> dict[str, Any]:
         """Return what a replay must reproduce."""
@@ -139,6 +160,37 @@ class Restorable(gym.Wrapper):
         pairs = [(saved["obs"][name], part) for name, part in now["obs"].items()]
         pairs += [(saved[key], now[key]) for key in ("mask", "return", "rng")]
         return None if all(np.array_equal(*pair) for pair in pairs) else differs
+
+
+def snapshots_of(envs: VectorEnv) -> list[dict[str, Any]] | None:
+    """Return each env's snapshot as a checkpoint holds it, or None if they cannot be replayed."""
+    if not abilities_of(envs).can_replay:
+        return None
+    snapshots = separate_envs(envs).call("snapshot")
+    return [to_serializable(snapshot) | {"options": pack_options(snapshot.get("options"))} for snapshot in snapshots]
+
+
+def replay_episodes(envs: VectorEnv, snapshots: list[dict[str, Any]] | None, reset: Callable[[], None]) -> None:
+    """Put each env back where it was, during a call of `reset`."""
+    if not isinstance(snapshots, list) or not abilities_of(envs).can_replay:
+        raise CannotRestore("an env that comes as a VectorEnv cannot be replayed")
+    if len(snapshots) != envs.num_envs:
+        raise CannotRestore(f"the checkpoint has {len(snapshots)} envs a rank and this run has {envs.num_envs}")
+    as_arrays = partial(map_tensors, methodcaller("numpy"))
+    arguments = [(as_arrays(saved) | {"options": unpack(saved.get("options"))},) for saved in snapshots]
+    separate_envs(envs).call_each("restore_at_reset", arguments)
+    reset()
+    if problem := next(filter(None, separate_envs(envs).call("restore_problem")), None):
+        raise CannotRestore(problem)
+
+
+def pack_options(options: Options | None) -> Any:
+    """Pack a reset's options for a checkpoint, and refuse any that could not be read back."""
+    packed, classes = pack(options), classes_near([])
+    for need in needs_of(packed):
+        if need.kind not in ("class", "factory") or need.name not in classes:
+            raise BadInput(f"reset_options cannot hold a {need.name}: use numbers, text, arrays and containers.")
+    return packed
 
 
 def _copy(action: Any) -> Any:

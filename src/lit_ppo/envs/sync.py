@@ -13,6 +13,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import iterate
 
 from lit_ppo.envs.adapter import users_own
+from lit_ppo.envs.infos import BatchStepResult, Options, ResetResult
 from lit_ppo.envs.spaces.layout import Layout
 from lit_ppo.support.errors import BadInput
 
@@ -30,7 +31,12 @@ def make_each(make: Callable[[int], gym.Env], indices: Iterable[int]) -> list[gy
     return envs
 
 
-def stack_infos(infos: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def seeds_for(seed: Sequence[int | None] | int | None, count: int) -> Sequence[int | None]:
+    """Return a seed for each env, by Gymnasium's rule."""
+    return range(seed, seed + count) if isinstance(seed, int | np.integer) else seed or [None] * count
+
+
+def stack_infos(infos: Sequence[dict]) -> dict[str, Any]:
     """Stack each key's values. As in Gymnasium, `_key` says which envs gave one, and the other rows mean nothing."""
     stacked = {}
     for key, filler in dict(chain.from_iterable(map(dict.items, filter(None, infos)))).items():
@@ -55,19 +61,23 @@ class SyncEnvs(SyncVectorEnv):
         self._layout = Layout(space, "obs") if is_nested else None
         self._latest: list[Any] = [None] * len(envs)  # each env's observation
 
-    def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> Any:
-        options, infos = dict(options or {}), [dict[str, Any]()] * self.num_envs
+    def reset(self, *, seed: Sequence[int | None] | int | None = None, options: Options | None = None) -> ResetResult:
+        options, seeds = dict(options or {}), seeds_for(seed, self.num_envs)
+        infos: list[dict] = [{}] * self.num_envs
         for index in np.flatnonzero(options.pop("reset_mask", [True] * self.num_envs)).tolist():
-            own_seed = None if seed is None else seed + index
-            self._latest[index], infos[index] = self.envs[index].reset(seed=own_seed, options=options)
+            self._latest[index], infos[index] = self.envs[index].reset(seed=seeds[index], options=options)
         return self._stack_observations(), self.stack_infos(infos)
 
-    def step(self, actions: Any) -> Any:
+    def step(self, actions: Any) -> BatchStepResult:
         each = iterate(self.action_space, actions) if self._nested_actions else actions
         results = [env.step(action) for env, action in zip(self.envs, each, strict=True)]
         self._latest[:], rewards, terminated, truncated, infos = zip(*results, strict=True)
         stacked = self.stack_infos(infos)
         return self._stack_observations(), np.array(rewards), np.array(terminated), np.array(truncated), stacked
+
+    def call_each(self, name: str, arguments: Sequence[tuple]) -> None:
+        for env, given in zip(self.envs, arguments, strict=True):
+            env.get_wrapper_attr(name)(*given)
 
     def _stack_observations(self) -> Any:
         if self._layout is not None:

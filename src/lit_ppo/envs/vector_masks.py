@@ -1,19 +1,20 @@
 """Finding the action masks of a whole vector env."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Dict, Tuple
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space, iterate
 from torch import Tensor
 
 from lit_ppo.envs.abilities import abilities_of
-from lit_ppo.envs.arrays import Array, arrays_of, library_of
-from lit_ppo.envs.infos import info_of
+from lit_ppo.envs.arrays import Array, arrays_of
+from lit_ppo.envs.infos import Info, info_of
+from lit_ppo.envs.spaces.layout import children
 from lit_ppo.envs.spaces.masks import KEY, MASK_SOURCE, METHOD, MaskLayout, has_mask_entry
 
 
@@ -28,7 +29,7 @@ class VectorMasks:
         self.in_observation = not is_adapted and has_mask_entry(vector.single_observation_space)
         self.was_left_out = False  # whether an env has given no mask at some step
 
-    def read(self, obs: Any, info: Mapping[str, Any], needed: Array) -> Array | None:
+    def read(self, obs: Any, info: Info, needed: Array) -> Array | None:
         """Return [B, size], or None without masks. Envs that gave none, or are not `needed`, allow everything."""
         if not self.layout.applies:
             return None
@@ -37,39 +38,40 @@ class VectorMasks:
                 self.was_left_out = bool((needed & ~arrays_of(needed).convert(has_mask, bool)).any())
             if KEY not in info:
                 return None
-        arrays, masks = arrays_of(needed), {}
+        masks = {}
         if self.method is not None:
             masks["method"] = self.method()
         if (given := info.get(KEY)) is not None:
             is_nested = isinstance(given, Mapping)
             masks["info"] = [info_of(given, index) for index in range(len(needed))] if is_nested else given
         if self.in_observation:
-            space: Any = self.vector.single_observation_space
+            space = dict(children(self.vector.single_observation_space))[KEY]
             masks["observation"] = obs[KEY]
-            if isinstance(space[KEY], Dict | Tuple):
-                masks["observation"] = list(iterate(batch_space(space[KEY], len(needed)), obs[KEY]))
+            if isinstance(space, Dict | Tuple):
+                masks["observation"] = list(iterate(batch_space(space, len(needed)), obs[KEY]))
         if given is None or f"_{KEY}" not in info:
             return self.layout.one_of(masks, partial(self._rows, needed))
         # Only some envs may have a mask in the info. Each of the two results is all true in the other's rows.
-        in_info = arrays.convert(info[f"_{KEY}"], bool)
+        in_info = arrays_of(needed).convert(info[f"_{KEY}"], bool)
         rows = self.layout.one_of(masks, partial(self._rows, needed & in_info))
         del masks["info"]
-        return rows & self.layout.one_of(masks, partial(self._rows, needed & ~in_info)) if masks else rows
+        others = self.layout.one_of(masks, partial(self._rows, needed & ~in_info))
+        return rows if others is None or rows is None else rows & others
 
     def _rows(self, needed: Array, masks: Any) -> Array:
         arrays = arrays_of(needed)
-        rows = arrays.full((len(needed), self.layout.size), True, bool)
+        rows: Any = arrays.full((len(needed), self.layout.size), True, bool)
         if isinstance(masks, np.ndarray | Tensor) and masks.dtype != object and needed.any():
             rows[needed] = self.layout.rows(arrays.convert(masks, None)[needed])
         else:
-            for index in library_of(needed).where(needed)[0].tolist():
+            for index in arrays.library.where(needed)[0].tolist():
                 rows[index] = arrays.convert(self.layout.row(masks[index]), bool)
         return rows
 
 
-def _find_method(vector: Any) -> Any:
+def _find_method(vector: VectorEnv) -> Callable[[], Any] | None:
     """Return the mask method of the vector env or its wrappers, or else one that calls each env's."""
-    while not hasattr(vector, METHOD) and vector is not vector.unwrapped:
+    while not hasattr(vector, METHOD) and isinstance(vector, VectorWrapper):
         vector = vector.env
     if hasattr(vector, METHOD):
         return getattr(vector, METHOD)

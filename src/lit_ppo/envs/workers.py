@@ -1,4 +1,7 @@
-"""`data.vectorization: async`: Gymnasium's worker processes, made to fail clearly and to leave nothing behind."""
+"""`data.vectorization: async`: Gymnasium's worker processes, made to fail clearly and to leave nothing behind.
+
+A worker may hold several envs. Gymnasium's `AsyncVectorEnv` takes that share of them for a single env.
+"""
 
 import atexit
 import multiprocessing
@@ -8,31 +11,151 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import chain
 from multiprocessing.connection import wait
 from operator import itemgetter
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import gymnasium as gym
+import numpy as np
 import torch
-from gymnasium.vector import AsyncVectorEnv, AutoresetMode
-from gymnasium.vector.utils import CloudpickleWrapper
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, VectorEnv
+from gymnasium.vector.utils import CloudpickleWrapper, batch_space
 
-from lit_ppo.envs.infos import LAST_INFO, OTHER_KEYS, SUCCESS, keys_in, success_of
-from lit_ppo.envs.shares import Share
-from lit_ppo.envs.sync import make_each
+from lit_ppo.envs.infos import (
+    LAST_INFO,
+    OTHER_KEYS,
+    SUCCESS,
+    BatchStepResult,
+    Options,
+    ResetResult,
+    StepResult,
+    keys_in,
+    success_of,
+)
+from lit_ppo.envs.spaces.layout import Layout
+from lit_ppo.envs.sync import SyncEnvs, make_each, seeds_for, stack_infos
 from lit_ppo.support.errors import BadInput, TrainingError, one_line
 from lit_ppo.support.imports import describe_exit
 from lit_ppo.support.seeding import seed_globals
 from lit_ppo.support.stop_signals import exit_with_parent
 
+Result = TypeVar("Result")
 StartMethod = Literal["fork", "forkserver", "spawn"]
 
 MAX_WORKERS = 1024
 # These ask a run to finish its epoch and save. They reach every process of a job, and the workers must survive them.
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)]
+RESULTS = "results"  # in a share's info: its envs' own results, in a tuple so that Gymnasium does not stack them
+
+
+def split_evenly(envs: int, workers: int) -> list[list[int]]:
+    """Return the indices of each worker's envs. The first share is the largest."""
+    return [share.tolist() for share in np.array_split(range(envs), min(workers, envs))]
+
+
+class Share(gym.Env):
+    """One worker's envs. Observations and actions are padded to `width` rows, since all workers need equal spaces."""
+
+    def __init__(self, envs: Sequence[gym.Env], first: int, width: int) -> None:
+        self.envs = _Unstacked(envs)
+        self.width = width
+        self._indices = slice(first, first + len(envs))
+        self.metadata = envs[0].metadata
+        self.spaces = (envs[0].observation_space, envs[0].action_space)
+        self.observation_space, self.action_space = (batch_space(space, width) for space in self.spaces)
+        self._observations, self._actions = Layout(self.spaces[0], "obs"), Layout(self.spaces[1], "action")
+
+    def reset(self, *, seed: int | None = None, options: Options | None = None) -> ResetResult:
+        assert options is not None
+        for_envs = options["for_envs"] | {"reset_mask": options["masks"][self._indices]}
+        obs, infos = self.envs.reset(seed=options["seeds"][self._indices], options=for_envs)
+        return self._padded(obs), {RESULTS: (infos,)}
+
+    def step(self, action: Any) -> StepResult:
+        if (size := self.envs.num_envs) < self.width:
+            action = _rows(self._actions, action, slice(size))
+        obs, *numbers, infos = self.envs.step(action)
+        return self._padded(obs), 0.0, False, False, {RESULTS: (*(part.tolist() for part in numbers), infos)}
+
+    def call_all(self, name: str, args: tuple, kwargs: dict[str, Any]) -> tuple:
+        return self.envs.call(name, *args, **kwargs)
+
+    def _call_each(self, call: tuple[str, list[tuple]]) -> None:
+        self.envs.call_each(*call)
+
+    next_call = property(fset=_call_each, fget=lambda _: None)  # only `set_attr` sends each worker its own value
+
+    def close(self) -> None:
+        with ExitStack() as each:  # also if one of them raises
+            for env in self.envs.envs:
+                each.callback(env.close)
+
+    def _padded(self, obs: Any) -> Any:
+        size = self.envs.num_envs
+        return obs if size == self.width else _rows(self._observations, obs, np.arange(self.width) % size)
+
+
+class SharedEnvs(VectorEnv):
+    """Presents the envs of all shares as one vector env, with no autoreset. The next step overwrites an observation."""
+
+    def __init__(self, workers: "Workers", shares: list[list[int]]) -> None:
+        self.workers, self.shares, self.metadata = workers, shares, workers.metadata
+        self.num_envs = sum(map(len, shares))
+        width = len(shares[0])
+        self.single_observation_space, self.single_action_space = spaces = workers.call("spaces")[0]
+        self.observation_space, self.action_space = (batch_space(space, self.num_envs) for space in spaces)
+        self._observations, self._actions = Layout(spaces[0], "obs"), Layout(spaces[1], "action")
+        self._envs = np.array([np.resize(share, width) for share in shares])  # [workers, width]: the env in each row
+        is_real = np.array([np.arange(width) < len(share) for share in shares]).ravel()
+        self._real_rows = slice(None) if is_real.all() else is_real
+
+    def reset(self, *, seed: Sequence[int | None] | int | None = None, options: Options | None = None) -> ResetResult:
+        for_envs = dict(options or {})
+        masks = for_envs.pop("reset_mask", np.ones(self.num_envs, bool))
+        seeds = seeds_for(seed, self.num_envs)
+        options = {"for_envs": for_envs, "seeds": seeds, "masks": masks, "reset_mask": masks[self._envs].any(1)}
+        obs, info = self.workers.reset(options=options)
+        # A worker with no env to reset has no results.
+        pairs = zip(info[RESULTS], self.shares, strict=True)
+        infos: list[list[dict]] = [results[0] if results else [{}] * len(share) for results, share in pairs]
+        return self._joined(obs), stack_infos(list(chain(*infos)))
+
+    def step(self, actions: Any) -> BatchStepResult:
+        obs, *_, info = self.workers.step(_rows(self._actions, actions, self._envs))
+        rewards, terminated, truncated, infos = (list(chain(*parts)) for parts in zip(*info[RESULTS], strict=True))
+        return self._joined(obs), np.array(rewards), np.array(terminated), np.array(truncated), stack_infos(infos)
+
+    def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple:
+        """Return each env's attribute, or the result of its method."""
+        return tuple(chain(*self.workers.call("call_all", name, args, kwargs)))
+
+    get_attr = call
+
+    def call_each(self, name: str, arguments: Sequence[tuple]) -> None:
+        self.workers.set_attr("next_call", [(name, [arguments[index] for index in share]) for share in self.shares])
+
+    def set_attr(self, name: str, values: Any) -> None:
+        """Give each env its own entry of a list or tuple, or all of them any other value."""
+        values = values if isinstance(values, list | tuple) else [values] * self.num_envs
+        if len(values) != self.num_envs:
+            raise BadInput(f"set_attr got {len(values)} values for {self.num_envs} envs.")
+        self.call_each("set_wrapper_attr", [(name, value) for value in values])
+
+    def render(self) -> tuple:
+        return self.call("render")
+
+    def close_extras(self, **kwargs: Any) -> None:
+        self.workers.close(**kwargs)
+
+    def _joined(self, obs: Any) -> Any:
+        parts = self._observations.flatten(obs).items()
+        return self._observations.unflatten(
+            {name: part.reshape(self._envs.size, *part.shape[2:])[self._real_rows] for name, part in parts}
+        )
 
 
 class Workers(AsyncVectorEnv):
@@ -42,7 +165,8 @@ class Workers(AsyncVectorEnv):
         self, make: Callable[[int], gym.Env], shares: list[list[int]], start_method: StartMethod | None
     ) -> None:
         self._is_waiting = False  # stays true if an exchange with the workers is interrupted
-        self.processes, self._shares = [], shares
+        self.processes = []
+        self._shares = shares
         self._forks = multiprocessing.get_context(start_method).get_start_method() == "fork"
         if not self._forks:
             _check_pickles(make)
@@ -56,11 +180,11 @@ class Workers(AsyncVectorEnv):
                 in_workers, copy=False, context=start_method, daemon=False, autoreset_mode=AutoresetMode.DISABLED
             )
 
-    def reset(self, **kwargs: Any) -> Any:
+    def reset(self, **kwargs: Any) -> ResetResult:
         with self._exchange():
             return super().reset(**kwargs)
 
-    def step(self, actions: Any) -> Any:
+    def step(self, actions: Any) -> BatchStepResult:
         with self._exchange():
             return super().step(actions)
 
@@ -68,7 +192,7 @@ class Workers(AsyncVectorEnv):
         with self._exchange():
             super().set_attr(name, values)
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> Any:
+    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple:
         with self._exchange():
             return super().call(name, *args, **kwargs)
 
@@ -80,7 +204,7 @@ class Workers(AsyncVectorEnv):
             process.kill()  # Gymnasium would send SIGTERM, which they ignore
             process.join()
 
-    def _raise_if_errors(self, successes: Any) -> None:
+    def _raise_if_errors(self, successes: Iterable[bool]) -> None:
         """Raise a worker's error. Gymnasium would also repeat it as warnings, and fail on any `%` in its text."""
         if errors := [self.error_queue.get() for success in successes if not success]:
             _, kind, message, _ = min(errors, key=itemgetter(0))
@@ -119,12 +243,12 @@ class _WorkerEnv(gym.Wrapper):
         super().__init__(env)
         self.index = index
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+    def reset(self, *, seed: int | None = None, options: Options | None = None) -> ResetResult:
         if seed is not None:
             seed_globals(seed)  # or all workers would share the stream that they were forked with
         return self._run(self.env.reset, seed=seed, options=options)
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: Any) -> StepResult:
         result = self._run(self.env.step, action)
         if LAST_INFO in (info := result[4]):  # keep only what training reads, since the rest may not pickle
             (last,) = info[LAST_INFO]
@@ -132,7 +256,7 @@ class _WorkerEnv(gym.Wrapper):
             info[LAST_INFO] = (ours | {SUCCESS: success_of(last), OTHER_KEYS: sorted(keys_in(last))},)
         return result
 
-    def _run(self, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _run(self, method: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:
         try:
             return method(*args, **kwargs)
         except SystemExit as stop:
@@ -144,7 +268,7 @@ class _WorkerEnv(gym.Wrapper):
             raise TrainingError(f"{summary}\n{traceback.format_exc().rstrip()}") from None
 
 
-def _check_pickles(make: Callable) -> None:
+def _check_pickles(make: Callable[..., gym.Env]) -> None:
     try:
         pickle.dumps(CloudpickleWrapper(make))
     except (TypeError, pickle.PicklingError) as error:
@@ -173,3 +297,13 @@ def _start(make: Callable[[int], gym.Env], share: list[int], width: int, parent:
         return Share(make_each(make_one, share), share[0], width)
     except BadInput as error:  # Gymnasium cannot send back an error from start-up
         sys.exit(f"{_name(share).capitalize()}: {error}")
+
+
+class _Unstacked(SyncEnvs):
+    """Leaves the infos as a list, for `SharedEnvs` to stack with those of the other shares."""
+
+    stack_infos: Callable = staticmethod(list)
+
+
+def _rows(layout: Layout, batch: Any, rows: slice | np.ndarray) -> Any:
+    return layout.unflatten({name: part[rows] for name, part in layout.flatten(batch).items()})

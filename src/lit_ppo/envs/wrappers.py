@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from lit_ppo.envs.adapter import five_values
+from lit_ppo.envs.infos import COST, Options, ResetResult, StepResult
 from lit_ppo.support.errors import count
 
 
@@ -36,10 +37,10 @@ class PayForPosition(gym.Wrapper):
         super().__init__(env)
         self.index, self.boundary = index, boundary
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> StepResult:
         obs, reward, terminated, truncated, info = five_values(self.env.step(action))
         position = float(obs[self.index])
-        return obs, reward + position, terminated, truncated, info | {"cost": float(position > self.boundary)}
+        return obs, reward + position, terminated, truncated, info | {COST: float(position > self.boundary)}
 
 
 class DelayReward(gym.Wrapper):
@@ -49,11 +50,11 @@ class DelayReward(gym.Wrapper):
         super().__init__(env)
         self.steps = count("steps", steps)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Options | None = None) -> ResetResult:
         self._owed, self._taken = 0.0, 0
         return self.env.reset(seed=seed, options=options)
 
-    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+    def step(self, action: Any) -> StepResult:
         obs, reward, terminated, truncated, info = five_values(self.env.step(action))
         self._owed, self._taken = self._owed + reward, self._taken + 1
         paid = 0.0

@@ -2,14 +2,20 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from lit_ppo.envs.infos import BAD_COST, SUCCESS, success_of
-from lit_ppo.envs.vector import Ending
+from lit_ppo.envs.infos import COST, SUCCESS, UNREADABLE, Info, success_of, with_defaults
+from lit_ppo.rollout.recording import Recorded
 from lit_ppo.support.serialization import to_serializable
+from lit_ppo.support.trees import map_tensors
+
+SAVED_INFO_BYTES = 1024  # of the last info of each of the `recent` episodes
 
 Sums = dict[str, tuple[float, int]]  # by name, a sum over episodes and how many of them had the entry
 
@@ -18,7 +24,7 @@ class Episode(NamedTuple):
     reward: float  # the undiscounted return
     length: int
     cost: float
-    info: dict[str, Any]  # of its last step
+    info: Info  # of its last step
     env: int
     ended_at: int  # the roller's `vector_steps` just after it ended
     totals: dict[str, float]  # for each info key: the last value, the sum or the mean
@@ -27,7 +33,9 @@ class Episode(NamedTuple):
     def stats(self) -> dict[str, float]:
         """Return the numbers that are logged for this episode."""
         stats = {"return": self.reward, "length": self.length}
-        return (stats if (success := success_of(self.info)) is None else stats | {SUCCESS: success}) | self.totals
+        if (success := success_of(self.info)) is not None:
+            stats[SUCCESS] = success
+        return stats | self.totals
 
 
 class Episodes:
@@ -51,14 +59,14 @@ class Episodes:
         self.running = np.zeros((2, num_envs))
         self.infos: dict[str, np.ndarray] = {}
         self.left_out = np.zeros(num_envs, bool)
-        self._by_env, self._keep, self._info_keys = per_env, keep, {**info_keys, BAD_COST: "sum"}
+        self._by_env, self._keep = per_env, keep
+        self._info_keys = with_defaults(info_keys)
         self._no_totals = {key: 0.0 for key, reduction in info_keys.items() if reduction == "total"}
 
-    def add(self, steps: np.ndarray, infos: dict[str, np.ndarray], endings: dict[int, Ending], before: int) -> None:
-        """Add a segment that starts after `before` vector steps.
-
-        `steps` is [T, 2, B], like `running`. Each of `infos` is [T, 2, B]: its values, and 1 where the env gave one.
-        """
+    def add(self, recorded: Recorded, before: int) -> None:
+        """Add the steps that follow `before` vector steps."""
+        steps = _pairs(recorded.reward, recorded.step.active)
+        infos = {key: _pairs(values, recorded.given[key]) for key, values in recorded.infos.items()}
         for key in infos.keys() - self.infos.keys():
             self.infos[key] = np.zeros((3, steps.shape[2]))
         for t, step in enumerate(steps):
@@ -66,31 +74,31 @@ class Episodes:
             for key, values in infos.items():
                 self.infos[key][:2] += values[t]
                 np.copyto(self.infos[key][2], values[t, 0], where=values[t, 1] > 0)
-            if (ending := endings.get(t)) is not None:
+            if (ending := recorded.endings.get(t)) is not None:
                 for env, info in zip(ending.envs, ending.infos, strict=True):
                     if not self.left_out[env]:
                         self._record(self.so_far(env, info, ended_at=before + t + 1))
                 self.restart(ending.envs)
 
-    def so_far(self, env: int, info: dict[str, Any], ended_at: int) -> Episode:
+    def so_far(self, env: int, info: Info, ended_at: int) -> Episode:
         """Return the record that an env's episode would have if it ended now."""
         totals = dict(self._no_totals)
         for key, values in self.infos.items():
             total, count, last = values[:, env].tolist()
             if count:
                 totals[key] = {"sum": total, "total": total, "mean": total / count, "last": last}[self._info_keys[key]]
-        cost = totals["cost"]
-        if totals.pop(BAD_COST, None):  # the env's cost is not one number, so there is none to log
-            del totals["cost"]
+        for key, flag in UNREADABLE.items():
+            if totals.pop(flag, None):
+                del totals[key]
         reward, length = self.running[:, env].tolist()
-        return Episode(reward, int(length), cost, info, env, ended_at, totals)
+        return Episode(reward, int(length), totals.get(COST, 0.0), info, env, ended_at, totals)
 
-    def restart(self, envs: Any = slice(None)) -> None:
+    def restart(self, envs: Sequence[int] | slice = slice(None)) -> None:
         for totals in (self.running, *self.infos.values()):
             totals[:, envs] = 0
         self.left_out[envs] = False
 
-    def leave_out(self, envs: Any = slice(None)) -> None:
+    def leave_out(self, envs: Sequence[int] | slice = slice(None)) -> None:
         """Do not record these envs' unfinished episodes, since their returns will not be those of whole ones."""
         self.left_out[envs] = True
 
@@ -103,14 +111,17 @@ class Episodes:
             self.kept.append(episode)
 
     def state_dict(self) -> dict[str, Any]:
-        names = ("recent", "per_env", "kept", "total", "running", "infos", "left_out")
-        return to_serializable({name: getattr(self, name) for name in names})
+        names = ("per_env", "kept", "total", "running", "infos", "left_out")
+        recent = [episode._replace(info=_small_part(episode.info)) for episode in self.recent]
+        return to_serializable({"recent": recent} | {name: getattr(self, name) for name in names})
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_finished(self, state: dict[str, Any]) -> None:
         self.recent = deque(map(Episode._make, state["recent"]), self.recent.maxlen)
         self.per_env = {env: list(map(Episode._make, rows)) for env, rows in state["per_env"].items()}
         self.kept = list(map(Episode._make, state["kept"]))
         self.total = state["total"]
+
+    def load_unfinished(self, state: dict[str, Any]) -> None:
         self.running = state["running"].numpy().copy()
         self.left_out[:] = np.asarray(state.get("left_out", False))
         self.infos = {key: part.numpy().copy() for key, part in state["infos"].items() if key in self._info_keys}
@@ -131,3 +142,32 @@ def mean_stats(*groups: Sums) -> dict[str, float]:
         count = sum(sums.get("return" if name == SUCCESS else name, (0, 0))[1] for sums in groups)
         means[name] = sum(sums.get(name, (0, 0))[0] for sums in groups) / count
     return means
+
+
+def _pairs(values: Tensor, counts: Tensor) -> np.ndarray:
+    """Return [T, 2, B], in one copy from the device to the host."""
+    return torch.stack([values, counts], dim=1).numpy(force=True)
+
+
+def _small_part(info: Info) -> Info:
+    """Return the smallest entries that fit in `SAVED_INFO_BYTES`, so that large infos do not swell a checkpoint."""
+    sizes = {key: _size({key: value}) for key, value in info.items()}
+    small, room = set(), SAVED_INFO_BYTES
+    for key in sorted(sizes, key=sizes.__getitem__):
+        if (room := room - sizes[key]) >= 0:
+            small.add(key)
+    # A row of a batch is cloned, or the whole batch would be saved with it.
+    return map_tensors(torch.clone, {key: value for key, value in info.items() if key in small})
+
+
+def _size(value: Any) -> int:
+    """Estimate the bytes that a value takes in a checkpoint."""
+    if isinstance(value, Mapping):
+        return _size([*value.items()])
+    if isinstance(value, list | tuple | deque):
+        return len(value) + sum(map(_size, islice(value, SAVED_INFO_BYTES)))
+    if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and value.dtype != object):
+        return value.nbytes
+    if isinstance(saved := to_serializable(value), dict | list):
+        return _size(saved)
+    return len(saved) if isinstance(saved, str) else 8

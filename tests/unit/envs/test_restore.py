@@ -27,7 +27,7 @@ def restored(make, steps):
     original.action_space.seed(0)
     play(original, [original.action_space.sample() for _ in range(steps)])
     torch.save(to_serializable(original.snapshot()), "snapshot")
-    copy.to_restore = map_tensors(torch.Tensor.numpy, torch.load("snapshot", weights_only=True))
+    copy.restore_at_reset(map_tensors(torch.Tensor.numpy, torch.load("snapshot", weights_only=True)))
     copy.reset()
     return original, copy
 

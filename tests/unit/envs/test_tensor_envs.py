@@ -9,7 +9,7 @@ from gymnasium.vector import VectorWrapper
 from examples.tensor_env import CartPole, Pendulum
 from lit_ppo import BadInput, Roller
 from lit_ppo.envs.restore import CannotRestore
-from lit_ppo.envs.tensor_envs import TensorEnvs
+from lit_ppo.envs.tensor_env import TensorVectorEnv
 from lit_ppo.rollout.actor import Actor
 from lit_ppo.rollout.tensor_roller import TensorRoller
 from lit_ppo.support.errors import TrainingError
@@ -21,7 +21,7 @@ def make_roller(env, cls=TensorRoller, num_envs=3, memory=None):
     torch.manual_seed(0)
     policy = make_policy(env, memory=memory)
     options = {"seed": 1, "memory": policy.blank_memory(num_envs), "keep": True, "info_keys": {"height": "mean"}}
-    return cls(TensorEnvs(env, num_envs), Actor(policy, torch.Generator().manual_seed(2)), **options)
+    return cls(TensorVectorEnv(env, num_envs), Actor(policy, torch.Generator().manual_seed(2)), **options)
 
 
 @pytest.mark.parametrize(("env", "name"), [(CartPole(), "CartPole-v1"), (Pendulum(), "Pendulum-v1")])

@@ -1,4 +1,4 @@
-"""What the adapters share."""
+"""What the adapters share, and the adapter of a plain batch."""
 
 from collections.abc import Mapping
 from typing import Any, Literal
@@ -9,11 +9,16 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from lit_ppo.envs.abilities import ABILITIES, Abilities
+from lit_ppo.envs.adapter import five_values
+from lit_ppo.envs.arrays import Array
 from lit_ppo.envs.groups import ACTOR_KEYS, registered_for_actor
+from lit_ppo.envs.infos import BatchStepResult, Options, ResetResult
 from lit_ppo.envs.spaces.masks import METHOD
 from lit_ppo.support.errors import BadInput
+from lit_ppo.support.imports import arguments_of
 
 TimeOuts = Literal["flagged", "at_limit"]  # which endings are bootstrapped, where a simulator leaves that open
+BATCH_NEEDS = ("num_envs", "single_observation_space", "single_action_space", "reset", "step")
 
 
 class Simulator(VectorEnv):
@@ -25,8 +30,9 @@ class Simulator(VectorEnv):
 
     def __init__(self, simulator: Any, num_envs: int, observation: Space, action: Space, mode: AutoresetMode) -> None:
         self.simulator, self.num_envs = simulator, int(num_envs)
-        self.single_observation_space, self.observation_space = observation, batch_space(observation, self.num_envs)
-        self.single_action_space, self.action_space = action, batch_space(action, self.num_envs)
+        self.single_observation_space, self.single_action_space = observation, action
+        self.observation_space = batch_space(observation, self.num_envs)
+        self.action_space = batch_space(action, self.num_envs)
         self.metadata = {
             "autoreset_mode": mode,
             "render_fps": (self.find("metadata") or {}).get("render_fps"),
@@ -46,7 +52,7 @@ class Simulator(VectorEnv):
         return None if limit is None else int(limit.max() if getattr(limit, "ndim", 0) else limit)
 
     @property
-    def episode_length_buf(self) -> Any:
+    def episode_length_buf(self) -> Array | None:
         """The [B] counters by which the simulator times its episodes out, under rsl_rl's name, or None."""
         return self.find("episode_length_buf")
 
@@ -55,9 +61,9 @@ class Simulator(VectorEnv):
         """Whether its time limit is the task's own end, as an Isaac Lab or mjlab task may say."""
         return bool(getattr(self.find("cfg"), "is_finite_horizon", False))
 
-    def render(self) -> Any:
+    def render(self) -> tuple:
         frames = self.simulator.render()
-        return frames if getattr(frames, "ndim", 0) == 4 else [frames]
+        return tuple(frames) if getattr(frames, "ndim", 0) == 4 else (frames,)
 
     def close_extras(self, **kwargs: Any) -> None:
         if hasattr(self.simulator, "close"):
@@ -71,7 +77,7 @@ def attribute(env: Any, name: str) -> Any:
     return getattr(env, name, None)
 
 
-def is_from(env: Any, package: str) -> bool:
+def is_from(env: object, package: str) -> bool:
     """Return whether the env's class or one of its bases is the package's, without importing that."""
     return any(cls.__module__.partition(".")[0] == package for cls in type(getattr(env, "unwrapped", env)).__mro__)
 
@@ -93,3 +99,28 @@ def to_gymnasium(space: Any) -> Space:
         low, high = (np.broadcast_to(np.asarray(bound, dtype), space.shape) for bound in (space.low, space.high))
         return spaces.Box(low, high, dtype=dtype.type)
     raise BadInput(f"data.env has a space of the class {type(space).__name__}, which is not supported.")
+
+
+class BatchedEnvs(Simulator):
+    """Adapts an env with Gymnasium's five-value step that holds a whole batch but is no `VectorEnv`, as Isaac Lab's.
+
+    Same-step reset is assumed, unless the env's metadata declares another mode.
+    """
+
+    def __init__(self, simulator: Any) -> None:
+        observation, action = (to_gymnasium(attribute(simulator, name)) for name in BATCH_NEEDS[1:3])
+        mode = (attribute(simulator, "metadata") or {}).get("autoreset_mode")
+        num_envs = attribute(simulator, "num_envs")
+        super().__init__(simulator, num_envs, observation, action, mode or AutoresetMode.SAME_STEP)
+        self.metadata["is_mode_assumed"] = mode is None
+        self._limit_is_the_end = self.has_finite_horizon
+
+    def reset(self, *, seed: int | None = None, options: Options | None = None) -> ResetResult:
+        given: dict[str, Any] = {"seed": seed} if arguments_of(self.simulator.reset) & {"seed", "**"} else {}
+        return self.simulator.reset(**given, **{"options": options} if options else {})
+
+    def step(self, actions: Any) -> BatchStepResult:
+        if isinstance(self.single_action_space, spaces.Discrete) and is_from(self.simulator, "isaaclab"):
+            actions = actions[:, None]
+        obs, reward, terminated, truncated, info = five_values(self.simulator.step(actions))
+        return obs, reward, terminated | truncated if self._limit_is_the_end else terminated, truncated, info

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from lit_ppo.envs.infos import BatchStepResult, Options, ResetResult
 from lit_ppo.envs.simulators.base import Simulator
 from lit_ppo.envs.spaces.masks import KEY
 from lit_ppo.support.errors import BadInput, one_line, suggestion
@@ -43,7 +44,7 @@ class EnvPoolEnvs(Simulator):
     def episode_length_buf(self) -> np.ndarray:
         return self._lengths
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Options | None = None) -> ResetResult:
         if (which := (options or {}).get("reset_mask")) is not None:
             new, _ = self.simulator.reset(options=options)
             self._lengths[which] = 0
@@ -53,7 +54,7 @@ class EnvPoolEnvs(Simulator):
         self._lengths[:] = 0
         return _with_a_move(self.simulator.reset(options=options)[0]), {}
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step(self, actions: np.ndarray) -> BatchStepResult:
         self._obs, reward, terminated, truncated, info = self.simulator.step(actions)
         self._lengths += 1
         info = {key: value for key, value in info.items() if key != "players"}

@@ -14,7 +14,7 @@ import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 from torch import Tensor
 
-from lit_ppo.envs.infos import SUCCESS
+from lit_ppo.envs.infos import SUCCESS, BatchStepResult, Options, ResetResult
 from lit_ppo.envs.layers import layers_of
 from lit_ppo.envs.simulators.base import Simulator, TimeOuts
 
@@ -41,11 +41,11 @@ class ManiSkillEnvs(Simulator):
     def max_episode_steps(self) -> int | None:
         return getattr(getattr(self._resetter, "spec", None), "max_episode_steps", None)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Options | None = None) -> ResetResult:
         self._has_succeeded = False
         return self.simulator.reset(seed=seed, options=options)
 
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step(self, actions: Tensor) -> BatchStepResult:
         obs, reward, terminated, truncated, info = self.simulator.step(actions)
         if self._plays_on:
             self._count_success_at_any_step(info.get("final_info", info), terminated | truncated)

@@ -8,12 +8,12 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from lit_ppo.envs.groups import ACTOR_KEYS, registered_for_actor
-from lit_ppo.envs.simulators.base import attribute
-from lit_ppo.envs.simulators.batched import BatchedEnvs
+from lit_ppo.envs.infos import BatchStepResult, Options, ResetResult
+from lit_ppo.envs.simulators.base import BatchedEnvs, attribute
 from lit_ppo.support.errors import positive_or_none, suggestion
 
 
-def resets_by_hand(env: Any) -> bool:
+def resets_by_hand(env: object) -> bool:
     return getattr(attribute(env, "cfg"), "auto_reset", True) is False
 
 
@@ -29,12 +29,12 @@ class MjlabEnvs(BatchedEnvs):
         if resets_by_hand(simulator):
             self.metadata |= {"autoreset_mode": AutoresetMode.DISABLED, "is_mode_assumed": False}
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Options | None = None) -> ResetResult:
         if options and "reset_mask" in options:
             return self.simulator.reset(env_ids=options["reset_mask"].nonzero()[:, 0])
         return super().reset(seed=seed, options=options)
 
-    def step(self, actions: Tensor) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step(self, actions: Tensor) -> BatchStepResult:
         return super().step(actions if self._clip is None else actions.clamp(-self._clip, self._clip))
 
 

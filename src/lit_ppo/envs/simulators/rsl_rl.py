@@ -10,8 +10,9 @@ from gymnasium import Space, spaces
 from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
+from lit_ppo.envs.arrays import Array
 from lit_ppo.envs.groups import ACTOR_GROUPS
-from lit_ppo.envs.infos import UNDER_WAY, as_info
+from lit_ppo.envs.infos import UNDER_WAY, BatchStepResult, Options, ResetResult, as_info
 from lit_ppo.envs.simulators.base import Simulator, TimeOuts
 from lit_ppo.support.errors import BadInput
 
@@ -61,12 +62,12 @@ class RslRlEnvs(Simulator):
         actions = spaces.Box(-np.inf, np.inf, (int(simulator.num_actions),))
         super().__init__(simulator, simulator.num_envs, _space_of(self._observe()), actions, AutoresetMode.SAME_STEP)
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Options | None = None) -> ResetResult:
         if seed is not None and callable(getattr(self.simulator, "seed", None)):
             self.simulator.seed(seed)
         if hasattr(self.simulator, "reset"):
             parameters = inspect.signature(self.simulator.reset).parameters.values()
-            if any(own.name == "env_ids" and own.default is own.empty for own in parameters):
+            if any(given.name == "env_ids" and given.default is given.empty for given in parameters):
                 self.simulator.reset(env_ids=torch.arange(self.simulator.num_envs, device=self.find("device")))
             else:
                 self.simulator.reset()
@@ -75,7 +76,7 @@ class RslRlEnvs(Simulator):
                 self._watch.restart()
         return self._observe(), {} if self._ended is None else {UNDER_WAY: ~self._ended}
 
-    def step(self, actions: Tensor) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step(self, actions: Tensor) -> BatchStepResult:
         if self._watch is not None:
             self._watch.before_step()
         result = self.simulator.step(actions)
@@ -96,7 +97,7 @@ class RslRlEnvs(Simulator):
             info["final_obs"] = {next((name for name in ACTOR_GROUPS if name in obs), "policy"): info["final_obs"]}
         return obs, reward, ended & ~truncated, truncated, info
 
-    def _truncated(self, ended: Tensor, time_outs: Any) -> Tensor:
+    def _truncated(self, ended: Tensor, time_outs: Array | None) -> Tensor:
         if time_outs is not None:  # they may be left over from an earlier step
             self._watch = None
             return ended & torch.as_tensor(time_outs, device=ended.device).bool().reshape(-1)

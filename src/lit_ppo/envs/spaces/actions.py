@@ -1,9 +1,8 @@
 """Turning a head's sample into an action of the env's space."""
 
-from typing import Any
-
 import numpy as np
 import torch
+from gymnasium import Space
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
@@ -28,12 +27,13 @@ class ActionScaler(nn.Module):
     radius: Tensor
     is_wide: Tensor
 
-    def __init__(self, space: Any) -> None:
+    def __init__(self, space: Space) -> None:
         super().__init__()
-        self.shape, self.is_box = space.shape, isinstance(space, Box)
+        self.shape = space.shape or ()
+        self.is_box = isinstance(space, Box)
         buffers = {"start": torch.tensor(np.array(getattr(space, "start", 0), int))}
         self.has_start = bool(buffers["start"].any())
-        if self.is_box:
+        if isinstance(space, Box):
             self.rounds = space.low.dtype.kind != "f"
             low, high = (torch.tensor(bound.astype(float)) for bound in (space.low, space.high))
             # Many envs write the largest number of their dtype for "no bound".
@@ -58,7 +58,8 @@ class ActionScaler(nn.Module):
         radius = ((self.high - self.low + self.rounds) / 2).clamp(max=scale)
         margin = radius - self.rounds / 2
         center = torch.zeros_like(radius).clamp(self.low + margin, self.high - margin)
-        self.center, self.radius = center.where(self.is_wide, self.center), radius.where(self.is_wide, self.radius)
+        self.center = center.where(self.is_wide, self.center)
+        self.radius = radius.where(self.is_wide, self.radius)
 
     def to_env(self, sample: Tensor) -> Tensor:
         """Map [N, ...] samples, flat or in the space's shape, to [N, *shape] actions."""

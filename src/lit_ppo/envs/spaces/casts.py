@@ -1,35 +1,30 @@
 """Converting a value to its space's shape and dtype, with an error if that would change it."""
 
 import math
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box
 
+from lit_ppo.envs.arrays import Array, Convert, as_array
 from lit_ppo.support.errors import BadInput
-from lit_ppo.support.trees import map_tensors
 
-Convert = Callable[[Any, Any], Any]  # makes an array from a value and a NumPy dtype
+if TYPE_CHECKING:
+    from lit_ppo.envs.spaces.layout import Layout
 
 MANY_LEVELS = 255
+DARK_IMAGES = 64  # in a row, from the start. Fewer may be a scene that fades in
+SMALLEST_SIDE = 3
 ADVICE = "Declare it as a Box of float32 in data.env's observation_space, or round it and keep it in range."
 
 
-def as_array(value: Any, dtype: Any = None) -> np.ndarray:
-    """Convert like `np.asarray`, and also tensors that need a gradient, are on a GPU or are bfloat16."""
-    try:
-        return np.asarray(value, dtype)
-    except (RuntimeError, TypeError):
-        return np.asarray(map_tensors(lambda tensor: tensor.detach().cpu().double(), value), dtype)
-
-
-def conform(value: Any, leaf: Space, name: str, convert: Convert, batch: tuple[int, ...]) -> Any:
+def conform(value: Any, leaf: Space, name: str, convert: Convert, batch: tuple[int, ...]) -> Array:
     """Return the value as a [*batch, *shape] array of the leaf's dtype, adding or dropping axes of size 1."""
     if value is None:
         raise BadInput(f"{name!r} is None.")
-    given, shape = convert(value, None), batch + (leaf.shape or ())
+    given = convert(value, None)
+    shape = batch + (leaf.shape or ())
     if given.shape != shape:
         if [size for size in given.shape if size != 1] != [size for size in shape if size != 1]:
             of_batch = f", so a batch of {batch[0]:,} needs {shape}" if batch else ""
@@ -53,5 +48,37 @@ def conform(value: Any, leaf: Space, name: str, convert: Convert, batch: tuple[i
 
 def has_many_levels(leaf: Space) -> bool:
     """Return whether it is an integer Box as fine as an image. `FractionCheck` decides if it may lose its fractions."""
-    is_integer = isinstance(leaf, Box) and leaf.low.dtype.kind in "iu" and leaf.low.size > 0
-    return is_integer and float(leaf.high.max()) - float(leaf.low.min()) >= MANY_LEVELS  # type: ignore[attr-defined]
+    if not (isinstance(leaf, Box) and leaf.low.dtype.kind in "iu" and leaf.low.size):
+        return False
+    return float(leaf.high.max()) - float(leaf.low.min()) >= MANY_LEVELS
+
+
+class FractionCheck:
+    """An image that was resized to floats loses nothing. One that was scaled to [0, 1] does, as may other entries."""
+
+    def __init__(self, layout: "Layout", is_on: bool) -> None:
+        self._layout = layout
+        # For each entry that is still in doubt, how many of its values have had fractions.
+        self._doubts = {name: 0 for name, leaf in layout.leaves.items() if is_on and has_many_levels(leaf)}
+
+    def check(self, obs: Any, convert: Convert = as_array) -> None:
+        """Check an observation or a batch of them, as the env gave it."""
+        for name in list(self._doubts):
+            leaf = self._layout.leaves[name]
+            given = convert(self._layout.entry(obs, name), None)
+            if given.dtype is leaf.dtype or "float" not in str(given.dtype):
+                continue
+            is_image = sum(side >= SMALLEST_SIDE for side in leaf.shape or ()) >= 2 and leaf.dtype == "uint8"
+            if is_image and given.max() > 1:
+                del self._doubts[name]
+            elif len(fractions := given[given % 1 > 0]):
+                self._doubts[name] += 1
+                if not is_image:
+                    raise BadInput(
+                        f"{name!r} holds {fractions[0]:g}, which does not fit its space's dtype {leaf.dtype}. {ADVICE}"
+                    )
+                if self._doubts[name] >= DARK_IMAGES:
+                    raise BadInput(
+                        f"the image {name!r} holds fractions from 0 to 1, which its space's dtype uint8 would turn "
+                        "into 0. Multiply it by 255, or declare it as Box(0, 1) of float32 in observation_space."
+                    )

@@ -6,8 +6,6 @@ Text is left out: `padding.py` has turned it into numbers wherever a policy shou
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import reduce
-from operator import getitem
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -16,7 +14,8 @@ import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
-from lit_ppo.envs.spaces.casts import Convert, as_array, conform
+from lit_ppo.envs.arrays import Array, Convert, as_array
+from lit_ppo.envs.spaces.casts import conform
 from lit_ppo.envs.spaces.words import WORDS
 from lit_ppo.support.errors import BadInput, one_line
 
@@ -26,6 +25,16 @@ AGENT_ID = "@id"  # the path of the input that tells a shared policy which agent
 
 # torch has few operations for unsigned integers above 8 bits, so they are converted to a wider dtype.
 WIDER = {np.dtype(narrow): np.dtype(wide) for narrow, wide in (("u2", "i4"), ("u4", "i8"), ("u8", "f8"))}
+
+
+class Leaf(NamedTuple):
+    path: str
+    dtype: np.dtype | None
+    is_discrete: bool
+    shape: tuple[int, ...] | None
+
+
+Template = dict[str, "Template"] | list["Template"] | Leaf  # mirrors a space, and is much faster to walk
 
 
 class Layout:
@@ -46,33 +55,38 @@ class Layout:
             raise BadInput(f"The {root} space {space} needs an entry, and no two with one path.")
         self._template = self._template_of(self.space, ())
         self.dtypes: dict[str, np.dtype] = {}
-        self.ranges: dict[str, tuple[Any, Any]] = {}
+        self.ranges: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         for name, leaf in self.leaves.items():
             if leaf.shape is None or leaf.dtype is None or leaf.dtype.kind not in "biuf" or leaf.dtype.itemsize > 8:
                 raise BadInput(f"The {root} space holds a {type(leaf).__name__} at {name!r}, which is not supported.")
             self.dtypes[name] = WIDER.get(leaf.dtype, leaf.dtype)
             if isinstance(leaf, Discrete | MultiDiscrete):
-                self.ranges[name] = (leaf.start, leaf.start + np.reshape(choices_of(leaf), leaf.shape))
+                self.ranges[name] = (np.asarray(leaf.start), leaf.start + np.reshape(choices_of(leaf), leaf.shape))
 
     @property
     def paths(self) -> Any:
         """A value of the space's structure, with each entry's path in that entry's place."""
         return _paths(self._template)
 
-    @property
-    def has_ranges(self) -> bool:
-        return bool(self.ranges)
+    def entry(self, value: Any, name: str) -> Any:
+        """Return the part of a value that is at this path."""
+        for key in self.keys[name]:
+            value = value[key]
+        return value
+
+    def entries(self, value: Any) -> dict[str, Any]:
+        return {name: self.entry(value, name) for name in self.keys}
 
     def flatten(self, value: Any, convert: Convert = np.asarray) -> Arrays:
-        return {name: convert(reduce(getitem, keys, value), self.dtypes[name]) for name, keys in self.keys.items()}
+        return {name: convert(self.entry(value, name), dtype) for name, dtype in self.dtypes.items()}
 
     def flatten_one(self, value: Any, convert: Convert = as_array, batch: tuple[int, ...] = ()) -> Arrays:
         """Flatten one value, or one `batch`, and refuse it unless it fits the space's entries, shapes and dtypes."""
         flat = {}
-        for name, keys in self.keys.items():
+        for name, leaf in self.leaves.items():
             shown = self.names.get(name, name)
             try:
-                array = conform(reduce(getitem, keys, value), self.leaves[name], shown, convert, batch)
+                array = conform(self.entry(value, name), leaf, shown, convert, batch)
             except BadInput:
                 raise
             except (LookupError, TypeError, ValueError, OverflowError, RuntimeError) as error:
@@ -91,15 +105,15 @@ class Layout:
     def is_in(self, value: Any) -> bool:
         """Return whether `value` has all of the space's entries."""
         try:
-            for keys in self.keys.values():
-                reduce(getitem, keys, value)
+            self.entries(value)
         except (LookupError, TypeError):
             return False
         return True
 
-    def find_out_of_range(self, batch: Arrays, convert: Convert = np.asarray) -> tuple[int, str] | None:
+    def find_out_of_range(self, batch: Mapping[str, Array], convert: Convert = np.asarray) -> tuple[int, str] | None:
         """Return the index of the first row with a discrete entry out of range, and a description of the fault."""
-        for name, (low, end) in self.ranges.items():
+        for name in filter(batch.__contains__, self.ranges):
+            low, end = self.ranges[name]
             outside = (batch[name] < convert(low, int)) | (batch[name] >= convert(end, int))
             if outside.any():
                 row = int(np.argwhere(outside.tolist())[0, 0])
@@ -110,20 +124,21 @@ class Layout:
         """Stack single values into one flat batch."""
         flat = {}
         for name, keys in self.keys.items():
-            parts = reduce(lambda parents, key: [parent[key] for parent in parents], keys, values)
+            parts = values
+            for key in keys:  # a level at a time is faster than `entry` for each value
+                parts = [part[key] for part in parts]
             flat[name] = np.array(parts, self.dtypes[name]).reshape(len(values), *shape_of(self.leaves[name]))
         return flat
 
-    def unflatten(self, flat: Mapping[str, Any], convert: Convert = np.asarray) -> Any:
+    def unflatten(self, flat: Mapping[str, Array], convert: Convert = np.asarray) -> Any:
         return _build(self._template, flat, convert)
 
-    def _template_of(self, space: Space, keys: tuple) -> Any:
-        """Mirror the space in dicts and lists of (path, dtype, is Discrete, shape), which are much faster to walk."""
+    def _template_of(self, space: Space, keys: tuple) -> Template:
         if isinstance(space, Dict):
             return {key: self._template_of(child, (*keys, key)) for key, child in space.items()}
         if isinstance(space, Tuple):
             return [self._template_of(child, (*keys, key)) for key, child in enumerate(space)]
-        return self._name(keys), space.dtype, isinstance(space, Discrete), space.shape
+        return Leaf(self._name(keys), space.dtype, isinstance(space, Discrete), space.shape)
 
     def _name(self, keys: tuple) -> str:
         return "/".join(map(str, keys)) if keys else self.root
@@ -233,30 +248,29 @@ def width_of(leaf: Space) -> int:
     return sum(choices_of(leaf)) or math.prod(shape_of(leaf))
 
 
-def _build(template: Any, flat: Mapping[str, Any], convert: Convert) -> Any:
-    if type(template) is dict:
+def _build(template: Template, flat: Mapping[str, Array], convert: Convert) -> Any:
+    if isinstance(template, Leaf):
+        array = convert(flat[template.path], template.dtype)
+        return array[()] if template.is_discrete else array  # a single Discrete value is a scalar
+    if isinstance(template, dict):
         return {key: _build(child, flat, convert) for key, child in template.items()}
-    if type(template) is list:
-        return tuple(_build(child, flat, convert) for child in template)
-    name, dtype, is_discrete, _ = template
-    array = convert(flat[name], dtype)
-    return array[()] if is_discrete else array  # a single Discrete value is a scalar
+    return tuple(_build(child, flat, convert) for child in template)
 
 
-def _paths(template: Any) -> Any:
-    if type(template) is dict:
+def _paths(template: Template) -> Any:
+    if isinstance(template, dict):
         return {key: _paths(child) for key, child in template.items()}
-    return tuple(map(_paths, template)) if type(template) is list else template[0]
+    return template.path if isinstance(template, Leaf) else tuple(map(_paths, template))
 
 
-def _exact_copy(template: Any, value: Any) -> Any:
+def _exact_copy(template: Template, value: Any) -> Any:
     """Copy a value that already has its space's form, which is much faster than converting it. Else return None."""
-    if type(template) is tuple:
+    if isinstance(template, Leaf):
         _, dtype, is_discrete, shape = template
         if is_discrete:
-            return value if type(value) is dtype.type else None
+            return value if dtype is not None and type(value) is dtype.type else None
         return value.copy() if type(value) is np.ndarray and value.dtype is dtype and value.shape == shape else None
-    if type(template) is not dict or type(value) is not dict:
+    if isinstance(template, list) or type(value) is not dict:
         return None
     copy = {}
     for key, child in template.items():
@@ -279,10 +293,21 @@ def without(is_unwanted: Callable[[Space], bool], space: Space) -> Space:
     return Tuple(without(is_unwanted, child) for child in space) if isinstance(space, Tuple) else space
 
 
+def children(space: Space) -> list[tuple[Any, Space]]:
+    """Return the entries of a Dict or a Tuple, each after its key or index."""
+    return list(space.items() if isinstance(space, Dict) else enumerate(space) if isinstance(space, Tuple) else ())
+
+
+def map_children(function: Callable[[Space], Space], space: Dict | Tuple) -> Dict | Tuple:
+    if isinstance(space, Dict):
+        return Dict([(key, function(child)) for key, child in space.items()])
+    return Tuple(map(function, space))
+
+
 def leaf_spaces(space: Space, keys: tuple = ()) -> Iterator[tuple[tuple, Space]]:
     """Yield each space that is not a Dict or a Tuple, after the keys that lead to it."""
     if isinstance(space, Dict | Tuple):
-        for key, child in space.items() if isinstance(space, Dict) else enumerate(space):
+        for key, child in children(space):
             yield from leaf_spaces(child, (*keys, key))
     else:
         yield keys, space

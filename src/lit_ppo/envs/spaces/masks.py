@@ -6,7 +6,7 @@ The row has the choices of each Discrete and MultiDiscrete part of the action, i
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import accumulate
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Tuple
 from torch import Tensor
 
-from lit_ppo.envs.spaces.casts import as_array
+from lit_ppo.envs.arrays import Array, arrays_of, as_array
 from lit_ppo.envs.spaces.layout import Layout, choices_of, leaf_spaces
 from lit_ppo.support.errors import BadInput
 
@@ -22,6 +22,7 @@ KEY = "action_mask"  # in an info or a Dict observation
 METHOD = "action_masks"  # of an env
 MASK_SOURCE = "mask_source"  # in an env's metadata: the value of `data.action_mask`
 
+Rows = TypeVar("Rows", bound=Array)
 MaskSource = Literal["method", "info", "observation"]
 PLACES = {"method": f"{METHOD}()", "info": f'info["{KEY}"]', "observation": f'the observation\'s "{KEY}"'}
 
@@ -54,7 +55,7 @@ class MaskLayout:
                 self._groups += [name] if len(choices) == 1 else [f"{name}[{i}]" for i in range(len(choices))]
                 sizes += choices
         self._starts = np.array([0, *accumulate(sizes[:-1])])
-        lowest = [low for name in self.slices for low in np.ravel(leaves[name].start).tolist()]  # type: ignore[attr-defined]
+        lowest = [low for lows, _ in self._layout.ranges.values() for low in lows.ravel().tolist()]
         self._ranges = [range(low, low + size) for low, size in zip(lowest, sizes, strict=True)]
 
     def find(self, observation: Any, info: Mapping[str, Any] | None, from_method: Any = None) -> np.ndarray | None:
@@ -68,7 +69,7 @@ class MaskLayout:
         masks = {"method": from_method, "info": in_info, "observation": seen}
         return self.one_of({source: mask for source, mask in masks.items() if mask is not None}, self.row)
 
-    def one_of(self, masks: dict[str, Any], read: Callable[[Any], Any]) -> Any:
+    def one_of(self, masks: dict[str, Any], read: Callable[[Any], Rows]) -> Rows | None:
         """Return the mask to use, as `read` converts it. `masks` has those that were given, by source."""
         if not masks:
             return None
@@ -77,7 +78,7 @@ class MaskLayout:
         if self.source is None:
             for other in others:
                 with suppress(BadInput):  # a mask for the action space inside a wrapper may not fit
-                    if (read(masks[other]) == rows).all():
+                    if arrays_of(rows).library.all(read(masks[other]) == rows):
                         continue
                 raise BadInput(
                     f"data.env gives action masks that disagree, in {PLACES[first]} and in {PLACES[other]}. Set "
@@ -90,7 +91,7 @@ class MaskLayout:
             return _checked(self.space, mask, self.size)
         return _row(self.space, mask)
 
-    def rows(self, masks: np.ndarray) -> np.ndarray:
+    def rows(self, masks: Array) -> Array:
         """Check and convert the flat masks of several envs, which are already stacked."""
         return _checked(self.space, masks.reshape(len(masks), -1), self.size)
 
@@ -99,11 +100,11 @@ class MaskLayout:
         parts = self._layout.flatten(action)
         values = [value for name in self.slices for value in parts[name].ravel().tolist()]
         groups = zip(values, self._ranges, self._starts.tolist(), strict=True)
-        return all(value in own and row[start + value - own.start] for value, own, start in groups)
+        return all(value in choices and row[start + value - choices.start] for value, choices, start in groups)
 
-    def find_empty_mask(self, rows: np.ndarray | Tensor) -> tuple[int, str] | None:
+    def find_empty_mask(self, rows: Array) -> tuple[int, str] | None:
         """Return the index of the first mask row that allows no choice for some part, and that part's name."""
-        has_legal: Any
+        has_legal: Array
         if isinstance(rows, Tensor):
             has_legal = torch.stack([part.any(1) for part in rows.tensor_split(self._starts[1:].tolist(), 1)], dim=1)
         else:
@@ -133,7 +134,7 @@ def _row(space: Space, mask: Any) -> np.ndarray:
     return _checked(space, np.concatenate(pieces), sum(sizes))
 
 
-def _checked(space: Space, flat: np.ndarray, size: int) -> np.ndarray:
+def _checked(space: Space, flat: Any, size: int) -> Any:
     if flat.shape[-1] != size or not size:
         raise BadInput(
             f"The action mask has {flat.shape[-1]} entries, but {space} has {size} choices in Discrete and "

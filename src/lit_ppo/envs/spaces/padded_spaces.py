@@ -13,13 +13,11 @@ With N for `data.max_items`:
 The reserved keys say what a Dict stands for, so a checkpoint needs nothing but the padded space.
 """
 
-from typing import Any
-
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, OneOf, Sequence, Tuple
 
-from lit_ppo.envs.spaces.layout import is_text
+from lit_ppo.envs.spaces.layout import children, is_text, map_children
 from lit_ppo.envs.spaces.words import words_space
 from lit_ppo.support.errors import BadInput
 
@@ -28,7 +26,7 @@ LINK, FEATURES, STACKED = "@link", "@features", "@stacked"
 MOST_ITEMS = 1000
 
 
-def padded_space(space: Any, max_items: int | None, keys: tuple = ()) -> Any:
+def padded_space(space: Space, max_items: int | None, keys: tuple = ()) -> Space:
     """Return the space with its Sequences, Graphs, OneOfs and texts padded, or the same object if it has none."""
     if isinstance(space, Dict | Tuple):
         padded = {key: padded_space(child, max_items, (*keys, key)) for key, child in children(space)}
@@ -41,7 +39,7 @@ def padded_space(space: Any, max_items: int | None, keys: tuple = ()) -> Any:
 
     if isinstance(space, OneOf):
         return Dict({OPTIONS: Tuple(sequence(option, 1) for option in space.spaces)})
-    if isinstance(space, Space) and is_text(text := space.feature_space if isinstance(space, Sequence) else space):
+    if is_text(text := space.feature_space if isinstance(space, Sequence) else space):
         return words_space(text)
     if not isinstance(space, Sequence | Graph):
         return space
@@ -60,38 +58,40 @@ def padded_space(space: Any, max_items: int | None, keys: tuple = ()) -> Any:
     return Dict([(NODES, sequence(space.node_space, max_items)), (EDGES, sequence(edge, max_items**2))])
 
 
-def unpadded_space(space: Any) -> Any:
+def unpadded_space(space: Space) -> Space:
     """Undo `padded_space`, but for texts."""
-
-    def item(sequence: Dict) -> Any:
-        return unpadded_space(item_space(sequence[ITEMS]))
-
-    if (kind := padding_kind(space)) == ITEMS:
-        return Sequence(item(space), stack=STACKED in space.spaces)
+    kind = padding_kind(space)
+    if kind == ITEMS:
+        return Sequence(_unpadded_item(space), stack=STACKED in dict(children(space)))
     if kind == NODES:
-        return Graph(item(space[NODES]), item(space[EDGES]).spaces.get(FEATURES))
+        edge = _unpadded_item(subspace(space, EDGES))
+        return Graph(_unpadded_item(subspace(space, NODES)), dict(children(edge)).get(FEATURES))
     if kind == OPTIONS:
-        return OneOf([item(option) for option in space[OPTIONS]])
-    if isinstance(space, Dict):
-        return Dict([(key, unpadded_space(child)) for key, child in space.items()])
-    return Tuple(map(unpadded_space, space)) if isinstance(space, Tuple) else space
+        return OneOf([_unpadded_item(option) for _, option in children(subspace(space, OPTIONS))])
+    return map_children(unpadded_space, space) if isinstance(space, Dict | Tuple) else space
 
 
-def padding_kind(space: Any) -> str | None:
+def _unpadded_item(sequence: Space) -> Space:
+    return unpadded_space(item_space(subspace(sequence, ITEMS)))
+
+
+def subspace(space: Space, key: str) -> Space:
+    return dict(children(space))[key]
+
+
+def padding_kind(space: Space) -> str | None:
     """Return ITEMS, NODES or OPTIONS for a Dict that stands for a Sequence, a Graph or a OneOf."""
     return next((key for key in (ITEMS, NODES, OPTIONS) if isinstance(space, Dict) and key in space.spaces), None)
 
 
-def item_space(items: Any) -> Any:
+def item_space(items: Space) -> Space:
     """Return the space of one item, which has no first dimension."""
     match items:
-        case Dict():
-            return Dict([(key, item_space(child)) for key, child in items.items()])
-        case Tuple():
-            return Tuple(map(item_space, items))
+        case Dict() | Tuple():
+            return map_children(item_space, items)
         case MultiDiscrete():
-            kind: Any = Discrete if items.nvec.ndim == 1 else MultiDiscrete
-            return kind(items.nvec[0], start=items.start[0], dtype=items.dtype)
+            kind = Discrete if items.nvec.ndim == 1 else MultiDiscrete
+            return kind(items.nvec[0], start=items.start[0], dtype=items.nvec.dtype.type)
         case MultiBinary():
             return MultiBinary(items.shape[1:])
         case Box():
@@ -99,17 +99,15 @@ def item_space(items: Any) -> Any:
     return items
 
 
-def _repeated(item: Any, size: int) -> Any:
+def _repeated(item: Space, size: int) -> Space:
     """Add a first dimension. Gymnasium's `batch_space` would turn choices and bits into a Box."""
 
-    def repeat(array: Any) -> np.ndarray:
+    def repeat(array: np.ndarray | np.integer) -> np.ndarray:
         return np.repeat(np.asarray(array)[None], size, axis=0)
 
     match item:
-        case Dict():
-            return Dict([(key, _repeated(child, size)) for key, child in item.items()])
-        case Tuple():
-            return Tuple(_repeated(child, size) for child in item)
+        case Dict() | Tuple():
+            return map_children(lambda child: _repeated(child, size), item)
         case Discrete(n=n) | MultiDiscrete(nvec=n):
             return MultiDiscrete(repeat(n), np.dtype(item.dtype).type, start=repeat(item.start))
         case MultiBinary():
@@ -117,10 +115,6 @@ def _repeated(item: Any, size: int) -> Any:
         case Box():
             return Box(repeat(item.low), repeat(item.high), dtype=item.low.dtype.type)
     return item  # any other space is refused later
-
-
-def children(space: Any) -> list[tuple[Any, Space]]:
-    return list(space.items() if isinstance(space, Dict) else enumerate(space) if isinstance(space, Tuple) else ())
 
 
 def name_of(keys: tuple) -> str:

@@ -6,10 +6,11 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Tuple
 
-from lit_ppo.envs.spaces.casts import as_array
-from lit_ppo.envs.spaces.layout import Arrays, Layout, leaf_spaces, shape_of
+from lit_ppo.envs.arrays import as_array
+from lit_ppo.envs.spaces.layout import Arrays, Layout, children, leaf_spaces, shape_of
 from lit_ppo.envs.spaces.padded_spaces import (
     EDGES,
     FEATURES,
@@ -19,10 +20,10 @@ from lit_ppo.envs.spaces.padded_spaces import (
     OPTIONS,
     PRESENT,
     STACKED,
-    children,
     item_space,
     name_of,
     padding_kind,
+    subspace,
 )
 from lit_ppo.envs.spaces.words import WORDS, count_words, is_words
 from lit_ppo.support.errors import BadInput, one_line
@@ -33,10 +34,10 @@ Names = Mapping[str, str]  # as in `Layout`
 ITEM_NAMES: Names = {"obs": "item"}
 
 
-def padder(space: Any, keys: tuple = ()) -> Pad | None:
+def padder(space: Space, keys: tuple = ()) -> Pad | None:
     """Return a function that pads an env's observation, or None if the space has nothing to pad."""
     if is_words(space):
-        return partial(_pad_text, shape_of(space[WORDS])[0], keys)
+        return partial(_pad_text, shape_of(subspace(space, WORDS))[0], keys)
     if kind := padding_kind(space):
         pad = {ITEMS: _PadSequence, NODES: _PadGraph, OPTIONS: _PadOneOf}[kind](space, keys)
         return partial(_pad_once, pad, kind, keys)
@@ -44,7 +45,7 @@ def padder(space: Any, keys: tuple = ()) -> Pad | None:
     return partial(_pad_entries, pads) if pads else None
 
 
-def row_of(space: Any, batch: Any, index: int) -> Any:
+def row_of(space: Space, batch: Any, index: int) -> Any:
     """Take one value from an unpadded batch. Gymnasium batches each padded kind of space as a tuple of values."""
     if not _has_entries(space):
         return batch[index]
@@ -53,11 +54,13 @@ def row_of(space: Any, batch: Any, index: int) -> Any:
 
 
 class _PadSequence:
-    def __init__(self, space: Dict, keys: tuple, things: str = "items", names: Names = ITEM_NAMES) -> None:
-        self.name, self.things, self.size = name_of(keys), things, shape_of(space[PRESENT])[0]
-        self.layout = Layout(item_space(space[ITEMS]), "obs", names)
-        self.item, self.pad_item = self.layout.space, padder(self.layout.space, keys)
-        self.marker = {STACKED: ()} if STACKED in space.spaces else {}
+    def __init__(self, space: Space, keys: tuple, things: str = "items", names: Names = ITEM_NAMES) -> None:
+        self.name, self.things = name_of(keys), things
+        self.size = shape_of(subspace(space, PRESENT))[0]
+        self.layout = Layout(item_space(subspace(space, ITEMS)), "obs", names)
+        self.item = self.layout.space
+        self.pad_item = padder(self.item, keys)
+        self.marker = {STACKED: ()} if STACKED in dict(children(space)) else {}
         self.is_stacked = bool(self.marker) or things in ("nodes", "edges")
         self.blank = {name: _filler(leaf, self.size) for name, leaf in self.layout.leaves.items()}
 
@@ -76,7 +79,7 @@ class _PadSequence:
         present = (np.arange(self.size) < count).astype(np.int8)
         return {ITEMS: self.layout.unflatten(items), PRESENT: present, **self.marker}
 
-    def _flattened(self, value: Any, count: int) -> list[tuple[Any, Arrays]]:
+    def _flattened(self, value: Any, count: int) -> list[tuple[int | slice, Arrays]]:
         """Return (index, items) pairs: one slice for all items if they are arrays, and otherwise a pair for each."""
         if self.pad_item is None and (self.is_stacked or (count > 1 and not children(self.item))):
             return [(slice(count), self.layout.flatten_one(value, batch=(count,)))]
@@ -85,10 +88,11 @@ class _PadSequence:
 
 
 class _PadGraph:
-    def __init__(self, space: Any, keys: tuple) -> None:
-        self.name, self.has_features = name_of(keys), FEATURES in space[EDGES][ITEMS].spaces
-        self.nodes = _PadSequence(space[NODES], keys, "nodes", {"obs": "nodes"})
-        self.edges = _PadSequence(space[EDGES], keys, "edges", {LINK: "edge_links", FEATURES: "edges"})
+    def __init__(self, space: Space, keys: tuple) -> None:
+        self.name = name_of(keys)
+        self.nodes = _PadSequence(subspace(space, NODES), keys, "nodes", {"obs": "nodes"})
+        self.edges = _PadSequence(subspace(space, EDGES), keys, "edges", {LINK: "edge_links", FEATURES: "edges"})
+        self.has_features = FEATURES in dict(children(self.edges.item))
 
     def __call__(self, value: Any) -> dict[str, Any]:
         if not isinstance(value, tuple | list) or len(value) != 3:
@@ -123,8 +127,8 @@ class _PadGraph:
 
 
 class _PadOneOf:
-    def __init__(self, space: Any, keys: tuple) -> None:
-        self.options = [_PadSequence(own, keys, "options") for own in space[OPTIONS]]
+    def __init__(self, space: Space, keys: tuple) -> None:
+        self.options = [_PadSequence(option, keys, "options") for _, option in children(subspace(space, OPTIONS))]
 
     def __call__(self, value: Any) -> dict[str, Any]:
         chosen, item = value
@@ -133,7 +137,7 @@ class _PadOneOf:
         return {OPTIONS: tuple(pad([item] if index == chosen else []) for index, pad in enumerate(self.options))}
 
 
-def _pad_text(slots: int, keys: tuple, value: Any) -> Any:
+def _pad_text(slots: int, keys: tuple, value: Any) -> Mapping[str, np.ndarray]:
     if isinstance(value, str):
         return {WORDS: count_words(value, slots)}
     if isinstance(value, Mapping) and WORDS in value:
@@ -166,12 +170,12 @@ def _pad_entries(pads: dict[Any, Pad], value: Any) -> Any:
     return tuple(_pad_entries(pads, dict(enumerate(value))).values()) if isinstance(value, tuple | list) else value
 
 
-def _has_entries(space: Any) -> bool:
+def _has_entries(space: Space) -> bool:
     """Return whether the space was a Dict or a Tuple before it was padded."""
     return isinstance(space, Dict | Tuple) and not (padding_kind(space) or is_words(space))
 
 
-def _first_column(space: Any, batch: Any) -> Any:
+def _first_column(space: Space, batch: Any) -> Any:
     """Return an entry of a batch that has one row for each item."""
     while _has_entries(space):
         key, space = next((key, child) for key, child in children(space) if any(leaf_spaces(child)))
@@ -179,7 +183,7 @@ def _first_column(space: Any, batch: Any) -> Any:
     return batch
 
 
-def _filler(leaf: Any, size: int) -> np.ndarray:
+def _filler(leaf: Space, size: int) -> np.ndarray:
     """Return `size` items of padding, which lie inside their space."""
     value = np.clip(0, leaf.low, leaf.high) if isinstance(leaf, Box) else getattr(leaf, "start", 0)
     return np.broadcast_to(value, (size, *shape_of(leaf))).astype(leaf.dtype)

@@ -1,24 +1,23 @@
 """Checks of what an env returns, made before it can reach an action, a statistic or a weight."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from torch import Tensor
 
 from lit_ppo.envs.arrays import Array
-from lit_ppo.envs.spaces.layout import Arrays
-from lit_ppo.envs.spaces.masks import MaskLayout
-from lit_ppo.envs.vector import Ending, Envs
+from lit_ppo.envs.stepper import Ending, Stepper
 from lit_ppo.support.errors import TrainingError
 
 
-def check_finite(field: str, arrays: Arrays, step: int, envs: Sequence[int] | None = None) -> None:
+def check_finite(field: str, arrays: Mapping[str, Array], step: int, envs: Sequence[int] | None = None) -> None:
     """Raise at the first NaN or inf. `envs` gives each row's env, if not every env has a row."""
     for name, array in arrays.items():
         if not _is_finite(array):
             index = tuple(np.argwhere(~np.isfinite(array.tolist()))[0].tolist())
-            env, value = index[0] if envs is None else envs[index[0]], float(array[index])
+            env = index[0] if envs is None else envs[index[0]]
+            value = float(array[index])
             where = field if len(arrays) == 1 else f"{field} {name!r}"
             raise TrainingError(
                 f"Env {env} returned {'NaN' if math.isnan(value) else value} in its {where} at step {step}."
@@ -33,26 +32,26 @@ def check_rewards_finite(columns: dict[str, Tensor], first_step: int) -> None:
                 check_finite(name, {"": row}, step)
 
 
-def check_observation(envs: Envs, step: int, obs: Arrays) -> None:
+def check_observation(stepper: Stepper, obs: Mapping[str, Array], step: int) -> None:
     check_finite("observation", obs, step)
-    if found := envs.observations.find_out_of_range(obs, envs.arrays.convert):
-        raise TrainingError(f"In env {found[0]} at step {step}, the observation {found[1]}.")
+    if found := stepper.observations.find_out_of_range(obs, stepper.arrays.convert):
+        row, fault = found
+        raise TrainingError(f"In env {row} at step {step}, the observation {fault}.")
 
 
-def check_last_observations(envs: Envs, ending: Ending, terminated: Array, step: int) -> None:
+def check_last_observations(stepper: Stepper, ending: Ending | None, terminated: Array, step: int) -> None:
     """Check the final observations. After a termination no network sees one, so it may be outside the space."""
-    assert ending.obs is not None
-    check_finite("last observation", ending.obs, step, ending.envs)
-    if not envs.observations.has_ranges:
+    if ending is None:
         return
-    cut = [row for row, is_over in enumerate(terminated[ending.envs].tolist()) if not is_over]
-    obs = {name: part[cut] for name, part in ending.obs.items() if cut}
-    if cut and (found := envs.observations.find_out_of_range(obs, envs.arrays.convert)):
-        raise TrainingError(f"In env {ending.envs[cut[found[0]]]} at step {step}, the last observation {found[1]}.")
+    check_finite("last observation", ending.obs, step, ending.envs)
+    cut = ending.of(~terminated) if stepper.observations.ranges else None
+    if cut is not None and (found := stepper.observations.find_out_of_range(cut.obs, stepper.arrays.convert)):
+        row, fault = found
+        raise TrainingError(f"In env {cut.envs[row]} at step {step}, the last observation {fault}.")
 
 
-def check_mask(layout: MaskLayout, mask: Array, step: int) -> None:
-    if found := layout.find_empty_mask(mask):
+def check_mask(stepper: Stepper, mask: Array | None, step: int) -> None:
+    if mask is not None and (found := stepper.masks.layout.find_empty_mask(mask)):
         env, part = found
         raise TrainingError(f"Env {env} gave an action mask with no legal choice for {part!r} at step {step}.")
 

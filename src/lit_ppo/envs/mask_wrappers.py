@@ -1,0 +1,175 @@
+"""Keeping an observation's action mask usable, where a wrapper hides it or it is not in the flat form.
+
+If a wrapper such as `FlattenObservation` takes the entry away, the mask is copied into the info just inside it.
+
+Jumanji's tasks have two other forms, for integer actions. Each number of an integer Box has a row of the mask, as with
+several agents: it is a MultiDiscrete, of the same values. Or the mask has an axis for each number, as for a square of a
+board: the action is one choice among all combinations.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+from gymnasium.vector import SyncVectorEnv, VectorActionWrapper, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from lit_ppo.envs.arrays import Array, arrays_of
+from lit_ppo.envs.infos import Info, as_info
+from lit_ppo.envs.layers import AnyEnv, indices_of, layers_of, note, space_of
+from lit_ppo.envs.patches import replace_method
+from lit_ppo.envs.spaces.masks import KEY, has_mask_entry
+from lit_ppo.support.errors import BadInput
+
+if TYPE_CHECKING:
+    from pettingzoo import AECEnv
+
+CANNOT_KEEP = "lit_ppo/cannot_keep_mask"  # in the metadata: the wrapper under which a hidden mask no longer fits
+
+
+def keep_hidden_masks(env: AnyEnv) -> None:
+    for index in indices_of(env):
+        if len(layers := [*_wrappers_and_env(env, index)]) < 2:
+            continue
+        shows_mask = [any(map(has_mask_entry, _spaces(layer, "observation"))) for layer in layers]
+        if not any(shows_mask) or shows_mask[0]:
+            continue
+        depth = shows_mask.index(True)
+        pairs = pairwise(layers[: depth + 1])
+        if remapper := next((outer for outer, inner in pairs if _changes_actions(outer, inner)), None):
+            note(env, CANNOT_KEEP, type(remapper).__name__)
+        else:
+            _copy_masks_to_infos(layers[depth])
+
+
+def _wrappers_and_env(env: AnyEnv, index: int) -> Iterator[AnyEnv]:
+    """Stop at the env itself. What it makes of an env that it holds is its own affair."""
+    for layer in layers_of(env, index):
+        yield layer
+        if getattr(layer, "unwrapped", layer) is layer and not isinstance(layer, SyncVectorEnv):
+            return
+
+
+def _spaces(layer: AnyEnv, kind: str) -> list[gym.Space]:
+    """Return the observation or action space of one env, or those of all its agents."""
+    if (space := space_of(layer, kind)) is not None:
+        return [space]
+    try:
+        return list(map(getattr(layer, f"{kind}_space"), getattr(layer, "possible_agents", ())))
+    except (AttributeError, TypeError, KeyError):  # such an env is refused later, with the reason
+        return []
+
+
+def _changes_actions(outer: AnyEnv, inner: AnyEnv) -> bool:
+    is_action_wrapper = isinstance(outer, gym.ActionWrapper | VectorActionWrapper)
+    return is_action_wrapper or _spaces(outer, "action") != _spaces(inner, "action")
+
+
+def _copy_masks_to_infos(layer: AnyEnv) -> None:
+    for name in ("reset", "step"):
+        method = getattr(layer, name)
+        if hasattr(layer, "agent_iter"):
+            replace_method(layer, name, partial(_with_movers_mask, layer, method))
+        else:
+            replace_method(layer, name, partial(_with_masks, hasattr(layer, "possible_agents"), method))
+
+
+def _with_masks(is_by_agent: bool, method: Callable, /, *args: Any, **kwargs: Any) -> tuple:
+    obs, *others, info = method(*args, **kwargs)
+    info = as_info(info)
+    if is_by_agent:
+        return obs, *others, {**info, **{agent: _with_mask(info.get(agent), seen) for agent, seen in obs.items()}}
+    return obs, *others, _with_mask(info, obs)
+
+
+def _with_movers_mask(game: "AECEnv", method: Callable, /, *args: Any, **kwargs: Any) -> None:
+    method(*args, **kwargs)
+    mover = game.agent_selection
+    if mover in game.agents and not (game.terminations.get(mover) or game.truncations.get(mover)):
+        # A game may keep its infos from move to move, so the earlier mask is replaced.
+        game.infos[mover] = {**as_info(game.infos.get(mover)), **_with_mask(None, game.observe(mover))}
+
+
+def _with_mask(info: Info | None, obs: Any) -> Info:
+    mask = {KEY: obs[KEY]} if isinstance(obs, Mapping) and KEY in obs else {}
+    return {**mask, **as_info(info)}
+
+
+class Choices:
+    """The discrete space that the mask is for, and the way back to the env's own actions."""
+
+    def __init__(self, space: Discrete | MultiDiscrete, given: Space, lowest: np.ndarray, sizes: list[int]) -> None:
+        self.space, self._given, self._lowest, self._sizes = space, given, lowest, sizes
+
+    def to_env(self, action: Array) -> Array:
+        """Convert one env's action, or a batch of them."""
+        arrays = arrays_of(action)
+        if isinstance(self.space, Discrete):
+            places = arrays.library.stack(arrays.library.unravel_index(action, self._sizes), -1)
+            action = (places + arrays.convert(self._lowest, int)).reshape(*np.shape(action), *self._given.shape or ())
+        return arrays.convert(action, self._given.dtype)
+
+
+class MaskedChoices(gym.ActionWrapper):
+    def __init__(self, env: gym.Env, choices: Choices) -> None:
+        super().__init__(env)
+        self.action_space, self._choices = choices.space, choices
+
+    def action(self, action: Array) -> Array:
+        return self._choices.to_env(action)
+
+
+class VectorMaskedChoices(VectorActionWrapper):
+    def __init__(self, env: VectorEnv, choices: Choices) -> None:
+        super().__init__(env)
+        self.single_action_space, self._choices = choices.space, choices
+        self.action_space = batch_space(choices.space, env.num_envs)
+
+    def actions(self, actions: Array) -> Array:
+        return self._choices.to_env(actions)
+
+
+def with_masked_choices(env: AnyEnv) -> AnyEnv:
+    """Give the env the discrete action space that its mask is for, if its own is not that."""
+    shape = _mask_shape(env)
+    if shape is None or (choices := _choices(space_of(env, "action"), shape)) is None:
+        return env
+    return VectorMaskedChoices(env, choices) if isinstance(env, VectorEnv) else MaskedChoices(env, choices)
+
+
+def _mask_shape(env: AnyEnv) -> tuple[int, ...] | None:
+    """Look inside the wrappers too, since one that flattens the observation passes its mask on."""
+    for layer in layers_of(env):
+        space = space_of(layer, "observation")
+        if isinstance(space, Dict) and KEY in space.spaces:
+            return space[KEY].shape
+    return None
+
+
+def _choices(action: Space | None, shape: tuple[int, ...]) -> Choices | None:
+    if isinstance(action, Box) and action.low.dtype.kind in "iu":
+        lowest = action.low.astype(int)
+        counts = action.high.astype(int) - lowest + 1
+    elif isinstance(action, MultiDiscrete):
+        lowest, counts = action.start, action.nvec
+    else:
+        return None
+    sizes = counts.ravel().tolist()
+    has_rows = shape in ((sum(sizes),), (*counts.shape, max(sizes))) and math.prod(shape) == sum(sizes)
+    has_axes = len(sizes) > 1 and shape == tuple(sizes)
+    if isinstance(action, MultiDiscrete) and (math.prod(shape) == sum(sizes) or not has_axes):
+        return None
+    if has_rows and has_axes:
+        raise BadInput(
+            f"data.env: its {KEY} of shape {shape} may have a row or an axis for each number of the action. Make the "
+            "action space MultiDiscrete([2, 2]) for the first, or Discrete(4) for the second."
+        )
+    if has_rows:
+        return Choices(MultiDiscrete(counts, start=lowest), action, lowest, sizes)
+    return Choices(Discrete(math.prod(sizes)), action, lowest.ravel(), sizes) if has_axes else None
