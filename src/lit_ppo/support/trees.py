@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_ppo.support.errors import BadInput
 from lit_ppo.support.moments import has_float64
 from lit_ppo.types import Step
 
@@ -18,10 +19,12 @@ def leaves(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     """Flatten nested dicts into one dict by path, leaving out None."""
     flat: dict[str, Any] = {}
     for key, node in tree.items():
-        if isinstance(node, dict):
-            flat |= leaves(node, f"{prefix}{key}/")
-        elif node is not None:
-            flat[f"{prefix}{key}"] = node
+        found = leaves(node, f"{prefix}{key}/") if isinstance(node, dict) else {f"{prefix}{key}": node}
+        for path, leaf in found.items():
+            if path in flat:
+                raise BadInput(f"{path!r} clashes with another entry that has the same path.")
+            if leaf is not None:
+                flat[path] = leaf
     return flat
 
 
