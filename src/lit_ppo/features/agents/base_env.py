@@ -9,7 +9,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box
 
-from lit_ppo.envs.infos import ALWAYS, BAD_COST, SUCCESS, one_number, success_of
+from lit_ppo.envs.infos import ALWAYS, SUCCESS, one_number, success_of, with_defaults
 from lit_ppo.envs.spaces.layout import Spec
 from lit_ppo.envs.spaces.masks import MASK_SOURCE, METHOD
 from lit_ppo.envs.spaces.padded_spaces import padded_space
@@ -33,7 +33,7 @@ class PettingZooEnv(gym.Env):
     def __init__(
         self, env: Any, with_state: bool, info_keys: Mapping[str, str] = ALWAYS, max_items: int | None = None
     ) -> None:
-        self.pettingzoo_env, self._info_keys = env, {**info_keys, **ALWAYS, BAD_COST: "sum"}
+        self.pettingzoo_env, self._info_keys = env, with_defaults(info_keys)
         try:
             self._ids = {str(agent): agent for agent in env.possible_agents}
             specs = {name: Spec(env.observation_space(key), env.action_space(key)) for name, key in self._ids.items()}

@@ -11,7 +11,7 @@ import torch
 from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.envs.abilities import abilities_of
 from lit_ppo.envs.spaces.layout import Spec
-from lit_ppo.envs.tensor_envs import TensorEnvs
+from lit_ppo.envs.tensor_env import TensorVectorEnv
 from lit_ppo.features.agents.joint import agent_specs
 from lit_ppo.features.agents.spec import MultiAgentSpec
 from lit_ppo.module import PPO
@@ -71,7 +71,7 @@ def examine(model: PPO, data: RolloutDataModule, steps: int, seconds: float) -> 
             yield simulators.soften(found)
     else:
         yield from _run_check("seeding", repeats.seeding, policy, lambda: closing(maker.vector(num_envs)))
-    if not is_batch or isinstance(survey.roller.envs, TensorEnvs):
+    if not is_batch or isinstance(survey.roller.envs, TensorVectorEnv):
         yield from _run_check("resume", repeats.resume, policy, maker, num_envs, survey.roller)
     yield from _run_check("recomputing", repeats.recomputing, model, data)
     yield from _run_check("loss", _loss, model, data, survey.segment)

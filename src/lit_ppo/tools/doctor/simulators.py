@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from gymnasium.vector import AutoresetMode
 
-from lit_ppo.envs.tensor_envs import TensorEnvs
+from lit_ppo.envs.tensor_env import TensorVectorEnv
 from lit_ppo.tools.doctor import SEE_AN_ENDING, Finding
 from lit_ppo.tools.doctor.survey import Survey
 
@@ -19,7 +19,7 @@ MODES = {
 
 def findings(survey: Survey) -> Iterator[Finding]:
     yield _resets(survey)
-    if isinstance(survey.roller.envs, TensorEnvs):  # `repeats.resume` tests these
+    if isinstance(survey.roller.envs, TensorVectorEnv):  # `repeats.resume` tests these
         return
     text = "It will not be exact, and new episodes will start. The weights, statistics and metrics are kept."
     advice = "For an exact resume, write it as a TensorEnv, or as a Gymnasium Env with vectorization sync or async."
