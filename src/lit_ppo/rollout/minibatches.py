@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lit_ppo.networks.policy import Policy
-from lit_ppo.support.distributed import stack_ranks
+from lit_ppo.support.distributed import gather, stack_ranks
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.trees import map_tensors, unstack
 from lit_ppo.types import Batch
@@ -27,7 +27,14 @@ def minibatches(rollout: Batch, count: int, length: int, generator: torch.Genera
     """
     length = math.ceil(length / rollout.memory_every) * rollout.memory_every
     flat, indices, active, starts = _chunks(rollout, length, generator)
-    count = min(count, indices.shape[1])
+    # Ranks can differ in their rollouts' lengths and active steps, but must take the same number of gradient steps.
+    count = min(count, *gather(indices.shape[1]))
+    # Dividing by the ranks' mean count makes DDP's average the true mean.
+    counts = [
+        active.narrow(1, start, n * width).unflatten(1, (n, width)).sum((0, 2))
+        for start, n, width in _blocks(indices.shape[1], count, count)
+    ]
+    mean_counts = stack_ranks(torch.cat(counts)).float().mean(0)
     # Indexing has a high overhead for each call, so n minibatches are gathered at once, as [n, length, M].
     memory = 0 if flat.memory is None else flat.memory[0].nbytes * indices.shape[1]
     at_once = max(count * GATHERED_AT_ONCE // sum((part.nbytes for part in flat.step.obs.values()), memory), 1)
@@ -36,8 +43,7 @@ def minibatches(rollout: Batch, count: int, length: int, generator: torch.Genera
             part.narrow(1, start, n * width).unflatten(1, (n, width)).transpose(0, 1).contiguous()
             for part in (indices, active, starts)
         )
-        # Ranks can differ in their active steps. Dividing by the ranks' mean count makes DDP's average the true mean.
-        divisors = stack_ranks(is_active.sum((1, 2))).float().mean(0)
+        divisors, mean_counts = mean_counts[:n], mean_counts[n:]
         divisor = torch.where(divisors > 0, divisors, 1.0)[:, None, None]
         batches = unstack(_select(flat, index, is_active, start_of, divisor))
         # A team skips a batch with no active step, since momentum would move its weights even with a zero gradient. A
