@@ -37,6 +37,7 @@ def options(name):
         ("next_observation", 300),
         ("curriculum", 0.7),
         ("phasic", 300),
+        ("grpo", 300),
     ],
 )
 def test_a_plugins_config_learns(name, least):

@@ -8,6 +8,7 @@ from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.support.errors import BadInput
 from tests import toy_envs
+from tests.helpers import run
 
 
 @pytest.mark.parametrize("env", ["my_envs.Mine", "my_envs.make", "my_envs:Mine-v0"])
@@ -45,3 +46,8 @@ def test_wrappers_are_applied_in_order_with_their_arguments():
     wrappers = [{"class_path": keep, "init_args": {"indices": [3, 0]}}, {"class_path": keep, "indices": [1]}]
     env = EnvMaker("CartPole-v1", {}, [*wrappers, gym.wrappers.TimeAwareObservation]).make()
     assert env.reset(seed=0)[0].tolist() == [gym.make("CartPole-v1").reset(seed=0)[0][0], 0]
+
+
+def test_making_a_plain_env_imports_no_feature():
+    script = "import sys; from lit_ppo.envs.make import EnvMaker; EnvMaker('CartPole-v1', {}).vector(2)"
+    run([sys.executable, "-c", f"{script}; assert 'lit_ppo.features' not in sys.modules"])
