@@ -19,6 +19,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from gymnasium.vector import SyncVectorEnv, VectorActionWrapper, VectorEnv
 from gymnasium.vector.utils import batch_space
+from gymnasium.wrappers import TransformAction, vector
 
 from lit_ppo.envs.arrays import Array, arrays_of
 from lit_ppo.envs.infos import Info, as_info
@@ -116,31 +117,14 @@ class Choices:
         return arrays.convert(action, self._given.dtype)
 
 
-class MaskedChoices(gym.ActionWrapper):
-    def __init__(self, env: gym.Env, choices: Choices) -> None:
-        super().__init__(env)
-        self.action_space, self._choices = choices.space, choices
-
-    def action(self, action: Array) -> Array:
-        return self._choices.to_env(action)
-
-
-class VectorMaskedChoices(VectorActionWrapper):
-    def __init__(self, env: VectorEnv, choices: Choices) -> None:
-        super().__init__(env)
-        self.single_action_space, self._choices = choices.space, choices
-        self.action_space = batch_space(choices.space, env.num_envs)
-
-    def actions(self, actions: Array) -> Array:
-        return self._choices.to_env(actions)
-
-
 def with_masked_choices(env: AnyEnv) -> AnyEnv:
     """Give the env the discrete action space that its mask is for, if its own is not that."""
     shape = _mask_shape(env)
     if shape is None or (choices := _choices(space_of(env, "action"), shape)) is None:
         return env
-    return VectorMaskedChoices(env, choices) if isinstance(env, VectorEnv) else MaskedChoices(env, choices)
+    if isinstance(env, VectorEnv):
+        return vector.TransformAction(env, choices.to_env, batch_space(choices.space, env.num_envs), choices.space)
+    return TransformAction(env, choices.to_env, choices.space)
 
 
 def _mask_shape(env: AnyEnv) -> tuple[int, ...] | None:

@@ -100,7 +100,8 @@ class Stepper:
         terminated = self._per_env(terminated, bool, "terminated")
         truncated = self._per_env(truncated, bool, "truncated")
         final = info.get("final_observation") if info.get("final_obs") is None else info["final_obs"]
-        self.logs.add(info.get("log"))
+        if "log" in info:
+            self.logs.add(info["log"])
         if not self._is_mode_known:
             self._find_mode(terminated | truncated, final)
 
@@ -216,7 +217,8 @@ class Stepper:
     def _per_env(self, value: Any, dtype: DType, name: str) -> Array:
         """Return [B] values. Axes of size 1 are dropped, and a lone number counts for every env."""
         try:
-            if (array := self.arrays.convert(self.arrays.convert(value, None), dtype)).shape == (self.size,):
+            array = self.arrays.convert(self.arrays.convert(value, None), dtype)
+            if array.shape == (self.size,):
                 return array
             return array.reshape(self.size) if array.ndim else self.arrays.library.broadcast_to(array, (self.size,))
         except (TypeError, ValueError, RuntimeError) as error:

@@ -65,8 +65,9 @@ class Episodes:
 
     def add(self, recorded: Recorded, before: int) -> None:
         """Add the steps that follow `before` vector steps."""
-        steps = _pairs(recorded.reward, recorded.step.active)
-        infos = {key: _pairs(values, recorded.given[key]) for key, values in recorded.infos.items()}
+        segment, given, endings = recorded
+        steps = _pairs(segment.reward, segment.step.active)
+        infos = {key: _pairs(values, given[key]) for key, values in segment.infos.items()}
         for key in infos.keys() - self.infos.keys():
             self.infos[key] = np.zeros((3, steps.shape[2]))
         for t, step in enumerate(steps):
@@ -74,7 +75,7 @@ class Episodes:
             for key, values in infos.items():
                 self.infos[key][:2] += values[t]
                 np.copyto(self.infos[key][2], values[t, 0], where=values[t, 1] > 0)
-            if (ending := recorded.endings.get(t)) is not None:
+            if (ending := endings.get(t)) is not None:
                 for env, info in zip(ending.envs, ending.infos, strict=True):
                     if not self.left_out[env]:
                         self._record(self.so_far(env, info, ended_at=before + t + 1))

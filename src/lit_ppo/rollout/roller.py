@@ -93,7 +93,7 @@ class Roller:
         """Take `steps` steps in each env. Keyword arguments go to the policy."""
         steps = count("steps", steps)
         start_memory = self._begin()
-        recording = Recording(self._stepper, steps, self.device)
+        recording = Recording(self._stepper, steps)
         for _ in range(steps):
             self._take_step(recording, kwargs)
         return self._finish(recording.result(), start_memory)
@@ -103,6 +103,8 @@ class Roller:
         stepper = self._stepper
         check_mask(stepper, stepper.mask, self.vector_steps)
         step = recording.add_step(playing)
+        if step.first.device != self.device:
+            step = as_tensors(step, self.device)
 
         action, self.memory, extras = self.policy(step, self.memory, **kwargs)
         action = self._for_envs(action)
@@ -132,7 +134,7 @@ class Roller:
         if stepper.under_way:
             raise BadInput("roll_episodes needs envs that can start new episodes, but data.env has no reset.")
         start_memory = self._begin()
-        recording = Recording(stepper, FIRST_ROOM, self.device)
+        recording = Recording(stepper, FIRST_ROOM)
         self._started = False  # if this is interrupted, the envs that wait need a reset
         playing = stepper.arrays.full((self.num_envs,), True, bool)
         while playing.any():
@@ -223,28 +225,17 @@ class Roller:
 
     def _finish(self, recorded: Recorded, start_memory: Any) -> Segment:
         """Check and count the steps that were just taken, and return them as a segment."""
-        before = self.vector_steps - len(recorded.reward)
-        reward = recorded.reward.float()
-        infos = {key: values.float() for key, values in recorded.infos.items()}
-        check_rewards_finite(infos | {"reward": reward}, before + 1)
+        segment = recorded.segment
+        before = self.vector_steps - len(segment.reward)
+        reward = segment.reward.float()
+        given = {key: values.float() for key, values in segment.infos.items()}
+        check_rewards_finite(given | {"reward": reward}, before + 1)
         self.episodes.add(recorded, before)
-        self.env_steps += int(recorded.step.active.sum())
+        self.env_steps += int(segment.step.active.sum())
 
-        final_step = Recording(self._stepper, 1, self.device).add_step(playing=None)
-        return Segment(
-            step=as_tensors(recorded.step, self.device),
-            action=as_tensors(recorded.action, self.device),
-            reward=reward.to(self.device),
-            terminated=recorded.terminated.to(self.device),
-            truncated=recorded.truncated.to(self.device),
-            infos={key: infos.get(key, torch.zeros_like(reward)).to(self.device) for key in self.info_keys},
-            extras=recorded.extras,
-            ended_obs=as_tensors(recorded.ended_obs, self.device),
-            start_memory=start_memory,
-            final_step=final_step,
-            final_memory=deepcopy(self.memory),
-            unseen_end=as_tensors(recorded.unseen_end, self.device),
-        )
+        infos = {key: given.get(key, torch.zeros_like(reward)) for key in self.info_keys}
+        segment = as_tensors(segment._replace(reward=reward, infos=infos), self.device)
+        return segment._replace(start_memory=start_memory, final_memory=deepcopy(self.memory))
 
     def _checked_seeds(self, seeds: Sequence[int] | int | None) -> list[int] | int | None:
         """Return one seed as it is, and several as a list of ints."""

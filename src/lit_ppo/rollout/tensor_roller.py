@@ -16,7 +16,7 @@ from lit_ppo.envs.tensor_env import Draws, State, TensorVectorEnv, Transition
 from lit_ppo.networks.layers import full_precision
 from lit_ppo.rollout.actor import Actor
 from lit_ppo.rollout.bad_values import check_last_observations, check_mask, check_observation
-from lit_ppo.rollout.recording import Recorded
+from lit_ppo.rollout.recording import Recorded, next_step
 from lit_ppo.rollout.roller import Roller
 from lit_ppo.support.errors import BadInput, count
 from lit_ppo.support.imports import contained
@@ -114,7 +114,7 @@ class TensorRoller(Roller):
         self.vector_steps += len(result.reward)
         ended = result.terminated | result.truncated
         infos = {key: result.info[key].float() for key in self.info_keys if key in result.info}
-        return Recorded(
+        segment = Segment(
             step=step,
             action=taken.action,
             extras=taken.extras,
@@ -122,10 +122,12 @@ class TensorRoller(Roller):
             terminated=result.terminated,
             truncated=result.truncated,
             infos=infos,
-            given=dict.fromkeys(infos, step.active),
             ended_obs={name: part[ended] for name, part in result.final_obs.items()},
-            endings=self._endings(ended, result.info),
+            start_memory=None,
+            final_step=next_step(self._stepper),
+            final_memory=None,
         )
+        return Recorded(segment, dict.fromkeys(infos, step.active), self._endings(ended, result.info))
 
     def _read(self, obs: Tensors) -> Tensors:
         """Convert [T, B] observations to their spaces' dtypes, or refuse them."""
@@ -170,7 +172,7 @@ class TensorLayout:
     """A `Layout`'s conversions for batches of tensors, without NumPy, so that they can be compiled."""
 
     def __init__(self, layout: Layout, size: int, device: torch.device) -> None:
-        self._layout, self._paths, self._device = layout, layout.paths, device
+        self._layout, self._device = layout, device
         self._shapes = {name: (size, *shape_of(leaf)) for name, leaf in layout.leaves.items()}
         self._dtypes = {name: getattr(torch, dtype.name) for name, dtype in layout.dtypes.items()}
         self._bounds = {
@@ -193,7 +195,7 @@ class TensorLayout:
         return {name: flat[name].to(dtype) for name, dtype in self._dtypes.items()}
 
     def unflatten(self, flat: Tensors) -> Any:
-        return map_tensors(lambda name: flat[str(name)], self._paths, str)
+        return self._layout.unflatten(flat, lambda part, dtype: part)
 
     def clamp(self, flat: Tensors) -> Tensors:
         """Bring Discrete and MultiDiscrete entries into their spaces."""

@@ -63,7 +63,7 @@ class FractionCheck:
 
     def check(self, obs: Any, convert: Convert = as_array) -> None:
         """Check an observation or a batch of them, as the env gave it."""
-        for name in list(self._doubts):
+        for name in [*self._doubts]:
             leaf = self._layout.leaves[name]
             given = convert(self._layout.entry(obs, name), None)
             if given.dtype is leaf.dtype or "float" not in str(given.dtype):

@@ -63,11 +63,6 @@ class Layout:
             if isinstance(leaf, Discrete | MultiDiscrete):
                 self.ranges[name] = (np.asarray(leaf.start), leaf.start + np.reshape(choices_of(leaf), leaf.shape))
 
-    @property
-    def paths(self) -> Any:
-        """A value of the space's structure, with each entry's path in that entry's place."""
-        return _paths(self._template)
-
     def entry(self, value: Any, name: str) -> Any:
         """Return the part of a value that is at this path."""
         for key in self.keys[name]:
@@ -251,16 +246,10 @@ def width_of(leaf: Space) -> int:
 def _build(template: Template, flat: Mapping[str, Array], convert: Convert) -> Any:
     if isinstance(template, Leaf):
         array = convert(flat[template.path], template.dtype)
-        return array[()] if template.is_discrete else array  # a single Discrete value is a scalar
+        return array[()] if template.is_discrete and not array.ndim else array  # a single Discrete value is a scalar
     if isinstance(template, dict):
         return {key: _build(child, flat, convert) for key, child in template.items()}
     return tuple(_build(child, flat, convert) for child in template)
-
-
-def _paths(template: Template) -> Any:
-    if isinstance(template, dict):
-        return {key: _paths(child) for key, child in template.items()}
-    return template.path if isinstance(template, Leaf) else tuple(map(_paths, template))
 
 
 def _exact_copy(template: Template, value: Any) -> Any:
