@@ -81,8 +81,9 @@ class Adapter(gym.Wrapper):
             raise
         obs, reward, terminated, truncated, info = five_values(result)
         passed = numbers_in(info, self.info_keys, self.index) if info else {}
-        terminated = one_flag(terminated, "terminated flag", self.index)
-        truncated = one_flag(truncated, "truncated flag", self.index)
+        if type(terminated) is not bool or type(truncated) is not bool:
+            terminated = one_flag(terminated, "terminated flag", self.index)
+            truncated = one_flag(truncated, "truncated flag", self.index)
         if terminated or truncated:
             passed[LAST_INFO] = (dict(info),)
         elif info or self.has_mask_method or (type(obs) is not np.ndarray and isinstance(obs, Mapping)):

@@ -105,6 +105,12 @@ class EnvMaker:
             note(joint, CANNOT_KEEP, metadata[CANNOT_KEEP])
         return with_padding(self._marked(joint), self.max_items, self.hides_text)
 
+    def single(self, num_envs: int = 1) -> gym.Env:
+        """Act as `make`, where `data.env` is known to give one env."""
+        env = self.make(num_envs)
+        assert isinstance(env, gym.Env)
+        return env
+
     def wrapped(self, num_envs: int = 1) -> AnyEnv:
         """Make one env inside its wrappers."""
         env = self._bare(num_envs)
@@ -154,9 +160,7 @@ class EnvMaker:
         return env
 
     def _adapted(self, index: int, num_envs: int) -> gym.Env:
-        env = self.make(num_envs)
-        assert isinstance(env, gym.Env)  # as the first was
-        return Restorable(Adapter(env, index, self.info_keys))
+        return Restorable(Adapter(self.single(num_envs), index, self.info_keys))
 
     def _factory(self, num_envs: int) -> Callable[..., object]:
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")

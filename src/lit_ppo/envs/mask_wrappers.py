@@ -18,7 +18,6 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from gymnasium.vector import SyncVectorEnv, VectorActionWrapper, VectorEnv
-from gymnasium.vector.utils import batch_space
 from gymnasium.wrappers import TransformAction, vector
 
 from lit_ppo.envs.arrays import Array, arrays_of
@@ -108,7 +107,7 @@ class Choices:
     def __init__(self, space: Discrete | MultiDiscrete, given: Space, lowest: np.ndarray, sizes: list[int]) -> None:
         self.space, self._given, self._lowest, self._sizes = space, given, lowest, sizes
 
-    def to_env(self, action: Array) -> Array:
+    def to_env(self, action: Any) -> Array:
         """Convert one env's action, or a batch of them."""
         arrays = arrays_of(action)
         if isinstance(self.space, Discrete):
@@ -123,7 +122,7 @@ def with_masked_choices(env: AnyEnv) -> AnyEnv:
     if shape is None or (choices := _choices(space_of(env, "action"), shape)) is None:
         return env
     if isinstance(env, VectorEnv):
-        return vector.TransformAction(env, choices.to_env, batch_space(choices.space, env.num_envs), choices.space)
+        return vector.TransformAction(env, choices.to_env, single_action_space=choices.space)
     return TransformAction(env, choices.to_env, choices.space)
 
 

@@ -79,10 +79,10 @@ class Restorable(gym.Wrapper):
             return self._obs, 0.0, False, False, self._info
         if len(self._actions) <= MAX_REPLAY_STEPS:
             self._actions.append(_copy(action))
-        step = self._watch.step if self._watch.is_due() else self.env.step
-        self._obs, reward, terminated, truncated, self._info = step(action)
+        result = self._watch.step(action) if self._watch.is_due() else self.env.step(action)
+        self._obs, reward, _, _, self._info = result
         self._return += float(reward)
-        return self._obs, float(reward), terminated, truncated, self._info
+        return result
 
     def sit_out(self, sits_out: bool) -> None:
         """Say whether to pass over the steps from now on, as while other envs finish their episodes."""
