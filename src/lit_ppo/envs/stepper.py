@@ -88,6 +88,8 @@ class Stepper:
         self._info_keys = tuple(dict.fromkeys([*self._asked_keys, *ALWAYS]))
         self._is_mode_known = "autoreset_mode" in vector.metadata
         self._reset_options: dict[str, Any] = {}
+        # What comes straight from our own vector envs needs no conversion.
+        self._is_exact = self._abilities.is_checked and vector.unwrapped is vector and self.observations.keeps_dtypes
         self._fractions = FractionCheck(self.observations, not (is_for_scoring(vector) or self._abilities.is_checked))
 
     def step(self, action: Flat) -> Outcome:
@@ -176,6 +178,8 @@ class Stepper:
 
     def read(self, obs: Any, *batch: int, where: str = "the vector env") -> Flat:
         """Return a batch of observations by path, or refuse it."""
+        if self._is_exact:
+            return self.observations.entries(obs)
         try:
             flat: Flat = {**self.observations.flatten_one(obs, self.arrays.convert, batch)}
             self._fractions.check(obs, self.arrays.convert)
@@ -216,6 +220,8 @@ class Stepper:
 
     def _per_env(self, value: Any, dtype: DType, name: str) -> Array:
         """Return [B] values. Axes of size 1 are dropped, and a lone number counts for every env."""
+        if self._is_exact:
+            return value
         try:
             array = self.arrays.convert(self.arrays.convert(value, None), dtype)
             if array.shape == (self.size,):

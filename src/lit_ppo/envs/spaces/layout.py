@@ -63,6 +63,11 @@ class Layout:
             if isinstance(leaf, Discrete | MultiDiscrete):
                 self.ranges[name] = (np.asarray(leaf.start), leaf.start + np.reshape(choices_of(leaf), leaf.shape))
 
+    @property
+    def keeps_dtypes(self) -> bool:
+        """Whether flattening leaves each entry in its space's dtype."""
+        return all(self.dtypes[name] == leaf.dtype for name, leaf in self.leaves.items())
+
     def entry(self, value: Any, name: str) -> Any:
         """Return the part of a value that is at this path."""
         for key in self.keys[name]:

@@ -39,7 +39,7 @@ def padded_space(space: Space, max_items: int | None, keys: tuple = ()) -> Space
 
     if isinstance(space, OneOf):
         return Dict({OPTIONS: Tuple(sequence(option, 1) for option in space.spaces)})
-    if is_text(text := space.feature_space if isinstance(space, Sequence) else space):
+    if isinstance(space, Space) and is_text(text := space.feature_space if isinstance(space, Sequence) else space):
         return words_space(text)
     if not isinstance(space, Sequence | Graph):
         return space
