@@ -53,7 +53,8 @@ class Statistics:
         return {name: getattr(self.wrapper, name) for name in self.names}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        vars(self.wrapper).update(state)
+        for name, value in state.items():
+            setattr(self.wrapper, name, value)
 
 
 class StatefulWrappers:

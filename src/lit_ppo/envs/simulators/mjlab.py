@@ -21,11 +21,14 @@ class MjlabEnvs(BatchedEnvs):
     """With `auto_reset=False`, an env gives final observations, and waits to be reset.
 
     `clip_actions` limits each action's size, as in mjlab's runner. It is not a bound for the policy to scale to.
+    `obs_groups` are that runner's too.
     """
 
-    def __init__(self, simulator: Any, clip_actions: float | None = None) -> None:
+    def __init__(self, simulator: Any, clip_actions: float | None = None, obs_groups: object = None) -> None:
         super().__init__(simulator)
         self._clip = clip_actions
+        if obs_groups is not None:
+            self.metadata[ACTOR_KEYS] = registered_for_actor(obs_groups)
         if resets_by_hand(simulator):
             self.metadata |= {"autoreset_mode": AutoresetMode.DISABLED, "is_mode_assumed": False}
 
@@ -53,6 +56,5 @@ def make(
             raise ValueError(f"its config has no field {name!r}.{suggestion(name, vars(config))}")
         setattr(config, name, value)
     device = device or (f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu")
-    envs = MjlabEnvs(import_module("mjlab.envs").ManagerBasedRlEnv(config, device, render_mode), clip_actions)
-    envs.metadata[ACTOR_KEYS] = registered_for_actor(runner.obs_groups)
-    return envs
+    simulator = import_module("mjlab.envs").ManagerBasedRlEnv(config, device, render_mode)
+    return MjlabEnvs(simulator, clip_actions, runner.obs_groups)
