@@ -144,7 +144,7 @@ class PPO(BaseModule):
         """
         for policy in self.policy.actor_critics.values():
             policy.inputs.refresh()
-        return Actor(self.policy, generator, self.calls.act)
+        return Actor(self.policy, generator, self.calls.act, self.calls.env_steps)
 
     def prepare(self, segments: dict[str, Segment], stats: dict[str, float]) -> dict[str, Batch]:
         """Update the running statistics, add the reward signals, and estimate the advantages."""

@@ -7,7 +7,7 @@ from pytorch_lightning import Trainer
 
 from lit_ppo.algorithms.targets import STEP_COLUMNS, TargetConfig
 from lit_ppo.envs.infos import check_info_keys
-from lit_ppo.envs.tensor_envs import TensorEnvs
+from lit_ppo.envs.tensor_env import TensorVectorEnv
 from lit_ppo.iteration import RolloutDataset
 from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout import plan as sizes
@@ -59,7 +59,7 @@ def assemble(model: "PPO", data: "RolloutDataModule", trainer: Trainer) -> Assem
     # A limit is on an episode's total, whatever `data.info_keys` says.
     limited = dict.fromkeys(plan.limits.keys() & needed_keys, "total")
     envs = data.envs_that_give(needed_keys | data.info_keys | limited)
-    roller_class: type[Roller] = TensorRoller if isinstance(envs, TensorEnvs) else Roller
+    roller_class: type[Roller] = TensorRoller if isinstance(envs, TensorVectorEnv) else Roller
     roller = roller_class(
         envs,
         policy.act,
@@ -73,8 +73,6 @@ def assemble(model: "PPO", data: "RolloutDataModule", trainer: Trainer) -> Assem
     collector = Collector(policy, roller, history, plan.rollout_steps, [*rollout_sources.values()], batch_sources)
 
     model.follow_plan(plan, columns, collector.plugins, device)
-    if isinstance(roller, TensorRoller):
-        roller.call = model.calls.env_steps
     rank_state = _rank_state(model, data, trainer, collector)
     return Assembly(RolloutDataset(model, collector, plan), rank_state, tuple(needed_keys))
 
