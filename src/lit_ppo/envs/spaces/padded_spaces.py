@@ -17,7 +17,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, OneOf, Sequence, Tuple
 
-from lit_ppo.envs.spaces.layout import children, is_text, map_children
+from lit_ppo.envs.spaces.layout import Spec, children, is_text, map_children
 from lit_ppo.envs.spaces.words import words_space
 from lit_ppo.support.errors import BadInput
 
@@ -69,6 +69,16 @@ def unpadded_space(space: Space) -> Space:
     if kind == OPTIONS:
         return OneOf([_unpadded_item(option) for _, option in children(subspace(space, OPTIONS))])
     return map_children(unpadded_space, space) if isinstance(space, Dict | Tuple) else space
+
+
+def repadded(spec: Spec, max_items: int) -> Spec:
+    """Return the spec with its padded spaces padded to another size."""
+
+    def repad(space: Space) -> Space:
+        return padded_space(unpadded_space(space), max_items)
+
+    state = spec.state and Dict([(key, repad(child)) for key, child in spec.state.items()])
+    return spec._replace(observation=repad(spec.observation), state=state)
 
 
 def _unpadded_item(sequence: Space) -> Space:
