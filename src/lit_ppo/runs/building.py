@@ -13,7 +13,7 @@ from gymnasium.vector import VectorEnv
 
 from lit_ppo.envs.adapter import spec_of
 from lit_ppo.envs.spaces.layout import Layout, Spec, without
-from lit_ppo.envs.spaces.padded_spaces import MOST_ITEMS, padded_space, unpadded_space
+from lit_ppo.envs.spaces.padded_spaces import MOST_ITEMS, repadded
 from lit_ppo.envs.spaces.words import is_words
 from lit_ppo.envs.wrapper_state import freeze, lacking
 from lit_ppo.networks.config import NetworkConfig, PolicyConfig
@@ -240,9 +240,7 @@ def _first_difference(saved: PolicySpec, now: PolicySpec) -> str:
 
 
 def _padded_to(spec: PolicySpec, max_items: int) -> PolicySpec:
-    env = spec.env_spec
-    observation, state = (padded_space(unpadded_space(space), max_items) for space in (env.observation, env.state))
-    return spec.for_env(env._replace(observation=observation, state=state))
+    return spec.for_env(repadded(spec.env_spec, max_items))
 
 
 def _config(saved: dict[str, Any]) -> PolicyConfig:

@@ -31,7 +31,7 @@ from lit_ppo.tools.doctor import SEEDING_ADVICE, UNLESS_MEANT, Finding
 TOPIC = "env checker"
 CYCLES = 200
 GAMES = 10  # of a turn-based env, since one may end with no reward
-CHECKERS = {JointEnv: "PettingZoo's parallel_api_test", TurnEnv: "PettingZoo's play_test"}
+CHECKERS: dict[type, str] = {JointEnv: "PettingZoo's parallel_api_test", TurnEnv: "PettingZoo's play_test"}
 # These warnings do not apply: actions are rescaled, observations are normalised, and wrappers are part of the task.
 IRRELEVANT = "unwrapped version|is -?infinity|symmetric and normalized|values are equal|unconventional shape"
 # These errors break the library's rules, but training still works.
@@ -40,7 +40,7 @@ SEEDING = "(?i)seed|determinis"
 
 
 def run_checker(maker: EnvMaker) -> Iterator[Finding]:
-    with closing(maker.make()) as env:
+    with closing(maker.single()) as env:
         name = CHECKERS.get(type(env.unwrapped), "Gymnasium's check_env")
         with warnings.catch_warnings(record=True) as caught, redirect_stdout(io.StringIO()):
             warnings.simplefilter("always", UserWarning)
@@ -63,7 +63,7 @@ def run_checker(maker: EnvMaker) -> Iterator[Finding]:
 
 
 def _passes_without_wrappers(maker: EnvMaker) -> bool:
-    with closing(replace(maker, wrappers=()).make()) as env, warnings.catch_warnings(action="ignore"):
+    with closing(replace(maker, wrappers=()).single()) as env, warnings.catch_warnings(action="ignore"):
         return _checker_error(env) is None
 
 
