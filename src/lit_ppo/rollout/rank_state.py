@@ -99,6 +99,8 @@ class RankState:
             for name, key in {self.collector.plugins[key].name: key for key in self._large}.items():
                 _warn_if_lost(name, key, saved)
         self.roller.reset_options = unpack(mine["roller"]["reset_options"])  # they apply to new episodes too
+        if rank() < len(saved):
+            self.roller.episodes.load_finished(mine["roller"]["episodes"])
         if len(saved) != world_size():
             return f"the checkpoint has {len(saved)} ranks and this run has {world_size()}"
         if bool(mine.get(QUEUE)) != (QUEUE in self.parts):
