@@ -147,7 +147,9 @@ class Roller:
             stepper.stop_waiting()
         check_observation(stepper, stepper.obs, self.vector_steps)
         self._started = True
-        return self._finish(recording.result(), start_memory)
+        segment = self._finish(recording.result(), start_memory)
+        self.episodes.leave_out(stepper.under_way)
+        return segment
 
     def reset(self, seed: Sequence[int] | int | None = None) -> None:
         """Start new episodes, from a seed for each env or from `seed + i`. Unfinished ones are dropped."""

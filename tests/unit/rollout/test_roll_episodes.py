@@ -116,6 +116,17 @@ def test_a_simulator_plays_one_episode_in_each_env_but_takes_no_seed_for_each(si
     assert segment.ended.sum(0).tolist() == [1] * 16
 
 
+def test_a_simulator_with_no_reset_is_refused_once_under_way_and_only_whole_episodes_are_recorded():
+    envs = EnvMaker(toy_simulators.RslRl, {}).vector(16)
+    roller = Roller(envs, lambda step, memory: (torch.zeros(16, 1), None, None), keep=True)
+    roller.roll_episodes()
+    roller.roll(toy_simulators.LIMIT)
+    for episode in roller.episodes.kept:
+        assert pytest.approx((episode.reward, episode.length), abs=1e-5) in envs.simulator.episodes
+    with pytest.raises(BadInput, match="no reset"):
+        roller.roll_episodes()
+
+
 @pytest.mark.parametrize("seeds", [[1, 2], [1, 2, -3], [1, 2, 0.5], [1, 2, None]])
 def test_bad_seeds_are_refused(seeds):
     with pytest.raises(BadInput, match="seeds"):
