@@ -39,6 +39,7 @@ def options(name):
         ("next_observation", 300),
         ("curriculum", 0.7),
         ("phasic", 300),
+        ("grpo", 300),
     ],
 )
 def test_a_plugins_config_learns(name, least):

@@ -8,12 +8,12 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from lit_ppo.envs.groups import ACTOR_KEYS, registered_for_actor
-from lit_ppo.envs.simulators.base import attribute
-from lit_ppo.envs.simulators.batched import BatchedEnvs
+from lit_ppo.envs.infos import BatchStepResult, Options, ResetResult
+from lit_ppo.envs.simulators.base import BatchedEnvs, attribute
 from lit_ppo.support.errors import positive_or_none, suggestion
 
 
-def resets_by_hand(env: Any) -> bool:
+def resets_by_hand(env: object) -> bool:
     return getattr(attribute(env, "cfg"), "auto_reset", True) is False
 
 
@@ -21,20 +21,23 @@ class MjlabEnvs(BatchedEnvs):
     """With `auto_reset=False`, an env gives final observations, and waits to be reset.
 
     `clip_actions` limits each action's size, as in mjlab's runner. It is not a bound for the policy to scale to.
+    `obs_groups` are that runner's too.
     """
 
-    def __init__(self, simulator: Any, clip_actions: float | None = None) -> None:
+    def __init__(self, simulator: Any, clip_actions: float | None = None, obs_groups: object = None) -> None:
         super().__init__(simulator)
         self._clip = clip_actions
+        if obs_groups is not None:
+            self.metadata[ACTOR_KEYS] = registered_for_actor(obs_groups)
         if resets_by_hand(simulator):
             self.metadata |= {"autoreset_mode": AutoresetMode.DISABLED, "is_mode_assumed": False}
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: Options | None = None) -> ResetResult:
         if options and "reset_mask" in options:
             return self.simulator.reset(env_ids=options["reset_mask"].nonzero()[:, 0])
         return super().reset(seed=seed, options=options)
 
-    def step(self, actions: Tensor) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step(self, actions: Tensor) -> BatchStepResult:
         return super().step(actions if self._clip is None else actions.clamp(-self._clip, self._clip))
 
 
@@ -53,6 +56,5 @@ def make(
             raise ValueError(f"its config has no field {name!r}.{suggestion(name, vars(config))}")
         setattr(config, name, value)
     device = device or (f"cuda:{torch.cuda.current_device()}" if torch.cuda.is_available() else "cpu")
-    envs = MjlabEnvs(import_module("mjlab.envs").ManagerBasedRlEnv(config, device, render_mode), clip_actions)
-    envs.metadata[ACTOR_KEYS] = registered_for_actor(runner.obs_groups)
-    return envs
+    simulator = import_module("mjlab.envs").ManagerBasedRlEnv(config, device, render_mode)
+    return MjlabEnvs(simulator, clip_actions, runner.obs_groups)
