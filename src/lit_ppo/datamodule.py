@@ -201,7 +201,8 @@ class RolloutDataModule(LightningDataModule):
 
     def train_dataloader(self) -> RolloutDataset:
         """Return the dataset itself. A DataLoader is not needed, and would draw from torch's global generator."""
-        return self.dataset
+        assert self.assembly is not None, "A RolloutDataModule needs a PPO: call trainer.fit(PPO(), datamodule=...)."
+        return self.assembly.dataset
 
     def metrics(self) -> Row:
         """Return the epoch's metrics of episodes, reward signals and envs."""
@@ -217,7 +218,7 @@ class RolloutDataModule(LightningDataModule):
             self.history = replace(self.history, total_steps=self.total_steps)
         return self.history
 
-    def use(self, assembly: Assembly) -> None:
+    def use_assembly(self, assembly: Assembly) -> None:
         self.assembly = assembly
 
     def start(self) -> bool:
@@ -233,26 +234,17 @@ class RolloutDataModule(LightningDataModule):
         return True
 
     @property
-    def dataset(self) -> RolloutDataset:
-        assert self.assembly is not None, "A RolloutDataModule needs a PPO: call trainer.fit(PPO(), datamodule=...)."
-        return self.assembly.dataset
-
-    @property
     def rank_state(self) -> RankState:
         assert self.assembly is not None
         return self.assembly.rank_state
 
     @property
     def collector(self) -> Collector:
-        return self.dataset.collector
+        return self.rank_state.collector
 
     @property
-    def plugins(self) -> dict[str, Plugin]:
+    def source_plugins(self) -> dict[str, Plugin]:
         return {} if self.assembly is None else self.collector.plugins
-
-    @property
-    def seed(self) -> int:
-        return self.history.seed
 
     @property
     def progress(self) -> float:
@@ -320,7 +312,7 @@ class RolloutDataModule(LightningDataModule):
 
     def val_dataloader(self) -> range:
         """Return one batch, which is the seed of the first episode to play."""
-        first = derive_seed(self.seed, Stream.EVALUATION)
+        first = derive_seed(self.history.seed, Stream.EVALUATION)
         return range(first, first + 1)
 
     def test_dataloader(self) -> range:
@@ -335,7 +327,7 @@ class RolloutDataModule(LightningDataModule):
     def state_dict(self) -> dict[str, Any]:
         """Return the run's state. It is complete only on rank 0, which writes the checkpoint."""
         ranks = gather_on_first(self.rank_state.save(self._saves_large)) if self._is_running else self._saved_ranks
-        return {"seed": self.seed, "history": self.history.state_dict(), "ranks": ranks}
+        return {"seed": self.history.seed, "history": self.history.state_dict(), "ranks": ranks}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.history.load_state_dict(state_dict["history"], state_dict["seed"])

@@ -144,7 +144,7 @@ class PPO(BaseModule):
         """
         for policy in self.policy.actor_critics.values():
             policy.inputs.refresh()
-        return Actor(self.policy, generator, self.calls.act, self.calls.env_steps)
+        return Actor(self.policy, generator, self.compiler.act, self.compiler.env_steps)
 
     def prepare(self, segments: dict[str, Segment], stats: dict[str, float]) -> dict[str, Batch]:
         """Update the running statistics, add the reward signals, and estimate the advantages."""
@@ -174,7 +174,7 @@ class PPO(BaseModule):
         """Return the rollout to train on in this pass."""
         self.epoch_log.start_pass()
         if index and self.estimator.each_pass:
-            with self.inference():
+            with self.evaluation_mode():
                 return self.targets[rollout.step.team].estimate_again(rollout)
         return rollout
 
@@ -184,15 +184,15 @@ class PPO(BaseModule):
             return True
         stats = self.epoch_log.pass_means()
         if "ppo/approx_kl" not in stats and rollout.action:  # a subclass's loss need not record it
-            kl = approx_kl(self.log_prob(rollout) - rollout.log_prob)
+            kl = approx_kl(self.rollout_log_prob(rollout) - rollout.log_prob)
             stats["ppo/approx_kl"] = Moments.of(kl[rollout.step.active]).mean.item()
         self.schedules.observe("pass", stats)
         return self.target_kl is None or stats.get("ppo/approx_kl", 0.0) <= self.target_kl
 
-    def log_prob(self, rollout: Batch) -> Tensor:
+    def rollout_log_prob(self, rollout: Batch) -> Tensor:
         """Return the [T, B] log-probabilities of a rollout's actions under the present weights."""
         targets = self.targets[rollout.step.team]
-        with self.inference(targets.policy):  # only this team: switching every team's mode each time is quadratic
+        with self.evaluation_mode(targets.policy):  # only this team: switching every team's mode each time is quadratic
             return current_log_prob(self.policy, rollout, targets.config.chunk_length, targets.config.value_batch_size)
 
     # One gradient step
@@ -204,7 +204,7 @@ class PPO(BaseModule):
             self.gradient_step(batch)
 
     def gradient_step(self, batch: AnyBatch) -> None:
-        loss = self.calls.loss(self, batch)  # `self.loss(batch)`, compiled under `model.compile`
+        loss = self.compiler.loss(self, batch)  # `self.loss(batch)`, compiled under `model.compile`
         self.optimization.backward(loss)
         if self.optimization.is_due or batch.is_last:
             self.apply_gradients()
@@ -215,9 +215,9 @@ class PPO(BaseModule):
             return
         norm = self.optimization.clip(self.max_grad_norm)
         self.epoch_log.record_norm(norm)
-        self.rates.before_step()
+        self.group_rates.before_step()
         self.optimization.step()
-        self.rates.after_step()
+        self.group_rates.after_step()
         self.proximal.after_step()
 
     def loss(self, batch: AnyBatch) -> Tensor:
@@ -325,7 +325,7 @@ class PPO(BaseModule):
         """Build whatever depends on one fit's datamodule: its settings, its plug-ins, and the columns asked for."""
         self.adopt(dict(pair for name, source in sources.items() for pair in source.named_parameters(name)))
         self.estimator.default_to(plan.targets.gae_lambda)
-        self.calls = CompiledCalls(self, plan, device) if self.compiles else Calls()
+        self.compiler = CompiledCalls(self, plan, device) if self.compiles else Calls()
         self.targets = {
             team: Targets(
                 policy,
@@ -334,7 +334,7 @@ class PPO(BaseModule):
                 self.signals.of[team],
                 columns,
                 self.proximal,
-                self.calls.advantages(team),
+                self.compiler.advantages(team),
             )
             for team, policy in self.policy.actor_critics.items()
         }

@@ -64,7 +64,7 @@ class Harness:
 
     def __init__(self, candidate, seed=0):
         self.model, self.data = model, data = make(candidate, LONGEST_WAIT, seed)
-        data.use(assemble(model, data, idle_trainer()))
+        data.use_assembly(assemble(model, data, idle_trainer()))
         data.start()
         self.policy, self.plugin = model.policy, find(candidate, model, data)
         self.generator = torch.Generator().manual_seed(seed)

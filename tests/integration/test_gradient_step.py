@@ -216,6 +216,16 @@ def test_build_runs_once_so_that_a_layer_that_it_replaces_keeps_its_training():
     assert resumed.builds == 1
 
 
+def test_a_subclass_may_use_everyday_names_for_its_own_attributes():
+    names = ("calls", "rates", "log_prob", "inference", "dataset", "seed", "plan", "run")
+    model, data = PPO(), RolloutDataModule(**SMALL)
+    for name in names:
+        setattr(model, name, 7)
+        setattr(data, name, 7)
+    make_trainer().fit(model, datamodule=data)
+    assert {getattr(owner, name) for owner in (model, data) for name in names} == {7}
+
+
 class Latest(Proximal):
     """Clips against the policy in training, so that nothing is ever clipped."""
 

@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from lit_ppo.module import PPO
 
 Checkpoint = dict[str, Any]
-OF_ONE_FIT = ("targets", "optimization", "rates")  # the attributes that each fit makes anew
+OF_ONE_FIT = ("targets", "optimization", "group_rates")  # the attributes that each fit makes anew
 
 
 class BaseModule(LightningModule):
@@ -53,13 +53,13 @@ class BaseModule(LightningModule):
     sil: SILConfig
     policy: Policy  # from `build` on
     optimization: Update  # from the start of a fit on
-    rates: LearningRates  # likewise
+    group_rates: LearningRates  # likewise
 
     def __init__(self) -> None:
         super().__init__()
         self.automatic_optimization = False  # for several optimisers, and because it is a fifth faster
         self.epoch_log = EpochLog()
-        self.calls = Calls()
+        self.compiler = Calls()
         self._monitors: Monitors = {}
         self._saved_rate: float | None = None  # the checkpoint's `reference_rate`, until a fit starts
         self._has_checked_settings = False
@@ -137,7 +137,7 @@ class BaseModule(LightningModule):
         """Make what needs the optimisers, which Lightning builds after the model."""
         reference = base_of(self.learning_rate) if self._saved_rate is None else self._saved_rate
         self._saved_rate = None
-        self.rates = LearningRates(cast("PPO", self), reference, self._monitors)
+        self.group_rates = LearningRates(cast("PPO", self), reference, self._monitors)
         self.optimization = Update(self)
 
     @property
@@ -151,7 +151,7 @@ class BaseModule(LightningModule):
         return lifecycle_of(self.trainer).is_finished
 
     @contextmanager
-    def inference(self, part: nn.Module | None = None) -> Iterator[None]:
+    def evaluation_mode(self, part: nn.Module | None = None) -> Iterator[None]:
         """Use evaluation mode, and the same precision as the updates, so that the first probability ratio is 1."""
         with self.trainer.precision_plugin.forward_context(), evaluating(part or self):
             yield
@@ -193,7 +193,7 @@ class BaseModule(LightningModule):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in super().__getstate__().items() if name not in OF_ONE_FIT}
-        return state | {"calls": Calls(), "_monitors": {}}
+        return state | {"compiler": Calls(), "_monitors": {}}
 
     def _configure_with(self, hook: Callable[..., object]) -> object:
         return take_monitors(hook(self), self._monitors)
@@ -206,7 +206,7 @@ class BaseModule(LightningModule):
         hook(self, checkpoint)
         checkpoint.update({key: with_plain_rates(entry) for key, entry in checkpoint.items() if key != "data"})
         if checkpoint.get("optimizer_states"):
-            checkpoint["reference_rate"] = self.rates.reference
+            checkpoint["reference_rate"] = self.group_rates.reference
         checkpoint["old_defaults"] = self._old_defaults
         checkpoint["buffers"] = [name for name, _ in self.named_buffers()]
         problems = pack_state(checkpoint, self._owners())
@@ -270,7 +270,7 @@ class BaseModule(LightningModule):
         if (trainer := trainer_of(self)) is None:
             return [*self.modules()]
         data = data_of(trainer)
-        return [*self.modules(), *callbacks_of(trainer), data, *(data.plugins.values() if data else ())]
+        return [*self.modules(), *callbacks_of(trainer), data, *(data.source_plugins.values() if data else ())]
 
     def _present_state(self) -> Checkpoint:
         state: Checkpoint = {"state_dict": self.state_dict()}

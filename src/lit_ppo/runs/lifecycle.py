@@ -77,7 +77,7 @@ class Lifecycle(Callback):
             policy.float()
         if self.trainer.state.fn == "fit":
             policy.note_env(replace(policy.env_notes, mask_source=self.data.env_maker.mask_source))
-            self.data.use(assemble(self.model, self.data, self.trainer))
+            self.data.use_assembly(assemble(self.model, self.data, self.trainer))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         model, data = self.model, self.data
@@ -87,7 +87,7 @@ class Lifecycle(Callback):
         model.start_updates()
         self._undo.callback(self._acting_mode.restore)
         self._undo.callback(model.schedules.restore)
-        self._undo.enter_context(model.calls.running())
+        self._undo.enter_context(model.compiler.running())
         self._plan_evaluation()
         update_rules(trainer, model, data)
 
@@ -110,12 +110,12 @@ class Lifecycle(Callback):
         if data.start():  # only now have all callbacks set themselves up
             self._clock = time.perf_counter()
             model.policy.note_env(data.collector.env_notes())
-        seed_globals(data.seed, rank(), data.history.epochs, 1)  # so that what callbacks draw survives a resume
+        seed_globals(data.history.seed, rank(), data.history.epochs, 1)  # so that what callbacks draw survives a resume
         self._steps_before = data.history.env_steps
         self._batches = 0
         model.epoch_log.clear(model.device)
         model.schedules.start_epoch(data.progress)
-        model.rates.scale()
+        model.group_rates.scale()
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: AnyBatch | EarlyEnd, batch_idx: int
@@ -133,7 +133,7 @@ class Lifecycle(Callback):
         if isinstance(batch, Batch) and batch.action:
             with trainer.precision_plugin.forward_context():
                 self._acting_mode.see(model.policy.actor_critics[batch.step.team], batch)
-        model.rates.scale()
+        model.group_rates.scale()
         if not isinstance(batch, EarlyEnd):
             model.epoch_log.start_step(batch, model.policy, model.schedules.values)
 
@@ -145,8 +145,8 @@ class Lifecycle(Callback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         model, data = self.model, self.data
-        if self._batches == len(data.dataset):
-            data.dataset.finish()
+        if self._batches == len(trainer.train_dataloader):  # type: ignore[arg-type]
+            trainer.train_dataloader.finish()  # type: ignore[union-attr]
         model.optimization.discard()
         self._acting_mode.finish()
         checks.check_stepped(trainer)
@@ -155,14 +155,14 @@ class Lifecycle(Callback):
         self._share_buffers()
 
         row = data.metrics() | model.epoch_log.checked_means(model, trainer.current_epoch + 1)
-        row |= plugin_metrics([*model.plugins.values(), *data.plugins.values()], model.policy)
-        row |= model.rates.means() | model.epoch_log.scheduled(model.schedules)
+        row |= plugin_metrics([*model.plugins.values(), *data.source_plugins.values()], model.policy)
+        row |= model.group_rates.means() | model.epoch_log.scheduled(model.schedules)
         update_rules(trainer, model, data)
         row |= self._evaluate(self._steps_before)
         for callback, flag in self._waiting:
             setattr(callback, flag, row["eval/return"] is not None)
         model.epoch_log.show(trainer, row | self._speed() | times)
-        model.rates.after_epoch()
+        model.group_rates.after_epoch()
         trainer.should_stop |= data.progress >= 1
         self._has_unsent_row = True
 
@@ -252,7 +252,7 @@ class Lifecycle(Callback):
         """Evaluate if the Trainer has an `Evaluation`, or if a callback or a scheduler monitors one of its metrics."""
         callbacks = callbacks_of(self.trainer)
         monitoring = [callback for callback in callbacks if str(getattr(callback, "monitor", "")).startswith("eval/")]
-        is_scheduled = any(name.startswith("eval/") for name, _ in self.model.rates.monitors.values())
+        is_scheduled = any(name.startswith("eval/") for name, _ in self.model.group_rates.monitors.values())
         self._evaluation = evaluation_of(self.trainer)
         if self._evaluation is None and (monitoring or is_scheduled):
             epoch_steps = self.data.num_envs * self.data.rollout_steps * self.trainer.world_size

@@ -153,7 +153,7 @@ def _holders(trainer: Trainer, model: "PPO", data: "RolloutDataModule") -> Itera
     yield "model", holder(model, left_out=keys)
     yield "model.sil", holder(model.sil)
     yield "data", holder(data)
-    for root, module in {"model": model, **data.plugins}.items():
+    for root, module in {"model": model, **data.source_plugins}.items():
         for name, layer in module.named_modules(prefix=root):
             is_ours_to_save = _package_of(type(layer)) not in LIBRARIES - {"torch"}
             if is_ours_to_save and layer is not model and not isinstance(layer, Plugin):  # a plug-in saves its own

@@ -51,7 +51,7 @@ def test_an_env_that_seeds_torch_does_not_make_all_seeds_one():
     for seed in (1, 2):
         seed_everything(seed)
         trainer = train(PPO(learning_rate=0), env=env, **SMALL)
-        seeds.append(trainer.datamodule.seed)
+        seeds.append(trainer.datamodule.history.seed)
         weights.append(trainer.lightning_module.policy.value_head.weight)
     assert seeds == [1, 2] and not torch.equal(*weights)
 
