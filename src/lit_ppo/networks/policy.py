@@ -1,5 +1,6 @@
 """The interface between training and the networks. The defaults suit one actor-critic."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
@@ -12,12 +13,14 @@ from lit_ppo.envs.spaces.layout import Spec
 from lit_ppo.envs.spaces.masks import MaskLayout, MaskSource
 from lit_ppo.networks.config import PolicyConfig
 from lit_ppo.networks.rules import Rules
+from lit_ppo.support.imports import Choice
 from lit_ppo.types import Batch, Segment, Step, Tensors
 
 if TYPE_CHECKING:
     from lit_ppo.networks.actor_critic import ActorCritic
 
 Acted = tuple[Tensors, Tensor | None, dict[str, Any]]  # the env's actions, the next memory, and a tree to record
+Act = Callable[[Step, Tensor | None], Acted]
 ACTING_METHODS = ("act", "forward", "noise", "sample", "greedy", "to_env", "remember", "step")
 REPLACED = "replaced"
 
@@ -55,7 +58,7 @@ class EnvNotes:
     needs_a_team: str = ""  # if the env's return is no score without `evaluation.team`: why, and what to set
 
 
-class Policy(nn.Module):
+class Policy(nn.Module, ABC):
     """One or several actor-critics that together act in an env."""
 
     masks: MaskLayout
@@ -71,22 +74,27 @@ class Policy(nn.Module):
         self.rules = Rules()
         self._as_built: dict[str, str] = {}
 
-    # Acting. `ActorCritic` explains these.
+    # Acting
 
+    @abstractmethod
     def act(self, step: Step, memory: Tensor | None, noise: Tensors | None = None) -> Acted:
-        raise NotImplementedError
+        """Choose actions for [B] steps: sampled if there is `noise`, and otherwise greedy."""
 
+    @abstractmethod
     def noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensors:
-        raise NotImplementedError
+        """Draw the noise for `act`: [B] for one call, or [steps, B] for several."""
 
+    @abstractmethod
     def remember(self, step: Step, memory: Tensor) -> Tensor:
-        raise NotImplementedError
+        """Return the memory after `step`."""
 
+    @abstractmethod
     def raw_value(self, step: Step, memory: Tensor | None) -> Tensor:
-        raise NotImplementedError
+        """Return the value in the env's own reward units."""
 
+    @abstractmethod
     def summary(self) -> str:
-        raise NotImplementedError
+        """Describe the networks."""
 
     def blank_memory(self, streams: int) -> Tensor | None:
         return None if self.memory_shape is None else torch.zeros(streams, *self.memory_shape, device=self.device)
@@ -103,14 +111,22 @@ class Policy(nn.Module):
     # Training
 
     @property
+    @abstractmethod
     def actor_critics(self) -> "dict[str, ActorCritic]":
         """Each `ActorCritic`, by the name that its steps carry."""
-        raise NotImplementedError
 
     @property
     def imitators(self) -> "Mapping[str, Policy]":
         """The policies that each have a self-imitation replay, by the name that their steps carry."""
         return self.actor_critics
+
+    def outer_sources(self, whole_episodes: bool) -> dict[str, Choice]:
+        """Return the rollout sources that must wrap all others, by name. Any there are see to `whole_episodes`."""
+        return {}
+
+    def as_trained_on(self, segments: dict[str, Segment]) -> dict[str, Segment]:
+        """Return what those sources would first make of the segments that `split` gave."""
+        return segments
 
     def split(self, segments: dict[str, Segment]) -> dict[str, Segment]:
         """Add a segment for each team, taken from the env's segment, whose key is ""."""

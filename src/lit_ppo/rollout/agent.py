@@ -1,7 +1,7 @@
 """A trained policy that acts in one env, one step at a time."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -16,15 +16,21 @@ from lit_ppo.support.errors import BadInput
 from lit_ppo.types import Step, Tensors
 
 
+class LastAct(NamedTuple):
+    given: Any  # the observation, as the caller gave it
+    step: Step
+    memory: Tensor | None  # from before it
+
+
 class Agent:
     """Acts in one env, through the same `act` as training and evaluation."""
 
-    def __init__(self, policy: Policy, env: Any = None) -> None:
+    def __init__(self, policy: Policy, env: gym.Env | None = None) -> None:
         self._policy = policy.eval().requires_grad_(False)
         self._actions = Layout(policy.spec.env_spec.action, "action")
         # A caller's mask may be narrower than the env's, so those need not agree here.
         self._masks = MaskLayout(policy.masks.space, policy.env_notes.mask_source or "method")
-        self._expects_masks = any(own.saw_masks for own in policy.actor_critics.values())
+        self._expects_masks = any(team.saw_masks for team in policy.actor_critics.values())
         has_method = isinstance(env, gym.Env) and env.has_wrapper_attr(METHOD)
         self._env = env if has_method else None  # asked for each step's mask
         self._actor_layout, self._critic_layout = self._layouts()
@@ -40,7 +46,7 @@ class Agent:
     def reset(self) -> None:
         """Clear the memory. Call it at the start of each episode."""
         self._memory = self._policy.blank_memory(1)
-        self._last: tuple[Any, Step, Tensor | None] | None = None  # what `act` last got, and the memory before it
+        self._last: LastAct | None = None
         self._values_first = False  # whether the caller asks for a step's value before its action
         self._critic_missed_a_step = False
 
@@ -63,11 +69,7 @@ class Agent:
         It may be called before or after `act`. If it is given the same, unchanged object that `act` last got, it uses
         the memory from before that action.
         """
-        step = self._step(observation)
-        # Python shares small ints, so there the same object may well be a new step.
-        may_be_new = self._values_first and isinstance(observation, int)
-        is_last = self._last is not None and self._last[0] is observation and not may_be_new
-        return self._value(step, is_last, list(step.obs)).item()
+        return self._value(observation, self._step(observation)).item()
 
     def _layouts(self) -> tuple[Layout, Layout | None]:
         """Return the layouts of the actor's inputs, and of the inputs that only the critic has."""
@@ -78,13 +80,13 @@ class Agent:
         if deterministic is None:
             deterministic = self._policy.rules.deterministic
         step = self._step(observation)._replace(action_mask=self._mask_tensor(mask))
-        noise: Any = None if deterministic else self._policy.noise((1,), torch.default_generator)
-        self._last = (given, step, self._memory)
+        noise = None if deterministic else self._policy.noise((1,), torch.default_generator)
+        self._last = LastAct(given, step, self._memory)
         self._critic_missed_a_step |= self._memory is not None and bool(self._missing(step))
         action, self._memory, _ = self._policy.act(step, self._memory, noise)
         return self._actions.unflatten({name: part[0].numpy() for name, part in action.items()})
 
-    def _value(self, step: Step, is_same_object: bool, compared: list[str]) -> Tensor:
+    def _value(self, given: Any, step: Step) -> Tensor:
         if missing := self._missing(step):
             names = map(self._shown, missing)
             raise BadInput(f"The value needs all that the critic sees: {', '.join(dict.fromkeys(names))}.")
@@ -92,12 +94,19 @@ class Agent:
             raise BadInput(
                 "The critic has memory, so to get a value, each `act` of the episode needs all of the critic's inputs."
             )
-        if is_same_object and self._last:
-            _, last, memory = self._last
-            if all(torch.equal(part, step.obs[name]) for name, part in last.obs.items() if name in compared):
-                return self._policy.raw_value(last._replace(obs=step.obs | last.obs), memory)
+        last = self._last
+        if last is not None and self._is_same(given, last.given) and self._is_unchanged(step, last.step):
+            return self._policy.raw_value(last.step._replace(obs=step.obs | last.step.obs), last.memory)
         self._values_first = True
         return self._policy.raw_value(step, self._memory)
+
+    def _is_same(self, given: Any, last: Any) -> bool:
+        """Equal observations may be two steps, as in a corridor. Python shares small ints, so there the order tells."""
+        return given is last and not (self._values_first and isinstance(given, int))
+
+    def _is_unchanged(self, step: Step, last: Step) -> bool:
+        """An env may write each observation into one buffer."""
+        return all(torch.equal(part, step.obs[name]) for name, part in last.obs.items())
 
     def _shown(self, path: str) -> str:
         return path
@@ -113,7 +122,7 @@ class Agent:
             obs |= _tensors(self._critic_layout, observation)
         return Step(obs, first=torch.tensor([self._last is None]), active=torch.tensor([True]))
 
-    def _check_mask_given(self, mask: np.ndarray | None, info: Any) -> None:
+    def _check_mask_given(self, mask: np.ndarray | None, info: Mapping[str, Any] | None) -> None:
         is_left_out_by_the_env = info is not None and self._policy.env_notes.is_mask_optional
         if mask is None and self._expects_masks and not is_left_out_by_the_env:
             raise BadInput(

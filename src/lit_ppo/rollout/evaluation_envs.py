@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from gymnasium.vector import VectorEnv
 
@@ -86,5 +85,5 @@ def as_trained(maker: EnvMaker, policy: Policy) -> EnvMaker:
     return replace(maker, wrappers=(*maker.wrappers, partial(freeze, states=policy.env_notes.wrapper_states)))
 
 
-def _instances(envs: Any) -> set[int]:
+def _instances(envs: VectorEnv) -> set[int]:
     return {id(users_own(env.unwrapped)) for env in getattr(envs, "envs", [envs])}

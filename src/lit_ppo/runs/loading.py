@@ -4,6 +4,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
+
 from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.agent import Agent
 from lit_ppo.runs.building import check_unchanged, make_agent, policy_from_config, with_max_items
@@ -13,7 +15,9 @@ from lit_ppo.runs.storage.trust import check_trusted
 from lit_ppo.support.errors import check_not_blanked
 
 
-def load_agent(path: str | PathLike[str], trust: bool = False, env: Any = None, max_items: int | None = None) -> Agent:
+def load_agent(
+    path: str | PathLike[str], trust: bool = False, env: gym.Env | None = None, max_items: int | None = None
+) -> Agent:
     """Load a checkpoint's policy onto the CPU.
 
     Args:

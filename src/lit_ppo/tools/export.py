@@ -3,10 +3,10 @@
 import json
 import logging
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -25,6 +25,9 @@ from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.serialization import to_serializable
 from lit_ppo.types import Step, Tensors
 
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
 EXAMPLES = 3  # the size of the traced batch, since torch would take a size of 1 as fixed
 GREEDY = "--deterministic true exports the greedy policy."
 MEMORY, NEXT_MEMORY, AGENT = "memory", "next_memory", "agent_id"
@@ -40,7 +43,8 @@ class ExportedActor(nn.Module):
         super().__init__()
         self.policy = deepcopy(policy)
         self.noise_names = [f"noise/{name}" for name in policy.heads] if samples else []
-        self.observations, self.actions = Layout(policy.spec.observation, "obs"), Layout(policy.spec.action, "action")
+        self.observations = Layout(policy.spec.observation, "obs")
+        self.actions = Layout(policy.spec.action, "action")
         self.obs_names = {path: _onnx_name(self.observations, path) for path in self.observations.leaves}
         self.output_names = [_onnx_name(self.actions, path) for path in self.actions.leaves]
         if policy.memory_shape:
@@ -53,7 +57,8 @@ class ExportedActor(nn.Module):
 
     def example(self, batch: int) -> Tensors:
         """Return valid inputs, without drawing from any global generator."""
-        generator, policy = torch.Generator().manual_seed(batch), self.policy
+        policy = self.policy
+        generator = torch.Generator().manual_seed(batch)
         inputs = {name: self._example_observation(path, batch, generator) for path, name in self.obs_names.items()}
         if policy.spec.ids:
             inputs[AGENT] = torch.arange(batch) % policy.spec.ids
@@ -65,7 +70,8 @@ class ExportedActor(nn.Module):
 
     def _example_observation(self, path: str, batch: int, generator: torch.Generator) -> Tensor:
         """Draw one entry. A Box follows the running statistics, since uniform draws would all be clipped alike."""
-        leaf, part = deepcopy(self.observations.leaves[path]), self.policy.inputs.entries[path]
+        leaf = deepcopy(self.observations.leaves[path])
+        part = self.policy.inputs.entries[path]
         if isinstance(leaf, Box) and leaf.low.dtype.kind == "f" and not isinstance(part, Stretched):
             normal = torch.randn(batch, *leaf.shape, generator=generator)
             drawn = (part.normalizer.inverse(normal) if isinstance(part, Standardized) else normal).numpy()
@@ -95,24 +101,28 @@ class ExportedActor(nn.Module):
 class _WithoutGenerator(TorchFunctionMode):
     """Drops the `generator` of each draw. A graph has its own, and a draw with one cannot be traced for any size."""
 
-    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Collection[type], args: tuple = (), kwargs: dict | None = None
+    ) -> Any:
         return function(*args, **{name: value for name, value in (kwargs or {}).items() if name != "generator"})
 
 
-def to_onnx(policy: Policy) -> dict[str, Any]:
-    """Return an `onnx.ModelProto` for each team that acts, checked against torch under onnxruntime."""
+def to_onnx(policy: Policy) -> "dict[str, ModelProto]":
+    """Return a graph for each team that acts, checked against torch under onnxruntime."""
     models = {}
-    for team, own in policy.actor_critics.items():
-        if own.actor is not None:
-            models[team] = model = _trace(actor := ExportedActor(own, samples=not policy.rules.deterministic).eval())
-            if team:
-                model.metadata_props.add(key="agents", value=json.dumps(policy.spec.teams[team]))
-            _check(model, actor)
-            del model.graph.output[len(actor.output_names) :]
+    for team, actor_critic in policy.actor_critics.items():
+        if actor_critic.actor is None:
+            continue
+        actor = ExportedActor(actor_critic, samples=not policy.rules.deterministic).eval()
+        models[team] = model = _trace(actor)
+        if team:
+            model.metadata_props.add(key="agents", value=json.dumps(policy.spec.teams[team]))
+        _check(model, actor)
+        del model.graph.output[len(actor.output_names) :]
     return models
 
 
-def describe(model: Any) -> str:
+def describe(model: "ModelProto") -> str:
     from onnx.helper import tensor_dtype_to_np_dtype
 
     lines = []
@@ -124,13 +134,19 @@ def describe(model: Any) -> str:
     return "\n".join(lines)
 
 
-def _trace(actor: ExportedActor) -> Any:
+def _trace(actor: ExportedActor) -> "ModelProto":
     example = list(actor.example(EXAMPLES).values())
-    names: Any = {"input_names": actor.input_names, "output_names": actor.output_names + actor.noise_names}
-    shapes = ([{0: "batch"}] * len(example),)
     try:
         with _tracing():
-            program = torch.onnx.export(actor, (example,), **names, dynamic_shapes=shapes, dynamo=True, verbose=False)
+            program = torch.onnx.export(
+                actor,
+                (example,),
+                input_names=actor.input_names,
+                output_names=actor.output_names + actor.noise_names,
+                dynamic_shapes=([{0: "batch"}] * len(example),),
+                dynamo=True,
+                verbose=False,
+            )
     except torch.onnx.OnnxExporterError as error:
         keys = [key for key, _ in untrusted({"model.network": to_serializable(actor.policy.config.network)})]
         if not (keys or actor.noise_names):
@@ -139,13 +155,14 @@ def _trace(actor: ExportedActor) -> Any:
         advice = f" {GREEDY}" if actor.noise_names else ""
         raise BadInput(f"{what} cannot be exported ({one_line(error.__cause__ or error)}).{advice}") from error
     assert program is not None
-    model: Any = program.model_proto
-    for part in (*model.graph.node, *model.graph.value_info, *model.graph.input, *model.graph.output, model.graph):
-        del part.metadata_props[:]  # stack traces, with the paths of this machine
+    model = program.model_proto
+    graph = model.graph
+    for part in (*graph.node, *graph.value_info, *graph.input, *graph.output, graph):
+        part.ClearField("metadata_props")  # stack traces, with the paths of this machine
     return model
 
 
-def _check(model: Any, actor: ExportedActor) -> None:
+def _check(model: "ModelProto", actor: ExportedActor) -> None:
     """Tracing can freeze a branch or a size of a user's encoder, so try other inputs and batch sizes."""
     import onnxruntime
 

@@ -110,11 +110,10 @@ def _body(checkpoint: dict[str, Any], config: dict[str, Any], card: Card) -> str
     }
     custom = markdown_text(", ".join(dict.fromkeys(name for _, name in untrusted(used))))
     blanked = markdown_text(", ".join(blanked_keys(config)))
-    own = [checkpoint["model_class"], checkpoint.get("datamodule_class", "RolloutDataModule")]
-    classes = markdown_text(" and ".join(name for name in own if name not in ("PPO", "RolloutDataModule")))
+    names = [checkpoint["model_class"], checkpoint.get("datamodule_class", "RolloutDataModule")]
+    classes = markdown_text(" and ".join(name for name in names if name not in ("PPO", "RolloutDataModule")))
     test = ["test", "--ckpt_path", "FOLDER", "--episodes", str(len(card.returns))]
     fit = ["fit", "--config", f"FOLDER/{TRAINING_CONFIG}"]
-    commands = (printable(f"python -m lit_ppo {shlex.join(words + card.env_options)}") for words in (test, fit))
     return BODY.format(
         env=markdown_text(card.env),
         table=markdown_table(table),
@@ -124,5 +123,6 @@ def _body(checkpoint: dict[str, Any], config: dict[str, Any], card: Card) -> str
         custom=CUSTOM.format(custom) if custom else "",
         blanked=BLANKED.format(blanked) if blanked else "",
         classes=f", through a script that gives lit_ppo's `main` {classes}" if classes else "",
-        **dict(zip(("test", "fit"), commands, strict=True)),
+        test=printable(f"python -m lit_ppo {shlex.join(test + card.env_options)}"),
+        fit=printable(f"python -m lit_ppo {shlex.join(fit + card.env_options)}"),
     )

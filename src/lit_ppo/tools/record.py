@@ -15,30 +15,31 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 import torch
+from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
 from lit_ppo.envs.abilities import abilities_of
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.envs.spaces.layout import Layout, Spec
+from lit_ppo.envs.spaces.layout import Layout
 from lit_ppo.envs.spaces.masks import KEY
-from lit_ppo.features.imitation.minari_files import import_minari
 from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.evaluation import Score
 from lit_ppo.support.errors import BadInput
+from lit_ppo.support.imports import require
 from lit_ppo.support.serialization import to_serializable
 from lit_ppo.support.sharing import blanked_keys, shareable
 from lit_ppo.support.trees import concat, map_tensors
 from lit_ppo.types import Segment
 
-FIELDS = ("step", "action", "reward", "terminated", "truncated")  # of a segment
+FIELDS = ("step", "next_obs", "action", "reward", "terminated", "truncated")  # of a segment
 PARTIAL = ".partial"  # a crash may leave such a folder
 DATASET_ID = re.compile(r"([\w-][\w/-]*[\w-]/)?[\w-]+-v\d+")
 
 
 def check(folder: Path, policy: Policy) -> None:
     """Refuse what cannot be recorded, before any episode is played."""
-    import_minari()
-    if not isinstance(policy.spec, Spec):
+    require("minari", "minari", "h5py")
+    if policy.spec.teams:
         raise BadInput("--record needs an env with one agent, as Minari's datasets have.")
     if folder.exists() and (not folder.is_dir() or {*folder.iterdir()} - {*folder.glob(f"{PARTIAL}*")}):
         raise BadInput(f"--record would overwrite {folder}. Give a new or an empty folder.")
@@ -54,7 +55,8 @@ def recording(folder: Path, maker: EnvMaker, envs: VectorEnv) -> Iterator["Recor
     with TemporaryDirectory(prefix=PARTIAL, dir=folder.absolute()) as partial:
         yield Recorder(Path(partial, "data"), dataset_id, maker, envs)
         Path(partial, "data").rename(folder / "data")
-    namespace, namespaces = dataset_id.rpartition("/")[0], import_module("minari.namespace")
+    namespace = dataset_id.rpartition("/")[0]
+    namespaces = import_module("minari.namespace")
     if namespace and namespace not in namespaces.list_local_namespaces():
         namespaces.create_namespace(namespace)
 
@@ -63,7 +65,8 @@ class Recorder:
     """Takes each batch of episodes from `play_episodes`."""
 
     def __init__(self, path: Path, dataset_id: str, maker: EnvMaker, envs: VectorEnv) -> None:
-        self.minari, self.has_seeds = import_minari(), abilities_of(envs).seeds_each_env
+        self.minari = import_module("minari")
+        self.has_seeds = abilities_of(envs).seeds_each_env
         self.observations = Layout(envs.single_observation_space, "obs")
         self.actions = Layout(envs.single_action_space, "action")
         spaces = (self.observations.space, self.actions.space)
@@ -80,9 +83,7 @@ class Recorder:
         )
 
     def __call__(self, seeds: range, scores: list[Score], segments: list[Segment]) -> None:
-        columns = concat(
-            [{"next_obs": own.next_obs, **{name: getattr(own, name) for name in FIELDS}} for own in segments]
-        )
+        columns = concat([{name: getattr(segment, name) for name in FIELDS} for segment in segments])
         episodes = []
         for env, (seed, score) in enumerate(zip(seeds, scores, strict=True)):
             times = columns["step"].active[: score.ended_at, env].nonzero()[-int(score.stats["length"]) :, 0]
@@ -107,10 +108,8 @@ class Recorder:
 
 def _dataset_id(folder: Path) -> str:
     """Under Minari's own folder, a dataset is found only if its id is its path there."""
-    root, folder = (
-        Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser().resolve(),
-        folder.resolve(),
-    )
+    root = Path(os.environ.get("MINARI_DATASETS_PATH", "~/.minari/datasets")).expanduser().resolve()
+    folder = folder.resolve()
     if not folder.is_relative_to(root):
         name = re.sub(r"[^\w-]+", "_", folder.name) or "recorded"
         return name if re.search(r".-v\d+$", name) else f"{name}-v0"
@@ -121,7 +120,7 @@ def _dataset_id(folder: Path) -> str:
     return dataset_id
 
 
-def _env_spec(maker: EnvMaker) -> Any:
+def _env_spec(maker: EnvMaker) -> EnvSpec | None:
     """Return what lets Minari make the env again, if a Gymnasium id and its arguments are all that it takes."""
     if maker.wrappers or (spec := gym.registry.get(str(maker.env))) is None:
         return None

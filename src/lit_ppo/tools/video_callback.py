@@ -1,11 +1,10 @@
 """A video at each evaluation, from the seed of its first episode."""
 
-from typing import Any
-
-from pytorch_lightning import Callback
+from pytorch_lightning import Callback, LightningModule, Trainer
 
 from lit_ppo.runs.building import make_referee
 from lit_ppo.runs.callbacks.evaluation import Evaluation
+from lit_ppo.runs.internals import data_of, model_of
 from lit_ppo.runs.lifecycle import lifecycle_of
 from lit_ppo.runs.storage.run_folder import RunFolder
 from lit_ppo.support.distributed import fail_together
@@ -16,16 +15,18 @@ class Videos(Callback):
     """Records an episode in each epoch that has an evaluation. W&B takes it from the folder, with that row."""
 
     def __init__(self, evaluation: Evaluation, folder: RunFolder) -> None:
-        self.evaluation, self.folder, self._recorded_at = evaluation, folder, 0
+        self.evaluation = evaluation
+        self.folder = folder
+        self._recorded_at = 0
         video.prepare()
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         with lifecycle_of(trainer).saving_first("video"):
             self._record(trainer, pl_module)
 
-    def _record(self, trainer: Any, pl_module: Any) -> None:
-        data, policy = trainer.datamodule, pl_module.policy
-        if pl_module.epoch_log.row.get("eval/return") is None or self._recorded_at == data.history.env_steps:
+    def _record(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        model, data = model_of(trainer), data_of(trainer)
+        if model.epoch_log.row.get("eval/return") is None or self._recorded_at == data.history.env_steps:
             return
         if self.evaluation.has_borrowed:  # no env can be made to render
             return
@@ -34,7 +35,7 @@ class Videos(Callback):
             data.evaluation_envs.close()  # a simulator may limit how many envs exist at a time
             if trainer.is_global_zero:
                 maker = self.evaluation.maker(data.env_maker)
-                recorded = video.record(make_referee(policy), maker, data.val_dataloader()[0])
+                recorded = video.record(make_referee(model.policy), maker, data.val_dataloader()[0])
                 self.folder.write_video(steps, recorded.content)
 
     on_train_end = _record  # a run that a callback stops is evaluated only after the epoch's end

@@ -1,9 +1,11 @@
 import math
+from copy import deepcopy
 
 import pytest
 import torch
 from pettingzoo import ParallelEnv
 from pytorch_lightning import Callback
+from pytorch_lightning.callbacks import LambdaCallback
 
 from lit_ppo import PPO
 from lit_ppo.types import Batch, ReplayBatch
@@ -174,6 +176,26 @@ def test_a_step_moves_only_its_own_team_and_is_clipped_alone(method):
     train(model, spy := Check(), env=Deserter, normalize_advantages=False, **data, **options)
     assert [sum(batch.step.team == "crew_2" for batch in epoch) for epoch in spy.batches] == [2, 0, 0]
     assert sum(isinstance(batch, ReplayBatch) for batch in spy.batches[-1]) == (1 if method == "happo" else 2)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_team_that_does_not_train_keeps_its_weights_and_adams_state_bit_for_bit(method):
+    """Momentum or weight decay would move it, if it got a gradient of zero rather than none."""
+    states = {"crew_0": [], "crew_1": []}
+
+    def keep(trainer, module):
+        for team, found in states.items():
+            weights = list(module.policy.teams[team].parameters())
+            found.append(deepcopy([weights, [trainer.optimizers[0].state[weight] for weight in weights]]))
+
+    data = {"num_envs": 1, "rollout_steps": 8, "passes": 2, "num_minibatches": 2, "total_steps": 24}
+    data |= {"env_kwargs": {"spans": [(0, 100), (0, 6)]}, "multi_agent": {"method": method, "teams": "each"}}
+    train(PPO(optimizer="torch.optim.AdamW"), LambdaCallback(on_train_epoch_end=keep), env=toy_teams.Crew, **data)
+
+    first, _, last = states["crew_1"]  # it leaves in the first epoch
+    assert any(state["exp_avg"].any() for state in first[1])
+    assert_equal(last, first)
+    assert [adam[0]["step"] for _, adam in states["crew_0"]] == [4, 8, 12]
 
 
 def test_happo_replays_the_joint_action_of_the_active_agents_against_the_summed_return():

@@ -1,6 +1,7 @@
 from statistics import fmean
 
-from lit_ppo.runs.callbacks.best import challenge
+from lit_ppo.rollout.evaluation import Verdict
+from lit_ppo.runs.callbacks.checkpoint import challenge
 
 
 def kept(*evaluations, limit=None):
@@ -26,6 +27,14 @@ def test_episodes_are_paired_by_their_seeds():
 
 def test_a_slow_decline_is_measured_from_the_peak():
     assert kept([10, 10], [8, 10], [8, 8], [6, 8]) == 1
+
+
+def test_a_referees_verdict_takes_the_place_of_the_returns_but_not_of_a_limit():
+    low, high = ({"return": value, "peak": [value], "cost": 0} for value in (0, 9))
+    won, lost = (Verdict(is_best, champion=None, metrics={}) for is_best in (True, False))
+    assert challenge(low, high, {}, won) == low
+    assert challenge(high, low, {}, lost) is None
+    assert challenge(high | {"cost": 8}, low, {"cost": 7}, won) is None
 
 
 def test_a_policy_within_the_limit_beats_any_that_is_not():

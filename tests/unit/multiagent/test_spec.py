@@ -3,7 +3,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 from lit_ppo.envs.spaces.layout import Spec
 from lit_ppo.features.agents.joint import joint_spec
-from lit_ppo.features.agents.spec import make_spec, spec_from_dict
+from lit_ppo.runs.building import make_spec, spec_from_dict
 from lit_ppo.runs.settings import MultiAgentConfig
 from lit_ppo.support.errors import BadInput
 

@@ -8,13 +8,13 @@ from lit_ppo.algorithms.returns import GAE
 from lit_ppo.algorithms.targets import TargetConfig, Targets
 from lit_ppo.envs.adapter import spec_of
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.features.agents.spec import make_spec
 from lit_ppo.features.games.source import Turns
 from lit_ppo.networks.config import NetworkConfig, PolicyConfig
 from lit_ppo.rollout.actor import Actor
 from lit_ppo.rollout.minibatches import minibatches
+from lit_ppo.rollout.plan import Plan
 from lit_ppo.rollout.roller import Roller
-from lit_ppo.runs.building import build_policy
+from lit_ppo.runs.building import build_policy, make_spec
 from lit_ppo.runs.settings import MultiAgentConfig
 from lit_ppo.seams import RolloutSource
 from lit_ppo.types import Step
@@ -32,7 +32,8 @@ def source_for(games, teams="auto", memory=None, whole_games=False):
     spec = make_spec(spec_of(envs), MultiAgentConfig(teams=teams), [])
     policy = build_policy(spec, PolicyConfig(NetworkConfig([4], memory=memory, memory_size=3), False, False))
     inner = RolloutSource()
-    source = attach(Turns(inner, whole_games, longest=100, value_batch_size=5), "turns", policy)
+    plan = Plan(1000, 2, 8, 1, TargetConfig(1.0, False), value_batch_size=5, longest_episode=100)
+    source = attach(Turns(inner, whole_games, plan), "turns", policy)
     source.roller = inner.roller = Roller(envs, None, memory=policy.blank_memory(2), seed=0)
     return source
 

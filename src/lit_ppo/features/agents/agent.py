@@ -1,14 +1,15 @@
 """A trained policy that acts for all agents of a PettingZoo env."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
-from lit_ppo.envs.spaces.layout import Layout
-from lit_ppo.envs.spaces.masks import KEY
+import gymnasium as gym
+import torch
+
+from lit_ppo import BadInput, Step
 from lit_ppo.features.agents.joint import AGENTS, STATE, JointObservations, as_infos, by_name
 from lit_ppo.features.agents.policy import MultiAgentPolicy
-from lit_ppo.rollout.agent import Agent
-from lit_ppo.support.errors import BadInput, suggestion
+from lit_ppo.toolkit import KEY, Agent, Layout, suggestion
 
 
 class Agents(Agent):
@@ -16,9 +17,9 @@ class Agents(Agent):
 
     _policy: MultiAgentPolicy
 
-    def __init__(self, policy: MultiAgentPolicy) -> None:
+    def __init__(self, policy: MultiAgentPolicy, env: gym.Env | None = None) -> None:
         self._joint = JointObservations(policy.spec.joint, policy.env_notes.mask_source or "method")
-        super().__init__(policy)
+        super().__init__(policy, env)
 
     def reset(self) -> None:
         super().reset()
@@ -26,16 +27,17 @@ class Agents(Agent):
 
     def act(
         self, observation: Any, info: Any = None, deterministic: bool | None = None, state: Any = None
-    ) -> dict[Any, Any]:
+    ) -> dict[Hashable, Any]:
         """Return an action for each agent in `observation`, except one whose mask allows nothing.
 
         An env also returns observations for agents that have just finished, so pass only those in `env.agents`. `state`
         is needed only to update the memory of a critic that sees `env.state()`.
         """
-        seen, infos = self._by_name(observation), by_name(info or {})
+        seen = self._by_name(observation)
+        infos = by_name(info or {})
         masks = self._joint.agent_masks(seen, as_infos(infos[KEY]) if KEY in infos else infos, seen)
-        idle = {agent for agent, own in masks.items() if not own.any()}
-        mask = self._joint.joint_mask({agent: own for agent, own in masks.items() if agent not in idle})
+        idle = {agent for agent, mask in masks.items() if not mask.any()}
+        mask = self._joint.joint_mask({agent: masks[agent] for agent in masks.keys() - idle})
         if not (active := seen.keys() - idle):
             return {}
         self._check_mask_given(mask, info)
@@ -43,17 +45,15 @@ class Agents(Agent):
         self._acted = active
         return {agent: actions[str(agent)] for agent in observation if str(agent) in active}
 
-    def value(self, observation: Any, state: Any = None) -> dict[Any, float]:  # type: ignore[override]
+    def value(self, observation: Any, state: Any = None) -> dict[Hashable, float]:  # type: ignore[override]
         """Return a value for each agent in `observation`. A central critic needs `state=env.state()`, if it exists."""
         seen = self._by_name(observation)
         step = self._step(self._joined(seen, set(seen), state))
-        compared = [name for name in step.obs if name.startswith(AGENTS)]
-        values = self._value(step, self._is_last(observation), compared)[0].tolist()
+        values = self._value(observation, step)[0].tolist()
         return {agent: values[self._joint.agents.index(str(agent))] for agent in observation if str(agent) in seen}
 
-    def _is_last(self, observation: Any) -> bool:
-        """Return whether this is the object that `act` last got."""
-        return bool(self._last and self._last[0] is observation)
+    def _is_unchanged(self, step: Step, last: Step) -> bool:
+        return all(torch.equal(part, step.obs[name]) for name, part in last.obs.items() if name.startswith(AGENTS))
 
     def _layouts(self) -> tuple[Layout, Layout | None]:
         seen, hidden = self._policy.spec.deployed()

@@ -1,17 +1,170 @@
-"""A PettingZoo `ParallelEnv` as one Gymnasium env, with the spaces of `joint.py`."""
+"""A PettingZoo env as one Gymnasium env, with the spaces of `joint.py`."""
 
-from collections.abc import Iterable, Mapping
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from statistics import fmean
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import gymnasium as gym
 import numpy as np
+from gymnasium.spaces import Box
 
-from lit_ppo.envs.adapter import two_values
-from lit_ppo.envs.infos import OTHER_KEYS, SUMS, as_info, keys_of_agents, numbers_in, one_flag
-from lit_ppo.envs.spaces.masks import KEY, METHOD
-from lit_ppo.features.agents.base_env import PettingZooEnv
-from lit_ppo.features.agents.joint import STATE, by_name
-from lit_ppo.support.errors import BadInput
+from lit_ppo import BadInput
+from lit_ppo.features.agents.joint import RETURNS, STATE, JointObservations, by_name, joint_spec
+from lit_ppo.toolkit import (
+    ALWAYS,
+    KEY,
+    MASK_SOURCE,
+    METHOD,
+    OTHER_KEYS,
+    SUMS,
+    Spec,
+    as_info,
+    numbers_in,
+    one_flag,
+    one_line,
+    one_number,
+    padded_space,
+    success_of,
+    two_values,
+    with_defaults,
+)
+
+if TYPE_CHECKING:
+    from pettingzoo import AECEnv, ParallelEnv
+
+BOARD_GAMES = ("chess", "connect_four", "go", "tictactoe")  # those of PettingZoo's games that hide nothing
+
+
+class PettingZooEnv(gym.Env):
+    """Wraps a PettingZoo env. Its reward is the sum over the agents, and its episode ends when no agent is left.
+
+    Args:
+        with_state: Whether a critic wants `state()`.
+        info_keys: The entries of the agents' infos to pass on, and how each is reduced over an episode.
+        max_items: What Sequences and Graphs are padded to. Only the spaces are padded here, and not the observations.
+    """
+
+    is_turn_based = False
+
+    def __init__(
+        self,
+        env: "ParallelEnv | AECEnv",
+        with_state: bool,
+        info_keys: Mapping[str, str] = ALWAYS,
+        max_items: int | None = None,
+    ) -> None:
+        self.pettingzoo_env = env
+        self._info_keys = with_defaults(info_keys)
+        try:
+            self._ids = {str(agent): agent for agent in env.possible_agents}
+            specs = {name: Spec(env.observation_space(key), env.action_space(key)) for name, key in self._ids.items()}
+        except (AttributeError, TypeError, KeyError) as error:
+            raise BadInput(
+                "data.env must have possible_agents, observation_space(agent) and action_space(agent) "
+                f"({one_line(error)})."
+            ) from error
+        if not specs or len(specs) < len(env.possible_agents) or "" in specs:
+            raise BadInput(f"data.env: possible_agents must be different names, not {env.possible_agents}.")
+        for name, spec in specs.items():
+            if not (isinstance(spec.observation, gym.Space) and isinstance(spec.action, gym.Space)):
+                raise BadInput(f"data.env: the agent {name!r} must have Gymnasium spaces, not {spec[:2]}.")
+        if not _accepts(env.reset, seed=0, options=None):
+            raise BadInput("data.env must have PettingZoo's reset(self, seed=None, options=None).")
+        self._mask_method = getattr(env, METHOD, None)
+        if callable(self._mask_method) and not _accepts(self._mask_method):
+            raise BadInput(f"data.env: {METHOD}() must take no argument, and give a dict by agent.")
+        metadata = getattr(env, "metadata", None) or {}
+        is_board_game = str(metadata.get("name")).rpartition("_v")[0] in BOARD_GAMES
+        shows_all = bool(metadata.get("perfect_information", is_board_game))
+        self.metadata = {"render_fps": metadata.get("render_fps"), "perfect_information": shows_all}
+        state_space = self._state_space() if with_state else None
+        spec = joint_spec(specs, state_space, self.is_turn_based)
+        spec = spec._replace(observation=padded_space(spec.observation, max_items))
+        self.observation_space, self.action_space = spec.observation, spec.action
+        self._joint = JointObservations(spec, metadata.get(MASK_SOURCE))
+
+    @property
+    def np_random(self) -> np.random.Generator:
+        """Return the wrapped env's own generator if it can be found, since a checkpoint saves its state."""
+        return self._own_generator() or super().np_random
+
+    @np_random.setter
+    def np_random(self, value: np.random.Generator) -> None:
+        self._np_random = value
+
+    def render(self) -> Any:
+        return self.pettingzoo_env.render()
+
+    def close(self) -> None:
+        self.pettingzoo_env.close()
+
+    def _restart(self, seed: int | None, options: dict[str, Any] | None) -> Any:
+        """Reset the wrapped env and the totals, and return what its `reset` gave."""
+        gym.Env.reset(self, seed=seed)
+        found = self._own_generator()
+        generator = self.np_random
+        if seed is not None or found is not None:
+            result = self.pettingzoo_env.reset(seed=seed, options=options)
+        # PettingZoo has no standard place for an env's generator. If it cannot be found, or the reset has just replaced
+        # it with an unseeded one, seed every episode so that the run is repeatable.
+        if seed is None and (found is None or found is not self._own_generator()):
+            result = self.pettingzoo_env.reset(seed=int(generator.integers(2**31)), options=options)
+        self._returns = dict.fromkeys(self._ids, 0.0)
+        self._successes: dict[str, float] = {}  # each agent's latest report
+        return result
+
+    def _count(self, rewards: Mapping[str, Any], infos: Mapping[str, Mapping[str, Any]]) -> dict[str, float]:
+        """Add a step's rewards and successes to the episode's, and return the rewards as numbers."""
+        numbers = {name: one_number(rewards[name], "reward", name) for name in self._ids if name in rewards}
+        for name, reward in numbers.items():
+            self._returns[name] += reward
+        self._successes |= {name: found for name in infos if (found := success_of(infos[name])) is not None}
+        return numbers
+
+    def _observation(self, seen: dict[str, Any], rewards: dict[str, float], **flags: set[str]) -> dict[str, Any]:
+        obs = self._joint.observation(seen, rewards, **flags)
+        if self._joint.blank_state is not None:
+            obs[STATE] = self.pettingzoo_env.state() if seen else self._joint.blank_state
+        return obs
+
+    def _last_info(self, info: dict[str, Any], by_agent: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+        success = {"success": fmean(self._successes.values())} if self._successes else {}
+        keys = [str(key) for given in by_agent.values() for key, value in given.items() if value is not None]
+        return success | info | {RETURNS: dict(self._returns), OTHER_KEYS: keys}
+
+    def _state_space(self) -> gym.Space | None:
+        """Return the state's space, or None if the env has no `state()`, which only calling it can tell."""
+        if not hasattr(self.pettingzoo_env, "state"):
+            return None
+        self.pettingzoo_env.reset(seed=0)
+        # Some envs have a plain attribute called `state`, which a wrapper's `state()` would try to call.
+        layers = (self.pettingzoo_env, getattr(self.pettingzoo_env, "unwrapped", self.pettingzoo_env))
+        if not all(callable(layer.state) for layer in layers if hasattr(layer, "state")):
+            return None
+        try:
+            state = self.pettingzoo_env.state()
+        except NotImplementedError:
+            return None
+        except AttributeError as error:
+            if error.name != "metadata":  # PettingZoo reads `metadata` for its NotImplementedError's message
+                raise
+            return None
+        if state is None:
+            return None
+        if isinstance(space := getattr(self.pettingzoo_env, "state_space", None), gym.Space):
+            return space
+        if np.asarray(state).dtype.kind not in "biuf":
+            raise BadInput("data.env: a state() that is not an array of numbers needs a state_space.")
+        return Box(-np.inf, np.inf, np.shape(state))
+
+    def _own_generator(self) -> np.random.Generator | None:
+        """Return the generator that the env, or a Gymnasium env inside it, holds, if there is exactly one."""
+        parts = vars(getattr(self.pettingzoo_env, "unwrapped", self.pettingzoo_env)).values()
+        holders = [part for part in parts if isinstance(part, (np.random.Generator, gym.Env))]
+        candidates = (part.np_random if isinstance(part, gym.Env) else part for part in holders)
+        found = {id(part): part for part in candidates if isinstance(part, np.random.Generator)}
+        return found.popitem()[1] if len(found) == 1 else None
 
 
 class JointEnv(PettingZooEnv):
@@ -34,19 +187,17 @@ class JointEnv(PettingZooEnv):
         return obs, info
 
     def step(self, action: Mapping[str, Any]) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        result = self.pettingzoo_env.step(
-            {key: action[name] for name, key in self._ids.items() if name in self._active}
-        )
-        seen, rewards, terminations, truncations, infos = map(by_name, five_dicts(result))
-        own = {name: entries for name in self._ids if (entries := as_info(infos.get(name)))}
-        rewards = self._count(rewards, own)
+        actions = {key: action[name] for name, key in self._ids.items() if name in self._active}
+        seen, rewards, terminations, truncations, infos = map(by_name, five_dicts(self.pettingzoo_env.step(actions)))
+        given = {name: entries for name in self._ids if (entries := as_info(infos.get(name)))}
+        rewards = self._count(rewards, given)
         obs, info, truncated = self._advance(seen, rewards, terminations, truncations, infos)
-        numbers = [numbers_in(entries, self._info_keys, name) for name, entries in own.items()]
+        numbers = [numbers_in(entries, self._info_keys, name) for name, entries in given.items()]
         for key, reduction in self._info_keys.items():
             if values := [entries[key] for entries in numbers if key in entries]:
                 info[key] = sum(values) if reduction in SUMS else fmean(values)
         if ended := not self._active:
-            info = self._last_info(info) | {OTHER_KEYS: keys_of_agents(own)}
+            info = self._last_info(info, given)
         return obs, sum(rewards.values()), ended and not truncated, ended and truncated, info
 
     def mask_rows(self, seen: Mapping[str, Any], infos: Mapping[str, Any], active: set[str]) -> dict[str, np.ndarray]:
@@ -57,7 +208,8 @@ class JointEnv(PettingZooEnv):
         self, seen: dict[str, Any], rewards: dict[str, float], terminations: dict, truncations: dict, infos: dict
     ) -> tuple[dict[str, Any], dict[str, Any], bool]:
         """Return the joint observation, the info, and whether some agent was truncated."""
-        before, listed = self._active, set(map(str, self.pettingzoo_env.agents))
+        before = self._active
+        listed = set(map(str, self.pettingzoo_env.agents))
         active = {name for name in listed if not (terminations.get(name) or truncations.get(name))}
         for name in sorted(active - (self._ids.keys() & seen.keys())):
             lack = "has no observation" if name in self._ids else "is not in possible_agents"
@@ -68,10 +220,10 @@ class JointEnv(PettingZooEnv):
         self._seen = {name: seen[name] if name in seen else self._seen[name] for name in truncated | active}
         self._active = active
 
-        flags = {"first": active - before, "terminated": before - active - truncated, "truncated": truncated}
-        obs = self._joint.observation(self._seen, rewards, active=active, **flags)
-        if self._has_state:
-            obs[STATE] = self.pettingzoo_env.state() if self._seen else self._joint.blank_state
+        terminated = before - active - truncated
+        obs = self._observation(
+            self._seen, rewards, active=active, first=active - before, terminated=terminated, truncated=truncated
+        )
         mask = self._joint.joint_mask(self.mask_rows(seen, infos, active))
         return obs, {} if mask is None else {KEY: mask}, bool(truncated)
 
@@ -82,14 +234,23 @@ def five_dicts(result: Any) -> tuple:
     if not (is_whole and all(isinstance(part, Mapping) for part in result[:-3])):
         raise BadInput("data.env: step must return (observations, rewards, terminations, truncations, infos).")
     seen, rewards, *costs = result[:-3]
-    ends, infos = [_flags(part, seen) for part in result[-3:-1]], as_info(result[-1])
+    ends = [_flags(part, seen) for part in result[-3:-1]]
+    infos = as_info(result[-1])
     if not costs:
         return seen, rewards, *ends, infos
     with_costs = {agent: {**(infos.get(agent) or {}), "cost": cost} for agent, cost in costs[0].items()}
     return seen, rewards, *ends, {**infos, **with_costs}
 
 
-def _flags(flags: Any, agents: Iterable[Any]) -> dict[Any, bool]:
+def _accepts(function: Callable[..., Any], **arguments: int | None) -> bool:
+    try:
+        inspect.signature(function).bind(**arguments)
+    except TypeError:
+        return False
+    return True
+
+
+def _flags(flags: Any, agents: Iterable[Hashable]) -> dict[Hashable, bool]:
     """Return a bool by agent. A lone flag counts for all of them."""
     by_agent = flags if isinstance(flags, Mapping) else dict.fromkeys(agents, flags)
     return {agent: one_flag(flag, "termination or truncation", str(agent)) for agent, flag in by_agent.items()}

@@ -21,9 +21,8 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete
 
-from lit_ppo.envs.spaces.layout import Arrays, Layout, Spec, shape_of
-from lit_ppo.envs.spaces.masks import KEY, METHOD, MaskLayout, MaskSource
-from lit_ppo.support.errors import BadInput
+from lit_ppo import BadInput
+from lit_ppo.toolkit import KEY, METHOD, Arrays, Layout, MaskLayout, MaskSource, Spec, shape_of
 
 Key = TypeVar("Key", bound=Hashable)  # what an env calls an agent
 Value = TypeVar("Value")

@@ -8,17 +8,21 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from lit_ppo.envs.spaces.masks import MaskLayout
+from lit_ppo import Batch, Output, Segment, Step
 from lit_ppo.features.agents.joint import ACTIVE, REWARD, TERMINATED, TRUNCATED
 from lit_ppo.features.agents.spec import CRITIC, MultiAgentSpec
 from lit_ppo.features.agents.team_index import TeamIndex
-from lit_ppo.networks.actor_critic import ActorCritic
-from lit_ppo.networks.config import PolicyConfig
-from lit_ppo.networks.distributions import Joint
-from lit_ppo.networks.normalizers import ReturnNormalizer
-from lit_ppo.networks.policy import Acted, Policy
-from lit_ppo.networks.tower import MemoryLayout
-from lit_ppo.types import Batch, Output, Segment, Step, Tensors
+from lit_ppo.toolkit import (
+    Acted,
+    ActorCritic,
+    Joint,
+    MaskLayout,
+    MemoryLayout,
+    Policy,
+    PolicyConfig,
+    ReturnNormalizer,
+    Tensors,
+)
 
 
 class TeamStep(NamedTuple):

@@ -8,15 +8,11 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 from torch import Tensor
 
+from lit_ppo import BadInput, Step
 from lit_ppo.features.agents.joint import REWARD
 from lit_ppo.features.agents.policy import MultiAgentPolicy
 from lit_ppo.features.agents.spec import MultiAgentSpec
-from lit_ppo.networks.policy import Acted
-from lit_ppo.networks.rules import ALL, Rules
-from lit_ppo.rollout.episodes import Episode
-from lit_ppo.rollout.evaluation import Player, Referee, score_episodes
-from lit_ppo.support.errors import BadInput, suggestion
-from lit_ppo.types import Step
+from lit_ppo.toolkit import ALL, Acted, Episode, Player, Referee, Rules, score_episodes, suggestion
 
 ZERO_SUM, OPPOSED = "zero-sum", "opposed"
 ENOUGH_EPISODES = 8

@@ -11,11 +11,9 @@ from typing import Any
 from gymnasium import Space
 from gymnasium.spaces import Dict
 
-from lit_ppo.envs.spaces.layout import Spec
+from lit_ppo import BadInput
 from lit_ppo.features.agents.joint import AGENTS, RETURNS, STATE, TURN, agent_specs, entries_of
-from lit_ppo.networks.policy import PolicySpec
-from lit_ppo.runs.settings import MultiAgentConfig
-from lit_ppo.support.errors import BadInput, suggestion
+from lit_ppo.toolkit import MultiAgentConfig, PolicySpec, Spec, suggestion
 
 CRITIC = "critic"  # HAPPO's central critic is updated as a team of its own
 SETTINGS = ("method", "teams", "agent_ids", "critic_keys")  # the fields of `MultiAgentSpec` after `joint`

@@ -7,12 +7,10 @@ from gymnasium import Space
 from gymnasium.spaces import Dict
 from torch import Tensor
 
-from lit_ppo.envs.spaces.layout import AGENT_ID, Layout
-from lit_ppo.envs.spaces.masks import MaskLayout
+from lit_ppo import Segment, Step
 from lit_ppo.features.agents.joint import ACTIVE, AGENTS, FIRST, REWARD, TERMINATED, TRUNCATED, agent_specs
 from lit_ppo.features.agents.spec import MultiAgentSpec
-from lit_ppo.support.trees import map_tensors
-from lit_ppo.types import Segment, Step, Tensors
+from lit_ppo.toolkit import AGENT_ID, Layout, MaskLayout, Tensors, map_tensors
 
 
 class TeamIndex:

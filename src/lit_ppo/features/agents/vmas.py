@@ -1,19 +1,21 @@
 """A VMAS env as one Gymnasium vector env of tensors, with the spaces of `joint.py`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import import_module
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
-from lit_ppo.envs.infos import ALWAYS, SUMS
-from lit_ppo.envs.simulators.base import Simulator, to_gymnasium
-from lit_ppo.envs.spaces.layout import Spec
 from lit_ppo.features.agents.joint import ACTIVE, AGENTS, FIRST, RETURNS, REWARD, TERMINATED, TRUNCATED, joint_spec
+from lit_ppo.toolkit import ALWAYS, SUMS, Simulator, Spec, to_gymnasium
 
+if TYPE_CHECKING:
+    from vmas.simulator.environment import Environment
+
+Value = TypeVar("Value")
 MAX_STEPS = 100  # most scenarios have no end of their own
 
 
@@ -25,9 +27,11 @@ class VmasEnvs(Simulator):
 
     _last_seeded: ClassVar[int] = 0  # the id of the instance that last seeded VMAS's shared generator
 
-    def __init__(self, simulator: Any, info_keys: Mapping[str, str]) -> None:
-        self._names, self._info_keys = [agent.name for agent in simulator.agents], {**info_keys, **ALWAYS}
-        seen, actions = (self._by_name(own.spaces) for own in (simulator.observation_space, simulator.action_space))
+    def __init__(self, simulator: "Environment", info_keys: Mapping[str, str]) -> None:
+        self._names = [agent.name for agent in simulator.agents]
+        self._info_keys = {**info_keys, **ALWAYS}
+        seen = self._by_name(simulator.observation_space.spaces)
+        actions = self._by_name(simulator.action_space.spaces)
         spec = joint_spec({name: Spec(to_gymnasium(seen[name]), to_gymnasium(actions[name])) for name in seen}, None)
         super().__init__(simulator, simulator.num_envs, spec.observation, spec.action, AutoresetMode.DISABLED)
         self._returns = torch.zeros(self.num_envs, len(self._names), device=self.device)
@@ -44,7 +48,8 @@ class VmasEnvs(Simulator):
         if (which := (options or {}).get("reset_mask")) is None:
             super().reset(seed=seed)
             self._seed()
-            obs, which = self.simulator.reset(), torch.ones(self.num_envs, dtype=torch.bool, device=self.device)
+            obs = self.simulator.reset()
+            which = torch.ones(self.num_envs, dtype=torch.bool, device=self.device)
             self._rewards = torch.zeros_like(self._returns)
         elif which.all():  # `reset_at` takes about as long for one env
             obs = self.simulator.reset()
@@ -57,22 +62,21 @@ class VmasEnvs(Simulator):
         no = torch.zeros_like(which)
         return self._joint(obs, self._rewards * ~which[:, None], which, no, no), {}
 
-    def step(self, actions: dict[str, Tensor]) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
+    def step(self, actions: dict[str, Tensor]) -> tuple:
         if VmasEnvs._last_seeded != id(self):
             self._seed()
-        obs, rewards, *ends, infos = self.simulator.step(
-            [actions[own].reshape(self.num_envs, -1) for own in self._names]
-        )
+        by_agent = [actions[name].reshape(self.num_envs, -1) for name in self._names]
+        obs, rewards, *ends, infos = self.simulator.step(by_agent)
         terminated, truncated = ends if len(ends) == 2 else self._split(*ends)
         truncated = truncated & ~terminated
-        self._rewards = torch.stack([own.reshape(-1) for own in self._by_name(rewards).values()], dim=1).float()
+        self._rewards = torch.stack([reward.reshape(-1) for reward in self._by_name(rewards).values()], dim=1).float()
         self._returns = self._returns + self._rewards
         info = self._info(self._by_name(infos))
         joint = self._joint(obs, self._rewards, torch.zeros_like(terminated), terminated, truncated)
         return joint, self._rewards.sum(1), terminated, truncated, info
 
-    def render(self) -> Any:
-        return [self.simulator.render(mode="rgb_array")]
+    def render(self) -> tuple[np.ndarray]:
+        return (self.simulator.render(mode="rgb_array"),)
 
     def _seed(self) -> None:
         """Reseed VMAS. Its envs share one generator, so training would otherwise repeat an evaluation's draws."""
@@ -93,19 +97,19 @@ class VmasEnvs(Simulator):
 
     def _info(self, infos: dict[str, Any]) -> dict[str, Any]:
         by_key: dict[str, list[Tensor]] = {}
-        for own in infos.values():
-            for key, value in (own or {}).items():
+        for info in infos.values():
+            for key, value in (info or {}).items():
                 if isinstance(value, Tensor) and value.numel() == self.num_envs:
                     by_key.setdefault(key, []).append(value.reshape(-1).float())
         means = {key: torch.stack(values).mean(0) for key, values in by_key.items()}
         sums = {key: means[key] * len(by_key[key]) for key in means if self._info_keys.get(key) in SUMS}
         return means | sums | {"log": means, RETURNS: dict(zip(self._names, self._returns.unbind(1), strict=True))}
 
-    def _by_name(self, each: Any) -> dict[str, Any]:
+    def _by_name(self, each: Mapping[str, Value] | Sequence[Value]) -> dict[str, Value]:
         values = [each[name] for name in self._names] if isinstance(each, Mapping) else each
         return dict(zip(self._names, values, strict=True))
 
 
-def make(scenario: str, /, num_envs: int, render_mode: str | None = None, **kwargs: Any) -> Any:
+def make(scenario: str, /, num_envs: int, render_mode: str | None = None, **kwargs: Any) -> "Environment":
     kwargs = {"max_steps": MAX_STEPS, "terminated_truncated": True} | kwargs
     return import_module("vmas").make_env(scenario, num_envs, **kwargs)

@@ -8,8 +8,8 @@ import pyspiel
 from gymnasium.spaces import Box, Discrete
 from pettingzoo import AECEnv
 
-from lit_ppo.envs.spaces.masks import KEY
-from lit_ppo.support.errors import BadInput, suggestion
+from lit_ppo import BadInput
+from lit_ppo.toolkit import KEY, suggestion
 
 Kind = pyspiel.GameType
 SEEDS = 2**30  # a game's seed is a C int
@@ -22,7 +22,7 @@ class OpenSpielEnv(AECEnv):
     the game has no such tensor, it sees the game's observation tensor.
     """
 
-    metadata: dict[str, Any] = {"name": "openspiel", "render_modes": ["ansi"]}  # noqa: RUF012 (as PettingZoo has it)
+    metadata: dict[str, object] = {"name": "openspiel", "render_modes": ["ansi"]}  # noqa: RUF012 (as PettingZoo has it)
 
     def __init__(self, name: str, /, render_mode: str = "ansi", **parameters: Any) -> None:
         super().__init__()
@@ -40,7 +40,8 @@ class OpenSpielEnv(AECEnv):
         self.metadata = self.metadata | {"perfect_information": not is_hidden}
         self._recalls = kind.provides_information_state_tensor and (is_hidden or not kind.provides_observation_tensor)
         shape = game.information_state_tensor_shape() if self._recalls else game.observation_tensor_shape()
-        self._observations, self._actions = Box(-np.inf, np.inf, tuple(shape)), Discrete(game.num_distinct_actions())
+        self._observations = Box(-np.inf, np.inf, tuple(shape))
+        self._actions = Discrete(game.num_distinct_actions())
         self.possible_agents = [f"player_{index}" for index in range(game.num_players())]
         self.np_random = np.random.default_rng()
 
@@ -55,13 +56,16 @@ class OpenSpielEnv(AECEnv):
             self.np_random = np.random.default_rng(seed)
         if self._draws_its_own_chance:  # from a generator that only loading the game can seed
             self.game = _load(_reseeded(self._parameters, int(self.np_random.integers(SEEDS))))
-        self.agents, self.game_state = list(self.possible_agents), self.game.new_initial_state()
-        self.agent_selection, self.truncations = self.agents[0], dict.fromkeys(self.agents, False)
-        self._cumulative_rewards, self._paid = dict.fromkeys(self.agents, 0.0), [0.0] * len(self.agents)
+        self.game_state = self.game.new_initial_state()
+        self.agents = list(self.possible_agents)
+        self.agent_selection = self.agents[0]
+        self.truncations = dict.fromkeys(self.agents, False)
         self.rewards = dict.fromkeys(self.agents, 0.0)
+        self._cumulative_rewards = dict.fromkeys(self.agents, 0.0)
+        self._paid = [0.0] * len(self.agents)
         self._go_to_next_turn()
 
-    def step(self, action: Any) -> None:
+    def step(self, action: int) -> None:
         if self.terminations[self.agent_selection]:
             self._was_dead_step(action)
             return
@@ -79,7 +83,8 @@ class OpenSpielEnv(AECEnv):
 
     def render(self) -> str:
         """Describe the game as the selected player knows it."""
-        kind, player = self.game.get_type(), self.possible_agents.index(self.agent_selection)
+        kind = self.game.get_type()
+        player = self.possible_agents.index(self.agent_selection)
         if kind.information == Kind.Information.PERFECT_INFORMATION:
             return str(self.game_state)
         if kind.provides_information_state_string:
@@ -115,7 +120,7 @@ def _kinds() -> dict[str, pyspiel.GameType]:
     return {kind.short_name: kind for kind in pyspiel.registered_games()}
 
 
-def _load(parameters: dict[str, Any]) -> Any:
+def _load(parameters: dict[str, Any]) -> pyspiel.Game:
     parameters = dict(parameters)
     if (short := parameters.pop("name")) not in (names := pyspiel.registered_names()):
         raise BadInput(f"OpenSpiel has no such game.{suggestion(short, names)}")

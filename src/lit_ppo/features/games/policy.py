@@ -1,17 +1,16 @@
 """The policies of a turn-based game's players, in training and once they are trained."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 from torch import Tensor
 
-from lit_ppo.envs.spaces.masks import KEY
+from lit_ppo import Segment, Step
 from lit_ppo.features.agents.agent import Agents
 from lit_ppo.features.agents.joint import ACTIVE
 from lit_ppo.features.agents.policy import MultiAgentPolicy
-from lit_ppo.networks.policy import Acted
-from lit_ppo.support.trees import rows_where
-from lit_ppo.types import Step, Tensors
+from lit_ppo.features.games.source import Turns, own_moves
+from lit_ppo.toolkit import KEY, Acted, Choice, Tensors, rows_where
 
 
 class TurnPolicy(MultiAgentPolicy):
@@ -31,6 +30,13 @@ class TurnPolicy(MultiAgentPolicy):
     def remember(self, step: Step, memory: Tensor) -> Tensor:
         return self._kept(step, super().remember(step, memory), memory)
 
+    def outer_sources(self, whole_episodes: bool) -> dict[str, Choice]:
+        return {"turns": {"class_path": Turns, "whole_games": whole_episodes}}
+
+    def as_trained_on(self, segments: dict[str, Segment]) -> dict[str, Segment]:
+        length = self.spec.steps_per_stream(len(segments[""].reward))
+        return {team: own_moves(segments[team], min_length=length)[0] for team in self.teams}
+
     def _title(self) -> str:
         return f"A turn-based game of {', '.join(self.spec.agents)}:"
 
@@ -44,7 +50,7 @@ class Players(Agents):
 
     def act(
         self, observation: Any, info: Any = None, deterministic: bool | None = None, state: Any = None
-    ) -> dict[Any, Any]:
+    ) -> dict[Hashable, Any]:
         """Map `{player: observation}` and `{player: info}` to `{player: action}`."""
         if info and KEY in info and not isinstance(info[KEY], Mapping):
             info = dict.fromkeys(observation, info)  # the mover's own info, or its `action_masks()`
@@ -53,7 +59,6 @@ class Players(Agents):
         self._acted = self._acted | earlier
         return actions
 
-    def _is_last(self, observation: Any) -> bool:
+    def _is_same(self, given: Any, last: Any) -> bool:
         """Compare the dict's values, since a caller builds a new `{player: observation}` for each call."""
-        last = self._last[0] if self._last else {}
-        return all(player in last and last[player] is own for player, own in observation.items())
+        return all(player in last and last[player] is obs for player, obs in given.items())

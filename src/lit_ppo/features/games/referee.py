@@ -12,20 +12,31 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 from gymnasium.vector import VectorEnv
 from torch import Tensor
 
-from lit_ppo.envs.spaces.layout import Layout, choices_of
+from lit_ppo import BadInput, Step
 from lit_ppo.features.agents.joint import TURN, agent_specs
 from lit_ppo.features.agents.policy import MultiAgentPolicy
 from lit_ppo.features.agents.referee import TeamPlayer, TeamReferee
 from lit_ppo.features.games.self_play import frozen_copy, save_policy
-from lit_ppo.networks.policy import Acted, Policy
-from lit_ppo.networks.rules import Rules
-from lit_ppo.rollout.actor import Actor
-from lit_ppo.rollout.episodes import Episode
-from lit_ppo.rollout.evaluation import Player, Referee, Score, Verdict, is_clearly_negative, score_episodes
-from lit_ppo.support.errors import BadInput
-from lit_ppo.support.seeding import Stream, derive_seed, generator
-from lit_ppo.support.trees import as_tensors, rows_where
-from lit_ppo.types import Step
+from lit_ppo.toolkit import (
+    Acted,
+    Actor,
+    Episode,
+    Layout,
+    Player,
+    Policy,
+    Referee,
+    Rules,
+    Score,
+    Stream,
+    Verdict,
+    as_tensors,
+    choices_of,
+    derive_seed,
+    generator,
+    is_clearly_negative,
+    rows_where,
+    score_episodes,
+)
 
 
 @dataclass(frozen=True)
@@ -138,12 +149,8 @@ class Match(TeamPlayer):
         others = self.returns(episode, cut_at)
         ours = others.pop(seat)
         best = max(others)
-        result = {
-            "return": ours,
-            "wins": float(ours > best),
-            "draws": float(ours == best),
-            "losses": float(ours < best),
-        }
+        outcome = {"wins": float(ours > best), "draws": float(ours == best), "losses": float(ours < best)}
+        result = {"return": ours, **outcome}
         player = list(self.policy.spec.agents)[seat]
         by_seat = {f"{name}/{player}": value for name, value in result.items()}
         return episode.stats | result | {"margin": fmean(ours - other for other in others)} | by_seat

@@ -1,6 +1,6 @@
 """`data.self_play`: some games are played against past policies, so that the present one does not forget them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from copy import deepcopy
 from functools import partial
 from operator import itemgetter
@@ -10,23 +10,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_ppo.features.agents.joint import ACTIVE, RETURNS, TURN
-from lit_ppo.features.games.source import collect_game
-from lit_ppo.networks.policy import Policy
-from lit_ppo.runs.settings import SelfPlayConfig
-from lit_ppo.seams import Plugin, RolloutSource
-from lit_ppo.support.plugin_state import packed_attributes, restore_attributes
-from lit_ppo.support.trees import map_tensors
-from lit_ppo.toolkit import Plan
-from lit_ppo.types import Batch, Row, Segment, Step
+from lit_ppo import BadInput, RolloutSource, Segment, Step
+from lit_ppo.features.agents.joint import ACTIVE, TURN
+from lit_ppo.features.games.source import GameSource
+from lit_ppo.toolkit import (
+    Act,
+    Acted,
+    Plan,
+    Plugin,
+    Policy,
+    Row,
+    SelfPlayConfig,
+    map_tensors,
+    packed_attributes,
+    restore_attributes,
+)
 
 ALL_SEATS = -1
 SEAT = "self_play/seat"  # the extra that records `SelfPlay.seats` at each step
 COPIES_IN_A_RUN = 20  # unless `every_steps` is set
 
 
-class SelfPlay(RolloutSource):
-    """Wraps another source. The past policies' moves are made inactive, so they are not trained on.
+class SelfPlay(GameSource):
+    """The past policies' moves are made inactive, so they are not trained on.
 
     The games that start in one rollout share a past policy, so that it acts for them in one batch.
 
@@ -37,35 +43,36 @@ class SelfPlay(RolloutSource):
     """
 
     def __init__(self, source: RolloutSource, config: SelfPlayConfig, run_plan: Plan) -> None:
-        super().__init__()
-        self._collect, self._select = partial(collect_game, source), source.select  # the source is saved on its own
-        self.config, self.every_steps = config, config.every_steps or max(run_plan.total_steps // COPIES_IN_A_RUN, 1)
+        super().__init__(source)
+        self.config = config
+        self.every_steps = config.every_steps or max(run_plan.total_steps // COPIES_IN_A_RUN, 1)
         self.pool: dict[int, Policy] = {}
         self._returns: list[float] = []  # against past policies, in this epoch
 
     def setup(self) -> None:
+        if not (self.policy.spec.is_turn_based and len(self.policy.spec.agents) > 1):
+            raise BadInput("data.self_play needs a turn-based game with two or more players, but data.env is not one.")
         self.drop_unfinished()
 
     def drop_unfinished(self) -> None:
         self.seats, self.opponents = torch.full((2, self.roller.num_envs), ALL_SEATS)
 
-    def collect(self, actor: Callable, steps: int) -> list[Segment]:
+    def collect(self, actor: Act, steps: int) -> list[Segment]:
         # All draws in this class use torch's global generator, which is seeded for each rank and epoch.
         opponent = list(self.pool)[int(torch.randint(len(self.pool), ()))] if self.pool else None
         episodes = self.roller.episodes.kept
-        before, earlier = self.roller.vector_steps, len(episodes)
-        segment = self._collect(partial(self._act, actor, opponent), steps)
-        seats, players = segment.extras.pop(SEAT), list(self.policy.spec.agents)
-        first_row = max(before, self.roller.vector_steps - len(seats))
-        for own in (own for own in episodes[earlier:] if own.ended_at > first_row):
-            if (seat := int(seats[own.ended_at - first_row - 1, own.env])) != ALL_SEATS:
-                self._returns.append(own.info[RETURNS][players[seat]])
+        steps_before = self.roller.vector_steps
+        episodes_before = len(episodes)
+        segment = self.collect_game(partial(self._act, actor, opponent), steps)
+        seats = segment.extras.pop(SEAT)
+        first_row = max(steps_before, self.roller.vector_steps - len(seats))
+        for episode in episodes[episodes_before:]:
+            row = episode.ended_at - first_row - 1
+            if row >= 0 and (seat := int(seats[row, episode.env])) != ALL_SEATS:
+                self._returns.append(self.policy.spec.agent_returns(episode.info)[seat])
         is_theirs = _is_theirs(seats.to(segment.reward.device), segment.step.obs[TURN])
         obs = segment.step.obs | {ACTIVE: segment.step.obs[ACTIVE] & ~is_theirs[..., None]}
         return [segment._replace(step=segment.step._replace(obs=obs))]
-
-    def select(self, rollouts: dict[str, Batch]) -> dict[str, Batch]:
-        return self._select(rollouts)
 
     def update(self, stats: Mapping[str, float]) -> None:
         """Copy the policy if that is due, and keep the newest copies."""
@@ -79,14 +86,14 @@ class SelfPlay(RolloutSource):
         return {"self_play/return": fmean(returns) if returns else None, "self_play/pool_size": len(self.pool)}
 
     def get_extra_state(self) -> dict[str, Any]:
-        pool = {steps: save_policy(own) for steps, own in self.pool.items()}
+        pool = {steps: save_policy(policy) for steps, policy in self.pool.items()}
         return {"pool": pool, "seats": self.seats.clone(), "opponents": self.opponents.clone()}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self.seats, self.opponents = (state[name].to("cpu", copy=True) for name in ("seats", "opponents"))
         self.pool = {steps: frozen_copy(self.policy, saved) for steps, saved in state["pool"].items()}
 
-    def _act(self, actor: Callable, opponent: int | None, step: Step, memory: Any) -> Any:
+    def _act(self, actor: Act, opponent: int | None, step: Step, memory: Tensor | None) -> Acted:
         self._draw_seats(step.first.cpu(), opponent)
         action, after, extras = actor(step, memory)
         is_theirs = _is_theirs(self.seats, step.obs[TURN].cpu())
@@ -96,14 +103,16 @@ class SelfPlay(RolloutSource):
             noise = past.noise((len(games),), torch.default_generator)
             theirs, their_memory, _ = past.act(*map_tensors(itemgetter(games), (step, memory)), noise)
             action = {name: part.index_put((games,), theirs[name]) for name, part in action.items()}
-            after = None if after is None else after.index_put((games,), their_memory)
+            if after is not None and their_memory is not None:
+                after = after.index_put((games,), their_memory)
         return action, after, extras | {SEAT: self.seats}
 
     def _draw_seats(self, is_new: Tensor, opponent: int | None) -> None:
         if opponent is not None:
             seats = torch.randint(len(self.policy.spec.agents), is_new.shape)
             seats = seats.where(torch.rand(is_new.shape) < self.config.share, ALL_SEATS)
-            self.seats, self.opponents = seats.where(is_new, self.seats), self.opponents.where(~is_new, opponent)
+            self.seats = seats.where(is_new, self.seats)
+            self.opponents = self.opponents.where(~is_new, opponent)
 
 
 def save_policy(policy: Policy) -> dict[str, Any]:

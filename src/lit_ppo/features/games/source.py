@@ -1,53 +1,93 @@
-"""The rollout source of a turn-based game."""
+"""The rollout source of a turn-based game, which splits its steps into each player's own sequence of moves.
 
-from collections.abc import Callable
+A move's reward is all that the player gets until its next turn or the end of its game, and the move bootstraps from
+that next turn. Estimators, losses, memory and replay then see an ordinary single-agent stream.
+"""
+
 from functools import partial
 from operator import itemgetter
-from typing import Any
+from typing import TypedDict
 
 import torch
 from torch import Tensor
 
-from lit_ppo.features.games.chains import Rows, own_moves
-from lit_ppo.rollout.collector import collect_from
-from lit_ppo.seams import RolloutSource
-from lit_ppo.support.distributed import gather
-from lit_ppo.support.errors import BadInput, TrainingError
-from lit_ppo.support.trees import as_tensors, map_tensors
-from lit_ppo.toolkit import Plan
-from lit_ppo.types import Batch, Segment
+from lit_ppo import BadInput, Batch, RolloutSource, Segment, Step
+from lit_ppo.features.agents.policy import MultiAgentPolicy
+from lit_ppo.toolkit import (
+    Act,
+    Plan,
+    Tensors,
+    TrainingError,
+    as_tensors,
+    collect_from,
+    concat,
+    discounted_returns,
+    evaluate,
+    gather,
+    map_tensors,
+    rows_where,
+)
 
 
-def collect_game(source: RolloutSource, actor: Callable, steps: int) -> Segment:
-    segment, *others = collect_from(source, actor, steps)
-    if others or segment.step.team:
-        raise BadInput("In a turn-based game, data.rollout_source must return the roller's one segment from collect.")
-    return segment
+class Rows(TypedDict):
+    """The fields of a segment that have a row for each step, [T, B, ...]."""
+
+    step: Step
+    action: Tensors
+    extras: Tensors
+    reward: Tensor
+    terminated: Tensor
+    truncated: Tensor
+    infos: Tensors
 
 
-class Turns(RolloutSource):
-    """Wraps another source, and turns its segment into the players' own moves, with a segment for each team.
+class GameSource(RolloutSource):
+    """Wraps another source, which collects the game's steps."""
 
-    Args:
+    policy: MultiAgentPolicy
+
+    def __init__(self, source: RolloutSource) -> None:
+        super().__init__()
+        # The source is saved on its own, so it must not become a submodule.
+        self._collect = partial(collect_from, source)
+        self._select = source.select
+
+    def collect_game(self, actor: Act, steps: int) -> Segment:
+        segment, *others = self._collect(actor, steps)
+        if others or segment.step.team:
+            raise BadInput(
+                "In a turn-based game, data.rollout_source must return the roller's one segment from collect."
+            )
+        return segment
+
+    def select(self, rollouts: dict[str, Batch]) -> dict[str, Batch]:
+        return self._select(rollouts)
+
+
+class Turns(GameSource):
+    """Turns the game's steps into the players' own moves, with a segment for each team.
+
+    Attributes:
         whole_games: Whether a move waits for its game's end, rather than for the player's next turn.
+        waiting: Each team's moves whose outcome is not known yet.
     """
 
     def __init__(self, source: RolloutSource, whole_games: bool, run_plan: Plan) -> None:
-        super().__init__()
-        self._collect, self._select = partial(collect_game, source), source.select  # the source is saved on its own
+        super().__init__(source)
         self.whole_games = whole_games
         self.longest = run_plan.longest_episode
         self._targets_for = run_plan.targets_for
         self.waiting: dict[str, Rows | None] = {}
         self.lengths: dict[str, int] = {}
 
-    def collect(self, actor: Callable, steps: int) -> list[Segment]:
+    def collect(self, actor: Act, steps: int) -> list[Segment]:
         """Collect until some move is ready to train on. Ranks may loop unequally often, so use no collective here."""
         while True:
-            joint = self._collect(actor, steps)
-            parts, length = self.policy.split({"": joint}), self.policy.spec.steps_per_stream(steps)
+            joint = self.collect_game(actor, steps)
+            parts = self.policy.split({"": joint})
+            length = self.policy.spec.steps_per_stream(steps)
             segments = [self._own_moves(parts[team], joint.step.first[0], length) for team in self.policy.teams]
-            if any(own.step.active.any() for own in segments):
+            if any(segment.step.active.any() for segment in segments):
                 return segments
 
     def select(self, rollouts: dict[str, Batch]) -> dict[str, Batch]:
@@ -55,16 +95,17 @@ class Turns(RolloutSource):
 
         All ranks need the same number of minibatches, and each new shape would make a compiled loss compile again.
         """
-        lengths = gather({team: max(len(own.loss_weight), self.lengths.get(team, 0)) for team, own in rollouts.items()})
+        lengths = gather({team: max(len(rollouts[team].loss_weight), self.lengths.get(team, 0)) for team in rollouts})
         for team, rollout in rollouts.items():
-            self.lengths[team] = longest = max(own[team] for own in lengths)
+            self.lengths[team] = longest = max(of_rank[team] for of_rank in lengths)
             if longest > (length := len(rollout.loss_weight)):
                 rows = torch.arange(longest, device=rollout.loss_weight.device).clamp(max=length - 1)
                 rollouts[team] = map_tensors(itemgetter(rows), rollout)
-        return self._select(rollouts)
+        return super().select(rollouts)
 
     def drop_unfinished(self) -> None:
-        self.waiting, self.lengths = {}, {}
+        self.waiting = {}
+        self.lengths = {}
 
     def _own_moves(self, segment: Segment, is_new_game: Tensor, min_length: int) -> Segment:
         team = segment.step.team
@@ -85,14 +126,109 @@ class Turns(RolloutSource):
             )
         return segment
 
-    @torch.no_grad()
     def _log_prob(self, segment: Segment) -> Tensor:
         """Compute the moves' log-probabilities now, since the policy changes before a waiting move is trained on."""
-        policy: Any = self.policy.teams[segment.step.team]
-        log_prob = torch.zeros_like(segment.reward)
-        for index in segment.step.active.nonzero().split(self._targets_for(self.policy).value_batch_size):
-            if len(index):
-                at = itemgetter(tuple(index.T))
-                step, memory, sample = map_tensors(at, (segment.step, segment.extras.get("memory"), segment.sample))
-                log_prob[tuple(index.T)] = policy(step, memory, with_critic=False).distribution.log_prob(sample).float()
-        return log_prob
+        where = segment.step.active.nonzero(as_tuple=True)
+        step, extras, reward = map_tensors(
+            lambda part: part[where][None], (segment.step, segment.extras, segment.reward)
+        )
+        moves = segment._replace(step=step, extras=extras, reward=reward)  # as one row
+        size = self._targets_for(self.policy).value_batch_size
+        log_prob = evaluate(self.policy.teams[step.team], moves, size, chunk_length=1, with_critic=False).log_prob
+        return torch.zeros_like(segment.reward).index_put(where, log_prob[0])
+
+
+def own_moves(
+    segment: Segment, waiting: Rows | None = None, min_length: int = 1, whole_games: bool = False
+) -> tuple[Segment, Rows | None]:
+    """Return a segment of each stream's moves, and the moves whose outcome is not known yet.
+
+    Streams differ in their number of moves. Each is padded at its end with inactive copies of its next turn, so its
+    last move bootstraps from that. The last row is always padding.
+
+    Args:
+        segment: One row for each step of the env. A stream is active where its player moved, but it may get a reward,
+            or end, at any row.
+        waiting: What the call for the previous segment returned.
+        whole_games: Whether a move waits for its game's end, rather than for the player's next turn.
+    """
+    rows = concat([waiting, {name: getattr(segment, name) for name in Rows.__annotations__}])
+    rows, ending = _credit(rows)
+    moved = rows["step"].active
+    ended = rows["terminated"] | rows["truncated"]
+    count = moved.sum(0)
+    ready = (moved.cumsum(0) * ended).amax(0)
+    if not whole_games:  # only a stream's last move can lack a next turn
+        ready = ready.maximum(count - (~segment.final_step.active).long())
+
+    # `final_step` becomes one more row, and `times` lists each stream's moves and then that row.
+    final_step, final_memory = map_tensors(itemgetter(None), (segment.final_step, segment.final_memory))
+    seen = (concat([rows["step"], final_step]), concat([rows["extras"].get("memory"), final_memory]))
+    times = (~torch.cat([moved, torch.ones_like(moved[:1])])).long().argsort(dim=0, stable=True)
+
+    def take(start: Tensor, stop: Tensor, length: int) -> tuple[Rows, Tensor]:
+        turn = start + torch.arange(length, device=start.device)[:, None]
+        return _gather(rows, ending, seen, times.gather(0, turn.minimum(stop)), is_move=turn < stop)
+
+    moves, ending_of_move = take(torch.zeros_like(ready), ready, max(int(ready.max()) + 1, min_length))
+    memory = moves["extras"].get("memory")
+    chains = Segment(
+        **moves,
+        ended_obs=map_tensors(itemgetter(ending_of_move[ending_of_move > 0] - 1), segment.ended_obs),
+        start_memory=None if memory is None else memory[0],
+        final_step=map_tensors(itemgetter(-1), moves["step"]),
+        final_memory=None if memory is None else memory[-1],
+    )
+    most_waiting = int((count - ready).max())
+    return chains, take(ready, count, most_waiting)[0] if most_waiting else None
+
+
+def _credit(rows: Rows) -> tuple[Rows, Tensor]:
+    """Give each move the rewards and the ending that came before its player's next move.
+
+    Also return each move's index into `ended_obs` plus 1, or 0 if no ending followed it.
+    """
+    moved = rows["step"].active
+    ended = rows["terminated"] | rows["truncated"]
+    goes_on = ~ended & ~moved.roll(-1, 0)
+
+    def total(column: Tensor) -> Tensor:
+        terms = column.long() if column.dtype == torch.bool else column
+        return (discounted_returns(terms, goes_on.to(terms.dtype)) * moved).to(column.dtype)
+
+    credited = rows | {
+        "reward": total(rows["reward"]),
+        "terminated": total(rows["terminated"]),
+        "truncated": total(rows["truncated"]),
+        "infos": rows["infos"] | {"cost": total(rows["infos"]["cost"])},
+    }
+    return credited, total(ended.flatten().cumsum(0).view_as(ended) * ended)
+
+
+def _gather(
+    rows: Rows, ending: Tensor, seen: tuple[Step, Tensor | None], time: Tensor, is_move: Tensor
+) -> tuple[Rows, Tensor]:
+    """Take each stream's rows at `time`. Padding keeps an observation and an action, and has zeros for the rest."""
+    streams = torch.arange(time.shape[1], device=time.device)
+    step, memory = map_tensors(itemgetter((time, streams)), seen)
+    # Padding has the action of another step, which its own mask might forbid.
+    mask = None if step.action_mask is None else step.action_mask | ~is_move[..., None]
+    at = itemgetter((time.clamp(max=len(ending) - 1), streams))
+
+    def of_moves(column: Tensor) -> Tensor:
+        taken = at(column)
+        return rows_where(is_move, taken, torch.zeros_like(taken))
+
+    extras = {name: at(part) for name, part in rows["extras"].items() if name != "memory"}
+    if "log_prob" in extras:
+        extras["log_prob"] *= is_move
+    moves = Rows(
+        step=step._replace(active=is_move, action_mask=mask),
+        action=map_tensors(at, rows["action"]),
+        extras=extras if memory is None else extras | {"memory": memory},
+        reward=of_moves(rows["reward"]),
+        terminated=of_moves(rows["terminated"]),
+        truncated=of_moves(rows["truncated"]),
+        infos=map_tensors(of_moves, rows["infos"]),
+    )
+    return moves, of_moves(ending)

@@ -2,18 +2,21 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
 
 from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
+from lit_ppo.algorithms.losses import within_limit
 from lit_ppo.networks.rules import Rules
-from lit_ppo.runs.callbacks.best import Standing, challenge
+from lit_ppo.rollout.evaluation import Verdict, is_clearly_negative
 from lit_ppo.runs.callbacks.evaluation import evaluation_of
+from lit_ppo.runs.internals import data_of, model_of
 from lit_ppo.runs.lifecycle import lifecycle_of
 from lit_ppo.runs.storage.checkpoints import load_file, read_checkpoint, write_checkpoint
 from lit_ppo.runs.storage.damage import reading
@@ -28,6 +31,10 @@ if TYPE_CHECKING:
     from lit_ppo.module import PPO
 
 log = logging.getLogger(__name__)
+
+# An evaluation's mean `return` and each total that has a limit. `peak` holds the episodes' returns in the highest
+# evaluation so far.
+Standing = dict[str, Any]
 
 
 @dataclass
@@ -68,7 +75,8 @@ class RunCheckpoint(Checkpoint):
         self._has_asked_for_a_team = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._saved_at, self._rules = time.monotonic(), cast("PPO", pl_module).policy.rules
+        self._saved_at = time.monotonic()
+        self._rules = model_of(trainer).policy.rules
         self._on_disk = set(filter(Path.exists, (self.folder.last, self.folder.best)))
         if trainer.is_global_zero and self.folder.best.exists():
             try:
@@ -77,17 +85,15 @@ class RunCheckpoint(Checkpoint):
                 log.warning(f"{error} The next evaluation replaces it.")
                 self._retire_best()
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         lifecycle_of(trainer).close_epoch()
         lost = self._find_deleted() if trainer.is_global_zero else set()
-        data = trainer.datamodule
-        standing = self._new_best(trainer, pl_module) if trainer.is_global_zero else None
-        is_best = standing is not None
+        standing = self._new_best(trainer, model_of(trainer)) if trainer.is_global_zero else None
         is_due = self.folder.last in lost or time.monotonic() - self._saved_at >= self.config.every_seconds
-        is_best, is_due = gather((is_best, is_due))[0]  # rank 0's clock and disk decide for all
+        is_best, is_due = gather((standing is not None, is_due))[0]  # rank 0's clock and disk decide for all
         if is_best:
             self.best = standing
-            with data.without_large_sources():
+            with data_of(trainer).without_large_sources():
                 self._save(trainer, self.folder.best)
         if is_best or is_due or trainer.should_stop or trainer.current_epoch + 1 == trainer.max_epochs:
             if trainer.is_global_zero and self.folder.metrics.exists():
@@ -102,7 +108,8 @@ class RunCheckpoint(Checkpoint):
         return {"best": self.best}
 
     def _new_best(self, trainer: Trainer, model: "PPO") -> Standing | None:
-        row, evaluation = model.epoch_log.row, evaluation_of(trainer)
+        row = model.epoch_log.row
+        evaluation = evaluation_of(trainer)
         if model.policy.rules != self._rules:
             self._rules = model.policy.rules
             self._retire_best()
@@ -144,7 +151,8 @@ class RunCheckpoint(Checkpoint):
     def _saved_standing(self) -> Standing | None:
         """Read it from `best.ckpt`, which can be newer than the checkpoint that this run resumes from."""
         with reading(self.folder.best):
-            best, run = read_checkpoint(self.folder.best), self.run()
+            best = read_checkpoint(self.folder.best)
+            run = self.run()
             if "run" not in best or differs(_task(best["run"]["config"]), _task(run["config"])):
                 raise BadInput(f"{self.folder.best} was scored on another task.")
             if best["run"]["id"] != run["id"] and "forked_from" not in self.folder.metadata():
@@ -152,6 +160,41 @@ class RunCheckpoint(Checkpoint):
             if Rules(**best["policy"]["rules"]).but(default_horizon=self._rules.default_horizon) != self._rules:
                 raise BadInput(f"{self.folder.best} was scored by other rules.")
             return best["callbacks"][self.state_key]["best"]
+
+
+def challenge(
+    new: Standing, best: Standing | None, limits: Mapping[str, float], verdict: Verdict | None = None
+) -> Standing | None:
+    """Return the standing to keep with the new policy, or None if the earlier policy stays the best.
+
+    A policy within every limit beats one that is not. Otherwise the later policy is kept unless it is clearly worse,
+    since the highest of several noisy means is mostly the luckiest. It is compared with the peak rather than with the
+    last that was kept, or a slow decline would never show. A referee's `verdict` takes the place of the returns.
+    """
+    if best is None:
+        return new
+    excess = _excess(new, limits)
+    best_excess = _excess(best, limits)
+    if excess or best_excess:
+        return new if excess <= best_excess else None
+    if verdict is not None:
+        return new if verdict.is_best else None
+    returns = new["peak"]
+    peak = best.get("peak", [best["return"]])
+    if is_clearly_negative(_differences(returns, peak)):
+        return None
+    return new | {"peak": max(returns, peak, key=fmean)}
+
+
+def _excess(standing: Standing, limits: Mapping[str, float]) -> float:
+    totals = ((standing.get(key) or 0.0, limit) for key, limit in limits.items())
+    return sum(total - limit for total, limit in totals if not within_limit(total, limit))
+
+
+def _differences(returns: Sequence[float], peak: Sequence[float]) -> list[float]:
+    """Pair the episodes, which have the same seeds, unless their number has changed."""
+    others = peak if len(peak) == len(returns) else [fmean(peak)] * len(returns)
+    return [new - other for new, other in zip(returns, others, strict=True)]
 
 
 def _task(config: dict[str, Any]) -> list[Any]:

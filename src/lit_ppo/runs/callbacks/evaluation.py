@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from gymnasium.vector import VectorEnv
-from pytorch_lightning import Callback, Trainer
+from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.utilities.seed import isolate_rng
 
 from lit_ppo.envs.infos import ALWAYS
@@ -19,6 +19,7 @@ from lit_ppo.rollout.evaluation_envs import CannotEvaluate, can_be_lent, envs_ne
 from lit_ppo.runs.building import env_check, make_referee
 from lit_ppo.runs.checks import rank_zero_warning
 from lit_ppo.runs.idle_features import ENDLESS_STEPS
+from lit_ppo.runs.internals import callbacks_of, data_of, model_of
 from lit_ppo.support.distributed import rank, world_size
 from lit_ppo.support.errors import BadInput, choice, count, count_or_none
 from lit_ppo.support.seeding import seed_globals
@@ -77,7 +78,7 @@ class Evaluation(Callback):
         self.video = video
         self.env, self.env_kwargs, self.wrappers = env, env_kwargs, wrappers
         self.num_envs = None if num_envs is None else count("evaluation.num_envs", num_envs, high=MAX_ENVS)
-        self.has_own_envs = any(own is not None for own in (env, env_kwargs, wrappers, num_envs))
+        self.has_own_envs = any(setting is not None for setting in (env, env_kwargs, wrappers, num_envs))
         self.opponent = choice("evaluation.opponent", opponent, get_args(Opponent))
         self.team = team
         self._champion: dict[str, Any] | None = None  # what the referee keeps of the best policy so far
@@ -85,12 +86,12 @@ class Evaluation(Callback):
         if video and not episodes:
             raise BadInput("evaluation.video records evaluations, but evaluation.episodes is 0.")
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._said = set()
         if trainer.current_epoch == 0:  # a new run, unless a checkpoint is loaded next
             self.load_state_dict({})
         if stage == "fit":
-            self.check(pl_module, trainer.datamodule, trainer.world_size)
+            self.check(model_of(trainer), data_of(trainer), trainer.world_size)
 
     def maker(self, training: EnvMaker) -> EnvMaker:
         """Return the maker of the training envs, changed where this evaluation differs."""
@@ -126,26 +127,25 @@ class Evaluation(Callback):
         opponent = None if self.opponent == "random" else self.opponent
         return rules.but(deterministic=self.deterministic, max_steps=self.max_steps, opponent=opponent, team=self.team)
 
-    def row(self, trainer: Any, model: "PPO", steps_before: int | None, is_monitored: bool) -> Row:
+    def row(self, trainer: Trainer, model: "PPO", steps_before: int | None, is_monitored: bool) -> Row:
         """Evaluate if an evaluation is due in the epoch that began at `steps_before`. None forces one."""
-        data, steps = trainer.datamodule, trainer.datamodule.history.env_steps
-        every = self.every_steps or math.ceil(data.total_steps / 10)
-        is_waiting = not (self.every_steps or self.max_steps) and steps < self._waits_until
-        is_due = (
-            steps_before is None or data.progress >= 1 or (steps // every > steps_before // every and not is_waiting)
-        )
+        data = data_of(trainer)
+        steps = data.history.env_steps
+        is_last = steps_before is None or data.progress >= 1
         is_needed = is_monitored and "eval/return" not in trainer.callback_metrics
-        if not (self.episodes and (is_due or is_needed)):
+        if not (self.episodes and (is_last or is_needed or self._is_due(steps_before or 0, data))):
             self._warn_if_endless(data)
             return {}
+        self.has_borrowed = False
         try:
-            envs, self.has_borrowed = self._open(model, data), False
+            envs = self._open(model, data)
         except CannotEvaluate as problem:
-            envs, self.has_borrowed = data.open_envs(), True
-            if not self._may_borrow(model, data, problem, is_last=steps_before is None or data.progress >= 1):
+            envs = data.open_envs()
+            self.has_borrowed = True
+            if not self._may_borrow(model, data, problem, is_last):
                 return {}
-        rules, first_seed = model.policy.rules, data.val_dataloader()[0]
-        means, scores = self.play(model, data, envs, rules, first_seed, "eval")
+        first_seed = data.val_dataloader()[0]
+        means, scores = self.play(model, data, envs, model.policy.rules, first_seed, "eval")
         self.returns = [score.stats["return"] for score in scores]
         seeds = range(first_seed, first_seed + self.episodes)
         self.verdict = make_referee(model.policy).challenge(self._champion, scores, envs, seeds)
@@ -194,6 +194,12 @@ class Evaluation(Callback):
         data.close_envs()  # some envs can exist only once
         return data.evaluation_envs.open(self.maker(data.env_maker), model.policy, self._size(data, world_size()))
 
+    def _is_due(self, steps_before: int, data: "RolloutDataModule") -> bool:
+        steps = data.history.env_steps
+        every = self.every_steps or math.ceil(data.total_steps / 10)
+        is_waiting = not (self.every_steps or self.max_steps) and steps < self._waits_until
+        return steps // every > steps_before // every and not is_waiting
+
     def _open(self, model: "PPO", data: "RolloutDataModule") -> VectorEnv:
         seed_globals(data.val_dataloader()[0], rank())  # an env may draw its layout when it is made
         size = self._size(data, world_size())
@@ -229,16 +235,17 @@ class Evaluation(Callback):
             rank_zero_warning(text)
 
 
-def evaluation_of(trainer: Any) -> Evaluation | None:
-    return next((callback for callback in trainer.callbacks if isinstance(callback, Evaluation)), None)
+def evaluation_of(trainer: Trainer) -> Evaluation | None:
+    return next((callback for callback in callbacks_of(trainer) if isinstance(callback, Evaluation)), None)
 
 
-def play_for_trainer(model: Any, first_seed: int, prefix: str) -> tuple[dict[str, float], list[Score]]:
+def play_for_trainer(model: "PPO", first_seed: int, prefix: str) -> tuple[dict[str, float], list[Score]]:
     """Play for `validate`, `test` or `predict`, by the policy's rules and those of the Trainer's `Evaluation`."""
     given = evaluation_of(model.trainer)
     evaluation = given if given and given.episodes else Evaluation()
+    data = data_of(model.trainer)
     with isolate_rng():
-        envs = evaluation.envs_for_trainer(model, data := model.trainer.datamodule)
+        envs = evaluation.envs_for_trainer(model, data)
         rules = given.changed(model.policy.rules) if given else model.policy.rules
         return evaluation.play(model, data, envs, rules, first_seed, prefix)
 
@@ -257,7 +264,7 @@ def update_rules(trainer: Trainer, model: "PPO", data: "RolloutDataModule") -> N
 
 def _check_horizon(horizon: int, data: "RolloutDataModule") -> None:
     """Refuse a default horizon that sees the end of no episode, though they do end."""
-    if (shortest := min((own["length"] for own in data.history.episodes), default=0)) > horizon:
+    if (shortest := min((episode["length"] for episode in data.history.episodes), default=0)) > horizon:
         raise BadInput(
             f"The episodes last {shortest:,} steps or more, so the default limit of {horizon:,} would cut them all. "
             "Set evaluation.max_steps to the steps that a score should cover."
