@@ -299,8 +299,6 @@ class RolloutDataModule(LightningDataModule):
         actor_keys = self.actor_keys or ([] if self.critic_keys else self._trained_groups or actor_groups(env))
         spec = spec._replace(observation=Layout(spec.observation, "obs").space)
         self.spec = make_spec(spec, self.multi_agent, self.critic_keys, actor_keys)
-        if self.self_play is not None and not (self.spec.is_turn_based and len(self.spec.env_spec.action) > 1):
-            raise BadInput("data.self_play needs a turn-based game with two or more players, but data.env is not one.")
         self.num_envs = num_envs
         check_rollout_fits(bytes_per_step(self.spec), num_envs, self.rollout_steps)
 

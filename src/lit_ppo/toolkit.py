@@ -3,20 +3,43 @@
 from lit_ppo.algorithms.losses import within_limit
 from lit_ppo.algorithms.returns import accumulate, discounted_returns
 from lit_ppo.algorithms.values import evaluate, truncation_bootstrap_value, value_of
-from lit_ppo.envs.spaces.layout import Arrays, Layout, Spec, choices_of, is_text, leaf_spaces, shape_of
-from lit_ppo.envs.spaces.masks import KEY, MaskLayout
+from lit_ppo.envs.adapter import is_for_scoring, two_values
+from lit_ppo.envs.infos import (
+    ALWAYS,
+    OTHER_KEYS,
+    SUMS,
+    as_info,
+    numbers_in,
+    one_flag,
+    one_number,
+    success_of,
+    with_defaults,
+)
+from lit_ppo.envs.layers import layers_of
+from lit_ppo.envs.simulators.base import Simulator, to_gymnasium
+from lit_ppo.envs.spaces.layout import AGENT_ID, Arrays, Layout, Spec, choices_of, is_text, leaf_spaces, shape_of
+from lit_ppo.envs.spaces.masks import KEY, MASK_SOURCE, METHOD, MaskLayout, MaskSource
+from lit_ppo.envs.spaces.padded_spaces import padded_space
 from lit_ppo.envs.spaces.words import WORDS, count_words
 from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.chunk_memory import memory_at
-from lit_ppo.networks.config import check_weights
+from lit_ppo.networks.config import PolicyConfig, check_weights
+from lit_ppo.networks.distributions import Joint
 from lit_ppo.networks.encoders import to_vectors
 from lit_ppo.networks.layers import evaluating, orthogonal
-from lit_ppo.networks.normalizers import Normalizer
-from lit_ppo.networks.policy import Policy
+from lit_ppo.networks.normalizers import Normalizer, ReturnNormalizer
+from lit_ppo.networks.policy import Act, Acted, Policy, PolicySpec
+from lit_ppo.networks.rules import ALL, Rules
+from lit_ppo.networks.tower import MemoryLayout
+from lit_ppo.rollout.actor import Actor
+from lit_ppo.rollout.agent import Agent
 from lit_ppo.rollout.assembler import EpisodeAssembler
 from lit_ppo.rollout.collector import collect_from
+from lit_ppo.rollout.episodes import Episode
+from lit_ppo.rollout.evaluation import Player, Referee, Score, Verdict, is_clearly_negative, score_episodes
 from lit_ppo.rollout.plan import BYTES_PER_STEP, Plan, bytes_per_step, check_replay_fits
-from lit_ppo.runs.settings import LagrangianConfig, ReplayConfig
+from lit_ppo.runs.settings import LagrangianConfig, MultiAgentConfig, ReplayConfig, SelfPlayConfig
+from lit_ppo.seams import Plugin
 from lit_ppo.support.distributed import gather, rank
 from lit_ppo.support.errors import (
     TrainingError,
@@ -28,10 +51,13 @@ from lit_ppo.support.errors import (
     number,
     one_line,
     positive,
+    suggestion,
 )
-from lit_ppo.support.imports import require
+from lit_ppo.support.imports import Choice, require
 from lit_ppo.support.moments import Moments
+from lit_ppo.support.plugin_state import packed_attributes, restore_attributes
 from lit_ppo.support.running_moments import LIMIT
+from lit_ppo.support.seeding import Stream, derive_seed, generator
 from lit_ppo.support.serialization import differs, to_serializable
 from lit_ppo.support.trees import as_tensors, concat, leaves, map_tensors, rows_where
 from lit_ppo.types import Row, SignalTargets, Tensors

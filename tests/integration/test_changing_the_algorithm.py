@@ -212,6 +212,14 @@ def test_a_change_that_a_file_cannot_carry_is_refused_without_its_subclass(edit,
     assert Edited.load_from_checkpoint("a.ckpt").agent().act([1.0]) == pytest.approx([expected], abs=1e-5)
 
 
+def test_a_method_that_a_script_put_on_a_built_in_class_is_refused_once_it_is_gone(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(heads.GaussianHead, "greedy", lambda head, distribution: -distribution.mean)
+        train(env=toy_envs.Aim, **ONE_STEP).save_checkpoint("a.ckpt")
+    with pytest.raises(BadInput, match=r"head.*cannot carry"):
+        load_agent("a.ckpt")
+
+
 def test_a_change_that_loading_does_not_repeat_is_refused_even_with_its_subclass():
     class Late(PPO):
         def on_fit_start(self):

@@ -25,7 +25,9 @@ class Evaluated(NamedTuple):
 
 
 @torch.no_grad()
-def evaluate(policy: ActorCritic, segment: Segment, size: int, chunk_length: int) -> Evaluated:
+def evaluate(
+    policy: ActorCritic, segment: Segment, size: int, chunk_length: int, with_critic: bool = True
+) -> Evaluated:
     # Write in place: small results kept between the slices' large activations would fragment the heap.
     results = (torch.empty_like(segment.reward), _zeros(policy, segment))
     columns = (segment.step, segment.sample, results)
@@ -37,7 +39,7 @@ def evaluate(policy: ActorCritic, segment: Segment, size: int, chunk_length: int
         memory = chunk_memory(policy, segment.step, segment.start_memory, chunk_length)
         pieces = _chunks(columns, memory, chunk_length, max(size // chunk_length, 1))
     for (step, sample, (log_prob, outputs)), state in pieces:
-        output = policy(step, state)
+        output = policy(step, state, with_critic)
         log_prob[:] = output.distribution.log_prob(sample)
         outputs[:] = _stacked(output)
     return Evaluated(*results, memory)

@@ -133,10 +133,6 @@ def keys_in(last_info: Info) -> set[str]:
     return {key for key in keys.union(last_info.get(OTHER_KEYS, ())) if not key.startswith("lit_ppo/")}
 
 
-def keys_of_agents(infos: Mapping[str, Info]) -> list[str]:
-    return [str(key) for info in infos.values() for key, value in info.items() if value is not None]
-
-
 def success_of(info: Info) -> float | None:
     """Read `is_success` or `success`. These are logged by default, so a value that is not a number is ignored."""
     for key in ("is_success", SUCCESS):

@@ -136,8 +136,8 @@ def _rollout_sources(data: "RolloutDataModule", policy: Policy, plan: Plan) -> d
     wrappers: dict[str, Choice] = {}
     if data.self_play is not None:
         wrappers["self_play"] = data.self_play.as_source()
-    if data.spec.is_turn_based:
-        wrappers["turns"] = {"class_path": "lit_ppo.features.games.source.Turns", "whole_games": data.whole_episodes}
+    if outer := policy.outer_sources(data.whole_episodes):
+        wrappers |= outer
     elif data.whole_episodes:
         wrappers[QUEUE] = "lit_ppo.features.whole_episodes.WholeEpisodes"
     source = build_plugin("data.rollout_source", data.rollout_source, RolloutSource, run_plan=plan)

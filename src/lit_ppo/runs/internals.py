@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 if TYPE_CHECKING:
     from lit_ppo.datamodule import RolloutDataModule
+    from lit_ppo.module import PPO
 
 # The attribute that says whether each of these callbacks looks at its metric when an epoch ends.
 CHECKS_AT_EPOCH_END = {EarlyStopping: "_check_on_train_epoch_end", ModelCheckpoint: "_save_on_train_epoch_end"}
@@ -16,6 +17,10 @@ CHECKS_AT_EPOCH_END = {EarlyStopping: "_check_on_train_epoch_end", ModelCheckpoi
 
 def trainer_of(model: LightningModule) -> Trainer | None:
     return model._trainer
+
+
+def model_of(trainer: Trainer) -> "PPO":
+    return trainer.lightning_module  # type: ignore[return-value]
 
 
 def data_of(trainer: Trainer) -> "RolloutDataModule":

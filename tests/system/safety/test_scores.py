@@ -194,6 +194,8 @@ def test_rivals_have_no_best_checkpoint_and_no_search_until_a_team_is_named(caps
     assert not Path("run/checkpoints/best.ckpt").exists()
     assert "evaluation.team" in refusal(capsys, f"{rivals} --output out", "tune")
     assert "one of even, odd" in refusal(capsys, f"{rivals} --evaluation.team prey")
+    fit("--ckpt_path run/checkpoints/last.ckpt --data.total_steps 352")
+    assert not Path("run/checkpoints/best.ckpt").exists()
     fit(f"{rivals} --run_dir named --evaluation.team odd")
     assert all(row["eval/return"] == row["eval/return/odd"] for row in rows("named"))
     assert checkpoint("named", "best")["policy"]["rules"]["team"] == "odd"

@@ -12,10 +12,8 @@ from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.envs.abilities import abilities_of
 from lit_ppo.envs.spaces.layout import Spec
 from lit_ppo.envs.tensor_env import TensorVectorEnv
-from lit_ppo.features.agents.joint import agent_specs
-from lit_ppo.features.agents.spec import MultiAgentSpec
 from lit_ppo.module import PPO
-from lit_ppo.networks.policy import Policy
+from lit_ppo.networks.policy import Policy, PolicySpec
 from lit_ppo.rollout.evaluation_envs import CannotEvaluate, can_be_lent
 from lit_ppo.rollout.minibatches import minibatches
 from lit_ppo.runs.assemble import make_plan
@@ -98,7 +96,7 @@ def _loss(model: PPO, data: RolloutDataModule, segment: Segment) -> Iterator[Fin
     """Run every loss term and reward signal, and a subclass's own loss."""
     length = min(make_plan(model, data, ranks=1).chunk_length, len(segment.reward))
     stats = {"env_steps": 0.0, "progress": 0.0}
-    segments = repeats.as_trained_on(model.policy, model.policy.split({"": segment}))
+    segments = model.policy.as_trained_on(model.policy.split({"": segment}))
     for rollout in model.standardize(model.prepare(segments, stats), stats).values():
         for batch in minibatches(rollout, 1, length, torch.Generator()):
             model.epoch_log.start_step(batch, model.policy, {})
@@ -122,8 +120,6 @@ def _run_check(topic: str, check: Callable[..., Iterator[Finding] | None], *argu
         yield Finding("problem", topic, " ".join([one_line(error), *getattr(error, "__notes__", ())]), advice)
 
 
-def _spaces(spec: Spec | MultiAgentSpec) -> str:
-    if not isinstance(spec, MultiAgentSpec):
-        return str(spec)
-    agents = agent_specs(spec.joint)
-    return "\n".join(f"{', '.join(members)}: {agents[members[0]]}" for members in spec.teams.values())
+def _spaces(spec: PolicySpec) -> str:
+    lines = [f"{', '.join(agents)}: {Spec(*spec.streams[team][0][:2])}" for team, agents in spec.teams.items()]
+    return "\n".join(lines) or str(spec)

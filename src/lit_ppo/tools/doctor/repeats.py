@@ -11,7 +11,6 @@ from torch import Tensor
 from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.envs.restore import MAX_REPLAY_STEPS, CannotRestore
-from lit_ppo.features.games.chains import own_moves
 from lit_ppo.networks.distributions import Joint
 from lit_ppo.networks.layers import OutputLayer, evaluating
 from lit_ppo.networks.policy import Policy
@@ -119,7 +118,7 @@ def recomputing(model: Any, data: RolloutDataModule) -> Iterator[Finding]:
             real += torch.stack([Joint({name: part}, like).log_prob({name: action}) for part, action, like in parts])
         segments[team] = segments[team]._replace(extras=segments[team].extras | {ACTED: real})
     with evaluating(policy):
-        rollouts = model.prepare(as_trained_on(policy, segments), {})
+        rollouts = model.prepare(policy.as_trained_on(segments), {})
 
     gaps: dict[str, list[Tensor]] = {"log-probs": [], "values": []}
     ActingMode().start(model)
@@ -139,14 +138,6 @@ def recomputing(model: Any, data: RolloutDataModule) -> Iterator[Finding]:
     else:
         advice = "The first ratio will not be 1. Make the network's outputs depend only on the step and the memory."
         yield Finding("problem", "recomputing", f"Minibatches differ from what was stored, by up to {sizes}.", advice)
-
-
-def as_trained_on(policy: Policy, segments: dict[str, Segment]) -> dict[str, Segment]:
-    """Keep only each player's own moves, if the game is turn-based."""
-    if not policy.spec.is_turn_based:
-        return segments
-    length = policy.spec.steps_per_stream(len(segments[""].reward))
-    return {team: own_moves(segments[team], min_length=length)[0] for team in policy.actor_critics}
 
 
 def _roller(policy: Policy, envs: Any, seed: int | None, info_keys: Any = ()) -> Roller:
