@@ -175,7 +175,7 @@ def test_an_env_that_keeps_a_finished_player_is_refused_rather_than_looped_on():
         ("--data.env tests.toy_teams.Crew --data.self_play.share 0.5", "needs a turn-based game"),
         ("--data.env tests.toy_games.Higher --data.self_play.share 2", "data.self_play.share"),
         ("--data.env tests.toy_games.Higher --data.self_play.pool_size 0", "data.self_play.pool_size"),
-        ("--model.extra_losses.magnet.rate 2", "a rate from 0 to 1"),
+        ("--model.extra_losses.magnet.rate 2", "magnet's rate"),
         ("--data.env openspiel:kuhn_pokr", "kuhn_poker"),
         ("--data.env openspiel:kuhn_poker --data.env_kwargs.player 3", "Unknown parameter 'player'"),
     ],
