@@ -49,7 +49,7 @@ class RolloutDataset(IterableDataset[AnyBatch | EarlyEnd]):
         """Collect a rollout, have its targets computed, and yield its batches. Each dict has an entry for each team."""
         model, collector = self.model, self.collector
         with model.evaluation_mode():
-            segments, stats = collector.collect(model.actor)
+            segments, stats = collector.collect(model.actor)  # by default, one `Roller.roll`
             rollouts = model.prepare(segments, stats)
             rollouts = collector.source.select(rollouts)
             rollouts = model.standardize(rollouts, stats)

@@ -2,7 +2,7 @@
 
 One Lightning epoch is one rollout, and one `training_step` is one minibatch. `iteration.py` has the loop, and the
 methods here are in the order in which it reaches them. A team is the agents that share one actor-critic, and a single
-agent is the team "". `BaseModule` has the ties to Lightning, which the algorithm does not depend on.
+agent is the team "". `BaseModule` has the ties to Lightning, such as saving and loading.
 """
 
 from collections.abc import Mapping
@@ -36,12 +36,15 @@ from lit_ppo.rollout.plan import Plan
 from lit_ppo.runs.base import BaseModule
 from lit_ppo.runs.building import build_policy
 from lit_ppo.runs.compiling import Calls, CompiledCalls
+from lit_ppo.runs.learning_rates import LearningRates
+from lit_ppo.runs.metrics import EpochLog
 from lit_ppo.runs.settings import EWMAConfig, LagrangianConfig, SILConfig
 from lit_ppo.seams import Estimator, Plugin, Proximal
 from lit_ppo.support.errors import BadInput, number, positive, positive_or_none, section
 from lit_ppo.support.moments import Moments
 from lit_ppo.support.plugins import build_plugin
 from lit_ppo.types import AnyBatch, Batch, EarlyEnd, Output, ReplayBatch, Segment, SourceBatch
+from lit_ppo.update import Update
 
 
 class PPO(BaseModule):
@@ -78,6 +81,10 @@ class PPO(BaseModule):
     """
 
     columns: tuple[str, ...] = ()  # what a subclass wants in `batch.extras`, as in `Plugin.columns`
+    # `BaseModule` makes these:
+    epoch_log: EpochLog  # collects the terms to log
+    weight_update: Update  # the backward pass, the clipping and the optimisers' step
+    group_rates: LearningRates  # anneals and schedules the optimisers' learning rates
 
     def __init__(
         self,
@@ -205,18 +212,18 @@ class PPO(BaseModule):
 
     def gradient_step(self, batch: AnyBatch) -> None:
         loss = self.compiler.loss(self, batch)  # `self.loss(batch)`, compiled under `model.compile`
-        self.optimization.backward(loss)
-        if self.optimization.is_due or batch.is_last:
+        self.weight_update.backward(loss)
+        if self.weight_update.is_due or batch.is_last:
             self.apply_gradients()
 
     def apply_gradients(self) -> None:
         """Clip the accumulated gradient as one vector, and step the optimisers."""
-        if not self.has_gradients:
+        if not self.weight_update.accumulated:
             return
-        norm = self.optimization.clip(self.max_grad_norm)
+        norm = self.weight_update.clip(self.max_grad_norm)
         self.epoch_log.record_norm(norm)
         self.group_rates.before_step()
-        self.optimization.step()
+        self.weight_update.step()
         self.group_rates.after_step()
         self.proximal.after_step()
 
@@ -237,10 +244,10 @@ class PPO(BaseModule):
         """Return PPO's loss on one minibatch, which is equation 9 of the paper, negated."""
         output = self.policy(batch.step, batch.memory)
         log_prob = output.distribution.log_prob(batch.action)
-        now = log_prob.detach()
-        proximal = self.proximal.log_prob(batch, now)  # of the policy to clip against: by default the one that acted
+        new_log_prob = log_prob.detach()
+        proximal_log_prob = self.proximal.log_prob(batch, new_log_prob)  # by default, that of the policy that acted
 
-        policy_loss = batch.mean(self.surrogate(batch, log_prob, proximal))
+        policy_loss = batch.mean(self.surrogate(batch, log_prob, proximal_log_prob))
         value_loss = batch.mean(self.value_loss(batch, output))
         entropy = batch.mean(output.distribution.entropy())
         loss = policy_loss + self.value_coef * value_loss - weighted(self.entropy_coef, entropy)
@@ -250,8 +257,8 @@ class PPO(BaseModule):
                 "loss/policy": policy_loss,
                 "loss/value": value_loss,
                 "loss/entropy": entropy,
-                "ppo/approx_kl": batch.mean(approx_kl(now - batch.log_prob)),
-                "ppo/clip_fraction": batch.mean(is_clipped(now - proximal, self.clip_range)),
+                "ppo/approx_kl": batch.mean(approx_kl(new_log_prob - batch.log_prob)),
+                "ppo/clip_fraction": batch.mean(is_clipped(new_log_prob - proximal_log_prob, self.clip_range)),
             }
         )
         for name, value in output.signal_values.items():
@@ -264,7 +271,7 @@ class PPO(BaseModule):
         return sum(terms.values(), loss)
 
     def surrogate(self, batch: Batch, log_prob: Tensor, proximal: Tensor) -> Tensor:
-        """Return the policy's loss at each step, [L, M]."""
+        """Return the policy's loss at each step, [L, M]. `proximal` is the log-probability to clip against."""
         advantage = self.proximal.weigh_advantage(batch, log_prob.detach(), proximal)
         return clipped_surrogate(log_prob - proximal, advantage, self.clip_range)
 

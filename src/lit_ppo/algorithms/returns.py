@@ -33,7 +33,10 @@ def bootstrapped(reward: Tensor, final_value: Tensor, ended: Tensor, gamma: floa
 
 
 def standardized(advantage: Tensor, mean: Tensor, std: Tensor, count: Tensor) -> Tensor:
-    """Return (A - mean) / std. Only a value that the moments have left out can lie beyond sqrt(count)."""
+    """Return (A - mean) / std, within sqrt(count) of 0.
+
+    No sample of the moments can lie beyond that. The bound acts only on a wild value that running moments had clipped.
+    """
     advantage = (advantage - mean) / std.where(std > 0, 1.0)
     return advantage.clamp(-count.sqrt(), count.sqrt())
 

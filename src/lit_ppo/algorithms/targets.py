@@ -47,6 +47,7 @@ class TargetConfig:
     gae_lambda: float = 0.95
 
     def unscaled_reward(self, segment: Segment) -> Tensor:
+        """Return the reward that PPO and self-imitation both train on, before any bonus or running scale."""
         return segment.reward.sign() if self.sign_rewards else segment.reward
 
 
@@ -97,6 +98,7 @@ class Targets:
         """Return the [T, B] rollout, with its advantages and targets still in the units of `rewards`."""
         policy, size = self.policy, self.config.value_batch_size
         active = segment.step.active
+        # Acting records no log-probabilities or values. One pass over all steps here is much faster.
         log_prob, outputs, memory = evaluate(policy, segment, size, self.config.chunk_length)
         behaviour = segment.extras.get("log_prob", log_prob)  # recorded if an earlier policy took the steps
         log_ratio = (log_prob - behaviour) * active
@@ -107,7 +109,7 @@ class Targets:
         heads = {}
         for k, name in enumerate([ENV, *policy.signal_heads]):
             reward, discount = self._discounted(name, segment, rewards[..., k], final_values[..., k])
-            advantage, target = self.call(self.estimator, reward, values[..., k], discount, log_ratio)
+            advantage, target = self.call(self.estimator, reward, values[..., k], discount, log_ratio)  # GAE
             if advantage.shape != reward.shape or target.shape != reward.shape:
                 raise BadInput(f"model.estimator must give an advantage and a target of [T, B] = {list(reward.shape)}.")
             heads[name] = SignalTargets(outputs[..., k].contiguous(), target.float(), advantage.float())
@@ -143,7 +145,7 @@ class Targets:
         if update_stats:
             for name, head in heads.items():
                 self._observe(name, head.target[active], head.advantage[active])
-        heads = {name: self._standardized(name, head, active) for name, head in heads.items()}
+        heads = {name: self._in_loss_units(name, head, active) for name, head in heads.items()}
         main = heads.pop(ENV)
         rollout = rollout._replace(target=main.target, advantage=main.advantage, signals=heads)
         for signal in self.signals.values():
@@ -183,8 +185,8 @@ class Targets:
         if self.config.normalize_advantages:
             self._advantage_moments[name] = self.proximal.advantage_moments(self.policy.team, name, advantages)
 
-    def _standardized(self, name: str, head: SignalTargets, active: Tensor) -> SignalTargets:
-        target, advantage = head.target, head.advantage
+    def _in_loss_units(self, name: str, head: SignalTargets, active: Tensor) -> SignalTargets:
+        _, target, advantage = head
         if (normalizer := self._normalizers.get(name)) is not None:
             target = normalizer(normalizer.statistics.clip(target))
         if (moments := self._advantage_moments.get(name)) is not None:

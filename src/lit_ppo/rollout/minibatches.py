@@ -6,6 +6,7 @@ Chunks of 1 are shuffled steps, and chunks as long as the rollout are whole sequ
 import math
 from collections.abc import Iterator
 from itertools import compress
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,88 +20,93 @@ from lit_ppo.types import Batch
 GATHERED_AT_ONCE = 2**22  # bytes of observations and memory
 
 
+class Chunks(NamedTuple):
+    """Where C chunks lie in a rollout that is flattened to [T x B]."""
+
+    steps: Tensor  # [L, C]: the index of each step. A stream's last chunk is padded with repeats of its last step
+    active: Tensor  # [L, C]: false in that padding too
+    memory: Tensor  # [1, C]: the index of the memory from before each chunk
+
+
 def minibatches(rollout: Batch, count: int, length: int, generator: torch.Generator) -> Iterator[Batch]:
     """Yield every step of the [T, B] rollout once, in `count` batches of [length, M] whose M differ by at most one.
 
-    A chunk must start where the memory is stored. So for a large memory, `length` is rounded up to a multiple of
-    `rollout.memory_every`, and there may then be fewer chunks, and so fewer batches, than `count`.
+    A chunk must start where the memory is stored. So `length` is rounded up to a multiple of `rollout.memory_every`,
+    and there may then be fewer chunks, and so fewer batches, than `count`.
     """
     length = math.ceil(length / rollout.memory_every) * rollout.memory_every
-    flat, indices, active, starts = _chunks(rollout, length, generator)
+    flat, chunks = _cut(rollout, length, shuffle=generator)
     # Ranks can differ in their rollouts' lengths and active steps, but must take the same number of gradient steps.
-    count = min(count, *gather(indices.shape[1]))
-    # Dividing by the ranks' mean count makes DDP's average the true mean.
-    counts = [
-        active.narrow(1, start, n * width).unflatten(1, (n, width)).sum((0, 2))
-        for start, n, width in _blocks(indices.shape[1], count, count)
-    ]
-    mean_counts = stack_ranks(torch.cat(counts)).float().mean(0)
-    # Indexing has a high overhead for each call, so n minibatches are gathered at once, as [n, length, M].
-    memory = 0 if flat.memory is None else flat.memory[0].nbytes * indices.shape[1]
-    at_once = max(count * GATHERED_AT_ONCE // sum((part.nbytes for part in flat.step.obs.values()), memory), 1)
-    for start, n, width in _blocks(indices.shape[1], count, at_once):
-        index, is_active, start_of = (
-            part.narrow(1, start, n * width).unflatten(1, (n, width)).transpose(0, 1).contiguous()
-            for part in (indices, active, starts)
-        )
-        divisors, mean_counts = mean_counts[:n], mean_counts[n:]
-        divisor = torch.where(divisors > 0, divisors, 1.0)[:, None, None]
-        batches = unstack(_select(flat, index, is_active, start_of, divisor))
-        # A team skips a batch with no active step, since momentum would move its weights even with a zero gradient. A
-        # single agent never skips, or an epoch might have no gradient step at all.
-        yield from compress(batches, divisors.tolist() if rollout.step.team else [True] * n)
+    count = min(count, *gather(chunks.steps.shape[1]))
+    # Each batch's loss is divided by the ranks' mean number of active steps, which makes DDP's average the true mean.
+    active_steps = torch.cat([block.active.sum((1, 2)) for block in _in_blocks(chunks, count, at_once=count)])
+    divisors = stack_ranks(active_steps).float().mean(0)
+    # A team skips a batch with no active step, since momentum would move its weights even with a zero gradient. A
+    # single agent never skips, or an epoch might have no gradient step at all.
+    is_used = divisors.tolist() if rollout.step.team else [True] * count
+    yield from compress(_gathered(flat, chunks, divisors.where(divisors > 0, 1.0)), is_used)
 
 
 @torch.no_grad()
 def current_log_prob(policy: Policy, rollout: Batch, length: int, value_batch_size: int) -> Tensor:
     """Return the [T, B] log-probabilities as minibatches would give them now, and 0 where inactive."""
-    flat, *chunks = _chunks(rollout, length, None)
+    flat, chunks = _cut(rollout, length, shuffle=None)
     result = torch.zeros_like(flat.log_prob)
     width = max(value_batch_size // length, 1)
-    for index, active, starts in zip(*(part.split(width, dim=1) for part in chunks), strict=True):
-        batch = _select(flat, index, active, starts, 1.0)
-        result[index[active]] = policy(batch.step, batch.memory).distribution.log_prob(batch.action)[active]
+    for some in map(Chunks, *(part.split(width, dim=1) for part in chunks)):
+        batch = _select(flat, some, divisor=1.0)
+        log_prob = policy(batch.step, batch.memory).distribution.log_prob(batch.action)
+        result[some.steps[some.active]] = log_prob[some.active]
     return result.view_as(rollout.log_prob)
 
 
-def _chunks(rollout: Batch, length: int, shuffle: torch.Generator | None) -> tuple[Batch, Tensor, Tensor, Tensor]:
-    """Flatten the rollout to [T x B], and cut it into chunks.
-
-    Returns the flat rollout, the [length, chunks] indices of the chunks' steps, whether each of those is active, and
-    the [1, chunks] indices of the chunks' memory.
-
-    A stream's last chunk is padded with inactive repeats of its last step.
-    """
+def _cut(rollout: Batch, length: int, shuffle: torch.Generator | None) -> tuple[Batch, Chunks]:
+    """Return the rollout flattened to [T x B], and its chunks."""
     steps, streams = rollout.loss_weight.shape
     if rollout.memory is not None and len(rollout.memory) != math.ceil(steps / rollout.memory_every):
         raise BadInput(
             f"A rollout of {steps} steps has {len(rollout.memory)} rows of memory, but needs one for every "
             f"{rollout.memory_every} steps. A plug-in that cuts a rollout must cut its memory to match."
         )
-    flat, chunks = map_tensors(lambda tensor: tensor.flatten(0, 1), rollout), math.ceil(steps / length) * streams
-    order = torch.arange(chunks) if shuffle is None else torch.randperm(chunks, generator=shuffle)
+    flat = map_tensors(lambda tensor: tensor.flatten(0, 1), rollout)
+    count = math.ceil(steps / length) * streams
+    order = torch.arange(count) if shuffle is None else torch.randperm(count, generator=shuffle)
     order = order.to(flat.loss_weight.device)
     if length == 1:  # a fast path, with the same result as below
-        return flat, order[None], flat.step.active[order][None], order[None]
+        return flat, Chunks(order[None], flat.step.active[order][None], order[None])
     time = order // streams * length + torch.arange(length, device=order.device)[:, None]
     indices = time.clamp(max=steps - 1) * streams + order % streams
-    starts = time[:1] // rollout.memory_every * streams + order % streams
-    return flat, indices, flat.step.active[indices] & (time < steps), starts
+    memory = time[:1] // rollout.memory_every * streams + order % streams
+    return flat, Chunks(indices, flat.step.active[indices] & (time < steps), memory)
 
 
-def _blocks(chunks: int, count: int, at_once: int) -> Iterator[tuple[int, int, int]]:
-    """Group up to `at_once` minibatches of one width. Yield each group's first chunk, its size, and that width."""
-    (width, wider), start = divmod(chunks, count), 0
-    for left, size in ((wider, width + 1), (count - wider, width)):
+def _gathered(flat: Batch, chunks: Chunks, divisors: Tensor) -> Iterator[Batch]:
+    """Yield a minibatch for each divisor. Each call of indexing is costly, so several are gathered at once."""
+    memory_bytes = 0 if flat.memory is None else flat.memory[0].nbytes * chunks.steps.shape[1]
+    size = memory_bytes + sum(part.nbytes for part in flat.step.obs.values())
+    for block in _in_blocks(chunks, len(divisors), at_once=max(len(divisors) * GATHERED_AT_ONCE // size, 1)):
+        yield from unstack(_select(flat, block, divisors[: len(block.steps), None, None]))
+        divisors = divisors[len(block.steps) :]
+
+
+def _in_blocks(chunks: Chunks, count: int, at_once: int) -> Iterator[Chunks]:
+    """Deal the chunks into `count` minibatches, and yield n of one width at a time, as [n, L, M], with n <= at_once."""
+    narrow, wider = divmod(chunks.steps.shape[1], count)
+    start = 0
+    for left, width in ((wider, narrow + 1), (count - wider, narrow)):
         while n := min(left, at_once):
-            yield start, n, size
-            start, left = start + n * size, left - n
+            parts = (part.narrow(1, start, n * width).unflatten(1, (n, width)) for part in chunks)
+            yield Chunks(*(part.transpose(0, 1).contiguous() for part in parts))
+            start += n * width
+            left -= n
 
 
-def _select(flat: Batch, index: Tensor, active: Tensor, starts: Tensor, divisor: Tensor | float) -> Batch:
-    """Gather the steps at `index`. It and `active` are [..., L, M], and the memory's `starts` are [..., 1, M]."""
-    rows, shape = index.flatten(), index.shape
+def _select(flat: Batch, chunks: Chunks, divisor: Tensor | float) -> Batch:
+    """Gather the steps of [..., L, M] chunks."""
+    rows = chunks.steps.flatten()
     rest = flat._replace(step=flat.step._replace(active=None), memory=None, loss_weight=None)  # type: ignore[arg-type]
-    batch = map_tensors(lambda tensor: tensor.index_select(0, rows).unflatten(0, shape), rest)
-    memory = None if flat.memory is None else flat.memory[starts[..., 0, :]]
-    return batch._replace(step=batch.step._replace(active=active), memory=memory, loss_weight=active / divisor)
+    batch = map_tensors(lambda tensor: tensor.index_select(0, rows).unflatten(0, chunks.steps.shape), rest)
+    memory = None if flat.memory is None else flat.memory[chunks.memory[..., 0, :]]
+    return batch._replace(
+        step=batch.step._replace(active=chunks.active), memory=memory, loss_weight=chunks.active / divisor
+    )

@@ -62,7 +62,7 @@ def assemble(model: "PPO", data: "RolloutDataModule", trainer: Trainer) -> Assem
     roller_class: type[Roller] = TensorRoller if isinstance(envs, TensorVectorEnv) else Roller
     roller = roller_class(
         envs,
-        policy.act,
+        policy.act,  # until the rollout source hands it each epoch's `Actor`
         memory=as_tensors(policy.blank_memory(envs.num_envs), device),
         device=device,
         keep=True,

@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from lit_ppo.module import PPO
 
 Checkpoint = dict[str, Any]
-OF_ONE_FIT = ("targets", "optimization", "group_rates")  # the attributes that each fit makes anew
+OF_ONE_FIT = ("targets", "weight_update", "group_rates")  # the attributes that each fit makes anew
 
 
 class BaseModule(LightningModule):
@@ -52,8 +52,6 @@ class BaseModule(LightningModule):
     network: NetworkConfig
     sil: SILConfig
     policy: Policy  # from `build` on
-    optimization: Update  # from the start of a fit on
-    group_rates: LearningRates  # likewise
 
     def __init__(self) -> None:
         super().__init__()
@@ -138,12 +136,12 @@ class BaseModule(LightningModule):
         reference = base_of(self.learning_rate) if self._saved_rate is None else self._saved_rate
         self._saved_rate = None
         self.group_rates = LearningRates(cast("PPO", self), reference, self._monitors)
-        self.optimization = Update(self)
+        self.weight_update = Update(self)
 
     @property
     def has_gradients(self) -> bool:
         """Whether accumulated gradients wait for their step."""
-        return self.optimization.accumulated > 0
+        return self.weight_update.accumulated > 0
 
     @property
     def is_finished(self) -> bool:

@@ -147,7 +147,7 @@ class Lifecycle(Callback):
         model, data = self.model, self.data
         if self._batches == len(trainer.train_dataloader):  # type: ignore[arg-type]
             trainer.train_dataloader.finish()  # type: ignore[union-attr]
-        model.optimization.discard()
+        model.weight_update.discard()
         self._acting_mode.finish()
         checks.check_stepped(trainer)
         checks.check_plugin_weights(data.rank_state.parts.values())
