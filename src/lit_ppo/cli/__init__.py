@@ -4,10 +4,15 @@ import os
 import sys
 from collections.abc import Callable
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING
 
+from lit_ppo.cli.classes import RunClasses
+from lit_ppo.cli.options import read_options
 from lit_ppo.support.errors import DISK_FAULTS, BadInput, TrainingError, is_machine_fault, suggestion
 from lit_ppo.support.sharing import shareable
+
+if TYPE_CHECKING:
+    from lit_ppo import PPO, RolloutDataModule
 
 COMMANDS = {
     "doctor": "Check an env and a config before a long run.",
@@ -19,6 +24,7 @@ COMMANDS = {
     "export": "Write a checkpoint's policy as ONNX, or for the Hugging Face Hub.",
     "sync": "Upload the metrics of a run that are missing from W&B.",
 }
+MODULES = {"sweep": "experiment", "test": "scoring"}  # the other commands have a module of their own name
 USAGE = """usage: python -m lit_ppo COMMAND [options]
 
 {}
@@ -27,7 +33,11 @@ For example: python -m lit_ppo fit --config cartpole
 To list a command's options: python -m lit_ppo COMMAND --help"""
 
 
-def main(argv: list[str] | None = None, model_class: Any = None, datamodule_class: Any = None) -> int:
+def main(
+    argv: list[str] | None = None,
+    model_class: "type[PPO] | None" = None,
+    datamodule_class: "type[RolloutDataModule] | None" = None,
+) -> int:
     """Return 0 when done, 2 for bad input, 1 for a failure, and 130 or 143 when stopped by a signal.
 
     Args:
@@ -40,7 +50,7 @@ def main(argv: list[str] | None = None, model_class: Any = None, datamodule_clas
         summaries = "\n".join(f"  {name:8}{summary}" for name, summary in COMMANDS.items())
         print(USAGE.format(summaries), file=sys.stdout if command else sys.stderr)
         return 0 if command else 2
-    return exit_code(lambda: _run(command, arguments, model_class, datamodule_class))
+    return exit_code(lambda: _run(command, arguments, RunClasses(model_class, datamodule_class)))
 
 
 def exit_code(command: Callable[[], int], fault_code: int = 0) -> int:
@@ -58,12 +68,12 @@ def exit_code(command: Callable[[], int], fault_code: int = 0) -> int:
         return getattr(stop, "exit_code", 130)
 
 
-def _run(command: str, arguments: list[str], model_class: Any, datamodule_class: Any) -> int:
+def _run(command: str, arguments: list[str], classes: RunClasses) -> int:
     if command not in COMMANDS:
         raise BadInput(f"Unknown command {command!r}.{suggestion(command, COMMANDS) or ' See --help.'}")
     # torch reads this on import. Without it, each rank warns about DDP's `find_unused_parameters`.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    run = getattr(import_module(f"lit_ppo.cli.{command}"), command)  # late, since most of them load torch
-    if command in ("fit", "doctor", "sweep", "tune"):
-        return run(arguments, model_class, datamodule_class)
-    return run(arguments, datamodule_class) if command in ("test", "export") else run(arguments)
+    options = arguments if command == "fit" else read_options(command, arguments)
+    # The command's module is imported only now, since most of them load torch.
+    run = getattr(import_module(f"lit_ppo.cli.{MODULES.get(command, command)}"), command)
+    return run(options) if command in ("report", "sync") else run(options, classes)

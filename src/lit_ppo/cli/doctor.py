@@ -1,39 +1,30 @@
-"""Check an env and a config before a long run, by stepping the env with an untrained policy.
-
-It writes no files, and takes the options of `fit`, such as --config FILE or --data.env ID.
-The exit code is 1 if it finds a problem.
-"""
+"""`doctor`: checking an env and a config before a long run."""
 
 import logging
 import textwrap
+from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
 
-from lit_ppo.cli.options import FIT_OPTIONS, Options
+from lit_ppo.cli.classes import RunClasses
+from lit_ppo.cli.fit import Fit, fit
 from lit_ppo.support.errors import plural
 from lit_ppo.tools.doctor import Finding
+from lit_ppo.tools.doctor.examine import examine
 
 log = logging.getLogger(__name__)
 
 
-def doctor(arguments: list[str], model_class: Any, datamodule_class: Any) -> int:
-    parser = Options("doctor", __doc__)
-    parser.add_count("--steps", 5000, "How many steps to take in each env, or four times as many if no episode ends.")
-    parser.add_count("--seconds", 30, "Stop taking those steps after this many seconds.")
-    options, rest = parser.read(arguments, others=FIT_OPTIONS)
-
-    from lit_ppo.cli.fit import Fit, fit
-    from lit_ppo.tools.doctor.examine import examine
-
+def doctor(options: Namespace, classes: RunClasses) -> int:
     def check(built: Fit) -> int:
         return _show(examine(built.model, built.datamodule, options.steps, options.seconds))
 
-    return fit(rest, model_class, datamodule_class, instead=check)
+    return fit(options.rest, classes, instead=check)
 
 
 def _show(findings: Iterable[Finding]) -> int:
-    levels, wrap = Counter[str](), textwrap.TextWrapper(96, break_on_hyphens=False, break_long_words=False).wrap
+    levels = Counter[str]()
+    wrap = textwrap.TextWrapper(96, break_on_hyphens=False, break_long_words=False).wrap
     for level, topic, text, advice in findings:
         levels[level] += 1
         lines = f"{text}\n-> {advice}" if advice else text

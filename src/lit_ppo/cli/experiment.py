@@ -1,69 +1,82 @@
-"""What `sweep` and `tune` share: the options of `fit`, and checking and training their variants."""
+"""`sweep`, and what `tune` shares with it: checking and training variants of a config on several seeds."""
 
 import secrets
+import shlex
 import sys
+from argparse import Namespace
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from lit_ppo.cli import exit_code, messages
-from lit_ppo.cli.config_file import find_config
-from lit_ppo.cli.fit import Fit, fit
-from lit_ppo.cli.parser import key_types, stack_settings
+from lit_ppo.cli import exit_code
+from lit_ppo.cli.classes import RunClasses
+from lit_ppo.cli.fit import Fit, Instead, fit
+from lit_ppo.cli.options import read_options
+from lit_ppo.cli.parser import check_shared_configs, key_types, stack_settings
 from lit_ppo.cli.report import report
-from lit_ppo.cli.settings import COMMAND_LINE, TRUST, Settings, read_arguments
-from lit_ppo.cli.shared_configs import check_shared_configs
-from lit_ppo.cli.values import is_text
-from lit_ppo.datamodule import RolloutDataModule
-from lit_ppo.module import PPO
+from lit_ppo.cli.spelling import is_text
+from lit_ppo.cli.stacking import COMMAND_LINE, TRUST, Settings, find_config, read_arguments
 from lit_ppo.runs.callbacks.shutdown import Stopped
 from lit_ppo.runs.storage.files import write_atomically
-from lit_ppo.runs.storage.outputs import digest
+from lit_ppo.runs.storage.outputs import digest, write_output
 from lit_ppo.runs.storage.run_folder import RunFolder
 from lit_ppo.runs.storage.yaml_files import read_config, to_yaml
 from lit_ppo.support.errors import BadInput, TrainingError, plural
 from lit_ppo.support.imports import find_modules_in_working_directory
 from lit_ppo.tools.experiments.display import Display
-from lit_ppo.tools.experiments.grid import CONFIG, Variant, describe
+from lit_ppo.tools.experiments.grid import CONFIG, Variant, describe, folder_of, read_grid, variants_of
 from lit_ppo.tools.experiments.pool import LOG, MACHINE_FAULT, Job, Outcome, Pool
 from lit_ppo.tools.experiments.reuse import earlier_runs, mismatch, start_afresh
 from lit_ppo.tools.experiments.scores import has_finished
+from lit_ppo.tools.experiments.slurm import script
 from lit_ppo.tools.report.runs import Run
 
 OWN_KEYS = {"seed_everything": "its seed", "run_dir": "its folder"}
+MOST_NAMED = 20  # of the failed runs, in the last message
 CHECKED = "checked.yaml"  # where a check leaves what it has built
 AFTER_A_PAUSE = "To resume, run the command again. If trainer.max_epochs paused the runs, give a larger one."
 
 Variants = dict[Path, Variant]  # by the folder that holds a run for each seed
 
 
+class Checked(NamedTuple):
+    """What `fit` has made of a variant."""
+
+    config: dict[str, Any]  # with all the defaults
+    identity: dict[str, Any]  # the entries of run.json that its runs have in common
+    starts_at: int  # 0, unless they fork a checkpoint
+
+
 class Experiment:
     """Runs under one folder, which share the options of `fit` and each add a variant and a seed."""
 
-    def __init__(self, arguments: list[str], output: Path, jobs: int, model_class: Any, datamodule_class: Any) -> None:
+    def __init__(self, arguments: list[str], output: Path, jobs: int, classes: RunClasses) -> None:
         find_modules_in_working_directory()
         if (output.exists() and not output.is_dir()) or RunFolder(output).identity_file.exists():
             raise BadInput(f"--output must be a folder for the runs, but {output} is a file or a single run.")
-        self.output, self.jobs = output, jobs
-        self.classes = {"model_class": model_class or PPO, "datamodule_class": datamodule_class or RolloutDataModule}
-        self.types = key_types(**self.classes)
+        self.output = output
+        self.jobs = jobs
+        self.classes = classes
+        self.types = key_types(classes)
         self.text_keys = {CONFIG, *(key for key, hint in self.types.items() if is_text(hint))}
         layers, flags = read_arguments(arguments, self.types)
         self._trust = [TRUST] if TRUST in flags else []
         if set(flags) - {TRUST}:  # such as --print_config, which prints and exits
-            fit(arguments, model_class, datamodule_class)
+            fit(arguments, classes)
         self._options = [
             next(iter(tree.items())) if source == COMMAND_LINE else (CONFIG, source) for tree, source in layers
         ]
-        self._scratch, self._copies = TemporaryDirectory(), dict[str, str]()
-        self._checked: dict[Path, dict[str, Any]] = {}  # by variant's folder: its whole config, and where it starts
-        self.program = [sys.executable, *messages.program(self.classes)]
+        self._scratch = TemporaryDirectory()
+        self._copies: dict[str, str] = {}  # of the config files, by their names
+        self._checked: dict[Path, Checked] = {}  # by variant's folder
+        self.program = [sys.executable, *classes.program]
 
     def arguments(self, variant: Variant) -> list[str]:
         """Return the options of `fit`. A variant's config file follows the other files, and its keys come last."""
@@ -78,7 +91,8 @@ class Experiment:
 
     def copy_configs(self, variants: Iterable[Variant], folder: Path | None = None) -> None:
         """Read the config files from copies from now on, so that an edit cannot change the runs that still wait."""
-        names = {value for key, value in self._options if key == CONFIG} | {own.get(CONFIG, "null") for own in variants}
+        names = {value for key, value in self._options if key == CONFIG}
+        names |= {variant.get(CONFIG, "null") for variant in variants}
         for name in names - {"null"}:
             content = (path := find_config(name)).read_bytes()
             copy = (folder or Path(self._scratch.name)) / f"{digest(content)[:12]}-{path.name}"
@@ -93,20 +107,21 @@ class Experiment:
         return stack_settings(layers, self.types)
 
     def job(self, variant: Variant, folder: Path, seed: int) -> Job:
-        values, name = self.settings(variant).values, unquote(folder.relative_to(self.output).as_posix())
-        own = {
+        values = self.settings(variant).values
+        name = unquote(folder.relative_to(self.output).as_posix())
+        of_this_run = {
             "seed_everything": seed,
             "run_dir": folder,
             "wandb.group": values.get("wandb.group") or self.output.resolve().name,
             "wandb.name": f"{values['wandb.name']}/{name}" if values.get("wandb.name") else name,
         }
-        arguments = [*self.arguments(variant), *(f"--{key}={value}" for key, value in own.items())]
+        arguments = [*self.arguments(variant), *(f"--{key}={value}" for key, value in of_this_run.items())]
         devices = str(values.get("trainer.devices", 1))
         envs = [str(values.get(key)) for key in ("data.env", "evaluation.env")]
         return Job(name, arguments, folder, int(devices) if devices.isdigit() else None, envs)
 
     @contextmanager
-    def pool(self, instead: Callable[[Fit], int] | None = None) -> Iterator[Pool]:
+    def pool(self, instead: Instead | None = None) -> Iterator[Pool]:
         if self.settings({}).values.get("wandb.mode") != "disabled":
             import_module("wandb")  # before forking, which saves about a second in each run
         try:
@@ -121,31 +136,30 @@ class Experiment:
         with TemporaryDirectory() as scratch, self.pool(partial(_save_checked, further)) as pool:
             jobs = {}
             for index, (folder, variant) in enumerate(variants.items()):
-                job, place = self.job(variant, folder / str(seed), seed), Path(scratch, str(index))
+                job = self.job(variant, folder / str(seed), seed)
+                place = Path(scratch, str(index))
                 arguments = [*job.arguments, f"--run_dir={place}"]
                 jobs[replace(job, name=describe(variant), arguments=arguments, folder=place)] = folder
-            for outcomes in pool.run(jobs):
-                for outcome in outcomes:
-                    if outcome.code:
-                        name, reason = outcome.job.name, outcome.reason()
-                        error = BadInput if outcome.code == 2 else TrainingError
-                        raise error(f"With {name}: {reason}" if name else reason)
-                    self._checked[jobs[outcome.job]] = read_config(outcome.job.folder / CHECKED)
+            for outcome in chain.from_iterable(pool.run(jobs)):
+                job = outcome.job
+                if outcome.code:
+                    error = BadInput if outcome.code == 2 else TrainingError
+                    raise error(f"With {job.name}: {outcome.reason()}" if job.name else outcome.reason())
+                self._checked[jobs[job]] = Checked(**read_config(job.folder / CHECKED))
 
     def check_runs(self, variants: Variants) -> list[Path]:
         """Refuse a run that is here but is not what this command would train. Return the failed ones of that kind."""
         stale = []
         for folder, variant in variants.items():
-            checked, given = self._checked[folder], set(self.settings(variant).values)
+            checked = self._checked[folder]
+            given = set(self.settings(variant).values)
             for path in earlier_runs(folder):
                 run = Run.read(path, [])
-                if (
-                    reason := mismatch(run, checked["config"] | checked["classes"], given, checked["starts_at"])
-                ) is None:
-                    continue
-                if not run.has_failed:
+                reason = mismatch(run, checked.config | self.classes.names, given, checked.starts_at)
+                if reason and run.has_failed:
+                    stale.append(path)
+                elif reason:
                     raise BadInput(f"{path} {reason}, so new runs would not be like it. Give a new --output.")
-                stale.append(path)
         return stale
 
     def train(self, variants: Variants, seeds: Sequence[int]) -> tuple[list[Path], list[Path]]:
@@ -155,7 +169,9 @@ class Experiment:
                 start_afresh(path)
         # Seed by seed, so that all variants can be compared while the rest is still training.
         runs = [(path, seed) for seed in seeds for path in variants if not _is_done(path / str(seed))]
-        total, failed, paused = len(variants) * len(seeds), [], []
+        total = len(variants) * len(seeds)
+        failed: list[Path] = []
+        paused: list[Path] = []
         done = f", of which {total - len(runs)} finished earlier" if len(runs) < total else ""
         print(f"{plural(total, 'run')} in {self.output}/{done}. Each run's output goes to its {LOG}.", flush=True)
         with self.pool() as pool, Display("runs", total, total - len(runs)) as display:
@@ -176,10 +192,10 @@ class Experiment:
 
     def report(self, variants: Variants) -> None:
         """Report on the variants, if any has logged something."""
-        runs = {folder: [Run.read(path, []) for path in earlier_runs(folder)] for folder in variants}
-        if any(run.steps for own in runs.values() for run in own):
+        folders = [folder for folder in variants if earlier_runs(folder)]
+        if any(Run.read(path, []).steps for folder in folders for path in earlier_runs(folder)):
             print()
-            report([f"--output={self.output}", *(str(folder) for folder, own in runs.items() if own)])
+            report(read_options("report", [f"--output={self.output}", *map(str, folders)]))
 
     def _record(self, outcome: Outcome) -> None:
         """Note a failure that the run could not, as when it was killed or never began, so that reports count it."""
@@ -189,9 +205,9 @@ class Experiment:
             with folder.locked():
                 checked = self._checked[folder.path.parent]
                 if not any(map(Path.exists, folder.replaceable)):
-                    config = checked["config"] | {"seed_everything": int(folder.path.name), "run_dir": str(folder.path)}
+                    config = checked.config | {"seed_everything": int(folder.path.name), "run_dir": str(folder.path)}
                     folder.write(folder.config, to_yaml(config).encode())
-                    metadata = {"id": secrets.token_hex(4), **checked["classes"], **checked["identity"]}
+                    metadata = {"id": secrets.token_hex(4), **checked.identity}
                 if metadata:
                     folder.write_identity(metadata | {"failed": outcome.reason()})
         elif not outcome.code and metadata.pop("failed", None) is not None:  # only its last evaluation had failed
@@ -209,19 +225,54 @@ def _save_checked(further: Callable[[Fit], None] | None, built: Fit) -> int:
         further(built)
     built.note_imports()
     plan = built.plan
-    identity = {key: value for key, value in plan.identity.items() if key == "forked_from"}
-    checked = {
-        "config": built.run_config,
-        "classes": {key: cls.__name__ for key, cls in built.classes.items()},
-        "identity": identity | {"total_steps": built.datamodule.total_steps, "source": plan.provenance.source},
-        "starts_at": plan.start.env_steps if plan.start else 0,
-    }
-    write_atomically(plan.folder.path / CHECKED, to_yaml(checked).encode())
+    identity = {key: value for key, value in plan.identity.items() if key != "id"}
+    identity |= {"total_steps": built.datamodule.total_steps, "source": plan.provenance.source}
+    checked = Checked(built.run_config, identity, starts_at=plan.start.env_steps if plan.start else 0)
+    write_atomically(plan.folder.path / CHECKED, to_yaml(checked._asdict()).encode())
     return 0
 
 
-def _fit(
-    program: list[str], classes: dict[str, type], instead: Callable[[Fit], int] | None, arguments: list[str]
-) -> int:
+def _fit(program: list[str], classes: RunClasses, instead: Instead | None, arguments: list[str]) -> int:
     sys.orig_argv = [*program, "fit", *arguments]  # a run on several devices starts its other ranks with these
-    return exit_code(lambda: fit(arguments, **classes, instead=instead, fault_code=MACHINE_FAULT), MACHINE_FAULT)
+    return exit_code(lambda: fit(arguments, classes, instead, MACHINE_FAULT), MACHINE_FAULT)
+
+
+def sweep(options: Namespace, classes: RunClasses) -> int:
+    seeds = options.seeds
+    experiment = Experiment(options.rest, options.output, options.jobs or 1, classes)
+    grid = read_grid(options.grid, experiment.text_keys)
+    variants = {options.output / folder_of(variant): variant for variant in variants_of(grid, len(seeds))}
+    for key, values in grid.items():
+        for value in values:
+            experiment.settings({key: value})
+    if len(seeds) > 1 and ("ckpt_path" in grid or experiment.settings({}).values.get("ckpt_path")):
+        raise BadInput("A resumed run keeps its seed. Give only that seed as --seeds, or use --init_from instead.")
+    if options.slurm:
+        return _write_script(experiment, variants, seeds, options.slurm, options.jobs)
+
+    experiment.check(variants, seeds[0])
+    experiment.copy_configs(variants.values())
+    failed, paused = experiment.train(variants, seeds)
+    experiment.report(variants)
+    if paused:
+        print(f"{plural(len(paused), 'run')} paused. {AFTER_A_PAUSE}")
+    if failed:
+        names = "".join(f"\n  {path}" for path in failed[:MOST_NAMED]) + ("\n  ..." if failed[MOST_NAMED:] else "")
+        total = plural(len(variants) * len(seeds), "run")
+        raise TrainingError(f"{len(failed)} of {total} failed. The same command tries them again.{names}")
+    return 0
+
+
+def _write_script(experiment: Experiment, variants: Variants, seeds: list[int], path: Path, jobs: int | None) -> int:
+    """Write the SLURM script. No env is made here, since a login node may lack what the env needs."""
+    nodes = {experiment.settings(variant).values.get("trainer.num_nodes", 1) for variant in variants.values()}
+    devices = {experiment.job(variant, folder, 0).devices for folder, variant in variants.items()}
+    if len(nodes) > 1 or len(devices) > 1 or not (tasks := devices.pop()):
+        raise BadInput("In a job array, all runs need the same number for trainer.devices, and for trainer.num_nodes.")
+    experiment.copy_configs(variants.values(), experiment.output / "configs")
+    runs = [experiment.job(variants[folder], folder / str(seed), seed) for seed in seeds for folder in variants]
+    write_output(path, script(runs, experiment.program, nodes.pop(), tasks, jobs).encode())
+    output = shlex.quote(str(experiment.output))
+    print(f"Wrote {path}, for {plural(len(runs), 'run')}. Submit it with the resources for one run, and then report:")
+    print(f"  sbatch --time 4:00:00 {shlex.quote(str(path))}\n  python -m lit_ppo report {output} --output {output}")
+    return 0

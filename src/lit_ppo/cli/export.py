@@ -1,40 +1,30 @@
-"""Write a checkpoint's policy as ONNX, or as a folder for the Hugging Face Hub.
-
---format onnx writes a graph that takes raw observations and returns actions for the env, greedy or sampled as in the
-run's evaluations. With several teams there is a file for each, such as policy_speaker.onnx. It needs the onnx extra.
-
---format hub writes the weights as safetensors, the config, a video, and a model card with the score. `load_agent`
-opens the folder. This format takes the --data options of `test`, and needs the hub extra.
-"""
+"""`export`: writing a checkpoint's policy as ONNX, or as a folder for the Hugging Face Hub."""
 
 import re
 from argparse import Namespace
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
-from lit_ppo.cli.options import Options, output_file
+from lit_ppo.cli.classes import RunClasses
+from lit_ppo.cli.options import output_file
+from lit_ppo.cli.scoring import Scoring
+from lit_ppo.runs.loading import load_policy
+from lit_ppo.runs.storage.checkpoints import read_checkpoint
+from lit_ppo.runs.storage.damage import reading
+from lit_ppo.runs.storage.hub_folder import TRAINING_CONFIG, check_can_write, write_hub_folder
 from lit_ppo.runs.storage.outputs import write_output
-from lit_ppo.support.errors import BadInput, choice, file_path
+from lit_ppo.support.errors import BadInput, file_path
 from lit_ppo.support.imports import require
+from lit_ppo.support.seeding import test_seeds
+from lit_ppo.tools import hub, video
+from lit_ppo.tools.export import describe, to_onnx
 
 
-def export(arguments: list[str], datamodule_class: Any) -> int:
-    parser = Options("export", __doc__)
-    parser.add_checkpoint()
-    parser.add_argument("--format", default="onnx", metavar="onnx|hub", help="What to write. (default: onnx)")
-    meaning = "Where to write it. (default: policy.onnx, or the folder policy for the Hub)"
-    parser.add_argument("--output", metavar="FILE.onnx|DIR", help=meaning)
-    parser.add_count("--episodes", 100, "How many episodes to play for the model card's score.", high=1_000_000)
-    parser.add_rules()
-    meaning = "Write the ONNX graph although it lacks a wrapper's state, since you apply that wrapper yourself."
-    parser.add_argument("--wrapped", action="store_true", help=meaning)
-    options, rest = parser.read(arguments, others=("--data.",))
-    if choice("--format", options.format, ("onnx", "hub")) == "hub":
-        folder = file_path("--output", options.output or "policy")
-        _export_for_hub(options, folder, rest, datamodule_class)
-    elif rest:
-        raise BadInput(f"{rest[0]} has no meaning for ONNX, since that export makes no env.")
+def export(options: Namespace, classes: RunClasses) -> int:
+    if options.format == "hub":
+        _export_for_hub(options, file_path("--output", options.output or "policy"), classes)
+    elif options.rest:
+        raise BadInput(f"{options.rest[0]} has no meaning for ONNX, since that export makes no env.")
     else:
         _export_onnx(options, output_file("--output", options.output or "policy.onnx", ".onnx"))
     return 0
@@ -42,9 +32,6 @@ def export(arguments: list[str], datamodule_class: Any) -> int:
 
 def _export_onnx(options: Namespace, output: Path) -> None:
     require("onnx", "onnx", "onnxscript", "onnxruntime")
-
-    from lit_ppo.runs.loading import load_policy
-    from lit_ppo.tools.export import describe, to_onnx
 
     policy = load_policy(options.ckpt_path, options.trust)[0]
     if (needed := policy.env_notes.wrappers_needed) and not options.wrapped:
@@ -62,20 +49,15 @@ def _export_onnx(options: Namespace, output: Path) -> None:
         print("It samples its actions.")
 
 
-def _export_for_hub(options: Namespace, folder: Path, env_options: list[str], datamodule_class: Any) -> None:
+def _export_for_hub(options: Namespace, folder: Path, classes: RunClasses) -> None:
     require("hub", "safetensors", "imageio_ffmpeg")
-    from lit_ppo.cli.scoring import Scoring
-    from lit_ppo.runs.storage.checkpoints import read_checkpoint
-    from lit_ppo.runs.storage.damage import reading
-    from lit_ppo.runs.storage.hub_folder import TRAINING_CONFIG, check_can_write, write_hub_folder
-    from lit_ppo.support.seeding import test_seeds
-    from lit_ppo.tools import hub, video
 
     check_can_write(folder, [hub.CARD, TRAINING_CONFIG, hub.VIDEO])
     video.prepare()
-    checkpoint, seeds = read_checkpoint(options.ckpt_path, options.trust), test_seeds(0, options.episodes)
+    checkpoint = read_checkpoint(options.ckpt_path, options.trust)
+    seeds = test_seeds(0, options.episodes)
     changes = {"deterministic": options.deterministic, "max_steps": options.max_steps}
-    scoring = Scoring(options.ckpt_path, env_options, datamodule_class, options.trust, **changes)
+    scoring = Scoring(options.ckpt_path, options.rest, classes, options.trust, **changes)
     checkpoint["policy"]["rules"] = asdict(scoring.rules)
     returns = [score.stats["return"] for score in scoring.play(seeds)]
     try:
@@ -83,9 +65,10 @@ def _export_for_hub(options: Namespace, folder: Path, env_options: list[str], da
     except BadInput as error:  # many envs cannot render, and their policies can be shared all the same
         print(f"There is no video, since the env could not be recorded: {error}")
         videos = {}
-    card = hub.Card(scoring.env_name, scoring.describe(options.episodes), returns, bool(videos), env_options)
+    card = hub.Card(scoring.env_name, scoring.describe(options.episodes), returns, bool(videos), options.rest)
     with reading(options.ckpt_path):
-        entries, texts = hub.policy_entries(checkpoint), hub.text_files(checkpoint, card)
+        entries = hub.policy_entries(checkpoint)
+        texts = hub.text_files(checkpoint, card)
     write_hub_folder(folder, entries, texts | videos)
     if not videos:  # that of an earlier export would show another policy
         (folder / hub.VIDEO).unlink(missing_ok=True)

@@ -2,13 +2,12 @@
 
 import os
 import socket
-import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import TypeVar
 
 import psutil
 import torch.distributed as dist
@@ -25,6 +24,8 @@ from lit_ppo.envs.workers import STOP_SIGNALS
 from lit_ppo.support.errors import BadInput, TrainingError, one_line
 from lit_ppo.support.stop_signals import blocked
 
+Plugin = TypeVar("Plugin")
+
 CONNECTION = "LIT_PPO_CONNECTION"  # the environment variable that passes a child rank its socket's descriptor
 PORT_KEY = "lit_ppo/port"
 MEETING_SECONDS = 300  # imports from a shared filesystem can be much slower on one node than on another
@@ -32,7 +33,7 @@ NO_SRUN_SECONDS = 10
 FIRST_SPECIAL_STEP = 0xFFFFFFF0  # the ids from here on are of salloc's own shell and the like
 
 
-def with_environment(plugins: list[Any], num_nodes: int) -> list[Any]:
+def with_environment(plugins: Sequence[Plugin], num_nodes: int) -> Sequence[Plugin | ClusterEnvironment]:
     """Say who starts the ranks, where Lightning would guess wrong."""
     if _has_environment(plugins):
         return plugins
@@ -43,20 +44,26 @@ def with_environment(plugins: list[Any], num_nodes: int) -> list[Any]:
     return plugins
 
 
-def check_processes(trainer: Trainer, plugins: list[Any]) -> None:
+def check_processes(trainer: Trainer, plugins: Sequence[object]) -> None:
     """Refuse a world size other than torchrun's or srun's: each process would train alone, or wait for ever."""
     if not isinstance(trainer.strategy, DDPStrategy | SingleDeviceStrategy):
         raise BadInput(f"trainer.strategy {type(trainer.strategy).__name__} is not supported: use auto or ddp.")
     if _has_environment(plugins) or _starts_its_own_ranks(trainer.num_nodes) or (environment := _detect()) is None:
         return
-    launcher, nodes = "torchrun", trainer.num_nodes
-    if isinstance(environment, SLURMEnvironment):
-        launcher, nodes = "SLURM", int(os.environ.get("SLURM_NNODES", nodes))
+    is_slurm = isinstance(environment, SLURMEnvironment)
+    nodes = int(os.environ.get("SLURM_NNODES", trainer.num_nodes)) if is_slurm else trainer.num_nodes
     if (started := environment.world_size()) != trainer.num_nodes * trainer.num_devices or nodes != trainer.num_nodes:
         raise BadInput(
-            f"{launcher} has {started} process(es) for this run, but trainer.num_nodes x trainer.devices is "
-            f"{trainer.num_nodes} x {trainer.num_devices}. Set them to the nodes and the processes per node."
+            f"{'SLURM' if is_slurm else 'torchrun'} has {started} process(es) for this run, but "
+            f"trainer.num_nodes x trainer.devices is {trainer.num_nodes} x {trainer.num_devices}. "
+            "Set them to the nodes and the processes per node."
         )
+
+
+def environment_of(trainer: Trainer) -> ClusterEnvironment | None:
+    """Return the environment of a run with several ranks."""
+    strategy = trainer.strategy
+    return strategy.cluster_environment if isinstance(strategy, DDPStrategy) and trainer.world_size > 1 else None
 
 
 def environment_of_launcher() -> ClusterEnvironment | None:
@@ -66,7 +73,7 @@ def environment_of_launcher() -> ClusterEnvironment | None:
     return environment if environment and environment.world_size() > 1 else None
 
 
-def start(environment: ClusterEnvironment, devices: int) -> Iterator[tuple[int, Connection, subprocess.Popen]]:
+def start(environment: ClusterEnvironment, devices: int) -> Iterator[tuple[int, Connection, psutil.Popen]]:
     """Start this node's other ranks. Lightning's launcher would kill this rank, even in mid-save, if one ended."""
     os.environ.update(_address(environment), WORLD_SIZE=str(environment.world_size()))
     os.environ["LOCAL_RANK"] = "0"  # so that Lightning starts none itself
@@ -74,23 +81,18 @@ def start(environment: ClusterEnvironment, devices: int) -> Iterator[tuple[int, 
         ours, theirs = socket.socketpair()
         variables = os.environ | {"LOCAL_RANK": str(local_rank), CONNECTION: str(theirs.fileno())}
         with theirs, blocked(STOP_SIGNALS):  # a signal must not end the rank during its imports
-            process = subprocess.Popen([sys.executable, *sys.orig_argv[1:]], env=variables, pass_fds=[theirs.fileno()])
+            process = psutil.Popen([sys.executable, *sys.orig_argv[1:]], env=variables, pass_fds=[theirs.fileno()])
         yield environment.global_rank() + local_rank, Connection(ours.detach()), process
 
 
-def wait(children: list[subprocess.Popen], seconds: float) -> None:
-    for child in children:
-        with suppress(subprocess.TimeoutExpired):
-            child.wait(seconds)
-
-
-def kill(children: list[subprocess.Popen]) -> None:
+def kill(children: list[psutil.Popen]) -> None:
     """Kill the ranks that `start` started, and their workers."""
     for child in children:
         with suppress(psutil.Error):  # it may be exiting by itself
-            for worker in psutil.Process(child.pid).children(recursive=True):
+            for worker in child.children(recursive=True):
                 worker.kill()
-        child.kill()
+        with suppress(psutil.Error):
+            child.kill()
         child.wait()
 
 
@@ -104,7 +106,9 @@ def inherited() -> dict[int, Connection]:
 
 def meet(environment: ClusterEnvironment, seconds: float | None = None) -> tuple[dict[int, Connection], dist.Store]:
     """Connect rank 0 with each other rank. The caller must keep the store, since DDP's store shares its server."""
-    rank, size, address = environment.global_rank(), environment.world_size(), environment.main_address
+    rank = environment.global_rank()
+    size = environment.world_size()
+    address = environment.main_address
     lacks_srun = isinstance(environment, SLURMEnvironment) and _is_batch_script()
     seconds = seconds or (NO_SRUN_SECONDS if lacks_srun else MEETING_SECONDS)
     os.environ.update(_address(environment))
@@ -134,10 +138,11 @@ def _detect() -> ClusterEnvironment | None:
 
 def _is_srun_task() -> bool:
     """Return whether srun started this process as one of several tasks, whatever the job is called."""
-    step, tasks = os.environ.get("SLURM_STEP_ID", ""), os.environ.get("SLURM_NTASKS", "1")
+    step = os.environ.get("SLURM_STEP_ID", "")
     is_step = step.isdecimal() and int(step) < FIRST_SPECIAL_STEP
+    has_others = int(os.environ.get("SLURM_NTASKS", 1)) > 1
     is_typed_in_a_shell = "SLURM_PTY_PORT" in os.environ and os.isatty(0)  # that of `srun --pty bash`
-    return is_step and int(tasks) > 1 and not is_typed_in_a_shell and not TorchElasticEnvironment.detect()
+    return is_step and has_others and not is_typed_in_a_shell and not TorchElasticEnvironment.detect()
 
 
 def _accept(store: dist.Store, count: int, seconds: float) -> dict[int, Connection]:
@@ -162,7 +167,7 @@ def _address(environment: ClusterEnvironment) -> dict[str, str]:
     return {"MASTER_ADDR": environment.main_address, "MASTER_PORT": str(environment.main_port)}
 
 
-def _has_environment(plugins: list[Any]) -> bool:
+def _has_environment(plugins: Sequence[object]) -> bool:
     """Return whether the user has said who starts the processes."""
     return any(isinstance(plugin, ClusterEnvironment) for plugin in plugins)
 

@@ -1,61 +1,70 @@
-"""The `fit` command's options, and how they reach LightningCLI."""
+"""The keys of `fit`. Lightning's parser gives them their defaults and their help, and builds the objects they name."""
 
 import json
+import logging
 import os
 import re
 from argparse import ArgumentError
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from copy import deepcopy
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
 import yaml
-from jsonargparse import set_dumper
+from jsonargparse import Namespace, set_dumper
 from pytorch_lightning import Trainer
-from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
+from pytorch_lightning.cli import LightningArgumentParser
 
-from lit_ppo.cli.settings import COMMAND_LINE, Settings, keys_of
+from lit_ppo.cli.classes import RunClasses, argument_types, constructors
+from lit_ppo.cli.overrides import Overrides, replaced_afterwards
+from lit_ppo.cli.spelling import Hint
+from lit_ppo.cli.stacking import COMMAND_LINE, ConfigLayer, Settings, is_under, keys_of
 from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.module import PPO
 from lit_ppo.runs.callbacks.checkpoint import CheckpointConfig
 from lit_ppo.runs.callbacks.evaluation import Evaluation
 from lit_ppo.runs.callbacks.tracking import WandbConfig
+from lit_ppo.runs.storage.hub_folder import is_exported
+from lit_ppo.runs.storage.provenance import comparable
+from lit_ppo.runs.storage.trust import check_trusted, not_trusted
 from lit_ppo.runs.storage.yaml_files import to_yaml
-from lit_ppo.support.errors import BadInput, count, file_path
+from lit_ppo.support.errors import BadInput, count, file_path, one_line
 
-SECTIONS = {"evaluation": Evaluation, "checkpoint": CheckpointConfig, "wandb": WandbConfig}
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+SECTIONS: dict[str, type] = {"evaluation": Evaluation, "checkpoint": CheckpointConfig, "wandb": WandbConfig}
 PATHS = {
     "run_dir": "The run's folder. By default it is runs/<preset or env>/<time>.",
     "ckpt_path": "Resume from this checkpoint, with its config.",
     "init_from": "Start a new run from this checkpoint's weights and statistics.",
 }
 TRAINER_DEFAULTS = {
-    "max_epochs": -1,  # data.total_steps ends the run
-    "devices": 1,  # each device multiplies the batch, so more must be asked for
-    "log_every_n_steps": 0,  # metrics are logged once an epoch
-    "enable_model_summary": False,
+    "trainer.max_epochs": -1,  # data.total_steps ends the run
+    "trainer.devices": 1,  # each device multiplies the batch, so more must be asked for
+    "trainer.log_every_n_steps": 0,  # metrics are logged once an epoch
+    "trainer.enable_model_summary": False,
 }
 DESCRIPTION = "Train a policy, or resume a run. --trust lets an --init_from file or a Hub folder's config run any code."
-CANNOT_SAVE = "has a default argument that YAML cannot hold. Give that argument a value in init_args"
+PLAIN = re.compile(r"[\w\[\], -]*|\d*\.\d+")  # a word, a number or a list of them, which names no class and no file
 
 
-def key_types(model_class: type = PPO, datamodule_class: type = RolloutDataModule) -> dict[str, Any]:
-    types: dict[str, Any] = {"seed_everything": int} | dict.fromkeys(PATHS, str | None)
-    classes: dict[str, type] = {"data": datamodule_class, "model": model_class, "trainer": Trainer, **SECTIONS}
-    for section, cls in classes.items():
+def key_types(classes: RunClasses) -> dict[str, Hint]:
+    types: dict[str, Hint] = {"seed_everything": int} | dict.fromkeys(PATHS, str | None)
+    for section, cls in {"data": classes.datamodule, "model": classes.model, "trainer": Trainer, **SECTIONS}.items():
         types |= keys_of(section, cls)
     # Lightning also takes objects for these, but a config gives only text.
     return types | {"trainer.accelerator": str, "trainer.default_root_dir": str | None}
 
 
-def stack_settings(layers: list[tuple[dict[str, Any], str]], types: dict[str, Any]) -> Settings:
+def stack_settings(layers: list[ConfigLayer], types: dict[str, Hint]) -> Settings:
     """Merge the layers. WANDB_MODE overrides files, since a saved config always has a mode, but not options."""
-    settings = Settings(types)
-    for tree, source in layers:
-        settings.add(tree, source)
+    settings = Settings(types, layers)
     mode = os.environ.get("WANDB_MODE") or ("online" if os.environ.get("WANDB_SWEEP_ID") else None)
     if mode and settings.sources.get("wandb.mode") != COMMAND_LINE:
-        settings.add({"wandb.mode": {"dryrun": "offline", "run": "online"}.get(mode, mode)}, "WANDB_MODE")
+        mode = {"dryrun": "offline", "run": "online"}.get(mode, mode)
+        settings = Settings(types, [*layers, ConfigLayer({"wandb.mode": mode}, "WANDB_MODE")])
     for key in PATHS:
         file_path(key, settings.values.get(key) or "")
     for key, value in settings.values.items():
@@ -64,83 +73,172 @@ def stack_settings(layers: list[tuple[dict[str, Any], str]], types: dict[str, An
     return settings
 
 
-class ConfiguredCLI(LightningCLI):
-    """LightningCLI, fed from `Settings`, with `fit` as its one subcommand."""
+def check_shared_configs(layers: list[ConfigLayer], types: dict[str, Hint]) -> None:
+    """A config in a Hub folder came from someone else. Hold it to what `test` would let that folder import."""
+    for layer in layers:
+        path = Path(layer.source)
+        if not (path.is_file() and is_exported(path.parent)):
+            continue
+        shared = Settings(types, [layer])
+        final = stack_settings(layers, types).values
+        replaced = [key for key, value in shared.values.items() if _is_replaced(value, final.get(key))]
+        used = shared.tree(without=replaced)
+        check_trusted(path.parent, used)
+        for key, text in shared.raw:  # jsonargparse imports what these name
+            if not PLAIN.fullmatch(text):
+                raise not_trusted(path, key, text)
+        if used.get("ckpt_path"):  # a resume runs whatever the checkpoint's config does
+            raise not_trusted(path, "ckpt_path", f"./{used['ckpt_path']}")
+        if any(key.endswith(".trust") and value for key, value in comparable(used).items()):
+            raise not_trusted(path, "teacher", "a checkpoint to be trusted")
 
-    def __init__(self, settings: Settings, flags: list[str], model_class: Any, datamodule_class: Any) -> None:
-        self.settings = settings
-        set_dumper("yaml", to_yaml)  # so that --print_config spells values as a run's config.yaml does
-        # Every scalar is quoted or tagged, so that Lightning's parser cannot read it as another type.
-        config = yaml.safe_dump(settings.tree(), default_style='"', sort_keys=False)
-        options = {"exit_on_error": False, "prog": "python -m lit_ppo"}
-        super().__init__(
-            model_class,
-            datamodule_class,
-            save_config_callback=None,
-            trainer_defaults=TRAINER_DEFAULTS,
-            parser_kwargs={**options, "fit": {"description": DESCRIPTION, "dump_header": None}},
-            args=["fit", f"--config={config}", *settings.raw, *flags],
-            auto_configure_optimizers=False,
-            load_from_checkpoint_support=False,
-        )
 
-    @staticmethod
-    def subcommands() -> dict[str, set[str]]:
-        return {"fit": {"model", "train_dataloaders", "val_dataloaders", "datamodule", "ckpt_path", "weights_only"}}
+class Built(NamedTuple):
+    """The objects that a config describes."""
 
-    def add_default_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        parser.add_argument("--seed_everything", type=int, default=0, help="The seed for all of the run's randomness.")
-        for key, meaning in PATHS.items():
-            parser.add_argument(f"--{key}", type=str | None, help=meaning)
+    model: PPO
+    data: RolloutDataModule
+    evaluation: Evaluation
+    checkpoint: CheckpointConfig
+    wandb: WandbConfig
+    trainer_options: dict[str, Any]
 
-    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
-        for section, cls in SECTIONS.items():
-            parser.add_class_arguments(cls, section)
 
-    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+class Config:
+    """The settings with all their defaults. `--help` and `--print_config` print here, and exit.
+
+    Args:
+        chosen: The keys that the user has set, rather than a preset or an earlier run.
+
+    Attributes:
+        tree: The whole config as plain data, without the `overridden` keys, which a subclass sets itself.
+        implied: What the absence of such a key stands for.
+    """
+
+    def __init__(self, settings: Settings, flags: list[str], classes: RunClasses, chosen: Collection[str]) -> None:
+        set_dumper("yaml", to_yaml)  # so that a dump takes, and spells, the values that a run's config.yaml does
+        printing = [flag for flag in flags if flag.startswith("--print_config")]
+        self._classes = classes
+        self._parser = _make_parser(classes)
+        self._values = _parse(self._parser, settings, [flag for flag in flags if flag not in printing])
+        overrides = Overrides(self._subclass_arguments(), settings.sources)
+        for key, name in overrides.ignored.items():
+            if is_under(key, chosen):
+                raise BadInput(f"{name} sets {key} itself, so that key would do nothing. Leave it out.")
+        if overrides.left_out or overrides.defaults:
+            settings = Settings(settings.types, [ConfigLayer(overrides.defaults, COMMAND_LINE), *settings.layers])
+            self._parser = _make_parser(classes, overrides.left_out)
+            self._values = _parse(self._parser, settings, [], overrides.left_out)
+        count("seed_everything", self._values.seed_everything, 0, 2**32 - 1)
+        self.tree = self._as_tree(self._values)
+        self.overridden = overrides.left_out
+        self.implied = overrides.implied
+        if printing:
+            _parse(self._parser, settings, printing, overrides.left_out)
+        for key, name in overrides.ignored.items():
+            log.warning(f"{name} sets {key} itself, so the value in the config is not used.")
+
+    def defaults(self) -> dict[str, Any]:
+        return self._as_tree(self._parser.get_defaults())
+
+    def build(self) -> Built:
+        built = self._instantiate(self._values)
+        for section, cls in self._classes.by_section.items():
+            arguments = _arguments(cls, built.get(section, Namespace()))
+            built[section] = cls(**arguments)
+            for name, value in replaced_afterwards(built[section], arguments).items():
+                log.warning(f"{cls.__name__} changes {section}.{name} from {arguments[name]} to {value}.")
+        return Built(built.model, built.data, built.evaluation, built.checkpoint, built.wandb, vars(built.trainer))
+
+    def _subclass_arguments(self) -> dict[str, tuple[type, dict[str, Any]]]:
+        """Return each class that passes keys on to a parent, with the values of all its keys."""
+        heirs = {section: cls for section, cls in self._classes.by_section.items() if len(constructors(cls)) > 1}
+        built = self._instantiate(Namespace({section: self._values[section] for section in heirs}))
+        return {section: (cls, _arguments(cls, built[section])) for section, cls in heirs.items()}
+
+    def _instantiate(self, values: Namespace) -> Namespace:
+        """Note what a constructor raises, since jsonargparse buries it under a list of the types that it tried."""
+        failures: list[BadInput] = []
+
+        def make(cls: type[T], *args: Any, **kwargs: Any) -> T:
+            try:
+                return cls(*args, **kwargs)
+            except Exception as error:
+                problem = BadInput(f"{cls.__name__} cannot be made ({one_line(error)})")
+                failures.append(error if isinstance(error, BadInput) else problem)
+                raise
+
         try:
-            with _short_errors(CANNOT_SAVE):  # for --print_config
-                self.config = parser.parse_args(args)
-        except ArgumentError as error:
-            raise BadInput(_condense(str(error))) from error
-        count("seed_everything", self.config.fit.seed_everything, 0, 2**32 - 1)
+            return self._parser.instantiate(values, instantiators=[(make, object, True)])
+        except Exception as error:
+            raise failures[0] if failures else error from None
 
-    def instantiate_classes(self) -> None:
-        with _short_errors("cannot be made"):
-            super().instantiate_classes()
-
-    def full_config(self, defaults: bool = False) -> dict[str, Any]:
-        """Return every key with its value, or with its default, as plain data."""
-        parser = self._parser("fit")
-        config = parser.get_defaults() if defaults else self.config.fit
-        with _short_errors(CANNOT_SAVE):
-            tree = json.loads(parser.dump(config, format="json", skip_unset=False))
+    def _as_tree(self, values: Namespace) -> dict[str, Any]:
+        try:
+            tree = json.loads(self._parser.dump(values, format="json", skip_unset=False))
+        except (ValueError, TypeError) as error:
+            classes = " or ".join(re.findall(r"class_path='(.+?)'", repr(values))) or "A class in the config"
+            problem = "has a default argument that YAML cannot hold. Give that argument a value"
+            raise BadInput(f"{classes} {problem}.") from error
+        for section, cls in self._classes.by_section.items():
+            tree[section] = _arguments(cls, tree.get(section, {}))
         for section in ("data", "evaluation"):
             if "env_kwargs" in tree[section]:  # JSON would make the key 1 the text "1"
-                tree[section]["env_kwargs"] = deepcopy(config[section].env_kwargs)
+                tree[section]["env_kwargs"] = deepcopy(values[section].env_kwargs)
         del tree["ckpt_path"]
         return tree
 
 
-@contextmanager
-def _short_errors(problem: str) -> Iterator[None]:
-    """Unwrap jsonargparse's ValueError for a key with several types, which buries the cause and has no traceback."""
+def _make_parser(classes: RunClasses, left_out: Collection[str] = ()) -> LightningArgumentParser:
+    parser = LightningArgumentParser(prog="python -m lit_ppo fit", description=DESCRIPTION, exit_on_error=False)
+    parser.add_argument("--config", action="config", help="A YAML file, or the name of a preset.")
+    parser.add_argument("--seed_everything", type=int, default=0, help="The seed for all of the run's randomness.")
+    for key, meaning in PATHS.items():
+        parser.add_argument(f"--{key}", type=str | None, help=meaning)
+    parser.add_lightning_class_args(Trainer, "trainer")
+    parser.set_defaults(TRAINER_DEFAULTS)
+    for section, cls in classes.by_section.items():
+        # jsonargparse reads the source to see where `**kwargs` go, and often loses them. So each parent adds its own.
+        _, *parents = constructors(cls).items()
+        names = {*argument_types(cls)}
+        dropped = {name for name in names if f"{section}.{name}" in left_out}
+        optional = {
+            parent: {name for name, parameter in parameters.items() if parameter.default is not parameter.empty}
+            for parent, parameters in parents
+        }
+        options: dict[str, Any] = {"instantiate": False, "fail_untyped": False, "sub_configs": True}
+        parser.add_class_arguments(cls, section, skip=dropped.union(*optional.values()), **options)
+        for parent, kept in optional.items():
+            parser.add_class_arguments(parent, section, as_group=False, skip=(names - kept) | dropped, **options)
+    for section, cls in SECTIONS.items():
+        parser.add_class_arguments(cls, section)
+    return parser
+
+
+def _parse(
+    parser: LightningArgumentParser, settings: Settings, flags: list[str], left_out: Collection[str] = ()
+) -> Namespace:
+    # Every scalar is quoted or tagged, so that the parser cannot read it as another type.
+    config = yaml.safe_dump(settings.tree(without=[*left_out, "ckpt_path"]), default_style='"', sort_keys=False)
+    options = [f"--{key}={text}" for key, text in settings.raw if not is_under(key, left_out)]
     try:
-        yield
-    except ValueError as error:
-        if isinstance(error.__cause__, BadInput):
-            raise error.__cause__ from None
-        if not str(error).startswith("Does not validate"):
-            raise
-        message, _, given = str(error).partition("\nGiven value")
-        classes = " or ".join(re.findall(r"class_path='(.+?)'", given)) or "A value in the config"
-        reasons = [own for own in message.split("\n  - ")[1:] if not own.startswith(("Expected a", "Not a valid"))]
-        raise BadInput(_condense("\n".join([f"{classes} {problem}:", *reasons]))) from error
+        return parser.parse_args([f"--config={config}", *options, *flags])
+    except ArgumentError as error:
+        # Its message names the key, and then takes a page to list the allowed types. One of its causes is brief.
+        cause: BaseException = error
+        while str(cause).count("\n") > 1 and cause.__cause__:
+            cause = cause.__cause__
+        heading = [] if cause is error else str(error).splitlines()[:1]
+        raise BadInput("\n  ".join([*heading, " ".join(str(cause).split())])) from error
 
 
-def _condense(message: str) -> str:
-    """Keep the first line and three reasons of jsonargparse's message, which says why each allowed type failed."""
-    lines = [" ".join(line.split()) for line in message.splitlines()]
-    filler = re.compile(r"$|Subtypes|Given|Errors|Does not|- Expected a <class 'NoneType")
-    reasons = [line.removeprefix("- ")[:200] for line in lines[1:] if not filler.match(line)]
-    return "\n  ".join([lines[0], *reasons[:3]])
+def _arguments(cls: type, values: Namespace | dict[str, Any]) -> dict[str, Any]:
+    """Keep the values of the arguments that the class and its parents name."""
+    names = argument_types(cls)
+    entries = values if isinstance(values, dict) else vars(values)
+    return {name: value for name, value in entries.items() if name in names}
+
+
+def _is_replaced(value: Any, final: Any) -> bool:
+    """Return whether later layers have left nothing of the value. A mapping is merged into, so some may be left."""
+    return not isinstance(value, dict) and not isinstance(final, dict) and final != value

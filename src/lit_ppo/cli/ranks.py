@@ -1,8 +1,9 @@
 """Ending all ranks when one of them ends, with its cause.
 
-A collective cannot do that: a rank may end before DDP starts, or while the others are in a rollout, and NCCL does not
-notice a dead process. So rank 0 keeps a connection to each rank. A rank sends why it ends, and rank 0 passes that on.
-A connection that closes without a message means that its process was killed.
+No library does that. A rank may end before DDP starts, or while the others are in a rollout, and NCCL does not notice
+a dead process. srun lets the other ranks hang, torchrun ends only those of its own node, and torch's store does not
+tell when a client has gone. So rank 0 keeps a connection to each rank. A rank sends why it ends, and rank 0 passes that
+on. A connection that closes without a message means that its process was killed.
 """
 
 import atexit
@@ -10,15 +11,17 @@ import json
 import multiprocessing
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn, Self
+from types import TracebackType
+from typing import NamedTuple, NoReturn, Self
 
+import psutil
+from pytorch_lightning import Trainer
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from lit_ppo.cli import launchers
@@ -40,67 +43,78 @@ class Ending(NamedTuple):
 class Ranks:
     """This process's connections to the other ranks. Leaving its block waits for them, and prints why the run ended."""
 
-    def __init__(self, shutdown: Shutdown, trains: bool) -> None:
-        self.shutdown, self.exit_code = shutdown, 0
+    def __init__(self, shutdown: Shutdown, program: list[str], trains: bool) -> None:
+        self.shutdown = shutdown
+        self.exit_code = 0
         self.is_machine_fault = False  # whether the run failed for a reason that passes, such as a full disk
         self._rank = int(os.environ.get("LOCAL_RANK", 0))
-        self._trainer: Any = None
+        self._trainer: Trainer | None = None
         self._checkpoint: str | None = None
-        self._program = "-m lit_ppo"
+        self._program = " ".join(program)
         self._connections: dict[int, Connection] = {}
-        self._children: list[subprocess.Popen] = []
+        self._children: list[psutil.Popen] = []
         self._threads: list[threading.Thread] = []
         self._heard: list[Ending] = []
         self._ending: Ending | None = None
         self._is_printed = False
-        self._has_heard, self._is_closing = threading.Event(), threading.Event()
-        self._is_child = bool(inherited := launchers.inherited())
-        self._must_meet = trains and not self._is_child
-        self._connect(inherited)
+        self._has_heard = threading.Event()
+        self._is_closing = threading.Event()
+        to_parent = launchers.inherited()
+        self._is_child = bool(to_parent)
+        self._must_meet = trains and not to_parent
+        self._connect(to_parent)
 
-    def join(self, trainer: Any, checkpoint: Path | None, program: list[str]) -> None:
+    def join(self, trainer: Trainer, checkpoint: Path | None) -> None:
         """Connect to the ranks that a launcher has started."""
-        self._trainer, self._rank, self._program = trainer, trainer.global_rank, " ".join(program)
+        self._trainer = trainer
+        self._rank = trainer.global_rank
         if trainer.is_global_zero and checkpoint:  # without a run_dir, only rank 0 knows the folder's name
             self._checkpoint = str(checkpoint)
         must_meet, self._must_meet = self._must_meet, False
-        if must_meet and trainer.world_size > 1 and trainer.strategy.cluster_environment.creates_processes_externally:
+        environment = launchers.environment_of(trainer)
+        if must_meet and environment and environment.creates_processes_externally:
             with self.shutdown.held():
-                connections, self._store = launchers.meet(trainer.strategy.cluster_environment)
+                connections, self._store = launchers.meet(environment)
                 self._connect(connections)
 
-    def start_others(self) -> None:
+    def start_others(self, trainer: Trainer) -> None:
         """Start this node's other ranks, unless a launcher has."""
-        environment = getattr(self._trainer.strategy, "cluster_environment", None)
-        if self._trainer.world_size > 1 and environment and not environment.creates_processes_externally:
-            for rank, connection, child in launchers.start(environment, self._trainer.num_devices):
+        environment = launchers.environment_of(trainer)
+        if environment and not environment.creates_processes_externally:
+            for rank, connection, child in launchers.start(environment, trainer.num_devices):
                 self._children.append(child)
                 self._connect({rank: connection})
-            atexit.register(launchers.wait, self._children, GRACE_SECONDS)
+            atexit.register(psutil.wait_procs, self._children, GRACE_SECONDS)
 
-    def advice(self) -> str:
+    def advice(self, options: str = "") -> str:
         """Return a space and a sentence that says how to resume, or "" if the run does not save."""
         if self._checkpoint and Path(self._checkpoint).exists():
-            return f" To go on: python {self._program} fit --ckpt_path {self._checkpoint}"
+            return f" To go on: python {self._program} fit --ckpt_path {self._checkpoint}{options}"
         return " It has no checkpoint yet, so run the same command again." if self._checkpoint else ""
+
+    def finish(self, code: int) -> None:
+        """End with this exit code, and with nothing to tell the other ranks."""
+        self.exit_code = code
 
     def decline(self, reason: str) -> None:
         """End the run because there is nothing to train."""
         self._end(Ending(self._rank, 0, reason))
 
-    def fail(self, error: BaseException) -> int:
-        """End the run on this error, and return the exit code."""
+    def fail(self, error: BaseException) -> None:
+        """End the run on this error."""
         self.shutdown.defer()
         if isinstance(error, Stopped):
-            return self._end(Ending(None, error.exit_code, str(error)))
-        if self._connections and not is_explained(error) and self._has_heard.wait(1):
-            return self._end(self._heard[0])  # a collective failed because that rank had left
-        self._is_printed, self.is_machine_fault = not is_explained(error), is_machine_fault(error)
-        code = 2 if isinstance(error, BadInput | MisconfigurationException) else 1
-        self._end(ending := Ending(self._rank, code, report_failure(error)))
-        if not self._connections:
-            self._print(ending)  # now, since closing the envs may hang
-        return code
+            self._end(Ending(None, error.exit_code, str(error)))
+        elif self._connections and not is_explained(error) and self._has_heard.wait(1):
+            self._end(self._heard[0])  # a collective failed because that rank had left
+        else:
+            self._is_printed = not is_explained(error)  # as a traceback
+            self.is_machine_fault = is_machine_fault(error)
+            code = 2 if isinstance(error, BadInput | MisconfigurationException) else 1
+            ending = Ending(self._rank, code, report_failure(error))
+            self._end(ending)
+            if not self._connections:
+                self._print(ending)  # now, since closing the envs may hang
 
     def abort(self, number: int) -> NoReturn:
         """End the run on a second signal. Every write is atomic, so the last checkpoint is whole."""
@@ -110,7 +124,9 @@ class Ranks:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> bool:
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
         self.shutdown.defer()
         if self._must_meet and (self._ending or isinstance(error, Exception | Stopped)):
             self._meet_to_refuse()
@@ -118,7 +134,7 @@ class Ranks:
         is_handled = isinstance(error, Stopped) or (isinstance(error, Exception) and bool(self._connections))
         is_handled &= self._ending is None  # an error while cleaning up must not hide the first one
         if error and is_handled:
-            self.exit_code = self.fail(error)
+            self.fail(error)
         elif error and self._ending is None:
             self._is_printed = True
             self._end(Ending(self._rank, 1, f"The process ended with {one_line(error)}."))
@@ -163,7 +179,7 @@ class Ranks:
         for connection in self._connections.values():
             connection.close()
 
-    def _send(self, message: Any) -> None:
+    def _send(self, message: Ending | dict[str, str | None] | None) -> None:
         """Send the checkpoint's path, an `Ending`, or None once this rank has finished."""
         for connection in self._connections.values():
             with suppress(OSError):  # `_listen` reports a rank that is gone
@@ -194,10 +210,10 @@ class Ranks:
             if not (is_cleaning_up and self._is_closing.wait(CLEANUP_SECONDS)):
                 self._exit(self._ending or self._heard[0])
 
-    def _end(self, ending: Ending) -> int:
+    def _end(self, ending: Ending) -> None:
         self._ending = ending
+        self.exit_code = ending.code
         self._send(ending)
-        return ending.code
 
     def _exit(self, ending: Ending) -> NoReturn:
         try:
@@ -212,11 +228,11 @@ class Ranks:
 
     def _print(self, ending: Ending) -> None:
         """Print the cause once, unless rank 0 prints it to the same terminal or reports the same cause."""
-        is_own = ending.rank == self._rank
-        is_repeat = is_own and self._rank > 0 and ending._replace(rank=0) in self._heard
+        is_mine = ending.rank == self._rank
+        is_repeat = is_mine and self._rank > 0 and ending._replace(rank=0) in self._heard
         if not (self._is_printed or self._is_child or is_repeat):
             self._is_printed = True
-            is_named = ending.rank is None or (is_own and self._rank == 0) or ending.message.startswith("Rank ")
+            is_named = ending.rank is None or (is_mine and self._rank == 0)
             message = ending.message if is_named else f"Rank {ending.rank}: {ending.message}"
             with suppress(BrokenPipeError):  # Ctrl-C also ends a `| tee`
                 prefix = "Error: " if ending.code in (1, 2) else ""

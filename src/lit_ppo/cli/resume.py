@@ -1,15 +1,18 @@
-"""Deciding whether a command starts, resumes or forks a run, and preparing its folder."""
+"""Where a run starts (afresh, from trained weights, or by resuming or forking another), and preparing its folder."""
 
 import logging
 import os
 import re
 import secrets
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from lit_ppo.cli.classes import RunClasses
+from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.module import PPO
-from lit_ppo.runs.building import check_fits
-from lit_ppo.runs.storage.checkpoints import config_of, read_checkpoint
+from lit_ppo.runs.building import Policy, check_fits, describe_mismatch, saved_wrapper_states, with_max_items
+from lit_ppo.runs.storage.checkpoints import config_of, entries_under, read_checkpoint, resize_buffers
 from lit_ppo.runs.storage.damage import reading
 from lit_ppo.runs.storage.files import write_atomically
 from lit_ppo.runs.storage.old_configs import migrate_config
@@ -41,6 +44,7 @@ class Saved:
     """A checkpoint that training can resume from."""
 
     def __init__(self, path: Path) -> None:
+        self.path = path
         self.mtime = _mtime(path)
         checkpoint = read_checkpoint(path)
         if missing := sorted({"data", "optimizer_states", "lr_schedulers", "loops"} - checkpoint.keys()):
@@ -48,7 +52,7 @@ class Saved:
                 f"{path} lacks {missing[0]}, so training cannot resume from it. --init_from can use its weights."
             )
         with reading(path):
-            self.path, self.policy = path, checkpoint["policy"]
+            self.policy = checkpoint["policy"]
             self.env_steps = int(checkpoint["data"]["history"]["env_steps"])
             self.epochs = int(checkpoint["data"]["history"]["epochs"])
             self.shapes = _shapes(checkpoint["state_dict"])
@@ -78,7 +82,37 @@ class Saved:
         return folder if is_inside else None
 
 
-class Plan:
+class WarmStart:
+    """A checkpoint or a Hub folder that a new run starts from."""
+
+    def __init__(self, source: str, trust: bool) -> None:
+        self.source = source
+        self.path = Path(source).expanduser()
+        try:
+            self.checkpoint = read_checkpoint(self.path, trust, policy_only=True)
+        except BadInput as error:
+            raise BadInput(f"init_from: {error}") from error
+        self.policy = self.checkpoint["policy"]
+
+    def load(self, policy: Policy, data: RolloutDataModule) -> None:
+        """Load the weights. A value head that the checkpoint lacks stays as initialised, so a signal can be added."""
+        with reading(self.path):
+            problem = describe_mismatch(policy, with_max_items(self.policy, data.env_maker.max_items))
+        saved = self.checkpoint.get("datamodule_hyper_parameters", {})
+        for key in ("normalize_rewards", "sign_rewards"):  # the critic's unit depends on them
+            if problem is None and key in saved and saved[key] != getattr(data, key):
+                problem = f"The checkpoint has data.{key} {saved[key]}, not {getattr(data, key)}."
+        if problem is not None:
+            raise BadInput(f"init_from {self.path} does not fit. {problem}")
+        with reading(self.path):
+            kept = {key: self.policy[key] for key in ("wrappers_needed", "hides_text")}
+            policy.note_env(replace(policy.env_notes, wrapper_states=saved_wrapper_states(self.policy), **kept))
+            resize_buffers(policy, self.checkpoint, prefix="policy")
+            weights = entries_under("policy.", self.checkpoint, policy)
+            policy.load_state_dict({name: weights.get(name, fresh) for name, fresh in policy.state_dict().items()})
+
+
+class FolderPlan:
     """Where a run starts and where it is written. Nothing changes on the disk until `prepare`.
 
     Attributes:
@@ -87,18 +121,21 @@ class Plan:
         is_rerun: The folder decides where to start, rather than --ckpt_path.
     """
 
-    def __init__(self, run_dir: str | None, given: Saved | None, name: str) -> None:
-        own = given.run_folder() if given and not run_dir else None
+    def __init__(self, run_dir: str | None, given: Saved | None, name: str, classes: RunClasses) -> None:
+        resumed = given.run_folder() if given and not run_dir else None
         default = Path("runs", re.sub(r"[^\w.-]+", "_", name)[:100], new_name())
-        self.folder = folder = own or RunFolder(Path(run_dir).expanduser() if run_dir else default)
+        folder = resumed or RunFolder(Path(run_dir).expanduser() if run_dir else default)
+        self.folder = folder
         folder.check_layout()
         self._mtimes = {path: _mtime(path) for path in (folder.config, folder.last)}
         self._mtimes |= {given.path: given.mtime} if given else {}
         found = next(filter(Path.exists, folder.replaceable), None)  # first, since a new run writes its id first
-        self.identity, self._new_provenance = folder.identity(), Provenance()
+        self.identity = folder.identity()
+        self._new_provenance = Provenance()
         origin = {"forked_from": f"{given.run_id} at step {given.env_steps}"} if given else {}
 
-        self.start, self.earlier_config = given, given.config if given else None
+        self.start = given
+        self.earlier_config = given.config if given else None
         self.is_rerun = bool(self.identity) and not (given and given.run_id == self.identity["id"])
         if not self.identity:
             if found:
@@ -121,6 +158,9 @@ class Plan:
                 raise BadInput(f"{folder.path} is a fork that has not saved yet. Give its --ckpt_path again.")
             elif folder.config.exists():
                 self.earlier_config = migrate_config(read_config(folder.config))
+        if self.start:
+            classes.check_trained(self.start.path, self.start.class_names)
+        self.identity |= classes.names
 
     @property
     def provenance(self) -> Provenance:
@@ -136,9 +176,10 @@ class Plan:
         elif refused := _format_changes({key: pair for key, pair in changes.items() if FIXED_KEYS.fullmatch(key)}):
             raise BadInput(f"These cannot change on a resume:{refused}")
 
-    def prepare(self, config: dict[str, Any], changes: Changes) -> None:
+    def prepare(self, config: dict[str, Any], changes: Changes, total_steps: int) -> None:
         """Make the folder agree with where training starts. It is safe to interrupt. The caller holds the lock."""
-        folder, start = self.folder, self.start
+        folder = self.folder
+        start = self.start
         if changed := [path for path, mtime in self._mtimes.items() if _mtime(path) != mtime]:
             raise BadInput(f"Another process changed {changed[0]} while this one was starting. Run the command again.")
         is_fork = start is not None and start.run_id != self.identity["id"]
@@ -155,7 +196,7 @@ class Plan:
             folder.keep(self._edited_files(config))
         for outcome in ("failed", "ended_at"):
             self.identity.pop(outcome, None)
-        self.write_identity()
+        self.write_identity(total_steps=total_steps)  # for `report`, if the config lacks the key
         if start:
             log.info(f"{'Forking' if is_fork else 'Resuming'} from {start.path} at step {start.env_steps:,}.")
             if source and (end := int(rows[-1]["env_steps"]) if rows else 0) < start.env_steps:
@@ -167,7 +208,7 @@ class Plan:
         folder.metrics_file.write(rows)
         folder.write(folder.config, to_yaml(config).encode())
 
-    def write_identity(self, **entries: Any) -> None:
+    def write_identity(self, **entries: int | str) -> None:
         self.identity |= vars(self.provenance) | entries
         self.folder.write_identity(self.identity)
 
@@ -190,17 +231,6 @@ class Plan:
         self.folder.keep(self.folder.replaceable)
         if start and start.run_id == self.identity["id"]:
             _copy(start.path, self.folder.last)
-
-
-def check_classes(path: Path, saved: dict[str, Any], classes: dict[str, type]) -> None:
-    """Refuse a run that was trained with other classes. A subclass may use the config file of a plain run."""
-    for key, cls in classes.items():
-        is_plain_config = path.suffix == ".yaml" and saved.get(key) == BASE_CLASSES[key]
-        if saved.get(key) not in (None, cls.__name__) and not is_plain_config:
-            raise BadInput(
-                f"{path} was trained by the class {saved[key]}, not {cls.__name__}. Use the script that started it, "
-                "or start a new run from its weights with --init_from."
-            )
 
 
 def _shapes(state: dict[str, Any]) -> dict[str, tuple[int, ...]]:

@@ -1,27 +1,33 @@
-"""Playing a checkpoint's policy in its env, for `test` and for a model card."""
+"""`test`: playing a checkpoint's policy in its env. A model card and a search's finalists are scored the same way."""
 
 import re
+from argparse import Namespace
 from contextlib import closing, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
+import numpy as np
 import torch
 
-from lit_ppo.cli.settings import COMMAND_LINE, Settings, read_arguments
+from lit_ppo.cli.classes import RunClasses, argument_types
+from lit_ppo.cli.spelling import dataclass_in
+from lit_ppo.cli.stacking import COMMAND_LINE, ConfigLayer, Settings, read_arguments
 from lit_ppo.envs.infos import check_info_keys
 from lit_ppo.envs.make import MAX_ENVS, EnvMaker, Vectorization
 from lit_ppo.rollout.evaluation import Score, score_episodes
 from lit_ppo.rollout.evaluation_envs import EvaluationEnvs, envs_needed
 from lit_ppo.runs.building import check_wrappers, env_check, make_referee
 from lit_ppo.runs.loading import load_policy
+from lit_ppo.runs.storage.outputs import write_output
 from lit_ppo.runs.storage.trust import check_trusted
 from lit_ppo.runs.threads import choose_threads
-from lit_ppo.support.errors import BadInput, check_not_blanked, choice, count
-from lit_ppo.support.seeding import seed_globals
+from lit_ppo.support.errors import BadInput, check_not_blanked, choice, count, section
+from lit_ppo.support.seeding import seed_globals, test_seeds
 from lit_ppo.support.serialization import to_serializable
 from lit_ppo.support.sharing import blanked_keys, without_blanked_credentials
 from lit_ppo.tools import record, video
+from lit_ppo.tools.report.intervals import estimate, mean
 
 ENV_KEYS = {
     "env": str,
@@ -31,6 +37,45 @@ ENV_KEYS = {
     "vectorization": str,
     "max_items": int | None,
 }
+
+
+def test(options: Namespace, classes: RunClasses) -> int:
+    if options.video:
+        video.prepare()
+    changes = {"deterministic": options.deterministic, "max_steps": options.max_steps}
+    scoring = Scoring(options.ckpt_path, options.rest, classes, options.trust, options.opponent, **changes)
+    seeds = test_seeds(options.seed, options.episodes)
+    if options.record:
+        record.check(options.record, scoring.policy)
+    if options.video:
+        recorded = scoring.record_video(seeds)
+        write_output(options.video, recorded.content)
+        print(f"Wrote {recorded.frames:,} frames to {options.video}")
+    scores = scoring.play(seeds, options.record)
+    print(scoring.describe(options.episodes))
+    print(_summary(scores))
+    if options.record:
+        print(f"Wrote them to {options.record}")
+    return 0
+
+
+def _summary(scores: list[Score]) -> str:
+    names = list(dict.fromkeys(name for score in scores for name in score.stats))
+    names.sort(key=lambda name: not name.startswith("return"))
+    # An episode that reports no success counts as a failure, as in training.
+    episodes = [score.stats for score in scores]
+    columns = {name: [stats.get(name, 0.0) for stats in episodes if name in {*stats, "success"}] for name in names}
+    if not any(columns["cost"]):
+        del columns["cost"]
+    width = max(map(len, columns))
+    lines = []
+    for name, values in columns.items():
+        value, low, high = estimate(np.array(values, float), mean)
+        interval = f" (95% confidence interval {low:.5g} to {high:.5g})" if len(values) > 1 else ""
+        lines.append(f"  {name:{width}}  mean {value:.5g}{interval}, min {min(values):.5g}, max {max(values):.5g}")
+    if cut := [score.stats["length"] for score in scores if not score.ended]:
+        lines.append(f"{len(cut)} of them were cut at --max_steps {max(cut)}; their return so far counts.")
+    return "\n".join(lines)
 
 
 class Scoring:
@@ -45,25 +90,27 @@ class Scoring:
         self,
         path: Path,
         env_options: list[str],
-        datamodule_class: Any,
+        classes: RunClasses,
         trust: bool,
         opponent: str | None = None,
         **changes: bool | int | str | None,
     ) -> None:
         policy, checkpoint = load_policy(path, trust)
-        maker, self._num_envs = _env_maker(path, checkpoint, env_options, datamodule_class, trust)
+        maker, self._num_envs = _env_maker(path, checkpoint, env_options, classes, trust)
         if maker.max_items is not None:  # an option may have changed it
             policy, _ = load_policy(path, trust, maker.max_items)
         if opponent is not None and not make_referee(policy).takes_opponent:
             raise BadInput("--opponent needs a turn-based game with two or more players.")
-        self.rules, other = policy.rules.but(**changes, opponent=opponent), None
+        self.rules = policy.rules.but(**changes, opponent=opponent)
+        other = None
         if opponent not in (None, "random", "self"):
             other = load_policy(Path(str(opponent)).expanduser(), trust, maker.max_items)[0]
             other.follow(other.rules.but(deterministic=changes.get("deterministic")))
         self._referee = make_referee(policy, self.rules, other)
         self._maker = replace(maker, with_state=policy.needs_env_state, is_for_scoring=True)
         self._has_recorded = False
-        self.policy, self.env_name = policy, str(to_serializable(maker.env))
+        self.policy = policy
+        self.env_name = str(to_serializable(maker.env))
         choose_threads(policy, torch.get_num_threads())
 
     def describe(self, episodes: int) -> str:
@@ -77,25 +124,25 @@ class Scoring:
 
     def play(self, seeds: range, dataset: Path | None = None) -> list[Score]:
         """Return each episode's score, and write the episodes to `dataset` if that is given."""
-        policy, maker = self.policy, self._maker
-        with closing(EvaluationEnvs()) as own:
+        with closing(EvaluationEnvs()) as opened:
             seed_globals(seeds.start, 0)
             try:
-                envs = own.open(maker, policy, envs_needed(len(seeds), self._num_envs, ranks=1))
+                envs = opened.open(self._maker, self.policy, envs_needed(len(seeds), self._num_envs, ranks=1))
             except BadInput as error:
                 if not self._has_recorded:
                     raise
                 advice = "If it can be made only once, run test without --video for the score."
                 raise BadInput(f"{error}\n{advice}") from error
-            env_check(policy)(envs, envs.num_envs)
-            check_wrappers(policy, envs)
-            with record.recording(dataset, maker, envs) if dataset else nullcontext() as recorder:
-                scores = score_episodes(self._referee, envs, seeds, maker.info_keys, recorder)
+            env_check(self.policy)(envs, envs.num_envs)
+            check_wrappers(self.policy, envs)
+            with record.recording(dataset, self._maker, envs) if dataset else nullcontext() as recorder:
+                scores = score_episodes(self._referee, envs, seeds, self._maker.info_keys, recorder)
                 self._check_horizon(scores)
         return scores
 
     def _check_horizon(self, scores: list[Score]) -> None:
-        horizon, longest = int(scores[0].stats["length"]), self.policy.env_notes.longest_episode or 0
+        horizon = int(scores[0].stats["length"])
+        longest = self.policy.env_notes.longest_episode or 0
         if not self.rules.max_steps and longest > horizon and not any(score.ended for score in scores):
             raise BadInput(
                 f"Episodes lasted up to {longest:,} steps in training, and the default limit of {horizon:,} cut all of "
@@ -104,15 +151,20 @@ class Scoring:
 
 
 def _env_maker(
-    path: Path, checkpoint: dict[str, Any], arguments: list[str], datamodule_class: Any, trust: bool
+    path: Path,
+    checkpoint: dict[str, Any],
+    arguments: list[str],
+    classes: RunClasses,
+    trust: bool,
 ) -> tuple[EnvMaker, int]:
     """Return how to make the checkpoint's env, with the options applied, and how many to make."""
     saved = without_blanked_credentials(checkpoint.get("datamodule_hyper_parameters", {}))
-    settings = Settings({f"data.{key}": hint for key, hint in ENV_KEYS.items()})
+    types = {f"data.{key}": hint for key, hint in ENV_KEYS.items()}
     defaults = {"env": "<missing>", "env_kwargs": {}, "wrappers": [], "num_envs": 8, "vectorization": "sync"}
-    settings.add({"data": defaults | {key: saved[key] for key in ENV_KEYS if saved.get(key)}}, "the checkpoint")
-    for tree, source in read_arguments(arguments, settings.types)[0]:
-        settings.add(tree, source)
+    trained_on = ConfigLayer(
+        {"data": defaults | {key: saved[key] for key in ENV_KEYS if saved.get(key)}}, "the checkpoint"
+    )
+    settings = Settings(types, [trained_on, *read_arguments(arguments, types)[0]])
     if settings.raw:
         raise BadInput("This command cannot add to a list: give the whole of --data.wrappers.")
     data = settings.tree()["data"]
@@ -126,9 +178,8 @@ def _env_maker(
         maker = replace(maker, autoreset=saved["autoreset"], is_lenient=True)
     is_given = {key: settings.sources.get(f"data.{key}") == COMMAND_LINE for key in data}
     stored = {key: value for key, value in data.items() if not is_given[key]}
-    is_subclass = (
-        datamodule_class and "run" in checkpoint and checkpoint.get("datamodule_class") == datamodule_class.__name__
-    )
+    subclass = classes.datamodule_subclass
+    is_subclass = subclass and "run" in checkpoint and checkpoint.get("datamodule_class") == subclass.__name__
     if is_subclass:
         # The subclass may make envs that no config can name, so only the options replace its settings.
         stored = without_blanked_credentials(checkpoint["run"]["config"]["data"])
@@ -141,5 +192,8 @@ def _env_maker(
     if not trust:
         check_trusted(path, {"data": {key: stored[key] for key in ("env", "wrappers") if key in stored}})
     if is_subclass:
-        maker = datamodule_class(**stored).env_maker
+        for name, hint in argument_types(classes.datamodule).items():
+            if name in stored and (cls := dataclass_in(hint)):
+                stored[name] = section(f"data.{name}", cls, stored[name])
+        maker = classes.datamodule(**stored).env_maker
     return replace(maker, **{key.removeprefix("env_"): value for key, value in data.items()}), num_envs

@@ -1,22 +1,18 @@
-"""Upload the rows of each run's metrics.csv that are missing from W&B, with the config and the videos.
-
-It asks the server which rows are there, so it is safe to repeat, even after a run or an upload was killed.
-A run that is still training is refused.
-"""
+"""`sync`: uploading the rows of a run that W&B lacks."""
 
 import sys
+from argparse import Namespace
 from dataclasses import replace
 from pathlib import Path
 
-from lit_ppo.cli.options import Options
+from lit_ppo.runs.callbacks.tracking import WandbConfig, WandbTracker
+from lit_ppo.runs.storage.run_folder import RunFolder
+from lit_ppo.runs.storage.wandb_ledger import read_entries
 from lit_ppo.runs.storage.yaml_files import read_config
 from lit_ppo.support.errors import BadInput, TrainingError, section
 
 
-def sync(arguments: list[str]) -> int:
-    parser = Options("sync", __doc__)
-    parser.add_path("runs", nargs="+", metavar="RUN", help="A run's folder.")
-    options, _ = parser.read(arguments)
+def sync(options: Namespace) -> int:
     code = 0
     for path in options.runs:
         try:
@@ -28,10 +24,6 @@ def sync(arguments: list[str]) -> int:
 
 
 def _sync_run(path: Path) -> None:
-    from lit_ppo.runs.callbacks.tracking import WandbConfig, WandbTracker
-    from lit_ppo.runs.storage.run_folder import RunFolder
-    from lit_ppo.runs.storage.wandb_ledger import read_entries
-
     folder = RunFolder(path)
     if not (run_id := folder.identity().get("id")):
         raise BadInput(f"{path} is not a run's folder, which holds run.json and metrics.csv.")
@@ -42,8 +34,8 @@ def _sync_run(path: Path) -> None:
         config = read_config(folder.config)
         settings = replace(section("wandb", WandbConfig, config.get("wandb") or {}), mode="online")
         if entries := read_entries(folder):  # WANDB_PROJECT and WANDB_ENTITY may have been set only for training
-            settings.project = settings.project or entries.projects[-1]
-            settings.entity = settings.entity or entries.entity or None
+            project = settings.project or entries.projects[-1]
+            settings = replace(settings, project=project, entity=settings.entity or entries.entity or None)
         tracker = WandbTracker(settings, folder, run_id, config, command=[])
         tracker.check()
         url = tracker.experiment.url

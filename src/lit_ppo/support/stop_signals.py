@@ -7,11 +7,13 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from types import FrameType
 
 from lit_ppo.support import watchdog
+
+Handler = Callable[[int, FrameType | None], object] | int | None
 
 
 def has_posix_signals() -> bool:
@@ -19,7 +21,7 @@ def has_posix_signals() -> bool:
     return hasattr(signal, "pthread_sigmask")
 
 
-def install(handlers: dict[Any, Any]) -> dict[Any, Any]:
+def install(handlers: Mapping[signal.Signals, Handler]) -> dict[signal.Signals, Handler]:
     """Set the signals' handlers, and return the previous ones. Only the main thread can."""
     if threading.current_thread() is not threading.main_thread():
         return {}

@@ -20,7 +20,7 @@ def test_one_process_in_a_batch_script_with_several_tasks_trains():
 
 
 def test_two_ranks_with_one_gpu_are_refused_with_the_way_out(capsys, monkeypatch):
-    monkeypatch.setattr("lit_ppo.cli.devices.CUDAAccelerator.auto_device_count", lambda: 1)
+    monkeypatch.setattr("lit_ppo.cli.trainer.CUDAAccelerator.auto_device_count", lambda: 1)
     message = refusal(capsys, f"{TINY} --config overlays/ddp --trainer.accelerator auto")
     assert "sees only 1 GPU" in message and "--trainer.accelerator cpu" in message
 

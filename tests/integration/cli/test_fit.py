@@ -98,3 +98,11 @@ def test_help_comes_from_the_docstrings(capsys):
 
 def test_a_misspelt_command_gets_a_suggestion(capsys):
     assert main(["fti"]) == 2 and "Did you mean fit?" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("profiler", ["simple", "advanced", "pytorch"])
+def test_a_profilers_report_is_printed(profiler, capsys):
+    fit(f"{TINY} --run_dir run --trainer.max_epochs 2 --evaluation.episodes 0 --trainer.profiler {profiler}")
+    assert capsys.readouterr().out.count("Profiler Report") == 1
+    assert [path.name for path in Path().iterdir()] == ["run"]
+    assert any(Path("run").glob("*.pt.trace.json")) == (profiler == "pytorch")

@@ -117,8 +117,8 @@ def test_auto_leaves_a_small_network_on_the_cpu(options, stays_on_cpu, monkeypat
     def stop(**trainer):
         raise ValueError(f"asked for {trainer['accelerator']}")
 
-    monkeypatch.setattr("lit_ppo.cli.devices.CUDAAccelerator.is_available", lambda: True)
-    monkeypatch.setattr("lit_ppo.cli.devices.CUDAAccelerator.auto_device_count", lambda: 4)
-    monkeypatch.setattr("lit_ppo.cli.fit.Trainer", stop)
+    monkeypatch.setattr("lit_ppo.cli.trainer.CUDAAccelerator.is_available", lambda: True)
+    monkeypatch.setattr("lit_ppo.cli.trainer.CUDAAccelerator.auto_device_count", lambda: 4)
+    monkeypatch.setattr("lit_ppo.cli.trainer.Trainer", stop)
     message = refusal(capsys, f"{TINY} --trainer.accelerator auto {options}")
     assert f"asked for {'cpu' if stays_on_cpu else 'auto'}" in message

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lit_ppo.cli.config_file import find_config
+from lit_ppo.cli.stacking import find_config
 from lit_ppo.runs.storage.yaml_files import parse_yaml, read_config, to_yaml
 from lit_ppo.support.errors import BadInput
 from tests.helpers import ROOT

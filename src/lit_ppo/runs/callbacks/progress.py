@@ -3,21 +3,27 @@
 import logging
 import sys
 import time
-from typing import Any
+from typing import TYPE_CHECKING
 
+from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.callbacks import ProgressBar
 from tqdm import tqdm
+
+if TYPE_CHECKING:
+    from lit_ppo.datamodule import RolloutDataModule
+    from lit_ppo.module import PPO
 
 log = logging.getLogger(__name__)
 
 BAR = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} steps{postfix}"
-BAR_STYLE: Any = {"bar_format": BAR, "unit_scale": True, "dynamic_ncols": True}
 SECONDS_BETWEEN_LINES = 30
 
 
 class Progress(ProgressBar):
-    def __init__(self) -> None:
+    def __init__(self, model: "PPO", data: "RolloutDataModule") -> None:
         super().__init__()
+        self._model = model
+        self._data = data
         self._enabled = True
         self._bar: tqdm | None = None
         self._eval_return: float | None = None
@@ -28,17 +34,25 @@ class Progress(ProgressBar):
     def disable(self) -> None:
         self._enabled = False  # Lightning does this on every rank but the first
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        data = trainer.datamodule
-        self._first_step = data.history.env_steps
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._first_step = self._data.history.env_steps
         self._started = self._printed = time.monotonic()
         if self._enabled and sys.stdout.isatty():
-            self._bar = tqdm(total=data.total_steps, initial=self._first_step, file=sys.stdout, **BAR_STYLE)
+            self._bar = tqdm(
+                total=self._data.total_steps,
+                initial=self._first_step,
+                file=sys.stdout,
+                bar_format=BAR,
+                unit_scale=True,
+                dynamic_ncols=True,
+            )
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._enabled:
             return
-        data, row, now = trainer.datamodule, pl_module.epoch_log.row, time.monotonic()
+        data = self._data
+        row = self._model.epoch_log.row
+        now = time.monotonic()
         steps = data.history.env_steps
         if (score := row.get("eval/return")) is not None:
             self._eval_return = score
@@ -55,11 +69,11 @@ class Progress(ProgressBar):
             self._printed = now
             log.info(f"{min(data.progress, 1):4.0%}  {steps:,}/{data.total_steps:,} steps, {status}")
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._bar is not None:
             self._bar.close()
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self.on_train_end(trainer, pl_module)
 
 

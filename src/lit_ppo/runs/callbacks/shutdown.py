@@ -4,6 +4,7 @@ import os
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
 from types import FrameType
 from typing import Any
 
@@ -32,7 +33,8 @@ class Shutdown(Callback):
     def __init__(self) -> None:
         self.exit_code: int | None = None  # set on all ranks once they have agreed to stop
         self._received: int | None = None
-        self._interrupts, self._prints = True, False
+        self._interrupts = True  # whether a signal raises `Stopped`
+        self._prints = False
 
     @property
     def pauses(self) -> bool:
@@ -60,7 +62,8 @@ class Shutdown(Callback):
 
     def defer(self, prints: bool = False) -> None:
         """From now on, leave a signal for the end of the epoch."""
-        self._interrupts, self._prints = False, prints
+        self._interrupts = False
+        self._prints = prints
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         install(dict.fromkeys(STOP_SIGNALS, self._handle))  # Lightning has installed its own by this point
@@ -92,7 +95,7 @@ class TimeLimit(Timer):
     Lightning's timer would stop in mid-epoch, and would stop again at once after a resume.
     """
 
-    def __init__(self, duration: Any) -> None:
+    def __init__(self, duration: str | timedelta | dict[str, int]) -> None:
         super().__init__(duration, interval="epoch")
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

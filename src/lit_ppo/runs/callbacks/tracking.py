@@ -7,12 +7,13 @@ import logging
 import os
 import re
 import shlex
+from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from pytorch_lightning.loggers import Logger, WandbLogger
 from pytorch_lightning.loggers.logger import DummyLogger
@@ -23,6 +24,9 @@ from lit_ppo.runs.storage.run_folder import RunFolder
 from lit_ppo.runs.storage.wandb_ledger import Rows, WandbLedger, project_of
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.sharing import shareable
+
+if TYPE_CHECKING:
+    from wandb import Run
 
 log = logging.getLogger(__name__)
 
@@ -82,14 +86,19 @@ class WandbTracker(WandbLogger):
             },
         )
         self._wandb_init.pop("anonymous", None)  # Lightning always passes it, and W&B warns that it is obsolete
-        self._settings, self._online = settings, settings.mode == "online"
-        self._folder, self._run_id, self._config = folder, run_id, shareable(config)
+        self._settings = settings
+        self._online = settings.mode == "online"
+        self._folder = folder
+        self._run_id = run_id
+        self._config = shareable(config)
         if command:
             self._config["command"] = shlex.join(shareable(command))
         self.failure: str | None = None  # why W&B has stopped
         self._waiting: Rows = {}
         self._latest: dict[str, float] = {}
-        self._sent = self._next_step = self._saved_at = 0  # the last step sent, W&B's next step, last.ckpt's mtime
+        self._sent = 0  # the last step that was sent
+        self._next_step = 0  # as W&B counts
+        self._saved_at = 0  # the time of last.ckpt
 
     def check(self) -> None:
         """Refuse a missing key or a bad name before the run's folder exists."""
@@ -106,7 +115,7 @@ class WandbTracker(WandbLogger):
             raise BadInput(f"W&B cannot start ({one_line(error)}).{hint}") from error
 
     @property
-    def experiment(self) -> Any:
+    def experiment(self) -> "Run":
         """Return W&B's run, which the first call starts. On other ranks, or if W&B has failed, it does nothing."""
         if getattr(rank_zero_only, "rank", 0) == 0 and self._experiment is None and not self.failure:
             with self._tolerating_failure():
@@ -115,9 +124,10 @@ class WandbTracker(WandbLogger):
                 known_id = self._ledger.entries.id
                 self._ledger.plan(self._online)
                 self._start_or_replace(is_new=self._ledger.entries.id != known_id)
-        return DummyLogger().experiment if self.failure or self._experiment is None else self._experiment
+        is_running = self._experiment is not None and not self.failure
+        return cast("Run", self._experiment if is_running else DummyLogger().experiment)  # which has every method
 
-    def log_hyperparams(self, params: Any) -> None:
+    def log_hyperparams(self, params: dict[str, Any] | Namespace) -> None:
         """Do nothing, since the start of W&B's run logs the whole config rather than the module's part."""
 
     @rank_zero_only
@@ -164,7 +174,8 @@ class WandbTracker(WandbLogger):
         """Start W&B's run, and send it the rows that it lacks."""
         import wandb
 
-        ledger, resume = self._ledger, "allow" if self._online and not is_new else None
+        ledger = self._ledger
+        resume = "allow" if self._online and not is_new else None
         options: dict[str, Any] = self._wandb_init | {"id": ledger.entries.id, "resume": resume}
         self._experiment = run = wandb.init(**options)
         ledger.entries.id = run.id  # a W&B sweep agent overrides the id
@@ -175,7 +186,9 @@ class WandbTracker(WandbLogger):
         super().log_hyperparams(self._config | ({"forked_from": origin} if origin else {}))
         run.define_metric("env_steps")
         run.define_metric("*", step_metric="env_steps", overwrite=True)
-        self._sent, self._next_step, self._saved_at = ledger.entries.delivered, 0, self._checkpoint_time()
+        self._sent = ledger.entries.delivered
+        self._next_step = 0
+        self._saved_at = self._checkpoint_time()
         self._waiting = {step: row for step, row in ledger.rows.items() if step > self._sent}
         self._latest = {name: value for row in ledger.rows.values() for name, value in row.items()}
         self._send()
@@ -208,7 +221,9 @@ class WandbTracker(WandbLogger):
 
         if not self._waiting:
             return
-        run, rows, self._waiting, self._sent = self.experiment, self._waiting, {}, max(self._waiting)
+        run = self.experiment
+        rows, self._waiting = self._waiting, {}
+        self._sent = max(rows)
         if is_saved:
             self._ledger.sending(rows[self._sent], self._online)
         # W&B drops rows below its current step, and a callback's own `log` call may have raised that step.
@@ -252,12 +267,20 @@ class WandbTracker(WandbLogger):
 class MetricsLogger(Logger):
     """Writes `metrics.csv`."""
 
-    name, version, takes_only_rows = "metrics", "", True
+    name = "metrics"
+    version = ""
+    takes_only_rows = True
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, root: str | Path) -> None:
         self._folder = folder
+        self._root = root
 
-    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+    @property
+    def save_dir(self) -> str:
+        """Lightning takes the first logger's for the folder of a profiler's files."""
+        return str(self._root)
+
+    def log_hyperparams(self, params: dict[str, Any] | Namespace) -> None:
         """Do nothing, since they are in `config.yaml`."""
 
     @rank_zero_only

@@ -16,7 +16,8 @@ MAX_VALUES = 100_000  # with aliases expanded
 MAX_KEY_LENGTH = 1000  # with the keys above it
 MAX_DIGITS = 100  # anything longer is text
 
-INT, FLOAT = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
+INT = "tag:yaml.org,2002:int"
+FLOAT = "tag:yaml.org,2002:float"
 ALLOWED_TAGS = (":str", ":int", ":float", ":bool", ":null", ":seq", ":map")
 INTEGER = re.compile(r"[-+]?(\d[\d_]*|0x[\da-fA-F]+)$")
 DECIMAL = re.compile(r"[-+]?((\d[\d_]*(\.[\d_]*)?|\.\d[\d_]*)([eE][-+]?\d+)?|\.(inf|Inf|INF))$|\.(nan|NaN|NAN)$")
@@ -28,7 +29,7 @@ class _NumberResolver(yaml.resolver.Resolver):
     YAML 1.1 takes 3e-4 for text, 010 for 8, 1:30 for 90 and 2026-01-01 for a date.
     """
 
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> str:  # the last two differ with the kind of node
         tag = super().resolve(kind, value, implicit)
         if kind is not yaml.ScalarNode or not implicit[0]:
             return tag
@@ -110,20 +111,20 @@ def to_inline_yaml(value: Any) -> str:
 def _check_size(text: str) -> None:
     """Stop reading as soon as a limit is passed, before anything is built."""
     depth = list_depth = characters = 0
-    event: Any
     for event in yaml.parse(text, _Loader):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         list_depth += isinstance(event, yaml.SequenceStartEvent) - isinstance(event, yaml.SequenceEndEvent)
         characters = characters + len(getattr(event, "value", "")) + 1 if list_depth or depth > 2 else 0
         if depth > MAX_DEPTH:
             raise BadInput(f"it is nested more than {MAX_DEPTH} levels deep")
-        if characters > MAX_VALUE_TEXT:
+        if characters > MAX_VALUE_TEXT and event.start_mark:
             raise BadInput(f"the value on line {event.start_mark.line + 1} has more than {MAX_VALUE_TEXT:,} characters")
 
 
 def _scalars(root: yaml.Node) -> Iterator[tuple[str, yaml.Node]]:
     """Yield each scalar with its dotted key. Refuse repeated keys, and aliases that expand without bound."""
-    pending, seen, characters = [(root, "", 0)], 0, 0
+    pending = [(root, "", 0)]
+    seen = characters = 0
     while pending:
         node, path, depth = pending.pop()
         seen += 1
@@ -148,7 +149,8 @@ def _scalars(root: yaml.Node) -> Iterator[tuple[str, yaml.Node]]:
                     )
                 if (name := f"{path}{key.value}") in lines:
                     raise BadInput(f"the key {name} is repeated, on lines {lines[name]} and {line}")
-                lines[name], characters = line, characters + len(key.value)
+                lines[name] = line
+                characters += len(key.value)
                 pending.append((value, f"{name}.", depth + 1))
 
 

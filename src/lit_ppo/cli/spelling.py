@@ -1,11 +1,17 @@
-"""Converting a value from a file or the command line to the type of its key."""
+"""Reading a value as people type it, such as 1e6, LSTM or 64,64, by the type of its key.
+
+jsonargparse refuses those three, and takes an empty value for a number.
+"""
 
 import collections.abc
+from dataclasses import is_dataclass
 from types import NoneType, UnionType
-from typing import Any, Literal, Union, get_args, get_origin
+from typing import Any, Literal, TypeAlias, Union, get_args, get_origin
 
 from lit_ppo.runs.storage.yaml_files import parse_yaml
 from lit_ppo.support.errors import BadInput
+
+Hint: TypeAlias = Any  # an annotation, such as `int | None` or `Literal["auto"]`, for which Python has no one type
 
 NAMES = {
     bool: "true or false",
@@ -20,13 +26,17 @@ INVALID = object()
 MAX_LENGTHS: dict[type, tuple[int, str]] = {str: (10_000, "characters"), list: (1000, "items")}
 
 
-def kinds_of(hint: Any) -> list[Any]:
+def kinds_of(hint: Hint) -> list[Hint]:
     """Return the alternatives of a type, without classes and functions, which can be given only in Python."""
     kinds = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
     return [kind for kind in kinds if get_origin(kind) not in (type, collections.abc.Callable)]
 
 
-def is_simple(hint: Any) -> bool:
+def dataclass_in(hint: Hint) -> type | None:
+    return next((kind for kind in kinds_of(hint) if isinstance(kind, type) and is_dataclass(kind)), None)
+
+
+def is_simple(hint: Hint) -> bool:
     """Return whether `convert` handles the type. Loggers, callbacks and the like are left to Lightning's parser."""
     return all(
         kind in NAMES or get_origin(kind) is Literal or (get_origin(kind) is list and is_simple(get_args(kind)[0]))
@@ -34,11 +44,11 @@ def is_simple(hint: Any) -> bool:
     )
 
 
-def is_text(hint: Any) -> bool:
+def is_text(hint: Hint) -> bool:
     return set(kinds_of(hint)) <= {str, list[str], NoneType}
 
 
-def convert(key: str, value: Any, hint: Any) -> Any:
+def convert(key: str, value: Any, hint: Hint) -> Any:
     if (converted := _convert(key, value, hint)) is INVALID:
         raise BadInput(f"{key} must be {_describe(hint)}, not {'empty' if value is None else repr(value)[:100]}.")
     return converted
@@ -51,7 +61,7 @@ def check_length(key: str, value: Any) -> None:
         raise BadInput(f"{key} has {len(value):,} {unit}, and the limit is {limit:,}.")
 
 
-def _convert(key: str, value: Any, hint: Any) -> Any:
+def _convert(key: str, value: Any, hint: Hint) -> Any:
     kinds = kinds_of(hint)
     if isinstance(value, str):
         if NoneType in kinds and value.strip().lower() in ("none", "null", "~"):
@@ -65,16 +75,17 @@ def _convert(key: str, value: Any, hint: Any) -> Any:
     return next((result for result in results if result is not INVALID), value if is_valid else INVALID)
 
 
-def _parse(key: str, text: str, kinds: list[Any]) -> Any:
+def _parse(key: str, text: str, kinds: list[Hint]) -> Any:
     text = text.strip()
     is_mapping = dict in kinds and (text.startswith("{") or ": " in text)
-    if not is_mapping and {get_origin(kind) or kind for kind in kinds} in ({list}, {list, dict}):
+    containers: set[Hint] = {get_origin(kind) or kind for kind in kinds}
+    if not is_mapping and containers - {dict} == {list}:
         text = f"[{text.strip('[]()')}]"  # also 64,64 and (64, 64)
     value = parse_yaml(text, key, text_keys={""} if list[str] in kinds and not is_mapping else ())
     return text if isinstance(value, bool) and bool not in kinds else value
 
 
-def _coerce(key: str, value: Any, kind: Any) -> Any:
+def _coerce(key: str, value: Any, kind: Hint) -> Any:
     is_number = type(value) in (int, float)
     if get_origin(kind) is Literal:
         return next((choice for choice in get_args(kind) if str(choice).lower() == str(value).lower()), INVALID)
@@ -90,7 +101,7 @@ def _coerce(key: str, value: Any, kind: Any) -> Any:
     return INVALID
 
 
-def _describe(hint: Any) -> str:
+def _describe(hint: Hint) -> str:
     if len(kinds := kinds_of(hint)) > 1:
         return " or ".join(map(_describe, kinds))
     if get_origin(kind := kinds[0]) is Literal:

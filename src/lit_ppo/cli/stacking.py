@@ -1,25 +1,25 @@
-"""Stacking config files and options, and remembering where each value came from.
+"""Finding and stacking config files and options, and remembering where each value came from.
 
-LightningCLI would do the stacking too, but it takes abbreviations and repeated keys, refuses 1e6, and answers a typo
-with a page of usage.
+jsonargparse would stack them too, but it replaces a mapping that should be merged, and keeps no record of the files.
 """
 
-import dataclasses
-import inspect
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import reduce
+from pathlib import Path
 from types import NoneType
-from typing import Any, get_type_hints
+from typing import Any, NamedTuple
 
 import yaml
 
-from lit_ppo.cli.config_file import find_config
-from lit_ppo.cli.values import check_length, convert, is_simple, is_text, kinds_of
+import lit_ppo
+from lit_ppo.cli.classes import argument_types
+from lit_ppo.cli.spelling import Hint, check_length, convert, dataclass_in, is_simple, is_text, kinds_of
 from lit_ppo.runs.storage.old_configs import migrate_config
+from lit_ppo.runs.storage.run_folder import RunFolder
 from lit_ppo.runs.storage.yaml_files import MAX_DEPTH, parse_yaml, read_config
-from lit_ppo.support.errors import BadInput, suggestion
+from lit_ppo.support.errors import BadInput, file_path, suggestion
 from lit_ppo.support.sharing import remember_secrets
 
 COMMAND_LINE = "the command line"
@@ -29,54 +29,49 @@ TRUST = "--trust"
 NAMED_CLASSES = ("model.extra_losses", "model.signals", "model.schedules", "data.batch_sources")
 
 
-def keys_of(section: str, cls: type) -> dict[str, Any]:
+class ConfigLayer(NamedTuple):
+    """A config file, or one option."""
+
+    tree: dict[str, Any]
+    source: str  # a path, or COMMAND_LINE
+
+
+def keys_of(section: str, cls: type) -> dict[str, Hint]:
     """Return the config keys that are `cls`'s arguments, with their types."""
-    hints = get_type_hints(cls.__init__)  # type: ignore[misc]
-    keys: dict[str, Any] = {}
-    for name, parameter in inspect.signature(cls).parameters.items():
-        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):  # a subclass passes these on
-            keys = keys_of(section, cls.__mro__[1]) | keys
-            continue
-        key, hint = f"{section}.{name}", hints.get(name, type(parameter.default))
-        inner = next(filter(dataclasses.is_dataclass, kinds_of(hint)), None)
-        if inner is None:
-            keys[key] = hint
-        else:
-            keys |= ({} if inner is hint else {key: OPTIONAL_SECTION}) | keys_of(key, inner)  # type: ignore[arg-type]
+    keys: dict[str, Hint] = {}
+    for name, hint in argument_types(cls).items():
+        key = f"{section}.{name}"
+        inner = dataclass_in(hint)
+        if inner is not hint:
+            keys[key] = OPTIONAL_SECTION if inner else hint
+        if inner:
+            keys |= keys_of(key, inner)
     return keys
 
 
 class Settings:
-    """Later values replace earlier ones. Mappings, such as `data.env_kwargs`, merge instead, and `{}` empties one.
+    """Later layers replace earlier ones. Mappings, such as `data.env_kwargs`, merge instead, and `{}` empties one.
 
     Attributes:
         values: By dotted key, checked and converted.
-        raw: Options that are left to Lightning's parser: its own objects, `key+=item`, `--help` and `--print_config`.
+        raw: The keys and texts that are left to jsonargparse: objects such as callbacks, and `key+` with an item.
         sources: The file that last set each key, or `COMMAND_LINE`.
     """
 
-    def __init__(self, types: dict[str, Any]) -> None:
+    def __init__(self, types: dict[str, Hint], layers: list[ConfigLayer]) -> None:
         self.types = types
+        self.layers = layers
         self.values: dict[str, Any] = {}
-        self.raw: list[str] = []
+        self.raw: list[tuple[str, str]] = []
         self.sources: dict[str, str] = {}
-
-    def add(self, tree: Mapping[str, Any], source: str) -> None:
-        seen: set[str] = set()
-        try:
-            for key, value in self.flatten(tree):
-                if key in seen:
-                    raise BadInput(f"the key {key} is repeated.")
-                seen.add(key)
-                remember_secrets(value, key)
-                self._set(key, value, source)
-        except BadInput as error:
-            raise BadInput(str(error) if source == COMMAND_LINE else f"{source}: {error}") from error
+        self._sections = {"data", "model"} | {key[: dot.start()] for key in types for dot in re.finditer(r"\.", key)}
+        for layer in layers:
+            self._add(layer)
 
     def flatten(self, tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
         for name, value in tree.items():
             key = f"{prefix}{name}"
-            if not any(known.startswith(f"{key}.") for known in self.types):
+            if key not in self._sections:
                 yield key, value
                 continue
             section = parse_yaml(value, key) if isinstance(value, str) else value
@@ -86,8 +81,9 @@ class Settings:
                 yield key, None if section is None else ON
             yield from self.flatten(section or {}, f"{key}.")
 
-    def tree(self) -> dict[str, Any]:
-        return reduce(_merge, (_nest(key, value) for key, value in self.values.items()), {})
+    def tree(self, without: Iterable[str] = ()) -> dict[str, Any]:
+        nested = (_nest(key, value) for key, value in self.values.items() if not is_under(key, without))
+        return reduce(_merge, nested, {})
 
     def with_sources(self, error: BadInput) -> BadInput:
         """Return `error`, prefixed with the files that set the keys that it names."""
@@ -95,19 +91,32 @@ class Settings:
         files = [source for source in dict.fromkeys(named) if source != COMMAND_LINE]
         return BadInput(f"{', '.join(files)}: {error}") if files else error
 
+    def _add(self, layer: ConfigLayer) -> None:
+        seen: set[str] = set()
+        try:
+            for key, value in self.flatten(layer.tree):
+                if key in seen:
+                    raise BadInput(f"the key {key} is repeated.")
+                seen.add(key)
+                remember_secrets(value, key)
+                if key != "ckpt_path" or value is not None:  # the line from `--print_config` must not undo the option
+                    self._set(key, value, layer.source)
+        except BadInput as error:
+            raise BadInput(str(error) if layer.source == COMMAND_LINE else f"{layer.source}: {error}") from error
+
     def _set(self, key: str, value: Any, source: str) -> None:
-        if self.types.get(key) is OPTIONAL_SECTION:
-            return self._set_section(key, value is ON, source)
-        owners = (known for known, hint in self.types.items() if hint is not OPTIONAL_SECTION)
-        owner = next((known for known in owners if key == known or key.startswith((f"{known}.", f"{known}+"))), None)
+        owner = self._owner(key)
         if owner is None or key.count(".") > MAX_DEPTH:
             raise BadInput(f"unknown key {ascii(key)[1:-1][:100]}.{self._suggest(key, value)}")
-        if key == "ckpt_path" and value is None:
-            return  # `--print_config` writes this line, and it must not undo the option
         self.sources[owner] = source
         hint = self.types[owner]
-        if key.endswith("+") or not is_simple(hint):
-            self.raw.append(f"--{key}={_checked_text(key, value)}")
+        if hint is OPTIONAL_SECTION and value is ON:
+            self.values[key] = {}
+        elif hint is OPTIONAL_SECTION:
+            self.values = {known: kept for known, kept in self.values.items() if not is_under(known, [key])}
+            self.values[key] = None
+        elif key.endswith("+") or not is_simple(hint):
+            self.raw.append((key, _checked_text(key, value)))
         elif dict in kinds_of(hint):
             self.values[owner] = self._merged(owner, key, value, source)
         elif key == owner:
@@ -115,18 +124,20 @@ class Settings:
         else:
             raise BadInput(f"unknown key {key}: {owner} has no keys of its own.")
 
-    def _set_section(self, key: str, is_on: bool, source: str) -> None:
-        if not is_on:
-            self.values = {known: value for known, value in self.values.items() if not known.startswith(f"{key}.")}
-        self.values[key], self.sources[key] = {} if is_on else None, source
+    def _owner(self, key: str) -> str | None:
+        """Return the known key that this one is, or that it sets an entry of or appends to."""
+        if key in self.types:
+            return key
+        return next((known for known in self.types.keys() - self._sections if is_under(key, [known])), None)
 
     def _merged(self, owner: str, key: str, value: Any, source: str) -> Any:
         """Return the value of the mapping `owner` once `key`, which is it or one of its entries, is set."""
         if key != owner:
             item = parse_yaml(value, key) if source == COMMAND_LINE and isinstance(value, str) else value
             value = _nest(key.removeprefix(f"{owner}."), item)
-        hint, old = self.types[owner], self.values.get(owner)
+        hint = self.types[owner]
         value = convert(owner, {} if value is None and NoneType not in kinds_of(hint) else value, hint)
+        old = self.values.get(owner)
         if isinstance(old, str) and str in kinds_of(hint):
             old = {"class_path": old}
         elif isinstance(old, list) and owner == "data.info_keys":
@@ -143,13 +154,18 @@ class Settings:
         name = key.rpartition(".")[2]
         if elsewhere := [known for known in self.types if known.rpartition(".")[2] == name]:
             return f" Did you mean {' or '.join(elsewhere)}?"
-        sections = {known.rpartition(".")[0] for known in self.types} - {""}
-        return suggestion(key, sections if isinstance(value, dict) else ()) or suggestion(key, self.types)
+        return suggestion(key, self._sections if isinstance(value, dict) else ()) or suggestion(key, self.types)
 
 
-def read_arguments(arguments: list[str], types: dict[str, Any]) -> tuple[list[tuple[dict[str, Any], str]], list[str]]:
-    """Return each config file and option in order, as (tree, source), and the flags that take no value."""
-    layers, flags = [], []
+def is_under(key: str, parents: Iterable[str]) -> bool:
+    """Return whether the key is one of `parents`, is inside one, or appends to one."""
+    return any(f"{key.removesuffix('+')}.".startswith(f"{parent}.") for parent in parents)
+
+
+def read_arguments(arguments: list[str], types: dict[str, Hint]) -> tuple[list[ConfigLayer], list[str]]:
+    """Return each config file and option in order, and the flags that take no value."""
+    layers: list[ConfigLayer] = []
+    flags: list[str] = []
     text_keys = {key for key, hint in types.items() if is_text(hint)}
     remaining = iter(arguments)
     for argument in remaining:
@@ -164,14 +180,41 @@ def read_arguments(arguments: list[str], types: dict[str, Any]) -> tuple[list[tu
             raise BadInput(f"{name} needs a value.{hint}")
         if name == "--config":
             path = find_config(value)
-            layers.append((migrate_config(read_config(path, text_keys)), str(path)))
+            layers.append(ConfigLayer(migrate_config(read_config(path, text_keys)), str(path)))
         else:
-            layers.append(({name.removeprefix("--"): value}, COMMAND_LINE))
+            layers.append(ConfigLayer({name.removeprefix("--"): value}, COMMAND_LINE))
     return layers, flags
 
 
+def presets() -> dict[str, Path]:
+    """Return the presets by name. They are inside the package in a wheel, and at the root in a checkout."""
+    package = Path(lit_ppo.__file__).parent
+    folder = package / "configs" if (package / "configs").is_dir() else package.parents[1] / "configs"
+    return {file.relative_to(folder).with_suffix("").as_posix(): file for file in folder.rglob("*.yaml")}
+
+
+def find_config(name: str) -> Path:
+    """Return the file of that name, or else the preset."""
+    path = file_path("--config", name)
+    if path.exists() and not path.is_dir():
+        return path
+    if preset := presets().get(name):
+        return preset
+    nearby = [*presets(), *map(str, path.parent.glob("*.y*ml"))]
+    hint = suggestion(name, nearby) or f" The presets are {', '.join(sorted(presets()))}."
+    raise BadInput(f"There is no config file or preset {name!r}.{hint}")
+
+
+def is_inherited(source: str) -> bool:
+    """Return whether the source is a run's config or a preset. A preset goes by its content, as a sweep copies it."""
+    path = Path(source)
+    if path.name == "config.yaml" and RunFolder(path.parent).metadata():
+        return True
+    return path.is_file() and path.read_bytes() in map(Path.read_bytes, presets().values())
+
+
 def _checked_text(key: str, value: Any) -> str:
-    """Return a value as text for Lightning's parser, which has no limits of its own."""
+    """Return a value as text for jsonargparse, which has no limits of its own."""
     try:
         check_length(key, parse_yaml(value, key) if isinstance(value, str) else value)
     except BadInput as error:
