@@ -8,7 +8,7 @@ import torch
 import yaml
 
 from lit_ppo import PPO, RolloutDataModule, load_agent
-from lit_ppo.cli.settings import read_arguments
+from lit_ppo.cli.stacking import read_arguments
 from lit_ppo.runs.storage.migrations import migrate
 from lit_ppo.support.errors import BadInput
 from tests.fixtures.make import CHECKPOINTS, KINDS, RUN, SEARCH, SIZES, SWEEP, VERSIONS, behaviour

@@ -6,6 +6,7 @@ import tomllib
 import pytest
 import yaml
 
+from lit_ppo.cli.classes import RunClasses
 from lit_ppo.cli.parser import key_types
 from lit_ppo.runs.storage.yaml_files import parse_yaml
 from tests.helpers import ROOT, fit
@@ -51,7 +52,7 @@ def test_every_key_is_documented_with_its_default(capsys):
     config, all_on = printed(), printed(" ".join(f"--{key[:-1]} {{}}" for key in switches))
     section = (ROOT / "docs/configuration.md").read_text().split("## Trainer options")[0]
     table = dict(re.findall(r"^\| `([\w.]+)` \| ?`?(.*?)`? \|", section, re.M))
-    for key in key_types():
+    for key in key_types(RunClasses()):
         if not key.startswith("trainer.") and key not in ("run_dir", "ckpt_path", "init_from"):
             default = all_on if key.startswith(switches) else config
             for name in key.split("."):
