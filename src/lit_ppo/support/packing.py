@@ -225,7 +225,9 @@ def unpack(packed: Any, current: Any = None, device: Any = "cpu", classes: Mappi
         case "items":
             old = iter(current or ())
             items = [each(item, next(old, None)) for item in content[0]]
-            return cls(items, content[1]) if cls is deque else getattr(cls, "_make", cls)(items)
+            if hasattr(cls, "_make"):  # a named tuple, which may have gained fields that have defaults
+                return cls._make(items + [cls._field_defaults[field] for field in cls._fields[len(items) :]])
+            return cls(items, content[1]) if cls is deque else cls(items)
     return current
 
 

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from lit_ppo.support.imports import with_current_paths
+
 
 def to_serializable(value: Any) -> Any:
     """Convert `value` to dicts, lists, tensors, numbers and strings.
@@ -34,5 +36,5 @@ def to_serializable(value: Any) -> Any:
 
 
 def differs(a: Any, b: Any) -> bool:
-    """Return `a != b` for config values, except that NaN equals itself."""
-    return a != b and repr(a) != repr(b)
+    """Return `a != b` for config values, except that NaN equals itself, and a class's old path its new one."""
+    return a != b and with_current_paths(repr(a)) != with_current_paths(repr(b))

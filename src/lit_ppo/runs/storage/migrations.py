@@ -14,14 +14,18 @@ from lit_ppo.runs.storage.old_configs import (
     read_envs_as_before,
 )
 from lit_ppo.runs.storage.old_statistics import migrate_statistics
+from lit_ppo.support.imports import with_current_paths
 from lit_ppo.support.user_state import PACKED
 
 FORMAT_VERSION = 3
+NAMES_CLASSES = {"hyper_parameters", "datamodule_hyper_parameters", "run", "policy"}
 
 
 def migrate(checkpoint: dict[str, Any]) -> None:
     """Change the checkpoint in place. It may hold only the policy."""
     version = checkpoint["format_version"]
+    for key in checkpoint.keys() & NAMES_CLASSES:
+        checkpoint[key] = with_current_paths(checkpoint[key])
     if version == 1:
         _from_format_1(checkpoint)
     if version <= 2:

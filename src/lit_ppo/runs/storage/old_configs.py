@@ -1,7 +1,8 @@
 """Reading the config that an earlier release wrote for a run, so that it means what it did then."""
 
-from copy import deepcopy
 from typing import Any
+
+from lit_ppo.support.imports import with_current_paths
 
 SIL_NORMALIZE, ORDERED = "model.sil.normalize", "model.network.ordered"
 OLD_READINGS = {"action_mask": "method", "time_outs": "flagged"}  # how formats 1 and 2 read what an env leaves open
@@ -36,10 +37,10 @@ def old_defaults(version: int, data: dict[str, Any]) -> dict[str, Any]:
 
 
 def migrate_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Return a run's config as the present release would have written it. Any other config is left alone."""
+    """Return a run's config as the present release would have written it. Any other changes only its paths."""
+    config = with_current_paths(config)
     if not is_of_a_run(config) or format_of(config) == 3:
         return config
-    config = deepcopy(config)
     defaults = old_defaults(format_of(config), config["data"])
     if isinstance(network := config["model"].get("network"), dict):  # a subclass may take no such key
         network.setdefault("ordered", ORDERED not in defaults)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lit_ppo.support.imports import with_current_paths
 from lit_ppo.support.moments import Moments
 from lit_ppo.support.packing import pack, unpack
 from lit_ppo.support.running_moments import RunningMoments
@@ -61,7 +62,7 @@ def _rnd_attributes(checkpoint: dict[str, Any]) -> Iterator[dict[str, Any]]:
     signals = checkpoint.get("hyper_parameters", {}).get("signals") or {}
     for name, choice in signals.items():
         path = (choice.get("class_path") if isinstance(choice, dict) else choice) or name
-        if path in ("rnd", "lit_ppo.features.exploration.RND"):
+        if path in ("rnd", with_current_paths("lit_ppo.extensions.rnd.RND")):
             for parts in checkpoint.get("data", {}).get("ranks") or ():
                 yield from (part["attributes"] for key, part in parts.items() if f".signal_{name}." in key)
 

@@ -6,12 +6,12 @@
 import hashlib
 import re
 from collections.abc import Iterator, Mapping
-from copy import deepcopy
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
 from lit_ppo.runs.storage.user_files import imported_source, source_hash
+from lit_ppo.support.imports import with_current_paths
 from lit_ppo.support.sharing import without_credentials
 
 SOURCE = "source"  # a module's hash is compared as if it were the setting source.<module>
@@ -48,7 +48,9 @@ class Provenance:
 
     @classmethod
     def read(cls, entries: Mapping[str, Any]) -> "Provenance":
-        return cls(**{own.name: deepcopy(entries[own.name]) for own in fields(cls) if own.name in entries})
+        return cls(
+            **with_current_paths({entry.name: entries[entry.name] for entry in fields(cls) if entry.name in entries})
+        )
 
     def edited(self) -> dict[str, str]:
         """Return the present hash of each module that is no longer as the run had it."""
@@ -89,7 +91,7 @@ def comparable(config: Mapping[str, Any]) -> dict[str, Any]:
     if settings.get("trainer.precision") in (32, "32", "32-true"):
         settings["trainer.precision"] = None
     if isinstance(callbacks := settings.get("trainer.callbacks"), list):
-        settings["trainer.callbacks"] = [own for own in callbacks if not _is_onlooker(own)] or None
+        settings["trainer.callbacks"] = [callback for callback in callbacks if not _is_onlooker(callback)] or None
     if "trainer.callbacks" in settings:
         settings[ALL_CALLBACKS] = callbacks or None
     return settings

@@ -1,7 +1,7 @@
 """What a file may import. It may be a stranger's, and calling what it names would run their choice of code.
 
-Unless the user trusts it, a file may name only registered env ids, the parts in `PARTS`, and what the user's own files
-define.
+Unless the user trusts it, a file may name only registered env ids, the parts in `PARTS`, our own plug-ins under their
+own keys, and what the user's own files define.
 """
 
 import os
@@ -15,23 +15,26 @@ from typing import Any
 from lit_ppo.envs.conventions import PACKAGES
 from lit_ppo.envs.ids import is_id
 from lit_ppo.runs.storage.hub_folder import is_exported
-from lit_ppo.runs.storage.user_files import PACKAGE, is_installed, modules_of
+from lit_ppo.runs.storage.user_files import is_installed, modules_of
+from lit_ppo.seams import Plugin
 from lit_ppo.support.errors import BadInput
-from lit_ppo.support.imports import find_modules_in_working_directory, resolve
+from lit_ppo.support.imports import PACKAGE, find_modules_in_working_directory, resolve
 from lit_ppo.support.plugins import BUILT_IN
 
 # The modules whose envs, wrappers, networks and optimisers may be named.
 PARTS = re.compile(
-    r"(lit_ppo\.(envs\.wrappers|features|networks|algorithms)|torch\.optim|(gymnasium|minigrid|popgym)\.(envs|wrappers)"
+    r"(lit_ppo\.envs\.wrappers|torch\.optim|(gymnasium|minigrid|popgym)\.(envs|wrappers)"
     r"|mpe2|pettingzoo\.(atari|butterfly|classic|mpe|sisl|utils))(\.(?!_|test)\w+)*"
 )
 BASE_CLASSES = {"Env", "VectorEnv", "AECEnv", "ParallelEnv", "Module", "Optimizer"}
 FUNCTIONS = {"env", "parallel_env", "raw_env", "aec_to_parallel", "parallel_to_aec", "turn_based_aec_to_parallel"}
 REGISTER_IDS = {"gymnasium", "ale_py", "minigrid", "popgym"}  # as in the id ale_py:ALE/Pong-v5
-SHORT_NAMES = {name for names in BUILT_IN.values() for name in names}
+SHORT_NAMES = {"none", *(name for names in BUILT_IN.values() for name in names)}
+OUR_PARTS = re.compile(r"lit_ppo(\.(?!_)\w+)+")
 
-NETWORK_KEYS = {"encoder", "memory", "body", "head", "value_head"}
-CODE_KEYS = {"env", "wrappers", "optimizer", "estimator", "proximal", "rollout_source", *NETWORK_KEYS}
+# What these name is built only if it is a plug-in of the key's own kind.
+SEAM_KEYS = {"head", "value_head", "memory", "estimator", "rollout_source"}
+CODE_KEYS = {"env", "wrappers", "encoder", "body", "optimizer", *SEAM_KEYS}
 # These hold plug-ins by name. Their arguments may be imported too, as the mirrors of `symmetry` are.
 PLUGIN_KEYS = {"signals", "extra_losses", "schedules", "batch_sources"}
 
@@ -92,20 +95,33 @@ def _is_env_allowed(key: str, name: str, opened: Path | None) -> bool:
 def _is_allowed(key: str, name: str, opened: Path | None) -> bool:
     if name.lower() in SHORT_NAMES or (key.endswith("optimizer") and name.isidentifier()):
         return True
-    if not (PARTS.fullmatch(name) or _is_own_module(name, opened)):
+    if not (PARTS.fullmatch(name) or OUR_PARTS.fullmatch(name) or _is_own_module(name, opened)):
         return False
     found = resolve(key, name)
     # A module also offers all that it has imported, so what counts is where the thing was defined.
     if isinstance(found, ModuleType):
         return bool(PARTS.fullmatch(found.__name__)) or _is_own_module(found.__name__, opened)
-    home, own_name = getattr(found, "__module__", None) or "", getattr(found, "__qualname__", "")
+    home = getattr(found, "__module__", None) or ""
+    qualified = getattr(found, "__qualname__", "")
     if _is_own_module(home, opened):
         return True
-    is_made_on_the_spot = isinstance(found, partial) or "<locals>" in own_name
-    if is_made_on_the_spot:
-        return not PARTS.fullmatch(name) or name.rpartition(".")[2] in FUNCTIONS
-    is_part = own_name in FUNCTIONS or bool(BASE_CLASSES & {cls.__name__ for cls in getattr(found, "__mro__", ())})
-    return is_part and bool(PARTS.fullmatch(home))
+    if isinstance(found, partial) or "<locals>" in qualified:  # it was made on the spot, in the module that is named
+        return _is_own_module(name, opened) or (bool(PARTS.fullmatch(name)) and name.rpartition(".")[2] in FUNCTIONS)
+    if not PARTS.fullmatch(home):
+        return isinstance(found, type) and bool(OUR_PARTS.fullmatch(home)) and _suits(key, found)
+    return qualified in FUNCTIONS or bool(BASE_CLASSES & {cls.__name__ for cls in getattr(found, "__mro__", ())})
+
+
+def _suits(key: str, cls: type) -> bool:
+    """Return whether this class of ours belongs under the key.
+
+    Some import or load what their arguments name, and as an env they would be given any arguments at all.
+    """
+    *sections, last = key.split(".")
+    if issubclass(cls, Plugin) and (last in SEAM_KEYS or PLUGIN_KEYS & {*sections}):
+        return True
+    built_in = {path for seam, paths in BUILT_IN.items() if seam.lower() == last for path in paths.values()}
+    return f"{cls.__module__}.{cls.__name__}" in built_in or (last == "encoder" and cls.__name__ in ("Flat", "OneHot"))
 
 
 def _is_own_module(name: str, opened: Path | None) -> bool:

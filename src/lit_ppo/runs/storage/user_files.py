@@ -12,7 +12,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 
-PACKAGE = Path(__file__).resolve().parents[2]
+from lit_ppo.support.imports import PACKAGE
+
 OURS = PACKAGE.name  # a checkout of lit_ppo is the user's to edit, and counts as one file
 NOT_TRAINING = ("cli", "tools")  # its folders that cannot change what is learnt
 GENERATED = ("_remote_module_", "__editable__")  # the modules that torch and pip write

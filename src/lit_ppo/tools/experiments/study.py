@@ -15,6 +15,7 @@ from lit_ppo.runs.storage.files import csv_bytes, write_atomically
 from lit_ppo.runs.storage.outputs import digest, write_output
 from lit_ppo.runs.storage.user_files import source_hash
 from lit_ppo.support.errors import BadInput, one_line
+from lit_ppo.support.imports import with_current_paths
 from lit_ppo.support.seeding import Stream, derive_seed
 from lit_ppo.support.sharing import shareable_setting, without_credentials
 from lit_ppo.tools.experiments.grid import Variant
@@ -24,6 +25,7 @@ from lit_ppo.tools.experiments.scores import Result
 from lit_ppo.tools.experiments.space import Space
 
 NEW_STUDY = "Give a new --output, and in a shared storage a new --study."
+RANGE = "the range of "  # before a key of the space, in the study's settings
 
 
 class Study:
@@ -173,6 +175,9 @@ class Study:
 
     def _check_same(self, given: dict[str, Any]) -> None:
         saved = self._study.user_attrs.get("settings", {})
+        # Optuna holds a range's choices as they were spelt, so those have to stay the same.
+        ranges = {key: text for key, text in saved.items() if key.startswith(RANGE)}
+        saved, given = with_current_paths(saved) | ranges, with_current_paths(given)
         if saved == _described({key: repr(value) for key, value in given.items()}, self.space):
             return  # this also accepts a study of format 2, which stored them as they were given
         for key, own in self.space.items():
@@ -191,7 +196,7 @@ class Study:
 
 
 def _described(settings: dict[str, str], space: Space) -> dict[str, str]:
-    return settings | {f"the range of {key}": str(own) for key, own in space.items()}
+    return settings | {RANGE + key: str(distribution) for key, distribution in space.items()}
 
 
 def _stored(key: str, value: Any, spell: Callable[[Any], str] = str) -> str:
