@@ -4,17 +4,23 @@ import dataclasses
 import difflib
 import errno
 import math
-from collections.abc import Iterable, Mapping
+import sys
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from numbers import Real
 from pathlib import Path
 from typing import Any
 
 from lit_ppo.support.sharing import blanked_keys, shareable
 
-MAX_LINES, MAX_LINE_LENGTH = 10, 500  # of a message
+MAX_LINES = 10  # of a message
+MAX_LINE_LENGTH = 500
 DISK_FAULTS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO, errno.ESTALE)
 NETWORK_FAULTS = (errno.ECONNREFUSED, errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ETIMEDOUT)
 MACHINE_FAULTS = (*DISK_FAULTS, *NETWORK_FAULTS, errno.ENFILE)
+LIBRARIES = {"lit_ppo", "torch", "pytorch_lightning", "lightning_fabric", "numpy", "gymnasium"}
+LIBRARIES |= sys.stdlib_module_names
 
 
 class BadInput(ValueError):
@@ -37,6 +43,20 @@ class TrainingError(RuntimeError):
         return shorten(first) + newline + others
 
 
+@contextmanager
+def reading(source: Path | str) -> Iterator[None]:
+    """Blame a stored file for an error in the block, unless the error came through the user's own code."""
+    try:
+        yield
+    except (BadInput, TrainingError):
+        raise
+    except Exception as error:
+        modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+        if any(module.partition(".")[0] not in LIBRARIES for module in modules):
+            raise
+        raise BadInput(f"{source} is damaged, or does not fit the code that loads it ({one_line(error)}).") from error
+
+
 def shorten(line: str, length: int = MAX_LINE_LENGTH) -> str:
     """Leave out the middle of a long line, since its start names the key and its end says what to do."""
     return line if len(line) <= length else f"{line[: length // 2 - 3]} ... {line[2 - length // 2 :]}"
@@ -49,16 +69,11 @@ def printable(text: str) -> str:
 
 def number(key: str, value: float, low: float = 0.0, high: float = math.inf) -> float:
     """Return `value`, if it is a finite number from `low` to `high`."""
-    if not (_is_finite(value) and low <= value <= high):
-        raise BadInput(f"{key} must be a number {_between(low, high)}, not {value!r}.")
-    return float(value)
+    return _checked(key, value, _is_finite(value) and low <= value <= high, f"a number {_between(low, high)}")
 
 
 def positive(key: str, value: float) -> float:
-    """Return `value`, if it is a finite number above 0."""
-    if not (_is_finite(value) and value > 0):
-        raise BadInput(f"{key} must be a number above 0, not {value!r}.")
-    return float(value)
+    return _checked(key, value, _is_finite(value) and value > 0, "a number above 0")
 
 
 def positive_or_none(key: str, value: float | None) -> float | None:
@@ -66,15 +81,13 @@ def positive_or_none(key: str, value: float | None) -> float | None:
 
 
 def below_one(key: str, value: float) -> float:
-    if not (_is_finite(value) and 0 <= value < 1):
-        raise BadInput(f"{key} must be a number of at least 0 and below 1, not {value!r}.")
-    return float(value)
+    return _checked(key, value, _is_finite(value) and 0 <= value < 1, "a number of at least 0 and below 1")
 
 
 def count(key: str, value: float, low: int = 1, high: float = math.inf) -> int:
     """Return `value` as an int, if it is a whole number from `low` to `high`. 1e6 is one."""
-    if not (_is_finite(value) and value == int(value) and low <= value <= high):
-        raise BadInput(f"{key} must be a whole number {_between(low, high)}, not {value!r}.")
+    is_whole = _is_finite(value) and value == int(value)
+    _checked(key, value, is_whole and low <= value <= high, f"a whole number {_between(low, high)}")
     return int(value)
 
 
@@ -82,7 +95,7 @@ def count_or_none(key: str, value: float | None) -> int | None:
     return None if value is None else count(key, value)
 
 
-def choice(key: str, value: Any, choices: Iterable[str]) -> Any:
+def choice(key: str, value: str, choices: Iterable[str]) -> Any:
     """Return the one of `choices` that `value` is, in upper or lower case."""
     if str(value).lower() not in choices:
         raise BadInput(f"{key} must be one of {', '.join(choices)}, not {value!r}.")
@@ -141,7 +154,13 @@ def is_machine_fault(error: BaseException | None) -> bool:
     while error is not None and error not in chain:  # an error that is raised again can be its own cause
         chain.append(error)
         error = error.__cause__
-    return any(isinstance(own, OSError) and own.errno in MACHINE_FAULTS for own in chain)
+    return any(isinstance(cause, OSError) and cause.errno in MACHINE_FAULTS for cause in chain)
+
+
+def _checked(key: str, value: float, is_valid: bool, wanted: str) -> float:
+    if not is_valid:
+        raise BadInput(f"{key} must be {wanted}, not {value!r}.")
+    return float(value)
 
 
 def _is_finite(value: float) -> bool:

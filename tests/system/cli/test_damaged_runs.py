@@ -76,7 +76,8 @@ def damage(path, how, random):
         content[random.randrange(len(content))] ^= 1 << random.randrange(8)
         path.write_bytes(content)
     elif how == "edited" and path.suffix == ".ckpt":
-        torch.save(edit(torch.load(io.BytesIO(content))), path)
+        saved = torch.load(io.BytesIO(content))  # deeper edits are taken as meant, and have a test of their own
+        torch.save(edited(saved, (random.choice([*saved]),), random.choice([REMOVED, None])), path)
     elif how == "edited" and path.suffix == ".csv":
         table = edit([line.split(",") for line in content.decode().splitlines()])
         path.write_text("".join(f"{','.join(map(str, row)) if isinstance(row, list) else row}\n" for row in table))
@@ -117,9 +118,8 @@ def test_a_run_with_one_damaged_file_goes_on_or_is_refused_and_loses_nothing_els
     if name != "metrics.csv":
         old = before[Path("run/metrics.csv")]
         assert any(path.read_bytes().startswith(old) for path in Path("run").rglob("metrics.csv"))
-    if (name, how) != (LAST, "edited"):  # another number of the same type is taken as meant
-        for kind in ["last"] if name == BEST else ["last", "best"]:
-            assert_equal(checkpoint("run", kind)["state_dict"], checkpoint(runs[1], kind)["state_dict"])
+    for kind in ["last"] if name == BEST else ["last", "best"]:
+        assert_equal(checkpoint("run", kind)["state_dict"], checkpoint(runs[1], kind)["state_dict"])
 
 
 @pytest.mark.parametrize("offset", [6, 10, 38, 46], ids=["version", "compression", "attributes", "name"])
@@ -131,20 +131,44 @@ def test_a_flipped_bit_in_a_checkpoints_zip_directory_is_refused(paused, offset,
         assert "last.ckpt cannot be read" in refusal(capsys, f"--ckpt_path {path}", command)
 
 
-def test_an_entry_that_is_removed_deep_in_a_checkpoint_is_refused_unless_that_was_meant(paused, capsys):
-    torch.save(saved := edited(checkpoint("run"), ("optimizer_states", 0, "state", 0), REMOVED), f"run/{LAST}")
-    assert "was edited: something in its entry optimizer_states" in refusal(capsys, RUN)
-    torch.save(edited(saved, ("outline",), REMOVED), f"run/{LAST}")
+def test_a_checkpoint_that_lacks_any_entry_is_refused_briefly_or_goes_on_the_same(runs):
+    saved, refused = checkpoint(runs[0]), []
+    of_adam = [("optimizer_states", 0, "state", 0, "exp_avg"), ("optimizer_states", 0, "param_groups", 0, "betas")]
+    of_a_rank = [("data", "ranks", 0, *path) for path in paths_in(saved["data"]["ranks"][0]) if len(path) <= 2]
+    others = [path for path in paths_in(saved) if len(path) <= (3 if path[0] in ("data", "loops") else 2)]
+    for path in of_adam + of_a_rank + others:
+        if isinstance(path[-1], str) and not (len(path) > 1 and path[0].endswith("hyper_parameters")):
+            shutil.rmtree("run", ignore_errors=True)
+            shutil.copytree(runs[0], "run")
+            torch.save(edited(checkpoint("run"), path, REMOVED), f"run/{LAST}")
+            if goes_on(f"fit {RUN}"):
+                assert rows("run") == rows(runs[1]), path
+                assert_equal(checkpoint("run")["state_dict"], checkpoint(runs[1])["state_dict"])
+            else:
+                refused.append(path)
+    assert {("callbacks",), ("data", "history", "episodes"), *of_adam} <= {*refused}
+    assert ("hparams_name",) not in refused
+
+
+def test_a_checkpoint_that_was_edited_on_purpose_goes_on(paused, runs):
+    saved = checkpoint("run") | {"my_note": "without Adam's moments"}
+    saved["optimizer_states"][0]["state"].clear()
+    torch.save(saved, f"run/{LAST}")
     fit(RUN)
+    assert rows("run")[-1]["env_steps"] == 128 and rows("run") != rows(runs[1])
 
 
-def test_a_format_1_policy_with_any_setting_removed_or_retyped_loads_or_is_refused():
-    content = (ROOT / "tests/fixtures/format1_plain.ckpt").read_bytes()
+def test_a_format_1_policy_with_any_setting_removed_or_retyped_acts_the_same_or_is_refused():
+    content = (fixture := ROOT / "tests/fixtures/format1_plain.ckpt").read_bytes()
+    observation, loaded = [0.1, 0.2, 0.3, 0.4], 0
+    expected = load_agent(fixture).value(observation)
     for path in paths_in({"policy": torch.load(io.BytesIO(content))["policy"]}):
         for value in (REMOVED, "text"):
             torch.save(edited(torch.load(io.BytesIO(content)), path, value), "old.ckpt")
             with suppress(BadInput):
-                load_agent("old.ckpt")
+                assert load_agent("old.ckpt").value(observation) == expected, (path, value)
+                loaded += 1
+    assert loaded
 
 
 @pytest.mark.parametrize("start", [RUN, f"--ckpt_path run/{BEST}"])

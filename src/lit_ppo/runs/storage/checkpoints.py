@@ -9,38 +9,64 @@ data             the datamodule's state, under one name whatever its class is ca
 run              from the `fit` command only: the run's id, its whole config, and its `provenance`
 buffers          the names in `state_dict` that are not weights, and so may grow
 old_defaults     for a run that an older release began, the defaults that it had
-outline          a checksum of each entry's structure, by which a resume notices an edit
 """
 
 import io
 import pickle
 import zipfile
 import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from numbers import Real
 from pathlib import Path
+from types import UnionType
 from typing import Any
 
-import numpy as np
 import torch
 
 from lit_ppo.envs.wrapper_state import as_bytes, from_bytes
-from lit_ppo.runs.storage.damage import REQUIRED, check_format, check_outline, outline, reading
 from lit_ppo.runs.storage.files import write_atomically
 from lit_ppo.runs.storage.hub_folder import is_hub_folder, read_hub_folder
-from lit_ppo.runs.storage.migrations import FORMAT_VERSION, migrate
-from lit_ppo.support.errors import BadInput, one_line
+from lit_ppo.runs.storage.migrations import FORMAT_VERSION, NUMPY_GLOBALS, migrate
+from lit_ppo.support.errors import BadInput, one_line, reading
 from lit_ppo.support.plugin_state import fit_buffer
 from lit_ppo.support.serialization import to_serializable
 from lit_ppo.support.sharing import shareable
 from lit_ppo.support.trees import map_tensors
 from lit_ppo.support.user_state import unpack_state
 
+# A type, or a dict that has at least these entries, or a list of one or more such items.
+Form = type | UnionType | dict[str, "Form"] | list["Form"]
+TO_ACT: dict[str, Form] = {"policy": dict, "state_dict": dict, "model_class": str}
+SECTIONS = ("run", "data", "hyper_parameters", "datamodule_hyper_parameters")
+PROGRESS: Form = {"total": dict, "current": dict}
+TO_RESUME: dict[str, Form] = {
+    "pytorch-lightning_version": str,
+    "policy": {"hides_text": bool},
+    "epoch": int,
+    "global_step": int,
+    "loops": {
+        "fit_loop": {
+            "state_dict": dict,
+            "epoch_progress": PROGRESS,
+            "epoch_loop.state_dict": dict,
+            "epoch_loop.batch_progress": PROGRESS,
+            "epoch_loop.manual_optimization.optim_step_progress": PROGRESS,
+        }
+    },
+    "callbacks": dict,
+    "optimizer_states": [{"state": dict, "param_groups": [{"params": list}]}],
+    "lr_schedulers": list,
+    "reference_rate": Real,
+    "buffers": list,
+    "old_defaults": dict,
+    "data": {"seed": int, "history": {"epochs": int, "env_steps": int}, "ranks": list | None},
+}
 RUN_SETTINGS = {"datamodule_hyper_parameters", "datamodule_class", "run", "buffers"}
 # The keys, at any depth, under which a checkpoint holds what the config gave. A replay keeps its env's as its task.
 SETTINGS = {"hyper_parameters", "datamodule_hyper_parameters", "run", "network", "task", "attributes"}
 ENV_STATES = {"wrapper_states", "data.wrappers", "wrappers"}
-# Format 1 holds a callback's NumPy numbers and arrays as they are. These are what rebuilds them.
-NUMPY_GLOBALS: set[Any] = {np.ndarray, np.dtype, np.zeros(0).__reduce__()[0], np.float64(0).__reduce__()[0]}
-NUMPY_GLOBALS |= {type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}
 
 
 def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
@@ -62,9 +88,58 @@ def read_checkpoint(path: Path, trust: bool = False, policy_only: bool = False) 
         checkpoint = _read_file(path, trust, policy_only)
     check_format(checkpoint, str(path))
     with reading(path):
-        check_outline(checkpoint, path, policy_only)
         migrate(checkpoint)
     return checkpoint
+
+
+def check_format(checkpoint: object, name: str = "This file") -> None:
+    """Refuse what is no checkpoint of ours, or one of a later release."""
+    if not isinstance(checkpoint, dict) or not isinstance(version := checkpoint.get("format_version"), int):
+        raise BadInput(f"{name} is not a lit_ppo checkpoint.")
+    if version > FORMAT_VERSION:
+        raise BadInput(
+            f"{name} has checkpoint format version {version}, which is newer than this lit_ppo reads "
+            f"(version {FORMAT_VERSION}). Upgrade lit_ppo."
+        )
+    present = {key: dict for key in SECTIONS if key in checkpoint}
+    for fault in _faults(checkpoint, TO_ACT | present):
+        raise BadInput(f"{name} is not a whole lit_ppo checkpoint: {fault}.")
+
+
+def check_resumable(checkpoint: dict[str, Any], name: str = "The checkpoint") -> None:
+    """Refuse a migrated checkpoint that lacks a part of the training state. Lightning would start some afresh."""
+    buffers: Form = {"state_dict": dict.fromkeys(checkpoint.get("buffers") or (), torch.Tensor)}
+    for fault in chain(_faults(checkpoint, TO_RESUME), _faults(checkpoint, buffers)):
+        raise BadInput(f"Training cannot resume from {name}: {fault}. --init_from can use its weights.")
+
+
+@contextmanager
+def restoring(path: Path, is_restored: Callable[[], bool]) -> Iterator[None]:
+    """Blame the checkpoint for a missing entry. Some are first read in the epoch after the load, as Adam's are."""
+    try:
+        yield
+    except KeyError:
+        if is_restored():
+            raise
+        with reading(path):
+            raise
+
+
+def _faults(node: Any, form: Form, path: str = "") -> Iterator[str]:
+    """Describe each place at which the node does not have that form."""
+    if not isinstance(node, type(form) if isinstance(form, dict | list) else form):
+        yield f"its entry {path} is a {type(node).__name__}"
+    elif isinstance(form, dict):
+        places = {key: f"{path}.{key}" if path else key for key in form}
+        if missing := sorted(form.keys() - node.keys()):
+            yield f"it lacks {' and '.join(places[key] for key in missing)}"
+        for key in sorted(form.keys() & node.keys()):
+            yield from _faults(node[key], form[key], places[key])
+    elif isinstance(form, list):
+        for index, item in enumerate(node):
+            yield from _faults(item, form[0], f"{path}.{index}")
+        if not node:
+            yield f"its entry {path} is empty"
 
 
 def config_of(checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -87,8 +162,7 @@ def with_shareable_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
             return {cleaned(name): cleaned(child, name) for name, child in node.items()}
         return [cleaned(child) for child in node] if type(node) is list else node
 
-    shared = cleaned(checkpoint)
-    return shared | ({"outline": outline(shared)} if "outline" in shared else {})
+    return cleaned(checkpoint)
 
 
 def _shareable_state(content: torch.Tensor) -> torch.Tensor:
@@ -144,7 +218,7 @@ def _load_policy(archive: zipfile.ZipFile, path: Path, trust: bool) -> Any:
         return tensor.clone()
 
     mapped = load_file(path, trust, mmap=True)
-    kept = mapped.keys() & {"format_version", "outline", *REQUIRED, *RUN_SETTINGS} if isinstance(mapped, dict) else ()
+    kept = mapped.keys() & {"format_version", *TO_ACT, *RUN_SETTINGS} if isinstance(mapped, dict) else ()
     return map_tensors(copy, {key: mapped[key] for key in kept})
 
 
@@ -159,11 +233,12 @@ def entries_under(prefix: str, checkpoint: dict[str, Any], owner: torch.nn.Modul
 
 def resize_buffers(module: torch.nn.Module, checkpoint: dict[str, Any], prefix: str = "") -> None:
     """Before a load, give the module's buffers their saved shapes, since they may have grown or been added."""
-    owners, state = dict(module.named_modules(prefix=prefix)), checkpoint["state_dict"]
+    owners = dict(module.named_modules(prefix=prefix))
+    state = checkpoint["state_dict"]
     for name in state.keys() & {*checkpoint["buffers"], *dict(module.named_buffers(prefix=prefix))}:
-        path, _, own_name = name.rpartition(".")
+        path, _, attribute = name.rpartition(".")
         if path in owners:
-            fit_buffer(owners[path], own_name, state[name])
+            fit_buffer(owners[path], attribute, state[name])
 
 
 def add_entries(checkpoint: dict[str, Any], policy: dict[str, Any], model: object, datamodule: object) -> None:

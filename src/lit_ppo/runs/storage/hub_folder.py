@@ -12,8 +12,8 @@ from typing import Any
 from torch import Tensor
 
 from lit_ppo.runs.storage.files import write_atomically
+from lit_ppo.runs.storage.old_configs import add_evaluation
 from lit_ppo.runs.storage.outputs import digest
-from lit_ppo.runs.storage.yaml_files import read_config
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.imports import require
 
@@ -75,9 +75,7 @@ def read_hub_folder(folder: Path) -> dict[str, Any]:
     if digest(weights := path.read_bytes()) != config["sha256"].get(WEIGHTS):
         raise BadInput(f"{path} is damaged, or not the one that {CONFIG} was written with. Download it again.")
     checkpoint = _from_json(config["checkpoint"], load(weights))
-    if checkpoint.get("format_version") == 2 and "run" in checkpoint and (folder / TRAINING_CONFIG).exists():
-        # Only this file says how such a policy was scored.
-        checkpoint["run"]["config"]["evaluation"] = read_config(folder / TRAINING_CONFIG).get("evaluation", {})
+    add_evaluation(checkpoint, folder / TRAINING_CONFIG)
     return checkpoint
 
 
@@ -89,7 +87,7 @@ def _read_config(folder: Path) -> dict[str, Any]:
         raise BadInput(f"{folder / CONFIG} is damaged, or was not written by lit_ppo ({one_line(error)}).") from error
 
 
-def _to_json(node: Any, path: tuple, tensors: dict[str, Tensor]) -> Any:
+def _to_json(node: Any, path: tuple[str | int, ...], tensors: dict[str, Tensor]) -> Any:
     """Move the tensors into `tensors`. Those of the state dict keep their names."""
     match node:
         case Tensor():

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 
 from lit_ppo.envs.spaces import padded_spaces
@@ -19,6 +20,9 @@ from lit_ppo.support.user_state import PACKED
 
 FORMAT_VERSION = 3
 NAMES_CLASSES = {"hyper_parameters", "datamodule_hyper_parameters", "run", "policy"}
+# Format 1 holds a callback's NumPy numbers and arrays as they are. These are what rebuilds them.
+NUMPY_GLOBALS: set[Any] = {np.ndarray, np.dtype, np.zeros(0).__reduce__()[0], np.float64(0).__reduce__()[0]}
+NUMPY_GLOBALS |= {type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}
 
 
 def migrate(checkpoint: dict[str, Any]) -> None:
@@ -28,6 +32,8 @@ def migrate(checkpoint: dict[str, Any]) -> None:
         checkpoint[key] = with_current_paths(checkpoint[key])
     if version == 1:
         _from_format_1(checkpoint)
+    if version == 1 or (version == 2 and _has_built_in_optimizer(checkpoint)):
+        _join_groups(checkpoint)
     if version <= 2:
         _from_format_2(checkpoint, old_defaults(version, checkpoint.get("datamodule_hyper_parameters", {})))
     checkpoint["format_version"] = FORMAT_VERSION
@@ -35,8 +41,9 @@ def migrate(checkpoint: dict[str, Any]) -> None:
 
 def _from_format_2(checkpoint: dict[str, Any], defaults: dict[str, Any]) -> None:
     """Format 2 kept no rules with the policy, and no record of what produced a run. It saw no text or positions."""
-    policy, evaluation = checkpoint["policy"], {}
+    policy = checkpoint["policy"]
     checkpoint.update(buffers=[], old_defaults=defaults)
+    checkpoint.pop("outline", None)
     _mark_unchecked(checkpoint)
     migrate_statistics(checkpoint)
     state = checkpoint["state_dict"]
@@ -53,15 +60,29 @@ def _from_format_2(checkpoint: dict[str, Any], defaults: dict[str, Any]) -> None
     if run := checkpoint.get("run"):
         run.update(config=migrate_config(run["config"]), old_defaults=defaults)
         name_batch_sources(run["config"]["data"])  # a Hub folder has only this section
-        evaluation = run["config"].get("evaluation", {})
+    evaluation = run["config"].get("evaluation", {}) if run else {}
     rules = {key: evaluation[key] for key in ("deterministic", "max_steps", "opponent") if key in evaluation}
     policy["rules"] = rules | {"default_horizon": _horizon_of_format_2(policy.setdefault("longest_episode", None))}
-    names = policy.get("wrapper_states", {})
+    names = policy.setdefault("wrapper_states", {})
     policy["wrappers_needed"] = [name for name in names if not name.startswith("NormalizeReward")]
     policy["is_mask_optional"] = False
     policy.update(mask_source=None, must_sample=False, needs_a_team="")
     if "history" in checkpoint.get("data", ()):
-        checkpoint["data"]["history"] |= {"agent_returns": []}
+        _data_from_format_2(checkpoint["data"])
+
+
+def _data_from_format_2(data: dict[str, Any]) -> None:
+    # It did not save the info keys that the envs gave, so all that it logged count as given.
+    logged = sorted({key for episode in data["history"]["episodes"] for key in episode})
+    data["history"] |= {"agent_returns": [], "info_keys": logged}
+    for parts in data["ranks"] or ():
+        episodes = parts["roller"]["episodes"]
+        episodes["left_out"] = torch.zeros(episodes["running"].shape[1], dtype=torch.bool)
+        if "queue" in parts:
+            queue = parts["queue"]["buffers"]["_extra_state"]
+            queue.setdefault("memory", {})
+            if held := queue["held"]:
+                held["steps"]["unseen_end"] = torch.zeros_like(held["steps"]["reward"], dtype=torch.bool)
 
 
 def _has_items(node: Any) -> bool:
@@ -113,16 +134,33 @@ def _from_format_1(checkpoint: dict[str, Any]) -> None:
     history = checkpoint["data"]["history"]
     del history["saw_cost"], history["latest_cost"]
     history["episodes"] = [
-        {"return": reward, "length": length, "cost": cost} | {f"return/{team}": own for team, own in teams.items()}
+        {"return": reward, "length": length, "cost": cost} | {f"return/{team}": teams[team] for team in teams}
         for reward, length, cost, teams in history["episodes"]
     ]
     for parts in checkpoint["data"]["ranks"] or ():
         _rank_from_format_1(parts)
 
 
+def _has_built_in_optimizer(checkpoint: dict[str, Any]) -> bool:
+    name = str(checkpoint.get("hyper_parameters", {}).get("optimizer"))
+    return checkpoint["model_class"] == "PPO" and name.startswith("torch.optim.")
+
+
+def _join_groups(checkpoint: dict[str, Any]) -> None:
+    """Each team had a group of weights, as had HAPPO's critic, all alike. A subclass may have added more after them."""
+    spec = checkpoint["policy"]["spec"]
+    count = len(spec["teams"]) + (spec["method"] == "happo") if "teams" in spec else 1
+    for optimizer in checkpoint.get("optimizer_states", ()):
+        first, *others = groups = optimizer["param_groups"][:count]
+        if all(group | {"params": None} == first | {"params": None} for group in others):
+            optimizer["param_groups"][:count] = [first | {"params": [i for group in groups for i in group["params"]]}]
+
+
 def _rank_from_format_1(parts: dict[str, Any]) -> None:
-    parts["roller"]["reset_options"], episodes = {}, parts["roller"]["episodes"]
-    episodes["running"], cost = episodes["running"][:2], episodes["running"][2]
+    parts["roller"]["reset_options"] = {}
+    episodes = parts["roller"]["episodes"]
+    cost = episodes["running"][2]
+    episodes["running"] = episodes["running"][:2]
     episodes["infos"] = {"cost": torch.stack([cost, torch.ones_like(cost), cost])}
     if queue := parts.get("queue"):
         if queue["held"]:

@@ -1,12 +1,27 @@
 """Reading the config that an earlier release wrote for a run, so that it means what it did then."""
 
+from pathlib import Path
 from typing import Any
 
+from lit_ppo.runs.storage.yaml_files import read_config
 from lit_ppo.support.imports import with_current_paths
 
-SIL_NORMALIZE, ORDERED = "model.sil.normalize", "model.network.ordered"
+SIL_NORMALIZE = "model.sil.normalize"
+ORDERED = "model.network.ordered"
 OLD_READINGS = {"action_mask": "method", "time_outs": "flagged"}  # how formats 1 and 2 read what an env leaves open
 SECTIONS = {"seed_everything", "trainer", "model", "data", "evaluation", "checkpoint"}  # a run's config has them all
+# The defaults of keys that an older run's config may lack, so that a report groups it with newer runs.
+ADDED_KEYS: dict[str, Any] = {
+    "model.network.head": "gaussian",
+    "model.network.body": "mlp",
+    "model.network.value_head": "scalar",
+    "model.estimator": "gae",
+    "model.signals": {},
+    "model.schedules": {},
+    "data.rollout_source": None,
+    "data.batch_sources": {},
+    "data.actor_keys": [],
+}
 
 
 def is_of_a_run(config: dict[str, Any]) -> bool:
@@ -20,18 +35,20 @@ def format_of(config: dict[str, Any]) -> int:
 
 def old_defaults(version: int, data: dict[str, Any]) -> dict[str, Any]:
     """Return the defaults of that format which have changed since, by dotted key, for a run with this `data`."""
-    defaults: dict[str, Any] = {"evaluation.deterministic": True} if version < 3 else {}
-    if version < 3 and _has_all_keys(data):
+    if version >= 3:
+        return {}
+    defaults: dict[str, Any] = {"evaluation.deterministic": True}
+    if _has_all_keys(data):
         defaults |= {f"data.{key}": value for key, value in OLD_READINGS.items()}
-    if version < 3 and _is_mjlab(data):
+    if _is_mjlab(data):
         defaults["data.env_kwargs.clip_actions"] = None
     if version == 1:
         defaults["evaluation.max_steps"] = 100_000
     if version == 1 and data.get("replay") is not None:
         defaults[SIL_NORMALIZE] = False
-    if version < 3 and data.get("max_items") is not None:
+    if data.get("max_items") is not None:
         defaults[ORDERED] = False
-    if version < 3 and (data.get("replay") is not None or data.get("demonstrations")):
+    if data.get("replay") is not None or data.get("demonstrations"):
         defaults["data.replay.admit"] = "positive"
     return defaults
 
@@ -50,6 +67,12 @@ def migrate_config(config: dict[str, Any]) -> dict[str, Any]:
     read_envs_as_before(config["data"])
     config["evaluation"] = {"opponent": "random"} | config["evaluation"] | {"team": None}
     return config
+
+
+def add_evaluation(checkpoint: dict[str, Any], config_file: Path) -> None:
+    """In a Hub folder of format 2, only the config file says how the policy was scored."""
+    if checkpoint.get("format_version") == 2 and "run" in checkpoint and config_file.exists():
+        checkpoint["run"]["config"]["evaluation"] = read_config(config_file).get("evaluation", {})
 
 
 def read_envs_as_before(data: dict[str, Any]) -> None:

@@ -13,7 +13,9 @@ from lit_ppo.support.packing import pack, unpack
 from lit_ppo.support.running_moments import RunningMoments
 
 FLOOR = 1e-4  # of a standard deviation, for all but these:
-VALUE_FLOOR, SIGNAL_FLOOR, BONUS_FLOOR = 0.1, 1e-6, 1e-8
+VALUE_FLOOR = 0.1
+SIGNAL_FLOOR = 1e-6
+BONUS_FLOOR = 1e-8
 STATE = "._extra_state"
 
 
@@ -25,7 +27,7 @@ def migrate_statistics(checkpoint: dict[str, Any]) -> None:
         if node.keys() >= {"table", "planes", "moments", "seen"}:
             _migrate_counter(node)
         if node.keys() >= {"task", "replay", "largest"}:
-            node.update(peaks=_plain((0, 0, 0), FLOOR), has_seen_positive=True)
+            node.update(peaks=_plain((0, 0, 0), FLOOR), has_seen_positive=True, row_length=node.get("row_length", 1))
         for packed in node.values():
             if isinstance(packed, list) and packed[:1] == ["unchecked"]:
                 packed = packed[2]
@@ -75,7 +77,7 @@ def _plain(moments: Iterable[Tensor | float], floor: float) -> Tensor:
     return statistics.state_dict()
 
 
-def _dicts_in(node: Any) -> Iterator[dict]:
+def _dicts_in(node: Any) -> Iterator[dict[Any, Any]]:
     if isinstance(node, dict):
         yield node
     for child in node.values() if isinstance(node, dict) else node if isinstance(node, list | tuple) else ():

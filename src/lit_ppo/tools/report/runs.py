@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from lit_ppo.runs.storage.old_configs import format_of, is_of_a_run, migrate_config, old_defaults
+from lit_ppo.runs.storage.old_configs import ADDED_KEYS, format_of, is_of_a_run, migrate_config, old_defaults
 from lit_ppo.runs.storage.provenance import SOURCE, Provenance, comparable
 from lit_ppo.runs.storage.run_folder import BASE_CLASSES, RunFolder
 from lit_ppo.runs.storage.yaml_files import read_config
@@ -19,11 +19,6 @@ from lit_ppo.support.errors import BadInput, count
 
 STEPS = "env_steps"
 EARLIER = "earlier "  # before a key in a run's settings: what a resume changed it from
-
-# The defaults of keys that an older run's config may lack, so that it groups with newer runs.
-DEFAULTS: dict[str, Any] = {"model.network.head": "gaussian", "model.estimator": "gae", "data.rollout_source": None}
-DEFAULTS |= {"model.network.body": "mlp", "model.network.value_head": "scalar", "model.proximal": None}
-DEFAULTS |= {key: {} for key in ("model.signals", "model.schedules", "data.batch_sources")} | {"data.actor_keys": []}
 
 
 @dataclass
@@ -40,7 +35,7 @@ class Run:
         """Read only these columns, since all columns of many long runs would fill the memory."""
         folder = RunFolder(path)
         metadata = folder.metadata()
-        config = DEFAULTS | {key: metadata.get(key, name) for key, name in BASE_CLASSES.items()}
+        config = ADDED_KEYS | {key: metadata.get(key, name) for key, name in BASE_CLASSES.items()}
         if "total_steps" in metadata:  # for a datamodule's subclass that sets these itself
             config |= {"data.env": config["datamodule_class"], "data.total_steps": metadata["total_steps"]}
         try:
