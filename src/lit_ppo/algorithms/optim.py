@@ -35,16 +35,7 @@ def make_optimizers(choice: OptimizerChoice, model: nn.Module, parts: Iterable[n
         optimizer = factory([{"params": sorted(model.parameters(), key=last.__contains__)}], lr=lr, **arguments)
     except (TypeError, ValueError) as error:
         raise BadInput(f"model.optimizer cannot be built ({one_line(error)}).") from error
-    optimizer.register_load_state_dict_pre_hook(_join_groups)
     return optimizer
-
-
-def _join_groups(optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
-    """Accept checkpoint format 1, which has a group for each team, all with the same settings."""
-    groups = state["param_groups"]
-    teams = max(len(groups) - len(optimizer.param_groups), 0) + 1  # a subclass may have added groups after those
-    joined = groups[0] | {"params": [index for group in groups[:teams] for index in group["params"]]}
-    return state | {"param_groups": [joined, *groups[teams:]]}
 
 
 def _from_factory(factory: Callable[..., Any], named: list, arguments: dict[str, Any], lr: float) -> Any:

@@ -25,11 +25,10 @@ from lit_ppo.runs.assemble import assemble
 from lit_ppo.runs.building import spec_from_dict
 from lit_ppo.runs.callbacks.shutdown import Shutdown, Stopped
 from lit_ppo.runs.callbacks.tracking import WandbTracker
-from lit_ppo.runs.storage.checkpoints import read_checkpoint
-from lit_ppo.runs.storage.damage import reading
+from lit_ppo.runs.storage.checkpoints import read_checkpoint, restoring
 from lit_ppo.runs.storage.provenance import file_hash
 from lit_ppo.runs.storage.run_folder import RunFolder
-from lit_ppo.support.errors import BadInput, TrainingError, check_not_blanked, is_machine_fault, one_line
+from lit_ppo.support.errors import BadInput, TrainingError, check_not_blanked, is_machine_fault, one_line, reading
 from lit_ppo.support.imports import find_modules_in_working_directory
 from lit_ppo.support.serialization import differs
 from lit_ppo.support.sharing import without_blanked_credentials, without_credentials
@@ -196,9 +195,12 @@ class Fit:
 
     def _train(self) -> None:
         data = self.datamodule
-        checkpoint = self.plan.start.path if self.plan.start else None
+        start = self.plan.start
         try:
-            self.trainer.fit(self.model, datamodule=data, ckpt_path=checkpoint, weights_only=True)
+            with restoring(start.path, lambda: self.trainer.current_epoch > start.epochs) if start else nullcontext():
+                self.trainer.fit(
+                    self.model, datamodule=data, ckpt_path=start.path if start else None, weights_only=True
+                )
         except SIGTERMException:  # SIGTERM came just before our handler replaced Lightning's
             return self.ranks.fail(Stopped(signal.SIGTERM))
         except Exception as error:

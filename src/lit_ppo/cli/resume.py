@@ -12,14 +12,13 @@ from lit_ppo.cli.classes import RunClasses
 from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.module import PPO
 from lit_ppo.runs.building import Policy, check_fits, describe_mismatch, saved_wrapper_states, with_max_items
-from lit_ppo.runs.storage.checkpoints import config_of, entries_under, read_checkpoint, resize_buffers
-from lit_ppo.runs.storage.damage import reading
+from lit_ppo.runs.storage.checkpoints import check_resumable, config_of, entries_under, read_checkpoint, resize_buffers
 from lit_ppo.runs.storage.files import write_atomically
 from lit_ppo.runs.storage.old_configs import migrate_config
 from lit_ppo.runs.storage.provenance import Provenance
 from lit_ppo.runs.storage.run_folder import BASE_CLASSES, RunFolder, new_name
 from lit_ppo.runs.storage.yaml_files import read_config, to_yaml
-from lit_ppo.support.errors import BadInput
+from lit_ppo.support.errors import BadInput, reading
 from lit_ppo.support.sharing import shareable_setting
 
 log = logging.getLogger(__name__)
@@ -47,10 +46,7 @@ class Saved:
         self.path = path
         self.mtime = _mtime(path)
         checkpoint = read_checkpoint(path)
-        if missing := sorted({"data", "optimizer_states", "lr_schedulers", "loops"} - checkpoint.keys()):
-            raise BadInput(
-                f"{path} lacks {missing[0]}, so training cannot resume from it. --init_from can use its weights."
-            )
+        check_resumable(checkpoint, str(path))
         with reading(path):
             self.policy = checkpoint["policy"]
             self.env_steps = int(checkpoint["data"]["history"]["env_steps"])

@@ -127,12 +127,11 @@ class WholeEpisodes(RolloutSource):
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         held, ready = as_tensors((state["held"], state["ready"]), self.policy.device)
-        self.memory = as_tensors(dict(state.get("memory", {})), self.policy.device)
+        self.memory = as_tensors(dict(state["memory"]), self.policy.device)
         if held:
             steps = held["steps"]
             steps["step"] = Step(*steps["step"])
             zeros = torch.zeros_like(steps["reward"])
-            steps.setdefault("unseen_end", zeros.bool())
             steps["infos"] = {key: steps["infos"].get(key, zeros) for key in self.roller.info_keys}
         self.assembler = EpisodeAssembler(held=held)
         self.ready = ready and {name: _batch(*saved) for name, saved in ready.items()}

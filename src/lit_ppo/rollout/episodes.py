@@ -124,7 +124,7 @@ class Episodes:
 
     def load_unfinished(self, state: dict[str, Any]) -> None:
         self.running = state["running"].numpy().copy()
-        self.left_out[:] = np.asarray(state.get("left_out", False))
+        self.left_out[:] = np.asarray(state["left_out"])
         self.infos = {key: part.numpy().copy() for key, part in state["infos"].items() if key in self._info_keys}
 
 

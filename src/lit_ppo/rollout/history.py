@@ -89,5 +89,4 @@ class History:
         self.seconds = state["seconds"]
         self.episodes = deque(state["episodes"], WINDOW)
         self.agent_returns = deque(state["agent_returns"], WINDOW)
-        # An earlier format did not save the keys, so all that it logged count as given.
-        self.info_keys = set(state.get("info_keys", chain(*self.episodes)))
+        self.info_keys = set(state["info_keys"])

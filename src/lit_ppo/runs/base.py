@@ -28,7 +28,7 @@ from lit_ppo.runs.learning_rates import LearningRates, Monitors, take_monitors, 
 from lit_ppo.runs.lifecycle import Lifecycle, lifecycle_of
 from lit_ppo.runs.metrics import EpochLog
 from lit_ppo.runs.settings import SILConfig
-from lit_ppo.runs.storage import checkpoints, damage
+from lit_ppo.runs.storage import checkpoints
 from lit_ppo.runs.storage.migrations import migrate
 from lit_ppo.runs.storage.old_configs import SIL_NORMALIZE
 from lit_ppo.seams import Plugin
@@ -206,15 +206,14 @@ class BaseModule(LightningModule):
         if checkpoint.get("optimizer_states"):
             checkpoint["reference_rate"] = self.group_rates.reference
         checkpoint["old_defaults"] = self._old_defaults
-        checkpoint["buffers"] = [name for name, _ in self.named_buffers()]
+        checkpoint["buffers"] = [name for name, _ in self.named_buffers() if name in checkpoint["state_dict"]]
         problems = pack_state(checkpoint, self._owners())
         if "optimizer_states" in checkpoint:  # without them, it is not meant for a resume
             _refuse_lost_state(problems, checkpoint, data_of(self.trainer))
-        checkpoint["outline"] = damage.outline(checkpoint)
 
     def _load_with(self, hook: Callable[..., None], checkpoint: Checkpoint) -> None:
         """Migrate and check a checkpoint, and build the policy that its weights will be loaded into."""
-        damage.check_format(checkpoint)
+        checkpoints.check_format(checkpoint)
         migrate(checkpoint)
         saved, trainer = checkpoint["policy"], trainer_of(self)
         self._keep_old_loss(checkpoint["old_defaults"])
@@ -228,7 +227,8 @@ class BaseModule(LightningModule):
         if trainer is not None:
             checkpoints.address_data(checkpoint, data_of(trainer))
         if trainer is not None and trainer.state.fn == "fit":
-            self._saved_rate = checkpoint.get("reference_rate")
+            checkpoints.check_resumable(checkpoint)
+            self._saved_rate = checkpoint["reference_rate"]
             if internals.close_last_epoch(checkpoint):
                 rank_zero_warning("The resume is not exact: it skips the rest of the checkpoint's last epoch.")
             building.restore_rules(self.policy, saved)

@@ -163,7 +163,7 @@ def restore_rules(policy: Policy, saved: dict[str, Any]) -> None:
 
 
 def saved_wrapper_states(saved: dict[str, Any]) -> dict[str, np.ndarray]:
-    return {name: state.numpy(force=True) for name, state in saved.get("wrapper_states", {}).items()}
+    return {name: state.numpy(force=True) for name, state in saved["wrapper_states"].items()}
 
 
 # Refusing a policy that is not the one that was trained, or an env that is not its own

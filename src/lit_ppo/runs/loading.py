@@ -10,9 +10,8 @@ from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.agent import Agent
 from lit_ppo.runs.building import check_unchanged, make_agent, policy_from_config, with_max_items
 from lit_ppo.runs.storage.checkpoints import entries_under, read_checkpoint, resize_buffers
-from lit_ppo.runs.storage.damage import reading
 from lit_ppo.runs.storage.trust import check_trusted
-from lit_ppo.support.errors import check_not_blanked
+from lit_ppo.support.errors import check_not_blanked, reading
 
 
 def load_agent(

@@ -168,7 +168,7 @@ class SILBuffer(BatchSource):
         saved = state["task"]
         if changed := [key for key in self.settings | saved if differs(saved.get(key), self.settings.get(key))]:
             log.warning(f"The replay starts empty: its returns were earned under another {' and '.join(changed)}.")
-        elif (length := state.get("row_length", 1)) != self.rows.length:
+        elif (length := state["row_length"]) != self.rows.length:
             log.warning(f"The replay starts empty: it holds chunks of {length} steps, not of {self.rows.length}.")
         else:
             self._load(state)

@@ -19,11 +19,10 @@ from lit_ppo.runs.callbacks.evaluation import evaluation_of
 from lit_ppo.runs.internals import data_of, model_of
 from lit_ppo.runs.lifecycle import lifecycle_of
 from lit_ppo.runs.storage.checkpoints import load_file, read_checkpoint, write_checkpoint
-from lit_ppo.runs.storage.damage import reading
 from lit_ppo.runs.storage.files import sync
 from lit_ppo.runs.storage.run_folder import RunFolder
 from lit_ppo.support.distributed import gather
-from lit_ppo.support.errors import BadInput, number
+from lit_ppo.support.errors import BadInput, number, reading
 from lit_ppo.support.serialization import differs
 from lit_ppo.support.sharing import without_credentials
 
