@@ -103,7 +103,7 @@ def warnings_given():
     """Collect the texts that a new run would warn of."""
     texts, handler = [], logging.Handler()
     handler.emit = lambda record: texts.append(record.getMessage())
-    notices.warn_once.cache_clear()
+    notices.forget_warnings()
     notices.log.addHandler(handler)
     try:
         yield texts

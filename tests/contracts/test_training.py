@@ -64,7 +64,8 @@ def test_a_resumed_run_equals_an_unbroken_one(candidate):
     run = run_of(candidate)
     (model, data), watch = make(candidate, run.epochs), Watch()
     make_trainer(watch, max_epochs=2 * run.epochs).fit(model, datamodule=data, ckpt_path=run.paused, weights_only=True)
-    for resumed, unbroken in zip(watch.rows, run.watch.rows[PAUSE:], strict=False):
+    assert len(watch.rows) == len(run.watch.rows) - PAUSE, f"A resumed run has another number of epochs. {UNSAVED}"
+    for resumed, unbroken in zip(watch.rows, run.watch.rows[PAUSE:], strict=True):
         differing = [name for name in unbroken if resumed.get(name) != unbroken[name]]
         assert not differing, f"After a resume, {', '.join(differing[:4])} differed. {UNSAVED}"
     assert_close(model.state_dict(), run.model.state_dict(), f"A resume ends with other weights. {UNSAVED}", 0)

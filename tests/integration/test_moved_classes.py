@@ -58,7 +58,7 @@ def test_no_other_path_changes(path):
         ("data.env", "extensions.distill.Distill"),
         ("data.wrappers", "extensions.symmetry.Symmetry"),
         ("model.network.encoder", "extensions.distill.Distill"),
-        ("model.network.body", "extensions.distill.Distill"),
+        ("data.env", "extensions.board.Board"),
         ("model.optimizer", "multiagent.turns.self_play.SelfPlay"),
         ("model.signals.mine", "module.PPO"),
     ],

@@ -69,7 +69,10 @@ def whole_and_resumed(options, pause, run=fit):
 
 
 def test_they_are_short():
-    assert all(len(path.read_text().splitlines()) <= 60 for path in Path().glob("*.py"))
+    """This counts the names that the code uses, so that comments and one idea a line cost nothing."""
+    trees = {path.name: ast.parse(path.read_text()) for path in Path().glob("*.py")}
+    sizes = {name: sum(isinstance(node, ast.Name) for node in ast.walk(tree)) for name, tree in trees.items()}
+    assert sizes and {name: size for name, size in sizes.items() if size > 200} == {}
 
 
 @pytest.mark.parametrize("name", PLUGINS)

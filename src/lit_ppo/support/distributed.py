@@ -84,7 +84,7 @@ def fail_together() -> Iterator[None]:
     if world_size() == 1:
         yield
         return
-    error, message = None, None
+    error = message = None
     try:
         yield
     except Exception as caught:

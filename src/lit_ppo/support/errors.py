@@ -113,9 +113,9 @@ def file_path(key: str, value: str) -> Path:
     return path
 
 
-def section(key: str, cls: Any, value: Any) -> Any:
+def section(key: str, cls: type, value: Any) -> Any:
     """Return `value` as the dataclass `cls`, if it is a dict of its fields."""
-    if isinstance(value, cls | None):
+    if value is None or isinstance(value, cls):
         return value
     if not isinstance(value, Mapping):
         raise BadInput(f"{key} must be a dict of its keys, not {value!r}.")

@@ -169,7 +169,7 @@ def class_and_arguments(key: str, choice: Choice, default_package: str = "") -> 
     return factory, own_copy(arguments)
 
 
-def arguments_of(factory: Callable[..., Any]) -> set[str]:
+def arguments_of(factory: Any) -> set[str]:
     """Return the names of its parameters, with "**" if it takes any keyword."""
     try:
         parameters = inspect.signature(factory).parameters.values()

@@ -26,8 +26,8 @@ def _cgroup_limits() -> Iterator[tuple[int, str]]:
     for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else []:
         _, controllers, name = line.split(":", 2)
         if not controllers or "memory" in controllers.split(","):  # version 2 names no controllers
-            own = Path(name.lstrip("/"))
-            for group in (own, *own.parents):
+            innermost = Path(name.lstrip("/"))
+            for group in (innermost, *innermost.parents):
                 file = CGROUP_ROOT / controllers / group / ("memory.limit_in_bytes" if controllers else "memory.max")
                 if os.access(file, os.R_OK) and (limit := file.read_text().strip()).isdigit():  # or it is "max"
                     yield int(limit), f"the memory that this job's cgroup allows ({file})"

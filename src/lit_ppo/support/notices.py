@@ -3,18 +3,23 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 
 from lit_ppo.support.distributed import rank
 
 log = logging.getLogger(__name__)
+_warned: set[str] = set()
 
 
-@cache
-def warn_once(text: str) -> None:
-    """Log the text on rank 0, unless this run already has. Each run starts with `warn_once.cache_clear()`."""
-    if rank() == 0:
+def warn_once(text: str, topic: str = "") -> None:
+    """Log the text on rank 0, unless this run has already warned with that text, or on that topic."""
+    if (topic or text) not in _warned and rank() == 0:
         log.warning(text)
+    _warned.add(topic or text)
+
+
+def forget_warnings() -> None:
+    """Begin a new run."""
+    _warned.clear()
 
 
 @contextmanager

@@ -17,7 +17,7 @@ from enum import Enum
 from functools import partial
 from pathlib import Path, PurePath
 from types import ModuleType, SimpleNamespace
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -60,8 +60,8 @@ def is_scalar(value: Any) -> bool:
 def classes_near(owners: Iterable[object]) -> dict[str, type]:
     """Return the types that a checkpoint may name: the standard ones, and those in the files of the users' classes."""
     files = {cls.__module__ for owner in owners for cls in type(owner).__mro__} & sys.modules.keys()
-    own = sorted(name for name in files if name.partition(".")[0] not in LIBRARIES)
-    classes = [value for name in own for value in vars(sys.modules[name]).values() if isinstance(value, type)]
+    users = sorted(name for name in files if name.partition(".")[0] not in LIBRARIES)
+    classes = [value for name in users for value in vars(sys.modules[name]).values() if isinstance(value, type)]
     return {cls.__name__: cls for cls in (*KNOWN, *classes)}
 
 
@@ -112,8 +112,8 @@ def pack(value: Any, inside: tuple[int, ...] = ()) -> Any:
                 name,
                 each(value.getstate() if isinstance(value, random.Random) else value.get_state()),
             ]
-        case _ if hasattr(value, "load_state_dict"):
-            return ["object", name, each(cast(Any, value).state_dict())]
+        case _ if hasattr(value, "load_state_dict") and hasattr(value, "state_dict"):
+            return ["object", name, each(value.state_dict())]
         case Iterator():
             return ["iterator", name, None]
         case _ if not isinstance(value, SCALARS) and (fields := _fields_of(value)) is not None:
@@ -153,7 +153,9 @@ def first_obstacle(packed: Any, classes: Container[str], at_start: Container[Nee
     return None
 
 
-def unpack(packed: Any, current: Any = None, device: Any = "cpu", classes: Mapping[str, type] | None = None) -> Any:
+def unpack(
+    packed: Any, current: Any = None, device: torch.device | str = "cpu", classes: Mapping[str, type] | None = None
+) -> Any:
     """Invert `pack`. Nothing is imported: a type must be a standard one, one of `classes`, or that of `current`.
 
     `current` is the value that is being replaced. An object there is restored in place.
@@ -161,7 +163,7 @@ def unpack(packed: Any, current: Any = None, device: Any = "cpu", classes: Mappi
     if not isinstance(packed, list):
         return packed
     kind, name, content = packed
-    classes = classes or {own.__name__: own for own in KNOWN}
+    classes = classes or {cls.__name__: cls for cls in KNOWN}
     each = partial(unpack, device=device, classes=classes)
     match kind:
         case "kept" if content is None:
@@ -188,7 +190,8 @@ def unpack(packed: Any, current: Any = None, device: Any = "cpu", classes: Mappi
         case "device":
             return torch.device("cpu" if content else device)
         case "bits":
-            state, kinds = each(content), {cls.__name__: cls for cls in np.random.BitGenerator.__subclasses__()}
+            state = each(content)
+            kinds = {cls.__name__: cls for cls in np.random.BitGenerator.__subclasses__()}
             current = current or np.random.Generator(_built(kinds[state["bit_generator"]]))
             current.bit_generator.state = state
             return current
@@ -219,7 +222,8 @@ def unpack(packed: Any, current: Any = None, device: Any = "cpu", classes: Mappi
             pairs, factory = content
             if factory and (factory := getattr(current, "default_factory", None) or classes.get(factory)) is None:
                 raise NotData(name)
-            old, current = current or {}, cls(factory) if factory else _built(cls)
+            old = current or {}
+            current = cls(factory) if factory else _built(cls)
             for key, item in ((each(key), item) for key, item in pairs):
                 current[key] = each(item, old[key] if key in old else factory and factory())
         case "items":
@@ -252,7 +256,7 @@ def _label(function: Any) -> str:
                 captured.append(cell.cell_contents)
     else:
         captured = []
-    data = [_checksum(own) for own in captured if isinstance(own, int | float | list | dict | np.ndarray)]
+    data = [_checksum(item) for item in captured if isinstance(item, int | float | list | dict | np.ndarray)]
     return f"{getattr(function, '__name__', '')}{tuple(data) or ''}"
 
 

@@ -54,7 +54,8 @@ class PluginState:
                 )
 
     def _unrestorable_attributes(self) -> list[str]:
-        plugin, problems, classes = self.plugin, [], classes_near([self.plugin])
+        plugin, problems = self.plugin, []
+        classes = classes_near([plugin])
         settings = vars(plugin).get("_settings", {})
         for name, packed in packed_attributes(plugin).items():
             at_start = self._at_start.get(name, set())
@@ -71,7 +72,7 @@ def remember_settings(plugin: nn.Module) -> None:
     vars(plugin)["_settings"] = {name: value for name, value in packed.items() if not tensors_in(value)}
 
 
-def change_setting(owner: Any, name: str, value: float) -> None:
+def change_setting(owner: object, name: str, value: float) -> None:
     """Set a number that follows from the config, so that a plug-in does not save it as its own state."""
     setattr(owner, name, value)
     vars(owner).get("_settings", {})[name] = value
@@ -79,12 +80,13 @@ def change_setting(owner: Any, name: str, value: float) -> None:
 
 def changed_attributes(plugin: nn.Module) -> dict[str, Any]:
     """Return the attributes that changed or hold tensors. The rest are settings, which a resume may replace."""
-    settings, attributes = vars(plugin).get("_settings", {}), packed_attributes(plugin).items()
+    settings = vars(plugin).get("_settings", {})
+    attributes = packed_attributes(plugin).items()
     changed = {name: value for name, value in attributes if tensors_in(value) or settings.get(name, ...) != value}
     return {name: value for name, value in changed.items() if not (isinstance(value, list) and value[0] == "kept")}
 
 
-def restore_attributes(plugin: nn.Module, saved: dict[str, Any], device: Any = "cpu") -> None:
+def restore_attributes(plugin: nn.Module, saved: dict[str, Any], device: torch.device | str = "cpu") -> None:
     by_name = classes_near([plugin])
     for name, value in saved.items():
         try:
@@ -96,7 +98,7 @@ def restore_attributes(plugin: nn.Module, saved: dict[str, Any], device: Any = "
             ) from None
 
 
-def fit_buffers(plugin: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+def fit_buffers(plugin: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
     """Before a load, give a plug-in's buffers their saved shapes, since they may have grown or been added."""
     weights = dict(plugin.named_parameters(recurse=False, remove_duplicate=False))
     for name, saved in ((key.removeprefix(prefix), state[key]) for key in state if key.startswith(prefix)):

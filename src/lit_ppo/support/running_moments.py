@@ -36,7 +36,9 @@ class RunningMoments:
     def __init__(
         self, shape: tuple[int, ...] = (), decay: float = 1.0, across_ranks: bool = False, ignores_rare: bool = False
     ) -> None:
-        self.decay, self.across_ranks, self.ignores_rare = decay, across_ranks, ignores_rare
+        self.decay = decay
+        self.across_ranks = across_ranks
+        self.ignores_rare = ignores_rare
         self.moments = Moments.empty(shape)
         self.fixed_floor = 0.0
         self._quiet = Moments.empty(shape)  # of the latest batches, for as long as they vary far less than all
@@ -55,7 +57,8 @@ class RunningMoments:
         """Return what to divide by: the deviation, but no less than `dtype` resolves. A constant gets its own size."""
         if self.fixed_floor:
             return self.std.clamp(min=self.fixed_floor)
-        size, precision = self.mean.abs(), torch.finfo(dtype)
+        size = self.mean.abs()
+        precision = torch.finfo(dtype)
         of_a_constant = size.where(size > 0, 1.0)
         return self.std.maximum(precision.eps * size).where(self.std > 0, of_a_constant).clamp(min=precision.tiny)
 
@@ -92,7 +95,8 @@ class RunningMoments:
 
     def _find_limits(self, samples: Tensor, least_std: float) -> Tensor:
         """Return the lowest and the highest value that counts for each element, as [2, ...]."""
-        centre, reach = self.mean.clone(), LIMIT * self.std.clamp(min=least_std)
+        centre = self.mean.clone()
+        reach = LIMIT * self.std.clamp(min=least_std)
         peak = torch.zeros_like(centre)
         if len(samples):
             lowest, highest = _on_host(torch.stack([samples.amin(0), samples.amax(0)]))

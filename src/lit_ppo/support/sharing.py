@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -118,14 +118,14 @@ def blanked_keys(value: Any, key: str = "") -> Iterator[str]:
         yield key
 
 
-def _with_options(words: list | tuple) -> Iterator[tuple[str, Any]]:
+def _with_options(words: Sequence[Any]) -> Iterator[tuple[str, Any]]:
     """Pair each item with what names it: the option before it in a command line, or the first of a pair."""
     for before, word in zip(["", *words], words, strict=False):
         is_option = isinstance(before, str) and "=" not in before and (before.startswith("-") or _is_pair(words))
         yield before if is_option else "", word
 
 
-def _is_pair(words: list | tuple) -> bool:
+def _is_pair(words: Sequence[Any]) -> bool:
     return len(words) == 2 and isinstance(words[1], str) and _snake_case(str(words[0])) != "key"
 
 
@@ -162,7 +162,7 @@ def _without_secrets(text: str, is_message: bool) -> str:
     return "".join(kept) + text[end:]
 
 
-def _assigns_a_secret(match: re.Match, is_message: bool) -> bool:
+def _assigns_a_secret(match: re.Match[str], is_message: bool) -> bool:
     key, sign, value = match.groups()
     if key == "KEY" or (sign == " " and not key.startswith("--")):  # a command's help, or just two words
         return False

@@ -28,7 +28,7 @@ def leaves(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def map_tensors(function: Callable[[Tensor], Tensor], tree: Tree, kinds: Any = Tensor) -> Tree:
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Tree, kinds: tuple[type[Any], ...] = (Tensor,)) -> Tree:
     """Apply `function` to every tensor in nested dicts, lists and tuples."""
     node: Any = tree
     if isinstance(node, kinds):
@@ -58,7 +58,7 @@ def tensors_like(form: Any, tree: Any) -> list[Tensor]:
 def as_tensors(tree: Tree, device: torch.device) -> Tree:
     """Turn every array and tensor into a tensor on `device`."""
 
-    def place(array: Any) -> Tensor:
+    def place(array: Tensor | np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array) if isinstance(array, np.ndarray) else array
         if tensor.dtype == torch.float64 and not has_float64(device):
             tensor = tensor.float()
@@ -67,7 +67,7 @@ def as_tensors(tree: Tree, device: torch.device) -> Tree:
     return map_tensors(place, tree, (Tensor, np.ndarray))
 
 
-def rows_where(condition: Tensor, chosen: Any, other: Any) -> Tensor:
+def rows_where(condition: Tensor, chosen: Tensor, other: Tensor | float) -> Tensor:
     """Act like `torch.where`, with a condition that has only the leading dimensions."""
     return torch.where(condition.view(*condition.shape, *[1] * (chosen.dim() - condition.dim())), chosen, other)
 

@@ -4,7 +4,7 @@ Each such value is replaced by `{PACKED: ...}`. The rest of the checkpoint stays
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from copy import copy
 from typing import Any
@@ -18,15 +18,18 @@ PACKED = "__packed__"
 TORCH_TYPES = (torch.Tensor, torch.nn.Parameter, torch.dtype, torch.device, torch.Size)
 ABSENT = object()
 
+Keys = tuple[Hashable, ...]  # those that lead to a value
+
 
 def pack_state(checkpoint: dict[str, Any], owners: Iterable[object], name: str = "checkpoint") -> list[str]:
     """Change the checkpoint in place, and describe each value that cannot be rebuilt from it.
 
     A value's class must be a standard one, or one that the files of the `owners` define or import.
     """
-    problems, classes = [], classes_near(owners)
+    problems = []
+    classes = classes_near(owners)
 
-    def packed(value: Any, path: tuple) -> Any:
+    def packed(value: Any, path: Keys) -> Any:
         if is_scalar(value) or type(value) in TORCH_TYPES:
             return value
         content = value[PACKED] if _is_packed(value) else pack(value)
@@ -54,7 +57,7 @@ def unpack_state(state: dict[str, Any], owners: Iterable[object], present: Calla
     """Invert `pack_state`. `present` returns the state before the load, which supplies objects that were not saved."""
     classes = classes_near(owners)
 
-    def unpacked(value: Any, path: tuple) -> Any:
+    def unpacked(value: Any, path: Keys) -> Any:
         if not _is_packed(value) or path[:2] == ("data", "ranks"):  # each rank unpacks its own
             return value
         with suppress(NotData):
@@ -78,7 +81,7 @@ def unpack_state(state: dict[str, Any], owners: Iterable[object], present: Calla
     state.update(restored)
 
 
-def _map(function: Callable[[Any, tuple], Any], node: Any, path: tuple = ()) -> Any:
+def _map(function: Callable[[Any, Keys], Any], node: Any, path: Keys = ()) -> Any:
     """Copy the plain containers, and apply `function` to everything else, with the keys that lead to it."""
     if (children := _children(node)) is None:
         return function(node, path)
@@ -109,5 +112,5 @@ def _obstacle_in(error: Exception) -> str:
     return str(error) if isinstance(error, NotData) else f"value ({one_line(error)})"
 
 
-def _name(root: str, path: tuple) -> str:
+def _name(root: str, path: Keys) -> str:
     return root + "".join(f"[{key!r}]" for key in path)

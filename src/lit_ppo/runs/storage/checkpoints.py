@@ -13,6 +13,7 @@ old_defaults     for a run that an older release began, the defaults that it had
 
 import io
 import pickle
+import reprlib
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
@@ -127,19 +128,17 @@ def restoring(path: Path, is_restored: Callable[[], bool]) -> Iterator[None]:
 
 def _faults(node: Any, form: Form, path: str = "") -> Iterator[str]:
     """Describe each place at which the node does not have that form."""
-    if not isinstance(node, type(form) if isinstance(form, dict | list) else form):
-        yield f"its entry {path} is a {type(node).__name__}"
-    elif isinstance(form, dict):
+    if isinstance(form, dict) and isinstance(node, dict):
         places = {key: f"{path}.{key}" if path else key for key in form}
         if missing := sorted(form.keys() - node.keys()):
             yield f"it lacks {' and '.join(places[key] for key in missing)}"
         for key in sorted(form.keys() & node.keys()):
             yield from _faults(node[key], form[key], places[key])
-    elif isinstance(form, list):
+    elif isinstance(form, list) and isinstance(node, list) and node:
         for index, item in enumerate(node):
             yield from _faults(item, form[0], f"{path}.{index}")
-        if not node:
-            yield f"its entry {path} is empty"
+    elif isinstance(form, dict | list) or not isinstance(node, form):
+        yield f"its entry {path} is {reprlib.repr(node)}"
 
 
 def config_of(checkpoint: dict[str, Any]) -> dict[str, Any]:

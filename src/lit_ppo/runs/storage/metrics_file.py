@@ -9,7 +9,6 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
 
 from lit_ppo.runs.storage.files import write_atomically
 from lit_ppo.support.errors import BadInput
@@ -142,9 +141,12 @@ def _header(names: Iterable[str]) -> dict[str, str]:
 
 
 def _as_text(names: Collection[str], rows: Iterable[Mapping[str, object]]) -> bytes:
-    text, has_return = io.StringIO(), "\r" in "".join(names)  # csv would leave that name unquoted
-    quoting: Any = csv.QUOTE_ALL if has_return else csv.QUOTE_MINIMAL
-    csv.DictWriter(text, list(names), lineterminator="\n", quoting=quoting).writerows(rows)
+    text = io.StringIO()
+    has_return = "\r" in "".join(names)  # csv would leave that name unquoted
+    writer = csv.DictWriter(
+        text, list(names), lineterminator="\n", quoting=csv.QUOTE_ALL if has_return else csv.QUOTE_MINIMAL
+    )
+    writer.writerows(rows)
     return text.getvalue().encode()
 
 

@@ -8,7 +8,7 @@ import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from lit_ppo.runs.storage.user_files import imported_source, source_hash
 from lit_ppo.support.imports import with_current_paths
@@ -30,6 +30,14 @@ ONLOOKERS = re.compile(
 )
 
 
+class Change(TypedDict):
+    """A setting or a module that a resume changed."""
+
+    key: str
+    was: str
+    until: int  # the env steps at which it changed
+
+
 @dataclass
 class Provenance:
     """What a run's config does not say. It is in `run.json`, and in each checkpoint as it was then.
@@ -37,13 +45,13 @@ class Provenance:
     Attributes:
         source: A hash of each of the user's modules that the run imported. A run of format 1 or 2 has none.
         files: A hash of the weights that it started from, by their path.
-        changes: For each setting or module that a resume changed: its `key`, what it `was`, and `until` which step.
+        changes: What resumes have changed.
         old_defaults: The defaults of the release that began the run, where today's differ.
     """
 
     source: dict[str, str] = field(default_factory=dict)
     files: dict[str, str] = field(default_factory=dict)
-    changes: list[dict[str, Any]] = field(default_factory=list)
+    changes: list[Change] = field(default_factory=list)
     old_defaults: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
@@ -65,7 +73,7 @@ class Provenance:
             old, new = (comparable({key: value}) | {ALL_CALLBACKS: None} for value in values)
             if not IMMATERIAL.fullmatch(key) and repr(old) != repr(new) and old != new:
                 earlier[key] = without_credentials(values[0])
-        self.changes += [{"key": key, "was": str(value), "until": steps} for key, value in earlier.items()]
+        self.changes += [Change(key=key, was=str(value), until=steps) for key, value in earlier.items()]
         self.source |= edited
 
     def note_imports(self, with_script: bool) -> None:

@@ -38,7 +38,7 @@ class RunFolder:
         self.identity_file = path / "run.json"  # W&B needs the id before there is a checkpoint to hold it
         self.metrics_file = MetricsFile(self.metrics)
         self._written: dict[Path, bytes] = {}  # by this process
-        self._lock: Any = None
+        self._lock = FileLock(path / ".lock", timeout=0)
 
     def check_layout(self) -> None:
         """Refuse a folder in the place of a file, or the reverse, before training runs into it."""
@@ -126,7 +126,6 @@ class RunFolder:
             self._lock.release()
 
     def _acquire(self) -> None:
-        self._lock = FileLock(self.path / ".lock", timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.acquire()

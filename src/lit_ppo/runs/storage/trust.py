@@ -29,12 +29,12 @@ PARTS = re.compile(
 BASE_CLASSES = {"Env", "VectorEnv", "AECEnv", "ParallelEnv", "Module", "Optimizer"}
 FUNCTIONS = {"env", "parallel_env", "raw_env", "aec_to_parallel", "parallel_to_aec", "turn_based_aec_to_parallel"}
 REGISTER_IDS = {"gymnasium", "ale_py", "minigrid", "popgym"}  # as in the id ale_py:ALE/Pong-v5
-SHORT_NAMES = {"none", *(name for names in BUILT_IN.values() for name in names)}
+SHORT_NAMES = {name for names in BUILT_IN.values() for name in names}
 OUR_PARTS = re.compile(r"lit_ppo(\.(?!_)\w+)+")
 
 # What these name is built only if it is a plug-in of the key's own kind.
-SEAM_KEYS = {"head", "value_head", "memory", "estimator", "rollout_source"}
-CODE_KEYS = {"env", "wrappers", "encoder", "body", "optimizer", *SEAM_KEYS}
+SEAM_KEYS = {"body", "head", "value_head", "memory", "estimator", "rollout_source"}
+CODE_KEYS = {"env", "wrappers", "encoder", "optimizer", *SEAM_KEYS}
 # These hold plug-ins by name. Their arguments may be imported too, as the mirrors of `symmetry` are.
 PLUGIN_KEYS = {"signals", "extra_losses", "schedules", "batch_sources"}
 
@@ -118,10 +118,12 @@ def _suits(key: str, cls: type) -> bool:
     Some import or load what their arguments name, and as an env they would be given any arguments at all.
     """
     *sections, last = key.split(".")
-    if issubclass(cls, Plugin) and (last in SEAM_KEYS or PLUGIN_KEYS & {*sections}):
-        return True
-    built_in = {path for seam, paths in BUILT_IN.items() if seam.lower() == last for path in paths.values()}
-    return f"{cls.__module__}.{cls.__name__}" in built_in or (last == "encoder" and cls.__name__ in ("Flat", "OneHot"))
+    if issubclass(cls, Plugin):
+        return last in SEAM_KEYS or bool(PLUGIN_KEYS & {*sections})
+    is_encoder = (
+        cls.__name__ in ("Flat", "OneHot") or f"{cls.__module__}.{cls.__name__}" in BUILT_IN["encoder"].values()
+    )
+    return is_encoder and last == "encoder"
 
 
 def _is_own_module(name: str, opened: Path | None) -> bool:

@@ -11,6 +11,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from lit_ppo.support.imports import PACKAGE
 
@@ -63,7 +64,7 @@ def source_hash(name: str) -> str | None:
     if name == OURS:
         return _hash_of_the_checkout()
     if name not in sys.modules:
-        spec = next((own for own in modules_of(name) if own.name == name), None)
+        spec = next((found for found in modules_of(name) if found.name == name), None)
         return _hash_of(spec and spec.origin)
     attributes = _attributes(sys.modules[name])
     if name not in _hashes or _hashes[name][0] is not attributes.get("__spec__"):
@@ -82,7 +83,7 @@ def _is_library(package: str) -> bool:
     return isinstance(file, str) and is_installed(Path(file))
 
 
-def _attributes(module: object) -> dict:
+def _attributes(module: object) -> dict[str, Any]:
     """Some modules load lazily, and a plain look-up would run them."""
     return object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
 

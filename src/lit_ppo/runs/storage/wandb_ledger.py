@@ -52,7 +52,8 @@ class WandbLedger:
     """Keeps the entries on the disk, in an order that is safe to interrupt. The caller holds the folder's lock."""
 
     def __init__(self, folder: RunFolder, run_id: str, entity: str, project: str) -> None:
-        self._folder, self._run_id, self._root = folder, run_id, folder.path / "wandb"
+        self._folder, self._run_id = folder, run_id
+        self._root = folder.path / "wandb"
         self._entity, self._project = entity, project
         self._earlier_parts = set(map(_name, self._root.glob("offline-run-*/*.wandb")))
         self._news = ""  # said once the new run has begun
@@ -62,10 +63,10 @@ class WandbLedger:
     def plan(self, online: bool) -> None:
         """Decide which W&B run this start writes to, and after which row."""
         entries, rows = self.entries, self.rows
-        is_damaged = any(_size(self._root / name) < entries.parts[name] for name in self._own(entries.parts))
+        is_damaged = any(_size(self._root / name) < entries.parts[name] for name in self._of_this_run(entries.parts))
         # If a part's process was killed, `wandb sync` uploads only as much of the part as it can read.
         if is_damaged or any(
-            _was_synced(self._root / name) for name in self._own(self._earlier_parts - entries.parts.keys())
+            _was_synced(self._root / name) for name in self._of_this_run(self._earlier_parts - entries.parts.keys())
         ):
             entries.delivered = UNKNOWN
         if (self._entity, [self._project]) != (entries.entity, entries.projects[-1:]):
@@ -78,14 +79,17 @@ class WandbLedger:
             self.fork("may lack some rows, and offline there is no way to ask which")
 
     def fork(self, reason: str) -> None:
-        old, new = self.entries, f"{self._run_id}-{secrets.token_hex(3)}"
+        old = self.entries
+        new = f"{self._run_id}-{secrets.token_hex(3)}"
         origin = f"{old.id} at step {max(self.rows, default=0)}"
-        self.entries = Entries(new, origin, self._entity, [self._project], old.parts)
+        self.entries = Entries(
+            id=new, forked_from=origin, entity=self._entity, projects=[self._project], parts=old.parts
+        )
         self._news = f"The W&B run {old.id} {reason}. A new one, {new}, gets the whole history."
 
     def go_on_from(self, step: int) -> None:
         """Give up this W&B run's offline parts, since the rows after `step` are sent again."""
-        for name in self._own(self.entries.parts):
+        for name in self._of_this_run(self.entries.parts):
             del self.entries.parts[name]
         self.entries.delivered = step
 
@@ -114,7 +118,7 @@ class WandbLedger:
         self.entries.delivered = step
         self._save()
 
-    def _own(self, names: Iterable[str]) -> list[str]:
+    def _of_this_run(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if name.endswith(f"/run-{self.entries.id}.wandb")]
 
     def _save(self) -> None:
@@ -125,7 +129,7 @@ class WandbLedger:
         files = sorted(self._root.glob("*run-*/run-*.wandb"), key=lambda file: file.parent.name.partition("run-")[2])
         uploaded = [file for file in files if file.parent.name.startswith("run-") or _was_synced(file)]
         run_id = files[-1].stem.removeprefix("run-") if files else self._run_id
-        entries = Entries(run_id, "", self._entity, [self._project], delivered=UNKNOWN if uploaded else 0)
+        entries = Entries(run_id, entity=self._entity, projects=[self._project], delivered=UNKNOWN if uploaded else 0)
         with suppress(OSError, ValueError):
             entries.step = int(self._folder.wandb_delivered.read_text())  # where that release last ended cleanly
         if uploaded and uploaded == files and entries.step == max(self.rows, default=UNKNOWN):

@@ -5,7 +5,6 @@ import sys
 import time
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import Any
 
 from tqdm import tqdm
 
@@ -22,15 +21,17 @@ class Display(AbstractContextManager):
 
     def __init__(self, noun: str, total: int, done: int) -> None:
         self.noun, self.total, self.done = noun, total, done
-        self._initial, self._is_terminal = done, sys.stdout.isatty()
+        self._initial = done
+        self._is_terminal = sys.stdout.isatty()
         self._started = self._printed = time.monotonic()
 
-    def __exit__(self, *_: Any) -> None:
+    def __exit__(self, *_: object) -> None:
         self._write("")
 
     def ended(self, text: str, done: int | None = None) -> None:
         """Print a line about a job that has ended. `done` counts those of other machines too."""
-        self.done, self._printed = self.done + 1 if done is None else done, time.monotonic()
+        self.done = self.done + 1 if done is None else done
+        self._printed = time.monotonic()
         self._write("".join(f"{printable(line)}\n" for line in f"[{self.done}/{self.total}] {text}".split("\n")))
 
     def update(self, running: Iterable[Job]) -> None:

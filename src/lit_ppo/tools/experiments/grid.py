@@ -4,7 +4,7 @@ import hashlib
 import math
 import re
 from collections import Counter
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Hashable, Iterable, Sequence
 from itertools import chain, product
 from pathlib import Path
 from typing import Any
@@ -77,7 +77,7 @@ def check_size(runs: int) -> None:
         raise BadInput(f"That would be {runs:,} runs, and the limit is {MAX_RUNS:,}.")
 
 
-def check_distinct(name: str, values: Iterable[Any]) -> None:
+def check_distinct(name: str, values: Iterable[Hashable]) -> None:
     if repeated := [value for value, times in Counter(values).items() if times > 1]:
         raise BadInput(f"{name} has {repeated[0]} more than once.")
 

@@ -17,9 +17,8 @@ class Journal(JournalFileBackend):
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        lock: Any = FileLock(f"{path}.flock")  # Optuna's own lock would outlive a killed process by half a minute
-        super().__init__(str(path), lock)
-        self.lock = lock
+        self.lock = FileLock(f"{path}.flock")  # Optuna's own lock would outlive a killed process by half a minute
+        super().__init__(str(path), self.lock)  # type: ignore[arg-type]  # it has the two methods that Optuna calls
         with self.lock:
             lines = path.read_bytes().splitlines(keepends=True)
             # Another writer may have joined them already. Then the line ends with the whole record.

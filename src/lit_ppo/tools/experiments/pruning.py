@@ -24,10 +24,11 @@ def stage_of(steps: float, total_steps: int) -> int:
 
 def cutoffs_from(completed: Sequence[Scores]) -> list[float | None]:
     """Return for each stage the median score of the completed trials, or None if nothing is pruned there."""
-    stages = ([scores[stage] for scores in completed if stage in scores] for stage in range(STAGES))
-    return [
-        median(own) if stage >= FIRST_STAGE and len(own) >= MIN_TRIALS else None for stage, own in enumerate(stages)
-    ]
+    cutoffs: list[float | None] = [None] * STAGES
+    for stage in range(FIRST_STAGE, STAGES):
+        if len(reached := [scores[stage] for scores in completed if stage in scores]) >= MIN_TRIALS:
+            cutoffs[stage] = median(reached)
+    return cutoffs
 
 
 def pruned_at(scores: Scores, cutoffs: Sequence[float | None]) -> int | None:
@@ -39,10 +40,11 @@ def pruned_at(scores: Scores, cutoffs: Sequence[float | None]) -> int | None:
 
 
 class Pruning(Callback):
-    """Ends the run once it is pruned. Trials' configs name this class, so it must stay importable from here."""
+    """Ends the run once it is pruned. Trials' configs name this class."""
 
     def __init__(self, cutoffs: list[float | None]) -> None:
-        self.cutoffs, self.scores = cutoffs, Scores()
+        self.cutoffs = cutoffs
+        self.scores = Scores()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         row = pl_module.epoch_log.row

@@ -23,7 +23,8 @@ def has_finished(path: Path) -> bool:
 
 
 def result_of(path: Path) -> Result:
-    run, by_stage = Run.read(path, [RETURN, COST, LIMIT]), Scores()
+    run = Run.read(path, [RETURN, COST, LIMIT])
+    by_stage = Scores()
     steps, scores = (values.tolist() for values in run.series(RETURN))
     for step, score in zip(steps, scores, strict=True):
         by_stage.setdefault(stage_of(step, run.config["data.total_steps"]), score)

@@ -25,7 +25,9 @@ MAX_FAILURES = 10  # with none completed, the fault is more likely in the env or
 def search(study: Study, trials: int, pool: Pool, make_job: Callable[[Variant, Path], Job]) -> set[int]:
     """Train until the study has that many trials and this folder's have ended. Return those that paused."""
     running: dict[Job, FrozenTrial] = {}
-    paused, kills, failures = set[int](), Counter[int](), 0
+    paused: set[int] = set()
+    kills: Counter[int] = Counter()
+    failures = 0
     with Display("trials", max(trials, len(study.trials())), study.ended()) as display:
         while True:
             while pool.has_room and (trial := study.take(trials, paused)):

@@ -4,12 +4,13 @@ import math
 from collections.abc import Container, Iterator
 from typing import Any
 
-from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
 from lit_ppo.support.errors import BadInput, number, positive, suggestion
 from lit_ppo.tools.experiments.grid import Variant, as_option, check_distinct
 
-Space = dict[str, BaseDistribution]
+Distribution = CategoricalDistribution | FloatDistribution | IntDistribution
+Space = dict[str, Distribution]
 
 DEFAULT_SPACE = {
     "model.learning_rate": {"low": 2e-4, "high": 4e-3, "log": True},
@@ -30,28 +31,30 @@ def read_space(tree: dict[str, Any], text_keys: Container[str], float_keys: Cont
     if not entries:
         raise BadInput("The space has no key to search.")
     return {
-        key: _choices(key, own, key in text_keys) if isinstance(own, list) else _range(key, own, key in float_keys)
-        for key, own in entries
+        key: _choices(key, entry, key in text_keys)
+        if isinstance(entry, list)
+        else _range(key, entry, key in float_keys)
+        for key, entry in entries
     }
 
 
 def extremes(space: Space) -> list[Variant]:
     """Return a few variants that between them hold every choice, and both ends of every range."""
-    values = {key: _ends(own) for key, own in space.items()}
+    values = {key: _ends(distribution) for key, distribution in space.items()}
     indices = range(max(map(len, values.values())))
-    return [{key: str(own[min(index, len(own) - 1)]) for key, own in values.items()} for index in indices]
+    return [{key: ends[min(index, len(ends) - 1)] for key, ends in values.items()} for index in indices]
 
 
 def describe_space(space: Space) -> str:
     """Return a line for each key, which also shows whether a range was taken for whole numbers."""
-    lines = []
-    for key, own in space.items():
-        kind = "whole numbers " if isinstance(own, IntDistribution) else ""
-        values = (
-            ", ".join(_ends(own)) if isinstance(own, CategoricalDistribution) else "{:g} to {:g}".format(*_ends(own))
-        )
-        lines.append(f"  {key}: {kind}{values}")
-    return "\n".join(lines)
+    return "\n".join(f"  {key}: {_describe(distribution)}" for key, distribution in space.items())
+
+
+def _describe(distribution: Distribution) -> str:
+    if isinstance(distribution, CategoricalDistribution):
+        return ", ".join(_ends(distribution))
+    kind = "whole numbers " if isinstance(distribution, IntDistribution) else ""
+    return f"{kind}{distribution.low:g} to {distribution.high:g}"
 
 
 def _entries(tree: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -70,13 +73,14 @@ def _choices(key: str, values: list[Any], is_text: bool) -> CategoricalDistribut
     return CategoricalDistribution(choices)
 
 
-def _range(key: str, entry: Any, is_float: bool) -> BaseDistribution:
+def _range(key: str, entry: Any, is_float: bool) -> Distribution:
     if not isinstance(entry, dict) or not {"low", "high"} <= entry.keys():
         raise BadInput(f"{key} takes a list of choices, or a range such as {{low: 0.1, high: 0.4}}, not {entry!r}.")
     for name in entry.keys() - set(RANGE_KEYS):
         raise BadInput(f"{key}: a range has no {name!r}.{suggestion(str(name), RANGE_KEYS)}")
     low, high = (number(f"{key}.{end}", entry[end], -math.inf) for end in ("low", "high"))
-    log, step = entry.get("log", False), entry.get("step")
+    log = entry.get("log", False)
+    step = entry.get("step")
     if low >= high:
         raise BadInput(f"{key} has an empty range: low ({low:g}) must be below high ({high:g}).")
     if not isinstance(log, bool):
@@ -95,6 +99,7 @@ def _range(key: str, entry: Any, is_float: bool) -> BaseDistribution:
     return IntDistribution(entry["low"], entry["high"], log=log, step=step or 1)
 
 
-def _ends(distribution: Any) -> Any:
-    is_choice = isinstance(distribution, CategoricalDistribution)
-    return distribution.choices if is_choice else (distribution.low, distribution.high)
+def _ends(distribution: Distribution) -> list[str]:
+    if isinstance(distribution, CategoricalDistribution):
+        return [str(choice) for choice in distribution.choices]
+    return [str(distribution.low), str(distribution.high)]

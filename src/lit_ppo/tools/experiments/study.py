@@ -107,7 +107,9 @@ class Study:
 
     def best(self, amount: int) -> list[FrozenTrial]:
         """Return the best completed trials that differ from each other. Those that keep a cost limit come first."""
-        ranked = sorted(self.trials(TrialState.COMPLETE), key=lambda own: (own.constraints["cost"], -own.values[0]))
+        ranked = sorted(
+            self.trials(TrialState.COMPLETE), key=lambda trial: (trial.constraints["cost"], -trial.values[0])
+        )
         distinct: dict[str, FrozenTrial] = {}
         for trial in ranked:
             distinct.setdefault(str(self.variant(trial)), trial)
@@ -128,7 +130,7 @@ class Study:
             self._study.set_user_attr("source", saved | hashes)
 
     def write_table(self, path: Path) -> None:
-        rows: list[list[Any]] = [["trial", "state", "eval/return", *self.space]]
+        rows: list[list[str | float | None]] = [["trial", "state", "eval/return", *self.space]]
         for trial in self.trials():
             rows.append([trial.number, trial.state.name.lower(), trial.value, *map(trial.params.get, self.space)])
         write_output(path, csv_bytes(rows))
@@ -140,13 +142,15 @@ class Study:
             # A sampler's state is lost in a kill, so each trial has its own, which works on a copy of the study.
             sampler = optuna.samplers.TPESampler(seed=derive_seed(self.seed, Stream.SEARCH, number))
             copy = optuna.create_study(direction="maximize", sampler=sampler)
-            copy.add_trials(own for own in self.trials() if "cutoffs" in own.user_attrs)
-            for key, value in copy.ask(self.space).params.items():
+            copy.add_trials(other for other in self.trials() if "cutoffs" in other.user_attrs)
+            for key, value in copy.ask({**self.space}).params.items():
                 if key not in trial.params:
                     self._storage.set_trial_param(
                         trial_id, key, self.space[key].to_internal_repr(value), self.space[key]
                     )
-            kept = [own.intermediate_values for own in self.trials(TrialState.COMPLETE) if not own.constraints["cost"]]
+            kept = [
+                other.intermediate_values for other in self.trials(TrialState.COMPLETE) if not other.constraints["cost"]
+            ]
             self._storage.set_trial_user_attr(trial_id, "cutoffs", cutoffs_from(kept))
         return self._storage.get_trial(trial_id)
 
@@ -167,7 +171,9 @@ class Study:
             lock.acquire()
         except Timeout:
             return False
-        if all(own.number != trial.number for own in self.unfinished_here()):  # its process has only just finished it
+        if all(
+            other.number != trial.number for other in self.unfinished_here()
+        ):  # its process has only just finished it
             lock.release()
             return False
         self._locks[trial.number] = lock
@@ -180,10 +186,10 @@ class Study:
         saved, given = with_current_paths(saved) | ranges, with_current_paths(given)
         if saved == _described({key: repr(value) for key, value in given.items()}, self.space):
             return  # this also accepts a study of format 2, which stored them as they were given
-        for key, own in self.space.items():
-            if isinstance(own, CategoricalDistribution):
-                self._choices[key] = _stored_choices(key, [str(choice) for choice in own.choices])
-        self.space = self.space | {key: CategoricalDistribution([*own]) for key, own in self._choices.items()}
+        for key, distribution in self.space.items():
+            if isinstance(distribution, CategoricalDistribution):
+                self._choices[key] = _stored_choices(key, [str(choice) for choice in distribution.choices])
+        self.space = self.space | {key: CategoricalDistribution([*choices]) for key, choices in self._choices.items()}
         shared = {_stored("", key): _stored(key, value, repr) for key, value in without_credentials(given).items()}
         settings = _described(shared, self.space)
         if not self.trials():

@@ -49,10 +49,10 @@ def compare(groups: list[Group], metric: str, baseline: str | None, bounds: dict
     scores: dict[str, dict[str, np.ndarray]] = {group.name: {} for group in groups}
     for group in groups:
         finished = group.scores(metric) if any(run.is_finished for run in group.runs) else np.zeros(0)
-        if len(own := np.concatenate([finished, np.full(group.failures, FAILED)])):
-            scores[group.name][group.task] = own
+        if len(ended := np.concatenate([finished, np.full(group.failures, FAILED)])):
+            scores[group.name][group.task] = ended
     tasks = list(dict.fromkeys(group.task for group in groups if baseline in (None, group.name)))
-    whole = {name: own for name, own in scores.items() if own.keys() >= set(tasks)}
+    whole = {name: by_task for name, by_task in scores.items() if by_task.keys() >= set(tasks)}
     if baseline is not None and (baseline not in whole or len(whole) < 2):
         raise BadInput(
             f"--baseline needs finished runs with {metric} of the baseline and another method, on the same tasks. "
@@ -61,11 +61,14 @@ def compare(groups: list[Group], metric: str, baseline: str | None, bounds: dict
     if not whole or (bounds is None and baseline is None and (len(tasks) < 2 or len(whole) < 2)):
         return None
 
-    if not any(np.isfinite(own[task]).any() for own in whole.values() for task in tasks):
+    if not any(np.isfinite(by_task[task]).any() for by_task in whole.values() for task in tasks):
         return None
-    used = _checked(bounds, tasks) if bounds is not None else _ranges(whole, tasks) if len(tasks) > 1 else {}
-    normalised = {name: [_normalised(own[task], used.get(task)) for task in tasks] for name, own in whole.items()}
-    every_score = np.concatenate([_finished(own) for by_task in normalised.values() for own in by_task])
+    ranges = _ranges(whole, tasks) if len(tasks) > 1 else {}
+    used = ranges if bounds is None else _checked(bounds, tasks)
+    normalised = {
+        name: [_normalised(by_task[task], used.get(task)) for task in tasks] for name, by_task in whole.items()
+    }
+    every_score = np.concatenate([_finished(ended) for by_task in normalised.values() for ended in by_task])
     margin = 0.02 * (np.ptp(every_score) or 1.0)
     thresholds = np.linspace(every_score.min() - margin, every_score.max() + margin, THRESHOLDS)
     methods = []
@@ -80,7 +83,8 @@ def compare(groups: list[Group], metric: str, baseline: str | None, bounds: dict
 def _method(
     name: str, tasks: list[np.ndarray], unfinished: int, thresholds: np.ndarray, baseline: list[np.ndarray] | None
 ) -> Method:
-    finished, centre = [_finished(scores) for scores in tasks], None
+    finished = [_finished(scores) for scores in tasks]
+    centre = None
     if all(map(len, finished)):
         centre = Estimate(*stratified(finished, intervals.pooled_interquartile_mean).tolist())
     lowest = thresholds[0] - 1  # the bootstrap's arithmetic needs a finite number
@@ -93,9 +97,15 @@ def _method(
         verdict = "higher" if improvement.low > 0.5 else "lower" if improvement.high < 0.5 else "too close to tell"
     if min(map(len, tasks + (baseline or []))) < ENOUGH_RUNS:
         verdict = "too few seeds to tell"
-    failures = sum(map(len, tasks)) - sum(map(len, finished))
     return Method(
-        name, [len(scores) for scores in finished], failures, unfinished, centre, profile, improvement, verdict
+        name=name,
+        runs=[len(scores) for scores in finished],
+        failures=sum(map(len, tasks)) - sum(map(len, finished)),
+        unfinished=unfinished,
+        interquartile_mean=centre,
+        profile=profile,
+        improvement=improvement,
+        verdict=verdict,
     )
 
 
@@ -104,8 +114,11 @@ def _finished(scores: np.ndarray) -> np.ndarray:
 
 
 def _ranges(scores: dict[str, dict[str, np.ndarray]], tasks: list[str]) -> Bounds:
-    by_task = {task: np.concatenate([_finished(own[task]) for own in scores.values()]) for task in tasks}
-    return {task: (float(own.min()), float(own.max())) if len(own) else (0.0, 1.0) for task, own in by_task.items()}
+    bounds = {}
+    for task in tasks:
+        finished = np.concatenate([_finished(by_task[task]) for by_task in scores.values()]).tolist()
+        bounds[task] = min(finished, default=0.0), max(finished, default=1.0)
+    return bounds
 
 
 def _normalised(scores: np.ndarray, bounds: tuple[float, float] | None) -> np.ndarray:

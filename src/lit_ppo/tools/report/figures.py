@@ -3,8 +3,8 @@
 import math
 import re
 from itertools import product
-from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
@@ -33,22 +33,24 @@ def draw_curves(curves: Curves, metrics: list[str], x: str, width: float | None)
     else:  # many plots are made smaller, so that they still fit on a page
         columns = max(1, min(len(panels), int(width // (2.2 if len(panels) <= 3 else 1.6))))
     width = width or SCREEN_WIDTH * columns
-    own_width, rows = width / columns, math.ceil(len(panels) / columns)
-    plot_height = min(max(0.45 * own_width, 1.0), 2.2)
-    titles = {task: wrapped(task, own_width - 2 * line_height()) for task, _ in panels}
+    rows = math.ceil(len(panels) / columns)
+    plot_width = width / columns
+    plot_height = min(max(0.45 * plot_width, 1.0), 2.2)
+    titles = {task: wrapped(task, plot_width - 2 * line_height()) for task, _ in panels}
     lines = 3.5 + max(title.count("\n") for title in titles.values())
     figure = Figure(figsize=(width, rows * (plot_height + lines * line_height())), layout="constrained")
-    grid, by_name = figure.add_gridspec(rows, columns), styles(group.name for group, _ in curves)
+    grid = figure.add_gridspec(rows, columns)
+    by_name = styles(group.name for group, _ in curves)
     for index, (task, metric) in enumerate(panels):
         plot = figure.add_subplot(grid[index])
-        _plot_curves(plot, [(group, own) for group, own in curves if group.task == task], metric, by_name)
-        plot.set(xlim=(0, None), xlabel=wrapped(TITLES.get(x, x), 0.7 * own_width))
+        _plot_curves(plot, [(group, by_metric) for group, by_metric in curves if group.task == task], metric, by_name)
+        plot.set(xlim=(0, None), xlabel=wrapped(TITLES.get(x, x), 0.7 * plot_width))
         plot.set_ylabel(wrapped(TITLES.get(metric, metric), plot_height + line_height()))
         if len(titles) > 1 or index < columns:
-            is_short = wrapped(task, own_width - 5 * line_height()) == task  # a long one reaches over the y axis
+            is_short = wrapped(task, plot_width - 5 * line_height()) == task  # a long one reaches over the y axis
             plot.set_title(titles[task], loc="center" if is_short else "right")
         if plot.lines:
-            plot.xaxis.set_major_locator(MaxNLocator(2 if own_width < 2 else 5, steps=[1, 2, 2.5, 5, 10]))
+            plot.xaxis.set_major_locator(MaxNLocator(2 if plot_width < 2 else 5, steps=[1, 2, 2.5, 5, 10]))
             plot.xaxis.set_major_formatter(EngFormatter(sep="") if x == STEPS else "{x:g}")
     figure.align_ylabels()
     add_legend(figure, [(_legend_entry(name, curves), style) for name, style in by_name.items()])
@@ -57,20 +59,22 @@ def draw_curves(curves: Curves, metrics: list[str], x: str, width: float | None)
 
 def draw_comparison(comparison: Comparison, names: list[str], width: float | None) -> Figure:
     """Draw the interquartile means, any probabilities of improvement, and the performance profiles."""
-    width, methods, by_name = width or SCREEN_WIDTH, comparison.methods, styles(names)
+    width = width or SCREEN_WIDTH
+    methods = comparison.methods
+    by_name = styles(names)
     score = ("Normalised " if comparison.bounds else "") + TITLES.get(comparison.metric, comparison.metric).lower()
-    centres = {own.name: own.interquartile_mean for own in methods if own.interquartile_mean}
+    centres = {method.name: method.interquartile_mean for method in methods if method.interquartile_mean}
     intervals = {f"Interquartile mean of the {score.lower()}": centres}
     if comparison.baseline is not None:
         title = f"Probability of improvement over {_short_name(comparison.baseline)}"
-        intervals[title] = {own.name: own.improvement for own in methods if own.improvement}
+        intervals[title] = {method.name: method.improvement for method in methods if method.improvement}
     titles = {title: wrapped(title, width - 0.1) for title in intervals}
-    labels = {own.name: wrapped(_short_name(own.name), 0.45 * width) for own in methods}
+    labels = {method.name: wrapped(_short_name(method.name), 0.45 * width) for method in methods}
     row = line_height() * (1.2 + 0.8 * max(label.count("\n") for label in labels.values()))
-    heights = [row * len(own) + line_height() * (3.2 + titles[title].count("\n")) for title, own in intervals.items()]
+    heights = [row * len(rows) + line_height() * (3.2 + titles[title].count("\n")) for title, rows in intervals.items()]
     heights.append(min(0.5 * width, 2.2) + 3 * line_height())
     figure = Figure(figsize=(width, sum(heights)), layout="constrained")
-    parts: Any = figure.subfigures(len(heights), 1, height_ratios=heights)
+    parts = figure.subfigures(len(heights), 1, squeeze=False, height_ratios=heights)[:, 0]
     for part, (title, estimates) in zip(parts, intervals.items(), strict=False):
         part.suptitle(titles[title], fontsize="medium")
         _plot_intervals(plot := part.subplots(), estimates, labels, by_name)
@@ -80,22 +84,26 @@ def draw_comparison(comparison: Comparison, names: list[str], width: float | Non
 
     parts[-1].suptitle("Performance profiles", fontsize="medium")
     plot = parts[-1].subplots()
-    for own in methods:
-        plot.plot(comparison.thresholds, own.profile[0], **by_name[own.name])
-        plot.fill_between(comparison.thresholds, *own.profile[1:], color=by_name[own.name]["color"], alpha=0.18, lw=0)
+    for method in methods:
+        plot.plot(comparison.thresholds, method.profile[0], **by_name[method.name])
+        plot.fill_between(
+            comparison.thresholds, *method.profile[1:], color=by_name[method.name]["color"], alpha=0.18, lw=0
+        )
     plot.set(xlabel=wrapped(score[0].upper() + score[1:], 0.75 * width), ylabel="Share of runs above")
     plot.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
     return figure
 
 
-def _plot_curves(plot: Any, curves: Curves, metric: str, by_name: dict[str, Style]) -> None:
+def _plot_curves(plot: Axes, curves: Curves, metric: str, by_name: dict[str, Style]) -> None:
     for group, by_metric in curves:
         if (curve := by_metric.get(metric)) is None:
             continue
         style, solid = by_name[group.name], curve.whole
-        plot.plot(curve.x[:solid], curve.value[:solid], **style | ({"markevery": None} if solid == 1 else {}))
+        (line,) = plot.plot(curve.x[:solid], curve.value[:solid], **style)
+        if solid == 1:
+            line.set_markevery(None)
         if solid < len(curve.x):
-            plot.plot(curve.x[solid - 1 :], curve.value[solid - 1 :], linestyle="--", **style | {"marker": ""})
+            plot.plot(curve.x[solid - 1 :], curve.value[solid - 1 :], linestyle="--", **style)[0].set_marker("")
         plot.fill_between(curve.x, curve.low, curve.high, color=style["color"], alpha=0.18, linewidth=0)
         limit = group.runs[0].config.get("model.lagrangian.cost_limit")
         if metric.endswith("/cost") and isinstance(limit, int | float):
@@ -106,7 +114,7 @@ def _plot_curves(plot: Any, curves: Curves, metric: str, by_name: dict[str, Styl
 
 
 def _plot_intervals(
-    plot: Any, estimates: dict[str, Estimate], labels: dict[str, str], by_name: dict[str, Style]
+    plot: Axes, estimates: dict[str, Estimate], labels: dict[str, str], by_name: dict[str, Style]
 ) -> None:
     for place, (name, (value, low, high)) in enumerate(estimates.items()):
         color = by_name[name]["color"]
@@ -119,12 +127,12 @@ def _plot_intervals(
 
 
 def _legend_entry(name: str, curves: Curves) -> str:
-    own = [(group, by_metric) for group, by_metric in curves if group.name == name]
-    sizes = [len(group.runs) for group, _ in own]
+    named = [(group, by_metric) for group, by_metric in curves if group.name == name]
+    sizes = [len(group.runs) for group, _ in named]
     count = (f"{min(sizes)} to " if min(sizes) < max(sizes) else "") + plural(max(sizes), "run")
-    if unfinished := sum(not run.is_finished for group, _ in own for run in group.runs):
+    if unfinished := sum(not run.is_finished for group, _ in named for run in group.runs):
         count += f", {unfinished} unfinished"
-    if any(curve.whole < len(curve.x) for _, by_metric in own for curve in by_metric.values()):
+    if any(curve.whole < len(curve.x) for _, by_metric in named for curve in by_metric.values()):
         count += "; dashed where some have ended"
     return f"{_short_name(name)} ({count})" if name else count
 

@@ -56,14 +56,16 @@ def group(runs: list[Run], ignored: Sequence[str] = (), task_keys: Sequence[str]
         task = ", ".join(filter(None, [run.config["data.env"], _settings(run, task_keys)]))
         by_task.setdefault(task, []).append(run)
     groups = []
-    for task, own in by_task.items():
-        _unify_greedy(own)
-        _unify_readings(own)
-        known = [key for key in _keys(own) if not (ALWAYS_IGNORED.fullmatch(key) or _is_under(key, ignored))]
-        keys = [key for key in known if not IMMATERIAL.fullmatch(key) and _differs(key, own)]
-        twins = [same for same in _by_settings(own, ["seed_everything", *keys]).values() if len(same) > 1]
+    for task, of_task in by_task.items():
+        _unify_greedy(of_task)
+        _unify_readings(of_task)
+        known = [key for key in _keys(of_task) if not (ALWAYS_IGNORED.fullmatch(key) or _is_under(key, ignored))]
+        keys = [key for key in known if not IMMATERIAL.fullmatch(key) and _differs(key, of_task)]
+        twins = [same for same in _by_settings(of_task, ["seed_everything", *keys]).values() if len(same) > 1]
         keys += [key for key in known if any(_differs(key, same) for same in twins)]
-        groups += [Group(task, settings, members, settings) for settings, members in _by_settings(own, keys).items()]
+        groups += [
+            Group(task, settings, members, settings) for settings, members in _by_settings(of_task, keys).items()
+        ]
     return groups
 
 

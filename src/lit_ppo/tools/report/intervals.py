@@ -41,7 +41,8 @@ def estimate(samples: np.ndarray, statistic: Statistic, resamples: int = RESAMPL
     samples = np.sort(samples)
     if len(samples) < 2:
         return Estimate(float(statistic(samples)), np.nan, np.nan)
-    generator, blocks = np.random.default_rng(0), math.ceil(resamples * len(samples) / BLOCK_SIZE)
+    generator = np.random.default_rng(0)
+    blocks = math.ceil(resamples * len(samples) / BLOCK_SIZE)
     shape = (math.ceil(resamples / blocks), len(samples))
     draws = np.concatenate([statistic(generator.choice(samples, shape)) for _ in range(blocks)])
     return Estimate(float(statistic(samples)), *np.percentile(draws, [2.5, 97.5]).tolist())

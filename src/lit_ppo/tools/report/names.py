@@ -17,17 +17,17 @@ LONGEST_SETTINGS = 60  # characters, beyond which a legend is better off with th
 
 def name_groups(groups: list[Group], labels: Sequence[str]) -> None:
     """Name the groups by `labels`, each as NAME=TEXT. The rest use their settings, or if those are long, a folder."""
-    tasks = [list(own) for _, own in groupby(groups, lambda group: group.task)]
+    tasks = [list(of_task) for _, of_task in groupby(groups, lambda group: group.task)]
     if any(len(group.settings) > LONGEST_SETTINGS for group in groups):
-        for own in tasks:
-            _name_by_folder(own)
+        for of_task in tasks:
+            _name_by_folder(of_task)
     texts = [_read_label(groups, label) for label in labels]  # all of them, before any changes a name
     for chosen, text in texts:
         for group in chosen:
             group.name = text
-    for own in tasks:
-        for index, group in enumerate(own):
-            if twin := next((other for other in own[:index] if other.name == group.name), None):
+    for of_task in tasks:
+        for index, group in enumerate(of_task):
+            if twin := next((other for other in of_task[:index] if other.name == group.name), None):
                 raise BadInput(
                     f"--label: two groups on {group.task} would both be called {group.name!r}.\n"
                     f"  One has {twin.settings}\n  The other has {group.settings}"
@@ -74,13 +74,14 @@ def _read_label(groups: list[Group], label: str) -> tuple[list[Group], str]:
 
 def _matching(groups: list[Group], name: str) -> list[Group]:
     """Return the groups that a name means, by the most exact reading of it that fits any."""
-    path, ending = Path(os.path.abspath(name)), os.sep + unquote(str(Path(name)))  # noqa: PTH100
+    path = Path(os.path.abspath(name))  # noqa: PTH100
+    ending = os.sep + unquote(str(Path(name)))
     readings: list[Callable[[Group], bool]] = [
         lambda group: name in (group.name, group.settings),
         lambda group: path in _folders(group),
         lambda group: any(unquote(str(folder)).endswith(ending) for folder in _folders(group)),
         lambda group: (
-            _parts(name) <= _parts(group.settings).union(*(_parts(unquote(own.name)) for own in _folders(group)))
+            _parts(name) <= _parts(group.settings).union(*(_parts(unquote(folder.name)) for folder in _folders(group)))
         ),
     ]
     return next(filter(None, (list(filter(fits, groups)) for fits in readings)), []) if name else []

@@ -109,8 +109,9 @@ def _read_columns(folder: RunFolder, wanted: Sequence[str]) -> tuple[list[str], 
         places = {name: header.index(name) for name in wanted if name in header}
         is_regular = {line.count(",") for line in body} == {len(header) - 1} and body[-1].endswith("\n")
         if is_regular and STEPS in places and all(name == name.strip() for name in header):
-            options: Any = {"delimiter": ",", "comments": None, "ndmin": 2, "unpack": True}
-            table = np.loadtxt(body, usecols=[*places.values()], converters=_number, **options)
+            table = np.loadtxt(
+                body, delimiter=",", comments=None, usecols=[*places.values()], converters=_number, ndmin=2
+            ).T
             if (table[0] % 1 == 0).all() and (np.diff(table[0]) > 0).all():
                 return header, dict(zip(places, table, strict=True))
     header = list(rows[0]) if (rows := folder.rows()) else []
@@ -131,5 +132,5 @@ def _run_folders(path: Path, seen: set[Path]) -> Iterator[Path]:
             yield from _run_folders(child, seen)
 
 
-def _natural_order(path: Path) -> list[Any]:
+def _natural_order(path: Path) -> list[int | str]:
     return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", path.name)]

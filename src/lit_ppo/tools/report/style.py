@@ -20,7 +20,7 @@ PAPER_FONT, SCREEN_FONT = 8, 10
 # Okabe and Ito's, which are colour-blind safe. The markers tell the curves apart in grey too.
 COLORS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000"]
 MARKERS = ["o", "s", "^", "D", "v", "X", "P", "*"]
-SETTINGS: Any = {
+SETTINGS: dict[Any, Any] = {
     "text.parse_math": False,  # labels are the user's text
     "text.usetex": False,
     "pdf.fonttype": 42,  # many conferences refuse the default, Type 3
@@ -34,10 +34,10 @@ SETTINGS: Any = {
     "grid.linewidth": 0.6,
     "legend.frameon": False,
 }
-NO_DATE: dict[str, Any] = {"png": None, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
+NO_DATE: dict[str, dict[str, None] | None] = {"png": None, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
 HANDLE_WIDTH = 5.0  # of a legend's line with its gaps, in font sizes
 
-Style = dict[str, Any]
+Style = dict[str, Any]  # the keyword arguments of a line
 
 
 def render(draw: Callable[[float | None], Figure], kind: str, width: float | None) -> bytes:
@@ -84,7 +84,8 @@ def wrapped(text: str, inches: float) -> str:
 
 def add_legend(figure: Figure, entries: list[tuple[str, Style]]) -> None:
     """Put a legend below the plots, and make the figure taller by as much."""
-    width, handle = figure.get_figwidth() - 0.1, HANDLE_WIDTH * font_size() / 72
+    width = figure.get_figwidth() - 0.1
+    handle = HANDLE_WIDTH * font_size() / 72
     labels = [wrapped(label, width - handle) for label, _ in entries]
     widest = max(_width(line, font_size()) for label in labels for line in label.split("\n"))
     columns = max(1, min(len(labels), int(width // (widest + handle))))

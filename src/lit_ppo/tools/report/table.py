@@ -1,9 +1,7 @@
 """The report's tables, and the sentences that say how to read them."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
@@ -32,7 +30,8 @@ def summary(groups: list[Group], metrics: list[str], with_settings: bool = True)
     """Return a row for each group. Without the settings, a group's name stands for them."""
     rows = [["Env", "Label", "Settings", "Runs", "Steps", *metrics, "Notes"]]
     for group in groups:
-        runs, cells = group.scored, []
+        runs = group.scored
+        cells = []
         for values in map(group.scores, metrics):
             cell = str(estimate(values, interquartile_mean)) if len(values) else ""
             cells.append(f"{cell} ({len(values)} of {len(runs)} runs)" if 0 < len(values) < len(runs) else cell)
@@ -70,16 +69,16 @@ def by_run(groups: list[Group], metrics: list[str]) -> Table:
 
 def by_method(comparison: Comparison) -> Table:
     rows = [["Method", "Runs per task", "Interquartile mean", "Probability of improvement", "Verdict"]]
-    for own in comparison.methods:
-        runs = f"{min(own.runs)} to {max(own.runs)}" if len(set(own.runs)) > 1 else str(own.runs[0])
-        runs += f" ({own.failures} failed)" if own.failures else ""
-        runs += f" ({own.unfinished} unfinished left out)" if own.unfinished else ""
-        improvement = "baseline" if own.name == comparison.baseline else str(own.improvement or "")
-        verdict = own.verdict
-        compared = [other for other in comparison.methods if other.name in (own.name, comparison.baseline)]
+    for method in comparison.methods:
+        runs = f"{min(method.runs)} to {max(method.runs)}" if len(set(method.runs)) > 1 else str(method.runs[0])
+        runs += f" ({method.failures} failed)" if method.failures else ""
+        runs += f" ({method.unfinished} unfinished left out)" if method.unfinished else ""
+        improvement = "baseline" if method.name == comparison.baseline else str(method.improvement or "")
+        verdict = method.verdict
+        compared = [other for other in comparison.methods if other.name in (method.name, comparison.baseline)]
         if verdict and (failures := sum(other.failures for other in compared)):
             verdict += f", with {plural(failures, 'failed run')} ranked last"
-        rows.append([own.name, runs, str(own.interquartile_mean or ""), improvement, verdict])
+        rows.append([method.name, runs, str(method.interquartile_mean or ""), improvement, verdict])
     return rows
 
 
@@ -95,9 +94,9 @@ def comparison_method(comparison: Comparison) -> list[str]:
             " The probability of improvement is the chance that a run scores higher than one of the baseline, averaged "
             "over the tasks. If its interval holds 0.5, the two are too close to tell with these seeds."
         )
-    if any(own.failures for own in comparison.methods):
+    if any(method.failures for method in comparison.methods):
         text += " A failed run ranks below every score, except in the interquartile mean, which leaves it out."
-    if any(len(set(own.runs)) > 1 for own in comparison.methods):
+    if any(len(set(method.runs)) > 1 for method in comparison.methods):
         text += " A task with more runs weighs more in the interquartile mean."
     if comparison.left_out:
         names = markdown_text("; ".join(name or "the runs with no label" for name in comparison.left_out))
@@ -113,12 +112,12 @@ def comparison_method(comparison: Comparison) -> list[str]:
     ]
 
 
-def profile_rows(comparison: Comparison) -> list[Sequence[Any]]:
+def profile_rows(comparison: Comparison) -> list[list[str | float | None]]:
     """Return the header and the rows of `profiles.csv`."""
-    rows: list[Sequence[Any]] = [["label", "threshold", "share_above", "low", "high"]]
-    for own in comparison.methods:
-        points = np.vstack([comparison.thresholds, own.profile]).T.tolist()
-        rows += [[own.name, *(None if np.isnan(cell) else cell for cell in point)] for point in points]
+    rows: list[list[str | float | None]] = [["label", "threshold", "share_above", "low", "high"]]
+    for method in comparison.methods:
+        points = np.vstack([comparison.thresholds, method.profile]).T.tolist()
+        rows += [[method.name, *(None if np.isnan(cell) else cell for cell in point)] for point in points]
     return rows
 
 
