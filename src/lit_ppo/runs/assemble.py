@@ -20,7 +20,7 @@ from lit_ppo.rollout.working_memory import check_working_memory
 from lit_ppo.runs.loose_state import LooseState
 from lit_ppo.seams import BatchSource, Plugin, RolloutSource
 from lit_ppo.support.imports import Choice
-from lit_ppo.support.notices import warn_once
+from lit_ppo.support.notices import forget_warnings
 from lit_ppo.support.plugin_state import PluginState
 from lit_ppo.support.plugins import asked_for, build_plugin
 from lit_ppo.support.trees import as_tensors
@@ -44,7 +44,7 @@ class Assembly(NamedTuple):
 
 def assemble(model: "PPO", data: "RolloutDataModule", trainer: Trainer) -> Assembly:
     """Build all that a fit needs, and refuse bad settings. The envs are reset later, once any checkpoint is read."""
-    warn_once.cache_clear()
+    forget_warnings()
     policy = build_model(model, data)
     plan = make_plan(model, data, trainer.world_size)
     history = data.start_history(is_new_run=trainer.current_epoch == 0)
