@@ -4,13 +4,13 @@ import io
 import re
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import closing, redirect_stdout
 from copy import deepcopy
 from dataclasses import replace
 from itertools import count
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import gymnasium as gym
 import numpy as np
@@ -21,38 +21,45 @@ from lit_ppo.envs.infos import one_flag
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.envs.spaces.layout import Layout, choices_of
 from lit_ppo.envs.spaces.masks import KEY, MaskLayout
-from lit_ppo.features.agents.env import JointEnv, five_dicts
-from lit_ppo.features.agents.joint import by_name
-from lit_ppo.features.games.env import TurnEnv
+from lit_ppo.networks.policy import PolicySpec
 from lit_ppo.support.errors import one_line
 from lit_ppo.support.trees import tensors_in
 from lit_ppo.tools.doctor import SEEDING_ADVICE, UNLESS_MEANT, Finding
 
+if TYPE_CHECKING:
+    from lit_ppo.features.agents.env import JointEnv
+    from lit_ppo.features.games.env import TurnEnv
+
 TOPIC = "env checker"
 CYCLES = 200
 GAMES = 10  # of a turn-based env, since one may end with no reward
-CHECKERS: dict[type, str] = {JointEnv: "PettingZoo's parallel_api_test", TurnEnv: "PettingZoo's play_test"}
 # These warnings do not apply: actions are rescaled, observations are normalised, and wrappers are part of the task.
 IRRELEVANT = "unwrapped version|is -?infinity|symmetric and normalized|values are equal|unconventional shape"
+# Both libraries raise only AssertionError, so nothing but its text tells these apart.
 # These errors break the library's rules, but training still works.
 TOLERATED = "share an object|exact same space object|cannot be revived|expects a tuple|info are not equivalent"
 SEEDING = "(?i)seed|determinis"
+Check = Callable[[gym.Env], None]
 
 
-def run_checker(maker: EnvMaker) -> Iterator[Finding]:
-    with closing(maker.single()) as env:
-        name = CHECKERS.get(type(env.unwrapped), "Gymnasium's check_env")
-        with warnings.catch_warnings(record=True) as caught, redirect_stdout(io.StringIO()):
-            warnings.simplefilter("always", UserWarning)
-            failure = _checker_error(env)
+def run_checker(maker: EnvMaker, spec: PolicySpec) -> Iterator[Finding]:
+    if spec.is_turn_based:
+        name, check = "PettingZoo's play_test", _check_turns
+    elif spec.teams:
+        name, check = "PettingZoo's parallel_api_test", _check_agents
+    else:
+        name, check = "Gymnasium's check_env", _check_env
+    with closing(maker.single()) as env, warnings.catch_warnings(record=True) as caught, redirect_stdout(io.StringIO()):
+        warnings.simplefilter("always", UserWarning)
+        failure = _failure(check, env)
     texts = (_clean_message(str(warning.message)) for warning in caught if issubclass(warning.category, UserWarning))
     for text in dict.fromkeys(text for text in texts if not re.search(IRRELEVANT, text)):
         yield Finding("note", TOPIC, f"{name} says: {text}", UNLESS_MEANT)
     if failure is None:
         yield Finding("ok", TOPIC, f"{name} passes.")
-    elif re.search(TOLERATED, failure) or isinstance(env.unwrapped, TurnEnv):  # training needs none of its rules
+    elif re.search(TOLERATED, failure) or spec.is_turn_based:  # training needs none of its rules
         yield Finding("warning", TOPIC, f"{name} stops at: {failure}", UNLESS_MEANT)
-    elif re.search(SEEDING, failure) and maker.wrappers and _passes_without_wrappers(maker):
+    elif re.search(SEEDING, failure) and maker.wrappers and _passes_without_wrappers(check, maker):
         advice = (
             "A wrapper keeps state between episodes. It is saved if it has state_dict, or is Gymnasium's normaliser."
         )
@@ -62,31 +69,36 @@ def run_checker(maker: EnvMaker) -> Iterator[Finding]:
         yield Finding("problem", TOPIC, f"{name} fails: {failure}", advice)
 
 
-def _passes_without_wrappers(maker: EnvMaker) -> bool:
+def _passes_without_wrappers(check: Check, maker: EnvMaker) -> bool:
     with closing(replace(maker, wrappers=()).single()) as env, warnings.catch_warnings(action="ignore"):
-        return _checker_error(env) is None
+        return _failure(check, env) is None
 
 
-def _checker_error(env: gym.Env) -> str | None:
-    if isinstance(env.unwrapped, JointEnv | TurnEnv):  # PettingZoo's checkers get the observations before any padding
-        env = env.unwrapped
+def _check_env(env: gym.Env) -> None:
+    check_env(_MaskedEnv(env), skip_render_check=True, skip_close_check=True)
+
+
+def _check_agents(env: gym.Env) -> None:
+    from pettingzoo.test import parallel_api_test
+
+    parallel_api_test(_MaskedParallelEnv(cast("JointEnv", env.unwrapped)), CYCLES)  # before any padding
+
+
+def _check_turns(env: gym.Env) -> None:
+    from pettingzoo.test.api_test import play_test
+
+    env.unwrapped.reset(seed=0)
+    masked = _MaskedAECEnv(cast("TurnEnv", env.unwrapped))
+    for _ in range(GAMES):
+        play_test(masked, masked.SHOWN, CYCLES)
+
+
+def _failure(check: Check, env: gym.Env) -> str | None:
     try:
-        if isinstance(env, JointEnv):
-            from pettingzoo.test import parallel_api_test
-
-            parallel_api_test(_MaskedParallelEnv(env), CYCLES)
-        elif isinstance(env, TurnEnv):
-            from pettingzoo.test.api_test import play_test
-
-            env.reset(seed=0)
-            masked = _MaskedAECEnv(env)
-            for _ in range(GAMES):
-                play_test(masked, masked.SHOWN, CYCLES)
-        else:
-            check_env(_MaskedEnv(env), skip_render_check=True, skip_close_check=True)
+        check(env)
+    except AssertionError as error:
+        return _clean_message(str(error) or str(traceback.extract_tb(error.__traceback__)[-1].line))
     except Exception as error:
-        if isinstance(error, AssertionError):
-            return _clean_message(str(error) or str(traceback.extract_tb(error.__traceback__)[-1].line))
         return one_line(error)
     return None
 
@@ -113,44 +125,45 @@ class _MaskedEnv(gym.Wrapper):
         row = self._adapter.mask(*self._last).get(KEY)
         result = five_values(self.env.step(_to_legal_action(self._adapter.masks, action, row)))
         self._last = result[0], result[4]
-        return self._cast(result[0]), result[1], *(one_flag(own, "flag", 0) for own in result[2:4]), result[4]
+        return self._cast(result[0]), result[1], *(one_flag(flag, "flag", 0) for flag in result[2:4]), result[4]
 
     def _cast(self, obs: Any) -> Any:
         """Cast as training does. The checker would say that a float64 array is outside a float32 space."""
         with warnings.catch_warnings(action="ignore"):
-            cast = self._adapter.cast(obs)
-            only_type_differs = cast in self.observation_space and (
+            converted = self._adapter.cast(obs)
+            only_type_differs = converted in self.observation_space and (
                 bool(tensors_in(obs)) or obs not in self.env.observation_space
             )
         if only_type_differs:
             warnings.warn("The observation does not have its space's dtype, and is cast to it.", stacklevel=1)
-        return cast
+        return converted
 
 
 class _MaskedParallelEnv:
     """Hides masks from PettingZoo's checker, which reads only some forms, and makes its random actions legal."""
 
-    def __init__(self, joint: JointEnv) -> None:
+    def __init__(self, joint: "JointEnv") -> None:
         self._joint, self._env = joint, joint.pettingzoo_env
         self.unwrapped = self  # it refuses an env that was converted from an AEC one, as the particle tasks are
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._env, name)
 
-    def reset(self, seed: int | None = None, options: Any = None) -> tuple:
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, ...]:
         return self._hide_masks(two_values(self._env.reset(seed=seed, options=options)))
 
-    def step(self, actions: dict[Any, Any]) -> tuple:
-        rows = self._joint.mask_rows(*self._last, set(map(str, actions)))
+    def step(self, actions: Mapping[Hashable, Any]) -> tuple[Any, ...]:
+        observations, infos = self._last
+        rows = self._joint.mask_rows(observations, infos, set(map(str, actions)))
         legal = {
             agent: _to_legal_action(MaskLayout(self._env.action_space(agent)), action, rows.get(str(agent)))
             for agent, action in actions.items()
         }
-        return self._hide_masks(five_dicts(self._env.step(legal)))
+        return self._hide_masks(self._joint.step_agents(legal))
 
-    def _hide_masks(self, result: tuple) -> tuple:
+    def _hide_masks(self, result: tuple[Any, ...]) -> tuple[Any, ...]:
         observations, *rest, infos = result
-        self._last = by_name(observations), by_name(infos)
+        self._last = [{str(agent): part[agent] for agent in part} for part in (observations, infos)]
         return dict.fromkeys(observations), *rest, {agent: {} for agent in infos or observations}
 
 
@@ -159,21 +172,23 @@ class _MaskedAECEnv:
 
     SHOWN = np.ones(2, np.float32)
 
-    def __init__(self, turns: TurnEnv) -> None:
-        self._turns, self._env, self._seeds = turns, turns.pettingzoo_env, count()
+    def __init__(self, turns: "TurnEnv") -> None:
+        self._turns, self._env = turns, turns.pettingzoo_env
+        self._seeds = count()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._env, name)
 
-    def observation_space(self, agent: Any) -> gym.Space:
+    def observation_space(self, agent: Hashable) -> gym.Space:
         return gym.spaces.Box(0, 1, self.SHOWN.shape)
 
-    def action_space(self, agent: Any) -> SimpleNamespace:
-        space, row = deepcopy(self._env.action_space(agent)), self._turns.mask_of(str(agent), self._env.observe(agent))
+    def action_space(self, agent: Hashable) -> SimpleNamespace:
+        row = self._turns.mask_of(str(agent), self._env.observe(agent))
+        space = deepcopy(self._env.action_space(agent))
         space.seed(next(self._seeds))
         return SimpleNamespace(sample=lambda mask=None: _to_legal_action(MaskLayout(space), space.sample(), row))
 
-    def last(self) -> tuple:
+    def last(self) -> tuple[Any, ...]:
         return self.SHOWN, *self._env.last(observe=False)[1:]
 
 

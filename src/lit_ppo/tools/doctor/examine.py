@@ -4,7 +4,7 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, nullcontext
-from typing import Any
+from typing import ParamSpec
 
 import torch
 
@@ -23,19 +23,17 @@ from lit_ppo.tools.doctor import UNLESS_MEANT, Finding, checkers, repeats, simul
 from lit_ppo.tools.doctor.survey import Survey
 from lit_ppo.types import Segment
 
-# The advice for an error that would have stopped a run, by a phrase in its message.
+P = ParamSpec("P")
+
+# The advice for an error that would have stopped a run, by the check that it stopped.
 ADVICE = {
-    "how it resets": "Declare the env's autoreset mode, and run doctor again.",
-    "policy that acted": "Change that layer, and run doctor again.",
-    "no legal choice": "Leave at least one action legal until the episode has ended, such as one that does nothing.",
-    "is illegal": "Make your action head, or your override of act, choose only actions that the mask allows.",
-    "mask": "Give one entry for each choice: true or 1 where it is legal. docs/environments.md has the forms.",
-    "in its reward": "Make the reward finite. Look for a division by zero, or the log or root of a negative number.",
-    "in its ": "Make it finite. Look for a division by zero, or a simulation that diverges, and end the episode first.",
-    "does not fit": "The observation is outside its space. Widen its dtype, or clip the observation.",
+    "playing": (
+        "Correct that, and run doctor again. A NaN often comes from a division by zero or a simulation that diverges. "
+        "An observation that is outside its space needs a wider space, or clipping. A mask needs one entry for each "
+        "choice, and one legal action until the episode has ended."
+    ),
+    "recomputing": "Change that layer, and run doctor again.",
     "loss": "Correct that term of the loss.",
-    "which is not in": "The observation is outside its space. Widen observation_space, or correct the observation.",
-    "": "Correct the env, and run doctor again.",
 }
 
 
@@ -45,14 +43,14 @@ def examine(model: PPO, data: RolloutDataModule, steps: int, seconds: float) -> 
     yield Finding("ok", "spaces", _spaces(data.spec))
     yield Finding("ok", "encoders", policy.summary())
     survey = Survey(model, data, data.open_envs())
-    errors = list(_run_check("playing", survey.play, steps, seconds))
-    yield from (own for own in errors if own.level == "warning")
-    errors = [own for own in errors if own.level != "warning"]
+    played = list(_run_check("playing", survey.play, steps, seconds))
+    yield from (finding for finding in played if finding.level == "warning")
+    errors = [finding for finding in played if finding.level != "warning"]
     evaluation = [] if errors else list(_run_check("evaluation", _evaluation, policy, data))
     is_batch = not abilities_of(survey.roller.envs).has_separate_envs
     if not is_batch:  # a batch is checked as it is, since a simulator may be made only once
         data.close_envs()  # no check holds more envs than training does, since some can exist only once
-        yield from _run_check("env checker", checkers.run_checker, maker)
+        yield from _run_check("env checker", checkers.run_checker, maker, policy.spec)
     yield from _run_check("observations", verdicts.out_of_bounds, survey)
     if errors:
         yield from errors
@@ -64,9 +62,8 @@ def examine(model: PPO, data: RolloutDataModule, steps: int, seconds: float) -> 
     yield from evaluation
     num_envs = min(data.num_envs, 2)
     if is_batch:
-        yield from simulators.findings(survey)
-        for found in _run_check("seeding", repeats.seeding, policy, lambda: nullcontext(data.open_envs())):
-            yield simulators.soften(found)
+        yield from simulators.of_a_batch(survey)
+        yield from _run_check("seeding", repeats.seeding, policy, lambda: nullcontext(data.open_envs()), is_batch=True)
     else:
         yield from _run_check("seeding", repeats.seeding, policy, lambda: closing(maker.vector(num_envs)))
     if not is_batch or isinstance(survey.roller.envs, TensorVectorEnv):
@@ -81,10 +78,8 @@ def _evaluation(policy: Policy, data: RolloutDataModule) -> Iterator[Finding]:
     except CannotEvaluate as problem:
         cause = f"since no env can be made beside the training envs: {problem}"
         if can_be_lent(data.open_envs(), policy):
-            text, advice = (
-                f"A run will be evaluated only at its end, {cause}",
-                "To evaluate earlier, set evaluation.env.",
-            )
+            text = f"A run will be evaluated only at its end, {cause}"
+            advice = "To evaluate earlier, set evaluation.env."
         else:
             text = f"A run will not be evaluated, {cause}"
             advice = "Set evaluation.episodes to 0, and score the run with the test command."
@@ -105,15 +100,16 @@ def _loss(model: PPO, data: RolloutDataModule, segment: Segment) -> Iterator[Fin
     yield Finding("ok", "loss", "It is finite on a first batch.")
 
 
-def _run_check(topic: str, check: Callable[..., Iterator[Finding] | None], *arguments: Any) -> Iterator[Finding]:
+def _run_check(
+    topic: str, check: Callable[P, Iterator[Finding] | None], *arguments: P.args, **options: P.kwargs
+) -> Iterator[Finding]:
     try:
         with warnings.catch_warnings(), held_back() as texts:
             warnings.filterwarnings("ignore", module="gymnasium.utils.passive_env_checker")  # `checkers` reports it
-            yield from check(*arguments) or ()
+            yield from check(*arguments, **options) or ()
         yield from (Finding("warning", "env", text, UNLESS_MEANT) for text in texts)
     except (BadInput, TrainingError) as error:
-        advice = next(advice for phrase, advice in ADVICE.items() if phrase in str(error))
-        yield Finding("problem", topic, str(error), advice)
+        yield Finding("problem", topic, str(error), ADVICE.get(topic, "Correct the env, and run doctor again."))
     except Exception as error:
         place = traceback.extract_tb(error.__traceback__)[-1]
         advice = f"It was raised in {place.filename}, line {place.lineno}. Correct that, and run doctor again."

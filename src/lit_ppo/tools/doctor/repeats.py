@@ -1,11 +1,12 @@
 """Checks of reproducibility: from a seed, after a resume, and between acting and training."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, closing
 from copy import deepcopy
 from typing import Any
 
 import torch
+from gymnasium.vector import VectorEnv
 from torch import Tensor
 
 from lit_ppo.datamodule import RolloutDataModule
@@ -29,17 +30,24 @@ TOLERANCE = 1e-3
 ACTED = "log_prob_while_acting"
 
 
-def seeding(policy: Policy, open_envs: Callable[[], AbstractContextManager]) -> Iterator[Finding]:
+def seeding(
+    policy: Policy, open_envs: Callable[[], AbstractContextManager[VectorEnv]], is_batch: bool = False
+) -> Iterator[Finding]:
     def play(seed: int, global_seed: int) -> Segment:
         seed_globals(global_seed)
         with open_envs() as envs:
             return _roll(policy, _roller(policy, envs, seed), STEPS)
 
     first = play(0, 0)
-    if not _same(first, play(0, 0)):
+    repeats = _same(first, play(0, 0))
+    needs_no_globals = repeats and _same(first, play(0, 1))
+    if is_batch and not needs_no_globals:  # simulators keep curricula across resets, and a GPU's physics may not repeat
+        text = "A second reset with the same seed gave other episodes, so each evaluation may play other ones."
+        yield Finding("note", "seeding", text, "To make them repeat, let reset(seed=...) decide all that is random.")
+    elif not repeats:
         text = "The env ignores its seed: the same seed and actions gave other episodes, so runs are not repeatable."
         yield Finding("problem", "seeding", text, SEEDING_ADVICE)
-    elif not _same(first, play(0, 1)):
+    elif not needs_no_globals:
         text = "The env ignores its seed, and draws from a global generator. Only `sync` runs are then repeatable."
         yield Finding("warning", "seeding", text, SEEDING_ADVICE)
     elif _same(first, play(1000, 0)):
@@ -140,7 +148,7 @@ def recomputing(model: Any, data: RolloutDataModule) -> Iterator[Finding]:
         yield Finding("problem", "recomputing", f"Minibatches differ from what was stored, by up to {sizes}.", advice)
 
 
-def _roller(policy: Policy, envs: Any, seed: int | None, info_keys: Any = ()) -> Roller:
+def _roller(policy: Policy, envs: VectorEnv, seed: int | None, info_keys: Iterable[str] = ()) -> Roller:
     actor, memory = Actor(policy), policy.blank_memory(envs.num_envs)
     return Roller(envs, actor, seed=seed, memory=memory, window=0, info_keys=info_keys)
 
@@ -152,5 +160,5 @@ def _roll(policy: Policy, roller: Roller, steps: int, seed: int = 0) -> Segment:
 
 
 def _same(*segments: Segment) -> bool:
-    first, second = ([*own.step.obs.values(), own.reward, own.cost, own.ended] for own in segments)
+    first, second = ([*part.step.obs.values(), part.reward, part.cost, part.ended] for part in segments)
     return all(map(torch.equal, first, second))

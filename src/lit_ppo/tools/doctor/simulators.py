@@ -17,21 +17,13 @@ MODES = {
 }
 
 
-def findings(survey: Survey) -> Iterator[Finding]:
+def of_a_batch(survey: Survey) -> Iterator[Finding]:
     yield _resets(survey)
     if isinstance(survey.roller.envs, TensorVectorEnv):  # `repeats.resume` tests these
         return
     text = "It will not be exact, and new episodes will start. The weights, statistics and metrics are kept."
     advice = "For an exact resume, write it as a TensorEnv, or as a Gymnasium Env with vectorization sync or async."
     yield Finding("note", "resume", text, advice)
-
-
-def soften(finding: Finding) -> Finding:
-    """Make a seeding fault a note. Simulators keep curricula across resets, and a GPU's physics need not repeat."""
-    if finding.level == "ok" or not finding.text.startswith("The env ignores"):
-        return finding
-    text = "A second reset with the same seed gave other episodes, so each evaluation may play other ones."
-    return Finding("note", "seeding", text, "To make them repeat, let reset(seed=...) decide all that is random.")
 
 
 def _resets(survey: Survey) -> Finding:

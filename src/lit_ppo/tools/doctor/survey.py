@@ -10,7 +10,6 @@ from gymnasium.vector import VectorEnv
 
 from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.envs.layers import time_limit
-from lit_ppo.features.agents.joint import AGENTS
 from lit_ppo.module import PPO
 from lit_ppo.networks.layers import evaluating
 from lit_ppo.rollout.actor import Actor
@@ -19,6 +18,7 @@ from lit_ppo.support.seeding import seed_globals
 from lit_ppo.types import Segment
 
 CHECK_EVERY = 32  # steps between checks of the time
+ALL_AGENTS = "@agents"  # a central critic's view of the agents, which has zeros for those that are absent
 
 
 class Survey:
@@ -55,18 +55,17 @@ class Survey:
         segments = self.policy.split({"": segment})
         # In a turn-based game, the rewards' sum is often 0, and only the mover has a mask.
         is_turn_based = self.policy.spec.is_turn_based
-        for own in [segments[team] for team in self.policy.actor_critics] if is_turn_based else [segment]:
-            self.rewards.append(own.reward.flatten() if is_turn_based else own.reward[own.step.active])
-            if own.step.action_mask is not None and own.step.active.any():
-                self.legal.append(own.step.action_mask[own.step.active].float().mean().item())
+        for steps in [segments[team] for team in self.policy.actor_critics] if is_turn_based else [segment]:
+            self.rewards.append(steps.reward.flatten() if is_turn_based else steps.reward[steps.step.active])
+            if steps.step.action_mask is not None and steps.step.active.any():
+                self.legal.append(steps.step.action_mask[steps.step.active].float().mean().item())
         for team, policy in self.policy.actor_critics.items():
-            own = segments[team]
-            self.saw_truncation |= bool(own.truncated.any())
-            is_truncated = (own.truncated & ~own.terminated)[own.ended]  # a terminal observation is never used
+            steps = segments[team]
+            self.saw_truncation |= bool(steps.truncated.any())
+            is_truncated = (steps.truncated & ~steps.terminated)[steps.ended]  # a terminal observation is never used
             for name, leaf in policy.spec.leaves.items():
-                # A central critic's view of the agents has zeros for those that are absent.
-                if isinstance(leaf, Box | MultiBinary) and not name.startswith(AGENTS):
-                    values = torch.cat([own.step.obs[name][own.step.active], own.ended_obs[name][is_truncated]])
+                if isinstance(leaf, Box | MultiBinary) and not name.startswith(ALL_AGENTS):
+                    values = torch.cat([steps.step.obs[name][steps.step.active], steps.ended_obs[name][is_truncated]])
                     if problem := _find_out_of_bounds(leaf, values.numpy()):
                         self.out_of_bounds.setdefault(f"{name!r} of {team}" if team else repr(name), problem)
 
@@ -76,9 +75,9 @@ class Survey:
         "before" and "after": the final observation equals the previous or the next observation.
         "followed": the segment has a next step. "unpaid": that step's reward is 0. "at_once": it ends an episode too.
         """
-        ended, obs, last = segment.ended, segment.step.obs, segment.final_step.obs
+        ended, obs = segment.ended, segment.step.obs
         before = {name: part[ended] for name, part in obs.items()}
-        after = {name: torch.cat([part[1:], last[name][None]])[ended] for name, part in obs.items()}
+        after = {name: torch.cat([part[1:], segment.final_step.obs[name][None]])[ended] for name, part in obs.items()}
         if count := int(ended.sum()):
             self.endings.update(all=count, at_once=int((ended[1:] & ended[:-1]).sum()))
             for which, other in {"before": before, "after": after}.items():
