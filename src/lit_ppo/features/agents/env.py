@@ -200,6 +200,10 @@ class JointEnv(PettingZooEnv):
             info = self._last_info(info, given)
         return obs, sum(rewards.values()), ended and not truncated, ended and truncated, info
 
+    def step_agents(self, actions: Mapping[Hashable, Any]) -> tuple[Any, ...]:
+        """Step the PettingZoo env itself, and return its five dicts."""
+        return five_dicts(self.pettingzoo_env.step(actions))
+
     def mask_rows(self, seen: Mapping[str, Any], infos: Mapping[str, Any], active: set[str]) -> dict[str, np.ndarray]:
         method = getattr(self.pettingzoo_env, METHOD, None) if active else None
         return self._joint.agent_masks(seen, infos, active, method() if callable(method) else method)
