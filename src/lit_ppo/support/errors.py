@@ -6,7 +6,7 @@ import errno
 import math
 import sys
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Real
 from pathlib import Path
@@ -21,6 +21,8 @@ NETWORK_FAULTS = (errno.ECONNREFUSED, errno.ENETDOWN, errno.ENETUNREACH, errno.E
 MACHINE_FAULTS = (*DISK_FAULTS, *NETWORK_FAULTS, errno.ENFILE)
 LIBRARIES = {"lit_ppo", "torch", "pytorch_lightning", "lightning_fabric", "numpy", "gymnasium"}
 LIBRARIES |= sys.stdlib_module_names
+
+ending_listeners: list[Callable[[str], None]] = []  # in a sweep's job, the way back to the sweep
 
 
 class BadInput(ValueError):
@@ -41,6 +43,12 @@ class TrainingError(RuntimeError):
         """Keep the first line short. The others may be the traceback of a worker process, which stays whole."""
         first, newline, others = shareable(super().__str__(), is_message=True).partition("\n")
         return shorten(first) + newline + others
+
+
+def note_ending(message: str) -> None:
+    """Tell whatever started this process the error that it ends with."""
+    for listener in ending_listeners:
+        listener("\n".join(map(shorten, shareable(message, is_message=True).splitlines()[:MAX_LINES])))
 
 
 @contextmanager

@@ -2,17 +2,18 @@
 
 import multiprocessing
 import os
-import re
 import signal
 import sys
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from types import FrameType
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from gymnasium.envs.registration import EnvSpec
@@ -21,11 +22,11 @@ from gymnasium.vector.utils import CloudpickleWrapper
 from lit_ppo.envs.ids import registration_of, restore_registration
 from lit_ppo.envs.workers import STOP_SIGNALS
 from lit_ppo.runs.callbacks.shutdown import Stopped
-from lit_ppo.support.errors import MAX_LINES, shorten
+from lit_ppo.support.errors import ending_listeners, note_ending, one_line, shorten
 from lit_ppo.support.stop_signals import blocked, exit_with_parent, has_posix_signals, install
 
 # A forked process has no imports to wait for, which saves seconds a run. Only Linux forks safely.
-CONTEXT: Any = multiprocessing.get_context("fork" if sys.platform == "linux" and hasattr(os, "fork") else "spawn")
+CAN_FORK = sys.platform == "linux" and hasattr(os, "fork")
 LOG = "output.log"
 POLL_SECONDS = 1.0
 MACHINE_FAULT = 75  # the exit code of a job that a fault of the machine has stopped, as in sysexits.h
@@ -43,7 +44,7 @@ class Job:
 class Outcome(NamedTuple):
     job: Job
     code: int  # the exit code, or minus the signal that killed it
-    log_start: int  # where this attempt's output begins
+    reason: str  # the error that it ended with, or else the last line that it printed
 
     @property
     def was_killed(self) -> bool:
@@ -53,16 +54,6 @@ class Outcome(NamedTuple):
     def has_failed(self) -> bool:
         """Whether the job ended on an error of its own."""
         return self.code not in (0, MACHINE_FAULT, 130, 143)
-
-    def reason(self) -> str:
-        """Return the message that the job ended with."""
-        if self.code < 0:
-            return f"It was killed ({signal.strsignal(-self.code)})."
-        output = (self.job.folder / LOG).read_bytes()[self.log_start :].decode(errors="replace").strip()
-        # The message follows either our own prefix or a traceback's last frame, whose lines are indented.
-        *before, message = re.split(r'^Error: |^  File ".*\n(?: .*\n)*', output, flags=re.MULTILINE)
-        lines = message.splitlines()[:MAX_LINES] if before else output.splitlines()[-1:]
-        return "\n".join(map(shorten, lines)) or f"Its exit code was {self.code}."
 
 
 class Pool:
@@ -78,7 +69,7 @@ class Pool:
         self._handlers = install(dict.fromkeys(STOP_SIGNALS, self._pass_on))
         return self
 
-    def __exit__(self, kind: Any, *_: Any) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         received = self._signal
         if not received:  # jobs are left only if the block has raised
             self._pass_on(signal.SIGTERM)
@@ -101,16 +92,18 @@ class Pool:
             log_start = log.tell()
         specs = [spec for name in job.envs if (spec := registration_of(name))]
         registrations = CloudpickleWrapper(specs.copy)  # type: ignore[type-var]
-        process = CONTEXT.Process(target=_run, args=(self.function, job, gpus, self.size, registrations))
-        with blocked(STOP_SIGNALS):  # until `fit` has its own handlers
+        context = multiprocessing.get_context("fork") if CAN_FORK else multiprocessing.get_context("spawn")
+        errors, sender = context.Pipe(duplex=False)
+        process = context.Process(target=_run, args=(self.function, job, gpus, self.size, registrations, sender))
+        with closing(sender), blocked(STOP_SIGNALS):  # until `fit` has its own handlers
             process.start()
-            self.running[job] = _Started(process, gpus, log_start)
+            self.running[job] = _Started(process, gpus, log_start, errors)
 
     def wait(self) -> list[Outcome]:
         """Wait a moment, and return the jobs that have ended."""
         wait([started.process.sentinel for started in self.running.values()], POLL_SECONDS)
         ended = [job for job, started in self.running.items() if started.process.exitcode is not None]
-        outcomes = [Outcome(job, (own := self.running.pop(job)).process.exitcode, own.log_start) for job in ended]
+        outcomes = [self.running.pop(job).outcome(job) for job in ended]
         if self._signal and not self.running:
             raise Stopped(self._signal)
         return [] if self._signal else outcomes
@@ -128,14 +121,30 @@ class Pool:
         if number == signal.SIGINT and not has_posix_signals():
             return  # the console has sent Ctrl-C to the jobs too, and `os.kill` would end them before they save
         for started in list(self.running.values()):
-            if started.process.exitcode is None:
+            if started.process.pid and started.process.exitcode is None:
                 os.kill(started.process.pid, number)
 
 
 class _Started(NamedTuple):
-    process: Any
+    process: BaseProcess
     gpus: list[str]
-    log_start: int
+    log_start: int  # where this attempt's output begins
+    errors: Connection
+
+    def outcome(self, job: Job) -> Outcome:
+        code = self.process.exitcode or 0
+        message = ""
+        with closing(self.errors), suppress(EOFError, BrokenPipeError):
+            while self.errors.poll():
+                message = self.errors.recv()
+        if code > 0 and message:
+            return Outcome(job, code, message)
+        if code < 0:
+            return Outcome(job, code, f"It was killed ({signal.strsignal(-code)}).")
+        lines = []
+        with suppress(OSError):
+            lines = (job.folder / LOG).read_bytes()[self.log_start :].decode(errors="replace").strip().splitlines()
+        return Outcome(job, code, shorten(lines[-1]) if lines else f"Its exit code was {code}.")
 
 
 def visible_gpus() -> list[str]:
@@ -151,6 +160,7 @@ def _run(
     gpus: list[str],
     pool_size: int,
     registrations: Callable[[], list[EnvSpec]],
+    errors: Connection,
 ) -> None:
     """Make this process like one that a shell has started, with its share of the machine, and run the job."""
     install(dict.fromkeys(STOP_SIGNALS, signal.SIG_DFL))
@@ -168,4 +178,9 @@ def _run(
         torch.set_num_threads(max(torch.get_num_threads() // pool_size, 1))
     for spec in registrations():  # a spawned process lacks the ids that the script registered
         restore_registration(spec, spec.id)
-    sys.exit(function(job.arguments))
+    ending_listeners[:] = [errors.send]
+    try:
+        sys.exit(function(job.arguments))
+    except Exception as error:
+        note_ending(one_line(error))
+        raise

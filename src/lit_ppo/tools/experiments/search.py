@@ -41,7 +41,7 @@ def search(study: Study, trials: int, pool: Pool, make_job: Callable[[Variant, P
                 trial = running.pop(outcome.job)
                 if outcome.code == MACHINE_FAULT:  # it says nothing of the trial's settings
                     advice = "Once that is mended, run the command again."
-                    raise TrainingError(f"Trial {trial.number} was stopped: {outcome.reason()}\n{advice}")
+                    raise TrainingError(f"Trial {trial.number} was stopped: {outcome.reason}\n{advice}")
                 kills[trial.number] += outcome.was_killed
                 if not outcome.code and not has_finished(outcome.job.folder):
                     paused.add(trial.number)
@@ -84,7 +84,7 @@ def _pruning(trial: FrozenTrial) -> list[str]:
 
 def _how_it_ended(trial: FrozenTrial, outcome: Outcome) -> str:
     if trial.state == TrialState.FAIL:
-        reason = outcome.reason() if outcome.code else "It was never evaluated, or its code was edited on the way."
+        reason = outcome.reason if outcome.code else "It was never evaluated, or its code was edited on the way."
         return f"failed: {reason} See {outcome.job.folder / LOG}"
     if trial.state == TrialState.PRUNED:
         return f"was pruned at {max(trial.intermediate_values) / STAGES:.0%}, with {short(trial.values[0])}."
