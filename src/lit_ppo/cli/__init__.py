@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from lit_ppo.cli.classes import RunClasses
 from lit_ppo.cli.options import read_options
-from lit_ppo.support.errors import DISK_FAULTS, BadInput, TrainingError, is_machine_fault, suggestion
+from lit_ppo.support.errors import DISK_FAULTS, BadInput, TrainingError, is_machine_fault, note_ending, suggestion
 from lit_ppo.support.sharing import shareable
 
 if TYPE_CHECKING:
@@ -60,6 +60,7 @@ def exit_code(command: Callable[[], int], fault_code: int = 0) -> int:
     except (BadInput, TrainingError, OSError) as error:
         if isinstance(error, OSError) and not (error.filename or error.errno in DISK_FAULTS):
             raise  # it is about no file of the user's, so it needs its traceback
+        note_ending(str(error))
         print(shareable(f"Error: {error}", is_message=True), file=sys.stderr)
         if fault_code and is_machine_fault(error):
             return fault_code

@@ -144,7 +144,7 @@ class Experiment:
                 job = outcome.job
                 if outcome.code:
                     error = BadInput if outcome.code == 2 else TrainingError
-                    raise error(f"With {job.name}: {outcome.reason()}" if job.name else outcome.reason())
+                    raise error(f"With {job.name}: {outcome.reason}" if job.name else outcome.reason)
                 self._checked[jobs[job]] = Checked(**read_config(job.folder / CHECKED))
 
     def check_runs(self, variants: Variants) -> list[Path]:
@@ -181,12 +181,12 @@ class Experiment:
                         self._record(outcome)
                     if outcome.code:
                         failed.append(outcome.job.folder)
-                        display.ended(f"{outcome.job.folder} failed: {outcome.reason()}")
+                        display.ended(f"{outcome.job.folder} failed: {outcome.reason}")
                     elif has_finished(outcome.job.folder):
                         display.ended(f"{outcome.job.folder} finished.")
                     else:
                         paused.append(outcome.job.folder)
-                        display.ended(f"{outcome.job.folder} did not finish: {outcome.reason()}")
+                        display.ended(f"{outcome.job.folder} did not finish: {outcome.reason}")
                 display.update(pool.running)
         return failed, paused
 
@@ -209,7 +209,7 @@ class Experiment:
                     folder.write(folder.config, to_yaml(config).encode())
                     metadata = {"id": secrets.token_hex(4), **checked.identity}
                 if metadata:
-                    folder.write_identity(metadata | {"failed": outcome.reason()})
+                    folder.write_identity(metadata | {"failed": outcome.reason})
         elif not outcome.code and metadata.pop("failed", None) is not None:  # only its last evaluation had failed
             folder.write_identity(metadata)
 

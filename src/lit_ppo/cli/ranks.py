@@ -27,7 +27,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 from lit_ppo.cli import launchers
 from lit_ppo.cli.terminal import is_explained, report_failure
 from lit_ppo.runs.callbacks.shutdown import Shutdown, Stopped, exit_code_of
-from lit_ppo.support.errors import BadInput, is_machine_fault, one_line
+from lit_ppo.support.errors import BadInput, is_machine_fault, note_ending, one_line
 
 GRACE_SECONDS = 3  # for a rank to end by itself once another has
 CLEANUP_SECONDS = 60  # extra time for a rank that is already shutting down, since W&B may be uploading
@@ -213,6 +213,7 @@ class Ranks:
     def _end(self, ending: Ending) -> None:
         self._ending = ending
         self.exit_code = ending.code
+        note_ending(ending.message)
         self._send(ending)
 
     def _exit(self, ending: Ending) -> NoReturn:
