@@ -28,7 +28,7 @@ def leaves(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def map_tensors(function: Callable[[Tensor], Tensor], tree: Tree, kinds: tuple[type[Any], ...] = (Tensor,)) -> Tree:
+def map_tensors(function: Callable[[Tensor], Tensor], tree: Tree, kinds: Any = Tensor) -> Tree:
     """Apply `function` to every tensor in nested dicts, lists and tuples."""
     node: Any = tree
     if isinstance(node, kinds):

@@ -16,6 +16,7 @@ ADDED_KEYS: dict[str, Any] = {
     "model.network.body": "mlp",
     "model.network.value_head": "scalar",
     "model.estimator": "gae",
+    "model.proximal": None,
     "model.signals": {},
     "model.schedules": {},
     "data.rollout_source": None,

@@ -33,7 +33,7 @@ SHORT_NAMES = {name for names in BUILT_IN.values() for name in names}
 OUR_PARTS = re.compile(r"lit_ppo(\.(?!_)\w+)+")
 
 # What these name is built only if it is a plug-in of the key's own kind.
-SEAM_KEYS = {"body", "head", "value_head", "memory", "estimator", "rollout_source"}
+SEAM_KEYS = {"body", "head", "value_head", "memory", "estimator", "proximal", "rollout_source"}
 CODE_KEYS = {"env", "wrappers", "encoder", "optimizer", *SEAM_KEYS}
 # These hold plug-ins by name. Their arguments may be imported too, as the mirrors of `symmetry` are.
 PLUGIN_KEYS = {"signals", "extra_losses", "schedules", "batch_sources"}

@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from gymnasium.vector import VectorEnv
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.envs.restore import MAX_REPLAY_STEPS, CannotRestore
+from lit_ppo.module import PPO
 from lit_ppo.networks.distributions import Joint
 from lit_ppo.networks.layers import OutputLayer, evaluating
 from lit_ppo.networks.policy import Policy
@@ -105,23 +107,24 @@ def _stops(policy: Policy, maker: EnvMaker, num_envs: int, patience: int) -> lis
     return stops
 
 
-def recomputing(model: Any, data: RolloutDataModule) -> Iterator[Finding]:
+def recomputing(model: PPO, data: RolloutDataModule) -> Iterator[Finding]:
     """Compare the stored log-probs and values with the minibatches', and with the distributions that acted."""
     plan = make_plan(model, data, ranks=1)
-    model, sampled = deepcopy(model), dict[Any, list[Any]]()
+    sampled: dict[nn.Module, list[Distribution]] = {}  # by head, what it gave at each step
+    model = deepcopy(model)
     model.compiles = False
     model.follow_plan(plan, (), {}, model.device)
     policy = model.policy
-    for own in policy.actor_critics.values():
-        for head in own.heads.values():
+    for network in policy.actor_critics.values():
+        for head in network.heads.values():
             for layer in (part for part in head.modules() if isinstance(part, OutputLayer)):
                 layer.weight.data *= 100  # or a nearly uniform policy would hide any difference
             head.register_forward_hook(lambda head, _, output: sampled.setdefault(head, []).append(output))
     segment = _roll(policy, _roller(policy, data.open_envs(), 0, data.env_maker.info_keys), data.rollout_steps)
     segments = policy.split({"": segment})
-    for team, own in policy.actor_critics.items():
+    for team, network in policy.actor_critics.items():
         real = torch.zeros_like(segments[team].reward)
-        for name, head in own.heads.items():
+        for name, head in network.heads.items():
             parts = zip(sampled[head], segments[team].sample[name], real, strict=True)
             real += torch.stack([Joint({name: part}, like).log_prob({name: action}) for part, action, like in parts])
         segments[team] = segments[team]._replace(extras=segments[team].extras | {ACTED: real})
