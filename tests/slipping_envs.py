@@ -12,7 +12,7 @@ from gymnasium.vector import VectorWrapper
 
 from lit_ppo import Roller
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.support import notices
+from lit_ppo.support import distributed
 from tests.toy_teams import Twin
 
 KINDS = ("sync", "async", "vector", "agents")
@@ -103,9 +103,9 @@ def warnings_given():
     """Collect the texts that a new run would warn of."""
     texts, handler = [], logging.Handler()
     handler.emit = lambda record: texts.append(record.getMessage())
-    notices.forget_warnings()
-    notices.log.addHandler(handler)
+    distributed.forget_warnings()
+    distributed.log.addHandler(handler)
     try:
         yield texts
     finally:
-        notices.log.removeHandler(handler)
+        distributed.log.removeHandler(handler)

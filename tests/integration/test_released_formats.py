@@ -9,7 +9,7 @@ import yaml
 
 from lit_ppo import PPO, RolloutDataModule, load_agent
 from lit_ppo.cli.stacking import read_arguments
-from lit_ppo.runs.storage.migrations import migrate
+from lit_ppo.runs.storage.migrations.old_checkpoints import migrate
 from lit_ppo.support.errors import BadInput
 from tests.fixtures.make import CHECKPOINTS, KINDS, RUN, SEARCH, SIZES, SWEEP, VERSIONS, behaviour
 from tests.helpers import ROOT, Spy, checkpoint, cli, fit, make_trainer, refusal, rows

@@ -1,1 +1,1 @@
-"""Errors, imports, seeding, collectives and running moments."""
+"""The small base that everything needs: errors, imports, collectives, seeding, trees, moments and users' state."""

@@ -1,5 +1,9 @@
-"""Collectives. Every rank must make the same calls in the same order. In one process they do nothing."""
+"""Collectives, and warnings that one rank gives once for all.
 
+Every rank must call the same collectives in the same order. In one process they do nothing.
+"""
+
+import logging
 import pickle
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +18,9 @@ from lit_ppo.support.errors import BadInput, TrainingError, one_line
 T = TypeVar("T")
 
 PIECE_BYTES = 2**26
+
+log = logging.getLogger(__name__)
+_warned: set[str] = set()
 
 
 def world_size() -> int:
@@ -93,3 +100,31 @@ def fail_together() -> Iterator[None]:
     for source, failure in enumerate(gather(message)):
         if failure is not None:
             raise TrainingError(f"Rank {source}: {failure}") from error
+
+
+def warn_once(text: str, topic: str = "") -> None:
+    """Log the text on rank 0, unless this run has already warned with that text, or on that topic."""
+    if (topic or text) not in _warned and rank() == 0:
+        log.warning(text)
+    _warned.add(topic or text)
+
+
+def forget_warnings() -> None:
+    """Begin a new run."""
+    _warned.clear()
+
+
+@contextmanager
+def held_back() -> Iterator[list[str]]:
+    """Collect the block's warnings in a list, for the caller to show in its own way."""
+    texts: list[str] = []
+
+    def hold(record: logging.LogRecord) -> bool:
+        texts.append(record.getMessage())
+        return False
+
+    log.addFilter(hold)
+    try:
+        yield texts
+    finally:
+        log.removeFilter(hold)

@@ -164,7 +164,7 @@ def class_and_arguments(key: str, choice: Choice, default_package: str = "") -> 
         factory = resolve(key, factory if "." in factory or not default_package else f"{default_package}.{factory}")
     if not callable(factory):
         raise BadInput(f"{key} takes a class path, or {{class_path: ..., init_args: {{...}}}}, not {choice!r}.")
-    from lit_ppo.support.copies import own_copy  # it imports torch, which `--help` does not wait for
+    from lit_ppo.support.trees import own_copy  # it imports torch, which `--help` does not wait for
 
     return factory, own_copy(arguments)
 

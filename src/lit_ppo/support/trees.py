@@ -1,6 +1,9 @@
-"""Functions on trees of tensors: nested dicts, lists and tuples."""
+"""Functions on trees: nested dicts, lists and tuples of tensors, or of a config's values."""
 
+import dataclasses
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import copy
 from itertools import repeat
 from typing import Any, TypeVar
 
@@ -9,10 +12,13 @@ import torch
 from torch import Tensor
 
 from lit_ppo.support.errors import BadInput
+from lit_ppo.support.imports import with_current_paths
 from lit_ppo.support.moments import has_float64
 from lit_ppo.types import Step
 
 Tree = TypeVar("Tree")
+
+LARGEST_ARRAY = 2**20  # in bytes. A larger one is a data set, of which each env should not hold its own
 
 
 def leaves(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -96,3 +102,49 @@ def concat(trees: Sequence[Any]) -> Any:
         choices = max(0 if step.action_mask is None else step.action_mask.shape[-1] for step in nodes)
         nodes = [step.with_mask(choices) for step in nodes]
     return type(first)(*map(concat, zip(*nodes, strict=True))) if isinstance(first, tuple) else first
+
+
+def to_serializable(value: Any) -> Any:
+    """Convert `value` to dicts, lists, tensors, numbers and strings.
+
+    Numeric arrays become tensors, and classes and functions their dotted path. Anything else is kept only as a name.
+    """
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, torch.Tensor):
+        return value.detach().cpu()
+    if isinstance(value, np.ndarray):
+        return torch.from_numpy(value.copy()) if value.dtype.kind in "biuf" else to_serializable(value.tolist())
+    if isinstance(value, np.generic):
+        return to_serializable(value.item())
+    if isinstance(value, Mapping):
+        return {key if type(key) is int else str(key): to_serializable(item) for key, item in value.items()}
+    if isinstance(value, list | tuple | deque):
+        return [to_serializable(item) for item in value]
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: to_serializable(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if hasattr(value, "__qualname__"):
+        return f"{value.__module__}.{value.__qualname__}"
+    return f"<{type(value).__name__}>"
+
+
+def differs(a: Any, b: Any) -> bool:
+    """Return `a != b` for config values, except that NaN equals itself, and a class's old path its new one."""
+    return a != b and with_current_paths(repr(a)) != with_current_paths(repr(b))
+
+
+def own_copy(value: Any) -> Any:
+    """Copy dicts, lists, sets and small arrays at any depth. Any other object, such as a connection, stays shared."""
+    if isinstance(value, dict):
+        copied = copy(value)
+        for key, item in value.items():
+            if (item_copy := own_copy(item)) is not item:  # a dict's subclass may be read-only
+                copied[key] = item_copy
+        return copied
+    if type(value) in (list, tuple, set):
+        return type(value)(map(own_copy, value))
+    if type(value) is np.ndarray and value.nbytes <= LARGEST_ARRAY:
+        return value.copy()
+    if type(value) is Tensor and value.nbytes <= LARGEST_ARRAY and not (value.requires_grad or value.is_shared()):
+        return value.clone()
+    return value

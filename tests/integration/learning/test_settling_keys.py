@@ -13,7 +13,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 from lit_ppo import PPO, BadInput, Roller, RolloutDataModule, TensorEnv, load_agent
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.networks import heads
-from lit_ppo.runs.storage.old_configs import SECTIONS, migrate_config
+from lit_ppo.runs.storage.migrations.old_configs import SECTIONS, migrate_config
 from tests import toy_envs
 from tests import toy_simulators as toys
 from tests.helpers import TINY, Spy, cli, fit, make_trainer, refusal, rows, train

@@ -3,7 +3,7 @@
 import pytest
 from gymnasium.spaces import Box
 
-from lit_ppo.support import memory
+from lit_ppo.support import memory_limit
 from tests.helpers import TINY, fit, refusal
 from tests.toy_envs import Drifting
 
@@ -15,7 +15,7 @@ LARGE_IMAGES = f"{IMAGES} --data.env_kwargs.shape [3,200,200]"
 
 @pytest.fixture(autouse=True)
 def four_gib(monkeypatch):
-    monkeypatch.setattr(memory, "_cgroup_limits", lambda: [(4 * 2**30, "a small machine")])
+    monkeypatch.setattr(memory_limit, "_cgroup_limits", lambda: [(4 * 2**30, "a small machine")])
 
 
 @pytest.mark.parametrize(
@@ -57,4 +57,4 @@ def test_the_same_network_trains_in_smaller_minibatches():
 
 def test_ulimit_counts_as_a_limit(monkeypatch):
     monkeypatch.setattr("psutil.Process.rlimit", lambda process, resource: (2**30, 2**30))
-    assert memory.memory_limit() == (2**30, "the memory that ulimit -v allows")
+    assert memory_limit.memory_limit() == (2**30, "the memory that ulimit -v allows")

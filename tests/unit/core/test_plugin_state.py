@@ -14,8 +14,8 @@ import torch
 from gymnasium.spaces import Discrete
 
 from lit_ppo import Schedule
-from lit_ppo.support.plugin_state import PluginState
 from lit_ppo.support.plugins import build_plugin
+from lit_ppo.support.user_state import PluginState
 
 
 class RunningMean:

@@ -11,8 +11,8 @@ import torch
 
 from lit_ppo import RewardSignal, Roller
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.support.copies import own_copy
 from lit_ppo.support.plugins import build_plugin
+from lit_ppo.support.trees import own_copy
 from tests.toy_envs import Counter
 
 

@@ -5,8 +5,7 @@ import torch
 
 from lit_ppo.envs import restore
 from lit_ppo.envs.restore import Restorable
-from lit_ppo.support.serialization import to_serializable
-from lit_ppo.support.trees import map_tensors
+from lit_ppo.support.trees import map_tensors, to_serializable
 from tests import toy_envs
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from lit_ppo.runs.storage.metrics_file import MetricsFile
+from lit_ppo.runs.storage.run_folder import MetricsFile
 from lit_ppo.support.errors import BadInput
 from tests.helpers import rows
 

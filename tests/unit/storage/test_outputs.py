@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from lit_ppo.runs.storage.outputs import write_output
+from lit_ppo.runs.storage.files import write_output
 from lit_ppo.support.errors import BadInput
 
 

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from lit_ppo.rollout import plan as sizes
-from lit_ppo.support import memory
+from lit_ppo.support import memory_limit
 from lit_ppo.support.errors import BadInput
 
 GIB = 2**30
@@ -14,8 +14,8 @@ V1_UNLIMITED = 9223372036854771712
 @pytest.fixture
 def cgroups(monkeypatch):
     """Give a function that lays out the kernel's files on a machine of 64 GiB."""
-    monkeypatch.setattr(memory, "OWN_CGROUPS", Path("own"))
-    monkeypatch.setattr(memory, "CGROUP_ROOT", Path("root"))
+    monkeypatch.setattr(memory_limit, "OWN_CGROUPS", Path("own"))
+    monkeypatch.setattr(memory_limit, "CGROUP_ROOT", Path("root"))
     monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=64 * GIB))
 
     def lay_out(own, files):
@@ -53,7 +53,7 @@ def cgroups(monkeypatch):
 )
 def test_the_tightest_limit_applies(cgroups, own, files, gib, named):
     cgroups(own, files)
-    limit, name = memory.memory_limit()
+    limit, name = memory_limit.memory_limit()
     assert limit == gib * GIB and named in name
 
 

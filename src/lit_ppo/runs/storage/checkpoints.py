@@ -29,13 +29,11 @@ import torch
 from lit_ppo.envs.wrapper_state import as_bytes, from_bytes
 from lit_ppo.runs.storage.files import write_atomically
 from lit_ppo.runs.storage.hub_folder import is_hub_folder, read_hub_folder
-from lit_ppo.runs.storage.migrations import FORMAT_VERSION, NUMPY_GLOBALS, migrate
+from lit_ppo.runs.storage.migrations.old_checkpoints import FORMAT_VERSION, NUMPY_GLOBALS, migrate
 from lit_ppo.support.errors import BadInput, one_line, reading
-from lit_ppo.support.plugin_state import fit_buffer
-from lit_ppo.support.serialization import to_serializable
 from lit_ppo.support.sharing import shareable
-from lit_ppo.support.trees import map_tensors
-from lit_ppo.support.user_state import unpack_state
+from lit_ppo.support.trees import map_tensors, to_serializable
+from lit_ppo.support.user_state import fit_buffer, unpack_state
 
 # A type, or a dict that has at least these entries, or a list of one or more such items.
 Form = type | UnionType | dict[str, "Form"] | list["Form"]

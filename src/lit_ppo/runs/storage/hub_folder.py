@@ -11,9 +11,8 @@ from typing import Any
 
 from torch import Tensor
 
-from lit_ppo.runs.storage.files import write_atomically
-from lit_ppo.runs.storage.old_configs import add_evaluation
-from lit_ppo.runs.storage.outputs import digest
+from lit_ppo.runs.storage.files import digest, write_atomically
+from lit_ppo.runs.storage.migrations.old_configs import add_evaluation
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.imports import require
 

@@ -15,7 +15,7 @@ from typing import Any
 from lit_ppo.envs.conventions import PACKAGES
 from lit_ppo.envs.ids import is_id
 from lit_ppo.runs.storage.hub_folder import is_exported
-from lit_ppo.runs.storage.user_files import is_installed, modules_of
+from lit_ppo.runs.storage.provenance import is_installed, modules_of
 from lit_ppo.seams import Plugin
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.imports import PACKAGE, find_modules_in_working_directory, resolve

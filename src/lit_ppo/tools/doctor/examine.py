@@ -17,9 +17,9 @@ from lit_ppo.networks.policy import Policy, PolicySpec
 from lit_ppo.rollout.evaluation_envs import CannotEvaluate, can_be_lent
 from lit_ppo.rollout.minibatches import minibatches
 from lit_ppo.runs.assemble import make_plan
+from lit_ppo.support.distributed import held_back
 from lit_ppo.support.errors import BadInput, TrainingError, one_line
-from lit_ppo.support.notices import held_back
-from lit_ppo.tools.doctor import UNLESS_MEANT, Finding, checkers, repeats, simulators, verdicts
+from lit_ppo.tools.doctor import UNLESS_MEANT, Finding, checkers, repeats, verdicts
 from lit_ppo.tools.doctor.survey import Survey
 from lit_ppo.types import Segment
 
@@ -62,7 +62,7 @@ def examine(model: PPO, data: RolloutDataModule, steps: int, seconds: float) -> 
     yield from evaluation
     num_envs = min(data.num_envs, 2)
     if is_batch:
-        yield from simulators.of_a_batch(survey)
+        yield from verdicts.of_a_batch(survey)
         yield from _run_check("seeding", repeats.seeding, policy, lambda: nullcontext(data.open_envs()), is_batch=True)
     else:
         yield from _run_check("seeding", repeats.seeding, policy, lambda: closing(maker.vector(num_envs)))

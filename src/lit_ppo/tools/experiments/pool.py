@@ -1,13 +1,16 @@
-"""Running several jobs at a time, each in a process of its own, so that a crash ends only that job."""
+"""Running jobs, each in a process of its own so that a crash ends only that job: here, or as a SLURM job array."""
 
 import multiprocessing
 import os
+import shlex
+import shutil
 import signal
 import sys
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -18,11 +21,14 @@ from typing import NamedTuple, Self
 import torch
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector.utils import CloudpickleWrapper
+from tqdm import tqdm
 
 from lit_ppo.envs.ids import registration_of, restore_registration
 from lit_ppo.envs.workers import STOP_SIGNALS
+from lit_ppo.runs.callbacks.progress import SECONDS_BETWEEN_LINES
 from lit_ppo.runs.callbacks.shutdown import Stopped
-from lit_ppo.support.errors import ending_listeners, note_ending, one_line, shorten
+from lit_ppo.runs.storage.run_folder import RunFolder
+from lit_ppo.support.errors import ending_listeners, note_ending, one_line, printable, shorten
 from lit_ppo.support.stop_signals import blocked, exit_with_parent, has_posix_signals, install
 
 # A forked process has no imports to wait for, which saves seconds a run. Only Linux forks safely.
@@ -30,6 +36,30 @@ CAN_FORK = sys.platform == "linux" and hasattr(os, "fork")
 LOG = "output.log"
 POLL_SECONDS = 1.0
 MACHINE_FAULT = 75  # the exit code of a job that a fault of the machine has stopped, as in sysexits.h
+
+CLEAR_LINE = "\r\x1b[K"
+
+SCRIPT = """#!/bin/bash
+#SBATCH --array=0-{last}{throttle}
+#SBATCH --nodes={nodes}
+#SBATCH --ntasks-per-node={devices}
+#SBATCH --signal=USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+cd {directory} || exit 1
+case "$SLURM_ARRAY_TASK_ID" in
+{cases}
+  *) echo "Submit this script with sbatch. It has the tasks 0 to {last}." >&2; exit 2 ;;
+esac
+
+mkdir -p -- "$run"
+srun {program} fit "$@" >> "$run/{log}" 2>&1
+status=$?
+# The run has saved before its time limit, and the same task continues it.
+if [ $status -eq 143 ]; then scontrol requeue "${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID"; fi
+exit $status
+"""
 
 
 @dataclass(eq=False)
@@ -184,3 +214,66 @@ def _run(
     except Exception as error:
         note_ending(one_line(error))
         raise
+
+
+class Display(AbstractContextManager):
+    """Prints the progress. tqdm only formats it, since forked jobs would inherit a live bar's thread and lock."""
+
+    def __init__(self, noun: str, total: int, done: int) -> None:
+        self.noun, self.total, self.done = noun, total, done
+        self._initial = done
+        self._is_terminal = sys.stdout.isatty()
+        self._started = self._printed = time.monotonic()
+
+    def __exit__(self, *_: object) -> None:
+        self._write("")
+
+    def ended(self, text: str, done: int | None = None) -> None:
+        """Print a line about a job that has ended. `done` counts those of other machines too."""
+        self.done = self.done + 1 if done is None else done
+        self._printed = time.monotonic()
+        self._write("".join(f"{printable(line)}\n" for line in f"[{self.done}/{self.total}] {text}".split("\n")))
+
+    def update(self, running: Iterable[Job]) -> None:
+        now = time.monotonic()
+        if not self._is_terminal and now - self._printed < SECONDS_BETWEEN_LINES:
+            return
+        shares = [_share_done(RunFolder(job.folder)) for job in running]
+        bar = "|{bar}|" if self._is_terminal else " "
+        line = tqdm.format_meter(
+            min(self.done + sum(shares), self.total),
+            self.total,
+            now - self._started,
+            ncols=shutil.get_terminal_size().columns - 1 if self._is_terminal else None,
+            ascii=sys.stdout.encoding.lower() != "utf-8",
+            bar_format=f"{{percentage:3.0f}}%{bar} {self.done}/{self.total} {self.noun}, {{remaining}} left{{postfix}}",
+            postfix=f"training at {' '.join(f'{share:.0%}' for share in shares[:8])}" if shares else "",
+            initial=self._initial,
+        )
+        self._printed = now
+        self._write(line if self._is_terminal else f"{line}\n")
+
+    def _write(self, text: str) -> None:
+        print(CLEAR_LINE + text if self._is_terminal else text, end="", flush=True)
+
+
+def _share_done(folder: RunFolder) -> float:
+    steps = folder.metrics_file.last_step()
+    return steps and min(steps / folder.metadata().get("total_steps", steps), 1.0)
+
+
+def script(jobs: list[Job], program: list[str], nodes: int, devices: int, at_a_time: int | None) -> str:
+    cases = (
+        f"  {index}) run={shlex.quote(str(job.folder))}; set -- {shlex.join(job.arguments)} ;;"
+        for index, job in enumerate(jobs)
+    )
+    return SCRIPT.format(
+        last=len(jobs) - 1,
+        throttle=f"%{at_a_time}" if at_a_time else "",
+        nodes=nodes,
+        devices=devices,
+        directory=shlex.quote(str(Path.cwd())),
+        cases="\n".join(cases),
+        program=shlex.join(program),
+        log=LOG,
+    )

@@ -11,11 +11,10 @@ from lit_ppo.runs.callbacks.progress import short
 from lit_ppo.runs.storage.provenance import SOURCE, Provenance
 from lit_ppo.runs.storage.run_folder import RunFolder
 from lit_ppo.support.errors import BadInput, TrainingError
-from lit_ppo.tools.experiments.display import Display
 from lit_ppo.tools.experiments.grid import Variant
-from lit_ppo.tools.experiments.pool import LOG, MACHINE_FAULT, Job, Outcome, Pool
+from lit_ppo.tools.experiments.pool import LOG, MACHINE_FAULT, Display, Job, Outcome, Pool
 from lit_ppo.tools.experiments.pruning import STAGES, Pruning
-from lit_ppo.tools.experiments.scores import has_finished, result_of
+from lit_ppo.tools.experiments.results import has_finished, result_of
 from lit_ppo.tools.experiments.study import Study
 
 MAX_KILLS = 3  # a killed trial is resumed, but not for ever, since it may be running out of memory

@@ -8,24 +8,26 @@ from typing import Any
 import optuna
 from filelock import FileLock, Timeout
 from optuna.distributions import CategoricalDistribution
+from optuna.storages import BaseStorage, JournalStorage, RDBStorage
+from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial, TrialState
 from sqlalchemy.exc import SQLAlchemyError
 
-from lit_ppo.runs.storage.files import csv_bytes, write_atomically
-from lit_ppo.runs.storage.outputs import digest, write_output
-from lit_ppo.runs.storage.user_files import source_hash
+from lit_ppo.runs.storage.files import csv_bytes, digest, write_atomically, write_output
+from lit_ppo.runs.storage.provenance import source_hash
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.imports import with_current_paths
 from lit_ppo.support.seeding import Stream, derive_seed
 from lit_ppo.support.sharing import shareable_setting, without_credentials
 from lit_ppo.tools.experiments.grid import Variant
-from lit_ppo.tools.experiments.journal import open_storage
 from lit_ppo.tools.experiments.pruning import cutoffs_from, pruned_at
-from lit_ppo.tools.experiments.scores import Result
+from lit_ppo.tools.experiments.results import Result
 from lit_ppo.tools.experiments.space import Space
 
 NEW_STUDY = "Give a new --output, and in a shared storage a new --study."
 RANGE = "the range of "  # before a key of the space, in the study's settings
+
+RECORD_START = b'{"op_code"'
 
 
 class Study:
@@ -224,3 +226,36 @@ def _folder_id(folder: Path) -> str:
         if not (path := folder / ".id").exists():
             write_atomically(path, secrets.token_hex(8).encode())
         return path.read_text()
+
+
+class Journal(JournalFileBackend):
+    """Drops half a record before it appends. Optuna would join the two, and could then read neither."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.lock = FileLock(f"{path}.flock")  # Optuna's own lock would outlive a killed process by half a minute
+        super().__init__(str(path), self.lock)  # type: ignore[arg-type]  # it has the two methods that Optuna calls
+        with self.lock:
+            lines = path.read_bytes().splitlines(keepends=True)
+            # Another writer may have joined them already. Then the line ends with the whole record.
+            mended = [line[max(line.rfind(RECORD_START), 0) :] for line in lines]
+            if mended != lines:
+                write_atomically(path, b"".join(mended))
+
+    def append_logs(self, logs: list[dict[str, Any]]) -> None:
+        with self.lock:
+            with self.path.open("r+b") as file:
+                file.seek(max(self.path.stat().st_size - 1, 0))
+                if file.read() not in (b"", b"\n"):
+                    file.truncate(self.path.read_bytes().rfind(b"\n") + 1)
+            super().append_logs(logs)
+
+
+def open_storage(location: str) -> BaseStorage:
+    """Open a database by its URL, or a journal by its path."""
+    if "://" in location:
+        return RDBStorage(location)
+    (path := Path(location).expanduser()).parent.mkdir(parents=True, exist_ok=True)
+    if path.exists() and not RECORD_START.startswith(path.read_bytes()[: len(RECORD_START)]):  # Optuna would append
+        raise ValueError(f"{path} is not a study's journal. For a database, give a URL such as sqlite:///{path}")
+    return JournalStorage(Journal(path))

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from lit_ppo.runs.storage.old_configs import ADDED_KEYS, format_of, is_of_a_run, migrate_config, old_defaults
+from lit_ppo.runs.storage.migrations.old_configs import ADDED_KEYS, format_of, is_of_a_run, migrate_config, old_defaults
 from lit_ppo.runs.storage.provenance import SOURCE, Provenance, comparable
 from lit_ppo.runs.storage.run_folder import BASE_CLASSES, RunFolder
 from lit_ppo.runs.storage.yaml_files import read_config

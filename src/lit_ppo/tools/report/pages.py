@@ -1,17 +1,22 @@
-"""The report's tables, and the sentences that say how to read them."""
+"""The report's files: its tables, and the sentences that say how to read them."""
 
 import os
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from urllib.parse import unquote
 
 import numpy as np
 
+from lit_ppo.runs.storage.files import csv_bytes
 from lit_ppo.support.errors import plural
 from lit_ppo.support.sharing import shareable
 from lit_ppo.tools.report.comparison import ENOUGH_RUNS, Comparison
+from lit_ppo.tools.report.curves import as_rows, curves_of
+from lit_ppo.tools.report.figures import draw_comparison, draw_curves, render
 from lit_ppo.tools.report.groups import Group
 from lit_ppo.tools.report.intervals import estimate, interquartile_mean
-from lit_ppo.tools.report.markup import Table, markdown_table, markdown_text
+from lit_ppo.tools.report.markup import Table, latex_table, markdown_table, markdown_text
 from lit_ppo.tools.report.runs import Run
 
 METHOD = (
@@ -24,6 +29,52 @@ NOT_COMPARED = (
     "The tasks are not pooled, since no two methods have finished runs on all of them. A method is the groups of one "
     "name, so give those with different settings one `--label`."
 )
+
+
+@dataclass
+class Report:
+    groups: list[Group]
+    metrics: list[str]
+    comparison: Comparison | None
+
+    def headline(self) -> str:
+        """Return what the command prints."""
+        parts = [markdown_table(summary(self.groups, self.metrics))]
+        parts += [markdown_table(by_method(self.comparison))] if self.comparison else []
+        return "\n\n".join(filter(None, [*parts, too_few_seeds(self.groups)]))
+
+    def tables(self, formats: list[str]) -> dict[str, bytes]:
+        groups, metrics, comparison = self.groups, self.metrics, self.comparison
+        shown = min(formats, key=["png", "svg", "pdf"].index)
+        link = "" if shown == "pdf" else "!"  # Markdown cannot show a PDF in place
+        parts = ["# Report", markdown_table(summary(groups, metrics)), too_few_seeds(groups), METHOD]
+        parts.append(f"{link}[Learning curves](curves.{shown})")
+        files = {"report.tex": latex_table(summary(groups, metrics, with_settings=False))}
+        if comparison:
+            parts += [
+                "## Comparison",
+                markdown_table(by_method(comparison)),
+                *comparison_method(comparison),
+            ]
+            parts.append(f"{link}[The comparison](comparison.{shown})")
+            files["comparison.tex"] = latex_table(by_method(comparison))
+        elif len({group.task for group in groups}) > 1:
+            parts.append(NOT_COMPARED)
+        parts += ["## Runs", markdown_table(by_run(groups, metrics))]
+        files = {"report.md": "\n\n".join(filter(None, parts))} | files
+        return {name: f"{text}\n".encode() for name, text in files.items()}
+
+    def figures(self, formats: list[str], x: str, width: float | None) -> dict[str, bytes]:
+        """Return the figures, and the numbers that they show."""
+        curves = curves_of(self.groups, self.metrics, x)
+        drawings = {"curves": partial(draw_curves, curves, self.metrics, x)}
+        files = {"curves.csv": csv_bytes(as_rows(curves, x))}
+        if self.comparison:
+            drawings["comparison"] = partial(draw_comparison, self.comparison, [group.name for group in self.groups])
+            files["profiles.csv"] = csv_bytes(profile_rows(self.comparison))
+        return files | {
+            f"{name}.{kind}": render(draw, kind, width) for name, draw in drawings.items() for kind in formats
+        }
 
 
 def summary(groups: list[Group], metrics: list[str], with_settings: bool = True) -> Table:
