@@ -29,7 +29,7 @@ if TYPE_CHECKING:
         ValueHead,
     )
     from lit_ppo.support.errors import BadInput
-    from lit_ppo.support.running_moments import RunningMoments
+    from lit_ppo.support.moments import RunningMoments
     from lit_ppo.types import Batch, Output, ReplayBatch, Segment, Step
 
 _EXPORTS = {
@@ -48,7 +48,7 @@ _EXPORTS = {
     "rollout.roller": "Roller",
     "runs.callbacks.evaluation": "Evaluation",
     "support.errors": "BadInput",
-    "support.running_moments": "RunningMoments",
+    "support.moments": "RunningMoments",
 }
 _MODULES = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 __all__ = list(_MODULES)

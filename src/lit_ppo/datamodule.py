@@ -39,7 +39,7 @@ from lit_ppo.support.distributed import gather, gather_on_first
 from lit_ppo.support.errors import BadInput, TrainingError, choice, count, count_or_none, number, section
 from lit_ppo.support.plugins import named_choices
 from lit_ppo.support.seeding import Stream, derive_seed, seed_globals, test_seeds
-from lit_ppo.support.serialization import to_serializable
+from lit_ppo.support.trees import to_serializable
 from lit_ppo.types import Row
 
 OWN_COLUMNS = ("signal/", "env/")  # prefixes of the rollout's statistics that are logged unchanged

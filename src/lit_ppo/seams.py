@@ -13,8 +13,8 @@ from torch.distributions import TransformedDistribution
 from lit_ppo.envs.spaces.actions import ActionScaler
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.moments import Moments
-from lit_ppo.support.plugin_state import change_setting, fit_buffers, remember_settings
 from lit_ppo.support.trees import map_tensors, tensors_in, tensors_like
+from lit_ppo.support.user_state import change_setting, fit_buffers, remember_settings
 from lit_ppo.types import Batch, Output, Row, Segment
 
 if TYPE_CHECKING:

@@ -54,10 +54,8 @@ from lit_ppo.support.errors import (
     suggestion,
 )
 from lit_ppo.support.imports import Choice, require
-from lit_ppo.support.moments import Moments
-from lit_ppo.support.plugin_state import packed_attributes, restore_attributes
-from lit_ppo.support.running_moments import LIMIT
+from lit_ppo.support.moments import LIMIT, Moments
 from lit_ppo.support.seeding import Stream, derive_seed, generator
-from lit_ppo.support.serialization import differs, to_serializable
-from lit_ppo.support.trees import as_tensors, concat, leaves, map_tensors, rows_where
+from lit_ppo.support.trees import as_tensors, concat, differs, leaves, map_tensors, rows_where, to_serializable
+from lit_ppo.support.user_state import packed_attributes, restore_attributes
 from lit_ppo.types import Row, SignalTargets, Tensors

@@ -12,8 +12,8 @@ from lit_ppo.networks.policy import Policy
 from lit_ppo.seams import LossTerm
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.imports import Choice, class_and_arguments
-from lit_ppo.support.plugin_state import remember_settings
 from lit_ppo.support.plugins import named_choices, named_for_built_in, with_class_path
+from lit_ppo.support.user_state import remember_settings
 from lit_ppo.types import Batch, Output, Segment, Tensors
 
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from lit_ppo.networks.policy import Policy
 from lit_ppo.seams import Schedule
 from lit_ppo.support.errors import BadInput, choice, number, positive, suggestion
-from lit_ppo.support.plugin_state import change_setting
 from lit_ppo.support.plugins import build_plugin
+from lit_ppo.support.user_state import change_setting
 
 INTERVALS = ("pass", "step")
 RATE = "learning_rate"

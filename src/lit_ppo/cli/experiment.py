@@ -24,18 +24,14 @@ from lit_ppo.cli.report import report
 from lit_ppo.cli.spelling import is_text
 from lit_ppo.cli.stacking import COMMAND_LINE, TRUST, Settings, find_config, read_arguments
 from lit_ppo.runs.callbacks.shutdown import Stopped
-from lit_ppo.runs.storage.files import write_atomically
-from lit_ppo.runs.storage.outputs import digest, write_output
+from lit_ppo.runs.storage.files import digest, write_atomically, write_output
 from lit_ppo.runs.storage.run_folder import RunFolder
 from lit_ppo.runs.storage.yaml_files import read_config, to_yaml
 from lit_ppo.support.errors import BadInput, TrainingError, plural
 from lit_ppo.support.imports import find_modules_in_working_directory
-from lit_ppo.tools.experiments.display import Display
 from lit_ppo.tools.experiments.grid import CONFIG, Variant, describe, folder_of, read_grid, variants_of
-from lit_ppo.tools.experiments.pool import LOG, MACHINE_FAULT, Job, Outcome, Pool
-from lit_ppo.tools.experiments.reuse import earlier_runs, mismatch, start_afresh
-from lit_ppo.tools.experiments.scores import has_finished
-from lit_ppo.tools.experiments.slurm import script
+from lit_ppo.tools.experiments.pool import LOG, MACHINE_FAULT, Display, Job, Outcome, Pool, script
+from lit_ppo.tools.experiments.results import earlier_runs, has_finished, mismatch, start_afresh
 from lit_ppo.tools.report.runs import Run
 
 OWN_KEYS = {"seed_everything": "its seed", "run_dir": "its folder"}

@@ -10,8 +10,8 @@ from lit_ppo.cli.options import output_file
 from lit_ppo.cli.scoring import Scoring
 from lit_ppo.runs.loading import load_policy
 from lit_ppo.runs.storage.checkpoints import read_checkpoint
+from lit_ppo.runs.storage.files import write_output
 from lit_ppo.runs.storage.hub_folder import TRAINING_CONFIG, check_can_write, write_hub_folder
-from lit_ppo.runs.storage.outputs import write_output
 from lit_ppo.support.errors import BadInput, file_path, reading
 from lit_ppo.support.imports import require
 from lit_ppo.support.seeding import test_seeds

@@ -30,8 +30,8 @@ from lit_ppo.runs.storage.provenance import file_hash
 from lit_ppo.runs.storage.run_folder import RunFolder
 from lit_ppo.support.errors import BadInput, TrainingError, check_not_blanked, is_machine_fault, one_line, reading
 from lit_ppo.support.imports import find_modules_in_working_directory
-from lit_ppo.support.serialization import differs
 from lit_ppo.support.sharing import without_blanked_credentials, without_credentials
+from lit_ppo.support.trees import differs
 from lit_ppo.tools import video
 
 log = logging.getLogger(__name__)

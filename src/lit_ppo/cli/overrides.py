@@ -15,8 +15,7 @@ from pytorch_lightning import LightningDataModule, LightningModule
 from lit_ppo.cli.classes import constructors
 from lit_ppo.cli.stacking import is_under
 from lit_ppo.runs.storage.provenance import comparable
-from lit_ppo.support.copies import own_copy
-from lit_ppo.support.serialization import differs, to_serializable
+from lit_ppo.support.trees import differs, own_copy, to_serializable
 
 
 class Overrides:

@@ -3,13 +3,13 @@
 from argparse import Namespace
 
 from lit_ppo.cli.options import FIGURE_FORMATS, X_AXES
-from lit_ppo.runs.storage.outputs import write_output
+from lit_ppo.runs.storage.files import write_output
 from lit_ppo.runs.storage.provenance import SOURCE
 from lit_ppo.runs.storage.yaml_files import read_config
 from lit_ppo.support.errors import BadInput, suggestion
 from lit_ppo.support.sharing import remember_secrets, shareable
-from lit_ppo.tools.report import comparison, groups, names, runs
-from lit_ppo.tools.report.files import Report
+from lit_ppo.tools.report import comparison, groups, runs
+from lit_ppo.tools.report.pages import Report
 from lit_ppo.tools.report.runs import Run
 
 RETURNS = ["episode/return", "eval/return"]
@@ -30,11 +30,11 @@ def report(options: Namespace) -> int:
     score = options.metric[0] if options.metric else returns[-1] if is_evaluated else returns[0]
 
     grouped = groups.group(found, options.ignore, options.task)
-    names.name_groups(grouped, options.label)
-    chosen = None if options.baseline is None else names.baseline_name(grouped, options.baseline)
+    groups.name_groups(grouped, options.label)
+    chosen = None if options.baseline is None else groups.baseline_name(grouped, options.baseline)
     of_baseline = [group for group in grouped if group.name == chosen]
     bounds = options.bounds and {shareable(task): pair for task, pair in read_config(options.bounds).items()}
-    names.make_shareable(grouped)
+    groups.make_shareable(grouped)
     baseline = of_baseline[0].name if of_baseline else None
     whole = Report(grouped, metrics, comparison.compare(grouped, score, baseline, bounds))
     files = whole.tables(options.format) | whole.figures(options.format, options.x, options.width)

@@ -14,7 +14,7 @@ from lit_ppo.module import PPO
 from lit_ppo.runs.building import Policy, check_fits, describe_mismatch, saved_wrapper_states, with_max_items
 from lit_ppo.runs.storage.checkpoints import check_resumable, config_of, entries_under, read_checkpoint, resize_buffers
 from lit_ppo.runs.storage.files import write_atomically
-from lit_ppo.runs.storage.old_configs import migrate_config
+from lit_ppo.runs.storage.migrations.old_configs import migrate_config
 from lit_ppo.runs.storage.provenance import Provenance
 from lit_ppo.runs.storage.run_folder import BASE_CLASSES, RunFolder, new_name
 from lit_ppo.runs.storage.yaml_files import read_config, to_yaml

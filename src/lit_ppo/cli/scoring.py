@@ -19,13 +19,13 @@ from lit_ppo.rollout.evaluation import Score, score_episodes
 from lit_ppo.rollout.evaluation_envs import EvaluationEnvs, envs_needed
 from lit_ppo.runs.building import check_wrappers, env_check, make_referee
 from lit_ppo.runs.loading import load_policy
-from lit_ppo.runs.storage.outputs import write_output
+from lit_ppo.runs.storage.files import write_output
 from lit_ppo.runs.storage.trust import check_trusted
 from lit_ppo.runs.threads import choose_threads
 from lit_ppo.support.errors import BadInput, check_not_blanked, choice, count, section
 from lit_ppo.support.seeding import seed_globals, test_seeds
-from lit_ppo.support.serialization import to_serializable
 from lit_ppo.support.sharing import blanked_keys, without_blanked_credentials
+from lit_ppo.support.trees import to_serializable
 from lit_ppo.tools import record, video
 from lit_ppo.tools.report.intervals import estimate, mean
 

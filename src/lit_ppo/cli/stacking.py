@@ -16,7 +16,7 @@ import yaml
 import lit_ppo
 from lit_ppo.cli.classes import argument_types
 from lit_ppo.cli.spelling import Hint, check_length, convert, dataclass_in, is_simple, is_text, kinds_of
-from lit_ppo.runs.storage.old_configs import migrate_config
+from lit_ppo.runs.storage.migrations.old_configs import migrate_config
 from lit_ppo.runs.storage.run_folder import RunFolder
 from lit_ppo.runs.storage.yaml_files import MAX_DEPTH, parse_yaml, read_config
 from lit_ppo.support.errors import BadInput, file_path, suggestion

@@ -20,14 +20,14 @@ from lit_ppo.cli.stacking import COMMAND_LINE, Settings, find_config
 from lit_ppo.networks.rules import ALL
 from lit_ppo.runs.building import make_referee
 from lit_ppo.runs.loading import load_policy
-from lit_ppo.runs.storage.outputs import digest
+from lit_ppo.runs.storage.files import digest
 from lit_ppo.runs.storage.run_folder import RunFolder
 from lit_ppo.runs.storage.yaml_files import read_config
 from lit_ppo.support.errors import BadInput, TrainingError, count, plural
 from lit_ppo.support.seeding import Stream, derive_seed
 from lit_ppo.support.sharing import without_credentials
-from lit_ppo.tools.experiments.finalists import Finalist, write_best
 from lit_ppo.tools.experiments.grid import CONFIG, MAX_SEED
+from lit_ppo.tools.experiments.results import Finalist, write_best
 from lit_ppo.tools.experiments.search import no_score_for_rivals, search
 from lit_ppo.tools.experiments.space import DEFAULT_SPACE, Space, describe_space, extremes, read_space
 from lit_ppo.tools.experiments.study import Study

@@ -28,9 +28,9 @@ from lit_ppo.envs.mask_wrappers import CANNOT_KEEP
 from lit_ppo.envs.spaces.casts import FractionCheck
 from lit_ppo.envs.spaces.layout import Layout, Spec
 from lit_ppo.envs.spaces.masks import KEY, MASK_SOURCE, METHOD, MaskLayout
-from lit_ppo.support.copies import own_copy
 from lit_ppo.support.errors import BadInput, TrainingError
 from lit_ppo.support.imports import contained, describe_exit
+from lit_ppo.support.trees import own_copy
 
 FOR_SCORING = "lit_ppo/for_scoring"  # in the metadata: nothing is learnt from this env, so less has to be refused
 

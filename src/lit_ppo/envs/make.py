@@ -26,11 +26,10 @@ from lit_ppo.envs.sync import SyncEnvs, make_each
 from lit_ppo.envs.tensor_env import TensorEnv
 from lit_ppo.envs.workers import SharedEnvs, StartMethod, Workers, split_evenly
 from lit_ppo.envs.wrapper_effects import with_raw_rewards
-from lit_ppo.support.copies import own_copy
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.imports import Choice, arguments_of, class_and_arguments, contained, resolve
-from lit_ppo.support.serialization import to_serializable
 from lit_ppo.support.sharing import remember_secrets, shareable
+from lit_ppo.support.trees import own_copy, to_serializable
 
 Vectorization = Literal["sync", "async", "native"]
 Autoreset = Literal["same_step", "next_step"]

@@ -23,8 +23,7 @@ from lit_ppo.envs.wrapper_effects import Watch
 from lit_ppo.envs.wrapper_state import StatefulWrappers, States, encode
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.packing import classes_near, needs_of, pack, unpack
-from lit_ppo.support.serialization import to_serializable
-from lit_ppo.support.trees import map_tensors
+from lit_ppo.support.trees import map_tensors, to_serializable
 
 MAX_REPLAY_STEPS = 50_000  # per env; it also bounds the memory that an endless episode takes
 

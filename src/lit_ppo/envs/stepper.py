@@ -18,8 +18,8 @@ from lit_ppo.envs.spaces.casts import FractionCheck
 from lit_ppo.envs.spaces.layout import Layout
 from lit_ppo.envs.tensor_env import TensorVectorEnv
 from lit_ppo.envs.vector_masks import VectorMasks
-from lit_ppo.support.copies import own_copy
 from lit_ppo.support.errors import BadInput
+from lit_ppo.support.trees import own_copy
 
 
 class Ending(NamedTuple):

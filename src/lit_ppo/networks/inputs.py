@@ -12,7 +12,7 @@ from lit_ppo.networks.config import ImageLayout
 from lit_ppo.networks.normalizers import CLIP, Normalizer
 from lit_ppo.networks.pictures import Picture, Stretched
 from lit_ppo.support.errors import BadInput
-from lit_ppo.support.running_moments import RunningMoments
+from lit_ppo.support.moments import RunningMoments
 from lit_ppo.types import Tensors
 
 UNBOUNDED = 1e9  # many envs write their dtype's largest value for "no bound"

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from lit_ppo.support.running_moments import QUIETER, RunningMoments
+from lit_ppo.support.moments import QUIETER, RunningMoments
 
 CLIP = 10.0  # normalised observations and rewards stay within this of 0
 # The deviation of returns, in typical rewards:

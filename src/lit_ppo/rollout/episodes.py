@@ -12,8 +12,7 @@ from torch import Tensor
 
 from lit_ppo.envs.infos import COST, SUCCESS, UNREADABLE, Info, success_of, with_defaults
 from lit_ppo.rollout.recording import Recorded
-from lit_ppo.support.serialization import to_serializable
-from lit_ppo.support.trees import map_tensors
+from lit_ppo.support.trees import map_tensors, to_serializable
 
 SAVED_INFO_BYTES = 1024  # of the last info of each of the `recent` episodes
 

@@ -9,7 +9,7 @@ from lit_ppo.algorithms.targets import TargetConfig
 from lit_ppo.envs.spaces.layout import Layout, Spec, choices_of, shape_of, width_of
 from lit_ppo.networks.policy import Policy, PolicySpec
 from lit_ppo.support.errors import BadInput
-from lit_ppo.support.memory import memory_limit
+from lit_ppo.support.memory_limit import memory_limit
 
 BYTES_PER_STEP = 128  # flags, rewards, values, targets and indices, beside the observation and the action
 VALUED_AT_ONCE = 2**22  # the input numbers in one call of the critic, when `value_batch_size` is auto

@@ -11,7 +11,7 @@ from lit_ppo.rollout.collector import Collector
 from lit_ppo.support.distributed import fail_together, gather, rank, world_size
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.packing import unpack
-from lit_ppo.support.serialization import to_serializable
+from lit_ppo.support.trees import to_serializable
 
 log = logging.getLogger(__name__)
 

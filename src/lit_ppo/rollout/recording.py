@@ -11,7 +11,7 @@ from torch import Tensor
 from lit_ppo.envs.arrays import Array, Flat
 from lit_ppo.envs.stepper import Ending, Outcome, Stepper
 from lit_ppo.support.errors import BadInput, TrainingError
-from lit_ppo.support.memory import memory_limit
+from lit_ppo.support.memory_limit import memory_limit
 from lit_ppo.support.trees import leaves
 from lit_ppo.types import Segment, Step, Tensors
 

@@ -14,7 +14,7 @@ from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.inputs import example_observations
 from lit_ppo.networks.layers import evaluating
 from lit_ppo.support.errors import BadInput
-from lit_ppo.support.memory import memory_limit
+from lit_ppo.support.memory_limit import memory_limit
 
 FLOAT = 4  # bytes
 COPIES_IN_TRAINING = 3  # of an activation: before and after its nonlinearity, and its gradient

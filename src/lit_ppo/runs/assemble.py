@@ -19,11 +19,11 @@ from lit_ppo.rollout.tensor_roller import TensorRoller
 from lit_ppo.rollout.working_memory import check_working_memory
 from lit_ppo.runs.loose_state import LooseState
 from lit_ppo.seams import BatchSource, Plugin, RolloutSource
+from lit_ppo.support.distributed import forget_warnings
 from lit_ppo.support.imports import Choice
-from lit_ppo.support.notices import forget_warnings
-from lit_ppo.support.plugin_state import PluginState
 from lit_ppo.support.plugins import asked_for, build_plugin
 from lit_ppo.support.trees import as_tensors
+from lit_ppo.support.user_state import PluginState
 from lit_ppo.types import with_suffix
 
 if TYPE_CHECKING:

@@ -29,8 +29,8 @@ from lit_ppo.runs.lifecycle import Lifecycle, lifecycle_of
 from lit_ppo.runs.metrics import EpochLog
 from lit_ppo.runs.settings import SILConfig
 from lit_ppo.runs.storage import checkpoints
-from lit_ppo.runs.storage.migrations import migrate
-from lit_ppo.runs.storage.old_configs import SIL_NORMALIZE
+from lit_ppo.runs.storage.migrations.old_checkpoints import migrate
+from lit_ppo.runs.storage.migrations.old_configs import SIL_NORMALIZE
 from lit_ppo.seams import Plugin
 from lit_ppo.support.distributed import gather
 from lit_ppo.support.errors import BadInput

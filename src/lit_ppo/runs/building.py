@@ -25,8 +25,8 @@ from lit_ppo.rollout.evaluation import Referee
 from lit_ppo.runs.settings import MultiAgentConfig
 from lit_ppo.seams import Plugin
 from lit_ppo.support.errors import BadInput, count, suggestion
-from lit_ppo.support.plugin_state import changed_attributes, restore_attributes
-from lit_ppo.support.serialization import differs, to_serializable
+from lit_ppo.support.trees import differs, to_serializable
+from lit_ppo.support.user_state import changed_attributes, restore_attributes
 
 
 class Classes(NamedTuple):

@@ -11,7 +11,7 @@ from pytorch_lightning.utilities import rank_zero_only
 from lit_ppo.runs.internals import callbacks_of
 from lit_ppo.seams import Plugin
 from lit_ppo.support.errors import BadInput
-from lit_ppo.support.plugin_state import PluginState
+from lit_ppo.support.user_state import PluginState
 
 if TYPE_CHECKING:
     from lit_ppo.datamodule import RolloutDataModule

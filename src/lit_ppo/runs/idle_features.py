@@ -13,9 +13,9 @@ from lit_ppo.networks.config import BODY_KEYS, NetworkConfig
 from lit_ppo.networks.rules import DEFAULT_HORIZON
 from lit_ppo.networks.value_heads import has_own_loss
 from lit_ppo.runs.settings import MultiAgentConfig, ReplayConfig, SILConfig
+from lit_ppo.support.distributed import warn_once
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.imports import arguments_of
-from lit_ppo.support.notices import warn_once
 
 if TYPE_CHECKING:
     from lit_ppo.datamodule import RolloutDataModule

@@ -22,8 +22,8 @@ from lit_ppo.support.distributed import gather, rank
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.moments import has_float64
 from lit_ppo.support.seeding import seed_globals
-from lit_ppo.support.serialization import to_serializable
 from lit_ppo.support.sharing import shareable
+from lit_ppo.support.trees import to_serializable
 from lit_ppo.types import AnyBatch, Batch, EarlyEnd, Row
 
 if TYPE_CHECKING:

@@ -23,7 +23,7 @@ from lit_ppo.support.packing import (
     pack,
     unpack,
 )
-from lit_ppo.support.serialization import differs
+from lit_ppo.support.trees import differs
 from lit_ppo.support.user_state import cannot_resume
 
 if TYPE_CHECKING:

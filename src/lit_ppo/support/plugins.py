@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from lit_ppo.seams import Plugin
 from lit_ppo.support.errors import BadInput, suggestion
 from lit_ppo.support.imports import Choice, class_and_arguments
-from lit_ppo.support.plugin_state import remember_settings
+from lit_ppo.support.user_state import remember_settings
 
 P = TypeVar("P", bound=Plugin)
 

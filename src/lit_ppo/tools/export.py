@@ -22,7 +22,7 @@ from lit_ppo.networks.inputs import Standardized, Stretched
 from lit_ppo.networks.policy import Policy
 from lit_ppo.runs.storage.trust import untrusted
 from lit_ppo.support.errors import BadInput, one_line
-from lit_ppo.support.serialization import to_serializable
+from lit_ppo.support.trees import to_serializable
 from lit_ppo.types import Step, Tensors
 
 if TYPE_CHECKING:

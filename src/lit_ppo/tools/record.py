@@ -26,9 +26,8 @@ from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.evaluation import Score
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.imports import require
-from lit_ppo.support.serialization import to_serializable
 from lit_ppo.support.sharing import blanked_keys, shareable
-from lit_ppo.support.trees import concat, map_tensors
+from lit_ppo.support.trees import concat, map_tensors, to_serializable
 from lit_ppo.types import Segment
 
 FIELDS = ("step", "next_obs", "action", "reward", "terminated", "truncated")  # of a segment

@@ -23,8 +23,8 @@ from lit_ppo.runs.storage.files import sync
 from lit_ppo.runs.storage.run_folder import RunFolder
 from lit_ppo.support.distributed import gather
 from lit_ppo.support.errors import BadInput, number, reading
-from lit_ppo.support.serialization import differs
 from lit_ppo.support.sharing import without_credentials
+from lit_ppo.support.trees import differs
 
 if TYPE_CHECKING:
     from lit_ppo.module import PPO
