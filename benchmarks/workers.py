@@ -27,7 +27,7 @@ def make_roller(**settings) -> Roller:
     data, model = RolloutDataModule("CartPole-v1", wrappers=[Busy], **settings), PPO()
     envs = data.open_envs()
     model.build(data.spec)
-    return Roller(envs, model.actor(torch.Generator()), seed=0)
+    return Roller(envs, model.make_actor(torch.Generator()), seed=0)
 
 
 def seconds(roller: Roller) -> float:

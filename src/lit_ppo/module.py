@@ -144,7 +144,7 @@ class PPO(BaseModule):
 
     # From a rollout to its targets. Each dict has an entry for each team.
 
-    def actor(self, generator: Generator) -> Actor:
+    def make_actor(self, generator: Generator) -> Actor:
         """Return the policy that collects one rollout.
 
         The observation statistics are refreshed here and then stay frozen, so that the first update's ratio is 1.
@@ -153,7 +153,7 @@ class PPO(BaseModule):
             policy.inputs.refresh()
         return Actor(self.policy, generator, self.compiler.act, self.compiler.env_steps)
 
-    def prepare(self, segments: dict[str, Segment], stats: dict[str, float]) -> dict[str, Batch]:
+    def estimate_advantages(self, segments: dict[str, Segment], stats: dict[str, float]) -> dict[str, Batch]:
         """Update the running statistics, add the reward signals, and estimate the advantages."""
         is_first = self.current_epoch == 0
         segments = {team: targets.usable(segments[team], is_first) for team, targets in self.targets.items()}

@@ -72,14 +72,14 @@ class Harness:
     def segment(self, steps=STEPS):
         """Return a segment that no plug-in has seen."""
         roller = self.data.collector.roller
-        roller.policy = self.model.actor(self.generator)
+        roller.policy = self.model.make_actor(self.generator)
         return roller.roll(steps)
 
     def rollout(self):
         """Run an iteration up to its first pass, and return the [T, B] rollout."""
         model, collector = self.model, self.data.collector
-        segments, stats = collector.collect(model.actor)
-        return model.standardize(collector.source.select(model.prepare(segments, stats)), stats)[""]
+        segments, stats = collector.collect(model.make_actor)
+        return model.standardize(collector.source.select(model.estimate_advantages(segments, stats)), stats)[""]
 
     def minibatch(self):
         return next(minibatches(self.rollout(), 1, CHUNK, self.generator))

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.seams("RolloutSource")
 
 
 def collect(harness, actor=None):
-    collected = harness.plugin.collect(actor or harness.model.actor(harness.generator), STEPS)
+    collected = harness.plugin.collect(actor or harness.model.make_actor(harness.generator), STEPS)
     segments = [collected] if isinstance(collected, Segment) else collected
     is_one = isinstance(segments, list | tuple) and len(segments) == 1 and isinstance(segments[0], Segment)
     assert is_one, "For one agent, collect must return a list of one Segment."
@@ -45,7 +45,7 @@ def test_a_new_episode_starts_only_after_one_has_ended(candidate):
 def test_it_acts_with_the_actor_of_each_epoch_and_counts_its_steps(candidate):
     harness = Harness(candidate)
     for _ in range(2):
-        before, steps, actor = harness.plugin.env_steps, [], harness.model.actor(harness.generator)
+        before, steps, actor = harness.plugin.env_steps, [], harness.model.make_actor(harness.generator)
 
         def spy(step, memory, steps=steps, actor=actor):
             steps.append(step)
@@ -59,7 +59,7 @@ def test_it_acts_with_the_actor_of_each_epoch_and_counts_its_steps(candidate):
 def test_it_selects_a_rollout_for_each_actor_critic(candidate):
     harness = Harness(candidate)
     for _ in range(2):
-        selected = harness.plugin.select(harness.model.prepare({"": collect(harness)}, {}))
+        selected = harness.plugin.select(harness.model.estimate_advantages({"": collect(harness)}, {}))
         is_whole = isinstance(selected, dict) and list(selected) == [""] and isinstance(selected[""], Batch)
         assert is_whole, "select must return a Batch under each name that it was given."
         shape = selected[""].step.first.shape

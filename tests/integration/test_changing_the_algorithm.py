@@ -97,7 +97,7 @@ def test_a_coin_that_python_flips_while_acting_is_flipped_at_every_step(edited, 
             elif edited == "the head":
                 self.policy.heads["action"].sample = lambda distribution, noise: flip()
 
-        def actor(self, generator):
+        def make_actor(self, generator):
             actor = super().actor(generator)
             return (lambda *given: with_coin(actor(*given))) if edited == "the actor" else actor
 

@@ -188,7 +188,7 @@ def test_curiosity_pays_its_models_error_and_learns_to_tell_new_steps_from_known
     checked = []
 
     class Checked(PPO):
-        def prepare(self, segments, stats):
+        def estimate_advantages(self, segments, stats):
             curiosity, segment = self.signals.by_name["curiosity"][0], segments[""]
             obs, choice = segment.step.obs["obs"], segment.action["action"]
             change = curiosity.model(torch.cat([obs, torch.eye(2)[choice]], dim=-1)).squeeze(-1)
@@ -196,7 +196,7 @@ def test_curiosity_pays_its_models_error_and_learns_to_tell_new_steps_from_known
             scale = (checked[-1] + error.mean()) / 2 if checked else error.mean()
             assert_close(deepcopy(curiosity).reward(segment), error / scale, atol=1e-4, rtol=1e-3)
             checked.append(scale.item())
-            return super().prepare(segments, stats)
+            return super().estimate_advantages(segments, stats)
 
     model = Checked(0.03, normalize_observations=False, network={"hidden_sizes": [8]}, signals={"curiosity": signal})
     train(model, spy := Spy(), env=Pushed, **SMALL | {"passes": 8, "total_steps": 160})

@@ -92,7 +92,7 @@ def _loss(model: PPO, data: RolloutDataModule, segment: Segment) -> Iterator[Fin
     length = min(make_plan(model, data, ranks=1).chunk_length, len(segment.reward))
     stats = {"env_steps": 0.0, "progress": 0.0}
     segments = model.policy.as_trained_on(model.policy.split({"": segment}))
-    for rollout in model.standardize(model.prepare(segments, stats), stats).values():
+    for rollout in model.standardize(model.estimate_advantages(segments, stats), stats).values():
         for batch in minibatches(rollout, 1, length, torch.Generator()):
             model.epoch_log.start_step(batch, model.policy, {})
             model.loss(batch).backward()

@@ -129,7 +129,7 @@ def recomputing(model: PPO, data: RolloutDataModule) -> Iterator[Finding]:
             real += torch.stack([Joint({name: part}, like).log_prob({name: action}) for part, action, like in parts])
         segments[team] = segments[team]._replace(extras=segments[team].extras | {ACTED: real})
     with evaluating(policy):
-        rollouts = model.prepare(policy.as_trained_on(segments), {})
+        rollouts = model.estimate_advantages(policy.as_trained_on(segments), {})
 
     gaps: dict[str, list[Tensor]] = {"log-probs": [], "values": []}
     ActingMode().start(model)
