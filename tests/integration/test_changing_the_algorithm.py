@@ -98,7 +98,7 @@ def test_a_coin_that_python_flips_while_acting_is_flipped_at_every_step(edited, 
                 self.policy.heads["action"].sample = lambda distribution, noise: flip()
 
         def make_actor(self, generator):
-            actor = super().actor(generator)
+            actor = super().make_actor(generator)
             return (lambda *given: with_coin(actor(*given))) if edited == "the actor" else actor
 
     if edited == "the class":

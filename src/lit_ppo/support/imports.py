@@ -10,7 +10,6 @@ import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -35,42 +34,36 @@ EXTRA_OF_PACKAGE = {
     "rsl_rl": "rsl-rl",
     "vmas": "vmas",
 }
-# The classes that a released config could name, by the module that each was in then. Stored runs hold these paths.
-RELEASED_CLASSES = {
-    "algorithms.returns": "GAE",
-    "algorithms.schedules": "Linear",
-    "callbacks.checkpoint": "AtomicIO",
-    "callbacks.evaluation": "Evaluation",
-    "callbacks.progress": "Progress",
-    "callbacks.shutdown": "TimeLimit",
-    "core.protocols": "BatchSource LossTerm RolloutSource Schedule",
-    "extensions.adaptive_kl": "AdaptiveKL",
-    "extensions.attention": "Attention",
-    "extensions.beta_head": "BetaHead",
-    "extensions.board": "Board",
-    "extensions.cost_limit": "CostLimit",
-    "extensions.count": "CountBonus",
-    "extensions.distill": "Distill",
-    "extensions.gsde_head": "GSDEHead",
-    "extensions.magnet": "Magnet",
-    "extensions.rnd": "RND",
-    "extensions.squashed_head": "SquashedHead",
-    "extensions.stagger": "Staggered",
-    "extensions.symmetry": "Symmetry",
-    "multiagent.turns.self_play": "SelfPlay",
-    "multiagent.turns.source": "Turns",
-    "networks.encoders": "Flat OneHot",
-    "networks.heads": "CategoricalHead GaussianHead MultiCategoricalHead",
-    "networks.memory": "GRU LSTM",
-    "replay.demonstrations": "Demonstrations",
-    "replay.ranked": "RankedBuffer",
-    "replay.sil_buffer": "SILBuffer",
-    "rollout.whole_episodes": "WholeEpisodes",
-    "runtime.callbacks.checkpoint": "AtomicIO",
-    "runtime.callbacks.evaluation": "Evaluation",
-    "runtime.callbacks.progress": "Progress",
-    "runtime.callbacks.shutdown": "TimeLimit",
-    "tools.experiments.pruning": "Pruning",
+# Where the classes are now that a released config could name, by the module that each was in then.
+MOVED = {
+    "callbacks.checkpoint": "runs.callbacks.checkpoint",
+    "callbacks.evaluation": "runs.callbacks.evaluation",
+    "callbacks.progress": "runs.callbacks.progress",
+    "callbacks.shutdown": "runs.callbacks.shutdown",
+    "core.protocols": "seams",
+    "extensions.adaptive_kl": "features.adaptive_kl",
+    "extensions.attention": "features.attention",
+    "extensions.beta_head": "features.heads",
+    "extensions.board": "features.board",
+    "extensions.cost_limit": "features.cost_limit",
+    "extensions.count": "features.exploration",
+    "extensions.distill": "features.distill",
+    "extensions.gsde_head": "features.heads",
+    "extensions.magnet": "features.magnet",
+    "extensions.rnd": "features.exploration",
+    "extensions.squashed_head": "features.heads",
+    "extensions.stagger": "features.stagger",
+    "extensions.symmetry": "features.symmetry",
+    "multiagent.turns.self_play": "features.games.self_play",
+    "multiagent.turns.source": "features.games.source",
+    "replay.demonstrations": "features.imitation.demonstrations",
+    "replay.ranked": "features.imitation.ranked",
+    "replay.sil_buffer": "features.imitation.sil_buffer",
+    "rollout.whole_episodes": "features.whole_episodes",
+    "runtime.callbacks.checkpoint": "runs.callbacks.checkpoint",
+    "runtime.callbacks.evaluation": "runs.callbacks.evaluation",
+    "runtime.callbacks.progress": "runs.callbacks.progress",
+    "runtime.callbacks.shutdown": "runs.callbacks.shutdown",
 }
 # A whole value, or one that a text quotes. A sweep's folder may be named after a path too, and keeps that name.
 OUR_PATH = re.compile(r"""(?<![^'"])lit_ppo\.([\w.]+)\.(\w+)(?![^'"])""")
@@ -131,23 +124,12 @@ def with_current_paths(settings: Tree) -> Tree:
     """Return a copy of a config or a text, in which each class of an earlier release has the path that it has now."""
     node: Any = settings
     if isinstance(node, str) and "lit_ppo." in node:
-        node = OUR_PATH.sub(lambda match: _current_path(*match.groups()), node)
+        node = OUR_PATH.sub(lambda path: f"lit_ppo.{MOVED.get(path[1], path[1])}.{path[2]}", node)
     elif type(node) is dict:
         node = {with_current_paths(key): with_current_paths(child) for key, child in node.items()}
     elif type(node) in (list, tuple):
         node = type(node)(map(with_current_paths, node))
     return node
-
-
-@cache
-def _current_path(module: str, name: str) -> str:
-    """Find the class by its name, so that it may move again. This reads the source, since `report` imports no torch."""
-    if name in RELEASED_CLASSES.get(module, "").split():
-        definition = re.compile(rf"^class {name}\b".encode(), re.MULTILINE)
-        files = [file for file in PACKAGE.rglob("*.py") if definition.search(file.read_bytes())]
-        if len(files) == 1:
-            module = ".".join(files[0].relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__")
-    return f"lit_ppo.{module}.{name}"
 
 
 def class_and_arguments(key: str, choice: Choice, default_package: str = "") -> tuple[Any, dict[str, Any]]:
