@@ -8,11 +8,10 @@ agent is the team "". `BaseModule` has the ties to Lightning, such as saving and
 from collections.abc import Mapping
 from copy import copy
 
-import torch
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Generator, Tensor
 
-from lit_ppo.algorithms.extra_losses import ExtraLosses
+from lit_ppo.algorithms.extra_terms import ExtraLosses, Signals
 from lit_ppo.algorithms.losses import (
     approx_kl,
     clipped_surrogate,
@@ -25,7 +24,6 @@ from lit_ppo.algorithms.losses import (
 )
 from lit_ppo.algorithms.optim import OptimizerChoice, make_optimizers
 from lit_ppo.algorithms.schedules import Schedules
-from lit_ppo.algorithms.signals import Signals
 from lit_ppo.algorithms.targets import Targets
 from lit_ppo.networks.config import NetworkConfig, PolicyConfig
 from lit_ppo.networks.policy import PolicySpec
@@ -35,7 +33,7 @@ from lit_ppo.rollout.minibatches import current_log_prob
 from lit_ppo.rollout.plan import Plan
 from lit_ppo.runs.base import BaseModule
 from lit_ppo.runs.building import build_policy
-from lit_ppo.runs.compiling import Calls, CompiledCalls
+from lit_ppo.runs.compiling import Calls
 from lit_ppo.runs.learning_rates import LearningRates
 from lit_ppo.runs.metrics import EpochLog
 from lit_ppo.runs.settings import EWMAConfig, LagrangianConfig, SILConfig
@@ -326,13 +324,11 @@ class PPO(BaseModule):
         ]
         self.schedules = Schedules(self, self.policy, self._schedule_choices, annealed, self._schedule_aliases)
 
-    def follow_plan(
-        self, plan: Plan, columns: tuple[str, ...], sources: Mapping[str, Plugin], device: torch.device
-    ) -> None:
+    def follow_plan(self, plan: Plan, columns: tuple[str, ...], sources: Mapping[str, Plugin], compiler: Calls) -> None:
         """Build whatever depends on one fit's datamodule: its settings, its plug-ins, and the columns asked for."""
         self.adopt(dict(pair for name, source in sources.items() for pair in source.named_parameters(name)))
         self.estimator.default_to(plan.targets.gae_lambda)
-        self.compiler = CompiledCalls(self, plan, device) if self.compiles else Calls()
+        self.compiler = compiler
         self.targets = {
             team: Targets(
                 policy,
@@ -341,7 +337,7 @@ class PPO(BaseModule):
                 self.signals.of[team],
                 columns,
                 self.proximal,
-                self.compiler.advantages(team),
+                compiler.advantages(team),
             )
             for team, policy in self.policy.actor_critics.items()
         }

@@ -32,10 +32,9 @@ def make_optimizers(choice: OptimizerChoice, model: nn.Module, parts: Iterable[n
         arguments = {"eps": 1e-5, "fused": can_fuse} | arguments
     last = {weight for part in list(parts)[1:] for weight in part.parameters()}
     try:
-        optimizer = factory([{"params": sorted(model.parameters(), key=last.__contains__)}], lr=lr, **arguments)
+        return factory([{"params": sorted(model.parameters(), key=last.__contains__)}], lr=lr, **arguments)
     except (TypeError, ValueError) as error:
         raise BadInput(f"model.optimizer cannot be built ({one_line(error)}).") from error
-    return optimizer
 
 
 def _from_factory(factory: Callable[..., Any], named: list, arguments: dict[str, Any], lr: float) -> Any:

@@ -21,7 +21,7 @@ from lit_ppo.runs.callbacks.checkpoint import AtomicIO, RunCheckpoint
 from lit_ppo.runs.callbacks.progress import Progress
 from lit_ppo.runs.callbacks.shutdown import Shutdown, TimeLimit
 from lit_ppo.runs.callbacks.tracking import MetricsLogger
-from lit_ppo.runs.checks import check_trainer
+from lit_ppo.runs.lifecycle import check_trainer
 from lit_ppo.runs.storage.run_folder import RunFolder
 from lit_ppo.runs.threads import choose_threads, is_worth_a_gpu
 from lit_ppo.support.errors import BadInput, one_line, plural

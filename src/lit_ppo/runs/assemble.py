@@ -17,6 +17,7 @@ from lit_ppo.rollout.rank_state import QUEUE, Part, RankState, UsersPart
 from lit_ppo.rollout.roller import Roller
 from lit_ppo.rollout.tensor_roller import TensorRoller
 from lit_ppo.rollout.working_memory import check_working_memory
+from lit_ppo.runs.compiling import Calls, CompiledCalls
 from lit_ppo.runs.loose_state import LooseState
 from lit_ppo.seams import BatchSource, Plugin, RolloutSource
 from lit_ppo.support.distributed import forget_warnings
@@ -72,7 +73,9 @@ def assemble(model: "PPO", data: "RolloutDataModule", trainer: Trainer) -> Assem
         source.attach_to(roller, name, policy)
     collector = Collector(policy, roller, history, plan.rollout_steps, [*rollout_sources.values()], batch_sources)
 
-    model.follow_plan(plan, columns, collector.plugins, device)
+    model.follow_plan(
+        plan, columns, collector.plugins, CompiledCalls(model, plan, device) if model.compiles else Calls()
+    )
     rank_state = _rank_state(model, data, trainer, collector)
     return Assembly(RolloutDataset(model, collector, plan), rank_state, tuple(needed_keys))
 

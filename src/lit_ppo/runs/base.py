@@ -20,7 +20,6 @@ from lit_ppo.rollout.agent import Agent
 from lit_ppo.rollout.evaluation import Score
 from lit_ppo.runs import building, internals
 from lit_ppo.runs.callbacks.evaluation import play_for_trainer
-from lit_ppo.runs.checks import rank_zero_warning
 from lit_ppo.runs.compiling import Calls
 from lit_ppo.runs.idle_features import check_settings
 from lit_ppo.runs.internals import callbacks_of, data_of, trainer_of
@@ -32,8 +31,9 @@ from lit_ppo.runs.storage import checkpoints
 from lit_ppo.runs.storage.migrations.old_checkpoints import migrate
 from lit_ppo.runs.storage.migrations.old_configs import SIL_NORMALIZE
 from lit_ppo.seams import Plugin
-from lit_ppo.support.distributed import gather
+from lit_ppo.support.distributed import gather, warn_once
 from lit_ppo.support.errors import BadInput
+from lit_ppo.support.trees import to_serializable
 from lit_ppo.support.user_state import pack_state, unpack_state
 from lit_ppo.update import Update
 
@@ -200,7 +200,11 @@ class BaseModule(LightningModule):
         """Add lit_ppo's entries to a checkpoint, and refuse state that cannot be resumed."""
         # A subclass's forward hooks may change the actions. Hooks on a plain PPO are assumed to be read-only.
         policy = building.policy_config(self.policy, with_hooks=type(self).__module__ != "lit_ppo.module")
-        checkpoints.add_entries(checkpoint, policy, self, data_of(self.trainer))
+        checkpoint.update(format_version=checkpoints.FORMAT_VERSION, policy=policy, model_class=type(self).__name__)
+        for key in checkpoint.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
+            checkpoint[key] = to_serializable(checkpoint[key])
+        if (data_class := type(data_of(self.trainer))).__qualname__ in checkpoint:
+            checkpoint.update(data=checkpoint.pop(data_class.__qualname__), datamodule_class=data_class.__name__)
         hook(self, checkpoint)
         checkpoint.update({key: with_plain_rates(entry) for key, entry in checkpoint.items() if key != "data"})
         if checkpoint.get("optimizer_states"):
@@ -224,13 +228,13 @@ class BaseModule(LightningModule):
         if type(self).__name__ != checkpoint["model_class"]:
             building.check_unchanged(checkpoint)
         unpack_state(checkpoint, self._owners(), self._present_state)
-        if trainer is not None:
-            checkpoints.address_data(checkpoint, data_of(trainer))
+        if trainer is not None and "data" in checkpoint:  # Lightning looks for it under the class's name
+            checkpoint[type(data_of(trainer)).__qualname__] = checkpoint["data"]
         if trainer is not None and trainer.state.fn == "fit":
             checkpoints.check_resumable(checkpoint)
             self._saved_rate = checkpoint["reference_rate"]
             if internals.close_last_epoch(checkpoint):
-                rank_zero_warning("The resume is not exact: it skips the rest of the checkpoint's last epoch.")
+                warn_once("The resume is not exact: it skips the rest of the checkpoint's last epoch.")
             building.restore_rules(self.policy, saved)
         else:
             self._changed_for_training = saved["changed"]

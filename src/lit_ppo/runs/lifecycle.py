@@ -10,25 +10,49 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from pytorch_lightning import Callback, LightningModule, Trainer
-from pytorch_lightning.callbacks import GradientAccumulationScheduler, LearningRateMonitor, Timer
+from pytorch_lightning.callbacks import (
+    BatchSizeFinder,
+    GradientAccumulationScheduler,
+    LearningRateFinder,
+    LearningRateMonitor,
+    Timer,
+)
 
-from lit_ppo.runs import checks, idle_features, internals
+from lit_ppo.runs import idle_features, internals
 from lit_ppo.runs.assemble import assemble, build_model
 from lit_ppo.runs.callbacks.evaluation import Evaluation, evaluation_of, update_rules
 from lit_ppo.runs.first_ratio import ActingMode
 from lit_ppo.runs.internals import callbacks_of, data_of
 from lit_ppo.runs.metrics import plugin_metrics
+from lit_ppo.seams import Plugin
 from lit_ppo.support.distributed import gather, rank
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.moments import has_float64
 from lit_ppo.support.seeding import seed_globals
 from lit_ppo.support.sharing import shareable
 from lit_ppo.support.trees import to_serializable
+from lit_ppo.support.user_state import PluginState
 from lit_ppo.types import AnyBatch, Batch, EarlyEnd, Row
 
 if TYPE_CHECKING:
     from lit_ppo.datamodule import RolloutDataModule
     from lit_ppo.module import PPO
+
+# The datamodule's numbers and flags that a fit reads once, when it starts.
+READ_ONCE = (
+    "num_envs",
+    "rollout_steps",
+    "passes",
+    "num_minibatches",
+    "minibatch_size",
+    "chunk_length",
+    "whole_episodes",
+    "gamma",
+    "gae_lambda",
+    "normalize_rewards",
+    "sign_rewards",
+    "normalize_advantages",
+)
 
 
 class Lifecycle(Callback):
@@ -53,14 +77,14 @@ class Lifecycle(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self.model.automatic_optimization = False
-        checks.check_trainer(trainer)
+        check_trainer(trainer)
         if self.data is None:
             raise BadInput("PPO needs a RolloutDataModule: call trainer.fit(model, datamodule=...).")
         self.build()
         if stage != "fit":
             return
         internals.enable_find_unused_parameters(trainer)
-        self._data_settings = checks.settings_of(self.data)
+        self._data_settings = {key: getattr(self.data, key) for key in READ_ONCE}
         self._change(trainer, "log_every_n_steps", 0)
         for callback in callbacks_of(trainer):
             if isinstance(callback, LearningRateMonitor):  # so that it logs after the rollout, at the row's env steps
@@ -106,7 +130,9 @@ class Lifecycle(Callback):
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         model, data = self.model, self.data
         model.automatic_optimization = False
-        self._close_and_raise()
+        self.close_epoch()  # the one before, unless a checkpoint has closed it
+        if self._error is not None:
+            raise self._error
         if data.start():  # only now have all callbacks set themselves up
             self._clock = time.perf_counter()
             model.policy.note_env(data.collector.env_notes())
@@ -149,8 +175,11 @@ class Lifecycle(Callback):
             trainer.train_dataloader.finish()  # type: ignore[union-attr]
         model.weight_update.discard()
         self._acting_mode.finish()
-        checks.check_stepped(trainer)
-        checks.check_plugin_weights(data.rank_state.parts.values())
+        if not trainer.global_step:  # under manual optimisation, Lightning drops a loss that is only returned
+            raise BadInput("An epoch took no gradient step. A subclass should override loss, and not training_step.")
+        for part in data.rank_state.parts.values():
+            if isinstance(part, PluginState) and isinstance(part.plugin, Plugin):  # a plain module has no setup
+                part.check_weights()
         times = data.collector.times | {"time/update": time.perf_counter() - data.collector.finished_at}
         self._share_buffers()
 
@@ -174,7 +203,11 @@ class Lifecycle(Callback):
         epoch_log = self.model.epoch_log
         is_last = self._error is None and self._is_over()
         try:
-            checks.check_settings_unchanged(self.data, self._data_settings)
+            for key in (key for key in READ_ONCE if getattr(self.data, key) != self._data_settings[key]):
+                raise BadInput(
+                    f"data.{key} was changed during the fit, which reads it only at its start. To change it, pause the "
+                    "run and resume it with the new value."
+                )
             idle_features.check_info_keys(self.model, self.data, is_last)
             idle_features.check_episodes_end(self.model, self.data, is_last)
         except BadInput as error:
@@ -197,17 +230,14 @@ class Lifecycle(Callback):
     # The end of a fit
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._close_and_raise()
+        self.close_epoch()
+        if self._error is not None:
+            raise self._error
 
     def teardown(self, *_: object, **__: object) -> None:
         self._undo.close()
 
     on_exception = teardown
-
-    def _close_and_raise(self) -> None:
-        self.close_epoch()
-        if self._error is not None:
-            raise self._error
 
     def _stop_after_saving(self, error: Exception) -> None:
         self._error = self._error or error
@@ -271,6 +301,13 @@ class Lifecycle(Callback):
         """Set an attribute of Lightning's until the fit ends."""
         self._undo.callback(setattr, owner, name, getattr(owner, name))
         setattr(owner, name, value)
+
+
+def check_trainer(trainer: Trainer) -> None:
+    if trainer.precision not in ("32-true", "bf16-mixed", "16-mixed"):
+        raise BadInput(f"trainer.precision must be 32-true, bf16-mixed or 16-mixed, not {trainer.precision}.")
+    if any(isinstance(callback, BatchSizeFinder | LearningRateFinder) for callback in callbacks_of(trainer)):
+        raise BadInput("Lightning's Tuner does not suit PPO, whose data change as it trains. Compare whole runs.")
 
 
 def lifecycle_of(trainer: Trainer) -> Lifecycle:

@@ -71,10 +71,6 @@ class Moments:
         return self.table[2]
 
     @property
-    def var(self) -> Tensor:
-        return self.std**2
-
-    @property
     def unbiased_std(self) -> Tensor:
         """The sample standard deviation, which is 0 for a single sample."""
         return self.std * (self.count / (self.count - 1).clamp(min=1)).sqrt()

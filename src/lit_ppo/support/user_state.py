@@ -44,7 +44,7 @@ def pack_state(checkpoint: dict[str, Any], owners: Iterable[object], name: str =
             try:
                 unpack(content, classes=classes)
             except Exception as error:  # such as a constructor that needs arguments
-                obstacle = _obstacle_in(error)
+                obstacle = str(error) if isinstance(error, NotData) else f"value ({one_line(error)})"
         if obstacle is not None:
             problems.append(cannot_resume(_name(name, path), obstacle))
         return {PACKED: content}
@@ -110,10 +110,6 @@ def _is_function_or_handle(need: Need, classes: dict[str, type]) -> bool:
 
 def _is_packed(value: Any) -> bool:
     return type(value) is dict and PACKED in value
-
-
-def _obstacle_in(error: Exception) -> str:
-    return str(error) if isinstance(error, NotData) else f"value ({one_line(error)})"
 
 
 def _name(root: str, path: Keys) -> str:

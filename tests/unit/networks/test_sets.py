@@ -100,7 +100,7 @@ def test_all_items_share_the_statistics_of_the_real_ones():
     policy = policy_for(Sequence(Box(-9, 9, (1,))))
     policy.observe(step_for(policy, [([1], [2], [6]), (), ([3],)]))
     moments = policy.inputs.entries["@items"].normalizer.statistics.moments
-    assert (moments.count.item(), moments.mean.item(), moments.var.item()) == pytest.approx((4, 3, 3.5))
+    assert (moments.count.item(), moments.mean.item(), moments.std.item() ** 2) == pytest.approx((4, 3, 3.5))
 
 
 def test_in_a_set_the_order_of_items_nodes_and_edges_changes_nothing_but_their_content_does():

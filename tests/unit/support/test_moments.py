@@ -21,4 +21,4 @@ def test_a_decayed_average_is_not_biased_towards_zero():
     moments = Moments.empty().merge(Moments.of(torch.tensor([6.0])), decay=0.5)
     assert (moments.mean.item(), moments.unbiased_std.item()) == (6, 0)
     moments = moments.merge(Moments.of(torch.tensor([12.0])), decay=0.5)
-    assert (moments.mean.item(), moments.var.item()) == pytest.approx((10, 8))  # weights of 1/3 and 2/3
+    assert (moments.mean.item(), moments.std.item() ** 2) == pytest.approx((10, 8))  # weights of 1/3 and 2/3

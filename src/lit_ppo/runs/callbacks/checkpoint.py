@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -21,7 +21,7 @@ from lit_ppo.runs.lifecycle import lifecycle_of
 from lit_ppo.runs.storage.checkpoints import load_file, read_checkpoint, write_checkpoint
 from lit_ppo.runs.storage.files import sync
 from lit_ppo.runs.storage.run_folder import RunFolder
-from lit_ppo.support.distributed import gather
+from lit_ppo.support.distributed import gather, warn_once
 from lit_ppo.support.errors import BadInput, number, reading
 from lit_ppo.support.sharing import without_credentials
 from lit_ppo.support.trees import differs
@@ -71,7 +71,6 @@ class RunCheckpoint(Checkpoint):
         self.config, self.folder, self.run = config, folder, run
         self.best: Standing | None = None  # of best.ckpt
         self._on_disk: set[Path] = set()  # the checkpoints that should be there
-        self._has_asked_for_a_team = False
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_at = time.monotonic()
@@ -113,10 +112,8 @@ class RunCheckpoint(Checkpoint):
             self._rules = model.policy.rules
             self._retire_best()
         if model.policy.env_notes.needs_a_team and self._rules.team is None:
-            if not self._has_asked_for_a_team:
-                self._has_asked_for_a_team = True
-                log.warning(f"There is no best.ckpt. {model.policy.env_notes.needs_a_team}")
-                self._retire_best()
+            warn_once(f"There is no best.ckpt. {model.policy.env_notes.needs_a_team}", topic="team")
+            self._retire_best()
             return None
         if evaluation is None or row.get("eval/return") is None:
             return None
@@ -180,7 +177,9 @@ def challenge(
         return new if verdict.is_best else None
     returns = new["peak"]
     peak = best.get("peak", [best["return"]])
-    if is_clearly_negative(_differences(returns, peak)):
+    # Pair the episodes, which have the same seeds, unless their number has changed.
+    others = peak if len(peak) == len(returns) else [fmean(peak)] * len(returns)
+    if is_clearly_negative([ours - other for ours, other in zip(returns, others, strict=True)]):
         return None
     return new | {"peak": max(returns, peak, key=fmean)}
 
@@ -188,12 +187,6 @@ def challenge(
 def _excess(standing: Standing, limits: Mapping[str, float]) -> float:
     totals = ((standing.get(key) or 0.0, limit) for key, limit in limits.items())
     return sum(total - limit for total, limit in totals if not within_limit(total, limit))
-
-
-def _differences(returns: Sequence[float], peak: Sequence[float]) -> list[float]:
-    """Pair the episodes, which have the same seeds, unless their number has changed."""
-    others = peak if len(peak) == len(returns) else [fmean(peak)] * len(returns)
-    return [new - other for new, other in zip(returns, others, strict=True)]
 
 
 def _task(config: dict[str, Any]) -> list[Any]:

@@ -17,10 +17,9 @@ from lit_ppo.rollout.episodes import mean_stats, sum_stats
 from lit_ppo.rollout.evaluation import Score, Verdict, score_episodes
 from lit_ppo.rollout.evaluation_envs import CannotEvaluate, can_be_lent, envs_needed
 from lit_ppo.runs.building import env_check, make_referee
-from lit_ppo.runs.checks import rank_zero_warning
 from lit_ppo.runs.idle_features import ENDLESS_STEPS
 from lit_ppo.runs.internals import callbacks_of, data_of, model_of
-from lit_ppo.support.distributed import rank, world_size
+from lit_ppo.support.distributed import rank, warn_once, world_size
 from lit_ppo.support.errors import BadInput, choice, count, count_or_none
 from lit_ppo.support.seeding import seed_globals
 from lit_ppo.types import Row
@@ -82,12 +81,10 @@ class Evaluation(Callback):
         self.opponent = choice("evaluation.opponent", opponent, get_args(Opponent))
         self.team = team
         self._champion: dict[str, Any] | None = None  # what the referee keeps of the best policy so far
-        self._said: set[str] = set()
         if video and not episodes:
             raise BadInput("evaluation.video records evaluations, but evaluation.episodes is 0.")
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._said = set()
         if trainer.current_epoch == 0:  # a new run, unless a checkpoint is loaded next
             self.load_state_dict({})
         if stage == "fit":
@@ -169,13 +166,13 @@ class Evaluation(Callback):
         if cut := [int(score.stats["length"]) for score in scores if not score.ended]:
             if not rules.max_steps:
                 _check_horizon(max(cut), data)
-            self._say_once(
-                "cut",
+            warn_once(
                 f"{len(cut)} of {self.episodes} evaluation episodes were cut at {max(cut):,} steps; their return so "
                 "far counts. evaluation.max_steps sets where they are cut.",
+                topic="evaluation cut",
             )
         if advice := referee.advice(scores):
-            self._say_once("referee", advice)
+            warn_once(advice, topic="evaluation referee")
         if model.signals.limits and (for_limits := referee.as_in_training()) is not referee:
             others = score_episodes(for_limits, envs, seeds, data.env_maker.info_keys)
             for score, other in zip(scores, others, strict=True):
@@ -213,26 +210,24 @@ class Evaluation(Callback):
         if not self.has_own_envs and can_be_lent(data.open_envs(), model.policy):
             how = "on the training envs and with no video" if self.video else "on the training envs"
             text = f"The run is evaluated only at its end, {how}, since no others can be made: {problem}"
-            self._say_once("envs", f"{text}\nTo evaluate earlier, set evaluation.env to an env of the same spaces.")
+            warn_once(
+                f"{text}\nTo evaluate earlier, set evaluation.env to an env of the same spaces.",
+                topic="evaluation envs",
+            )
             return is_last
         text = f"The run is not evaluated, since no env can be made beside the training envs: {problem}"
-        self._say_once("envs", f"{text}\nTraining goes on. Set evaluation.episodes to 0 to stop trying.")
+        warn_once(f"{text}\nTraining goes on. Set evaluation.episodes to 0 to stop trying.", topic="evaluation envs")
         return False
 
     def _warn_if_endless(self, data: "RolloutDataModule") -> None:
         """Warn if no episode ends. This does not wait for the first evaluation, which may be hours away."""
         steps = data.collector.roller.vector_steps
-        if steps >= ENDLESS_STEPS and not (self._said or data.history.episodes or time_limit(data.open_envs())):
-            self._say_once(
-                "endless",
+        if steps >= ENDLESS_STEPS and not (self.returns or data.history.episodes or time_limit(data.open_envs())):
+            warn_once(
                 f"No episode has ended in {steps:,} steps of each env, and no time limit was found. If the task should "
                 f"end, give it one. Evaluation cuts episodes at {data.collector.policy.rules.horizon(None):,} steps.",
+                topic="evaluation endless",
             )
-
-    def _say_once(self, topic: str, text: str) -> None:
-        if topic not in self._said:
-            self._said.add(topic)
-            rank_zero_warning(text)
 
 
 def evaluation_of(trainer: Trainer) -> Evaluation | None:

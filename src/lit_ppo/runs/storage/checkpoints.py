@@ -32,7 +32,7 @@ from lit_ppo.runs.storage.hub_folder import is_hub_folder, read_hub_folder
 from lit_ppo.runs.storage.migrations.old_checkpoints import FORMAT_VERSION, NUMPY_GLOBALS, migrate
 from lit_ppo.support.errors import BadInput, one_line, reading
 from lit_ppo.support.sharing import shareable
-from lit_ppo.support.trees import map_tensors, to_serializable
+from lit_ppo.support.trees import map_tensors
 from lit_ppo.support.user_state import fit_buffer, unpack_state
 
 # A type, or a dict that has at least these entries, or a list of one or more such items.
@@ -153,18 +153,13 @@ def with_shareable_settings(checkpoint: dict[str, Any]) -> dict[str, Any]:
     def cleaned(node: Any, key: Any = None) -> Any:
         if key in SETTINGS or isinstance(node, str):
             return shareable(node)
-        if key in ENV_STATES:
-            return map_tensors(_shareable_state, node)
+        if key in ENV_STATES:  # a wrapper's state is stored as the bytes of a file
+            return map_tensors(lambda state: torch.tensor(as_bytes(shareable(from_bytes(state)))), node)
         if type(node) is dict:
             return {cleaned(name): cleaned(child, name) for name, child in node.items()}
         return [cleaned(child) for child in node] if type(node) is list else node
 
     return cleaned(checkpoint)
-
-
-def _shareable_state(content: torch.Tensor) -> torch.Tensor:
-    """Clean a wrapper's state, which is stored as the bytes of a file."""
-    return torch.tensor(as_bytes(shareable(from_bytes(content))))
 
 
 def _read_file(path: Path, trust: bool, policy_only: bool) -> Any:
@@ -176,7 +171,9 @@ def _read_file(path: Path, trust: bool, policy_only: bool) -> Any:
         with zipfile.ZipFile(path) as archive:
             if any(entry.external_attr & 0x10 for entry in archive.infolist()):  # torch would leave it unread
                 raise zipfile.BadZipFile("an entry is marked as a folder")
-            return _load_policy(archive, path, trust) if policy_only else _load_all(archive, path, trust)
+            if not policy_only and archive.testzip() is not None:  # torch.load would take flipped bits for weights
+                raise zipfile.BadZipFile("a checksum is wrong")
+            return _load_policy(archive, path, trust) if policy_only else load_file(path, trust)
     except pickle.UnpicklingError as error:
         with reading(path):
             names = ", ".join(torch.serialization.get_unsafe_globals_in_checkpoint(path)) or "Python objects"
@@ -193,12 +190,6 @@ def load_file(path: Path, trust: bool = False, mmap: bool = False) -> Any:
     # Leaving the block disallows its globals again, so leave out those that the user has already allowed.
     with torch.serialization.safe_globals([*NUMPY_GLOBALS - {*torch.serialization.get_safe_globals()}]):
         return torch.load(path, map_location="cpu", weights_only=not trust, mmap=mmap)
-
-
-def _load_all(archive: zipfile.ZipFile, path: Path, trust: bool) -> Any:
-    if archive.testzip() is not None:  # torch.load would take flipped bits for weights
-        raise zipfile.BadZipFile("a checksum is wrong")
-    return load_file(path, trust)
 
 
 def _load_policy(archive: zipfile.ZipFile, path: Path, trust: bool) -> Any:
@@ -236,17 +227,3 @@ def resize_buffers(module: torch.nn.Module, checkpoint: dict[str, Any], prefix: 
         path, _, attribute = name.rpartition(".")
         if path in owners:
             fit_buffer(owners[path], attribute, state[name])
-
-
-def add_entries(checkpoint: dict[str, Any], policy: dict[str, Any], model: object, datamodule: object) -> None:
-    checkpoint.update(format_version=FORMAT_VERSION, policy=policy, model_class=type(model).__name__)
-    for key in checkpoint.keys() & {"hyper_parameters", "datamodule_hyper_parameters"}:
-        checkpoint[key] = to_serializable(checkpoint[key])
-    if (name := type(datamodule).__qualname__) in checkpoint:
-        checkpoint.update(data=checkpoint.pop(name), datamodule_class=type(datamodule).__name__)
-
-
-def address_data(checkpoint: dict[str, Any], datamodule: object) -> None:
-    """Put the datamodule's state under its class name, where Lightning looks for it, or a subclass would lose it."""
-    if "data" in checkpoint:
-        checkpoint[type(datamodule).__qualname__] = checkpoint["data"]

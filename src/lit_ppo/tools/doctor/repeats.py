@@ -21,6 +21,7 @@ from lit_ppo.rollout.actor import Actor
 from lit_ppo.rollout.minibatches import minibatches
 from lit_ppo.rollout.roller import Roller
 from lit_ppo.runs.assemble import make_plan
+from lit_ppo.runs.compiling import Calls
 from lit_ppo.runs.first_ratio import ActingMode, check_first_ratio
 from lit_ppo.support.seeding import seed_globals
 from lit_ppo.tools.doctor import SEEDING_ADVICE, Finding
@@ -112,8 +113,7 @@ def recomputing(model: PPO, data: RolloutDataModule) -> Iterator[Finding]:
     plan = make_plan(model, data, ranks=1)
     sampled: dict[nn.Module, list[Distribution]] = {}  # by head, what it gave at each step
     model = deepcopy(model)
-    model.compiles = False
-    model.follow_plan(plan, (), {}, model.device)
+    model.follow_plan(plan, (), {}, Calls())
     policy = model.policy
     for network in policy.actor_critics.values():
         for head in network.heads.values():

@@ -75,8 +75,7 @@ def _from_format_2(checkpoint: dict[str, Any], defaults: dict[str, Any]) -> None
     policy["rules"] = rules | {"default_horizon": _horizon_of_format_2(policy.setdefault("longest_episode", None))}
     names = policy.setdefault("wrapper_states", {})
     policy["wrappers_needed"] = [name for name in names if not name.startswith("NormalizeReward")]
-    policy["is_mask_optional"] = False
-    policy.update(mask_source=None, must_sample=False, needs_a_team="")
+    policy.update(is_mask_optional=False, mask_source=None, must_sample=False, needs_a_team="")
     if "history" in checkpoint.get("data", ()):
         _data_from_format_2(checkpoint["data"])
 
