@@ -64,7 +64,8 @@ def adapt(env: Any, info_keys: Mapping[str, str], num_envs: int = 1, time_outs: 
         return resolve("data.env", ADAPTERS["vmas"])(env.unwrapped, info_keys)
     if is_from(env, "mani_skill") and (isinstance(env, VectorEnv) or is_batch):
         return maniskill.ManiSkillEnvs(env, time_outs)
-    if not isinstance(env, VectorEnv) and not _lacks(env, rsl_rl.NEEDS) and not (is_batch and _has_five_values(env)):
+    has_five_values = is_batch and (isinstance(env, gym.Env) or attribute(env, "is_vector_env"))
+    if not isinstance(env, VectorEnv) and not _lacks(env, rsl_rl.NEEDS) and not has_five_values:
         return rsl_rl.RslRlEnvs(env, time_outs)
     if is_batch:
         return mjlab.MjlabEnvs(env) if mjlab.resets_by_hand(env) else BatchedEnvs(env)
@@ -77,12 +78,6 @@ def adapt(env: Any, info_keys: Mapping[str, str], num_envs: int = 1, time_outs: 
 def has_agents(env: object) -> bool:
     """Return whether the env is PettingZoo's, without importing PettingZoo."""
     return not isinstance(env, gym.Env) and any(hasattr(env, name) for name in ("possible_agents", "max_num_agents"))
-
-
-def join_agents(env: AnyEnv, with_state: bool, info_keys: Mapping[str, str], max_items: int | None) -> gym.Env:
-    """Return a PettingZoo env as one Gymnasium env."""
-    adapter = resolve("data.env", ADAPTERS["turns" if hasattr(env, "agent_iter") else "parallel"])
-    return adapter(env, with_state, info_keys, max_items)
 
 
 def describe_unknown(env: object) -> str:
@@ -108,7 +103,3 @@ def _holds_several(env: gym.Env) -> bool:
     actions = getattr(getattr(env, "action_space", None), "shape", None) or ()
     spaces_are_batched = len(shape) > 1 and len(actions) > 1 and actions[:1] == (size,)
     return shape[:1] == (size,) and (shape != getattr(space, "shape", None) or spaces_are_batched)
-
-
-def _has_five_values(env: object) -> bool:
-    return isinstance(env, gym.Env) or bool(attribute(env, "is_vector_env"))

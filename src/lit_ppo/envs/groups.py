@@ -39,6 +39,5 @@ def actor_groups(env: gym.Env | VectorEnv) -> list[str]:
 
 def registered_for_actor(obs_groups: object) -> list[str]:
     """Read rsl_rl's `obs_groups`, which lists the groups of the `actor`, or in older versions of the `policy`."""
-    if not isinstance(obs_groups, Mapping):
-        return []
-    return list(obs_groups.get("actor") or obs_groups.get("policy") or ())
+    groups = obs_groups if isinstance(obs_groups, Mapping) else {}
+    return list(groups.get("actor") or groups.get("policy") or ())

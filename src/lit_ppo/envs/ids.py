@@ -1,6 +1,5 @@
 """Gymnasium ids: importing the package that registers one, and saying why one cannot be made."""
 
-import importlib
 import importlib.util
 import re
 import sys
@@ -27,9 +26,7 @@ EXTRAS = {
 
 def is_id(name: str) -> bool:
     """Return whether the name is a Gymnasium id, rather than a module or a dotted path."""
-    if ":" in name or "-" in name or name in gym.registry:
-        return True
-    return "." not in name and not _is_module(name)
+    return ":" in name or "-" in name or name in gym.registry or not ("." in name or _is_module(name))
 
 
 def registration_of(name: str) -> EnvSpec | None:
@@ -92,10 +89,8 @@ def _is_module(name: str) -> bool:
     if not name.isidentifier() or any(spec.name == name for spec in gym.registry.values()):
         return False
     find_modules_in_working_directory()
-    if name in sys.modules:
-        return True
-    spec = importlib.util.find_spec(name)
-    return spec is not None and spec.origin is not None  # any folder counts as a package, but has no origin
+    # Any folder counts as a package, but has no origin.
+    return name in sys.modules or getattr(importlib.util.find_spec(name), "origin", None) is not None
 
 
 def _package(name: str) -> str:

@@ -16,7 +16,7 @@ Options = dict[str, Any]  # of a reset
 # What `reset` and `step` return, from one env or from a batch. The observation comes first.
 ResetResult = tuple[Any, dict[str, Any]]
 StepResult = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
-BatchStepResult = tuple[Any, Any, Any, Any, dict[str, Any]]
+BatchStepResult = tuple[Any, Array, Array, Array, dict[str, Any]]
 
 SUMS = ("sum", "total")  # an episode that never gives the entry has no sum, and a total of 0
 COST = "cost"  # also the key of the third of six values from a step, as in Safety-Gymnasium
@@ -39,7 +39,7 @@ def infos_of(info: Info, envs: Array, size: int) -> list[Info]:
     if LAST_INFO in info:
         return [info_of(info, index) for index in envs.tolist()]
     rows = _rows_of({key: info[key] for key in info if str(key).removeprefix("_") not in FOR_ALL_ENVS}, envs, size)
-    return [info_of(rows, row) for row in range(len(envs))] if rows else [{} for _ in range(len(envs))]
+    return [info_of(rows, row) if rows else {} for row in range(len(envs))]
 
 
 def _rows_of(values: Any, envs: Array, size: int) -> Any:
@@ -63,10 +63,8 @@ def info_of(info: Info, index: int) -> Info:
             continue
         if isinstance(values, dict):
             row[key] = info_of(values, index)
-        elif isinstance(values, np.ndarray | Tensor) and values.ndim:
-            row[key] = values[index]
         else:
-            row[key] = values
+            row[key] = values[index] if isinstance(values, np.ndarray | Tensor) and values.ndim else values
     return row
 
 

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from lit_ppo.envs.arrays import Array
 
-Sums = dict[str, tuple[float, int]]  # by name, the sum over the steps that gave a finite value, and their number
+Sums = dict[str, tuple[float, int]]  # by name, the sum over the steps or episodes that gave a value, and their number
 
 
 class EnvLogs:
     """Keeps each step's mean of each entry. Tensors stay on their device until `sums`."""
 
     def __init__(self) -> None:
-        self._steps: dict[str, list[Tensor | float]] = defaultdict(list)
+        self._steps: dict[tuple[str, torch.device | None], list] = defaultdict(list)  # by name and device
 
     def add(self, log: Any, envs: Array | None = None, prefix: str = "") -> None:
         """Add a mapping's numbers, arrays and tensors, or only their rows for some `envs`. The rest is ignored."""
@@ -31,12 +31,12 @@ class EnvLogs:
             if isinstance(value, Tensor | np.ndarray) and rows is not None and value.ndim:
                 value = value[rows]
             if isinstance(value, Tensor) and value.numel():
-                self._steps[name].append(value.detach().float().nan_to_num(math.nan, math.nan, math.nan).nanmean())
+                self._steps[name, value.device].append(value.detach().float().nan_to_num(*[math.nan] * 3).nanmean())
             elif isinstance(value, np.ndarray | np.generic) and value.size and value.dtype.kind in "biuf":
                 finite = np.asarray(value)[np.isfinite(value)]
-                self._steps[name].append(float(finite.mean()) if finite.size else math.nan)
+                self._steps[name, None].append(float(finite.mean()) if finite.size else math.nan)
             elif isinstance(value, Real):
-                self._steps[name].append(float(value))
+                self._steps[name, None].append(float(value))
             else:
                 self.add(value, envs, f"{name}/")
 
@@ -44,18 +44,10 @@ class EnvLogs:
         self._steps.clear()
 
     def sums(self) -> Sums:
-        tensors = defaultdict(list)
-        for values in self._steps.values():
-            for value in values:
-                if isinstance(value, Tensor):
-                    tensors[value.device].append(value)
-        on_host = {device: iter(torch.stack(means).tolist()) for device, means in tensors.items()}  # one wait each
-        sums = {}
-        for name, values in self._steps.items():
-            numbers = [next(on_host[value.device]) if isinstance(value, Tensor) else value for value in values]
-            if finite := list(filter(math.isfinite, numbers)):
-                sums[name] = math.fsum(finite), len(finite)
-        return sums
+        finite: dict[str, list[float]] = defaultdict(list)
+        for (name, device), means in self._steps.items():
+            finite[name] += filter(math.isfinite, means if device is None else torch.stack(means).tolist())
+        return {name: (math.fsum(means), len(means)) for name, means in finite.items() if means}
 
 
 def mean_logs(ranks: Iterable[Sums]) -> dict[str, float]:

@@ -14,7 +14,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from lit_ppo.envs import ids
 from lit_ppo.envs.adapter import FOR_SCORING, Adapter, name_of
-from lit_ppo.envs.conventions import adapt, describe_unknown, has_agents, join_agents, simulator_factory
+from lit_ppo.envs.conventions import ADAPTERS, adapt, describe_unknown, has_agents, simulator_factory
 from lit_ppo.envs.layers import AnyEnv, GymEnv, indices_of, layers_of, note
 from lit_ppo.envs.mask_wrappers import CANNOT_KEEP, keep_hidden_masks, with_masked_choices
 from lit_ppo.envs.padded import with_padding
@@ -24,7 +24,7 @@ from lit_ppo.envs.simulators.base import TimeOuts
 from lit_ppo.envs.spaces.masks import MASK_SOURCE, MaskSource
 from lit_ppo.envs.sync import SyncEnvs, make_each
 from lit_ppo.envs.tensor_env import TensorEnv
-from lit_ppo.envs.workers import SharedEnvs, StartMethod, Workers, split_evenly
+from lit_ppo.envs.workers import SharedEnvs, StartMethod
 from lit_ppo.envs.wrapper_effects import with_raw_rewards
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.imports import Choice, arguments_of, class_and_arguments, contained, resolve
@@ -89,20 +89,22 @@ class EnvMaker:
             make = partial(replace(self, registration=registration)._adapted, num_envs=num_envs)
             with contained(f"data.env ({name_of(first)})"):
                 first.close()
-            shares = split_evenly(num_envs, self.num_workers or num_envs)
-            return SharedEnvs(Workers(make, shares, self.start_method), shares)
+            return SharedEnvs(make, num_envs, self.num_workers or num_envs, self.start_method)
         adapted = Restorable(Adapter(first, 0, self.info_keys))
         return SyncEnvs(make_each(lambda index: self._adapted(index, num_envs) if index else adapted, range(num_envs)))
 
     def make(self, num_envs: int = 1) -> GymEnv:
         """Make one env inside its wrappers, with padded observations. A PettingZoo env becomes one Gymnasium env."""
-        if not has_agents(env := self.wrapped(num_envs)):
-            return self._marked(with_padding(env, self.max_items, self.hides_text))
-        with contained(f"data.env {self.env!r}", BadInput):  # it may be reset, to see whether it has a state
-            joint = join_agents(env, self.with_state, self.info_keys, self.max_items)
-        if CANNOT_KEEP in (metadata := getattr(env, "metadata", None) or {}):
-            note(joint, CANNOT_KEEP, metadata[CANNOT_KEEP])
-        return with_padding(self._marked(joint), self.max_items, self.hides_text)
+        env = wrapped = self.wrapped(num_envs)
+        if has_agents(wrapped):
+            adapter = resolve("data.env", ADAPTERS["turns" if hasattr(wrapped, "agent_iter") else "parallel"])
+            with contained(f"data.env {self.env!r}", BadInput):  # it may be reset, to see whether it has a state
+                env = adapter(wrapped, self.with_state, self.info_keys, self.max_items)
+            if CANNOT_KEEP in (getattr(wrapped, "metadata", None) or {}):
+                note(env, CANNOT_KEEP, wrapped.metadata[CANNOT_KEEP])
+        if self.is_for_scoring:
+            note(env, FOR_SCORING, True)
+        return with_padding(env, self.max_items, self.hides_text)
 
     def single(self, num_envs: int = 1) -> gym.Env:
         """Act as `make`, where `data.env` is known to give one env."""
@@ -153,11 +155,6 @@ class EnvMaker:
             raise BadInput("data.autoreset is only for a vector env that does not say how it resets. Leave it out.")
         return env
 
-    def _marked(self, env: GymEnv) -> GymEnv:
-        if self.is_for_scoring:
-            note(env, FOR_SCORING, True)
-        return env
-
     def _adapted(self, index: int, num_envs: int) -> gym.Env:
         return Restorable(Adapter(self.single(num_envs), index, self.info_keys))
 
@@ -167,10 +164,9 @@ class EnvMaker:
         if isinstance(factory, str):
             if (simulator := simulator_factory(factory)) is not None:
                 return simulator
-            if ids.is_id(factory) and self.vectorization == "native" and not self.is_lenient:
-                return partial(ids.make_native, factory)
             if ids.is_id(factory):
-                return partial(ids.make_single, factory, num_envs)
+                is_native = self.vectorization == "native" and not self.is_lenient
+                return partial(ids.make_native, factory) if is_native else partial(ids.make_single, factory, num_envs)
             factory = resolve("data.env", factory)
             # PettingZoo's envs are known by their module, and that of a turn-based one has no `parallel_env`.
             for name in ("parallel_env", "env") if isinstance(factory, ModuleType) else ("parallel_env",):

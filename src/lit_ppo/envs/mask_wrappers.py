@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import gymnasium as gym
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from gymnasium.vector import SyncVectorEnv, VectorActionWrapper, VectorEnv
 from gymnasium.wrappers import TransformAction, vector
 
@@ -24,7 +24,7 @@ from lit_ppo.envs.arrays import Array, arrays_of
 from lit_ppo.envs.infos import Info, as_info
 from lit_ppo.envs.layers import AnyEnv, indices_of, layers_of, note, space_of
 from lit_ppo.envs.patches import replace_method
-from lit_ppo.envs.spaces.masks import KEY, has_mask_entry
+from lit_ppo.envs.spaces.masks import KEY, mask_entry
 from lit_ppo.support.errors import BadInput
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def keep_hidden_masks(env: AnyEnv) -> None:
     for index in indices_of(env):
         if len(layers := [*_wrappers_and_env(env, index)]) < 2:
             continue
-        shows_mask = [any(map(has_mask_entry, _spaces(layer, "observation"))) for layer in layers]
+        shows_mask = [any(mask_entry(space) is not None for space in _spaces(layer, "observation")) for layer in layers]
         if not any(shows_mask) or shows_mask[0]:
             continue
         depth = shows_mask.index(True)
@@ -45,7 +45,9 @@ def keep_hidden_masks(env: AnyEnv) -> None:
         if remapper := next((outer for outer, inner in pairs if _changes_actions(outer, inner)), None):
             note(env, CANNOT_KEEP, type(remapper).__name__)
         else:
-            _copy_masks_to_infos(layers[depth])
+            with_masks = _with_movers_mask if hasattr(layer := layers[depth], "agent_iter") else _with_masks
+            for name in ("reset", "step"):
+                replace_method(layer, name, partial(with_masks, layer, getattr(layer, name)))
 
 
 def _wrappers_and_env(env: AnyEnv, index: int) -> Iterator[AnyEnv]:
@@ -67,23 +69,15 @@ def _spaces(layer: AnyEnv, kind: str) -> list[gym.Space]:
 
 
 def _changes_actions(outer: AnyEnv, inner: AnyEnv) -> bool:
-    is_action_wrapper = isinstance(outer, gym.ActionWrapper | VectorActionWrapper)
-    return is_action_wrapper or _spaces(outer, "action") != _spaces(inner, "action")
+    return isinstance(outer, gym.ActionWrapper | VectorActionWrapper) or _spaces(outer, "action") != _spaces(
+        inner, "action"
+    )
 
 
-def _copy_masks_to_infos(layer: AnyEnv) -> None:
-    for name in ("reset", "step"):
-        method = getattr(layer, name)
-        if hasattr(layer, "agent_iter"):
-            replace_method(layer, name, partial(_with_movers_mask, layer, method))
-        else:
-            replace_method(layer, name, partial(_with_masks, hasattr(layer, "possible_agents"), method))
-
-
-def _with_masks(is_by_agent: bool, method: Callable, /, *args: Any, **kwargs: Any) -> tuple:
+def _with_masks(env: AnyEnv, method: Callable, /, *args: Any, **kwargs: Any) -> tuple:
     obs, *others, info = method(*args, **kwargs)
     info = as_info(info)
-    if is_by_agent:
+    if hasattr(env, "possible_agents"):
         return obs, *others, {**info, **{agent: _with_mask(info.get(agent), seen) for agent, seen in obs.items()}}
     return obs, *others, _with_mask(info, obs)
 
@@ -101,41 +95,21 @@ def _with_mask(info: Info | None, obs: Any) -> Info:
     return {**mask, **as_info(info)}
 
 
-class Choices:
-    """The discrete space that the mask is for, and the way back to the env's own actions."""
-
-    def __init__(self, space: Discrete | MultiDiscrete, given: Space, lowest: np.ndarray, sizes: list[int]) -> None:
-        self.space, self._given, self._lowest, self._sizes = space, given, lowest, sizes
-
-    def to_env(self, action: Any) -> Array:
-        """Convert one env's action, or a batch of them."""
-        arrays = arrays_of(action)
-        if isinstance(self.space, Discrete):
-            places = arrays.library.stack(arrays.library.unravel_index(action, self._sizes), -1)
-            action = (places + arrays.convert(self._lowest, int)).reshape(*np.shape(action), *self._given.shape or ())
-        return arrays.convert(action, self._given.dtype)
-
-
 def with_masked_choices(env: AnyEnv) -> AnyEnv:
     """Give the env the discrete action space that its mask is for, if its own is not that."""
-    shape = _mask_shape(env)
-    if shape is None or (choices := _choices(space_of(env, "action"), shape)) is None:
+    # Look inside the wrappers too, since one that flattens the observation passes its mask on.
+    entries = (mask_entry(space_of(layer, "observation")) for layer in layers_of(env))
+    shape = next((entry.shape for entry in entries if entry is not None), None)
+    if shape is None or (found := _choices(space_of(env, "action"), shape)) is None:
         return env
+    space, to_env = found
     if isinstance(env, VectorEnv):
-        return vector.TransformAction(env, choices.to_env, single_action_space=choices.space)
-    return TransformAction(env, choices.to_env, choices.space)
+        return vector.TransformAction(env, to_env, single_action_space=space)
+    return TransformAction(env, to_env, space)
 
 
-def _mask_shape(env: AnyEnv) -> tuple[int, ...] | None:
-    """Look inside the wrappers too, since one that flattens the observation passes its mask on."""
-    for layer in layers_of(env):
-        space = space_of(layer, "observation")
-        if isinstance(space, Dict) and KEY in space.spaces:
-            return space[KEY].shape
-    return None
-
-
-def _choices(action: Space | None, shape: tuple[int, ...]) -> Choices | None:
+def _choices(action: Space | None, shape: tuple[int, ...]) -> tuple[Space, Callable[[Array], Array]] | None:
+    """Return the discrete space that the mask is for, and the way back to the env's own actions."""
     if isinstance(action, Box) and action.low.dtype.kind in "iu":
         lowest = action.low.astype(int)
         counts = action.high.astype(int) - lowest + 1
@@ -154,5 +128,16 @@ def _choices(action: Space | None, shape: tuple[int, ...]) -> Choices | None:
             "action space MultiDiscrete([2, 2]) for the first, or Discrete(4) for the second."
         )
     if has_rows:
-        return Choices(MultiDiscrete(counts, start=lowest), action, lowest, sizes)
-    return Choices(Discrete(math.prod(sizes)), action, lowest.ravel(), sizes) if has_axes else None
+        return MultiDiscrete(counts, start=lowest), partial(_in_dtype_of, action)
+    return (Discrete(math.prod(sizes)), partial(_combination, action, lowest.ravel(), sizes)) if has_axes else None
+
+
+def _in_dtype_of(space: Space, action: Array) -> Array:
+    return arrays_of(action).convert(action, space.dtype)
+
+
+def _combination(space: Space, lowest: np.ndarray, sizes: list[int], choice: Array) -> Array:
+    """Return the numbers that one env's choice stands for, or those of a batch."""
+    arrays = arrays_of(choice)
+    places = arrays.library.stack(arrays.library.unravel_index(choice, sizes), -1) + arrays.convert(lowest, int)
+    return arrays.convert(places.reshape(*np.shape(choice), *space.shape or ()), space.dtype)

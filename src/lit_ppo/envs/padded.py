@@ -30,8 +30,7 @@ def with_padding(env: GymEnv, max_items: int | None, hides_text: bool = False) -
     space = padded_space(given, max_items)
     if (pad := padder(space)) is None:
         return env
-    if hides_text:
-        space = without(is_words, space)
+    space = without(is_words, space) if hides_text else space
     return PaddedEnvs(env, space, pad) if isinstance(env, VectorEnv) else PaddedEnv(env, space, pad)
 
 

@@ -20,8 +20,6 @@ from lit_ppo.envs.spaces.masks import METHOD
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.imports import arguments_of
 
-METHODS = ("reset", "step", "render", METHOD)
-
 _defaults: list[torch.device] = []  # one for each such env that is open
 
 
@@ -69,7 +67,7 @@ def confine_default_device(env: AnyEnv) -> None:
         return
     torch.set_default_device(None)
     _defaults.append(device)
-    for name in METHODS:
+    for name in ("reset", "step", "render", METHOD):
         if callable(method := getattr(env, name, None)):
             replace_method(env, name, simulators_default_device()(method))
     close: Callable[[], None] = simulators_default_device()(env.close)

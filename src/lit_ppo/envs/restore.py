@@ -6,13 +6,12 @@ checkpoint.
 
 from collections.abc import Callable, Mapping
 from copy import deepcopy
-from functools import partial
-from operator import methodcaller
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
+from torch import Tensor
 
 from lit_ppo.envs.abilities import ABILITIES, OF_SINGLE_ENVS, abilities_of, separate_envs
 from lit_ppo.envs.infos import Options, ResetResult, StepResult
@@ -61,12 +60,14 @@ class Restorable(gym.Wrapper):
             snapshot, self._to_restore = self._to_restore, None
             self.restore_problem = self._replay(snapshot)
             return self._obs, self._info
-        if seed is not None:
-            self._seed = seed
-        self._seeded = seed is not None
-        self._options = deepcopy(options) if options else None
-        self._start_rng = None if self._seeded else self._rng_state()
-        self._start_emulator = None if self._seeded else self._emulator_state()
+        self._seed = self._seed if seed is None else seed
+        self._start: dict[str, object] = {
+            "seed": self._seed,
+            "seeded": seed is not None,
+            "options": deepcopy(options) if options else None,
+            "start_rng": self._rng_state() if seed is None else None,
+            "emulator": self._emulator_state() if seed is None else None,
+        }
         self._start_wrappers = self._wrappers.copy()
         self._actions: list[Any] = []
         self._return = 0.0
@@ -94,12 +95,7 @@ class Restorable(gym.Wrapper):
         """Return what a replay needs, as arrays, since tensors would leave a worker through shared memory."""
         if len(self._actions) > MAX_REPLAY_STEPS:
             return {"problem": f"an episode is longer than the {MAX_REPLAY_STEPS:,} steps that are replayed"}
-        return {
-            "seed": self._seed,
-            "seeded": self._seeded,
-            "start_rng": self._start_rng,
-            "options": self._options,
-            "emulator": self._start_emulator,
+        return self._start | {
             "wrappers": encode(self._start_wrappers),
             "actions": self._action_layout.stack(self._actions),
             "end": self._end_state(),
@@ -129,9 +125,8 @@ class Restorable(gym.Wrapper):
 
     def _end_state(self) -> dict[str, Any]:
         """Return what a replay must reproduce."""
-        rng = repr(self._rng_state())
         obs = self._observations.flatten(self._obs)
-        return {"obs": obs, "mask": self._info.get(KEY), "return": self._return, "rng": rng}
+        return {"obs": obs, "mask": self._info.get(KEY), "return": self._return, "rng": repr(self._rng_state())}
 
     def _replay(self, snapshot: dict[str, Any]) -> str | None:
         self._wrappers.load(wrappers := snapshot.get("wrappers", {}))
@@ -175,8 +170,7 @@ def replay_episodes(envs: VectorEnv, snapshots: list[dict[str, Any]] | None, res
         raise CannotRestore("an env that comes as a VectorEnv cannot be replayed")
     if len(snapshots) != envs.num_envs:
         raise CannotRestore(f"the checkpoint has {len(snapshots)} envs a rank and this run has {envs.num_envs}")
-    as_arrays = partial(map_tensors, methodcaller("numpy"))
-    arguments = [(as_arrays(saved) | {"options": unpack(saved.get("options"))},) for saved in snapshots]
+    arguments = [(map_tensors(Tensor.numpy, saved) | {"options": unpack(saved.get("options"))},) for saved in snapshots]
     separate_envs(envs).call_each("restore_at_reset", arguments)
     reset()
     if problem := next(filter(None, separate_envs(envs).call("restore_problem")), None):

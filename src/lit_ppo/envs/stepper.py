@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from lit_ppo.envs.abilities import abilities_of, separate_envs
 from lit_ppo.envs.adapter import check_no_mask_is_lost, five_values, is_for_scoring, spec_of, two_values
 from lit_ppo.envs.arrays import Array, ArrayKind, DType, Flat, arrays_of
-from lit_ppo.envs.infos import ALWAYS, SEVERAL_AGENTS, UNDER_WAY, UNREADABLE, Info, as_info, infos_of
+from lit_ppo.envs.infos import ALWAYS, SEVERAL_AGENTS, UNDER_WAY, UNREADABLE, Info, Options, as_info, infos_of
 from lit_ppo.envs.logs import EnvLogs
 from lit_ppo.envs.restore import replay_episodes, snapshots_of
 from lit_ppo.envs.spaces.casts import FractionCheck
@@ -87,7 +87,7 @@ class Stepper:
         self._asked_keys = tuple(info_keys)
         self._info_keys = tuple(dict.fromkeys([*self._asked_keys, *ALWAYS]))
         self._is_mode_known = "autoreset_mode" in vector.metadata
-        self._reset_options: dict[str, Any] = {}
+        self._reset_options: Options = {}
         # What comes straight from our own vector envs needs no conversion.
         self._is_exact = self._abilities.is_checked and vector.unwrapped is vector and self.observations.keeps_dtypes
         self._fractions = FractionCheck(self.observations, not (is_for_scoring(vector) or self._abilities.is_checked))
@@ -139,17 +139,15 @@ class Stepper:
             self._reset_some(done)
         return Outcome(reward, terminated, truncated, infos, given, ending)
 
-    def set_reset_options(self, options: dict[str, Any]) -> None:
+    def set_reset_options(self, options: Options) -> None:
         self._reset_options = options
         if isinstance(inner := self.vector.unwrapped, TensorVectorEnv):  # it starts its own episodes
             inner.start_episodes_with(options)
 
     def reset(self, seed: list[int] | int | None) -> None:
         """Reset all envs. Given one seed, Gymnasium gives env i `seed + i`."""
-        arguments: dict[str, Any] = {"seed": seed}
-        if self._reset_options:
-            arguments["options"] = own_copy(self._reset_options)
-        obs, info = two_values(self.vector.reset(**arguments))
+        options = {"options": own_copy(self._reset_options)} if self._reset_options else {}
+        obs, info = two_values(self.vector.reset(seed=seed, **options))  # type: ignore[arg-type]  # it takes a list too
         self.show(obs, info, arrays_of(obs).full((self.size,), True, bool))
         if self.mask is None and self.masks.layout.applies:
             check_no_mask_is_lost(self.vector)

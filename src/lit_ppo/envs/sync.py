@@ -51,11 +51,10 @@ class SyncEnvs(SyncVectorEnv):
     It skips what `Adapter` has already done, and has no autoreset.
     """
 
-    stack_infos = staticmethod(stack_infos)
-
-    def __init__(self, envs: Sequence[gym.Env]) -> None:
+    def __init__(self, envs: Sequence[gym.Env], stack_infos: Callable = stack_infos) -> None:
         makers = [partial(envs.__getitem__, index) for index in range(len(envs))]
         super().__init__(makers, copy=False, autoreset_mode=AutoresetMode.DISABLED)
+        self._stack_infos = stack_infos
         self._nested_actions = isinstance(self.single_action_space, Dict | Tuple)
         is_nested = isinstance(space := self.single_observation_space, Dict | Tuple)
         self._layout = Layout(space, "obs") if is_nested else None
@@ -66,13 +65,13 @@ class SyncEnvs(SyncVectorEnv):
         infos: list[dict] = [{}] * self.num_envs
         for index in np.flatnonzero(options.pop("reset_mask", [True] * self.num_envs)).tolist():
             self._latest[index], infos[index] = self.envs[index].reset(seed=seeds[index], options=options)
-        return self._stack_observations(), self.stack_infos(infos)
+        return self._stack_observations(), self._stack_infos(infos)
 
     def step(self, actions: Any) -> BatchStepResult:
         each = iterate(self.action_space, actions) if self._nested_actions else actions
         results = [env.step(action) for env, action in zip(self.envs, each, strict=True)]
         self._latest[:], rewards, terminated, truncated, infos = zip(*results, strict=True)
-        stacked = self.stack_infos(infos)
+        stacked = self._stack_infos(infos)
         return self._stack_observations(), np.array(rewards), np.array(terminated), np.array(truncated), stacked
 
     def call_each(self, name: str, arguments: Sequence[tuple]) -> None:
@@ -80,6 +79,5 @@ class SyncEnvs(SyncVectorEnv):
             env.get_wrapper_attr(name)(*given)
 
     def _stack_observations(self) -> Any:
-        if self._layout is not None:
-            return self._layout.unflatten(self._layout.stack(self._latest))
-        return np.array(self._latest)
+        layout = self._layout
+        return np.array(self._latest) if layout is None else layout.unflatten(layout.stack(self._latest))

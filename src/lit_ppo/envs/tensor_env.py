@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from lit_ppo.envs.abilities import ABILITIES, Abilities
 from lit_ppo.envs.infos import BatchStepResult, Options, ResetResult
 from lit_ppo.envs.restore import CannotRestore
-from lit_ppo.envs.spaces.masks import KEY, MASK_SOURCE, MaskLayout, has_mask_entry
+from lit_ppo.envs.spaces.masks import KEY, MASK_SOURCE, MaskLayout, mask_entry
 from lit_ppo.support.errors import BadInput, count_or_none
 from lit_ppo.support.trees import as_tensors, map_tensors, rows_where, tensors_in, tensors_like
 
@@ -92,14 +92,14 @@ class TensorVectorEnv(VectorEnv):
         self.max_episode_steps = count_or_none("data.env's max_episode_steps", env.max_episode_steps)
         self.device = next((buffer.device for buffer in env.buffers()), torch.device("cpu"))
         self.generator = torch.Generator()
-        self.options: dict[str, Any] = {}  # keyword arguments for the env's `reset`
+        self.options: Options = {}  # keyword arguments for the env's `reset`
         self._takes_masks = MaskLayout(env.action_space).applies
-        self._shows_mask = has_mask_entry(env.observation_space)
+        self._shows_mask = mask_entry(env.observation_space) is not None
 
     def to(self, device: torch.device) -> None:
         self.simulator, self.device = self.simulator.to(device), device
 
-    def start_episodes_with(self, options: dict[str, Any]) -> None:
+    def start_episodes_with(self, options: Options) -> None:
         self.options = options
 
     @property
@@ -109,8 +109,7 @@ class TensorVectorEnv(VectorEnv):
 
     def draw(self, steps: int) -> Draws:
         """Return [steps, B, ...] first states and noise, for that many calls of `transition`."""
-        drawn = self._draw(steps * self.num_envs)
-        return map_tensors(lambda part: part.unflatten(0, (steps, -1)), drawn)
+        return map_tensors(lambda part: part.unflatten(0, (steps, -1)), self._draw(steps * self.num_envs))
 
     def _draw(self, count: int) -> Draws:
         start = self.simulator.reset(count, self.generator, **self.options)
@@ -133,12 +132,11 @@ class TensorVectorEnv(VectorEnv):
 
     def transition(self, state: State, action: Any, drawn: Draws) -> tuple[State, Transition]:
         """Step every env, and put those whose episode has ended at the drawn start."""
-        start, noise = drawn
-        result = self.simulator.step(state.env, map_tensors(torch.clone, action), noise)
+        result = self.simulator.step(state.env, map_tensors(torch.clone, action), drawn.noise)
         after, reward, terminated, info = _four_values(result)
         _check_tensors("the state", after)
-        if _form(after) != _form(start):
-            raise BadInput(f"data.env: reset gives a state of {_form(start)}, but step gives {_form(after)}.")
+        if _form(after) != _form(drawn.start):
+            raise BadInput(f"data.env: reset gives a state of {_form(drawn.start)}, but step gives {_form(after)}.")
         reward = self._per_env("reward", reward).float()
         terminated = self._per_env("terminated", terminated).bool()
         info = {key: self._per_env(f"info[{key!r}]", part) for key, part in info.items()}
@@ -147,9 +145,9 @@ class TensorVectorEnv(VectorEnv):
             torch.zeros_like(terminated) if self.max_episode_steps is None else elapsed >= self.max_episode_steps
         )
         ended = terminated | truncated
-        stepped = iter(tensors_like(start, after))
+        stepped = iter(tensors_like(drawn.start, after))
         # A state is always contiguous, since a compiled graph is for one layout.
-        env = map_tensors(lambda first: rows_where(ended, first, next(stepped)).contiguous(), start)
+        env = map_tensors(lambda first: rows_where(ended, first, next(stepped)).contiguous(), drawn.start)
         return State(env, elapsed * ~ended), Transition(reward, terminated, truncated, info, self._observation(after))
 
     def reset(self, *, seed: Sequence[int] | int | None = None, options: Options | None = None) -> ResetResult:

@@ -14,8 +14,7 @@ from torch import Tensor
 from lit_ppo.envs.abilities import abilities_of
 from lit_ppo.envs.arrays import Array, arrays_of
 from lit_ppo.envs.infos import Info, info_of
-from lit_ppo.envs.spaces.layout import children
-from lit_ppo.envs.spaces.masks import KEY, MASK_SOURCE, METHOD, MaskLayout, has_mask_entry
+from lit_ppo.envs.spaces.masks import KEY, MASK_SOURCE, METHOD, MaskLayout, mask_entry
 
 
 class VectorMasks:
@@ -23,32 +22,28 @@ class VectorMasks:
 
     def __init__(self, vector: VectorEnv, action_space: Space) -> None:
         self.layout = MaskLayout(action_space, vector.metadata.get(MASK_SOURCE))
-        self.vector = vector
         is_adapted = abilities_of(vector).is_checked
         self.method = _find_method(vector) if self.layout.applies and not is_adapted else None
-        self.in_observation = not is_adapted and has_mask_entry(vector.single_observation_space)
+        self._entry = None if is_adapted else mask_entry(vector.single_observation_space)
         self.was_left_out = False  # whether an env has given no mask at some step
 
     def read(self, obs: Any, info: Info, needed: Array) -> Array | None:
         """Return [B, size], or None without masks. Envs that gave none, or are not `needed`, allow everything."""
         if not self.layout.applies:
             return None
-        if self.method is None and not self.in_observation:
+        if self.method is None and self._entry is None:
             if not self.was_left_out and (has_mask := info.get(f"_{KEY}", KEY in info)) is not True:
                 self.was_left_out = bool((needed & ~arrays_of(needed).convert(has_mask, bool)).any())
             if KEY not in info:
                 return None
-        masks = {}
-        if self.method is not None:
-            masks["method"] = self.method()
+        masks = {} if self.method is None else {"method": self.method()}
         if (given := info.get(KEY)) is not None:
             is_nested = isinstance(given, Mapping)
             masks["info"] = [info_of(given, index) for index in range(len(needed))] if is_nested else given
-        if self.in_observation:
-            space = dict(children(self.vector.single_observation_space))[KEY]
+        if isinstance(self._entry, Dict | Tuple):
+            masks["observation"] = list(iterate(batch_space(self._entry, len(needed)), obs[KEY]))
+        elif self._entry is not None:
             masks["observation"] = obs[KEY]
-            if isinstance(space, Dict | Tuple):
-                masks["observation"] = list(iterate(batch_space(space, len(needed)), obs[KEY]))
         if given is None or f"_{KEY}" not in info:
             return self.layout.one_of(masks, partial(self._rows, needed))
         # Only some envs may have a mask in the info. Each of the two results is all true in the other's rows.

@@ -11,8 +11,8 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from itertools import chain
 from multiprocessing.connection import wait
@@ -52,16 +52,11 @@ STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1
 RESULTS = "results"  # in a share's info: its envs' own results, in a tuple so that Gymnasium does not stack them
 
 
-def split_evenly(envs: int, workers: int) -> list[list[int]]:
-    """Return the indices of each worker's envs. The first share is the largest."""
-    return [share.tolist() for share in np.array_split(range(envs), min(workers, envs))]
-
-
 class Share(gym.Env):
     """One worker's envs. Observations and actions are padded to `width` rows, since all workers need equal spaces."""
 
     def __init__(self, envs: Sequence[gym.Env], first: int, width: int) -> None:
-        self.envs = _Unstacked(envs)
+        self.envs = SyncEnvs(envs, stack_infos=list)  # `SharedEnvs` stacks them with those of the other shares
         self.width = width
         self._indices = slice(first, first + len(envs))
         self.metadata = envs[0].metadata
@@ -76,9 +71,10 @@ class Share(gym.Env):
         return self._padded(obs), {RESULTS: (infos,)}
 
     def step(self, action: Any) -> StepResult:
-        if (size := self.envs.num_envs) < self.width:
-            action = _rows(self._actions, action, slice(size))
-        obs, *numbers, infos = self.envs.step(action)
+        size = self.envs.num_envs
+        obs, *numbers, infos = self.envs.step(
+            action if size == self.width else _rows(self._actions, action, slice(size))
+        )
         return self._padded(obs), 0.0, False, False, {RESULTS: (*(part.tolist() for part in numbers), infos)}
 
     def call_all(self, name: str, args: tuple, kwargs: dict[str, Any]) -> tuple:
@@ -102,11 +98,14 @@ class Share(gym.Env):
 class SharedEnvs(VectorEnv):
     """Presents the envs of all shares as one vector env, with no autoreset. The next step overwrites an observation."""
 
-    def __init__(self, workers: "Workers", shares: list[list[int]]) -> None:
-        self.workers, self.shares, self.metadata = workers, shares, workers.metadata
-        self.num_envs = sum(map(len, shares))
-        width = len(shares[0])
-        self.single_observation_space, self.single_action_space = spaces = workers.call("spaces")[0]
+    def __init__(
+        self, make: Callable[[int], gym.Env], num_envs: int, num_workers: int, start_method: StartMethod | None
+    ) -> None:
+        self.shares = shares = [share.tolist() for share in np.array_split(range(num_envs), min(num_workers, num_envs))]
+        self.workers = workers = Workers(make, shares, start_method)
+        self.num_envs, self.metadata = num_envs, workers.metadata
+        width = len(shares[0])  # the first is the largest
+        self.single_observation_space, self.single_action_space = spaces = workers.ask(workers.call, "spaces")[0]
         self.observation_space, self.action_space = (batch_space(space, self.num_envs) for space in spaces)
         self._observations, self._actions = Layout(spaces[0], "obs"), Layout(spaces[1], "action")
         self._envs = np.array([np.resize(share, width) for share in shares])  # [workers, width]: the env in each row
@@ -118,25 +117,26 @@ class SharedEnvs(VectorEnv):
         masks = for_envs.pop("reset_mask", np.ones(self.num_envs, bool))
         seeds = seeds_for(seed, self.num_envs)
         options = {"for_envs": for_envs, "seeds": seeds, "masks": masks, "reset_mask": masks[self._envs].any(1)}
-        obs, info = self.workers.reset(options=options)
+        obs, info = self.workers.ask(self.workers.reset, options=options)
         # A worker with no env to reset has no results.
         pairs = zip(info[RESULTS], self.shares, strict=True)
-        infos: list[list[dict]] = [results[0] if results else [{}] * len(share) for results, share in pairs]
-        return self._joined(obs), stack_infos(list(chain(*infos)))
+        infos = chain.from_iterable(results[0] if results else [{}] * len(share) for results, share in pairs)
+        return self._joined(obs), stack_infos(list(infos))
 
     def step(self, actions: Any) -> BatchStepResult:
-        obs, *_, info = self.workers.step(_rows(self._actions, actions, self._envs))
+        obs, *_, info = self.workers.ask(self.workers.step, _rows(self._actions, actions, self._envs))
         rewards, terminated, truncated, infos = (list(chain(*parts)) for parts in zip(*info[RESULTS], strict=True))
         return self._joined(obs), np.array(rewards), np.array(terminated), np.array(truncated), stack_infos(infos)
 
     def call(self, name: str, /, *args: Any, **kwargs: Any) -> tuple:
         """Return each env's attribute, or the result of its method."""
-        return tuple(chain(*self.workers.call("call_all", name, args, kwargs)))
+        return tuple(chain(*self.workers.ask(self.workers.call, "call_all", name, args, kwargs)))
 
     get_attr = call
 
     def call_each(self, name: str, arguments: Sequence[tuple]) -> None:
-        self.workers.set_attr("next_call", [(name, [arguments[index] for index in share]) for share in self.shares])
+        calls = [(name, [arguments[index] for index in share]) for share in self.shares]
+        self.workers.ask(self.workers.set_attr, "next_call", calls)
 
     def set_attr(self, name: str, values: Any) -> None:
         """Give each env its own entry of a list or tuple, or all of them any other value."""
@@ -169,32 +169,26 @@ class Workers(AsyncVectorEnv):
         self._shares = shares
         self._forks = multiprocessing.get_context(start_method).get_start_method() == "fork"
         if not self._forks:
-            _check_pickles(make)
+            try:
+                pickle.dumps(CloudpickleWrapper(make))
+            except (TypeError, pickle.PicklingError) as error:
+                raise BadInput(
+                    "Unless data.start_method is fork, data.env, its env_kwargs and its wrappers must pickle "
+                    f"({one_line(error)}). Make such objects inside the env."
+                ) from error
         atexit.register(self.close)  # or Python would wait for ever for the workers of envs that were left open
         in_workers = [
             partial(_start, make, share, len(shares[0]), os.getpid(), torch.initial_seed()) for share in shares
         ]
-        with self._exchange():
-            # Daemons could not start processes of their own, as simulators do.
-            super().__init__(
-                in_workers, copy=False, context=start_method, daemon=False, autoreset_mode=AutoresetMode.DISABLED
-            )
-
-    def reset(self, **kwargs: Any) -> ResetResult:
-        with self._exchange():
-            return super().reset(**kwargs)
-
-    def step(self, actions: Any) -> BatchStepResult:
-        with self._exchange():
-            return super().step(actions)
-
-    def set_attr(self, name: str, values: Any) -> None:
-        with self._exchange():
-            super().set_attr(name, values)
-
-    def call(self, name: str, *args: Any, **kwargs: Any) -> tuple:
-        with self._exchange():
-            return super().call(name, *args, **kwargs)
+        # Daemons could not start processes of their own, as simulators do.
+        self.ask(
+            super().__init__,
+            in_workers,
+            copy=False,
+            context=start_method,
+            daemon=False,
+            autoreset_mode=AutoresetMode.DISABLED,
+        )
 
     def close_extras(self, timeout: float | None = None, terminate: bool = False) -> None:
         atexit.unregister(self.close)
@@ -210,11 +204,11 @@ class Workers(AsyncVectorEnv):
             _, kind, message, _ = min(errors, key=itemgetter(0))
             raise kind(message)
 
-    @contextmanager
-    def _exchange(self) -> Iterator[None]:
+    def ask(self, method: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
+        """Call one of the methods that talk to the workers. If it fails, end them."""
         self._is_waiting = True
         try:
-            yield
+            result = method(*args, **kwargs)
         except (EOFError, ConnectionError) as error:
             cause = self._describe_exit() or f"An env's worker process was lost ({one_line(error)})."
             advice = " If the env cannot be forked, set data.start_method to spawn." if self._forks else ""
@@ -224,6 +218,7 @@ class Workers(AsyncVectorEnv):
             self.close()
             raise
         self._is_waiting = False
+        return result
 
     def _describe_exit(self) -> str | None:
         ended = wait([process.sentinel for process in self.processes], timeout=5)
@@ -268,16 +263,6 @@ class _WorkerEnv(gym.Wrapper):
             raise TrainingError(f"{summary}\n{traceback.format_exc().rstrip()}") from None
 
 
-def _check_pickles(make: Callable[..., gym.Env]) -> None:
-    try:
-        pickle.dumps(CloudpickleWrapper(make))
-    except (TypeError, pickle.PicklingError) as error:
-        raise BadInput(
-            "Unless data.start_method is fork, data.env, its env_kwargs and its wrappers must pickle "
-            f"({one_line(error)}). Make such objects inside the env."
-        ) from error
-
-
 def _name(share: list[int]) -> str:
     return f"env {share[0]}" if len(share) == 1 else f"envs {share[0]} to {share[-1]}"
 
@@ -297,12 +282,6 @@ def _start(make: Callable[[int], gym.Env], share: list[int], width: int, parent:
         return Share(make_each(make_one, share), share[0], width)
     except BadInput as error:  # Gymnasium cannot send back an error from start-up
         sys.exit(f"{_name(share).capitalize()}: {error}")
-
-
-class _Unstacked(SyncEnvs):
-    """Leaves the infos as a list, for `SharedEnvs` to stack with those of the other shares."""
-
-    stack_infos: Callable = staticmethod(list)
 
 
 def _rows(layout: Layout, batch: Any, rows: slice | np.ndarray) -> Any:

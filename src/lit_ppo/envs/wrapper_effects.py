@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable
 from copy import deepcopy
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
@@ -20,7 +20,6 @@ from lit_ppo.support.errors import BadInput
 NORMALISERS = (wrappers.NormalizeReward, wrappers.vector.NormalizeReward)
 CLIPPERS = (wrappers.ClipReward, wrappers.vector.ClipReward)
 REWARD_WRAPPERS = (gym.RewardWrapper, VectorRewardWrapper)
-OF_REWARDS = NORMALISERS + REWARD_WRAPPERS
 # A normaliser that needs to see episodes end is a plain wrapper, as Gymnasium's is, so only its name tells.
 NORMALISER_NAME = re.compile(r"(?!.*Obs)(?=.*(Reward|Return)).*(Norm|Scal|Standard).*")
 FIRST_STEPS, THEN_EVERY = 32, 50  # which steps are watched, since a wrapper may only begin to act after a warm-up
@@ -35,9 +34,8 @@ def with_raw_rewards(env: AnyEnv) -> AnyEnv:
     for index in indices_of(env):
         is_normalised = False
         for layer in reversed([*layers_of(env, index)]):
-            changes_reward = isinstance(layer, REWARD_WRAPPERS)
             is_normalised |= (normalises := _normalises_reward(layer))
-            if normalises or isinstance(layer, CLIPPERS) or (changes_reward and is_normalised):
+            if normalises or isinstance(layer, CLIPPERS) or (is_normalised and isinstance(layer, REWARD_WRAPPERS)):
                 replace_method(layer, "step", layer.env.step)
     return env
 
@@ -84,7 +82,9 @@ class Watch:
     def __init__(self, env: GymEnv) -> None:
         self._env = env
         layers = {name: wrapper_of(holder) for name, holder in StatefulWrappers(env).wrappers.items()}
-        self._layers = {name: layer for name, layer in layers.items() if not isinstance(layer, OF_REWARDS)}
+        self._layers = {
+            name: layer for name, layer in layers.items() if not isinstance(layer, NORMALISERS + REWARD_WRAPPERS)
+        }
         outer_of = {id(inner): outer for outer, inner in pairwise(layers_of(env))}
         # The wrappers that have changed nothing so far, each with the one around it.
         outers = {name: outer_of.get(id(layer)) for name, layer in self._layers.items()}
@@ -105,9 +105,8 @@ class Watch:
         try:
             result = self._env.step(action)
         finally:
-            for pair in reversed(taps.values()):
-                for tap in reversed(pair):
-                    tap.remove()
+            for tap in reversed([*chain(*taps.values())]):
+                tap.remove()
         self._idle = {name: self._idle[name] for name, pair in taps.items() if pair[0].has_seen_as(pair[1])}
         return result
 

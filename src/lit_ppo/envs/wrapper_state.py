@@ -95,9 +95,8 @@ class StatefulWrappers:
     def load(self, states: States) -> None:
         for name, holder in self.by_name.items():
             if name in states:
-                packed = from_bytes(states[name])
                 try:
-                    state = unpack(packed, _state_or_none(holder), classes=classes_near([holder]))
+                    state = unpack(from_bytes(states[name]), _state_or_none(holder), classes=classes_near([holder]))
                 except NotData as problem:
                     raise BadInput(
                         f"The state of {name} cannot be restored: its {problem} cannot be rebuilt."
@@ -156,10 +155,8 @@ def freeze(env: AnyEnv, states: States) -> AnyEnv:
 
 def lacking(names: Iterable[str], env: AnyEnv) -> str:
     """Join those of the wrappers' names that this env or vector env does not have."""
-    if isinstance(env, VectorEnv) and abilities_of(env).can_replay:
-        present = separate_envs(env).call("wrapper_names")[0]
-    else:
-        present = StatefulWrappers(env).by_name
+    is_separate = isinstance(env, VectorEnv) and abilities_of(env).can_replay
+    present = separate_envs(env).call("wrapper_names")[0] if is_separate else StatefulWrappers(env).by_name
     return " and ".join(name for name in names if name not in present)
 
 

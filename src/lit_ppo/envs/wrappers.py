@@ -57,7 +57,6 @@ class DelayReward(gym.Wrapper):
     def step(self, action: Any) -> StepResult:
         obs, reward, terminated, truncated, info = five_values(self.env.step(action))
         self._owed, self._taken = self._owed + reward, self._taken + 1
-        paid = 0.0
-        if terminated or truncated or self._taken % self.steps == 0:
-            paid, self._owed = self._owed, 0.0
+        is_due = terminated or truncated or self._taken % self.steps == 0
+        paid, self._owed = (self._owed, 0.0) if is_due else (0.0, self._owed)
         return obs, paid, terminated, truncated, info

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import islice
+from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 
 from lit_ppo.envs.infos import COST, SUCCESS, UNREADABLE, Info, success_of, with_defaults
+from lit_ppo.envs.logs import Sums
 from lit_ppo.rollout.recording import Recorded
 from lit_ppo.support.trees import map_tensors, to_serializable
 
 SAVED_INFO_BYTES = 1024  # of the last info of each of the `recent` episodes
-
-Sums = dict[str, tuple[float, int]]  # by name, a sum over episodes and how many of them had the entry
 
 
 class Episode(NamedTuple):
@@ -152,10 +151,9 @@ def _pairs(values: Tensor, counts: Tensor) -> np.ndarray:
 def _small_part(info: Info) -> Info:
     """Return the smallest entries that fit in `SAVED_INFO_BYTES`, so that large infos do not swell a checkpoint."""
     sizes = {key: _size({key: value}) for key, value in info.items()}
-    small, room = set(), SAVED_INFO_BYTES
-    for key in sorted(sizes, key=sizes.__getitem__):
-        if (room := room - sizes[key]) >= 0:
-            small.add(key)
+    by_size = sorted(sizes, key=sizes.__getitem__)
+    totals = accumulate(sizes[key] for key in by_size)
+    small = {key for key, total in zip(by_size, totals, strict=True) if total <= SAVED_INFO_BYTES}
     # A row of a batch is cloned, or the whole batch would be saved with it.
     return map_tensors(torch.clone, {key: value for key, value in info.items() if key in small})
 

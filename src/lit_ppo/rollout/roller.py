@@ -12,7 +12,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from lit_ppo.envs.abilities import abilities_of
 from lit_ppo.envs.adapter import name_of
 from lit_ppo.envs.arrays import Array, Flat
-from lit_ppo.envs.infos import ALWAYS, check_info_keys
+from lit_ppo.envs.infos import ALWAYS, Options, check_info_keys
 from lit_ppo.envs.restore import pack_options
 from lit_ppo.envs.spaces.layout import shape_of
 from lit_ppo.envs.stepper import Outcome, Stepper
@@ -75,7 +75,7 @@ class Roller:
         self.info_keys = asked_keys | ALWAYS
         self.vector_steps = self.env_steps = 0
         self.env_seconds = 0.0
-        self.reset_options: dict[str, Any] = {}
+        self.reset_options: Options = {}
         self.episodes = Episodes(envs.num_envs, count("window", window, low=0), per_env, keep, self.info_keys)
         self._stepper = Stepper(envs, asked_keys)
         self.logs = self._stepper.logs

@@ -72,9 +72,8 @@ class Simulator(VectorEnv):
 
 def attribute(env: Any, name: str) -> Any:
     """Return the attribute of an env or of the one inside its Gymnasium wrappers, or None."""
-    if hasattr(env, "has_wrapper_attr") and env.has_wrapper_attr(name):
-        return env.get_wrapper_attr(name)
-    return getattr(env, name, None)
+    is_inside = hasattr(env, "has_wrapper_attr") and env.has_wrapper_attr(name)
+    return env.get_wrapper_attr(name) if is_inside else getattr(env, name, None)
 
 
 def is_from(env: object, package: str) -> bool:

@@ -12,7 +12,6 @@ from lit_ppo.envs.simulators.base import Simulator
 from lit_ppo.envs.spaces.masks import KEY
 from lit_ppo.support.errors import BadInput, one_line, suggestion
 
-REWARD_TERM = "reward_"  # how the info's entries for the terms of the reward begin
 OWN_KEYS = ("seed", "env_seed", "batch_size")
 
 
@@ -58,7 +57,7 @@ class EnvPoolEnvs(Simulator):
         self._obs, reward, terminated, truncated, info = self.simulator.step(actions)
         self._lengths += 1
         info = {key: value for key, value in info.items() if key != "players"}
-        if terms := {key: value for key, value in info.items() if key.startswith(REWARD_TERM)}:
+        if terms := {key: value for key, value in info.items() if key.startswith("reward_")}:
             info["log"] = terms
         return self._obs, reward, terminated, truncated | (self._lengths >= self._limit), info
 
@@ -72,9 +71,8 @@ class EnvPoolEnvs(Simulator):
 
 def _with_a_move(obs: Any) -> Any:
     """Allow any move where a puzzle starts with no legal one, as Jumanji's may. That move ends the episode."""
-    if not isinstance(obs, dict) or KEY not in obs:
+    if not isinstance(obs, dict) or (mask := obs.get(KEY)) is None:
         return obs
-    mask = obs[KEY]
     return obs | {KEY: mask | ~mask.any(axis=tuple(range(1, mask.ndim)), keepdims=True)}
 
 

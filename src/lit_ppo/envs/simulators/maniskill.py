@@ -47,16 +47,12 @@ class ManiSkillEnvs(Simulator):
 
     def step(self, actions: Tensor) -> BatchStepResult:
         obs, reward, terminated, truncated, info = self.simulator.step(actions)
-        if self._plays_on:
-            self._count_success_at_any_step(info.get("final_info", info), terminated | truncated)
+        # Make `success` what it would be if the first success ended the episode.
+        if self._plays_on and SUCCESS in (last := info.get("final_info", info)):
+            last["success_at_end"] = last[SUCCESS]
+            last[SUCCESS] = self._has_succeeded = last[SUCCESS] | self._has_succeeded
+        self._has_succeeded = ~(terminated | truncated) & self._has_succeeded
         return obs, reward, terminated, truncated, info
-
-    def _count_success_at_any_step(self, info: dict[str, Any], ended: Tensor) -> None:
-        """Make `success` what it would be if the first success ended the episode."""
-        if SUCCESS in info:
-            info["success_at_end"] = info[SUCCESS]
-            info[SUCCESS] = self._has_succeeded = info[SUCCESS] | self._has_succeeded
-        self._has_succeeded = ~ended & self._has_succeeded
 
 
 def single_env_wrapper(env: gym.Env) -> Any:

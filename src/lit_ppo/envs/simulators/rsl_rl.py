@@ -17,10 +17,6 @@ from lit_ppo.envs.simulators.base import Simulator, TimeOuts
 from lit_ppo.support.errors import BadInput
 
 NEEDS = ("num_envs", "num_actions", "get_observations", "step")
-NO_TIME_OUTS = (
-    'data.env ended an episode at its max_episode_length, and gives no extras["time_outs"]. Set data.time_outs to '
-    "at_limit if the limit only cuts the task short, or to flagged if the task itself ends there."
-)
 
 
 class LimitWatch:
@@ -105,7 +101,11 @@ class RslRlEnvs(Simulator):
             return torch.zeros_like(ended)
         at_limit = self._watch.after_step(ended)
         if self._time_outs is None and at_limit.any():
-            raise BadInput(NO_TIME_OUTS)
+            raise BadInput(
+                'data.env ended an episode at its max_episode_length, and gives no extras["time_outs"]. Set '
+                "data.time_outs to at_limit if the limit only cuts the task short, or to flagged if the task itself "
+                "ends there."
+            )
         return at_limit
 
     def _observe(self) -> Any:
@@ -134,6 +134,5 @@ def _as_dict(tree: Any) -> Any:
 def _space_of(obs: Any) -> Space:
     if isinstance(obs, Mapping):
         return spaces.Dict({name: _space_of(part) for name, part in obs.items()})
-    if obs.dtype == torch.uint8:
-        return spaces.Box(0, 255, tuple(obs.shape[1:]), np.uint8)
-    return spaces.Box(-np.inf, np.inf, tuple(obs.shape[1:]))
+    shape = tuple(obs.shape[1:])
+    return spaces.Box(0, 255, shape, np.uint8) if obs.dtype == torch.uint8 else spaces.Box(-np.inf, np.inf, shape)

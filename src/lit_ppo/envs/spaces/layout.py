@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import gymnasium
 import numpy as np
 import torch
 from gymnasium import Space
@@ -54,6 +53,7 @@ class Layout:
         if not found or len(self.leaves) < len(found):
             raise BadInput(f"The {root} space {space} needs an entry, and no two with one path.")
         self._template = self._template_of(self.space, ())
+        self.keeps_dtypes = not any(leaf.dtype in WIDER for leaf in self.leaves.values())  # when flattening
         self.dtypes: dict[str, np.dtype] = {}
         self.ranges: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         for name, leaf in self.leaves.items():
@@ -62,11 +62,6 @@ class Layout:
             self.dtypes[name] = WIDER.get(leaf.dtype, leaf.dtype)
             if isinstance(leaf, Discrete | MultiDiscrete):
                 self.ranges[name] = (np.asarray(leaf.start), leaf.start + np.reshape(choices_of(leaf), leaf.shape))
-
-    @property
-    def keeps_dtypes(self) -> bool:
-        """Whether flattening leaves each entry in its space's dtype."""
-        return all(self.dtypes[name] == leaf.dtype for name, leaf in self.leaves.items())
 
     def entry(self, value: Any, name: str) -> Any:
         """Return the part of a value that is at this path."""
@@ -333,7 +328,9 @@ def _from_data(data: Any) -> Any:
         case "Tuple":
             return Tuple(map(_from_data, data["entries"]))
         case "Discrete" | "MultiDiscrete" as kind:
-            return getattr(gymnasium.spaces, kind)(data["n"], start=data["start"], dtype=data["dtype"])
+            return (Discrete if kind == "Discrete" else MultiDiscrete)(
+                data["n"], start=data["start"], dtype=data["dtype"]
+            )
         case "MultiBinary":
             return MultiBinary(data["n"])
         case "Box":

@@ -44,16 +44,15 @@ class MaskLayout:
         self._layout = Layout(action_space, "action")
         leaves = self._layout.leaves
         self.applies = not all(isinstance(leaf, Box) and leaf.low.dtype.kind == "f" for leaf in leaves.values())
-        self.size = 0
         self.slices: dict[str, slice] = {}
         self._groups: list[str] = []  # a name for each set of choices from which one is taken
         sizes: list[int] = []
         for name, leaf in leaves.items():
             if choices := choices_of(leaf):
-                self.slices[name] = slice(self.size, self.size + sum(choices))
-                self.size += sum(choices)
+                self.slices[name] = slice(sum(sizes), sum(sizes + choices))
                 self._groups += [name] if len(choices) == 1 else [f"{name}[{i}]" for i in range(len(choices))]
                 sizes += choices
+        self.size = sum(sizes)
         self._starts = np.array([0, *accumulate(sizes[:-1])])
         lowest = [low for lows, _ in self._layout.ranges.values() for low in lows.ravel().tolist()]
         self._ranges = [range(low, low + size) for low, size in zip(lowest, sizes, strict=True)]
@@ -87,9 +86,8 @@ class MaskLayout:
         return rows
 
     def row(self, mask: Any) -> np.ndarray:
-        if type(mask) is np.ndarray and mask.ndim == 1:  # the usual form needs no walk through the space
-            return _checked(self.space, mask, self.size)
-        return _row(self.space, mask)
+        is_flat = type(mask) is np.ndarray and mask.ndim == 1  # the usual form needs no walk through the space
+        return _checked(self.space, mask, self.size) if is_flat else _row(self.space, mask)
 
     def rows(self, masks: Array) -> Array:
         """Check and convert the flat masks of several envs, which are already stacked."""
@@ -115,8 +113,9 @@ class MaskLayout:
         return int(row), self._groups[group]
 
 
-def has_mask_entry(observation_space: Space | None) -> bool:
-    return isinstance(observation_space, Dict) and KEY in observation_space.spaces
+def mask_entry(observation_space: Space | None) -> Space | None:
+    """Return the space of the observation's action mask, if it has one."""
+    return observation_space.spaces.get(KEY) if isinstance(observation_space, Dict) else None
 
 
 def _row(space: Space, mask: Any) -> np.ndarray:
@@ -152,9 +151,8 @@ def _sizes(space: Space) -> list[int]:
 
 
 def _is_nested(mask: Any) -> bool:
-    if not isinstance(mask, tuple | list) or not mask:
-        return False
-    return isinstance(mask[0], tuple | list | Mapping | None) or getattr(mask[0], "ndim", 0) > 0
+    first = mask[0] if isinstance(mask, tuple | list) and mask else 0
+    return isinstance(first, tuple | list | Mapping | None) or getattr(first, "ndim", 0) > 0
 
 
 def _pieces(mask: Any) -> list[np.ndarray]:

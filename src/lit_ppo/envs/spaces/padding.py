@@ -29,9 +29,9 @@ from lit_ppo.envs.spaces.words import WORDS, count_words, is_words
 from lit_ppo.support.errors import BadInput, one_line
 
 Pad = Callable[[Any], Any]
-Names = Mapping[str, str]  # as in `Layout`
 
-ITEM_NAMES: Names = {"obs": "item"}
+# What messages call the entries of an item, by path.
+NAMES = {"nodes": {"obs": "nodes"}, "edges": {LINK: "edge_links", FEATURES: "edges"}}
 
 
 def padder(space: Space, keys: tuple = ()) -> Pad | None:
@@ -54,10 +54,10 @@ def row_of(space: Space, batch: Any, index: int) -> Any:
 
 
 class _PadSequence:
-    def __init__(self, space: Space, keys: tuple, things: str = "items", names: Names = ITEM_NAMES) -> None:
+    def __init__(self, space: Space, keys: tuple, things: str = "items") -> None:
         self.name, self.things = name_of(keys), things
         self.size = shape_of(subspace(space, PRESENT))[0]
-        self.layout = Layout(item_space(subspace(space, ITEMS)), "obs", names)
+        self.layout = Layout(item_space(subspace(space, ITEMS)), "obs", NAMES.get(things, {"obs": "item"}))
         self.item = self.layout.space
         self.pad_item = padder(self.item, keys)
         self.marker = {STACKED: ()} if STACKED in dict(children(space)) else {}
@@ -90,8 +90,8 @@ class _PadSequence:
 class _PadGraph:
     def __init__(self, space: Space, keys: tuple) -> None:
         self.name = name_of(keys)
-        self.nodes = _PadSequence(subspace(space, NODES), keys, "nodes", {"obs": "nodes"})
-        self.edges = _PadSequence(subspace(space, EDGES), keys, "edges", {LINK: "edge_links", FEATURES: "edges"})
+        self.nodes = _PadSequence(subspace(space, NODES), keys, "nodes")
+        self.edges = _PadSequence(subspace(space, EDGES), keys, "edges")
         self.has_features = FEATURES in dict(children(self.edges.item))
 
     def __call__(self, value: Any) -> dict[str, Any]:
@@ -162,11 +162,7 @@ def _pad_once(pad: Pad, kind: str, keys: tuple, value: Any) -> Any:
 def _pad_entries(pads: dict[Any, Pad], value: Any) -> Any:
     """Pad some entries of a Dict or Tuple value. A malformed value is left for `Layout` to refuse."""
     if type(value) is dict or isinstance(value, Mapping):  # the first test is far quicker
-        padded = dict(value)
-        for key, pad in pads.items():
-            if key in padded:
-                padded[key] = pad(padded[key])
-        return padded
+        return {**value, **{key: pad(value[key]) for key, pad in pads.items() if key in value}}
     return tuple(_pad_entries(pads, dict(enumerate(value))).values()) if isinstance(value, tuple | list) else value
 
 
