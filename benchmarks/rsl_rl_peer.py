@@ -21,7 +21,7 @@ class PoolForRslRl:
     """An EnvPool task as a VecEnv. It goes through our adapter, so that both libraries step the same env."""
 
     def __init__(self, task: str, num_envs: int, seed: int, **kwargs) -> None:
-        from lit_ppo.envs.simulators.envpool import EnvPoolEnvs
+        from lit_ppo.envs.simulators.packages import EnvPoolEnvs
 
         self.envs = envs = EnvPoolEnvs(task, num_envs=num_envs, **kwargs)
         self.num_envs, self.num_actions = num_envs, envs.single_action_space.shape[0]

@@ -13,12 +13,10 @@ from gymnasium.vector import VectorEnv
 from pytorch_lightning import LightningDataModule
 from pytorch_lightning.utilities import rank_zero_only
 
-from lit_ppo.envs.abilities import abilities_of
-from lit_ppo.envs.adapter import spec_of
-from lit_ppo.envs.groups import actor_groups
 from lit_ppo.envs.infos import ALWAYS, check_info_keys
+from lit_ppo.envs.inspection import abilities_of, actor_groups, spec_of
 from lit_ppo.envs.make import MAX_ENVS, Autoreset, EnvMaker, Vectorization
-from lit_ppo.envs.simulators.base import TimeOuts
+from lit_ppo.envs.simulators.interfaces import TimeOuts
 from lit_ppo.envs.spaces.layout import Layout, Spec
 from lit_ppo.envs.spaces.masks import MaskSource
 from lit_ppo.envs.spaces.padded_spaces import MOST_ITEMS
@@ -268,7 +266,7 @@ class RolloutDataModule(LightningDataModule):
 
     def envs_that_give(self, info_keys: dict[str, str]) -> VectorEnv:
         """Return envs that pass on these entries of `info`. Those that drop all other entries are made again."""
-        is_filtered = self.spec.teams or abilities_of(self.open_envs()).filters_infos
+        is_filtered = self.spec.teams or abilities_of(self.open_envs()).has_separate_envs
         if is_filtered and info_keys | ALWAYS != self.env_maker.info_keys | ALWAYS:
             self.close_envs()
         self.env_maker = replace(self.env_maker, info_keys=info_keys)

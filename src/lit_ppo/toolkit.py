@@ -3,7 +3,6 @@
 from lit_ppo.algorithms.losses import within_limit
 from lit_ppo.algorithms.returns import accumulate, discounted_returns
 from lit_ppo.algorithms.values import evaluate, truncation_bootstrap_value, value_of
-from lit_ppo.envs.adapter import is_for_scoring, two_values
 from lit_ppo.envs.infos import (
     ALWAYS,
     OTHER_KEYS,
@@ -13,14 +12,14 @@ from lit_ppo.envs.infos import (
     one_flag,
     one_number,
     success_of,
+    two_values,
     with_defaults,
 )
-from lit_ppo.envs.layers import layers_of
-from lit_ppo.envs.simulators.base import Simulator, to_gymnasium
-from lit_ppo.envs.spaces.layout import AGENT_ID, Arrays, Layout, Spec, choices_of, is_text, leaf_spaces, shape_of
+from lit_ppo.envs.inspection import is_for_scoring, layers_of
+from lit_ppo.envs.simulators.interfaces import Simulator, to_gymnasium
+from lit_ppo.envs.spaces.layout import AGENT_ID, WORDS, Arrays, Layout, Spec, choices_of, is_text, leaf_spaces, shape_of
 from lit_ppo.envs.spaces.masks import KEY, MASK_SOURCE, METHOD, MaskLayout, MaskSource
-from lit_ppo.envs.spaces.padded_spaces import padded_space
-from lit_ppo.envs.spaces.words import WORDS, count_words
+from lit_ppo.envs.spaces.padded_spaces import count_words, padded_space
 from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.chunk_memory import memory_at
 from lit_ppo.networks.config import PolicyConfig, check_weights

@@ -19,7 +19,7 @@ from lit_ppo.cli.ranks import Ranks
 from lit_ppo.cli.resume import Changes, FolderPlan, Saved, WarmStart
 from lit_ppo.cli.stacking import COMMAND_LINE, TRUST, ConfigLayer, is_inherited, read_arguments
 from lit_ppo.cli.trainer import build_and_choose_threads, check_trainer_options, make_trainer, saves_checkpoints
-from lit_ppo.envs.abilities import abilities_of
+from lit_ppo.envs.inspection import abilities_of
 from lit_ppo.networks.heads import check_bounds_are_meant
 from lit_ppo.runs.assemble import assemble
 from lit_ppo.runs.building import spec_from_dict

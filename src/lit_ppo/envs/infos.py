@@ -1,11 +1,14 @@
-"""Reading the entries of an env's info."""
+"""Reading what an env returns: its results, the entries of its info, and the numbers that a simulator logs."""
 
 import math
 import reprlib
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from numbers import Number, Real
 from typing import Any, SupportsFloat
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lit_ppo.envs.arrays import Array, as_array
@@ -16,7 +19,7 @@ Options = dict[str, Any]  # of a reset
 # What `reset` and `step` return, from one env or from a batch. The observation comes first.
 ResetResult = tuple[Any, dict[str, Any]]
 StepResult = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
-BatchStepResult = tuple[Any, Array, Array, Array, dict[str, Any]]
+BatchStepResult = tuple[Any, Any, Any, Any, dict[str, Any]]
 
 SUMS = ("sum", "total")  # an episode that never gives the entry has no sum, and a total of 0
 COST = "cost"  # also the key of the third of six values from a step, as in Safety-Gymnasium
@@ -32,6 +35,8 @@ SEVERAL_AGENTS = (
     "If it is for several agents, write the env as a PettingZoo ParallelEnv. For one policy that controls them all, "
     "give a single number."
 )
+
+Sums = dict[str, tuple[float, int]]  # by name, the sum over the steps or episodes that gave a value, and their number
 
 
 def infos_of(info: Info, envs: Array, size: int) -> list[Info]:
@@ -140,3 +145,64 @@ def success_of(info: Info) -> float | None:
         if isinstance(value, int | float) and math.isfinite(value):
             return float(value)
     return None
+
+
+def two_values(result: Any) -> tuple[Any, Info]:
+    """Return a reset's result as an observation and an info."""
+    if not (isinstance(result, tuple | list) and len(result) == 2) or isinstance(result[1], Number):
+        raise BadInput("data.env: reset must return (observation, info).")
+    return result[0], as_info(result[1])
+
+
+def five_values(result: Any) -> tuple:
+    """Return a step's result as five values. The cost of a six-value result moves into the info."""
+    if type(result) is tuple and len(result) == 5 and type(result[4]) is dict:
+        return result
+    if not (is_sequence := isinstance(result, tuple | list)) or len(result) not in (5, 6):
+        given = f"{len(result)} values" if is_sequence else reprlib.repr(result)
+        raise BadInput(f"data.env: step must return (observation, reward, terminated, truncated, info), not {given}.")
+    obs, reward, *cost, terminated, truncated, info = result
+    return obs, reward, terminated, truncated, {**as_info(info), **({COST: cost[0]} if cost else {})}
+
+
+class EnvLogs:
+    """Keeps each step's mean of each entry. Tensors stay on their device until `sums`."""
+
+    def __init__(self) -> None:
+        self._steps: dict[tuple[str, torch.device | None], list] = defaultdict(list)  # by name and device
+
+    def add(self, log: Any, envs: Array | None = None, prefix: str = "") -> None:
+        """Add a mapping's numbers, arrays and tensors, or only their rows for some `envs`. The rest is ignored."""
+        for key, value in log.items() if isinstance(log, Mapping) else ():
+            if str(key).startswith("_") and key[1:] in log:  # Gymnasium's mask of the envs that gave an entry
+                continue
+            name = prefix + str(key).strip("/")
+            rows = log.get(f"_{key}") if envs is None else envs
+            if isinstance(value, Tensor | np.ndarray) and rows is not None and value.ndim:
+                value = value[rows]
+            if isinstance(value, Tensor) and value.numel():
+                self._steps[name, value.device].append(value.detach().float().nan_to_num(*[math.nan] * 3).nanmean())
+            elif isinstance(value, np.ndarray | np.generic) and value.size and value.dtype.kind in "biuf":
+                finite = np.asarray(value)[np.isfinite(value)]
+                self._steps[name, None].append(float(finite.mean()) if finite.size else math.nan)
+            elif isinstance(value, Real):
+                self._steps[name, None].append(float(value))
+            else:
+                self.add(value, envs, f"{name}/")
+
+    def clear(self) -> None:
+        self._steps.clear()
+
+    def sums(self) -> Sums:
+        finite: dict[str, list[float]] = defaultdict(list)
+        for (name, device), means in self._steps.items():
+            finite[name] += filter(math.isfinite, means if device is None else torch.stack(means).tolist())
+        return {name: (math.fsum(means), len(means)) for name, means in finite.items() if means}
+
+
+def mean_logs(ranks: Iterable[Sums]) -> dict[str, float]:
+    totals: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
+    for sums in ranks:
+        for name, pair in sums.items():
+            totals[name] += pair
+    return {f"env/{name}": float(total / count) for name, (total, count) in totals.items()}

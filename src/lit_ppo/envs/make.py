@@ -1,31 +1,51 @@
-"""From `data.env` and the keys beside it to a Gymnasium vector env."""
+"""From `data.env` and the keys beside it to a Gymnasium vector env.
+
+Some of a new env's own methods are mended, where no wrapper around it could do that.
+
+A `reset` may take no `options`, or no `seed`, but every wrapper passes both on, even when they are None.
+
+Older versions of Genesis call `torch.set_default_device`, and rely on it at every step. Everywhere else, a tensor that
+names no device is meant for the CPU, where the random generators and the envs' arrays are. So while such an env is
+open, its default applies only inside its methods. Closing the last one leaves the process as the simulator had set it.
+"""
 
 import os
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from types import ModuleType
 from typing import Any, Literal
 
 import gymnasium as gym
+import torch
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from lit_ppo.envs import ids
-from lit_ppo.envs.adapter import FOR_SCORING, Adapter, name_of
-from lit_ppo.envs.conventions import ADAPTERS, adapt, describe_unknown, has_agents, simulator_factory
-from lit_ppo.envs.layers import AnyEnv, GymEnv, indices_of, layers_of, note
-from lit_ppo.envs.mask_wrappers import CANNOT_KEEP, keep_hidden_masks, with_masked_choices
-from lit_ppo.envs.padded import with_padding
-from lit_ppo.envs.patches import complete_reset, confine_default_device, replace_method, simulators_default_device
+from lit_ppo.envs.action_masks import CANNOT_KEEP, keep_hidden_masks, with_masked_choices
+from lit_ppo.envs.conventions import (
+    ADAPTERS,
+    adapt,
+    describe_unknown,
+    has_agents,
+    is_id,
+    make_native,
+    make_single,
+    registration_of,
+    restore_registration,
+    simulator_factory,
+    why_not_made,
+)
+from lit_ppo.envs.infos import ResetResult
+from lit_ppo.envs.inspection import FOR_SCORING, AnyEnv, GymEnv, indices_of, layers_of, name_of, note, replace_method
+from lit_ppo.envs.padding import with_padding
 from lit_ppo.envs.restore import Restorable
-from lit_ppo.envs.simulators.base import TimeOuts
-from lit_ppo.envs.spaces.masks import MASK_SOURCE, MaskSource
-from lit_ppo.envs.sync import SyncEnvs, make_each
+from lit_ppo.envs.simulators.interfaces import TimeOuts
+from lit_ppo.envs.spaces.masks import MASK_SOURCE, METHOD, MaskSource
+from lit_ppo.envs.sync import Adapter, SyncEnvs, make_each
 from lit_ppo.envs.tensor_env import TensorEnv
 from lit_ppo.envs.workers import SharedEnvs, StartMethod
-from lit_ppo.envs.wrapper_effects import with_raw_rewards
+from lit_ppo.envs.wrapper_state import with_raw_rewards
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.imports import Choice, arguments_of, class_and_arguments, contained, resolve
 from lit_ppo.support.sharing import remember_secrets, shareable
@@ -35,6 +55,8 @@ Vectorization = Literal["sync", "async", "native"]
 Autoreset = Literal["same_step", "next_step"]
 
 MAX_ENVS = 65_536
+
+_defaults: list[torch.device] = []  # one for each such env that is open
 
 
 @dataclass(frozen=True)
@@ -85,7 +107,7 @@ class EnvMaker:
             return first
         # These have autoreset disabled, which gives final observations with no extra step and no object arrays.
         if self.vectorization == "async":
-            registration = ids.registration_of(getattr(getattr(first.unwrapped, "spec", None), "id", ""))
+            registration = registration_of(getattr(getattr(first.unwrapped, "spec", None), "id", ""))
             make = partial(replace(self, registration=registration)._adapted, num_envs=num_envs)
             with contained(f"data.env ({name_of(first)})"):
                 first.close()
@@ -133,7 +155,7 @@ class EnvMaker:
         factory = self._factory(num_envs)
         kwargs = own_copy(self.kwargs)
         if self.registration is not None:
-            ids.restore_registration(self.registration, str(self.env))
+            restore_registration(self.registration, str(self.env))
         arguments = arguments_of(factory)
         if "num_envs" in arguments:
             kwargs.setdefault("num_envs", num_envs)
@@ -144,7 +166,7 @@ class EnvMaker:
                 made = factory(**kwargs)
             except Exception as error:
                 given = f" with data.env_kwargs {shareable(self.kwargs)}" if self.kwargs else ""
-                cause = ids.explain(str(self.env), error)
+                cause = why_not_made(str(self.env), error)
                 raise BadInput(f"data.env {self.env!r} cannot be made{given}. {cause}") from error
             env = adapt(made, self.info_keys, num_envs, self.time_outs)
         if not _is_env(env):
@@ -164,9 +186,9 @@ class EnvMaker:
         if isinstance(factory, str):
             if (simulator := simulator_factory(factory)) is not None:
                 return simulator
-            if ids.is_id(factory):
+            if is_id(factory):
                 is_native = self.vectorization == "native" and not self.is_lenient
-                return partial(ids.make_native, factory) if is_native else partial(ids.make_single, factory, num_envs)
+                return partial(make_native, factory) if is_native else partial(make_single, factory, num_envs)
             factory = resolve("data.env", factory)
             # PettingZoo's envs are known by their module, and that of a turn-based one has no `parallel_env`.
             for name in ("parallel_env", "env") if isinstance(factory, ModuleType) else ("parallel_env",):
@@ -221,3 +243,60 @@ def _wrap(env: AnyEnv, choice: Choice) -> AnyEnv:
             raise BadInput(f"data.wrappers: {name} gave a {type(wrapped).__name__}, not an env.")
         on_failure.pop_all()
     return wrapped
+
+
+def complete_reset(env: AnyEnv) -> None:
+    """Let this env's or wrapper's own `reset` be called with both arguments."""
+    arguments = arguments_of(getattr(env, "reset", None))
+    is_known = hasattr(getattr(env, "reset", None), "__code__")  # a compiled method does not show its arguments
+    if is_known and "**" not in arguments and (lacking := {"seed", "options"} - arguments):
+        replace_method(env, "reset", partial(_reset_without, lacking, type(env).__name__, env.reset))
+
+
+def _reset_without(
+    lacking: set[str], name: str, reset: Callable[..., ResetResult], /, *args: Any, **kwargs: Any
+) -> ResetResult:
+    """Leave out what `reset` lacks. It can do without the seed, since `Adapter` also seeds the env's generator."""
+    if "options" in lacking and kwargs.get("options"):
+        raise BadInput(
+            f"data.env: {name}.reset takes no options, so it cannot be given {', '.join(map(str, kwargs['options']))}. "
+            "Define it as reset(self, *, seed=None, options=None)."
+        )
+    return reset(*args, **{key: value for key, value in kwargs.items() if key not in lacking})
+
+
+@contextmanager
+def simulators_default_device() -> Iterator[None]:
+    """Run an env's code with the default device that the open envs have set, if any."""
+    if not _defaults or torch.get_default_device().type != "cpu":
+        yield
+        return
+    torch.set_default_device(_defaults[-1])
+    try:
+        yield
+    finally:
+        torch.set_default_device(None)
+
+
+def confine_default_device(env: AnyEnv) -> None:
+    """If a default device has been set, apply it only to the calls of this new env, until that is closed."""
+    device = _defaults[-1] if _defaults else torch.get_default_device()
+    if device.type == "cpu":
+        return
+    torch.set_default_device(None)
+    _defaults.append(device)
+    for name in ("reset", "step", "render", METHOD):
+        if callable(method := getattr(env, name, None)):
+            replace_method(env, name, simulators_default_device()(method))
+    close: Callable[[], None] = simulators_default_device()(env.close)
+
+    def close_and_release() -> None:
+        delattr(env, "close")  # a second call must not release again
+        try:
+            close()
+        finally:
+            _defaults.pop()
+            if not _defaults:
+                torch.set_default_device(device)
+
+    replace_method(env, "close", close_and_release)

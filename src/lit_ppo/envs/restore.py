@@ -6,20 +6,19 @@ checkpoint.
 
 from collections.abc import Callable, Mapping
 from copy import deepcopy
+from operator import methodcaller
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.vector import VectorEnv
-from torch import Tensor
 
-from lit_ppo.envs.abilities import ABILITIES, OF_SINGLE_ENVS, abilities_of, separate_envs
 from lit_ppo.envs.infos import Options, ResetResult, StepResult
-from lit_ppo.envs.layers import time_limit
+from lit_ppo.envs.inspection import ABILITIES, Abilities, separate_envs, time_limit
 from lit_ppo.envs.spaces.layout import Layout
 from lit_ppo.envs.spaces.masks import KEY
-from lit_ppo.envs.wrapper_effects import Watch
-from lit_ppo.envs.wrapper_state import StatefulWrappers, States, encode
+from lit_ppo.envs.wrapper_state import StatefulWrappers, Watch, encode
+from lit_ppo.support.trees import own_copy
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.packing import classes_near, needs_of, pack, unpack
 from lit_ppo.support.trees import map_tensors, to_serializable
@@ -43,13 +42,16 @@ class Restorable(gym.Wrapper):
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
-        self.metadata = {**env.metadata, ABILITIES: OF_SINGLE_ENVS}
+        self.metadata = {**env.metadata, ABILITIES: Abilities(has_separate_envs=True, seeds_each_env=True)}
         self._to_restore: dict[str, Any] | None = None
         self.restore_problem: str | None = None
         self._sits_out = False
         self._wrappers = StatefulWrappers(env)
-        self.wrapper_names = list(self._wrappers.by_name)
         self._watch = Watch(env)
+        # For the functions of `wrapper_state.py`, which may be in another process.
+        self.wrapper_names = list(self._wrappers.by_name)
+        self.save_wrappers, self.load_wrappers = self._wrappers.save, self._wrappers.load
+        self.wrappers_needed = self._watch.needed
         self._seed: int | None = None
         self._observations = Layout(env.observation_space, "obs")
         self._action_layout = Layout(env.action_space, "action")
@@ -78,7 +80,7 @@ class Restorable(gym.Wrapper):
         if self._sits_out:
             return self._obs, 0.0, False, False, self._info
         if len(self._actions) <= MAX_REPLAY_STEPS:
-            self._actions.append(_copy(action))
+            self._actions.append(own_copy(action))
         result = self._watch.step(action) if self._watch.is_due() else self.env.step(action)
         self._obs, reward, _, _, self._info = result
         self._return += float(reward)
@@ -100,15 +102,6 @@ class Restorable(gym.Wrapper):
             "actions": self._action_layout.stack(self._actions),
             "end": self._end_state(),
         }
-
-    def save_wrappers(self) -> States:
-        return self._wrappers.save()
-
-    def load_wrappers(self, states: States) -> None:
-        self._wrappers.load(states)
-
-    def wrappers_needed(self) -> list[str]:
-        return self._watch.needed()
 
     def time_limit(self) -> int | None:
         return time_limit(self.env)
@@ -158,22 +151,24 @@ class Restorable(gym.Wrapper):
 
 def snapshots_of(envs: VectorEnv) -> list[dict[str, Any]] | None:
     """Return each env's snapshot as a checkpoint holds it, or None if they cannot be replayed."""
-    if not abilities_of(envs).can_replay:
+    if not (separate := separate_envs(envs)):
         return None
-    snapshots = separate_envs(envs).call("snapshot")
+    snapshots = separate.call("snapshot")
     return [to_serializable(snapshot) | {"options": pack_options(snapshot.get("options"))} for snapshot in snapshots]
 
 
 def replay_episodes(envs: VectorEnv, snapshots: list[dict[str, Any]] | None, reset: Callable[[], None]) -> None:
     """Put each env back where it was, during a call of `reset`."""
-    if not isinstance(snapshots, list) or not abilities_of(envs).can_replay:
+    if not isinstance(snapshots, list) or not (separate := separate_envs(envs)):
         raise CannotRestore("an env that comes as a VectorEnv cannot be replayed")
     if len(snapshots) != envs.num_envs:
         raise CannotRestore(f"the checkpoint has {len(snapshots)} envs a rank and this run has {envs.num_envs}")
-    arguments = [(map_tensors(Tensor.numpy, saved) | {"options": unpack(saved.get("options"))},) for saved in snapshots]
-    separate_envs(envs).call_each("restore_at_reset", arguments)
+    arguments = [
+        (map_tensors(methodcaller("numpy"), saved) | {"options": unpack(saved.get("options"))},) for saved in snapshots
+    ]
+    separate.call_each("restore_at_reset", arguments)
     reset()
-    if problem := next(filter(None, separate_envs(envs).call("restore_problem")), None):
+    if problem := next(filter(None, separate.call("restore_problem")), None):
         raise CannotRestore(problem)
 
 
@@ -184,11 +179,3 @@ def pack_options(options: Options | None) -> Any:
         if need.kind not in ("class", "factory") or need.name not in classes:
             raise BadInput(f"reset_options cannot hold a {need.name}: use numbers, text, arrays and containers.")
     return packed
-
-
-def _copy(action: Any) -> Any:
-    if isinstance(action, np.generic):
-        return action
-    if type(action) is dict:
-        return {key: _copy(part) for key, part in action.items()}
-    return action.copy() if type(action) is np.ndarray else deepcopy(action)

@@ -8,16 +8,25 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from lit_ppo.envs.abilities import abilities_of, separate_envs
-from lit_ppo.envs.adapter import check_no_mask_is_lost, five_values, is_for_scoring, spec_of, two_values
-from lit_ppo.envs.arrays import Array, ArrayKind, DType, Flat, arrays_of
-from lit_ppo.envs.infos import ALWAYS, SEVERAL_AGENTS, UNDER_WAY, UNREADABLE, Info, Options, as_info, infos_of
-from lit_ppo.envs.logs import EnvLogs
+from lit_ppo.envs.action_masks import VectorMasks, check_no_mask_is_lost
+from lit_ppo.envs.arrays import Array, ArrayKind, DType, Flat, FractionCheck, arrays_of
+from lit_ppo.envs.infos import (
+    ALWAYS,
+    SEVERAL_AGENTS,
+    UNDER_WAY,
+    UNREADABLE,
+    EnvLogs,
+    Info,
+    Options,
+    as_info,
+    five_values,
+    infos_of,
+    two_values,
+)
+from lit_ppo.envs.inspection import is_for_scoring, separate_envs, spec_of
 from lit_ppo.envs.restore import replay_episodes, snapshots_of
-from lit_ppo.envs.spaces.casts import FractionCheck
 from lit_ppo.envs.spaces.layout import Layout
 from lit_ppo.envs.tensor_env import TensorVectorEnv
-from lit_ppo.envs.vector_masks import VectorMasks
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.trees import own_copy
 
@@ -83,14 +92,14 @@ class Stepper:
         self.actions = Layout(spec.action, "action")
         self.masks = VectorMasks(vector, spec.action)
         self.first = np.ones(self.size, bool)
-        self._abilities = abilities_of(vector)
+        self._separate = separate_envs(vector)
         self._asked_keys = tuple(info_keys)
         self._info_keys = tuple(dict.fromkeys([*self._asked_keys, *ALWAYS]))
         self._is_mode_known = "autoreset_mode" in vector.metadata
         self._reset_options: Options = {}
         # What comes straight from our own vector envs needs no conversion.
-        self._is_exact = self._abilities.is_checked and vector.unwrapped is vector and self.observations.keeps_dtypes
-        self._fractions = FractionCheck(self.observations, not (is_for_scoring(vector) or self._abilities.is_checked))
+        self._is_exact = self._separate is vector and self.observations.keeps_dtypes
+        self._fractions = FractionCheck(self.observations, not (is_for_scoring(vector) or self._separate))
 
     def step(self, action: Flat) -> Outcome:
         where = self.arrays.library.where
@@ -163,12 +172,12 @@ class Stepper:
 
     def let_wait(self, waiting: Array) -> None:
         """Step these envs no further, if they can be spared that. Each has just been reset."""
-        if self._abilities.has_separate_envs:
-            separate_envs(self.vector).call_each("sit_out", [(is_waiting,) for is_waiting in waiting.tolist()])
+        if self._separate:
+            self._separate.call_each("sit_out", [(is_waiting,) for is_waiting in waiting.tolist()])
 
     def stop_waiting(self) -> None:
         """Go on once every env waits. They are then all at the start of an episode."""
-        if self._abilities.has_separate_envs:
+        if self._separate:
             self.let_wait(~self.active)
             self.first = self.arrays.copy(self.active)
         else:

@@ -1,6 +1,7 @@
-"""`data.vectorization: sync`: stepping the envs in turn, in this process."""
+"""`data.vectorization: sync`: converting each env's results to what can be stacked, and stepping the envs in turn."""
 
-from collections.abc import Callable, Iterable, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain
@@ -12,19 +13,124 @@ from gymnasium.spaces import Dict, Tuple
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import iterate
 
-from lit_ppo.envs.adapter import users_own
-from lit_ppo.envs.infos import BatchStepResult, Options, ResetResult
+from lit_ppo.envs.action_masks import check_no_mask_is_lost
+from lit_ppo.envs.arrays import FractionCheck
+from lit_ppo.envs.infos import (
+    LAST_INFO,
+    BatchStepResult,
+    Info,
+    Options,
+    ResetResult,
+    StepResult,
+    five_values,
+    numbers_in,
+    one_flag,
+    one_number,
+    two_values,
+    with_defaults,
+)
+from lit_ppo.envs.inspection import is_for_scoring, name_of, users_own
 from lit_ppo.envs.spaces.layout import Layout
-from lit_ppo.support.errors import BadInput
+from lit_ppo.envs.spaces.masks import KEY, MASK_SOURCE, METHOD, MaskLayout
+from lit_ppo.support.errors import BadInput, TrainingError
+from lit_ppo.support.imports import contained, describe_exit
+from lit_ppo.support.trees import own_copy
+
+
+class Adapter(gym.Wrapper):
+    """Converts an env's results to what a vector env can stack.
+
+    The observation gets its space's dtypes. The reward and each info key become one number, the
+    action mask becomes flat, and an episode's last info is passed on as one object.
+    """
+
+    def __init__(self, env: gym.Env, index: int, info_keys: Iterable[str] = ()) -> None:
+        super().__init__(env)
+        self.index = index
+        self.info_keys = tuple(with_defaults(dict.fromkeys(info_keys, "last")))
+        self.title = f"Env {index} of data.env ({name_of(env)})"
+        self.observations = Layout(env.observation_space, "obs")
+        self.observation_space = self.observations.space
+        self._shape, self._dtype = self.observation_space.shape, self.observation_space.dtype
+        self.masks = MaskLayout(env.action_space, (env.metadata or {}).get(MASK_SOURCE))
+        self.has_mask_method = self.masks.applies and env.has_wrapper_attr(METHOD)
+        self._fractions = FractionCheck(self.observations, is_on=not is_for_scoring(env))
+
+    def reset(self, *, seed: int | None = None, options: Options | None = None) -> ResetResult:
+        # A vector env's partial reset passes on {}, which an env may take for real options.
+        options = own_copy(options) if options else None
+        if seed is not None:  # for envs that sample their own spaces, or forget `super().reset(seed=seed)`
+            inner = self.env.unwrapped
+            for offset, name in enumerate(("observation_space", "action_space"), start=1):
+                if isinstance(space := getattr(inner, name, None), gym.Space):
+                    space.seed(seed + offset * 2**32)
+            if isinstance(inner.np_random, np.random.Generator):
+                gym.Env.reset(inner, seed=seed)
+        with contained(self.title):
+            obs, info = two_values(self.env.reset(seed=seed, options=options))
+        mask = self.mask(obs, info)
+        if not mask and self.masks.applies:
+            check_no_mask_is_lost(self.env)
+        return self.cast(obs), mask
+
+    def step(self, action: Any) -> StepResult:
+        try:
+            result = self.env.step(action)
+        except SystemExit as stop:
+            raise TrainingError(describe_exit(self.title, stop)) from None
+        except Exception as error:
+            error.add_note(f"Raised in the step of env {self.index}.")
+            raise
+        obs, reward, terminated, truncated, info = five_values(result)
+        passed = numbers_in(info, self.info_keys, self.index) if info else {}
+        if type(terminated) is not bool or type(truncated) is not bool:
+            terminated = one_flag(terminated, "terminated flag", self.index)
+            truncated = one_flag(truncated, "truncated flag", self.index)
+        if terminated or truncated:
+            passed[LAST_INFO] = (dict(info),)
+        elif info or self.has_mask_method or (type(obs) is not np.ndarray and isinstance(obs, Mapping)):
+            passed |= self.mask(obs, info)
+        reward = reward if isinstance(reward, float) else one_number(reward, "reward", self.index)
+        return self.cast(obs), reward, terminated, truncated, passed
+
+    def close(self) -> None:
+        with contained(self.title):
+            self.env.close()
+
+    def cast(self, obs: Any) -> Any:
+        """Return a copy in the space's form, since envs may all write into one buffer."""
+        if type(obs) is np.ndarray and obs.shape == self._shape and obs.dtype == self._dtype:
+            return obs.copy()
+        if (copy := self.observations.exact_copy(obs)) is not None:
+            return copy
+        try:
+            cast = self.observations.cast(obs)
+            self._fractions.check(obs)
+        except BadInput as error:
+            hint = " If it is a batch, it needs single_observation_space and single_action_space."
+            is_batch = self.env.has_wrapper_attr("num_envs")
+            raise BadInput(
+                f"data.env: in env {self.index}, {_in_users_terms(str(error))}{hint if is_batch else ''}"
+            ) from error
+        return cast
+
+    def mask(self, obs: Any, info: Info) -> dict[str, np.ndarray]:
+        method = self.env.get_wrapper_attr(METHOD) if self.has_mask_method else None
+        row = self.masks.find(obs, info, method() if callable(method) else method)
+        return {} if row is None else {KEY: row}
+
+
+def _in_users_terms(message: str) -> str:
+    """Reword the paths at which `features/agents/joint.py` keeps the agents' observations and the state."""
+    message = re.sub(r"'@agents/([^'/]+)/([^']+)'", r"the entry '\2' of the agent '\1'", message)
+    message = re.sub(r"'@agents/([^']+)'", r"the observation of the agent '\1'", message)
+    return re.sub(r"'@state/([^']+)'", r"the entry '\1' of state()", message).replace("'@state'", "state()")
 
 
 def make_each(make: Callable[[int], gym.Env], indices: Iterable[int]) -> list[gym.Env]:
     """Make an env for each index. If one fails, close the others, since they may hold a simulator's licences."""
-    envs = []
     with ExitStack() as on_failure:
-        for index in indices:
-            envs.append(make(index))
-            on_failure.callback(envs[-1].close)
+        envs = [on_failure.enter_context(make(index)) for index in indices]
         on_failure.pop_all()
     if len({id(users_own(env.unwrapped)) for env in envs}) < len(envs):
         raise BadInput("data.env returned the same env twice. It must make a new one at each call.")

@@ -12,8 +12,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 from torch import Tensor, nn
 
-from lit_ppo.envs.abilities import ABILITIES, Abilities
 from lit_ppo.envs.infos import BatchStepResult, Options, ResetResult
+from lit_ppo.envs.inspection import ABILITIES, Abilities
 from lit_ppo.envs.restore import CannotRestore
 from lit_ppo.envs.spaces.masks import KEY, MASK_SOURCE, MaskLayout, mask_entry
 from lit_ppo.support.errors import BadInput, count_or_none

@@ -120,8 +120,8 @@ class SharedEnvs(VectorEnv):
         obs, info = self.workers.ask(self.workers.reset, options=options)
         # A worker with no env to reset has no results.
         pairs = zip(info[RESULTS], self.shares, strict=True)
-        infos = chain.from_iterable(results[0] if results else [{}] * len(share) for results, share in pairs)
-        return self._joined(obs), stack_infos(list(infos))
+        infos: list[list[dict]] = [results[0] if results else [{}] * len(share) for results, share in pairs]
+        return self._joined(obs), stack_infos(list(chain(*infos)))
 
     def step(self, actions: Any) -> BatchStepResult:
         obs, *_, info = self.workers.ask(self.workers.step, _rows(self._actions, actions, self._envs))
@@ -161,9 +161,7 @@ class SharedEnvs(VectorEnv):
 class Workers(AsyncVectorEnv):
     """Runs a `Share` in each process, with the envs that `make` gives for that share's indices."""
 
-    def __init__(
-        self, make: Callable[[int], gym.Env], shares: list[list[int]], start_method: StartMethod | None
-    ) -> None:
+    def __init__(self, make: Callable[..., gym.Env], shares: list[list[int]], start_method: StartMethod | None) -> None:
         self._is_waiting = False  # stays true if an exchange with the workers is interrupted
         self.processes = []
         self._shares = shares

@@ -1,39 +1,53 @@
-"""Saving, loading and freezing the state that wrappers and envs keep from one episode to the next."""
+"""The state that wrappers and envs keep between episodes: saving, loading and freezing it, and telling what it does."""
 
 import io
+import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
-from itertools import cycle
-from typing import Any, Protocol, TypeGuard
+from itertools import chain, cycle, pairwise
+from typing import Any, Protocol, SupportsFloat, TypeGuard
 
+import gymnasium as gym
 import numpy as np
 import torch
-from gymnasium import wrappers
-from gymnasium.vector import VectorEnv
+from gymnasium.utils.env_checker import data_equivalence
+from gymnasium.vector import AsyncVectorEnv, VectorEnv, VectorRewardWrapper
 
-from lit_ppo.envs.abilities import abilities_of, separate_envs
-from lit_ppo.envs.adapter import users_own
-from lit_ppo.envs.layers import AnyEnv, indices_of, layers_of
-from lit_ppo.envs.patches import replace_method
+from lit_ppo.envs.inspection import (
+    AnyEnv,
+    GymEnv,
+    indices_of,
+    layers_of,
+    replace_method,
+    separate_envs,
+    users_own,
+)
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.packing import Need, NotData, classes_near, first_obstacle, needs_of, pack, unpack
 from lit_ppo.support.user_state import cannot_resume
 
 # Gymnasium's normalisers have no `state_dict`, so these attributes stand for it.
 STATISTICS = {
-    wrappers.NormalizeObservation: ("obs_rms",),
-    wrappers.NormalizeReward: ("return_rms", "discounted_reward"),
-    wrappers.vector.NormalizeObservation: ("obs_rms",),
-    wrappers.vector.NormalizeReward: ("return_rms",),
+    gym.wrappers.NormalizeObservation: ("obs_rms",),
+    gym.wrappers.NormalizeReward: ("return_rms", "discounted_reward"),
+    gym.wrappers.vector.NormalizeObservation: ("obs_rms",),
+    gym.wrappers.vector.NormalizeReward: ("return_rms",),
 }
 
 # The state of the env itself is for a resume only. It is no part of the policy, so evaluation does not get it.
 OWN_STATE, STEP_COUNTER = "data.env", "data.env's common_step_counter"
 # One env's state, by wrapper. Each is an array of bytes, which leaves a worker and enters a checkpoint unchanged.
 States = dict[str, np.ndarray]
+
+NORMALISERS = (gym.wrappers.NormalizeReward, gym.wrappers.vector.NormalizeReward)
+CLIPPERS = (gym.wrappers.ClipReward, gym.wrappers.vector.ClipReward)
+REWARD_WRAPPERS = (gym.RewardWrapper, VectorRewardWrapper)
+# A normaliser that needs to see episodes end is a plain wrapper, as Gymnasium's is, so only its name tells.
+NORMALISER_NAME = re.compile(r"(?!.*Obs)(?=.*(Reward|Return)).*(Norm|Scal|Standard).*")
+FIRST_STEPS, THEN_EVERY = 32, 50  # which steps are watched, since a wrapper may only begin to act after a warm-up
 
 
 class Stateful(Protocol):
@@ -124,16 +138,16 @@ def encode(packed: dict[str, Any]) -> States:
 
 def save_states(envs: VectorEnv) -> list[States]:
     """Return the state of each env's wrappers. A `VectorEnv` that is not made of single envs has one for all."""
-    if abilities_of(envs).can_replay:
-        return list(separate_envs(envs).call("save_wrappers"))
+    if separate := separate_envs(envs):
+        return list(separate.call("save_wrappers"))
     return [stateful.save() for stateful in _of_each_env(envs)]
 
 
 def load_states(envs: VectorEnv, states: list[States]) -> None:
     """Give each env one of the states, and go round them again if there are more envs."""
     arrays = cycle({name: np.asarray(state) for name, state in saved.items()} for saved in states)
-    if abilities_of(envs).can_replay:
-        separate_envs(envs).call_each("load_wrappers", [(next(arrays),) for _ in range(envs.num_envs)])
+    if separate := separate_envs(envs):
+        separate.call_each("load_wrappers", [(next(arrays),) for _ in range(envs.num_envs)])
     else:
         for stateful in _of_each_env(envs):
             stateful.load(next(arrays))
@@ -155,8 +169,7 @@ def freeze(env: AnyEnv, states: States) -> AnyEnv:
 
 def lacking(names: Iterable[str], env: AnyEnv) -> str:
     """Join those of the wrappers' names that this env or vector env does not have."""
-    is_separate = isinstance(env, VectorEnv) and abilities_of(env).can_replay
-    present = separate_envs(env).call("wrapper_names")[0] if is_separate else StatefulWrappers(env).by_name
+    present = separate.call("wrapper_names")[0] if (separate := separate_envs(env)) else StatefulWrappers(env).by_name
     return " and ".join(name for name in names if name not in present)
 
 
@@ -216,3 +229,113 @@ class Frozen:
 
     def _undo(self) -> None:
         self.wrapper.load_state_dict({**self.wrapper.state_dict(), **deepcopy(self._lasting or {})})
+
+
+def with_raw_rewards(env: AnyEnv) -> AnyEnv:
+    """Make the env's steps skip the wrappers that normalise or clip the reward, and return it.
+
+    A wrapper that changes the reward by a fixed rule stays, since it may define the task, unless it is given the
+    normalised reward.
+    """
+    for index in indices_of(env):
+        is_normalised = False
+        for layer in reversed([*layers_of(env, index)]):
+            is_normalised |= (normalises := _normalises_reward(layer))
+            if normalises or isinstance(layer, CLIPPERS) or (is_normalised and isinstance(layer, REWARD_WRAPPERS)):
+                replace_method(layer, "step", layer.env.step)
+    return env
+
+
+def _normalises_reward(layer: AnyEnv) -> bool:
+    if isinstance(layer, NORMALISERS):
+        return True
+    if not has_state(layer) or not hasattr(layer, "env"):
+        return False
+    if isinstance(layer, gym.RewardWrapper):
+        return not _turns_reward_round(layer.reward, layer)  # which would define another task
+    return isinstance(layer, VectorRewardWrapper) or bool(NORMALISER_NAME.fullmatch(type(layer).__name__))
+
+
+def _turns_reward_round(pay: Callable[[float], SupportsFloat], wrapper: Stateful) -> bool:
+    state, paid = deepcopy(wrapper.state_dict()), []
+    for reward in (-1.0, 1.0):
+        paid.append(float(pay(reward)))
+        wrapper.load_state_dict(deepcopy(state))
+    return paid[0] > paid[1]
+
+
+def check_nothing_is_hidden(envs: VectorEnv) -> None:
+    """Refuse state inside a user's own `AsyncVectorEnv`, which can be neither saved nor frozen from outside."""
+    if isinstance(inner := envs.unwrapped, AsyncVectorEnv):
+        for name in ("obs_rms", "return_rms", "load_state_dict"):
+            if any(inner.call("has_wrapper_attr", name)):
+                raise BadInput(
+                    f"data.env is an AsyncVectorEnv whose envs keep state ({name}), which could not be saved. Return "
+                    "one env, and set data.vectorization to async."
+                )
+
+
+def wrappers_needed(envs: VectorEnv) -> list[str]:
+    """Name the wrappers with state that change what a policy sees or does, so that it cannot act without them."""
+    return separate.call("wrappers_needed")[0] if (separate := separate_envs(envs)) else Watch(envs).needed()
+
+
+class Watch:
+    """Finds the wrappers with state that pass observations and actions on unchanged, such as a curriculum."""
+
+    def __init__(self, env: GymEnv) -> None:
+        self._env = env
+        layers = {name: wrapper_of(holder) for name, holder in StatefulWrappers(env).wrappers.items()}
+        self._layers = {
+            name: layer for name, layer in layers.items() if not isinstance(layer, NORMALISERS + REWARD_WRAPPERS)
+        }
+        outer_of = {id(inner): outer for outer, inner in pairwise(layers_of(env))}
+        # The wrappers that have changed nothing so far, each with the one around it.
+        outers = {name: outer_of.get(id(layer)) for name, layer in self._layers.items()}
+        self._idle = {name: outer for name, outer in outers.items() if isinstance(outer, gym.Wrapper)}
+        self._steps = 0
+
+    def is_due(self) -> bool:
+        """Count a step, and return whether to watch it."""
+        self._steps += 1
+        return bool(self._idle) and (self._steps <= FIRST_STEPS or self._steps % THEN_EVERY == 0)
+
+    def needed(self) -> list[str]:
+        return [name for name in self._layers if not (self._steps and name in self._idle)]
+
+    def step(self, action: Any) -> tuple:
+        """Step the env, and compare what goes into and comes out of each wrapper."""
+        taps = {name: (Tap(outer), Tap(self._layers[name])) for name, outer in self._idle.items()}
+        try:
+            result = self._env.step(action)
+        finally:
+            for tap in reversed([*chain(*taps.values())]):
+                tap.remove()
+        self._idle = {name: self._idle[name] for name, pair in taps.items() if pair[0].has_seen_as(pair[1])}
+        return result
+
+
+class Tap:
+    """Stands in for the env inside a wrapper, and records the actions and observations that pass."""
+
+    def __init__(self, wrapper: gym.Wrapper) -> None:
+        vars(self).update(_wrapper=wrapper, _env=wrapper.env, _passed=[])  # `__setattr__` goes to the env
+        wrapper.env = self  # type: ignore[assignment]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._env, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self._env, name, value)
+
+    def step(self, action: Any) -> tuple:
+        self._passed.append(deepcopy(action))
+        result = self._env.step(action)
+        self._passed.append(deepcopy(result[0]))
+        return result
+
+    def has_seen_as(self, other: "Tap") -> bool:
+        return data_equivalence(tuple(self._passed), tuple(other._passed), exact=True)
+
+    def remove(self) -> None:
+        self._wrapper.env = self._env

@@ -7,8 +7,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box
 
-from lit_ppo.envs.adapter import five_values
-from lit_ppo.envs.infos import COST, Options, ResetResult, StepResult
+from lit_ppo.envs.infos import COST, Options, ResetResult, StepResult, five_values
 from lit_ppo.support.errors import count
 
 

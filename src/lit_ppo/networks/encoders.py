@@ -10,9 +10,8 @@ from gymnasium import Space
 from gymnasium.spaces import Dict, Discrete, MultiDiscrete, Tuple
 from torch import Tensor, nn
 
-from lit_ppo.envs.spaces.layout import choices_of, shape_of
+from lit_ppo.envs.spaces.layout import WORDS, choices_of, shape_of
 from lit_ppo.envs.spaces.padded_spaces import EDGES, ITEMS, LINK, NODES, OPTIONS, PRESENT, item_space, padding_kind
-from lit_ppo.envs.spaces.words import WORDS
 from lit_ppo.networks.config import ImageLayout, NetworkConfig
 from lit_ppo.networks.layers import count_outputs, mlp, trying
 from lit_ppo.networks.pictures import CNN, Picture

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_ppo.envs.padding import padder
 from lit_ppo.envs.spaces.layout import Layout
 from lit_ppo.envs.spaces.masks import KEY, METHOD, MaskLayout
-from lit_ppo.envs.spaces.padding import padder
 from lit_ppo.networks.policy import Policy
 from lit_ppo.support.errors import BadInput
 from lit_ppo.types import Step, Tensors

@@ -10,11 +10,9 @@ from typing import Any, NamedTuple
 
 from torch import Generator
 
-from lit_ppo.envs.abilities import abilities_of
-from lit_ppo.envs.infos import ALWAYS, keys_in
-from lit_ppo.envs.logs import mean_logs
-from lit_ppo.envs.wrapper_effects import wrappers_needed
-from lit_ppo.envs.wrapper_state import of_wrappers, save_states
+from lit_ppo.envs.infos import ALWAYS, keys_in, mean_logs
+from lit_ppo.envs.inspection import abilities_of
+from lit_ppo.envs.wrapper_state import of_wrappers, save_states, wrappers_needed
 from lit_ppo.networks.policy import EnvNotes, Policy, PolicySpec
 from lit_ppo.rollout.actor import Actor
 from lit_ppo.rollout.episodes import Episode, Sums, mean_stats, sum_stats
@@ -120,7 +118,7 @@ class Collector:
         stats = self.history.add_rollout(env_steps, episodes.kept, self.policy.spec)
         self.history.add_info_keys(episodes.infos, episodes.kept)
         episodes.kept.clear()
-        if not abilities_of(self.roller.envs).filters_infos:
+        if not abilities_of(self.roller.envs).has_separate_envs:
             stats |= mean_logs(gather(self.roller.logs.sums()))
         return stats
 

@@ -10,8 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_ppo.envs.infos import COST, SUCCESS, UNREADABLE, Info, success_of, with_defaults
-from lit_ppo.envs.logs import Sums
+from lit_ppo.envs.infos import COST, SUCCESS, UNREADABLE, Info, Sums, success_of, with_defaults
 from lit_ppo.rollout.recording import Recorded
 from lit_ppo.support.trees import map_tensors, to_serializable
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from gymnasium.vector import VectorEnv
 
-from lit_ppo.envs.layers import time_limit
+from lit_ppo.envs.inspection import time_limit
 from lit_ppo.networks.layers import evaluating
 from lit_ppo.networks.policy import Policy
 from lit_ppo.networks.rules import Rules

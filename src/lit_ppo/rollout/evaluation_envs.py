@@ -7,8 +7,7 @@ from functools import partial
 
 from gymnasium.vector import VectorEnv
 
-from lit_ppo.envs.abilities import abilities_of
-from lit_ppo.envs.adapter import users_own
+from lit_ppo.envs.inspection import abilities_of, users_own
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.envs.wrapper_state import freeze
 from lit_ppo.networks.policy import Policy
@@ -70,7 +69,7 @@ class EvaluationEnvs:
 
 def can_be_lent(envs: VectorEnv, policy: Policy) -> bool:
     """Return whether evaluation may use the training envs: they have no exact resume or wrapper state to lose."""
-    return not (abilities_of(envs).can_replay or policy.env_notes.wrapper_states)
+    return not (abilities_of(envs).has_separate_envs or policy.env_notes.wrapper_states)
 
 
 def envs_needed(episodes: int, most: int, ranks: int) -> int:

@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from lit_ppo.envs.restore import CannotRestore
-from lit_ppo.envs.wrapper_effects import check_nothing_is_hidden
-from lit_ppo.envs.wrapper_state import lacking, load_states, save_states
+from lit_ppo.envs.wrapper_state import check_nothing_is_hidden, lacking, load_states, save_states
 from lit_ppo.rollout.collector import Collector
 from lit_ppo.support.distributed import fail_together, gather, rank, world_size
 from lit_ppo.support.errors import BadInput

@@ -9,17 +9,23 @@ import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from lit_ppo.envs.abilities import abilities_of
-from lit_ppo.envs.adapter import name_of
 from lit_ppo.envs.arrays import Array, Flat
 from lit_ppo.envs.infos import ALWAYS, Options, check_info_keys
+from lit_ppo.envs.inspection import abilities_of, name_of
 from lit_ppo.envs.restore import pack_options
 from lit_ppo.envs.spaces.layout import shape_of
 from lit_ppo.envs.stepper import Outcome, Stepper
 from lit_ppo.networks.layers import full_precision
-from lit_ppo.rollout.bad_values import check_last_observations, check_mask, check_observation, check_rewards_finite
 from lit_ppo.rollout.episodes import Episodes
-from lit_ppo.rollout.recording import Extras, Recorded, Recording
+from lit_ppo.rollout.recording import (
+    Extras,
+    Recorded,
+    Recording,
+    check_last_observations,
+    check_mask,
+    check_observation,
+    check_rewards_finite,
+)
 from lit_ppo.support.errors import BadInput, TrainingError, count
 from lit_ppo.support.imports import contained, describe_exit
 from lit_ppo.support.packing import unpack

@@ -11,10 +11,9 @@ import torch
 from gymnasium.spaces import Dict
 from gymnasium.vector import VectorEnv
 
-from lit_ppo.envs.adapter import spec_of
+from lit_ppo.envs.inspection import spec_of
 from lit_ppo.envs.spaces.layout import Layout, Spec, without
-from lit_ppo.envs.spaces.padded_spaces import MOST_ITEMS, repadded
-from lit_ppo.envs.spaces.words import is_words
+from lit_ppo.envs.spaces.padded_spaces import MOST_ITEMS, is_words, repadded
 from lit_ppo.envs.wrapper_state import freeze, lacking
 from lit_ppo.networks.config import NetworkConfig, PolicyConfig
 from lit_ppo.networks.heads import check_head_is_used

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING
 
 from gymnasium.spaces import Box
 
-from lit_ppo.envs.abilities import abilities_of
-from lit_ppo.envs.layers import time_limit
+from lit_ppo.envs.inspection import abilities_of, time_limit
 from lit_ppo.networks.config import BODY_KEYS, NetworkConfig
 from lit_ppo.networks.rules import DEFAULT_HORIZON
 from lit_ppo.networks.value_heads import has_own_loss

@@ -18,7 +18,7 @@ import torch
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import VectorEnv
 
-from lit_ppo.envs.abilities import abilities_of
+from lit_ppo.envs.inspection import abilities_of
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.envs.spaces.layout import Layout
 from lit_ppo.envs.spaces.masks import KEY

@@ -16,8 +16,8 @@ import numpy as np
 import torch
 from gymnasium.vector import VectorEnv, VectorWrapper
 
-from lit_ppo.envs.adapter import five_values
-from lit_ppo.envs.layers import time_limit
+from lit_ppo.envs.infos import five_values
+from lit_ppo.envs.inspection import time_limit
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.evaluation import Referee, play_episodes

@@ -17,7 +17,7 @@ from gymnasium.spaces import Box, Dict
 
 from lit_ppo import PPO, BadInput, Evaluation, Roller, RolloutDataModule, load_agent
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.envs.simulators import maniskill
+from lit_ppo.envs.simulators.packages import make_maniskill
 from tests import toy_envs
 from tests import toy_simulators as toys
 from tests.helpers import ROOT, TINY, Spy, rows, train
@@ -94,7 +94,7 @@ def test_maniskill_runs_on_the_ranks_own_gpu_even_with_one_env(given, expected, 
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
     monkeypatch.setattr(gym, "make", lambda task, **kwargs: (kwargs["sim_backend"], kwargs["render_backend"]))
-    assert maniskill.make("PickCube-v1", 1, **given) == expected
+    assert make_maniskill("PickCube-v1", 1, **given) == expected
 
 
 class Groups:

@@ -14,7 +14,7 @@ from minari.data_collector import EpisodeBuffer
 from pytorch_lightning import Callback
 
 from lit_ppo import PPO, BadInput, ReplayBatch
-from lit_ppo.envs.spaces.words import count_words
+from lit_ppo.envs.spaces.padded_spaces import count_words
 from lit_ppo.networks.heads import GaussianHead
 from tests import toy_envs
 from tests.helpers import TINY, Spy, assert_same_run, cli, fit, refusal, rows, train

@@ -10,8 +10,8 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 
 from lit_ppo import PPO, Evaluation, load_agent
+from lit_ppo.envs.padding import padder
 from lit_ppo.envs.spaces.layout import Layout
-from lit_ppo.envs.spaces.padding import padder
 from tests import toy_envs, toy_spaces, toy_teams
 from tests.helpers import ROOT, cli, refusal, train
 

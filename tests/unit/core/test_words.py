@@ -2,7 +2,7 @@ import hashlib
 
 import numpy as np
 
-from lit_ppo.envs.spaces.words import count_words
+from lit_ppo.envs.spaces.padded_spaces import count_words
 
 
 def test_the_counts_are_those_that_the_manual_describes():

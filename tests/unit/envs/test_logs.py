@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from lit_ppo.envs.logs import EnvLogs, mean_logs
+from lit_ppo.envs.infos import EnvLogs, mean_logs
 
 
 @pytest.mark.parametrize("array", [np.array, torch.tensor])

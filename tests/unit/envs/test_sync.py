@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
-from lit_ppo.envs.adapter import Adapter
 from lit_ppo.envs.infos import LAST_INFO
-from lit_ppo.envs.sync import SyncEnvs
+from lit_ppo.envs.sync import Adapter, SyncEnvs
 
 
 class Sometimes(gym.Wrapper):

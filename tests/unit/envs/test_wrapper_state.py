@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from gymnasium.wrappers import NormalizeObservation, NormalizeReward, TimeLimit
 
-from lit_ppo.envs.layers import time_limit
+from lit_ppo.envs.inspection import time_limit
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.envs.wrapper_state import StatefulWrappers, freeze
 from lit_ppo.support.errors import BadInput

@@ -6,9 +6,9 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, Graph, GraphInstance, OneOf, Sequence, Text, Tuple
 
 from lit_ppo import BadInput, NetworkConfig, Step
+from lit_ppo.envs.padding import padder
 from lit_ppo.envs.spaces.layout import Layout, Spec
 from lit_ppo.envs.spaces.padded_spaces import padded_space, unpadded_space
-from lit_ppo.envs.spaces.padding import padder
 from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.config import PolicyConfig
 from lit_ppo.networks.sets import WIDTH, MessagePassing

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from lit_ppo.algorithms.returns import GAE
 from lit_ppo.algorithms.targets import TargetConfig, Targets
-from lit_ppo.envs.adapter import spec_of
+from lit_ppo.envs.inspection import spec_of
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.features.games.source import Turns
 from lit_ppo.networks.config import NetworkConfig, PolicyConfig

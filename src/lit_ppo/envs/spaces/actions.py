@@ -2,8 +2,7 @@
 
 import numpy as np
 import torch
-from gymnasium import Space
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Space
 from torch import Tensor, nn
 
 WIDE = 20  # bounds are "wide" if high - low exceeds this times max(1, the smallest |action|)

@@ -10,12 +10,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 
-from lit_ppo.envs.arrays import Array, Convert, as_array
-from lit_ppo.envs.spaces.casts import conform
-from lit_ppo.envs.spaces.words import WORDS
+from lit_ppo.envs.arrays import Array, Convert, as_array, conform
 from lit_ppo.support.errors import BadInput, one_line
 
 Arrays = dict[str, np.ndarray]
@@ -337,3 +334,6 @@ def _from_data(data: Any) -> Any:
             low, high = data["low"].cpu().numpy(), data["high"].cpu().numpy()
             return Box(low, high, dtype=low.dtype)
     raise BadInput(f"The checkpoint holds an unknown kind of space: {data['type']!r}.")
+
+
+WORDS = "@words"  # the one key of the Dict that stands for a text

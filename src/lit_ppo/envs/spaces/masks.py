@@ -10,8 +10,7 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
-from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Tuple
+from gymnasium.spaces import Box, Dict, Space, Tuple
 from torch import Tensor
 
 from lit_ppo.envs.arrays import Array, arrays_of, as_array

@@ -8,22 +8,26 @@ With N for `data.max_items`:
     Graph      @nodes     a Sequence of up to N nodes
                @edges     a Sequence of up to N x N: each has its @link, the indices of two nodes, and any @features
     OneOf      @options   for each of its spaces, a Sequence of at most one item
-    Text       @words     counts of its hashed words (see `words.py`). A Sequence of texts is one text of several lines
+    Text       @words     counts of its hashed words, which need no vocabulary. A Sequence of texts is one text
 
 The reserved keys say what a Dict stands for, so a checkpoint needs nothing but the padded space.
 """
 
-import numpy as np
-from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, OneOf, Sequence, Tuple
+import hashlib
+import re
+from functools import lru_cache
 
-from lit_ppo.envs.spaces.layout import Spec, children, is_text, map_children
-from lit_ppo.envs.spaces.words import words_space
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, OneOf, Sequence, Space, Tuple
+
+from lit_ppo.envs.spaces.layout import WORDS, Spec, children, is_text, map_children
 from lit_ppo.support.errors import BadInput
 
 ITEMS, PRESENT, NODES, EDGES, OPTIONS = "@items", "@present", "@nodes", "@edges", "@options"
 LINK, FEATURES, STACKED = "@link", "@features", "@stacked"
 MOST_ITEMS = 1000
+
+FEWEST_SLOTS, MOST_SLOTS = 256, 4096
 
 
 def padded_space(space: Space, max_items: int | None, keys: tuple = ()) -> Space:
@@ -129,3 +133,28 @@ def _repeated(item: Space, size: int) -> Space:
 
 def name_of(keys: tuple) -> str:
     return "/".join(map(str, keys)) or "obs"
+
+
+def words_space(text: Space) -> Dict:
+    """Return a space with two slots for each character that the text may have. MiniGrid's mission sets no limit."""
+    slots = min(max(2 * getattr(text, "max_length", 0), FEWEST_SLOTS), MOST_SLOTS)
+    return Dict({WORDS: Box(0, 255, (slots,), np.uint8)})
+
+
+def is_words(space: Space) -> bool:
+    return isinstance(space, Dict) and WORDS in space.spaces
+
+
+@lru_cache(maxsize=1024)  # a goal stays the same for a whole episode
+def count_words(text: str, slots: int) -> np.ndarray:
+    """Count each word twice: alone, and together with its position. A punctuation mark is a word too."""
+    counts = np.zeros(slots, int)
+    for position, word in enumerate(re.findall(r"\w+|\W", text)):
+        if word != " ":
+            counts[_slot(word, slots)] += 1
+            counts[_slot(f"{position} {word}", slots)] += 1
+    return counts.clip(max=255).astype(np.uint8)
+
+
+def _slot(feature: str, slots: int) -> int:
+    return int.from_bytes(hashlib.sha256(feature.encode(errors="replace")).digest()) % slots

@@ -10,7 +10,7 @@ from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.utilities.seed import isolate_rng
 
 from lit_ppo.envs.infos import ALWAYS
-from lit_ppo.envs.layers import time_limit
+from lit_ppo.envs.inspection import time_limit
 from lit_ppo.envs.make import MAX_ENVS, EnvMaker
 from lit_ppo.networks.rules import Rules
 from lit_ppo.rollout.episodes import mean_stats, sum_stats

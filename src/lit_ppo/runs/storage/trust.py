@@ -12,8 +12,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from lit_ppo.envs.conventions import PACKAGES
-from lit_ppo.envs.ids import is_id
+from lit_ppo.envs.conventions import PACKAGES, is_id
 from lit_ppo.runs.storage.hub_folder import is_exported
 from lit_ppo.runs.storage.provenance import is_installed, modules_of
 from lit_ppo.seams import Plugin

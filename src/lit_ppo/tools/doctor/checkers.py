@@ -16,11 +16,11 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.utils.env_checker import check_env
 
-from lit_ppo.envs.adapter import Adapter, five_values, two_values
-from lit_ppo.envs.infos import one_flag
+from lit_ppo.envs.infos import five_values, one_flag, two_values
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.envs.spaces.layout import Layout, choices_of
 from lit_ppo.envs.spaces.masks import KEY, MaskLayout
+from lit_ppo.envs.sync import Adapter
 from lit_ppo.networks.policy import PolicySpec
 from lit_ppo.support.errors import one_line
 from lit_ppo.support.trees import tensors_in

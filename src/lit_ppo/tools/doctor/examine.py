@@ -9,7 +9,7 @@ from typing import ParamSpec
 import torch
 
 from lit_ppo.datamodule import RolloutDataModule
-from lit_ppo.envs.abilities import abilities_of
+from lit_ppo.envs.inspection import abilities_of
 from lit_ppo.envs.spaces.layout import Spec
 from lit_ppo.envs.tensor_env import TensorVectorEnv
 from lit_ppo.module import PPO

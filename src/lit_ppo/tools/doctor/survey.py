@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, MultiBinary
 from gymnasium.vector import VectorEnv
 
 from lit_ppo.datamodule import RolloutDataModule
-from lit_ppo.envs.layers import time_limit
+from lit_ppo.envs.inspection import time_limit
 from lit_ppo.module import PPO
 from lit_ppo.networks.layers import evaluating
 from lit_ppo.rollout.actor import Actor

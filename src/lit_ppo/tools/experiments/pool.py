@@ -23,7 +23,7 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector.utils import CloudpickleWrapper
 from tqdm import tqdm
 
-from lit_ppo.envs.ids import registration_of, restore_registration
+from lit_ppo.envs.conventions import registration_of, restore_registration
 from lit_ppo.envs.workers import STOP_SIGNALS
 from lit_ppo.runs.callbacks.progress import SECONDS_BETWEEN_LINES
 from lit_ppo.runs.callbacks.shutdown import Stopped

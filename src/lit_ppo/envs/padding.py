@@ -1,16 +1,20 @@
-"""Turning an env's observation into a value of its padded space, which `padded_spaces.py` describes."""
+"""Turning an env's observations into values of their padded space, which `spaces/padded_spaces.py` describes."""
 
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
-from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Tuple
+from gymnasium.spaces import Box, Dict, Space, Tuple
+from gymnasium.vector import VectorEnv, VectorWrapper
+from gymnasium.vector.utils import batch_space
 
 from lit_ppo.envs.arrays import as_array
-from lit_ppo.envs.spaces.layout import Arrays, Layout, children, leaf_spaces, shape_of
+from lit_ppo.envs.infos import BatchStepResult, Options, ResetResult, StepResult, five_values
+from lit_ppo.envs.inspection import GymEnv, space_of
+from lit_ppo.envs.spaces.layout import WORDS, Arrays, Layout, children, leaf_spaces, shape_of, without
 from lit_ppo.envs.spaces.padded_spaces import (
     EDGES,
     FEATURES,
@@ -20,18 +24,107 @@ from lit_ppo.envs.spaces.padded_spaces import (
     OPTIONS,
     PRESENT,
     STACKED,
+    count_words,
+    is_words,
     item_space,
     name_of,
+    padded_space,
     padding_kind,
     subspace,
 )
-from lit_ppo.envs.spaces.words import WORDS, count_words, is_words
 from lit_ppo.support.errors import BadInput, one_line
 
 Pad = Callable[[Any], Any]
 
 # What messages call the entries of an item, by path.
 NAMES = {"nodes": {"obs": "nodes"}, "edges": {LINK: "edge_links", FEATURES: "edges"}}
+
+
+def with_padding(env: GymEnv, max_items: int | None, hides_text: bool = False) -> GymEnv:
+    """Wrap an env or a vector env if its observations need padding."""
+    if (given := space_of(env, "observation")) is None:  # it is refused later
+        return env
+    if isinstance(env, gym.Env) and (fixed := fixed_texts(given)):
+        rest = Dict([(key, child) for key, child in children(given) if key not in fixed])
+        if rest and padder(padded_space(rest, max_items)) is None:
+            return env if hides_text else FixedTexts(env, fixed)
+    space = padded_space(given, max_items)
+    if (pad := padder(space)) is None:
+        return env
+    space = without(is_words, space) if hides_text else space
+    return PaddedEnvs(env, space, pad) if isinstance(env, VectorEnv) else PaddedEnv(env, space, pad)
+
+
+class PaddedEnv(gym.Wrapper):
+    """Passes on all but the observation as it comes, so that `Adapter` still sees a cost or a malformed result."""
+
+    def __init__(self, env: gym.Env, space: gym.Space, pad: Pad) -> None:
+        super().__init__(env)
+        self.observation_space, self._pad = space, pad
+
+    def reset(self, *, seed: int | None = None, options: Options | None = None) -> ResetResult:
+        return _with_first(self._pad, self.env.reset(seed=seed, options=options))
+
+    def step(self, action: Any) -> StepResult:
+        return _with_first(self._pad, self.env.step(action))
+
+
+class PaddedEnvs(VectorWrapper):
+    """Pads each env's observation. As in Gymnasium, a batch of such values is a tuple with one for each env."""
+
+    def __init__(self, envs: VectorEnv, space: gym.Space, pad: Pad) -> None:
+        super().__init__(envs)
+        self._layout, self._pad = Layout(space, "obs"), pad
+        self.single_observation_space = self._layout.space
+        self.observation_space = batch_space(self._layout.space, envs.num_envs)
+
+    def reset(self, *, seed: int | None = None, options: Options | None = None) -> ResetResult:
+        return _with_first(self._pad_batch, self.env.reset(seed=seed, options=options))
+
+    def step(self, actions: Any) -> BatchStepResult:
+        obs, reward, terminated, truncated, info = five_values(_with_first(self._pad_batch, self.env.step(actions)))
+        if (final := info.get("final_obs")) is not None:
+            padded = (None if last is None else self._pad(last) for last in final)
+            info = info | {"final_obs": np.fromiter(padded, object)}
+        return obs, reward, terminated, truncated, info
+
+    def _pad_batch(self, batch: Any) -> Any:
+        each = [self._pad(row_of(self._layout.space, batch, env)) for env in range(self.num_envs)]
+        return self._layout.unflatten(self._layout.stack(each))
+
+
+def _with_first(pad: Pad, result: Any) -> Any:
+    return (pad(result[0]), *result[1:]) if isinstance(result, (tuple, list)) and len(result) > 1 else result
+
+
+def fixed_texts(space: gym.Space) -> list[str]:
+    """Return the keys of a Dict's texts that have only one value, as most of MiniGrid's missions have.
+
+    Encoding them would only cost time. BabyAI's space declares no placeholders either, but holds any text.
+    """
+    entries: Iterable[tuple[str, Any]] = space.items() if isinstance(space, Dict) else ()
+    missions = {key: text for key, text in entries if getattr(text, "ordered_placeholders", ()) is None}
+    return [key for key, mission in missions.items() if not mission.contains(f"{mission.mission_func()} and more")]
+
+
+class FixedTexts(gym.Wrapper):
+    """Refuses such a text if it changes between episodes after all, since the policy would not see that."""
+
+    def __init__(self, env: gym.Env, keys: list[str]) -> None:
+        super().__init__(env)
+        self._keys = keys
+        self._seen: dict[str, str] = {}
+
+    def reset(self, *, seed: int | None = None, options: Options | None = None) -> ResetResult:
+        result = self.env.reset(seed=seed, options=options)
+        obs = result[0] if isinstance(result, tuple) and isinstance(result[0], dict) else {}
+        for key in obs.keys() & self._keys:
+            if obs[key] != self._seen.setdefault(key, obs[key]):
+                raise BadInput(
+                    f"data.env gives both {self._seen[key]!r} and {obs[key]!r} as its {key!r}, but its space holds "
+                    "one text alone. Give its MissionSpace ordered_placeholders, or declare it as a Text."
+                )
+        return result
 
 
 def padder(space: Space, keys: tuple = ()) -> Pad | None:
@@ -92,7 +185,6 @@ class _PadGraph:
         self.name = name_of(keys)
         self.nodes = _PadSequence(subspace(space, NODES), keys, "nodes")
         self.edges = _PadSequence(subspace(space, EDGES), keys, "edges")
-        self.has_features = FEATURES in dict(children(self.edges.item))
 
     def __call__(self, value: Any) -> dict[str, Any]:
         if not isinstance(value, tuple | list) or len(value) != 3:
@@ -103,7 +195,7 @@ class _PadGraph:
         given, features, links = value
         nodes = self.nodes(given)
         links = self._links(links, int(nodes[PRESENT].sum()))
-        if self.has_features and len(links) and features is None:
+        if features is None and len(links) and FEATURES in dict(children(self.edges.item)):
             raise BadInput(f"The observation {self.name!r} has edge_links, but its edges are None.")
         return {NODES: nodes, EDGES: self.edges({LINK: links, FEATURES: features})}
 

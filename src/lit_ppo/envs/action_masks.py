@@ -1,4 +1,4 @@
-"""Keeping an observation's action mask usable, where a wrapper hides it or it is not in the flat form.
+"""Finding an env's action masks, also where a wrapper hides them or they are not in the flat form.
 
 If a wrapper such as `FlattenObservation` takes the entry away, the mask is copied into the info just inside it.
 
@@ -15,22 +15,94 @@ from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium import Space
-from gymnasium.spaces import Box, Discrete, MultiDiscrete
-from gymnasium.vector import SyncVectorEnv, VectorActionWrapper, VectorEnv
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Space, Tuple
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorActionWrapper, VectorEnv, VectorWrapper
+from gymnasium.vector.utils import batch_space, iterate
 from gymnasium.wrappers import TransformAction, vector
+from torch import Tensor
 
 from lit_ppo.envs.arrays import Array, arrays_of
-from lit_ppo.envs.infos import Info, as_info
-from lit_ppo.envs.layers import AnyEnv, indices_of, layers_of, note, space_of
-from lit_ppo.envs.patches import replace_method
-from lit_ppo.envs.spaces.masks import KEY, mask_entry
+from lit_ppo.envs.infos import (
+    Info,
+    as_info,
+    info_of,
+)
+from lit_ppo.envs.inspection import (
+    AnyEnv,
+    GymEnv,
+    abilities_of,
+    indices_of,
+    is_for_scoring,
+    layers_of,
+    note,
+    replace_method,
+    space_of,
+)
+from lit_ppo.envs.spaces.masks import KEY, MASK_SOURCE, METHOD, MaskLayout, mask_entry
 from lit_ppo.support.errors import BadInput
 
 if TYPE_CHECKING:
     from pettingzoo import AECEnv
 
 CANNOT_KEEP = "lit_ppo/cannot_keep_mask"  # in the metadata: the wrapper under which a hidden mask no longer fits
+
+
+class VectorMasks:
+    """Reads masks from an `action_masks()` method, the info or the observation."""
+
+    def __init__(self, vector: VectorEnv, action_space: Space) -> None:
+        self.layout = MaskLayout(action_space, vector.metadata.get(MASK_SOURCE))
+        is_adapted = abilities_of(vector).has_separate_envs
+        self.method = _find_method(vector) if self.layout.applies and not is_adapted else None
+        self._entry = None if is_adapted else mask_entry(vector.single_observation_space)
+        self.was_left_out = False  # whether an env has given no mask at some step
+
+    def read(self, obs: Any, info: Info, needed: Array) -> Array | None:
+        """Return [B, size], or None without masks. Envs that gave none, or are not `needed`, allow everything."""
+        if not self.layout.applies:
+            return None
+        if self.method is None and self._entry is None:
+            if not self.was_left_out and (has_mask := info.get(f"_{KEY}", KEY in info)) is not True:
+                self.was_left_out = bool((needed & ~arrays_of(needed).convert(has_mask, bool)).any())
+            if KEY not in info:
+                return None
+        masks = {} if self.method is None else {"method": self.method()}
+        if (given := info.get(KEY)) is not None:
+            is_nested = isinstance(given, Mapping)
+            masks["info"] = [info_of(given, index) for index in range(len(needed))] if is_nested else given
+        if isinstance(self._entry, Dict | Tuple):
+            masks["observation"] = list(iterate(batch_space(self._entry, len(needed)), obs[KEY]))
+        elif self._entry is not None:
+            masks["observation"] = obs[KEY]
+        if given is None or f"_{KEY}" not in info:
+            return self.layout.one_of(masks, partial(self._rows, needed))
+        # Only some envs may have a mask in the info. Each of the two results is all true in the other's rows.
+        in_info = arrays_of(needed).convert(info[f"_{KEY}"], bool)
+        rows = self.layout.one_of(masks, partial(self._rows, needed & in_info))
+        del masks["info"]
+        others = self.layout.one_of(masks, partial(self._rows, needed & ~in_info))
+        return rows if others is None or rows is None else rows & others
+
+    def _rows(self, needed: Array, masks: Any) -> Array:
+        arrays = arrays_of(needed)
+        rows: Any = arrays.full((len(needed), self.layout.size), True, bool)
+        if isinstance(masks, np.ndarray | Tensor) and masks.dtype != object and needed.any():
+            rows[needed] = self.layout.rows(arrays.convert(masks, None)[needed])
+        else:
+            for index in arrays.library.where(needed)[0].tolist():
+                rows[index] = arrays.convert(self.layout.row(masks[index]), bool)
+        return rows
+
+
+def _find_method(vector: VectorEnv) -> Callable[[], Any] | None:
+    """Return the mask method of the vector env or its wrappers, or else one that calls each env's."""
+    while not hasattr(vector, METHOD) and isinstance(vector, VectorWrapper):
+        vector = vector.env
+    if hasattr(vector, METHOD):
+        return getattr(vector, METHOD)
+    if isinstance(vector, SyncVectorEnv | AsyncVectorEnv) and all(vector.call("has_wrapper_attr", METHOD)):
+        return partial(vector.call, METHOD)
+    return None
 
 
 def keep_hidden_masks(env: AnyEnv) -> None:
@@ -141,3 +213,12 @@ def _combination(space: Space, lowest: np.ndarray, sizes: list[int], choice: Arr
     arrays = arrays_of(choice)
     places = arrays.library.stack(arrays.library.unravel_index(choice, sizes), -1) + arrays.convert(lowest, int)
     return arrays.convert(places.reshape(*np.shape(choice), *space.shape or ()), space.dtype)
+
+
+def check_no_mask_is_lost(env: GymEnv) -> None:
+    """Refuse an env that has given no mask, if it has one that `keep_hidden_masks` could not pass on."""
+    if CANNOT_KEEP in (env.metadata or ()) and not is_for_scoring(env):
+        raise BadInput(
+            f"A wrapper hides the observation's {KEY}, and {env.metadata[CANNOT_KEEP]} changes the actions that it "
+            f'is for. Give the mask of the new actions in info["{KEY}"], or take that wrapper out of data.wrappers.'
+        )
