@@ -8,10 +8,10 @@ from typing import Protocol
 from torch import Generator, Tensor
 from torch.utils.data import IterableDataset
 
-from lit_ppo.rollout.actor import Actor
 from lit_ppo.rollout.collector import Collector
 from lit_ppo.rollout.minibatches import minibatches
 from lit_ppo.rollout.plan import Plan
+from lit_ppo.rollout.roller import Actor
 from lit_ppo.seams import BatchSource
 from lit_ppo.support.distributed import gather, rank
 from lit_ppo.support.errors import BadInput

@@ -28,9 +28,9 @@ from lit_ppo.algorithms.targets import Targets
 from lit_ppo.networks.config import NetworkConfig, PolicyConfig
 from lit_ppo.networks.policy import PolicySpec
 from lit_ppo.networks.value_heads import has_own_loss
-from lit_ppo.rollout.actor import Actor
 from lit_ppo.rollout.minibatches import current_log_prob
 from lit_ppo.rollout.plan import Plan
+from lit_ppo.rollout.roller import Actor
 from lit_ppo.runs.base import BaseModule
 from lit_ppo.runs.building import build_policy
 from lit_ppo.runs.compiling import Calls

@@ -30,13 +30,13 @@ from lit_ppo.networks.normalizers import Normalizer, ReturnNormalizer
 from lit_ppo.networks.policy import Act, Acted, Policy, PolicySpec
 from lit_ppo.networks.rules import ALL, Rules
 from lit_ppo.networks.tower import MemoryLayout
-from lit_ppo.rollout.actor import Actor
 from lit_ppo.rollout.agent import Agent
 from lit_ppo.rollout.assembler import EpisodeAssembler
 from lit_ppo.rollout.collector import collect_from
 from lit_ppo.rollout.episodes import Episode
 from lit_ppo.rollout.evaluation import Player, Referee, Score, Verdict, is_clearly_negative, score_episodes
 from lit_ppo.rollout.plan import BYTES_PER_STEP, Plan, bytes_per_step, check_replay_fits
+from lit_ppo.rollout.roller import Actor
 from lit_ppo.runs.settings import LagrangianConfig, MultiAgentConfig, ReplayConfig, SelfPlayConfig
 from lit_ppo.seams import Plugin
 from lit_ppo.support.distributed import gather, rank

@@ -18,15 +18,10 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Space, Tuple
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorActionWrapper, VectorEnv, VectorWrapper
 from gymnasium.vector.utils import batch_space, iterate
-from gymnasium.wrappers import TransformAction, vector
 from torch import Tensor
 
 from lit_ppo.envs.arrays import Array, arrays_of
-from lit_ppo.envs.infos import (
-    Info,
-    as_info,
-    info_of,
-)
+from lit_ppo.envs.infos import Info, as_info, info_of
 from lit_ppo.envs.inspection import (
     AnyEnv,
     GymEnv,
@@ -176,8 +171,8 @@ def with_masked_choices(env: AnyEnv) -> AnyEnv:
         return env
     space, to_env = found
     if isinstance(env, VectorEnv):
-        return vector.TransformAction(env, to_env, single_action_space=space)
-    return TransformAction(env, to_env, space)
+        return gym.wrappers.vector.TransformAction(env, to_env, single_action_space=space)
+    return gym.wrappers.TransformAction(env, to_env, space)
 
 
 def _choices(action: Space | None, shape: tuple[int, ...]) -> tuple[Space, Callable[[Array], Array]] | None:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Mapping
 from functools import cache
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any, SupportsFloat
 
 import numpy as np
 import torch
@@ -23,13 +23,8 @@ Array = np.ndarray | Tensor
 Flat = dict[str, Array]  # by path
 Convert = Callable[[Any, DType | None], Any]  # makes an array of either kind from a value and a NumPy dtype
 
-if TYPE_CHECKING:
-    from lit_ppo.envs.spaces.layout import Layout
 
 MANY_LEVELS = 255
-DARK_IMAGES = 64  # in a row, from the start. Fewer may be a scene that fades in
-SMALLEST_SIDE = 3
-ADVICE = "Declare it as a Box of float32 in data.env's observation_space, or round it and keep it in range."
 
 
 def as_array(value: Any, dtype: DType | None = None) -> np.ndarray:
@@ -48,9 +43,6 @@ class NumPyArrays:
     copy: Callable[..., Array] = staticmethod(np.array)
     as_tensor: Callable[..., Tensor] = staticmethod(torch.from_numpy)
 
-    def rows_like(self, row: Array, count: int, value: float) -> Array:
-        return np.full((count, *row.shape), value, np.asarray(row).dtype)
-
     def take(self, action: ArrayLike | Tensor, dtype: DType) -> Array:
         """Convert an action that a policy returned."""
         return np.asarray(action.numpy(force=True) if isinstance(action, Tensor) else action, dtype)
@@ -66,14 +58,11 @@ class TorchArrays:
         self.device = device
 
     def convert(self, value: Any, dtype: DType | None) -> Tensor:
-        return torch.as_tensor(value, dtype=None if dtype is None else _torch_dtype(dtype), device=self.device).detach()
+        return torch.as_tensor(value, dtype=_torch_dtype(dtype), device=self.device).detach()
 
     take = convert
 
-    def rows_like(self, row: Array, count: int, value: float) -> Array:
-        return torch.as_tensor(row).new_full((count, *row.shape), value)
-
-    def full(self, shape: tuple[int, ...], value: float, dtype: DType) -> Array:
+    def full(self, shape: tuple[int, ...], value: float, dtype: DType | torch.dtype) -> Array:
         return torch.full(shape, value, dtype=_torch_dtype(dtype), device=self.device)
 
 
@@ -88,8 +77,8 @@ def arrays_of(obs: Any) -> ArrayKind:
 
 
 @cache
-def _torch_dtype(dtype: DType) -> torch.dtype:
-    return getattr(torch, np.dtype(dtype).name)
+def _torch_dtype(dtype: DType | torch.dtype | None) -> torch.dtype | None:
+    return dtype if isinstance(dtype, torch.dtype | None) else getattr(torch, np.dtype(dtype).name)
 
 
 def conform(value: Any, leaf: Space, name: str, convert: Convert, batch: tuple[int, ...]) -> Array:
@@ -115,7 +104,7 @@ def conform(value: Any, leaf: Space, name: str, convert: Convert, batch: tuple[i
         before, after = convert(given, np.float32), convert(array, np.float32)
         lost = (abs(after) == math.inf) & (after != before) if dtype.kind == "f" else after != before
     if lost.any() and not (has_many_levels(leaf) and (abs(after - before) < 1).all()):
-        raise BadInput(f"{name!r} holds {before[lost][0]:g}, which does not fit its space's dtype {dtype}. {ADVICE}")
+        raise does_not_fit(name, before[lost][0], leaf)
     return array
 
 
@@ -126,32 +115,8 @@ def has_many_levels(leaf: Space) -> bool:
     return float(leaf.high.max()) - float(leaf.low.min()) >= MANY_LEVELS
 
 
-class FractionCheck:
-    """An image that was resized to floats loses nothing. One that was scaled to [0, 1] does, as may other entries."""
-
-    def __init__(self, layout: "Layout", is_on: bool) -> None:
-        self._layout = layout
-        # For each entry that is still in doubt, how many of its values have had fractions.
-        self._doubts = {name: 0 for name, leaf in layout.leaves.items() if is_on and has_many_levels(leaf)}
-
-    def check(self, obs: Any, convert: Convert = as_array) -> None:
-        """Check an observation or a batch of them, as the env gave it."""
-        for name in [*self._doubts]:
-            leaf = self._layout.leaves[name]
-            given = convert(self._layout.entry(obs, name), None)
-            if given.dtype is leaf.dtype or "float" not in str(given.dtype):
-                continue
-            is_image = sum(side >= SMALLEST_SIDE for side in leaf.shape or ()) >= 2 and leaf.dtype == "uint8"
-            if is_image and given.max() > 1:
-                del self._doubts[name]
-            elif len(fractions := given[given % 1 > 0]):
-                self._doubts[name] += 1
-                if not is_image:
-                    raise BadInput(
-                        f"{name!r} holds {fractions[0]:g}, which does not fit its space's dtype {leaf.dtype}. {ADVICE}"
-                    )
-                if self._doubts[name] >= DARK_IMAGES:
-                    raise BadInput(
-                        f"the image {name!r} holds fractions from 0 to 1, which its space's dtype uint8 would turn "
-                        "into 0. Multiply it by 255, or declare it as Box(0, 1) of float32 in observation_space."
-                    )
+def does_not_fit(name: str, value: SupportsFloat, leaf: Space) -> BadInput:
+    return BadInput(
+        f"{name!r} holds {value:g}, which does not fit its space's dtype {leaf.dtype}. Declare it as a Box of float32 "
+        "in data.env's observation_space, or round it and keep it in range."
+    )

@@ -24,7 +24,7 @@ from lit_ppo.envs.simulators.interfaces import (
     attribute,
     is_from,
 )
-from lit_ppo.envs.simulators.packages import ManiSkillEnvs, MjlabEnvs, resets_by_hand, single_env_wrapper
+from lit_ppo.envs.simulators.packages import ManiSkillEnvs, MjlabEnvs, cpu_gym_wrapper, resets_by_hand
 from lit_ppo.envs.tensor_env import TensorEnv, TensorVectorEnv
 from lit_ppo.support.errors import BadInput, one_line, suggestion
 from lit_ppo.support.imports import arguments_of, contained, find_modules_in_working_directory, needs, require, resolve
@@ -77,7 +77,7 @@ def adapt(env: Any, info_keys: Mapping[str, str], num_envs: int = 1, time_outs: 
         return TensorVectorEnv(env, num_envs)
     if isinstance(getattr(env, "unwrapped", None), Simulator):
         return env
-    if isinstance(env, gym.Env) and (wrapper := single_env_wrapper(env)) is not None:
+    if isinstance(env, gym.Env) and (wrapper := cpu_gym_wrapper(env)) is not None:
         if time_outs != "flagged":  # or success would end the episode, and forfeit its dense reward
             wrapper.ignore_terminations = True
         return env

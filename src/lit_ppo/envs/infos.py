@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_ppo.envs.arrays import Array, as_array
+from lit_ppo.envs.arrays import Array, Convert, as_array, does_not_fit, has_many_levels
+from lit_ppo.envs.spaces.layout import Layout
 from lit_ppo.support.errors import BadInput, choice
 
 Info = Mapping[str, Any]
@@ -35,6 +36,8 @@ SEVERAL_AGENTS = (
     "If it is for several agents, write the env as a PettingZoo ParallelEnv. For one policy that controls them all, "
     "give a single number."
 )
+DARK_IMAGES = 64  # in a row, from the start. Fewer may be a scene that fades in
+SMALLEST_SIDE = 3  # of an image
 
 Sums = dict[str, tuple[float, int]]  # by name, the sum over the steps or episodes that gave a value, and their number
 
@@ -42,7 +45,7 @@ Sums = dict[str, tuple[float, int]]  # by name, the sum over the steps or episod
 def infos_of(info: Info, envs: Array, size: int) -> list[Info]:
     """Return `info_of` for each of `envs`, an array of indices. A device's tensors are copied to the host just once."""
     if LAST_INFO in info:
-        return [info_of(info, index) for index in envs.tolist()]
+        return [info[LAST_INFO][index][0] for index in envs.tolist()]
     rows = _rows_of({key: info[key] for key in info if str(key).removeprefix("_") not in FOR_ALL_ENVS}, envs, size)
     return [info_of(rows, row) if rows else {} for row in range(len(envs))]
 
@@ -59,8 +62,6 @@ def _rows_of(values: Any, envs: Array, size: int) -> Any:
 
 def info_of(info: Info, index: int) -> Info:
     """Return one env's part of a vector env's info, where the mask `_key` says which envs gave `key`."""
-    if LAST_INFO in info:
-        return info[LAST_INFO][index][0]
     row: dict[str, Any] = {}
     for key, values in info.items():
         is_mask = str(key).startswith("_") and str(key)[1:] in info
@@ -206,3 +207,32 @@ def mean_logs(ranks: Iterable[Sums]) -> dict[str, float]:
         for name, pair in sums.items():
             totals[name] += pair
     return {f"env/{name}": float(total / count) for name, (total, count) in totals.items()}
+
+
+class FractionCheck:
+    """An image that was resized to floats loses nothing. One that was scaled to [0, 1] does, as may other entries."""
+
+    def __init__(self, layout: Layout, is_on: bool) -> None:
+        self._layout = layout
+        # For each entry that is still in doubt, how many of its values have had fractions.
+        self._doubts = {name: 0 for name, leaf in layout.leaves.items() if is_on and has_many_levels(leaf)}
+
+    def check(self, obs: Any, convert: Convert = as_array) -> None:
+        """Check an observation or a batch of them, as the env gave it."""
+        for name in [*self._doubts]:
+            leaf = self._layout.leaves[name]
+            given = convert(self._layout.entry(obs, name), None)
+            if given.dtype is leaf.dtype or "float" not in str(given.dtype):
+                continue
+            is_image = sum(side >= SMALLEST_SIDE for side in leaf.shape or ()) >= 2 and leaf.dtype == "uint8"
+            if is_image and given.max() > 1:
+                del self._doubts[name]
+            elif len(fractions := given[given % 1 > 0]):
+                self._doubts[name] += 1
+                if not is_image:
+                    raise does_not_fit(name, fractions[0], leaf)
+                if self._doubts[name] >= DARK_IMAGES:
+                    raise BadInput(
+                        f"the image {name!r} holds fractions from 0 to 1, which its space's dtype uint8 would turn "
+                        "into 0. Multiply it by 255, or declare it as Box(0, 1) of float32 in observation_space."
+                    )

@@ -12,14 +12,14 @@ from lit_ppo.envs.spaces.layout import Spec
 from lit_ppo.envs.spaces.masks import KEY
 from lit_ppo.support.errors import BadInput
 
-ABILITIES = "lit_ppo/abilities"  # in a vector env's metadata, which its wrappers pass on
-
 if TYPE_CHECKING:
     from pettingzoo import AECEnv, ParallelEnv
 
 GymEnv = gym.Env | VectorEnv
 AnyEnv: TypeAlias = "GymEnv | ParallelEnv | AECEnv"
 
+ABILITIES = "lit_ppo/abilities"  # in a vector env's metadata, which its wrappers pass on
+FOR_SCORING = "lit_ppo/for_scoring"  # in the metadata: nothing is learnt from this env, so less has to be refused
 ACTOR_KEYS = "actor_keys"  # in an env's metadata: the groups that its task registers for the actor
 ACTOR_GROUPS = ("policy", "actor")
 CRITIC_GROUPS = ("critic", "privileged_state")  # the second is MuJoCo Playground's name
@@ -94,9 +94,6 @@ def time_limit(env: GymEnv) -> int | None:
     if isinstance(env, VectorEnv):
         limits.append(getattr(env.unwrapped, "max_episode_steps", None) or getattr(spec, "max_episode_steps", None))
     return min(filter(None, limits), default=None)
-
-
-FOR_SCORING = "lit_ppo/for_scoring"  # in the metadata: nothing is learnt from this env, so less has to be refused
 
 
 def is_for_scoring(env: GymEnv) -> bool:

@@ -1,13 +1,4 @@
-"""From `data.env` and the keys beside it to a Gymnasium vector env.
-
-Some of a new env's own methods are mended, where no wrapper around it could do that.
-
-A `reset` may take no `options`, or no `seed`, but every wrapper passes both on, even when they are None.
-
-Older versions of Genesis call `torch.set_default_device`, and rely on it at every step. Everywhere else, a tensor that
-names no device is meant for the CPU, where the random generators and the envs' arrays are. So while such an env is
-open, its default applies only inside its methods. Closing the last one leaves the process as the simulator had set it.
-"""
+"""From `data.env` and the keys beside it to a Gymnasium vector env."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -56,7 +47,7 @@ Autoreset = Literal["same_step", "next_step"]
 
 MAX_ENVS = 65_536
 
-_defaults: list[torch.device] = []  # one for each such env that is open
+_defaults: list[torch.device] = []  # one for each open env that set torch's default device
 
 
 @dataclass(frozen=True)
@@ -161,7 +152,7 @@ class EnvMaker:
             kwargs.setdefault("num_envs", num_envs)
         if self.renders and arguments & {"render_mode", "**"}:
             kwargs["render_mode"] = "rgb_array"
-        with contained(f"data.env {self.env!r}", BadInput), simulators_default_device():
+        with contained(f"data.env {self.env!r}", BadInput), _simulators_default_device():
             try:
                 made = factory(**kwargs)
             except Exception as error:
@@ -171,7 +162,7 @@ class EnvMaker:
             env = adapt(made, self.info_keys, num_envs, self.time_outs)
         if not _is_env(env):
             raise BadInput(f"data.env {self.env!r} {describe_unknown(env)}")
-        confine_default_device(env)
+        _confine_default_device(env)
         if self.autoreset is not None and not _declare(env, self.autoreset) and not self.is_lenient:
             env.close()
             raise BadInput("data.autoreset is only for a vector env that does not say how it resets. Leave it out.")
@@ -208,12 +199,6 @@ def _is_env(env: object) -> bool:
     return isinstance(env, gym.Env | VectorEnv) or has_agents(env)
 
 
-def _complete_resets(env: AnyEnv) -> None:
-    for index in indices_of(env):
-        for layer in filter(_is_env, layers_of(env, index)):
-            complete_reset(layer)
-
-
 def _declare(env: AnyEnv, autoreset: Autoreset) -> bool:
     """Write the mode into a vector env's metadata, unless it declares another. Return whether that succeeded."""
     if not isinstance(env, VectorEnv):
@@ -245,12 +230,14 @@ def _wrap(env: AnyEnv, choice: Choice) -> AnyEnv:
     return wrapped
 
 
-def complete_reset(env: AnyEnv) -> None:
-    """Let this env's or wrapper's own `reset` be called with both arguments."""
-    arguments = arguments_of(getattr(env, "reset", None))
-    is_known = hasattr(getattr(env, "reset", None), "__code__")  # a compiled method does not show its arguments
-    if is_known and "**" not in arguments and (lacking := {"seed", "options"} - arguments):
-        replace_method(env, "reset", partial(_reset_without, lacking, type(env).__name__, env.reset))
+def _complete_resets(env: AnyEnv) -> None:
+    """Let each layer's own `reset` be called with both `seed` and `options`, as every wrapper does."""
+    for index in indices_of(env):
+        for layer in filter(_is_env, layers_of(env, index)):
+            # A compiled method does not show its arguments.
+            arguments = arguments_of(layer.reset) if hasattr(getattr(layer, "reset", None), "__code__") else {"**"}
+            if "**" not in arguments and (lacking := {"seed", "options"} - arguments):
+                replace_method(layer, "reset", partial(_reset_without, lacking, type(layer).__name__, layer.reset))
 
 
 def _reset_without(
@@ -266,7 +253,7 @@ def _reset_without(
 
 
 @contextmanager
-def simulators_default_device() -> Iterator[None]:
+def _simulators_default_device() -> Iterator[None]:
     """Run an env's code with the default device that the open envs have set, if any."""
     if not _defaults or torch.get_default_device().type != "cpu":
         yield
@@ -278,8 +265,13 @@ def simulators_default_device() -> Iterator[None]:
         torch.set_default_device(None)
 
 
-def confine_default_device(env: AnyEnv) -> None:
-    """If a default device has been set, apply it only to the calls of this new env, until that is closed."""
+def _confine_default_device(env: AnyEnv) -> None:
+    """If a default device has been set, apply it only to the calls of this new env, until that is closed.
+
+    Older versions of Genesis call `torch.set_default_device`, and rely on it at every step. Everywhere else, a tensor
+    that names no device is meant for the CPU, where the random generators and the envs' arrays are. Closing the last
+    such env leaves the process as the simulator had set it.
+    """
     device = _defaults[-1] if _defaults else torch.get_default_device()
     if device.type == "cpu":
         return
@@ -287,8 +279,8 @@ def confine_default_device(env: AnyEnv) -> None:
     _defaults.append(device)
     for name in ("reset", "step", "render", METHOD):
         if callable(method := getattr(env, name, None)):
-            replace_method(env, name, simulators_default_device()(method))
-    close: Callable[[], None] = simulators_default_device()(env.close)
+            replace_method(env, name, _simulators_default_device()(method))
+    close: Callable[[], None] = _simulators_default_device()(env.close)
 
     def close_and_release() -> None:
         delattr(env, "close")  # a second call must not release again

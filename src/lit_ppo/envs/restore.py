@@ -18,10 +18,9 @@ from lit_ppo.envs.inspection import ABILITIES, Abilities, separate_envs, time_li
 from lit_ppo.envs.spaces.layout import Layout
 from lit_ppo.envs.spaces.masks import KEY
 from lit_ppo.envs.wrapper_state import StatefulWrappers, Watch, encode
-from lit_ppo.support.trees import own_copy
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.packing import classes_near, needs_of, pack, unpack
-from lit_ppo.support.trees import map_tensors, to_serializable
+from lit_ppo.support.trees import map_tensors, own_copy, to_serializable
 
 MAX_REPLAY_STEPS = 50_000  # per env; it also bounds the memory that an endless episode takes
 

@@ -9,13 +9,14 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from lit_ppo.envs.action_masks import VectorMasks, check_no_mask_is_lost
-from lit_ppo.envs.arrays import Array, ArrayKind, DType, Flat, FractionCheck, arrays_of
+from lit_ppo.envs.arrays import Array, ArrayKind, DType, Flat, arrays_of
 from lit_ppo.envs.infos import (
     ALWAYS,
     SEVERAL_AGENTS,
     UNDER_WAY,
     UNREADABLE,
     EnvLogs,
+    FractionCheck,
     Info,
     Options,
     as_info,

@@ -14,10 +14,10 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.vector.utils import iterate
 
 from lit_ppo.envs.action_masks import check_no_mask_is_lost
-from lit_ppo.envs.arrays import FractionCheck
 from lit_ppo.envs.infos import (
     LAST_INFO,
     BatchStepResult,
+    FractionCheck,
     Info,
     Options,
     ResetResult,

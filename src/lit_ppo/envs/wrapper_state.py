@@ -16,15 +16,7 @@ import torch
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AsyncVectorEnv, VectorEnv, VectorRewardWrapper
 
-from lit_ppo.envs.inspection import (
-    AnyEnv,
-    GymEnv,
-    indices_of,
-    layers_of,
-    replace_method,
-    separate_envs,
-    users_own,
-)
+from lit_ppo.envs.inspection import AnyEnv, GymEnv, indices_of, layers_of, replace_method, separate_envs, users_own
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.packing import Need, NotData, classes_near, first_obstacle, needs_of, pack, unpack
 from lit_ppo.support.user_state import cannot_resume

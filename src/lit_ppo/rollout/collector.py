@@ -14,9 +14,8 @@ from lit_ppo.envs.infos import ALWAYS, keys_in, mean_logs
 from lit_ppo.envs.inspection import abilities_of
 from lit_ppo.envs.wrapper_state import of_wrappers, save_states, wrappers_needed
 from lit_ppo.networks.policy import EnvNotes, Policy, PolicySpec
-from lit_ppo.rollout.actor import Actor
 from lit_ppo.rollout.episodes import Episode, Sums, mean_stats, sum_stats
-from lit_ppo.rollout.roller import Roller
+from lit_ppo.rollout.roller import Actor, Roller
 from lit_ppo.seams import BatchSource, Plugin, RolloutSource
 from lit_ppo.support.distributed import fail_together, gather, rank
 from lit_ppo.support.errors import BadInput

@@ -12,9 +12,8 @@ from lit_ppo.envs.inspection import time_limit
 from lit_ppo.networks.layers import evaluating
 from lit_ppo.networks.policy import Policy
 from lit_ppo.networks.rules import Rules
-from lit_ppo.rollout.actor import Actor
 from lit_ppo.rollout.episodes import Episode
-from lit_ppo.rollout.roller import Roller
+from lit_ppo.rollout.roller import Actor, Roller
 from lit_ppo.support.distributed import fail_together, gather, rank, world_size
 from lit_ppo.support.errors import BadInput, TrainingError
 from lit_ppo.support.seeding import Stream, generator, seed_globals

@@ -83,7 +83,7 @@ class Recording:
             )
         for kind, table in self._tables.items():
             for name, column in table.items():
-                blank = self._arrays.rows_like(column[0], self._room, kind == "masks")
+                blank = self._arrays.full(column.shape, kind == "masks", column.dtype)
                 table[name] = self._arrays.library.concatenate([column, blank])
         self._room *= 2
 
@@ -106,7 +106,7 @@ class Recording:
         table = self._tables[kind]
         for name, row in rows.items():
             if name not in table:  # where none is written, a mask allows everything, and all else is 0
-                table[name] = self._arrays.rows_like(row, self._room, kind == "masks")
+                table[name] = self._arrays.full((self._room, *row.shape), kind == "masks", row.dtype)
             table[name][self.length] = row
 
     def _read(self, kind: str, steps: int | slice) -> Tensors:

@@ -1,21 +1,24 @@
 """Stepping vectorised envs with any policy. Needs no Lightning."""
 
+import operator
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
 import numpy as np
 import torch
 from gymnasium.vector import AutoresetMode, VectorEnv
+from torch import Tensor
 
 from lit_ppo.envs.arrays import Array, Flat
 from lit_ppo.envs.infos import ALWAYS, Options, check_info_keys
 from lit_ppo.envs.inspection import abilities_of, name_of
 from lit_ppo.envs.restore import pack_options
-from lit_ppo.envs.spaces.layout import shape_of
+from lit_ppo.envs.spaces.layout import Layout, shape_of, width_of
 from lit_ppo.envs.stepper import Outcome, Stepper
 from lit_ppo.networks.layers import full_precision
+from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.episodes import Episodes
 from lit_ppo.rollout.recording import (
     Extras,
@@ -29,10 +32,14 @@ from lit_ppo.rollout.recording import (
 from lit_ppo.support.errors import BadInput, TrainingError, count
 from lit_ppo.support.imports import contained, describe_exit
 from lit_ppo.support.packing import unpack
-from lit_ppo.support.trees import as_tensors, map_tensors
-from lit_ppo.types import Segment
+from lit_ppo.support.trees import as_tensors, map_tensors, unstack
+from lit_ppo.types import Segment, Step, Tensors
 
 FIRST_ROOM = 64  # the steps that a recording of whole episodes has room for before it grows
+NOISE_NUMBERS = 2**22  # roughly the largest number of random numbers to draw at once
+
+Call = Callable[..., Any]  # acts like `operator.call`, and may compile the call
+Acted = tuple[Tensors, Tensor | None, dict]  # the action, the next memory and the extras
 
 
 class Roller:
@@ -258,3 +265,45 @@ class Roller:
         if len(given) != self.num_envs:
             raise BadInput(f"The roller got {len(given)} seeds for {self.num_envs} envs.")
         return [count("Each of the seeds", seed, low=0) for seed in given]
+
+
+class Actor:
+    """A `Policy` in the form that the roller calls. It samples if it has a generator, and is otherwise greedy.
+
+    Args:
+        call: Makes the calls of `policy.act`.
+        call_steps: Makes a `TensorRoller`'s calls, each of which acts and steps several times.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        generator: torch.Generator | None = None,
+        call: Call | None = None,
+        call_steps: Call | None = None,
+    ) -> None:
+        self.policy, self.generator = policy, generator
+        self._call = call or operator.call
+        self.call_steps = call_steps or operator.call
+        self._width = sum(map(width_of, Layout(policy.spec.env_spec.action, "action").leaves.values()))
+        heads = [head for actor_critic in policy.actor_critics.values() for head in actor_critic.heads.values()]
+        self._most_steps = min(head.noise_steps for head in heads)
+        self._noise: Iterator[Any] = iter(())
+        self._streams = 0
+
+    def __call__(self, step: Step, memory: Tensor | None) -> Acted:
+        return self.act(step, memory, self.next_noise(step.first.shape[0]))
+
+    def act(self, step: Step, memory: Tensor | None, noise: Any) -> Acted:
+        return self._call(self.policy.act, step, memory, noise)
+
+    def next_noise(self, streams: int) -> Any:
+        """Return one step's sampling noise, or None if greedy. It is drawn many steps ahead, which is faster."""
+        if self.generator is None:
+            return None
+        if streams == self._streams and (noise := next(self._noise, None)) is not None:
+            return noise
+        steps = min(self._most_steps, NOISE_NUMBERS // (streams * self._width or 1) + 1)
+        self._streams = streams
+        self._noise = iter(unstack(self.policy.noise((steps, streams), self.generator)))
+        return next(self._noise)

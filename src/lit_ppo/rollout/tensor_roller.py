@@ -14,9 +14,8 @@ from lit_ppo.envs.spaces.layout import Layout, shape_of
 from lit_ppo.envs.stepper import Ending
 from lit_ppo.envs.tensor_env import Draws, State, TensorVectorEnv, Transition
 from lit_ppo.networks.layers import full_precision
-from lit_ppo.rollout.actor import Actor
 from lit_ppo.rollout.recording import Recorded, check_last_observations, check_mask, check_observation, next_step
-from lit_ppo.rollout.roller import Roller
+from lit_ppo.rollout.roller import Actor, Roller
 from lit_ppo.support.errors import BadInput, count
 from lit_ppo.support.imports import contained
 from lit_ppo.support.trees import concat, leaves, map_tensors, tensors_in

@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from lit_ppo import BadInput, Roller
 from lit_ppo.envs.action_masks import with_masked_choices
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.rollout.actor import Actor
+from lit_ppo.rollout.roller import Actor
 from tests import toy_envs
 from tests.helpers import TINY, fit, make_policy, rows
 from tests.integration.envs.test_arrays import Tensors

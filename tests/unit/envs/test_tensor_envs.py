@@ -10,7 +10,7 @@ from examples.tensor_env import CartPole, Pendulum
 from lit_ppo import BadInput, Roller
 from lit_ppo.envs.restore import CannotRestore
 from lit_ppo.envs.tensor_env import TensorVectorEnv
-from lit_ppo.rollout.actor import Actor
+from lit_ppo.rollout.roller import Actor
 from lit_ppo.rollout.tensor_roller import TensorRoller
 from lit_ppo.support.errors import TrainingError
 from tests.helpers import assert_equal, make_policy

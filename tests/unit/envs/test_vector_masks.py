@@ -7,7 +7,7 @@ from gymnasium.vector import AutoresetMode
 
 from lit_ppo import Roller
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.rollout.actor import Actor
+from lit_ppo.rollout.roller import Actor
 from lit_ppo.support.errors import TrainingError
 from tests import toy_envs
 from tests.helpers import assert_equal, make_policy

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from lit_ppo import BadInput
 from lit_ppo.features.heads import BetaHead, GSDEHead, SquashedHead
-from lit_ppo.rollout.actor import Actor
+from lit_ppo.rollout.roller import Actor
 from tests.helpers import make_policy, step_of
 from tests.toy_envs import Aim
 

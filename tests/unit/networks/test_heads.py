@@ -6,7 +6,7 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
 from lit_ppo import Roller
 from lit_ppo.networks.distributions import Categorical, Gaussian, Joint
 from lit_ppo.networks.heads import CategoricalHead, GaussianHead, MultiCategoricalHead
-from lit_ppo.rollout.actor import Actor
+from lit_ppo.rollout.roller import Actor
 from tests import toy_envs
 from tests.helpers import make_policy
 

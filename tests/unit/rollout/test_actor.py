@@ -8,7 +8,7 @@ from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers.vector import TransformObservation
 
 from lit_ppo import Roller
-from lit_ppo.rollout.actor import Actor
+from lit_ppo.rollout.roller import Actor
 from tests import toy_envs
 from tests.helpers import make_policy, step_of
 

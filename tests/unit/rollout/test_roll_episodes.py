@@ -9,7 +9,7 @@ from gymnasium.vector import AutoresetMode
 from lit_ppo import BadInput, Roller
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.rollout import recording
-from lit_ppo.rollout.actor import Actor
+from lit_ppo.rollout.roller import Actor
 from lit_ppo.rollout.tensor_roller import TensorRoller
 from lit_ppo.support.errors import TrainingError
 from tests import toy_envs, toy_simulators

@@ -10,10 +10,9 @@ from lit_ppo.envs.inspection import spec_of
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.features.games.source import Turns
 from lit_ppo.networks.config import NetworkConfig, PolicyConfig
-from lit_ppo.rollout.actor import Actor
 from lit_ppo.rollout.minibatches import minibatches
 from lit_ppo.rollout.plan import Plan
-from lit_ppo.rollout.roller import Roller
+from lit_ppo.rollout.roller import Actor, Roller
 from lit_ppo.runs.building import build_policy, make_spec
 from lit_ppo.runs.settings import MultiAgentConfig
 from lit_ppo.seams import RolloutSource

@@ -20,7 +20,6 @@ from lit_ppo.support.imports import arguments_of
 
 TimeOuts = Literal["flagged", "at_limit"]  # which endings are bootstrapped, where a simulator leaves that open
 BATCH_NEEDS = ("num_envs", "single_observation_space", "single_action_space", "reset", "step")
-
 RSL_RL_NEEDS = ("num_envs", "num_actions", "get_observations", "step")
 
 

@@ -16,8 +16,8 @@ from lit_ppo.envs.simulators.interfaces import BatchedEnvs, Simulator, TimeOuts,
 from lit_ppo.envs.spaces.masks import KEY
 from lit_ppo.support.errors import BadInput, one_line, positive_or_none, suggestion
 
-POOL_KEYS = ("seed", "env_seed", "batch_size")
-
+POOL_KEYS = ("seed", "env_seed", "batch_size")  # EnvPool's arguments that the run sets
+# ManiSkill's arguments, and the values by which each asks for any GPU.
 GPU_BACKENDS = {"sim_backend": ("auto", "gpu", "cuda", "physx_cuda"), "render_backend": ("gpu", "cuda", "sapien_cuda")}
 
 
@@ -130,7 +130,7 @@ class ManiSkillEnvs(Simulator):
         return obs, reward, terminated, truncated, info
 
 
-def single_env_wrapper(env: gym.Env) -> Any:
+def cpu_gym_wrapper(env: gym.Env) -> Any:
     """Return ManiSkill's wrapper that makes a task an ordinary single env, if `env` has it."""
     return next((layer for layer in layers_of(env) if type(layer).__name__ == "CPUGymWrapper"), None)
 

@@ -1,7 +1,7 @@
 """Gymnasium spaces as flat dicts by path, and as plain data.
 
 A plain space has one entry, named by `root` ("obs" or "action"). A Dict or Tuple has one for each leaf: "arm/angle".
-Text is left out: `padding.py` has turned it into numbers wherever a policy should see it.
+Text is left out: `envs/padding.py` has turned it into numbers wherever a policy should see it.
 """
 
 import math
@@ -18,6 +18,7 @@ from lit_ppo.support.errors import BadInput, one_line
 Arrays = dict[str, np.ndarray]
 
 AGENT_ID = "@id"  # the path of the input that tells a shared policy which agent it acts for
+WORDS = "@words"  # the one key of the Dict that stands for a text
 
 # torch has few operations for unsigned integers above 8 bits, so they are converted to a wider dtype.
 WIDER = {np.dtype(narrow): np.dtype(wide) for narrow, wide in (("u2", "i4"), ("u4", "i8"), ("u8", "f8"))}
@@ -334,6 +335,3 @@ def _from_data(data: Any) -> Any:
             low, high = data["low"].cpu().numpy(), data["high"].cpu().numpy()
             return Box(low, high, dtype=low.dtype)
     raise BadInput(f"The checkpoint holds an unknown kind of space: {data['type']!r}.")
-
-
-WORDS = "@words"  # the one key of the Dict that stands for a text

@@ -17,9 +17,8 @@ from lit_ppo.module import PPO
 from lit_ppo.networks.distributions import Joint
 from lit_ppo.networks.layers import OutputLayer, evaluating
 from lit_ppo.networks.policy import Policy
-from lit_ppo.rollout.actor import Actor
 from lit_ppo.rollout.minibatches import minibatches
-from lit_ppo.rollout.roller import Roller
+from lit_ppo.rollout.roller import Actor, Roller
 from lit_ppo.runs.assemble import make_plan
 from lit_ppo.runs.compiling import Calls
 from lit_ppo.runs.first_ratio import ActingMode, check_first_ratio

@@ -12,8 +12,7 @@ from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.envs.inspection import time_limit
 from lit_ppo.module import PPO
 from lit_ppo.networks.layers import evaluating
-from lit_ppo.rollout.actor import Actor
-from lit_ppo.rollout.roller import Roller
+from lit_ppo.rollout.roller import Actor, Roller
 from lit_ppo.support.seeding import seed_globals
 from lit_ppo.types import Segment
 
