@@ -16,7 +16,6 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import chain
 from multiprocessing.connection import wait
-from operator import itemgetter
 from typing import Any, Literal, TypeVar
 
 import gymnasium as gym
@@ -199,7 +198,7 @@ class Workers(AsyncVectorEnv):
     def _raise_if_errors(self, successes: Iterable[bool]) -> None:
         """Raise a worker's error. Gymnasium would also repeat it as warnings, and fail on any `%` in its text."""
         if errors := [self.error_queue.get() for success in successes if not success]:
-            _, kind, message, _ = min(errors, key=itemgetter(0))
+            _, kind, message, _ = min(errors)  # that of the first worker
             raise kind(message)
 
     def ask(self, method: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
