@@ -13,7 +13,7 @@ import numpy as np
 from common import parser_of, train_all
 
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.networks.rules import Rules
+from lit_ppo.networks.policy import Rules
 from lit_ppo.rollout.evaluation import Referee, score_episodes
 from lit_ppo.runs.loading import load_policy
 from lit_ppo.support.seeding import test_seeds

@@ -25,7 +25,7 @@ from lit_ppo.iteration import RolloutDataset
 from lit_ppo.networks.heads import check_bounds_are_meant
 from lit_ppo.networks.policy import PolicySpec
 from lit_ppo.rollout.collector import Collector, History
-from lit_ppo.rollout.evaluation_envs import EvaluationEnvs
+from lit_ppo.rollout.evaluation import EvaluationEnvs
 from lit_ppo.rollout.plan import bytes_per_step, check_rollout_fits
 from lit_ppo.rollout.rank_state import RankState
 from lit_ppo.runs.assemble import Assembly

@@ -1,35 +1,50 @@
 """The building blocks that the built-in features use beside the names in `lit_ppo`. Your own plug-ins may too."""
 
+# Some names say what they are only in their own module, so they get longer ones here.
+# isort: skip_file
 from lit_ppo.algorithms.losses import within_limit
 from lit_ppo.algorithms.returns import accumulate, discounted_returns
 from lit_ppo.algorithms.values import evaluate, truncation_bootstrap_value, value_of
 from lit_ppo.envs.infos import (
-    ALWAYS,
-    OTHER_KEYS,
-    SUMS,
+    ALWAYS as DEFAULT_INFO_KEYS,
+    OTHER_KEYS as OTHER_INFO_KEYS,
+    SUMS as SUM_REDUCTIONS,
     as_info,
     numbers_in,
     one_flag,
     one_number,
     success_of,
-    two_values,
-    with_defaults,
+    two_values as observation_and_info,
+    with_defaults as with_default_info_keys,
 )
 from lit_ppo.envs.inspection import is_for_scoring, layers_of
 from lit_ppo.envs.simulators.interfaces import Simulator, to_gymnasium
-from lit_ppo.envs.spaces.layout import AGENT_ID, WORDS, Arrays, Layout, Spec, choices_of, is_text, leaf_spaces, shape_of
-from lit_ppo.envs.spaces.masks import KEY, MASK_SOURCE, METHOD, MaskLayout, MaskSource
+from lit_ppo.envs.spaces.layout import (
+    AGENT_ID,
+    WORDS as WORDS_KEY,
+    Arrays,
+    Layout,
+    Spec,
+    choices_of,
+    is_text,
+    leaf_spaces,
+    shape_of,
+)
+from lit_ppo.envs.spaces.masks import (
+    KEY as MASK_KEY,
+    MASK_SOURCE as MASK_SOURCE_KEY,
+    METHOD as MASK_METHOD,
+    MaskLayout,
+    MaskSource,
+)
 from lit_ppo.envs.spaces.padded_spaces import count_words, padded_space
-from lit_ppo.networks.actor_critic import ActorCritic
-from lit_ppo.networks.chunk_memory import memory_at
+from lit_ppo.networks.actor_critic import ActorCritic, MemoryLayout
 from lit_ppo.networks.config import PolicyConfig, check_weights
 from lit_ppo.networks.distributions import Joint
 from lit_ppo.networks.encoders import to_vectors
 from lit_ppo.networks.layers import evaluating, orthogonal
 from lit_ppo.networks.normalizers import Normalizer, ReturnNormalizer
-from lit_ppo.networks.policy import Act, Acted, Policy, PolicySpec
-from lit_ppo.networks.rules import ALL, Rules
-from lit_ppo.networks.tower import MemoryLayout
+from lit_ppo.networks.policy import ALL as ALL_TEAMS, Act, Acted, Policy, PolicySpec, Rules
 from lit_ppo.rollout.agent import Agent
 from lit_ppo.rollout.assembler import EpisodeAssembler
 from lit_ppo.rollout.collector import collect_from
@@ -38,23 +53,19 @@ from lit_ppo.rollout.evaluation import Player, Referee, Score, Verdict, is_clear
 from lit_ppo.rollout.plan import BYTES_PER_STEP, Plan, bytes_per_step, check_replay_fits
 from lit_ppo.rollout.roller import Actor
 from lit_ppo.runs.settings import LagrangianConfig, MultiAgentConfig, ReplayConfig, SelfPlayConfig
-from lit_ppo.seams import Plugin
 from lit_ppo.support.distributed import gather, rank
-from lit_ppo.support.errors import (
-    TrainingError,
-    below_one,
-    choice,
-    count,
-    count_or_none,
-    file_path,
-    number,
-    one_line,
-    positive,
-    suggestion,
-)
+from lit_ppo.support.errors import TrainingError, below_one, count, file_path, number, one_line, positive, suggestion
 from lit_ppo.support.imports import Choice, require
-from lit_ppo.support.moments import LIMIT, Moments
+from lit_ppo.support.moments import LIMIT as OUTLIER_STDS, Moments
 from lit_ppo.support.seeding import Stream, derive_seed, generator
-from lit_ppo.support.trees import as_tensors, concat, differs, leaves, map_tensors, rows_where, to_serializable
-from lit_ppo.support.user_state import packed_attributes, restore_attributes
+from lit_ppo.support.trees import (
+    as_tensors,
+    concat,
+    differs,
+    index_tensors,
+    leaves,
+    map_tensors,
+    rows_where,
+    to_serializable,
+)
 from lit_ppo.types import Row, SignalTargets, Tensors

@@ -134,7 +134,7 @@ def test_a_subclasss_own_groups_and_optimiser_hooks_work():
             return optimizer
 
     model = train(Grouped(ewma={"decay": 0.5}), **SMALL).lightning_module
-    assert len(calls) == 12 and model.proximal.of("").total.item() == pytest.approx(2 - 0.5**12)
+    assert len(calls) == 12 and model.proximal.by_team[""].total.item() == pytest.approx(2 - 0.5**12)
 
 
 class Short(BatchSource):

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from lit_ppo.networks.actor_critic import ActorCritic
-from lit_ppo.networks.chunk_memory import chunk_memory, memory_after, memory_at
 from lit_ppo.support.trees import Tree, map_tensors, rows_where
 from lit_ppo.types import Batch, Output, Segment, Step
 
@@ -36,7 +35,7 @@ def evaluate(
         flat = map_tensors(lambda tensor: tensor.flatten(0, 1), (columns, memory))
         pieces = _slices(flat, segment.reward.numel(), size)
     else:
-        memory = chunk_memory(policy, segment.step, segment.start_memory, chunk_length)
+        memory = policy.chunk_memory(segment.step, segment.start_memory, chunk_length)
         pieces = _chunks(columns, memory, chunk_length, max(size // chunk_length, 1))
     for (step, sample, (log_prob, outputs)), state in pieces:
         output = policy(step, state, with_critic)
@@ -92,8 +91,8 @@ def rebuild_segment(policy: ActorCritic, rollout: Batch) -> Segment:
         extras["memory"] = memory
         final_memory = rows_where(last.active, policy.remember(last, memory[-1]), memory[-1])
     else:
-        last_chunk = slice((len(memory) - 1) * rollout.memory_every, None)
-        final_memory = memory_after(policy, map_tensors(itemgetter(last_chunk), step), memory[-1])
+        last_chunk = map_tensors(itemgetter(slice((len(memory) - 1) * rollout.memory_every, None)), step)
+        final_memory = next(policy.memory_at(last_chunk, memory[-1], [len(last_chunk.first)]))
     return Segment(
         step=step,
         action={},
@@ -117,7 +116,7 @@ def _memory_after(policy: ActorCritic, segment: Segment, where: Tensor, size: in
     if segment.start_memory is None:
         return None
     times = where.any(1).nonzero()[:, 0].tolist()
-    states = memory_at(policy, segment.step, segment.start_memory, [time + 1 for time in times])
+    states = policy.memory_at(segment.step, segment.start_memory, [time + 1 for time in times])
     return torch.cat([state[where[time]] for time, state in zip(times, states, strict=True)])
 
 

@@ -15,8 +15,7 @@ from lit_ppo.cli.spelling import dataclass_in
 from lit_ppo.cli.stacking import COMMAND_LINE, ConfigLayer, Settings, read_arguments
 from lit_ppo.envs.infos import check_info_keys
 from lit_ppo.envs.make import MAX_ENVS, EnvMaker, Vectorization
-from lit_ppo.rollout.evaluation import Score, score_episodes
-from lit_ppo.rollout.evaluation_envs import EvaluationEnvs, envs_needed
+from lit_ppo.rollout.evaluation import EvaluationEnvs, Score, envs_needed, score_episodes
 from lit_ppo.runs.building import check_wrappers, env_check, make_referee
 from lit_ppo.runs.loading import load_policy
 from lit_ppo.runs.storage.files import write_output

@@ -17,7 +17,7 @@ from lit_ppo.cli.resume import FREE_KEYS
 from lit_ppo.cli.scoring import Scoring
 from lit_ppo.cli.spelling import kinds_of
 from lit_ppo.cli.stacking import COMMAND_LINE, Settings, find_config
-from lit_ppo.networks.rules import ALL
+from lit_ppo.networks.policy import ALL
 from lit_ppo.runs.building import make_referee
 from lit_ppo.runs.loading import load_policy
 from lit_ppo.runs.storage.files import digest

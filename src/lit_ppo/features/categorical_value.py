@@ -3,7 +3,7 @@
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lit_ppo import BadInput, OutputLayer, ValueHead
 from lit_ppo.toolkit import check_weights, count, number, positive
@@ -21,8 +21,6 @@ class CategoricalValue(ValueHead):
         high: The highest one.
         smoothing: The deviation of the Gaussian that spreads a target over the bins, in bin widths.
     """
-
-    edges: Tensor
 
     def __init__(
         self,
@@ -42,7 +40,7 @@ class CategoricalValue(ValueHead):
         check_weights(features * bins, f"{KEY}: bins")
         self.std = positive(f"{KEY}: smoothing", smoothing) * positive(f"{KEY}: high - low", high - low) / bins
         self.output = OutputLayer(features, bins, gain=0.01)
-        self.register_buffer("edges", torch.linspace(low, high, bins + 1))
+        self.edges: Tensor = nn.Buffer(torch.linspace(low, high, bins + 1))
 
     def forward(self, features: Tensor) -> Tensor:
         return self.output(features)

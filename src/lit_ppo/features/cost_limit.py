@@ -52,8 +52,11 @@ class CostLimit(RewardSignal):
         return (rollout.advantage - self.multiplier * rollout.signals[self.name].advantage) / (1 + self.multiplier)
 
     def metrics(self) -> dict[str, float | None]:
-        row = {"cost": self.cost, "cost_limit": self.config.cost_limit, "multiplier": self.multiplier}
-        return {f"lagrangian/{name}": value for name, value in row.items()}
+        return {
+            "lagrangian/cost": self.cost,
+            "lagrangian/cost_limit": self.config.cost_limit,
+            "lagrangian/multiplier": self.multiplier,
+        }
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor([self.multiplier, self._integral, self._recent_cost], dtype=torch.float64)

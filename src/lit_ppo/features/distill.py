@@ -8,7 +8,7 @@ from gymnasium.spaces import Box
 from torch import Tensor
 
 from lit_ppo import BadInput, Batch, LossTerm, Output, Segment, Step, load_agent
-from lit_ppo.toolkit import ActorCritic, number
+from lit_ppo.toolkit import ActorCritic, number, rows_where
 
 
 class Distill(LossTerm):
@@ -65,7 +65,7 @@ class Distill(LossTerm):
             memory = None if self.memory is None else self.memory.to(teacher.device)
             action, self.memory, _ = teacher.act(Step(obs, step.first[t], step.active[t], mask), memory)
             if memory is not None and self.memory is not None:  # padding leaves the memory as it is
-                self.memory = torch.where(step.active[t].view(-1, *[1] * (memory.dim() - 1)), self.memory, memory)
+                self.memory = rows_where(step.active[t], self.memory, memory)
             actions.append(action)
         return {f"{self.name}/{path}": torch.stack([action[path] for action in actions]) for path in actions[0]}
 
@@ -75,8 +75,7 @@ class Distill(LossTerm):
             distribution = output.distribution.parts[path]
             target = batch.extras[f"{self.name}/{path}"]
             if isinstance(head.space, Box):
-                action = head.to_env(head.greedy(distribution).flatten(0, 1)).view_as(target)
-                gap = (action - target).square()
+                gap = (head.to_env(head.greedy(distribution).flatten(0, 1)).view_as(target) - target).square()
             else:
                 gap = -distribution.log_prob(head.from_env(target))
             loss = loss + gap.reshape(*loss.shape, -1).sum(-1)

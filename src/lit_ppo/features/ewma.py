@@ -30,24 +30,19 @@ class EWMA(Proximal):
         self.advantage_decay = below_one("model.ewma.advantage_decay", advantage_decay)
 
     def setup(self) -> None:
-        self.teams = list(self.policy.actor_critics)
-        self.averages = nn.ModuleList(map(Averages, self.policy.actor_critics.values()))
-
-    def of(self, team: str) -> "Averages":
-        averages = self.averages[self.teams.index(team)]
-        assert isinstance(averages, Averages)
-        return averages
+        self.by_team = {team: Averages(policy) for team, policy in self.policy.actor_critics.items()}
+        self.averages = nn.ModuleList(self.by_team.values())  # a ModuleDict would refuse some names
 
     def update(self, stats: Mapping[str, float]) -> None:
         """Start each new average from the present weights, which may have been loaded."""
-        for averages in map(self.of, self.teams):
+        for averages in self.by_team.values():
             if averages.current and not averages.total:
                 averages.add(self.decay)
 
     def log_prob(self, batch: Batch, current: Tensor) -> Tensor:
         if not batch.action:  # a central critic
             return batch.log_prob
-        return self.of(batch.step.team).log_prob(batch).maximum(current - MAX_LOG_RATIO)
+        return self.by_team[batch.step.team].log_prob(batch).maximum(current - MAX_LOG_RATIO)
 
     def weigh_advantage(self, batch: Batch, current: Tensor, proximal: Tensor) -> Tensor:
         """Return (pi_p / pi_b) A, where pi_p is the average and pi_b the policy that acted."""
@@ -58,14 +53,14 @@ class EWMA(Proximal):
         """Return the moving average of the advantages' moments, after adding this epoch's."""
         if not self.advantage_decay:
             return Moments.of(advantages)
-        statistics = self.of(team).statistics[signal]
+        statistics = self.by_team[team].statistics[signal]
         statistics.decay = self.advantage_decay  # it may be scheduled
         statistics.observe(advantages)
         return statistics.moments
 
     def after_step(self) -> None:
         """Update the average only for the actors that got a gradient in this step."""
-        for averages in map(self.of, self.teams):
+        for averages in self.by_team.values():
             if any(weight.grad is not None for weight in averages.current.values()):
                 averages.add(self.decay)
 
@@ -73,16 +68,13 @@ class EWMA(Proximal):
 class Averages(nn.Module):
     """Averages one actor's weights. The proximal policy uses them with the current observation statistics."""
 
-    total: Tensor
-    weights: Tensor
-
     def __init__(self, policy: ActorCritic) -> None:
         super().__init__()
         self._policy = (policy,)  # in a tuple, so that it is not saved twice
         self.current = policy.actor_weights()
         self._sizes = [weight.numel() for weight in self.current.values()]
-        self.register_buffer("total", torch.zeros(()))  # W, which corrects the average's bias
-        self.register_buffer("weights", torch.zeros(sum(self._sizes)))
+        self.total: Tensor = nn.Buffer(torch.zeros(()))  # W, which corrects the average's bias
+        self.weights: Tensor = nn.Buffer(torch.zeros(sum(self._sizes)))
         self.statistics = {signal: RunningMoments(across_ranks=True) for signal in ["", *policy.config.value_heads]}
         for signal, statistics in self.statistics.items():  # as modules, they are saved
             self.add_module(f"{signal}_advantages" if signal else "advantages", Normalizer(statistics))

@@ -113,8 +113,11 @@ class RND(RewardSignal):
 
     def setup(self) -> None:
         count("The rnd signal's hidden_size", self.hidden_size, high=MAX_NUMBERS // self.policy.observation_size)
-        self.target = self._network(hidden_layers=1).requires_grad_(False)
-        self.predictor = self._network(hidden_layers=2)
+        inputs, size = self.policy.observation_size, self.hidden_size
+        self.target = nn.Sequential(nn.Linear(inputs, size), nn.ReLU(), nn.Linear(size, size)).requires_grad_(False)
+        self.predictor = nn.Sequential(
+            nn.Linear(inputs, size), nn.ReLU(), nn.Linear(size, size), nn.ReLU(), nn.Linear(size, size)
+        )
         self._start_statistics()
 
     def drop_unfinished(self) -> None:
@@ -122,9 +125,9 @@ class RND(RewardSignal):
 
     def reward(self, segment: Segment) -> Tensor:
         active = segment.step.active
-        inputs = self._inputs(segment.next_obs)
         if not active.any():
             return torch.zeros_like(segment.reward)
+        inputs = self._inputs(segment.next_obs)
         self.rollouts += 1
         if self.rollouts == 2:  # restart: the first rollout's observations were not yet normalised
             self._start_statistics()
@@ -154,12 +157,6 @@ class RND(RewardSignal):
         mean, scale = self.mean_and_scale.to(inputs.device)
         inputs = ((inputs - mean) / scale).clamp(-CLIP, CLIP)
         return (self.predictor(inputs).float() - self.target(inputs).float()).square().mean(-1)
-
-    def _network(self, hidden_layers: int) -> nn.Module:
-        layers: list[nn.Module] = [nn.Linear(self.policy.observation_size, self.hidden_size)]
-        for _ in range(hidden_layers):
-            layers += [nn.ReLU(), nn.Linear(self.hidden_size, self.hidden_size)]
-        return nn.Sequential(*layers)
 
 
 class VisitCounter:
@@ -195,9 +192,9 @@ class VisitCounter:
         active = step.active.numpy(force=True)
         is_new, visits = np.zeros(active.shape, bool), np.ones(active.shape, np.float32)
         if active.any():
-            self._observe(_real_numbers(_rows(step.obs, step.active)))
-            starts = iter(self._hash(_rows(step.obs, step.first & step.active)))
-            hashes = self._hash(_rows(segment.next_obs, step.active))
+            self._observe(_rows(step.obs, step.active)[1])
+            starts = iter(self._hash(step.obs, step.first & step.active))
+            hashes = self._hash(segment.next_obs, step.active)
             if len(self.seen) != active.shape[1]:
                 self.seen = [set() for _ in range(active.shape[1])]
             firsts, streams = step.first.numpy(force=True)[active].tolist(), active.nonzero()[1].tolist()
@@ -243,28 +240,24 @@ class VisitCounter:
         if reals.size:
             self.statistics.observe(torch.from_numpy(reals))
 
-    def _hash(self, rows: list[np.ndarray]) -> list[int]:
+    def _hash(self, obs: Tensors, where: Tensor) -> list[int]:
         """Work in pieces, since each row takes a number for each hyperplane."""
-        pieces = (
-            [part[start : start + ROWS_AT_ONCE] for part in rows] for start in range(0, len(rows[0]), ROWS_AT_ONCE)
-        )
-        return [key for piece in pieces for key in self._hash_piece(piece)]
-
-    def _hash_piece(self, rows: list[np.ndarray]) -> list[int]:
         assert self.planes is not None
-        parts = [part.view(np.uint8) for part in rows if part.dtype.kind != "f"]
-        if (reals := _real_numbers(rows)).shape[1]:
-            # Round the standard deviation to a power of 2, or its drift would keep giving old observations new hashes.
-            unit = np.exp2(np.round(np.log2(self.statistics.scale(torch.float64).numpy())))
-            scaled = np.nan_to_num(reals / unit, posinf=0, neginf=0)
-            parts.append(np.floor((scaled @ self.planes[:-1] - self.planes[-1]) / PERIOD).view(np.uint8))
-        return [zlib.crc32(row) for row in np.concatenate(parts, axis=1)]
+        exact, reals = _rows(obs, where)
+        # Round the standard deviation to a power of 2, or its drift would keep giving old observations new hashes.
+        unit = np.exp2(np.round(np.log2(self.statistics.scale(torch.float64).numpy())))
+        hashes: list[int] = []
+        for start in range(0, len(reals), ROWS_AT_ONCE):
+            parts = [part[start : start + ROWS_AT_ONCE] for part in exact]
+            if reals.shape[1]:
+                scaled = np.nan_to_num(reals[start : start + ROWS_AT_ONCE] / unit, posinf=0, neginf=0)
+                parts.append(np.floor((scaled @ self.planes[:-1] - self.planes[-1]) / PERIOD).view(np.uint8))
+            hashes += map(zlib.crc32, np.concatenate(parts, axis=1))
+        return hashes
 
 
-def _rows(obs: Tensors, where: Tensor) -> list[np.ndarray]:
-    """Return each entry of the observations at `where`, as [N, numbers]."""
-    return [obs[name].reshape(*where.shape, -1)[where].numpy(force=True) for name in sorted(obs)]
-
-
-def _real_numbers(rows: list[np.ndarray]) -> np.ndarray:
-    return np.concatenate([np.empty((len(rows[0]), 0), "f4"), *(part for part in rows if part.dtype.kind == "f")], 1)
+def _rows(obs: Tensors, where: Tensor) -> tuple[list[np.ndarray], np.ndarray]:
+    """Return the observations at `where`: the bytes of each entry of integers, and all floats as [N, numbers]."""
+    rows = [obs[name].reshape(*where.shape, -1)[where].numpy(force=True) for name in sorted(obs)]
+    reals = [np.empty((len(rows[0]), 0), "f4"), *(part for part in rows if part.dtype.kind == "f")]
+    return [part.view(np.uint8) for part in rows if part.dtype.kind != "f"], np.concatenate(reals, axis=1)

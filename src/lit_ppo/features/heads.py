@@ -87,8 +87,6 @@ class SquashedHead(ActionHead):
     """The tanh of a Gaussian whose deviation depends on the state, as in SAC (Haarnoja et al. 2018)."""
 
     spaces = (Box,)
-    nodes: Tensor
-    weights: Tensor
 
     def __init__(self, space: Box, features: int, log_std_init: float = 0.0) -> None:
         super().__init__(space, features)
@@ -96,8 +94,8 @@ class SquashedHead(ActionHead):
         self.log_std_init = log_std_init
         self.output = OutputLayer(features, 2 * self.size, gain=0.01)
         nodes, weights = np.polynomial.hermite_e.hermegauss(NODES)
-        self.register_buffer("nodes", torch.tensor(nodes).float(), persistent=False)
-        self.register_buffer("weights", torch.tensor(weights / weights.sum()).float(), persistent=False)
+        self.nodes: Tensor = nn.Buffer(torch.tensor(nodes).float(), persistent=False)
+        self.weights: Tensor = nn.Buffer(torch.tensor(weights / weights.sum()).float(), persistent=False)
 
     def forward(self, features: Tensor, mask: Tensor | None) -> SquashedGaussian:
         mean, log_std = self.output(features).chunk(2, dim=-1)

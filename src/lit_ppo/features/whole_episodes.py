@@ -1,15 +1,14 @@
 """`data.whole_episodes`: steps are held until their episode ends, and then wait in a queue for an epoch."""
 
 import math
-from collections.abc import Callable
 from functools import partial
-from operator import itemgetter
 from typing import Any
 
 import torch
 
 from lit_ppo import Batch, RolloutSource, Segment, Step
 from lit_ppo.toolkit import (
+    Act,
     EpisodeAssembler,
     Plan,
     SignalTargets,
@@ -19,8 +18,8 @@ from lit_ppo.toolkit import (
     collect_from,
     concat,
     evaluate,
+    index_tensors,
     map_tensors,
-    memory_at,
     to_serializable,
 )
 
@@ -51,7 +50,7 @@ class WholeEpisodes(RolloutSource):
     def env_steps(self) -> int:
         return self._used_steps
 
-    def collect(self, actor: Callable, steps: int) -> list[Segment]:
+    def collect(self, actor: Act, steps: int) -> list[Segment]:
         """Return the episodes that have just ended, end to end, as the segment of one env."""
         segment = self._roll(actor)
         # Record the log-probabilities now, since the policy may change before these episodes end.
@@ -69,14 +68,14 @@ class WholeEpisodes(RolloutSource):
         if not self._new_steps:  # every rank must still give a segment, so give one inactive step
             episodes = map_tensors(lambda part: part[0, :1], fields)
             episodes["step"] = episodes["step"]._replace(active=torch.zeros_like(segment.ended[0, :1]))
-        boundary = map_tensors(itemgetter(slice(1)), {name: getattr(segment, name) for name in BOUNDARY_FIELDS})
+        boundary = index_tensors({name: getattr(segment, name) for name in BOUNDARY_FIELDS}, slice(1))
         return [segment._replace(**map_tensors(lambda part: part[:, None], episodes), **boundary)]
 
     def select(self, rollouts: dict[str, Batch]) -> dict[str, Batch]:
         """Queue the new episodes, and take the `size` env steps that have waited longest."""
         if self.policy.has_large_memory:  # the queue is cut into other chunks than the new episodes were
             rollouts = {name: rollout._replace(memory=None) for name, rollout in rollouts.items()}
-        rollouts = map_tensors(itemgetter(slice(self._new_steps)), rollouts)
+        rollouts = index_tensors(rollouts, slice(self._new_steps))
         queued = self.ready or {}
         for name, waiting in queued.items():  # after a resume, the plug-ins may ask for other columns
             if missing := rollouts[name].extras.keys() - waiting.extras.keys():
@@ -84,7 +83,7 @@ class WholeEpisodes(RolloutSource):
             queued[name] = waiting._replace(extras={key: waiting.extras[key] for key in rollouts[name].extras})
         ready: dict[str, Batch] = concat([self.ready, rollouts])
         self.ready = map_tensors(lambda tensor: tensor[self.size :].clone(), ready)
-        taken = map_tensors(itemgetter(slice(self.size)), ready)
+        taken = index_tensors(ready, slice(self.size))
         if self.policy.has_large_memory:
             taken = {name: self._with_memory(name, rollout) for name, rollout in taken.items()}
         return self._select(taken)
@@ -96,10 +95,10 @@ class WholeEpisodes(RolloutSource):
         start = self.memory.get(name, policy.blank_memory(streams))
         assert start is not None
         times = [*range(0, steps, self.plan.chunk_length), steps]
-        *starts, self.memory[name] = memory_at(policy, rollout.step, start, times)
+        *starts, self.memory[name] = policy.memory_at(rollout.step, start, times)
         return rollout._replace(memory=torch.stack(starts), memory_every=self.plan.chunk_length)
 
-    def _roll(self, actor: Callable) -> Segment:
+    def _roll(self, actor: Act) -> Segment:
         """Collect until enough episodes have ended to fill an epoch, and for at least one step."""
         missing = self.size - (0 if self.ready is None else len(next(iter(self.ready.values())).loss_weight))
         episodes = self.roller.episodes
@@ -107,17 +106,19 @@ class WholeEpisodes(RolloutSource):
         segments: list[Segment] = []
         while missing > 0 or not segments:
             seen = len(episodes.kept)
-            segments += self._collect(actor, min(max(math.ceil(missing / len(lengths)), 1), CHECK_EVERY))
+            steps = min(max(math.ceil(missing / len(lengths)), 1), CHECK_EVERY)
+            segments += map(_with_unseen_end, self._collect(actor, steps))
             missing -= sum(episode.length for episode in episodes.kept[seen:])
             if lengths.max() > (longest := self.plan.longest_episode):
                 raise TrainingError(
                     f"An episode of env {lengths.argmax()} has not ended after {longest:,} steps, the most that "
                     "data.whole_episodes holds. Give the env a time limit, or turn data.whole_episodes off."
                 )
-        segments = list(map(_with_unseen_end, segments))
         joined = concat([segment._replace(**dict.fromkeys(BOUNDARY_FIELDS)) for segment in segments])  # type: ignore[arg-type]
-        final = {name: getattr(segments[-1], name) for name in ("final_step", "final_memory")}
-        return joined._replace(start_memory=segments[0].start_memory, **final)
+        last = segments[-1]
+        return joined._replace(
+            start_memory=segments[0].start_memory, final_step=last.final_step, final_memory=last.final_memory
+        )
 
     def drop_unfinished(self) -> None:
         self.assembler = EpisodeAssembler()

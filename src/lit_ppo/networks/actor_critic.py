@@ -7,25 +7,130 @@
 shared network, a policy with no critic and a critic with no actions are all the case of one tower.
 """
 
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
+from gymnasium import Space
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from lit_ppo.envs.spaces.layout import Layout, Spec, width_of
 from lit_ppo.envs.spaces.masks import MaskLayout
-from lit_ppo.networks.config import PolicyConfig, blaming_critic_keys
+from lit_ppo.networks.config import BODY_KEYS, NetworkConfig, PolicyConfig, blaming_critic_keys
 from lit_ppo.networks.distributions import Distribution, Joint
-from lit_ppo.networks.encoders import to_vectors
+from lit_ppo.networks.encoders import EncoderBySpace, OwnEncoder, to_vectors
 from lit_ppo.networks.heads import build_heads
-from lit_ppo.networks.inputs import Inputs
-from lit_ppo.networks.layers import OutputLayer
+from lit_ppo.networks.inputs import Inputs, example_observations
+from lit_ppo.networks.layers import ACTIVATIONS, OutputLayer, count_outputs, full_precision
+from lit_ppo.networks.memory import StatePacker
 from lit_ppo.networks.normalizers import ReturnNormalizer
 from lit_ppo.networks.policy import Acted, Policy
-from lit_ppo.networks.tower import MemoryLayout, Tower
 from lit_ppo.networks.value_heads import NoValue, build_value_head, needs_critic_tower, read_value
+from lit_ppo.seams import Body, Memory
 from lit_ppo.support.errors import BadInput
+from lit_ppo.support.imports import arguments_of
+from lit_ppo.support.plugins import build_plugin
 from lit_ppo.types import Output, Step, Tensors
 
 VALUE_DECAY = 0.999  # of the statistics of the critic's targets, at each epoch
+
+
+class Tower(nn.Module):
+    """Maps [N, ...] inputs to [N, size] features. With memory, N is L x M, time first, and `state` is [M, ...].
+
+    Args:
+        space: The observation's space. A central critic has none.
+        extra: The space of the inputs beside the observation, which the user's own encoder is not given.
+    """
+
+    def __init__(self, space: Space | None, extra: Space | None, network: NetworkConfig, inputs: Inputs) -> None:
+        super().__init__()
+        self.network = network
+        spaces = [part for part in (space, extra) if part is not None]
+        self.entries = {name: leaf for part in spaces for name, leaf in Layout(part, "obs").leaves.items()}
+
+        self.encoder: EncoderBySpace | OwnEncoder
+        if network.encoder and space is not None:
+            self.encoder = OwnEncoder(space, network.encoder, inputs(example_observations(Layout(space, "obs").leaves)))
+        else:
+            self.encoder = EncoderBySpace(spaces[0], network)
+        self.extra_encoder = EncoderBySpace(spaces[1], network) if len(spaces) > 1 else None
+        self.encoders = [encoder for encoder in (self.encoder, self.extra_encoder) if encoder is not None]
+        width = sum(encoder.size for encoder in self.encoders)
+
+        self.memory = None
+        self.state_shape: tuple[int, ...] = (0,)
+        if network.memory:
+            self.memory = build_plugin(
+                "model.network.memory",
+                network.memory,
+                Memory,
+                width,
+                network.memory_size,
+                memory_layers=network.memory_layers,
+            )
+            self.packer = StatePacker(self.memory.initial_state())
+            self.state_shape = self.packer.shape
+            width = self.memory.size
+
+        settings = {key: getattr(network, key) for key in BODY_KEYS}
+        self.layers = build_plugin("model.network.body", network.body, Body, width, **settings)
+        self.size = count_outputs("model.network.body", self.layers, torch.zeros(2, width))
+
+    def forward(self, inputs: Tensors, first: Tensor, state: Tensor | None) -> Tensor:
+        return self.layers(self.remember(inputs, first, state)[0])
+
+    def remember(self, inputs: Tensors, first: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """Run only the encoder and the memory. Return their features and the next state."""
+        x = self.encoder(inputs)
+        if self.extra_encoder is not None:
+            x = torch.cat([x, self.extra_encoder(inputs)], dim=1)
+        if state is None or self.memory is None:
+            return x, state
+
+        first = first if first.dim() == 2 else first.unsqueeze(0)
+        chunk = x.float().unflatten(0, first.shape)
+        is_padded = state.shape[1:] != self.state_shape  # see `MemoryLayout`
+        size = math.prod(self.state_shape)
+        before = state[:, :size].unflatten(1, self.state_shape) if is_padded else state
+        with full_precision(x.device):  # bfloat16's rounding would pile up from step to step
+            chunk, after = self.memory(chunk, first, self.packer.unpack(before))
+        after = self.packer.pack(after)
+        return chunk.flatten(0, 1), pad(after.flatten(1), (0, state.shape[1] - size)) if is_padded else after
+
+    def summary(self) -> str:
+        stages = ["; ".join(encoder.summary for encoder in self.encoders)]
+        if self.memory is not None:
+            widths = [self.memory.size] * self.network.memory_layers
+            stages.append(f"{type(self.memory).__name__} {widths} {self.memory.extra_repr()}".strip())
+        if sizes := [self.size] if self.body_ignores("hidden_sizes") else self.network.hidden_sizes:
+            stages.append(f"{type(self.layers).__name__} {sizes}")
+        return " -> ".join(stages)
+
+    def body_ignores(self, key: str) -> bool:
+        """Return whether the body neither takes this one of `BODY_KEYS`, nor has the layer that it asks for anyway."""
+        layer = {"activation": ACTIVATIONS[self.network.activation], "layer_norm": nn.LayerNorm}.get(key)
+        has_layer = any(type(part) is layer for part in self.layers.modules())
+        return isinstance(self.layers, Body) and not has_layer and key not in arguments_of(type(self.layers))
+
+
+class MemoryLayout(NamedTuple):
+    """How the states of several towers go in one tensor, a row for each. Unlike states are flat, and padded alike."""
+
+    row: tuple[int, ...] | None  # None if no tower has a memory
+    is_large: bool
+
+    @classmethod
+    def of(cls, towers: Sequence[Tower]) -> "MemoryLayout":
+        memories = [tower.memory for tower in towers if tower.memory is not None]
+        shapes = {tower.state_shape for tower in towers}
+        row = shapes.pop() if len(shapes) == 1 else (max(map(math.prod, shapes)),)
+        return cls(row if memories else None, any(memory.is_large for memory in memories))
+
+    def shape(self, *rows: int) -> tuple[int, ...] | None:
+        return None if self.row is None else (*rows, *self.row)
 
 
 class ActorCritic(Policy):
@@ -40,7 +145,6 @@ class ActorCritic(Policy):
     """
 
     spec: Spec
-    saw_masks: Tensor
 
     def __init__(
         self, spec: Spec, config: PolicyConfig, team: str = "", memory_layout: MemoryLayout | None = None
@@ -48,12 +152,12 @@ class ActorCritic(Policy):
         super().__init__(spec, config)
         network = config.network
         self.team = team
-        self._seen = spec.leaves
+        self._observations = spec.leaves
         self._actions = {} if spec.action is None else Layout(spec.action, "action").leaves
-        self.observation_size = sum(map(width_of, self._seen.values()))
+        self.observation_size = sum(map(width_of, self._observations.values()))
         self.action_size = sum(map(width_of, self._actions.values()))
 
-        self.inputs = Inputs(self._seen, network.image_layout, config.normalize_observations)
+        self.inputs = Inputs(self._observations, network.image_layout, config.normalize_observations)
         self.actor = None
         if spec.action is not None:
             self.actor = Tower(spec.observation, spec.extra_inputs(for_critic=False), network, self.inputs)
@@ -72,7 +176,7 @@ class ActorCritic(Policy):
 
         self.heads = build_heads(spec.action, self.feature_size, network)
         self.action_heads = nn.ModuleList(self.heads.values())
-        self.register_buffer("saw_masks", torch.tensor(False))  # so that `Agent` can refuse to act without one
+        self.saw_masks: Tensor = nn.Buffer(torch.tensor(False))  # so that `Agent` can refuse to act without one
 
         # The critic predicts normalised returns of scaled rewards. The normalisers convert that back to raw units.
         self.value_head: nn.Module = build_value_head(spec, config, self.towers[-1].size)
@@ -120,15 +224,14 @@ class ActorCritic(Policy):
         Returns the actions for the env, the next memory, and the extras to record. No value is computed: the critic
         runs only to update its memory, if it has one.
         """
-        actor = self.towers[0]
         if memory is None:
             seen = {name: step.obs[name] for name in self.actor_inputs}
-            encoded, next_memory = actor.remember(self.inputs(seen), step.first, None)
+            encoded, next_memory = self.towers[0].remember(self.inputs(seen), step.first, None)
         else:
             (encoded, *_), next_memory = self._remember(step, memory)
 
         sample = {}
-        for name, distribution in self._distributions(actor.layers(encoded), step).items():
+        for name, distribution in self._distributions(self.towers[0].layers(encoded), step).items():
             head = self.heads[name]
             sample[name] = head.greedy(distribution) if noise is None else head.sample(distribution, noise[name])
 
@@ -170,7 +273,7 @@ class ActorCritic(Policy):
 
     def flatten_observation(self, obs: Tensors) -> Tensor:
         """Map raw [L, M, ...] observations to [L, M, observation_size]: scaled as for the networks, or one-hot."""
-        return to_vectors(self._seen, self.inputs(obs)).unflatten(0, next(iter(obs.values())).shape[:2])
+        return to_vectors(self._observations, self.inputs(obs)).unflatten(0, next(iter(obs.values())).shape[:2])
 
     def flatten_action(self, sample: Tensors, step: Step) -> Tensor:
         """Map the [L, M, ...] samples drawn at `step` to [L, M, action_size]: the env's actions, or one-hot."""
@@ -199,8 +302,11 @@ class ActorCritic(Policy):
         masks = {}
         if (mask := step.action_mask) is not None:
             is_one_head_for_all = self.heads.keys() != self._actions.keys()
-            places = {"action": slice(None)} if is_one_head_for_all else self.masks.slices
-            masks = {name: mask[..., place] for name, place in places.items()}
+            masks = (
+                {"action": mask}
+                if is_one_head_for_all
+                else {name: mask[..., place] for name, place in self.masks.slices.items()}
+            )
         return {name: head(features, masks.get(name)) for name, head in self.heads.items()}
 
     def _remember(self, step: Step, memory: Tensor) -> tuple[list[Tensor], Tensor]:

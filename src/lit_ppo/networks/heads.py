@@ -61,26 +61,23 @@ class GaussianHead(ActionHead):
 class MultiCategoricalHead(CategoricalHead):
     """Makes several independent choices. Those of similar size are computed together, padded with illegal options."""
 
-    places: Tensor  # of each padded logit, in the output
-    is_real: Tensor
-    order: Tensor  # the choices' indices, group after group
-    positions: Tensor  # of each choice, in that order
-
     def __init__(self, space: MultiDiscrete | MultiBinary, features: int) -> None:
         super().__init__(space, features)
         sizes = torch.tensor(_choices(space))
         starts = sizes.cumsum(0) - sizes
         groups = _group_by_size(sizes.tolist())
-        self.shapes = [(len(group), int(sizes[group].max())) for group in groups]
-        places, is_real = [], []
-        for group, (_, widest) in zip(groups, self.shapes, strict=True):
-            column = torch.arange(widest)
-            places.append((starts[group, None] + column).flatten())
-            is_real.append((column < sizes[group, None]).flatten())
-        self.register_buffer("is_real", torch.cat(is_real), persistent=False)
-        self.register_buffer("places", torch.cat(places) * self.is_real, persistent=False)
-        self.register_buffer("order", torch.tensor([index for group in groups for index in group]), persistent=False)
-        self.register_buffer("positions", self.order.argsort(), persistent=False)
+        columns = [(group, torch.arange(int(sizes[group].max()))) for group in groups]
+        self.shapes = [(len(group), len(column)) for group, column in columns]
+        places = [(starts[group, None] + column).flatten() for group, column in columns]
+        is_real = [(column < sizes[group, None]).flatten() for group, column in columns]
+        self.is_real: Tensor = nn.Buffer(torch.cat(is_real), persistent=False)
+        self.places: Tensor = nn.Buffer(
+            torch.cat(places) * self.is_real, persistent=False
+        )  # of each padded logit, in the output
+        self.order: Tensor = nn.Buffer(
+            torch.tensor([index for group in groups for index in group]), persistent=False
+        )  # the choices' indices, group after group
+        self.positions: Tensor = nn.Buffer(self.order.argsort(), persistent=False)  # of each choice, in that order
         self.logit_count = len(self.places)
 
     def forward(self, features: Tensor, mask: Tensor | None) -> Distribution:
@@ -127,12 +124,7 @@ def check_head_is_used(network: NetworkConfig, policy: Policy) -> None:
 
 
 def check_bounds_are_meant(policy: Policy) -> None:
-    if problem := describe_wide_bounds(policy):
-        raise BadInput(problem)
-
-
-def describe_wide_bounds(policy: Policy) -> str | None:
-    """Say if an untrained policy's actions would spread over bounds so wide that they may stand for no limit."""
+    """Refuse to spread an untrained policy's actions over bounds so wide that they may stand for no limit."""
     for team, actor_critic in policy.actor_critics.items():
         for name, head in actor_critic.heads.items():
             scaler = head.scaler
@@ -140,12 +132,11 @@ def describe_wide_bounds(policy: Policy) -> str | None:
             is_a_guess = scaler.is_box and not (scaler.is_settled or scales_by_itself)
             if is_a_guess and (stretched := scaler.is_wide & (scaler.radius > 1)).any():
                 low, high = scaler.low[stretched][0], scaler.high[stretched][0]
-                return (
+                raise BadInput(
                     f"The action {name!r}{f' of {team}' if team else ''} has the bounds {low:g} and {high:g}. If they "
                     "stand for no limit, add --model.network.action_scale 1, or the size of a typical action. If the "
                     f"whole range is meant, add --model.network.action_scale {scaler.radius[stretched].max():g}."
                 )
-    return None
 
 
 def _default_head(name: str, space: Space) -> type[ActionHead]:

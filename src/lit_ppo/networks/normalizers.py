@@ -19,14 +19,11 @@ class Normalizer(nn.Module):
     acting and updating.
     """
 
-    mean: Tensor
-    std: Tensor
-
     def __init__(self, statistics: RunningMoments, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.statistics = statistics
-        self.register_buffer("mean", torch.zeros(statistics.mean.shape, dtype=dtype))
-        self.register_buffer("std", torch.ones(statistics.mean.shape, dtype=dtype))
+        self.mean: Tensor = nn.Buffer(torch.zeros(statistics.mean.shape, dtype=dtype))
+        self.std: Tensor = nn.Buffer(torch.ones(statistics.mean.shape, dtype=dtype))
 
     def forward(self, x: Tensor) -> Tensor:
         return (x - self.mean) / self.std
@@ -67,8 +64,7 @@ class ReturnNormalizer(Normalizer):
             return
         before = self.typical_reward
         had_none = not self.rewards.std
-        rewards = rewards.cpu()
-        paid = rewards[rewards != 0]
+        paid = rewards[rewards != 0].cpu()
         self.rewards.observe(torch.cat([paid, -paid]))
         factor = self.typical_reward / before
         if had_none or factor < 2 / QUIETER:

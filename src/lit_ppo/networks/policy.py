@@ -1,8 +1,10 @@
 """The interface between training and the networks. The defaults suit one actor-critic."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
@@ -12,10 +14,14 @@ from torch import Tensor, nn
 from lit_ppo.envs.spaces.layout import Spec
 from lit_ppo.envs.spaces.masks import MaskLayout, MaskSource
 from lit_ppo.networks.config import PolicyConfig
-from lit_ppo.networks.rules import Rules
+from lit_ppo.seams import Plugin
 from lit_ppo.support.imports import Choice
+from lit_ppo.support.trees import index_tensors, map_tensors
+from lit_ppo.support.user_state import packed_attributes, restore_attributes
 from lit_ppo.types import Batch, Segment, Step, Tensors
 
+DEFAULT_HORIZON, LONGEST_HORIZON = 10_000, 100_000
+ALL = "all"  # in place of a team: the sum over all agents
 if TYPE_CHECKING:
     from lit_ppo.networks.actor_critic import ActorCritic
 
@@ -23,6 +29,36 @@ Acted = tuple[Tensors, Tensor | None, dict[str, Any]]  # the env's actions, the 
 Act = Callable[[Step, Tensor | None], Acted]
 ACTING_METHODS = ("act", "forward", "noise", "sample", "greedy", "to_env", "remember", "step")
 REPLACED = "replaced"
+LONGEST_PIECE = 64  # attention's work grows with the square of the steps that it takes at once
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How a policy acts and is scored. Evaluation, `test`, `tune`, `load_agent` and the exports all go by these.
+
+    They are saved with the policy, so a score means the same everywhere.
+
+    Attributes:
+        deterministic: Take the likeliest action rather than a sampled one.
+        max_steps: Cut an episode after this many steps.
+        opponent: As `evaluation.opponent`.
+        team: As `evaluation.team`.
+        default_horizon: Without `max_steps`, cut an episode here, unless the env's own time limit is longer.
+    """
+
+    deterministic: bool = True
+    max_steps: int | None = None
+    opponent: str = "random"
+    team: str | None = None
+    default_horizon: int = DEFAULT_HORIZON
+
+    def horizon(self, time_limit: int | None) -> int:
+        return self.max_steps or min(max(self.default_horizon, time_limit or 0), LONGEST_HORIZON)
+
+    def but(self, **changes: bool | int | str | None) -> "Rules":
+        """Return the rules with those of the changes that are not None."""
+        given: dict[str, Any] = {name: value for name, value in changes.items() if value is not None}
+        return replace(self, **given)
 
 
 class PolicySpec(Protocol):
@@ -108,6 +144,26 @@ class Policy(nn.Module, ABC):
         """Whether `act` records the memory at each step. A large one is computed again where it is needed."""
         return self.memory_shape is not None and not self.has_large_memory
 
+    @torch.no_grad()
+    def memory_at(self, step: Step, memory: Tensor, times: Iterable[int]) -> Iterator[Tensor]:
+        """Yield the state before each of the sorted `times` of [T, B] steps. `memory` is that from before the first.
+
+        Time T gives the state after the last step.
+        """
+        for start, stop in pairwise([0, *times]):
+            for time in range(start, stop, LONGEST_PIECE):
+                piece = slice(time, min(time + LONGEST_PIECE, stop))
+                memory = self.remember(index_tensors(step, piece), memory)
+            yield memory
+
+    def chunk_memory(self, step: Step, memory: Tensor, length: int) -> Tensor:
+        """Return the state from before every `length`-th step, [chunks, B, ...]."""
+        starts = range(0, len(step.first), length)
+        states = memory.new_empty(len(starts), *memory.shape)  # filled in place, since a stack would hold them twice
+        for index, state in enumerate(self.memory_at(step, memory, starts)):
+            states[index] = state
+        return states
+
     # Training
 
     @property
@@ -147,6 +203,21 @@ class Policy(nn.Module, ABC):
         return iter(rollouts.values())
 
     # What is saved with the weights
+
+    def snapshot(self) -> dict[str, Any]:
+        """Return a copy of the weights, and of the attributes of the heads and memories."""
+        attributes = {name: packed_attributes(part) for name, part in self.named_modules() if isinstance(part, Plugin)}
+        return {"weights": map_tensors(Tensor.cpu, deepcopy(dict(self.state_dict()))), "attributes": attributes}
+
+    def frozen_copy(self, snapshot: dict[str, Any] | None = None) -> "Policy":
+        """Return a copy of the policy as it is now, or as it was at the `snapshot`."""
+        copy = deepcopy(self).eval().requires_grad_(False)
+        if snapshot is not None:
+            copy.load_state_dict(snapshot["weights"])
+            for name, part in copy.named_modules():
+                if isinstance(part, Plugin):
+                    restore_attributes(part, snapshot["attributes"].get(name, {}), copy.device)
+        return copy
 
     def note_env(self, notes: EnvNotes) -> None:
         self.env_notes = notes

@@ -66,9 +66,8 @@ def build_value_head(spec: Spec, config: PolicyConfig, features: int) -> ValueHe
     target = torch.zeros(3, 2)
     prediction = torch.zeros(3, 2, count_outputs(KEY, head, torch.zeros(2, features)))
     with trying(KEY), torch.no_grad(), evaluating(head):
-        value = head.value(prediction)
         loss = head.loss(prediction, target) if has_own_loss(head) else target
-        shapes = {"value": list(value.shape), "loss": list(loss.shape)}
+        shapes = {"value": list(head.value(prediction).shape), "loss": list(loss.shape)}
     for method, shape in shapes.items():
         if shape != [3, 2]:
             raise BadInput(f"{KEY}: {method} must give one number for each step, [3, 2] here, but gave {shape}.")

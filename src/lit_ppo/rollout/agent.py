@@ -23,29 +23,27 @@ class LastAct(NamedTuple):
 
 
 class Agent:
-    """Acts in one env, through the same `act` as training and evaluation."""
+    """Acts in one env, through the same `act` as training and evaluation.
+
+    Attributes:
+        policy: The frozen networks, with the methods that a plug-in's `self.policy` has.
+    """
 
     def __init__(self, policy: Policy, env: gym.Env | None = None) -> None:
-        self._policy = policy.eval().requires_grad_(False)
+        self.policy = policy.eval().requires_grad_(False)
         self._actions = Layout(policy.spec.env_spec.action, "action")
         # A caller's mask may be narrower than the env's, so those need not agree here.
         self._masks = MaskLayout(policy.masks.space, policy.env_notes.mask_source or "method")
         self._expects_masks = any(team.saw_masks for team in policy.actor_critics.values())
-        has_method = isinstance(env, gym.Env) and env.has_wrapper_attr(METHOD)
-        self._env = env if has_method else None  # asked for each step's mask
-        self._actor_layout, self._critic_layout = self._layouts()
-        layouts = (self._actor_layout, self._critic_layout)
+        # The env is asked for each step's mask.
+        self._env = env if isinstance(env, gym.Env) and env.has_wrapper_attr(METHOD) else None
+        self._actor_layout, self._critic_layout = layouts = self._layouts()
         self._pads = [pad for layout in layouts if layout is not None and (pad := padder(layout.space))]
         self.reset()
 
-    @property
-    def policy(self) -> Policy:
-        """The frozen networks, with the methods that a plug-in's `self.policy` has."""
-        return self._policy
-
     def reset(self) -> None:
         """Clear the memory. Call it at the start of each episode."""
-        self._memory = self._policy.blank_memory(1)
+        self._memory = self.policy.blank_memory(1)
         self._last: LastAct | None = None
         self._values_first = False  # whether the caller asks for a step's value before its action
         self._critic_missed_a_step = False
@@ -57,11 +55,10 @@ class Agent:
         or else from the `action_masks()` of the env that `load_agent` was given. Entries that only the critic sees may
         be left out.
         """
-        prefers_info = KEY in (info or {}) and self._policy.env_notes.mask_source != "method"
+        prefers_info = KEY in (info or {}) and self.policy.env_notes.mask_source != "method"
         method = None if self._env is None or prefers_info else self._env.get_wrapper_attr(METHOD)
         mask = self._masks.find(observation, info, method() if callable(method) else method)
-        self._check_mask_given(mask, info)
-        return self._act(observation, observation, mask, deterministic)
+        return self._act(observation, observation, info, mask, deterministic)
 
     def value(self, observation: Any) -> float:
         """Return the critic's estimate of the discounted return, in raw reward units. It leaves the memory alone.
@@ -73,32 +70,46 @@ class Agent:
 
     def _layouts(self) -> tuple[Layout, Layout | None]:
         """Return the layouts of the actor's inputs, and of the inputs that only the critic has."""
-        spec = self._policy.spec.env_spec
+        spec = self.policy.spec.env_spec
         return Layout(spec.observation, "obs"), None if spec.state is None else Layout(spec.state, "obs")
 
-    def _act(self, given: Any, observation: Any, mask: np.ndarray | None, deterministic: bool | None) -> Any:
+    def _act(
+        self,
+        given: Any,
+        observation: Any,
+        info: Mapping[str, Any] | None,
+        mask: np.ndarray | None,
+        deterministic: bool | None,
+    ) -> Any:
+        is_left_out_by_the_env = info is not None and self.policy.env_notes.is_mask_optional
+        if mask is None and self._expects_masks and not is_left_out_by_the_env:
+            raise BadInput(
+                "This policy was trained with action masks, and would act illegally without one. Pass the env's info, "
+                'or {"action_mask": env.action_masks()}.'
+            )
+        if mask is not None and (empty := self._masks.find_empty_mask(mask[None])):
+            raise BadInput(f"The action mask leaves no legal choice for {empty[1]!r}.")
         if deterministic is None:
-            deterministic = self._policy.rules.deterministic
-        step = self._step(observation)._replace(action_mask=self._mask_tensor(mask))
-        noise = None if deterministic else self._policy.noise((1,), torch.default_generator)
+            deterministic = self.policy.rules.deterministic
+        step = self._step(observation)._replace(action_mask=None if mask is None else torch.from_numpy(mask[None]))
+        noise = None if deterministic else self.policy.noise((1,), torch.default_generator)
         self._last = LastAct(given, step, self._memory)
         self._critic_missed_a_step |= self._memory is not None and bool(self._missing(step))
-        action, self._memory, _ = self._policy.act(step, self._memory, noise)
+        action, self._memory, _ = self.policy.act(step, self._memory, noise)
         return self._actions.unflatten({name: part[0].numpy() for name, part in action.items()})
 
     def _value(self, given: Any, step: Step) -> Tensor:
         if missing := self._missing(step):
-            names = map(self._shown, missing)
-            raise BadInput(f"The value needs all that the critic sees: {', '.join(dict.fromkeys(names))}.")
+            raise BadInput(f"The value needs all that the critic sees: {', '.join(dict.fromkeys(missing))}.")
         if self._critic_missed_a_step:
             raise BadInput(
                 "The critic has memory, so to get a value, each `act` of the episode needs all of the critic's inputs."
             )
         last = self._last
         if last is not None and self._is_same(given, last.given) and self._is_unchanged(step, last.step):
-            return self._policy.raw_value(last.step._replace(obs=step.obs | last.step.obs), last.memory)
+            return self.policy.raw_value(last.step._replace(obs=step.obs | last.step.obs), last.memory)
         self._values_first = True
-        return self._policy.raw_value(step, self._memory)
+        return self.policy.raw_value(step, self._memory)
 
     def _is_same(self, given: Any, last: Any) -> bool:
         """Equal observations may be two steps, as in a corridor. Python shares small ints, so there the order tells."""
@@ -108,10 +119,8 @@ class Agent:
         """An env may write each observation into one buffer."""
         return all(torch.equal(part, step.obs[name]) for name, part in last.obs.items())
 
-    def _shown(self, path: str) -> str:
-        return path
-
     def _missing(self, step: Step) -> list[str]:
+        """Name the critic's inputs that the step lacks."""
         return [name for name in (self._critic_layout.leaves if self._critic_layout else ()) if name not in step.obs]
 
     def _step(self, observation: Any) -> Step:
@@ -121,21 +130,6 @@ class Agent:
         if self._critic_layout is not None and self._critic_layout.is_in(observation):
             obs |= _tensors(self._critic_layout, observation)
         return Step(obs, first=torch.tensor([self._last is None]), active=torch.tensor([True]))
-
-    def _check_mask_given(self, mask: np.ndarray | None, info: Mapping[str, Any] | None) -> None:
-        is_left_out_by_the_env = info is not None and self._policy.env_notes.is_mask_optional
-        if mask is None and self._expects_masks and not is_left_out_by_the_env:
-            raise BadInput(
-                "This policy was trained with action masks, and would act illegally without one. Pass the env's info, "
-                'or {"action_mask": env.action_masks()}.'
-            )
-
-    def _mask_tensor(self, mask: np.ndarray | None) -> Tensor | None:
-        if mask is None:
-            return None
-        if empty := self._policy.masks.find_empty_mask(mask[None]):
-            raise BadInput(f"The action mask leaves no legal choice for {empty[1]!r}.")
-        return torch.from_numpy(mask[None])
 
 
 def _tensors(layout: Layout, observation: Any) -> Tensors:

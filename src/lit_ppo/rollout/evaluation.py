@@ -2,20 +2,22 @@
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from gymnasium.vector import VectorEnv
 
-from lit_ppo.envs.inspection import time_limit
+from lit_ppo.envs.inspection import abilities_of, time_limit, users_own
+from lit_ppo.envs.make import EnvMaker
+from lit_ppo.envs.wrapper_state import freeze
 from lit_ppo.networks.layers import evaluating
-from lit_ppo.networks.policy import Policy
-from lit_ppo.networks.rules import Rules
+from lit_ppo.networks.policy import Policy, Rules
 from lit_ppo.rollout.episodes import Episode
 from lit_ppo.rollout.roller import Actor, Roller
 from lit_ppo.support.distributed import fail_together, gather, rank, world_size
-from lit_ppo.support.errors import BadInput, TrainingError
+from lit_ppo.support.errors import BadInput, TrainingError, one_line
 from lit_ppo.support.seeding import Stream, generator, seed_globals
 from lit_ppo.types import Segment, Step
 
@@ -115,8 +117,7 @@ def score_episodes(
     with fail_together():
         for first in seeds[rank() * envs.num_envs :: world_size() * envs.num_envs]:
             batch = range(first, min(first + envs.num_envs, seeds.stop))
-            played = play_episodes(referee, envs, batch, info_keys, record)
-            scores.update(zip(batch, played, strict=True))
+            scores.update(zip(batch, play_episodes(referee, envs, batch, info_keys, record), strict=True))
     scores = {seed: score for of_rank in gather(scores) for seed, score in of_rank.items()}
     return [scores[seed] for seed in seeds]
 
@@ -165,3 +166,76 @@ def _score(player: Player, roller: Roller, env: int, step: Step) -> Score:
     if ended := roller.episodes.per_env.get(env):
         return Score(player.stats(ended[0], None), True, ended[0].ended_at)
     return Score(player.stats(roller.episodes.so_far(env, {}, 0), step), False, roller.vector_steps)
+
+
+class CannotEvaluate(BadInput):
+    """No env can be made for an evaluation. It is raised on every rank, and says why."""
+
+
+class EvaluationEnvs:
+    """The envs that evaluations play in. They are made once and kept, since a simulator can take minutes to make."""
+
+    envs: VectorEnv | None = None
+    problem: str | None = None  # why no env could be made; once set, there is no further try
+
+    def open(self, maker: EnvMaker, policy: Policy, wanted: int, in_use: VectorEnv | None = None) -> VectorEnv:
+        """Return `wanted` envs, or one if that fails, as when licences run short. Every rank gets the same number.
+
+        `in_use` are the training envs, which must be left alone.
+        """
+        if self.problem is not None:
+            raise CannotEvaluate(self.problem)
+        if self.envs is None and in_use is not None and not abilities_of(in_use).can_be_made_again:
+            raise CannotEvaluate("This simulator can be made only once in a process.")
+        if policy.env_notes.wrapper_states:  # the wrappers' state has changed since these envs were made
+            self.close()
+        for size in () if self.envs is not None else dict.fromkeys((wanted, 1)):
+            problem, cause = self._try(as_trained(maker, policy), size, in_use)
+            if not any(problems := gather(problem)):
+                break
+            with fail_together():  # this also waits until every rank has closed its envs
+                self.close()
+            # Try again with one env only if the envs are separate instances, rather than one batched simulator.
+            if size == 1 or (in_use is not None and not abilities_of(in_use).has_separate_envs):
+                self.problem = next(filter(None, problems))
+                raise CannotEvaluate(self.problem) from cause
+        assert self.envs is not None
+        return self.envs
+
+    def keep(self, envs: VectorEnv, in_use: VectorEnv | None) -> None:
+        """Keep envs that were just made, unless they are the same objects as the training envs."""
+        if in_use is None or not _instances(envs) & _instances(in_use):
+            self.envs = envs
+
+    def close(self) -> None:
+        envs, self.envs, self.problem = self.envs, None, None
+        if envs is not None:
+            envs.close()
+
+    def _try(self, maker: EnvMaker, size: int, in_use: VectorEnv | None) -> tuple[str | None, Exception | None]:
+        try:
+            envs = maker.vector(size)
+        except Exception as error:
+            return str(error) if isinstance(error, BadInput | TrainingError) else one_line(error), error
+        self.keep(envs, in_use)
+        return None if self.envs is envs else "data.env returns the env that is being trained on.", None
+
+
+def can_be_lent(envs: VectorEnv, policy: Policy) -> bool:
+    """Return whether evaluation may use the training envs: they have no exact resume or wrapper state to lose."""
+    return not (abilities_of(envs).has_separate_envs or policy.env_notes.wrapper_states)
+
+
+def envs_needed(episodes: int, most: int, ranks: int) -> int:
+    """Return the fewest envs for each rank that play the episodes in as few rounds as `most` envs would."""
+    return math.ceil(episodes / (ranks * math.ceil(episodes / (most * ranks))))
+
+
+def as_trained(maker: EnvMaker, policy: Policy) -> EnvMaker:
+    """Return a maker of envs whose wrappers keep the state that the policy was trained with."""
+    states = policy.env_notes.wrapper_states
+    return replace(maker, wrappers=(*maker.wrappers, partial(freeze, states=states))) if states else maker
+
+
+def _instances(envs: VectorEnv) -> set[int]:
+    return {id(users_own(env.unwrapped)) for env in getattr(envs, "envs", [envs])}

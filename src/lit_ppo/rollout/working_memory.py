@@ -36,7 +36,9 @@ def check_working_memory(policy: ActorCritic, length: int, trained: Mapping[str,
     noise = FLOAT * sum(getattr(head, "noise_size", 0) for head in policy.heads.values())
     batches = {key: (steps, COPIES_IN_TRAINING * step) for key, steps in trained.items()}
     batches |= {"value_batch_size": (valued, step), "num_envs": (envs, step + COPIES_IN_TRAINING * noise)}
-    limit, whose = _limit()
+    limit, whose = memory_limit()
+    if torch.cuda.is_initialized():  # take the larger, since the networks have not yet moved to their device
+        limit, whose = max((limit, whose), (torch.cuda.get_device_properties().total_memory, "the GPU's memory"))
     for key, (steps, step_bytes) in batches.items():
         if (needed := weights + steps * step_bytes) > limit:
             chunks = " or data.chunk_length" if length > 1 else ""
@@ -44,14 +46,6 @@ def check_working_memory(policy: ActorCritic, length: int, trained: Mapping[str,
                 f"The networks need about {needed / 2**30:,.1f} GiB for {steps:,} steps at once, which is more than "
                 f"{whose}: {limit / 2**30:.1f} GiB. Lower data.{key}{chunks}, or the sizes under model.network."
             )
-
-
-def _limit() -> tuple[int, str]:
-    """Return the larger of the host's memory and a GPU's, since the networks have not yet moved to their device."""
-    limits = [memory_limit()]
-    if torch.cuda.is_initialized():
-        limits.append((torch.cuda.get_device_properties().total_memory, "the GPU's memory"))
-    return max(limits)
 
 
 def _numbers_after_encoder(policy: ActorCritic, length: int) -> int:

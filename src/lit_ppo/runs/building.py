@@ -17,8 +17,7 @@ from lit_ppo.envs.spaces.padded_spaces import MOST_ITEMS, is_words, repadded
 from lit_ppo.envs.wrapper_state import freeze, lacking
 from lit_ppo.networks.config import NetworkConfig, PolicyConfig
 from lit_ppo.networks.heads import check_head_is_used
-from lit_ppo.networks.policy import EnvNotes, Policy, PolicySpec
-from lit_ppo.networks.rules import Rules
+from lit_ppo.networks.policy import EnvNotes, Policy, PolicySpec, Rules
 from lit_ppo.rollout.agent import Agent
 from lit_ppo.rollout.evaluation import Referee
 from lit_ppo.runs.settings import MultiAgentConfig
@@ -48,13 +47,13 @@ FEATURES = {
         policy="lit_ppo.features.games.policy:TurnPolicy",
         agent="lit_ppo.features.games.policy:Players",
         referee="lit_ppo.features.games.referee:GameReferee",
-        spec="lit_ppo.features.agents.spec:MultiAgentSpec",
+        spec="lit_ppo.features.agents.joint:MultiAgentSpec",
     ),
     "@agents": Classes(
         policy="lit_ppo.features.agents.policy:MultiAgentPolicy",
-        agent="lit_ppo.features.agents.agent:Agents",
+        agent="lit_ppo.features.agents.policy:Agents",
         referee="lit_ppo.features.agents.referee:TeamReferee",
-        spec="lit_ppo.features.agents.spec:MultiAgentSpec",
+        spec="lit_ppo.features.agents.joint:MultiAgentSpec",
     ),
 }
 

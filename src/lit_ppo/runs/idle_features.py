@@ -9,7 +9,7 @@ from gymnasium.spaces import Box
 
 from lit_ppo.envs.inspection import abilities_of, time_limit
 from lit_ppo.networks.config import BODY_KEYS, NetworkConfig
-from lit_ppo.networks.rules import DEFAULT_HORIZON
+from lit_ppo.networks.policy import DEFAULT_HORIZON
 from lit_ppo.networks.value_heads import has_own_loss
 from lit_ppo.runs.settings import MultiAgentConfig, ReplayConfig, SILConfig
 from lit_ppo.support.distributed import warn_once

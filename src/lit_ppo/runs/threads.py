@@ -5,7 +5,7 @@ import os
 import torch
 from torch import nn
 
-from lit_ppo.networks.pictures import CNN
+from lit_ppo.networks.encoders import CNN
 
 SMALL_NETWORK = 1_000_000  # weights, up to which more threads cost more than they save
 SMALL_STEP = 50_000_000  # weights x steps in a minibatch, up to which a GPU would mostly wait for the host

@@ -46,6 +46,11 @@ def map_tensors(function: Callable[[Tensor], Tensor], tree: Tree, kinds: Any = T
     return node
 
 
+def index_tensors(tree: Tree, index: int | slice | Tensor | tuple[Tensor, ...] | None) -> Tree:
+    """Replace every tensor with `tensor[index]`."""
+    return map_tensors(lambda tensor: tensor[index], tree)
+
+
 def tensors_in(tree: Any) -> list[Tensor]:
     """List the tensors of a tree, in the order in which `map_tensors` visits them."""
     found: list[Tensor] = []

@@ -20,8 +20,7 @@ from lit_ppo.envs.infos import five_values
 from lit_ppo.envs.inspection import time_limit
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.networks.policy import Policy
-from lit_ppo.rollout.evaluation import Referee, play_episodes
-from lit_ppo.rollout.evaluation_envs import as_trained
+from lit_ppo.rollout.evaluation import Referee, as_trained, play_episodes
 from lit_ppo.runs.building import env_check
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.imports import require

@@ -239,7 +239,7 @@ def test_adam_takes_a_plugins_complex_weights():
 def test_a_scheduled_ewma_decay_is_the_one_that_is_used():
     model = PPO(ewma={"decay": 0.5}, schedules={"ewma.decay": {"end": 0.0}})
     train(model, rollout_steps=4, **ONCE | {"total_steps": 8})
-    assert model.proximal.of("").total.item() == 1 + 0.25 * (1 + 0.5)
+    assert model.proximal.by_team[""].total.item() == 1 + 0.25 * (1 + 0.5)
 
 
 @pytest.mark.parametrize("key", ["global_step", "value_clip", "anneal", "ewma.delay"])

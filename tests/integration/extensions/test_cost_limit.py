@@ -59,7 +59,7 @@ def test_every_agent_answers_for_the_summed_cost(method, six_values):
     class Blind(Spy):
         def on_fit_start(self, trainer, module):
             for policy in module.policy.teams.values():
-                if policy.value_head is not None:
+                if policy.has_critic:
                     policy.value_head.weight.data.zero_()
 
     data = ONCE | {"rollout_steps": 2, "chunk_length": 2, "normalize_advantages": False}

@@ -12,7 +12,6 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
 from lit_ppo import PPO, BadInput, Roller, RolloutDataModule, TensorEnv, load_agent
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.networks import heads
 from lit_ppo.runs.storage.migrations.old_configs import SECTIONS, migrate_config
 from tests import toy_envs
 from tests import toy_simulators as toys
@@ -165,7 +164,8 @@ def test_ordinary_bounds_need_no_key(env):
 def test_a_stored_run_with_wide_bounds_resumes_and_can_start_another(monkeypatch):
     options = f"{TINY} --data.env {__name__}.wide --data.total_steps 64"
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(heads, "describe_wide_bounds", lambda policy: None)
+        for caller in ("cli.fit", "datamodule"):
+            earlier_release.setattr(f"lit_ppo.{caller}.check_bounds_are_meant", lambda policy: None)
         fit(f"{options} --run_dir run --trainer.max_epochs 1")
     fit(f"{options} --run_dir run")
     fit(f"{options} --run_dir next --init_from run/checkpoints/last.ckpt")

@@ -2,9 +2,8 @@ import pytest
 from gymnasium.vector import AutoresetMode
 
 from lit_ppo.envs.make import EnvMaker
-from lit_ppo.networks.rules import Rules
-from lit_ppo.rollout.evaluation import Referee, score_episodes
-from lit_ppo.rollout.evaluation_envs import envs_needed
+from lit_ppo.networks.policy import Rules
+from lit_ppo.rollout.evaluation import Referee, envs_needed, score_episodes
 from tests import toy_envs
 from tests.helpers import make_policy
 

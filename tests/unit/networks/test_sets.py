@@ -11,7 +11,7 @@ from lit_ppo.envs.spaces.layout import Layout, Spec
 from lit_ppo.envs.spaces.padded_spaces import padded_space, unpadded_space
 from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.config import PolicyConfig
-from lit_ppo.networks.sets import WIDTH, MessagePassing
+from lit_ppo.networks.encoders import WIDTH, MessagePassing
 from lit_ppo.support.trees import rows_where
 from tests.toy_spaces import MOST, SCENE, SPACES, draw
 

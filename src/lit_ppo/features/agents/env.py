@@ -12,22 +12,22 @@ from gymnasium.spaces import Box
 from lit_ppo import BadInput
 from lit_ppo.features.agents.joint import RETURNS, STATE, JointObservations, by_name, joint_spec
 from lit_ppo.toolkit import (
-    ALWAYS,
-    KEY,
-    MASK_SOURCE,
-    METHOD,
-    OTHER_KEYS,
-    SUMS,
+    DEFAULT_INFO_KEYS,
+    MASK_KEY,
+    MASK_METHOD,
+    MASK_SOURCE_KEY,
+    OTHER_INFO_KEYS,
+    SUM_REDUCTIONS,
     Spec,
     as_info,
     numbers_in,
+    observation_and_info,
     one_flag,
     one_line,
     one_number,
     padded_space,
     success_of,
-    two_values,
-    with_defaults,
+    with_default_info_keys,
 )
 
 if TYPE_CHECKING:
@@ -51,11 +51,11 @@ class PettingZooEnv(gym.Env):
         self,
         env: "ParallelEnv | AECEnv",
         with_state: bool,
-        info_keys: Mapping[str, str] = ALWAYS,
+        info_keys: Mapping[str, str] = DEFAULT_INFO_KEYS,
         max_items: int | None = None,
     ) -> None:
         self.pettingzoo_env = env
-        self._info_keys = with_defaults(info_keys)
+        self._info_keys = with_default_info_keys(info_keys)
         try:
             self._ids = {str(agent): agent for agent in env.possible_agents}
             specs = {name: Spec(env.observation_space(key), env.action_space(key)) for name, key in self._ids.items()}
@@ -71,18 +71,17 @@ class PettingZooEnv(gym.Env):
                 raise BadInput(f"data.env: the agent {name!r} must have Gymnasium spaces, not {spec[:2]}.")
         if not _accepts(env.reset, seed=0, options=None):
             raise BadInput("data.env must have PettingZoo's reset(self, seed=None, options=None).")
-        self._mask_method = getattr(env, METHOD, None)
+        self._mask_method = getattr(env, MASK_METHOD, None)
         if callable(self._mask_method) and not _accepts(self._mask_method):
-            raise BadInput(f"data.env: {METHOD}() must take no argument, and give a dict by agent.")
+            raise BadInput(f"data.env: {MASK_METHOD}() must take no argument, and give a dict by agent.")
         metadata = getattr(env, "metadata", None) or {}
         is_board_game = str(metadata.get("name")).rpartition("_v")[0] in BOARD_GAMES
         shows_all = bool(metadata.get("perfect_information", is_board_game))
         self.metadata = {"render_fps": metadata.get("render_fps"), "perfect_information": shows_all}
-        state_space = self._state_space() if with_state else None
-        spec = joint_spec(specs, state_space, self.is_turn_based)
+        spec = joint_spec(specs, self._state_space() if with_state else None, self.is_turn_based)
         spec = spec._replace(observation=padded_space(spec.observation, max_items))
         self.observation_space, self.action_space = spec.observation, spec.action
-        self._joint = JointObservations(spec, metadata.get(MASK_SOURCE))
+        self._joint = JointObservations(spec, metadata.get(MASK_SOURCE_KEY))
 
     @property
     def np_random(self) -> np.random.Generator:
@@ -131,28 +130,26 @@ class PettingZooEnv(gym.Env):
     def _last_info(self, info: dict[str, Any], by_agent: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
         success = {"success": fmean(self._successes.values())} if self._successes else {}
         keys = [str(key) for given in by_agent.values() for key, value in given.items() if value is not None]
-        return success | info | {RETURNS: dict(self._returns), OTHER_KEYS: keys}
+        return success | info | {RETURNS: dict(self._returns), OTHER_INFO_KEYS: keys}
 
     def _state_space(self) -> gym.Space | None:
         """Return the state's space, or None if the env has no `state()`, which only calling it can tell."""
-        if not hasattr(self.pettingzoo_env, "state"):
+        env = self.pettingzoo_env
+        if not hasattr(env, "state"):
             return None
-        self.pettingzoo_env.reset(seed=0)
+        env.reset(seed=0)
+        state = None
         # Some envs have a plain attribute called `state`, which a wrapper's `state()` would try to call.
-        layers = (self.pettingzoo_env, getattr(self.pettingzoo_env, "unwrapped", self.pettingzoo_env))
-        if not all(callable(layer.state) for layer in layers if hasattr(layer, "state")):
-            return None
-        try:
-            state = self.pettingzoo_env.state()
-        except NotImplementedError:
-            return None
-        except AttributeError as error:
-            if error.name != "metadata":  # PettingZoo reads `metadata` for its NotImplementedError's message
-                raise
-            return None
+        if all(callable(layer.state) for layer in (env, getattr(env, "unwrapped", env)) if hasattr(layer, "state")):
+            try:
+                state = env.state()
+            except (NotImplementedError, AttributeError) as error:
+                # PettingZoo reads `metadata` for its NotImplementedError's message.
+                if isinstance(error, AttributeError) and error.name != "metadata":
+                    raise
         if state is None:
             return None
-        if isinstance(space := getattr(self.pettingzoo_env, "state_space", None), gym.Space):
+        if isinstance(space := getattr(env, "state_space", None), gym.Space):
             return space
         if np.asarray(state).dtype.kind not in "biuf":
             raise BadInput("data.env: a state() that is not an array of numbers needs a state_space.")
@@ -161,8 +158,7 @@ class PettingZooEnv(gym.Env):
     def _own_generator(self) -> np.random.Generator | None:
         """Return the generator that the env, or a Gymnasium env inside it, holds, if there is exactly one."""
         parts = vars(getattr(self.pettingzoo_env, "unwrapped", self.pettingzoo_env)).values()
-        holders = [part for part in parts if isinstance(part, (np.random.Generator, gym.Env))]
-        candidates = (part.np_random if isinstance(part, gym.Env) else part for part in holders)
+        candidates = (part.np_random if isinstance(part, gym.Env) else part for part in parts)
         found = {id(part): part for part in candidates if isinstance(part, np.random.Generator)}
         return found.popitem()[1] if len(found) == 1 else None
 
@@ -174,7 +170,7 @@ class JointEnv(PettingZooEnv):
     """
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        seen, infos = two_values(self._restart(seed, options))
+        seen, infos = observation_and_info(self._restart(seed, options))
         if not isinstance(seen, Mapping):
             raise BadInput("data.env: reset must return (observations, infos), both dicts by agent.")
         if not hasattr(self.pettingzoo_env, "agents"):
@@ -195,7 +191,7 @@ class JointEnv(PettingZooEnv):
         numbers = [numbers_in(entries, self._info_keys, name) for name, entries in given.items()]
         for key, reduction in self._info_keys.items():
             if values := [entries[key] for entries in numbers if key in entries]:
-                info[key] = sum(values) if reduction in SUMS else fmean(values)
+                info[key] = sum(values) if reduction in SUM_REDUCTIONS else fmean(values)
         if ended := not self._active:
             info = self._last_info(info, given)
         return obs, sum(rewards.values()), ended and not truncated, ended and truncated, info
@@ -205,7 +201,7 @@ class JointEnv(PettingZooEnv):
         return five_dicts(self.pettingzoo_env.step(actions))
 
     def mask_rows(self, seen: Mapping[str, Any], infos: Mapping[str, Any], active: set[str]) -> dict[str, np.ndarray]:
-        method = getattr(self.pettingzoo_env, METHOD, None) if active else None
+        method = getattr(self.pettingzoo_env, MASK_METHOD, None) if active else None
         return self._joint.agent_masks(seen, infos, active, method() if callable(method) else method)
 
     def _advance(
@@ -229,7 +225,7 @@ class JointEnv(PettingZooEnv):
             self._seen, rewards, active=active, first=active - before, terminated=terminated, truncated=truncated
         )
         mask = self._joint.joint_mask(self.mask_rows(seen, infos, active))
-        return obs, {} if mask is None else {KEY: mask}, bool(truncated)
+        return obs, {} if mask is None else {MASK_KEY: mask}, bool(truncated)
 
 
 def five_dicts(result: Any) -> tuple:
@@ -240,9 +236,8 @@ def five_dicts(result: Any) -> tuple:
     seen, rewards, *costs = result[:-3]
     ends = [_flags(part, seen) for part in result[-3:-1]]
     infos = as_info(result[-1])
-    if not costs:
-        return seen, rewards, *ends, infos
-    with_costs = {agent: {**(infos.get(agent) or {}), "cost": cost} for agent, cost in costs[0].items()}
+    by_agent = costs[0] if costs else {}
+    with_costs = {agent: {**(infos.get(agent) or {}), "cost": cost} for agent, cost in by_agent.items()}
     return seen, rewards, *ends, {**infos, **with_costs}
 
 

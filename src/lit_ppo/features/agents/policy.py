@@ -1,37 +1,43 @@
-"""The policies of several agents, which together act as one policy for the joint env of `joint.py`."""
+"""The policies of several agents, which act as one for the joint env of `joint.py`, or once trained, for their own."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any
 
+import gymnasium as gym
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from lit_ppo import Batch, Output, Segment, Step
-from lit_ppo.features.agents.joint import ACTIVE, REWARD, TERMINATED, TRUNCATED
-from lit_ppo.features.agents.spec import CRITIC, MultiAgentSpec
+from lit_ppo import BadInput, Batch, Output, Segment, Step
+from lit_ppo.features.agents.joint import (
+    ACTIVE,
+    AGENTS,
+    CRITIC,
+    REWARD,
+    STATE,
+    TERMINATED,
+    TRUNCATED,
+    JointObservations,
+    MultiAgentSpec,
+    by_name,
+)
 from lit_ppo.features.agents.team_index import TeamIndex
 from lit_ppo.toolkit import (
+    MASK_KEY,
     Acted,
     ActorCritic,
+    Agent,
     Joint,
+    Layout,
     MaskLayout,
     MemoryLayout,
     Policy,
     PolicyConfig,
     ReturnNormalizer,
     Tensors,
+    suggestion,
 )
-
-
-class TeamStep(NamedTuple):
-    """One team's part of a joint step."""
-
-    policy: ActorCritic
-    place: TeamIndex
-    step: Step
-    memory: Tensor | None
 
 
 class MultiAgentPolicy(Policy):
@@ -44,7 +50,7 @@ class MultiAgentPolicy(Policy):
         layout = _memory_layout(spec, config)
         self.teams = {team: ActorCritic(spaces, config, team, layout) for team, spaces in spec.specs.items()}
         self.policies = nn.ModuleList(self.teams.values())  # a ModuleDict would refuse some names
-        self.masks = MaskLayout(spec.joint.action)
+        self.masks = MaskLayout(spec.env_spec.action)
         self.is_happo = spec.method == "happo"
         self.needs_env_state = spec.method != "ippo"
         self.indices: dict[str, TeamIndex] = {}
@@ -109,11 +115,11 @@ class MultiAgentPolicy(Policy):
         if step.team:
             return self.teams[step.team](step, memory)
         parts = {}
-        for team in self._per_team(step, memory):
+        for team, index in self.indices.items():
             # An agent that is left out gets no gradient, and so does not move.
-            if team.place.agents and team.step.active.any():
-                for name, part in team.policy(team.step, team.memory).distribution.parts.items():
-                    parts[team.place.samples[name][0]] = WhereActive(part, team.step.active)
+            if index.agents and (of_team := index.step(step)).active.any():
+                for name, part in self.teams[team](of_team, index.memory(memory)).distribution.parts.items():
+                    parts[index.samples[name][0]] = WhereActive(part, of_team.active)
         critic = self.indices[CRITIC]
         output = self.teams[CRITIC](critic.step(step), critic.memory(memory))
         return replace(output, distribution=Joint(parts, step.first))
@@ -122,27 +128,23 @@ class MultiAgentPolicy(Policy):
         actions: Tensors = {}
         samples: Tensors = {}
         memories = []
-        for team in self._per_team(step, memory, with_state=memory is not None):
-            if not team.place.agents:  # a central critic only keeps its memory up to date
-                memories += [] if team.memory is None else [team.policy.remember(team.step, team.memory)]
-                continue
-            drawn = None if noise is None else {head: noise[paths[0]] for head, paths in team.place.samples.items()}
-            action, after, extras = team.policy.act(team.step, team.memory, drawn)
-            actions |= team.place.unfold(action, team.place.actions)
-            samples |= team.place.unfold(extras["sample"], team.place.samples)
-            if after is not None:
-                memories.append(after)
-        if memory is None:
-            return actions, None, {"sample": samples}
-        recorded = {"memory": memory} if self.records_memory else {}
-        return actions, self._join_memory(memories), {"sample": samples, **recorded}
+        for team, index in self.indices.items():
+            if index.agents:
+                drawn = None if noise is None else {head: noise[paths[0]] for head, paths in index.samples.items()}
+                of_team = index.step(step, with_state=memory is not None)
+                action, after, extras = self.teams[team].act(of_team, index.memory(memory), drawn)
+                actions |= index.unfold(action, index.actions)
+                samples |= index.unfold(extras["sample"], index.samples)
+                memories += [] if after is None else [after]
+            elif memory is not None:  # a central critic only keeps its memory up to date
+                memories.append(self.teams[team].remember(index.step(step), index.memory(memory)))
+        recorded = {"memory": memory} if memory is not None and self.records_memory else {}
+        return actions, None if memory is None else self._join_memory(memories), {"sample": samples, **recorded}
 
     def remember(self, step: Step, memory: Tensor) -> Tensor:
-        memories = []
-        for team in self._per_team(step, memory):
-            assert team.memory is not None
-            memories.append(team.policy.remember(team.step, team.memory))
-        return self._join_memory(memories)
+        return self._join_memory(
+            [self.teams[team].remember(index.step(step), index.memory(memory)) for team, index in self.indices.items()]
+        )
 
     def noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensors:
         """Draw each team's noise, under the paths of its first agent's samples."""
@@ -156,25 +158,18 @@ class MultiAgentPolicy(Policy):
     def raw_value(self, step: Step, memory: Tensor | None) -> Tensor:
         """Return [B, all agents] values. Under HAPPO each is the central critic's, of the agents' summed reward."""
         values = torch.zeros_like(step.obs[ACTIVE], dtype=torch.float32)
-        for team in self._per_team(step, memory):
-            if team.policy.spec.has_critic:
-                value = team.policy.raw_value(team.step, team.memory)
-                values[:, team.place.agents or slice(None)] = value.view(-1, team.place.size)
+        for team, index in self.indices.items():
+            if index.spec.has_critic:
+                value = self.teams[team].raw_value(index.step(step), index.memory(memory))
+                values[:, index.agents or slice(None)] = value.view(-1, index.size)
         return values
 
     def summary(self) -> str:
-        lines = [self._title()]
-        for team, policy in self.teams.items():
-            size = self.indices[team].size
-            lines.append(f"  {team}{f' x {size}' if size > 1 else ''}. {policy.summary()}")
-        return "\n".join(lines)
-
-    def _title(self) -> str:
-        return f"Several agents, with {self.spec.method.upper()}:"
-
-    def _per_team(self, step: Step, memory: Tensor | None, with_state: bool = True) -> Iterator[TeamStep]:
+        game = f"A turn-based game of {', '.join(self.spec.agents)}:"
+        lines = [game if self.spec.is_turn_based else f"Several agents, with {self.spec.method.upper()}:"]
         for team, index in self.indices.items():
-            yield TeamStep(self.teams[team], index, index.step(step, with_state), index.memory(memory))
+            lines.append(f"  {team}{f' x {index.size}' if index.size > 1 else ''}. {self.teams[team].summary()}")
+        return "\n".join(lines)
 
     def _join_memory(self, memories: list[Tensor]) -> Tensor:
         pairs = zip(memories, self.indices.values(), strict=True)
@@ -237,3 +232,68 @@ def turns(
         factor = factor * torch.where(rollout.step.active, (log_prob(rollout) - before).exp(), 1.0)
     yield rollouts[agents[-1]]._replace(advantage=factor * rollouts[agents[-1]].advantage)
     yield rollouts[CRITIC]
+
+
+class Agents(Agent):
+    """Takes and returns dicts by agent. An agent's memory is cleared when it joins."""
+
+    policy: MultiAgentPolicy
+
+    def __init__(self, policy: MultiAgentPolicy, env: gym.Env | None = None) -> None:
+        self._joint = JointObservations(policy.spec.env_spec, policy.env_notes.mask_source or "method")
+        super().__init__(policy, env)
+
+    def reset(self) -> None:
+        super().reset()
+        self._acted: set[str] = set()
+
+    def act(
+        self, observation: Any, info: Any = None, deterministic: bool | None = None, state: Any = None
+    ) -> dict[Hashable, Any]:
+        """Return an action for each agent in `observation`, except one whose mask allows nothing.
+
+        An env also returns observations for agents that have just finished, so pass only those in `env.agents`. `state`
+        is needed only to update the memory of a critic that sees `env.state()`.
+        """
+        seen = self._by_name(observation)
+        infos = by_name(info or {})
+        masks = self._joint.agent_masks(seen, {} if MASK_KEY in infos else infos, seen, from_method=infos.get(MASK_KEY))
+        idle = {agent for agent, mask in masks.items() if not mask.any()}
+        mask = self._joint.joint_mask({agent: masks[agent] for agent in masks.keys() - idle})
+        if not (active := seen.keys() - idle):
+            return {}
+        actions = self._act(observation, self._joined(seen, active, state), info, mask, deterministic)
+        self._acted = active
+        return {agent: actions[str(agent)] for agent in observation if str(agent) in active}
+
+    def value(self, observation: Any, state: Any = None) -> dict[Hashable, float]:  # type: ignore[override]
+        """Return a value for each agent in `observation`. A central critic needs `state=env.state()`, if it exists."""
+        seen = self._by_name(observation)
+        values = self._value(observation, self._step(self._joined(seen, set(seen), state)))[0].tolist()
+        return {agent: values[self._joint.agents.index(str(agent))] for agent in observation if str(agent) in seen}
+
+    def _is_unchanged(self, step: Step, last: Step) -> bool:
+        return all(torch.equal(part, step.obs[name]) for name, part in last.obs.items() if name.startswith(AGENTS))
+
+    def _layouts(self) -> tuple[Layout, Layout | None]:
+        seen, hidden = self.policy.spec.deployed()
+        return Layout(seen, "obs"), Layout(hidden, "obs") if hidden.spaces else None
+
+    def _by_name(self, observation: Any) -> dict[str, Any]:
+        if not isinstance(observation, Mapping):
+            kind = type(observation).__name__
+            raise BadInput(f"This policy is for several agents: give it a dict by agent, not a {kind}.")
+        known = {name: obs for name, obs in by_name(observation).items() if name in self._joint.agents}
+        # PettingZoo allows other entries, such as "common", and training ignores them. A likely typo is refused.
+        for name in by_name(observation).keys() - known.keys():
+            if (hint := suggestion(name, self._joint.agents)) or not known:
+                raise BadInput(f"This policy has no agent {name!r}.{hint}")
+        return known
+
+    def _joined(self, seen: dict[str, Any], active: set[str], state: Any) -> dict[str, Any]:
+        joint = self._joint.observation(seen, {}, active=active, first=active - self._acted)
+        return joint if state is None else joint | {STATE: state}
+
+    def _missing(self, step: Step) -> list[str]:
+        paths = super()._missing(step)
+        return ["state=env.state()" if path.startswith(STATE) else path.removeprefix(f"{AGENTS}/") for path in paths]

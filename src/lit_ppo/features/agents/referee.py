@@ -9,10 +9,9 @@ from gymnasium.vector import VectorEnv
 from torch import Tensor
 
 from lit_ppo import BadInput, Step
-from lit_ppo.features.agents.joint import REWARD
+from lit_ppo.features.agents.joint import REWARD, MultiAgentSpec
 from lit_ppo.features.agents.policy import MultiAgentPolicy
-from lit_ppo.features.agents.spec import MultiAgentSpec
-from lit_ppo.toolkit import ALL, Acted, Episode, Player, Referee, Rules, score_episodes, suggestion
+from lit_ppo.toolkit import ALL_TEAMS, Acted, Episode, Player, Referee, Rules, score_episodes, suggestion
 
 ZERO_SUM, OPPOSED = "zero-sum", "opposed"
 ENOUGH_EPISODES = 8
@@ -30,10 +29,9 @@ class TeamReferee(Referee):
     def check(self) -> None:
         super().check()
         team, teams = self.rules.team, self.policy.spec.teams
-        if team is not None and team not in (*teams, ALL):
-            raise BadInput(
-                f"evaluation.team must be {ALL} or one of {', '.join(teams)}, not {team!r}.{suggestion(team, teams)}"
-            )
+        if team is not None and team not in (*teams, ALL_TEAMS):
+            hint = suggestion(team, teams)
+            raise BadInput(f"evaluation.team must be {ALL_TEAMS} or one of {', '.join(teams)}, not {team!r}.{hint}")
 
     def player(self, seeds: range) -> Player:
         return super().player(seeds) if self.rules.team is None else TeamPlayer(self.policy, seeds, self.rules)
@@ -47,19 +45,16 @@ class TeamReferee(Referee):
             policy.note_env(replace(policy.env_notes, must_sample=False, needs_a_team=""))
         elif rivalry := rivalry_in(policy.spec, agent_returns):  # it stands, even if later episodes do not show it
             must_sample = rivalry == ZERO_SUM and policy.masks.applies  # a predictable choice could be exploited
-            policy.note_env(replace(policy.env_notes, must_sample=must_sample, needs_a_team=self._ask_for_a_team()))
+            how = f"Set evaluation.team to one of {', '.join(policy.spec.teams)}, or to {ALL_TEAMS} for their sum."
+            if len(policy.spec.teams) == 1:
+                how = "To score one side, give it a team in data.multi_agent.teams, and set evaluation.team to that."
+            why = "The agents are rivals, so their summed return says nothing of their skill."
+            policy.note_env(replace(policy.env_notes, must_sample=must_sample, needs_a_team=f"{why} {how}"))
 
     def probe(self, envs: VectorEnv) -> None:
         prober = _Prober(self.policy, Rules(deterministic=False, max_steps=PROBE_STEPS))
         scores = score_episodes(prober, envs, range(PROBE_EPISODES))
         self.study(envs, [list(score.stats.values()) for score in scores])
-
-    def _ask_for_a_team(self) -> str:
-        teams = self.policy.spec.teams
-        how = f"Set evaluation.team to one of {', '.join(teams)}, or to {ALL} for their sum."
-        if len(teams) == 1:
-            how = "To score one side, give it a team in data.multi_agent.teams, and set evaluation.team to that."
-        return f"The agents are rivals, so their summed return says nothing of their skill. {how}"
 
 
 class TeamPlayer(Player):
@@ -116,8 +111,7 @@ def rivalry_in(spec: MultiAgentSpec, agent_returns: Collection[list[float]]) -> 
 
 
 def _places(spec: MultiAgentSpec, team: str) -> list[int]:
-    members = spec.teams.get(team, spec.agents)
-    return [place for place, agent in enumerate(spec.agents) if agent in members]
+    return [place for place, agent in enumerate(spec.agents) if agent in spec.teams.get(team, spec.agents)]
 
 
 def _between(first: np.ndarray, second: np.ndarray) -> str:
@@ -129,7 +123,5 @@ def _between(first: np.ndarray, second: np.ndarray) -> str:
         if np.arctanh(min(correlation, EXACT)) * np.sqrt(len(first) - 3) < -STANDARD_ERRORS:  # Fisher's z
             return OPPOSED
     # As in tag, where the prey's own penalties hide the correlation.
-    for gains, losses in ((first, second), (second, first)):
-        if gains.min() >= 0 >= losses.max() and (gains * losses).any():
-            return OPPOSED
-    return ""
+    is_tag = first.min() >= 0 >= second.max() or second.min() >= 0 >= first.max()
+    return OPPOSED if is_tag and (first * second).any() else ""

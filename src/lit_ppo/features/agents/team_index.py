@@ -1,6 +1,7 @@
 """Converting between the joint env's tensors and one team's."""
 
 from collections.abc import Iterable
+from typing import TypeVar
 
 import torch
 from gymnasium import Space
@@ -8,9 +9,19 @@ from gymnasium.spaces import Dict
 from torch import Tensor
 
 from lit_ppo import Segment, Step
-from lit_ppo.features.agents.joint import ACTIVE, AGENTS, FIRST, REWARD, TERMINATED, TRUNCATED, agent_specs
-from lit_ppo.features.agents.spec import MultiAgentSpec
+from lit_ppo.features.agents.joint import (
+    ACTIVE,
+    AGENTS,
+    FIRST,
+    REWARD,
+    TERMINATED,
+    TRUNCATED,
+    MultiAgentSpec,
+    agent_specs,
+)
 from lit_ppo.toolkit import AGENT_ID, Layout, MaskLayout, Tensors, map_tensors
+
+Memory = TypeVar("Memory", Tensor, Tensor | None)
 
 
 class TeamIndex:
@@ -30,7 +41,7 @@ class TeamIndex:
         self, spec: MultiAgentSpec, team: str, first_slot: int, masks: MaskLayout, heads: Iterable[str]
     ) -> None:
         members = spec.teams.get(team, [])
-        specs = agent_specs(spec.joint)
+        specs = agent_specs(spec.env_spec)
         self.team = team
         self.spec = spec.specs[team]
         self.size = len(members) or 1
@@ -56,9 +67,7 @@ class TeamIndex:
         if not self.agents:
             return Step(obs, joint.first, joint.active, None, self.team)
         if self.spec.ids:
-            *steps, envs = joint.first.shape
-            ids = torch.arange(envs * self.size, device=joint.first.device) % self.size
-            obs[AGENT_ID] = ids.expand(*steps, -1)
+            obs[AGENT_ID] = torch.arange(self.size, device=joint.first.device).repeat(joint.first.shape)
         mask = None
         if joint.action_mask is not None and self._choices:
             mask = joint.action_mask[..., self._choices].unflatten(-1, (self.size, -1)).flatten(-3, -2)
@@ -105,9 +114,9 @@ class TeamIndex:
         """Map [..., B, all agents] to the team's [..., B x A]."""
         return by_agent[..., self._agents].flatten(-2)
 
-    def memory(self, joint: Tensor | None, axis: int = 1) -> Tensor | None:
+    def memory(self, joint: Memory, axis: int = 1) -> Memory:
         """Take the team's part of a joint tensor whose slots are at `axis`."""
-        return None if joint is None else joint.narrow(axis, self.slots.start, self.size).flatten(axis - 1, axis)
+        return joint if joint is None else joint.narrow(axis, self.slots.start, self.size).flatten(axis - 1, axis)
 
     def fold(self, each: list[Tensor], axis: int) -> Tensor:
         """Merge the agents' tensors into one with B x A just before `axis`. A lone tensor is repeated for all."""

@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 from torch import Tensor
 
 from lit_ppo.features.agents.joint import ACTIVE, AGENTS, FIRST, RETURNS, REWARD, TERMINATED, TRUNCATED, joint_spec
-from lit_ppo.toolkit import ALWAYS, SUMS, Simulator, Spec, to_gymnasium
+from lit_ppo.toolkit import DEFAULT_INFO_KEYS, SUM_REDUCTIONS, Simulator, Spec, to_gymnasium
 
 if TYPE_CHECKING:
     from vmas.simulator.environment import Environment
@@ -29,7 +29,7 @@ class VmasEnvs(Simulator):
 
     def __init__(self, simulator: "Environment", info_keys: Mapping[str, str]) -> None:
         self._names = [agent.name for agent in simulator.agents]
-        self._info_keys = {**info_keys, **ALWAYS}
+        self._info_keys = {**info_keys, **DEFAULT_INFO_KEYS}
         seen = self._by_name(simulator.observation_space.spaces)
         actions = self._by_name(simulator.action_space.spaces)
         spec = joint_spec({name: Spec(to_gymnasium(seen[name]), to_gymnasium(actions[name])) for name in seen}, None)
@@ -71,9 +71,8 @@ class VmasEnvs(Simulator):
         truncated = truncated & ~terminated
         self._rewards = torch.stack([reward.reshape(-1) for reward in self._by_name(rewards).values()], dim=1).float()
         self._returns = self._returns + self._rewards
-        info = self._info(self._by_name(infos))
         joint = self._joint(obs, self._rewards, torch.zeros_like(terminated), terminated, truncated)
-        return joint, self._rewards.sum(1), terminated, truncated, info
+        return joint, self._rewards.sum(1), terminated, truncated, self._info(self._by_name(infos))
 
     def render(self) -> tuple[np.ndarray]:
         return (self.simulator.render(mode="rgb_array"),)
@@ -102,7 +101,7 @@ class VmasEnvs(Simulator):
                 if isinstance(value, Tensor) and value.numel() == self.num_envs:
                     by_key.setdefault(key, []).append(value.reshape(-1).float())
         means = {key: torch.stack(values).mean(0) for key, values in by_key.items()}
-        sums = {key: means[key] * len(by_key[key]) for key in means if self._info_keys.get(key) in SUMS}
+        sums = {key: means[key] * len(by_key[key]) for key in means if self._info_keys.get(key) in SUM_REDUCTIONS}
         return means | sums | {"log": means, RETURNS: dict(zip(self._names, self._returns.unbind(1), strict=True))}
 
     def _by_name(self, each: Mapping[str, Value] | Sequence[Value]) -> dict[str, Value]:

@@ -12,7 +12,7 @@ import numpy as np
 from lit_ppo import BadInput
 from lit_ppo.features.agents.env import PettingZooEnv
 from lit_ppo.features.agents.joint import by_name
-from lit_ppo.toolkit import KEY, TrainingError, as_info, is_for_scoring, layers_of, numbers_in, one_number
+from lit_ppo.toolkit import MASK_KEY, TrainingError, as_info, is_for_scoring, layers_of, numbers_in, one_number
 
 if TYPE_CHECKING:
     from pettingzoo import AECEnv
@@ -100,7 +100,7 @@ class TurnEnv(PettingZooEnv):
             if self._mask is not None:
                 if self._joint.masks[mover].find_empty_mask(self._mask[None]):
                     raise TrainingError(f"data.env gave an action mask with no legal choice to {self._whose_turn()}.")
-                info[KEY] = self._joint.joint_mask({mover: self._mask})
+                info[MASK_KEY] = self._joint.joint_mask({mover: self._mask})
         active = set() if mover is None else {mover}
         obs = self._observation(
             seen, rewards, active=active, first=active - self._playing, terminated=terminated, truncated=truncated
@@ -120,11 +120,12 @@ class TurnEnv(PettingZooEnv):
             going_on = [key for key in players if not (terminated.get(key) or truncated.get(key))]
             if going_on and (selected not in players or str(selected) not in self._ids):
                 raise BadInput(f"data.env selects {selected!r}, who is not in both its agents and its possible_agents.")
-            for key in [selected] if going_on else players:
+            due = [selected] if going_on else players
+            for key in due:
                 self._pay.settle(key)
             if selected in going_on:
                 return str(selected), final_obs
-            for key in [selected] if going_on else players:
+            for key in due:
                 if not terminated.get(key):  # after a termination nothing is bootstrapped
                     final_obs[str(key)] = deepcopy(env.observe(key))  # the env may write each into one buffer
             if not going_on:
@@ -157,16 +158,14 @@ class Pay:
         self._largest_reward = 0.0
         self._has_last_paid = False
         self._paying_games = 0
-        self._is_compared = True
         self._difference = ""  # the first one
-        self._since_move: dict[str, float] = {}  # the sum of each player's `rewards` since it moved
         self._only_in_last: dict[str, float] = {}
 
     def start_game(self) -> None:
         """Note what the reset has paid, such as a blind. No move earned that, so it is not trained on."""
         self._paying_games += self._largest_reward > 0
         self._is_compared = self._paying_games < FIRST_GAMES or self._paying_games % THEN_EVERY == 0
-        self._since_move = defaultdict(float)
+        self._since_move = defaultdict[str, float](float)  # the sum of each player's `rewards` since it moved
         for player in self._game.agents if any(self._game.rewards.values()) else ():
             self._since_move[str(player)] = one_number(self._ask_last(player) or 0.0, "reward", str(player))
 

@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Discrete
 from pettingzoo import AECEnv
 
 from lit_ppo import BadInput
-from lit_ppo.toolkit import KEY, suggestion
+from lit_ppo.toolkit import MASK_KEY, suggestion
 
 Kind = pyspiel.GameType
 SEEDS = 2**30  # a game's seed is a C int
@@ -87,22 +87,21 @@ class OpenSpielEnv(AECEnv):
         player = self.possible_agents.index(self.agent_selection)
         if kind.information == Kind.Information.PERFECT_INFORMATION:
             return str(self.game_state)
-        if kind.provides_information_state_string:
-            return self.game_state.information_state_string(player)
-        return self.game_state.observation_string(player)
+        recalls = kind.provides_information_state_string
+        return (self.game_state.information_state_string if recalls else self.game_state.observation_string)(player)
 
     def close(self) -> None:
-        pass
+        """There is nothing to free."""
 
     def _go_to_next_turn(self) -> None:
         state = self.game_state
         while state.is_chance_node():
             state.apply_action(pyspiel.sample_action(state.chance_outcomes(), self.np_random.random())[0])
         self.terminations = dict.fromkeys(self.agents, is_over := state.is_terminal())
-        self.infos = {agent: {KEY: np.zeros(self._actions.n, np.int8)} for agent in self.agents}
+        self.infos = {agent: {MASK_KEY: np.zeros(self._actions.n, np.int8)} for agent in self.agents}
         if not is_over:
             self.agent_selection = self.possible_agents[state.current_player()]
-            self.infos[self.agent_selection][KEY][state.legal_actions()] = 1
+            self.infos[self.agent_selection][MASK_KEY][state.legal_actions()] = 1
 
 
 def _reseeded(parameters: dict[str, Any], offset: int) -> dict[str, Any]:
@@ -127,5 +126,4 @@ def _load(parameters: dict[str, Any]) -> pyspiel.Game:
     game = pyspiel.load_game(short, parameters)
     if game.get_type().dynamics == Kind.Dynamics.MEAN_FIELD:
         raise BadInput("Mean-field games are not supported.")
-    is_simultaneous = game.get_type().dynamics == Kind.Dynamics.SIMULTANEOUS
-    return pyspiel.convert_to_turn_based(game) if is_simultaneous else game
+    return pyspiel.convert_to_turn_based(game) if game.get_type().dynamics == Kind.Dynamics.SIMULTANEOUS else game

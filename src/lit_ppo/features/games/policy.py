@@ -6,11 +6,10 @@ from typing import Any
 from torch import Tensor
 
 from lit_ppo import Segment, Step
-from lit_ppo.features.agents.agent import Agents
 from lit_ppo.features.agents.joint import ACTIVE
-from lit_ppo.features.agents.policy import MultiAgentPolicy
+from lit_ppo.features.agents.policy import Agents, MultiAgentPolicy
 from lit_ppo.features.games.source import Turns, own_moves
-from lit_ppo.toolkit import KEY, Acted, Choice, Tensors, rows_where
+from lit_ppo.toolkit import MASK_KEY, Acted, Choice, Tensors, rows_where
 
 
 class TurnPolicy(MultiAgentPolicy):
@@ -23,9 +22,7 @@ class TurnPolicy(MultiAgentPolicy):
 
     def act(self, step: Step, memory: Tensor | None, noise: Tensors | None = None) -> Acted:
         action, after, extras = super().act(step, memory, noise)
-        if memory is not None and after is not None:
-            after = self._kept(step, after, memory)
-        return action, after, extras
+        return action, None if memory is None or after is None else self._kept(step, after, memory), extras
 
     def remember(self, step: Step, memory: Tensor) -> Tensor:
         return self._kept(step, super().remember(step, memory), memory)
@@ -36,9 +33,6 @@ class TurnPolicy(MultiAgentPolicy):
     def as_trained_on(self, segments: dict[str, Segment]) -> dict[str, Segment]:
         length = self.spec.steps_per_stream(len(segments[""].reward))
         return {team: own_moves(segments[team], min_length=length)[0] for team in self.teams}
-
-    def _title(self) -> str:
-        return f"A turn-based game of {', '.join(self.spec.agents)}:"
 
     def _kept(self, step: Step, after: Tensor, before: Tensor) -> Tensor:
         moved = {team: index.select(step.obs[ACTIVE])[None] for team, index in self.indices.items()}
@@ -52,11 +46,11 @@ class Players(Agents):
         self, observation: Any, info: Any = None, deterministic: bool | None = None, state: Any = None
     ) -> dict[Hashable, Any]:
         """Map `{player: observation}` and `{player: info}` to `{player: action}`."""
-        if info and KEY in info and not isinstance(info[KEY], Mapping):
+        if info and MASK_KEY in info and not isinstance(info[MASK_KEY], Mapping):
             info = dict.fromkeys(observation, info)  # the mover's own info, or its `action_masks()`
         earlier = self._acted
         actions = super().act(observation, info, deterministic, state)
-        self._acted = self._acted | earlier
+        self._acted |= earlier
         return actions
 
     def _is_same(self, given: Any, last: Any) -> bool:

@@ -16,7 +16,6 @@ from lit_ppo import BadInput, Step
 from lit_ppo.features.agents.joint import TURN, agent_specs
 from lit_ppo.features.agents.policy import MultiAgentPolicy
 from lit_ppo.features.agents.referee import TeamPlayer, TeamReferee
-from lit_ppo.features.games.self_play import frozen_copy, save_policy
 from lit_ppo.toolkit import (
     Acted,
     Actor,
@@ -102,12 +101,12 @@ class GameReferee(TeamReferee):
         margins = [0.0]
         if champion is not None:
             sampling = self.rules.but(deterministic=False)  # so that the games differ
-            opponent = frozen_copy(self.policy, champion)
+            opponent = self.policy.frozen_copy(champion)
             opponent.follow(sampling)
             games = score_episodes(replace(self, rules=sampling, opponent=opponent), envs, seeds)
             margins = [game.stats["margin"] for game in games]
         is_best = not is_clearly_negative(margins)
-        return Verdict(is_best, save_policy(self.policy) if is_best else champion, {"margin_over_best": fmean(margins)})
+        return Verdict(is_best, self.policy.snapshot() if is_best else champion, {"margin_over_best": fmean(margins)})
 
 
 class Match(TeamPlayer):
@@ -122,22 +121,17 @@ class Match(TeamPlayer):
         self._first_seed = seeds.start
         self._seats: Tensor | None = None  # [B], once B is known
         self._their_memory: Tensor | None = None
-        self._opponent: Actor | RandomPlayer
-        if opponent is None:
-            self._opponent = RandomPlayer(policy, seeds.start)
-        else:
-            noise = None if opponent.rules.deterministic else generator(seeds.start, Stream.OPPONENT)
-            self._opponent = Actor(opponent, noise)
+        noise = None if opponent is None or opponent.rules.deterministic else generator(seeds.start, Stream.OPPONENT)
+        self._opponent = RandomPlayer(policy, seeds.start) if opponent is None else Actor(opponent, noise)
 
     def seat(self, game: int) -> int:
         return self.places[(self._first_seed + game) % len(self.places)]
 
     def __call__(self, step: Step, memory: Tensor | None) -> Acted:
         if self._seats is None:
-            games = len(step.first)
-            self._seats = torch.tensor([self.seat(game) for game in range(games)], device=step.first.device)
+            self._seats = torch.tensor([*map(self.seat, range(len(step.first)))], device=step.first.device)
             if isinstance(self._opponent, Actor):
-                self._their_memory = self._opponent.policy.blank_memory(games)
+                self._their_memory = self._opponent.policy.blank_memory(len(step.first))
         action, memory, extras = super().__call__(step, memory)
         theirs, self._their_memory, _ = self._opponent(step, self._their_memory)
         is_ours = step.obs[TURN] == self._seats
@@ -149,8 +143,12 @@ class Match(TeamPlayer):
         others = self.returns(episode, cut_at)
         ours = others.pop(seat)
         best = max(others)
-        outcome = {"wins": float(ours > best), "draws": float(ours == best), "losses": float(ours < best)}
-        result = {"return": ours, **outcome}
+        result = {
+            "return": ours,
+            "wins": float(ours > best),
+            "draws": float(ours == best),
+            "losses": float(ours < best),
+        }
         player = list(self.policy.spec.agents)[seat]
         by_seat = {f"{name}/{player}": value for name, value in result.items()}
         return episode.stats | result | {"margin": fmean(ours - other for other in others)} | by_seat

@@ -1,9 +1,7 @@
 """`data.self_play`: some games are played against past policies, so that the present one does not forget them."""
 
 from collections.abc import Mapping
-from copy import deepcopy
 from functools import partial
-from operator import itemgetter
 from statistics import fmean
 from typing import Any
 
@@ -17,13 +15,10 @@ from lit_ppo.toolkit import (
     Act,
     Acted,
     Plan,
-    Plugin,
     Policy,
     Row,
     SelfPlayConfig,
-    map_tensors,
-    packed_attributes,
-    restore_attributes,
+    index_tensors,
 )
 
 ALL_SEATS = -1
@@ -60,13 +55,12 @@ class SelfPlay(GameSource):
     def collect(self, actor: Act, steps: int) -> list[Segment]:
         # All draws in this class use torch's global generator, which is seeded for each rank and epoch.
         opponent = list(self.pool)[int(torch.randint(len(self.pool), ()))] if self.pool else None
-        episodes = self.roller.episodes.kept
         steps_before = self.roller.vector_steps
-        episodes_before = len(episodes)
+        episodes_before = len(self.roller.episodes.kept)
         segment = self.collect_game(partial(self._act, actor, opponent), steps)
         seats = segment.extras.pop(SEAT)
         first_row = max(steps_before, self.roller.vector_steps - len(seats))
-        for episode in episodes[episodes_before:]:
+        for episode in self.roller.episodes.kept[episodes_before:]:
             row = episode.ended_at - first_row - 1
             if row >= 0 and (seat := int(seats[row, episode.env])) != ALL_SEATS:
                 self._returns.append(self.policy.spec.agent_returns(episode.info)[seat])
@@ -78,7 +72,7 @@ class SelfPlay(GameSource):
         """Copy the policy if that is due, and keep the newest copies."""
         steps = int(stats["env_steps"])
         if not self.pool or steps // self.every_steps > max(self.pool) // self.every_steps:
-            self.pool[steps] = frozen_copy(self.policy)
+            self.pool[steps] = self.policy.frozen_copy()
         self.pool = dict(list(self.pool.items())[-self.config.pool_size :])
 
     def metrics(self) -> Row:
@@ -86,50 +80,31 @@ class SelfPlay(GameSource):
         return {"self_play/return": fmean(returns) if returns else None, "self_play/pool_size": len(self.pool)}
 
     def get_extra_state(self) -> dict[str, Any]:
-        pool = {steps: save_policy(policy) for steps, policy in self.pool.items()}
+        pool = {steps: policy.snapshot() for steps, policy in self.pool.items()}
         return {"pool": pool, "seats": self.seats.clone(), "opponents": self.opponents.clone()}
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         self.seats, self.opponents = (state[name].to("cpu", copy=True) for name in ("seats", "opponents"))
-        self.pool = {steps: frozen_copy(self.policy, saved) for steps, saved in state["pool"].items()}
+        self.pool = {steps: self.policy.frozen_copy(saved) for steps, saved in state["pool"].items()}
 
     def _act(self, actor: Act, opponent: int | None, step: Step, memory: Tensor | None) -> Acted:
-        self._draw_seats(step.first.cpu(), opponent)
+        if opponent is not None:  # draw the seats of the new games
+            is_new = step.first.cpu()
+            seats = torch.randint(len(self.policy.spec.agents), is_new.shape)
+            seats = seats.where(torch.rand(is_new.shape) < self.config.share, ALL_SEATS)
+            self.seats = seats.where(is_new, self.seats)
+            self.opponents = self.opponents.where(~is_new, opponent)
         action, after, extras = actor(step, memory)
         is_theirs = _is_theirs(self.seats, step.obs[TURN].cpu())
         for key in self.opponents[is_theirs].unique().tolist():
             past = self.pool.get(key) or self.pool[min(self.pool)]  # it may have been dropped in mid-game
             games = (is_theirs & (self.opponents == key)).nonzero()[:, 0].to(step.first.device)
             noise = past.noise((len(games),), torch.default_generator)
-            theirs, their_memory, _ = past.act(*map_tensors(itemgetter(games), (step, memory)), noise)
+            theirs, their_memory, _ = past.act(*index_tensors((step, memory), games), noise)
             action = {name: part.index_put((games,), theirs[name]) for name, part in action.items()}
             if after is not None and their_memory is not None:
                 after = after.index_put((games,), their_memory)
         return action, after, extras | {SEAT: self.seats}
-
-    def _draw_seats(self, is_new: Tensor, opponent: int | None) -> None:
-        if opponent is not None:
-            seats = torch.randint(len(self.policy.spec.agents), is_new.shape)
-            seats = seats.where(torch.rand(is_new.shape) < self.config.share, ALL_SEATS)
-            self.seats = seats.where(is_new, self.seats)
-            self.opponents = self.opponents.where(~is_new, opponent)
-
-
-def save_policy(policy: Policy) -> dict[str, Any]:
-    """Return a copy of the policy's weights, and of the attributes of its heads and memories."""
-    attributes = {name: packed_attributes(part) for name, part in policy.named_modules() if isinstance(part, Plugin)}
-    return {"weights": map_tensors(Tensor.cpu, deepcopy(dict(policy.state_dict()))), "attributes": attributes}
-
-
-def frozen_copy(policy: Policy, saved: dict[str, Any] | None = None) -> Policy:
-    """Return a copy of the policy as it is now, or as it was when it was `saved`."""
-    copy = deepcopy(policy).eval().requires_grad_(False)
-    if saved is not None:
-        copy.load_state_dict(saved["weights"])
-        for name, part in copy.named_modules():
-            if isinstance(part, Plugin):
-                restore_attributes(part, saved["attributes"].get(name, {}), copy.device)
-    return copy
 
 
 def _is_theirs(seats: Tensor, turn: Tensor) -> Tensor:

@@ -24,6 +24,7 @@ from lit_ppo.toolkit import (
     discounted_returns,
     evaluate,
     gather,
+    index_tensors,
     map_tensors,
     rows_where,
 )
@@ -77,8 +78,7 @@ class Turns(GameSource):
         self.whole_games = whole_games
         self.longest = run_plan.longest_episode
         self._targets_for = run_plan.targets_for
-        self.waiting: dict[str, Rows | None] = {}
-        self.lengths: dict[str, int] = {}
+        self.drop_unfinished()
 
     def collect(self, actor: Act, steps: int) -> list[Segment]:
         """Collect until some move is ready to train on. Ranks may loop unequally often, so use no collective here."""
@@ -100,12 +100,12 @@ class Turns(GameSource):
             self.lengths[team] = longest = max(of_rank[team] for of_rank in lengths)
             if longest > (length := len(rollout.loss_weight)):
                 rows = torch.arange(longest, device=rollout.loss_weight.device).clamp(max=length - 1)
-                rollouts[team] = map_tensors(itemgetter(rows), rollout)
+                rollouts[team] = index_tensors(rollout, rows)
         return super().select(rollouts)
 
     def drop_unfinished(self) -> None:
-        self.waiting = {}
-        self.lengths = {}
+        self.waiting: dict[str, Rows | None] = {}
+        self.lengths: dict[str, int] = {}
 
     def _own_moves(self, segment: Segment, is_new_game: Tensor, min_length: int) -> Segment:
         team = segment.step.team
@@ -152,17 +152,15 @@ def own_moves(
         waiting: What the call for the previous segment returned.
         whole_games: Whether a move waits for its game's end, rather than for the player's next turn.
     """
-    rows = concat([waiting, {name: getattr(segment, name) for name in Rows.__annotations__}])
-    rows, ending = _credit(rows)
+    rows, ending = _credit(concat([waiting, {name: getattr(segment, name) for name in Rows.__annotations__}]))
     moved = rows["step"].active
-    ended = rows["terminated"] | rows["truncated"]
     count = moved.sum(0)
-    ready = (moved.cumsum(0) * ended).amax(0)
+    ready = (moved.cumsum(0) * (ending > 0)).amax(0)
     if not whole_games:  # only a stream's last move can lack a next turn
         ready = ready.maximum(count - (~segment.final_step.active).long())
 
     # `final_step` becomes one more row, and `times` lists each stream's moves and then that row.
-    final_step, final_memory = map_tensors(itemgetter(None), (segment.final_step, segment.final_memory))
+    final_step, final_memory = index_tensors((segment.final_step, segment.final_memory), None)
     seen = (concat([rows["step"], final_step]), concat([rows["extras"].get("memory"), final_memory]))
     times = (~torch.cat([moved, torch.ones_like(moved[:1])])).long().argsort(dim=0, stable=True)
 
@@ -174,9 +172,9 @@ def own_moves(
     memory = moves["extras"].get("memory")
     chains = Segment(
         **moves,
-        ended_obs=map_tensors(itemgetter(ending_of_move[ending_of_move > 0] - 1), segment.ended_obs),
+        ended_obs=index_tensors(segment.ended_obs, ending_of_move[ending_of_move > 0] - 1),
         start_memory=None if memory is None else memory[0],
-        final_step=map_tensors(itemgetter(-1), moves["step"]),
+        final_step=index_tensors(moves["step"], -1),
         final_memory=None if memory is None else memory[-1],
     )
     most_waiting = int((count - ready).max())
@@ -210,7 +208,7 @@ def _gather(
 ) -> tuple[Rows, Tensor]:
     """Take each stream's rows at `time`. Padding keeps an observation and an action, and has zeros for the rest."""
     streams = torch.arange(time.shape[1], device=time.device)
-    step, memory = map_tensors(itemgetter((time, streams)), seen)
+    step, memory = index_tensors(seen, (time, streams))
     # Padding has the action of another step, which its own mask might forbid.
     mask = None if step.action_mask is None else step.action_mask | ~is_move[..., None]
     at = itemgetter((time.clamp(max=len(ending) - 1), streams))

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_ppo import BadInput
-from lit_ppo.toolkit import check_replay_fits, count, leaves, map_tensors, number
+from lit_ppo.toolkit import check_replay_fits, count, index_tensors, leaves, map_tensors, number
 
 MIN_PRIORITY = 1e-6
 
@@ -32,18 +31,11 @@ class SumTree:
         depth = max(1, math.ceil(math.log(slots / MAX_TOP_SIZE, BRANCHES)))
         sizes = [math.ceil(slots / BRANCHES**depth) * BRANCHES**level for level in range(depth, -1, -1)]
         self._sums = [np.zeros(size) for size in sizes]
-        self._minima = np.full(sizes[1], np.inf)  # of the lowest groups
-
-    @property
-    def masses(self) -> np.ndarray:
-        return self._sums[0]
-
-    @property
-    def min_mass(self) -> float:
-        return self._minima.min()
+        self.masses = self._sums[0]
+        self.minima = np.full(sizes[1], np.inf)  # of the lowest groups
 
     def set(self, slots: np.ndarray, masses: np.ndarray | float) -> None:
-        self._sums[0][slots] = masses
+        self.masses[slots] = masses
         for level, sums in enumerate(self._sums[1:]):
             slots = slots // BRANCHES
             slots = slots[np.diff(slots, prepend=-1) != 0] if len(slots) > MAX_TOP_SIZE // 8 else slots
@@ -51,7 +43,7 @@ class SumTree:
             sums[slots] = _running_totals(groups)[:, -1]
             if level == 0:
                 groups[groups == 0] = np.inf
-                self._minima[slots] = groups.T.copy().min(0)  # NumPy is slow along a short last axis
+                self.minima[slots] = groups.T.copy().min(0)  # NumPy is slow along a short last axis
 
     def draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """Draw slots with replacement."""
@@ -104,7 +96,7 @@ class PrioritizedReplay:
     @property
     def steps(self) -> Columns:
         """Return views of all stored steps, by slot."""
-        return map_tensors(itemgetter(slice(self._size)), self._ring)
+        return index_tensors(self._ring, slice(self._size))
 
     def clear(self) -> None:
         self._ring: Columns = {}
@@ -146,7 +138,7 @@ class PrioritizedReplay:
         size = min(count("batch_size", batch_size), self._size)
         rng = np.random.default_rng(int(torch.randint(2**62, (), generator=generator)))
         slots = self._tree.draw(size, rng) if self.alpha else rng.choice(self._size, size, replace=False)
-        weight = torch.from_numpy((self._tree.masses[slots] / self._tree.min_mass) ** -self.beta).float()
+        weight = torch.from_numpy((self._tree.masses[slots] / self._tree.minima.min()) ** -self.beta).float()
         index = torch.from_numpy(slots)
         return Draw(_rows(self._ring, index), index, weight)
 
@@ -205,18 +197,19 @@ def _rows(columns: Columns, index: Tensor) -> Columns:
 
 
 def _as_tensors(steps: Mapping[str, Any]) -> Columns:
-    def convert(name: str, value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return _as_tensors(value)
-        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
-            return torch.from_numpy(value.copy())
-        if not isinstance(value, Tensor | None):
-            raise BadInput(f"{name!r} must be a tensor, an array of numbers or a dict, not a {type(value).__name__}.")
-        return None if value is None else value.detach().cpu()
-
     if not isinstance(steps, Mapping):
         raise BadInput(f"The replay takes a dict of tensors, not a {type(steps).__name__}.")
-    return {name: convert(name, value) for name, value in steps.items()}
+    return {name: _as_column(name, value) for name, value in steps.items()}
+
+
+def _as_column(name: str, value: Any) -> Columns | Tensor | None:
+    if isinstance(value, Mapping):
+        return _as_tensors(value)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return torch.from_numpy(value.copy())
+    if not isinstance(value, Tensor | None):
+        raise BadInput(f"{name!r} must be a tensor, an array of numbers or a dict, not a {type(value).__name__}.")
+    return None if value is None else value.detach().cpu()
 
 
 def _layout(columns: Columns) -> dict[str, str]:

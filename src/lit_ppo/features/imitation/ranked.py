@@ -1,6 +1,5 @@
 """`data.replay.admit: ranked`: cloning the best episodes so far, before any has succeeded (RAPID, Zha et al. 2021)."""
 
-from operator import itemgetter
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from lit_ppo import Segment, VisitCounter
 from lit_ppo.features.imitation.buffer import Columns
 from lit_ppo.features.imitation.sil_buffer import SILBuffer
-from lit_ppo.toolkit import Plan, ReplayConfig, map_tensors
+from lit_ppo.toolkit import Plan, ReplayConfig, index_tensors
 
 DISTINCT_WEIGHT, RARITY_WEIGHT = 0.1, 0.001  # as in the paper
 
@@ -45,8 +44,7 @@ class RankedBuffer(SILBuffer):
 
     def _columns(self, segment: Segment) -> Columns:
         is_new, visits = self.counter.visit(segment)
-        novelty = DISTINCT_WEIGHT * is_new + RARITY_WEIGHT * visits.rsqrt()
-        return super()._columns(segment) | {"novelty": novelty}
+        return super()._columns(segment) | {"novelty": DISTINCT_WEIGHT * is_new + RARITY_WEIGHT * visits.rsqrt()}
 
     def _finish(self, steps: Columns, episode: Tensor) -> Columns:
         """Give each step its episode's return and mean novelty."""
@@ -68,5 +66,5 @@ class RankedBuffer(SILBuffer):
         is_kept[scores.argsort(stable=True)[-capacity:]] = True  # of equal scores, the newer steps stay
         entering = is_kept[size:].nonzero()[:, 0]
         slots = (~is_kept[:size]).nonzero()[:, 0]
-        self.replay.replace(slots, map_tensors(itemgetter(entering[: len(slots)]), steps))
-        self.replay.add(map_tensors(itemgetter(entering[len(slots) :]), steps))
+        self.replay.replace(slots, index_tensors(steps, entering[: len(slots)]))
+        self.replay.add(index_tensors(steps, entering[len(slots) :]))

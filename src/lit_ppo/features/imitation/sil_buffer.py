@@ -4,7 +4,6 @@ import logging
 import math
 from collections.abc import Iterator, Mapping
 from functools import partial
-from operator import itemgetter
 from types import MappingProxyType
 from typing import Any
 
@@ -13,9 +12,8 @@ from torch import Tensor
 
 from lit_ppo import Batch, BatchSource, ReplayBatch, RunningMoments, Segment, Step
 from lit_ppo.features.imitation.buffer import Columns, PrioritizedReplay
-from lit_ppo.features.imitation.rows import ChunkRows, StepRows
 from lit_ppo.toolkit import (
-    LIMIT,
+    OUTLIER_STDS,
     ActorCritic,
     EpisodeAssembler,
     Plan,
@@ -26,6 +24,7 @@ from lit_ppo.toolkit import (
     differs,
     discounted_returns,
     gather,
+    index_tensors,
     map_tensors,
     rank,
     truncation_bootstrap_value,
@@ -40,8 +39,8 @@ PATIENCE = 100_000  # warn if no episode enters a replay for this many env steps
 class LargestReturn:
     """The largest absolute return so far, other than wild ones. It starts again if the rewards' scale falls."""
 
-    def __init__(self) -> None:
-        self.value = 0.0
+    def __init__(self, value: float = 0.0) -> None:
+        self.value = value
         self.statistics = RunningMoments()  # of the peaks, each with both signs
 
     def observe(self, peaks: Tensor) -> None:
@@ -49,25 +48,24 @@ class LargestReturn:
         peaks = peaks[peaks > 0]
         before = self.statistics.std.item()
         self.statistics.observe(torch.cat([peaks, -peaks]))
-        if LIMIT * self.statistics.std < before:
+        if OUTLIER_STDS * self.statistics.std < before:
             self.value = 0.0
         usual = peaks[self.statistics.clip(peaks) == peaks]
         self.value = max([self.value, *usual.tolist()])
-
-    def restore(self, value: float, peaks: Tensor) -> None:
-        self.value = value
-        self.statistics.load_state_dict(peaks)
 
 
 class SILBuffer(BatchSource):
     """Holds one rank's replay buffer, and the unfinished episodes that may still enter it, in the host's memory.
 
     An episode that exceeds one of the plan's limits is not stored, and a replay saved for another task is not loaded.
+
+    A row of the replay is one step, with the memory that was recorded before it. If the memory's state is large, a row
+    is up to `row_length` consecutive steps, with the memory before the first (R2D2, Kapturowski et al. 2019).
     """
 
     is_large = True
     min_advantage = 0.0  # see `ReplayBatch.min_advantage`
-    keeps_episodes_apart = False  # whether a row that is a chunk has steps of only one episode
+    keeps_episodes_apart = False  # whether each episode starts a chunk. Lying end to end, they need less padding
     reductions = MappingProxyType({"sil/stored_steps": sum, "sil/stored_episodes": sum, "sil/best_return": max})
 
     def __init__(self, config: ReplayConfig, run_plan: Plan) -> None:
@@ -78,7 +76,7 @@ class SILBuffer(BatchSource):
         self.limits = run_plan.limits
         self.settings = {**run_plan.task, **{f"limit on {key}": limit for key, limit in self.limits.items()}}
         self.patience = min(run_plan.total_steps / 4, PATIENCE)
-        self.rows = StepRows()
+        self.row_length = 1
         self.replay = PrioritizedReplay(config.capacity, config.alpha, config.beta)
         self.largest_return = LargestReturn()
         self._has_seen_positive = False
@@ -88,13 +86,11 @@ class SILBuffer(BatchSource):
 
     def setup(self) -> None:
         self.targets = self.plan.targets_for(self.policy)
-        leaves = self.policy.spec.env_spec.leaves
-        self._float64 = [name for name, leaf in leaves.items() if leaf.dtype in ("f8", "u8")]
+        self._float64 = [name for name, leaf in self.policy.spec.env_spec.leaves.items() if leaf.dtype in ("f8", "u8")]
         if self.policy.has_large_memory:
             config = self.config
-            length = min(self.targets.chunk_length, config.batch_size, config.capacity)
-            self.rows = ChunkRows(length, self.keeps_episodes_apart)
-            self.replay = PrioritizedReplay(math.ceil(config.capacity / length), config.alpha, config.beta)
+            self.row_length = min(self.targets.chunk_length, config.batch_size, config.capacity)
+            self.replay = PrioritizedReplay(math.ceil(config.capacity / self.row_length), config.alpha, config.beta)
 
     def drop_unfinished(self) -> None:
         # Hold only an episode's last `capacity` steps. Earlier ones would be overwritten at once, and no later step's
@@ -117,7 +113,7 @@ class SILBuffer(BatchSource):
 
         steps["score"], steps["admitted"] = self._totals(segment)
         steps = self._assembler.add(steps, segment.step.active.cpu(), steps["ended"])
-        steps = map_tensors(itemgetter(steps["admitted"][steps["ended"]][_episode_of(steps["ended"])]), steps)
+        steps = index_tensors(steps, steps["admitted"][steps["ended"]][_episode_of(steps["ended"])])
         if len(steps["ended"]):
             self._admitted = True
             self._store(self._cut(self._finish(steps, _episode_of(steps["ended"])), steps["ended"]))
@@ -125,12 +121,12 @@ class SILBuffer(BatchSource):
     def batches(self, rollout: Batch | None, generator: torch.Generator) -> Iterator[ReplayBatch]:
         """Yield the replay batches. Each is drawn after the one before was trained on, with the new priorities."""
         is_full = len(self.replay) == self.replay.capacity  # with padding, that may be at fewer steps than `min_size`
-        is_ready = is_full or self.rows.count_steps(self.replay.steps) >= max(self.config.min_size, 1)
+        is_ready = is_full or self._stored_steps() >= max(self.config.min_size, 1)
         updates = self.config.updates if is_ready else 0
         most_updates, largest_return = map(max, zip(*gather((updates, self.largest_return.value)), strict=True))
         for update in range(most_updates):
             if update < updates:
-                steps, slots, weight = self.replay.sample(self.config.batch_size // self.rows.length, generator)
+                steps, slots, weight = self.replay.sample(self.config.batch_size // self.row_length, generator)
             else:  # the other ranks wait for this one's gradient, so it contributes zeros
                 steps, slots, weight = self._placeholder, None, torch.zeros(1)
             yield self._batch(steps, slots, weight, largest_return)
@@ -155,28 +151,34 @@ class SILBuffer(BatchSource):
         scores = self.replay.steps.get("score", torch.zeros(0))
         scores = scores[scores > -math.inf]
         best = scores.max().item() if len(scores) else None
-        steps = self.rows.count_steps(self.replay.steps)
-        return {"sil/stored_steps": steps, "sil/stored_episodes": len(scores), "sil/best_return": best}
+        return {"sil/stored_steps": self._stored_steps(), "sil/stored_episodes": len(scores), "sil/best_return": best}
 
     def get_extra_state(self) -> dict[str, Any]:
-        rest = {"held": self._assembler.held, "so_far": self._so_far, "row_length": self.rows.length}
-        rest["has_seen_positive"] = self._has_seen_positive
-        scale = {"largest": self.largest_return.value, "peaks": self.largest_return.statistics.state_dict()}
-        return {"task": self.settings, "replay": self.replay.state_dict(), **scale, **rest}
+        return {
+            "task": self.settings,
+            "replay": self.replay.state_dict(),
+            "largest": self.largest_return.value,
+            "peaks": self.largest_return.statistics.state_dict(),
+            "held": self._assembler.held,
+            "so_far": self._so_far,
+            "row_length": self.row_length,
+            "has_seen_positive": self._has_seen_positive,
+        }
 
     def set_extra_state(self, state: dict[str, Any]) -> None:
         saved = state["task"]
         if changed := [key for key in self.settings | saved if differs(saved.get(key), self.settings.get(key))]:
             log.warning(f"The replay starts empty: its returns were earned under another {' and '.join(changed)}.")
-        elif (length := state["row_length"]) != self.rows.length:
-            log.warning(f"The replay starts empty: it holds chunks of {length} steps, not of {self.rows.length}.")
+        elif (length := state["row_length"]) != self.row_length:
+            log.warning(f"The replay starts empty: it holds chunks of {length} steps, not of {self.row_length}.")
         else:
             self._load(state)
 
     def _load(self, state: dict[str, Any]) -> None:
         self.replay.load_state_dict(state["replay"])
         self._has_seen_positive = state["has_seen_positive"]
-        self.largest_return.restore(state["largest"], state["peaks"])
+        self.largest_return = LargestReturn(state["largest"])
+        self.largest_return.statistics.load_state_dict(state["peaks"])
         self._assembler = EpisodeAssembler(self.config.capacity, held=map_tensors(Tensor.cpu, state["held"]))
         self._so_far = state["so_far"].cpu()
 
@@ -184,10 +186,9 @@ class SILBuffer(BatchSource):
         """Return what to add to the last reward on truncation: gamma * V(final observation), in raw units."""
         value = truncation_bootstrap_value(self.policy, segment, self.targets.value_batch_size)[..., 0]
         value = value * self.policy.reward_normalizer.std
-        if segment.unseen_end is None:
-            return self.targets.gamma * value
-        # There the value is that of the last step itself, and so takes the place of its reward too.
-        return torch.where(segment.unseen_end, value - reward, self.targets.gamma * value)
+        bootstrap = self.targets.gamma * value
+        # At an unseen end the value is that of the last step itself, and so takes the place of its reward too.
+        return bootstrap if segment.unseen_end is None else torch.where(segment.unseen_end, value - reward, bootstrap)
 
     def _columns(self, segment: Segment) -> Columns:
         """Return what is stored of each step. It has a mask even if the env gave none, since a later step may."""
@@ -207,7 +208,30 @@ class SILBuffer(BatchSource):
         return steps["columns"] | {"returns": (earned + bootstrap).float(), "score": score}
 
     def _cut(self, steps: Columns, ended: Tensor) -> Columns:
-        return self.rows.cut(steps, ended, self.policy, self._team)
+        """Turn the [N] steps of finished episodes into rows."""
+        if (blank := self.policy.blank_memory(1)) is None or not self.policy.has_large_memory:
+            return steps
+        # A long episode's first steps may have been dropped, so mark the starts again, or its memory would not reset.
+        first = torch.cat([ended.new_ones(1), ended[:-1]])
+        time = torch.arange(len(ended))
+        counted_from = (time * first).cummax(0).values if self.keeps_episodes_apart else 0
+        starts = time[(time - counted_from) % self.row_length == 0]
+        stops = torch.cat([starts[1:], time[-1:] + 1])[:, None]
+        index = starts[:, None] + torch.arange(self.row_length)
+        rows = index_tensors(steps | {"first": first}, index.minimum(stops - 1))
+        active = index < stops
+
+        memory = torch.zeros(len(starts), *blank.shape[1:])
+        later = (~first[starts]).nonzero()[:, 0].tolist()  # an episode's first step needs no memory, and keeps zeros
+        step = Step(steps["obs"], first, torch.ones_like(first), None, self._team)
+        stream = as_tensors(map_tensors(lambda part: part[:, None], step), self.policy.device)
+        for row, state in zip(later, self.policy.memory_at(stream, blank, starts[later].tolist()), strict=True):
+            memory[row] = state[0].cpu()
+        return rows | {"memory": memory, "active": active, "score": rows["score"].where(active, -torch.inf)}
+
+    def _stored_steps(self) -> int:
+        rows = self.replay.steps
+        return int(rows["active"].sum()) if "active" in rows else len(self.replay)
 
     def _store(self, steps: Columns) -> None:
         self.replay.add(steps)
@@ -230,21 +254,24 @@ class SILBuffer(BatchSource):
             admitted &= (starts > 0) & within_limit(total, limit)
         return torch.where(starts > 0, score, -math.inf).float(), admitted
 
-    def _batch(self, steps: Columns, slots: Tensor | None, weight: Tensor, largest_return: float) -> ReplayBatch:
-        policy = self.policy
-        if policy.device.type != "cpu":
-            steps, weight = as_tensors((steps, weight), policy.device)
-        steps = self.rows.time_first(steps)
+    def _batch(self, rows: Columns, slots: Tensor | None, weight: Tensor, largest_return: float) -> ReplayBatch:
+        """Turn M rows into [L, M] steps."""
+        if self.policy.device.type != "cpu":
+            rows, weight = as_tensors((rows, weight), self.policy.device)
+        if self.policy.has_large_memory:
+            steps: Columns = map_tensors(lambda part: part.transpose(0, 1).contiguous(), rows | {"memory": None})
+        else:
+            steps = index_tensors(rows | {"active": torch.ones_like(rows["first"])}, None)
         active = steps["active"] & (slots is not None)
-        returns, scale = in_critic_units(policy, steps["returns"], largest_return)
+        returns, scale = in_critic_units(self.policy, steps["returns"], largest_return)
         return ReplayBatch(
             step=Step(steps["obs"], steps["first"], active, steps["action_mask"], self._team),
-            memory=steps["memory"],
+            memory=rows["memory"],
             action=steps["action"],
             returns=returns,
             weight=weight.expand_as(returns),
             set_priorities=partial(self._prioritize, slots, active),
-            is_full=len(weight) == self.config.batch_size // self.rows.length,
+            is_full=len(weight) == self.config.batch_size // self.row_length,
             scale=scale,
             min_advantage=self.min_advantage,
         )

@@ -13,7 +13,7 @@ from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from lit_ppo.algorithms.losses import within_limit
-from lit_ppo.networks.rules import Rules
+from lit_ppo.networks.policy import Rules
 from lit_ppo.rollout.evaluation import Verdict, is_clearly_negative
 from lit_ppo.runs.callbacks.evaluation import evaluation_of
 from lit_ppo.runs.internals import data_of, model_of

@@ -12,10 +12,9 @@ from pytorch_lightning.utilities.seed import isolate_rng
 from lit_ppo.envs.infos import ALWAYS
 from lit_ppo.envs.inspection import time_limit
 from lit_ppo.envs.make import MAX_ENVS, EnvMaker
-from lit_ppo.networks.rules import Rules
+from lit_ppo.networks.policy import Rules
 from lit_ppo.rollout.episodes import mean_stats, sum_stats
-from lit_ppo.rollout.evaluation import Score, Verdict, score_episodes
-from lit_ppo.rollout.evaluation_envs import CannotEvaluate, can_be_lent, envs_needed
+from lit_ppo.rollout.evaluation import CannotEvaluate, Score, Verdict, can_be_lent, envs_needed, score_episodes
 from lit_ppo.runs.building import env_check, make_referee
 from lit_ppo.runs.idle_features import ENDLESS_STEPS
 from lit_ppo.runs.internals import callbacks_of, data_of, model_of

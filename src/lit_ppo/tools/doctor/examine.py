@@ -14,7 +14,7 @@ from lit_ppo.envs.spaces.layout import Spec
 from lit_ppo.envs.tensor_env import TensorVectorEnv
 from lit_ppo.module import PPO
 from lit_ppo.networks.policy import Policy, PolicySpec
-from lit_ppo.rollout.evaluation_envs import CannotEvaluate, can_be_lent
+from lit_ppo.rollout.evaluation import CannotEvaluate, can_be_lent
 from lit_ppo.rollout.minibatches import minibatches
 from lit_ppo.runs.assemble import make_plan
 from lit_ppo.support.distributed import held_back

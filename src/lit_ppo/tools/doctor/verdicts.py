@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode
 from lit_ppo.envs.infos import keys_in
 from lit_ppo.envs.inspection import abilities_of
 from lit_ppo.envs.tensor_env import TensorVectorEnv
-from lit_ppo.networks.rules import DEFAULT_HORIZON
+from lit_ppo.networks.policy import DEFAULT_HORIZON
 from lit_ppo.runs.idle_features import misspelling_of, needs_endings
 from lit_ppo.tools.doctor import SEE_AN_ENDING, Finding
 from lit_ppo.tools.doctor.survey import Survey

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_ppo.envs.spaces import padded_spaces
-from lit_ppo.networks.rules import DEFAULT_HORIZON, LONGEST_HORIZON
+from lit_ppo.networks.policy import DEFAULT_HORIZON, LONGEST_HORIZON
 from lit_ppo.runs.storage.migrations.old_configs import (
     ORDERED,
     migrate_config,
