@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from lit_ppo.algorithms.losses import Number
 from lit_ppo.networks.normalizers import CLIP, ReturnNormalizer
 from lit_ppo.seams import Estimator
 from lit_ppo.types import Step
@@ -32,13 +33,9 @@ def bootstrapped(reward: Tensor, final_value: Tensor, ended: Tensor, gamma: floa
     return reward + gamma * final_value, gamma * (~ended).float()
 
 
-def standardized(advantage: Tensor, mean: Tensor, std: Tensor, count: Tensor) -> Tensor:
-    """Return (A - mean) / std, within sqrt(count) of 0.
-
-    No sample of the moments can lie beyond that. The bound acts only on a wild value that running moments had clipped.
-    """
-    advantage = (advantage - mean) / std.where(std > 0, 1.0)
-    return advantage.clamp(-count.sqrt(), count.sqrt())
+def standardized(advantage: Tensor, mean: Number, std: Number, bound: Number) -> Tensor:
+    """Return (A - mean) / std, clipped to within `bound` of 0."""
+    return ((advantage - mean) / std).clamp(min=-bound).clamp(max=bound)
 
 
 def discounted_returns(reward: Tensor, discount: Tensor) -> Tensor:

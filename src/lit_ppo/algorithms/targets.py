@@ -190,8 +190,8 @@ class Targets:
         if (normalizer := self._normalizers.get(name)) is not None:
             target = normalizer(normalizer.statistics.clip(target))
         if (moments := self._advantage_moments.get(name)) is not None:
-            mean, std, count = torch.stack([moments.mean, moments.unbiased_std, moments.count]).to(advantage)
-            advantage = standardized(advantage, mean, std, count)
+            bound = moments.count.sqrt().item()  # only a wild value, which running moments clip, can lie beyond it
+            advantage = standardized(advantage, moments.mean.item(), moments.unbiased_std.item() or 1.0, bound)
         return SignalTargets(head.value, target, advantage * active)
 
     def _extras(self, segment: Segment, rewards: Tensor) -> dict[str, Any]:
