@@ -80,9 +80,9 @@ class Tower(nn.Module):
         self.size = count_outputs("model.network.body", self.layers, torch.zeros(2, width))
 
     def forward(self, inputs: Tensors, first: Tensor, state: Tensor | None) -> Tensor:
-        return self.layers(self.remember(inputs, first, state)[0])
+        return self.layers(self.encode(inputs, first, state)[0])
 
-    def remember(self, inputs: Tensors, first: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def encode(self, inputs: Tensors, first: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """Run only the encoder and the memory. Return their features and the next state."""
         x = self.encoder(inputs)
         if self.extra_encoder is not None:
@@ -221,12 +221,13 @@ class ActorCritic(Policy):
     def act(self, step: Step, memory: Tensor | None, noise: Tensors | None = None) -> Acted:
         """Choose actions for [B] steps: sampled if there is `noise`, and otherwise greedy.
 
-        Returns the actions for the env, the next memory, and the extras to record. No value is computed: the critic
-        runs only to update its memory, if it has one.
+        Returns the actions for the env, the next memory, and the extras to record. The critic runs only to update its
+        memory, if it has one. Values and log-probabilities come later, from `forward`, so a change to the distribution
+        belongs in a head, which both call. One made only here would bias the update.
         """
         if memory is None:
             seen = {name: step.obs[name] for name in self.actor_inputs}
-            encoded, next_memory = self.towers[0].remember(self.inputs(seen), step.first, None)
+            encoded, next_memory = self.towers[0].encode(self.inputs(seen), step.first, None)
         else:
             (encoded, *_), next_memory = self._remember(step, memory)
 
@@ -320,7 +321,7 @@ class ActorCritic(Policy):
         for tower, state in zip(self.towers, memory.unbind(1), strict=False):
             after = None
             if all(name in inputs for name in tower.entries):
-                features, after = tower.remember(inputs, step.first, state)
+                features, after = tower.encode(inputs, step.first, state)
                 encoded.append(features)
             states.append(state if after is None else after)
         return encoded, torch.stack(states, dim=1)

@@ -64,7 +64,8 @@ class ReturnNormalizer(Normalizer):
             return
         before = self.typical_reward
         had_none = not self.rewards.std
-        paid = rewards[rewards != 0].cpu()
+        rewards = rewards.cpu()  # first, since indexing on a GPU would be one more wait
+        paid = rewards[rewards != 0]
         self.rewards.observe(torch.cat([paid, -paid]))
         factor = self.typical_reward / before
         if had_none or factor < 2 / QUIETER:
