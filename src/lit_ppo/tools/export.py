@@ -3,8 +3,7 @@
 import json
 import logging
 import warnings
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
@@ -47,8 +46,7 @@ class ExportedActor(nn.Module):
         self.actions = Layout(policy.spec.action, "action")
         self.obs_names = {path: _onnx_name(self.observations, path) for path in self.observations.leaves}
         self.output_names = [_onnx_name(self.actions, path) for path in self.actions.leaves]
-        if policy.memory_shape:
-            self.output_names.append(NEXT_MEMORY)
+        self.output_names += [NEXT_MEMORY] if policy.memory_shape else []
         self.mask_name = KEY if policy.saw_masks else None
         entry = self.observations.leaves.get(KEY) if policy.env_notes.mask_source in (None, "observation") else None
         if entry is not None and entry.shape == (policy.masks.size,):
@@ -57,15 +55,14 @@ class ExportedActor(nn.Module):
 
     def example(self, batch: int) -> Tensors:
         """Return valid inputs, without drawing from any global generator."""
-        policy = self.policy
         generator = torch.Generator().manual_seed(batch)
         inputs = {name: self._example_observation(path, batch, generator) for path, name in self.obs_names.items()}
-        if policy.spec.ids:
-            inputs[AGENT] = torch.arange(batch) % policy.spec.ids
+        if self.policy.spec.ids:
+            inputs[AGENT] = torch.arange(batch) % self.policy.spec.ids
         if self.mask_name == KEY:
-            inputs[KEY] = torch.rand(batch, policy.masks.size, generator=generator) < 0.7
-        if policy.memory_shape:
-            inputs[MEMORY] = torch.rand(batch, *policy.memory_shape[1:], generator=generator)
+            inputs[KEY] = torch.rand(batch, self.policy.masks.size, generator=generator) < 0.7
+        if self.policy.memory_shape:
+            inputs[MEMORY] = torch.rand(batch, *self.policy.memory_shape[1:], generator=generator)
         return inputs
 
     def _example_observation(self, path: str, batch: int, generator: torch.Generator) -> Tensor:
@@ -74,8 +71,8 @@ class ExportedActor(nn.Module):
         part = self.policy.inputs.entries[path]
         if isinstance(leaf, Box) and leaf.low.dtype.kind == "f" and not isinstance(part, Stretched):
             normal = torch.randn(batch, *leaf.shape, generator=generator)
-            drawn = (part.normalizer.inverse(normal) if isinstance(part, Standardized) else normal).numpy()
-            drawn = drawn.clip(leaf.low, leaf.high)
+            scaled = part.normalizer.inverse(normal) if isinstance(part, Standardized) else normal
+            drawn = scaled.numpy().clip(leaf.low, leaf.high)
         else:
             leaf.seed(batch)
             drawn = np.array([leaf.sample() for _ in range(batch)])
@@ -93,8 +90,7 @@ class ExportedActor(nn.Module):
             with _WithoutGenerator():
                 noise = self.policy.noise((tensors[0].shape[0],), torch.default_generator)
         action, memory, _ = self.policy.act(Step(obs, first, active, mask), memory, noise)
-        dtypes = {path: torch.from_numpy(np.zeros(0, leaf.dtype)).dtype for path, leaf in self.actions.leaves.items()}
-        actions = [action[path].to(dtype) for path, dtype in dtypes.items()]
+        actions = [action[path].to(getattr(torch, str(leaf.dtype))) for path, leaf in self.actions.leaves.items()]
         return *actions, *([] if memory is None else [memory[:, 0]]), *(noise or {}).values()
 
 
@@ -111,14 +107,13 @@ def to_onnx(policy: Policy) -> "dict[str, ModelProto]":
     """Return a graph for each team that acts, checked against torch under onnxruntime."""
     models = {}
     for team, actor_critic in policy.actor_critics.items():
-        if actor_critic.actor is None:
-            continue
-        actor = ExportedActor(actor_critic, samples=not policy.rules.deterministic).eval()
-        models[team] = model = _trace(actor)
-        if team:
-            model.metadata_props.add(key="agents", value=json.dumps(policy.spec.teams[team]))
-        _check(model, actor)
-        del model.graph.output[len(actor.output_names) :]
+        if actor_critic.actor is not None:
+            actor = ExportedActor(actor_critic, samples=not policy.rules.deterministic).eval()
+            models[team] = model = _trace(actor)
+            if team:
+                model.metadata_props.add(key="agents", value=json.dumps(policy.spec.teams[team]))
+            _check(model, actor)
+            del model.graph.output[len(actor.output_names) :]
     return models
 
 
@@ -136,8 +131,11 @@ def describe(model: "ModelProto") -> str:
 
 def _trace(actor: ExportedActor) -> "ModelProto":
     example = list(actor.example(EXAMPLES).values())
+    log_level = logging.root.manager.disable
+    logging.disable(logging.WARNING)  # the exporter warns and logs about its internals
+    Distribution.set_default_validate_args(False)  # its checks branch on data, which cannot be traced
     try:
-        with _tracing():
+        with warnings.catch_warnings(action="ignore"):
             program = torch.onnx.export(
                 actor,
                 (example,),
@@ -154,10 +152,12 @@ def _trace(actor: ExportedActor) -> "ModelProto":
         what = " or ".join(keys) or "This head's sampling"
         advice = f" {GREEDY}" if actor.noise_names else ""
         raise BadInput(f"{what} cannot be exported ({one_line(error.__cause__ or error)}).{advice}") from error
+    finally:
+        logging.disable(log_level)
+        Distribution.set_default_validate_args(__debug__)
     assert program is not None
     model = program.model_proto
-    graph = model.graph
-    for part in (*graph.node, *graph.value_info, *graph.input, *graph.output, graph):
+    for part in (*model.graph.node, *model.graph.value_info, *model.graph.input, *model.graph.output, model.graph):
         part.ClearField("metadata_props")  # stack traces, with the paths of this machine
     return model
 
@@ -185,17 +185,3 @@ def _check(model: "ModelProto", actor: ExportedActor) -> None:
 
 def _onnx_name(layout: Layout, path: str) -> str:
     return f"{layout.root}/{path}" if isinstance(layout.space, Dict | Tuple) else layout.root
-
-
-@contextmanager
-def _tracing() -> Iterator[None]:
-    """Turn off the distributions' checks, and hide the exporter's warnings about its internals."""
-    before = logging.root.manager.disable
-    Distribution.set_default_validate_args(False)  # its checks branch on data, which cannot be traced
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(before)
-        Distribution.set_default_validate_args(__debug__)

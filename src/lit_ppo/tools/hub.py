@@ -41,11 +41,11 @@ action = agent.act(observation, info)
 {custom}{blanked}
 To score it again:
 
-    {test}
+    python -m lit_ppo test --ckpt_path FOLDER {test}
 
 To train it again{classes}:
 
-    {fit}
+    python -m lit_ppo fit --config {fit}
 """
 CUSTOM = """
 It names {}, which is not in this repository. To run code that you have read and trust, pass `trust=True` or `--trust`.
@@ -94,15 +94,23 @@ def _metadata(card: Card) -> str:
         "dataset": {"type": re.sub(r"[^\w.-]+", "-", env, flags=re.ASCII), "name": env},
         "metrics": [{"type": "mean_reward", "name": "mean_reward", "value": score, "verified": False}],
     }
-    tags = [task, f"deep-{task}", "ppo", *([env] if re.fullmatch(r"[\w./:-]+", env) else [])]
-    metadata = {"library_name": "lit_ppo", "pipeline_tag": task, "tags": tags}
-    return yaml.safe_dump(metadata | {"model-index": [{"name": "PPO", "results": [result]}]}, sort_keys=False)
+    metadata = {
+        "library_name": "lit_ppo",
+        "pipeline_tag": task,
+        "tags": [task, f"deep-{task}", "ppo", *([env] if re.fullmatch(r"[\w./:-]+", env) else [])],
+        "model-index": [{"name": "PPO", "results": [result]}],
+    }
+    return yaml.safe_dump(metadata, sort_keys=False)
 
 
 def _body(checkpoint: dict[str, Any], config: dict[str, Any], card: Card) -> str:
     steps = checkpoint.get("data", {}).get("history", {}).get("env_steps")
-    row = [card.env, str(estimate(np.array(card.returns), mean)), "" if steps is None else f"{steps:,}"]
-    table = [["Env", "Score", "Steps trained", "Seed"], [*row, str(config.get("seed_everything", ""))]]
+    cells = {
+        "Env": card.env,
+        "Score": str(estimate(np.array(card.returns), mean)),
+        "Steps trained": "" if steps is None else f"{steps:,}",
+        "Seed": str(config.get("seed_everything", "")),
+    }
     data = shareable(checkpoint.get("datamodule_hyper_parameters", {}))
     used = {
         "data": {key: data.get(key) for key in ("env", "env_kwargs", "wrappers")},
@@ -112,17 +120,15 @@ def _body(checkpoint: dict[str, Any], config: dict[str, Any], card: Card) -> str
     blanked = markdown_text(", ".join(blanked_keys(config)))
     names = [checkpoint["model_class"], checkpoint.get("datamodule_class", "RolloutDataModule")]
     classes = markdown_text(" and ".join(name for name in names if name not in ("PPO", "RolloutDataModule")))
-    test = ["test", "--ckpt_path", "FOLDER", "--episodes", str(len(card.returns))]
-    fit = ["fit", "--config", f"FOLDER/{TRAINING_CONFIG}"]
     return BODY.format(
         env=markdown_text(card.env),
-        table=markdown_table(table),
+        table=markdown_table([[*cells], [*cells.values()]]),
         episodes=markdown_text(card.episodes),
         video=f"\n[{VIDEO}]({VIDEO}) shows one of them.\n" if card.has_video else "",
         env_argument=", env=env" if checkpoint["policy"]["wrappers_needed"] else "",
         custom=CUSTOM.format(custom) if custom else "",
         blanked=BLANKED.format(blanked) if blanked else "",
         classes=f", through a script that gives lit_ppo's `main` {classes}" if classes else "",
-        test=printable(f"python -m lit_ppo {shlex.join(test + card.env_options)}"),
-        fit=printable(f"python -m lit_ppo {shlex.join(fit + card.env_options)}"),
+        test=printable(shlex.join(["--episodes", str(len(card.returns)), *card.env_options])),
+        fit=printable(shlex.join([f"FOLDER/{TRAINING_CONFIG}", *card.env_options])),
     )

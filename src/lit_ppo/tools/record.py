@@ -2,11 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from importlib import import_module
-from importlib.metadata import version
 from operator import itemgetter
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -46,63 +44,59 @@ def check(folder: Path, policy: Policy) -> None:
 
 
 @contextmanager
-def recording(folder: Path, maker: EnvMaker, envs: VectorEnv) -> Iterator["Recorder"]:
-    """Write the dataset under another name, and move it into place once it is whole."""
-    dataset_id = _dataset_id(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    # Minari's storage cannot size a dataset at a relative path.
-    with TemporaryDirectory(prefix=PARTIAL, dir=folder.absolute()) as partial:
-        yield Recorder(Path(partial, "data"), dataset_id, maker, envs)
-        Path(partial, "data").rename(folder / "data")
-    namespace = dataset_id.rpartition("/")[0]
-    namespaces = import_module("minari.namespace")
-    if namespace and namespace not in namespaces.list_local_namespaces():
-        namespaces.create_namespace(namespace)
+def recording(
+    folder: Path, maker: EnvMaker, envs: VectorEnv
+) -> Iterator[Callable[[range, list[Score], list[Segment]], None]]:
+    """Yield what takes each batch of episodes from `play_episodes`. The dataset is moved into place once whole."""
+    import minari
 
-
-class Recorder:
-    """Takes each batch of episodes from `play_episodes`."""
-
-    def __init__(self, path: Path, dataset_id: str, maker: EnvMaker, envs: VectorEnv) -> None:
-        self.minari = import_module("minari")
-        self.has_seeds = abilities_of(envs).seeds_each_env
-        self.observations = Layout(envs.single_observation_space, "obs")
-        self.actions = Layout(envs.single_action_space, "action")
-        spaces = (self.observations.space, self.actions.space)
-        self.storage = self.minari.dataset.minari_storage.MinariStorage.new(
-            path, *spaces, _env_spec(maker), jpeg_encoding=False
-        )
-        self.storage.update_metadata(
-            {
-                "dataset_id": dataset_id,
-                "minari_version": version("minari"),
-                "algorithm_name": "lit_ppo",
-                "description": f"Episodes of {shareable(to_serializable(maker.env))}, played by a lit_ppo policy.",
-            }
-        )
-
-    def __call__(self, seeds: range, scores: list[Score], segments: list[Segment]) -> None:
+    def add_episodes(seeds: range, scores: list[Score], segments: list[Segment]) -> None:
         columns = concat([{name: getattr(segment, name) for name in FIELDS} for segment in segments])
         episodes = []
         for env, (seed, score) in enumerate(zip(seeds, scores, strict=True)):
             times = columns["step"].active[: score.ended_at, env].nonzero()[-int(score.stats["length"]) :, 0]
-            episodes.append(self._episode(map_tensors(itemgetter((times, env)), columns), seed))
-        self.storage.update_episodes(episodes)
+            fields = _episode(map_tensors(itemgetter((times, env)), columns), observations, actions)
+            episodes.append(minari.data_collector.EpisodeBuffer(seed=seed if has_seeds else None, **fields))
+        storage.update_episodes(episodes)
 
-    def _episode(self, steps: dict[str, Any], seed: int) -> Any:
-        step, terminated, truncated = steps["step"], steps["terminated"].numpy(), steps["truncated"].numpy()
-        truncated[-1] |= not terminated[-1]  # it was cut at --max_steps
-        obs = {name: torch.cat([part, steps["next_obs"][name][-1:]]) for name, part in step.obs.items()}
-        mask = step.action_mask  # Minari has an info for each observation, so the final one allows everything
-        return self.minari.data_collector.EpisodeBuffer(
-            seed=seed if self.has_seeds else None,
-            observations=self.observations.unflatten({name: part.numpy() for name, part in obs.items()}),
-            actions=self.actions.unflatten({name: part.numpy() for name, part in steps["action"].items()}),
-            rewards=steps["reward"].numpy(),
-            terminations=terminated,
-            truncations=truncated,
-            infos={} if mask is None else {KEY: np.concatenate([mask, torch.ones_like(mask[:1])]).astype(np.int8)},
+    dataset_id = _dataset_id(folder)
+    has_seeds = abilities_of(envs).seeds_each_env
+    observations, actions = Layout(envs.single_observation_space, "obs"), Layout(envs.single_action_space, "action")
+    folder.mkdir(parents=True, exist_ok=True)
+    # Minari's storage cannot size a dataset at a relative path.
+    with TemporaryDirectory(prefix=PARTIAL, dir=folder.absolute()) as partial:
+        storage = minari.dataset.minari_storage.MinariStorage.new(
+            Path(partial, "data"), observations.space, actions.space, _env_spec(maker), jpeg_encoding=False
         )
+        storage.update_metadata(
+            {
+                "dataset_id": dataset_id,
+                "minari_version": minari.__version__,
+                "algorithm_name": "lit_ppo",
+                "description": f"Episodes of {shareable(to_serializable(maker.env))}, played by a lit_ppo policy.",
+            }
+        )
+        yield add_episodes
+        Path(partial, "data").rename(folder / "data")
+    namespace = dataset_id.rpartition("/")[0]
+    if namespace and namespace not in minari.namespace.list_local_namespaces():
+        minari.namespace.create_namespace(namespace)
+
+
+def _episode(steps: dict[str, Any], observations: Layout, actions: Layout) -> dict[str, Any]:
+    """Return the fields of Minari's `EpisodeBuffer`."""
+    step, terminated, truncated = steps["step"], steps["terminated"].numpy(), steps["truncated"].numpy()
+    truncated[-1] |= not terminated[-1]  # it was cut at --max_steps
+    obs = {name: torch.cat([part, steps["next_obs"][name][-1:]]) for name, part in step.obs.items()}
+    mask = step.action_mask  # Minari has an info for each observation, so the final one allows everything
+    return {
+        "observations": observations.unflatten(obs),
+        "actions": actions.unflatten(steps["action"]),
+        "rewards": steps["reward"].numpy(),
+        "terminations": terminated,
+        "truncations": truncated,
+        "infos": {} if mask is None else {KEY: np.concatenate([mask, torch.ones_like(mask[:1])]).astype(np.int8)},
+    }
 
 
 def _dataset_id(folder: Path) -> str:
@@ -121,9 +115,8 @@ def _dataset_id(folder: Path) -> str:
 
 def _env_spec(maker: EnvMaker) -> EnvSpec | None:
     """Return what lets Minari make the env again, if a Gymnasium id and its arguments are all that it takes."""
-    if maker.wrappers or (spec := gym.registry.get(str(maker.env))) is None:
-        return None
-    if any(map(callable, vars(spec).values())):  # an id that was registered with a class cannot be written as JSON
+    spec = gym.registry.get(str(maker.env))
+    if maker.wrappers or spec is None or any(map(callable, vars(spec).values())):  # JSON cannot hold a class
         return None
     if any(blanked_keys(shareable([spec.kwargs, maker.kwargs]))):  # a dataset is made to be shared
         return None

@@ -5,7 +5,7 @@ import math
 import os
 import sys
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -29,8 +29,6 @@ from lit_ppo.support.seeding import seed_globals
 MAX_STEPS = 10_000
 SMALLEST_SIDE = 320  # smaller frames are enlarged by a whole factor, since players would blur them
 HOW_TO_RENDER = 'For a video, data.env must take render_mode="rgb_array", and its render() must give an [H, W, 3] image'
-
-Writer = Generator[None, np.ndarray | None, None]  # is sent each frame
 
 
 class Video(NamedTuple):
@@ -70,39 +68,61 @@ def check(policy: Policy, maker: EnvMaker) -> None:
         envs.reset(seed=0)
 
 
-class Recorder:
+class _Recorder:
     """Captures a frame at the first reset and after each step, until the episode ends. It keeps none in memory.
 
+    A wrapper of one env and a wrapper of a vector env share it. The latter records its first env.
+
     Args:
-        path: Where to write them. With None they are only checked.
+        path: Where to write the frames. With None they are only checked.
     """
 
+    env: gym.Env | VectorEnv
+
     def __init__(self, env: gym.Env | VectorEnv, path: Path | None) -> None:
-        self.env = env
+        super().__init__(env)  # type: ignore[call-arg]
         self.path = path
         self.frames = 0
+        self._writer: Generator[None, np.ndarray | None, None] | None = None  # is sent each frame
+        self.file = ExitStack()  # closing it completes the video
         self._is_done = False
-        self._shape: tuple[int, ...] = ()
-        self._writer: Writer | None = None
 
-    def capture(self, is_last: bool = False) -> None:
-        if self._is_done:
-            return
-        frame = self._frame()
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple:
+        result = self.env.reset(seed=seed, options=options)
         if not self.frames:
-            self._shape = frame.shape
-            if self.path is not None:
-                self._writer = _writer(self.path, frame, self.env.metadata.get("render_fps") or 30)
+            self._start(self._frame())
+        return result
+
+    def step(self, action: Any) -> tuple:
+        result = five_values(self.env.step(action))
+        if not self._is_done:
+            self._add(self._frame())
+            self._is_done = any(torch.as_tensor(flag).flatten()[0] for flag in result[2:4])
+        return result
+
+    def _start(self, frame: np.ndarray) -> None:
+        import imageio_ffmpeg
+
+        self._shape = frame.shape
+        if self.path is not None:
+            self._writer = imageio_ffmpeg.write_frames(
+                str(self.path),
+                size=(frame.shape[1], frame.shape[0]),
+                fps=self.env.metadata.get("render_fps") or 30,
+                quality=None,
+                macro_block_size=2,
+                ffmpeg_log_level="error",
+                output_params=["-crf", "18", "-movflags", "+faststart"],
+            )
+            self.file.enter_context(closing(self._writer)).send(None)
+        self._add(frame)
+
+    def _add(self, frame: np.ndarray) -> None:
         if frame.shape != self._shape:
             raise BadInput(f"data.env: render() changed the size of its frames, at step {self.frames}.")
         if self._writer is not None:
             self._writer.send(frame)
         self.frames += 1
-        self._is_done = is_last
-
-    def close(self) -> None:
-        if self._writer is not None:
-            self._writer.close()
 
     def _frame(self) -> np.ndarray:
         try:
@@ -123,51 +143,17 @@ class Recorder:
         return np.ascontiguousarray(np.pad(frame, [*padding, (0, 0)], mode="edge"), np.uint8)
 
 
-class _Recording:
-    """The part that a wrapper of one env and a wrapper of a vector env share. The latter records its first env."""
-
-    env: gym.Env | VectorEnv
-
-    def __init__(self, recorder: Recorder) -> None:
-        super().__init__(recorder.env)  # type: ignore[call-arg]
-        self.recorder = recorder
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple:
-        result = self.env.reset(seed=seed, options=options)
-        if not self.recorder.frames:
-            self.recorder.capture()
-        return result
-
-    def step(self, action: Any) -> tuple:
-        result = five_values(self.env.step(action))
-        self.recorder.capture(is_last=any(torch.as_tensor(flag).flatten()[0] for flag in result[2:4]))
-        return result
-
-
-class _RecordingEnv(_Recording, gym.Wrapper):
+class _EnvRecorder(_Recorder, gym.Wrapper):
     env: gym.Env
 
 
-class _RecordingVectorEnv(_Recording, VectorWrapper):
+class _VectorRecorder(_Recorder, VectorWrapper):
     env: VectorEnv
 
 
 @contextmanager
-def _recording(policy: Policy, maker: EnvMaker, path: Path | None) -> Iterator[tuple[VectorEnv, Recorder]]:
+def _recording(policy: Policy, maker: EnvMaker, path: Path | None) -> Iterator[tuple[VectorEnv, _Recorder]]:
     env = replace(as_trained(maker, policy), renders=True).make()
-    recorder = Recorder(env, path)
-    wrapped = _RecordingVectorEnv(recorder) if isinstance(env, VectorEnv) else _RecordingEnv(recorder)
-    with closing(EnvMaker(lambda: wrapped, {}).vector(1, env_check(policy))) as envs, closing(recorder):
+    recorder = _VectorRecorder(env, path) if isinstance(env, VectorEnv) else _EnvRecorder(env, path)
+    with closing(EnvMaker(lambda: recorder, {}).vector(1, env_check(policy))) as envs, recorder.file:
         yield envs, recorder
-
-
-def _writer(path: Path, frame: np.ndarray, fps: float) -> Writer:
-    import imageio_ffmpeg
-
-    size = (frame.shape[1], frame.shape[0])
-    options = ["-crf", "18", "-movflags", "+faststart"]
-    writer = imageio_ffmpeg.write_frames(
-        str(path), size, fps=fps, quality=None, macro_block_size=2, ffmpeg_log_level="error", output_params=options
-    )
-    writer.send(None)
-    return writer

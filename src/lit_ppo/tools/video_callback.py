@@ -26,9 +26,8 @@ class Videos(Callback):
 
     def _record(self, trainer: Trainer, pl_module: LightningModule) -> None:
         model, data = model_of(trainer), data_of(trainer)
-        if model.epoch_log.row.get("eval/return") is None or self._recorded_at == data.history.env_steps:
-            return
-        if self.evaluation.has_borrowed:  # no env can be made to render
+        is_due = model.epoch_log.row.get("eval/return") is not None and self._recorded_at != data.history.env_steps
+        if not is_due or self.evaluation.has_borrowed:  # if it has, no env can be made to render
             return
         self._recorded_at = steps = data.history.env_steps
         with fail_together():

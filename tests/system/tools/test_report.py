@@ -8,8 +8,7 @@ import yaml
 from markdown_it import MarkdownIt
 from matplotlib.image import imread
 
-from lit_ppo.tools.report.curves import curve_of, curves_of
-from lit_ppo.tools.report.figures import draw_curves
+from lit_ppo.tools.report.figures import curve_of, curves_of, draw_curves
 from lit_ppo.tools.report.groups import group
 from lit_ppo.tools.report.runs import find_runs
 from tests.helpers import TINY, cli, fit, refusal, rows

@@ -60,10 +60,12 @@ def run_checker(maker: EnvMaker, spec: PolicySpec) -> Iterator[Finding]:
     elif re.search(TOLERATED, failure) or spec.is_turn_based:  # training needs none of its rules
         yield Finding("warning", TOPIC, f"{name} stops at: {failure}", UNLESS_MEANT)
     elif re.search(SEEDING, failure) and maker.wrappers and _passes_without_wrappers(check, maker):
-        advice = (
-            "A wrapper keeps state between episodes. It is saved if it has state_dict, or is Gymnasium's normaliser."
+        yield Finding(
+            "warning",
+            TOPIC,
+            f"{name} stops at: {failure}",
+            "A wrapper keeps state between episodes. It is saved if it has state_dict, or is Gymnasium's normaliser.",
         )
-        yield Finding("warning", TOPIC, f"{name} stops at: {failure}", advice)
     else:
         advice = SEEDING_ADVICE if re.search(SEEDING, failure) else "Correct that, and run doctor again."
         yield Finding("problem", TOPIC, f"{name} fails: {failure}", advice)

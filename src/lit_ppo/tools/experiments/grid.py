@@ -1,6 +1,5 @@
 """Reading `--seeds` and `--grid`, and giving each combination of values a folder."""
 
-import hashlib
 import math
 import re
 from collections import Counter
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from lit_ppo.runs.storage.files import digest
 from lit_ppo.runs.storage.yaml_files import parse_yaml, to_inline_yaml
 from lit_ppo.support.errors import BadInput, count
 
@@ -64,8 +64,7 @@ def as_option(value: Any, is_text: bool) -> str:
 
 def folder_of(variant: Variant) -> Path:
     """Return a path with a level for each key. It is the same whatever else the grid holds, so a grid can grow."""
-    names = (quote(f"{key}={value}", safe="=,+") for key, value in sorted(variant.items()))
-    return Path(*map(_shortened, names))
+    return Path(*(_shortened(quote(f"{key}={value}", safe="=,+")) for key, value in sorted(variant.items())))
 
 
 def describe(variant: Variant) -> str:
@@ -83,6 +82,4 @@ def check_distinct(name: str, values: Iterable[Hashable]) -> None:
 
 
 def _shortened(name: str) -> str:
-    if len(name) <= MAX_FOLDER_NAME:
-        return name
-    return f"{name[: MAX_FOLDER_NAME - 13]}-{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+    return name if len(name) <= MAX_FOLDER_NAME else f"{name[: MAX_FOLDER_NAME - 13]}-{digest(name.encode())[:12]}"

@@ -100,8 +100,7 @@ class Pool:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        received = self._signal
-        if not received:  # jobs are left only if the block has raised
+        if not (received := self._signal):  # jobs are left only if the block has raised
             self._pass_on(signal.SIGTERM)
         for started in self.running.values():
             started.process.join()
@@ -263,17 +262,16 @@ def _share_done(folder: RunFolder) -> float:
 
 
 def script(jobs: list[Job], program: list[str], nodes: int, devices: int, at_a_time: int | None) -> str:
-    cases = (
-        f"  {index}) run={shlex.quote(str(job.folder))}; set -- {shlex.join(job.arguments)} ;;"
-        for index, job in enumerate(jobs)
-    )
     return SCRIPT.format(
         last=len(jobs) - 1,
         throttle=f"%{at_a_time}" if at_a_time else "",
         nodes=nodes,
         devices=devices,
         directory=shlex.quote(str(Path.cwd())),
-        cases="\n".join(cases),
+        cases="\n".join(
+            f"  {index}) run={shlex.quote(str(job.folder))}; set -- {shlex.join(job.arguments)} ;;"
+            for index, job in enumerate(jobs)
+        ),
         program=shlex.join(program),
         log=LOG,
     )

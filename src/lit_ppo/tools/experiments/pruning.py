@@ -7,12 +7,10 @@ the same step however often it is resumed.
 from collections.abc import Sequence
 from itertools import accumulate
 from statistics import median
-from typing import cast
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
-from lit_ppo.module import PPO
-from lit_ppo.runs.internals import data_of
+from lit_ppo.runs.internals import data_of, model_of
 
 STAGES = 10  # runs are compared at their first evaluation in each tenth, since their epochs may differ in length
 FIRST_STAGE = 5  # pruning sooner would favour large steps, which learn early but often collapse later
@@ -50,9 +48,8 @@ class Pruning(Callback):
         self.scores = Scores()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        row = cast(PPO, pl_module).epoch_log.row
         data = data_of(trainer)
-        if (score := row.get("eval/return")) is not None:
+        if (score := model_of(trainer).epoch_log.row.get("eval/return")) is not None:
             self.scores.setdefault(stage_of(data.history.env_steps, data.total_steps), score)
         trainer.should_stop |= pruned_at(self.scores, self.cutoffs) is not None
 

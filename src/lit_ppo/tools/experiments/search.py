@@ -17,6 +17,7 @@ from lit_ppo.tools.experiments.pruning import STAGES, Pruning
 from lit_ppo.tools.experiments.results import has_finished, result_of
 from lit_ppo.tools.experiments.study import Study
 
+PRUNING = f"{Pruning.__module__}.{Pruning.__name__}"
 MAX_KILLS = 3  # a killed trial is resumed, but not for ever, since it may be running out of memory
 MAX_FAILURES = 10  # with none completed, the fault is more likely in the env or the machine than in the trials
 
@@ -31,7 +32,8 @@ def search(study: Study, trials: int, pool: Pool, make_job: Callable[[Variant, P
         while True:
             while pool.has_room and (trial := study.take(trials, paused)):
                 job = make_job(study.variant(trial), study.run_folder(trial))
-                job.arguments += _pruning(trial)
+                callback = {"class_path": PRUNING, "init_args": {"cutoffs": trial.user_attrs["cutoffs"]}}
+                job.arguments.append(f"--trainer.callbacks+={json.dumps(callback)}")
                 running[job] = trial
                 pool.start(job)
             if len(study.trials()) >= trials and {trial.number for trial in study.unfinished_here()} <= paused:
@@ -39,8 +41,10 @@ def search(study: Study, trials: int, pool: Pool, make_job: Callable[[Variant, P
             for outcome in pool.wait():
                 trial = running.pop(outcome.job)
                 if outcome.code == MACHINE_FAULT:  # it says nothing of the trial's settings
-                    advice = "Once that is mended, run the command again."
-                    raise TrainingError(f"Trial {trial.number} was stopped: {outcome.reason}\n{advice}")
+                    raise TrainingError(
+                        f"Trial {trial.number} was stopped: {outcome.reason}\n"
+                        "Once that is mended, run the command again."
+                    )
                 kills[trial.number] += outcome.was_killed
                 if not outcome.code and not has_finished(outcome.job.folder):
                     paused.add(trial.number)
@@ -73,12 +77,6 @@ def _record(study: Study, trial: FrozenTrial, outcome: Outcome) -> FrozenTrial:
 
 def no_score_for_rivals(advice: str) -> BadInput:
     return BadInput(f"There is no score to tune for. {advice}")
-
-
-def _pruning(trial: FrozenTrial) -> list[str]:
-    path = f"{Pruning.__module__}.{Pruning.__name__}"
-    callback = {"class_path": path, "init_args": {"cutoffs": trial.user_attrs["cutoffs"]}}
-    return [f"--trainer.callbacks+={json.dumps(callback)}"]
 
 
 def _how_it_ended(trial: FrozenTrial, outcome: Outcome) -> str:

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable, Container, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +58,9 @@ class Study:
         self.check_source({module: source_hash(module) for module in self._study.user_attrs.get("source", {})})
         self._owner = _folder_id(folder)
         has_runs = any(folder.glob("trials/*/run.json")) or any(folder.glob("finalists/trial-*/*/run.json"))
-        if has_runs and not self._owns_runs():
+        # A folder's runs may outlast its study, when the user deletes only the journal.
+        owns_runs = any(map(self._is_here, self.trials())) or (self.ended() > 0 and not (folder / "trials").exists())
+        if has_runs and not owns_runs:
             raise BadInput(
                 f"{folder} has the runs of another study. Give its --storage and --study, or a new --output."
             )
@@ -109,11 +112,8 @@ class Study:
 
     def best(self, amount: int) -> list[FrozenTrial]:
         """Return the best completed trials that differ from each other. Those that keep a cost limit come first."""
-        ranked = sorted(
-            self.trials(TrialState.COMPLETE), key=lambda trial: (trial.constraints["cost"], -trial.values[0])
-        )
         distinct: dict[str, FrozenTrial] = {}
-        for trial in ranked:
+        for trial in sorted(self.trials(TrialState.COMPLETE), key=lambda t: (t.constraints["cost"], -t.values[0])):
             distinct.setdefault(str(self.variant(trial)), trial)
         return list(distinct.values())[:amount]
 
@@ -125,17 +125,18 @@ class Study:
         """Refuse code or config files other than those of the trials so far, and remember any that are new."""
         saved = self._study.user_attrs.get("source", {})
         hashes = {name: found for name, found in hashes.items() if found}
-        for name in hashes:
-            if saved.get(name, hashes[name]) != hashes[name] and self.trials(TrialState.COMPLETE):
+        for name, found in hashes.items():
+            if saved.get(name, found) != found and self.trials(TrialState.COMPLETE):
                 raise BadInput(f"{name} was edited since the study's trials were trained with it.\n{NEW_STUDY}")
         if saved | hashes != saved:
             self._study.set_user_attr("source", saved | hashes)
 
     def write_table(self, path: Path) -> None:
-        rows: list[list[str | float | None]] = [["trial", "state", "eval/return", *self.space]]
-        for trial in self.trials():
-            rows.append([trial.number, trial.state.name.lower(), trial.value, *map(trial.params.get, self.space)])
-        write_output(path, csv_bytes(rows))
+        rows = (
+            [trial.number, trial.state.name.lower(), trial.value, *map(trial.params.get, self.space)]
+            for trial in self.trials()
+        )
+        write_output(path, csv_bytes([["trial", "state", "eval/return", *self.space], *rows]))
 
     def _with_values(self, number: int) -> FrozenTrial:
         """Give a new trial its values, and then its cutoffs. After a kill, this draws the same values again."""
@@ -156,10 +157,6 @@ class Study:
             self._storage.set_trial_user_attr(trial_id, "cutoffs", cutoffs_from(kept))
         return self._storage.get_trial(trial_id)
 
-    def _owns_runs(self) -> bool:
-        """A folder's runs may outlast its study, when the user deletes only the journal."""
-        return any(map(self._is_here, self.trials())) or (self.ended() > 0 and not (self.folder / "trials").exists())
-
     def _is_here(self, trial: FrozenTrial) -> bool:
         return trial.user_attrs.get("folder") == self._owner
 
@@ -169,17 +166,13 @@ class Study:
     def _lock(self, trial: FrozenTrial) -> bool:
         self.run_folder(trial).mkdir(parents=True, exist_ok=True)
         lock = FileLock(self.run_folder(trial) / ".trial.lock", timeout=0)
-        try:
+        with suppress(Timeout):
             lock.acquire()
-        except Timeout:
-            return False
-        if all(
-            other.number != trial.number for other in self.unfinished_here()
-        ):  # its process has only just finished it
-            lock.release()
-            return False
-        self._locks[trial.number] = lock
-        return True
+            if any(other.number == trial.number for other in self.unfinished_here()):
+                self._locks[trial.number] = lock
+            else:  # its process has only just finished it
+                lock.release()
+        return trial.number in self._locks
 
     def _check_same(self, given: dict[str, Any]) -> None:
         saved = self._study.user_attrs.get("settings", {})
@@ -188,9 +181,11 @@ class Study:
         saved, given = with_current_paths(saved) | ranges, with_current_paths(given)
         if saved == _described({key: repr(value) for key, value in given.items()}, self.space):
             return  # this also accepts a study of format 2, which stored them as they were given
-        for key, distribution in self.space.items():
-            if isinstance(distribution, CategoricalDistribution):
-                self._choices[key] = _stored_choices(key, [str(choice) for choice in distribution.choices])
+        self._choices = {
+            key: _stored_choices(key, list(map(str, distribution.choices)))
+            for key, distribution in self.space.items()
+            if isinstance(distribution, CategoricalDistribution)
+        }
         self.space = self.space | {key: CategoricalDistribution([*choices]) for key, choices in self._choices.items()}
         shared = {_stored("", key): _stored(key, value, repr) for key, value in without_credentials(given).items()}
         settings = _described(shared, self.space)

@@ -7,9 +7,14 @@ from typing import Any
 import numpy as np
 
 from lit_ppo.support.errors import BadInput, number, suggestion
-from lit_ppo.tools.report import intervals
 from lit_ppo.tools.report.groups import Group
-from lit_ppo.tools.report.intervals import Estimate, stratified
+from lit_ppo.tools.report.intervals import (
+    Estimate,
+    performance_profile,
+    pooled_interquartile_mean,
+    probability_of_improvement,
+    stratified,
+)
 
 ENOUGH_RUNS = 5  # with fewer, a bootstrap interval is much too narrow
 THRESHOLDS, PROFILE_RESAMPLES = 101, 2000
@@ -58,13 +63,12 @@ def compare(groups: list[Group], metric: str, baseline: str | None, bounds: dict
             f"--baseline needs finished runs with {metric} of the baseline and another method, on the same tasks. "
             "If one method has different settings on different tasks, give its groups one --label."
         )
-    if not whole or (bounds is None and baseline is None and (len(tasks) < 2 or len(whole) < 2)):
+    has_scores = any(np.isfinite(by_task[task]).any() for by_task in whole.values() for task in tasks)
+    if not has_scores or (bounds is None and baseline is None and (len(tasks) < 2 or len(whole) < 2)):
         return None
 
-    if not any(np.isfinite(by_task[task]).any() for by_task in whole.values() for task in tasks):
-        return None
-    ranges = _ranges(whole, tasks) if len(tasks) > 1 else {}
-    used = ranges if bounds is None else _checked(bounds, tasks)
+    ranges = {task: _range(whole, task) for task in tasks} if len(tasks) > 1 else {}
+    used = ranges if bounds is None else {task: _checked(bounds, task, tasks) for task in tasks}
     normalised = {
         name: [_normalised(by_task[task], used.get(task)) for task in tasks] for name, by_task in whole.items()
     }
@@ -76,24 +80,22 @@ def compare(groups: list[Group], metric: str, baseline: str | None, bounds: dict
         unfinished = sum(group.unfinished for group in groups if group.name == name and group.task in tasks)
         other = None if baseline in (None, name) else normalised[str(baseline)]
         methods.append(_method(name, by_task, unfinished, thresholds, other))
-    left_out = [name for name in scores if name not in whole]
-    return Comparison(metric, tasks, used, baseline, thresholds, methods, left_out)
+    return Comparison(
+        metric, tasks, used, baseline, thresholds, methods, left_out=[name for name in scores if name not in whole]
+    )
 
 
 def _method(
     name: str, tasks: list[np.ndarray], unfinished: int, thresholds: np.ndarray, baseline: list[np.ndarray] | None
 ) -> Method:
     finished = [_finished(scores) for scores in tasks]
-    centre = None
-    if all(map(len, finished)):
-        centre = Estimate(*stratified(finished, intervals.pooled_interquartile_mean).tolist())
+    centre = Estimate(*stratified(finished, pooled_interquartile_mean).tolist()) if all(map(len, finished)) else None
     lowest = thresholds[0] - 1  # the bootstrap's arithmetic needs a finite number
     ranked = [np.maximum(scores, lowest) for scores in tasks]
-    profile = stratified(ranked, partial(intervals.performance_profile, thresholds=thresholds), PROFILE_RESAMPLES)
     improvement, verdict = None, ""
     if baseline is not None:
         others = [np.maximum(scores, lowest) for scores in baseline]
-        improvement = Estimate(*stratified(ranked + others, intervals.probability_of_improvement).tolist())
+        improvement = Estimate(*stratified(ranked + others, probability_of_improvement).tolist())
         verdict = "higher" if improvement.low > 0.5 else "lower" if improvement.high < 0.5 else "too close to tell"
     if min(map(len, tasks + (baseline or []))) < ENOUGH_RUNS:
         verdict = "too few seeds to tell"
@@ -103,7 +105,7 @@ def _method(
         failures=sum(map(len, tasks)) - sum(map(len, finished)),
         unfinished=unfinished,
         interquartile_mean=centre,
-        profile=profile,
+        profile=stratified(ranked, partial(performance_profile, thresholds=thresholds), PROFILE_RESAMPLES),
         improvement=improvement,
         verdict=verdict,
     )
@@ -113,12 +115,9 @@ def _finished(scores: np.ndarray) -> np.ndarray:
     return scores[scores != FAILED]
 
 
-def _ranges(scores: dict[str, dict[str, np.ndarray]], tasks: list[str]) -> Bounds:
-    bounds = {}
-    for task in tasks:
-        finished = np.concatenate([_finished(by_task[task]) for by_task in scores.values()]).tolist()
-        bounds[task] = min(finished, default=0.0), max(finished, default=1.0)
-    return bounds
+def _range(scores: dict[str, dict[str, np.ndarray]], task: str) -> tuple[float, float]:
+    finished = np.concatenate([_finished(by_task[task]) for by_task in scores.values()]).tolist()
+    return min(finished, default=0.0), max(finished, default=1.0)
 
 
 def _normalised(scores: np.ndarray, bounds: tuple[float, float] | None) -> np.ndarray:
@@ -129,13 +128,10 @@ def _normalised(scores: np.ndarray, bounds: tuple[float, float] | None) -> np.nd
     return np.where(scores == FAILED, FAILED, scaled)
 
 
-def _checked(bounds: dict[str, Any], tasks: list[str]) -> Bounds:
-    checked = {}
-    for task in tasks:
-        if task not in bounds:
-            raise BadInput(f"--bounds has no entry for {task}.{suggestion(task, map(str, bounds.keys() - tasks))}")
-        if not isinstance(pair := bounds[task], list) or len(pair) != 2 or pair[0] == pair[1]:
-            raise BadInput(f"--bounds: {task} takes the two scores that count as 0 and as 1, such as [20, 500].")
-        low, high = (number(f"--bounds: each score of {task}", value, -np.inf) for value in pair)
-        checked[task] = low, high
-    return checked
+def _checked(bounds: dict[str, Any], task: str, tasks: list[str]) -> tuple[float, float]:
+    if task not in bounds:
+        raise BadInput(f"--bounds has no entry for {task}.{suggestion(task, map(str, bounds.keys() - tasks))}")
+    if not isinstance(pair := bounds[task], list) or len(pair) != 2 or pair[0] == pair[1]:
+        raise BadInput(f"--bounds: {task} takes the two scores that count as 0 and as 1, such as [20, 500].")
+    low, high = (number(f"--bounds: each score of {task}", value, -np.inf) for value in pair)
+    return low, high

@@ -7,9 +7,10 @@ import textwrap
 from collections.abc import Callable, Iterable
 from functools import cache
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties
@@ -19,10 +20,11 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from lit_ppo.support.errors import plural, printable, shorten
 from lit_ppo.tools.report.comparison import Comparison
-from lit_ppo.tools.report.curves import Curves
-from lit_ppo.tools.report.intervals import Estimate
-from lit_ppo.tools.report.runs import STEPS
+from lit_ppo.tools.report.groups import Group
+from lit_ppo.tools.report.intervals import Estimate, estimate, interquartile_mean
+from lit_ppo.tools.report.runs import STEPS, Run
 
+POINTS, RESAMPLES = 200, 2000  # of a curve
 SCREEN_WIDTH = 4.6  # inches, of one plot
 TITLES = {
     STEPS: "Env steps",
@@ -57,6 +59,52 @@ HANDLE_WIDTH = 5.0  # of a legend's line with its gaps, in font sizes
 Style = dict[str, Any]  # the keyword arguments of a line
 
 
+class Curve(NamedTuple):
+    """A group's learning curve: the interquartile mean of its runs along the x axis, with an interval."""
+
+    x: np.ndarray
+    value: np.ndarray
+    low: np.ndarray
+    high: np.ndarray
+    runs: np.ndarray  # how many have a value there
+
+    @property
+    def whole(self) -> int:
+        """The number of points before any run has ended."""
+        return int(np.cumprod(self.runs >= self.runs[0]).sum())
+
+
+Curves = list[tuple[Group, dict[str, Curve]]]  # each group's, by metric
+
+
+def curves_of(groups: list[Group], metrics: list[str], x: str = STEPS) -> Curves:
+    return [(group, {name: curve for name in metrics if (curve := curve_of(group.runs, name, x))}) for group in groups]
+
+
+def curve_of(runs: list[Run], metric: str, x: str = STEPS) -> Curve | None:
+    """Aggregate the runs from where all have a value. Each is interpolated between its rows."""
+    # Last epochs overshoot `data.total_steps` by different amounts, so the runs that reached it are given one end.
+    end = min((run.steps for run in runs if x == STEPS and run.is_finished and not run.stopped_early), default=np.inf)
+    logged = [(run, *series) for run in runs if len((series := run.series(metric, x))[0])]
+    if not logged:
+        return None
+    places = [np.minimum(at, end) for _, at, _ in logged]
+    ends = [at[-1] for at in places]
+    grid = np.unique(np.concatenate(places))
+    grid = grid[grid >= min(max(at[0] for at in places), min(ends))]
+    if len(grid) > POINTS:
+        grid = np.union1d(np.linspace(grid[0], grid[-1], POINTS), ends)
+    table = np.empty((len(grid), len(logged)))
+    for index, (run, _, values) in enumerate(logged):
+        # On another axis, a finished run keeps its last value, or the slowest run would end the curve alone.
+        after = values[-1] if x != STEPS and run.is_finished else np.nan
+        table[:, index] = np.interp(grid, places[index], values, left=np.nan, right=after)
+    points = [estimate(row[~np.isnan(row)], interquartile_mean, RESAMPLES) for row in table if not np.isnan(row).all()]
+    counts = (~np.isnan(table)).sum(1)
+    value, low, high = np.array(points).T
+    return Curve(grid[counts > 0], value, low, high, counts[counts > 0])
+
+
 def draw_curves(curves: Curves, metrics: list[str], x: str, width: float | None) -> Figure:
     """Draw a plot for each task and metric. A method has the same style in all of them."""
     panels = list(product(dict.fromkeys(group.task for group, _ in curves), metrics))
@@ -71,13 +119,15 @@ def draw_curves(curves: Curves, metrics: list[str], x: str, width: float | None)
     titles = {task: wrapped(task, plot_width - 2 * line_height()) for task, _ in panels}
     lines = 3.5 + max(title.count("\n") for title in titles.values())
     figure = Figure(figsize=(width, rows * (plot_height + lines * line_height())), layout="constrained")
-    grid = figure.add_gridspec(rows, columns)
     by_name = styles(group.name for group, _ in curves)
     for index, (task, metric) in enumerate(panels):
-        plot = figure.add_subplot(grid[index])
+        plot = figure.add_subplot(rows, columns, index + 1)
         _plot_curves(plot, [(group, by_metric) for group, by_metric in curves if group.task == task], metric, by_name)
-        plot.set(xlim=(0, None), xlabel=wrapped(TITLES.get(x, x), 0.7 * plot_width))
-        plot.set_ylabel(wrapped(TITLES.get(metric, metric), plot_height + line_height()))
+        plot.set(
+            xlim=(0, None),
+            xlabel=wrapped(TITLES.get(x, x), 0.7 * plot_width),
+            ylabel=wrapped(TITLES.get(metric, metric), plot_height + line_height()),
+        )
         if len(titles) > 1 or index < columns:
             is_short = wrapped(task, plot_width - 5 * line_height()) == task  # a long one reaches over the y axis
             plot.set_title(titles[task], loc="center" if is_short else "right")
@@ -131,9 +181,7 @@ def _plot_curves(plot: Axes, curves: Curves, metric: str, by_name: dict[str, Sty
         if (curve := by_metric.get(metric)) is None:
             continue
         style, solid = by_name[group.name], curve.whole
-        (line,) = plot.plot(curve.x[:solid], curve.value[:solid], **style)
-        if solid == 1:
-            line.set_markevery(None)
+        plot.plot(curve.x[:solid], curve.value[:solid], **(style | {"markevery": None} if solid == 1 else style))
         if solid < len(curve.x):
             plot.plot(curve.x[solid - 1 :], curve.value[solid - 1 :], linestyle="--", **style)[0].set_marker("")
         plot.fill_between(curve.x, curve.low, curve.high, color=style["color"], alpha=0.18, linewidth=0)
@@ -208,11 +256,10 @@ def line_height() -> float:
 def wrapped(text: str, inches: float) -> str:
     """Break a text into lines that fit the width."""
     text = printable(shorten(text, 200))
-    if (whole := _width(text, font_size())) <= inches:
-        return text
-    for characters in range(math.ceil(len(text) * inches / whole), 1, -1):
-        if all(_width(line, font_size()) <= inches for line in textwrap.wrap(text, characters)):
-            return textwrap.fill(text, characters)
+    if (whole := _width(text, font_size())) > inches:
+        for characters in range(math.ceil(len(text) * inches / whole), 1, -1):
+            if all(_width(line, font_size()) <= inches for line in textwrap.wrap(text, characters)):
+                return textwrap.fill(text, characters)
     return text
 
 

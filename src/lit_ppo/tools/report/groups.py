@@ -57,13 +57,10 @@ class Group:
 def group(runs: list[Run], ignored: Sequence[str] = (), task_keys: Sequence[str] = ()) -> list[Group]:
     """Group the runs in the order in which they were given, but with each task's groups together."""
     _unify_init_from(runs)
-    by_task: dict[str, list[Run]] = {}
     task_keys = [
         key for key in _keys(runs) if _is_under(key, task_keys) and any(run.config.get(key) != {} for run in runs)
     ]
-    for run in runs:
-        task = ", ".join(filter(None, [run.config["data.env"], _settings(run, task_keys)]))
-        by_task.setdefault(task, []).append(run)
+    by_task = _bucketed(runs, lambda run: ", ".join(filter(None, [run.config["data.env"], _settings(run, task_keys)])))
     groups = []
     for task, of_task in by_task.items():
         _unify_greedy(of_task)
@@ -79,10 +76,14 @@ def group(runs: list[Run], ignored: Sequence[str] = (), task_keys: Sequence[str]
 
 
 def _by_settings(runs: list[Run], keys: Sequence[str]) -> dict[str, list[Run]]:
-    found: dict[str, list[Run]] = {}
+    return _bucketed(runs, lambda run: _settings(run, keys))
+
+
+def _bucketed(runs: list[Run], name_of: Callable[[Run], str]) -> dict[str, list[Run]]:
+    buckets: dict[str, list[Run]] = {}
     for run in runs:
-        found.setdefault(_settings(run, keys), []).append(run)
-    return found
+        buckets.setdefault(name_of(run), []).append(run)
+    return buckets
 
 
 def _keys(runs: list[Run]) -> list[str]:
@@ -99,13 +100,13 @@ def _settings(run: Run, keys: Sequence[str]) -> str:
 
 def _unify_init_from(runs: list[Run]) -> None:
     """Treat seeds that start from pre/1, pre/2 and so on as one experiment, which starts from pre/SEED."""
-    by_pattern: dict[str, list[Run]] = {}
-    for run in runs:
-        if isinstance(source := run.config.get("init_from"), str):
-            seed = re.escape(str(run.config.get("seed_everything")))
-            pattern = re.sub(rf"(?<!\d){seed}(?!\d)", "SEED", source)
-            by_pattern.setdefault(pattern, []).append(run)
-    for pattern, members in by_pattern.items():
+
+    def pattern_of(run: Run) -> str:
+        seed = re.escape(str(run.config.get("seed_everything")))
+        return re.sub(rf"(?<!\d){seed}(?!\d)", "SEED", run.config["init_from"])
+
+    started = [run for run in runs if isinstance(run.config.get("init_from"), str)]
+    for pattern, members in _bucketed(started, pattern_of).items():
         if len({run.config["init_from"] for run in members}) > 1:
             for run in members:
                 run.config["init_from"] = pattern
@@ -151,8 +152,7 @@ def name_groups(groups: list[Group], labels: Sequence[str]) -> None:
     if any(len(group.settings) > LONGEST_SETTINGS for group in groups):
         for of_task in tasks:
             _name_by_folder(of_task)
-    texts = [_read_label(groups, label) for label in labels]  # all of them, before any changes a name
-    for chosen, text in texts:
+    for chosen, text in [_read_label(groups, label) for label in labels]:  # all of them, before any changes a name
         for group in chosen:
             group.name = text
     for of_task in tasks:

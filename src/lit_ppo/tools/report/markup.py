@@ -2,6 +2,7 @@
 
 import html
 import re
+from collections.abc import Iterable
 
 from lit_ppo.support.errors import printable, shorten
 
@@ -27,7 +28,7 @@ LATEX_ESCAPES |= {
 }
 LATEX_RULES = "".join(f"\\providecommand{{\\{name}rule}}{{\\hline}}" for name in ("top", "mid", "bottom"))
 
-Table = list[list[str]]  # the header, and then the rows
+Table = Iterable[list[str]]  # the header, and then the rows
 
 
 def markdown_text(text: str) -> str:
@@ -55,6 +56,6 @@ def latex_table(table: Table) -> str:
     return "\n".join([LATEX_RULES, begin, r"\toprule", first, r"\midrule", *others, r"\bottomrule", r"\end{tabular}"])
 
 
-def _without_empty_columns(table: Table) -> Table:
-    kept = [index for index in range(len(table[0])) if any(row[index] for row in table[1:])]
-    return [[line[index] for index in kept] for line in table]
+def _without_empty_columns(table: Table) -> list[tuple[str, ...]]:
+    columns = [column for column in zip(*table, strict=True) if any(column[1:])]
+    return list(zip(*columns, strict=True))

@@ -1,6 +1,7 @@
 """The report's files: its tables, and the sentences that say how to read them."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,8 +13,7 @@ from lit_ppo.runs.storage.files import csv_bytes
 from lit_ppo.support.errors import plural
 from lit_ppo.support.sharing import shareable
 from lit_ppo.tools.report.comparison import ENOUGH_RUNS, Comparison
-from lit_ppo.tools.report.curves import as_rows, curves_of
-from lit_ppo.tools.report.figures import draw_comparison, draw_curves, render
+from lit_ppo.tools.report.figures import Curves, curves_of, draw_comparison, draw_curves, render
 from lit_ppo.tools.report.groups import Group
 from lit_ppo.tools.report.intervals import estimate, interquartile_mean
 from lit_ppo.tools.report.markup import Table, latex_table, markdown_table, markdown_text
@@ -24,6 +24,10 @@ METHOD = (
     "runs. With fewer than four runs that is their mean, and the interval is too narrow. Failed and unfinished runs "
     "are counted under Notes and left out of the cells, unless a group has no other: its runs are then compared at the "
     "last step that all of them reached. A run that a callback stopped early counts as finished."
+)
+IMPROVEMENT = (
+    "The probability of improvement is the chance that a run scores higher than one of the baseline, averaged over the "
+    "tasks. If its interval holds 0.5, the two are too close to tell with these seeds."
 )
 NOT_COMPARED = (
     "The tasks are not pooled, since no two methods have finished runs on all of them. A method is the groups of one "
@@ -47,16 +51,21 @@ class Report:
         groups, metrics, comparison = self.groups, self.metrics, self.comparison
         shown = min(formats, key=["png", "svg", "pdf"].index)
         link = "" if shown == "pdf" else "!"  # Markdown cannot show a PDF in place
-        parts = ["# Report", markdown_table(summary(groups, metrics)), too_few_seeds(groups), METHOD]
-        parts.append(f"{link}[Learning curves](curves.{shown})")
+        parts = [
+            "# Report",
+            markdown_table(summary(groups, metrics)),
+            too_few_seeds(groups),
+            METHOD,
+            f"{link}[Learning curves](curves.{shown})",
+        ]
         files = {"report.tex": latex_table(summary(groups, metrics, with_settings=False))}
         if comparison:
             parts += [
                 "## Comparison",
                 markdown_table(by_method(comparison)),
                 *comparison_method(comparison),
+                f"{link}[The comparison](comparison.{shown})",
             ]
-            parts.append(f"{link}[The comparison](comparison.{shown})")
             files["comparison.tex"] = latex_table(by_method(comparison))
         elif len({group.task for group in groups}) > 1:
             parts.append(NOT_COMPARED)
@@ -68,7 +77,7 @@ class Report:
         """Return the figures, and the numbers that they show."""
         curves = curves_of(self.groups, self.metrics, x)
         drawings = {"curves": partial(draw_curves, curves, self.metrics, x)}
-        files = {"curves.csv": csv_bytes(as_rows(curves, x))}
+        files = {"curves.csv": csv_bytes(curve_rows(curves, x))}
         if self.comparison:
             drawings["comparison"] = partial(draw_comparison, self.comparison, [group.name for group in self.groups])
             files["profiles.csv"] = csv_bytes(profile_rows(self.comparison))
@@ -78,8 +87,8 @@ class Report:
 
 
 def summary(groups: list[Group], metrics: list[str], with_settings: bool = True) -> Table:
-    """Return a row for each group. Without the settings, a group's name stands for them."""
-    rows = [["Env", "Label", "Settings", "Runs", "Steps", *metrics, "Notes"]]
+    """Yield a row for each group. Without the settings, a group's name stands for them."""
+    yield ["Env", "Label", "Settings", "Runs", "Steps", *metrics, "Notes"]
     for group in groups:
         runs = group.scored
         cells = []
@@ -91,8 +100,7 @@ def summary(groups: list[Group], metrics: list[str], with_settings: bool = True)
         names = (
             [group.name if group.name != group.settings else "", group.settings] if with_settings else [group.name, ""]
         )
-        rows.append([group.task, *names, str(len(runs)), steps, *cells, _notes(group)])
-    return rows
+        yield [group.task, *names, str(len(runs)), steps, *cells, _notes(group)]
 
 
 def too_few_seeds(groups: list[Group]) -> str:
@@ -107,19 +115,18 @@ def too_few_seeds(groups: list[Group]) -> str:
 
 def by_run(groups: list[Group], metrics: list[str]) -> Table:
     top = Path(os.path.commonpath([run.path.resolve() for group in groups for run in group.runs])).parent
-    rows = [["Run", "Settings", "Seed", "Steps", *metrics, "Notes"]]
+    yield ["Run", "Settings", "Seed", "Steps", *metrics, "Notes"]
     for group in groups:
         for run in group.runs:
             cells = ["" if (value := run.last(metric)) is None else f"{value:.6g}" for metric in metrics]
             progress = run.steps / run.config["data.total_steps"]
             state = "failed" if run.has_failed else "stopped early" if run.is_finished else "unfinished"
             note = f"{state}, at {min(progress, 1):.0%}" if progress < 1 or state == "failed" else ""
-            rows.append([_shown_path(run.path, top), group.name, _seed(run), f"{run.steps:,}", *cells, note])
-    return rows
+            yield [_shown_path(run.path, top), group.name, _seed(run), f"{run.steps:,}", *cells, note]
 
 
 def by_method(comparison: Comparison) -> Table:
-    rows = [["Method", "Runs per task", "Interquartile mean", "Probability of improvement", "Verdict"]]
+    yield ["Method", "Runs per task", "Interquartile mean", "Probability of improvement", "Verdict"]
     for method in comparison.methods:
         runs = f"{min(method.runs)} to {max(method.runs)}" if len(set(method.runs)) > 1 else str(method.runs[0])
         runs += f" ({method.failures} failed)" if method.failures else ""
@@ -129,60 +136,63 @@ def by_method(comparison: Comparison) -> Table:
         compared = [other for other in comparison.methods if other.name in (method.name, comparison.baseline)]
         if verdict and (failures := sum(other.failures for other in compared)):
             verdict += f", with {plural(failures, 'failed run')} ranked last"
-        rows.append([method.name, runs, str(method.interquartile_mean or ""), improvement, verdict])
-    return rows
+        yield [method.name, runs, str(method.interquartile_mean or ""), improvement, verdict]
 
 
 def comparison_method(comparison: Comparison) -> list[str]:
     """Return the paragraphs that say what was compared, and how."""
-    text = (
+    left_out = markdown_text("; ".join(name or "the runs with no label" for name in comparison.left_out))
+    tied = markdown_text("; ".join(task for task, (low, high) in comparison.bounds.items() if low == high))
+    sentences = [
         f"This compares the last {markdown_text(comparison.metric)} of the finished runs on "
         f"{plural(len(comparison.tasks), 'task')}. The 95% intervals are from a bootstrap that resamples the runs "
-        "within each task (Agarwal et al. 2021)."
-    )
-    if comparison.baseline is not None:
-        text += (
-            " The probability of improvement is the chance that a run scores higher than one of the baseline, averaged "
-            "over the tasks. If its interval holds 0.5, the two are too close to tell with these seeds."
-        )
-    if any(method.failures for method in comparison.methods):
-        text += " A failed run ranks below every score, except in the interquartile mean, which leaves it out."
-    if any(len(set(method.runs)) > 1 for method in comparison.methods):
-        text += " A task with more runs weighs more in the interquartile mean."
-    if comparison.left_out:
-        names = markdown_text("; ".join(name or "the runs with no label" for name in comparison.left_out))
-        text += f" These lack finished runs on some task, and are left out: {names}."
-    if not comparison.bounds:
-        return [text]
-    if tied := [task for task, (low, high) in comparison.bounds.items() if low == high]:
-        text += f" All runs have the same score on {markdown_text('; '.join(tied))}, so each counts as 0.5 there."
-    rows = [[task, f"{low:.6g}", f"{high:.6g}"] for task, (low, high) in comparison.bounds.items()]
-    return [
-        f"{text} Scores are normalised by these bounds:",
-        markdown_table([["Env", "Counts as 0", "Counts as 1"], *rows]),
+        "within each task (Agarwal et al. 2021).",
+        IMPROVEMENT if comparison.baseline is not None else "",
+        "A failed run ranks below every score, except in the interquartile mean, which leaves it out."
+        if any(method.failures for method in comparison.methods)
+        else "",
+        "A task with more runs weighs more in the interquartile mean."
+        if any(len(set(method.runs)) > 1 for method in comparison.methods)
+        else "",
+        f"These lack finished runs on some task, and are left out: {left_out}." if left_out else "",
+        f"All runs have the same score on {tied}, so each counts as 0.5 there." if tied else "",
+        "Scores are normalised by these bounds:" if comparison.bounds else "",
     ]
+    rows = [[task, f"{low:.6g}", f"{high:.6g}"] for task, (low, high) in comparison.bounds.items()]
+    table = markdown_table([["Env", "Counts as 0", "Counts as 1"], *rows]) if rows else ""
+    return [" ".join(filter(None, sentences)), table]
 
 
-def profile_rows(comparison: Comparison) -> list[list[str | float | None]]:
-    """Return the header and the rows of `profiles.csv`."""
-    rows: list[list[str | float | None]] = [["label", "threshold", "share_above", "low", "high"]]
+def curve_rows(curves: Curves, x: str) -> Iterator[list[str | float | None]]:
+    """Yield the header and the rows of `curves.csv`. A single run has no interval, so those cells are empty."""
+    yield ["env", "label", "metric", x, "iqm", "low", "high", "runs"]
+    for group, by_metric in curves:
+        for metric, curve in by_metric.items():
+            for point in zip(*(column.tolist() for column in curve), strict=True):
+                yield [group.task, group.name, metric, *(None if np.isnan(cell) else cell for cell in point)]
+
+
+def profile_rows(comparison: Comparison) -> Iterator[list[str | float | None]]:
+    """Yield the header and the rows of `profiles.csv`."""
+    yield ["label", "threshold", "share_above", "low", "high"]
     for method in comparison.methods:
-        points = np.vstack([comparison.thresholds, method.profile]).T.tolist()
-        rows += [[method.name, *(None if np.isnan(cell) else cell for cell in point)] for point in points]
-    return rows
+        for point in np.vstack([comparison.thresholds, method.profile]).T.tolist():
+            yield [method.name, *(None if np.isnan(cell) else cell for cell in point)]
 
 
 def _notes(group: Group) -> str:
-    notes = [f"{group.failures} of {plural(len(group.runs), 'run')} failed"] if group.failures else []
-    if group.unfinished and not any(run.is_finished for run in group.runs):
-        notes.append(f"unfinished, of {group.runs[0].config['data.total_steps']:,.0f} steps")
-    elif group.unfinished:
-        notes.append(f"{plural(group.unfinished, 'unfinished run')} left out")
-    if early := sum(run.stopped_early for run in group.runs):
-        notes.append(f"{plural(early, 'run')} stopped early")
-    if len({_seed(run) for run in group.scored}) < len(group.scored):
-        notes.append("some runs share a seed, so they are not independent")
-    return "; ".join(notes)
+    if any(run.is_finished for run in group.runs):
+        unfinished = f"{plural(group.unfinished, 'unfinished run')} left out"
+    else:
+        unfinished = f"unfinished, of {group.runs[0].config['data.total_steps']:,.0f} steps"
+    early = sum(run.stopped_early for run in group.runs)
+    counts = {
+        f"{group.failures} of {plural(len(group.runs), 'run')} failed": group.failures,
+        unfinished: group.unfinished,
+        f"{plural(early, 'run')} stopped early": early,
+        "some runs share a seed, so they are not independent": len(group.scored) - len(set(map(_seed, group.scored))),
+    }
+    return "; ".join(note for note, runs in counts.items() if runs)
 
 
 def _shown_path(path: Path, top: Path) -> str:

@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,8 @@ class Run:
     config: dict[str, Any]  # by dotted key
     names: list[str]  # of all its columns
     columns: dict[str, np.ndarray]  # those that were read, with NaN where a cell is empty
-    metadata: dict[str, Any] = field(default_factory=dict)  # the entries of its run.json
-    provenance: Provenance = field(default_factory=Provenance)
+    metadata: dict[str, Any]  # the entries of its run.json
+    provenance: Provenance
 
     @classmethod
     def read(cls, path: Path, metrics: Sequence[str]) -> "Run":
@@ -52,8 +52,7 @@ class Run:
         for change in provenance.changes:
             key, text = f"{EARLIER}{change['key']}", f"{change['was']} until step {change['until']}"
             config[key] = f"{config[key]} and {text}" if key in config else text
-        names, columns = _read_columns(folder, [STEPS, *metrics])
-        return cls(path, config, names, columns, metadata, provenance)
+        return cls(path, config, *_read_columns(folder, [STEPS, *metrics]), metadata, provenance)
 
     @property
     def has_failed(self) -> bool:
