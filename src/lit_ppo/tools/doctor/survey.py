@@ -219,19 +219,17 @@ def resets(survey: Survey) -> Finding:
     endings, mode = survey.endings, survey.roller.autoreset_mode
     if not endings["all"]:
         return Finding("note", "resets", "Unknown: no episode ended.", SEE_AN_ENDING)
-    lengths = [episode.length for episode in survey.roller.episodes.kept]
     if (
-        max(lengths, default=1) > 1
+        any(episode.length > 1 for episode in survey.roller.episodes.kept)
         and endings["followed"] >= ENOUGH
         and endings["at_once"] >= endings["followed"] * 0.99
     ):
         text = "Once an env's episode has ended, it ends again at every step, so the env does not reset itself."
         return Finding("problem", "resets", text, "In step, reset each env whose episode has ended.")
-    zeros = int((torch.cat(survey.rewards) == 0).sum())
     if (
         mode is AutoresetMode.SAME_STEP
         and endings["unpaid"] == endings["followed"] >= ENOUGH
-        and zeros <= endings["all"]
+        and int((torch.cat(survey.rewards) == 0).sum()) <= endings["all"]
     ):
         text = "Only the step after an episode's end has no reward, so it seems to be a filler step."
         return Finding("warning", "resets", text, "If the env resets in that step, set data.autoreset to next_step.")

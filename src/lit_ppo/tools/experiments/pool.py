@@ -92,7 +92,8 @@ class Pool:
     def __init__(self, function: Callable[[list[str]], int], size: int) -> None:
         self.function, self.size = function, size
         self.running: dict[Job, _Started] = {}
-        self._gpus = visible_gpus()
+        chosen = os.environ.get("CUDA_VISIBLE_DEVICES")  # starting CUDA would keep forked processes from using it
+        self._gpus = range(torch.cuda.device_count()) if chosen is None else chosen.replace(",", " ").split()
         self._signal: int | None = None
 
     def __enter__(self) -> Self:
@@ -115,7 +116,7 @@ class Pool:
     def start(self, job: Job) -> None:
         """Start the job on the GPUs that have the fewest others."""
         load = Counter(gpu for started in self.running.values() for gpu in started.gpus)
-        gpus = sorted(self._gpus, key=load.__getitem__)[: job.devices] if job.devices else []
+        gpus = sorted(map(str, self._gpus), key=load.__getitem__)[: job.devices] if job.devices else []
         job.folder.mkdir(parents=True, exist_ok=True)
         with (job.folder / LOG).open("ab") as log:
             log_start = log.tell()
@@ -174,13 +175,6 @@ class _Started(NamedTuple):
         with suppress(OSError):
             lines = (job.folder / LOG).read_bytes()[self.log_start :].decode(errors="replace").strip().splitlines()
         return Outcome(job, code, shorten(lines[-1]) if lines else f"Its exit code was {code}.")
-
-
-def visible_gpus() -> list[str]:
-    """List the GPUs without starting CUDA, which a forked process could then not use."""
-    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return chosen.replace(",", " ").split()
-    return [str(index) for index in range(torch.cuda.device_count())]
 
 
 def _run(

@@ -66,9 +66,8 @@ def mismatch(run: Run, wanted: dict[str, Any], given: set[str], starts_at: int) 
             return f"started from {path} before that was replaced"
     if changes := [change for change in run.provenance.changes if change["until"] > starts_at]:
         return f"had its {changes[0]['key']} changed at step {changes[0]['until']:,}"
-    kept = {key: value for key, value in run.provenance.old_defaults.items() if key not in given}
     saved = {key: value for key, value in run.config.items() if not key.startswith((f"{SOURCE}.", EARLIER))}
-    now = comparable(wanted) | kept
+    now = comparable(wanted) | {key: value for key, value in run.provenance.old_defaults.items() if key not in given}
     for key in now | {key: None for key in saved if "." in key and key.rpartition(".")[0] in now}:
         old, new = saved.get(key, UNSET), now.get(key, UNSET)
         is_set_by_a_subclass = key in ("data.env", "data.total_steps") and new is UNSET

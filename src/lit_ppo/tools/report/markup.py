@@ -19,12 +19,13 @@ LATEX_COMMANDS = {
     "`": "textasciigrave",
     "'": "textquotesingle",
 }
-LATEX_ESCAPES = {character: f"\\{name}{{}}" for character, name in LATEX_COMMANDS.items()}
-LATEX_ESCAPES |= {character: f"\\{character}" for character in "&%$#_{}"} | {'"': r"{\ttfamily\char34}"}
 # pdfLaTeX knows no Greek letters in text, and they are common in labels.
 GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi . pi varsigma sigma tau upsilon phi chi psi omega"  # noqa: E501
-LATEX_ESCAPES |= {
-    chr(0x3B1 + index): f"\\ensuremath{{\\{name}}}" for index, name in enumerate(GREEK.split()) if name != "."
+LATEX_ESCAPES = {
+    **{character: f"\\{name}{{}}" for character, name in LATEX_COMMANDS.items()},
+    **{character: f"\\{character}" for character in "&%$#_{}"},
+    **{chr(0x3B1 + index): f"\\ensuremath{{\\{name}}}" for index, name in enumerate(GREEK.split()) if name != "."},
+    '"': r"{\ttfamily\char34}",
 }
 LATEX_RULES = "".join(f"\\providecommand{{\\{name}rule}}{{\\hline}}" for name in ("top", "mid", "bottom"))
 
