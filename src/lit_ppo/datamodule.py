@@ -30,13 +30,13 @@ from lit_ppo.rollout.plan import bytes_per_step, check_rollout_fits
 from lit_ppo.rollout.rank_state import RankState
 from lit_ppo.runs.assemble import Assembly
 from lit_ppo.runs.building import make_spec
+from lit_ppo.runs.internals import received_arguments
 from lit_ppo.runs.settings import MultiAgentConfig, ReplayConfig, SelfPlayConfig
 from lit_ppo.seams import Plugin, RolloutSource
 from lit_ppo.support.distributed import gather, gather_on_first
 from lit_ppo.support.errors import BadInput, TrainingError, choice, count, count_or_none, number, section
 from lit_ppo.support.plugins import named_choices
 from lit_ppo.support.seeding import Stream, derive_seed, seed_globals, test_seeds
-from lit_ppo.support.trees import to_serializable
 from lit_ppo.types import Row
 
 OWN_COLUMNS = ("signal/", "env/")  # prefixes of the rollout's statistics that are logged unchanged
@@ -139,8 +139,9 @@ class RolloutDataModule(LightningDataModule):
         time_outs: TimeOuts | None = None,
     ) -> None:
         super().__init__()
+        self.received = received_arguments()
         self.save_hyperparameters(ignore=["env", "env_kwargs", "wrappers"], logger=False)  # or they are deep-copied
-        self.hparams.update(to_serializable({"env": env, "env_kwargs": env_kwargs, "wrappers": wrappers}))
+        self.hparams.update({name: self.received[name] for name in ("env", "env_kwargs", "wrappers")})
         self.multi_agent = section("data.multi_agent", MultiAgentConfig, multi_agent or {})
         self.critic_keys = sorted(_as_list(critic_keys))
         self.actor_keys = sorted(_as_list(actor_keys))

@@ -34,6 +34,7 @@ from lit_ppo.rollout.roller import Actor
 from lit_ppo.runs.base import BaseModule
 from lit_ppo.runs.building import build_policy
 from lit_ppo.runs.compiling import Calls
+from lit_ppo.runs.internals import received_arguments
 from lit_ppo.runs.learning_rates import LearningRates
 from lit_ppo.runs.metrics import EpochLog
 from lit_ppo.runs.settings import EWMAConfig, LagrangianConfig, SILConfig
@@ -111,6 +112,7 @@ class PPO(BaseModule):
         proximal: str | dict | type[Proximal] | None = None,
     ) -> None:
         super().__init__()
+        self.received = received_arguments()
         self.save_hyperparameters(logger=False)  # `Lifecycle` logs them without their secrets
         self.learning_rate = number("model.learning_rate", learning_rate)
         self.anneal = anneal

@@ -1,11 +1,16 @@
 """All that lit_ppo needs of Lightning beyond its typed, public API. That is why its version is bounded."""
 
+import sys
+from collections import ChainMap
 from typing import TYPE_CHECKING, Any
 
-from pytorch_lightning import Callback, LightningModule, Trainer
+from pytorch_lightning import Callback, LightningDataModule, LightningModule, Trainer
 from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 from pytorch_lightning.strategies import DDPStrategy
+from pytorch_lightning.utilities.parsing import collect_init_args
 from torch.nn.parallel import DistributedDataParallel
+
+from lit_ppo.support.trees import to_serializable
 
 if TYPE_CHECKING:
     from lit_ppo.datamodule import RolloutDataModule
@@ -13,6 +18,15 @@ if TYPE_CHECKING:
 
 # The attribute that says whether each of these callbacks looks at its metric when an epoch ends.
 CHECKS_AT_EPOCH_END = {EarlyStopping: "_check_on_train_epoch_end", ModelCheckpoint: "_save_on_train_epoch_end"}
+
+
+def received_arguments() -> dict[str, Any]:
+    """Return the arguments of the constructor that calls this, and of the subclasses' that led to it, as plain data.
+
+    Where a subclass has replaced a value, this has the one that it passed on. `hparams` has the one that it was given.
+    """
+    innermost_first = collect_init_args(sys._getframe(1), [], classes=(LightningModule, LightningDataModule))
+    return to_serializable(ChainMap(*innermost_first))
 
 
 def trainer_of(model: LightningModule) -> Trainer | None:

@@ -73,7 +73,8 @@ def policy_entries(checkpoint: dict[str, Any]) -> dict[str, Any]:
     entries["state_dict"] = {key: value for key, value in checkpoint["state_dict"].items() if key.startswith("policy.")}
     entries["buffers"] = [name for name in checkpoint["buffers"] if name.startswith("policy.")]
     if "run" in checkpoint:
-        entries["run"] = {"config": {"data": config_of(checkpoint)["data"]}}
+        passed = config_of(checkpoint) | checkpoint["run"].get("arguments", {})  # to a subclass
+        entries["run"] = {"config": {"data": passed["data"]}}
     return with_shareable_settings(entries)
 
 
