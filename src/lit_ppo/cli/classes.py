@@ -38,9 +38,13 @@ class RunClasses(NamedTuple):
         return {"model_class": self.model.__name__, "datamodule_class": self.datamodule.__name__}
 
     @property
+    def are_plain(self) -> bool:
+        return self.by_section == RunClasses().by_section
+
+    @property
     def program(self) -> list[str]:
         """What follows `python` in a command that trains these classes."""
-        return ["-m", "lit_ppo"] if self.by_section == RunClasses().by_section else sys.argv[:1]
+        return ["-m", "lit_ppo"] if self.are_plain else sys.argv[:1]
 
     def check_trained(self, path: Path, saved: Mapping[str, Any]) -> None:
         """Refuse a run that was trained with other classes. A subclass may use the config file of a plain run."""

@@ -71,7 +71,7 @@ class Experiment:
         ]
         self._scratch = TemporaryDirectory()
         self._copies: dict[str, str] = {}  # of the config files, by their names
-        self._checked: dict[Path, Checked] = {}  # by variant's folder
+        self.checked: dict[Path, Checked] = {}  # by variant's folder
         self.program = [sys.executable, *classes.program]
 
     def arguments(self, variant: Variant) -> list[str]:
@@ -141,13 +141,13 @@ class Experiment:
                 if outcome.code:
                     error = BadInput if outcome.code == 2 else TrainingError
                     raise error(f"With {job.name}: {outcome.reason}" if job.name else outcome.reason)
-                self._checked[jobs[job]] = Checked(**read_config(job.folder / CHECKED))
+                self.checked[jobs[job]] = Checked(**read_config(job.folder / CHECKED))
 
     def check_runs(self, variants: Variants) -> list[Path]:
         """Refuse a run that is here but is not what this command would train. Return the failed ones of that kind."""
         stale = []
         for folder, variant in variants.items():
-            checked = self._checked[folder]
+            checked = self.checked[folder]
             given = set(self.settings(variant).values)
             for path in earlier_runs(folder):
                 run = Run.read(path, [])
@@ -199,7 +199,7 @@ class Experiment:
         metadata = folder.metadata()
         if outcome.has_failed and "failed" not in metadata:
             with folder.locked():
-                checked = self._checked[folder.path.parent]
+                checked = self.checked[folder.path.parent]
                 if not any(map(Path.exists, folder.replaceable)):
                     config = checked.config | {"seed_everything": int(folder.path.name), "run_dir": str(folder.path)}
                     folder.write(folder.config, to_yaml(config).encode())

@@ -17,7 +17,8 @@ from lit_ppo.cli.classes import RunClasses
 from lit_ppo.cli.parser import Config, check_shared_configs, key_types, stack_settings
 from lit_ppo.cli.ranks import Ranks
 from lit_ppo.cli.resume import Changes, FolderPlan, Saved, WarmStart
-from lit_ppo.cli.stacking import COMMAND_LINE, TRUST, ConfigLayer, is_inherited, read_arguments
+from lit_ppo.cli.stacking import COMMAND_LINE, TRUST, ConfigLayer, is_of_a_run, is_preset, read_arguments
+from lit_ppo.cli.subclasses import Subclasses
 from lit_ppo.cli.trainer import build_and_choose_threads, check_trainer_options, make_trainer, saves_checkpoints
 from lit_ppo.envs.inspection import abilities_of
 from lit_ppo.networks.heads import check_bounds_are_meant
@@ -85,16 +86,24 @@ class Request:
 
         layers = [ConfigLayer(without_blanked_credentials(layer.tree), layer.source) for layer in layers]
         asked = stack_settings(layers, types)
-        inherited = {*filter(is_inherited, {*asked.sources.values()})}
-        self.chosen = [key for key, source in asked.sources.items() if source not in inherited]
+        of_runs = set(filter(is_of_a_run, asked.sources.values()))
+        presets = set(filter(is_preset, set(asked.sources.values())))
+        self.chosen = [key for key, source in asked.sources.items() if source not in of_runs | presets]
         self.given = None
         if (ckpt_path := asked.values.get("ckpt_path")) is not None:
             self.given = Saved(Path(ckpt_path).expanduser())
             classes.check_trained(self.given.path, self.given.class_names)
-            stored = ConfigLayer(without_blanked_credentials(self.given.config) | {"run_dir": None}, ckpt_path)
+            earlier = self.given.config | self.given.run.get("arguments", {})
+            stored = ConfigLayer(without_blanked_credentials(earlier) | {"run_dir": None}, ckpt_path)
         else:
-            stored = ConfigLayer(_old_defaults(asked.values.get("run_dir")), COMMAND_LINE)
+            run = _run_in(asked.values.get("run_dir"))
+            earlier = {} if "arguments" in run else run.get("config", {})  # earlier releases passed every key
+            stored = ConfigLayer(run.get("old_defaults", {}), COMMAND_LINE)  # of the release that it began with
         self.settings = stack_settings([stored, *layers], types)
+        # A run's config.yaml lists every key, set or not. Its checkpoint tells which ones the classes were given.
+        passed = [key for key, source in asked.sources.items() if source not in of_runs]
+        passed += [f"{section}.{name}" for section in classes.by_section for name in earlier.get(section, ())]
+        self.subclasses = Subclasses(self.chosen, asked.sources, passed)
 
         used = ("data.", "model.", "evaluation.", *([] if self.given else ["init_from"]))
         values = {key: value for key, value in self.settings.values.items() if key.startswith(used)}
@@ -106,10 +115,12 @@ class Fit:
 
     def __init__(self, request: Request, ranks: Ranks) -> None:
         classes = request.classes
-        config = Config(request.settings, request.flags, classes, request.chosen)
+        config = Config(request.settings, request.flags, classes)
         self.request = request
         self.ranks = ranks
         self.run_config = config.tree
+        seed_everything(self.run_config["seed_everything"], workers=True)
+        built = config.build(request.subclasses)
         # A datamodule's subclass may set the env itself, and the config then has no such key.
         self.env_name = self.run_config["data"].get("env", classes.datamodule.__name__)
         self.plan = FolderPlan(self.run_config["run_dir"], request.given, request.name or self.env_name, classes)
@@ -118,8 +129,6 @@ class Fit:
         folder = self.plan.folder
         self.run_config["run_dir"] = str(folder.path)
 
-        seed_everything(self.run_config["seed_everything"], workers=True)
-        built = config.build()
         self.model = built.model
         self.datamodule = built.data
         self.evaluation = built.evaluation
@@ -220,7 +229,9 @@ class Fit:
 
     def _run_entry(self) -> dict[str, Any]:
         self.note_imports()
-        return {"id": self.plan.identity["id"], "config": self.run_config, **vars(self.plan.provenance)}
+        entry = {"id": self.plan.identity["id"], "config": self.run_config, **vars(self.plan.provenance)}
+        subclasses = self.request.subclasses
+        return entry | {"arguments": subclasses.arguments, "implied": subclasses.implied}
 
     def _record_outcome(self, **outcome: int | str) -> None:
         if self.trainer.is_global_zero:
@@ -233,9 +244,10 @@ class Fit:
         if self.plan.earlier_config is None:
             return {}
         flatten = self.request.settings.flatten
-        implied = dict(flatten(config.implied))
-        old = dict(flatten(config.defaults())) | implied | dict(flatten(self.plan.earlier_config))
-        new = implied | dict(flatten(self.run_config))
+        implied = self.request.subclasses.implied
+        was_implied = self.plan.start.run.get("implied", implied) if self.plan.start else implied
+        old = dict([*flatten(config.defaults()), *flatten(was_implied), *flatten(self.plan.earlier_config)])
+        new = dict([*flatten(implied), *flatten(self.run_config)])
         del new["run_dir"]
         # A section that is turned on is one change: its keys had no value before.
         return {key: (old[key], value) for key, value in new.items() if key in old and _differs(key, old[key], value)}
@@ -245,9 +257,9 @@ def _differs(key: str, old: Any, new: Any) -> bool:
     return differs(without_credentials({key: old}), without_credentials({key: new}))
 
 
-def _old_defaults(run_dir: str | None) -> dict[str, Any]:
-    """Return the defaults that the run in this folder began with, where today's differ."""
+def _run_in(run_dir: str | None) -> dict[str, Any]:
+    """Return what the last checkpoint in this folder records of its run."""
     if run_dir and (last := RunFolder(Path(run_dir).expanduser()).last).is_file():
         with suppress(BadInput):  # `FolderPlan` says what is wrong with it
-            return read_checkpoint(last, policy_only=True).get("run", {}).get("old_defaults", {})
+            return read_checkpoint(last, policy_only=True).get("run", {})
     return {}

@@ -1,11 +1,11 @@
 """The keys of `fit`. Lightning's parser gives them their defaults and their help, and builds the objects they name."""
 
 import json
-import logging
 import os
 import re
+import sys
 from argparse import ArgumentError
-from collections.abc import Collection
+from contextlib import nullcontext, redirect_stdout
 from copy import deepcopy
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -16,9 +16,9 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.cli import LightningArgumentParser
 
 from lit_ppo.cli.classes import RunClasses, argument_types, constructors
-from lit_ppo.cli.overrides import Overrides, replaced_afterwards
 from lit_ppo.cli.spelling import Hint
-from lit_ppo.cli.stacking import COMMAND_LINE, ConfigLayer, Settings, is_under, keys_of
+from lit_ppo.cli.stacking import COMMAND_LINE, ConfigLayer, Settings, keys_of
+from lit_ppo.cli.subclasses import Subclasses
 from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.module import PPO
 from lit_ppo.runs.callbacks.checkpoint import CheckpointConfig
@@ -29,8 +29,6 @@ from lit_ppo.runs.storage.provenance import comparable
 from lit_ppo.runs.storage.trust import check_trusted, not_trusted
 from lit_ppo.runs.storage.yaml_files import to_yaml
 from lit_ppo.support.errors import BadInput, count, file_path, one_line
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -107,54 +105,33 @@ class Built(NamedTuple):
 class Config:
     """The settings with all their defaults. `--help` and `--print_config` print here, and exit.
 
-    Args:
-        chosen: The keys that the user has set, rather than a preset or an earlier run.
-
     Attributes:
-        tree: The whole config as plain data, without the `overridden` keys, which a subclass sets itself.
-        implied: What the absence of such a key stands for.
+        tree: The whole config as plain data. `build` removes the keys that a subclass sets itself.
     """
 
-    def __init__(self, settings: Settings, flags: list[str], classes: RunClasses, chosen: Collection[str]) -> None:
+    def __init__(self, settings: Settings, flags: list[str], classes: RunClasses) -> None:
         set_dumper("yaml", to_yaml)  # so that a dump takes, and spells, the values that a run's config.yaml does
-        printing = [flag for flag in flags if flag.startswith("--print_config")]
         self._classes = classes
+        # Which keys a subclass uses is known only once it is built.
+        self._printing = [flag for flag in flags if flag.startswith("--print_config") and not classes.are_plain]
         self._parser = _make_parser(classes)
-        self._values = _parse(self._parser, settings, [flag for flag in flags if flag not in printing])
-        overrides = Overrides(self._subclass_arguments(), settings.sources)
-        for key, name in overrides.ignored.items():
-            if is_under(key, chosen):
-                raise BadInput(f"{name} sets {key} itself, so that key would do nothing. Leave it out.")
-        if overrides.left_out or overrides.defaults:
-            settings = Settings(settings.types, [ConfigLayer(overrides.defaults, COMMAND_LINE), *settings.layers])
-            self._parser = _make_parser(classes, overrides.left_out)
-            self._values = _parse(self._parser, settings, [], overrides.left_out)
+        self._values = _parse(self._parser, settings, [flag for flag in flags if flag not in self._printing])
         count("seed_everything", self._values.seed_everything, 0, 2**32 - 1)
         self.tree = self._as_tree(self._values)
-        self.overridden = overrides.left_out
-        self.implied = overrides.implied
-        if printing:
-            _parse(self._parser, settings, printing, overrides.left_out)
-        for key, name in overrides.ignored.items():
-            log.warning(f"{name} sets {key} itself, so the value in the config is not used.")
 
     def defaults(self) -> dict[str, Any]:
         return self._as_tree(self._parser.get_defaults())
 
-    def build(self) -> Built:
+    def build(self, subclasses: Subclasses) -> Built:
         built = self._instantiate(self._values)
-        for section, cls in self._classes.by_section.items():
-            arguments = _arguments(cls, built.get(section, Namespace()))
-            built[section] = cls(**arguments)
-            for name, value in replaced_afterwards(built[section], arguments).items():
-                log.warning(f"{cls.__name__} changes {section}.{name} from {arguments[name]} to {value}.")
+        with redirect_stdout(sys.stderr) if self._printing else nullcontext():  # a notice is not part of the config
+            for section, cls in self._classes.by_section.items():
+                arguments = _arguments(cls, vars(built.get(section, Namespace())))
+                built[section] = subclasses.construct(section, cls, arguments, self.tree[section])
+        if self._printing:
+            print(to_yaml(self.tree), end="")
+            sys.exit(0)
         return Built(built.model, built.data, built.evaluation, built.checkpoint, built.wandb, vars(built.trainer))
-
-    def _subclass_arguments(self) -> dict[str, tuple[type, dict[str, Any]]]:
-        """Return each class that passes keys on to a parent, with the values of all its keys."""
-        heirs = {section: cls for section, cls in self._classes.by_section.items() if len(constructors(cls)) > 1}
-        built = self._instantiate(Namespace({section: self._values[section] for section in heirs}))
-        return {section: (cls, _arguments(cls, built[section])) for section, cls in heirs.items()}
 
     def _instantiate(self, values: Namespace) -> Namespace:
         """Note what a constructor raises, since jsonargparse buries it under a list of the types that it tried."""
@@ -189,7 +166,7 @@ class Config:
         return tree
 
 
-def _make_parser(classes: RunClasses, left_out: Collection[str] = ()) -> LightningArgumentParser:
+def _make_parser(classes: RunClasses) -> LightningArgumentParser:
     parser = LightningArgumentParser(prog="python -m lit_ppo fit", description=DESCRIPTION, exit_on_error=False)
     parser.add_argument("--config", action="config", help="A YAML file, or the name of a preset.")
     parser.add_argument("--seed_everything", type=int, default=0, help="The seed for all of the run's randomness.")
@@ -200,27 +177,24 @@ def _make_parser(classes: RunClasses, left_out: Collection[str] = ()) -> Lightni
     for section, cls in classes.by_section.items():
         # jsonargparse reads the source to see where `**kwargs` go, and often loses them. So each parent adds its own.
         _, *parents = constructors(cls).items()
-        names = {*argument_types(cls)}
-        dropped = {name for name in names if f"{section}.{name}" in left_out}
         optional = {
             parent: {name for name, parameter in parameters.items() if parameter.default is not parameter.empty}
             for parent, parameters in parents
         }
         options: dict[str, Any] = {"instantiate": False, "fail_untyped": False, "sub_configs": True}
-        parser.add_class_arguments(cls, section, skip=dropped.union(*optional.values()), **options)
+        parser.add_class_arguments(cls, section, skip=set().union(*optional.values()), **options)
         for parent, kept in optional.items():
-            parser.add_class_arguments(parent, section, as_group=False, skip=(names - kept) | dropped, **options)
+            others = argument_types(cls).keys() - kept
+            parser.add_class_arguments(parent, section, as_group=False, skip=others, **options)
     for section, cls in SECTIONS.items():
         parser.add_class_arguments(cls, section)
     return parser
 
 
-def _parse(
-    parser: LightningArgumentParser, settings: Settings, flags: list[str], left_out: Collection[str] = ()
-) -> Namespace:
+def _parse(parser: LightningArgumentParser, settings: Settings, flags: list[str]) -> Namespace:
     # Every scalar is quoted or tagged, so that the parser cannot read it as another type.
-    config = yaml.safe_dump(settings.tree(without=[*left_out, "ckpt_path"]), default_style='"', sort_keys=False)
-    options = [f"--{key}={text}" for key, text in settings.raw if not is_under(key, left_out)]
+    config = yaml.safe_dump(settings.tree(without=["ckpt_path"]), default_style='"', sort_keys=False)
+    options = [f"--{key}={text}" for key, text in settings.raw]
     try:
         return parser.parse_args([f"--config={config}", *options, *flags])
     except ArgumentError as error:
@@ -232,11 +206,10 @@ def _parse(
         raise BadInput("\n  ".join([*heading, " ".join(str(cause).split())])) from error
 
 
-def _arguments(cls: type, values: Namespace | dict[str, Any]) -> dict[str, Any]:
+def _arguments(cls: type, values: dict[str, Any]) -> dict[str, Any]:
     """Keep the values of the arguments that the class and its parents name."""
     names = argument_types(cls)
-    entries = values if isinstance(values, dict) else vars(values)
-    return {name: value for name, value in entries.items() if name in names}
+    return {name: value for name, value in values.items() if name in names}
 
 
 def _is_replaced(value: Any, final: Any) -> bool:

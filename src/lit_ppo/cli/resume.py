@@ -53,10 +53,10 @@ class Saved:
             self.epochs = int(checkpoint["data"]["history"]["epochs"])
             self.shapes = _shapes(checkpoint["state_dict"])
             self.buffers = set(checkpoint["buffers"])
-            run = checkpoint.get("run", {})
-            self.provenance = Provenance.read(run)
+            self.run = checkpoint.get("run", {})
+            self.provenance = Provenance.read(self.run)
             self.class_names = {key: checkpoint.get(key) for key in BASE_CLASSES}
-            self.run_id: str = run.get("id", "")
+            self.run_id: str = self.run.get("id", "")
             self.config = config_of(checkpoint)
 
     def check_fits(self, model: PPO) -> None:

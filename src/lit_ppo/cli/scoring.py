@@ -181,7 +181,8 @@ def _env_maker(
     is_subclass = subclass and "run" in checkpoint and checkpoint.get("datamodule_class") == subclass.__name__
     if is_subclass:
         # The subclass may make envs that no config can name, so only the options replace its settings.
-        stored = without_blanked_credentials(checkpoint["run"]["config"]["data"])
+        run = checkpoint["run"]
+        stored = without_blanked_credentials((run["config"] | run.get("arguments", {}))["data"])
         data = {key: value for key, value in data.items() if is_given[key]}
     for key in ("env", "wrappers"):
         if re.search(r"<\w+>|__main__\.", str(data.get(key))) and not any(blanked_keys(data.get(key))):

@@ -205,12 +205,13 @@ def find_config(name: str) -> Path:
     raise BadInput(f"There is no config file or preset {name!r}.{hint}")
 
 
-def is_inherited(source: str) -> bool:
-    """Return whether the source is a run's config or a preset. A preset goes by its content, as a sweep copies it."""
-    path = Path(source)
-    if path.name == "config.yaml" and RunFolder(path.parent).metadata():
-        return True
-    return path.is_file() and path.read_bytes() in map(Path.read_bytes, presets().values())
+def is_of_a_run(source: str) -> bool:
+    return Path(source).name == "config.yaml" and bool(RunFolder(Path(source).parent).metadata())
+
+
+def is_preset(source: str) -> bool:
+    """A preset goes by its content, since a sweep copies it."""
+    return Path(source).is_file() and Path(source).read_bytes() in map(Path.read_bytes, presets().values())
 
 
 def _checked_text(key: str, value: Any) -> str:

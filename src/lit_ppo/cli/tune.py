@@ -12,7 +12,6 @@ from typing import Any
 from lit_ppo.cli.classes import RunClasses
 from lit_ppo.cli.experiment import AFTER_A_PAUSE, Experiment
 from lit_ppo.cli.fit import Fit
-from lit_ppo.cli.parser import Config
 from lit_ppo.cli.resume import FREE_KEYS
 from lit_ppo.cli.scoring import Scoring
 from lit_ppo.cli.spelling import kinds_of
@@ -65,8 +64,10 @@ def tune(options: Namespace, classes: RunClasses) -> int:
 def _checked_space(experiment: Experiment, settings: Settings, path: Path | None, seed: int) -> Space:
     """Read the space, and check its extremes. The default space leaves out the keys that options or a subclass set."""
     fixed = {key for key, source in settings.sources.items() if source == COMMAND_LINE}
-    if not path:
-        fixed |= Config(settings, [], experiment.classes, chosen=fixed).overridden
+    if not (path or experiment.classes.are_plain):
+        start = experiment.output / "check" / START
+        experiment.check({start: {}}, seed)
+        fixed |= DEFAULT_SPACE.keys() - dict(settings.flatten(experiment.checked[start].config))
     if settings.values.get("data.minibatch_size"):
         fixed.add("data.num_minibatches")
     default = {key: choices for key, choices in DEFAULT_SPACE.items() if key in experiment.types.keys() - fixed}

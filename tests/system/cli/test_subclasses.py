@@ -30,7 +30,7 @@ class Keywords(RolloutDataModule):
 class Assigned(RolloutDataModule):
     def __init__(self, gravity: float = 10.0, **kwargs):
         kwargs["env"] = "Pendulum-v1"
-        kwargs["env_kwargs"] = kwargs["env_kwargs"] | {"g": gravity}
+        kwargs["env_kwargs"] = kwargs.get("env_kwargs", {}) | {"g": gravity}
         RolloutDataModule.__init__(self, **kwargs)
 
 
@@ -58,9 +58,19 @@ class Wide(PPO):
         super().__init__(value_coef=0.25, **kwargs | {"clip_range": clip})
 
 
-class Narrow(PPO):
+class Fixed(RolloutDataModule):
+    """Its keyword has the parent's default, so nothing tells that it is fixed."""
+
+    made = 0
+
     def __init__(self, **kwargs):
-        super().__init__(**{"network": {"hidden_sizes": [4], "activation": "elu"}} | kwargs)
+        Fixed.made += 1
+        super().__init__(env="CartPole-v1", **kwargs)
+
+
+class Doubled(RolloutDataModule):
+    def __init__(self, **kwargs):
+        super().__init__(**kwargs | {"gae_lambda": kwargs["gae_lambda"] ** 2})
 
 
 @dataclass
@@ -98,6 +108,10 @@ def test_a_datamodule_fits_resumes_and_tests(cls, capsys):
     assert (saved("run")["env"], saved("run")["env_kwargs"]) == ("Pendulum-v1", {"g": 5})
     assert "env" not in yaml.safe_load(Path("run/config.yaml").read_text())["data"]
 
+    script(cls, f"fit {SHORT} --data.gravity 5 --run_dir again --trainer.max_epochs 1")
+    script(cls, f"fit {SHORT} --data.gravity 5 --run_dir again")
+    assert_same_run("whole", "again")
+
     script(cls, f"test {LAST} --episodes 1")
     script(cls, "fit --config run/config.yaml --data.gravity 6 --run_dir other")
     assert saved("other")["env_kwargs"] == {"g": 6}
@@ -117,7 +131,9 @@ def test_a_model_fits_resumes_and_tests():
     assert_same_run("plain", "run")
 
 
-@pytest.mark.parametrize(("cls", "key"), [(Merged, "data.gravity"), (Defaults, "data.gamma"), (Wide, "model.clip")])
+@pytest.mark.parametrize(
+    ("cls", "key"), [(Merged, "data.gravity"), (Keywords, "data.gamma"), (Defaults, "data.gamma"), (Wide, "model.clip")]
+)
 def test_a_sweep_varies_its_keys(cls, key):
     script(cls, f"sweep {SHORT} --grid {key}=0.5,0.9 --seeds 1 --output out")
     section, name = key.split(".")
@@ -167,12 +183,40 @@ def test_its_default_gives_way_to_an_option_and_counts_on_a_rerun(capsys):
     assert "data.gamma: 0.99 -> 0.9" in capsys.readouterr().err
 
 
-def test_given_entries_are_merged_into_its_default_mapping_or_section():
-    script(Defaults, f"fit {SHORT} --data.gravity 5 --data.env_kwargs.max_episode_steps 7 --run_dir data")
-    assert saved("data")["env_kwargs"] == {"g": 5, "max_episode_steps": 7}
-    script(Narrow, f"fit {SHORT} --run_dir model")
-    network = checkpoint("model")["policy"]["network"]
-    assert (network["hidden_sizes"], network["activation"]) == ([8], "elu")
+def test_an_option_with_the_parents_default_is_kept_on_a_resume():
+    options = f"fit {SHORT} --data.gamma 0.99"
+    script(Defaults, f"{options} --run_dir whole")
+    script(Defaults, f"{options} --run_dir run --trainer.max_epochs 1")
+    script(Defaults, f"fit {LAST} --trainer.max_epochs -1")
+    assert_same_run("whole", "run")
+
+
+def test_it_is_constructed_once_and_resumes_with_a_keyword_that_has_the_parents_default():
+    Fixed.made = 0
+    script(Fixed, f"fit {SHORT} --run_dir run --trainer.max_epochs 1")
+    assert Fixed.made == 1
+    script(Fixed, f"fit {LAST} --trainer.max_epochs -1")
+    script(Fixed, f"test {LAST} --episodes 1")
+    script(Fixed, "fit --config run/config.yaml --run_dir other")
+    assert_same_run("other", "run")
+
+
+def test_a_presets_value_that_it_changes_is_passed_again_on_a_resume(capsys):
+    script(Doubled, f"fit {SHORT}", code=2)
+    assert "data.gae_lambda" in capsys.readouterr().err
+    options = f"fit --config pendulum {SHORT}"
+    script(Doubled, f"{options} --run_dir whole")
+    script(Doubled, f"{options} --run_dir run --trainer.max_epochs 1")
+    script(Doubled, f"fit {LAST} --trainer.max_epochs -1")
+    assert_same_run("whole", "run")
+    assert "gae_lambda" not in Path("run/config.yaml").read_text()
+
+
+def test_a_search_leaves_out_the_keys_that_it_sets(capsys):
+    pytest.importorskip("optuna")
+    script(Wide, f"tune {SHORT} --trials 1 --finalists 1 --fresh_seeds 1 --output out")
+    header = Path("out/trials.csv").read_text().splitlines()[0]
+    assert "model.learning_rate" in header and "model.clip_range" not in header
 
 
 def test_a_section_of_its_own_is_a_dataclass_in_every_command():

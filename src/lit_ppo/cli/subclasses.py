@@ -1,0 +1,87 @@
+"""Constructing a subclass of `PPO` or `RolloutDataModule`, and finding the inherited keys that it sets itself."""
+
+import logging
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from lit_ppo.cli.classes import constructors
+from lit_ppo.cli.stacking import is_under
+from lit_ppo.datamodule import RolloutDataModule
+from lit_ppo.module import PPO
+from lit_ppo.runs.storage.provenance import comparable
+from lit_ppo.support.errors import BadInput, one_line
+from lit_ppo.support.trees import differs, to_serializable
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Subclasses:
+    """Gives a subclass an inherited key only if something has set it, and compares that with what its parent received.
+
+    Attributes:
+        chosen: The keys that the user has set. One that has no effect is refused.
+        asked: Those, and the keys of presets and of a run's config.yaml. One that has no effect gets a notice.
+        passed: The keys to pass even if they have the parent's default.
+        arguments: What each subclass was given, by its section. A resume gives it the same.
+        implied: The values that a subclass has given to the keys that were not passed.
+    """
+
+    chosen: Collection[str]
+    asked: Collection[str]
+    passed: Collection[str]
+    arguments: dict[str, dict[str, Any]] = field(default_factory=dict)
+    implied: dict[str, Any] = field(default_factory=dict)
+
+    def construct(
+        self, section: str, cls: type, values: dict[str, Any], written: dict[str, Any]
+    ) -> PPO | RolloutDataModule:
+        """Make the class from `values`. Remove what it did not use from `written`, the same values as plain data."""
+        _, *parents = constructors(cls).values()
+        if not parents:
+            return cls(**values)
+        defaults = {name: parent[name].default for parent in parents for name in parent if name in values}
+        wanted = to_serializable(values)
+        for name, default in defaults.items():
+            is_set = any(is_under(key, [f"{section}.{name}"]) for key in self.passed)
+            if not (is_set or differs(wanted[name], to_serializable(default))):
+                del values[name]
+        self.arguments[section] = {name: written[name] for name in values}
+        try:
+            built = cls(**values)
+        except (TypeError, KeyError) as error:  # from a keyword that is given twice, or from `kwargs[name]`
+            for name in (name for name in defaults if repr(name) in str(error)):
+                twice = f"sets {section}.{name} itself, so leave that key out"
+                missing = f"is given {section}.{name} only if that key is set, so it needs a default of its own"
+                raise BadInput(f"{cls.__name__} {twice if name in values else missing} ({one_line(error)}).") from error
+            raise
+
+        for name in defaults:
+            key = f"{section}.{name}"
+            received = built.received.get(name, wanted[name])
+            now = getattr(built, name, None)
+            if isinstance(received, int | float) and isinstance(now, int | float) and now != received:
+                log.warning(f"{cls.__name__} changes {key} from {received} to {now}.")
+            if not differs(wanted[name], received):
+                continue
+            self._report(cls, comparable({key: wanted[name]}), comparable({key: received}))
+            entries = written.pop(name)
+            if name not in values:
+                self.implied[key] = received
+            elif used := _shared_entries(entries, received):
+                written[name] = used
+        return built
+
+    def _report(self, cls: type, wanted: dict[str, Any], received: dict[str, Any]) -> None:
+        for key in (key for key, value in wanted.items() if differs(value, received.get(key))):
+            if is_under(key, self.chosen):
+                raise BadInput(f"{cls.__name__} sets {key} itself, so that key would not be used. Leave it out.")
+            if is_under(key, self.asked):
+                log.warning(f"{cls.__name__} sets {key} itself, so the value in the config is not used as it is.")
+
+
+def _shared_entries(one: Any, other: Any) -> dict[str, Any]:
+    if not (isinstance(one, dict) and isinstance(other, dict)):
+        return {}
+    return {name: value for name, value in one.items() if not differs(value, other.get(name))}
