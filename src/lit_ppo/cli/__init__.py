@@ -4,15 +4,12 @@ import os
 import sys
 from collections.abc import Callable
 from importlib import import_module
-from typing import TYPE_CHECKING
 
+import lit_ppo
 from lit_ppo.cli.classes import RunClasses
 from lit_ppo.cli.options import read_options
 from lit_ppo.support.errors import DISK_FAULTS, BadInput, TrainingError, is_machine_fault, note_ending, suggestion
 from lit_ppo.support.sharing import shareable
-
-if TYPE_CHECKING:
-    from lit_ppo import PPO, RolloutDataModule
 
 COMMANDS = {
     "doctor": "Check an env and a config before a long run.",
@@ -24,7 +21,7 @@ COMMANDS = {
     "export": "Write a checkpoint's policy as ONNX, or for the Hugging Face Hub.",
     "sync": "Upload the metrics of a run that are missing from W&B.",
 }
-MODULES = {"sweep": "experiment", "test": "scoring"}  # the other commands have a module of their own name
+MODULES = {"sweep": "experiment", "test": "scoring", "export": "scoring"}  # the others have their own name
 USAGE = """usage: python -m lit_ppo COMMAND [options]
 
 {}
@@ -35,8 +32,8 @@ To list a command's options: python -m lit_ppo COMMAND --help"""
 
 def main(
     argv: list[str] | None = None,
-    model_class: "type[PPO] | None" = None,
-    datamodule_class: "type[RolloutDataModule] | None" = None,
+    model_class: "type[lit_ppo.PPO] | None" = None,
+    datamodule_class: "type[lit_ppo.RolloutDataModule] | None" = None,
 ) -> int:
     """Return 0 when done, 2 for bad input, 1 for a failure, and 130 or 143 when stopped by a signal.
 

@@ -2,30 +2,28 @@
 
 import inspect
 import sys
+from collections import ChainMap
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, get_type_hints
+from typing import Any, NamedTuple, get_type_hints
 
 import lit_ppo
 from lit_ppo.cli.spelling import Hint
 from lit_ppo.support.errors import BadInput
 
-if TYPE_CHECKING:
-    from lit_ppo import PPO, RolloutDataModule
-
 
 class RunClasses(NamedTuple):
     """What was given to `main`. The defaults are imported on first use, since they load torch."""
 
-    model_subclass: "type[PPO] | None" = None
-    datamodule_subclass: "type[RolloutDataModule] | None" = None
+    model_subclass: "type[lit_ppo.PPO] | None" = None
+    datamodule_subclass: "type[lit_ppo.RolloutDataModule] | None" = None
 
     @property
-    def model(self) -> "type[PPO]":
+    def model(self) -> "type[lit_ppo.PPO]":
         return self.model_subclass or lit_ppo.PPO
 
     @property
-    def datamodule(self) -> "type[RolloutDataModule]":
+    def datamodule(self) -> "type[lit_ppo.RolloutDataModule]":
         return self.datamodule_subclass or lit_ppo.RolloutDataModule
 
     @property
@@ -60,14 +58,10 @@ class RunClasses(NamedTuple):
 def constructors(cls: type) -> dict[type, dict[str, inspect.Parameter]]:
     """Return the class and each parent that its `**kwargs` lead to, each with the arguments that it adds."""
     found: dict[type, dict[str, inspect.Parameter]] = {}
-    seen: set[str] = set()
-    for owner in cls.__mro__[:-1]:
-        if "__init__" not in vars(owner):
-            continue
+    for owner in (owner for owner in cls.__mro__[:-1] if "__init__" in vars(owner)):
         _, *parameters = inspect.signature(vars(owner)["__init__"]).parameters.values()
-        named = {item.name: item for item in parameters if item.kind not in (item.VAR_POSITIONAL, item.VAR_KEYWORD)}
-        found[owner] = {name: parameter for name, parameter in named.items() if name not in seen}
-        seen |= named.keys()
+        named = (item for item in parameters if item.kind not in (item.VAR_POSITIONAL, item.VAR_KEYWORD))
+        found[owner] = {item.name: item for item in named if item.name not in ChainMap(*found.values())}
         if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters):
             break
     return found

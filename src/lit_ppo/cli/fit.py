@@ -2,7 +2,7 @@
 
 import logging
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -12,18 +12,18 @@ import gymnasium as gym
 from pytorch_lightning import seed_everything
 from pytorch_lightning.utilities.exceptions import SIGTERMException
 
-from lit_ppo.cli import terminal
 from lit_ppo.cli.classes import RunClasses
 from lit_ppo.cli.parser import Config, check_shared_configs, key_types, stack_settings
 from lit_ppo.cli.ranks import Ranks
 from lit_ppo.cli.resume import Changes, FolderPlan, Saved, WarmStart
-from lit_ppo.cli.stacking import COMMAND_LINE, TRUST, ConfigLayer, is_of_a_run, is_preset, read_arguments
+from lit_ppo.cli.stacking import COMMAND_LINE, TRUST, ConfigLayer, is_preset, read_arguments
 from lit_ppo.cli.subclasses import Subclasses
 from lit_ppo.cli.trainer import build_and_choose_threads, check_trainer_options, make_trainer, saves_checkpoints
 from lit_ppo.envs.inspection import abilities_of
 from lit_ppo.networks.heads import check_bounds_are_meant
 from lit_ppo.runs.assemble import assemble
 from lit_ppo.runs.building import spec_from_dict
+from lit_ppo.runs.callbacks.progress import set_up_terminal, short
 from lit_ppo.runs.callbacks.shutdown import Shutdown, Stopped
 from lit_ppo.runs.callbacks.tracking import WandbTracker
 from lit_ppo.runs.storage.checkpoints import read_checkpoint, restoring
@@ -45,7 +45,7 @@ def fit(arguments: list[str], classes: RunClasses, instead: Instead | None = Non
 
     If `fault_code` is given, it is the exit code after a fault of the machine, such as a full disk.
     """
-    terminal.set_up_terminal()
+    set_up_terminal()
     find_modules_in_working_directory()
     # `signals` is the outer block, so that signals are still handled while `ranks` shuts down.
     with ExitStack() as signals, Ranks(Shutdown(), classes.program, trains=instead is None) as ranks:
@@ -86,8 +86,8 @@ class Request:
 
         layers = [ConfigLayer(without_blanked_credentials(layer.tree), layer.source) for layer in layers]
         asked = stack_settings(layers, types)
-        of_runs = set(filter(is_of_a_run, asked.sources.values()))
-        presets = set(filter(is_preset, set(asked.sources.values())))
+        of_runs = {str(file) for file in files if file.name == "config.yaml" and RunFolder(file.parent).metadata()}
+        presets = {str(file) for file in files if is_preset(file)}
         self.chosen = [key for key, source in asked.sources.items() if source not in of_runs | presets]
         self.given = None
         if (ckpt_path := asked.values.get("ckpt_path")) is not None:
@@ -97,7 +97,7 @@ class Request:
             stored = ConfigLayer(without_blanked_credentials(earlier) | {"run_dir": None}, ckpt_path)
         else:
             run = _run_in(asked.values.get("run_dir"))
-            earlier = {} if "arguments" in run else run.get("config", {})  # earlier releases passed every key
+            earlier = run.get("config", {}) | run.get("arguments", {})
             stored = ConfigLayer(run.get("old_defaults", {}), COMMAND_LINE)  # of the release that it began with
         self.settings = stack_settings([stored, *layers], types)
         # A run's config.yaml lists every key, set or not. Its checkpoint tells which ones the classes were given.
@@ -114,16 +114,17 @@ class Fit:
     """One run of the command: its config, where it starts, and the model, the datamodule and the Trainer."""
 
     def __init__(self, request: Request, ranks: Ranks) -> None:
-        classes = request.classes
-        config = Config(request.settings, request.flags, classes)
+        config = Config(request.settings, request.flags, request.classes)
         self.request = request
         self.ranks = ranks
         self.run_config = config.tree
         seed_everything(self.run_config["seed_everything"], workers=True)
         built = config.build(request.subclasses)
         # A datamodule's subclass may set the env itself, and the config then has no such key.
-        self.env_name = self.run_config["data"].get("env", classes.datamodule.__name__)
-        self.plan = FolderPlan(self.run_config["run_dir"], request.given, request.name or self.env_name, classes)
+        self.env_name = self.run_config["data"].get("env", request.classes.datamodule.__name__)
+        self.plan = FolderPlan(
+            self.run_config["run_dir"], request.given, request.name or self.env_name, request.classes
+        )
         self.changes = self._changes(config)
         self.plan.check(self.changes)
         folder = self.plan.folder
@@ -147,7 +148,7 @@ class Fit:
             self._check()
             if instead is not None:
                 self.ranks.finish(instead(self))
-            elif reason := terminal.reason_not_to_train(self.trainer, self.datamodule, self.plan, self.changes):
+            elif reason := self._reason_not_to_train():
                 self.ranks.decline(reason)
             else:
                 with self.plan.folder.locked() if self.trainer.is_global_zero else nullcontext():
@@ -186,6 +187,17 @@ class Fit:
         if isinstance(self.trainer.logger, WandbTracker) and self.trainer.is_global_zero:
             self.trainer.logger.check()
 
+    def _reason_not_to_train(self) -> str | None:
+        steps = self.plan.start.env_steps if self.plan.start else 0
+        epochs = self.plan.start.epochs if self.plan.start else 0
+        if steps >= self.datamodule.total_steps:
+            return f"This run is already finished, at {steps:,} steps. A larger --data.total_steps trains it further."
+        if self.plan.is_rerun and not self.changes and self.plan.identity.get("finished_at") == steps:
+            return f"A callback finished this run at {steps:,} steps. To train it further, give its --ckpt_path."
+        if self.trainer.max_epochs is not None and 0 <= self.trainer.max_epochs <= epochs:
+            return f"This run is paused after {epochs} epochs. Add --trainer.max_epochs -1 to let it finish."
+        return None
+
     def _begin(self) -> None:
         """Write the run's folder, say what is about to train, and start the other ranks."""
         plan = self.plan
@@ -218,20 +230,38 @@ class Fit:
                     self._record_outcome(failed=one_line(error))
             return self.ranks.fail(error)
         steps = data.history.env_steps
+        progress = f"{steps:,} steps in {data.history.seconds:.0f} s"
         if self.model.is_finished:
-            log.info(terminal.finished(self.model, data, self.evaluation.episodes, self.plan))
+            log.info(f"Finished {progress}. {' '.join(self._results())} The run is in {self.plan.folder.path}")
             self._record_outcome(ended_at=steps, finished_at=steps)
         else:
+            code = self.ranks.shutdown.exit_code
             options = " --trainer.max_epochs -1" if data.history.epochs == self.trainer.max_epochs else ""
-            log.info(terminal.unfinished(data, self.ranks.shutdown.pauses, self.ranks.advice(options)))
+            log.info(f"{'Stopped' if code else 'Paused'} after {progress}.{self.ranks.advice(options)}")
             self._record_outcome(ended_at=steps)
-            self.ranks.finish(self.ranks.shutdown.exit_code or 0)
+            self.ranks.finish(code)
+
+    def _results(self) -> Iterator[str]:
+        history = self.datamodule.history
+        if (score := self.model.epoch_log.row.get("eval/return")) is not None:
+            yield f"Score {short(score)} over {self.evaluation.episodes} evaluation episodes."
+        elif (score := history.metrics()["episode/return"]) is not None:
+            yield f"Score {short(score)} over the last {len(history.episodes)} training episodes."
+        else:
+            yield "No episode ended, so there is no score."
+        for key, limit in self.model.signals.limits.items():
+            if (total := history.metrics().get(f"episode/{key}")) is not None:
+                yield f"Training episodes {key} {short(total)}, against a limit of {limit:g}."
 
     def _run_entry(self) -> dict[str, Any]:
         self.note_imports()
-        entry = {"id": self.plan.identity["id"], "config": self.run_config, **vars(self.plan.provenance)}
-        subclasses = self.request.subclasses
-        return entry | {"arguments": subclasses.arguments, "implied": subclasses.implied}
+        return {
+            "id": self.plan.identity["id"],
+            "config": self.run_config,
+            "arguments": self.request.subclasses.arguments,
+            "implied": self.request.subclasses.implied,
+            **vars(self.plan.provenance),
+        }
 
     def _record_outcome(self, **outcome: int | str) -> None:
         if self.trainer.is_global_zero:
@@ -245,10 +275,15 @@ class Fit:
             return {}
         flatten = self.request.settings.flatten
         implied = self.request.subclasses.implied
-        was_implied = self.plan.start.run.get("implied", implied) if self.plan.start else implied
-        old = dict([*flatten(config.defaults()), *flatten(was_implied), *flatten(self.plan.earlier_config)])
+        run = self.plan.start.run if self.plan.start else {}
+        earlier = [
+            config.defaults(),
+            run.get("old_defaults", {}),
+            run.get("implied", implied),
+            self.plan.earlier_config,
+        ]
+        old = {key: value for tree in earlier for key, value in flatten(tree) if key != "run_dir"}
         new = dict([*flatten(implied), *flatten(self.run_config)])
-        del new["run_dir"]
         # A section that is turned on is one change: its keys had no value before.
         return {key: (old[key], value) for key, value in new.items() if key in old and _differs(key, old[key], value)}
 

@@ -75,8 +75,8 @@ def environment_of_launcher() -> ClusterEnvironment | None:
 
 def start(environment: ClusterEnvironment, devices: int) -> Iterator[tuple[int, Connection, psutil.Popen]]:
     """Start this node's other ranks. Lightning's launcher would kill this rank, even in mid-save, if one ended."""
-    os.environ.update(_address(environment), WORLD_SIZE=str(environment.world_size()))
-    os.environ["LOCAL_RANK"] = "0"  # so that Lightning starts none itself
+    # With LOCAL_RANK set, Lightning starts none itself.
+    os.environ.update(_address(environment), WORLD_SIZE=str(environment.world_size()), LOCAL_RANK="0")
     for local_rank in range(1, devices):
         ours, theirs = socket.socketpair()
         variables = os.environ | {"LOCAL_RANK": str(local_rank), CONNECTION: str(theirs.fileno())}

@@ -62,7 +62,7 @@ def stack_settings(layers: list[ConfigLayer], types: dict[str, Hint]) -> Setting
     mode = os.environ.get("WANDB_MODE") or ("online" if os.environ.get("WANDB_SWEEP_ID") else None)
     if mode and settings.sources.get("wandb.mode") != COMMAND_LINE:
         mode = {"dryrun": "offline", "run": "online"}.get(mode, mode)
-        settings = Settings(types, [*layers, ConfigLayer({"wandb.mode": mode}, "WANDB_MODE")])
+        settings.add(ConfigLayer({"wandb.mode": mode}, "WANDB_MODE"))
     for key in PATHS:
         file_path(key, settings.values.get(key) or "")
     for key, value in settings.values.items():
@@ -79,7 +79,9 @@ def check_shared_configs(layers: list[ConfigLayer], types: dict[str, Hint]) -> N
             continue
         shared = Settings(types, [layer])
         final = stack_settings(layers, types).values
-        replaced = [key for key, value in shared.values.items() if _is_replaced(value, final.get(key))]
+        # A mapping is merged into, so later layers may leave some of it.
+        whole = [key for key, value in shared.values.items() if dict not in (type(value), type(final.get(key)))]
+        replaced = [key for key in whole if final.get(key) != shared.values[key]]
         used = shared.tree(without=replaced)
         check_trusted(path.parent, used)
         for key, text in shared.raw:  # jsonargparse imports what these name
@@ -210,8 +212,3 @@ def _arguments(cls: type, values: dict[str, Any]) -> dict[str, Any]:
     """Keep the values of the arguments that the class and its parents name."""
     names = argument_types(cls)
     return {name: value for name, value in values.items() if name in names}
-
-
-def _is_replaced(value: Any, final: Any) -> bool:
-    """Return whether later layers have left nothing of the value. A mapping is merged into, so some may be left."""
-    return not isinstance(value, dict) and not isinstance(final, dict) and final != value

@@ -14,6 +14,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -25,13 +26,14 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from lit_ppo.cli import launchers
-from lit_ppo.cli.terminal import is_explained, report_failure
 from lit_ppo.runs.callbacks.shutdown import Shutdown, Stopped, exit_code_of
-from lit_ppo.support.errors import BadInput, is_machine_fault, note_ending, one_line
+from lit_ppo.support.errors import DISK_FAULTS, BadInput, TrainingError, is_machine_fault, note_ending, one_line
+from lit_ppo.support.sharing import shareable
 
 GRACE_SECONDS = 3  # for a rank to end by itself once another has
 CLEANUP_SECONDS = 60  # extra time for a rank that is already shutting down, since W&B may be uploading
 REFUSAL_SECONDS = 20  # how long a rank that failed early waits for the others to start, to tell them
+LONGEST_MESSAGE = 600
 
 
 class Ending(NamedTuple):
@@ -125,7 +127,7 @@ class Ranks:
         return self
 
     def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+        self, kind: type[BaseException] | None, error: BaseException | None, frames: TracebackType | None
     ) -> bool:
         self.shutdown.defer()
         if self._must_meet and (self._ending or isinstance(error, Exception | Stopped)):
@@ -238,3 +240,30 @@ class Ranks:
             with suppress(BrokenPipeError):  # Ctrl-C also ends a `| tee`
                 prefix = "Error: " if ending.code in (1, 2) else ""
                 print(prefix + message, file=sys.stderr if ending.code else sys.stdout, flush=True)
+
+
+def is_explained(error: BaseException) -> bool:
+    """Return whether the error's message is all that the user needs."""
+    is_disk_error = isinstance(error, OSError) and error.errno in DISK_FAULTS
+    return is_disk_error or isinstance(error, TrainingError | BadInput | MisconfigurationException)
+
+
+def report_failure(error: BaseException) -> str:
+    """Print the traceback of a bug in an env or a loss, and return the message for the run to end with."""
+    if not is_explained(error):
+        _print_traceback(error)
+        return one_line(error)
+    if isinstance(error, TrainingError) and not isinstance(error.__cause__, BadInput | TrainingError | None):
+        _print_traceback(error.__cause__)
+    # The text of our own errors is bounded where they are made.
+    message = str(error) if isinstance(error, TrainingError | BadInput) else _shorten(str(error))
+    return " ".join([message, *map(_shorten, getattr(error, "__notes__", [])[:3])])
+
+
+def _print_traceback(error: BaseException) -> None:
+    print(shareable("".join(traceback.format_exception(error)), is_message=True), end="", file=sys.stderr)
+
+
+def _shorten(text: str) -> str:
+    text = shareable(text, is_message=True)
+    return text if len(text) <= LONGEST_MESSAGE else f"{text[:LONGEST_MESSAGE]}..."

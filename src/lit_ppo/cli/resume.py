@@ -127,7 +127,6 @@ class FolderPlan:
         self._mtimes |= {given.path: given.mtime} if given else {}
         found = next(filter(Path.exists, folder.replaceable), None)  # first, since a new run writes its id first
         self.identity = folder.identity()
-        self._new_provenance = Provenance()
         origin = {"forked_from": f"{given.run_id} at step {given.env_steps}"} if given else {}
 
         self.start = given
@@ -157,10 +156,7 @@ class FolderPlan:
         if self.start:
             classes.check_trained(self.start.path, self.start.class_names)
         self.identity |= classes.names
-
-    @property
-    def provenance(self) -> Provenance:
-        return self.start.provenance if self.start else self._new_provenance
+        self.provenance = self.start.provenance if self.start else Provenance()
 
     def check(self, changes: Changes) -> None:
         if self.is_rerun:
@@ -189,9 +185,9 @@ class FolderPlan:
             log.warning(f"{folder.last} is missing, so the run goes back to step {start.env_steps if start else 0:,}.")
             self._rewind(start)
         else:
-            folder.keep(self._edited_files(config))
-        for outcome in ("failed", "ended_at"):
-            self.identity.pop(outcome, None)
+            edited = [folder.metrics] if folder.metrics_file.was_saved_again() else []
+            folder.keep([*edited, folder.config] if self._config_was_edited(config) else edited)
+        self.identity = {key: value for key, value in self.identity.items() if key not in ("failed", "ended_at")}
         self.write_identity(total_steps=total_steps)  # for `report`, if the config lacks the key
         if start:
             log.info(f"{'Forking' if is_fork else 'Resuming'} from {start.path} at step {start.env_steps:,}.")
@@ -208,19 +204,15 @@ class FolderPlan:
         self.identity |= vars(self.provenance) | entries
         self.folder.write_identity(self.identity)
 
-    def _edited_files(self, config: dict[str, Any]) -> list[Path]:
-        """Return the files that are about to be written again, and that someone else has saved since the run did."""
-        folder = self.folder
-        edited = [folder.metrics] if folder.metrics_file.was_saved_again() else []
-        if folder.config.exists():
-            try:
-                found = read_config(folder.config)
-                is_as_dumped = to_yaml(found).encode() == folder.config.read_bytes()
-                is_ours = is_as_dumped and repr(migrate_config(found)) in (repr(config), repr(self.earlier_config))
-            except BadInput:
-                is_ours = False
-            edited += [] if is_ours else [folder.config]
-        return edited
+    def _config_was_edited(self, config: dict[str, Any]) -> bool:
+        """Return whether someone else has saved config.yaml since the run did."""
+        path = self.folder.config
+        try:
+            found = read_config(path)
+            is_as_dumped = to_yaml(found).encode() == path.read_bytes()
+            return not is_as_dumped or repr(migrate_config(found)) not in (repr(config), repr(self.earlier_config))
+        except BadInput:
+            return path.exists()
 
     def _rewind(self, start: Saved | None) -> None:
         """Keep a copy of what came after `start`, or of the whole run, which training is about to replace."""

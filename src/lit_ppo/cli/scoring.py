@@ -1,9 +1,10 @@
-"""`test`: playing a checkpoint's policy in its env. A model card and a search's finalists are scored the same way."""
+"""`test` and `export`. A test, a model card and a search's finalists play a checkpoint's policy the same way."""
 
 import re
 from argparse import Namespace
+from collections.abc import Iterator
 from contextlib import closing, nullcontext
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, get_args
 
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 
 from lit_ppo.cli.classes import RunClasses, argument_types
+from lit_ppo.cli.options import output_file
 from lit_ppo.cli.spelling import dataclass_in
 from lit_ppo.cli.stacking import COMMAND_LINE, ConfigLayer, Settings, read_arguments
 from lit_ppo.envs.infos import check_info_keys
@@ -18,14 +20,18 @@ from lit_ppo.envs.make import MAX_ENVS, EnvMaker, Vectorization
 from lit_ppo.rollout.evaluation import EvaluationEnvs, Score, envs_needed, score_episodes
 from lit_ppo.runs.building import check_wrappers, env_check, make_referee
 from lit_ppo.runs.loading import load_policy
+from lit_ppo.runs.storage.checkpoints import read_checkpoint
 from lit_ppo.runs.storage.files import write_output
+from lit_ppo.runs.storage.hub_folder import TRAINING_CONFIG, check_can_write, write_hub_folder
 from lit_ppo.runs.storage.trust import check_trusted
 from lit_ppo.runs.threads import choose_threads
-from lit_ppo.support.errors import BadInput, check_not_blanked, choice, count, section
+from lit_ppo.support.errors import BadInput, check_not_blanked, choice, count, file_path, reading, section
+from lit_ppo.support.imports import require
 from lit_ppo.support.seeding import seed_globals, test_seeds
 from lit_ppo.support.sharing import blanked_keys, without_blanked_credentials
 from lit_ppo.support.trees import to_serializable
-from lit_ppo.tools import record, video
+from lit_ppo.tools import hub, record, video
+from lit_ppo.tools.export import describe, to_onnx
 from lit_ppo.tools.report.intervals import estimate, mean
 
 ENV_KEYS = {
@@ -51,14 +57,13 @@ def test(options: Namespace, classes: RunClasses) -> int:
         write_output(options.video, recorded.content)
         print(f"Wrote {recorded.frames:,} frames to {options.video}")
     scores = scoring.play(seeds, options.record)
-    print(scoring.describe(options.episodes))
-    print(_summary(scores))
+    print(scoring.describe(options.episodes), *_summary(scores), sep="\n")
     if options.record:
         print(f"Wrote them to {options.record}")
     return 0
 
 
-def _summary(scores: list[Score]) -> str:
+def _summary(scores: list[Score]) -> Iterator[str]:
     names = list(dict.fromkeys(name for score in scores for name in score.stats))
     names.sort(key=lambda name: not name.startswith("return"))
     # An episode that reports no success counts as a failure, as in training.
@@ -67,14 +72,77 @@ def _summary(scores: list[Score]) -> str:
     if not any(columns["cost"]):
         del columns["cost"]
     width = max(map(len, columns))
-    lines = []
     for name, values in columns.items():
         value, low, high = estimate(np.array(values, float), mean)
         interval = f" (95% confidence interval {low:.5g} to {high:.5g})" if len(values) > 1 else ""
-        lines.append(f"  {name:{width}}  mean {value:.5g}{interval}, min {min(values):.5g}, max {max(values):.5g}")
+        yield f"  {name:{width}}  mean {value:.5g}{interval}, min {min(values):.5g}, max {max(values):.5g}"
     if cut := [score.stats["length"] for score in scores if not score.ended]:
-        lines.append(f"{len(cut)} of them were cut at --max_steps {max(cut)}; their return so far counts.")
-    return "\n".join(lines)
+        yield f"{len(cut)} of them were cut at --max_steps {max(cut)}; their return so far counts."
+
+
+def export(options: Namespace, classes: RunClasses) -> int:
+    if options.format == "hub":
+        _export_for_hub(options, file_path("--output", options.output or "policy"), classes)
+    elif options.rest:
+        raise BadInput(f"{options.rest[0]} has no meaning for ONNX, since that export makes no env.")
+    else:
+        _export_onnx(options, output_file("--output", options.output or "policy.onnx", ".onnx"))
+    return 0
+
+
+def _export_onnx(options: Namespace, output: Path) -> None:
+    require("onnx", "onnx", "onnxscript", "onnxruntime")
+
+    policy = load_policy(options.ckpt_path, options.trust)[0]
+    if (needed := policy.env_notes.wrappers_needed) and not options.wrapped:
+        raise BadInput(
+            f"The policy needs the wrapper {' and '.join(needed)}, whose state a graph cannot hold. "
+            "Train with model.normalize_observations in its place, or use load_agent(path, env=env).\n"
+            "To apply the wrapper and its state yourself, give --wrapped."
+        )
+    policy.follow(policy.rules.but(deterministic=options.deterministic))
+    models = to_onnx(policy)
+    for (team, model), path in zip(models.items(), _paths(output, list(models)), strict=True):
+        write_output(path, model.SerializeToString())
+        print(f"Wrote {path}, for {team}" if team else f"Wrote {path}", describe(model), sep="\n")
+    if not policy.rules.deterministic:
+        print("It samples its actions.")
+
+
+def _export_for_hub(options: Namespace, folder: Path, classes: RunClasses) -> None:
+    require("hub", "safetensors", "imageio_ffmpeg")
+
+    check_can_write(folder, [hub.CARD, TRAINING_CONFIG, hub.VIDEO])
+    video.prepare()
+    checkpoint = read_checkpoint(options.ckpt_path, options.trust)
+    seeds = test_seeds(0, options.episodes)
+    changes = {"deterministic": options.deterministic, "max_steps": options.max_steps}
+    scoring = Scoring(options.ckpt_path, options.rest, classes, options.trust, **changes)
+    checkpoint["policy"]["rules"] = asdict(scoring.rules)
+    returns = [score.stats["return"] for score in scoring.play(seeds)]
+    try:
+        videos = {hub.VIDEO: scoring.record_video(seeds).content}
+    except BadInput as error:  # many envs cannot render, and their policies can be shared all the same
+        print(f"There is no video, since the env could not be recorded: {error}")
+        videos = {}
+    card = hub.Card(scoring.env_name, scoring.describe(options.episodes), returns, bool(videos), options.rest)
+    with reading(options.ckpt_path):
+        entries = hub.policy_entries(checkpoint)
+        texts = hub.text_files(checkpoint, card)
+    write_hub_folder(folder, entries, texts | videos)
+    if not videos:  # that of an earlier export would show another policy
+        (folder / hub.VIDEO).unlink(missing_ok=True)
+    print(f"Wrote {folder}, with a mean return of {np.mean(returns):.5g} over {card.episodes}.")
+    print(f"To upload it: hf upload USER/NAME {folder}")
+
+
+def _paths(output: Path, teams: list[str]) -> list[Path]:
+    if len(teams) == 1:
+        return [output]
+    names = [re.sub(r"[^\w-]", "_", team) for team in teams]
+    if len({name.lower() for name in names}) < len(names):
+        names = [f"{name}_{index}" for index, name in enumerate(names)]
+    return [output.with_stem(f"{output.stem}_{name}") for name in names]
 
 
 class Scoring:
@@ -130,8 +198,9 @@ class Scoring:
             except BadInput as error:
                 if not self._has_recorded:
                     raise
-                advice = "If it can be made only once, run test without --video for the score."
-                raise BadInput(f"{error}\n{advice}") from error
+                raise BadInput(
+                    f"{error}\nIf it can be made only once, run test without --video for the score."
+                ) from error
             env_check(self.policy)(envs, envs.num_envs)
             check_wrappers(self.policy, envs)
             with record.recording(dataset, self._maker, envs) if dataset else nullcontext() as recorder:
@@ -170,9 +239,13 @@ def _env_maker(
     num_envs = count("data.num_envs", data.pop("num_envs"), high=MAX_ENVS)
     data["vectorization"] = choice("data.vectorization", data["vectorization"], get_args(Vectorization))
 
-    kept = {key: saved.get(key) for key in ("start_method", "num_workers", "time_outs")}
-    kept["mask_source"] = saved.get("action_mask")
-    maker = EnvMaker("", {}, info_keys=check_info_keys(saved.get("info_keys")), **kept)
+    maker = EnvMaker(
+        "",
+        {},
+        info_keys=check_info_keys(saved.get("info_keys")),
+        mask_source=saved.get("action_mask"),
+        **{key: saved.get(key) for key in ("start_method", "num_workers", "time_outs")},
+    )
     if saved.get("autoreset"):  # an env from the options may declare its own mode
         maker = replace(maker, autoreset=saved["autoreset"], is_lenient=True)
     is_given = {key: settings.sources.get(f"data.{key}") == COMMAND_LINE for key in data}
@@ -186,8 +259,9 @@ def _env_maker(
         data = {key: value for key, value in data.items() if is_given[key]}
     for key in ("env", "wrappers"):
         if re.search(r"<\w+>|__main__\.", str(data.get(key))) and not any(blanked_keys(data.get(key))):
-            problem = f"The checkpoint's data.{key} was given in Python and cannot be imported."
-            raise BadInput(f"{problem} Name it with --data.{key}.")
+            raise BadInput(
+                f"The checkpoint's data.{key} was given in Python and cannot be imported. Name it with --data.{key}."
+            )
     check_not_blanked(path, {"data": data})
     if not trust:
         check_trusted(path, {"data": {key: stored[key] for key in ("env", "wrappers") if key in stored}})

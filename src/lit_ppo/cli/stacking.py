@@ -17,7 +17,6 @@ import lit_ppo
 from lit_ppo.cli.classes import argument_types
 from lit_ppo.cli.spelling import Hint, check_length, convert, dataclass_in, is_simple, is_text, kinds_of
 from lit_ppo.runs.storage.migrations.old_configs import migrate_config
-from lit_ppo.runs.storage.run_folder import RunFolder
 from lit_ppo.runs.storage.yaml_files import MAX_DEPTH, parse_yaml, read_config
 from lit_ppo.support.errors import BadInput, file_path, suggestion
 from lit_ppo.support.sharing import remember_secrets
@@ -60,13 +59,12 @@ class Settings:
 
     def __init__(self, types: dict[str, Hint], layers: list[ConfigLayer]) -> None:
         self.types = types
-        self.layers = layers
         self.values: dict[str, Any] = {}
         self.raw: list[tuple[str, str]] = []
         self.sources: dict[str, str] = {}
         self._sections = {"data", "model"} | {key[: dot.start()] for key in types for dot in re.finditer(r"\.", key)}
         for layer in layers:
-            self._add(layer)
+            self.add(layer)
 
     def flatten(self, tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
         for name, value in tree.items():
@@ -91,7 +89,7 @@ class Settings:
         files = [source for source in dict.fromkeys(named) if source != COMMAND_LINE]
         return BadInput(f"{', '.join(files)}: {error}") if files else error
 
-    def _add(self, layer: ConfigLayer) -> None:
+    def add(self, layer: ConfigLayer) -> None:
         seen: set[str] = set()
         try:
             for key, value in self.flatten(layer.tree):
@@ -144,9 +142,8 @@ class Settings:
             old = dict.fromkeys(old, "last")
         if not (isinstance(old, dict) and isinstance(value, dict) and value):
             return value
-        if value.get("class_path") not in (None, old.get("class_path")):
-            return value
-        return _merge(old, value, has_classes=owner in NAMED_CLASSES)
+        is_same_class = value.get("class_path") in (None, old.get("class_path"))
+        return _merge(old, value, has_classes=owner in NAMED_CLASSES) if is_same_class else value
 
     def _suggest(self, key: str, value: Any) -> str:
         if "\xa0" in key:
@@ -205,13 +202,9 @@ def find_config(name: str) -> Path:
     raise BadInput(f"There is no config file or preset {name!r}.{hint}")
 
 
-def is_of_a_run(source: str) -> bool:
-    return Path(source).name == "config.yaml" and bool(RunFolder(Path(source).parent).metadata())
-
-
-def is_preset(source: str) -> bool:
+def is_preset(path: Path) -> bool:
     """A preset goes by its content, since a sweep copies it."""
-    return Path(source).is_file() and Path(source).read_bytes() in map(Path.read_bytes, presets().values())
+    return path.is_file() and path.read_bytes() in map(Path.read_bytes, presets().values())
 
 
 def _checked_text(key: str, value: Any) -> str:

@@ -53,7 +53,7 @@ def make_trainer(
         if options["max_time"] is not None:
             callbacks.append(TimeLimit(options.pop("max_time")))
         if options["enable_progress_bar"] is not False:
-            callbacks.append(Progress(built.model, built.data))
+            callbacks.append(Progress())
         if saves_checkpoints(options):
             callbacks.append(RunCheckpoint(built.checkpoint, folder, run_entry))
         if options["logger"] in (None, True):

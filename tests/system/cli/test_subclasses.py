@@ -179,8 +179,8 @@ def test_its_default_gives_way_to_an_option_and_counts_on_a_rerun(capsys):
     assert (saved("default")["gamma"], saved("given")["gamma"]) == (0.9, 0.99)
     script(Defaults, f"fit {SHORT} --run_dir default --data.gamma 0.99", code=2)
     assert "data.gamma: 0.9 -> 0.99" in capsys.readouterr().err
-    script(Defaults, f"fit {SHORT} --run_dir given", code=2)
-    assert "data.gamma: 0.99 -> 0.9" in capsys.readouterr().err
+    script(Defaults, f"fit {SHORT} --run_dir given --data.total_steps 96")
+    assert saved("given")["gamma"] == 0.99
 
 
 def test_an_option_with_the_parents_default_is_kept_on_a_resume():

@@ -31,14 +31,14 @@ class Shutdown(Callback):
     """
 
     def __init__(self) -> None:
-        self.exit_code: int | None = None  # set on all ranks once they have agreed to stop
+        self.exit_code = 0  # set on all ranks once they have agreed to stop
         self._received: int | None = None
         self._interrupts = True  # whether a signal raises `Stopped`
         self._prints = False
 
     @property
     def pauses(self) -> bool:
-        return self.exit_code is not None
+        return bool(self.exit_code)
 
     @contextmanager
     def listening(self, abort: Callable[[int], None]) -> Iterator[None]:

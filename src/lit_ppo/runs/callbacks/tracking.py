@@ -90,9 +90,8 @@ class WandbTracker(WandbLogger):
         self._online = settings.mode == "online"
         self._folder = folder
         self._run_id = run_id
-        self._config = shareable(config)
-        if command:
-            self._config["command"] = shlex.join(shareable(command))
+        self._config = shareable(config) | ({"command": shlex.join(shareable(command))} if command else {})
+        self._how_to_send = f"To send the missing rows, resume the run or run: python -m lit_ppo sync {folder.path}"
         self.failure: str | None = None  # why W&B has stopped
         self._waiting: Rows = {}
         self._latest: dict[str, float] = {}
@@ -204,7 +203,7 @@ class WandbTracker(WandbLogger):
                 if is_saved or not self._online:
                     self._send(is_saved)
                 else:
-                    log.warning(f"W&B lacks the rows since the last checkpoint. {self._how_to_send()}")
+                    log.warning(f"W&B lacks the rows since the last checkpoint. {self._how_to_send}")
                 run.summary.update(self._latest)
                 if self._settings.log_checkpoints and succeeded and self._latest:
                     self._log_artifacts()
@@ -250,9 +249,6 @@ class WandbTracker(WandbLogger):
                 artifact.add_file(str(copy))  # which stages a copy of its own
             self.experiment.log_artifact(artifact)
 
-    def _how_to_send(self) -> str:
-        return f"To send the missing rows, resume the run or run: python -m lit_ppo sync {self._folder.path}"
-
     @contextmanager
     def _tolerating_failure(self) -> Iterator[None]:
         """Go on without W&B if it fails. A scheduler's SIGTERM ends its process too, and the run must still save."""
@@ -261,7 +257,7 @@ class WandbTracker(WandbLogger):
         except Exception as error:  # W&B has no one class for a lost connection
             if not self.failure:
                 self.failure = one_line(error)
-                log.warning(f"W&B has stopped ({self.failure}). {self._how_to_send()}")
+                log.warning(f"W&B has stopped ({self.failure}). {self._how_to_send}")
 
 
 class MetricsLogger(Logger):

@@ -2,7 +2,7 @@ import errno
 
 from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
-from lit_ppo.cli.terminal import report_failure
+from lit_ppo.cli.ranks import report_failure
 
 
 def test_another_librarys_message_is_cut_short(capsys):
