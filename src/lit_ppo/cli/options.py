@@ -279,7 +279,8 @@ COMMANDS = {
             Option(
                 "--label",
                 "NAME=TEXT",
-                "Call a group TEXT. NAME is the group's settings, or a folder that holds it. Repeat the option for more.",
+                "Call a group TEXT. NAME is the group's settings, or a folder that holds it. "
+                "Repeat the option for more.",
                 action="append",
                 default=[],
             ),

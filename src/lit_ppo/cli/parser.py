@@ -114,12 +114,13 @@ class Config:
     def __init__(self, settings: Settings, flags: list[str], classes: RunClasses) -> None:
         set_dumper("yaml", to_yaml)  # so that a dump takes, and spells, the values that a run's config.yaml does
         self._classes = classes
-        # Which keys a subclass uses is known only once it is built.
-        self._printing = [flag for flag in flags if flag.startswith("--print_config") and not classes.are_plain]
+        self._printing = [flag for flag in flags if flag.startswith("--print_config")]
         self._parser = _make_parser(classes)
         self._values = _parse(self._parser, settings, [flag for flag in flags if flag not in self._printing])
         count("seed_everything", self._values.seed_everything, 0, 2**32 - 1)
         self.tree = self._as_tree(self._values)
+        if self._printing and classes.are_plain:  # which keys a subclass uses is known only once it is built
+            _parse(self._parser, settings, self._printing)
 
     def defaults(self) -> dict[str, Any]:
         return self._as_tree(self._parser.get_defaults())
