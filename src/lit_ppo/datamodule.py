@@ -13,7 +13,7 @@ from gymnasium.vector import VectorEnv
 from pytorch_lightning import LightningDataModule
 from pytorch_lightning.utilities import rank_zero_only
 
-from lit_ppo.envs.infos import ALWAYS, check_info_keys
+from lit_ppo.envs.infos import DEFAULT_INFO_KEYS, check_info_keys
 from lit_ppo.envs.inspection import abilities_of, actor_groups, spec_of
 from lit_ppo.envs.make import MAX_ENVS, Autoreset, EnvMaker, Vectorization
 from lit_ppo.envs.simulators.interfaces import TimeOuts
@@ -139,9 +139,9 @@ class RolloutDataModule(LightningDataModule):
         time_outs: TimeOuts | None = None,
     ) -> None:
         super().__init__()
-        self.received = received_arguments()
+        self.received_arguments = received_arguments()
         self.save_hyperparameters(ignore=["env", "env_kwargs", "wrappers"], logger=False)  # or they are deep-copied
-        self.hparams.update({name: self.received[name] for name in ("env", "env_kwargs", "wrappers")})
+        self.hparams.update({name: self.received_arguments[name] for name in ("env", "env_kwargs", "wrappers")})
         self.multi_agent = section("data.multi_agent", MultiAgentConfig, multi_agent or {})
         self.critic_keys = sorted(_as_list(critic_keys))
         self.actor_keys = sorted(_as_list(actor_keys))
@@ -268,7 +268,7 @@ class RolloutDataModule(LightningDataModule):
     def envs_that_give(self, info_keys: dict[str, str]) -> VectorEnv:
         """Return envs that pass on these entries of `info`. Those that drop all other entries are made again."""
         is_filtered = self.spec.teams or abilities_of(self.open_envs()).has_separate_envs
-        if is_filtered and info_keys | ALWAYS != self.env_maker.info_keys | ALWAYS:
+        if is_filtered and info_keys | DEFAULT_INFO_KEYS != self.env_maker.info_keys | DEFAULT_INFO_KEYS:
             self.close_envs()
         self.env_maker = replace(self.env_maker, info_keys=info_keys)
         return self.open_envs()

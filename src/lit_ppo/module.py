@@ -112,7 +112,7 @@ class PPO(BaseModule):
         proximal: str | dict | type[Proximal] | None = None,
     ) -> None:
         super().__init__()
-        self.received = received_arguments()
+        self.received_arguments = received_arguments()
         self.save_hyperparameters(logger=False)  # `Lifecycle` logs them without their secrets
         self.learning_rate = number("model.learning_rate", learning_rate)
         self.anneal = anneal

@@ -1,27 +1,25 @@
 """The building blocks that the built-in features use beside the names in `lit_ppo`. Your own plug-ins may too."""
 
-# Some names say what they are only in their own module, so they get longer ones here.
-# isort: skip_file
 from lit_ppo.algorithms.losses import within_limit
 from lit_ppo.algorithms.returns import accumulate, discounted_returns
 from lit_ppo.algorithms.values import evaluate, truncation_bootstrap_value, value_of
 from lit_ppo.envs.infos import (
-    ALWAYS as DEFAULT_INFO_KEYS,
-    OTHER_KEYS as OTHER_INFO_KEYS,
-    SUMS as SUM_REDUCTIONS,
+    DEFAULT_INFO_KEYS,
+    OTHER_INFO_KEYS,
+    SUM_REDUCTIONS,
     as_info,
     numbers_in,
+    observation_and_info,
     one_flag,
     one_number,
     success_of,
-    two_values as observation_and_info,
-    with_defaults as with_default_info_keys,
+    with_default_info_keys,
 )
 from lit_ppo.envs.inspection import is_for_scoring, layers_of
 from lit_ppo.envs.simulators.interfaces import Simulator, to_gymnasium
 from lit_ppo.envs.spaces.layout import (
     AGENT_ID,
-    WORDS as WORDS_KEY,
+    WORDS_KEY,
     Arrays,
     Layout,
     Spec,
@@ -31,9 +29,9 @@ from lit_ppo.envs.spaces.layout import (
     shape_of,
 )
 from lit_ppo.envs.spaces.masks import (
-    KEY as MASK_KEY,
-    MASK_SOURCE as MASK_SOURCE_KEY,
-    METHOD as MASK_METHOD,
+    MASK_KEY,
+    MASK_METHOD,
+    MASK_SOURCE_KEY,
     MaskLayout,
     MaskSource,
 )
@@ -44,7 +42,7 @@ from lit_ppo.networks.distributions import Joint
 from lit_ppo.networks.encoders import to_vectors
 from lit_ppo.networks.layers import evaluating, orthogonal
 from lit_ppo.networks.normalizers import Normalizer, ReturnNormalizer
-from lit_ppo.networks.policy import ALL as ALL_TEAMS, Act, Acted, Policy, PolicySpec, Rules
+from lit_ppo.networks.policy import ALL_TEAMS, Act, Acted, Policy, PolicySpec, Rules
 from lit_ppo.rollout.agent import Agent
 from lit_ppo.rollout.assembler import EpisodeAssembler
 from lit_ppo.rollout.collector import collect_from
@@ -56,7 +54,7 @@ from lit_ppo.runs.settings import LagrangianConfig, MultiAgentConfig, ReplayConf
 from lit_ppo.support.distributed import gather, rank
 from lit_ppo.support.errors import TrainingError, below_one, count, file_path, number, one_line, positive, suggestion
 from lit_ppo.support.imports import Choice, require
-from lit_ppo.support.moments import LIMIT as OUTLIER_STDS, Moments
+from lit_ppo.support.moments import OUTLIER_STDS, Moments
 from lit_ppo.support.seeding import Stream, derive_seed, generator
 from lit_ppo.support.trees import (
     as_tensors,

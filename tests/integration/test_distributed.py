@@ -51,7 +51,7 @@ def test_an_agent_that_lives_on_only_one_rank_is_trained_on_both_and_one_that_ne
     assert_equal(first, second)
     assert first["steps"] == 4 * (3 * 6 + 1)
     assert first["metrics"]["ppo/grad_norm/crew_2"] > 0 and "loss/policy/crew_1" not in first["metrics"]
-    assert [first["state"][f"ewma.averages.{team}.total"].item() for team in range(3)] == pytest.approx([2, 1, 2])
+    assert [first["state"][f"proximal.averages.{team}.total"].item() for team in range(3)] == pytest.approx([2, 1, 2])
 
 
 def test_a_teams_replay_on_only_one_rank_trains_both_and_outlasts_the_fit(results, folder):

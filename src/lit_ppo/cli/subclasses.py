@@ -59,7 +59,7 @@ class Subclasses:
 
         for name in defaults:
             key = f"{section}.{name}"
-            received = built.received.get(name, wanted[name])
+            received = built.received_arguments.get(name, wanted[name])
             now = getattr(built, name, None)
             if isinstance(received, int | float) and isinstance(now, int | float) and now != received:
                 log.warning(f"{cls.__name__} changes {key} from {received} to {now}.")

@@ -16,7 +16,7 @@ from lit_ppo.cli.resume import FREE_KEYS
 from lit_ppo.cli.scoring import Scoring
 from lit_ppo.cli.spelling import kinds_of
 from lit_ppo.cli.stacking import COMMAND_LINE, Settings, find_config
-from lit_ppo.networks.policy import ALL
+from lit_ppo.networks.policy import ALL_TEAMS
 from lit_ppo.runs.building import make_referee
 from lit_ppo.runs.loading import load_policy
 from lit_ppo.runs.storage.files import digest
@@ -167,7 +167,7 @@ def _play_each_other(finalists: list[Finalist], classes: RunClasses) -> list[Fin
             opponent = str(checkpoint(other, seed))
             start = derive_seed(seed, Stream.OPPONENT)
             # Both sample, so that the games differ. They take turns in every seat, whichever team is named.
-            scoring = Scoring(checkpoint(one, seed), [], classes, True, opponent, deterministic=False, team=ALL)
+            scoring = Scoring(checkpoint(one, seed), [], classes, True, opponent, deterministic=False, team=ALL_TEAMS)
             margin = fmean(score.stats["margin"] for score in scoring.play(range(start, start + GAMES)))
             margins[one.folder].append(margin)
             margins[other.folder].append(-margin)

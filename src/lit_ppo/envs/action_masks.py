@@ -33,7 +33,7 @@ from lit_ppo.envs.inspection import (
     replace_method,
     space_of,
 )
-from lit_ppo.envs.spaces.masks import KEY, MASK_SOURCE, METHOD, MaskLayout, mask_entry
+from lit_ppo.envs.spaces.masks import MASK_KEY, MASK_METHOD, MASK_SOURCE_KEY, MaskLayout, mask_entry
 from lit_ppo.support.errors import BadInput
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ class VectorMasks:
     """Reads masks from an `action_masks()` method, the info or the observation."""
 
     def __init__(self, vector: VectorEnv, action_space: Space) -> None:
-        self.layout = MaskLayout(action_space, vector.metadata.get(MASK_SOURCE))
+        self.layout = MaskLayout(action_space, vector.metadata.get(MASK_SOURCE_KEY))
         is_adapted = abilities_of(vector).has_separate_envs
         self.method = _find_method(vector) if self.layout.applies and not is_adapted else None
         self._entry = None if is_adapted else mask_entry(vector.single_observation_space)
@@ -57,22 +57,22 @@ class VectorMasks:
         if not self.layout.applies:
             return None
         if self.method is None and self._entry is None:
-            if not self.was_left_out and (has_mask := info.get(f"_{KEY}", KEY in info)) is not True:
+            if not self.was_left_out and (has_mask := info.get(f"_{MASK_KEY}", MASK_KEY in info)) is not True:
                 self.was_left_out = bool((needed & ~arrays_of(needed).convert(has_mask, bool)).any())
-            if KEY not in info:
+            if MASK_KEY not in info:
                 return None
         masks = {} if self.method is None else {"method": self.method()}
-        if (given := info.get(KEY)) is not None:
+        if (given := info.get(MASK_KEY)) is not None:
             is_nested = isinstance(given, Mapping)
             masks["info"] = [info_of(given, index) for index in range(len(needed))] if is_nested else given
         if isinstance(self._entry, Dict | Tuple):
-            masks["observation"] = list(iterate(batch_space(self._entry, len(needed)), obs[KEY]))
+            masks["observation"] = list(iterate(batch_space(self._entry, len(needed)), obs[MASK_KEY]))
         elif self._entry is not None:
-            masks["observation"] = obs[KEY]
-        if given is None or f"_{KEY}" not in info:
+            masks["observation"] = obs[MASK_KEY]
+        if given is None or f"_{MASK_KEY}" not in info:
             return self.layout.one_of(masks, partial(self._rows, needed))
         # Only some envs may have a mask in the info. Each of the two results is all true in the other's rows.
-        in_info = arrays_of(needed).convert(info[f"_{KEY}"], bool)
+        in_info = arrays_of(needed).convert(info[f"_{MASK_KEY}"], bool)
         rows = self.layout.one_of(masks, partial(self._rows, needed & in_info))
         del masks["info"]
         others = self.layout.one_of(masks, partial(self._rows, needed & ~in_info))
@@ -91,12 +91,12 @@ class VectorMasks:
 
 def _find_method(vector: VectorEnv) -> Callable[[], Any] | None:
     """Return the mask method of the vector env or its wrappers, or else one that calls each env's."""
-    while not hasattr(vector, METHOD) and isinstance(vector, VectorWrapper):
+    while not hasattr(vector, MASK_METHOD) and isinstance(vector, VectorWrapper):
         vector = vector.env
-    if hasattr(vector, METHOD):
-        return getattr(vector, METHOD)
-    if isinstance(vector, SyncVectorEnv | AsyncVectorEnv) and all(vector.call("has_wrapper_attr", METHOD)):
-        return partial(vector.call, METHOD)
+    if hasattr(vector, MASK_METHOD):
+        return getattr(vector, MASK_METHOD)
+    if isinstance(vector, SyncVectorEnv | AsyncVectorEnv) and all(vector.call("has_wrapper_attr", MASK_METHOD)):
+        return partial(vector.call, MASK_METHOD)
     return None
 
 
@@ -158,7 +158,7 @@ def _with_movers_mask(game: "AECEnv", method: Callable, /, *args: Any, **kwargs:
 
 
 def _with_mask(info: Info | None, obs: Any) -> Info:
-    mask = {KEY: obs[KEY]} if isinstance(obs, Mapping) and KEY in obs else {}
+    mask = {MASK_KEY: obs[MASK_KEY]} if isinstance(obs, Mapping) and MASK_KEY in obs else {}
     return {**mask, **as_info(info)}
 
 
@@ -191,7 +191,7 @@ def _choices(action: Space | None, shape: tuple[int, ...]) -> tuple[Space, Calla
         return None
     if has_rows and has_axes:
         raise BadInput(
-            f"data.env: its {KEY} of shape {shape} may have a row or an axis for each number of the action. Make the "
+            f"data.env: its {MASK_KEY} of shape {shape} may have a row or an axis for each number of the action. Make the "
             "action space MultiDiscrete([2, 2]) for the first, or Discrete(4) for the second."
         )
     if has_rows:
@@ -214,6 +214,6 @@ def check_no_mask_is_lost(env: GymEnv) -> None:
     """Refuse an env that has given no mask, if it has one that `keep_hidden_masks` could not pass on."""
     if CANNOT_KEEP in (env.metadata or ()) and not is_for_scoring(env):
         raise BadInput(
-            f"A wrapper hides the observation's {KEY}, and {env.metadata[CANNOT_KEEP]} changes the actions that it "
-            f'is for. Give the mask of the new actions in info["{KEY}"], or take that wrapper out of data.wrappers.'
+            f"A wrapper hides the observation's {MASK_KEY}, and {env.metadata[CANNOT_KEEP]} changes the actions that it "
+            f'is for. Give the mask of the new actions in info["{MASK_KEY}"], or take that wrapper out of data.wrappers.'
         )

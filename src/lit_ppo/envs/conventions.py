@@ -12,7 +12,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvCreator, EnvSpec, load_env_creator
 from gymnasium.vector import VectorEnv
 
-from lit_ppo.envs.infos import two_values
+from lit_ppo.envs.infos import observation_and_info
 from lit_ppo.envs.inspection import AnyEnv
 from lit_ppo.envs.simulators.interfaces import (
     BATCH_NEEDS,
@@ -118,7 +118,7 @@ def _holds_several(env: gym.Env) -> bool:
     """Tell a batch from a single env that merely knows how many there are, by the shape of an observation."""
     if not isinstance(size := attribute(env, "num_envs"), int) or size < 2:
         return False
-    obs, _ = two_values(env.reset())
+    obs, _ = observation_and_info(env.reset())
     space = getattr(env, "observation_space", None)
     while isinstance(obs, Mapping) and obs:
         name = next(iter(obs))

@@ -22,15 +22,15 @@ ResetResult = tuple[Any, dict[str, Any]]
 StepResult = tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]
 BatchStepResult = tuple[Any, Any, Any, Any, dict[str, Any]]
 
-SUMS = ("sum", "total")  # an episode that never gives the entry has no sum, and a total of 0
+SUM_REDUCTIONS = ("sum", "total")  # an episode that never gives the entry has no sum, and a total of 0
 COST = "cost"  # also the key of the third of six values from a step, as in Safety-Gymnasium
-ALWAYS = {COST: "total"}  # the keys that are recorded without being asked for, each with its one reduction
+DEFAULT_INFO_KEYS = {COST: "total"}  # the keys that are recorded without being asked for, each with its one reduction
 # For each of them, the entry that says that its value was not one number. That is an error only if it was asked for.
-UNREADABLE = {key: f"lit_ppo/bad_{key}" for key in ALWAYS}
+UNREADABLE = {key: f"lit_ppo/bad_{key}" for key in DEFAULT_INFO_KEYS}
 SUCCESS = "success"
 LAST_INFO = "lit_ppo/last_info"  # where `Adapter` puts an episode's last info, inside a tuple so that it is not stacked
 UNDER_WAY = "lit_ppo/under_way"  # in a reset's info, the envs whose episodes could not be started anew
-OTHER_KEYS = "lit_ppo/other_keys"  # in an episode's last info: the keys of entries that were not passed on
+OTHER_INFO_KEYS = "lit_ppo/other_keys"  # in an episode's last info: the keys of entries that were not passed on
 FOR_ALL_ENVS = ("log", "final_obs", "final_observation")  # entries that are no part of one episode's last info
 SEVERAL_AGENTS = (
     "If it is for several agents, write the env as a PettingZoo ParallelEnv. For one policy that controls them all, "
@@ -81,13 +81,13 @@ def check_info_keys(keys: Iterable[str] | None) -> dict[str, str]:
     for key, reduction in reductions.items():
         if not isinstance(key, str) or key in ("return", "length", "action_mask"):
             raise BadInput(f"data.info_keys cannot hold {key!r}: keys are text, and not return, length or action_mask.")
-        reductions[key] = choice(f"data.info_keys.{key}", reduction or "last", ("last", "mean", *SUMS))
-    return {key: ALWAYS.get(key, reduction) for key, reduction in reductions.items()}
+        reductions[key] = choice(f"data.info_keys.{key}", reduction or "last", ("last", "mean", *SUM_REDUCTIONS))
+    return {key: DEFAULT_INFO_KEYS.get(key, reduction) for key, reduction in reductions.items()}
 
 
-def with_defaults(keys: Mapping[str, str]) -> dict[str, str]:
+def with_default_info_keys(keys: Mapping[str, str]) -> dict[str, str]:
     """Return all that an env passes on of its infos if it is asked for these keys, and how each is reduced."""
-    return {**keys, **ALWAYS, **dict.fromkeys(UNREADABLE.values(), "sum")}
+    return {**keys, **DEFAULT_INFO_KEYS, **dict.fromkeys(UNREADABLE.values(), "sum")}
 
 
 def as_info(info: Any) -> Info:
@@ -134,7 +134,7 @@ def one_flag(value: Any, name: str, whose: int | str) -> bool:
 def keys_in(last_info: Info) -> set[str]:
     """Return the keys under which the env gave something in an episode's last info."""
     keys = {str(key) for key, value in last_info.items() if value is not None}
-    return {key for key in keys.union(last_info.get(OTHER_KEYS, ())) if not key.startswith("lit_ppo/")}
+    return {key for key in keys.union(last_info.get(OTHER_INFO_KEYS, ())) if not key.startswith("lit_ppo/")}
 
 
 def success_of(info: Info) -> float | None:
@@ -148,7 +148,7 @@ def success_of(info: Info) -> float | None:
     return None
 
 
-def two_values(result: Any) -> tuple[Any, Info]:
+def observation_and_info(result: Any) -> tuple[Any, Info]:
     """Return a reset's result as an observation and an info."""
     if not (isinstance(result, tuple | list) and len(result) == 2) or isinstance(result[1], Number):
         raise BadInput("data.env: reset must return (observation, info).")

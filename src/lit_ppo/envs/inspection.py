@@ -9,7 +9,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers import TimeLimit
 
 from lit_ppo.envs.spaces.layout import Spec
-from lit_ppo.envs.spaces.masks import KEY
+from lit_ppo.envs.spaces.masks import MASK_KEY
 from lit_ppo.support.errors import BadInput
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ FOR_SCORING = "lit_ppo/for_scoring"  # in the metadata: nothing is learnt from t
 ACTOR_KEYS = "actor_keys"  # in an env's metadata: the groups that its task registers for the actor
 ACTOR_GROUPS = ("policy", "actor")
 CRITIC_GROUPS = ("critic", "privileged_state")  # the second is MuJoCo Playground's name
-OTHER_USES = ("teacher", "rnd_state", KEY)  # rsl_rl's two other groups, and the action mask
+OTHER_USES = ("teacher", "rnd_state", MASK_KEY)  # rsl_rl's two other groups, and the action mask
 
 
 class Abilities(NamedTuple):

@@ -32,7 +32,7 @@ from lit_ppo.envs.inspection import FOR_SCORING, AnyEnv, GymEnv, indices_of, lay
 from lit_ppo.envs.padding import with_padding
 from lit_ppo.envs.restore import Restorable
 from lit_ppo.envs.simulators.interfaces import TimeOuts
-from lit_ppo.envs.spaces.masks import MASK_SOURCE, METHOD, MaskSource
+from lit_ppo.envs.spaces.masks import MASK_METHOD, MASK_SOURCE_KEY, MaskSource
 from lit_ppo.envs.sync import Adapter, SyncEnvs, make_each
 from lit_ppo.envs.tensor_env import TensorEnv
 from lit_ppo.envs.workers import SharedEnvs, StartMethod
@@ -136,7 +136,7 @@ class EnvMaker:
         keep_hidden_masks(env)
         env = with_masked_choices(env)
         if self.mask_source is not None:
-            note(env, MASK_SOURCE, self.mask_source)
+            note(env, MASK_SOURCE_KEY, self.mask_source)
         if isinstance(env, VectorEnv):  # it gets no `Adapter`, which does this for the others
             replace_method(env, "close", contained(f"data.env ({name_of(env)})")(env.close))
         return with_raw_rewards(env) if self.is_for_scoring else env
@@ -277,7 +277,7 @@ def _confine_default_device(env: AnyEnv) -> None:
         return
     torch.set_default_device(None)
     _defaults.append(device)
-    for name in ("reset", "step", "render", METHOD):
+    for name in ("reset", "step", "render", MASK_METHOD):
         if callable(method := getattr(env, name, None)):
             replace_method(env, name, _simulators_default_device()(method))
     close: Callable[[], None] = _simulators_default_device()(env.close)

@@ -14,7 +14,7 @@ from gymnasium.vector.utils import batch_space
 from lit_ppo.envs.arrays import as_array
 from lit_ppo.envs.infos import BatchStepResult, Options, ResetResult, StepResult, five_values
 from lit_ppo.envs.inspection import GymEnv, space_of
-from lit_ppo.envs.spaces.layout import WORDS, Arrays, Layout, children, leaf_spaces, shape_of, without
+from lit_ppo.envs.spaces.layout import WORDS_KEY, Arrays, Layout, children, leaf_spaces, shape_of, without
 from lit_ppo.envs.spaces.padded_spaces import (
     EDGES,
     FEATURES,
@@ -130,7 +130,7 @@ class FixedTexts(gym.Wrapper):
 def padder(space: Space, keys: tuple = ()) -> Pad | None:
     """Return a function that pads an env's observation, or None if the space has nothing to pad."""
     if is_words(space):
-        return partial(_pad_text, shape_of(subspace(space, WORDS))[0], keys)
+        return partial(_pad_text, shape_of(subspace(space, WORDS_KEY))[0], keys)
     if kind := padding_kind(space):
         pad = {ITEMS: _PadSequence, NODES: _PadGraph, OPTIONS: _PadOneOf}[kind](space, keys)
         return partial(_pad_once, pad, kind, keys)
@@ -231,11 +231,11 @@ class _PadOneOf:
 
 def _pad_text(slots: int, keys: tuple, value: Any) -> Mapping[str, np.ndarray]:
     if isinstance(value, str):
-        return {WORDS: count_words(value, slots)}
-    if isinstance(value, Mapping) and WORDS in value:
+        return {WORDS_KEY: count_words(value, slots)}
+    if isinstance(value, Mapping) and WORDS_KEY in value:
         return value
     if isinstance(value, tuple | list | np.ndarray) and all(isinstance(line, str) for line in np.ravel(value)):
-        return {WORDS: count_words("\n".join(np.ravel(value)), slots)}
+        return {WORDS_KEY: count_words("\n".join(np.ravel(value)), slots)}
     raise BadInput(f"The observation {name_of(keys)!r} must be text, not {reprlib.repr(value)}.")
 
 

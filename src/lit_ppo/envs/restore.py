@@ -16,7 +16,7 @@ from gymnasium.vector import VectorEnv
 from lit_ppo.envs.infos import Options, ResetResult, StepResult
 from lit_ppo.envs.inspection import ABILITIES, Abilities, separate_envs, time_limit
 from lit_ppo.envs.spaces.layout import Layout
-from lit_ppo.envs.spaces.masks import KEY
+from lit_ppo.envs.spaces.masks import MASK_KEY
 from lit_ppo.envs.wrapper_state import StatefulWrappers, Watch, encode
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.packing import classes_near, needs_of, pack, unpack
@@ -118,7 +118,7 @@ class Restorable(gym.Wrapper):
     def _end_state(self) -> dict[str, Any]:
         """Return what a replay must reproduce."""
         obs = self._observations.flatten(self._obs)
-        return {"obs": obs, "mask": self._info.get(KEY), "return": self._return, "rng": repr(self._rng_state())}
+        return {"obs": obs, "mask": self._info.get(MASK_KEY), "return": self._return, "rng": repr(self._rng_state())}
 
     def _replay(self, snapshot: dict[str, Any]) -> str | None:
         self._wrappers.load(wrappers := snapshot.get("wrappers", {}))

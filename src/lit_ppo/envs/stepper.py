@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from lit_ppo.envs.action_masks import VectorMasks, check_no_mask_is_lost
 from lit_ppo.envs.arrays import Array, ArrayKind, DType, Flat, arrays_of
 from lit_ppo.envs.infos import (
-    ALWAYS,
+    DEFAULT_INFO_KEYS,
     SEVERAL_AGENTS,
     UNDER_WAY,
     UNREADABLE,
@@ -22,7 +22,7 @@ from lit_ppo.envs.infos import (
     as_info,
     five_values,
     infos_of,
-    two_values,
+    observation_and_info,
 )
 from lit_ppo.envs.inspection import is_for_scoring, separate_envs, spec_of
 from lit_ppo.envs.restore import replay_episodes, snapshots_of
@@ -95,7 +95,7 @@ class Stepper:
         self.first = np.ones(self.size, bool)
         self._separate = separate_envs(vector)
         self._asked_keys = tuple(info_keys)
-        self._info_keys = tuple(dict.fromkeys([*self._asked_keys, *ALWAYS]))
+        self._info_keys = tuple(dict.fromkeys([*self._asked_keys, *DEFAULT_INFO_KEYS]))
         self._is_mode_known = "autoreset_mode" in vector.metadata
         self._reset_options: Options = {}
         # What comes straight from our own vector envs needs no conversion.
@@ -157,7 +157,7 @@ class Stepper:
     def reset(self, seed: list[int] | int | None) -> None:
         """Reset all envs. Given one seed, Gymnasium gives env i `seed + i`."""
         options = {"options": own_copy(self._reset_options)} if self._reset_options else {}
-        obs, info = two_values(self.vector.reset(seed=seed, **options))  # type: ignore[arg-type]  # it takes a list too
+        obs, info = observation_and_info(self.vector.reset(seed=seed, **options))  # type: ignore[arg-type]  # it takes a list too
         self.show(obs, info, arrays_of(obs).full((self.size,), True, bool))
         if self.mask is None and self.masks.layout.applies:
             check_no_mask_is_lost(self.vector)
@@ -220,7 +220,7 @@ class Stepper:
 
     def _reset_some(self, which: Array) -> None:
         options = own_copy(self._reset_options) | {"reset_mask": self.arrays.copy(which)}
-        obs, info = two_values(self.vector.reset(options=options))
+        obs, info = observation_and_info(self.vector.reset(options=options))
         self.obs = self.read(obs, self.size)
         self.logs.add(info.get("log"))
         if (mask := self.masks.read(obs, info, which)) is not None:

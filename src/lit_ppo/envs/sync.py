@@ -24,14 +24,14 @@ from lit_ppo.envs.infos import (
     StepResult,
     five_values,
     numbers_in,
+    observation_and_info,
     one_flag,
     one_number,
-    two_values,
-    with_defaults,
+    with_default_info_keys,
 )
 from lit_ppo.envs.inspection import is_for_scoring, name_of, users_own
 from lit_ppo.envs.spaces.layout import Layout
-from lit_ppo.envs.spaces.masks import KEY, MASK_SOURCE, METHOD, MaskLayout
+from lit_ppo.envs.spaces.masks import MASK_KEY, MASK_METHOD, MASK_SOURCE_KEY, MaskLayout
 from lit_ppo.support.errors import BadInput, TrainingError
 from lit_ppo.support.imports import contained, describe_exit
 from lit_ppo.support.trees import own_copy
@@ -47,13 +47,13 @@ class Adapter(gym.Wrapper):
     def __init__(self, env: gym.Env, index: int, info_keys: Iterable[str] = ()) -> None:
         super().__init__(env)
         self.index = index
-        self.info_keys = tuple(with_defaults(dict.fromkeys(info_keys, "last")))
+        self.info_keys = tuple(with_default_info_keys(dict.fromkeys(info_keys, "last")))
         self.title = f"Env {index} of data.env ({name_of(env)})"
         self.observations = Layout(env.observation_space, "obs")
         self.observation_space = self.observations.space
         self._shape, self._dtype = self.observation_space.shape, self.observation_space.dtype
-        self.masks = MaskLayout(env.action_space, (env.metadata or {}).get(MASK_SOURCE))
-        self.has_mask_method = self.masks.applies and env.has_wrapper_attr(METHOD)
+        self.masks = MaskLayout(env.action_space, (env.metadata or {}).get(MASK_SOURCE_KEY))
+        self.has_mask_method = self.masks.applies and env.has_wrapper_attr(MASK_METHOD)
         self._fractions = FractionCheck(self.observations, is_on=not is_for_scoring(env))
 
     def reset(self, *, seed: int | None = None, options: Options | None = None) -> ResetResult:
@@ -67,7 +67,7 @@ class Adapter(gym.Wrapper):
             if isinstance(inner.np_random, np.random.Generator):
                 gym.Env.reset(inner, seed=seed)
         with contained(self.title):
-            obs, info = two_values(self.env.reset(seed=seed, options=options))
+            obs, info = observation_and_info(self.env.reset(seed=seed, options=options))
         mask = self.mask(obs, info)
         if not mask and self.masks.applies:
             check_no_mask_is_lost(self.env)
@@ -115,9 +115,9 @@ class Adapter(gym.Wrapper):
         return cast
 
     def mask(self, obs: Any, info: Info) -> dict[str, np.ndarray]:
-        method = self.env.get_wrapper_attr(METHOD) if self.has_mask_method else None
+        method = self.env.get_wrapper_attr(MASK_METHOD) if self.has_mask_method else None
         row = self.masks.find(obs, info, method() if callable(method) else method)
-        return {} if row is None else {KEY: row}
+        return {} if row is None else {MASK_KEY: row}
 
 
 def _in_users_terms(message: str) -> str:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from lit_ppo.envs.infos import BatchStepResult, Options, ResetResult
 from lit_ppo.envs.inspection import ABILITIES, Abilities
 from lit_ppo.envs.restore import CannotRestore
-from lit_ppo.envs.spaces.masks import KEY, MASK_SOURCE, MaskLayout, mask_entry
+from lit_ppo.envs.spaces.masks import MASK_KEY, MASK_SOURCE_KEY, MaskLayout, mask_entry
 from lit_ppo.support.errors import BadInput, count_or_none
 from lit_ppo.support.trees import as_tensors, map_tensors, rows_where, tensors_in, tensors_like
 
@@ -125,9 +125,9 @@ class TensorVectorEnv(VectorEnv):
         obs, mask = self._observation(state.env), self.simulator.action_masks(state.env)
         if mask is not None and getattr(mask, "dtype", None) is not torch.bool:
             raise BadInput("data.env: action_masks must return a tensor of booleans, which are true where legal.")
-        reads_observation = mask is None or self.metadata.get(MASK_SOURCE) == "observation"
-        if reads_observation and self._shows_mask and not isinstance(mask := obs[KEY], Tensor):
-            raise BadInput(f"data.env: a TensorEnv's {KEY} must be one tensor of [B, choices]. Join its parts.")
+        reads_observation = mask is None or self.metadata.get(MASK_SOURCE_KEY) == "observation"
+        if reads_observation and self._shows_mask and not isinstance(mask := obs[MASK_KEY], Tensor):
+            raise BadInput(f"data.env: a TensorEnv's {MASK_KEY} must be one tensor of [B, choices]. Join its parts.")
         return obs, mask if self._takes_masks else None
 
     def transition(self, state: State, action: Any, drawn: Draws) -> tuple[State, Transition]:
@@ -173,7 +173,7 @@ class TensorVectorEnv(VectorEnv):
         """Take this state, and return its observation and info."""
         self.state = state
         obs, mask = self.observe(state)
-        return obs, {} if mask is None else {KEY: mask}
+        return obs, {} if mask is None else {MASK_KEY: mask}
 
     def render(self) -> NoReturn:
         raise BadInput("A TensorEnv has no video. Give test a Gymnasium env with the same spaces, as --data.env.")

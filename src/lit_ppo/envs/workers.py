@@ -26,7 +26,7 @@ from gymnasium.vector.utils import CloudpickleWrapper, batch_space
 
 from lit_ppo.envs.infos import (
     LAST_INFO,
-    OTHER_KEYS,
+    OTHER_INFO_KEYS,
     SUCCESS,
     BatchStepResult,
     Options,
@@ -245,7 +245,7 @@ class _WorkerEnv(gym.Wrapper):
         if LAST_INFO in (info := result[4]):  # keep only what training reads, since the rest may not pickle
             (last,) = info[LAST_INFO]
             ours = {key: value for key, value in last.items() if str(key).startswith("lit_ppo/")}
-            info[LAST_INFO] = (ours | {SUCCESS: success_of(last), OTHER_KEYS: sorted(keys_in(last))},)
+            info[LAST_INFO] = (ours | {SUCCESS: success_of(last), OTHER_INFO_KEYS: sorted(keys_in(last))},)
         return result
 
     def _run(self, method: Callable[..., Result], *args: Any, **kwargs: Any) -> Result:

@@ -11,7 +11,7 @@ from gymnasium.spaces import Dict, Discrete, MultiDiscrete, Tuple
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
-from lit_ppo.envs.spaces.layout import WORDS, children, choices_of, shape_of
+from lit_ppo.envs.spaces.layout import WORDS_KEY, children, choices_of, shape_of
 from lit_ppo.envs.spaces.padded_spaces import EDGES, ITEMS, LINK, NODES, OPTIONS, PRESENT, item_space, padding_kind
 from lit_ppo.networks.config import ImageLayout, NetworkConfig, check_weights
 from lit_ppo.networks.inputs import Picture
@@ -231,7 +231,7 @@ def _entries(space: Space, path: str) -> Iterator[tuple[str, Space]]:
 
 
 def _encoder_for(name: str, space: Space, layout: ImageLayout) -> Flat | OneHot | Words | CNN:
-    if name.endswith(WORDS):
+    if name.endswith(WORDS_KEY):
         return Words(space)
     if isinstance(space, Discrete | MultiDiscrete):
         return OneHot(space)

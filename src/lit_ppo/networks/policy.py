@@ -21,7 +21,7 @@ from lit_ppo.support.user_state import packed_attributes, restore_attributes
 from lit_ppo.types import Batch, Segment, Step, Tensors
 
 DEFAULT_HORIZON, LONGEST_HORIZON = 10_000, 100_000
-ALL = "all"  # in place of a team: the sum over all agents
+ALL_TEAMS = "all"  # in place of a team: the sum over all agents
 if TYPE_CHECKING:
     from lit_ppo.networks.actor_critic import ActorCritic
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lit_ppo.envs.padding import padder
 from lit_ppo.envs.spaces.layout import Layout
-from lit_ppo.envs.spaces.masks import KEY, METHOD, MaskLayout
+from lit_ppo.envs.spaces.masks import MASK_KEY, MASK_METHOD, MaskLayout
 from lit_ppo.networks.policy import Policy
 from lit_ppo.support.errors import BadInput
 from lit_ppo.types import Step, Tensors
@@ -36,7 +36,7 @@ class Agent:
         self._masks = MaskLayout(policy.masks.space, policy.env_notes.mask_source or "method")
         self._expects_masks = any(team.saw_masks for team in policy.actor_critics.values())
         # The env is asked for each step's mask.
-        self._env = env if isinstance(env, gym.Env) and env.has_wrapper_attr(METHOD) else None
+        self._env = env if isinstance(env, gym.Env) and env.has_wrapper_attr(MASK_METHOD) else None
         self._actor_layout, self._critic_layout = layouts = self._layouts()
         self._pads = [pad for layout in layouts if layout is not None and (pad := padder(layout.space))]
         self.reset()
@@ -55,8 +55,8 @@ class Agent:
         or else from the `action_masks()` of the env that `load_agent` was given. Entries that only the critic sees may
         be left out.
         """
-        prefers_info = KEY in (info or {}) and self.policy.env_notes.mask_source != "method"
-        method = None if self._env is None or prefers_info else self._env.get_wrapper_attr(METHOD)
+        prefers_info = MASK_KEY in (info or {}) and self.policy.env_notes.mask_source != "method"
+        method = None if self._env is None or prefers_info else self._env.get_wrapper_attr(MASK_METHOD)
         mask = self._masks.find(observation, info, method() if callable(method) else method)
         return self._act(observation, observation, info, mask, deterministic)
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import Generator
 
-from lit_ppo.envs.infos import ALWAYS, keys_in, mean_logs
+from lit_ppo.envs.infos import DEFAULT_INFO_KEYS, keys_in, mean_logs
 from lit_ppo.envs.inspection import abilities_of
 from lit_ppo.envs.wrapper_state import of_wrappers, save_states, wrappers_needed
 from lit_ppo.networks.policy import EnvNotes, Policy, PolicySpec
@@ -187,7 +187,7 @@ class History:
         self.seconds += seconds
 
     def metrics(self) -> Row:
-        means = dict.fromkeys(("return", "length", *ALWAYS)) | mean_stats(sum_stats(self.episodes))
+        means = dict.fromkeys(("return", "length", *DEFAULT_INFO_KEYS)) | mean_stats(sum_stats(self.episodes))
         return {"env_steps": self.env_steps} | {f"episode/{name}": value for name, value in means.items()}
 
     def state_dict(self) -> dict[str, Any]:

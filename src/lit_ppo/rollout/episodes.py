@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_ppo.envs.infos import COST, SUCCESS, UNREADABLE, Info, Sums, success_of, with_defaults
+from lit_ppo.envs.infos import COST, SUCCESS, UNREADABLE, Info, Sums, success_of, with_default_info_keys
 from lit_ppo.rollout.recording import Recorded
 from lit_ppo.support.trees import map_tensors, to_serializable
 
@@ -57,7 +57,7 @@ class Episodes:
         self.infos: dict[str, np.ndarray] = {}
         self.left_out = np.zeros(num_envs, bool)
         self._by_env, self._keep = per_env, keep
-        self._info_keys = with_defaults(info_keys)
+        self._info_keys = with_default_info_keys(info_keys)
         self._no_totals = {key: 0.0 for key, reduction in info_keys.items() if reduction == "total"}
 
     def add(self, recorded: Recorded, before: int) -> None:

@@ -12,7 +12,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from torch import Tensor
 
 from lit_ppo.envs.arrays import Array, Flat
-from lit_ppo.envs.infos import ALWAYS, Options, check_info_keys
+from lit_ppo.envs.infos import DEFAULT_INFO_KEYS, Options, check_info_keys
 from lit_ppo.envs.inspection import abilities_of, name_of
 from lit_ppo.envs.restore import pack_options
 from lit_ppo.envs.spaces.layout import Layout, shape_of, width_of
@@ -85,7 +85,7 @@ class Roller:
         self.envs, self.policy, self.memory = envs, policy, memory
         self.device = torch.device(device)
         self.num_envs = envs.num_envs
-        self.info_keys = asked_keys | ALWAYS
+        self.info_keys = asked_keys | DEFAULT_INFO_KEYS
         self.vector_steps = self.env_steps = 0
         self.env_seconds = 0.0
         self.reset_options: Options = {}

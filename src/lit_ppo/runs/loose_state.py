@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from lit_ppo.module import PPO
 
 # Bookkeeping, which each fit does anew.
-NOT_STATE = {"_saves_large", "_is_running", "_saved_ranks", "_envs", "_settings", "received"}
+NOT_STATE = {"_saves_large", "_is_running", "_saved_ranks", "_envs", "_settings", "received_arguments"}
 NOT_STATE |= {*vars(LightningModule()), *vars(LightningDataModule())}
 LEAVES = (type(None), bool, int, float, str, bytes, np.generic, np.random.Generator, *GENERATORS)
 MAX_DEPTH = 8

@@ -11,7 +11,7 @@ from lit_ppo.support.distributed import stack_ranks
 
 WIDE = (torch.float64, torch.int64, torch.int32)  # the dtypes whose values float32 cannot hold
 
-LIMIT = 10.0  # a sample counts as at most this many standard deviations from the mean
+OUTLIER_STDS = 10.0  # a sample counts as at most this many standard deviations from the mean
 RARE = 0.01  # the share of a batch that lies beyond that limit at most, by Chebyshev's inequality
 REPEATS = 3  # a size is real once this many batches have reached it
 QUIETER = 100.0  # the statistics start again from recent batches that vary this many times less...
@@ -166,7 +166,7 @@ class RunningMoments:
     def _find_limits(self, samples: Tensor, least_std: float) -> Tensor:
         """Return the lowest and the highest value that counts for each element, as [2, ...]."""
         centre = self.mean.clone()
-        reach = LIMIT * self.std.clamp(min=least_std)
+        reach = OUTLIER_STDS * self.std.clamp(min=least_std)
         peak = torch.zeros_like(centre)
         if len(samples):
             lowest, highest = _on_host(torch.stack([samples.amin(0), samples.amax(0)]))
@@ -177,7 +177,7 @@ class RunningMoments:
                     new = samples[:, is_new.to(samples.device)]
                     middle = new.median(0).values
                     centre[is_new] = _on_host(middle)
-                    reach[is_new] = LIMIT * _bulk(new - middle, left_out=2 + int(RARE * len(samples)))
+                    reach[is_new] = OUTLIER_STDS * _bulk(new - middle, left_out=2 + int(RARE * len(samples)))
                 if is_known.any():
                     known = samples[:, is_known.to(samples.device)]
                     deviations = known - centre[is_known].to(known.dtype).to(known.device)

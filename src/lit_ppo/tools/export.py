@@ -15,7 +15,7 @@ from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
 
 from lit_ppo.envs.spaces.layout import AGENT_ID, Layout
-from lit_ppo.envs.spaces.masks import KEY
+from lit_ppo.envs.spaces.masks import MASK_KEY
 from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.inputs import Standardized, Stretched
 from lit_ppo.networks.policy import Policy
@@ -47,10 +47,12 @@ class ExportedActor(nn.Module):
         self.obs_names = {path: _onnx_name(self.observations, path) for path in self.observations.leaves}
         self.output_names = [_onnx_name(self.actions, path) for path in self.actions.leaves]
         self.output_names += [NEXT_MEMORY] if policy.memory_shape else []
-        self.mask_name = KEY if policy.saw_masks else None
-        entry = self.observations.leaves.get(KEY) if policy.env_notes.mask_source in (None, "observation") else None
+        self.mask_name = MASK_KEY if policy.saw_masks else None
+        entry = (
+            self.observations.leaves.get(MASK_KEY) if policy.env_notes.mask_source in (None, "observation") else None
+        )
         if entry is not None and entry.shape == (policy.masks.size,):
-            self.mask_name = self.obs_names[KEY]  # the observation holds it already
+            self.mask_name = self.obs_names[MASK_KEY]  # the observation holds it already
         self.input_names = list(self.example(1))
 
     def example(self, batch: int) -> Tensors:
@@ -59,8 +61,8 @@ class ExportedActor(nn.Module):
         inputs = {name: self._example_observation(path, batch, generator) for path, name in self.obs_names.items()}
         if self.policy.spec.ids:
             inputs[AGENT] = torch.arange(batch) % self.policy.spec.ids
-        if self.mask_name == KEY:
-            inputs[KEY] = torch.rand(batch, self.policy.masks.size, generator=generator) < 0.7
+        if self.mask_name == MASK_KEY:
+            inputs[MASK_KEY] = torch.rand(batch, self.policy.masks.size, generator=generator) < 0.7
         if self.policy.memory_shape:
             inputs[MEMORY] = torch.rand(batch, *self.policy.memory_shape[1:], generator=generator)
         return inputs

@@ -19,7 +19,7 @@ from gymnasium.vector import VectorEnv
 from lit_ppo.envs.inspection import abilities_of
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.envs.spaces.layout import Layout
-from lit_ppo.envs.spaces.masks import KEY
+from lit_ppo.envs.spaces.masks import MASK_KEY
 from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.evaluation import Score
 from lit_ppo.support.errors import BadInput
@@ -95,7 +95,7 @@ def _episode(steps: dict[str, Any], observations: Layout, actions: Layout) -> di
         "rewards": steps["reward"].numpy(),
         "terminations": terminated,
         "truncations": truncated,
-        "infos": {} if mask is None else {KEY: np.concatenate([mask, torch.ones_like(mask[:1])]).astype(np.int8)},
+        "infos": {} if mask is None else {MASK_KEY: np.concatenate([mask, torch.ones_like(mask[:1])]).astype(np.int8)},
     }
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from lit_ppo.envs.arrays import Array
 from lit_ppo.envs.infos import UNDER_WAY, BatchStepResult, Options, ResetResult, as_info, five_values
 from lit_ppo.envs.inspection import ABILITIES, ACTOR_GROUPS, ACTOR_KEYS, Abilities, registered_for_actor
-from lit_ppo.envs.spaces.masks import METHOD
+from lit_ppo.envs.spaces.masks import MASK_METHOD
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.imports import arguments_of
 
@@ -42,8 +42,8 @@ class Simulator(VectorEnv):
             ABILITIES: Abilities(can_be_made_again=not is_from(simulator, "isaaclab")),
         }
         self.device = self.find("device") or "cpu"
-        if callable(method := self.find(METHOD)):
-            setattr(self, METHOD, method)
+        if callable(method := self.find(MASK_METHOD)):
+            setattr(self, MASK_METHOD, method)
 
     def find(self, name: str) -> Any:
         return attribute(self.simulator, name)

@@ -13,7 +13,7 @@ from torch import Tensor
 from lit_ppo.envs.infos import SUCCESS, BatchStepResult, Options, ResetResult
 from lit_ppo.envs.inspection import ACTOR_KEYS, layers_of, registered_for_actor
 from lit_ppo.envs.simulators.interfaces import BatchedEnvs, Simulator, TimeOuts, attribute
-from lit_ppo.envs.spaces.masks import KEY
+from lit_ppo.envs.spaces.masks import MASK_KEY
 from lit_ppo.support.errors import BadInput, one_line, positive_or_none, suggestion
 
 POOL_KEYS = ("seed", "env_seed", "batch_size")  # EnvPool's arguments that the run sets
@@ -77,9 +77,9 @@ class EnvPoolEnvs(Simulator):
 
 def _with_a_move(obs: Any) -> Any:
     """Allow any move where a puzzle starts with no legal one, as Jumanji's may. That move ends the episode."""
-    if not isinstance(obs, dict) or (mask := obs.get(KEY)) is None:
+    if not isinstance(obs, dict) or (mask := obs.get(MASK_KEY)) is None:
         return obs
-    return obs | {KEY: mask | ~mask.any(axis=tuple(range(1, mask.ndim)), keepdims=True)}
+    return obs | {MASK_KEY: mask | ~mask.any(axis=tuple(range(1, mask.ndim)), keepdims=True)}
 
 
 def _replace_rows(old: Any, which: np.ndarray, new: Any) -> Any:

@@ -18,7 +18,7 @@ from lit_ppo.support.errors import BadInput, one_line
 Arrays = dict[str, np.ndarray]
 
 AGENT_ID = "@id"  # the path of the input that tells a shared policy which agent it acts for
-WORDS = "@words"  # the one key of the Dict that stands for a text
+WORDS_KEY = "@words"  # the one key of the Dict that stands for a text
 
 # torch has few operations for unsigned integers above 8 bits, so they are converted to a wider dtype.
 WIDER = {np.dtype(narrow): np.dtype(wide) for narrow, wide in (("u2", "i4"), ("u4", "i8"), ("u8", "f8"))}
@@ -161,7 +161,7 @@ class Spec(NamedTuple):
 
     @property
     def has_text(self) -> bool:
-        return any(name.endswith(WORDS) for name in self.leaves)
+        return any(name.endswith(WORDS_KEY) for name in self.leaves)
 
     @property
     def env_spec(self) -> "Spec":

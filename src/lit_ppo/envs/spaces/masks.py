@@ -17,13 +17,17 @@ from lit_ppo.envs.arrays import Array, arrays_of, as_array
 from lit_ppo.envs.spaces.layout import Layout, choices_of, leaf_spaces
 from lit_ppo.support.errors import BadInput
 
-KEY = "action_mask"  # in an info or a Dict observation
-METHOD = "action_masks"  # of an env
-MASK_SOURCE = "mask_source"  # in an env's metadata: the value of `data.action_mask`
+MASK_KEY = "action_mask"  # in an info or a Dict observation
+MASK_METHOD = "action_masks"  # of an env
+MASK_SOURCE_KEY = "mask_source"  # in an env's metadata: the value of `data.action_mask`
 
 Rows = TypeVar("Rows", bound=Array)
 MaskSource = Literal["method", "info", "observation"]
-PLACES = {"method": f"{METHOD}()", "info": f'info["{KEY}"]', "observation": f'the observation\'s "{KEY}"'}
+PLACES = {
+    "method": f"{MASK_METHOD}()",
+    "info": f'info["{MASK_KEY}"]',
+    "observation": f'the observation\'s "{MASK_KEY}"',
+}
 
 
 class MaskLayout:
@@ -60,8 +64,8 @@ class MaskLayout:
         """Return one env's mask: from its `action_masks()`, its info or its observation."""
         if not self.applies:
             return None
-        in_info = info.get(KEY) if isinstance(info, (dict, Mapping)) else None
-        seen = observation.get(KEY) if isinstance(observation, (dict, Mapping)) else None
+        in_info = info.get(MASK_KEY) if isinstance(info, (dict, Mapping)) else None
+        seen = observation.get(MASK_KEY) if isinstance(observation, (dict, Mapping)) else None
         if isinstance(seen, np.ndarray) and seen.shape[1:] == (self.size,):
             seen = seen[-1]  # the newest of stacked frames
         masks = {"method": from_method, "info": in_info, "observation": seen}
@@ -114,7 +118,7 @@ class MaskLayout:
 
 def mask_entry(observation_space: Space | None) -> Space | None:
     """Return the space of the observation's action mask, if it has one."""
-    return observation_space.spaces.get(KEY) if isinstance(observation_space, Dict) else None
+    return observation_space.spaces.get(MASK_KEY) if isinstance(observation_space, Dict) else None
 
 
 def _row(space: Space, mask: Any) -> np.ndarray:

@@ -20,7 +20,7 @@ from functools import lru_cache
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, OneOf, Sequence, Space, Tuple
 
-from lit_ppo.envs.spaces.layout import WORDS, Spec, children, is_text, map_children
+from lit_ppo.envs.spaces.layout import WORDS_KEY, Spec, children, is_text, map_children
 from lit_ppo.support.errors import BadInput
 
 ITEMS, PRESENT, NODES, EDGES, OPTIONS = "@items", "@present", "@nodes", "@edges", "@options"
@@ -138,11 +138,11 @@ def name_of(keys: tuple) -> str:
 def words_space(text: Space) -> Dict:
     """Return a space with two slots for each character that the text may have. MiniGrid's mission sets no limit."""
     slots = min(max(2 * getattr(text, "max_length", 0), FEWEST_SLOTS), MOST_SLOTS)
-    return Dict({WORDS: Box(0, 255, (slots,), np.uint8)})
+    return Dict({WORDS_KEY: Box(0, 255, (slots,), np.uint8)})
 
 
 def is_words(space: Space) -> bool:
-    return isinstance(space, Dict) and WORDS in space.spaces
+    return isinstance(space, Dict) and WORDS_KEY in space.spaces
 
 
 @lru_cache(maxsize=1024)  # a goal stays the same for a whole episode

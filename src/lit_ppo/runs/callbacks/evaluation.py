@@ -9,7 +9,7 @@ from gymnasium.vector import VectorEnv
 from pytorch_lightning import Callback, LightningModule, Trainer
 from pytorch_lightning.utilities.seed import isolate_rng
 
-from lit_ppo.envs.infos import ALWAYS
+from lit_ppo.envs.infos import DEFAULT_INFO_KEYS
 from lit_ppo.envs.inspection import time_limit
 from lit_ppo.envs.make import MAX_ENVS, EnvMaker
 from lit_ppo.networks.policy import Rules
@@ -176,7 +176,7 @@ class Evaluation(Callback):
             others = score_episodes(for_limits, envs, seeds, data.env_maker.info_keys)
             for score, other in zip(scores, others, strict=True):
                 score.stats.update({key: other.stats[key] for key in model.signals.limits})
-        left_out = {"length", *ALWAYS} - model.signals.limits.keys()
+        left_out = {"length", *DEFAULT_INFO_KEYS} - model.signals.limits.keys()
         means = mean_stats(sum_stats(score.stats for score in scores))
         means |= {"cut": len(cut) / len(scores)} if cut else {}
         return {f"{prefix}/{name}": mean for name, mean in means.items() if name not in left_out}, scores

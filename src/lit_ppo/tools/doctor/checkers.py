@@ -16,10 +16,10 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.utils.env_checker import check_env
 
-from lit_ppo.envs.infos import five_values, one_flag, two_values
+from lit_ppo.envs.infos import five_values, observation_and_info, one_flag
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.envs.spaces.layout import Layout, choices_of
-from lit_ppo.envs.spaces.masks import KEY, MaskLayout
+from lit_ppo.envs.spaces.masks import MASK_KEY, MaskLayout
 from lit_ppo.envs.sync import Adapter
 from lit_ppo.networks.policy import PolicySpec
 from lit_ppo.support.errors import one_line
@@ -120,11 +120,11 @@ class _MaskedEnv(gym.Wrapper):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if seed is not None and isinstance(self.unwrapped.np_random, np.random.Generator):
             gym.Env.reset(self.unwrapped, seed=seed)  # as training does, for an env that forgets to
-        self._last = two_values(self.env.reset(seed=seed, options=options or None))
+        self._last = observation_and_info(self.env.reset(seed=seed, options=options or None))
         return self._cast(self._last[0]), dict(self._last[1])
 
     def step(self, action: Any) -> Any:
-        row = self._adapter.mask(*self._last).get(KEY)
+        row = self._adapter.mask(*self._last).get(MASK_KEY)
         result = five_values(self.env.step(_to_legal_action(self._adapter.masks, action, row)))
         self._last = result[0], result[4]
         return self._cast(result[0]), result[1], *(one_flag(flag, "flag", 0) for flag in result[2:4]), result[4]
@@ -152,7 +152,7 @@ class _MaskedParallelEnv:
         return getattr(self._env, name)
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, ...]:
-        return self._hide_masks(two_values(self._env.reset(seed=seed, options=options)))
+        return self._hide_masks(observation_and_info(self._env.reset(seed=seed, options=options)))
 
     def step(self, actions: Mapping[Hashable, Any]) -> tuple[Any, ...]:
         observations, infos = self._last
