@@ -191,8 +191,8 @@ def _choices(action: Space | None, shape: tuple[int, ...]) -> tuple[Space, Calla
         return None
     if has_rows and has_axes:
         raise BadInput(
-            f"data.env: its {MASK_KEY} of shape {shape} may have a row or an axis for each number of the action. Make the "
-            "action space MultiDiscrete([2, 2]) for the first, or Discrete(4) for the second."
+            f"data.env: its {MASK_KEY} of shape {shape} may have a row or an axis for each number of the action. "
+            "Make the action space MultiDiscrete([2, 2]) for the first, or Discrete(4) for the second."
         )
     if has_rows:
         return MultiDiscrete(counts, start=lowest), partial(_in_dtype_of, action)
@@ -214,6 +214,7 @@ def check_no_mask_is_lost(env: GymEnv) -> None:
     """Refuse an env that has given no mask, if it has one that `keep_hidden_masks` could not pass on."""
     if CANNOT_KEEP in (env.metadata or ()) and not is_for_scoring(env):
         raise BadInput(
-            f"A wrapper hides the observation's {MASK_KEY}, and {env.metadata[CANNOT_KEEP]} changes the actions that it "
-            f'is for. Give the mask of the new actions in info["{MASK_KEY}"], or take that wrapper out of data.wrappers.'
+            f"A wrapper hides the observation's {MASK_KEY}, and {env.metadata[CANNOT_KEEP]} changes the actions that "
+            f'it is for. Give the mask of the new actions in info["{MASK_KEY}"], or take that wrapper out of '
+            "data.wrappers."
         )
