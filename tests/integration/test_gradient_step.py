@@ -146,15 +146,20 @@ class Short(BatchSource):
         yield from minibatches(rollout, 2, 1, generator)
 
 
+class Full(Short):
+    max_batches = 2
+
+
 @pytest.mark.parametrize(
     ("model", "data", "trainer", "expected"),
     [
         ({}, {}, {}, [3, 1]),
         ({"target_kl": 1e-12}, {"passes": 3, "num_minibatches": 4}, {}, [3, 1]),
         ({}, {"batch_sources": {"a": Short, "b": Short}}, {}, [3, 1, 2, 2]),
+        ({}, {"batch_sources": {"a": Full, "b": Full}}, {}, [3, 1, 2, 2]),
         ({}, {"passes": 5}, {"limit_train_batches": 5}, [3, 2]),
     ],
-    ids=["last pass", "target_kl", "short sources", "cut short"],
+    ids=["last pass", "target_kl", "short sources", "full sources", "cut short"],
 )
 def test_leftover_gradients_get_their_step_inside_training_step(model, data, trainer, expected):
     accumulated = []
