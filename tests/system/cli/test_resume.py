@@ -111,7 +111,7 @@ def test_every_compatible_feature_at_once_trains_and_resumes_exactly_on_two_rank
     assert_same_run("whole", "run")
     last, state = rows("run")[-1], checkpoint("run")["state_dict"]
     assert all(last[name] != 0 for name in ("loss/pull", "loss/cost_value", "loss/policy/gunner", "sil/stored_steps"))
-    assert "loss/sil" in last and state["ewma.averages.0.total"] > 1 and state["policy.policies.0.saw_masks"]
+    assert "loss/sil" in last and state["proximal.averages.0.total"] > 1 and state["policy.policies.0.saw_masks"]
 
 
 def test_demonstrations_with_memory_and_masks_resume_exactly_on_two_ranks():
