@@ -4,6 +4,7 @@ A worker may hold several envs. Gymnasium's `AsyncVectorEnv` takes that share of
 """
 
 import atexit
+import gc
 import multiprocessing
 import os
 import pickle
@@ -271,6 +272,7 @@ def _start(make: Callable[[int], gym.Env], share: list[int], width: int, parent:
 
     if os.getpid() == parent:  # Gymnasium makes a share here, only to read its spaces
         return Share([make(0)], 0, width)
+    gc.freeze()  # the parent's garbage may own threads, and freeing it here would crash
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)  # not SIG_IGN, which an env's own subprocesses would inherit
     threading.Thread(target=exit_with_parent, daemon=True).start()

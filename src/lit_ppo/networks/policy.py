@@ -177,7 +177,7 @@ class Policy(nn.Module, ABC):
         return self.actor_critics
 
     def outer_sources(self, whole_episodes: bool) -> dict[str, Choice]:
-        """Return the rollout sources that must wrap all others, by name. Any there are see to `whole_episodes`."""
+        """Return the rollout sources that must wrap all others, by name. They then handle `whole_episodes`."""
         return {}
 
     def as_trained_on(self, segments: dict[str, Segment]) -> dict[str, Segment]:

@@ -288,16 +288,16 @@ class Actor:
         self._width = sum(map(width_of, Layout(policy.spec.env_spec.action, "action").leaves.values()))
         heads = [head for actor_critic in policy.actor_critics.values() for head in actor_critic.heads.values()]
         self._most_steps = min(head.noise_steps for head in heads)
-        self._noise: Iterator[Any] = iter(())
+        self._noise: Iterator[Tensors] = iter(())
         self._streams = 0
 
     def __call__(self, step: Step, memory: Tensor | None) -> Acted:
         return self.act(step, memory, self.next_noise(step.first.shape[0]))
 
-    def act(self, step: Step, memory: Tensor | None, noise: Any) -> Acted:
+    def act(self, step: Step, memory: Tensor | None, noise: Tensors | None) -> Acted:
         return self._call(self.policy.act, step, memory, noise)
 
-    def next_noise(self, streams: int) -> Any:
+    def next_noise(self, streams: int) -> Tensors | None:
         """Return one step's sampling noise, or None if greedy. It is drawn many steps ahead, which is faster."""
         if self.generator is None:
             return None

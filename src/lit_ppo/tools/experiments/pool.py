@@ -1,5 +1,6 @@
 """Running jobs, each in a process of its own so that a crash ends only that job: here, or as a SLURM job array."""
 
+import gc
 import multiprocessing
 import os
 import shlex
@@ -186,6 +187,7 @@ def _run(
     errors: Connection,
 ) -> None:
     """Make this process like one that a shell has started, with its share of the machine, and run the job."""
+    gc.freeze()  # the parent's garbage may own threads, as an EnvPool does, and freeing it here would crash
     install(dict.fromkeys(STOP_SIGNALS, signal.SIG_DFL))
     threading.Thread(target=exit_with_parent, daemon=True).start()  # or it would keep its folder locked
     multiprocessing.set_start_method(None, force=True)
