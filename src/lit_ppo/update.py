@@ -22,7 +22,7 @@ def total_norm(gradients: Sequence[Tensor]) -> Tensor:
 
 def clip_factor(norm: Tensor, max_norm: float | Tensor) -> Tensor:
     """Return what to multiply the gradients by, so that their norm is at most `max_norm`."""
-    return (max_norm / (norm + 1e-6)).clamp(max=1.0)
+    return (norm + 1e-6).reciprocal().mul(max_norm).clamp(max=1.0)
 
 
 class Update:
@@ -43,8 +43,9 @@ class Update:
     @property
     def is_due(self) -> bool:
         """Whether enough gradients have been accumulated, or the Trainer allows this epoch no further batch."""
-        is_cut_short = self.trainer.fit_loop.batch_idx + 1 == self.trainer.num_training_batches
-        return self.accumulated >= self.trainer.accumulate_grad_batches or is_cut_short
+        if self.accumulated >= self.trainer.accumulate_grad_batches:
+            return True
+        return self.trainer.fit_loop.batch_idx + 1 == self.trainer.num_training_batches
 
     def backward(self, loss: Tensor) -> None:
         if not self.accumulated:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -165,12 +165,15 @@ class Schedules(nn.Module):
         for entry in self.entries.values():
             entry.restore()
 
-    @contextmanager
-    def as_tensors(self, copied: bool = True) -> Iterator[None]:
+    def as_tensors(self, copied: bool = True) -> AbstractContextManager[None]:
         """Within the block, each scheduled number is a tensor, since a graph would take a float for a constant.
 
         Outside it they are floats, which a callback may read, keep and set. If `copied`, the block may keep them too.
         """
+        return self._showing_tensors(copied) if self._in_losses else nullcontext()
+
+    @contextmanager
+    def _showing_tensors(self, copied: bool) -> Iterator[None]:
         values = [entry.value for entry in self._in_losses]
         tensors = [getattr(self, f"number_{index}") for index in range(len(values))]
         if values != self._held:

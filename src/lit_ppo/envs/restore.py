@@ -79,7 +79,7 @@ class Restorable(gym.Wrapper):
         if self._sits_out:
             return self._obs, 0.0, False, False, self._info
         if len(self._actions) <= MAX_REPLAY_STEPS:
-            self._actions.append(own_copy(action))
+            self._actions.append(action if isinstance(action, np.generic) else own_copy(action))
         result = self._watch.step(action) if self._watch.is_due() else self.env.step(action)
         self._obs, reward, _, _, self._info = result
         self._return += float(reward)

@@ -5,7 +5,7 @@ running statistics. Those are updated between epochs, as the observations' are.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from functools import partial
 
 import torch
@@ -42,10 +42,10 @@ class ActingMode:
         for layer in self._training:
             layer.training = False
 
-    def see(self, policy: ActorCritic, batch: Batch) -> None:
+    def see(self, policy: ActorCritic, batch: Batch, precision: Callable[[], AbstractContextManager[None]]) -> None:
         """Receive each batch before it is trained on. Every rank must call this at the same point."""
         if policy not in self._checked:
-            with fail_together():
+            with fail_together(), precision():
                 check_first_ratio(policy, batch)
             self._checked[policy] = any(map(_may_keep_statistics, _actor_layers(policy)))
         if self._checked[policy]:
@@ -126,8 +126,10 @@ def _first_to_differ(policy: ActorCritic, first: Outputs, second: Outputs, part:
     differ = partial(_differ, part)
     if not differ(first[-1][1], second[-1][1]):
         return ""
-    layer = next((own for (own, ours), (_, theirs) in zip(first, second, strict=False) if differ(ours, theirs)), policy)
-    name = next(name for name, own in policy.named_modules() if own is layer)
+    layer = next(
+        (layer for (layer, ours), (_, theirs) in zip(first, second, strict=False) if differ(ours, theirs)), policy
+    )
+    name = next(name for name, module in policy.named_modules() if module is layer)
     if not name:
         return f"The action head {' or '.join(type(head).__name__ for head in policy.action_heads)}"
     return f"The layer {name.replace('.module', '', 1)} ({type(layer).__name__})"

@@ -157,8 +157,8 @@ class Lifecycle(Callback):
             model.schedules.apply_values()  # again, since a callback may have set a number
             self._acting_mode.start(model)
         if isinstance(batch, Batch) and batch.action:
-            with trainer.precision_plugin.forward_context():
-                self._acting_mode.see(model.policy.actor_critics[batch.step.team], batch)
+            policy = model.policy.actor_critics[batch.step.team]
+            self._acting_mode.see(policy, batch, trainer.precision_plugin.forward_context)
         model.group_rates.scale()
         if not isinstance(batch, EarlyEnd):
             model.epoch_log.start_step(batch, model.policy, model.schedules.values)
