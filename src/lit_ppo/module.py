@@ -35,7 +35,6 @@ from lit_ppo.runs.base import BaseModule
 from lit_ppo.runs.building import build_policy
 from lit_ppo.runs.compiling import Calls
 from lit_ppo.runs.internals import received_arguments
-from lit_ppo.runs.learning_rates import LearningRates
 from lit_ppo.runs.metrics import EpochLog
 from lit_ppo.runs.settings import EWMAConfig, LagrangianConfig, SILConfig
 from lit_ppo.seams import Estimator, Plugin, Proximal
@@ -82,8 +81,7 @@ class PPO(BaseModule):
     columns: tuple[str, ...] = ()  # what a subclass wants in `batch.extras`, as in `Plugin.columns`
     # `BaseModule` makes these:
     epoch_log: EpochLog  # collects the terms to log
-    weight_update: Update  # the backward pass, the clipping and the optimisers' step
-    group_rates: LearningRates  # anneals and schedules the optimisers' learning rates
+    optimization: Update  # the backward pass, the clipping and the optimisers' step
 
     def __init__(
         self,
@@ -212,19 +210,18 @@ class PPO(BaseModule):
 
     def gradient_step(self, batch: AnyBatch) -> None:
         loss = self.compiler.loss(self, batch)  # `self.loss(batch)`, compiled under `model.compile`
-        self.weight_update.backward(loss)
-        if self.weight_update.is_due or batch.is_last:
+        self.optimization.backward(loss)
+        if self.optimization.is_due or batch.is_last:
             self.apply_gradients()
+            self.optimization.discard()  # in case a subclass has stepped in its own way
 
     def apply_gradients(self) -> None:
         """Clip the accumulated gradient as one vector, and step the optimisers."""
-        if not self.weight_update.accumulated:
+        if not self.optimization.accumulated:
             return
-        norm = self.weight_update.clip(self.max_grad_norm)
+        norm = self.optimization.clip(self.max_grad_norm)
         self.epoch_log.record_norm(norm)
-        self.group_rates.before_step()
-        self.weight_update.step()
-        self.group_rates.after_step()
+        self.optimization.step()
         self.proximal.after_step()
 
     def loss(self, batch: AnyBatch) -> Tensor:

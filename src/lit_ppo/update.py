@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from lit_ppo.networks.layers import full_precision
 from lit_ppo.runs.internals import callbacks_of
+from lit_ppo.runs.learning_rates import LearningRates
 
 
 def total_norm(gradients: Sequence[Tensor]) -> Tensor:
@@ -28,8 +29,9 @@ def clip_factor(norm: Tensor, max_norm: float | Tensor) -> Tensor:
 class Update:
     """Accumulates, clips and steps during one fit."""
 
-    def __init__(self, model: LightningModule) -> None:
+    def __init__(self, model: LightningModule, rates: LearningRates) -> None:
         self.model = model
+        self.rates = rates  # anneals and schedules the learning rates
         self.trainer = model.trainer
         self.accumulated = 0  # backward passes since the last step
         optimizers = model.optimizers()
@@ -79,6 +81,7 @@ class Update:
 
     def step(self) -> None:
         """Step every optimiser. A weight with no gradient, as of a team that was not in the batch, is left alone."""
+        self.rates.before_step()
         scale = None if self._scaler is None else self._loss_scale()
         for optimizer in self._optimizers:
             if scale is not None:
@@ -92,9 +95,10 @@ class Update:
                 batch_index = self.trainer.fit_loop.batch_idx
                 self.model.optimizer_step(self.trainer.current_epoch, batch_index, optimizer, lambda: None)
         self.accumulated = 0
+        self.rates.after_step()
 
     def discard(self) -> None:
-        """Forget the accumulated gradients, as when a callback has stopped the fit in mid-epoch."""
+        """Have the next backward pass start from no gradient."""
         self.accumulated = 0
 
     def _zero_gradients(self) -> None:

@@ -231,6 +231,28 @@ def test_a_subclass_may_use_everyday_names_for_its_own_attributes():
     assert {getattr(owner, name) for owner in (model, data) for name in names} == {7}
 
 
+class OwnBackward(PPO):
+    def gradient_step(self, batch):
+        self.optimization.backward(self.loss(batch))
+        self.apply_gradients()
+
+
+class OwnStep(PPO):
+    def apply_gradients(self):
+        nn.utils.clip_grad_norm_(self.parameters(), self.max_grad_norm)
+        self.optimizers().step()
+
+
+@pytest.mark.parametrize("subclass", [OwnBackward, OwnStep])
+def test_a_subclass_that_writes_out_half_of_the_gradient_step_trains_alike(subclass):
+    runs = []
+    for cls in (PPO, subclass):
+        torch.manual_seed(0)
+        runs.append(train(cls(), batch_sources={"more": Full}, **SMALL))
+    assert runs[0].global_step == runs[1].global_step == 18
+    torch.testing.assert_close(*(parameters_to_vector(run.lightning_module.parameters()) for run in runs))
+
+
 class Latest(Proximal):
     """Clips against the policy in training, so that nothing is ever clipped."""
 

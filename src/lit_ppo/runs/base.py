@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from lit_ppo.module import PPO
 
 Checkpoint = dict[str, Any]
-OF_ONE_FIT = ("targets", "weight_update", "group_rates")  # the attributes that each fit makes anew
+OF_ONE_FIT = ("targets", "optimization")  # the attributes that each fit makes anew
 
 
 class BaseModule(LightningModule):
@@ -135,13 +135,12 @@ class BaseModule(LightningModule):
         """Make what needs the optimisers, which Lightning builds after the model."""
         reference = base_of(self.learning_rate) if self._saved_rate is None else self._saved_rate
         self._saved_rate = None
-        self.group_rates = LearningRates(cast("PPO", self), reference, self._monitors)
-        self.weight_update = Update(self)
+        self.optimization = Update(self, LearningRates(cast("PPO", self), reference, self._monitors))
 
     @property
     def has_gradients(self) -> bool:
         """Whether accumulated gradients wait for their step."""
-        return self.weight_update.accumulated > 0
+        return self.optimization.accumulated > 0
 
     @property
     def is_finished(self) -> bool:
@@ -208,7 +207,7 @@ class BaseModule(LightningModule):
         hook(self, checkpoint)
         checkpoint.update({key: with_plain_rates(entry) for key, entry in checkpoint.items() if key != "data"})
         if checkpoint.get("optimizer_states"):
-            checkpoint["reference_rate"] = self.group_rates.reference
+            checkpoint["reference_rate"] = self.optimization.rates.reference
         checkpoint["old_defaults"] = self._old_defaults
         checkpoint["buffers"] = [name for name, _ in self.named_buffers() if name in checkpoint["state_dict"]]
         problems = pack_state(checkpoint, self._owners())

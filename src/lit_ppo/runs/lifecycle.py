@@ -141,7 +141,7 @@ class Lifecycle(Callback):
         self._batches = 0
         model.epoch_log.clear(model.device)
         model.schedules.start_epoch(data.progress)
-        model.group_rates.scale()
+        model.optimization.rates.scale()
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: AnyBatch | EarlyEnd, batch_idx: int
@@ -159,7 +159,7 @@ class Lifecycle(Callback):
         if isinstance(batch, Batch) and batch.action:
             policy = model.policy.actor_critics[batch.step.team]
             self._acting_mode.see(policy, batch, trainer.precision_plugin.forward_context)
-        model.group_rates.scale()
+        model.optimization.rates.scale()
         if not isinstance(batch, EarlyEnd):
             model.epoch_log.start_step(batch, model.policy, model.schedules.values)
 
@@ -173,7 +173,7 @@ class Lifecycle(Callback):
         model, data = self.model, self.data
         if self._batches == len(trainer.train_dataloader):  # type: ignore[arg-type]
             trainer.train_dataloader.finish()  # type: ignore[union-attr]
-        model.weight_update.discard()
+        model.optimization.discard()
         self._acting_mode.finish()
         if not trainer.global_step:  # under manual optimisation, Lightning drops a loss that is only returned
             raise BadInput("An epoch took no gradient step. A subclass should override loss, and not training_step.")
@@ -185,13 +185,13 @@ class Lifecycle(Callback):
 
         row = data.metrics() | model.epoch_log.checked_means(model, trainer.current_epoch + 1)
         row |= plugin_metrics([*model.plugins.values(), *data.source_plugins.values()], model.policy)
-        row |= model.group_rates.means() | model.epoch_log.scheduled(model.schedules)
+        row |= model.optimization.rates.means() | model.epoch_log.scheduled(model.schedules)
         update_rules(trainer, model, data)
         row |= self._evaluate(self._steps_before)
         for callback, flag in self._waiting:
             setattr(callback, flag, row["eval/return"] is not None)
         model.epoch_log.show(trainer, row | self._speed() | times)
-        model.group_rates.after_epoch()
+        model.optimization.rates.after_epoch()
         trainer.should_stop |= data.progress >= 1
         self._has_unsent_row = True
 
@@ -282,7 +282,7 @@ class Lifecycle(Callback):
         """Evaluate if the Trainer has an `Evaluation`, or if a callback or a scheduler monitors one of its metrics."""
         callbacks = callbacks_of(self.trainer)
         monitoring = [callback for callback in callbacks if str(getattr(callback, "monitor", "")).startswith("eval/")]
-        is_scheduled = any(name.startswith("eval/") for name, _ in self.model.group_rates.monitors.values())
+        is_scheduled = any(name.startswith("eval/") for name, _ in self.model.optimization.rates.monitors.values())
         self._evaluation = evaluation_of(self.trainer)
         if self._evaluation is None and (monitoring or is_scheduled):
             epoch_steps = self.data.num_envs * self.data.rollout_steps * self.trainer.world_size
