@@ -6,8 +6,11 @@ import resource
 import sys
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
+
+from arithmetic import Product, best_rate, kernels, lstm, mlp, nature_cnn
 
 
 @dataclass(frozen=True)
@@ -17,72 +20,116 @@ class Workload:
     steps: int
     passes: int
     minibatches: int
-    epochs: int  # in one turn
+    networks: list[Product]  # the actor's and the critic's
     ours: str = ""  # further options of `fit`
     policy: str = "MlpPolicy"
     policy_kwargs: dict = field(default_factory=lambda: {"net_arch": [64, 64]})
     peer: str = "sb3"
     cores: int = 1
+    turns: int = 15
+
+    @property
+    def has_lstm(self) -> bool:
+        return self.policy == "MlpLstmPolicy"
 
 
-LSTM = {"policy": "MlpLstmPolicy", "policy_kwargs": {"lstm_hidden_size": 64, "net_arch": [64]}}
-CNN = {"policy": "CnnPolicy", "policy_kwargs": {}}
+CARTPOLE_NETWORKS = mlp(4, 64, 64, 2) + mlp(4, 64, 64, 1)
+LSTM = Workload(
+    *("CartPole-v1", 8, 128, 4, 4),
+    networks=lstm(4, 64, 64, 2) + lstm(4, 64, 64, 1),
+    ours="--config overlays/lstm --model.network.hidden_sizes [64]",
+    policy="MlpLstmPolicy",
+    policy_kwargs={"lstm_hidden_size": 64, "net_arch": [64]},
+)
+IMAGES = Workload(
+    *("ALE/Pong-v5", 8, 128, 4, 4),
+    networks=nature_cnn(6 + 1),  # shared
+    ours="--config pong --data.vectorization sync",
+    policy="CnnPolicy",
+    policy_kwargs={},
+    turns=3,
+)
 ENVPOOL = (
     "--data.env envpool:Pong-v5 --data.sign_rewards true --model.normalize_values false "
     "--model.network.shared true --model.network.hidden_sizes []"
 )
+ROBOT = Workload(
+    *("own_simulator.Joints", 64, 24, 5, 4),
+    networks=mlp(48, 128, 128, 128, 12) + mlp(48 + 12, 128, 128, 128, 1),
+    ours="--config overlays/robot --model.learning_rate 1e-3",
+    peer="rsl_rl",
+)
 WORKLOADS = {
-    "classic": Workload("CartPole-v1", 8, 128, 4, 4, 6),
-    "control": Workload("Pendulum-v1", 1, 2048, 10, 32, 1),
-    "LSTM": Workload(
-        "CartPole-v1", 8, 128, 4, 4, 2, "--config overlays/lstm --model.network.hidden_sizes [64]", **LSTM
-    ),
-    "wide": Workload("CartPole-v1", 256, 32, 4, 4, 4, "--data.vectorization native"),
-    "images": Workload("ALE/Pong-v5", 8, 128, 4, 4, 1, "--config pong --data.vectorization sync", **CNN),
-    "images-2": Workload("ALE/Pong-v5", 8, 128, 4, 4, 1, ENVPOOL, **CNN, cores=2),
+    "classic": Workload("CartPole-v1", 8, 128, 4, 4, CARTPOLE_NETWORKS),
+    "control": Workload("Pendulum-v1", 1, 2048, 10, 32, 2 * mlp(3, 64, 64, 1)),
+    "LSTM": LSTM,
+    "LSTM-whole": replace(LSTM, ours=f"{LSTM.ours} --data.chunk_length {LSTM.steps}"),
+    "wide": Workload("CartPole-v1", 256, 32, 4, 4, CARTPOLE_NETWORKS, "--data.vectorization native"),
+    "images": IMAGES,
+    "images-2": replace(IMAGES, ours=ENVPOOL, cores=2),
+    "robot-64": ROBOT,
+    "robot-1024": replace(ROBOT, envs=1024),
+    "robot-4096": replace(ROBOT, envs=4096, turns=3),
 }
 TENSOR_ENVS = {"CartPole-v1": "tensor_env.CartPole", "Pendulum-v1": "tensor_env.Pendulum"}
-ROBOT = "--config overlays/robot --model.learning_rate 1e-3"
-WORKLOADS |= {
-    f"robot-{envs}": Workload("own_simulator.Joints", envs, 24, 5, 4, epochs, ROBOT, peer="rsl_rl")
-    for envs, epochs in ((64, 8), (1024, 1), (4096, 1))
-}
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 ENDLESS = 10**9  # steps. `speed.py` ends the process
+REJAX_EPOCHS = 4  # in one compiled call
 
 
 class Turns:
-    """Lets the process run for `epochs` epochs at a time. It reports on each turn, and waits to be given the next.
+    """Lets the process run for a turn at a time. It reports on each turn, and waits to be given the next.
 
-    The first report comes at the first epoch's start, and so ends the start-up.
+    A turn is whole epochs, and is given as the least epochs and seconds that it lasts. The first report comes at the
+    first epoch's start, and so ends the start-up.
     """
 
-    def __init__(self, epochs: int) -> None:
-        self.epochs, self.done, self.started = epochs, 0, 0.0
+    def __init__(self) -> None:
+        self.least_epochs = self.least_seconds = 0
+        self.epochs = 0
+        self.started = time.perf_counter()
         self.parts = Counter()
 
-    def epoch_starts(self) -> None:
-        if self.done % self.epochs == 0:
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-            print(
-                "turn",
-                json.dumps({"seconds": time.perf_counter() - self.started, "peak": peak, **self.parts}),
-                flush=True,
-            )
-            if not sys.stdin.readline():
-                sys.exit()
-            self.started, self.parts = time.perf_counter(), Counter()
-        self.done += 1
+    def epoch_starts(self, epochs: int = 1) -> None:
+        seconds = time.perf_counter() - self.started
+        if self.epochs >= self.least_epochs and seconds >= self.least_seconds:
+            self._report(seconds)
+            self._wait()
+        self.epochs += epochs
+
+    def _report(self, seconds: float) -> None:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        print("turn", json.dumps({"epochs": self.epochs, "seconds": seconds, "peak": peak, "parts": self.parts}))
+        sys.stdout.flush()
+
+    def _wait(self) -> None:
+        if not (line := sys.stdin.readline()):
+            sys.exit()
+        self.least_epochs, self.least_seconds = map(float, line.split())
+        self.epochs = 0
+        self.parts = Counter()
+        self.started = time.perf_counter()
 
 
-def ours(work: Workload, device: str, options: str = "") -> None:
+def fit_options(work: Workload, device: str) -> list[str]:
+    """The sizes come last, so that they replace a preset's."""
+    options = f"""--data.env {work.env} --model.learning_rate 3e-4 {work.ours}
+        --data.num_envs {work.envs} --data.total_steps {ENDLESS} --data.rollout_steps {work.steps}
+        --data.passes {work.passes} --data.num_minibatches {work.minibatches}
+        --evaluation.episodes 0 --wandb.mode disabled --trainer.accelerator {device}"""
+    if work.peer == "rsl_rl":
+        options += f" --data.env_kwargs.device {device}"
+    return options.split()
+
+
+def ours(work: Workload, device: str, options: str) -> None:
     """The `fit` command, with its normalisers, checks and metrics file, but no evaluation and no W&B."""
     from pytorch_lightning import Callback
 
     from lit_ppo import PPO
     from lit_ppo.cli import main
 
-    turns = Turns(work.epochs)
+    turns = Turns()
 
     class TakesTurns(Callback):
         def on_train_epoch_start(self, trainer, module) -> None:
@@ -93,13 +140,7 @@ def ours(work: Workload, device: str, options: str = "") -> None:
             trainer.strategy.barrier()
 
     PPO.configure_callbacks = lambda self: TakesTurns()
-    given = f"""--data.env {work.env} --data.num_envs {work.envs} --data.total_steps {ENDLESS}
-        --data.rollout_steps {work.steps} --data.passes {work.passes} --data.num_minibatches {work.minibatches}
-        --model.learning_rate 3e-4 --evaluation.episodes 0 --wandb.mode disabled --trainer.accelerator {device}
-        --run_dir {os.environ["RUN_DIR"]} {work.ours}"""
-    if work.peer == "rsl_rl":
-        given += f" --data.env_kwargs.device {device}"
-    sys.exit(main(["fit", *given.split(), *options.split()]))
+    sys.exit(main(["fit", *fit_options(work, device), *options.split(), "--run_dir", os.environ["RUN_DIR"]]))
 
 
 def ours_on_tensors(work: Workload, device: str) -> None:
@@ -113,12 +154,12 @@ def peer(work: Workload, device: str, library: str) -> None:
 
     if library == "sbx":
         from sbx import PPO
-    elif work.policy == LSTM["policy"]:
+    elif work.has_lstm:
         from sb3_contrib import RecurrentPPO as PPO
     else:
         from stable_baselines3 import PPO
 
-    turns = Turns(work.epochs)
+    turns = Turns()
 
     class TakesTurns(BaseCallback):
         def _on_rollout_start(self) -> None:
@@ -138,7 +179,7 @@ def rsl_rl(work: Workload, device: str) -> None:
     """Its own runner, with its observation normalisers, checks and TensorBoard log."""
     from rsl_rl_peer import JointsForRslRl, make_runner
 
-    turns = Turns(work.epochs)
+    turns = Turns()
     runner = make_runner(JointsForRslRl(work.envs, device=device), Path(os.environ["RUN_DIR"]), device)
     runner.iteration_callbacks.append(lambda *_: turns.epoch_starts())
     turns.epoch_starts()
@@ -146,18 +187,18 @@ def rsl_rl(work: Workload, device: str) -> None:
 
 
 def rejax(work: Workload, device: str) -> None:
-    """On gymnax's form of the env, with each turn's epochs compiled as one call."""
+    """On gymnax's form of the env, with several epochs compiled as one call."""
     import jax
     from rejax import PPO
 
     sizes = {"num_envs": work.envs, "num_steps": work.steps, "num_minibatches": work.minibatches}
     ppo = PPO.create(env=work.env, **sizes, num_epochs=work.passes, agent_kwargs={"activation": "tanh"})
-    turn = jax.jit(lambda state: jax.lax.fori_loop(0, work.epochs, lambda _, own: ppo.train_iteration(own), state))
-    turns, state = Turns(1), ppo.init_state(jax.random.PRNGKey(0))
+    turn = jax.jit(lambda state: jax.lax.fori_loop(0, REJAX_EPOCHS, lambda _, own: ppo.train_iteration(own), state))
+    turns, state = Turns(), ppo.init_state(jax.random.PRNGKey(0))
     # The first state has weakly typed numbers, with which the second turn would be compiled again.
     state = jax.tree.map(lambda own, later: jax.numpy.asarray(own, later.dtype), state, jax.eval_shape(turn, state))
     while True:
-        turns.epoch_starts()
+        turns.epoch_starts(REJAX_EPOCHS)
         state = jax.block_until_ready(turn(state))
 
 
@@ -170,11 +211,20 @@ def env_alone(work: Workload, device: str) -> None:
     else:
         envs = gym.vector.SyncVectorEnv([lambda: make_env(work.env)] * work.envs, copy=False)
     envs.reset(seed=0)
-    turns, actions = Turns(work.epochs), [envs.action_space.sample() for _ in range(work.steps)]
+    turns, actions = Turns(), [envs.action_space.sample() for _ in range(work.steps)]
     while True:
         turns.epoch_starts()
         for action in actions:
             envs.step(action)
+
+
+def matrices(work: Workload, device: str) -> None:
+    """Large matrix products alone. In place of the parts of an epoch, it reports each kernel's best rate."""
+    turns, timed = Turns(), kernels(device)
+    while True:
+        turns.epoch_starts()
+        for name, (kernel, flops) in timed.items():
+            turns.parts[name] = max(turns.parts[name], best_rate(kernel, flops))
 
 
 def make_env(name: str):
@@ -189,14 +239,14 @@ def make_env(name: str):
 
 CONTENDERS = {
     "env": env_alone,
-    "sb3": lambda *given: peer(*given, "sb3"),
-    "sbx": lambda *given: peer(*given, "sbx"),
+    "sb3": partial(peer, library="sb3"),
+    "sbx": partial(peer, library="sbx"),
     "rejax": rejax,
     "rsl_rl": rsl_rl,
-    "eager": ours,
-    "compiled": lambda *given: ours(*given, "--model.compile true"),
+    "eager": partial(ours, options="--model.compile false"),
+    "compiled": partial(ours, options="--model.compile true"),
     "tensor": ours_on_tensors,
-    "two-ranks": lambda *given: ours(*given, "--config overlays/ddp"),
+    "two-ranks": partial(ours, options="--model.compile false --config overlays/ddp"),
 }
 
 
@@ -204,13 +254,27 @@ def contenders_for(workload: str) -> list[str]:
     work, left_out = WORKLOADS[workload], {"rsl_rl"}
     if work.peer == "rsl_rl" or work.cores > 1:
         return [work.peer, "eager", "compiled"]
-    if work.policy == LSTM["policy"]:
+    if work.has_lstm:
         left_out |= {"sbx", "rejax"}  # they have none
     if work.env not in TENSOR_ENVS:
         left_out |= {"tensor", "rejax"}
     return [name for name in CONTENDERS if name not in left_out]
 
 
+def packages_for(workload: str, contender: str) -> list[str]:
+    """Return what it imports beyond our main dependencies."""
+    work = WORKLOADS[workload]
+    packages = {
+        "sb3": ["sb3_contrib" if work.has_lstm else "stable_baselines3"],
+        "sbx": ["sbx"],
+        "rejax": ["rejax"],
+        "rsl_rl": ["rsl_rl"],
+    }.get(contender, [])
+    if work.ours == ENVPOOL and contender != work.peer:
+        return ["envpool"]
+    return [*packages, "ale_py", "cv2"] if work.env.startswith("ALE/") else packages
+
+
 if __name__ == "__main__":
     workload, contender, device = sys.argv[1:]
-    CONTENDERS[contender](WORKLOADS[workload], device)
+    (CONTENDERS | {"matrices": matrices})[contender](WORKLOADS[workload], device)
