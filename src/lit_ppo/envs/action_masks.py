@@ -20,7 +20,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorActionWrapper,
 from gymnasium.vector.utils import batch_space, iterate
 from torch import Tensor
 
-from lit_ppo.envs.arrays import Array, arrays_of
+from lit_ppo.envs.arrays import Array, any_of, arrays_of
 from lit_ppo.envs.infos import Info, as_info, info_of
 from lit_ppo.envs.inspection import (
     AnyEnv,
@@ -58,7 +58,7 @@ class VectorMasks:
             return None
         if self.method is None and self._entry is None:
             if not self.was_left_out and (has_mask := info.get(f"_{MASK_KEY}", MASK_KEY in info)) is not True:
-                self.was_left_out = bool((needed & ~arrays_of(needed).convert(has_mask, bool)).any())
+                self.was_left_out = any_of(needed & ~arrays_of(needed).convert(has_mask, bool))
             if MASK_KEY not in info:
                 return None
         masks = {} if self.method is None else {"method": self.method()}
@@ -75,13 +75,18 @@ class VectorMasks:
         in_info = arrays_of(needed).convert(info[f"_{MASK_KEY}"], bool)
         rows = self.layout.one_of(masks, partial(self._rows, needed & in_info))
         del masks["info"]
+        if not masks:
+            return rows
         others = self.layout.one_of(masks, partial(self._rows, needed & ~in_info))
         return rows if others is None or rows is None else rows & others
 
     def _rows(self, needed: Array, masks: Any) -> Array:
         arrays = arrays_of(needed)
+        is_stacked = isinstance(masks, np.ndarray | Tensor) and masks.dtype != object
+        if is_stacked and masks.shape[:1] == needed.shape and not any_of(~needed):
+            return self.layout.rows(arrays.convert(masks, None))
         rows: Any = arrays.full((len(needed), self.layout.size), True, bool)
-        if isinstance(masks, np.ndarray | Tensor) and masks.dtype != object and needed.any():
+        if is_stacked and any_of(needed):
             rows[needed] = self.layout.rows(arrays.convert(masks, None)[needed])
         else:
             for index in arrays.library.where(needed)[0].tolist():

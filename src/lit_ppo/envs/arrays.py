@@ -35,17 +35,36 @@ def as_array(value: Any, dtype: DType | None = None) -> np.ndarray:
         return np.asarray(map_tensors(lambda tensor: tensor.detach().cpu().double(), value), dtype)
 
 
+def any_of(flags: Array) -> bool:
+    """Act like `flags.any()`, which takes NumPy several times as long on a small array."""
+    return bool(np.count_nonzero(flags) if type(flags) is np.ndarray else flags.any())
+
+
+def is_finite(array: Array) -> bool:
+    if isinstance(array, np.ndarray):
+        return array.dtype.kind != "f" or np.count_nonzero(np.isfinite(array)) == array.size
+    # A sum is one kernel, where `isfinite` is four. It may overflow, so only a finite one settles the matter.
+    return not array.is_floating_point() or math.isfinite(array.sum()) or bool(array.isfinite().all())
+
+
 class NumPyArrays:
     library: ModuleType = np  # for the functions that numpy and torch have under one name
     real = np.float64  # the dtype of rewards
     convert: Convert = staticmethod(as_array)
     full: Callable[..., Array] = staticmethod(np.full)
+    zeros: Callable[..., Array] = staticmethod(np.zeros)
     copy: Callable[..., Array] = staticmethod(np.array)
     as_tensor: Callable[..., Tensor] = staticmethod(torch.from_numpy)
 
     def take(self, action: ArrayLike | Tensor, dtype: DType) -> Array:
         """Convert an action that a policy returned."""
-        return np.asarray(action.numpy(force=True) if isinstance(action, Tensor) else action, dtype)
+        if isinstance(action, Tensor):
+            action = action.numpy(force=action.requires_grad or not action.is_cpu)
+        return np.asarray(action, dtype)
+
+    def indices(self, flags: Array) -> Array:
+        """Return where the [B] flags are true."""
+        return flags.nonzero()[0]
 
 
 class TorchArrays:
@@ -58,12 +77,22 @@ class TorchArrays:
         self.device = device
 
     def convert(self, value: Any, dtype: DType | None) -> Tensor:
-        return torch.as_tensor(value, dtype=_torch_dtype(dtype), device=self.device).detach()
+        wanted = _torch_dtype(dtype)
+        is_there = type(value) is Tensor and value.device == self.device and not value.requires_grad
+        if is_there and (wanted is None or value.dtype is wanted):
+            return value
+        return torch.as_tensor(value, dtype=wanted, device=self.device).detach()
 
     take = convert
 
     def full(self, shape: tuple[int, ...], value: float, dtype: DType | torch.dtype) -> Array:
         return torch.full(shape, value, dtype=_torch_dtype(dtype), device=self.device)
+
+    def zeros(self, shape: tuple[int, ...], dtype: DType | torch.dtype) -> Array:
+        return self.full(shape, 0, dtype)
+
+    def indices(self, flags: Any) -> Array:
+        return torch.where(flags)[0]
 
 
 ArrayKind = NumPyArrays | TorchArrays
@@ -71,7 +100,7 @@ ArrayKind = NumPyArrays | TorchArrays
 
 def arrays_of(obs: Any) -> ArrayKind:
     """Return the interface for the kind of array that an observation's first entry is."""
-    while isinstance(obs, Mapping | tuple) and len(obs):
+    while not isinstance(obs, Array) and isinstance(obs, Mapping | tuple) and len(obs):
         obs = next(iter(obs.values() if isinstance(obs, Mapping) else obs))
     return TorchArrays(obs.device) if isinstance(obs, Tensor) else NumPyArrays()
 
@@ -94,7 +123,7 @@ def conform(value: Any, leaf: Space, name: str, convert: Convert, batch: tuple[i
                 f"{name!r} has shape {tuple(given.shape)}, but its space has shape {leaf.shape or ()}{of_batch}."
             )
         given = given.reshape(shape)
-    if given.dtype is leaf.dtype:
+    if given.dtype is leaf.dtype or given.dtype is _torch_dtype(leaf.dtype):
         return given
     dtype = np.dtype(leaf.dtype)
     with np.errstate(all="ignore"):

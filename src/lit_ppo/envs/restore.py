@@ -79,8 +79,12 @@ class Restorable(gym.Wrapper):
         if self._sits_out:
             return self._obs, 0.0, False, False, self._info
         if len(self._actions) <= MAX_REPLAY_STEPS:
-            self._actions.append(action if isinstance(action, np.generic) else own_copy(action))
-        result = self._watch.step(action) if self._watch.is_due() else self.env.step(action)
+            if type(action) is np.ndarray:
+                self._actions.append(action.copy())
+            else:
+                self._actions.append(action if isinstance(action, np.generic) else own_copy(action))
+        watch = self._watch
+        result = watch.step(action) if watch.idle and watch.is_due() else self.env.step(action)
         self._obs, reward, _, _, self._info = result
         self._return += float(reward)
         return result

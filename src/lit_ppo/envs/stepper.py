@@ -76,12 +76,16 @@ class Stepper:
 
     They are tensors if the env gives tensors, and then it is given tensors too. After a reset, `under_way` lists the
     envs that could not start a new episode.
+
+    At most steps, `first` is the very array `no_env`, and `active` is `every_env`. Testing that takes no arithmetic.
     """
 
     obs: Flat
     mask: Array | None
     first: Array
     active: Array
+    no_env: Array
+    every_env: Array
     arrays: ArrayKind
 
     def __init__(self, vector: VectorEnv, info_keys: Iterable[str] = ()) -> None:
@@ -103,32 +107,37 @@ class Stepper:
         self._fractions = FractionCheck(self.observations, not (is_for_scoring(vector) or self._separate))
 
     def step(self, action: Flat) -> Outcome:
-        where = self.arrays.library.where
-        result = self.vector.step(self.actions.unflatten(action, self.arrays.convert))
+        arrays, active = self.arrays, self.active
+        result = self.vector.step(self.actions.unflatten(action, arrays.convert))
         obs, reward, terminated, truncated, info = five_values(result)
         self.obs = self.read(obs, self.size)
-        infos, given = self._info_values(info, self.active) if info else ({}, {})
-        reward = self._per_env(reward, self.arrays.real, "the reward")
-        terminated = self._per_env(terminated, bool, "terminated")
-        truncated = self._per_env(truncated, bool, "truncated")
-        final = info.get("final_observation") if info.get("final_obs") is None else info["final_obs"]
+        infos, given = self._info_values(info, active) if info else ({}, {})
+        if not self._is_exact:
+            reward = self._per_env(reward, arrays.real, "the reward")
+            terminated = self._per_env(terminated, bool, "terminated")
+            truncated = self._per_env(truncated, bool, "truncated")
         if "log" in info:
             self.logs.add(info["log"])
         if not self._is_mode_known:
-            self._find_mode(terminated | truncated, final)
+            self._find_mode(terminated | truncated, _final_in(info))
 
-        if self.mode is AutoresetMode.NEXT_STEP:
-            # The step after an ending ignores its action and only delivers the next episode's first observation.
-            reward = where(self.active, reward, 0.0)
-            terminated, truncated = terminated & self.active, truncated & self.active
-            done = terminated | truncated
-            self.first, self.active = ~self.active, ~done
-        else:
-            self.first = done = terminated | truncated
-        self.mask = self.masks.read(obs, info, self.active if self.mode is AutoresetMode.SAME_STEP else ~done)
-        if not len(ended := where(done)[0]):
+        self.first, self.active = self.no_env, self.every_env
+        if active is not self.every_env:
+            # Under next-step autoreset, the step after an ending ignores its action and only delivers an observation.
+            reward = arrays.library.where(active, reward, 0.0)
+            terminated, truncated = terminated & active, truncated & active
+            self.first = ~active
+        done = terminated | truncated
+        if not len(ended := arrays.indices(done)):
+            self.mask = self.masks.read(obs, info, self.every_env)
             return Outcome(reward, terminated, truncated, infos, given, None)
 
+        if self.mode is AutoresetMode.NEXT_STEP:
+            self.active = ~done
+        else:
+            self.first = done
+        self.mask = self.masks.read(obs, info, ~done if self.mode is AutoresetMode.DISABLED else self.active)
+        final = _final_in(info)
         if self.mode is AutoresetMode.SAME_STEP:
             ended_obs = self._final_obs(final, obs, ended)
             final_info = as_info(info.get("final_info", info))
@@ -166,7 +175,8 @@ class Stepper:
         """Set the observation and the mask that all envs act on next."""
         self.arrays = arrays_of(obs)
         self.first = first
-        self.active = self.arrays.full((self.size,), True, bool)
+        self.no_env = self.arrays.zeros((self.size,), bool)
+        self.active = self.every_env = ~self.no_env
         self.obs = self.read(obs, self.size)
         self.mask = self.masks.read(obs, info, self.active)
         self.under_way = self.arrays.library.where(info[UNDER_WAY])[0].tolist() if UNDER_WAY in info else []
@@ -228,8 +238,6 @@ class Stepper:
 
     def _per_env(self, value: Any, dtype: DType, name: str) -> Array:
         """Return [B] values. Axes of size 1 are dropped, and a lone number counts for every env."""
-        if self._is_exact:
-            return value
         try:
             array = self.arrays.convert(self.arrays.convert(value, None), dtype)
             if array.shape == (self.size,):
@@ -291,3 +299,8 @@ class Stepper:
         missing = set(obs.keys()) - set(final.keys()) if isinstance(final, Mapping) and isinstance(obs, Mapping) else ()
         parts = read({**obs, **final} if missing else final, self.size).items()
         return {name: part[ended] for name, part in parts if name not in missing and name.split("/")[0] not in missing}
+
+
+def _final_in(info: Info) -> Any:
+    """Return the final observations of a same-step autoreset, under either of their names, or None."""
+    return info.get("final_observation") if info.get("final_obs") is None else info["final_obs"]

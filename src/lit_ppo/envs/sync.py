@@ -1,7 +1,7 @@
 """`data.vectorization: sync`: converting each env's results to what can be stacked, and stepping the envs in turn."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from itertools import chain
@@ -88,7 +88,7 @@ class Adapter(gym.Wrapper):
             truncated = one_flag(truncated, "truncated flag", self.index)
         if terminated or truncated:
             passed[LAST_INFO] = (dict(info),)
-        elif info or self.has_mask_method or (type(obs) is not np.ndarray and isinstance(obs, Mapping)):
+        elif self.masks.applies and (info or self.has_mask_method or type(obs) is not np.ndarray):
             passed |= self.mask(obs, info)
         reward = reward if isinstance(reward, float) else one_number(reward, "reward", self.index)
         return self.cast(obs), reward, terminated, truncated, passed
@@ -144,7 +144,9 @@ def seeds_for(seed: Sequence[int | None] | int | None, count: int) -> Sequence[i
 
 def stack_infos(infos: Sequence[dict]) -> dict[str, Any]:
     """Stack each key's values. As in Gymnasium, `_key` says which envs gave one, and the other rows mean nothing."""
-    stacked = {}
+    stacked: dict[str, Any] = {}
+    if not any(infos):
+        return stacked
     for key, filler in dict(chain.from_iterable(map(dict.items, filter(None, infos)))).items():
         stacked[key] = np.array([info.get(key, filler) for info in infos])
         stacked[f"_{key}"] = np.array([key in info for info in infos])
@@ -169,14 +171,21 @@ class SyncEnvs(SyncVectorEnv):
     def reset(self, *, seed: Sequence[int | None] | int | None = None, options: Options | None = None) -> ResetResult:
         options, seeds = dict(options or {}), seeds_for(seed, self.num_envs)
         infos: list[dict] = [{}] * self.num_envs
-        for index in np.flatnonzero(options.pop("reset_mask", [True] * self.num_envs)).tolist():
+        for index in np.asarray(options.pop("reset_mask", [True] * self.num_envs)).nonzero()[0].tolist():
             self._latest[index], infos[index] = self.envs[index].reset(seed=seeds[index], options=options)
         return self._stack_observations(), self._stack_infos(infos)
 
     def step(self, actions: Any) -> BatchStepResult:
-        each = iterate(self.action_space, actions) if self._nested_actions else actions
-        results = [env.step(action) for env, action in zip(self.envs, each, strict=True)]
-        self._latest[:], rewards, terminated, truncated, infos = zip(*results, strict=True)
+        each = list(iterate(self.action_space, actions)) if self._nested_actions else actions
+        if len(each) != self.num_envs:
+            raise ValueError(f"The vector env got {len(each)} actions for {self.num_envs} envs.")
+        rewards, terminated, truncated, infos = [], [], [], []
+        for index, env in enumerate(self.envs):
+            self._latest[index], reward, is_terminated, is_truncated, info = env.step(each[index])
+            rewards.append(reward)
+            terminated.append(is_terminated)
+            truncated.append(is_truncated)
+            infos.append(info)
         stacked = self._stack_infos(infos)
         return self._stack_observations(), np.array(rewards), np.array(terminated), np.array(truncated), stacked
 

@@ -284,26 +284,26 @@ class Watch:
         outer_of = {id(inner): outer for outer, inner in pairwise(layers_of(env))}
         # The wrappers that have changed nothing so far, each with the one around it.
         outers = {name: outer_of.get(id(layer)) for name, layer in self._layers.items()}
-        self._idle = {name: outer for name, outer in outers.items() if isinstance(outer, gym.Wrapper)}
+        self.idle = {name: outer for name, outer in outers.items() if isinstance(outer, gym.Wrapper)}
         self._steps = 0
 
     def is_due(self) -> bool:
         """Count a step, and return whether to watch it."""
         self._steps += 1
-        return bool(self._idle) and (self._steps <= FIRST_STEPS or self._steps % THEN_EVERY == 0)
+        return bool(self.idle) and (self._steps <= FIRST_STEPS or self._steps % THEN_EVERY == 0)
 
     def needed(self) -> list[str]:
-        return [name for name in self._layers if not (self._steps and name in self._idle)]
+        return [name for name in self._layers if not (self._steps and name in self.idle)]
 
     def step(self, action: Any) -> tuple:
         """Step the env, and compare what goes into and comes out of each wrapper."""
-        taps = {name: (Tap(outer), Tap(self._layers[name])) for name, outer in self._idle.items()}
+        taps = {name: (Tap(outer), Tap(self._layers[name])) for name, outer in self.idle.items()}
         try:
             result = self._env.step(action)
         finally:
             for tap in reversed([*chain(*taps.values())]):
                 tap.remove()
-        self._idle = {name: self._idle[name] for name, pair in taps.items() if pair[0].has_seen_as(pair[1])}
+        self.idle = {name: self.idle[name] for name, pair in taps.items() if pair[0].has_seen_as(pair[1])}
         return result
 
 

@@ -114,7 +114,8 @@ class Roller:
     def _take_step(self, recording: Recording, kwargs: Mapping[str, Any], playing: Array | None = None) -> Outcome:
         """Show the policy what the envs show, and give them its action. If given, only the `playing` envs count."""
         stepper = self._stepper
-        check_mask(stepper, stepper.mask, self.vector_steps)
+        if stepper.mask is not None:
+            check_mask(stepper, stepper.mask, self.vector_steps)
         step = recording.add_step(playing)
         if step.first.device != self.device:
             step = as_tensors(step, self.device)
@@ -127,7 +128,8 @@ class Roller:
         if playing is not None:
             outcome = outcome.of(playing)
         check_observation(stepper, stepper.obs, self.vector_steps)
-        check_last_observations(stepper, outcome.ending, outcome.terminated, self.vector_steps)
+        if outcome.ending is not None:
+            check_last_observations(stepper, outcome.ending, outcome.terminated, self.vector_steps)
         recording.add_outcome(outcome)
         return outcome
 
@@ -213,6 +215,7 @@ class Roller:
             self.reset(self._seed)
         self._stepper.set_reset_options(self.reset_options)
         self.logs.clear()
+        self._env_precision = full_precision(self.device)  # mixed precision is for the policy, not for the physics
         return deepcopy(self.memory)
 
     def _for_envs(self, action: Any) -> Flat:
@@ -230,7 +233,7 @@ class Roller:
     def _step_envs(self, action: Flat) -> Outcome:
         started = time.perf_counter()
         try:
-            with full_precision(self.device):  # mixed precision is for the policy, not for a simulator's physics
+            with self._env_precision:
                 outcome = self._stepper.step(action)
         except SystemExit as stop:
             raise TrainingError(describe_exit(self._title, stop)) from None

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Space, Tuple
 
-from lit_ppo.envs.arrays import Array, Convert, as_array, conform
+from lit_ppo.envs.arrays import Array, Convert, any_of, as_array, conform
 from lit_ppo.support.errors import BadInput, one_line
 
 Arrays = dict[str, np.ndarray]
@@ -68,6 +68,8 @@ class Layout:
         return value
 
     def entries(self, value: Any) -> dict[str, Any]:
+        if isinstance(self._template, Leaf):
+            return {self.root: value}
         return {name: self.entry(value, name) for name in self.keys}
 
     def flatten(self, value: Any, convert: Convert = np.asarray) -> Arrays:
@@ -108,7 +110,7 @@ class Layout:
         for name in filter(batch.__contains__, self.ranges):
             low, end = self.ranges[name]
             outside = (batch[name] < convert(low, int)) | (batch[name] >= convert(end, int))
-            if outside.any():
+            if any_of(outside):
                 row = int(np.argwhere(outside.tolist())[0, 0])
                 return row, f"{name!r} is {np.array(batch[name][row].tolist())}, which is not in {self.leaves[name]}"
         return None
@@ -255,7 +257,9 @@ def _exact_copy(template: Template, value: Any) -> Any:
     if isinstance(template, Leaf):
         _, dtype, is_discrete, shape = template
         if is_discrete:
-            return value if dtype is not None and type(value) is dtype.type else None
+            if dtype is not None and type(value) is dtype.type:
+                return value
+            return np.int64(value) if type(value) is int and dtype == np.int64 and abs(value) < 2**63 else None
         return value.copy() if type(value) is np.ndarray and value.dtype is dtype and value.shape == shape else None
     if isinstance(template, list) or type(value) is not dict:
         return None

@@ -6,14 +6,14 @@ The row has the choices of each Discrete and MultiDiscrete part of the action, i
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import accumulate
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, TypeGuard, TypeVar
 
 import numpy as np
 import torch
 from gymnasium.spaces import Box, Dict, Space, Tuple
 from torch import Tensor
 
-from lit_ppo.envs.arrays import Array, arrays_of, as_array
+from lit_ppo.envs.arrays import Array, any_of, arrays_of, as_array
 from lit_ppo.envs.spaces.layout import Layout, choices_of, leaf_spaces
 from lit_ppo.support.errors import BadInput
 
@@ -64,12 +64,13 @@ class MaskLayout:
         """Return one env's mask: from its `action_masks()`, its info or its observation."""
         if not self.applies:
             return None
-        in_info = info.get(MASK_KEY) if isinstance(info, (dict, Mapping)) else None
-        seen = observation.get(MASK_KEY) if isinstance(observation, (dict, Mapping)) else None
-        if isinstance(seen, np.ndarray) and seen.shape[1:] == (self.size,):
-            seen = seen[-1]  # the newest of stacked frames
-        masks = {"method": from_method, "info": in_info, "observation": seen}
-        return self.one_of({source: mask for source, mask in masks.items() if mask is not None}, self.row)
+        masks = {} if from_method is None else {"method": from_method}
+        if _is_mapping(info) and (given := info.get(MASK_KEY)) is not None:
+            masks["info"] = given
+        if _is_mapping(observation) and (seen := observation.get(MASK_KEY)) is not None:
+            is_stacked = isinstance(seen, np.ndarray) and seen.shape[1:] == (self.size,)
+            masks["observation"] = seen[-1] if is_stacked else seen  # the newest of stacked frames
+        return self.one_of(masks, self.row) if masks else None
 
     def one_of(self, masks: dict[str, Any], read: Callable[[Any], Rows]) -> Rows | None:
         """Return the mask to use, as `read` converts it. `masks` has those that were given, by source."""
@@ -110,7 +111,7 @@ class MaskLayout:
             has_legal = torch.stack([part.any(1) for part in rows.tensor_split(self._starts[1:].tolist(), 1)], dim=1)
         else:
             has_legal = np.logical_or.reduceat(rows, self._starts, axis=1)
-        if has_legal.all():
+        if not any_of(~has_legal):
             return None
         row, group = np.argwhere((~has_legal).tolist())[0]
         return int(row), self._groups[group]
@@ -119,6 +120,11 @@ class MaskLayout:
 def mask_entry(observation_space: Space | None) -> Space | None:
     """Return the space of the observation's action mask, if it has one."""
     return observation_space.spaces.get(MASK_KEY) if isinstance(observation_space, Dict) else None
+
+
+def _is_mapping(value: object) -> TypeGuard[Mapping]:
+    """Settle the usual cases without the abstract class, whose test is slow."""
+    return type(value) is dict or (type(value) not in (np.ndarray, int) and isinstance(value, Mapping))
 
 
 def _row(space: Space, mask: Any) -> np.ndarray:
@@ -144,7 +150,7 @@ def _checked(space: Space, flat: Any, size: int) -> Any:
         )
     legal = flat == 1
     # An additive mask, with 0 for legal and -inf for illegal, would be read the wrong way round.
-    if flat.dtype != bool and flat.dtype is not torch.bool and not (legal | (flat == 0)).all():
+    if flat.dtype != bool and flat.dtype is not torch.bool and any_of(flat != legal):
         raise BadInput("An action mask must hold only true or 1 for legal, and false or 0 for illegal.")
     return legal
 
