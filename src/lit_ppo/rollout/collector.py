@@ -180,7 +180,7 @@ class History:
         """Note the keys that were recorded at some step, and the others in the last infos of recent episodes."""
         keys = set(recorded)
         if len(self.info_keys) < MOST_INFO_KEYS:  # an env may make up new keys without end
-            keys.update(*(keys_in(episode.info) for episode in episodes[-WINDOW:]))
+            keys.update(*(keys_in(episode.info) for episode in episodes[-WINDOW:] if episode.info))
         self.info_keys.update(*gather(keys))
 
     def add_seconds(self, seconds: float) -> None:

@@ -1,9 +1,9 @@
 """Running totals of unfinished episodes, and records of finished ones."""
 
 import math
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import accumulate, islice
+from itertools import accumulate, chain, compress, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -30,7 +30,7 @@ class Episode(NamedTuple):
     def stats(self) -> dict[str, float]:
         """Return the numbers that are logged for this episode."""
         stats = {"return": self.reward, "length": self.length}
-        if (success := success_of(self.info)) is not None:
+        if self.info and (success := success_of(self.info)) is not None:
             stats[SUCCESS] = success
         return stats | self.totals
 
@@ -62,34 +62,41 @@ class Episodes:
 
     def add(self, recorded: Recorded, before: int) -> None:
         """Add the steps that follow `before` vector steps."""
-        segment, given, endings = recorded
-        steps = _pairs(segment.reward, segment.step.active)
-        infos = {key: _pairs(values, given[key]) for key, values in segment.infos.items()}
-        for key in infos.keys() - self.infos.keys():
-            self.infos[key] = np.zeros((3, steps.shape[2]))
-        for t, step in enumerate(steps):
-            self.running += step
-            for key, values in infos.items():
-                self.infos[key][:2] += values[t]
-                np.copyto(self.infos[key][2], values[t, 0], where=values[t, 1] > 0)
-            if (ending := endings.get(t)) is not None:
-                for env, info in zip(ending.envs, ending.infos, strict=True):
-                    if not self.left_out[env]:
-                        self._record(self.so_far(env, info, ended_at=before + t + 1))
-                self.restart(ending.envs)
+        segment = recorded.segment
+        rewards, is_active, has_ended = _on_host(segment.reward, segment.step.active, segment.ended)
+        numbering = Numbering(has_ended > 0)
+        last_infos = [info for ending in recorded.endings.values() for info in ending.infos]
+
+        running = np.array([numbering.sums(self.running[0], rewards), numbering.sums(self.running[1], is_active)])
+        infos = {}
+        for key in self.infos | segment.infos:
+            total, count, last = self.infos.get(key, np.zeros((3, len(self.left_out))))
+            is_given = values = np.zeros_like(rewards)
+            if key in segment.infos:
+                values, is_given = _on_host(segment.infos[key], recorded.given[key])
+            sums = [numbering.sums(total, values), numbering.sums(count, is_given)]
+            infos[key] = np.array([*sums, numbering.lasts(last, values, is_given > 0)])
+        left_out = numbering.carried(self.left_out)
+
+        finished = slice(len(numbering.envs))
+        episodes = self._episodes(
+            running[:, finished],
+            {key: table[:, finished] for key, table in infos.items()},
+            last_infos,
+            envs=numbering.envs.tolist(),
+            ended_at=(before + 1 + numbering.times).tolist(),
+        )
+        self._record(list(compress(episodes, (~left_out).tolist())))
+
+        unfinished = slice(finished.stop, None)
+        self.running[:] = running[:, unfinished]  # in place, since a caller may watch it
+        self.infos = {key: table[:, unfinished] for key, table in infos.items()}
+        self.left_out[:] = left_out[unfinished]
 
     def so_far(self, env: int, info: Info, ended_at: int) -> Episode:
         """Return the record that an env's episode would have if it ended now."""
-        totals = dict(self._no_totals)
-        for key, values in self.infos.items():
-            total, count, last = values[:, env].tolist()
-            if count:
-                totals[key] = {"sum": total, "total": total, "mean": total / count, "last": last}[self._info_keys[key]]
-        for key, flag in UNREADABLE.items():
-            if totals.pop(flag, None):
-                del totals[key]
-        reward, length = self.running[:, env].tolist()
-        return Episode(reward, int(length), totals.get(COST, 0.0), info, env, ended_at, totals)
+        infos = {key: table[:, [env]] for key, table in self.infos.items()}
+        return self._episodes(self.running[:, [env]], infos, [info], [env], [ended_at])[0]
 
     def restart(self, envs: Sequence[int] | slice = slice(None)) -> None:
         for totals in (self.running, *self.infos.values()):
@@ -100,13 +107,38 @@ class Episodes:
         """Do not record these envs' unfinished episodes, since their returns will not be those of whole ones."""
         self.left_out[envs] = True
 
-    def _record(self, episode: Episode) -> None:
-        self.total += 1
-        self.recent.append(episode)
+    def _episodes(
+        self,
+        running: np.ndarray,
+        infos: dict[str, np.ndarray],
+        last_infos: list[Info],
+        envs: list[int],
+        ended_at: list[int],
+    ) -> list[Episode]:
+        """Make the records of K episodes. `running` and `infos` are like the attributes, with K in the place of B."""
+        all_totals = [self._no_totals.copy() for _ in envs]
+        for key, (total, count, last) in infos.items():
+            values = {"sum": total, "total": total, "mean": total / count.clip(min=1), "last": last}
+            for totals, value in compress(zip(all_totals, values[self._info_keys[key]].tolist(), strict=True), count):
+                totals[key] = value
+        for key, flag in UNREADABLE.items():
+            if flag in infos:
+                for totals in all_totals:
+                    if totals.pop(flag, None):
+                        del totals[key]
+        rewards, lengths = running.tolist()
+        costs = [totals.get(COST, 0.0) for totals in all_totals]
+        fields = zip(rewards, map(int, lengths), costs, last_infos, envs, ended_at, all_totals, strict=True)
+        return list(map(Episode._make, fields))
+
+    def _record(self, episodes: list[Episode]) -> None:
+        self.total += len(episodes)
+        self.recent.extend(episodes)
         if self._by_env:
-            self.per_env.setdefault(episode.env, []).append(episode)
+            for episode in episodes:
+                self.per_env.setdefault(episode.env, []).append(episode)
         if self._keep:
-            self.kept.append(episode)
+            self.kept.extend(episodes)
 
     def state_dict(self) -> dict[str, Any]:
         names = ("per_env", "kept", "total", "running", "infos", "left_out")
@@ -125,12 +157,48 @@ class Episodes:
         self.infos = {key: part.numpy().copy() for key, part in state["infos"].items() if key in self._info_keys}
 
 
+class Numbering:
+    """Numbers the episodes of [T, B] steps: the K that end there, in that order, and then each env's unfinished one.
+
+    The methods return a value for each of the K + B. Their `start` is [B], for the episodes that were under way.
+
+    Attributes:
+        times: [K]: the step at which each ended.
+        envs: [K]: the env in which it did.
+    """
+
+    def __init__(self, ended: np.ndarray) -> None:
+        self.times, self.envs = ended.nonzero()
+        steps, num_envs = ended.shape
+        self._count = len(self.envs) + num_envs
+        numbers = np.empty((1 + steps, num_envs), int)  # the first row is for `start`
+        numbers[:] = np.arange(len(self.envs), self._count)
+        numbers[1 + self.times, self.envs] = np.arange(len(self.envs))
+        self._numbers = np.minimum.accumulate(numbers[::-1])[::-1].copy()  # a step belongs to the next one to end
+
+    def carried(self, start: np.ndarray) -> np.ndarray:
+        """Return `start` for the episodes that were under way, and 0 for the others."""
+        values = np.zeros(self._count, start.dtype)
+        values[self._numbers[0]] = start
+        return values
+
+    def sums(self, start: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Add in the order of time, so that a sum does not depend on how the steps were cut into segments."""
+        return np.bincount(self._numbers.ravel(), np.concatenate([start, values.ravel()]), self._count)
+
+    def lasts(self, start: np.ndarray, values: np.ndarray, is_given: np.ndarray) -> np.ndarray:
+        lasts = self.carried(start)
+        lasts[self._numbers[1:][is_given]] = values[is_given]  # of repeated indices, NumPy keeps the last
+        return lasts
+
+
 def sum_stats(episodes: Iterable[Mapping[str, float]]) -> Sums:
-    columns = defaultdict(list)
-    for stats in episodes:
-        for name, value in stats.items():
-            columns[name].append(value)
-    return {name: (math.fsum(values), len(values)) for name, values in columns.items()}
+    episodes = list(episodes)
+    sums = {}
+    for name in dict.fromkeys(chain.from_iterable(episodes)):
+        values = [stats[name] for stats in episodes if name in stats]
+        sums[name] = (math.fsum(values), len(values))
+    return sums
 
 
 def mean_stats(*groups: Sums) -> dict[str, float]:
@@ -142,9 +210,9 @@ def mean_stats(*groups: Sums) -> dict[str, float]:
     return means
 
 
-def _pairs(values: Tensor, counts: Tensor) -> np.ndarray:
-    """Return [T, 2, B], in one copy from the device to the host."""
-    return torch.stack([values, counts], dim=1).numpy(force=True)
+def _on_host(*columns: Tensor) -> np.ndarray:
+    """Stack them in one dtype, so that one copy brings them from the device."""
+    return torch.stack(columns).numpy(force=True)
 
 
 def _small_part(info: Info) -> Info:

@@ -1,13 +1,20 @@
-"""Means and standard deviations that pool exactly over ranks and over time, in any units."""
+"""Means and standard deviations that pool exactly over ranks and over time, in any units.
+
+They are held in tensors, but computed in NumPy, whose calls cost far less on a few numbers. Only samples that are on a
+device are reduced there, by torch.
+"""
 
 import math
 from dataclasses import dataclass
 from functools import reduce
+from types import ModuleType
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from lit_ppo.support.distributed import stack_ranks
+from lit_ppo.support.distributed import stack_ranks, world_size
 
 WIDE = (torch.float64, torch.int64, torch.int32)  # the dtypes whose values float32 cannot hold
 
@@ -16,6 +23,8 @@ RARE = 0.01  # the share of a batch that lies beyond that limit at most, by Cheb
 REPEATS = 3  # a size is real once this many batches have reached it
 QUIETER = 100.0  # the statistics start again from recent batches that vary this many times less...
 QUIET_SHARE = 1 / 3  # ...once those make up this share of all samples
+
+Samples = Tensor | np.ndarray  # [N, ...]
 
 
 @dataclass(frozen=True)
@@ -32,31 +41,21 @@ class Moments:
         return cls(torch.zeros(3, *shape, dtype=torch.float64))
 
     @classmethod
-    def of(cls, samples: Tensor) -> "Moments":
+    def of(cls, samples: Samples) -> "Moments":
         """Return the moments of [N, ...] samples, pooled over all ranks. N may be 0."""
-        return reduce(cls.merge, map(cls, stack_ranks(cls.of_this_rank(samples).table)))
+        moments = cls.of_this_rank(samples)
+        return moments if world_size() == 1 else reduce(cls.merge, map(cls, stack_ranks(moments.table)))
 
     @classmethod
-    def of_this_rank(cls, samples: Tensor) -> "Moments":
+    def of_this_rank(cls, samples: Samples) -> "Moments":
         if not len(samples):
             return cls.empty(samples.shape[1:])
-        samples = as_floats(samples)
-        largest = samples.abs().amax(0).clamp(min=4 * torch.finfo(samples.dtype).tiny)
-        unit = (largest.log2() - 1).floor().exp2()  # a power of 2, so that dividing by it is exact
-        std, mean = torch.std_mean(samples / unit, dim=0, correction=0)
-        mean, std, unit = torch.stack([mean, std, unit]).cpu().double()
-        return cls(torch.stack([torch.full_like(unit, len(samples)), mean * unit, std * unit]))
+        mean, std = _mean_and_std(_to_reduce(samples))
+        return cls(torch.from_numpy(np.array([np.full(mean.shape, len(samples)), mean, std])))
 
     def merge(self, new: "Moments", decay: float = 1.0) -> "Moments":
         """Pool with `new`, by the law of total variance. With `decay` below 1, this is an unbiased moving average."""
-        old_count, old_mean, old_std = self.table
-        new_count, new_mean, new_std = new.table
-        count = decay * old_count + new_count
-        share = new_count / count.clamp(min=1e-12)
-        old_weight, new_weight = (1 - share).sqrt(), share.sqrt()
-        within = torch.hypot(old_weight * old_std, new_weight * new_std)
-        between = old_weight * new_weight * (new_mean - old_mean)
-        return Moments(torch.stack([count, old_mean.lerp(new_mean, share), torch.hypot(within, between)]))
+        return Moments(torch.from_numpy(_merged(self.table.numpy(), new.table.numpy(), decay)))
 
     @property
     def count(self) -> Tensor:
@@ -73,7 +72,8 @@ class Moments:
     @property
     def unbiased_std(self) -> Tensor:
         """The sample standard deviation, which is 0 for a single sample."""
-        return self.std * (self.count / (self.count - 1).clamp(min=1)).sqrt()
+        count, _, std = self.table.numpy()
+        return torch.from_numpy(np.asarray(std * np.sqrt(count / np.maximum(count - 1, 1))))
 
 
 def has_float64(device: torch.device) -> bool:
@@ -127,18 +127,22 @@ class RunningMoments:
         """Return what to divide by: the deviation, but no less than `dtype` resolves. A constant gets its own size."""
         if self.fixed_floor:
             return self.std.clamp(min=self.fixed_floor)
-        size = self.mean.abs()
+        _, mean, std = self.moments.table.numpy()
+        size = np.abs(mean)
         precision = torch.finfo(dtype)
-        of_a_constant = size.where(size > 0, 1.0)
-        return self.std.maximum(precision.eps * size).where(self.std > 0, of_a_constant).clamp(min=precision.tiny)
+        of_a_constant = np.where(size > 0, size, 1.0)
+        scale = np.where(std > 0, np.maximum(std, precision.eps * size), of_a_constant)
+        return torch.from_numpy(np.maximum(scale, precision.tiny, out=scale))
 
     def observe(self, samples: Tensor, least_std: float = 0.0) -> None:
         """Add [N, ...] samples. N may be 0. For clipping, the deviation so far counts as at least `least_std`."""
         samples = as_floats(samples.cpu() if samples.dim() == 1 else samples)  # one copy, rather than several waits
+        counted = _to_reduce(samples)
         if not self.fixed_floor:
-            self._limits = self._find_limits(samples, least_std)
-            samples = self.clip(samples)
-        new = Moments.of(samples) if self.across_ranks else Moments.of_this_rank(samples)
+            has_outliers = self._set_limits(counted, least_std)
+            if has_outliers:
+                counted = self.clip(samples)
+        new = Moments.of(counted) if self.across_ranks else Moments.of_this_rank(counted)
         self.moments = self.moments.merge(new, self.decay)
         if not self.fixed_floor:
             self._forget_if_quiet(new)
@@ -163,37 +167,81 @@ class RunningMoments:
         self.moments, self._quiet = Moments(moments), Moments(quiet)
         self.fixed_floor = max(floor.flatten().tolist(), default=0.0)
 
-    def _find_limits(self, samples: Tensor, least_std: float) -> Tensor:
-        """Return the lowest and the highest value that counts for each element, as [2, ...]."""
-        centre = self.mean.clone()
-        reach = OUTLIER_STDS * self.std.clamp(min=least_std)
-        peak = torch.zeros_like(centre)
+    @np.errstate(all="ignore")
+    def _set_limits(self, samples: Samples, least_std: float) -> bool:
+        """Set the lowest and the highest value that counts for each element. Return whether any may need clipping."""
+        _, mean, std = self.moments.table.numpy()
+        centre = np.array(mean)
+        reach = np.array(OUTLIER_STDS * np.maximum(std, least_std))
+        peak = np.zeros(centre.shape)
+        has_outliers = False
         if len(samples):
-            lowest, highest = _on_host(torch.stack([samples.amin(0), samples.amax(0)]))
+            library = _library_of(samples)
+            lowest, highest = _on_host(library.amin(samples, 0), library.amax(samples, 0))
             is_beyond = (lowest < centre - reach) | (highest > centre + reach)
-            if is_beyond.any():
-                is_new, is_known = is_beyond & (reach == 0), is_beyond & (reach > 0)
-                if is_new.any():
-                    new = samples[:, is_new.to(samples.device)]
-                    middle = new.median(0).values
-                    centre[is_new] = _on_host(middle)
-                    reach[is_new] = OUTLIER_STDS * _bulk(new - middle, left_out=2 + int(RARE * len(samples)))
-                if is_known.any():
-                    known = samples[:, is_known.to(samples.device)]
-                    deviations = known - centre[is_known].to(known.dtype).to(known.device)
-                    peak[is_known] = _bulk(deviations, left_out=int(RARE * len(samples)) if self.ignores_rare else 0)
-        peak = stack_ranks(peak).amax(0) if self.across_ranks else peak
-        if peak.any():
-            self._peaks = torch.cat([self._peaks, peak[None]]).topk(REPEATS, dim=0).values
-        reach = reach.maximum(self._peaks[-1])
-        return torch.stack([centre - reach, centre + reach])
+            has_outliers = bool(is_beyond.any())
+        if has_outliers:
+            samples = torch.as_tensor(samples)
+            rare = int(RARE * len(samples))
+            is_new, is_known = is_beyond & (reach == 0), is_beyond & (reach > 0)
+            if is_new.any():
+                new = samples[:, torch.as_tensor(is_new, device=samples.device)]
+                middle = new.median(0).values
+                centre[is_new], bulk = _on_host(middle, _bulk(new - middle, left_out=2 + rare))
+                reach[is_new] = OUTLIER_STDS * bulk
+            if is_known.any():
+                known = samples[:, torch.as_tensor(is_known, device=samples.device)]
+                deviations = known - torch.as_tensor(centre[is_known], dtype=known.dtype, device=known.device)
+                (peak[is_known],) = _on_host(_bulk(deviations, left_out=rare if self.ignores_rare else 0))
+        self._add_peak(peak)
+        reach = np.maximum(reach, self._peaks.numpy()[-1])
+        self._limits = torch.from_numpy(np.array([centre - reach, centre + reach]))
+        return has_outliers
 
+    def _add_peak(self, peak: np.ndarray) -> None:
+        if self.across_ranks and world_size() > 1:
+            peak = stack_ranks(torch.from_numpy(peak)).amax(0).numpy()
+        if peak.any():
+            self._peaks = torch.cat([self._peaks, torch.from_numpy(peak)[None]]).topk(REPEATS, dim=0).values
+
+    @np.errstate(all="ignore")
     def _forget_if_quiet(self, new: Moments) -> None:
-        quiet = self._quiet.merge(new, self.decay)
-        is_quiet = QUIETER * quiet.std < self.std
-        has_lasted = is_quiet & (quiet.std > 0) & (quiet.count >= QUIET_SHARE * self.moments.count)
-        self.moments = Moments(quiet.table.where(has_lasted, self.moments.table))
-        self._quiet = Moments(quiet.table.where(is_quiet & ~has_lasted, 0.0))
+        whole = self.moments.table.numpy()
+        quiet = _merged(self._quiet.table.numpy(), new.table.numpy(), self.decay)
+        count, _, std = whole
+        quiet_count, _, quiet_std = quiet
+        is_quiet = QUIETER * quiet_std < std
+        has_lasted = is_quiet & (quiet_std > 0) & (quiet_count >= QUIET_SHARE * count)
+        self.moments = Moments(torch.from_numpy(np.where(has_lasted, quiet, whole)))
+        self._quiet = Moments(torch.from_numpy(np.where(is_quiet & ~has_lasted, quiet, 0.0)))
+
+
+@np.errstate(all="ignore")  # as in torch. A NaN is reported later, by the name of the term that it reaches
+def _mean_and_std(samples: Samples) -> tuple[np.ndarray, np.ndarray]:
+    library = _library_of(samples)
+    largest = library.amax(abs(samples), 0) + 4 * library.finfo(samples.dtype).tiny
+    unit = library.exp2(library.floor(library.log2(largest) - 1))  # a power of 2, so that dividing by it is exact
+    deviations = samples / unit
+    first = samples[0] / unit
+    deviations -= first  # so that a constant's deviation is exactly 0
+    shift = deviations.sum(0) / len(samples)
+    deviations -= shift
+    deviations *= deviations
+    first, shift, squares, unit = _on_host(first, shift, deviations.sum(0), unit)
+    return (first + shift) * unit, np.sqrt(squares / len(samples)) * unit
+
+
+@np.errstate(all="ignore")
+def _merged(old: np.ndarray, new: np.ndarray, decay: float) -> np.ndarray:
+    old_count, old_mean, old_std = old
+    new_count, new_mean, new_std = new
+    count = decay * old_count + new_count
+    share = new_count / np.maximum(count, 1e-12)
+    old_weight, new_weight = np.sqrt(1 - share), np.sqrt(share)
+    change = new_mean - old_mean
+    within = np.hypot(old_weight * old_std, new_weight * new_std)
+    between = old_weight * new_weight * change
+    return np.array([count, old_mean + share * change, np.hypot(within, between)])
 
 
 def _bulk(deviations: Tensor, left_out: int) -> Tensor:
@@ -201,8 +249,21 @@ def _bulk(deviations: Tensor, left_out: int) -> Tensor:
     sizes = deviations.abs()
     left_out = min(left_out, len(sizes) - 1)
     place = ((sizes > 0).sum(0, keepdim=True) // 2).clamp(max=left_out)
-    return _on_host(sizes.topk(left_out + 1, dim=0).values.gather(0, place)[0])
+    return sizes.topk(left_out + 1, dim=0).values.gather(0, place)[0]
 
 
-def _on_host(tensor: Tensor) -> Tensor:
-    return tensor.cpu().double()
+def _to_reduce(samples: Samples) -> Samples:
+    """Return floats. On the CPU that is an array in column order, along which NumPy sums quickly and precisely."""
+    if isinstance(samples, np.ndarray):
+        return samples
+    samples = as_floats(samples)
+    return np.asfortranarray(samples.numpy(force=True)) if samples.is_cpu else samples.detach()
+
+
+def _library_of(samples: Samples) -> ModuleType:
+    return torch if isinstance(samples, Tensor) else np
+
+
+def _on_host(*rows: Any) -> np.ndarray:
+    """Stack arrays or tensors of one shape in float64, with one copy from the device."""
+    return np.array(torch.stack(rows).numpy(force=True) if isinstance(rows[0], Tensor) else rows, dtype=np.float64)

@@ -278,4 +278,8 @@ def _as_text(names: Collection[str], rows: Iterable[Mapping[str, object]]) -> by
 
 
 def _stamp_of(path: Path) -> tuple[int, ...]:
-    return ((status := path.stat()).st_size, status.st_mtime_ns, status.st_ino) if path.exists() else ()
+    try:
+        status = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return ()
+    return status.st_size, status.st_mtime_ns, status.st_ino
