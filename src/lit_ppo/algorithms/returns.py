@@ -6,6 +6,7 @@ from torch import Tensor
 from lit_ppo.algorithms.losses import Number
 from lit_ppo.networks.normalizers import CLIP, ReturnNormalizer
 from lit_ppo.seams import Estimator
+from lit_ppo.support.moments import samples_at
 from lit_ppo.types import Step
 
 
@@ -74,8 +75,8 @@ class RewardScaler:
         """Update the statistics with [T, B] rewards, and return them scaled and clipped."""
         decay = (self.gamma * (~step.first).float()).where(step.active, 1.0)
         returns = accumulate(reward, decay, self.returns.to(reward.device))
-        self.normalizer.observe_rewards(reward[step.active])
-        self.normalizer.observe(returns[step.active])
+        self.normalizer.observe_rewards(samples_at(step.active, reward))
+        self.normalizer.observe(samples_at(step.active, returns))
         statistics = self.normalizer.statistics
         self.returns = statistics.clip(returns[-1]).cpu()  # or a wild reward would stay in them for many rollouts
         if statistics.std > statistics.fixed_floor:  # returns that never vary have no scale to divide by

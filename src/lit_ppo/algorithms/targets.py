@@ -3,6 +3,7 @@
 The formulas are the pure functions of `returns.py`. This file gathers their inputs, and keeps the running statistics.
 """
 
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -26,7 +27,7 @@ from lit_ppo.networks.normalizers import ReturnNormalizer
 from lit_ppo.seams import Estimator, Proximal, RewardSignal
 from lit_ppo.support.distributed import fail_together
 from lit_ppo.support.errors import BadInput
-from lit_ppo.support.moments import Moments
+from lit_ppo.support.moments import Moments, samples_at
 from lit_ppo.types import Batch, Segment, SignalTargets, Tensors
 
 STEP_COLUMNS = ("reward", "terminated", "truncated", "next_obs")  # a plug-in's other columns are entries of `info`
@@ -90,7 +91,7 @@ class Targets:
                 reward = reward + self.signals[name].weight * bonus
         rewards = {ENV: reward} | {name: bonuses[name] for name in self.policy.signal_heads}
         for name, normalizer in self._normalizers.items():
-            normalizer.observe_rewards(rewards[name][segment.step.active])
+            normalizer.observe_rewards(samples_at(segment.step.active, rewards[name]))
         return torch.stack([*rewards.values()], dim=-1)
 
     @torch.no_grad()
@@ -116,7 +117,8 @@ class Targets:
         main = heads.pop(ENV)
 
         # For the explained variance. A rollout source may select older steps, whose values are in older units.
-        self._errors_and_targets = torch.stack([main.target - values[:-1, :, 0], main.target], dim=-1)[active]
+        errors = main.target - values[:-1, :, 0]
+        self._errors_and_targets = samples_at(active, torch.stack([errors, main.target], dim=-1))
         return Batch(
             step=segment.step,
             memory=memory,
@@ -144,7 +146,7 @@ class Targets:
         heads = rollout.signals | {ENV: SignalTargets(rollout.value, rollout.target, advantage)}
         if update_stats:
             for name, head in heads.items():
-                self._observe(name, head.target[active], head.advantage[active])
+                self._observe(name, samples_at(active, head.target), samples_at(active, head.advantage))
         heads = {name: self._in_loss_units(name, head, active) for name, head in heads.items()}
         main = heads.pop(ENV)
         rollout = rollout._replace(target=main.target, advantage=main.advantage, signals=heads)
@@ -190,8 +192,9 @@ class Targets:
         if (normalizer := self._normalizers.get(name)) is not None:
             target = normalizer(normalizer.statistics.clip(target))
         if (moments := self._advantage_moments.get(name)) is not None:
-            bound = moments.count.sqrt().item()  # only a wild value, which running moments clip, can lie beyond it
-            advantage = standardized(advantage, moments.mean.item(), moments.unbiased_std.item() or 1.0, bound)
+            count, mean, _ = moments.table.tolist()
+            bound = math.sqrt(count)  # only a wild value, which running moments clip, can lie beyond it
+            advantage = standardized(advantage, mean, moments.unbiased_std.item() or 1.0, bound)
         return SignalTargets(head.value, target, advantage * active)
 
     def _extras(self, segment: Segment, rewards: Tensor) -> dict[str, Any]:

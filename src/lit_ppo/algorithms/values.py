@@ -131,7 +131,7 @@ def _chunks(columns: Tree, memory: Tensor, length: int, width: int) -> Iterator[
 
 def _slices(tree: Tree, length: int, size: int) -> Iterator[Tree]:
     for start in range(0, length, size):
-        yield map_tensors(itemgetter(slice(start, start + size)), tree)
+        yield tree if length <= size else map_tensors(itemgetter(slice(start, start + size)), tree)
 
 
 def _stacked(output: Output) -> Tensor:

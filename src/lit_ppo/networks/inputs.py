@@ -15,7 +15,7 @@ from lit_ppo.networks.config import ImageLayout
 from lit_ppo.networks.normalizers import CLIP, Normalizer
 from lit_ppo.support.distributed import gather
 from lit_ppo.support.errors import BadInput
-from lit_ppo.support.moments import RunningMoments
+from lit_ppo.support.moments import RunningMoments, samples_at
 from lit_ppo.types import Tensors
 
 IMAGE_SIDE = 36  # the smallest side that the Nature CNN accepts
@@ -145,8 +145,9 @@ class Standardized(nn.Module):
         return self.normalizer(x).clamp_(-CLIP, CLIP).float()
 
     def observe(self, x: Tensor) -> None:
-        samples = x.movedim(self.pooled, tuple(range(len(self.pooled))))
-        self.normalizer.statistics.observe(samples.reshape(-1, *self.normalizer.mean.shape))
+        if self.pooled:
+            x = x.movedim(self.pooled, tuple(range(len(self.pooled))))
+        self.normalizer.statistics.observe(x.reshape(-1, *self.normalizer.mean.shape))
 
 
 class Unscaled(nn.Module):
@@ -179,7 +180,7 @@ class Inputs(nn.Module):
     def observe(self, obs: Tensors, active: Tensor) -> None:
         """Add the active steps of all ranks to the statistics."""
         for name, part in self._standardized.items():
-            part.observe(obs[name][self._is_real(name, obs, active)])
+            part.observe(samples_at(self._is_real(name, obs, active), obs[name]))
         for name, image in self._images.items():
             image.observe(obs[name], self._is_real(name, obs, active))
 

@@ -1,9 +1,10 @@
 """Running statistics that are part of the policy, and so are saved and deployed with its weights."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from lit_ppo.support.moments import QUIETER, RunningMoments
+from lit_ppo.support.moments import QUIETER, RunningMoments, as_floats
 
 CLIP = 10.0  # normalised observations and rewards stay within this of 0
 # The deviation of returns, in typical rewards:
@@ -32,7 +33,7 @@ class Normalizer(nn.Module):
         return x * self.std + self.mean
 
     def refresh(self) -> None:
-        if self.statistics.moments.count.any():
+        if self.statistics.moments.count.numpy().any():
             self.mean.copy_(self.statistics.mean.to(self.mean.dtype))
             self.std.copy_(self.statistics.scale(self.std.dtype).to(self.std.dtype))
 
@@ -63,10 +64,10 @@ class ReturnNormalizer(Normalizer):
         if self.statistics.fixed_floor:
             return
         before = self.typical_reward
-        had_none = not self.rewards.std
-        rewards = rewards.cpu()  # first, since indexing on a GPU would be one more wait
-        paid = rewards[rewards != 0]
-        self.rewards.observe(torch.cat([paid, -paid]))
+        had_none = not self.rewards.std.item()
+        on_host = as_floats(rewards).numpy(force=True)  # first, since indexing on a GPU would be one more wait
+        paid = on_host[on_host != 0]
+        self.rewards.observe(torch.from_numpy(np.concatenate([paid, -paid])))
         factor = self.typical_reward / before
         if had_none or factor < 2 / QUIETER:
             self.statistics.rescale(factor)
@@ -79,9 +80,10 @@ class ReturnNormalizer(Normalizer):
 
     def refresh(self) -> None:
         floor = self.statistics.fixed_floor or FLOOR * self.typical_reward
-        if self.statistics.moments.count:
-            self.mean.fill_(self.statistics.mean.item())
-            self.std.fill_(max(self.statistics.std.item(), floor))
+        count, mean, std = self.statistics.moments.table.tolist()
+        if count:
+            self.mean.fill_(mean)
+            self.std.fill_(max(std, floor))
 
     def get_extra_state(self) -> Tensor:
         return torch.stack([self.statistics.state_dict(), self.rewards.state_dict()])

@@ -85,6 +85,11 @@ def as_floats(samples: Tensor) -> Tensor:
     return samples.double() if samples.dtype in WIDE and has_float64(samples.device) else samples.float()
 
 
+def samples_at(where: Tensor, values: Tensor) -> Tensor:
+    """Return `values[where]`, to be read only. On the CPU it is a view if all are wanted, as they usually are."""
+    return values.flatten(0, where.dim() - 1) if where.is_cpu and where.numpy().all() else values[where]
+
+
 class RunningMoments:
     """The mean and standard deviation of each element, over all batches so far.
 
