@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_ppo.envs.arrays import is_finite
 from lit_ppo.envs.padding import padder
 from lit_ppo.envs.spaces.layout import Layout
 from lit_ppo.envs.spaces.masks import MASK_KEY, MASK_METHOD, MaskLayout
@@ -39,6 +40,7 @@ class Agent:
         self._env = env if isinstance(env, gym.Env) and env.has_wrapper_attr(MASK_METHOD) else None
         self._actor_layout, self._critic_layout = layouts = self._layouts()
         self._pads = [pad for layout in layouts if layout is not None and (pad := padder(layout.space))]
+        self._first, self._not_first, self._active = torch.tensor([True]), torch.tensor([False]), torch.tensor([True])
         self.reset()
 
     def reset(self) -> None:
@@ -91,12 +93,13 @@ class Agent:
             raise BadInput(f"The action mask leaves no legal choice for {empty[1]!r}.")
         if deterministic is None:
             deterministic = self.policy.rules.deterministic
-        step = self._step(observation)._replace(action_mask=None if mask is None else torch.from_numpy(mask[None]))
+        step = self._step(observation, mask)
         noise = None if deterministic else self.policy.noise((1,), torch.default_generator)
         self._last = LastAct(given, step, self._memory)
-        self._critic_missed_a_step |= self._memory is not None and bool(self._missing(step))
+        if self._memory is not None and self._missing(step):
+            self._critic_missed_a_step = True
         action, self._memory, _ = self.policy.act(step, self._memory, noise)
-        return self._actions.unflatten({name: part[0].numpy() for name, part in action.items()})
+        return self._actions.unflatten({name: part.numpy()[0] for name, part in action.items()})
 
     def _value(self, given: Any, step: Step) -> Tensor:
         if missing := self._missing(step):
@@ -123,20 +126,23 @@ class Agent:
         """Name the critic's inputs that the step lacks."""
         return [name for name in (self._critic_layout.leaves if self._critic_layout else ()) if name not in step.obs]
 
-    def _step(self, observation: Any) -> Step:
+    def _step(self, observation: Any, mask: np.ndarray | None = None) -> Step:
         for pad in self._pads:
             observation = pad(observation)
         obs = _tensors(self._actor_layout, observation)
         if self._critic_layout is not None and self._critic_layout.is_in(observation):
             obs |= _tensors(self._critic_layout, observation)
-        return Step(obs, first=torch.tensor([self._last is None]), active=torch.tensor([True]))
+        first = self._first if self._last is None else self._not_first
+        return Step(obs, first, self._active, None if mask is None else torch.from_numpy(mask[None]))
 
 
 def _tensors(layout: Layout, observation: Any) -> Tensors:
     obs = {name: part[None].copy() for name, part in layout.flatten_one(observation).items()}
-    if problem := layout.find_out_of_range(obs):
+    if layout.ranges and (problem := layout.find_out_of_range(obs)):
         raise BadInput(f"The observation {problem[1]}.")
+    tensors = {}
     for name, part in obs.items():
-        if not np.isfinite(part).all():
+        if not is_finite(part):
             raise BadInput(f"The observation {name!r} holds NaN or inf.")
-    return {name: torch.from_numpy(part) for name, part in obs.items()}
+        tensors[name] = torch.from_numpy(part)
+    return tensors
