@@ -43,3 +43,11 @@ def test_steps_and_partial_resets_equal_those_of_gymnasiums_vector_env(name):
             partial_resets += not ended.all()
             assert_equal(*(envs.reset(options={"reset_mask": ended}) for envs in both))
     assert partial_resets
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_it_needs_one_action_for_each_env(count):
+    envs = SyncEnvs([Adapter(gym.make("CartPole-v1"), index) for index in range(2)])
+    envs.reset(seed=0)
+    with pytest.raises(ValueError, match=f"{count} actions for 2 envs"):
+        envs.step(np.zeros(count, int))

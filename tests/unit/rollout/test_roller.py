@@ -9,6 +9,7 @@ from gymnasium.vector import AutoresetMode
 from lit_ppo import Roller
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.support.errors import BadInput, TrainingError
+from lit_ppo.support.trees import index_tensors, map_tensors, tensors_in
 from tests import toy_envs
 from tests.helpers import assert_equal
 
@@ -44,6 +45,29 @@ def test_every_reset_mode_gives_the_same_real_transitions(mode, truncate):
     assert segment.ended_obs["obs"].flatten().tolist() == [3] * 4
     assert (roller.vector_steps, roller.env_steps, roller.episodes.total) == (steps, 12, 4)
     assert [episode[:4] for episode in roller.episodes.recent] == [(6, 3, 0, {"t": 3})] * 4
+
+
+@MODES
+def test_the_policy_sees_what_is_recorded_and_always_in_one_layout(mode):
+    seen, layouts = [], set()
+
+    def watching(step, memory):
+        seen.append(map_tensors(torch.clone, step))
+        layouts.add(tuple((part.shape, part.stride(), part.dtype, part.is_contiguous()) for part in tensors_in(step)))
+        return idle(step, memory)
+
+    lengths = iter([2, 5])
+    segment = Roller(toy_envs.vector(mode, env=lambda: toy_envs.Counter(next(lengths))), watching).roll(12)
+    assert_equal(seen, [index_tensors(segment.step, t) for t in range(12)])
+    starts = [0, 3, 6, 9] if mode is AutoresetMode.NEXT_STEP else [0, 2, 4, 6, 8, 10]
+    assert segment.step.first[:, 0].nonzero().flatten().tolist() == starts
+    assert layouts == {(((2, 1), (1, 1), torch.float32, True), *[((2,), (1,), torch.bool, True)] * 2)}
+
+
+def test_an_action_that_requires_a_gradient_reaches_the_env():
+    action = torch.full((2, 1), 0.5, requires_grad=True)
+    segment = make("Pendulum-v1", lambda step, memory: (action, memory, None)).step()
+    assert segment.action["action"].tolist() == [[[0.5], [0.5]]]
 
 
 @MODES
