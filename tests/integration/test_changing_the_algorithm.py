@@ -700,7 +700,7 @@ def test_a_bonus_is_trained_on_but_counts_in_no_return_and_admits_no_episode(val
     model = PPO(signals={"bonus": {"class_path": Bonus, "init_args": {"value_head": value_head}}})
     data = {"env": toy_envs.Constant, "env_kwargs": {"pays": 0.0}, "replay": {"min_size": 1, "admit": "positive"}}
     data |= {"gamma": 0, "normalize_advantages": False, "whole_episodes": whole_episodes}
-    train(model, Evaluation(episodes=2), spy := Spy(), **SMALL | data)
+    train(model, Evaluation(every_steps=1, episodes=2), spy := Spy(), **SMALL | data)
 
     assert column(spy, "signal/bonus") == [1] * 4
     assert column(spy, "episode/return") == column(spy, "eval/return") == column(spy, "sil/stored_steps") == [0] * 4

@@ -68,7 +68,11 @@ def test_callbacks_and_the_module_see_this_epochs_row_at_its_end(target_kl):
 
     first = LambdaCallback(on_train_epoch_end=lambda trainer, _: note("callback", trainer))
     train(
-        Reading(target_kl=target_kl), first, Evaluation(episodes=1), trainer={"logger": (logged := Points())}, **SMALL
+        Reading(target_kl=target_kl),
+        first,
+        Evaluation(1, episodes=1),
+        trainer={"logger": (logged := Points())},
+        **SMALL,
     )
     assert seen["callback"] == seen["own"] == seen["module"]
     assert [row["env_steps"] for row in seen["callback"]] == STEPS
@@ -328,7 +332,7 @@ def test_validate_repeats_the_runs_evaluation_and_a_fit_goes_on_after_it_unchang
     found = []
     for validates in (False, True):
         torch.manual_seed(0)
-        trainer, model = make_trainer(Evaluation(episodes=3), max_epochs=2), PPO()
+        trainer, model = make_trainer(Evaluation(every_steps=1, episodes=3), max_epochs=2), PPO()
         trainer.fit(model, datamodule=(data := RolloutDataModule(**SMALL)))
         if validates:
             expected = [{"eval/return": pytest.approx(model.epoch_log.row["eval/return"])}]

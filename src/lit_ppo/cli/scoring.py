@@ -17,7 +17,7 @@ from lit_ppo.cli.spelling import dataclass_in
 from lit_ppo.cli.stacking import COMMAND_LINE, ConfigLayer, Settings, read_arguments
 from lit_ppo.envs.infos import check_info_keys
 from lit_ppo.envs.make import MAX_ENVS, EnvMaker, Vectorization
-from lit_ppo.rollout.evaluation import EvaluationEnvs, Score, envs_needed, score_episodes
+from lit_ppo.rollout.evaluation import EvaluationEnvs, Score, envs_needed, most_envs, score_episodes
 from lit_ppo.runs.building import check_wrappers, env_check, make_referee
 from lit_ppo.runs.loading import load_policy
 from lit_ppo.runs.storage.checkpoints import read_checkpoint
@@ -225,7 +225,7 @@ def _env_maker(
     classes: RunClasses,
     trust: bool,
 ) -> tuple[EnvMaker, int]:
-    """Return how to make the checkpoint's env, with the options applied, and how many to make."""
+    """Return how to make the checkpoint's env, with the options applied, and how many may be made."""
     saved = without_blanked_credentials(checkpoint.get("datamodule_hyper_parameters", {}))
     types = {f"data.{key}": hint for key, hint in ENV_KEYS.items()}
     defaults = {"env": "<missing>", "env_kwargs": {}, "wrappers": [], "num_envs": 8, "vectorization": "sync"}
@@ -270,4 +270,6 @@ def _env_maker(
             if name in stored and (cls := dataclass_in(hint)):
                 stored[name] = section(f"data.{name}", cls, stored[name])
         maker = classes.datamodule(**stored).env_maker
-    return replace(maker, **{key.removeprefix("env_"): value for key, value in data.items()}), num_envs
+    maker = replace(maker, **{key.removeprefix("env_"): value for key, value in data.items()})
+    is_count_given = settings.sources.get("data.num_envs") == COMMAND_LINE
+    return maker, num_envs if is_count_given else most_envs(maker, num_envs)

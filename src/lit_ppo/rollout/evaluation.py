@@ -8,20 +8,25 @@ from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from gymnasium.vector import VectorEnv
+from torch import Tensor
 
-from lit_ppo.envs.inspection import abilities_of, time_limit, users_own
+from lit_ppo.envs.inspection import abilities_of, separate_envs, time_limit, users_own
 from lit_ppo.envs.make import EnvMaker
+from lit_ppo.envs.tensor_env import TensorVectorEnv
 from lit_ppo.envs.wrapper_state import freeze
 from lit_ppo.networks.layers import evaluating
 from lit_ppo.networks.policy import Policy, Rules
 from lit_ppo.rollout.episodes import Episode
 from lit_ppo.rollout.roller import Actor, Roller
+from lit_ppo.rollout.tensor_roller import TensorRoller
 from lit_ppo.support.distributed import fail_together, gather, rank, world_size
 from lit_ppo.support.errors import BadInput, TrainingError, one_line
 from lit_ppo.support.seeding import Stream, generator, seed_globals
-from lit_ppo.types import Segment, Step
+from lit_ppo.types import Segment, Step, Tensors
 
-CHECK_EVERY = 16  # steps between checks of whether every episode has ended
+CHECK_EVERY = (4, 8, 16, 32)  # steps between checks of whether every episode has ended, as the episodes grow longer
+SIDE_BY_SIDE = 64  # episodes that may be played at once, if training has fewer envs
+FEW_ENVS = 8  # a run that trains on fewer, which is below the default, may have no room for more
 STANDARD_ERRORS = 2.0
 
 
@@ -132,9 +137,9 @@ def play_episodes(
     """Play the episodes in parallel, on this rank alone. There must be an env for each seed."""
     policy = referee.policy
     player = referee.player(seeds)
-    max_steps = referee.rules.horizon(time_limit(envs))
-    memory = policy.blank_memory(envs.num_envs)
-    roller = Roller(envs, player, memory=memory, device=policy.device, per_env=True, info_keys=info_keys)
+    limit = time_limit(envs)
+    max_steps = referee.rules.horizon(limit)
+    roller = _roller(envs, player, len(seeds), info_keys)
     scores: dict[int, Score] = {}
     segments = []
     try:
@@ -143,7 +148,7 @@ def play_episodes(
             # Count each env's steps separately: a simulator that cannot be reset first finishes its current episodes.
             while playing := [env for env in range(len(seeds)) if env not in scores]:
                 lengths = roller.episodes.running[1]
-                segment = roller.roll(min(CHECK_EVERY, max_steps - int(lengths[playing].max())))
+                segment = roller.roll(_steps_to_next_check(int(lengths[playing].max()), limit, max_steps))
                 if record is not None:
                     segments.append(segment)
                 done = (env for env in playing if env in roller.episodes.per_env or lengths[env] >= max_steps)
@@ -154,6 +159,46 @@ def play_episodes(
     if record is not None:
         record(seeds, played, segments)
     return played
+
+
+class FirstEpisodes:
+    """Calls the player, and has each env wait once its first episode has ended, if it can.
+
+    Args:
+        episodes: The number of envs that play. The others wait from the start.
+    """
+
+    def __init__(self, player: Player, envs: VectorEnv, episodes: int) -> None:
+        self._player = player
+        self._separate = separate_envs(envs)
+        self._waits = [env >= episodes for env in range(envs.num_envs)]
+        self._has_begun = False
+
+    def __call__(self, step: Step, memory: Tensor | None) -> tuple[Tensors, Tensor | None, None]:
+        if self._separate and True in (starts := step.first.tolist()):
+            if self._has_begun:
+                self._waits = [waits or is_next for waits, is_next in zip(self._waits, starts, strict=True)]
+            self._has_begun = True
+            self._separate.call_each("sit_out", [(waits,) for waits in self._waits])
+        action, memory, _ = self._player(step, memory)
+        return action, memory, None  # the extras are only for training
+
+
+def _roller(envs: VectorEnv, player: Player, episodes: int, info_keys: Mapping[str, str] | None) -> Roller:
+    policy = player.policy
+    memory = policy.blank_memory(envs.num_envs)
+    if isinstance(envs, TensorVectorEnv) and type(player) is Player:  # another player may act in its own way
+        actor = Actor(policy, player.generator)
+        return TensorRoller(envs, actor, memory=memory, device=policy.device, per_env=True, info_keys=info_keys)
+    act = FirstEpisodes(player, envs, episodes)
+    return Roller(envs, act, memory=memory, device=policy.device, per_env=True, info_keys=info_keys)
+
+
+def _steps_to_next_check(length: int, limit: int | None, max_steps: int) -> int:
+    """Check often while the episodes are short, and at the env's time limit, so that few steps follow the last end."""
+    steps = max((steps for steps in CHECK_EVERY if 4 * steps <= length), default=CHECK_EVERY[0])
+    end = min(limit, max_steps) if limit and length < limit else max_steps
+    return min(steps, end - length)
 
 
 def is_clearly_negative(differences: Sequence[float]) -> bool:
@@ -224,6 +269,12 @@ class EvaluationEnvs:
 def can_be_lent(envs: VectorEnv, policy: Policy) -> bool:
     """Return whether evaluation may use the training envs: they have no exact resume or wrapper state to lose."""
     return not (abilities_of(envs).has_separate_envs or policy.env_notes.wrapper_states)
+
+
+def most_envs(maker: EnvMaker, training_envs: int) -> int:
+    """Return how many envs may play at once. One call of the policy serves them all, so more are faster."""
+    has_a_process_each = maker.vectorization == "async" and maker.num_workers is None
+    return training_envs if has_a_process_each or training_envs < FEW_ENVS else max(training_envs, SIDE_BY_SIDE)
 
 
 def envs_needed(episodes: int, most: int, ranks: int) -> int:

@@ -25,7 +25,7 @@ def scores(folder="run"):
 def test_endless_episodes_take_a_bounded_share_also_across_a_resume(capsys):
     options = f"{ENDLESS} --evaluation.episodes 1 --data.rollout_steps 1280 --data.total_steps 20480"
     fit(f"{options} --run_dir run")
-    assert scores() == {2560: 10_000, 12800: 10_000, 20480: 10_000}  # 10,000 steps of training follow the first
+    assert scores() == {2560: 10_000, 20480: 10_000}
     assert capsys.readouterr().out.count("were cut at 10,000 steps") == 1
     fit(f"{options} --run_dir paused --trainer.max_epochs 2")
     fit(f"{options} --run_dir paused")

@@ -183,7 +183,7 @@ def vector_normalised(num_envs):
     ],
 )
 def test_a_score_is_in_the_envs_raw_units(options, capsys):
-    fit(f"{SHORT} {options}")
+    fit(f"{SHORT} {options} --evaluation.every_steps 1")
     assert {row["eval/return"] for row in rows("run")} == {100} and score_of_test(capsys) == 100
 
 

@@ -25,6 +25,19 @@ def test_short_episodes_are_not_favoured_in_a_users_vector_env_of_a_fixed_size(m
     assert sum(returns(lambda: toy_envs.vector(mode, 4, toy_envs.LengthBySeed), 8)) / 10 == 50.5
 
 
+@pytest.mark.parametrize("envs", [4, 10])
+def test_an_env_is_not_stepped_beyond_its_episode(envs):
+    steps = []
+
+    class Counting(toy_envs.LengthBySeed):
+        def step(self, action):
+            steps.append(action)
+            return super().step(action)
+
+    returns(Counting, envs)
+    assert len(steps) == 5 * 1 + 5 * 100
+
+
 def test_episodes_differ_but_are_the_same_ones_however_many_envs_run_them():
     class Lottery(toy_envs.Counter):
         def reward(self, action):

@@ -113,3 +113,8 @@ def test_the_rule_is_optunas_median_pruner(completed, scores):
     trial = study.ask()
     expected = next((stage for stage in scores if trial.report(scores[stage], stage) or trial.should_prune()), None)
     assert pruned_at(scores, cutoffs_from(completed)) == expected
+
+
+def test_a_trial_that_skipped_an_evaluation_counts_with_the_one_before():
+    poor, good = {5: 1.0, 6: 2.0, 7: 3.0}, {5: 10.0, 7: 30.0}
+    assert cutoffs_from([poor] * 2 + [good] * 3)[4:8] == [None, 10, 10, 30]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from gymnasium.vector import VectorEnv
@@ -14,7 +14,15 @@ from lit_ppo.envs.inspection import time_limit
 from lit_ppo.envs.make import MAX_ENVS, EnvMaker
 from lit_ppo.networks.policy import Rules
 from lit_ppo.rollout.episodes import mean_stats, sum_stats
-from lit_ppo.rollout.evaluation import CannotEvaluate, Score, Verdict, can_be_lent, envs_needed, score_episodes
+from lit_ppo.rollout.evaluation import (
+    CannotEvaluate,
+    Score,
+    Verdict,
+    can_be_lent,
+    envs_needed,
+    most_envs,
+    score_episodes,
+)
 from lit_ppo.runs.building import env_check, make_referee
 from lit_ppo.runs.idle_features import ENDLESS_STEPS
 from lit_ppo.runs.internals import callbacks_of, data_of, model_of
@@ -29,12 +37,36 @@ if TYPE_CHECKING:
 
 Opponent = Literal["random", "self"]
 
+TRAINED_PER_PLAYED = 4  # steps, so that evaluation takes at most a fifth of a run
+STEPS_PER_CALL = 10  # on a CPU, a call of the policy and the envs takes about as long as training on so many steps
+
+
+@dataclass
+class Budget:
+    """Spaces the evaluations by the steps that they play. It reads no clock, so a resumed run decides alike."""
+
+    played: int = 0  # in all evaluations so far
+    last_played: int = 0
+    last_at: int = 0  # the env steps of training at the last evaluation
+
+    def allows(self, steps: int, total_steps: int) -> bool:
+        """Return whether training has made up for the last evaluation, and the run has room for two more like it."""
+        has_made_up = steps - self.last_at >= TRAINED_PER_PLAYED * self.last_played
+        has_room = total_steps >= TRAINED_PER_PLAYED * (self.played + 2 * self.last_played)  # one is the final one
+        return has_made_up and has_room
+
+    def spend(self, played: int, steps: int) -> None:
+        self.played += played
+        self.last_played = played
+        self.last_at = steps
+
 
 class Evaluation(Callback):
     """Evaluation on separate envs, with the same seeds each time.
 
     Args:
-        every_steps: The env steps between evaluations, by default a tenth of the run. There is always one at the end.
+        every_steps: The env steps between evaluations. There is always one at the end. By default there is one at each
+            tenth of the run, as far as they take at most a fifth of it.
         episodes: The number of episodes in an evaluation. 0 turns evaluation off.
         deterministic: Take the likeliest action rather than a sampled one. By default it is true, except where only the
             sampled policy is right: under a cost limit, and in a game that may hide information from a player.
@@ -44,7 +76,8 @@ class Evaluation(Callback):
         env: The env to evaluate on, if it is not `data.env`. It needs the same spaces.
         env_kwargs: Arguments that are merged into `data.env_kwargs`. If `env` is another env, they replace those.
         wrappers: The wrappers to use instead of `data.wrappers`.
-        num_envs: The number of envs in each process. By default it is as many as needed, up to `data.num_envs`.
+        num_envs: The number of envs in each process. By default there is one for each episode, up to 64, or up to
+            `data.num_envs` where envs may be scarce.
         opponent: Who controls the other players in a turn-based game. `random` picks random legal moves. `self` is
             the policy itself, which suits a cooperative game.
         team: The team whose return is the score, or `all` for the sum. Rivals have no best.ckpt until it is set.
@@ -53,7 +86,8 @@ class Evaluation(Callback):
     returns: Sequence[float] = ()  # of the last evaluation's episodes
     verdict: Verdict | None = None  # of the last evaluation, if its referee does not rank by the return
     has_borrowed = False  # whether the last evaluation was played in the training envs
-    _waits_until = 0  # periodic evaluations are skipped until this many env steps
+    required_tenth = 0  # a tenth of the run at which the budget must not skip the evaluation
+    _waits_until = 0  # in a run without a budget, periodic evaluations are skipped until this many env steps
 
     def __init__(
         self,
@@ -80,12 +114,13 @@ class Evaluation(Callback):
         self.opponent = choice("evaluation.opponent", opponent, get_args(Opponent))
         self.team = team
         self._champion: dict[str, Any] | None = None  # what the referee keeps of the best policy so far
+        self._budget: Budget | None = Budget()  # None in a run that an earlier release began
         if video and not episodes:
             raise BadInput("evaluation.video records evaluations, but evaluation.episodes is 0.")
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if trainer.current_epoch == 0:  # a new run, unless a checkpoint is loaded next
-            self.load_state_dict({})
+            self.load_state_dict({"budget": asdict(Budget())})
         if stage == "fit":
             self.check(model_of(trainer), data_of(trainer), trainer.world_size)
 
@@ -111,10 +146,15 @@ class Evaluation(Callback):
             data.evaluation_envs.keep(envs, data.open_envs())
 
     def state_dict(self) -> dict[str, Any]:
-        state = {"waits_until": self._waits_until, "champion": self._champion}
+        budget = self._budget and asdict(self._budget)
+        state = {"budget": budget, "waits_until": self._waits_until, "champion": self._champion}
         return {name: value for name, value in state.items() if value}
 
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        self.load_state_dict({})  # Lightning neither saves nor loads an empty state
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._budget = Budget(**state_dict["budget"]) if "budget" in state_dict else None
         self._waits_until = state_dict.get("waits_until", 0)
         self._champion = state_dict.get("champion")
 
@@ -150,9 +190,12 @@ class Evaluation(Callback):
             means |= {f"eval/{name}": value for name, value in self.verdict.metrics.items()}
         if self.has_borrowed:  # in case the Trainer goes on
             data.rank_state.restart_episodes()
-        # Endless episodes could take most of the run's time, so train for as many steps before evaluating again.
-        cut_steps = 0 if self.max_steps else int(sum(score.stats["length"] for score in scores if not score.ended))
-        self._waits_until = cut_steps and steps + cut_steps
+        if self._budget is not None:
+            matches = 1 if self.verdict is None else 2  # a verdict takes as many episodes again
+            self._budget.spend(matches * _steps_played(scores, envs, data.num_envs), steps)
+        elif not self.max_steps:  # train for as many steps as the endless episodes took
+            cut_steps = int(sum(score.stats["length"] for score in scores if not score.ended))
+            self._waits_until = cut_steps and steps + cut_steps
         return {**means}
 
     def play(
@@ -193,8 +236,13 @@ class Evaluation(Callback):
     def _is_due(self, steps_before: int, data: "RolloutDataModule") -> bool:
         steps = data.history.env_steps
         every = self.every_steps or math.ceil(data.total_steps / 10)
-        is_waiting = not (self.every_steps or self.max_steps) and steps < self._waits_until
-        return steps // every > steps_before // every and not is_waiting
+        if steps // every == steps_before // every:
+            return False
+        if self.every_steps or self.max_steps:
+            return True
+        if self._budget is None:
+            return steps >= self._waits_until
+        return steps_before < self.required_tenth * every <= steps or self._budget.allows(steps, data.total_steps)
 
     def _open(self, model: "PPO", data: "RolloutDataModule") -> VectorEnv:
         seed_globals(data.val_dataloader()[0], rank())  # an env may draw its layout when it is made
@@ -202,7 +250,10 @@ class Evaluation(Callback):
         return data.evaluation_envs.open(self.maker(data.env_maker), model.policy, size, data.open_envs())
 
     def _size(self, data: "RolloutDataModule", ranks: int) -> int:
-        return self.num_envs or envs_needed(self.episodes, data.num_envs, ranks)
+        # Envs of its own may be of any size, and are made before a checkpoint says which release began the run.
+        may_be_more = self._budget is not None and not self.has_own_envs
+        most = most_envs(data.env_maker, data.num_envs) if may_be_more else data.num_envs
+        return self.num_envs or envs_needed(self.episodes, most, ranks)
 
     def _may_borrow(self, model: "PPO", data: "RolloutDataModule", problem: Exception, is_last: bool) -> bool:
         """Return whether to evaluate on the training envs. That cuts their episodes, so it is done only at the end."""
@@ -254,6 +305,16 @@ def update_rules(trainer: Trainer, model: "PPO", data: "RolloutDataModule") -> N
         policy.follow(evaluation.changed(defaults))
     elif must_sample:  # otherwise it keeps the rules that it was saved with
         policy.follow(policy.rules.but(deterministic=False))
+
+
+def _steps_played(scores: list[Score], envs: VectorEnv, training_envs: int) -> int:
+    """Return the episodes' steps, or more if the calls of the policy and the envs cost more than the steps in them."""
+    lengths = [int(score.stats["length"]) for score in scores]
+    calls = sum(max(lengths[first : first + envs.num_envs]) for first in range(0, len(lengths), envs.num_envs))
+    is_on_cpu = str(getattr(envs.unwrapped, "device", None) or "cpu") == "cpu"
+    # On a GPU, a few envs take as long to step as all of training's.
+    steps_per_call = min(training_envs, STEPS_PER_CALL) if is_on_cpu else training_envs
+    return max(sum(lengths), calls * steps_per_call)
 
 
 def _check_horizon(horizon: int, data: "RolloutDataModule") -> None:

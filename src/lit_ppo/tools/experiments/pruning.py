@@ -10,6 +10,7 @@ from statistics import median
 
 from pytorch_lightning import Callback, LightningModule, Trainer
 
+from lit_ppo.runs.callbacks.evaluation import evaluation_of
 from lit_ppo.runs.internals import data_of, model_of
 
 STAGES = 10  # runs are compared at their first evaluation in each tenth, since their epochs may differ in length
@@ -24,12 +25,21 @@ def stage_of(steps: float, total_steps: int) -> int:
 
 
 def cutoffs_from(completed: Sequence[Scores]) -> list[float | None]:
-    """Return for each stage the median score of the completed trials, or None if nothing is pruned there."""
+    """Return for each stage the median score of the completed trials, or None if nothing is pruned there.
+
+    A trial that skipped a stage's evaluation counts with the one before. Leaving it out would bias the median, since
+    the trials with the longest episodes skip the most.
+    """
     cutoffs: list[float | None] = [None] * STAGES
     for stage in range(FIRST_STAGE, STAGES):
-        if len(reached := [scores[stage] for scores in completed if stage in scores]) >= MIN_TRIALS:
-            cutoffs[stage] = median(reached)
+        latest = [score for scores in completed if (score := _latest(scores, stage)) is not None]
+        if len(latest) >= MIN_TRIALS:
+            cutoffs[stage] = median(latest)
     return cutoffs
+
+
+def _latest(scores: Scores, stage: int) -> float | None:
+    return next((scores[earlier] for earlier in range(stage, -1, -1) if earlier in scores), None)
 
 
 def pruned_at(scores: Scores, cutoffs: Sequence[float | None]) -> int | None:
@@ -46,6 +56,10 @@ class Pruning(Callback):
     def __init__(self, cutoffs: list[float | None]) -> None:
         self.cutoffs = cutoffs
         self.scores = Scores()
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if (evaluation := evaluation_of(trainer)) is not None:
+            evaluation.required_tenth = FIRST_STAGE  # where pruning saves the most
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         data = data_of(trainer)
