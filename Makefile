@@ -6,9 +6,11 @@ OUT ?= runs/$(shell echo $(basename $(notdir $(CONFIG))) | tr " " +)-seeds
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# .venv's Python if there is one, unless PYTHON is given.
+CHECKED_PYTHON := $(or $(and $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python)),$(PYTHON))
 
 .DEFAULT_GOAL := help
-.PHONY: help train seeds test test-system test-all lint format docs results bench clean
+.PHONY: help train seeds test test-system test-all lint format docs results bench gpu-check clean
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / {printf "  make %-12s %s\n", $$1, $$2}' $(MAKEFILE_LIST)
@@ -47,6 +49,9 @@ results: .venv/.installed-dev ## Train and score the presets, or those in ARGS="
 
 bench: .venv/.installed-bench ## Time ours beside Stable-Baselines3, SBX, Rejax and rsl_rl (an hour, on an idle machine)
 	$(BIN)/python benchmarks/speed.py $(ARGS)
+
+gpu-check: ## Check tests, features, a resume and speed on a CUDA GPU, in under 8 minutes; it installs nothing
+	$(CHECKED_PYTHON) benchmarks/gpu_check.py $(ARGS)
 
 clean: ## Remove .venv and the caches, but no runs
 	rm -rf .venv build dist .hypothesis .*_cache
