@@ -25,7 +25,7 @@ def isolated(tmp_path, tmp_path_factory, monkeypatch):
         NETRC=str(tmp_path / "no-netrc"),
         OMP_NUM_THREADS="1",
         XDG_CACHE_HOME=str(tmp_path_factory.getbasetemp() / "cache"),
-        PYTHONPATH=str(Path(__file__).parents[1]),
+        PYTHONPATH=os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), saved.get("PYTHONPATH")])),
     )
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))  # a run adds its working directory

@@ -9,7 +9,7 @@ from torch import Generator, Tensor
 from torch.utils.data import IterableDataset
 
 from lit_ppo.rollout.collector import Collector
-from lit_ppo.rollout.minibatches import minibatches
+from lit_ppo.rollout.minibatches import Stack, stacks
 from lit_ppo.rollout.plan import Plan
 from lit_ppo.rollout.roller import Actor
 from lit_ppo.seams import BatchSource
@@ -17,6 +17,8 @@ from lit_ppo.support.distributed import gather, rank
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.seeding import Stream, generator
 from lit_ppo.types import AnyBatch, Batch, EarlyEnd, ReplayBatch, Segment, SourceBatch
+
+Yielded = AnyBatch | Stack | EarlyEnd  # what one `training_step` gets
 
 
 class Learner(Protocol):
@@ -29,12 +31,13 @@ class Learner(Protocol):
     def estimate_advantages(self, segments: dict[str, Segment], stats: dict[str, float]) -> dict[str, Batch]: ...
     def standardize(self, rollouts: dict[str, Batch], stats: dict[str, float]) -> dict[str, Batch]: ...
     def rollout_log_prob(self, rollout: Batch) -> Tensor: ...
+    def passes_to_stack(self, rollout: Batch) -> int: ...
     def start_pass(self, rollout: Batch, index: int) -> Batch: ...
     def end_pass(self, rollout: Batch) -> bool: ...
 
 
 @dataclass(eq=False)
-class RolloutDataset(IterableDataset[AnyBatch | EarlyEnd]):
+class RolloutDataset(IterableDataset[Yielded]):
     """Yields one epoch's batches. At each `yield`, Lightning calls `PPO.training_step` before the code here goes on.
 
     `__iter__` must stay lazy and `__len__` must stay defined. Otherwise Lightning reads a batch ahead, and the rollout,
@@ -45,7 +48,7 @@ class RolloutDataset(IterableDataset[AnyBatch | EarlyEnd]):
     collector: Collector
     plan: Plan
 
-    def iteration(self) -> Iterator[AnyBatch | EarlyEnd]:
+    def iteration(self) -> Iterator[Yielded]:
         """Collect a rollout, have its targets computed, and yield its batches. Each dict has an entry for each team."""
         model, collector = self.model, self.collector
         with model.evaluation_mode():
@@ -56,29 +59,38 @@ class RolloutDataset(IterableDataset[AnyBatch | EarlyEnd]):
         del segments  # their final observations can take as much memory as the rollout
 
         shuffle = self._generator(Stream.SHUFFLE, rank())
-        order = None if self.plan.fixed_order else self._generator(Stream.TURNS)  # the same on all ranks
+        is_shuffled = len(rollouts) > 1 and not self.plan.fixed_order
+        order = self._generator(Stream.TURNS) if is_shuffled else None  # the same on all ranks
         for rollout in collector.policy.in_turn(rollouts, model.rollout_log_prob, order):
             yield from self._passes(rollout, shuffle)
             if model.has_gradients:
                 yield EarlyEnd()
 
+        if not collector.batch_sources:
+            return
         draws = self._generator(Stream.REPLAY, rank())
         for team, source in collector.batch_sources:
             yield from _batches_of(source, rollouts.get(team), draws)
             if model.has_gradients:
                 yield EarlyEnd()
 
-    def _passes(self, rollout: Batch, shuffle: Generator) -> Iterator[Batch]:
-        """Yield PPO's minibatches, pass after pass."""
-        count = self.plan.minibatches[rollout.step.team]
-        for index in range(self.plan.passes):
-            rollout = self.model.start_pass(rollout, index)
-            batches = minibatches(rollout, count, self.plan.chunk_length, shuffle)
-            yield from _with_last_marked(batches) if index + 1 == self.plan.passes else batches
-            if not self.model.end_pass(rollout):
+    def _passes(self, rollout: Batch, shuffle: Generator) -> Iterator[Batch | Stack]:
+        """Yield PPO's minibatches, pass after pass: one by one, or in stacks if the updates are compiled."""
+        model, plan = self.model, self.plan
+        stacked = model.passes_to_stack(rollout)
+        at_once = stacked or 1
+        for index in range(0, plan.passes, at_once):
+            rollout = model.start_pass(rollout, index)
+            shuffled = stacks(rollout, plan.minibatches[rollout.step.team], plan.chunk_length, shuffle, at_once)
+            if stacked:
+                yield from (stack for stack in shuffled if stack.size)
+            else:
+                batches = (batch for stack in shuffled for batch in stack.minibatches())
+                yield from _with_last_marked(batches) if index + 1 == plan.passes else batches
+            if not model.end_pass(rollout):
                 break
 
-    def __iter__(self) -> Iterator[AnyBatch | EarlyEnd]:
+    def __iter__(self) -> Iterator[Yielded]:
         self._running = self.iteration()
         return self._running
 

@@ -1,12 +1,13 @@
 """PPO (Schulman et al. 2017), with self-imitation (Oh et al. 2018) if the datamodule has a replay.
 
-One Lightning epoch is one rollout, and one `training_step` is one minibatch. `iteration.py` has the loop, and the
-methods here are in the order in which it reaches them. A team is the agents that share one actor-critic, and a single
-agent is the team "". `BaseModule` has the ties to Lightning, such as saving and loading.
+One Lightning epoch is one rollout, and one `training_step` is one minibatch, or a stack of them if it is compiled.
+`iteration.py` has the loop, and the methods here are in the order in which it reaches them. A team is the agents that
+share one actor-critic, and a single agent is the team "". `BaseModule` has the ties to Lightning, such as saving.
 """
 
 from collections.abc import Mapping
 from copy import copy
+from typing import Literal
 
 from pytorch_lightning.utilities.types import OptimizerLRScheduler
 from torch import Generator, Tensor
@@ -25,20 +26,21 @@ from lit_ppo.algorithms.losses import (
 from lit_ppo.algorithms.optim import OptimizerChoice, make_optimizers
 from lit_ppo.algorithms.schedules import Schedules
 from lit_ppo.algorithms.targets import Targets
+from lit_ppo.iteration import Yielded
 from lit_ppo.networks.config import NetworkConfig, PolicyConfig
 from lit_ppo.networks.policy import PolicySpec
 from lit_ppo.networks.value_heads import has_own_loss
-from lit_ppo.rollout.minibatches import current_log_prob
+from lit_ppo.rollout.minibatches import Stack, current_log_prob
 from lit_ppo.rollout.plan import Plan
 from lit_ppo.rollout.roller import Actor
 from lit_ppo.runs.base import BaseModule
 from lit_ppo.runs.building import build_policy
-from lit_ppo.runs.compiling import Calls
+from lit_ppo.runs.compiling import Compiler
 from lit_ppo.runs.internals import received_arguments
 from lit_ppo.runs.metrics import EpochLog
 from lit_ppo.runs.settings import EWMAConfig, LagrangianConfig, SILConfig
 from lit_ppo.seams import Estimator, Plugin, Proximal
-from lit_ppo.support.errors import BadInput, number, positive, positive_or_none, section
+from lit_ppo.support.errors import BadInput, choice, number, positive, positive_or_none, section
 from lit_ppo.support.moments import Moments
 from lit_ppo.support.plugins import build_plugin
 from lit_ppo.types import AnyBatch, Batch, EarlyEnd, Output, ReplayBatch, Segment, SourceBatch
@@ -70,7 +72,7 @@ class PPO(BaseModule):
         lagrangian: PPO-Lagrangian, which keeps the mean cost of an episode under a limit. In Python, also a dict.
         extra_losses: Extra loss terms, by name. Each is `distill`, `magnet`, `symmetry`, a class path, or `{class_path:
             ..., init_args: {...}}`.
-        compile: Compile acting, the advantages and the loss. It takes about a minute to start, and is then faster.
+        compile: Compile the rollout and the updates. `auto` does so if the run is long enough to repay the wait.
         signals: Extra rewards for training, by name. Each is `count`, `rnd`, or your own `RewardSignal`.
         estimator: The advantage estimator: `gae`, or your own `Estimator`.
         schedules: Schedules for the learning rate or any other number under `model`, by its key. Each is `{end: ...}`
@@ -103,7 +105,7 @@ class PPO(BaseModule):
         ewma: EWMAConfig | None = None,
         lagrangian: LagrangianConfig | None = None,
         extra_losses: dict = {},  # noqa: B006
-        compile: bool = False,
+        compile: bool | Literal["auto"] = "auto",
         signals: dict = {},  # noqa: B006
         estimator: str | dict | type[Estimator] = "gae",
         schedules: dict = {},  # noqa: B006
@@ -126,7 +128,7 @@ class PPO(BaseModule):
         self.normalize_values = normalize_values
         self.network = section("model.network", NetworkConfig, network)
         self.sil = copy(section("model.sil", SILConfig, sil or {}))  # a schedule may change it
-        self.compiles = compile
+        self.compiles = choice("model.compile", str(compile), ("auto", "true", "false"))
         if ewma is not None:
             if proximal is not None:
                 raise BadInput("Set model.ewma or model.proximal, not both: each is the policy to clip against.")
@@ -149,7 +151,7 @@ class PPO(BaseModule):
         """
         for policy in self.policy.actor_critics.values():
             policy.inputs.refresh()
-        return Actor(self.policy, generator, self.compiler.act, self.compiler.env_steps)
+        return self.compiler.actor(self.policy, generator)
 
     def estimate_advantages(self, segments: dict[str, Segment], stats: dict[str, float]) -> dict[str, Batch]:
         """Update the running statistics, add the reward signals, and estimate the advantages."""
@@ -174,6 +176,10 @@ class PPO(BaseModule):
         return rollouts
 
     # A pass over the rollout
+
+    def passes_to_stack(self, rollout: Batch) -> int:
+        """Return how many passes one `training_step` should get as a stack, or 0 for single minibatches."""
+        return self.compiler.passes_to_stack(rollout)
 
     def start_pass(self, rollout: Batch, index: int) -> Batch:
         """Return the rollout to train on in this pass."""
@@ -202,15 +208,16 @@ class PPO(BaseModule):
 
     # One gradient step
 
-    def training_step(self, batch: AnyBatch | EarlyEnd, *_: int) -> None:
+    def training_step(self, batch: Yielded, *_: int) -> None:
         if isinstance(batch, EarlyEnd):
             self.apply_gradients()
+        elif isinstance(batch, Stack) or self.compiler.takes(batch):
+            self.compiler.train(batch)  # `gradient_step` on each minibatch, as one compiled loop
         else:
             self.gradient_step(batch)
 
     def gradient_step(self, batch: AnyBatch) -> None:
-        loss = self.compiler.loss(self, batch)  # `self.loss(batch)`, compiled under `model.compile`
-        self.optimization.backward(loss)
+        self.optimization.differentiate(self.loss, batch)
         if self.optimization.is_due or batch.is_last:
             self.apply_gradients()
             self.optimization.discard()  # in case a subclass has stepped in its own way
@@ -221,8 +228,8 @@ class PPO(BaseModule):
             return
         norm = self.optimization.clip(self.max_grad_norm)
         self.epoch_log.record_norm(norm)
-        self.optimization.step()
-        self.proximal.after_step()
+        stepped = self.optimization.step()
+        self.proximal.after_step(stepped)
 
     def loss(self, batch: AnyBatch) -> Tensor:
         """Return the loss that suits this kind of batch, and record it."""
@@ -323,7 +330,9 @@ class PPO(BaseModule):
         ]
         self.schedules = Schedules(self, self.policy, self._schedule_choices, annealed, self._schedule_aliases)
 
-    def follow_plan(self, plan: Plan, columns: tuple[str, ...], sources: Mapping[str, Plugin], compiler: Calls) -> None:
+    def follow_plan(
+        self, plan: Plan, columns: tuple[str, ...], sources: Mapping[str, Plugin], compiler: Compiler
+    ) -> None:
         """Build whatever depends on one fit's datamodule: its settings, its plug-ins, and the columns asked for."""
         self.adopt(dict(pair for name, source in sources.items() for pair in source.named_parameters(name)))
         self.estimator.default_to(plan.targets.gae_lambda)
@@ -336,7 +345,7 @@ class PPO(BaseModule):
                 self.signals.of[team],
                 columns,
                 self.proximal,
-                compiler.advantages(team),
+                compiler.evaluate,
             )
             for team, policy in self.policy.actor_critics.items()
         }

@@ -1,6 +1,6 @@
 """The base classes of plug-ins. Subclass one, and name it in the config. `types.py` explains the letters in shapes."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from functools import reduce
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -238,8 +238,8 @@ class Proximal(Plugin):
         """Return the moments to standardise this epoch's [N] advantages with. `signal` is "" for the env's reward."""
         return Moments.of(advantages)
 
-    def after_step(self) -> None:
-        """React to an optimiser step. The gradients are still in place."""
+    def after_step(self, stepped: Set[Tensor]) -> None:
+        """React to an optimiser step, which has changed these weights."""
 
 
 class Schedule(Plugin):
@@ -253,6 +253,13 @@ class Schedule(Plugin):
 
     def observe(self, stats: Mapping[str, float]) -> None:
         """Receive the means of the last pass or step over all ranks, such as `ppo/approx_kl` and `loss/value`."""
+
+    def adapt(self, value: Tensor, stats: Mapping[str, Tensor]) -> Tensor:
+        """Return what `observe` and then `forward` would make of `value`, as a pure function of float64 scalars.
+
+        With it, a schedule of the learning rate that observes each step can be inside the compiled loop.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no pure form.")
 
 
 class RolloutSource(Plugin):

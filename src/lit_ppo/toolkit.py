@@ -39,7 +39,7 @@ from lit_ppo.envs.spaces.padded_spaces import count_words, padded_space
 from lit_ppo.networks.actor_critic import ActorCritic, MemoryLayout
 from lit_ppo.networks.config import PolicyConfig, check_weights
 from lit_ppo.networks.distributions import Joint
-from lit_ppo.networks.encoders import to_vectors
+from lit_ppo.networks.encoders import choices_by_path, to_vectors
 from lit_ppo.networks.layers import evaluating, orthogonal
 from lit_ppo.networks.normalizers import Normalizer, ReturnNormalizer
 from lit_ppo.networks.policy import ALL_TEAMS, Act, Acted, Policy, PolicySpec, Rules

@@ -2,9 +2,10 @@
 
 `PPO.gradient_step` calls these. They run Lightning's hooks as its automatic optimisation would, for any number of
 optimisers. The `_scaler` lines are for 16-bit floats, whose loss Lightning multiplies by a large scale.
+In a compiled loop, `runs/compiling/traced_update.py` takes this class's place.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from pytorch_lightning import LightningModule
@@ -14,6 +15,7 @@ from torch.optim import Optimizer
 from lit_ppo.networks.layers import full_precision
 from lit_ppo.runs.internals import callbacks_of
 from lit_ppo.runs.learning_rates import LearningRates
+from lit_ppo.types import AnyBatch
 
 
 def total_norm(gradients: Sequence[Tensor]) -> Tensor:
@@ -49,6 +51,12 @@ class Update:
             return True
         return self.trainer.fit_loop.batch_idx + 1 == self.trainer.num_training_batches
 
+    def differentiate(self, loss: Callable[[AnyBatch], Tensor], batch: AnyBatch) -> None:
+        """Add the gradient of `loss(batch)` to the weights'."""
+        with self.rates.schedules.as_tensors():
+            value = loss(batch)
+        self.backward(value)
+
     def backward(self, loss: Tensor) -> None:
         if not self.accumulated:
             self._zero_gradients()
@@ -79,8 +87,8 @@ class Update:
                 gradient.mul_(factor)
         return norm if self._scaler is None else norm.nan_to_num(0.0, 0.0)
 
-    def step(self) -> None:
-        """Step every optimiser. A weight with no gradient, as of a team that was not in the batch, is left alone."""
+    def step(self) -> set[Tensor]:
+        """Step every optimiser, and return the weights that have a gradient. The others, as of an idle team, stay."""
         self.rates.before_step()
         scale = None if self._scaler is None else self._loss_scale()
         for optimizer in self._optimizers:
@@ -96,6 +104,7 @@ class Update:
                 self.model.optimizer_step(self.trainer.current_epoch, batch_index, optimizer, lambda: None)
         self.accumulated = 0
         self.rates.after_step()
+        return {weight for weight in _weights(self.trainer.optimizers) if weight.grad is not None}
 
     def discard(self) -> None:
         """Have the next backward pass start from no gradient."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -143,10 +143,16 @@ class Schedules(nn.Module):
         for entry in self.entries.values():
             if type(entry.schedule).observe is not Schedule.observe:
                 self.observers[entry.schedule.interval].append(entry.schedule)
+        # A compiled loop can hold the one schedule that sets the rate at each step, if it has a pure form.
+        each_step = self.observers["step"]
+        self.needs_python_at_each_step = not all(map(_can_adapt_rate, each_step))
+        self._adapting = [] if self.needs_python_at_each_step else each_step
         self._in_losses = [entry for key, entry in self.entries.items() if key != RATE]
-        self._held: list[float] = []  # what their tensors hold
-        for index in range(len(self._in_losses)):  # each stays at one address, so that a compiled graph can keep it
-            self.register_buffer(f"number_{index}", torch.zeros(()), persistent=False)
+        self.zero: Tensor = nn.Buffer(torch.zeros(()), persistent=False)  # on the model's device
+
+    @property
+    def adapting(self) -> Schedule | None:
+        return next(iter(self._adapting), None)
 
     def start_epoch(self, progress: float) -> None:
         self.progress = min(progress, 1.0)  # the Trainer's `min_epochs` can outlast the run
@@ -165,28 +171,26 @@ class Schedules(nn.Module):
         for entry in self.entries.values():
             entry.restore()
 
-    def as_tensors(self, copied: bool = True) -> AbstractContextManager[None]:
+    @contextmanager
+    def as_tensors(self) -> Iterator[None]:
         """Within the block, each scheduled number is a tensor, since a graph would take a float for a constant.
 
-        Outside it they are floats, which a callback may read, keep and set. If `copied`, the block may keep them too.
+        Outside it they are floats, which a callback may read, keep and set.
         """
-        return self._showing_tensors(copied) if self._in_losses else nullcontext()
-
-    @contextmanager
-    def _showing_tensors(self, copied: bool) -> Iterator[None]:
         values = [entry.value for entry in self._in_losses]
-        tensors = [getattr(self, f"number_{index}") for index in range(len(values))]
-        if values != self._held:
-            self._held = values
-            for tensor, value in zip(tensors, values, strict=True):
-                tensor.fill_(value)
         try:
-            for entry, tensor in zip(self._in_losses, tensors, strict=True):
-                entry.show(tensor.clone() if copied else tensor)
+            for entry, value in zip(self._in_losses, values, strict=True):
+                entry.show(self.zero + value)
             yield
         finally:
             for entry, value in zip(self._in_losses, values, strict=True):
                 entry.show(value)
+
+
+def _can_adapt_rate(schedule: Schedule) -> bool:
+    """A subclass that changes `observe` or `forward` has left its parent's `adapt` behind."""
+    owner = next(cls for cls in type(schedule).__mro__ if vars(cls).keys() & {"adapt", "observe", "forward"})
+    return schedule.name == RATE and "adapt" in vars(owner) and owner is not Schedule
 
 
 def _entries(

@@ -62,7 +62,7 @@ class Targets:
     signals: dict[str, RewardSignal]
     columns: tuple[str, ...] = ()  # what plug-ins ask for in `batch.extras`
     proximal: Proximal = field(default_factory=Proximal)
-    call: Callable[..., tuple[Tensor, Tensor]] = operator.call  # calls the estimator, compiled under `model.compile`
+    call: Callable[..., tuple[Tensor, Tensor]] = operator.call  # runs the networks, compiled under `model.compile`
 
     def __post_init__(self) -> None:
         is_scaled = self.config.normalize_rewards and self.policy.spec.has_critic
@@ -100,7 +100,7 @@ class Targets:
         policy, size = self.policy, self.config.value_batch_size
         active = segment.step.active
         # Acting records no log-probabilities or values. One pass over all steps here is much faster.
-        log_prob, outputs, memory = evaluate(policy, segment, size, self.config.chunk_length)
+        log_prob, outputs, memory = evaluate(policy, segment, size, self.config.chunk_length, call=self.call)
         behaviour = segment.extras.get("log_prob", log_prob)  # recorded if an earlier policy took the steps
         log_ratio = (log_prob - behaviour) * active
         next_value = value_of(policy, segment.final_step, segment.final_memory, size)
@@ -110,7 +110,7 @@ class Targets:
         heads = {}
         for k, name in enumerate([ENV, *policy.signal_heads]):
             reward, discount = self._discounted(name, segment, rewards[..., k], final_values[..., k])
-            advantage, target = self.call(self.estimator, reward, values[..., k], discount, log_ratio)  # GAE
+            advantage, target = self.estimator(reward, values[..., k], discount, log_ratio)  # GAE
             if advantage.shape != reward.shape or target.shape != reward.shape:
                 raise BadInput(f"model.estimator must give an advantage and a target of [T, B] = {list(reward.shape)}.")
             heads[name] = SignalTargets(outputs[..., k].contiguous(), target.float(), advantage.float())

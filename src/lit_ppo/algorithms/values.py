@@ -5,8 +5,8 @@ steps go through the network at once. K is the number of the critic's outputs: o
 each reward signal with a value head.
 """
 
-from collections.abc import Iterator
-from operator import itemgetter
+from collections.abc import Callable, Iterator
+from operator import call, itemgetter
 from typing import NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.support.trees import Tree, map_tensors, rows_where
-from lit_ppo.types import Batch, Output, Segment, Step
+from lit_ppo.types import Batch, Output, Segment, Step, Tensors
 
 
 class Evaluated(NamedTuple):
@@ -25,7 +25,12 @@ class Evaluated(NamedTuple):
 
 @torch.no_grad()
 def evaluate(
-    policy: ActorCritic, segment: Segment, size: int, chunk_length: int, with_critic: bool = True
+    policy: ActorCritic,
+    segment: Segment,
+    size: int,
+    chunk_length: int,
+    with_critic: bool = True,
+    call: Callable[..., tuple[Tensor, Tensor]] = call,
 ) -> Evaluated:
     # Write in place: small results kept between the slices' large activations would fragment the heap.
     results = (torch.empty_like(segment.reward), _zeros(policy, segment))
@@ -38,10 +43,15 @@ def evaluate(
         memory = policy.chunk_memory(segment.step, segment.start_memory, chunk_length)
         pieces = _chunks(columns, memory, chunk_length, max(size // chunk_length, 1))
     for (step, sample, (log_prob, outputs)), state in pieces:
-        output = policy(step, state, with_critic)
-        log_prob[:] = output.distribution.log_prob(sample)
-        outputs[:] = _stacked(output)
+        log_prob[:], outputs[:] = call(_evaluate_piece, policy, step, state, sample, with_critic)
     return Evaluated(*results, memory)
+
+
+def _evaluate_piece(
+    policy: ActorCritic, step: Step, memory: Tensor | None, sample: Tensors, with_critic: bool
+) -> tuple[Tensor, Tensor]:
+    output = policy(step, memory, with_critic)
+    return output.distribution.log_prob(sample), _stacked(output)
 
 
 @torch.no_grad()

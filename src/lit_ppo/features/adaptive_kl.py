@@ -2,8 +2,13 @@
 
 from collections.abc import Mapping
 
+import torch
+from torch import Tensor
+
 from lit_ppo import Schedule
 from lit_ppo.toolkit import number, positive
+
+KL = "ppo/approx_kl"
 
 
 class AdaptiveKL(Schedule):
@@ -29,11 +34,13 @@ class AdaptiveKL(Schedule):
         return initial * self.multiple
 
     def observe(self, stats: Mapping[str, float]) -> None:
-        if (kl := stats.get("ppo/approx_kl")) is None or not self.initial:  # a critic's own step has no KL
-            return
-        rate = self.initial * self.multiple
-        if kl > 2 * self.target:
-            rate /= self.factor
-        elif kl < self.target / 2:
-            rate *= self.factor
-        self.multiple = min(max(rate, self.low), self.high) / self.initial
+        if KL in stats and self.initial:
+            rate, kl = torch.tensor([self.initial * self.multiple, stats[KL]], dtype=torch.float64)
+            self.multiple = self.adapt(rate, {KL: kl}).item() / self.initial
+
+    def adapt(self, value: Tensor, stats: Mapping[str, Tensor]) -> Tensor:
+        if KL not in stats:  # a critic's own step
+            return value
+        rate = torch.where(stats[KL] < self.target / 2, value * self.factor, value)
+        rate = torch.where(stats[KL] > 2 * self.target, value / self.factor, rate)
+        return rate.clamp(self.low, self.high) * (value != 0)

@@ -4,7 +4,7 @@ The trust region then depends on the number of gradient steps, rather than on ho
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 
 import torch
 from torch import Tensor, nn
@@ -58,10 +58,10 @@ class EWMA(Proximal):
         statistics.observe(advantages)
         return statistics.moments
 
-    def after_step(self) -> None:
+    def after_step(self, stepped: Set[Tensor]) -> None:
         """Update the average only for the actors that got a gradient in this step."""
         for averages in self.by_team.values():
-            if any(weight.grad is not None for weight in averages.current.values()):
+            if any(weight in stepped for weight in averages.current.values()):
                 averages.add(self.decay)
 
 
@@ -71,13 +71,17 @@ class Averages(nn.Module):
     def __init__(self, policy: ActorCritic) -> None:
         super().__init__()
         self._policy = (policy,)  # in a tuple, so that it is not saved twice
-        self.current = policy.actor_weights()
         self._sizes = [weight.numel() for weight in self.current.values()]
         self.total: Tensor = nn.Buffer(torch.zeros(()))  # W, which corrects the average's bias
         self.weights: Tensor = nn.Buffer(torch.zeros(sum(self._sizes)))
         self.statistics = {signal: RunningMoments(across_ranks=True) for signal in ["", *policy.config.value_heads]}
         for signal, statistics in self.statistics.items():  # as modules, they are saved
             self.add_module(f"{signal}_advantages" if signal else "advantages", Normalizer(statistics))
+
+    @property
+    def current(self) -> Mapping[str, Tensor]:
+        """The actor's weights. A compiled loop swaps them for its own, so they are looked up each time."""
+        return self._policy[0].actor_weights()
 
     @torch.no_grad()
     def add(self, decay: float) -> None:

@@ -20,7 +20,7 @@ from lit_ppo.envs.spaces.layout import Layout, Spec, width_of
 from lit_ppo.envs.spaces.masks import MaskLayout
 from lit_ppo.networks.config import BODY_KEYS, NetworkConfig, PolicyConfig, blaming_critic_keys
 from lit_ppo.networks.distributions import Distribution, Joint
-from lit_ppo.networks.encoders import EncoderBySpace, OwnEncoder, to_vectors
+from lit_ppo.networks.encoders import EncoderBySpace, OwnEncoder, choices_by_path, to_vectors
 from lit_ppo.networks.heads import build_heads
 from lit_ppo.networks.inputs import Inputs, example_observations
 from lit_ppo.networks.layers import ACTIVATIONS, OutputLayer, count_outputs, full_precision
@@ -154,6 +154,8 @@ class ActorCritic(Policy):
         self.team = team
         self._observations = spec.leaves
         self._actions = {} if spec.action is None else Layout(spec.action, "action").leaves
+        self._observation_choices = choices_by_path(self._observations)
+        self._action_choices = choices_by_path(self._actions)
         self.observation_size = sum(map(width_of, self._observations.values()))
         self.action_size = sum(map(width_of, self._actions.values()))
 
@@ -255,7 +257,7 @@ class ActorCritic(Policy):
 
     def noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensors:
         """Draw the noise for `act`: [B] for one call, or [steps, B] for several."""
-        return {name: head.noise(shape, generator).to(self.device) for name, head in self.heads.items()}
+        return {name: head.noise(shape, generator).to(self.saw_masks.device) for name, head in self.heads.items()}
 
     def remember(self, step: Step, memory: Tensor) -> Tensor:
         """Return the memory after `step`, which may be a chunk."""
@@ -274,14 +276,14 @@ class ActorCritic(Policy):
 
     def flatten_observation(self, obs: Tensors) -> Tensor:
         """Map raw [L, M, ...] observations to [L, M, observation_size]: scaled as for the networks, or one-hot."""
-        return to_vectors(self._observations, self.inputs(obs)).unflatten(0, next(iter(obs.values())).shape[:2])
+        return to_vectors(self._observation_choices, self.inputs(obs)).unflatten(0, next(iter(obs.values())).shape[:2])
 
     def flatten_action(self, sample: Tensors, step: Step) -> Tensor:
         """Map the [L, M, ...] samples drawn at `step` to [L, M, action_size]: the env's actions, or one-hot."""
         if not sample:  # torch cannot concatenate nothing
             return torch.zeros(*step.first.shape, 0, device=self.device)
         action = self.to_env({name: part.flatten(0, 1) for name, part in sample.items()})
-        return to_vectors(self._actions, action).unflatten(0, step.first.shape)
+        return to_vectors(self._action_choices, action).unflatten(0, step.first.shape)
 
     def actor_weights(self) -> dict[str, nn.Parameter]:
         """Return the weights that the action distribution depends on, by name."""

@@ -1,7 +1,7 @@
 """Encoders, which map the entries that `Inputs` gives to one vector for each step, [N, size]."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate
 
 import numpy as np
@@ -15,7 +15,7 @@ from lit_ppo.envs.spaces.layout import WORDS_KEY, children, choices_of, shape_of
 from lit_ppo.envs.spaces.padded_spaces import EDGES, ITEMS, LINK, NODES, OPTIONS, PRESENT, item_space, padding_kind
 from lit_ppo.networks.config import ImageLayout, NetworkConfig, check_weights
 from lit_ppo.networks.inputs import Picture
-from lit_ppo.networks.layers import count_outputs, mlp, orthogonal, trying
+from lit_ppo.networks.layers import Linear, count_outputs, mlp, orthogonal, trying
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.imports import Choice, class_and_arguments
 from lit_ppo.support.plugins import with_class_path
@@ -84,7 +84,7 @@ class CNN(nn.Module):
             sides = tuple((side + 2 * padding - kernel) // stride + 1 for side in sides)
         features = channels * math.prod(sides)
         check_weights(features * self.size, f"data.env's {picture}")
-        self.layers = nn.Sequential(*layers, nn.Flatten(), orthogonal(nn.Linear(features, self.size)), nn.ReLU())
+        self.layers = nn.Sequential(*layers, nn.Flatten(), orthogonal(Linear(features, self.size)), nn.ReLU())
         self.summary = f"{self.picture}, {'Nature' if self.picture.is_image else 'small'} CNN"
 
     def forward(self, x: Tensor) -> Tensor:
@@ -239,14 +239,24 @@ def _encoder_for(name: str, space: Space, layout: ImageLayout) -> Flat | OneHot 
     return Flat(space) if picture is None else CNN(picture)
 
 
-def to_vectors(spaces: dict[str, Space], values: Tensors) -> Tensor:
+def choices_by_path(spaces: Mapping[str, Space]) -> dict[str, list[tuple[int, int]]]:
+    """Return where the choices of each discrete element start and stop. A compiled loop cannot read NumPy's numbers."""
+    choices: dict[str, list[tuple[int, int]]] = {name: [] for name in spaces}
+    for name, space in spaces.items():
+        if isinstance(space, Discrete | MultiDiscrete):
+            starts = np.ravel(space.start).tolist()
+            choices[name] = [(start, start + n) for start, n in zip(starts, choices_of(space), strict=True)]
+    return choices
+
+
+def to_vectors(choices: Mapping[str, list[tuple[int, int]]], values: Tensors) -> Tensor:
     """Concatenate [N, ...] values into [N, width]. Discrete ones become one-hot, or all zeros if out of range."""
     parts = []
-    for name, space in spaces.items():
+    for name, ranges in choices.items():
         value = values[name].reshape(len(values[name]), -1)
-        if isinstance(space, Discrete | MultiDiscrete):
-            columns = zip(value.unbind(1), np.ravel(space.start).tolist(), choices_of(space), strict=True)
-            parts += [part[:, None] == torch.arange(low, low + n, device=value.device) for part, low, n in columns]
+        if ranges:
+            columns = zip(value.unbind(1), ranges, strict=True)
+            parts += [part[:, None] == torch.arange(*bounds, device=value.device) for part, bounds in columns]
         else:
             parts.append(value)
     return torch.cat([part.float() for part in parts], dim=1)

@@ -16,6 +16,29 @@ from lit_ppo.types import Tensors
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "gelu": nn.GELU, "silu": nn.SiLU}
 
+# On AMD's processors, torch's matrix products (MKL) do not use AVX-512, and its convolutions (oneDNN) do.
+PROCESSOR = torch.cpu.get_capabilities()
+HAS_FASTER_CONVOLUTIONS = "AMD" in PROCESSOR.get("cpu_name", "") and PROCESSOR.get("avx512_f", False)
+LARGE_PRODUCT, MANY_ROWS = 6_000_000, 128  # multiplications and rows, below which the convolution's set-up costs more
+IMAGES = 16  # with fewer, torch would make it a matrix product again
+
+
+class Linear(nn.Linear):
+    """A linear layer that takes a large batch as a 1 x 1 convolution, on processors where that is twice as fast."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (HAS_FASTER_CONVOLUTIONS and self._suits_a_convolution(x)):
+            return functional.linear(x, self.weight, self.bias)
+        images = x.reshape(IMAGES, -1, 1, self.in_features).permute(0, 3, 1, 2)
+        outputs = functional.conv2d(images, self.weight[:, None, None].permute(0, 3, 1, 2), self.bias)
+        return outputs.permute(0, 2, 3, 1).reshape(*x.shape[:-1], self.out_features)
+
+    def _suits_a_convolution(self, x: Tensor) -> bool:
+        if torch.compiler.is_exporting() or x.numel() * self.out_features < LARGE_PRODUCT:
+            return False
+        rows = x.numel() // self.in_features
+        return x.is_cpu and rows >= MANY_ROWS and rows % IMAGES == 0
+
 
 def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:
     nn.init.orthogonal_(layer.weight, gain)
@@ -31,7 +54,7 @@ class MLP(nn.Sequential, Body):
         shapes = list(pairwise([inputs, *hidden_sizes]))
         check_weights(sum(map(math.prod, shapes)), "model.network.hidden_sizes")
         for before, after in shapes:
-            self.append(orthogonal(nn.Linear(before, after)))
+            self.append(orthogonal(Linear(before, after)))
             if layer_norm:
                 self.append(nn.LayerNorm(after))
             self.append(ACTIVATIONS[activation]())
@@ -46,7 +69,7 @@ def mlp(sizes: Sequence[int], activation: str, layer_norm: bool) -> nn.Sequentia
     return nn.Sequential(*MLP(sizes[0], sizes[1:], activation, layer_norm))
 
 
-class OutputLayer(nn.Linear):
+class OutputLayer(Linear):
     """A linear layer that stays in float32 under mixed precision: bfloat16 is too coarse for ratios and returns."""
 
     def __init__(self, inputs: int, outputs: int, gain: float) -> None:
@@ -55,7 +78,7 @@ class OutputLayer(nn.Linear):
 
     def forward(self, x: Tensor) -> Tensor:
         if not torch.is_autocast_enabled(x.device.type):
-            return functional.linear(x, self.weight, self.bias)
+            return super().forward(x)
         with full_precision(x.device):
             return functional.linear(x.float(), self.weight, self.bias)
 

@@ -65,7 +65,6 @@ class Episodes:
         segment = recorded.segment
         rewards, is_active, has_ended = _on_host(segment.reward, segment.step.active, segment.ended)
         numbering = Numbering(has_ended > 0)
-        last_infos = [info for ending in recorded.endings.values() for info in ending.infos]
 
         running = np.array([numbering.sums(self.running[0], rewards), numbering.sums(self.running[1], is_active)])
         infos = {}
@@ -82,7 +81,7 @@ class Episodes:
         episodes = self._episodes(
             running[:, finished],
             {key: table[:, finished] for key, table in infos.items()},
-            last_infos,
+            recorded.last_infos,
             envs=numbering.envs.tolist(),
             ended_at=(before + 1 + numbering.times).tolist(),
         )

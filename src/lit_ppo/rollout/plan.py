@@ -25,6 +25,7 @@ class Plan:
 
     Attributes:
         minibatches: The number in a pass, by team.
+        has_fixed_size: Whether every rollout has the same size, which a game's do not.
         fixed_order: Whether teams that are updated in turn keep their order.
         value_batch_size: The key of that name, or None for `auto`. `targets_for` resolves it.
         longest_episode: The most steps of an unfinished episode that each env could hold in memory.
@@ -38,6 +39,7 @@ class Plan:
     passes: int
     targets: TargetConfig
     minibatches: Mapping[str, int] = field(default_factory=dict)
+    has_fixed_size: bool = True
     fixed_order: bool = False
     value_batch_size: int | None = None
     longest_episode: int = LONGEST_EPISODE

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_ppo.envs.arrays import Array, ArrayKind, Flat, is_finite
+from lit_ppo.envs.infos import Info
 from lit_ppo.envs.stepper import Ending, Outcome, Stepper
 from lit_ppo.support.errors import BadInput, TrainingError
 from lit_ppo.support.memory_limit import memory_limit
@@ -25,7 +26,7 @@ class Recorded(NamedTuple):
 
     segment: Segment  # on the envs' device, with no memory, and with only the info keys that some env gave
     given: Tensors  # [T, B] for each of those keys: where it was given
-    endings: dict[int, Ending]  # by step
+    last_infos: list[Info]  # of the episodes that ended, in the order of `segment.ended.nonzero()`
 
 
 class Columns:
@@ -156,7 +157,8 @@ class Recording:
             final_memory=None,
             **self._outcomes.read(steps),
         )
-        return Recorded(segment, self._given.read(steps), self._endings)
+        last_infos = [info for ending in self._endings.values() for info in ending.infos]
+        return Recorded(segment, self._given.read(steps), last_infos)
 
     def _ended_obs(self, name: str) -> Tensor:
         """Return an entry of the [K, ...] final observations. Where it was not shown, the previous one stands in."""

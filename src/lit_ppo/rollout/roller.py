@@ -1,8 +1,7 @@
 """Stepping vectorised envs with any policy. Needs no Lightning."""
 
-import operator
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -32,13 +31,12 @@ from lit_ppo.rollout.recording import (
 from lit_ppo.support.errors import BadInput, TrainingError, count
 from lit_ppo.support.imports import contained, describe_exit
 from lit_ppo.support.packing import unpack
-from lit_ppo.support.trees import as_tensors, map_tensors, unstack
+from lit_ppo.support.trees import as_tensors, concat, map_tensors
 from lit_ppo.types import Segment, Step, Tensors
 
 FIRST_ROOM = 64  # the steps that a recording of whole episodes has room for before it grows
 NOISE_NUMBERS = 2**22  # roughly the largest number of random numbers to draw at once
 
-Call = Callable[..., Any]  # acts like `operator.call`, and may compile the call
 Acted = tuple[Tensors, Tensor | None, dict]  # the action, the next memory and the extras
 
 
@@ -274,39 +272,49 @@ class Actor:
     """A `Policy` in the form that the roller calls. It samples if it has a generator, and is otherwise greedy.
 
     Args:
-        call: Makes the calls of `policy.act`.
-        call_steps: Makes a `TensorRoller`'s calls, each of which acts and steps several times.
+        act: A compiled form of `policy.act`.
+        scan: A compiled form of the loop in which a `TensorRoller` takes its steps.
     """
 
     def __init__(
         self,
         policy: Policy,
         generator: torch.Generator | None = None,
-        call: Call | None = None,
-        call_steps: Call | None = None,
+        act: Callable[[Step, Tensor | None, Tensors | None], Acted] | None = None,
+        scan: Callable[..., tuple] | None = None,
     ) -> None:
         self.policy, self.generator = policy, generator
-        self._call = call or operator.call
-        self.call_steps = call_steps or operator.call
+        self.act = act or policy.act
+        self.scan = scan
         self._width = sum(map(width_of, Layout(policy.spec.env_spec.action, "action").leaves.values()))
         heads = [head for actor_critic in policy.actor_critics.values() for head in actor_critic.heads.values()]
         self._most_steps = min(head.noise_steps for head in heads)
-        self._noise: Iterator[Tensors] = iter(())
-        self._streams = 0
+        self._noise: Tensors = {}  # [steps, B, ...]: it is drawn many steps ahead, which is faster
+        self._streams = self._drawn = self._used = 0
 
     def __call__(self, step: Step, memory: Tensor | None) -> Acted:
-        return self.act(step, memory, self.next_noise(step.first.shape[0]))
-
-    def act(self, step: Step, memory: Tensor | None, noise: Tensors | None) -> Acted:
-        return self._call(self.policy.act, step, memory, noise)
-
-    def next_noise(self, streams: int) -> Tensors | None:
-        """Return one step's sampling noise, or None if greedy. It is drawn many steps ahead, which is faster."""
         if self.generator is None:
-            return None
-        if streams == self._streams and (noise := next(self._noise, None)) is not None:
-            return noise
-        steps = min(self._most_steps, NOISE_NUMBERS // (streams * self._width or 1) + 1)
-        self._streams = streams
-        self._noise = iter(unstack(self.policy.noise((steps, streams), self.generator)))
-        return next(self._noise)
+            return self.act(step, memory, None)
+        self._draw(step.first.shape[0], self.generator)
+        noise = {name: part[self._used] for name, part in self._noise.items()}
+        self._used += 1
+        return self.act(step, memory, noise)
+
+    def noise(self, steps: int, streams: int) -> Tensors | None:
+        """Return the [steps, B, ...] noise that so many calls would sample with, or None if greedy."""
+        blocks = []
+        while steps and self.generator is not None:
+            self._draw(streams, self.generator)
+            taken = min(steps, self._drawn - self._used)
+            blocks.append({name: part[self._used : self._used + taken] for name, part in self._noise.items()})
+            self._used += taken
+            steps -= taken
+        return concat(blocks)
+
+    def _draw(self, streams: int, generator: torch.Generator) -> None:
+        """Draw more noise, unless some is left."""
+        if streams != self._streams or self._used == self._drawn:
+            self._drawn = min(self._most_steps, NOISE_NUMBERS // (streams * self._width or 1) + 1)
+            self._noise = self.policy.noise((self._drawn, streams), generator)
+            self._streams = streams
+            self._used = 0

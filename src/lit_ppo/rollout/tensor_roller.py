@@ -1,7 +1,8 @@
-"""Stepping a `TensorEnv` several steps at a time, in a function that has no host sync and so can be compiled."""
+"""Stepping a `TensorEnv` in a loop that has no host sync, and so can be compiled."""
 
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -9,19 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_ppo.envs.infos import infos_of
+from lit_ppo.envs.infos import Info, infos_of
 from lit_ppo.envs.spaces.layout import Layout, shape_of
 from lit_ppo.envs.stepper import Ending
 from lit_ppo.envs.tensor_env import Draws, State, TensorVectorEnv, Transition
 from lit_ppo.networks.layers import full_precision
+from lit_ppo.networks.policy import Policy
 from lit_ppo.rollout.recording import Recorded, check_last_observations, check_mask, check_observation, next_step
 from lit_ppo.rollout.roller import Actor, Roller
 from lit_ppo.support.errors import BadInput, count
 from lit_ppo.support.imports import contained
-from lit_ppo.support.trees import concat, leaves, map_tensors, tensors_in
+from lit_ppo.support.trees import concat, index_tensors, leaves, map_tensors, tensors_in
 from lit_ppo.types import Segment, Step, Tensors
 
-BLOCK = 8  # steps in one call; they are unrolled, so more would take longer to compile
+DRAWN_BYTES = 2**24  # roughly the most that the first states which are drawn ahead may take
 
 
 class Position(NamedTuple):
@@ -32,13 +34,23 @@ class Position(NamedTuple):
     memory: Tensor | None
 
 
+class Chance(NamedTuple):
+    """The random numbers for some steps, [steps, B, ...], or for one."""
+
+    draws: Draws
+    noise: Tensors | None
+
+
 class Block(NamedTuple):
-    """The records of some steps, [steps, B, ...]. The observations are in the dtypes that the env gave."""
+    """The records of some steps, [steps, B, ...], or of one. The observations are in the dtypes that the env gave."""
 
     step: Step
     action: Tensors
     extras: Tensors
     result: Transition
+
+
+TakeStep = Callable[[Position, Chance], tuple[Position, Block]]
 
 
 class TensorRoller(Roller):
@@ -66,41 +78,36 @@ class TensorRoller(Roller):
 
     def _take_blocks(self, actor: Actor, steps: int) -> Block:
         position = Position(self.envs.state, torch.as_tensor(self._stepper.first), self.memory)
+        at_once = max(DRAWN_BYTES // sum(part.nbytes for part in tensors_in(position.state)), 1)
         blocks = []
-        for size in [BLOCK] * (steps // BLOCK) + [1] * (steps % BLOCK):
-            noise = [actor.next_noise(self.num_envs) for _ in range(size)]
+        for done in range(0, steps, at_once):
+            size = min(at_once, steps - done)
             with full_precision(self.device):
-                draws = self.envs.draw(size)
-            position, block = actor.call_steps(self._take_steps, actor, position, draws, noise)
+                chance = Chance(self.envs.draw(size), actor.noise(size, self.num_envs))
+            position, block = (actor.scan or scan)(partial(self._act_and_step, actor.policy), position, chance)
             blocks.append(block)
         self.memory = position.memory
         with full_precision(self.device):
             self._stepper.show(*self.envs.go_to(position.state), position.first)
         return _join(blocks)
 
-    def _take_steps(self, actor: Actor, position: Position, draws: Draws, noise: list) -> tuple[Position, Block]:
-        """Act and step once for each entry of `noise`."""
+    def _act_and_step(self, policy: Policy, position: Position, chance: Chance) -> tuple[Position, Block]:
         state, first, memory = position
-        blocks = []
-        for t, action_noise in enumerate(noise):
-            with full_precision(self.device):  # mixed precision is for the policy, not for the physics
-                obs, mask = self.envs.observe(state)
-            mask = None if mask is None else mask.reshape(self.num_envs, -1).eq(1)
-            step = Step(self._obs.flatten(obs), first, torch.ones_like(first), mask)
+        with full_precision(self.device):  # mixed precision is for the policy, not for the physics
+            obs, mask = self.envs.observe(state)
+        mask = None if mask is None else mask.reshape(self.num_envs, -1).eq(1)
+        step = Step(self._obs.flatten(obs), first, torch.ones_like(first), mask)
 
-            # An index outside its space is reported afterwards. Until then it must not reach an embedding.
-            seen = step._replace(obs=self._obs.clamp(self._obs.cast(step.obs)))
-            action, memory, extras = actor.act(seen, memory, action_noise)
-            action = self._actions.cast(self._actions.reshape(action))
-            extras = {name: torch.as_tensor(part).clone() for name, part in leaves(extras or {}).items()}
+        # An index outside its space is reported afterwards. Until then it must not reach an embedding.
+        seen = step._replace(obs=self._obs.clamp(self._obs.cast(step.obs)))
+        action, memory, extras = policy.act(seen, memory, chance.noise)
+        action = self._actions.cast(self._actions.reshape(action))
+        extras = {name: torch.as_tensor(part).clone() for name, part in leaves(extras or {}).items()}
 
-            drawn = map_tensors(lambda part: part[t], draws)  # noqa: B023 (called at once)
-            with full_precision(self.device):
-                state, result = self.envs.transition(state, self._actions.unflatten(action), drawn)
-            result = result._replace(final_obs=self._obs.flatten(result.final_obs))
-            blocks.append(map_tensors(lambda part: part[None], Block(step, action, extras, result)))
-            first = result.terminated | result.truncated
-        return Position(state, first, memory), _join(blocks)
+        with full_precision(self.device):
+            state, result = self.envs.transition(state, self._actions.unflatten(action), chance.draws)
+        result = result._replace(final_obs=self._obs.flatten(result.final_obs))
+        return Position(state, result.terminated | result.truncated, memory), Block(step, action, extras, result)
 
     def _recorded(self, taken: Block) -> Recorded:
         """Check the steps, and return them as the ordinary roller records them."""
@@ -125,7 +132,7 @@ class TensorRoller(Roller):
             final_step=next_step(self._stepper),
             final_memory=None,
         )
-        return Recorded(segment, dict.fromkeys(infos, step.active), self._endings(ended, result.info))
+        return Recorded(segment, dict.fromkeys(infos, step.active), self._last_infos(ended, result.info))
 
     def _read(self, obs: Tensors) -> Tensors:
         """Convert [T, B] observations to their spaces' dtypes, or refuse them."""
@@ -155,15 +162,14 @@ class TensorRoller(Roller):
             ending = Ending(envs.tolist(), envs, map_tensors(itemgetter((t, envs)), result.final_obs), [])
             check_last_observations(stepper, ending, result.terminated[t], before + 1)
 
-    def _endings(self, ended: Tensor, info: Tensors) -> dict[int, Ending]:
-        is_over = ended.numpy(force=True)
-        on_host = {key: part.numpy(force=True) for key, part in info.items()}
-        endings = {}
-        for t in np.flatnonzero(is_over.any(1)).tolist():
-            envs = np.flatnonzero(is_over[t])
-            infos = infos_of({key: part[t] for key, part in on_host.items()}, envs, self.num_envs)
-            endings[t] = Ending(envs.tolist(), envs, {}, infos)
-        return endings
+    def _last_infos(self, ended: Tensor, info: Tensors) -> list[Info]:
+        """Read the T steps of B envs as one batch of T * B."""
+        columns = {}
+        for key, part in info.items():
+            values = part.numpy(force=True)
+            is_for_all_envs = values.ndim == 1
+            columns[key] = values.repeat(self.num_envs) if is_for_all_envs else np.concatenate(values)
+        return infos_of(columns, np.flatnonzero(ended.numpy(force=True)), ended.numel())
 
 
 class TensorLayout:
@@ -198,6 +204,15 @@ class TensorLayout:
     def clamp(self, flat: Tensors) -> Tensors:
         """Bring Discrete and MultiDiscrete entries into their spaces."""
         return flat | {name: flat[name].clamp(*bounds) for name, bounds in self._bounds.items()}
+
+
+def scan(take_step: TakeStep, position: Position, chance: Chance) -> tuple[Position, Block]:
+    """Take a step with each row of `chance`, and return the last position and all records."""
+    blocks = []
+    for time in range(len(tensors_in(chance)[0])):
+        position, block = take_step(position, index_tensors(chance, time))
+        blocks.append(index_tensors(block, None))
+    return position, _join(blocks)
 
 
 def _join(blocks: list[Block]) -> Block:

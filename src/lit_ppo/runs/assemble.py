@@ -17,7 +17,7 @@ from lit_ppo.rollout.rank_state import QUEUE, Part, RankState, UsersPart
 from lit_ppo.rollout.roller import Roller
 from lit_ppo.rollout.tensor_roller import TensorRoller
 from lit_ppo.rollout.working_memory import check_working_memory
-from lit_ppo.runs.compiling import Calls, CompiledCalls
+from lit_ppo.runs.compiling import Compiling, choose_compiler
 from lit_ppo.runs.loose_state import LooseState
 from lit_ppo.seams import BatchSource, Plugin, RolloutSource
 from lit_ppo.support.distributed import forget_warnings
@@ -73,9 +73,7 @@ def assemble(model: "PPO", data: "RolloutDataModule", trainer: Trainer) -> Assem
         source.attach_to(roller, name, policy)
     collector = Collector(policy, roller, history, plan.rollout_steps, [*rollout_sources.values()], batch_sources)
 
-    model.follow_plan(
-        plan, columns, collector.plugins, CompiledCalls(model, plan, device) if model.compiles else Calls()
-    )
+    model.follow_plan(plan, columns, collector.plugins, choose_compiler(model, plan, collector, trainer))
     rank_state = _rank_state(model, data, trainer, collector)
     return Assembly(RolloutDataset(model, collector, plan), rank_state, tuple(needed_keys))
 
@@ -126,6 +124,7 @@ def make_plan(model: "PPO", data: "RolloutDataModule", ranks: int) -> Plan:
             chunk_length=chunk_length,
         ),
         minibatches=minibatches,
+        has_fixed_size=not data.spec.is_turn_based,
         fixed_order=data.multi_agent.fixed_order,
         value_batch_size=data.value_batch_size,
         longest_episode=sizes.longest_episode(step_bytes, data.num_envs),
@@ -181,6 +180,8 @@ def _rank_state(model: "PPO", data: "RolloutDataModule", trainer: Trainer, colle
     }
     users_parts["model.attributes"] = LooseState(trainer, model, data)
     others: dict[str, Part] = {f"model.schedules.{key}": entry for key, entry in model.schedules.entries.items()}
+    if isinstance(model.compiler, Compiling):
+        others["model.compile"] = model.compiler
     for team, targets in model.targets.items():
         if targets.scaler is not None:
             others[with_suffix("rewards", team)] = targets.scaler

@@ -20,7 +20,7 @@ from lit_ppo.rollout.agent import Agent
 from lit_ppo.rollout.evaluation import Score
 from lit_ppo.runs import building, internals
 from lit_ppo.runs.callbacks.evaluation import play_for_trainer
-from lit_ppo.runs.compiling import Calls
+from lit_ppo.runs.compiling import Compiler
 from lit_ppo.runs.idle_features import check_settings
 from lit_ppo.runs.internals import callbacks_of, data_of, trainer_of
 from lit_ppo.runs.learning_rates import LearningRates, Monitors, take_monitors, with_plain_rates
@@ -57,7 +57,7 @@ class BaseModule(LightningModule):
         super().__init__()
         self.automatic_optimization = False  # for several optimisers, and because it is a fifth faster
         self.epoch_log = EpochLog()
-        self.compiler = Calls()
+        self.compiler = Compiler()
         self._monitors: Monitors = {}
         self._saved_rate: float | None = None  # the checkpoint's `reference_rate`, until a fit starts
         self._has_checked_settings = False
@@ -190,7 +190,7 @@ class BaseModule(LightningModule):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in super().__getstate__().items() if name not in OF_ONE_FIT}
-        return state | {"compiler": Calls(), "_monitors": {}}
+        return state | {"compiler": Compiler(), "_monitors": {}}
 
     def _configure_with(self, hook: Callable[..., object]) -> object:
         return take_monitors(hook(self), self._monitors)

@@ -1,4 +1,4 @@
-"""All that lit_ppo needs of Lightning beyond its typed, public API. That is why its version is bounded."""
+"""All that lit_ppo needs of Lightning and torch beyond their public API. That is why their versions are bounded."""
 
 import sys
 from collections import ChainMap
@@ -8,6 +8,7 @@ from pytorch_lightning import Callback, LightningDataModule, LightningModule, Tr
 from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 from pytorch_lightning.strategies import DDPStrategy
 from pytorch_lightning.utilities.parsing import collect_init_args
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from lit_ppo.support.trees import to_serializable
@@ -18,6 +19,14 @@ if TYPE_CHECKING:
 
 # The attribute that says whether each of these callbacks looks at its metric when an epoch ends.
 CHECKS_AT_EPOCH_END = {EarlyStopping: "_check_on_train_epoch_end", ModelCheckpoint: "_save_on_train_epoch_end"}
+HOOK_TABLES = (
+    "_forward_hooks",
+    "_forward_pre_hooks",
+    "_backward_hooks",
+    "_backward_pre_hooks",
+    "_optimizer_step_pre_hooks",
+    "_optimizer_step_post_hooks",
+)
 
 
 def received_arguments() -> dict[str, Any]:
@@ -48,6 +57,33 @@ def callbacks_of(trainer: Trainer) -> list[Callback]:
 def set_logging_step(trainer: Trainer, step: int) -> None:
     """Set the x value of what callbacks send to the loggers themselves."""
     trainer.fit_loop.epoch_loop._batches_that_stepped = step
+
+
+def count_steps(trainer: Trainer, steps: int) -> None:
+    """Add optimiser steps that Lightning has not seen to `global_step`."""
+    _add(trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress, steps)
+
+
+def count_batches(trainer: Trainer, batches: int) -> None:
+    """Add the other minibatches of a stack to `batch_idx`, so that the epoch ends where it would without stacks."""
+    _add(trainer.fit_loop.epoch_loop.batch_progress, batches)
+
+
+def _add(progress: Any, number: int) -> None:
+    for counts in (progress.total, progress.current):
+        for name, count in vars(counts).items():
+            setattr(counts, name, count + number)
+
+
+def saves_in_mid_epoch(callback: object) -> bool:
+    return isinstance(callback, ModelCheckpoint) and callback._every_n_train_steps > 0
+
+
+def has_hooks(owner: object) -> bool:
+    """Return whether a module, a weight or an optimiser has hooks that run in a step. torch has no way to ask."""
+    if isinstance(owner, Tensor):
+        return bool(owner._backward_hooks or owner._post_accumulate_grad_hooks)
+    return any(map(vars(owner).get, HOOK_TABLES))
 
 
 def close_last_epoch(checkpoint: dict[str, Any]) -> bool:

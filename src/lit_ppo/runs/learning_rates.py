@@ -51,23 +51,27 @@ class LearningRates:
     def __init__(self, model: "PPO", reference: float, monitors: Monitors) -> None:
         self.model = model
         self.trainer = model.trainer
+        self.schedules = model.schedules
         self.reference = reference
         self.monitors = monitors
-        self._used: list[list[float]] = []  # the groups' rates at each step of this epoch
+        self.used: list[list[float]] = []  # the groups' rates at each step of this epoch
 
     def scale(self) -> None:
         """Set each group's learning rate from its base rate and the current `model.learning_rate`."""
         now = float(self.model.learning_rate)
-        for group in self._groups():
+        for group in self.groups():
             base = base_of(group["lr"])
             group["lr"] = ScaledRate.of(now * (base / self.reference) if self.reference else base + now, base)
 
-    def before_step(self) -> None:
-        rate, schedules = self.model.learning_rate, self.model.schedules
-        if rate != schedules.values.get(RATE, rate):  # a callback has set it in mid-epoch
-            schedules.apply_values()
+    def refresh(self) -> None:
+        rate = self.model.learning_rate
+        if rate != self.schedules.values.get(RATE, rate):  # a callback has set it in mid-epoch
+            self.schedules.apply_values()
         self.scale()
-        self._used.append([group["lr"] for group in self._groups()])
+
+    def before_step(self, steps: int = 1) -> None:
+        self.refresh()
+        self.used += [[group["lr"] for group in self.groups()]] * steps
 
     def after_step(self) -> None:
         self._step_schedulers("step", self.trainer.global_step // len(self.trainer.optimizers))
@@ -77,9 +81,9 @@ class LearningRates:
 
     def means(self) -> Row:
         """Return the first group's mean learning rate in this epoch, and each group's if they differ."""
-        groups = self._groups()
-        used = self._used or [[group["lr"] for group in groups]]
-        self._used = []
+        groups = self.groups()
+        used = self.used or [[group["lr"] for group in groups]]
+        self.used = []
         means = [fmean(rates) for rates in zip(*used, strict=False)]
         row: Row = {"ppo/learning_rate": means[0]}
         if len(set(means)) > 1:
@@ -104,5 +108,5 @@ class LearningRates:
                     group["lr"] = base_of(group["lr"])
                 self.model.lr_scheduler_step(config.scheduler, logged.get(monitor))
 
-    def _groups(self) -> list[dict[str, Any]]:
+    def groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.trainer.optimizers for group in optimizer.param_groups]

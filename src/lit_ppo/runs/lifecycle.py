@@ -18,6 +18,8 @@ from pytorch_lightning.callbacks import (
     Timer,
 )
 
+from lit_ppo.iteration import Yielded
+from lit_ppo.rollout.minibatches import Stack
 from lit_ppo.runs import idle_features, internals
 from lit_ppo.runs.assemble import assemble, build_model
 from lit_ppo.runs.callbacks.evaluation import Evaluation, evaluation_of, update_rules
@@ -32,7 +34,7 @@ from lit_ppo.support.seeding import seed_globals
 from lit_ppo.support.sharing import shareable
 from lit_ppo.support.trees import to_serializable
 from lit_ppo.support.user_state import PluginState
-from lit_ppo.types import AnyBatch, Batch, EarlyEnd, Row
+from lit_ppo.types import Batch, EarlyEnd, Row
 
 if TYPE_CHECKING:
     from lit_ppo.datamodule import RolloutDataModule
@@ -111,7 +113,6 @@ class Lifecycle(Callback):
         model.start_updates()
         self._undo.callback(self._acting_mode.restore)
         self._undo.callback(model.schedules.restore)
-        self._undo.enter_context(model.compiler.running())
         self._plan_evaluation()
         update_rules(trainer, model, data)
 
@@ -138,16 +139,14 @@ class Lifecycle(Callback):
             model.policy.note_env(data.collector.env_notes())
         seed_globals(data.history.seed, rank(), data.history.epochs, 1)  # so that what callbacks draw survives a resume
         self._steps_before = data.history.env_steps
-        self._batches = 0
         model.epoch_log.clear(model.device)
         model.schedules.start_epoch(data.progress)
         model.optimization.rates.scale()
 
     def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: AnyBatch | EarlyEnd, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, batch: Yielded, batch_idx: int
     ) -> None:
         model = self.model
-        self._batches = batch_idx + 1
         # Make callbacks that call the loggers directly do so once an epoch, with the env steps as the x axis.
         trainer.log_every_n_steps = int(batch_idx == 0)  # type: ignore[attr-defined]
         if batch_idx == 0:
@@ -156,22 +155,23 @@ class Lifecycle(Callback):
             model.policy.note_env(self.data.collector.env_notes())
             model.schedules.apply_values()  # again, since a callback may have set a number
             self._acting_mode.start(model)
-        if isinstance(batch, Batch) and batch.action:
-            policy = model.policy.actor_critics[batch.step.team]
-            self._acting_mode.see(policy, batch, trainer.precision_plugin.forward_context)
+        first = next(batch._replace(size=1).minibatches()) if isinstance(batch, Stack) else batch
+        if isinstance(first, Batch) and first.action:
+            policy = model.policy.actor_critics[first.step.team]
+            self._acting_mode.see(policy, first, trainer.precision_plugin.forward_context)
         model.optimization.rates.scale()
-        if not isinstance(batch, EarlyEnd):
+        if not isinstance(batch, EarlyEnd | Stack) and not model.compiler.takes(batch):  # a loop logs its own steps
             model.epoch_log.start_step(batch, model.policy, model.schedules.values)
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: AnyBatch | EarlyEnd, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Yielded, batch_idx: int
     ) -> None:
         if isinstance(batch, Batch) and self.model.schedules.observers["step"]:
             self.model.schedules.observe("step", self.model.epoch_log.step_means())
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         model, data = self.model, self.data
-        if self._batches == len(trainer.train_dataloader):  # type: ignore[arg-type]
+        if trainer.fit_loop.epoch_loop.batch_progress.current.ready == len(trainer.train_dataloader):  # type: ignore[arg-type]
             trainer.train_dataloader.finish()  # type: ignore[union-attr]
         model.optimization.discard()
         self._acting_mode.finish()

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from functools import cache
 from itertools import chain
 from statistics import fmean
+from typing import NamedTuple
 
 import torch
 from pytorch_lightning import Trainer
@@ -20,8 +21,9 @@ from lit_ppo.runs.internals import callbacks_of
 from lit_ppo.seams import Plugin
 from lit_ppo.support.distributed import gather, stack_ranks
 from lit_ppo.support.errors import BadInput, TrainingError
-from lit_ppo.types import AnyBatch, ReplayBatch, Row, SourceBatch, with_suffix
+from lit_ppo.types import AnyBatch, ReplayBatch, Row, SourceBatch, Tensors, with_suffix
 
+CPU = torch.device("cpu")
 ACTOR_TERMS = {"loss/policy", "loss/entropy", "ppo/approx_kl", "ppo/clip_fraction"}
 CRITIC_TERMS = {"loss/value"}
 
@@ -63,8 +65,8 @@ class Means(Metric):
         super().__init__()
         self.add_state("sums", torch.zeros(size, 2), dist_reduce_fx="sum")
 
-    def update(self, series: list[list[Tensor]]) -> None:
-        sums = torch.stack([torch.stack(values).sum(dtype=torch.float32) for values in series])
+    def update(self, series: list[Tensor]) -> None:
+        sums = torch.stack([values.sum(dtype=torch.float32) for values in series])
         self.sums += torch.stack([sums, sums.new_tensor([len(values) for values in series])], dim=1)
 
     def compute(self) -> Tensor:
@@ -77,28 +79,37 @@ def _means(size: int, device: torch.device) -> Means:
     return Means(size).to(device)
 
 
+class Steps(NamedTuple):
+    """The record of one gradient step, or of a compiled loop's."""
+
+    team: str
+    terms: Tensors  # scalars, or [size]
+    skipped: set[str]  # the terms that do not apply to this team
+    scheduled: dict[str, float]
+    size: int
+
+
 class EpochLog:
     """Holds an epoch's terms on their device. `self.log` at each step would cost more than the step."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device = CPU) -> None:
         self.row: Row = {}  # of the last epoch that ended
         self._published: set[str] = set()  # the names in all rows so far
         self._is_due: dict[str, bool] = {}  # for each name given to `self.log`, whether it belongs in the next row
-        self.clear(torch.device("cpu"))
+        self.clear(device)
 
     def clear(self, device: torch.device) -> None:
-        self.terms: dict[str, Tensor] = {}  # of the current step
-        self._steps = [("", self.terms, set[str]())]
-        self._notes: dict[str, Row] = defaultdict(dict)
-        self._scheduled: list[dict[str, float]] = []
+        self.terms: Tensors = {}  # of the current step
+        self.steps = [Steps("", self.terms, set(), {}, 0)]
+        self._notes: dict[str, Row] = {}
         self._device = device
         self._norm_name = "ppo/grad_norm"
         self._pass_start = 0
 
     def start_pass(self) -> None:
-        self._pass_start = len(self._steps)
+        self._pass_start = len(self.steps)
 
-    def start_step(self, batch: AnyBatch, policy: Policy, scheduled: Mapping[str, float]) -> None:
+    def start_step(self, batch: AnyBatch, policy: Policy, scheduled: Mapping[str, float], size: int = 1) -> None:
         """Start recording this batch's terms. A network with no actor or no critic skips the terms of that part."""
         team = "" if isinstance(batch, SourceBatch) else batch.step.team
         kind = "sil" if isinstance(batch, ReplayBatch) else "ppo"
@@ -107,8 +118,11 @@ class EpochLog:
         self.terms = {}
         self._norm_name = f"{batch.source.name if isinstance(batch, SourceBatch) else kind}/grad_norm"
         skipped = ACTOR_TERMS if spec.action is None else set() if has_critic else CRITIC_TERMS
-        self._steps.append((team, self.terms, skipped))
-        self._scheduled.append(dict(scheduled))
+        self.steps.append(Steps(team, self.terms, skipped, dict(scheduled), size))
+
+    def record_steps(self, terms: Tensors) -> None:
+        """Note the terms of `size` steps at once."""
+        self.terms.update(terms)
 
     def record(self, terms: Mapping[str, Tensor | float]) -> None:
         """Note scalar terms, each once a step. Each becomes a column. Every rank must record the same names."""
@@ -137,7 +151,7 @@ class EpochLog:
 
     def note(self, team: str, row: Row) -> None:
         """Add columns that have one value for the epoch, which is the same on all ranks."""
-        self._notes[team] |= row
+        self._notes.setdefault(team, {}).update(row)
 
     def pass_means(self) -> dict[str, float]:
         return {name: mean for (name, _), mean in self._means_since(self._pass_start).items()}
@@ -146,12 +160,14 @@ class EpochLog:
         """Return the last step's terms, averaged over the ranks. A torchmetrics call at each step would be slow."""
         if not (terms := {name: value.to(self._device) for (name, _), value in self._records(-1)}):
             return {}
-        return dict(zip(terms, stack_ranks(torch.stack([*terms.values()]).float()).mean(0).tolist(), strict=True))
+        return dict(zip(terms, stack_ranks(torch.hstack([*terms.values()]).float()).mean(0).tolist(), strict=True))
 
     def scheduled(self, schedules: Schedules) -> Row:
         """Return the mean value that each of `model.schedules` had in the epoch's steps."""
-        keys = (key for key, entry in schedules.entries.items() if entry.is_logged and self._scheduled)
-        return {f"schedule/{key}": fmean(values[key] for values in self._scheduled) for key in keys}
+        steps = self.steps[1:]
+        sizes = [step.size for step in steps]
+        keys = (key for key, entry in schedules.entries.items() if entry.is_logged and steps)
+        return {f"schedule/{key}": fmean([step.scheduled[key] for step in steps], sizes) for key in keys}
 
     def checked_means(self, model: nn.Module, epoch: int) -> Row:
         """Return each term's mean over the epoch and the ranks. All ranks raise if a term or weight is not finite."""
@@ -202,17 +218,24 @@ class EpochLog:
             return {}
         metric = _means(len(series), self._device)
         metric.reset()
-        metric.update(list(series.values()))
+        metric.update([torch.hstack(values) for values in series.values()])
         return dict(zip(series, metric.compute().reshape(-1).tolist(), strict=True))
 
     def _records(self, start: int = 0) -> Iterator[tuple[tuple[str, str], Tensor]]:
         """Yield the values in order, each with its term's name and its team."""
-        for team, terms, skipped in self._steps[start:]:
+        for team, terms, skipped, *_ in self.steps[start:]:
             yield from (((name, team), value) for name, value in terms.items() if name not in skipped)
 
     def _first_fault(self, means: dict[tuple[str, str], float]) -> str:
         """Name the earliest term that is not finite. It is the cause, since a NaN spreads through the weights."""
-        faults = ((index, with_suffix(*key), value.item()) for index, (key, value) in enumerate(self._records()))
+        in_order = (
+            (with_suffix(name, steps.team), values.flatten()[step].item())
+            for steps in self.steps
+            for step in range(steps.size or 1)
+            for name, values in steps.terms.items()
+            if name not in steps.skipped
+        )
+        faults = ((index, *term) for index, term in enumerate(in_order))
         by_rank = gather(next((fault for fault in faults if not math.isfinite(fault[2])), None))
         found = [(*fault, rank) for rank, fault in enumerate(by_rank) if fault is not None]
         if not found:

@@ -35,10 +35,10 @@ def stack_ranks(tensor: Tensor) -> Tensor:
     """All-gather `tensor` as [ranks, ...]. Reducing that gives the same bits on every rank."""
     if world_size() == 1:
         return tensor.unsqueeze(0)
-    sent = tensor.to(_wire()).contiguous()
+    sent = tensor.to(_wire()).unsqueeze(0).contiguous()  # a compiled graph cannot gather scalars
     parts = [torch.empty_like(sent) for _ in range(world_size())]
     dist.all_gather(parts, sent)
-    return torch.stack(parts).to(tensor.device)
+    return torch.cat(parts).to(tensor.device)
 
 
 def gather(value: T) -> list[T]:

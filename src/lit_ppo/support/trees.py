@@ -51,6 +51,11 @@ def index_tensors(tree: Tree, index: int | slice | Tensor | tuple[Tensor, ...] |
     return map_tensors(lambda tensor: tensor[index], tree)
 
 
+def row_of(tensor: Tensor, index: Tensor) -> Tensor:
+    """Return `tensor[index]` for one index, without reading that on the host."""
+    return tensor.index_select(0, index[None])[0]
+
+
 def tensors_in(tree: Any) -> list[Tensor]:
     """List the tensors of a tree, in the order in which `map_tensors` visits them."""
     found: list[Tensor] = []

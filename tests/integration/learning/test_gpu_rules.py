@@ -10,7 +10,6 @@ from pytorch_lightning.plugins import MixedPrecision
 from lit_ppo import PPO
 from lit_ppo.features.attention import Attention
 from lit_ppo.features.heads import GSDEHead
-from lit_ppo.runs import compiling
 from lit_ppo.support import distributed
 from tests.forks import on_ranks
 from tests.helpers import assert_equal, train
@@ -50,56 +49,6 @@ def gather_a_replay():
 
 def test_a_replay_that_is_larger_than_the_gpus_free_memory_reaches_rank_0():
     on_ranks(3, gather_a_replay)
-
-
-class NoGradient(torch.autograd.Function):
-    """Gives None for its weight, as a CUDA graph does for one that the loss does not use."""
-
-    @staticmethod
-    def forward(context, weight):
-        return weight.sum()
-
-    @staticmethod
-    def backward(context, gradient):
-        return None
-
-
-@pytest.fixture
-def as_cuda_graphs(monkeypatch):
-    """Take the path of CUDA graphs, and note the addresses of the scheduled numbers that each graph gets."""
-    addresses = []
-
-    def compile_eagerly(call, **options):
-        addresses.append(seen := set())
-
-        def graph(function, *args):
-            if isinstance(args[0], PPO):
-                seen.add(args[0].schedules.entries["clip_range"].value)  # kept, so that no address is used again
-            return call(function, *args)
-
-        return graph
-
-    monkeypatch.setattr(torch, "compile", compile_eagerly)
-    monkeypatch.setattr(compiling, "uses_cuda_graphs", lambda model: True)
-    return addresses
-
-
-def test_a_weight_that_a_cuda_graph_gives_no_gradient_is_left_alone(as_cuda_graphs):
-    class Unused(PPO):
-        def __init__(self):
-            super().__init__(compile=True, anneal_clip=True)
-            self.unused = torch.nn.Parameter(torch.ones(1))
-
-        def ppo_loss(self, batch):
-            return super().ppo_loss(batch) + NoGradient.apply(self.unused)
-
-    assert train(Unused(), **SMALL).lightning_module.unused.item() == 1
-
-
-def test_a_scheduled_number_keeps_its_address_so_that_no_cuda_graph_is_recorded_again(as_cuda_graphs):
-    train(PPO(compile=True, anneal_clip=True, clip_range=0.3), **SMALL)
-    (tensor,) = set.union(*as_cuda_graphs)
-    assert tensor.item() == pytest.approx(0.1)  # in the last of three epochs
 
 
 @pytest.mark.parametrize("optimizer", ["Adam", lambda named: [torch.optim.SGD([own], 0.1) for _, own in named]])

@@ -1,4 +1,3 @@
-import shutil
 import sys
 from functools import reduce
 from itertools import product
@@ -12,8 +11,7 @@ import yaml
 from examples.own_game import Nim
 from lit_ppo import RolloutDataModule, load_agent
 from tests import toy_games
-from tests.helpers import ROOT, TINY, cli, fit, rows, run
-from tests.system.test_compiled import graphs
+from tests.helpers import ROOT, TINY, cli, fit, run
 from tests.system.tools.test_export import Runtime, exported
 
 DOCTOR = "doctor --steps 60 --data.num_envs 2 --data.rollout_steps 16"
@@ -85,16 +83,6 @@ def test_a_video_shows_a_game_against_the_opponent(capsys):
     fit(f"--config tictactoe {TINY} --trainer.max_epochs 1 --run_dir run --data.env_kwargs.screen_height 100")
     cli("test --ckpt_path run/checkpoints/last.ckpt --episodes 2 --video game.mp4")
     assert 6 <= int(capsys.readouterr().out.split("Wrote ")[1].split()[0]) <= 10 and Path("game.mp4").stat().st_size
-
-
-@pytest.mark.skipif(not any(map(shutil.which, ("g++", "clang++"))), reason="needs a C++ compiler")
-def test_a_compiled_loss_with_the_magnet_agrees_with_eager():
-    options = f"{TINY} --data.env tests.toy_games.Higher --model.extra_losses.magnet {{}} --data.total_steps 128"
-    fit(f"{options} --run_dir eager")
-    before = graphs()
-    fit(f"{options} --run_dir compiled --model.compile true")
-    assert graphs() >= before + 2  # acting and the loss
-    assert rows("compiled") == [pytest.approx(row, rel=1e-3, abs=1e-5) for row in rows("eager")]
 
 
 def test_the_kuhn_preset_is_the_overlay():

@@ -3,7 +3,6 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lit_ppo.envs.stepper import Ending
 from lit_ppo.rollout.episodes import Episode, Episodes
 from lit_ppo.rollout.recording import Recorded
 from lit_ppo.types import Segment, Step
@@ -14,16 +13,13 @@ KEYS = {"cost": "total", "speed": "mean", "level": "last", "coins": "sum"}
 
 def recorded(reward, active, ended, values, is_given, before):
     """As in a real recording, a key that no env gave in these steps is absent."""
-    endings = {}
-    for t, row in enumerate(ended):
-        if len(envs := np.flatnonzero(row)):
-            endings[t] = Ending(envs.tolist(), envs, {}, [{"at": (before + t, env)} for env in envs])
+    last_infos = [{"at": (before + t, env)} for t, env in zip(*ended.nonzero(), strict=True)]
     keys = {key: k for k, key in enumerate(KEYS) if is_given[..., k].any()}
     reward, active, ended, values, is_given = map(torch.tensor, (reward, active, ended, values, is_given))
     step = Step({}, ended, active)
     infos = {key: values[..., k] for key, k in keys.items()}
     segment = Segment(step, {}, reward, ended, torch.zeros_like(ended), infos, {}, {}, None, step, None)
-    return Recorded(segment, {key: is_given[..., k] for key, k in keys.items()}, endings)
+    return Recorded(segment, {key: is_given[..., k] for key, k in keys.items()}, last_infos)
 
 
 def one_at_a_time(reward, active, ended, values, is_given):

@@ -93,7 +93,7 @@ class Turns(GameSource):
     def select(self, rollouts: dict[str, Batch]) -> dict[str, Batch]:
         """Repeat the last row, which is padding, up to the longest rollout of any rank so far.
 
-        All ranks need the same number of minibatches, and each new shape would make a compiled loss compile again.
+        All ranks need the same number of minibatches, and each new shape would have to be compiled.
         """
         lengths = gather({team: max(len(rollouts[team].loss_weight), self.lengths.get(team, 0)) for team in rollouts})
         for team, rollout in rollouts.items():

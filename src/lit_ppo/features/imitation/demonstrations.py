@@ -27,6 +27,7 @@ from lit_ppo.toolkit import (
     as_tensors,
     bytes_per_step,
     check_replay_fits,
+    choices_by_path,
     choices_of,
     concat,
     count_words,
@@ -153,7 +154,7 @@ class Demonstrations(BatchSource):
         parts: Any = as_tensors(episode, torch.device("cpu"))
         obs, action, mask, reward, _ = parts
         discrete = {name: leaf for name, leaf in self._actions.items() if choices_of(leaf)}
-        if mask is not None and (to_vectors(discrete, action).bool() & ~mask).any():
+        if mask is not None and (to_vectors(choices_by_path(discrete), action).bool() & ~mask).any():
             raise BadInput(f"{KEY} {self.dataset!r} has an action that its own action mask forbids.")
         time = torch.arange(len(reward) + 1)
         reward = reward.sign() if self.targets.sign_rewards else reward

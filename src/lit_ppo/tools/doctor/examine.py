@@ -25,7 +25,7 @@ from lit_ppo.rollout.evaluation import CannotEvaluate, can_be_lent
 from lit_ppo.rollout.minibatches import minibatches
 from lit_ppo.rollout.roller import Actor, Roller
 from lit_ppo.runs.assemble import make_plan
-from lit_ppo.runs.compiling import Calls
+from lit_ppo.runs.compiling import Compiler
 from lit_ppo.runs.first_ratio import ActingMode, check_first_ratio
 from lit_ppo.support.distributed import held_back
 from lit_ppo.support.errors import BadInput, TrainingError, one_line
@@ -213,7 +213,7 @@ def _recomputing(model: PPO, data: RolloutDataModule) -> Iterator[Finding]:
     plan = make_plan(model, data, ranks=1)
     sampled: dict[nn.Module, list[Distribution]] = {}  # by head, what it gave at each step
     model = deepcopy(model)
-    model.follow_plan(plan, (), {}, Calls())
+    model.follow_plan(plan, (), {}, Compiler())
     policy = model.policy
     for network in policy.actor_critics.values():
         for head in network.heads.values():

@@ -1,0 +1,192 @@
+"""The body of the compiled loop: `PPO.gradient_step` itself, with a stand-in for `Update` that can be traced."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.func import functional_call, grad
+
+from lit_ppo.rollout.minibatches import Stack
+from lit_ppo.runs.compiling.graphs import repeat
+from lit_ppo.runs.metrics import EpochLog
+from lit_ppo.seams import Schedule
+from lit_ppo.support.distributed import world_size
+from lit_ppo.support.trees import map_tensors, row_of
+from lit_ppo.types import AnyBatch, ReplayBatch, Tensors
+from lit_ppo.update import clip_factor, total_norm
+
+if TYPE_CHECKING:
+    from lit_ppo.module import PPO
+
+ADAM_KEYS = ("betas", "eps", "weight_decay", "decoupled_weight_decay")  # of a parameter group
+
+
+class State(NamedTuple):
+    """The tensors that the loop changes. Those of the model are by name, for the weights that the loss reaches."""
+
+    weights: Tensors
+    gradients: Tensors
+    first: Tensors  # Adam's moving average of the gradient
+    second: Tensors  # and of its square
+    buffers: Tensors  # those that a step changes
+    rate: Tensor  # [1]: `model.learning_rate`
+    terms: Tensors  # [n], for each minibatch
+    priorities: Tensor
+
+
+class Settings(NamedTuple):
+    """The optimisers' settings, for each weight. Those that change in a run are tensors, so as to need no new graph."""
+
+    groups: list[dict]
+    relative_rates: Tensor  # its group's base rate over the reference rate, as in `LearningRates`
+    steps: list[Tensor]  # so far
+    schedule: Schedule | None  # adapts the rate after each step
+
+
+class Caller(nn.Module):
+    """Lets `functional_call` reach any method of the model."""
+
+    def __init__(self, model: "PPO") -> None:
+        super().__init__()
+        self.model = model
+        # Finding the tied tensors once is much quicker than having `functional_call` do so while it is traced.
+        named = [*self.named_parameters(remove_duplicate=False), *self.named_buffers(remove_duplicate=False)]
+        firsts = {tensor: name for name, tensor in [*self.named_parameters(), *self.named_buffers()]}
+        self._ties = {name: firsts[tensor] for name, tensor in named if firsts[tensor] != name}
+
+    def call_with(self, tensors: Tensors, method: Callable[[AnyBatch], Tensor | None], batch: AnyBatch) -> Tensor:
+        """Call the method while the model has these tensors in place of its own."""
+        tied = {name: tensors[first] for name, first in self._ties.items() if first in tensors}
+        return functional_call(self, tensors | tied, (method, batch), tie_weights=False)
+
+    def forward(self, method: Callable[[AnyBatch], Tensor | None], batch: AnyBatch) -> Tensor | None:
+        return method(batch)
+
+
+def gradient_steps(
+    caller: Caller, batches: Stack | ReplayBatch, state: State, settings: Settings, span: Tensor
+) -> Tensor:
+    """Train on the minibatches from `span[0]` up to `span[1]`."""
+    start, stop = span
+    corrections = _bias_corrections(settings, start, len(batches.divisors) if isinstance(batches, Stack) else 1)
+
+    def step(index: Tensor, state: State) -> State:
+        if isinstance(batches, Stack):
+            batch: AnyBatch = batches.minibatch(index)
+        else:
+            batch = batches._replace(set_priorities=partial(_overwrite, state.priorities))
+        log = EpochLog(index.device)
+        log.start_step(batch, caller.model.policy, {})
+        update = TracedUpdate(caller, state, settings, row_of(corrections, index), log)
+        model = _copy_with(caller.model, epoch_log=log, optimization=update)
+        caller.call_with(state.weights | state.buffers, model.gradient_step, batch)
+
+        terms = {name: log.terms[name].float() for name in state.terms}
+        for name, term in terms.items():
+            state.terms[name].index_copy_(0, index[None], term[None])
+        if settings.schedule is not None:
+            state.rate.copy_(settings.schedule.adapt(state.rate[0], _mean_over_ranks(terms)))
+        return state
+
+    for steps in settings.steps:
+        steps.add_((stop - start).to(steps.device))
+    return repeat(step, span, state)
+
+
+class TracedUpdate:
+    """Does one step's work of `Update`, for Adam and AdamW, without Lightning."""
+
+    accumulated = 1
+    is_due = True
+
+    def __init__(self, caller: Caller, state: State, settings: Settings, corrections: Tensor, log: EpochLog) -> None:
+        self.caller = caller
+        self.state = state
+        self.settings = settings
+        self.corrections = corrections  # of Adam's bias, [weights, 2]
+        self.log = log
+
+    def differentiate(self, loss: Callable[[AnyBatch], Tensor], batch: AnyBatch) -> None:
+        def loss_of(weights: Tensors) -> tuple:
+            """All that the loss gives has to leave as a result."""
+            priorities: list[Tensor] = []
+            given = batch._replace(set_priorities=priorities.append) if isinstance(batch, ReplayBatch) else batch
+            with self.log.recording_apart() as terms:
+                return self.caller.call_with(weights, loss, given), (terms, priorities)
+
+        state = self.state
+        gradients, (terms, priorities) = grad(loss_of, has_aux=True)(map_tensors(Tensor.detach, state.weights))
+        for name, gradient in zip(gradients, _averaged([*gradients.values()]), strict=True):
+            state.weights[name].grad = state.gradients[name].copy_(gradient)
+        self.log.record(terms)
+        if isinstance(batch, ReplayBatch) and priorities:
+            batch.set_priorities(priorities[-1])
+
+    def clip(self, max_norm: float | Tensor | None) -> Tensor | None:
+        if max_norm is None:
+            return None
+        gradients = [*self.state.gradients.values()]
+        norm = total_norm(gradients)
+        factor = clip_factor(norm, max_norm)
+        for gradient in gradients:
+            gradient.mul_(factor)
+        return norm
+
+    def step(self) -> set[Tensor]:
+        """Adam (Kingma and Ba 2015, algorithm 1), with weight decay as torch has it."""
+        state = self.state
+        rates = (state.rate * self.settings.relative_rates).float()
+        for name, group, rate, correction in zip(
+            state.weights, self.settings.groups, rates, self.corrections, strict=True
+        ):
+            weight, gradient, first, second = (part[name] for part in state[:4])
+            beta1, beta2 = group["betas"]
+            if group["weight_decay"] and group["decoupled_weight_decay"]:
+                weight.mul_(1 - rate * group["weight_decay"])
+            elif group["weight_decay"]:
+                gradient = gradient + group["weight_decay"] * weight
+            first.copy_(beta1 * first + (1 - beta1) * gradient)
+            second.copy_(beta2 * second + (1 - beta2) * gradient.square())
+            weight.sub_(rate * correction[0] * first / (second.sqrt() * correction[1] + group["eps"]))
+        return set(state.weights.values())
+
+    def discard(self) -> None:
+        """Do nothing, since gradients are never accumulated here."""
+
+
+def _bias_corrections(settings: Settings, start: Tensor, count: int) -> Tensor:
+    """Return Adam's two factors, [count, weights, 2]. In the loop, they would be worked out again for each number."""
+    device = start.device
+    steps = torch.stack(settings.steps).to(device) + torch.arange(1, count + 1, device=device)[:, None] - start
+    betas = torch.tensor([group["betas"] for group in settings.groups], dtype=torch.float64, device=device)
+    first, second = (1 - betas ** steps.clamp(min=1)[..., None]).unbind(-1)
+    return torch.stack([1 / first, second.rsqrt()], -1).float()
+
+
+def _overwrite(kept: Tensor, new: Tensor) -> None:
+    kept.copy_(new)
+
+
+def _copy_with(model: "PPO", **attributes: object) -> "PPO":
+    """Return a shallow copy, since a loop's body may not change an object from outside it."""
+    copy = object.__new__(type(model))
+    copy.__dict__.update(model.__dict__)
+    copy.__dict__.update(attributes)
+    return copy
+
+
+def _averaged(tensors: list[Tensor]) -> list[Tensor]:
+    """Average over the ranks with one all-reduce. DDP's own hooks do not fire under `torch.func.grad`."""
+    if world_size() == 1:
+        return tensors
+    joined = torch.cat([tensor.flatten() for tensor in tensors]) / world_size()
+    dist.all_reduce(joined)
+    parts = joined.split([tensor.numel() for tensor in tensors])
+    return [part.view_as(tensor) for part, tensor in zip(parts, tensors, strict=True)]
+
+
+def _mean_over_ranks(terms: Tensors) -> Tensors:
+    return {name: mean.double() for name, mean in zip(terms, _averaged([*terms.values()]), strict=True)}
