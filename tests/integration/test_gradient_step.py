@@ -261,7 +261,7 @@ class Latest(Proximal):
     def log_prob(self, batch, current):
         return current
 
-    def after_step(self):
+    def after_step(self, stepped):
         self.steps += 1
 
     def metrics(self):

@@ -14,8 +14,6 @@ from lit_ppo.seams import Body
 from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.types import Tensors
 
-ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": nn.ELU, "gelu": nn.GELU, "silu": nn.SiLU}
-
 # On AMD's processors, torch's matrix products (MKL) do not use AVX-512, and its convolutions (oneDNN) do.
 PROCESSOR = torch.cpu.get_capabilities()
 HAS_FASTER_CONVOLUTIONS = "AMD" in PROCESSOR.get("cpu_name", "") and PROCESSOR.get("avx512_f", False)
@@ -38,6 +36,15 @@ class Linear(nn.Linear):
             return False
         rows = x.numel() // self.in_features
         return x.is_cpu and rows >= MANY_ROWS and rows % IMAGES == 0
+
+
+class ELU(nn.ELU):
+    def forward(self, x: Tensor) -> Tensor:
+        """Work in place on a copy, for then the gradient needs only the output: half the memory, and no `exp`."""
+        return functional.elu_(x.clone(), self.alpha)
+
+
+ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "elu": ELU, "gelu": nn.GELU, "silu": nn.SiLU}
 
 
 def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.Module:

@@ -18,7 +18,7 @@ SCHEDULES = (
     "learning_rate: {class_path: adaptive_kl, init_args: {target: 1e-5}}}'"
 )
 CHUNKS = "--model.network.memory_size 4 --data.chunk_length 2"
-# Each has the number of graphs: one for acting or the rollout, and one for each team, kind of batch and shape.
+# Each has its graphs, beside the values': one for acting or the rollout, and one for each team, kind of batch and shape.
 FEATURES = {
     "schedules": (f"{STAIRS} {SCHEDULES} --model.value_clip 0.2 --model.network.head squashed", 2),
     "target_kl and uneven minibatches": ("--model.target_kl 1e-5 --data.passes 4 --data.num_minibatches 3", 3),
@@ -73,5 +73,5 @@ def test_a_feature_is_compiled_once_and_agrees_with_eager(options, graphs, capsy
             start(f"{options} {arguments}")
     said = "".join(capsys.readouterr())
     assert re.findall(".*eagerly.*", said) == []
-    assert said.count("Compiling") == graphs
+    assert said.count("Compiling") - len(set(re.findall("Compiling the values.*", said))) == graphs
     assert_close_runs("compiled", "eager")

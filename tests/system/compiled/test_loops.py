@@ -28,7 +28,7 @@ def test_it_agrees_with_eager_resumes_exactly_from_the_cache_and_shares_checkpoi
     fit(f"{options} --run_dir eager")
     fit(f"{options} --run_dir compiled --model.compile true")
     said = "".join(capsys.readouterr())
-    assert said.count("Compiling") == 3 and "eagerly" not in said  # acting, PPO's updates and the replay's
+    assert said.count("Compiling") == 4 and "eagerly" not in said  # acting, the values, PPO's updates and the replay's
     assert max(row["ppo/clip_fraction"] for row in rows("compiled")) > 0.1
     assert_close_runs("compiled", "eager")
 
@@ -51,7 +51,7 @@ def test_a_tensor_env_with_an_adaptive_rate_agrees_with_eager_and_resumes_exactl
     )
     on_ranks(2, fit, f"{options} --run_dir eager")
     said = on_ranks(2, fit, f"{options} --run_dir compiled --model.compile true")
-    assert said.count("Compiling") == 2 and "eagerly" not in said
+    assert said.count("Compiling") == 3 and "eagerly" not in said
     assert_close_runs("compiled", "eager")
     on_ranks(2, fit, f"{options} --run_dir resumed --model.compile true --trainer.max_epochs 2")
     on_ranks(2, fit, "--ckpt_path resumed/checkpoints/last.ckpt --trainer.max_epochs -1")

@@ -20,7 +20,11 @@ from lit_ppo.support.trees import Tree, map_tensors, tensors_in, tensors_like
 
 CACHE = "TORCHINDUCTOR_CACHE_DIR"
 OPTIONS = {"fallback_random": True}  # the same random draws as when eager
-CPU_OPTIONS = {"cpp_wrapper": True, "cpp.use_decompose_tanh": True}  # no Python between kernels, and a quicker tanh
+CPU_OPTIONS = {
+    "cpp_wrapper": True,  # no Python between kernels
+    "cpp_wrapper_build_separate": True,  # which builds the code between them with less optimisation, and sooner
+    "cpp.use_decompose_tanh": True,
+}
 LOOP_OPTIONS = {"size_asserts": False}  # `fits` has checked the shapes
 
 
