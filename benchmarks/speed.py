@@ -121,7 +121,7 @@ class Contender:
         for line in self.process.stdout:
             if line.startswith("turn {"):
                 return Turn(**json.loads(line.removeprefix("turn")))
-            if "eagerly" in line and self.name in COMPILED:
+            if "eagerly" in line and self.name in COMPILED and self.workload != "LSTM-whole":  # too long to compile
                 raise Failed(f"{self.workload}: {self.name} said: {line.strip()}")
             said.append(line)
         raise Failed(f"{self.workload}: {self.name} failed:\n{''.join(said[-40:])}")

@@ -9,6 +9,10 @@ from lit_ppo.networks.config import check_weights
 from lit_ppo.seams import Memory
 from lit_ppo.support.trees import map_tensors, tensors_in, tensors_like
 
+FUSED_STEPS = 3  # a stretch's mean length, below which the fused kernel's set-up costs more than it saves
+PLAIN_LSTM: dict = {"has_biases": True, "dropout": 0.0, "train": True, "bidirectional": False, "batch_first": False}
+CELL_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+
 
 class GRU(Memory):
     """A stack of GRU cells, with a state of [M, layers, width].
@@ -51,6 +55,31 @@ class LSTM(GRU):
 
     cell = nn.LSTMCell
     parts = 2
+
+    def forward(self, x: Tensor, first: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """Give the stretches in which no episode starts to torch's fused kernel, where that is faster."""
+        if len(x) < FUSED_STEPS or not (weights := self._fusable_weights(x)):
+            return super().forward(x, first, state)
+        cuts = [time for time, is_cut in enumerate(first.any(1).tolist()) if time and is_cut]
+        if len(x) < FUSED_STEPS * (len(cuts) + 1):
+            return super().forward(x, first, state)
+        carried = state.transpose(0, 1).chunk(2, dim=-1)
+        outputs = []
+        for stretch, is_first in zip(x.tensor_split(cuts), first[[0, *cuts]], strict=True):
+            kept = [part * ~is_first[:, None] for part in carried]
+            output, hidden, cell = torch.lstm(stretch, kept, weights, num_layers=len(self.cells), **PLAIN_LSTM)
+            carried = (hidden, cell)
+            outputs.append(output)
+        return torch.cat(outputs), torch.cat(carried, dim=-1).transpose(0, 1)
+
+    def _fusable_weights(self, x: Tensor) -> list[Tensor]:
+        """Return none outside eager float32 on a CPU, or if a cell is not torch's own, as after pruning."""
+        if not x.is_cpu or torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu"):
+            return []
+        if any(type(cell) is not nn.LSTMCell for cell in self.cells):
+            return []
+        names, weights = zip(*(pair for cell in self.cells for pair in cell.named_parameters()), strict=True)
+        return list(weights) if names == CELL_WEIGHTS * len(self.cells) else []
 
 
 class StatePacker:

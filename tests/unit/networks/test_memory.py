@@ -30,6 +30,34 @@ def test_it_equals_torchs_layers_run_on_each_episode_alone(cell):
         torch.testing.assert_close(torch.cat([early, late])[:, stream], expected)
 
 
+@pytest.mark.parametrize("starts", [[], [(0, 1), (9, 0), (10, 2), (23, 0)]])
+def test_an_lstms_long_chunk_gives_what_its_steps_give_one_by_one(starts):
+    memory = LSTM(3, 4, memory_layers=2)
+    x, start = torch.randn(24, 3, 3, requires_grad=True), torch.randn(3, 2, 8, requires_grad=True)
+    first = torch.zeros(24, 3, dtype=bool)
+    for place in starts:
+        first[place] = True
+    found = []
+    for length in (24, 1):
+        state, outputs = start, []
+        for some, is_first in zip(x.split(length), first.split(length), strict=True):
+            output, state = memory(some, is_first, state)
+            outputs.append(output)
+        loss = torch.cat(outputs).sin().sum() + state.cos().sum()
+        found.append((torch.cat(outputs), state, torch.autograd.grad(loss, [x, start, *memory.parameters()])))
+    torch.testing.assert_close(*found)
+
+
+def test_an_lstm_calls_a_cell_of_the_users_in_a_long_chunk_too():
+    class Silent(nn.LSTMCell):
+        def forward(self, x, state):
+            return [0 * part for part in super().forward(x, state)]
+
+    memory = type("Own", (LSTM,), {"cell": Silent})(3, 4)
+    outputs, _ = memory(torch.randn(24, 2, 3), torch.zeros(24, 2, dtype=bool), torch.randn(2, 1, 8))
+    assert not outputs.any()
+
+
 @CELLS
 def test_of_two_episodes_in_a_chunk_the_second_ignores_the_first(cell):
     policy, obs = make_policy(toy_envs.Counter, memory=cell, memory_layers=2), torch.randn(6, 1, 1)
