@@ -19,20 +19,31 @@ PROCESSOR = torch.cpu.get_capabilities()
 HAS_FASTER_CONVOLUTIONS = "AMD" in PROCESSOR.get("cpu_name", "") and PROCESSOR.get("avx512_f", False)
 LARGE_PRODUCT, MANY_ROWS = 6_000_000, 128  # multiplications and rows, below which the convolution's set-up costs more
 IMAGES = 16  # with fewer, torch would make it a matrix product again
+SMALL_PRODUCT = 2**16  # multiplications, up to which calling a matrix product costs more than they do
 
 
 class Linear(nn.Linear):
-    """A linear layer that takes a large batch as a 1 x 1 convolution, on processors where that is twice as fast."""
+    """A linear layer that takes the quickest of three equal forms on a CPU."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (HAS_FASTER_CONVOLUTIONS and self._suits_a_convolution(x)):
-            return functional.linear(x, self.weight, self.bias)
-        images = x.reshape(IMAGES, -1, 1, self.in_features).permute(0, 3, 1, 2)
-        outputs = functional.conv2d(images, self.weight[:, None, None].permute(0, 3, 1, 2), self.bias)
-        return outputs.permute(0, 2, 3, 1).reshape(*x.shape[:-1], self.out_features)
+        if torch.compiler.is_compiling():
+            if torch.compiler.is_exporting():
+                return super().forward(x)
+            if self._suits_a_sum(x):
+                return (x[..., None, :] * self.weight).sum(-1) + self.bias
+        if HAS_FASTER_CONVOLUTIONS and self._suits_a_convolution(x):
+            images = x.reshape(IMAGES, -1, 1, self.in_features).permute(0, 3, 1, 2)
+            outputs = functional.conv2d(images, self.weight[:, None, None].permute(0, 3, 1, 2), self.bias)
+            return outputs.permute(0, 2, 3, 1).reshape(*x.shape[:-1], self.out_features)
+        return functional.linear(x, self.weight, self.bias)
+
+    def _suits_a_sum(self, x: Tensor) -> bool:
+        """The compiler joins a sum with its neighbours into one kernel. Its gradient is slower, though."""
+        is_plain = x.is_cpu and not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
+        return is_plain and x.numel() * self.out_features <= SMALL_PRODUCT
 
     def _suits_a_convolution(self, x: Tensor) -> bool:
-        if torch.compiler.is_exporting() or x.numel() * self.out_features < LARGE_PRODUCT:
+        if x.numel() * self.out_features < LARGE_PRODUCT:
             return False
         rows = x.numel() // self.in_features
         return x.is_cpu and rows >= MANY_ROWS and rows % IMAGES == 0

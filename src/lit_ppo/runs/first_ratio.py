@@ -42,14 +42,17 @@ class ActingMode:
         for layer in self._training:
             layer.training = False
 
+    def needs_a_batch(self, policy: ActorCritic) -> bool:
+        return self._checked.get(policy, True) and policy not in self._batches
+
     def see(self, policy: ActorCritic, batch: Batch, precision: Callable[[], AbstractContextManager[None]]) -> None:
-        """Receive each batch before it is trained on. Every rank must call this at the same point."""
+        """Receive a batch before it is trained on. Every rank must call this at the same point."""
         if policy not in self._checked:
             with fail_together(), precision():
                 check_first_ratio(policy, batch)
             self._checked[policy] = any(map(_may_keep_statistics, _actor_layers(policy)))
         if self._checked[policy]:
-            self._batches.setdefault(policy, batch)
+            self._batches[policy] = batch
 
     def finish(self) -> None:
         """Go back to training mode, and let layers such as BatchNorm update their statistics from one batch."""

@@ -155,10 +155,12 @@ class Lifecycle(Callback):
             model.policy.note_env(self.data.collector.env_notes())
             model.schedules.apply_values()  # again, since a callback may have set a number
             self._acting_mode.start(model)
-        first = next(batch._replace(size=1).minibatches()) if isinstance(batch, Stack) else batch
-        if isinstance(first, Batch) and first.action:
-            policy = model.policy.actor_critics[first.step.team]
-            self._acting_mode.see(policy, first, trainer.precision_plugin.forward_context)
+        steps = batch.flat if isinstance(batch, Stack) else batch
+        if isinstance(steps, Batch) and steps.action:
+            policy = model.policy.actor_critics[steps.step.team]
+            if self._acting_mode.needs_a_batch(policy):
+                first = next(batch._replace(size=1).minibatches()) if isinstance(batch, Stack) else steps
+                self._acting_mode.see(policy, first, trainer.precision_plugin.forward_context)
         model.optimization.rates.scale()
         if not isinstance(batch, EarlyEnd | Stack) and not model.compiler.takes(batch):  # a loop logs its own steps
             model.epoch_log.start_step(batch, model.policy, model.schedules.values)
