@@ -2,7 +2,7 @@
 
 `PPO.gradient_step` calls these. They run Lightning's hooks as its automatic optimisation would, for any number of
 optimisers. The `_scaler` lines are for 16-bit floats, whose loss Lightning multiplies by a large scale.
-In a compiled loop, `runs/compiling/traced_update.py` takes this class's place.
+In a compiled loop, `runs/compiling/traced_update.py` takes this class's place, unless you edit the class.
 """
 
 from collections.abc import Callable, Iterable, Sequence

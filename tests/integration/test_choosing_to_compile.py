@@ -1,14 +1,16 @@
 """When a run is compiled, and what keeps a part eager. No graph is built here."""
 
+import shutil
+
 import pytest
 import torch
 from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import LearningRateMonitor, ModelCheckpoint, Timer
 
 from lit_ppo import PPO
-from lit_ppo.runs.compiling import parts
+from lit_ppo.runs.compiling import obstacles, parts
 from tests.compiled import needs_a_compiler
-from tests.helpers import Spy, assert_equal, train
+from tests.helpers import ROOT, Spy, assert_equal, train
 
 pytestmark = needs_a_compiler
 
@@ -24,7 +26,7 @@ def tried(monkeypatch):
         names.append(function.__name__)
         raise RuntimeError("Not today.")
 
-    monkeypatch.setattr(parts, "Graph", refuse)
+    monkeypatch.setattr(parts, "Trace", refuse)
     return names
 
 
@@ -95,6 +97,7 @@ def nothing(*_):
         ({}, Hooks(lambda model: model.policy.value_head.register_forward_hook(nothing)), {}, "policy.value_head"),
         ({}, Hooks(lambda model: next(model.parameters()).register_hook(nothing)), {}, "a weight has a hook"),
         ({}, Hooks(lambda model: model.trainer.optimizers[0].register_step_post_hook(nothing)), {}, "optimiser has"),
+        ({}, Hooks(lambda model: setattr(model.optimization, "clip", nothing)), {}, "Update.clip"),
         ({"optimizer": "SGD"}, None, {}, "SGD"),
         ({"optimizer": {"init_args": {"amsgrad": True}}}, None, {}, "amsgrad"),
         ({"optimizer": each_step}, None, {}, "scheduler"),
@@ -109,6 +112,18 @@ def test_what_needs_each_step_keeps_the_updates_eager_and_is_named(model, callba
     train(model, *filter(None, [callback]), trainer=trainer, **SMALL)
     (warning,) = [message for message in caplog.messages if "the updates to run eagerly" in message]
     assert words in warning and "gradient_steps" not in tried
+
+
+def test_an_edit_to_the_code_that_the_loop_stands_in_for_keeps_the_updates_eager(tmp_path, monkeypatch):
+    assert obstacles.of_edited_source() == ""
+    for name in ("module.py", "update.py"):
+        shutil.copy(ROOT / "src/lit_ppo" / name, tmp_path)
+    monkeypatch.setattr(obstacles, "PACKAGE", tmp_path)
+    update = tmp_path / "update.py"
+    update.write_text(update.read_text().replace("self.accumulated += 1", "self.accumulated += 1  # a comment"))
+    assert obstacles.of_edited_source() == ""
+    update.write_text(update.read_text().replace("gradient.mul_(factor)", "gradient.mul_(factor**2)"))
+    assert "Update in update.py" in obstacles.of_edited_source()
 
 
 def test_lightnings_own_onlookers_do_not(tried):

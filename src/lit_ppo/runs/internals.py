@@ -4,6 +4,7 @@ import sys
 from collections import ChainMap
 from typing import TYPE_CHECKING, Any
 
+import torch
 from pytorch_lightning import Callback, LightningDataModule, LightningModule, Trainer
 from pytorch_lightning.callbacks import EarlyStopping, ModelCheckpoint
 from pytorch_lightning.strategies import DDPStrategy
@@ -84,6 +85,13 @@ def has_hooks(owner: object) -> bool:
     if isinstance(owner, Tensor):
         return bool(owner._backward_hooks or owner._post_accumulate_grad_hooks)
     return any(map(vars(owner).get, HOOK_TABLES))
+
+
+def leave_function_transforms() -> None:
+    """When compiling fails inside `torch.func.grad`, torch stays inside it, and refuses every later backward pass."""
+    while torch._C._functorch.peek_interpreter_stack() is not None:
+        torch._C._functorch.pop_dynamic_layer_stack()
+        torch._C._autograd._saved_tensors_hooks_enable()
 
 
 def close_last_epoch(checkpoint: dict[str, Any]) -> bool:

@@ -18,7 +18,7 @@ SCHEDULES = (
     "learning_rate: {class_path: adaptive_kl, init_args: {target: 1e-5}}}'"
 )
 CHUNKS = "--model.network.memory_size 4 --data.chunk_length 2"
-# Each has its graphs, beside the values': one for acting or the rollout, and one for each team, kind of batch and shape.
+# The graphs other than the values': one for acting or the rollout, and one for each team, kind of batch and shape.
 FEATURES = {
     "schedules": (f"{STAIRS} {SCHEDULES} --model.value_clip 0.2 --model.network.head squashed", 2),
     "target_kl and uneven minibatches": ("--model.target_kl 1e-5 --data.passes 4 --data.num_minibatches 3", 3),

@@ -1,5 +1,6 @@
 """The loops as they are really built, in C++."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -22,6 +23,12 @@ MUCH = (
 )
 
 
+def note_builds(monkeypatch):
+    built, compile = [], graphs._compile
+    monkeypatch.setattr(graphs, "_compile", lambda *given: built.append(given[0].__name__) or compile(*given))
+    return built
+
+
 @pytest.mark.parametrize("accelerator", ["cpu", GPU])
 def test_it_agrees_with_eager_resumes_exactly_from_the_cache_and_shares_checkpoints(accelerator, capsys, monkeypatch):
     options = f"{MUCH} --trainer.accelerator {accelerator}"
@@ -32,8 +39,7 @@ def test_it_agrees_with_eager_resumes_exactly_from_the_cache_and_shares_checkpoi
     assert max(row["ppo/clip_fraction"] for row in rows("compiled")) > 0.1
     assert_close_runs("compiled", "eager")
 
-    built, compile = [], graphs._compile
-    monkeypatch.setattr(graphs, "_compile", lambda *given: built.append(given[0].__name__) or compile(*given))
+    built = note_builds(monkeypatch)
     fit(f"{options} --run_dir resumed --model.compile true --trainer.max_epochs 3")
     shutil.copytree("resumed", "to_eager")
     fit("--ckpt_path resumed/checkpoints/last.ckpt --trainer.max_epochs -1")
@@ -65,7 +71,14 @@ def test_another_seed_rate_and_length_build_nothing_and_the_cache_is_the_users(a
     fit(f"{options} --run_dir first")
     fit(f"{options} --run_dir eager --model.compile false")
     assert_close_runs("first", "eager")
-    assert list(Path(graphs.os.environ["XDG_CACHE_HOME"]).glob("lit_ppo/compiled/*/lit_ppo/*"))
-    monkeypatch.setattr(graphs, "_compile", None)
+    files = list(Path(os.environ["XDG_CACHE_HOME"]).glob("lit_ppo/compiled/*/lit_ppo/*"))
+    assert files
+    built = note_builds(monkeypatch)
     fit(f"{options} --run_dir second --seed_everything 77 --model.learning_rate 0.005 --data.total_steps 96")
+    assert not {"_scan", "gradient_steps"} & set(built)
+
+    for file in files:
+        file.write_bytes(file.read_bytes()[:100])
+    fit(f"{options} --run_dir after_damage")
+    assert_same_run("after_damage", "first")
     assert "eagerly" not in "".join(capsys.readouterr())

@@ -1,12 +1,13 @@
 """Compiling never changes what the code means: an edit is in the graph, or its part is eager and the run says why."""
 
 import random
+from copy import deepcopy
 
 import pytest
 import torch
 from pytorch_lightning import Callback
 
-from lit_ppo import PPO, Schedule
+from lit_ppo import PPO, Proximal, Schedule
 from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.heads import GaussianHead
 from lit_ppo.runs.compiling.traced_update import TracedUpdate
@@ -81,13 +82,40 @@ class BranchingEnv(Stairs):
         return state if state["stair"].any() else dict(state)
 
 
+class CountingEnv(Stairs):
+    def __init__(self):
+        super().__init__()
+        self.calls = [torch.zeros(())]
+
+    def step(self, state, action, noise):
+        state, reward, *rest = super().step(state, action, noise)
+        return state, reward * self.calls[0].add_(1).cos(), *rest
+
+
+class Summing(Proximal):
+    def __init__(self):
+        super().__init__()
+        self.steps = torch.zeros(())
+
+    def after_step(self, stepped):
+        self.steps.add_(1)
+
+
+class ReadingTheLastRow(PPO):
+    def ppo_loss(self, batch):
+        return super().ppo_loss(batch) * (1 - 3 * self.epoch_log.row.get("loss/value", 0))
+
+
 @pytest.mark.parametrize(
     ("edit", "words"),
     [
-        ({"model_class": Branching}, ["the updates", "ppo_loss", "test_meaning.py"]),
+        ({"model_class": Branching}, ["the updates", "ppo_loss", "test_meaning.py", "batch.advantage.sum() > 0"]),
+        ({"model_class": ReadingTheLastRow}, ["the updates", "keeps changing"]),
+        ({"model": {"proximal": Summing}}, ["the updates"]),
+        ({"env": CountingEnv}, ["the rollout", "register_buffer"]),
         ({"model_class": Counting}, ["the updates", "self.calls"]),
         ({"model_class": ReadingTheStep}, ["the updates", "keeps changing"]),
-        ({"model_class": KeepingWeights}, ["the updates"]),
+        ({"model_class": KeepingWeights}, ["the updates", "outside its module"]),
         ({"model_class": Drawing}, ["the updates"]),
         ({"model": {"network": LINEAR | {"head": CountingHead}}}, ["acting", "calls"]),
         ({"env": BranchingEnv}, ["the rollout", "observe", "test_meaning.py"]),
@@ -139,14 +167,40 @@ def test_an_edit_to_the_gradients_in_the_source_of_ppo_is_in_the_loop(caplog, mo
     apply_gradients = PPO.apply_gradients
 
     def edited(self):
-        if self.current_epoch >= 2:
+        if self.is_edited:
             for weight in self.policy.parameters():
                 weight.grad.neg_()
         apply_gradients(self)
 
+    class Switch(Callback):
+        def on_train_epoch_start(self, trainer, module):
+            module.is_edited = trainer.current_epoch >= 2
+
     edited.__module__ = PPO.__module__
     monkeypatch.setattr(PPO, "apply_gradients", edited)
-    compare(caplog, total_steps=48)
+    assert compare(caplog, callback=Switch, total_steps=48) == []
+
+
+class Target(Proximal):
+    def setup(self):
+        self.slow = deepcopy(self.policy.value_head).requires_grad_(False)
+
+    @torch.no_grad()
+    def after_step(self, stepped):
+        for slow, fast in zip(self.slow.parameters(), self.policy.value_head.parameters(), strict=True):
+            slow.lerp_(fast, 0.5)
+
+
+def test_a_target_network_follows_in_the_loop(caplog):
+    assert compare(caplog, model={"proximal": Target}) == []
+
+
+def test_a_callback_may_reset_the_optimiser(caplog):
+    class Reset(Callback):
+        def on_train_epoch_start(self, trainer, module):
+            trainer.optimizers[0].state.clear()
+
+    assert compare(caplog, callback=Reset) == []
 
 
 def test_a_frozen_weight_stays_and_trains_once_a_callback_thaws_it(caplog):
@@ -185,9 +239,18 @@ class RaisesTheWeight(Callback):
 def test_a_number_that_changes_at_each_epoch_ends_the_compiling_and_a_resume_knows(capsys):
     options = f"{TINY} --model.network.hidden_sizes [] --model.compile true --data.total_steps 192"
     options += " --trainer.callbacks+ tests.system.compiled.test_meaning.RaisesTheWeight"
-    fit_without_cpp(f"{options} --run_dir run --trainer.max_epochs 4")
+    fit_without_cpp(f"{options} --run_dir run --trainer.max_epochs 2")
+    fit_without_cpp("--ckpt_path run/checkpoints/last.ckpt --trainer.max_epochs 4")
     said = "".join(capsys.readouterr())
     assert said.count("Compiling the updates") == 3 and "keeps changing" in said
     fit_without_cpp("--ckpt_path run/checkpoints/last.ckpt --trainer.max_epochs -1")
     said = "".join(capsys.readouterr())
     assert "Compiling the updates" not in said and "keeps changing" in said
+
+
+def test_resuming_often_does_not_end_the_compiling(capsys):
+    options = f"{TINY} --model.network.hidden_sizes [] --model.compile true --data.total_steps 192 --run_dir run"
+    for epochs in range(1, 5):
+        fit_without_cpp(f"{options} --trainer.max_epochs {epochs}")
+    said = "".join(capsys.readouterr())
+    assert said.count("Compiling the updates") == 4 and "eagerly" not in said

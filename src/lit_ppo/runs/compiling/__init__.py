@@ -1,6 +1,7 @@
 """`model.compile`: which parts of an epoch run as compiled loops. Each traces the code that an eager run executes."""
 
 from collections.abc import Callable, Hashable
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from pytorch_lightning import Trainer
@@ -26,7 +27,7 @@ from lit_ppo.types import AnyBatch, Batch, ReplayBatch, Step
 if TYPE_CHECKING:
     from lit_ppo.module import PPO
 
-SETTLED = 8
+SETTLED = 8  # epochs for which an unplanned shape must have lasted before it is compiled
 STACKED_STEPS = 2**20  # the most steps that one stack of several passes holds the indices of
 
 
@@ -70,12 +71,13 @@ class Compiling(Compiler):
         classes = {cls for part in self._modules.modules() for cls in type(part).__mro__}
         self._classes = [cls for cls in classes if not cls.__module__.startswith(("torch.", "pytorch_lightning."))]
         self._methods: list[object] = []
+        self._edit = obstacles.of_edited_source()
         self._scan = CompiledScan(self._modules, self._part("the rollout"))
 
     def actor(self, policy: Policy, generator: Generator) -> Actor:
         self._drop_graphs_of_replaced_methods()
         hook = obstacles.to_acting(self._modules)
-        obstacle = next(filter(None, gather(hook or obstacles.to_updates(self.model, self.plan))), "")
+        obstacle = next(filter(None, gather(hook or self._edit or obstacles.to_updates(self.model, self.plan))), "")
         self._can_act = not hook
         self._can_update = not obstacle
         if obstacle:
@@ -130,10 +132,13 @@ class Compiling(Compiler):
     def state_dict(self) -> dict[str, Any]:
         """Return what took several epochs to find out. A resume finds any other reason to be eager at once."""
         eager = [name for name, part in self._parts.items() if part.given_up == KEEPS_CHANGING]
-        return {"eager": eager, "shapes": dict(self._shapes)}
+        traced = {name: deepcopy(part.traced) for name, part in self._parts.items()}
+        return {"eager": eager, "traced": traced, "shapes": dict(self._shapes)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._shapes = dict(state["shapes"])
+        for name, traced in state["traced"].items():
+            self._part(name).traced.update(deepcopy(traced))
         for name in state["eager"]:
             self._part(name).give_up(KEEPS_CHANGING)
 

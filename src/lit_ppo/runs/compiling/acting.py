@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +10,8 @@ from torch import Tensor, nn
 from lit_ppo.networks.policy import Acted, Policy
 from lit_ppo.rollout.tensor_roller import Block, Chance, Position, TakeStep, scan
 from lit_ppo.runs.compiling.checking import Snapshot, are_close
-from lit_ppo.runs.compiling.graphs import repeat, unshared
-from lit_ppo.runs.compiling.parts import DISAGREES, Part, explain
+from lit_ppo.runs.compiling.graphs import Graph, repeat, unshared
+from lit_ppo.runs.compiling.parts import DISAGREES, NOT_A_BUFFER, Part, explain
 from lit_ppo.support.trees import Tree, index_tensors, map_tensors, row_of, tensors_in, tensors_like
 from lit_ppo.types import Step, Tensors
 
@@ -51,18 +52,27 @@ def call_compiled(part: Part, form: Hashable, function: Callable[..., Tree], pol
     arguments = (policy, *rest)
     if part.given_up:
         return function(*arguments)
-    if (graph := part.graphs.get(form)) and graph.fits(*arguments):
+    if (graph := part.graphs.get(form)) and graph.trace.fits(*arguments):
         return graph.run(*arguments)
 
     def compiled() -> Tree | None:
-        graph = part.build(form, function, arguments, is_loop=False)
-        return None if graph is None else graph.run(*arguments)
+        if (graph := part.build(form, function, arguments, is_loop=False)) is None:
+            return None
+        return _first_run(part, graph, arguments, policy)
 
     return _checked(part, policy, partial(function, *arguments), compiled, are_close)
 
 
 def _act(policy: Policy, step: Step, memory: Tensor | None, noise: Tensors | None) -> Acted:
     return policy.act(step, memory, noise)
+
+
+class ScanArguments(NamedTuple):
+    take_step: TakeStep
+    position: Position
+    records: Block
+    chance: Chance
+    span: Tensor
 
 
 class CompiledScan:
@@ -75,15 +85,15 @@ class CompiledScan:
     def __init__(self, modules: nn.Module, part: Part) -> None:
         self.modules = modules
         self.part = part
-        self._record: Block | None = None  # of one step, to show the shapes
+        self._record: Block  # of one step, to show the shapes
 
     def __call__(self, take_step: TakeStep, position: Position, chance: Chance) -> tuple[Position, Block]:
         steps = len(tensors_in(chance)[0])
         if graph := self.part.graphs.get(steps):
             arguments = self._arguments(take_step, position, chance, steps)
-            if graph.fits(*arguments):
+            if graph.trace.fits(*arguments):
                 graph.run(*arguments)
-                return arguments[1:3]
+                return arguments.position, arguments.records
         if self.part.given_up:
             return scan(take_step, position, chance)
 
@@ -94,17 +104,18 @@ class CompiledScan:
 
         def compiled() -> tuple[Position, Block] | None:
             arguments = self._arguments(take_step, position, chance, steps)
-            if not (graph := self.part.build(steps, _scan, arguments, is_loop=True)):
+            if (graph := self.part.build(steps, _scan, tuple(arguments), is_loop=True)) is None:
                 return None
-            graph.run(*arguments)
-            return arguments[1:3]
+            _first_run(self.part, graph, arguments, self.modules)
+            return arguments.position, arguments.records
 
         return _checked(self.part, self.modules, eager, compiled, _start_alike)
 
-    def _arguments(self, take_step: TakeStep, position: Position, chance: Chance, steps: int) -> tuple:
+    def _arguments(self, take_step: TakeStep, position: Position, chance: Chance, steps: int) -> ScanArguments:
         records = map_tensors(lambda record: record.new_empty(steps, *record.shape), self._record)
         position = map_tensors(lambda part: part.clone(memory_format=torch.contiguous_format), position)
-        return take_step, position, records, unshared(chance), torch.tensor([0, steps], device=self.part.device)
+        span = torch.tensor([0, steps], device=self.part.device)
+        return ScanArguments(take_step, position, records, unshared(chance), span)
 
 
 def _scan(take_step: TakeStep, position: Position, records: Block, chance: Chance, span: Tensor) -> Tensor:
@@ -123,6 +134,17 @@ def _start_alike(ours: tuple[Position, Block], theirs: tuple[Position, Block]) -
     return are_close(*(index_tensors(records, slice(COMPARED_STEPS)) for _, records in (ours, theirs)))
 
 
+def _first_run(part: Part, graph: Graph, arguments: tuple, modules: nn.Module) -> Any:
+    """Run the graph. If it changes a tensor that `_checked` cannot restore, undo that and give the part up."""
+    restored = {*tensors_in(arguments), *modules.buffers()}
+    before = Snapshot(set(graph.trace.inputs.values()) - restored, part.device)
+    result = graph.run(*arguments)
+    if any(map(before.has_changed, before.values)):
+        before.restore()
+        part.give_up(NOT_A_BUFFER)
+    return result
+
+
 def _checked(
     part: Part,
     modules: nn.Module,
@@ -137,9 +159,10 @@ def _checked(
     before.restore()
     try:
         result = compiled()
-        if result is not None and agree(result, expected) and Snapshot((), part.device).agrees(after, before):
-            return result
-        part.give_up(DISAGREES)
+        if result is not None and not part.given_up:
+            if agree(result, expected) and Snapshot((), part.device).agrees(after, before):
+                return result
+            part.give_up(DISAGREES)
     except Exception as error:
         part.give_up(explain(error))
     after.restore()

@@ -44,7 +44,7 @@ class Snapshot:
             torch.cuda.set_rng_state(self._gpu_random, self._device)
 
     def has_changed(self, tensor: Tensor) -> bool:
-        return tensor not in self.values or not torch.equal(tensor, self.values[tensor])
+        return tensor not in self.values or not torch.allclose(tensor, self.values[tensor], 0, 0, equal_nan=True)
 
     def agrees(self, other: "Snapshot", before: "Snapshot") -> bool:
         """Return whether the same has happened in both since `before`. A graph draws from Python only once a call."""

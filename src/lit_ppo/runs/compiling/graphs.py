@@ -5,11 +5,12 @@ import random
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from hashlib import sha256
 from pathlib import Path
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import platformdirs
 import torch
@@ -26,52 +27,68 @@ CPU_OPTIONS = {
     "cpp.use_decompose_tanh": True,
 }
 LOOP_OPTIONS = {"size_asserts": False}  # `fits` has checked the shapes
+NOT_TRACED = object()
 
 
-class Graph:
-    """A function that is compiled for the Python values and the shapes that it reads now.
+class Trace:
+    """What a function computes, for the Python values and the shapes that it reads now.
 
     A call through `torch.compile` costs as much as a small eager function, mostly for checking those values. So the
-    function is traced twice: for `run`, which checks nothing, and for `fits`, which only checks.
+    function is traced twice: here, for `fits`, which only checks, and in `compile_trace`, for a graph that only runs.
 
     Args:
-        is_loop: Whether the function returns the result of `repeat`. torch does not cache such a graph, so we do.
+        is_loop: Whether the function returns the result of `repeat`.
+
+    Attributes:
+        digest: Of the traced operations and constants.
+        inputs: The tensors that it reads or writes, as long as they last.
     """
 
-    run: Callable[..., Any]
-
-    def __init__(self, function: Callable, arguments: tuple, device: torch.device, is_loop: bool) -> None:
+    def __init__(self, function: Callable, arguments: tuple, is_loop: bool) -> None:
+        self.function = function
+        self.is_loop = is_loop
+        self.digest = ""
+        self.inputs: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
         self._loop = function if is_loop else _in_empty_loop(function)
-        self._code = ""
-        trace = FunctionType(_trace.__code__.replace(), globals())  # torch keeps the checks with the code object
-        checking: dict[str, Any] = {"backend": self._keep_code, "options": {"guard_filter_fn": _needed_checks}}
-        self._checks = torch.compile(trace, fullgraph=True, dynamic=False, **checking)
-        options = OPTIONS | (CPU_OPTIONS if device.type == "cpu" else {})
-        options |= LOOP_OPTIONS if is_loop else {}
-        with _cache() as folder:
+        own_copy = FunctionType(_call_if_traced.__code__.replace(), globals())  # torch keeps checks with the code
+        checking: dict[str, Any] = {"backend": self._note, "options": {"guard_filter_fn": _needed_checks}}
+        self._checks = torch.compile(own_copy, fullgraph=True, dynamic=False, **checking)
+        with _cache():
             self._checks(self._loop, *arguments)
-            self.file = folder / "lit_ppo" / _digest(self._code, options, _numerics(device))
-            with FileLock(f"{self.file}.lock"):  # the jobs of a sweep wait for the first
-                if is_loop and self.file.exists():
-                    with self.file.open("rb") as file:
-                        compiled: Any = torch.compiler.load_compiled_function(file, f_globals=function.__globals__)
-                else:
-                    compiled = _compile(function, arguments, options)
-                    if is_loop:
-                        compiled.save_compiled_function(str(self.file))
-        compiled.disable_guard_check()
-        self.run = compiled
 
     def fits(self, *arguments: object) -> bool:
         with torch.compiler.set_stance("eager_on_recompile"):
-            return self._checks(self._loop, *arguments) is not False
+            return self._checks(self._loop, *arguments) is not NOT_TRACED
 
-    def _keep_code(self, graph: torch.fx.GraphModule, _: object) -> Callable[..., list]:
+    def _note(self, graph: torch.fx.GraphModule, inputs: list[Tensor]) -> Callable[..., list]:
         """Act as a backend for `torch.compile`, whose result computes nothing."""
         code = graph.print_readable(print_output=False, include_stride=True, include_device=True)
-        self._code = "".join(line for line in code.splitlines() if not line.lstrip().startswith("#"))
+        self.digest = _digest([line for line in code.splitlines() if not line.lstrip().startswith("#")])
+        self.inputs.update(enumerate(inputs))
         results = [None] * len(graph.graph.output_node().all_input_nodes)
         return lambda *_: results
+
+
+class Graph(NamedTuple):
+    trace: Trace
+    run: Callable[..., Any]  # right only for arguments that the trace `fits`
+    file: Path
+
+
+def compile_trace(trace: Trace, arguments: tuple, device: torch.device) -> Graph:
+    """Compile it ahead of time. torch does not cache a graph that has a loop, so we do."""
+    options = OPTIONS | (CPU_OPTIONS if device.type == "cpu" else {})
+    options |= LOOP_OPTIONS if trace.is_loop else {}
+    with _cache() as folder:
+        file = folder / "lit_ppo" / _digest(trace.digest, options, _numerics(device))
+        with FileLock(f"{file}.lock"):  # the jobs of a sweep wait for the first
+            compiled = _load(file, trace.function)
+            if compiled is None:
+                compiled = _compile(trace.function, arguments, options)
+                if trace.is_loop:
+                    compiled.save_compiled_function(str(file))
+    compiled.disable_guard_check()
+    return Graph(trace, compiled, file)
 
 
 def repeat(body: Callable[[Tensor, Tree], Tree], span: Tensor, state: Tree) -> Tensor:
@@ -111,13 +128,20 @@ def _in_empty_loop(function: Callable) -> Callable[..., Tensor]:
     return lambda *arguments: repeat(lambda *_: function(*arguments), torch.zeros(2, dtype=torch.long), ())
 
 
-def _trace(function: Callable[..., Tensor], *arguments: object) -> Tensor | bool:
-    return function(*arguments) if torch.compiler.is_compiling() else False
+def _call_if_traced(function: Callable[..., Tensor], *arguments: object) -> object:
+    """Where its checks fail, torch runs this eagerly."""
+    return function(*arguments) if torch.compiler.is_compiling() else NOT_TRACED
 
 
 def _needed_checks(guards: list) -> list[bool]:
     """torch's table of container types changes whenever a library is imported, which no traced code depends on."""
     return ["SUPPORTED_NODES" not in guard.name for guard in guards]
+
+
+def _load(file: Path, function: Callable) -> Any:
+    """Return None if the file is missing or damaged."""
+    with suppress(Exception), file.open("rb") as opened:
+        return torch.compiler.load_compiled_function(opened, f_globals=function.__globals__)
 
 
 def _compile(function: Callable, arguments: tuple, options: dict[str, Any]) -> Any:

@@ -1,8 +1,11 @@
 """Whether a run is worth compiling, and what a compiled loop would leave out. Each reason ends a sentence."""
 
+import ast
 import os
 import shutil
 from collections.abc import Iterator
+from hashlib import sha256
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -13,15 +16,17 @@ from torch import nn
 
 from lit_ppo.rollout.plan import Plan
 from lit_ppo.runs import internals
+from lit_ppo.update import Update
 
 if TYPE_CHECKING:
     from lit_ppo.module import PPO
 
+PACKAGE = Path(__file__).parents[2]
 LONGEST_CHUNK = 64  # a graph holds each step of a chunk, so compiling takes longer with each
 SIZES = 4  # that a game's rollouts go through, roughly
 # In seconds on one core, roughly:
 WARM_UP, WARM_UP_PER_CHUNK_STEP = 40.0, 4.0
-SAVED_PER_UPDATE, SAVED_PER_CHUNK_STEP, SAVED_PER_WEIGHT_AND_STEP = 7e-4, 3e-4, 3e-11
+SAVED_PER_UPDATE, SAVED_PER_CHUNK_STEP, SAVED_PER_WEIGHT_AND_STEP = 7e-4, 1.5e-4, 3e-11
 SAVED_PER_ACT, SAVED_PER_TENSOR_STEP = 4e-5, 2e-4
 
 EACH_STEP = (
@@ -35,7 +40,10 @@ EACH_STEP = (
 TRANSFERS = ("on_before_batch_transfer", "on_after_batch_transfer")
 OF_LIGHTNING = ("backward", "optimizer_step", "optimizer_zero_grad", "configure_gradient_clipping")
 OF_PPO = ("training_step", "gradient_step", "apply_gradients")
+OF_UPDATE = ("differentiate", "backward", "clip", "step")
 ONLOOKERS = (ProgressBar, Timer, LearningRateMonitor, ModelCheckpoint)  # Lightning's own need not see every step
+# The code that the loop stands in for, rather than traces. Once `TracedUpdate` has your edit too, put its digest here.
+REPLACED = {("module.py", "training_step"): "677d8aac", ("update.py", "Update"): "c4843dda"}
 
 
 def repays(model: "PPO", plan: Plan, ranks: int, has_tensor_env: bool) -> bool:
@@ -59,6 +67,15 @@ def to_everything(device: torch.device) -> str:
         return "it needs a CPU or a CUDA device."
     compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++", "cl"]
     return "" if any(map(shutil.which, compilers)) else f"it needs a C++ compiler, and {compilers[0]} was not found."
+
+
+def of_edited_source() -> str:
+    for (file, name), expected in REPLACED.items():
+        nodes = ast.walk(ast.parse((PACKAGE / file).read_bytes()))
+        code = "".join(ast.unparse(node) for node in nodes if getattr(node, "name", "") == name)
+        if (digest := sha256(code.encode()).hexdigest()[:8]) != expected:
+            return f"the loop would leave out the edit to {name} in {file}, whose digest is now {digest}."
+    return ""
 
 
 def to_acting(modules: nn.Module) -> str:
@@ -99,6 +116,9 @@ def _step_hooks(model: "PPO") -> Iterator[str]:
             if hook is not getattr(base, name) and not is_harmless:
                 yield f"{type(owner).__name__}.{name}"
     yield from (f"{type(model).__name__}.{name}" for name in OF_PPO if _is_replaced(model, name))
+    if type(model.optimization) is not Update:
+        yield type(model.optimization).__name__
+    yield from (f"Update.{name}" for name in OF_UPDATE if _is_replaced(model.optimization, name))
     if _is_replaced(internals.data_of(trainer), "transfer_batch_to_device"):
         yield "the datamodule's transfer_batch_to_device"
     if any(config.interval == "step" for config in trainer.lr_scheduler_configs):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,6 +21,8 @@ from lit_ppo.update import clip_factor, total_norm
 if TYPE_CHECKING:
     from lit_ppo.module import PPO
 
+Copied = TypeVar("Copied")
+
 ADAM_KEYS = ("betas", "eps", "weight_decay", "decoupled_weight_decay")  # of a parameter group
 
 
@@ -31,7 +33,7 @@ class State(NamedTuple):
     gradients: Tensors
     first: Tensors  # Adam's moving average of the gradient
     second: Tensors  # and of its square
-    buffers: Tensors  # those that a step changes
+    buffers: Tensors  # those that a step changes, and such weights as a target network's
     rate: Tensor  # [1]: `model.learning_rate`
     terms: Tensors  # [n], for each minibatch
     priorities: Tensor
@@ -78,7 +80,7 @@ def gradient_steps(
             batch: AnyBatch = batches.minibatch(index)
         else:
             batch = batches._replace(set_priorities=partial(_overwrite, state.priorities))
-        log = EpochLog(index.device)
+        log = _copy_with(caller.model.epoch_log, steps=[])
         log.start_step(batch, caller.model.policy, {})
         update = TracedUpdate(caller, state, settings, row_of(corrections, index), log)
         model = _copy_with(caller.model, epoch_log=log, optimization=update)
@@ -142,7 +144,8 @@ class TracedUpdate:
         for name, group, rate, correction in zip(
             state.weights, self.settings.groups, rates, self.corrections, strict=True
         ):
-            weight, gradient, first, second = (part[name] for part in state[:4])
+            weight, gradient = state.weights[name], state.gradients[name]
+            first, second = state.first[name], state.second[name]
             beta1, beta2 = group["betas"]
             if group["weight_decay"] and group["decoupled_weight_decay"]:
                 weight.mul_(1 - rate * group["weight_decay"])
@@ -170,10 +173,10 @@ def _overwrite(kept: Tensor, new: Tensor) -> None:
     kept.copy_(new)
 
 
-def _copy_with(model: "PPO", **attributes: object) -> "PPO":
+def _copy_with(original: Copied, **attributes: object) -> Copied:
     """Return a shallow copy, since a loop's body may not change an object from outside it."""
-    copy = object.__new__(type(model))
-    copy.__dict__.update(model.__dict__)
+    copy = object.__new__(type(original))
+    copy.__dict__.update(original.__dict__)
     copy.__dict__.update(attributes)
     return copy
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from lit_ppo.algorithms.schedules import base_of
 from lit_ppo.rollout.minibatches import Stack
@@ -33,8 +34,8 @@ class UpdateLoop:
         self.form = form
         self._caller = Caller(model)
         # What the eager steps have shown:
-        self._reached: dict[Tensor, tuple[str, Tensor]] = {}  # each weight that gets a gradient: its name, and that
-        self._buffers: list[str] = []  # the names of those that a step changes
+        self._gradients: Tensors = {}  # by the name of each weight that gets one
+        self._buffers: list[str] = []  # the names of the model's other tensors that a step changes
         self._terms: list[str] = []  # the names that a step records
         self._priorities = torch.zeros(0)
 
@@ -53,13 +54,17 @@ class UpdateLoop:
         """Train with the graph, if it fits on every rank."""
         graph = self.part.graphs.get(self.form)
         self.model.optimization.rates.refresh()
+        self.model.zero_grad()
         with self._arguments(batches, start, stop) as arguments:
-            if not all(gather(graph is not None and graph.fits(*arguments))) or graph is None:
+            if not all(gather(graph is not None and graph.trace.fits(*arguments))) or graph is None:
                 return False
             graph.run(*arguments)
-        self._keep_books(batches, {name: values[start:stop] for name, values in arguments[2].terms.items()})
+        _, _, state, *_ = arguments
+        for name, weight in state.weights.items():
+            weight.grad = state.gradients[name]
+        self._keep_books(batches, {name: values[start:stop] for name, values in state.terms.items()})
         internals.count_steps(self.model.trainer, (stop - start) * len(self.model.trainer.optimizers))
-        internals.count_batches(self.model.trainer, stop - max(start, 1))  # Lightning has counted the first
+        internals.count_batches(self.model.trainer, _uncounted(start, stop))
         return True
 
     def _keep_books(self, batches: Batches, terms: Tensors) -> None:
@@ -81,7 +86,7 @@ class UpdateLoop:
     def _run_eagerly(self, batches: Batches, start: int, stop: int) -> None:
         model = self.model
         for index, batch in zip(range(start, stop), _each(batches, start), strict=False):
-            internals.count_batches(model.trainer, min(index, 1))
+            internals.count_batches(model.trainer, _uncounted(index, index + 1))
             model.epoch_log.start_step(batch, model.policy, model.schedules.values)
             model.gradient_step(batch)
             if isinstance(batch, Batch) and model.schedules.observers["step"]:
@@ -96,9 +101,9 @@ class UpdateLoop:
         self._run_eagerly(trial, start, stop)
         eager = TrainingSnapshot(model)
 
-        named = self._caller.named_parameters()
-        self._reached = {weight: (name, weight.grad.clone()) for name, weight in named if weight.grad is not None}
-        self._buffers = [name for name, buffer in self._caller.named_buffers() if before.has_changed(buffer)]
+        named = self._named_tensors()
+        self._gradients = {name: part.grad.clone() for name, part in named.items() if part.grad is not None}
+        self._buffers = [name for name, part in named.items() if part.grad is None and before.has_changed(part)]
         self._terms = [*model.epoch_log.terms]
         self._priorities = torch.zeros_like(priorities[-1]) if priorities else torch.zeros(0)
 
@@ -126,7 +131,7 @@ class UpdateLoop:
 
         eager.restore()  # which changes `global_step`
         with self._arguments(batches, start, stop) as arguments:
-            fits = self.part.graphs[self.form].fits(*arguments)
+            fits = self.part.graphs[self.form].trace.fits(*arguments)
         yield "" if fits else KEEPS_CHANGING
 
         before.restore()
@@ -134,6 +139,7 @@ class UpdateLoop:
             has_run = self._run(batches, start, stop)
         except Exception as error:
             yield explain(error)
+            return
         compiled = TrainingSnapshot(self.model)
         is_alike = has_run and are_close(compiled.first_terms(before), eager.first_terms(before))
         yield "" if is_alike and compiled.agrees(eager, before) else DISAGREES
@@ -154,7 +160,9 @@ class UpdateLoop:
         count = len(batches.divisors) if isinstance(batches, Stack) else 1
         rate = torch.tensor([float(model.learning_rate)], dtype=torch.float64, device=device)
         terms = {name: torch.zeros(count, device=device) for name in self._terms}
-        buffers = {name: self._caller.get_buffer(name) for name in self._buffers}
+        named = self._named_tensors()
+        reached = {named[name]: name for name in self._gradients if name in named}
+        buffers = {name: named[name] for name in self._buffers if name in named}
         state = State({}, {}, {}, {}, buffers, rate, terms, self._priorities)
         groups, relative_rates, steps = [], [], []
         for optimizer in model.trainer.optimizers:
@@ -162,11 +170,10 @@ class UpdateLoop:
                 settings = {key: group[key] for key in ADAM_KEYS}
                 relative_rate = base_of(group["lr"]) / model.optimization.rates.reference
                 for weight in group["params"]:
-                    name, weight.grad = self._reached.get(weight, ("", None))
-                    if name:
-                        adam = optimizer.state[weight]
+                    if name := reached.get(weight):
+                        adam = _adam_state(optimizer, group, weight)
                         state.weights[name] = weight
-                        state.gradients[name] = weight.grad
+                        state.gradients[name] = self._gradients[name]
                         state.first[name] = adam["exp_avg"]
                         state.second[name] = adam["exp_avg_sq"]
                         steps.append(adam["step"])
@@ -175,9 +182,26 @@ class UpdateLoop:
         schedule = model.schedules.adapting if isinstance(batches, Stack) else None
         return state, Settings(groups, rate.new_tensor(relative_rates), steps, schedule)
 
+    def _named_tensors(self) -> Tensors:
+        return dict([*self._caller.named_parameters(), *self._caller.named_buffers()])
+
 
 def _each(batches: Batches, start: int) -> Iterator[Batch | ReplayBatch]:
     return batches.minibatches(start) if isinstance(batches, Stack) else iter([batches])
+
+
+def _uncounted(start: int, stop: int) -> int:
+    """Return how many of these minibatches Lightning has not counted. It counts the stack as the first."""
+    return stop - max(start, 1)
+
+
+def _adam_state(optimizer: Optimizer, group: dict, weight: Tensor) -> Tensors:
+    """Start it as Adam does, if a callback has cleared it."""
+    state = optimizer.state[weight]
+    if not state:
+        step = torch.zeros((), device=weight.device if group["fused"] or group["capturable"] else "cpu")
+        state.update(step=step, exp_avg=torch.zeros_like(weight), exp_avg_sq=torch.zeros_like(weight))
+    return state
 
 
 def _ignore(priorities: Tensor) -> None:
