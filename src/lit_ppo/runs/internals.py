@@ -2,6 +2,7 @@
 
 import sys
 from collections import ChainMap
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -85,6 +86,11 @@ def has_hooks(owner: object) -> bool:
     if isinstance(owner, Tensor):
         return bool(owner._backward_hooks or owner._post_accumulate_grad_hooks)
     return any(map(vars(owner).get, HOOK_TABLES))
+
+
+def compiling_ahead_of_time() -> AbstractContextManager:
+    """Within the block, torch 2.11 offers `aot_compile` too."""
+    return torch._dynamo.config.patch(enable_aot_compile=True)
 
 
 def leave_function_transforms() -> None:

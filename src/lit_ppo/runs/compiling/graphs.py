@@ -17,6 +17,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
+from lit_ppo.runs import internals
 from lit_ppo.support.trees import Tree, map_tensors, tensors_in, tensors_like
 
 CACHE = "TORCHINDUCTOR_CACHE_DIR"
@@ -79,7 +80,7 @@ def compile_trace(trace: Trace, arguments: tuple, device: torch.device) -> Graph
     """Compile it ahead of time. torch does not cache a graph that has a loop, so we do."""
     options = OPTIONS | (CPU_OPTIONS if device.type == "cpu" else {})
     options |= LOOP_OPTIONS if trace.is_loop else {}
-    with _cache() as folder:
+    with _cache() as folder, internals.compiling_ahead_of_time():
         file = folder / "lit_ppo" / _digest(trace.digest, options, _numerics(device))
         with FileLock(f"{file}.lock"):  # the jobs of a sweep wait for the first
             compiled = _load(file, trace.function)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,8 +20,6 @@ from lit_ppo.update import clip_factor, total_norm
 
 if TYPE_CHECKING:
     from lit_ppo.module import PPO
-
-Copied = TypeVar("Copied")
 
 ADAM_KEYS = ("betas", "eps", "weight_decay", "decoupled_weight_decay")  # of a parameter group
 
@@ -46,6 +44,7 @@ class Settings(NamedTuple):
     relative_rates: Tensor  # its group's base rate over the reference rate, as in `LearningRates`
     steps: list[Tensor]  # so far
     schedule: Schedule | None  # adapts the rate after each step
+    attributes: list[str]  # the names of the model's, which torch 2.11 cannot list while it traces
 
 
 class Caller(nn.Module):
@@ -80,10 +79,12 @@ def gradient_steps(
             batch: AnyBatch = batches.minibatch(index)
         else:
             batch = batches._replace(set_priorities=partial(_overwrite, state.priorities))
-        log = _copy_with(caller.model.epoch_log, steps=[])
+        log = EpochLog(index.device)
+        log.row = caller.model.epoch_log.row
         log.start_step(batch, caller.model.policy, {})
         update = TracedUpdate(caller, state, settings, row_of(corrections, index), log)
-        model = _copy_with(caller.model, epoch_log=log, optimization=update)
+        changes = {"epoch_log": log, "optimization": update, "learning_rate": state.rate[0]}
+        model = _copy_with(caller.model, settings.attributes, changes)
         caller.call_with(state.weights | state.buffers, model.gradient_step, batch)
 
         terms = {name: log.terms[name].float() for name in state.terms}
@@ -173,11 +174,11 @@ def _overwrite(kept: Tensor, new: Tensor) -> None:
     kept.copy_(new)
 
 
-def _copy_with(original: Copied, **attributes: object) -> Copied:
+def _copy_with(model: "PPO", names: list[str], changes: dict[str, object]) -> "PPO":
     """Return a shallow copy, since a loop's body may not change an object from outside it."""
-    copy = object.__new__(type(original))
-    copy.__dict__.update(original.__dict__)
-    copy.__dict__.update(attributes)
+    copy = object.__new__(type(model))
+    for name in names:
+        copy.__dict__[name] = changes[name] if name in changes else model.__dict__[name]
     return copy
 
 

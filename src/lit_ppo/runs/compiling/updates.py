@@ -180,7 +180,7 @@ class UpdateLoop:
                         groups.append(settings)
                         relative_rates.append(relative_rate)
         schedule = model.schedules.adapting if isinstance(batches, Stack) else None
-        return state, Settings(groups, rate.new_tensor(relative_rates), steps, schedule)
+        return state, Settings(groups, rate.new_tensor(relative_rates), steps, schedule, list(vars(model)))
 
     def _named_tensors(self) -> Tensors:
         return dict([*self._caller.named_parameters(), *self._caller.named_buffers()])
