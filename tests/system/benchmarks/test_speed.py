@@ -18,9 +18,11 @@ def importable(isolated, monkeypatch):
 
 
 @pytest.mark.parametrize("workload", ["classic", "control", "LSTM", "images", "robot-64"])
-def test_a_pass_has_the_operations_that_torch_counts(workload):
+def test_a_pass_has_the_operations_that_torch_counts(workload, monkeypatch):
     from arithmetic import flops_per_step
     from contenders import WORKLOADS, fit_options
+
+    monkeypatch.setattr("torch.backends.mkldnn.enabled", False)  # torch does not count what oneDNN's LSTM does
 
     def counted(passes):
         work = replace(WORKLOADS[workload], envs=1, steps=16, passes=passes, minibatches=1)

@@ -11,7 +11,7 @@ from tests.helpers import ROOT, TINY, fit, rows, run
 def test_every_preset_runs_with_each_memory_and_fills_its_folder(preset, overlay):
     short = "--trainer.max_epochs 3 --evaluation.every_steps 1 --evaluation.episodes 1 --evaluation.max_steps 20"
     small = "--data.num_envs 2 --data.rollout_steps 16 --data.num_minibatches 2 --data.passes 1"
-    fit(f"--config {ROOT}/configs/{preset}.yaml {overlay} {short} {small}")
+    fit(f"--config {ROOT}/configs/{preset}.yaml {overlay} {short} {small} --model.compile false")
     (folder,) = Path("runs", preset).iterdir()
     for name in ("config.yaml", "checkpoints/last.ckpt", "checkpoints/best.ckpt", "wandb"):
         assert (folder / name).exists()

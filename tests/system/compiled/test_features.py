@@ -33,7 +33,7 @@ FEATURES = {
     ),
     "attention on sets": (f"{ATTENTION} {SCENES} --model.network.shared true --data.chunk_length 2", 2),
     "self-imitation of whole episodes": (f"{PENDULUM} {REPLAY} --data.whole_episodes true", 3),
-    "teams": (f"{CREW} --data.multi_agent.method mappo", 5),
+    "teams": (f"{CREW} --data.multi_agent.method mappo", 4),
     "teams in turn": ("--data.env tests.toy_teams.Mixed --data.multi_agent.method happo", 6),
     "the examples' network": (
         f"{PENDULUM} --config overlays/gru {CHUNKS} --model.network.body examples.own_body.MixtureOfExperts "
