@@ -23,7 +23,7 @@ SMALL_PRODUCT = 2**16  # multiplications, up to which calling a matrix product c
 
 
 class Linear(nn.Linear):
-    """A linear layer that takes the quickest of three equal forms on a CPU."""
+    """A linear layer that takes the quickest of several equal forms on a CPU."""
 
     def forward(self, x: Tensor) -> Tensor:
         if torch.compiler.is_compiling():
@@ -35,12 +35,18 @@ class Linear(nn.Linear):
             images = x.reshape(IMAGES, -1, 1, self.in_features).permute(0, 3, 1, 2)
             outputs = functional.conv2d(images, self.weight[:, None, None].permute(0, 3, 1, 2), self.bias)
             return outputs.permute(0, 2, 3, 1).reshape(*x.shape[:-1], self.out_features)
+        if torch.compiler.is_compiling() and self._suits_a_transpose(x):
+            return functional.linear(x, self.weight.t().contiguous().t(), self.bias)
         return functional.linear(x, self.weight, self.bias)
 
     def _suits_a_sum(self, x: Tensor) -> bool:
         """The compiler joins a sum with its neighbours into one kernel. Its gradient is slower, though."""
         is_plain = x.is_cpu and not torch.is_grad_enabled() and not torch.is_autocast_enabled("cpu")
         return is_plain and x.numel() * self.out_features <= SMALL_PRODUCT
+
+    def _suits_a_transpose(self, x: Tensor) -> bool:
+        """The weight's gradient takes the weight's layout, and MKL is up to six times as slow on short rows."""
+        return x.is_cpu and torch.is_grad_enabled() and self.in_features < self.out_features
 
     def _suits_a_convolution(self, x: Tensor) -> bool:
         if x.numel() * self.out_features < LARGE_PRODUCT:

@@ -29,5 +29,16 @@ def test_a_linear_layer_equals_torchs_whichever_kernel_it_takes(shape, is_convol
     assert any("conv" in event.name for event in profile.events()) == is_convolved
 
 
+@pytest.mark.parametrize("sizes", [(4, 64), (64, 2)])
+def test_a_linear_layer_equals_torchs_while_it_is_compiled(sizes, monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_compiling", lambda: True)
+    reference, ours = nn.Linear(*sizes), layers.Linear(*sizes)
+    ours.load_state_dict(deepcopy(reference.state_dict()))
+    x = torch.randn(3, 5, sizes[0])
+    assert_same_function(ours, reference, x)
+    with torch.no_grad():
+        torch.testing.assert_close(ours(x), reference(x))
+
+
 def test_elu_equals_torchs_and_leaves_its_input_alone():
     assert_same_function(layers.ELU(), nn.ELU(), torch.linspace(-20, 20, 81))
