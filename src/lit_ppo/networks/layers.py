@@ -17,7 +17,7 @@ from lit_ppo.types import Tensors
 # On AMD's processors, torch's matrix products (MKL) do not use AVX-512, and its convolutions (oneDNN) do.
 PROCESSOR = torch.cpu.get_capabilities()
 HAS_FASTER_CONVOLUTIONS = "AMD" in PROCESSOR.get("cpu_name", "") and PROCESSOR.get("avx512_f", False)
-LARGE_PRODUCT, MANY_ROWS = 6_000_000, 128  # multiplications and rows, below which the convolution's set-up costs more
+LARGE_PRODUCT, MANY_ROWS = 6_000_000, 256  # multiplications and rows, below which the convolution's set-up costs more
 IMAGES = 16  # with fewer, torch would make it a matrix product again
 SMALL_PRODUCT = 2**16  # multiplications, up to which calling a matrix product costs more than they do
 
