@@ -2,7 +2,7 @@ import pytest
 from torch import nn
 
 from lit_ppo import PPO, BadInput, load_agent
-from lit_ppo.networks.layers import Linear
+from lit_ppo.networks.layers import ELU, Linear
 from tests.helpers import TINY, Spy, assert_same_run, cli, fit, refusal, rows, train
 
 SMALL = {"num_envs": 2, "rollout_steps": 16, "passes": 1, "num_minibatches": 1, "total_steps": 64}
@@ -19,7 +19,7 @@ def test_the_critic_differs_only_where_it_is_told_to_and_its_own_encoder_needs_t
         "a"
     )
     assert [type(layer) for layer in model.policy.actor.layers] == [Linear, nn.LayerNorm, nn.Tanh]
-    assert [type(layer) for layer in model.policy.critic.layers] == [Linear, nn.LayerNorm, nn.ELU] * 2
+    assert [type(layer) for layer in model.policy.critic.layers] == [Linear, nn.LayerNorm, ELU] * 2
     assert [layer.weight.shape for layer in model.policy.critic.layers[::3]] == [(7, 5), (3, 7)]
     assert model.policy.actor.layers[0].weight.shape == (9, 4)
     with pytest.raises(BadInput, match="trust"):
