@@ -26,6 +26,7 @@ if TYPE_CHECKING:
         RewardSignal,
         RolloutSource,
         Schedule,
+        UpdateRule,
         ValueHead,
     )
     from lit_ppo.support.errors import BadInput
@@ -36,7 +37,7 @@ _EXPORTS = {
     "runs.loading": "load_agent",
     "features.exploration": "VisitCounter",
     "seams": "ActionHead BatchSource Body Estimator LossTerm Memory Proximal RewardSignal RolloutSource Schedule "
-    "ValueHead",
+    "UpdateRule ValueHead",
     "envs.tensor_env": "TensorEnv",
     "types": "Batch Output ReplayBatch Segment Step",
     "datamodule": "RolloutDataModule",

@@ -53,8 +53,8 @@ class PPO(BaseModule):
     Args:
         learning_rate: The learning rate at the start.
         anneal: Decay the learning rate linearly to 0 over `data.total_steps`.
-        optimizer: The class path of a torch optimiser, or of a function that builds optimisers from the named
-            parameters.
+        optimizer: `muon`, the class path of a torch optimiser, or that of a function that builds optimisers from the
+            named parameters.
         clip_range: How far the probability ratio may move from 1 before the objective stops rewarding it.
         anneal_clip: Decay the clip range like the learning rate.
         value_clip: Clip the value loss: how far the critic's output may move from its value at the rollout before the

@@ -9,13 +9,14 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 from torch.distributions import TransformedDistribution
+from torch.optim import Optimizer
 
 from lit_ppo.envs.spaces.actions import ActionScaler
 from lit_ppo.support.errors import BadInput
 from lit_ppo.support.moments import Moments
 from lit_ppo.support.trees import map_tensors, tensors_in, tensors_like
 from lit_ppo.support.user_state import change_setting, fit_buffers, remember_settings
-from lit_ppo.types import Batch, Output, Row, Segment
+from lit_ppo.types import Batch, Output, Row, Segment, Tensors
 
 if TYPE_CHECKING:
     from lit_ppo.networks.actor_critic import ActorCritic
@@ -303,3 +304,28 @@ class BatchSource(Plugin):
     def loss(self, batch: Any) -> Tensor:
         """Return a scalar loss. Without this method, a `Batch` gets PPO's loss and a `ReplayBatch` self-imitation's."""
         raise NotImplementedError(f"{type(self).__name__} must define loss(batch), or yield a Batch or a ReplayBatch.")
+
+
+class UpdateRule(Optimizer):
+    """An optimiser that changes each weight by itself. Unlike other optimisers of your own, it can be compiled."""
+
+    state_names: tuple[str, ...] = ()  # the tensors that it keeps for each weight. They start as zeros of its shape
+
+    @staticmethod
+    def update(weight: Tensor, gradient: Tensor, state: Tensors, group: dict) -> None:
+        """Change `weight` and `state` in place. `group` has the settings, of which "lr" may be a tensor."""
+        raise NotImplementedError("An UpdateRule must define update(weight, gradient, state, group).")
+
+    def state_of(self, weight: Tensor) -> Tensors:
+        if not self.state[weight]:
+            self.state[weight] = {name: torch.zeros_like(weight) for name in self.state_names}
+        return self.state[weight]
+
+    def step(self, closure: Callable | None = None) -> Any:
+        loss = None if closure is None else closure()
+        with torch.no_grad():
+            for group in self.param_groups:
+                for weight in group["params"]:
+                    if weight.grad is not None:
+                        self.update(weight, weight.grad, self.state_of(weight), group)
+        return loss

@@ -38,7 +38,7 @@ from lit_ppo.envs.spaces.masks import (
 from lit_ppo.envs.spaces.padded_spaces import count_words, padded_space
 from lit_ppo.networks.actor_critic import ActorCritic, MemoryLayout
 from lit_ppo.networks.config import PolicyConfig, check_weights
-from lit_ppo.networks.distributions import Joint
+from lit_ppo.networks.distributions import Categorical, Gaussian, Joint, gumbel_noise
 from lit_ppo.networks.encoders import choices_by_path, to_vectors
 from lit_ppo.networks.layers import evaluating, orthogonal
 from lit_ppo.networks.normalizers import Normalizer, ReturnNormalizer

@@ -123,7 +123,7 @@ def built_in():
     short = {"class_path": "attention", "init_args": {"window": 4}}
     return [
         *heads,
-        *(Candidate("ActionHead", name, {"model.network.head": name}) for name in ("beta", "squashed", "gsde")),
+        *(Candidate("ActionHead", name, {"model.network.head": name}) for name in ("beta", "squashed", "gsde", "bins")),
         Candidate("LossTerm", "symmetry", {KEYS["LossTerm"]: {"class_path": "symmetry", "init_args": mirrors}}),
         Candidate("LossTerm", "magnet", {KEYS["LossTerm"]: "magnet"}),
         Candidate("Schedule", "adaptive_kl", {KEYS["Schedule"]: "adaptive_kl"}),
@@ -141,6 +141,7 @@ def built_in():
         Candidate("Estimator", "gae"),
         Candidate("Schedule", "linear", {"model.schedules.entropy_coef": {"end": 0.1}}),
         Candidate("Optimizer", "adam"),
+        Candidate("Optimizer", "muon", {KEYS["Optimizer"]: "muon"}),
         Candidate("RolloutSource", "fixed_length"),
         Candidate("RolloutSource", "whole_episodes", {"data.whole_episodes": True}),
         Candidate("BatchSource", "self_imitation", {"data.replay": replay}),

@@ -8,6 +8,7 @@ from pytorch_lightning import Callback
 from pytorch_lightning.callbacks import LearningRateMonitor, ModelCheckpoint, Timer
 
 from lit_ppo import PPO
+from lit_ppo.features.muon import Muon
 from lit_ppo.runs.compiling import obstacles, parts
 from tests.compiled import needs_a_compiler
 from tests.helpers import ROOT, Spy, assert_equal, train
@@ -83,6 +84,11 @@ def each_step(named):
     return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "interval": "step"}}
 
 
+class OwnRule(Muon):
+    def step(self, closure=None):
+        return closure()
+
+
 def nothing(*_):
     pass
 
@@ -99,6 +105,7 @@ def nothing(*_):
         ({}, Hooks(lambda model: model.trainer.optimizers[0].register_step_post_hook(nothing)), {}, "optimiser has"),
         ({}, Hooks(lambda model: setattr(model.optimization, "clip", nothing)), {}, "Update.clip"),
         ({"optimizer": "SGD"}, None, {}, "SGD"),
+        ({"optimizer": OwnRule}, None, {}, "OwnRule.step"),
         ({"optimizer": {"init_args": {"amsgrad": True}}}, None, {}, "amsgrad"),
         ({"optimizer": each_step}, None, {}, "scheduler"),
         ({}, None, {"accumulate_grad_batches": 2}, "accumulate_grad_batches"),

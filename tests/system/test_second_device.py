@@ -54,6 +54,7 @@ FEATURES = {
     "beta head": (f"{PENDULUM} --model.network.head beta", 75),
     "squashed head": (f"{PENDULUM} --model.network.head squashed", 75),
     "gsde head": (f"{PENDULUM} --model.network.head gsde", 80),
+    "bins head and muon": (f"{PENDULUM} --model.network.head bins --model.optimizer muon", 80),
     "adaptive rate and own critic": (f"{PENDULUM} --config overlays/robot --model.network.critic.memory gru", 80),
     "symmetry": (f"{PENDULUM} --model.extra_losses.symmetry '{{observation: torch.neg, action: torch.neg}}'", 75),
     "distillation": (f"{PENDULUM} --model.extra_losses.distill.teacher teacher/checkpoints/last.ckpt", 75),

@@ -9,7 +9,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from lit_ppo.support.errors import BadInput, one_line
-from lit_ppo.support.imports import class_and_arguments
+from lit_ppo.support.imports import Choice, class_and_arguments
+from lit_ppo.support.plugins import BUILT_IN, with_class_path
 
 OptimizerChoice = str | dict | Callable[..., Any]
 
@@ -20,7 +21,10 @@ def make_optimizers(choice: OptimizerChoice, model: nn.Module, parts: Iterable[n
     A class gets one parameter group. The weights of all `parts` but the first go last in it, which is the order of the
     optimiser state in existing checkpoints. A factory gets the list of named parameters, and `lr` if it takes that.
     """
-    named = {"class_path": "Adam", **choice} if isinstance(choice, dict) else choice
+    named: Choice = {"class_path": "Adam", **choice} if isinstance(choice, dict) else choice
+    path = named["class_path"] if isinstance(named, dict) else named
+    if str(path).lower() in BUILT_IN["optimizer"]:  # any other short name is torch's
+        named = with_class_path("model.optimizer", named, "optimizer")
     factory, arguments = class_and_arguments("model.optimizer", named, "torch.optim")
     if "lr" in arguments:
         raise BadInput("model.optimizer takes no lr: set model.learning_rate.")

@@ -1,4 +1,4 @@
-"""Further heads for Box actions: `beta`, `squashed` and `gsde`."""
+"""Further heads for Box actions: `beta`, `squashed`, `gsde` and `bins`."""
 
 import math
 
@@ -9,7 +9,7 @@ from torch import Tensor, distributions, nn
 from torch.nn.functional import pad, softplus
 
 from lit_ppo import ActionHead, OutputLayer
-from lit_ppo.toolkit import count
+from lit_ppo.toolkit import Categorical, Gaussian, check_weights, count, gumbel_noise
 
 BETA_EDGE = 1 - 1e-6  # the density at the bounds themselves is 0
 TANH_EDGE = 0.995  # an action at its bound would need an infinite sample
@@ -123,6 +123,9 @@ class NoisyMean(distributions.Normal):
             super().__init__(mean, (features.square() @ std.square()).sqrt(), validate_args=False)
         self.features, self.std = features, std
 
+    def entropy(self) -> Tensor:
+        return Gaussian(self.loc[..., None], self.scale.log()[..., None]).entropy()
+
     def to_torch(self) -> distributions.Distribution:
         return distributions.Normal(self.loc, self.scale, validate_args=False)
 
@@ -155,3 +158,33 @@ class GSDEHead(ActionHead):
 
     def sample(self, distribution: NoisyMean, noise: Tensor) -> Tensor:
         return distribution.loc + (distribution.features[..., None] * distribution.std * noise).sum(-2)
+
+
+class BinsHead(ActionHead):
+    """For each number of the action, a choice among `bins` evenly spaced values (Tang and Agrawal 2020)."""
+
+    spaces = (Box,)
+
+    def __init__(self, space: Box, features: int, bins: int = 11) -> None:
+        super().__init__(space, features)
+        self.bins = count("model.network.head: bins", bins, low=2)
+        self.size = math.prod(space.shape)
+        check_weights(features * self.size * self.bins, "model.network.head: bins")
+        self.output = OutputLayer(features, self.size * self.bins, gain=0.01)
+
+    def forward(self, features: Tensor, mask: Tensor | None) -> Categorical:
+        return Categorical(self.output(features).unflatten(-1, (self.size, self.bins)))
+
+    def noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+        return gumbel_noise((*shape, self.size, self.bins), generator)
+
+    def sample(self, distribution: Categorical, noise: Tensor) -> Tensor:
+        return (distribution.logits + noise).argmax(-1)
+
+    def to_env(self, sample: Tensor) -> Tensor:
+        return super().to_env(2 * sample / (self.bins - 1) - 1)
+
+    def from_env(self, action: Tensor) -> Tensor:
+        """Return the nearest bin."""
+        position = (super().from_env(action).clamp(-1, 1) + 1) / 2
+        return (position * (self.bins - 1)).round().long()

@@ -16,8 +16,8 @@ Mirror = Callable[..., Tensor | Tensors]
 class Symmetry(LossTerm):
     """Adds a loss for acting differently in the mirrored state.
 
-    For a Box, it is the squared difference between the greedy actions. For a discrete action, it is the squared
-    difference between the log-probabilities of the action that was taken and of its mirror image.
+    For a Box, it is the squared difference between the greedy actions. For a discrete action, or a Box in bins,
+    it is the squared difference between the log-probabilities of the action that was taken and of its mirror image.
 
     Args:
         observation: A function, or its dotted path, that mirrors the actor's raw observations. It maps a [N, ...]
@@ -46,12 +46,16 @@ class Symmetry(LossTerm):
         ours = output.distribution.parts
         theirs = policy(step._replace(obs=step.obs | obs), blank, with_critic=False).distribution.parts
 
-        is_box = {path: isinstance(head.space, Box) for path, head in policy.heads.items()}
-        samples = {path: policy.heads[path].greedy(ours[path]) if is_box[path] else batch.action[path] for path in ours}
+        boxes = [path for path, head in policy.heads.items() if isinstance(head.space, Box)]
+        continuous = [path for path in boxes if batch.action[path].is_floating_point()]
+        samples = {
+            path: head.greedy(ours[path]) if path in continuous else batch.action[path]
+            for path, head in policy.heads.items()
+        }
         actions = policy.to_env({path: sample.detach().flatten(0, 1) for path, sample in samples.items()})
         targets = self._mirror("action", actions)
         for path, head in policy.heads.items():
-            if is_box[path]:
+            if path in continuous:
                 gap = head.to_env(head.greedy(theirs[path]).flatten(0, 1)) - targets[path]
             else:
                 mirrored = head.from_env(targets[path].unflatten(0, loss.shape))

@@ -29,8 +29,8 @@ class NetworkConfig:
         layer_norm: Put a LayerNorm before each hidden layer's activation.
         shared: Whether actor and critic use the same encoder, memory and body.
         log_std_init: The initial log standard deviation of Box actions, on a scale where the bounds are -1 and 1.
-        head: The action head for Box actions: `gaussian`, `beta`, `squashed` or `gsde`. Your own `ActionHead` may be
-            for any space.
+        head: The action head for Box actions: `gaussian`, `beta`, `squashed`, `gsde` or `bins`. Your own `ActionHead`
+            may be for any space.
         memory: The memory, if any: `gru`, `lstm`, `attention`, or your own `Memory`.
         memory_size: The width of each memory layer.
         memory_layers: The number of memory layers.
@@ -58,7 +58,7 @@ class NetworkConfig:
     memory_layers: int = 1
     image_layout: ImageLayout = "auto"
     encoder: str | dict | type[nn.Module] | None = None
-    head: Literal["gaussian", "beta", "squashed", "gsde"] | str | dict | type[ActionHead] = "gaussian"
+    head: Literal["gaussian", "beta", "squashed", "gsde", "bins"] | str | dict | type[ActionHead] = "gaussian"
     action_scale: float | None = None
     critic: dict | None = None
     ordered: bool = True

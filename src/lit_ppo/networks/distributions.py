@@ -11,6 +11,7 @@ from torch import Tensor, distributions
 from lit_ppo.types import Tensors
 
 LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
+WIDEST_LOG_STD = math.log(2)  # most samples are then clipped to the bounds, so more noise would explore no more
 FEW_CHOICES, MANY_LOGITS = 8, 2048
 
 
@@ -47,6 +48,12 @@ class Categorical:
 
     def to_torch(self) -> distributions.Distribution:
         return distributions.Categorical(logits=self.logits, validate_args=False)  # checking would wait for a GPU
+
+
+def gumbel_noise(shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
+    """Draw the noise which, added to the logits, makes the largest of them an exact sample."""
+    uniform = torch.rand(*shape, generator=generator).clamp_(min=1e-20)
+    return -(-uniform.log()).log()
 
 
 class Categoricals:
@@ -86,7 +93,9 @@ class Gaussian:
         return torch.addcmul(-LOG_SQRT_2PI - self.log_std, z, z, value=-0.5).sum(-1)
 
     def entropy(self) -> Tensor:
-        return (self.log_std + (0.5 + LOG_SQRT_2PI)).expand_as(self.mean).sum(-1)
+        """Return the exact entropy. Above `WIDEST_LOG_STD` it has no gradient, so a bonus cannot widen it further."""
+        log_std = torch.where(self.log_std < WIDEST_LOG_STD, self.log_std, self.log_std.detach())
+        return (log_std + (0.5 + LOG_SQRT_2PI)).expand_as(self.mean).sum(-1)
 
     def to_torch(self) -> distributions.Distribution:
         return distributions.Normal(self.mean, self.log_std.exp(), validate_args=False)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from lit_ppo.envs.spaces.layout import Layout, choices_of, width_of
 from lit_ppo.networks.config import NetworkConfig, check_weights
-from lit_ppo.networks.distributions import Categorical, Categoricals, Distribution, Gaussian
+from lit_ppo.networks.distributions import Categorical, Categoricals, Distribution, Gaussian, gumbel_noise
 from lit_ppo.networks.layers import OutputLayer
 from lit_ppo.networks.policy import Policy
 from lit_ppo.seams import ActionHead
@@ -32,11 +32,9 @@ class CategoricalHead(ActionHead):
         return Categorical(_masked(self.output(features), mask))
 
     def noise(self, shape: tuple[int, ...], generator: torch.Generator) -> Tensor:
-        uniform = torch.rand(*shape, self.logit_count, generator=generator).clamp_(min=1e-20)
-        return -(-uniform.log()).log()
+        return gumbel_noise((*shape, self.logit_count), generator)
 
     def sample(self, distribution: Categorical, noise: Tensor) -> Tensor:
-        """With Gumbel noise added, the largest logit is an exact sample."""
         return (distribution.logits + noise).argmax(-1)
 
 

@@ -19,8 +19,10 @@ BUILT_IN = {
         "beta": "lit_ppo.features.heads.BetaHead",
         "squashed": "lit_ppo.features.heads.SquashedHead",
         "gsde": "lit_ppo.features.heads.GSDEHead",
+        "bins": "lit_ppo.features.heads.BinsHead",
     },
     "encoder": {"board": "lit_ppo.features.board.Board"},
+    "optimizer": {"muon": "lit_ppo.features.muon.muon"},
     "Memory": {
         "gru": "lit_ppo.networks.memory.GRU",
         "lstm": "lit_ppo.networks.memory.LSTM",

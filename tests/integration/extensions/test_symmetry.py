@@ -29,12 +29,16 @@ def test_for_a_box_the_loss_is_the_gap_between_the_mirrored_action_and_the_actio
     assert spy.rows[0]["loss/symmetry"] == pytest.approx(2 * np.mean(np.square(gaps)), rel=1e-4)
 
 
-def test_for_a_choice_the_loss_is_the_gap_between_the_log_probabilities():
-    model = PPO(learning_rate=0.0, extra_losses=symmetry(torch.neg, lambda action: 1 - action))
-    train(model, spy := Uneven(), env="CartPole-v1", **ONE_STEP)
+@pytest.mark.parametrize(
+    ("env", "network", "mirror", "last_choice"),
+    [("CartPole-v1", {}, lambda action: 1 - action, 1), ("Pendulum-v1", {"head": "bins"}, torch.neg, 10)],
+)
+def test_for_a_choice_the_loss_is_the_gap_between_the_log_probabilities(env, network, mirror, last_choice):
+    model = PPO(learning_rate=0.0, network=network, extra_losses=symmetry(torch.neg, mirror))
+    train(model, spy := Uneven(), env=env, **ONE_STEP)
     (batch,) = spy.batches[0]
     mirrored = model.policy(batch.step._replace(obs={"obs": -batch.step.obs["obs"]}), None).distribution
-    gaps = mirrored.log_prob({"action": 1 - batch.action["action"]}) - batch.log_prob
+    gaps = mirrored.log_prob({"action": last_choice - batch.action["action"]}) - batch.log_prob
     assert spy.rows[0]["loss/symmetry"] == pytest.approx(gaps.square().mean().item(), rel=1e-4)
 
 

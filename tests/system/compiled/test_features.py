@@ -51,6 +51,7 @@ FEATURES = {
         "--model.optimizer '{class_path: AdamW, init_args: {weight_decay: 1}}'",
         2,
     ),
+    "bins and muon": (f"{PENDULUM} {SCHEDULES} --model.network.head bins --model.optimizer muon", 2),
     "much on two ranks": (
         f"{STAIRS} {SCHEDULES} {REPLAY} --config overlays/ewma --config overlays/gru {CHUNKS} --trainer.devices 2 "
         "--data.total_steps 256",

@@ -50,6 +50,17 @@ def test_it_agrees_with_eager_resumes_exactly_from_the_cache_and_shares_checkpoi
     assert_close_runs("to_eager", "eager")
 
 
+def test_muon_agrees_with_eager_and_resumes_exactly(capsys):
+    options = f"{TINY} --model.optimizer muon --data.total_steps 128"
+    fit(f"{options} --run_dir eager")
+    fit(f"{options} --run_dir compiled --model.compile true")
+    fit(f"{options} --run_dir resumed --model.compile true --trainer.max_epochs 2")
+    fit("--ckpt_path resumed/checkpoints/last.ckpt --trainer.max_epochs -1")
+    assert "eagerly" not in "".join(capsys.readouterr())
+    assert_close_runs("compiled", "eager")
+    assert_same_run("resumed", "compiled")
+
+
 def test_a_tensor_env_with_an_adaptive_rate_agrees_with_eager_and_resumes_exactly_on_two_ranks():
     options = (
         f"{TINY} {STAIRS} --config overlays/ddp --model.network.head beta --data.total_steps 256 "

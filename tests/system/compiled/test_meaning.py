@@ -7,7 +7,7 @@ import pytest
 import torch
 from pytorch_lightning import Callback
 
-from lit_ppo import PPO, Proximal, Schedule
+from lit_ppo import PPO, Proximal, Schedule, UpdateRule
 from lit_ppo.networks.actor_critic import ActorCritic
 from lit_ppo.networks.heads import GaussianHead
 from lit_ppo.runs.compiling.traced_update import TracedUpdate
@@ -195,12 +195,32 @@ def test_a_target_network_follows_in_the_loop(caplog):
     assert compare(caplog, model={"proximal": Target}) == []
 
 
-def test_a_callback_may_reset_the_optimiser(caplog):
+@pytest.mark.parametrize("optimizer", ["Adam", "muon"])
+def test_a_callback_may_reset_the_optimiser(optimizer, caplog):
     class Reset(Callback):
         def on_train_epoch_start(self, trainer, module):
             trainer.optimizers[0].state.clear()
 
-    assert compare(caplog, callback=Reset) == []
+    assert compare(caplog, callback=Reset, model={"optimizer": optimizer}) == []
+
+
+class Momentum(UpdateRule):
+    state_names = ("velocity",)
+
+    def __init__(self, params, lr):
+        super().__init__(params, {"lr": lr, "decay": 0.5})
+
+    @staticmethod
+    def update(weight, gradient, state, group):
+        weight.sub_(group["lr"] * state["velocity"].mul_(group["decay"]).add_(gradient))
+
+
+def test_an_update_rule_of_your_own_is_compiled_and_follows_a_change_to_its_settings(caplog):
+    class Change(Callback):
+        def on_train_epoch_start(self, trainer, module):
+            trainer.optimizers[0].param_groups[0]["decay"] = 0.5 if trainer.current_epoch < 2 else 0.9
+
+    assert compare(caplog, callback=Change, model={"optimizer": Momentum}) == []
 
 
 def test_a_frozen_weight_stays_and_trains_once_a_callback_thaws_it(caplog):

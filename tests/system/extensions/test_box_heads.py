@@ -6,7 +6,7 @@ import pytest
 from lit_ppo import load_agent
 from tests.helpers import TINY, assert_same_run, cli, fit, rows
 
-HEADS = pytest.mark.parametrize("head", ["beta", "squashed", "gsde"])
+HEADS = pytest.mark.parametrize("head", ["beta", "squashed", "gsde", "bins"])
 
 
 @HEADS

@@ -91,9 +91,9 @@ def test_every_way_to_deploy_it_draws_from_the_policys_distribution():
     assert not onnxruntime.InferenceSession("policy.onnx").run(None, {"obs": np.zeros(100, np.int64)})[0].any()
 
 
-@pytest.mark.parametrize("head", ["gaussian", "squashed", "gsde"])
-def test_a_sampled_graph_with_memory_spreads_as_the_agent_does(head):
-    network = f"--model.network.head {head} --config overlays/gru --model.network.log_std_init -1"
+@pytest.mark.parametrize(("head", "log_std"), [("gaussian", -1), ("squashed", -1), ("gsde", -1), ("bins", 0)])
+def test_a_sampled_graph_with_memory_spreads_as_the_agent_does(head, log_std):
+    network = f"--model.network.head {head} --config overlays/gru --model.network.log_std_init {log_std}"
     fit(f"{SHORT} --data.env Pendulum-v1 {network} --evaluation.deterministic false --evaluation.episodes 0")
     cli(f"export --ckpt_path {LAST}")
     agent, session, obs = load_agent(LAST), onnxruntime.InferenceSession("policy.onnx"), np.float32([1, 0, 1])

@@ -1,4 +1,4 @@
-"""The Beta, squashed and gSDE heads, against torch's transformed distributions and Stable-Baselines3."""
+"""The heads for Box actions, against torch's transformed distributions and Stable-Baselines3."""
 
 import math
 
@@ -11,7 +11,8 @@ from torch.distributions import AffineTransform, Beta, Normal, TanhTransform, Tr
 from torch.testing import assert_close
 
 from lit_ppo import BadInput
-from lit_ppo.features.heads import BetaHead, GSDEHead, SquashedHead
+from lit_ppo.features.heads import BetaHead, BinsHead, GSDEHead, SquashedHead
+from lit_ppo.networks.heads import GaussianHead
 from lit_ppo.rollout.roller import Actor
 from tests.helpers import make_policy, step_of
 from tests.toy_envs import Aim
@@ -80,3 +81,32 @@ def test_gsdes_first_deviation_is_log_std_init_for_features_of_size_1():
     assert_close(GSDEHead(SPACE, 50, log_std_init=-1)(torch.ones(1, 50), None).scale, torch.full((1, 2), 1 / math.e))
     with pytest.raises(BadInput, match="sample_every"):
         GSDEHead(SPACE, 3, sample_every=0)
+
+
+def test_bins_are_evenly_spaced_from_bound_to_bound_and_an_action_goes_to_the_nearest():
+    head, indices = BinsHead(SPACE, 3, bins=5), torch.arange(5)[:, None].expand(5, 2)
+    assert_close(head.to_env(indices), torch.tensor([[-1, 0], [-0.5, 1.25], [0, 2.5], [0.5, 3.75], [1, 5]]))
+    actions = torch.tensor([[[-0.76, 0.63], [0.24, 4.37], [-9, 9]]])
+    assert head.from_env(actions).tolist() == [[[0, 1], [2, 3], [0, 4]]]
+    with pytest.raises(BadInput, match="bins"):
+        BinsHead(SPACE, 3, bins=1)
+
+
+def test_each_number_of_the_action_has_a_softmax_of_its_own_over_the_bins():
+    head, features = trained(BinsHead)
+    probs = head.output(features[:1]).view(2, 11).softmax(-1)
+    ours = head(features[:1].expand(40_000, 3), None)
+    sample = head.sample(ours, head.noise((40_000,), torch.Generator()))
+    assert_close(torch.nn.functional.one_hot(sample).float().mean(0), probs, rtol=0, atol=0.01)
+    assert_close(ours.log_prob(sample), probs[[0, 1], sample].log())
+    assert_close(head.greedy(ours)[0], probs.argmax(-1))
+
+
+@pytest.mark.parametrize("cls", [GaussianHead, GSDEHead])
+@pytest.mark.parametrize(("std", "slope"), [(1.9, 2.0), (2.1, 0.0)])
+def test_the_entropy_is_exact_but_has_no_gradient_above_a_deviation_of_2(cls, std, slope):
+    head = cls(SPACE, 3, log_std_init=math.log(std))
+    entropy = head(torch.ones(1, 3), None).entropy().sum()
+    entropy.backward()
+    assert entropy.item() == pytest.approx(math.log(2 * math.pi * math.e * std**2))
+    assert head.log_std.grad.sum().item() == pytest.approx(slope)

@@ -16,6 +16,7 @@ from torch import nn
 
 from lit_ppo.rollout.plan import Plan
 from lit_ppo.runs import internals
+from lit_ppo.seams import UpdateRule
 from lit_ppo.update import Update
 
 if TYPE_CHECKING:
@@ -141,14 +142,17 @@ def _trainer_settings(trainer: Trainer) -> Iterator[str]:
 
 def _of_optimizers(model: "PPO") -> str:
     for optimizer in model.trainer.optimizers:
-        if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW):
-            return f"the loop has Adam and AdamW, but not {type(optimizer).__name__}."
+        is_adam = type(optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+        if not (is_adam or isinstance(optimizer, UpdateRule)):
+            return f"the loop has Adam, AdamW and any UpdateRule, but not {type(optimizer).__name__}."
+        if not is_adam and _is_replaced(optimizer, "step"):
+            return f"{type(optimizer).__name__}.step must run at each step."
         if internals.has_hooks(optimizer):
             return "the optimiser has a hook."
         for group in optimizer.param_groups:
             if any(map(internals.has_hooks, group["params"])):
                 return "a weight has a hook."
-            if group["amsgrad"] or group["maximize"]:
+            if is_adam and (group["amsgrad"] or group["maximize"]):
                 return "the loop's Adam has neither amsgrad nor maximize."
     return "" if model.optimization.rates.reference else "model.learning_rate began at 0."
 

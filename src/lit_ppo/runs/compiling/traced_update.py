@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.func import functional_call, grad
 
+from lit_ppo.networks.layers import full_precision
 from lit_ppo.rollout.minibatches import Stack
 from lit_ppo.runs.compiling.graphs import repeat
 from lit_ppo.runs.metrics import EpochLog
@@ -29,8 +30,7 @@ class State(NamedTuple):
 
     weights: Tensors
     gradients: Tensors
-    first: Tensors  # Adam's moving average of the gradient
-    second: Tensors  # and of its square
+    optimizer: dict[str, Tensors]  # each weight's state, such as Adam's two moving averages
     buffers: Tensors  # those that a step changes, and such weights as a target network's
     rate: Tensor  # [1]: `model.learning_rate`
     terms: Tensors  # [n], for each minibatch
@@ -40,9 +40,10 @@ class State(NamedTuple):
 class Settings(NamedTuple):
     """The optimisers' settings, for each weight. Those that change in a run are tensors, so as to need no new graph."""
 
+    rules: list[Callable | None]  # an `UpdateRule`'s `update`, or None for Adam
     groups: list[dict]
     relative_rates: Tensor  # its group's base rate over the reference rate, as in `LearningRates`
-    steps: list[Tensor]  # so far
+    steps: list[Tensor]  # so far, for Adam's weights alone
     schedule: Schedule | None  # adapts the rate after each step
     attributes: list[str]  # the names of the model's, which torch 2.11 cannot list while it traces
 
@@ -100,7 +101,7 @@ def gradient_steps(
 
 
 class TracedUpdate:
-    """Does one step's work of `Update`, for Adam and AdamW, without Lightning."""
+    """Does one step's work of `Update`, for Adam, AdamW and any `UpdateRule`, without Lightning."""
 
     accumulated = 1
     is_due = True
@@ -139,33 +140,40 @@ class TracedUpdate:
         return norm
 
     def step(self) -> set[Tensor]:
-        """Adam (Kingma and Ba 2015, algorithm 1), with weight decay as torch has it."""
-        state = self.state
-        rates = (state.rate * self.settings.relative_rates).float()
-        for name, group, rate, correction in zip(
-            state.weights, self.settings.groups, rates, self.corrections, strict=True
-        ):
-            weight, gradient = state.weights[name], state.gradients[name]
-            first, second = state.first[name], state.second[name]
-            beta1, beta2 = group["betas"]
-            if group["weight_decay"] and group["decoupled_weight_decay"]:
-                weight.mul_(1 - rate * group["weight_decay"])
-            elif group["weight_decay"]:
-                gradient = gradient + group["weight_decay"] * weight
-            first.copy_(beta1 * first + (1 - beta1) * gradient)
-            second.copy_(beta2 * second + (1 - beta2) * gradient.square())
-            weight.sub_(rate * correction[0] * first / (second.sqrt() * correction[1] + group["eps"]))
+        state, settings = self.state, self.settings
+        rates = (state.rate * settings.relative_rates).float()
+        corrections = list(self.corrections)
+        with full_precision(rates.device):
+            for name, rule, group, rate in zip(state.weights, settings.rules, settings.groups, rates, strict=True):
+                update = rule or partial(_adam, corrections.pop(0))
+                update(state.weights[name], state.gradients[name], state.optimizer[name], group | {"lr": rate})
         return set(state.weights.values())
 
     def discard(self) -> None:
         """Do nothing, since gradients are never accumulated here."""
 
 
+def _adam(correction: Tensor, weight: Tensor, gradient: Tensor, state: Tensors, group: dict) -> None:
+    """Adam (Kingma and Ba 2015, algorithm 1), with weight decay as torch has it."""
+    first, second = state["exp_avg"], state["exp_avg_sq"]
+    beta1, beta2 = group["betas"]
+    if group["weight_decay"] and group["decoupled_weight_decay"]:
+        weight.mul_(1 - group["lr"] * group["weight_decay"])
+    elif group["weight_decay"]:
+        gradient = gradient + group["weight_decay"] * weight
+    first.copy_(beta1 * first + (1 - beta1) * gradient)
+    second.copy_(beta2 * second + (1 - beta2) * gradient.square())
+    weight.sub_(group["lr"] * correction[0] * first / (second.sqrt() * correction[1] + group["eps"]))
+
+
 def _bias_corrections(settings: Settings, start: Tensor, count: int) -> Tensor:
     """Return Adam's two factors, [count, weights, 2]. In the loop, they would be worked out again for each number."""
     device = start.device
+    if not settings.steps:
+        return torch.zeros(count, 0, 2, device=device)
+    groups = [group for group, rule in zip(settings.groups, settings.rules, strict=True) if rule is None]
     steps = torch.stack(settings.steps).to(device) + torch.arange(1, count + 1, device=device)[:, None] - start
-    betas = torch.tensor([group["betas"] for group in settings.groups], dtype=torch.float64, device=device)
+    betas = torch.tensor([group["betas"] for group in groups], dtype=torch.float64, device=device)
     first, second = (1 - betas ** steps.clamp(min=1)[..., None]).unbind(-1)
     return torch.stack([1 / first, second.rsqrt()], -1).float()
 

@@ -15,6 +15,7 @@ from lit_ppo.runs.compiling.checking import TrainingSnapshot, are_close
 from lit_ppo.runs.compiling.graphs import unshared
 from lit_ppo.runs.compiling.parts import DISAGREES, KEEPS_CHANGING, Part, explain
 from lit_ppo.runs.compiling.traced_update import ADAM_KEYS, Caller, Settings, State, gradient_steps
+from lit_ppo.seams import UpdateRule
 from lit_ppo.support.distributed import gather
 from lit_ppo.types import Batch, ReplayBatch, Tensors
 
@@ -163,24 +164,28 @@ class UpdateLoop:
         named = self._named_tensors()
         reached = {named[name]: name for name in self._gradients if name in named}
         buffers = {name: named[name] for name in self._buffers if name in named}
-        state = State({}, {}, {}, {}, buffers, rate, terms, self._priorities)
-        groups, relative_rates, steps = [], [], []
+        state = State({}, {}, {}, buffers, rate, terms, self._priorities)
+        rules, groups, relative_rates, steps = [], [], [], []
         for optimizer in model.trainer.optimizers:
+            rule = optimizer if isinstance(optimizer, UpdateRule) else None
             for group in optimizer.param_groups:
-                settings = {key: group[key] for key in ADAM_KEYS}
+                keys = [key for key in group if key not in ("params", "lr")] if rule else ADAM_KEYS
+                settings = {key: group[key] for key in keys}
                 relative_rate = base_of(group["lr"]) / model.optimization.rates.reference
-                for weight in group["params"]:
-                    if name := reached.get(weight):
-                        adam = _adam_state(optimizer, group, weight)
-                        state.weights[name] = weight
-                        state.gradients[name] = self._gradients[name]
-                        state.first[name] = adam["exp_avg"]
-                        state.second[name] = adam["exp_avg_sq"]
-                        steps.append(adam["step"])
-                        groups.append(settings)
-                        relative_rates.append(relative_rate)
+                for weight in filter(reached.__contains__, group["params"]):
+                    name = reached[weight]
+                    state.weights[name] = weight
+                    state.gradients[name] = self._gradients[name]
+                    if rule:
+                        state.optimizer[name] = rule.state_of(weight)
+                    else:
+                        state.optimizer[name] = dict(_adam_state(optimizer, group, weight))
+                        steps.append(state.optimizer[name].pop("step"))
+                    rules.append(rule.update if rule else None)
+                    groups.append(settings)
+                    relative_rates.append(relative_rate)
         schedule = model.schedules.adapting if isinstance(batches, Stack) else None
-        return state, Settings(groups, rate.new_tensor(relative_rates), steps, schedule, list(vars(model)))
+        return state, Settings(rules, groups, rate.new_tensor(relative_rates), steps, schedule, list(vars(model)))
 
     def _named_tensors(self) -> Tensors:
         return dict([*self._caller.named_parameters(), *self._caller.named_buffers()])
