@@ -28,4 +28,6 @@ def test_a_gaussian_whose_deviation_depends_on_the_state_equals_torchs(steps):
     by_number = [normal.log_prob(action), normal.entropy(), reference.kl_divergence(normal, other_normal)]
     expected = [term.sum(-1) for term in by_number]
     torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(*(torch.autograd.grad(sum(terms).sum(), log_std) for terms in (found, expected)))
+    slope, exact_slope = (torch.autograd.grad(sum(terms).sum(), log_std)[0] for terms in (found, expected))
+    is_too_wide = log_std.exp() > 2  # there the entropy's slope, which is 1, is left out
+    torch.testing.assert_close(slope, exact_slope - is_too_wide.float())
