@@ -46,10 +46,14 @@ GUESS = (
     "--model.estimator='{class_path: gae, each_pass: true}' --model.network.hidden_sizes=[128,128] "
     "--model.network.layer_norm=true --model.network.activation=silu --model.network.log_std_init=-0.5"
 )
+NO_MLP = "--model.network.layer_norm=false --model.network.activation=tanh"  # another body refuses these two
 SETTINGS = {
     "defaults": "",
     "guess": GUESS,
     "muon": f"{GUESS} --model.optimizer=muon",
+    "bins": f"{GUESS} --model.network.head=bins --model.network.log_std_init=0",
+    "categorical": f"{GUESS} --model.network.value_head=categorical",
+    "residual": f"{GUESS} --model.network.body=residual --model.network.hidden_sizes=[64] {NO_MLP}",
 }
 PEER = "sb3"
 
