@@ -1,13 +1,14 @@
-"""What the benchmarks share: their options, training with `sweep`, and reading the runs."""
+"""What the benchmarks share: their options, training with `sweep`, reading the runs, and scoring a peer."""
 
 import argparse
 import contextlib
 import io
 import shlex
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 
 from lit_ppo import cli
@@ -48,6 +49,18 @@ def train_all(settings: dict[Path, tuple[str, int]], extra: list[str], jobs: int
 
 def read(run: Path) -> np.ndarray:
     return np.genfromtxt(run / "metrics.csv", delimiter=",", names=True, deletechars="")
+
+
+def mean_return(env: gym.Env, act: Callable[[np.ndarray], np.ndarray], seeds: Sequence[int | None]) -> float:
+    """Play an episode from each seed."""
+    total = 0.0
+    for seed in seeds:
+        observation, _ = env.reset(seed=seed)
+        terminated = truncated = False
+        while not (terminated or truncated):
+            observation, reward, terminated, truncated, _ = env.step(act(observation))
+            total += float(reward)
+    return total / len(seeds)
 
 
 def with_error(values: np.ndarray) -> str:

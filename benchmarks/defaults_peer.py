@@ -1,17 +1,18 @@
 """What `defaults.py` measures against: random play, and Stable-Baselines3's defaults on the same envs."""
 
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import yaml
+from common import mean_return
 
 from lit_ppo import RolloutDataModule
 
 EPISODES = 20
 SCORING_SEED = 1_000_000
+RESET_SEEDS = [SCORING_SEED] + [None] * (EPISODES - 1)  # a pool takes only the first seed
 
 
 class OneEnv(gym.Env):
@@ -35,21 +36,10 @@ class OneEnv(gym.Env):
         return np.concatenate([np.ravel(part) for part in parts], dtype=np.float32)
 
 
-def mean_return(env: OneEnv, act: Callable[[np.ndarray], np.ndarray]) -> float:
-    total = 0.0
-    for episode in range(EPISODES):
-        obs, _ = env.reset(seed=None if episode else SCORING_SEED)
-        terminated = truncated = False
-        while not (terminated or truncated):
-            obs, reward, terminated, truncated, _ = env.step(act(obs))
-            total += reward
-    return total / EPISODES
-
-
 def random_return(task: str) -> float:
     env = OneEnv(task)
     env.action_space.seed(SCORING_SEED)
-    return mean_return(env, lambda _: env.action_space.sample())
+    return mean_return(env, lambda _: env.action_space.sample(), RESET_SEEDS)
 
 
 def train_sb3(task: str, seed: int, steps: int, folder: Path) -> None:
@@ -63,7 +53,7 @@ def train_sb3(task: str, seed: int, steps: int, folder: Path) -> None:
     torch.set_num_threads(1)
     start = time.perf_counter()
     model = PPO("MlpPolicy", OneEnv(task), seed=seed, device="cpu").learn(steps)
-    score = mean_return(OneEnv(task), lambda obs: model.predict(obs, deterministic=True)[0])
+    score = mean_return(OneEnv(task), lambda obs: model.predict(obs, deterministic=True)[0], RESET_SEEDS)
     seconds = time.perf_counter() - start
 
     run.mkdir(parents=True, exist_ok=True)

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 import gymnasium as gym
+import numpy as np
 import torch
-from common import parser_of
+from common import mean_return, parser_of
 from results import PRESETS
 from scores import COLUMNS, EPISODES, cells, markdown, replace_table, update_csv
 from stable_baselines3 import PPO
@@ -67,14 +68,12 @@ def train(task: Task, seed: int) -> PPO:
 
 def greedy_score(model: PPO, task: Task, seed: int) -> float:
     """Return the mean over the episodes that `lit_ppo test --seed` plays."""
-    env, total = gym.make(task.env), 0.0
-    for episode_seed in test_seeds(seed, EPISODES):
-        (observation, _), is_over = env.reset(seed=episode_seed), False
-        while not is_over:
-            seen = model.env.normalize_obs(observation) if task.normalize else observation
-            observation, reward, terminated, truncated, _ = env.step(model.predict(seen, deterministic=True)[0])
-            total, is_over = total + float(reward), terminated or truncated
-    return total / EPISODES
+
+    def act(observation: np.ndarray) -> np.ndarray:
+        seen = model.env.normalize_obs(observation) if task.normalize else observation
+        return model.predict(seen, deterministic=True)[0]
+
+    return mean_return(gym.make(task.env), act, list(test_seeds(seed, EPISODES)))
 
 
 def run(name: str, seed: int, folder: Path) -> dict:
