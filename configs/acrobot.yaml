@@ -5,6 +5,11 @@ data:
   rollout_steps: 256
   passes: 10
   num_minibatches: 8
+  gamma: 0.99
   gae_lambda: 0.85
 model:
   learning_rate: 2e-3
+  network:
+    hidden_sizes: [64, 64]
+    activation: tanh
+    layer_norm: false

@@ -5,6 +5,7 @@ data:
   total_steps: 999424 # 488 epochs
   num_envs: 16
   rollout_steps: 128
+  passes: 10
   num_minibatches: 4
   gamma: 0.98
   gae_lambda: 0.85
@@ -13,4 +14,5 @@ model:
   network:
     hidden_sizes: [128, 128]
     activation: relu
+    layer_norm: false
     log_std_init: -1.5

@@ -9,6 +9,7 @@ data:
   num_minibatches: 4
   rollout_source: staggered
   gamma: 0.98
+  gae_lambda: 0.95
 model:
   learning_rate: 1e-3
   schedules:
@@ -21,4 +22,5 @@ model:
   network:
     hidden_sizes: [128, 128, 128]
     activation: elu
+    layer_norm: false
     log_std_init: -1.3 # the env clips its reward at 0, which is all that noisier actions earn

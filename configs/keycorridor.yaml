@@ -4,6 +4,8 @@ data:
   num_envs: 16
   passes: 4
   num_minibatches: 8
+  gamma: 0.99
+  gae_lambda: 0.95
   replay:
     batch_size: 256
     updates: 20
@@ -13,6 +15,9 @@ model:
   anneal: false
   entropy_coef: 0.01
   network:
+    hidden_sizes: [64, 64]
+    activation: tanh
+    layer_norm: false
     image_layout: flat
   signals:
     count:

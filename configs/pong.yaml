@@ -8,7 +8,11 @@ data:
       init_args: {stack_size: 4}
   vectorization: async
   total_steps: 9999360 # 9,765 epochs
+  num_envs: 8
   passes: 3
+  num_minibatches: 4
+  gamma: 0.99
+  gae_lambda: 0.95
   sign_rewards: true
 model:
   learning_rate: 2.5e-4

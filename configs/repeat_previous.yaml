@@ -8,6 +8,11 @@ data:
   passes: 3
   num_minibatches: 8
   gamma: 0.5 # an action earns only its own step's reward
+  gae_lambda: 0.95
 model:
+  learning_rate: 1e-3
   network:
+    hidden_sizes: [64, 64]
+    activation: tanh
+    layer_norm: false
     memory: attention

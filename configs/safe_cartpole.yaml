@@ -9,6 +9,13 @@ data:
   rollout_steps: 100
   passes: 4
   num_minibatches: 8
+  gamma: 0.99
+  gae_lambda: 0.95
 model:
+  learning_rate: 1e-3
   lagrangian:
     cost_limit: 20
+  network:
+    hidden_sizes: [64, 64]
+    activation: tanh
+    layer_norm: false

@@ -11,3 +11,7 @@ data:
 model:
   learning_rate: 2e-3
   entropy_coef: 0.05 # with less, both teams soon stop exploring
+  network:
+    hidden_sizes: [64, 64]
+    activation: tanh
+    layer_norm: false

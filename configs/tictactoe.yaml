@@ -5,7 +5,9 @@ data:
   num_envs: 128
   rollout_steps: 32
   passes: 3
+  num_minibatches: 4
   gamma: 1.0
+  gae_lambda: 0.95
   normalize_advantages: true
   multi_agent:
     agent_ids: true # in case the observation does not say whose it is
@@ -24,6 +26,7 @@ model:
   network:
     hidden_sizes: [128, 128]
     activation: relu
+    layer_norm: false
     image_layout: flat
 evaluation:
   episodes: 128

@@ -26,7 +26,7 @@ from lit_ppo.networks.heads import check_bounds_are_meant
 from lit_ppo.networks.policy import PolicySpec
 from lit_ppo.rollout.collector import Collector, History
 from lit_ppo.rollout.evaluation import EvaluationEnvs
-from lit_ppo.rollout.plan import bytes_per_step, check_rollout_fits
+from lit_ppo.rollout.plan import bytes_per_step, check_rollout_fits, default_minibatches
 from lit_ppo.rollout.rank_state import RankState
 from lit_ppo.runs.assemble import Assembly
 from lit_ppo.runs.building import make_spec
@@ -62,7 +62,8 @@ class RolloutDataModule(LightningDataModule):
             reaches it is the last.
         rollout_steps: The steps that each env takes in an epoch, which is one rollout.
         passes: The number of passes over each rollout. The PPO paper calls these epochs.
-        num_minibatches: The number of minibatches in a pass.
+        num_minibatches: The number of minibatches in a pass. `auto` is one for every 128 steps of a rollout, from 4
+            to 16.
         minibatch_size: The largest number of steps in one process's minibatch. If set, it replaces `num_minibatches`.
             In a turn-based game, it is the mean size.
         chunk_length: The number of consecutive steps that stay together in a minibatch. 1 shuffles single steps, and
@@ -107,17 +108,17 @@ class RolloutDataModule(LightningDataModule):
         env: str | Callable[..., Any] = "CartPole-v1",
         env_kwargs: dict = {},  # noqa: B006 (copied below; `--print_config` should show {})
         wrappers: list[str | dict | Callable[..., Any]] = [],  # noqa: B006
-        num_envs: int = 8,
+        num_envs: int = 16,
         vectorization: Vectorization = "sync",
         total_steps: int = 100_000,
         rollout_steps: int = 128,
-        passes: int = 10,
-        num_minibatches: int = 4,
+        passes: int = 4,
+        num_minibatches: int | Literal["auto"] = "auto",
         minibatch_size: int | None = None,
         chunk_length: int | Literal["auto"] | None = "auto",
         whole_episodes: bool = False,
-        gamma: float = 0.99,
-        gae_lambda: float = 0.95,
+        gamma: float = 0.995,
+        gae_lambda: float = 0.9,
         normalize_rewards: bool = False,
         sign_rewards: bool = False,
         normalize_advantages: bool = True,
@@ -170,9 +171,11 @@ class RolloutDataModule(LightningDataModule):
         self.total_steps = count("data.total_steps", total_steps)
         self.rollout_steps = count("data.rollout_steps", rollout_steps)
         self.passes = count("data.passes", passes, high=1_000_000)
-        self.num_minibatches = count("data.num_minibatches", num_minibatches)
         self.minibatch_size = count_or_none("data.minibatch_size", minibatch_size)
         self.chunk_length = _count_or_auto("data.chunk_length", chunk_length)
+        if num_minibatches == "auto":
+            num_minibatches = default_minibatches(self.num_envs * self.rollout_steps, self.chunk_length or 1)
+        self.num_minibatches = self.hparams["num_minibatches"] = count("data.num_minibatches", num_minibatches)
         self.whole_episodes = whole_episodes
         self.gamma = number("data.gamma", gamma, 0, 1)
         self.gae_lambda = number("data.gae_lambda", gae_lambda, 0, 1)

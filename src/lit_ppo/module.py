@@ -87,7 +87,7 @@ class PPO(BaseModule):
 
     def __init__(
         self,
-        learning_rate: float = 1e-3,
+        learning_rate: float = 1.5e-3,
         anneal: bool = True,
         optimizer: OptimizerChoice = "torch.optim.Adam",
         clip_range: float = 0.2,

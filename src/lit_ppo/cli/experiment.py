@@ -25,6 +25,7 @@ from lit_ppo.cli.spelling import is_text
 from lit_ppo.cli.stacking import COMMAND_LINE, TRUST, Settings, find_config, read_arguments
 from lit_ppo.runs.callbacks.shutdown import Stopped
 from lit_ppo.runs.storage.files import digest, write_atomically, write_output
+from lit_ppo.runs.storage.migrations.changed_defaults import CHANGED
 from lit_ppo.runs.storage.run_folder import RunFolder
 from lit_ppo.runs.storage.yaml_files import read_config, to_yaml
 from lit_ppo.support.errors import BadInput, TrainingError, plural
@@ -71,6 +72,7 @@ class Experiment:
         ]
         self._scratch = TemporaryDirectory()
         self._copies: dict[str, str] = {}  # of the config files, by their names
+        self._old_defaults: dict[str, Any] = {}
         self.checked: dict[Path, Checked] = {}  # by variant's folder
         self.program = [sys.executable, *classes.program]
 
@@ -84,6 +86,13 @@ class Experiment:
             options.insert(last + 1, (CONFIG, variant[CONFIG]))
         words = [f"--{key}={self._copies.get(value, value) if key == CONFIG else value}" for key, value in options]
         return words + self._trust
+
+    def keep_defaults_of(self, runs: Iterable[Path]) -> None:
+        """Give new runs the defaults that these earlier ones had, so that they stay comparable."""
+        for path in runs:
+            with suppress(BadInput):  # whatever uses the run says what is wrong with it
+                old = Run.read(path, []).provenance.old_defaults
+                self._old_defaults |= {key: old[key] for key in CHANGED if key in old}
 
     def copy_configs(self, variants: Iterable[Variant], folder: Path | None = None) -> None:
         """Read the config files from copies from now on, so that an edit cannot change the runs that still wait."""
@@ -111,7 +120,7 @@ class Experiment:
             "wandb.group": values.get("wandb.group") or self.output.resolve().name,
             "wandb.name": f"{values['wandb.name']}/{name}" if values.get("wandb.name") else name,
         }
-        arguments = [*self.arguments(variant), *(f"--{key}={value}" for key, value in of_this_run.items())]
+        arguments = [*_as_options(self._old_defaults), *self.arguments(variant), *_as_options(of_this_run)]
         devices = str(values.get("trainer.devices", 1))
         envs = [str(values.get(key)) for key in ("data.env", "evaluation.env")]
         return Job(name, arguments, folder, int(devices) if devices.isdigit() else None, envs)
@@ -210,6 +219,10 @@ class Experiment:
             folder.write_identity(metadata)
 
 
+def _as_options(values: dict[str, Any]) -> list[str]:
+    return [f"--{key}={value}" for key, value in values.items()]
+
+
 def _is_done(path: Path) -> bool:
     """Return whether the run is certainly finished. For any other run, `fit` decides."""
     folder = RunFolder(path)
@@ -243,6 +256,7 @@ def sweep(options: Namespace, classes: RunClasses) -> int:
             experiment.settings({key: value})
     if len(seeds) > 1 and ("ckpt_path" in grid or experiment.settings({}).values.get("ckpt_path")):
         raise BadInput("A resumed run keeps its seed. Give only that seed as --seeds, or use --init_from instead.")
+    experiment.keep_defaults_of(path for folder in variants for path in earlier_runs(folder))
     if options.slurm:
         return _write_script(experiment, variants, seeds, options.slurm, options.jobs)
 

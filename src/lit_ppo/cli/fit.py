@@ -4,6 +4,7 @@ import logging
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from lit_ppo.cli.stacking import COMMAND_LINE, TRUST, ConfigLayer, is_preset, re
 from lit_ppo.cli.subclasses import Subclasses
 from lit_ppo.cli.trainer import build_and_choose_threads, check_trainer_options, make_trainer, saves_checkpoints
 from lit_ppo.envs.inspection import abilities_of
+from lit_ppo.networks.config import NetworkConfig
 from lit_ppo.networks.heads import check_bounds_are_meant
 from lit_ppo.runs.assemble import assemble
 from lit_ppo.runs.building import spec_from_dict
@@ -27,6 +29,7 @@ from lit_ppo.runs.callbacks.progress import set_up_terminal, short
 from lit_ppo.runs.callbacks.shutdown import Shutdown, Stopped
 from lit_ppo.runs.callbacks.tracking import WandbTracker
 from lit_ppo.runs.storage.checkpoints import read_checkpoint, restoring
+from lit_ppo.runs.storage.migrations.changed_defaults import put_back
 from lit_ppo.runs.storage.provenance import file_hash
 from lit_ppo.runs.storage.run_folder import RunFolder
 from lit_ppo.support.errors import BadInput, TrainingError, check_not_blanked, is_machine_fault, one_line, reading
@@ -125,20 +128,20 @@ class Fit:
         self.plan = FolderPlan(
             self.run_config["run_dir"], request.given, request.name or self.env_name, request.classes
         )
+        self.model = built.model
+        self.datamodule = built.data
+        self.evaluation = built.evaluation
+        source = self.run_config["init_from"]
+        self.warm_start = WarmStart(source, request.trust) if source is not None and not self.plan.start else None
+        if earlier := self.plan.start or self.warm_start:
+            with reading(earlier.path):
+                self._follow(earlier)
         self.changes = self._changes(config)
         self.plan.check(self.changes)
         folder = self.plan.folder
         self.run_config["run_dir"] = str(folder.path)
 
-        self.model = built.model
-        self.datamodule = built.data
-        self.evaluation = built.evaluation
         check_trainer_options(built.trainer_options, self.run_config["trainer"])
-        source = self.run_config["init_from"]
-        self.warm_start = WarmStart(source, request.trust) if source is not None and not self.plan.start else None
-        if earlier := self.plan.start or self.warm_start:
-            with reading(earlier.path):
-                self.datamodule.show_as_trained(spec_from_dict(earlier.policy["spec"]), earlier.policy["hides_text"])
         tracker = partial(WandbTracker, built.wandb, folder, self.plan.identity["id"], self.run_config, request.command)
         self.trainer = make_trainer(built, folder, ranks.shutdown, tracker, self._run_entry)
         ranks.join(self.trainer, folder.last if saves_checkpoints(built.trainer_options) else None)
@@ -163,6 +166,29 @@ class Fit:
         creators = [gym.registry[name].entry_point for name in envs if name in gym.registry]
         homes = [getattr(part, "__module__", part) for part in (*self.request.classes.by_section.values(), *creators)]
         self.plan.provenance.note_imports(with_script="__main__" in f"{homes}{self.run_config}")
+
+    def _follow(self, earlier: Saved | WarmStart) -> None:
+        """Take from the checkpoint what the command leaves open."""
+        self.datamodule.show_as_trained(spec_from_dict(earlier.policy["spec"]), earlier.policy["hides_text"])
+        if self.run_config["init_from"] is not None:
+            self._take_network(earlier)
+        if isinstance(earlier, Saved):  # a subclass may take no such keys, and so its config cannot hold them
+            written = dict(self.request.settings.flatten(self.run_config))
+            unwritten = {key: value for key, value in earlier.old_defaults.items() if key not in written}
+            put_back(unwritten, self.model, self.datamodule)
+
+    def _take_network(self, earlier: Saved | WarmStart) -> None:
+        network, default = self.model.network, NetworkConfig()
+        taken = {
+            name: value
+            for name, value in earlier.policy["network"].items()
+            if f"model.network.{name}" not in self.request.subclasses.asked
+            and getattr(network, name) == getattr(default, name)
+        }
+        if isinstance(earlier, WarmStart):
+            earlier.check_usable(taken)
+        self.model.network = self.model.hparams["network"] = replace(network, **taken)
+        self.run_config["model"].get("network", {}).update(taken)
 
     def _check(self) -> None:
         """Refuse whatever `trainer.fit` would, before the run's folder is made."""

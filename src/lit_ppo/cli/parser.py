@@ -131,6 +131,8 @@ class Config:
             for section, cls in self._classes.by_section.items():
                 arguments = _arguments(cls, vars(built.get(section, Namespace())))
                 built[section] = subclasses.construct(section, cls, arguments, self.tree[section])
+        if self.tree["data"].get("num_minibatches") == "auto":  # a run's config holds the value that it used
+            self.tree["data"]["num_minibatches"] = built.data.num_minibatches
         if self._printing:
             print(to_yaml(self.tree), end="")
             sys.exit(0)

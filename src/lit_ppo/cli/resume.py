@@ -14,11 +14,13 @@ from lit_ppo.module import PPO
 from lit_ppo.runs.building import Policy, check_fits, describe_mismatch, saved_wrapper_states, with_max_items
 from lit_ppo.runs.storage.checkpoints import check_resumable, config_of, entries_under, read_checkpoint, resize_buffers
 from lit_ppo.runs.storage.files import write_atomically
+from lit_ppo.runs.storage.migrations.changed_defaults import old_defaults_of
 from lit_ppo.runs.storage.migrations.old_configs import migrate_config
 from lit_ppo.runs.storage.provenance import Provenance
 from lit_ppo.runs.storage.run_folder import BASE_CLASSES, RunFolder, new_name
+from lit_ppo.runs.storage.trust import check_trusted
 from lit_ppo.runs.storage.yaml_files import read_config, to_yaml
-from lit_ppo.support.errors import BadInput, reading
+from lit_ppo.support.errors import BadInput, check_not_blanked, reading
 from lit_ppo.support.sharing import shareable_setting
 
 log = logging.getLogger(__name__)
@@ -58,6 +60,7 @@ class Saved:
             self.class_names = {key: checkpoint.get(key) for key in BASE_CLASSES}
             self.run_id: str = self.run.get("id", "")
             self.config = config_of(checkpoint)
+            self.old_defaults = old_defaults_of(checkpoint)
 
     def check_fits(self, model: PPO) -> None:
         with reading(self.path):
@@ -83,12 +86,19 @@ class WarmStart:
 
     def __init__(self, source: str, trust: bool) -> None:
         self.source = source
+        self.trust = trust
         self.path = Path(source).expanduser()
         try:
             self.checkpoint = read_checkpoint(self.path, trust, policy_only=True)
         except BadInput as error:
             raise BadInput(f"init_from: {error}") from error
         self.policy = self.checkpoint["policy"]
+
+    def check_usable(self, network: dict[str, Any]) -> None:
+        """Refuse those of its network's settings that `test` would not build from it."""
+        if not self.trust:
+            check_trusted(self.path, {"model.network": network})
+        check_not_blanked(self.path, {"model.network": network})
 
     def load(self, policy: Policy, data: RolloutDataModule) -> None:
         """Load the weights. A value head that the checkpoint lacks stays as initialised, so a signal can be added."""

@@ -26,7 +26,7 @@ from lit_ppo.support.errors import BadInput, TrainingError, count, plural
 from lit_ppo.support.seeding import Stream, derive_seed
 from lit_ppo.support.sharing import without_credentials
 from lit_ppo.tools.experiments.grid import CONFIG, MAX_SEED
-from lit_ppo.tools.experiments.results import Finalist, write_best
+from lit_ppo.tools.experiments.results import Finalist, earlier_runs, write_best
 from lit_ppo.tools.experiments.search import no_score_for_rivals, search
 from lit_ppo.tools.experiments.space import DEFAULT_SPACE, Space, describe_space, extremes, read_space
 from lit_ppo.tools.experiments.study import Study
@@ -46,6 +46,7 @@ def tune(options: Namespace, classes: RunClasses) -> int:
     if settings.values.get("ckpt_path"):
         raise BadInput("A resumed run keeps its seed, and tune needs fresh ones. --init_from starts from its weights.")
     seed = count("seed_everything", settings.values.get("seed_everything", 0), 0, MAX_SEED - 2 * FRESH_SEEDS)
+    experiment.keep_defaults_of(earlier_runs(options.output / "trials"))
     space = _checked_space(experiment, settings, options.space, seed)
     storage = options.storage or str(options.output / "study.log")
     study = Study(options.output, storage, options.study, space, _shared(settings), seed)

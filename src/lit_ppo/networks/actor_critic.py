@@ -110,10 +110,11 @@ class Tower(nn.Module):
         return " -> ".join(stages)
 
     def body_ignores(self, key: str) -> bool:
-        """Return whether the body neither takes this one of `BODY_KEYS`, nor has the layer that it asks for anyway."""
+        """Return whether the body neither takes this one of `BODY_KEYS`, nor happens to be as that asks."""
         layer = {"activation": ACTIVATIONS[self.network.activation], "layer_norm": nn.LayerNorm}.get(key)
         has_layer = any(type(part) is layer for part in self.layers.modules())
-        return isinstance(self.layers, Body) and not has_layer and key not in arguments_of(type(self.layers))
+        wants_layer = key != "layer_norm" or self.network.layer_norm
+        return isinstance(self.layers, Body) and has_layer != wants_layer and key not in arguments_of(type(self.layers))
 
 
 class MemoryLayout(NamedTuple):

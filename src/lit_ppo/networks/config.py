@@ -48,11 +48,11 @@ class NetworkConfig:
             `ValueHead`.
     """
 
-    hidden_sizes: list[int] = field(default_factory=lambda: [64, 64])
-    activation: Activation = "tanh"
-    layer_norm: bool = False
+    hidden_sizes: list[int] = field(default_factory=lambda: [128, 128])
+    activation: Activation = "silu"
+    layer_norm: bool = True
     shared: bool = False
-    log_std_init: float = 0.0
+    log_std_init: float = -0.5
     memory: Literal["gru", "lstm", "attention"] | str | dict | type[Memory] | None = None
     memory_size: int = 64
     memory_layers: int = 1

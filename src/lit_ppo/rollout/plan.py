@@ -17,6 +17,7 @@ LONGEST_EPISODE = 50_000  # that is held until it ends
 COPIES_WHILE_QUEUEING = 4
 BYTES_PER_SLOT = 24  # a priority, and its place in the tree
 COPIES_WHILE_SAVING = 3
+MINIBATCH_STEPS, FEWEST_MINIBATCHES, MOST_MINIBATCHES = 128, 4, 16  # when `num_minibatches` is auto
 
 
 @dataclass(frozen=True)
@@ -97,6 +98,12 @@ def steps_valued_at_once(spec: Spec) -> int:
     actions = {} if spec.action is None else Layout(spec.action, "action").leaves  # the actor is evaluated with it
     width = max(sum(map(width_of, leaves.values())) for leaves in (spec.leaves, actions))
     return min(max(VALUED_AT_ONCE // max(width, 1), 1), 4096)
+
+
+def default_minibatches(rollout_size: int, chunk_length: int) -> int:
+    """Many small updates learn the most from a rollout, until they get too noisy."""
+    wanted = rollout_size // max(MINIBATCH_STEPS, chunk_length)
+    return min(max(wanted, FEWEST_MINIBATCHES), MOST_MINIBATCHES)
 
 
 def count_minibatches(steps: int, streams: int, length: int, count: int, size: int | None) -> int:

@@ -28,6 +28,7 @@ from lit_ppo.runs.lifecycle import Lifecycle, lifecycle_of
 from lit_ppo.runs.metrics import EpochLog
 from lit_ppo.runs.settings import SILConfig
 from lit_ppo.runs.storage import checkpoints
+from lit_ppo.runs.storage.migrations.changed_defaults import old_defaults_of, put_back
 from lit_ppo.runs.storage.migrations.old_checkpoints import migrate
 from lit_ppo.runs.storage.migrations.old_configs import SIL_NORMALIZE
 from lit_ppo.seams import Plugin
@@ -48,6 +49,7 @@ OF_ONE_FIT = ("targets", "optimization")  # the attributes that each fit makes a
 class BaseModule(LightningModule):
     """Leaves the bookkeeping to the `Lifecycle` callback, so that a subclass may override any of Lightning's hooks."""
 
+    received_arguments: dict[str, Any]
     learning_rate: float
     network: NetworkConfig
     sil: SILConfig
@@ -220,6 +222,8 @@ class BaseModule(LightningModule):
         migrate(checkpoint)
         saved, trainer = checkpoint["policy"], trainer_of(self)
         self._keep_old_loss(checkpoint["old_defaults"])
+        if not self._has_stored_settings:
+            self._keep_old_defaults(old_defaults_of(checkpoint))
         if saved["hides_text"]:
             self._keep_old_inputs(saved)
         self.build_once(building.spec_from_dict(saved["spec"]))
@@ -247,7 +251,21 @@ class BaseModule(LightningModule):
         """Have a run of format 1 go on with its own self-imitation loss, which a script of that time cannot ask for."""
         if SIL_NORMALIZE in old_defaults and not self._has_stored_settings:
             self.sil.normalize = False
-        self._old_defaults = {} if self.sil.normalize else old_defaults
+        self._old_defaults = dict(old_defaults)
+        if self.sil.normalize:
+            self._old_defaults.pop(SIL_NORMALIZE, None)
+
+    def _keep_old_defaults(self, old: dict[str, Any]) -> None:
+        """A plain Trainer builds everything before it reads the checkpoint, so what these change is built again."""
+        trainer = trainer_of(self)
+        data = None if trainer is None else data_of(trainer)
+        changed = put_back(old, self, data)
+        if self.is_built and any(key.startswith("model.") for key in changed):
+            del self.policy
+        if data is not None and "data.num_envs" in changed:
+            data.close_envs()
+        if trainer is not None and changed:
+            lifecycle_of(trainer).build()
 
     def _keep_old_inputs(self, saved: dict[str, Any]) -> None:
         """Give a policy from before format 3 what it was trained with: its groups, no text, and no positions.

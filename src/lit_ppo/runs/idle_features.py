@@ -112,14 +112,14 @@ def _idle_network(model: "PPO") -> Iterator[Idle]:
             yield f"model.network.{name}", getattr(default, name), "without model.network.memory"
         if name in of_critic and not critic.memory:
             yield "model.network.critic", None, f"with its {name}, since the critic has no memory"
-    if network.layer_norm and not (network.hidden_sizes or critic.hidden_sizes):
-        yield "model.network.layer_norm", False, "without model.network.hidden_sizes"
 
     heads = [head for policy in model.policy.actor_critics.values() for head in policy.heads.values()]
     if network.action_scale is not None and not any(isinstance(head.space, Box) for head in heads):
         yield "model.network.action_scale", None, "without a Box action"
-    if network.log_std_init and not any("log_std_init" in arguments_of(type(head)) for head in heads):
-        yield "model.network.log_std_init", 0, "without a Box action whose model.network.head has a standard deviation"
+    is_given = network.log_std_init not in (0, default.log_std_init)  # 0 stands in every config of format 2
+    if is_given and not any("log_std_init" in arguments_of(type(head)) for head in heads):
+        lack = "without a Box action whose model.network.head has a standard deviation"
+        yield "model.network.log_std_init", default.log_std_init, lack
 
 
 def _idle_body(model: "PPO") -> Iterator[Idle]:

@@ -86,7 +86,6 @@ class Lifecycle(Callback):
         if stage != "fit":
             return
         internals.enable_find_unused_parameters(trainer)
-        self._data_settings = {key: getattr(self.data, key) for key in READ_ONCE}
         self._change(trainer, "log_every_n_steps", 0)
         for callback in callbacks_of(trainer):
             if isinstance(callback, LearningRateMonitor):  # so that it logs after the rollout, at the row's env steps
@@ -104,6 +103,7 @@ class Lifecycle(Callback):
         if self.trainer.state.fn == "fit":
             policy.note_env(replace(policy.env_notes, mask_source=self.data.env_maker.mask_source))
             self.data.use_assembly(assemble(self.model, self.data, self.trainer))
+            self._data_settings = {key: getattr(self.data, key) for key in READ_ONCE}
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         model, data = self.model, self.data

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from lit_ppo.runs.storage.migrations.changed_defaults import old_defaults_in
 from lit_ppo.runs.storage.migrations.old_configs import ADDED_KEYS, format_of, is_of_a_run, migrate_config, old_defaults
 from lit_ppo.runs.storage.provenance import SOURCE, Provenance, comparable
 from lit_ppo.runs.storage.run_folder import BASE_CLASSES, RunFolder
@@ -47,7 +48,8 @@ class Run:
         config["data.env"] = str(config.get("data.env"))
         provenance = Provenance.read(metadata)
         if is_of_a_run(written):
-            provenance.old_defaults |= old_defaults(format_of(written), written["data"])
+            provenance.old_defaults |= old_defaults(version := format_of(written), written["data"])
+            provenance.old_defaults |= old_defaults_in(written) if version < 3 else {}
         config |= {f"{SOURCE}.{name}": found for name, found in (provenance.source | provenance.files).items()}
         for change in provenance.changes:
             key, text = f"{EARLIER}{change['key']}", f"{change['was']} until step {change['until']}"

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lit_ppo.envs.spaces import padded_spaces
 from lit_ppo.networks.policy import DEFAULT_HORIZON, LONGEST_HORIZON
+from lit_ppo.runs.storage.migrations.changed_defaults import old_defaults_in
 from lit_ppo.runs.storage.migrations.old_configs import (
     ORDERED,
     migrate_config,
@@ -68,7 +69,7 @@ def _from_format_2(checkpoint: dict[str, Any], defaults: dict[str, Any]) -> None
     name_batch_sources(checkpoint.get("datamodule_hyper_parameters", {}))
     read_envs_as_before(checkpoint.get("datamodule_hyper_parameters", {}))
     if run := checkpoint.get("run"):
-        run.update(config=migrate_config(run["config"]), old_defaults=defaults)
+        run.update(config=migrate_config(run["config"]), old_defaults=defaults | old_defaults_in(run["config"]))
         name_batch_sources(run["config"]["data"])  # a Hub folder has only this section
     evaluation = run["config"].get("evaluation", {}) if run else {}
     rules = {key: evaluation[key] for key in ("deterministic", "max_steps", "opponent") if key in evaluation}
