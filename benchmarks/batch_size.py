@@ -9,13 +9,14 @@ import math
 from pathlib import Path
 
 import numpy as np
-from common import parser_of, read, train_all
+from common import CLASSIC, parser_of, read, train_all
 from matplotlib.figure import Figure
 
 SEEDS, DIVISORS = 5, (1, 4, 16)
 TASK = (
-    "--data.env Pendulum-v1 --data.gamma 0.95 --data.total_steps 196608 --data.rollout_steps 32 --data.passes 1 "
-    "--data.num_minibatches 8 --evaluation.every_steps 12288 --evaluation.episodes 16 --evaluation.deterministic false"
+    f"{CLASSIC} --data.env Pendulum-v1 --data.gamma 0.95 --data.total_steps 196608 --data.rollout_steps 32 "
+    "--data.passes 1 --data.num_minibatches 8 "
+    "--evaluation.every_steps 12288 --evaluation.episodes 16 --evaluation.deterministic false"
 )
 ENVS, RATE, DECAY = 64, 4e-3, 0.889  # at batch size 1
 TITLES = {

@@ -14,6 +14,7 @@ import numpy as np
 from lit_ppo import cli
 
 FIRST_SEED = 1  # presets and overlays were tuned on seeds from 100 up
+CLASSIC = "--config=overlays/classic"  # the network that the peers have too
 QUIET = ["--evaluation.episodes=0", "--wandb.mode=disabled"]
 
 

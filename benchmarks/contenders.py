@@ -113,7 +113,7 @@ class Turns:
 
 def fit_options(work: Workload, device: str) -> list[str]:
     """The sizes come last, so that they replace a preset's."""
-    options = f"""--data.env {work.env} --model.learning_rate 3e-4 {work.ours}
+    options = f"""--config overlays/classic --data.env {work.env} --model.learning_rate 3e-4 {work.ours}
         --data.num_envs {work.envs} --data.total_steps {ENDLESS} --data.rollout_steps {work.steps}
         --data.passes {work.passes} --data.num_minibatches {work.minibatches}
         --evaluation.episodes 0 --wandb.mode disabled --trainer.accelerator {device}"""

@@ -1,7 +1,7 @@
 """Score whole settings on twelve tasks, none of which gets a setting of its own. It needs the dev extra.
 
-    python benchmarks/defaults.py guess muon --search --seeds 1
-    python benchmarks/defaults.py defaults muon sb3
+    python benchmarks/defaults.py defaults muon --search --seeds 1
+    python benchmarks/defaults.py classic defaults sb3
 
 A run's score is its greedy return at the end, on a scale from random play at 0 to the task's reference at 1. A search
 sees neither a third of the tasks, nor the seeds that the figures are measured on. The same command continues a suite.
@@ -14,7 +14,7 @@ from itertools import product
 from pathlib import Path
 
 import yaml
-from common import FIRST_SEED, parser_of, sweep
+from common import CLASSIC, FIRST_SEED, parser_of, sweep
 from defaults_peer import EPISODES, random_return, train_sb3
 
 from lit_ppo import cli
@@ -41,19 +41,13 @@ KEPT_OUT = {
 DISCRETE = {"envpool:LunarLander-v3", "envpool:Acrobot-v1", "envpool:CartPole-v1"}
 BOX_KEYS = ("--model.network.head", "--model.network.log_std_init")  # a run with discrete actions refuses them
 
-GUESS = (
-    "--data.num_envs=16 --data.passes=6 --data.gae_lambda=0.9 --model.learning_rate=2e-3 "
-    "--model.estimator='{class_path: gae, each_pass: true}' --model.network.hidden_sizes=[128,128] "
-    "--model.network.layer_norm=true --model.network.activation=silu --model.network.log_std_init=-0.5"
-)
-NO_MLP = "--model.network.layer_norm=false --model.network.activation=tanh"  # another body refuses these two
 SETTINGS = {
+    "classic": CLASSIC,
     "defaults": "",
-    "guess": GUESS,
-    "muon": f"{GUESS} --model.optimizer=muon",
-    "bins": f"{GUESS} --model.network.head=bins --model.network.log_std_init=0",
-    "categorical": f"{GUESS} --model.network.value_head=categorical",
-    "residual": f"{GUESS} --model.network.body=residual --model.network.hidden_sizes=[64] {NO_MLP}",
+    "muon": "--model.optimizer=muon",
+    "bins": "--model.network.head=bins",
+    "categorical": "--model.network.value_head=categorical",
+    "residual": "--model.network.body=residual --model.network.hidden_sizes=[64]",
 }
 PEER = "sb3"
 

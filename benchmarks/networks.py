@@ -16,7 +16,7 @@ import gymnasium as gym
 import numpy as np
 import popgym  # noqa: F401 (it registers its envs)
 import small_tasks
-from common import read, train, train_all
+from common import CLASSIC, read, train, train_all
 
 from lit_ppo import RolloutSource, load_agent
 from lit_ppo.support.trees import tensors_in
@@ -55,7 +55,7 @@ def greedy_return(run, env, episodes):
 
 
 def on_popgym(task, memory):
-    return f"--data.env=popgym-{task}-v0 {SIZES} {MEMORIES[memory]}"
+    return f"{CLASSIC} --data.env=popgym-{task}-v0 {SIZES} {MEMORIES[memory]}"
 
 
 class Weighing(RolloutSource):
@@ -99,7 +99,7 @@ if __name__ == "__main__":
         for task, memory in product(POPGYM, MEMORIES):
             print(f"{task}, {memory}: {cost(on_popgym(task, memory))[1]}", flush=True)
         for memory in ("lstm", "attention"):
-            print(f"CartPole with the defaults and overlays/{memory}: {cost(f'--config=overlays/{memory}')[1]}")
+            print(f"CartPole with overlays/{memory}: {cost(f'{CLASSIC} --config=overlays/{memory}')[1]}")
     if "window" in options.parts:
         for window in (64, 640):
             memory = f'--model.network.memory={{"class_path":"attention","init_args":{{"window":{window}}}}}'
