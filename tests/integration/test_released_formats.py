@@ -54,8 +54,8 @@ def test_a_policy_without_text_or_positions_is_scored_and_starts_a_new_run(capsy
     path = FIXTURES / "format2_inputs.ckpt"
     cli(f"test --ckpt_path {path}")
     again = f"{KINDS['inputs']} {SIZES} --init_from {path} --run_dir run"
-    assert "model.network.ordered False" in refusal(capsys, again)
-    fit(f"{again} --model.network.ordered false")
+    assert "model.network.ordered False" in refusal(capsys, f"{again} --model.network.ordered true")
+    fit(again)
     fit("--ckpt_path run/checkpoints/last.ckpt --trainer.max_epochs -1")
 
 

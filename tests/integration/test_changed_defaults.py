@@ -1,0 +1,90 @@
+"""A run of format 2 keeps the defaults that it had, however it is opened."""
+
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+
+from lit_ppo import PPO, NetworkConfig, RolloutDataModule
+from lit_ppo.cli import main
+from lit_ppo.runs.storage.migrations.changed_defaults import CHANGED, old_defaults_in
+from lit_ppo.runs.storage.provenance import comparable
+from tests.fixtures.make import SEARCH, SWEEP
+from tests.helpers import ROOT, Spy, assert_equal, checkpoint, cli, fit, make_trainer, rows
+
+FIXTURES = ROOT / "tests" / "fixtures"
+OLD = FIXTURES / "format2_defaults.ckpt"  # written by that release's `PPO()`, after one of three epochs
+THEN = {key: then for key, (then, _) in CHANGED.items()}
+STEPS = 3 * 8 * 128
+
+
+class Fixed(PPO):
+    """Takes none of its parent's keys."""
+
+    def __init__(self):
+        super().__init__()
+
+
+def settings_of(saved):
+    return old_defaults_in({"model": saved["hyper_parameters"], "data": saved["datamodule_hyper_parameters"]})
+
+
+def test_the_table_has_the_defaults_of_that_release_and_of_this(config_of):
+    assert settings_of(torch.load(OLD)) == THEN
+    assert old_defaults_in(config_of("--config overlays/classic")) == THEN
+    present = comparable(config_of(""))
+    assert {key: present[key] for key in CHANGED} == {key: now for key, (_, now) in CHANGED.items()}
+
+
+@pytest.mark.parametrize("make", [PPO, Fixed, lambda: Fixed.load_from_checkpoint(OLD)])
+def test_a_script_that_names_no_key_goes_on_as_the_command_does(make):
+    fit(f"--ckpt_path {OLD} --run_dir run --wandb.mode disabled --evaluation.episodes 0 --trainer.accelerator cpu")
+    path = OLD
+    for epochs in (2, 3):  # the second time from a checkpoint of the present format
+        trainer = make_trainer(spy := Spy(), max_epochs=epochs)
+        trainer.fit(make(), datamodule=RolloutDataModule(total_steps=STEPS), ckpt_path=path)
+        trainer.save_checkpoint(path := Path("later.ckpt"))
+        assert [len(batch.advantage.flatten()) for batch in spy.batches[0]] == [256] * 40
+    assert settings_of(torch.load(path)) == THEN
+    assert_equal(torch.load(path)["state_dict"], checkpoint("run")["state_dict"])
+
+
+def test_a_script_may_still_change_a_key():
+    trainer = make_trainer(max_epochs=2)
+    trainer.fit(PPO(learning_rate=5e-4), datamodule=RolloutDataModule(total_steps=STEPS, passes=1), ckpt_path=OLD)
+    assert trainer.global_step == 40 + 4 and trainer.model.hparams["learning_rate"] == 5e-4
+
+
+def test_an_option_may_ask_for_the_present_default():
+    fit(f"--ckpt_path {OLD} --run_dir run --wandb.mode disabled --evaluation.episodes 0 --data.gamma 0.995")
+    assert checkpoint("run")["datamodule_hyper_parameters"]["gamma"] == 0.995
+
+
+def test_a_subclass_without_those_keys_goes_on_by_the_command():
+    saved = torch.load(OLD) | {"model_class": "Fixed"}
+    saved["run"] = {"id": "0a1b2c3d", "config": {"model": {}, "data": saved["datamodule_hyper_parameters"]}}
+    torch.save(saved, "old.ckpt")
+    options = "fit --ckpt_path old.ckpt --run_dir run --wandb.mode disabled --evaluation.episodes 0"
+    assert main(shlex.split(options), model_class=Fixed) == 0
+    assert settings_of(checkpoint("run")) == THEN and rows("run")[-1]["env_steps"] == STEPS
+
+
+def test_a_new_run_from_its_weights_takes_its_network_and_nothing_else():
+    fit(f"--init_from {OLD} --run_dir run --wandb.mode disabled --evaluation.episodes 0 --trainer.max_epochs 1")
+    config = yaml.safe_load(Path("run/config.yaml").read_text())
+    assert old_defaults_in(config) == {key: then for key, then in THEN.items() if key.startswith("model.network")}
+
+
+@pytest.mark.parametrize(
+    ("kind", "command", "new"),
+    [("sweep", f"{SWEEP} --seeds 3", "sweep/*/3"), ("search", f"{SEARCH} --trials 3", "search/trials/2")],
+)
+def test_a_further_run_of_a_sweep_or_a_search_is_like_the_earlier_ones(kind, command, new):
+    shutil.unpack_archive(FIXTURES / f"format2_{kind}.zip")
+    cli(command)
+    (run,) = Path().glob(new)
+    network = NetworkConfig(**checkpoint(run)["policy"]["network"])
+    assert (network.activation, network.layer_norm) == ("tanh", False)
