@@ -54,6 +54,7 @@ from tests.helpers import (
 # Four epochs of four gradient steps.
 SMALL = {"num_envs": 2, "rollout_steps": 16, "passes": 2, "num_minibatches": 2, "total_steps": 128}
 ONE_STEP = SMALL | {"passes": 1, "num_minibatches": 1, "total_steps": 1}
+RATE = 1.5e-3  # the default
 ANNEALED = [1, 0.75, 0.5, 0.25]
 
 
@@ -189,7 +190,7 @@ EDITS = {
     "method": replace_method,
     "activation": lambda policy: policy.actor.layers.add_module("1", nn.ReLU()),
     "hook": lambda policy: policy.actor.layers.register_forward_hook(lambda module, inputs, output: -output),
-    "critic": lambda policy: setattr(policy, "value_head", nn.Sequential(nn.Linear(64, 1))),
+    "critic": lambda policy: setattr(policy, "value_head", nn.Sequential(nn.Linear(128, 1))),
 }
 
 
@@ -338,7 +339,7 @@ def test_a_run_with_every_hook_overridden_without_super_is_the_same_run():
     assert main(["fit", "--ckpt_path", "run/checkpoints/last.ckpt", "--trainer.max_epochs", "9"], model_class=cls) == 0
 
     assert [row["env_steps"] for row in rows("run")] == [32, 64, 96, 128]
-    assert [row["ppo/learning_rate"] / 1e-3 for row in rows("run")] == pytest.approx(ANNEALED)
+    assert [row["ppo/learning_rate"] / RATE for row in rows("run")] == pytest.approx(ANNEALED)
     assert_same_run("run", "plain")
     agents = [load_agent(f"{name}/checkpoints/last.ckpt") for name in ("run", "plain")]
     assert agents[0].value(np.ones(4)) == agents[1].value(np.ones(4))
@@ -380,7 +381,7 @@ def test_a_subclass_keeps_its_own_state_in_the_checkpoint_hooks_with_or_without_
 
 def test_epochs_that_the_trainer_adds_after_the_end_never_get_a_negative_rate():
     train(PPO(anneal_clip=True), spy := Spy(), trainer={"min_epochs": 6, "max_epochs": 9}, **SMALL)
-    assert [rate / 1e-3 for rate in column(spy, "ppo/learning_rate")] == pytest.approx([*ANNEALED, 0, 0])
+    assert [rate / RATE for rate in column(spy, "ppo/learning_rate")] == pytest.approx([*ANNEALED, 0, 0])
 
 
 # Rates and optimisers
@@ -488,14 +489,14 @@ def test_a_rate_that_a_callback_sets_is_used_and_logged_and_annealing_multiplies
         if trainer.global_step != 4:
             return
         if how == "sets the group's rate":
-            group["lr"] = 1e-4
+            group["lr"] = RATE / 10
         elif how == "scales the group's rate":
             group["lr"] *= 0.1
         else:
-            model.learning_rate = 1e-4
+            model.learning_rate = RATE / 10
 
     train(PPO(), LambdaCallback(**{hook: change}), spy := Rates(), **SMALL)
-    expected = np.array([1e-3, 1e-4, 1e-4, 1e-4]) * ANNEALED
+    expected = np.array([RATE, RATE / 10, RATE / 10, RATE / 10]) * ANNEALED
     assert spy.used == pytest.approx(np.repeat(expected, 4))
     assert column(spy, "ppo/learning_rate") == pytest.approx(expected)
 
@@ -560,12 +561,12 @@ def test_schedules_set_any_coefficient_and_log_the_value_that_was_used():
     assert column(spy, "schedule/entropy_coef") == pytest.approx([0.4, 0.3, 0.2, 0.1])
     assert column(spy, "schedule/sil.coef") == pytest.approx([1, 1.5, 2, 2.5])
     assert column(spy, "schedule/sil.clip") == pytest.approx([1, 1.5, 2, 2])
-    assert spy.used[::4] == pytest.approx([1e-3, 1.25e-3, 1.5e-3, 1.75e-3])
+    assert spy.used[::4] == pytest.approx([RATE, 1.625e-3, 1.75e-3, 1.875e-3])
     assert column(spy, "schedule/learning_rate") == pytest.approx(spy.used[::4])
     for row, coef in zip(spy.rows, seen[::4], strict=True):
         total = row["loss/policy"] + 0.5 * row["loss/value"] - coef * row["loss/entropy"]
         assert row["loss/total"] == pytest.approx(total, abs=1e-5)
-    assert (model.entropy_coef, model.learning_rate) == (0.4, 1e-3)  # so that another fit starts from them
+    assert (model.entropy_coef, model.learning_rate) == (0.4, RATE)  # so that another fit starts from them
 
 
 class Halving(Schedule):
@@ -588,7 +589,7 @@ def test_a_schedule_of_ones_own_reacts_to_each_interval_and_resumes_exactly(inte
         return PPO(schedules={"learning_rate": {"class_path": Halving, "init_args": {"interval": interval}}})
 
     train(model := make_model(), spy := Rates(), **SMALL)
-    assert spy.used == pytest.approx(1e-3 * 0.5 ** (np.arange(16) // steps))
+    assert spy.used == pytest.approx(RATE * 0.5 ** (np.arange(16) // steps))
     seen = np.reshape(model.schedules.entries["learning_rate"].schedule.seen, (4, -1))
     assert seen.mean(1) == pytest.approx(column(spy, "ppo/approx_kl"), rel=1e-4, abs=1e-12)
     resumes_exactly(make_model)

@@ -206,7 +206,7 @@ def test_build_runs_once_so_that_a_layer_that_it_replaces_keeps_its_training():
         def build(self, spec):
             super().build(spec)
             self.builds += 1
-            self.policy.value_head = nn.Sequential(nn.Linear(64, 8), nn.ReLU(), nn.Linear(8, 1))
+            self.policy.value_head = nn.Sequential(nn.Linear(128, 8), nn.ReLU(), nn.Linear(8, 1))
 
     model = OwnCritic()
     trainer = train(model, trainer={"max_epochs": 1}, **SMALL)

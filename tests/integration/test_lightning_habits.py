@@ -27,7 +27,7 @@ from tests.helpers import TINY, Spy, assert_equal, checkpoint, cli, fit, make_tr
 # Four epochs of four gradient steps.
 SMALL = {"num_envs": 2, "rollout_steps": 16, "passes": 2, "num_minibatches": 2, "total_steps": 128}
 ONE_STEP = SMALL | {"passes": 1, "num_minibatches": 1, "total_steps": 1}
-STEPS, RATES = [32, 64, 96, 128], [1e-3, 7.5e-4, 5e-4, 2.5e-4]
+STEPS, RATES = [32, 64, 96, 128], [1.5e-3 * share for share in (1, 0.75, 0.5, 0.25)]
 
 
 class Points(Logger):

@@ -105,7 +105,7 @@ def test_old_and_new_runs_are_one_group(released, head):
         fit(f"--ckpt_path {LAST} --trainer.max_epochs -1")
         shutil.unpack_archive(ROOT / "tests/fixtures/format2_paths.zip", "old")
         shutil.copy(f"old/{RUN}/config.yaml", RUN)
-        fit(f"{options} --model.network.head {head} --seed_everything 2 --run_dir sweep/new")
+        fit(f"--config overlays/classic {options} --model.network.head {head} --seed_everything 2 --run_dir sweep/new")
         cli("report sweep --output sweep")
     assert {row["runs"] for row in csv.DictReader(Path("sweep/curves.csv").read_text().splitlines())} == {"2"}
 

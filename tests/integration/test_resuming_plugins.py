@@ -79,7 +79,7 @@ class KeepsRates(Callback):
 
 def test_a_callback_can_save_the_rate():
     run({}, {}, KeepsRates(), max_epochs=2)[0].save_checkpoint("file.ckpt")
-    assert torch.load("file.ckpt", weights_only=True)["callbacks"]["KeepsRates"]["rates"] == [7.5e-4, 7.5e-4]
+    assert torch.load("file.ckpt", weights_only=True)["callbacks"]["KeepsRates"]["rates"] == [0.75 * 1.5e-3] * 2
 
 
 class Archive(RewardSignal):

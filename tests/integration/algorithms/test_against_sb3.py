@@ -69,7 +69,8 @@ def test_advantages_losses_and_new_weights_are_equal(action_space, passes):
             batches.append(batch)
 
     indices, raw = iter(range(ENVS)), {"normalize_observations": False, "normalize_values": False}
-    model = PPO(entropy_coef=0.02, value_coef=0.7, anneal=False, **raw, **SETTINGS)
+    network = {"hidden_sizes": [64, 64], "activation": "tanh", "layer_norm": False}
+    model = PPO(entropy_coef=0.02, value_coef=0.7, anneal=False, network=network, **raw, **SETTINGS)
     sizes = {"num_envs": ENVS, "rollout_steps": STEPS, "passes": passes, "num_minibatches": 1, "total_steps": 1}
     row = train(
         model, Start(), env=lambda: Scripted(next(indices), action_space), **sizes, **DISCOUNTS

@@ -26,7 +26,7 @@ LIMIT = {"lagrangian": {"cost_limit": 1}}
         ("--model.anneal_clip true --model.schedules.clip_range linear", "model.anneal_clip"),
         ("--model.network.memory_size 128", "model.network.memory_size"),
         ("--model.network.critic.memory_layers 2", "model.network.critic"),
-        ("--model.network.hidden_sizes [] --model.network.layer_norm true", "model.network.layer_norm"),
+        ("--model.network.body residual --model.network.layer_norm false", "model.network.layer_norm"),
         ("--model.network.action_scale 1", "model.network.action_scale"),
         ("--model.network.log_std_init -1", "model.network.log_std_init"),
         (

@@ -43,7 +43,7 @@ class Quiz(gym.Env):
 
 
 def answers(env, name, network=None, **data):
-    model = PPO(learning_rate=0.005, network=network or {})
+    model = PPO(network=network or {})
     train(model, env=env, env_kwargs={"name": name}, max_items=4, **SIZES | data).save_checkpoint("quiz.ckpt")
     return list(map(load_agent("quiz.ckpt").act, QUIZZES[name][1]))
 

@@ -18,7 +18,7 @@ def test_the_critic_differs_only_where_it_is_told_to_and_its_own_encoder_needs_t
     train(model := PPO(network={"hidden_sizes": [9], "layer_norm": True, "critic": critic}), **SMALL).save_checkpoint(
         "a"
     )
-    assert [type(layer) for layer in model.policy.actor.layers] == [Linear, nn.LayerNorm, nn.Tanh]
+    assert [type(layer) for layer in model.policy.actor.layers] == [Linear, nn.LayerNorm, nn.SiLU]
     assert [type(layer) for layer in model.policy.critic.layers] == [Linear, nn.LayerNorm, ELU] * 2
     assert [layer.weight.shape for layer in model.policy.critic.layers[::3]] == [(7, 5), (3, 7)]
     assert model.policy.actor.layers[0].weight.shape == (9, 4)

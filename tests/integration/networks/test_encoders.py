@@ -73,7 +73,7 @@ def test_a_frozen_part_stays_in_evaluation_mode():
     def half_frozen(space):
         return nn.Sequential(nn.BatchNorm1d(4).eval(), nn.BatchNorm1d(4))
 
-    train(model := PPO(network={"encoder": half_frozen}), rollout_steps=4, passes=1, total_steps=64)
+    train(model := PPO(network={"encoder": half_frozen}), num_envs=8, rollout_steps=4, passes=1, total_steps=64)
     assert [layer.num_batches_tracked for layer in model.policy.actor.encoder.module] == [0, 2]  # once an epoch
 
 

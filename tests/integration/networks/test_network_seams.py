@@ -145,7 +145,7 @@ def test_a_plain_module_may_take_the_value_heads_place_in_build():
         def build(self, spec):
             super().build(spec)
             if not isinstance(self.policy.value_head, nn.Sequential):
-                self.policy.value_head = nn.Sequential(nn.Linear(64, 3), nn.Tanh(), OutputLayer(3, 1, 1.0))
+                self.policy.value_head = nn.Sequential(nn.Linear(128, 3), nn.Tanh(), OutputLayer(3, 1, 1.0))
 
     train(model := OwnCritic(value_clip=0.2), **SMALL).save_checkpoint("a.ckpt")
     assert OwnCritic.load_from_checkpoint("a.ckpt").agent().value([0, 1, 0, 1]) == model.agent().value([0, 1, 0, 1])

@@ -169,7 +169,7 @@ def test_demonstrations_teach_each_head_real_valued_actions_in_the_envs_units(he
 def test_poor_demonstrations_are_dropped_once_the_agent_does_better():
     name = dataset(episode([0, 1], [0], [1.0]))
     data = {"env": toy_envs.PaysByTable, "env_kwargs": {"table": [1.0, 3.0]}, "replay": ONLY_DEMONSTRATIONS}
-    model = PPO(0.003, anneal=False, normalize_values=False)
+    model = PPO(0.003, anneal=False, normalize_values=False, network={"layer_norm": False})
     sizes = {"rollout_steps": 48, "total_steps": 40 * 96, "passes": 4}
     train(model, spy := Spy(), demonstrations=name, **data, **SMALL | sizes)
     assert spy.rows[0]["sil/valid_samples"] > 0 and spy.rows[-1]["sil/valid_samples"] == 0

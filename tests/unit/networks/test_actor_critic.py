@@ -9,7 +9,7 @@ from tests.helpers import make_policy, step_of
 
 def test_layers_start_orthogonal_with_ppos_gains():
     policy = make_policy(toy_envs.Sign)
-    gains = {policy.actor.layers[2]: math.sqrt(2), policy.heads["action"].output: 0.01, policy.value_head: 1}
+    gains = {policy.actor.layers[3]: math.sqrt(2), policy.heads["action"].output: 0.01, policy.value_head: 1}
     for layer, gain in gains.items():
         torch.testing.assert_close(layer.weight @ layer.weight.T / gain**2, torch.eye(layer.out_features))
         assert not layer.bias.any()

@@ -16,7 +16,7 @@ def test_each_part_of_a_multi_discrete_is_one_hot():
 def test_layer_norm_standardises_what_goes_into_each_activation():
     policy, seen = make_policy(toy_envs.Counter, layer_norm=True), []
     for layer in policy.actor.layers:
-        if isinstance(layer, nn.Tanh):
+        if isinstance(layer, nn.SiLU):
             layer.register_forward_hook(lambda module, inputs, output: seen.append(inputs[0].std(correction=0).item()))
     policy.actor.layers(torch.tensor([[50.0]]))
     assert seen == pytest.approx([1, 1], abs=1e-3)

@@ -23,6 +23,7 @@ CHANGED: dict[str, tuple[Any, Any]] = {  # the default then, and now
     "model.network.layer_norm": (False, True),
     "model.network.log_std_init": (0.0, -0.5),
 }
+CHANGED_NETWORK_KEYS = [key.rpartition(".")[2] for key in CHANGED if key.startswith("model.network.")]
 
 
 def old_defaults_in(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lit_ppo.envs.spaces import padded_spaces
 from lit_ppo.networks.policy import DEFAULT_HORIZON, LONGEST_HORIZON
-from lit_ppo.runs.storage.migrations.changed_defaults import old_defaults_in
+from lit_ppo.runs.storage.migrations.changed_defaults import CHANGED_NETWORK_KEYS, old_defaults_in
 from lit_ppo.runs.storage.migrations.old_configs import (
     ORDERED,
     migrate_config,
@@ -60,6 +60,8 @@ def _from_format_2(checkpoint: dict[str, Any], defaults: dict[str, Any]) -> None
     state = checkpoint["state_dict"]
     for name in [name for name in state if name.startswith("ewma.")]:
         state[name.replace("ewma", "proximal", 1)] = state.pop(name)
+    if isinstance(given := checkpoint.get("hyper_parameters", {}).get("network"), dict):  # a script's may be partial
+        given.update({name: policy["network"][name] for name in CHANGED_NETWORK_KEYS if name not in given})
     policy["hides_text"] = True
     if ORDERED in defaults or _has_items(policy["spec"]):
         defaults[ORDERED] = policy["network"]["ordered"] = False
