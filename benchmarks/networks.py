@@ -25,6 +25,14 @@ from lit_ppo.support.trees import tensors_in
 TASKS = {
     "repeat_previous": ("--config=repeat_previous", lambda: gym.make("popgym-RepeatPreviousMedium-v0"), 50),
     "cue": ("--config=overlays/attention --data.env=small_tasks.Cue", small_tasks.Cue, 200),
+    **{
+        f"recall_{memory}": (
+            f"--config=overlays/{memory} --data.env=small_tasks.Cue --data.env_kwargs.delay=8 --data.total_steps=50000",
+            lambda: small_tasks.Cue(delay=8),
+            200,
+        )
+        for memory in ("gru", "lstm")
+    },
     "pick": (
         "--data.env=small_tasks.Pick --data.max_items=10 --data.total_steps=30000 --model.network.ordered=false",
         lambda: small_tasks.Pick(fewest=10, most=10),

@@ -1,3 +1,4 @@
+base: overlays/classic
 data:
   env: Acrobot-v1
   total_steps: 499712 # 122 epochs
@@ -5,11 +6,6 @@ data:
   rollout_steps: 256
   passes: 10
   num_minibatches: 8
-  gamma: 0.99
   gae_lambda: 0.85
 model:
   learning_rate: 2e-3
-  network:
-    hidden_sizes: [64, 64]
-    activation: tanh
-    layer_norm: false

@@ -1,3 +1,4 @@
+base: overlays/classic
 data:
   env: Ant-v5
   env_kwargs:
@@ -5,7 +6,6 @@ data:
   total_steps: 999424 # 488 epochs
   num_envs: 16
   rollout_steps: 128
-  passes: 10
   num_minibatches: 4
   gamma: 0.98
   gae_lambda: 0.85
@@ -14,5 +14,4 @@ model:
   network:
     hidden_sizes: [128, 128]
     activation: relu
-    layer_norm: false
     log_std_init: -1.5

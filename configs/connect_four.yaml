@@ -1,3 +1,4 @@
+base: overlays/classic
 data:
   env: pettingzoo.classic.connect_four.connect_four.raw_env
   total_steps: 3686400 # 900 epochs

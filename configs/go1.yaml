@@ -1,5 +1,6 @@
 # MuJoCo Playground's Go1 follows a joystick's commands. The critic also sees privileged_state. It needs the envpool
 # extra, and about 7 GiB of memory. It is overlays/robot, tuned for the few steps that a CPU can give it.
+base: overlays/classic
 data:
   env: envpool:Go1JoystickFlatTerrain-v1
   num_envs: 128
@@ -9,7 +10,6 @@ data:
   num_minibatches: 4
   rollout_source: staggered
   gamma: 0.98
-  gae_lambda: 0.95
 model:
   learning_rate: 1e-3
   schedules:
@@ -22,5 +22,4 @@ model:
   network:
     hidden_sizes: [128, 128, 128]
     activation: elu
-    layer_norm: false
     log_std_init: -1.3 # the env clips its reward at 0, which is all that noisier actions earn

@@ -1,9 +1,9 @@
+base: overlays/classic
 data:
   env: HalfCheetah-v5
   total_steps: 999424 # 488 epochs
   num_envs: 16
   rollout_steps: 128
-  passes: 10
   num_minibatches: 4
   gamma: 0.98
   gae_lambda: 0.83
@@ -13,5 +13,4 @@ model:
   network:
     hidden_sizes: [256, 256]
     activation: relu
-    layer_norm: false
     log_std_init: -1.2

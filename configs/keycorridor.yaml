@@ -1,11 +1,10 @@
+base: overlays/classic
 data:
   env: MiniGrid-KeyCorridorS3R2-v0
   total_steps: 999424 # 488 epochs
   num_envs: 16
   passes: 4
   num_minibatches: 8
-  gamma: 0.99
-  gae_lambda: 0.95
   replay:
     batch_size: 256
     updates: 20
@@ -15,9 +14,6 @@ model:
   anneal: false
   entropy_coef: 0.01
   network:
-    hidden_sizes: [64, 64]
-    activation: tanh
-    layer_norm: false
     image_layout: flat
   signals:
     count:

@@ -1,13 +1,12 @@
 # Kuhn poker, with the settings of overlays/self_play.
+base: overlays/classic
 data:
   env: openspiel:kuhn_poker
   total_steps: 999424 # 244 epochs
   num_envs: 128
   rollout_steps: 32
   passes: 3
-  num_minibatches: 4
   gamma: 1.0
-  gae_lambda: 0.95
   normalize_advantages: true
   multi_agent:
     agent_ids: true # in case the observation does not say whose it is
@@ -26,7 +25,6 @@ model:
   network:
     hidden_sizes: [128, 128]
     activation: relu
-    layer_norm: false
     image_layout: flat
 evaluation:
   episodes: 128

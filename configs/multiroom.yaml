@@ -1,3 +1,4 @@
+base: overlays/classic
 data:
   env: MiniGrid-MultiRoom-N6-v0
   env_kwargs:
@@ -8,8 +9,6 @@ data:
   num_envs: 16
   passes: 4
   num_minibatches: 8
-  gamma: 0.99
-  gae_lambda: 0.95
   replay:
     batch_size: 256
     updates: 20
@@ -19,9 +18,6 @@ model:
   anneal: false
   entropy_coef: 0.01
   network:
-    hidden_sizes: [64, 64]
-    activation: tanh
-    layer_norm: false
     image_layout: flat
   signals:
     count:

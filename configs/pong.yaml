@@ -1,4 +1,5 @@
 # The preprocessing of Mnih et al. 2015 and the settings of Schulman et al. 2017. Logged scores are not clipped.
+base: overlays/classic
 data:
   env: ALE/Pong-v5
   env_kwargs: {frameskip: 1, repeat_action_probability: 0.0}
@@ -8,11 +9,7 @@ data:
       init_args: {stack_size: 4}
   vectorization: async
   total_steps: 9999360 # 9,765 epochs
-  num_envs: 8
   passes: 3
-  num_minibatches: 4
-  gamma: 0.99
-  gae_lambda: 0.95
   sign_rewards: true
 model:
   learning_rate: 2.5e-4

@@ -1,4 +1,5 @@
 # Name the suit of the card from 32 steps ago. A return of 1 is no mistake, and guessing gets -0.5.
+base: overlays/classic
 data:
   env: popgym-RepeatPreviousMedium-v0
   total_steps: 249856 # 61 epochs
@@ -8,11 +9,6 @@ data:
   passes: 3
   num_minibatches: 8
   gamma: 0.5 # an action earns only its own step's reward
-  gae_lambda: 0.95
 model:
-  learning_rate: 1e-3
   network:
-    hidden_sizes: [64, 64]
-    activation: tanh
-    layer_norm: false
     memory: attention

@@ -1,4 +1,5 @@
 # The cart is paid for being far to the right, and each step past x = 0.5 costs 1.
+base: overlays/classic
 data:
   env: CartPole-v1
   env_kwargs:
@@ -9,13 +10,6 @@ data:
   rollout_steps: 100
   passes: 4
   num_minibatches: 8
-  gamma: 0.99
-  gae_lambda: 0.95
 model:
-  learning_rate: 1e-3
   lagrangian:
     cost_limit: 20
-  network:
-    hidden_sizes: [64, 64]
-    activation: tanh
-    layer_norm: false

@@ -1,3 +1,4 @@
+base: overlays/classic
 data:
   env: mpe2.simple_spread_v4.parallel_env
   total_steps: 1000000 # 625 epochs

@@ -1,4 +1,5 @@
 # Three adversaries share one policy, and chase an agent that has another.
+base: overlays/classic
 data:
   env: mpe2.simple_tag_v4.parallel_env
   total_steps: 499200 # 312 epochs
@@ -11,7 +12,3 @@ data:
 model:
   learning_rate: 2e-3
   entropy_coef: 0.05 # with less, both teams soon stop exploring
-  network:
-    hidden_sizes: [64, 64]
-    activation: tanh
-    layer_norm: false

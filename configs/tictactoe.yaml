@@ -1,13 +1,12 @@
 # The settings of overlays/self_play, for half as long. Nothing is hidden, so the greedy policy is scored.
+base: overlays/classic
 data:
   env: pettingzoo.classic.tictactoe.tictactoe.raw_env
   total_steps: 499712 # 122 epochs
   num_envs: 128
   rollout_steps: 32
   passes: 3
-  num_minibatches: 4
   gamma: 1.0
-  gae_lambda: 0.95
   normalize_advantages: true
   multi_agent:
     agent_ids: true # in case the observation does not say whose it is
@@ -26,7 +25,6 @@ model:
   network:
     hidden_sizes: [128, 128]
     activation: relu
-    layer_norm: false
     image_layout: flat
 evaluation:
   episodes: 128

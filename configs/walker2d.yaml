@@ -1,9 +1,9 @@
+base: overlays/classic
 data:
   env: Walker2d-v5
   total_steps: 999424 # 488 epochs
   num_envs: 16
   rollout_steps: 128
-  passes: 10
   num_minibatches: 4
   gamma: 0.995
   gae_lambda: 0.97
@@ -12,5 +12,4 @@ model:
   network:
     hidden_sizes: [128, 128]
     activation: relu
-    layer_norm: false
     head: beta

@@ -1,4 +1,4 @@
-# The small tanh network and the many passes that most PPO code has. Give it first, so that other configs override it.
+# The small tanh network and the many passes that most PPO code has. The presets were tuned on top of these.
 data:
   num_envs: 8
   passes: 10

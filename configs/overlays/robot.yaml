@@ -1,10 +1,9 @@
 # rsl_rl's recipe for a batched simulator. docs/simulators.md maps its settings to these.
+base: overlays/classic
 data:
   rollout_steps: 24
   passes: 5
   num_minibatches: 4
-  gamma: 0.99
-  gae_lambda: 0.95
   rollout_source: staggered
 model:
   learning_rate: 1e-3
@@ -17,5 +16,3 @@ model:
   network:
     hidden_sizes: [128, 128, 128]
     activation: elu
-    layer_norm: false
-    log_std_init: 0

@@ -1,13 +1,12 @@
 # For two-player zero-sum games, hidden information included. The magnet makes play converge rather than circle, and the
 # entropy bonus keeps every line of play visited. Advantages are standardised, so neither depends on the stakes.
+base: overlays/classic
 data:
   total_steps: 999424 # 244 epochs
   num_envs: 128
   rollout_steps: 32
   passes: 3
-  num_minibatches: 4
   gamma: 1.0
-  gae_lambda: 0.95
   normalize_advantages: true
   multi_agent:
     agent_ids: true # in case the observation does not say whose it is
@@ -26,7 +25,6 @@ model:
   network:
     hidden_sizes: [128, 128]
     activation: relu
-    layer_norm: false
     image_layout: flat
 evaluation:
   episodes: 128

@@ -13,7 +13,7 @@ from lit_ppo.cli import main
 from lit_ppo.runs.storage.migrations.changed_defaults import CHANGED, old_defaults_in
 from lit_ppo.runs.storage.provenance import comparable
 from tests.fixtures.make import SEARCH, SWEEP
-from tests.helpers import ROOT, Spy, assert_equal, checkpoint, cli, fit, make_trainer, rows
+from tests.helpers import ROOT, Spy, assert_equal, checkpoint, cli, fit, make_trainer, refusal, rows
 
 FIXTURES = ROOT / "tests" / "fixtures"
 OLD = FIXTURES / "format2_defaults.ckpt"  # written by that release's `PPO()`, after one of three epochs
@@ -37,6 +37,41 @@ def test_the_table_has_the_defaults_of_that_release_and_of_this(config_of):
     assert old_defaults_in(config_of("--config overlays/classic")) == THEN
     present = comparable(config_of(""))
     assert {key: present[key] for key in CHANGED} == {key: now for key, (_, now) in CHANGED.items()}
+
+
+def test_a_base_lies_beneath_earlier_options_and_a_resumed_runs_own_settings(config_of):
+    data = config_of("--data.num_envs 2 --config cartpole")["data"]
+    assert (data["num_envs"], data["passes"], data["gamma"]) == (2, 4, 0.99)  # the option's, the preset's, the base's
+    Path("mine.yaml").write_text("base: overlays/classic\n")
+    network = config_of(f"--ckpt_path {FIXTURES / 'format2_plain.ckpt'} --config mine.yaml")["model"]["network"]
+    assert network["hidden_sizes"] == [4]
+
+
+@pytest.mark.parametrize(
+    ("base", "cause"), [("overlays/clasic", "overlays/classic"), ("mine.yaml", "a preset"), ("taxi", "it has one")]
+)
+def test_a_base_that_is_no_plain_preset_is_refused(base, cause, capsys):
+    Path("mine.yaml").write_text(f"base: {base}\n")
+    message = refusal(capsys, "--config mine.yaml")
+    assert "mine.yaml" in message and cause in message
+
+
+@pytest.mark.parametrize(("envs", "chunk", "expected"), [(16, 1, 16), (8, 16, 8), (1, 1, 4), (64, 1, 16), (6, 256, 6)])
+def test_the_number_of_minibatches_follows_the_rollouts_size(envs, chunk, expected):
+    data = RolloutDataModule(num_envs=envs, rollout_steps=max(chunk, 128), chunk_length=chunk)
+    assert data.num_minibatches == expected
+
+
+def test_a_base_gives_way_to_a_subclasss_own_values():
+    class Own(RolloutDataModule):
+        def __init__(self, gamma: float = 0.8, **kwargs):
+            super().__init__(num_envs=16, num_minibatches=2, gamma=gamma, **kwargs)
+
+    new = "--config cartpole --run_dir run --wandb.mode disabled --evaluation.episodes 0"
+    for epochs, start in ((1, new), (2, "--ckpt_path run/checkpoints/last.ckpt")):
+        assert main(shlex.split(f"fit {start} --trainer.max_epochs {epochs}"), datamodule_class=Own) == 0
+        used = checkpoint("run")["datamodule_hyper_parameters"]
+        assert [used[key] for key in ("num_envs", "num_minibatches", "gamma", "gae_lambda")] == [16, 2, 0.8, 0.95]
 
 
 @pytest.mark.parametrize("make", [PPO, Fixed, lambda: Fixed.load_from_checkpoint(OLD)])
@@ -75,6 +110,7 @@ def test_a_subclass_without_those_keys_goes_on_by_the_command():
 def test_a_new_run_from_its_weights_takes_its_network_and_nothing_else():
     fit(f"--init_from {OLD} --run_dir run --wandb.mode disabled --evaluation.episodes 0 --trainer.max_epochs 1")
     config = yaml.safe_load(Path("run/config.yaml").read_text())
+    assert config["data"]["num_minibatches"] == 16
     assert old_defaults_in(config) == {key: then for key, then in THEN.items() if key.startswith("model.network")}
 
 

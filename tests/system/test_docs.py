@@ -162,7 +162,7 @@ def test_the_site_builds_with_no_broken_link_and_every_public_name():
 def test_the_readmes_example_learns_with_the_defaults_and_a_plain_trainer():
     scope = example("README.md")
     assert scope["trainer"].callback_metrics["episode/return"] > 200  # a random policy gets 22
-    assert scope["action"] in (0, 1) and 50 < scope["value"] < 110  # at most 1 / (1 - 0.99), give or take
+    assert scope["action"] in (0, 1) and 100 < scope["value"] < 220  # at most 1 / (1 - 0.995), give or take
 
 
 def test_the_other_examples_run():

@@ -303,7 +303,7 @@ def test_muon_takes_an_orthogonal_first_step_in_the_hidden_matrices_and_adam_its
 
     model = PPO(0.01, optimizer="own_optimizer.muon_and_adam", max_grad_norm=None, network={"hidden_sizes": [8, 8]})
     train(model, recorder := Recorder(), **SMALL | {"passes": 1, "num_minibatches": 1, "total_steps": 32})
-    matrices = {f"policy.{tower}.layers.{index}.weight" for tower in ("actor", "critic") for index in (0, 2)}
+    matrices = {f"policy.{tower}.layers.{index}.weight" for tower in ("actor", "critic") for index in (0, 3)}
     assert matrices < recorder.before.keys()
     for name, weight in model.named_parameters():
         start, gradient = recorder.before[name]

@@ -48,7 +48,7 @@ def test_a_plugins_config_learns(name, least):
 
 
 def test_own_env_learns():
-    fit(f"{options('own_env')} --run_dir run --wandb.mode disabled --data.total_steps 12000")
+    fit(f"{options('own_env')} --run_dir run --wandb.mode disabled --data.total_steps 30000")
     assert rows("run")[-1]["eval/return"] > -12  # standing still loses about 35
 
 

@@ -106,7 +106,7 @@ class Request:
         # A run's config.yaml lists every key, set or not. Its checkpoint tells which ones the classes were given.
         passed = [key for key, source in asked.sources.items() if source not in of_runs]
         passed += [f"{section}.{name}" for section in classes.by_section for name in earlier.get(section, ())]
-        self.subclasses = Subclasses(self.chosen, asked.sources, passed)
+        self.subclasses = Subclasses(self.chosen, asked.sources, passed, self.settings.of_base)
 
         used = ("data.", "model.", "evaluation.", *([] if self.given else ["init_from"]))
         values = {key: value for key, value in self.settings.values.items() if key.startswith(used)}

@@ -24,6 +24,7 @@ from lit_ppo.support.sharing import remember_secrets
 COMMAND_LINE = "the command line"
 OPTIONAL_SECTION = object()  # the type of a section that null turns off, and that {} or any of its keys turns on
 ON = "on"
+BASE = "base"  # in a file, the preset whose values stand in for the defaults
 TRUST = "--trust"
 NAMED_CLASSES = ("model.extra_losses", "model.signals", "model.schedules", "data.batch_sources")
 
@@ -54,7 +55,7 @@ class Settings:
     Attributes:
         values: By dotted key, checked and converted.
         raw: The keys and texts that are left to jsonargparse: objects such as callbacks, and `key+` with an item.
-        sources: The file that last set each key, or `COMMAND_LINE`.
+        sources: The file that last set each key, or `COMMAND_LINE`. A key that only a base sets has none.
     """
 
     def __init__(self, types: dict[str, Hint], layers: list[ConfigLayer]) -> None:
@@ -63,8 +64,16 @@ class Settings:
         self.raw: list[tuple[str, str]] = []
         self.sources: dict[str, str] = {}
         self._sections = {"data", "model"} | {key[: dot.start()] for key in types for dot in re.finditer(r"\.", key)}
+        for base in filter(None, map(_base_of, layers)):
+            self.add(base._replace(tree={key: value for key, value in self.flatten(base.tree) if key in types}))
+        self.sources.clear()
         for layer in layers:
-            self.add(layer)
+            self.add(layer._replace(tree={key: value for key, value in layer.tree.items() if key != BASE}))
+
+    @property
+    def of_base(self) -> set[str]:
+        """The keys that only a base sets."""
+        return self.values.keys() - self.sources.keys()
 
     def flatten(self, tree: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
         for name, value in tree.items():
@@ -205,6 +214,19 @@ def find_config(name: str) -> Path:
 def is_preset(path: Path) -> bool:
     """A preset goes by its content, since a sweep copies it."""
     return path.is_file() and path.read_bytes() in map(Path.read_bytes, presets().values())
+
+
+def _base_of(layer: ConfigLayer) -> ConfigLayer | None:
+    """Only a preset can be a base, so a shared config cannot use one to get around the check of its imports."""
+    if (name := layer.tree.get(BASE)) is None:
+        return None
+    if (path := presets().get(str(name))) is None:
+        hint = suggestion(str(name), presets())
+        raise BadInput(f"{layer.source}: {BASE} must name a preset or an overlay, not {repr(name)[:100]}.{hint}")
+    tree = read_config(path)
+    if BASE in tree:
+        raise BadInput(f"{layer.source}: {name} cannot be a {BASE}, since it has one. Give it with --config instead.")
+    return ConfigLayer(tree, str(path))
 
 
 def _checked_text(key: str, value: Any) -> str:

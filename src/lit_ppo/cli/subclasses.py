@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +25,7 @@ class Subclasses:
         chosen: The keys that the user has set. One that has no effect is refused.
         asked: Those, and the keys of presets and of a run's config.yaml. One that has no effect gets a notice.
         passed: The keys to pass even if they have the parent's default.
+        of_base: The keys that only a config's base sets. As defaults, they give way to a subclass's own values.
         arguments: What each subclass was given, by its section. A resume gives it the same.
         implied: The values that a subclass has given to the keys that were not passed.
     """
@@ -31,6 +33,7 @@ class Subclasses:
     chosen: Collection[str]
     asked: Collection[str]
     passed: Collection[str]
+    of_base: Collection[str] = ()
     arguments: dict[str, dict[str, Any]] = field(default_factory=dict)
     implied: dict[str, Any] = field(default_factory=dict)
 
@@ -43,11 +46,14 @@ class Subclasses:
             return cls(**values)
         defaults = {name: parent[name].default for parent in parents for name in parent if name in values}
         wanted = to_serializable(values)
+        offered = {}
         for name, default in defaults.items():
-            is_set = any(is_under(key, [f"{section}.{name}"]) for key in self.passed)
-            if not (is_set or differs(wanted[name], to_serializable(default))):
+            if _has_key(self.passed, f"{section}.{name}"):
+                continue
+            if not differs(wanted[name], to_serializable(default)):
                 del values[name]
-        self.arguments[section] = {name: written[name] for name in values}
+            elif _has_key(self.of_base, f"{section}.{name}"):
+                offered[name] = values.pop(name)
         try:
             built = cls(**values)
         except (TypeError, KeyError) as error:  # from a keyword that is given twice, or from `kwargs[name]`
@@ -56,6 +62,12 @@ class Subclasses:
                 missing = f"is given {section}.{name} only if that key is set, so it needs a default of its own"
                 raise BadInput(f"{cls.__name__} {twice if name in values else missing} ({one_line(error)}).") from error
             raise
+        for name, value in offered.items():
+            if not differs(built.received_arguments[name], to_serializable(defaults[name])):
+                with suppress(TypeError):  # the subclass passes that very default itself
+                    built = cls(**values, **{name: value})
+                    values[name] = value
+        self.arguments[section] = {name: written[name] for name in values}
 
         for name in defaults:
             key = f"{section}.{name}"
@@ -79,6 +91,10 @@ class Subclasses:
                 raise BadInput(f"{cls.__name__} sets {key} itself, so that key would not be used. Leave it out.")
             if is_under(key, self.asked):
                 log.warning(f"{cls.__name__} sets {key} itself, so the value in the config is not used as it is.")
+
+
+def _has_key(keys: Collection[str], parent: str) -> bool:
+    return any(is_under(key, [parent]) for key in keys)
 
 
 def _shared_entries(one: Any, other: Any) -> dict[str, Any]:

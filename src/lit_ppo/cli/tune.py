@@ -96,7 +96,8 @@ def _config_hashes(space: Space) -> dict[str, str]:
 
 def _shared(settings: Settings) -> dict[str, Any]:
     """Return the settings that must be equal for two trials' scores to be comparable."""
-    given = {"seed_everything": 0} | settings.values | {f"--{key}={text}": "given" for key, text in settings.raw}
+    values = {key: value for key, value in settings.values.items() if key not in settings.of_base}
+    given = {"seed_everything": 0} | values | {f"--{key}={text}": "given" for key, text in settings.raw}
     free = {key for key in given if FREE_KEYS.fullmatch(key.partition("=")[0].strip("-")) or key == "run_dir"}
     free -= {key for key in given if key.startswith(("data.total_steps", "evaluation."))} - {"evaluation.video"}
     return {key: value for key, value in given.items() if key not in free}

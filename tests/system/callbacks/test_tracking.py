@@ -41,9 +41,10 @@ def test_the_offline_record_holds_the_csvs_numbers_the_config_and_a_summary():
 
 def test_saved_at_epoch_10_killed_at_13_and_resumed_is_one_run_with_each_epoch_once():
     options = f"{OFFLINE} --data.env tests.toy_envs.Signalling --data.total_steps 512 --evaluation.every_steps 1000"
+    options += " --data.wrappers+ '{class_path: gymnasium.wrappers.TimeLimit, init_args: {max_episode_steps: 10}}'"
     fit(f"{options} --run_dir whole")
     fit(f"{options} --run_dir run --trainer.max_epochs 10")
-    # The step count includes the replayed ones.
+    # The step count includes the replayed ones, which the time limit keeps to ten.
     run(f"{options} --run_dir run", -signal.SIGKILL, env=os.environ | {"SIGNAL": "SIGKILL 60 0"})
     assert len(rows("run")) == 13
     fit(f"{options} --run_dir run")

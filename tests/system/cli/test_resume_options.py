@@ -46,14 +46,14 @@ def test_a_finished_run_can_be_extended(paused):
 
 def test_a_different_config_in_the_same_folder_is_refused_naming_the_keys(paused, capsys):
     message = refusal(capsys, f"{TINY} --run_dir run --data.gamma 0.5 --seed_everything 1 --wandb.name free")
-    assert "data.gamma: 0.99 -> 0.5" in message and "seed_everything: 0 -> 1" in message and "wandb" not in message
+    assert "data.gamma: 0.995 -> 0.5" in message and "seed_everything: 0 -> 1" in message and "wandb" not in message
 
 
 def test_an_option_beside_ckpt_path_is_applied_in_the_optimiser_printed_and_kept(paused, capsys):
     rates = []
     with register_optimizer_step_pre_hook(lambda optimizer, *_: rates.append(optimizer.param_groups[0]["lr"])):
         fit(f"{LAST} --model.learning_rate 1e-5 --trainer.max_epochs 6")
-    assert "model.learning_rate: 0.001 -> 1e-05" in capsys.readouterr().out
+    assert "model.learning_rate: 0.0015 -> 1e-05" in capsys.readouterr().out
     assert rates == pytest.approx([0.5e-5] * 4)
     fit(FINISH)
     assert rows("run")[-1]["ppo/learning_rate"] == pytest.approx(0.1e-5)

@@ -175,16 +175,16 @@ def test_a_number_that_it_replaces_afterwards_is_named(capsys):
 
 def test_its_default_gives_way_to_an_option_and_counts_on_a_rerun(capsys):
     script(Defaults, f"fit {SHORT} --run_dir default")
-    script(Defaults, f"fit {SHORT} --run_dir given --data.gamma 0.99")
-    assert (saved("default")["gamma"], saved("given")["gamma"]) == (0.9, 0.99)
-    script(Defaults, f"fit {SHORT} --run_dir default --data.gamma 0.99", code=2)
-    assert "data.gamma: 0.9 -> 0.99" in capsys.readouterr().err
+    script(Defaults, f"fit {SHORT} --run_dir given --data.gamma 0.995")
+    assert (saved("default")["gamma"], saved("given")["gamma"]) == (0.9, 0.995)
+    script(Defaults, f"fit {SHORT} --run_dir default --data.gamma 0.995", code=2)
+    assert "data.gamma: 0.9 -> 0.995" in capsys.readouterr().err
     script(Defaults, f"fit {SHORT} --run_dir given --data.total_steps 96")
-    assert saved("given")["gamma"] == 0.99
+    assert saved("given")["gamma"] == 0.995
 
 
 def test_an_option_with_the_parents_default_is_kept_on_a_resume():
-    options = f"fit {SHORT} --data.gamma 0.99"
+    options = f"fit {SHORT} --data.gamma 0.995"
     script(Defaults, f"{options} --run_dir whole")
     script(Defaults, f"{options} --run_dir run --trainer.max_epochs 1")
     script(Defaults, f"fit {LAST} --trainer.max_epochs -1")

@@ -52,7 +52,7 @@ def test_run_again_it_trains_only_what_is_new_and_refuses_other_settings(capsys)
     assert Path("out/data.env_kwargs.pay=1/1/output.log").read_text() == before
 
     message = refusal(capsys, f"{PAID} --output out --seeds 9 --grid data.env_kwargs.pay=1 --data.gamma 0.5", "sweep")
-    assert "data.gamma 0.99, not 0.5" in message and "Give a new --output" in message
+    assert "data.gamma 0.995, not 0.5" in message and "Give a new --output" in message
 
 
 def test_variants_that_differ_only_in_a_callback_are_reported_apart():

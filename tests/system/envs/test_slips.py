@@ -129,7 +129,9 @@ def test_a_run_refuses_wide_bounds_and_learns_with_the_advice(low, high, wrap):
         train(env=env, **SMALL | {"total_steps": 1})
     with warnings_given() as texts:
         model = PPO(learning_rate=0.01, network={"action_scale": 1, "hidden_sizes": [16]})
-        train(model, spy := Spy(), env=env, rollout_steps=32, num_minibatches=2, total_steps=3072)
+        train(
+            model, spy := Spy(), env=env, num_envs=8, rollout_steps=32, passes=10, num_minibatches=2, total_steps=3072
+        )
     assert spy.rows[-1]["episode/return"] > -0.2 and not texts
 
 

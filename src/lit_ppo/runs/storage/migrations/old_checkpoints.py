@@ -60,8 +60,9 @@ def _from_format_2(checkpoint: dict[str, Any], defaults: dict[str, Any]) -> None
     state = checkpoint["state_dict"]
     for name in [name for name in state if name.startswith("ewma.")]:
         state[name.replace("ewma", "proximal", 1)] = state.pop(name)
+    used = {name: policy["network"][name] for name in CHANGED_NETWORK_KEYS}  # today's defaults cannot fill a gap
     if isinstance(given := checkpoint.get("hyper_parameters", {}).get("network"), dict):  # a script's may be partial
-        given.update({name: policy["network"][name] for name in CHANGED_NETWORK_KEYS if name not in given})
+        given.update(used | given)
     policy["hides_text"] = True
     if ORDERED in defaults or _has_items(policy["spec"]):
         defaults[ORDERED] = policy["network"]["ordered"] = False
