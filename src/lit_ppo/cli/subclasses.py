@@ -1,6 +1,7 @@
 """Constructing a subclass of `PPO` or `RolloutDataModule`, and finding the inherited keys that it sets itself."""
 
 import logging
+from collections import ChainMap
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -44,6 +45,7 @@ class Subclasses:
         _, *parents = constructors(cls).values()
         if not parents:
             return cls(**values)
+        self._prefer_own_defaults(section, cls, values, written)
         defaults = {name: parent[name].default for parent in parents for name in parent if name in values}
         wanted = to_serializable(values)
         offered = {}
@@ -84,6 +86,13 @@ class Subclasses:
             elif used := _shared_entries(entries, received):
                 written[name] = used
         return built
+
+    def _prefer_own_defaults(self, section: str, cls: type, values: dict[str, Any], written: dict[str, Any]) -> None:
+        own = [parameters for owner, parameters in constructors(cls).items() if owner not in (PPO, RolloutDataModule)]
+        for name, parameter in ChainMap(*own).items():
+            key = f"{section}.{name}"
+            if _has_key(self.of_base, key) and not _has_key(self.passed, key):
+                values[name], written[name] = parameter.default, to_serializable(parameter.default)
 
     def _report(self, cls: type, wanted: dict[str, Any], received: dict[str, Any]) -> None:
         for key in (key for key, value in wanted.items() if differs(value, received.get(key))):
