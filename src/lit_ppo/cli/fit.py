@@ -188,7 +188,8 @@ class Fit:
         if isinstance(earlier, WarmStart):
             earlier.check_usable(taken)
         self.model.network = self.model.hparams["network"] = replace(network, **taken)
-        self.run_config["model"].get("network", {}).update(taken)
+        if written := self.run_config["model"].get("network"):  # a subclass may take no such key
+            written.update(taken)
 
     def _check(self) -> None:
         """Refuse whatever `trainer.fit` would, before the run's folder is made."""

@@ -91,7 +91,8 @@ class Subclasses:
         own = [parameters for owner, parameters in constructors(cls).items() if owner not in (PPO, RolloutDataModule)]
         for name, parameter in ChainMap(*own).items():
             key = f"{section}.{name}"
-            if _has_key(self.of_base, key) and not _has_key(self.passed, key):
+            is_from_base = _has_key(self.of_base, key) and not _has_key(self.passed, key)
+            if is_from_base and parameter.default is not parameter.empty:
                 values[name], written[name] = parameter.default, to_serializable(parameter.default)
 
     def _report(self, cls: type, wanted: dict[str, Any], received: dict[str, Any]) -> None:
