@@ -10,7 +10,7 @@ from statistics import fmean
 
 import gymnasium as gym
 import numpy as np
-from common import parser_of, train_all
+from common import CLASSIC, parser_of, train_all
 
 from lit_ppo.envs.make import EnvMaker
 from lit_ppo.networks.policy import Rules
@@ -57,8 +57,8 @@ class Effort(Offers):
 
 # Options, the limit, and the best return within it.
 TASKS = {
-    "Offers": ("--data.env costs.Offers", 7.5, 27.5),
-    "Effort": ("--data.env costs.Effort", 6, 30),
+    "Offers": (f"{CLASSIC} --data.env costs.Offers", 7.5, 27.5),
+    "Effort": (f"{CLASSIC} --data.env costs.Effort", 6, 30),
     "safe_cartpole": ("--config safe_cartpole", 20, None),
 }
 

@@ -21,6 +21,7 @@ from common import CLASSIC, read, train, train_all
 from lit_ppo import RolloutSource, load_agent
 from lit_ppo.support.trees import tensors_in
 
+SETS = f"{CLASSIC} --model.network.ordered=false"  # such short runs need its many passes
 # Each task's options, the env that scores it, and its episodes.
 TASKS = {
     "repeat_previous": ("--config=repeat_previous", lambda: gym.make("popgym-RepeatPreviousMedium-v0"), 50),
@@ -34,12 +35,12 @@ TASKS = {
         for memory in ("gru", "lstm")
     },
     "pick": (
-        "--data.env=small_tasks.Pick --data.max_items=10 --data.total_steps=30000 --model.network.ordered=false",
+        f"{SETS} --data.env=small_tasks.Pick --data.max_items=10 --data.total_steps=30000",
         lambda: small_tasks.Pick(fewest=10, most=10),
         1000,
     ),
     "two_hops": (
-        "--data.env=small_tasks.TwoHops --data.max_items=8 --data.total_steps=20000 --model.network.ordered=false",
+        f"{SETS} --data.env=small_tasks.TwoHops --data.max_items=8 --data.total_steps=20000",
         small_tasks.TwoHops,
         1000,
     ),

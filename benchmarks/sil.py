@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from common import parser_of, read, train, train_all, with_error
+from common import CLASSIC, parser_of, read, train, train_all, with_error
 from pytorch_lightning import Callback
 
 from lit_ppo import cli
@@ -104,14 +104,14 @@ class StopAt(Callback):
 
 def options(task: Task, arm: str, folder: Path) -> str:
     stop = f"--trainer.callbacks+ sil.StopAt --trainer.callbacks.target {task.target}" if task.target else ""
-    return f"{task.options} {arm.format(folder=folder)} {stop}"
+    return f"{CLASSIC} {task.options} {arm.format(folder=folder)} {stop}"
 
 
 def record_demonstrations(folder: Path, extra: list[str]) -> None:
     for name, own in TEACHERS.items():
         if not (demos := folder / name / "demos").exists():
             run = folder / name / "teacher"
-            train([*f"{DOORKEY} {EXPLORE} {own} --seed_everything 100".split(), *extra, f"--run_dir={run}"])
+            train([*f"{CLASSIC} {DOORKEY} {EXPLORE} {own} --seed_everything 100".split(), *extra, f"--run_dir={run}"])
             test = ["test", f"--ckpt_path={run}/checkpoints/last.ckpt", "--deterministic=false", "--trust"]
             if cli.main([*test, "--episodes=5", f"--record={demos}"]):
                 raise RuntimeError(f"Recording {demos} failed.")
