@@ -61,10 +61,11 @@ def test_the_pool_keeps_the_newest_copies_as_they_were():
 
 
 def test_the_magnet_is_a_slow_copy_and_its_loss_is_the_kl_to_it():
-    spy, model = Spy(), PPO(learning_rate=0, extra_losses={"magnet": {"weight": 3.0, "rate": 0.4}})
+    network = {"hidden_sizes": [64, 64], "activation": "tanh", "layer_norm": False}  # its features are small
+    spy, model = Spy(), PPO(learning_rate=0, network=network, extra_losses={"magnet": {"weight": 3.0, "rate": 0.4}})
     train(model, Names([0, 0, 1]), spy, env=toy_games.Higher, total_steps=768, **SMALL)
     # The magnet's logits are 0.6 x [50, 0, 0] + 0.4 x [0, 50, 0], and the policy is sure of the second.
-    assert [row["loss/magnet"] for row in spy.rows] == pytest.approx([0, 0, 3 * 10], abs=1e-3, rel=1e-3)
+    assert [row["loss/magnet"] for row in spy.rows] == pytest.approx([0, 0, 3 * 10], abs=1e-3)
 
 
 def test_evaluation_plays_each_seat_against_random_legal_moves():
