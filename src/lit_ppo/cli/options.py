@@ -13,10 +13,11 @@ from lit_ppo.support.imports import require
 from lit_ppo.tools.experiments.grid import MAX_RUNS, read_seeds
 
 SECTIONS = ("--data", "--model", "--trainer", "--evaluation", "--checkpoint", "--wandb")
-FIT_OPTIONS = ("--config", "--seed_everything", "--run_dir", "--init_from", "--trust", *SECTIONS)
+FIT_OPTIONS = ("--config", "--seed_everything", "--run_dir", "--init_from", "--init_parts", "--trust", *SECTIONS)
 EXPERIMENT_OPTIONS = (*FIT_OPTIONS, "--ckpt_path", "--print_config")
 MAX_JOBS = 1024
 FIGURE_FORMATS = ("png", "pdf", "svg")
+GRAPH_SUFFIXES = {"onnx": (".onnx",), "pt2": (".pt2",), "torchscript": (".pt", ".pth", ".ts", ".jit", ".torchscript")}
 X_AXES = {"steps": "env_steps", "time": "time/seconds"}
 
 
@@ -69,10 +70,10 @@ def read_options(name: str, arguments: list[str]) -> argparse.Namespace:
     return argparse.Namespace(**values, rest=rest)
 
 
-def output_file(name: str, text: str, suffix: str) -> Path:
+def output_file(name: str, text: str, *suffixes: str) -> Path:
     """Check the suffix, so that a typo cannot overwrite a checkpoint."""
-    if (path := file_path(name, text)).suffix.lower() != suffix or path.is_dir():
-        raise BadInput(f"{name} must be a file that ends in {suffix}, not {text!r}.")
+    if (path := file_path(name, text)).suffix.lower() not in suffixes or path.is_dir():
+        raise BadInput(f"{name} must be a file that ends in {' or '.join(suffixes)}, not {text!r}.")
     return path
 
 
@@ -149,7 +150,7 @@ COMMANDS = {
                 "--slurm",
                 "FILE.sh",
                 "Instead of training, write a script that trains the runs as a SLURM job array.",
-                partial(output_file, suffix=".sh"),
+                lambda name, text: output_file(name, text, ".sh"),
             ),
         ],
         passed_on=EXPERIMENT_OPTIONS,
@@ -182,7 +183,7 @@ COMMANDS = {
         """Score a checkpoint on episodes whose seeds no training or evaluation uses.
 
         By default it uses the env that the policy was trained on. To change the env, give --data.env,
-        --data.env_kwargs, --data.wrappers, --data.num_envs or --data.vectorization, as in `fit`.
+        --data.env_kwargs, --data.wrappers, --data.tasks, --data.num_envs or --data.vectorization, as in `fit`.
         """,
         [
             *_scoring("How many episodes to play."),
@@ -190,7 +191,7 @@ COMMANDS = {
                 "--video",
                 "FILE.mp4",
                 "Also record a video of one episode. This needs the video extra.",
-                partial(output_file, suffix=".mp4"),
+                lambda name, text: output_file(name, text, ".mp4"),
             ),
             Option(
                 "--record",
@@ -208,11 +209,11 @@ COMMANDS = {
         passed_on=("--data.",),
     ),
     "export": Command(
-        """Write a checkpoint's policy as ONNX, or as a folder for the Hugging Face Hub.
+        """Write a checkpoint's policy as a graph, or as a folder for the Hugging Face Hub.
 
         --format onnx writes a graph that takes raw observations and returns actions for the env, greedy or sampled
         as in the run's evaluations. With several teams there is a file for each, such as policy_speaker.onnx. It
-        needs the onnx extra.
+        needs the onnx extra. --format pt2 writes the same as a torch.export program, and torchscript for libtorch.
 
         --format hub writes the weights as safetensors, the config, a video, and a model card with the score.
         `load_agent` opens the folder. This format takes the --data options of `test`, and needs the hub extra.
@@ -221,20 +222,20 @@ COMMANDS = {
             *_scoring("How many episodes to play for the model card's score."),
             Option(
                 "--format",
-                "onnx|hub",
+                "onnx|pt2|torchscript|hub",
                 "What to write. (default: onnx)",
-                partial(choice, choices=("onnx", "hub")),
+                partial(choice, choices=(*GRAPH_SUFFIXES, "hub")),
                 default="onnx",
             ),
             Option(
                 "--output",
-                "FILE.onnx|DIR",
-                "Where to write it. (default: policy.onnx, or the folder policy for the Hub)",
+                "FILE|DIR",
+                "Where to write it. (default: policy.onnx, policy.pt2, policy.pt, or the folder policy for the Hub)",
             ),
             Option(
                 "--wrapped",
                 "",
-                "Write the ONNX graph although it lacks a wrapper's state, since you apply that wrapper yourself.",
+                "Write the graph although it lacks a wrapper's state, since you apply that wrapper yourself.",
                 action="store_true",
             ),
         ],
@@ -280,7 +281,16 @@ COMMANDS = {
                 "--label",
                 "NAME=TEXT",
                 "Call a group TEXT. NAME is the group's settings, or a folder that holds it. "
-                "Repeat the option for more.",
+                "Repeat the option for more, in the order that the legend should have.",
+                action="append",
+                default=[],
+            ),
+            Option("--title", "TEXT", "The title of the learning curves. (default: the task)"),
+            Option("--xlabel", "TEXT", "The label of their x axis."),
+            Option(
+                "--ylabel",
+                "TEXT",
+                "The label of their y axis. Give it once for all plots, or once for each --metric.",
                 action="append",
                 default=[],
             ),

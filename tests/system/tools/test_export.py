@@ -1,5 +1,6 @@
 import json
 import sys
+import zipfile
 from pathlib import Path
 
 import gymnasium as gym
@@ -15,6 +16,7 @@ from lit_ppo.envs.spaces.layout import Layout
 from tests import toy_envs, toy_spaces, toy_teams
 from tests.helpers import ROOT, cli, refusal, train
 
+SUFFIXES = {"onnx": ".onnx", "pt2": ".pt2", "torchscript": ".pt"}
 SMALL = {"num_envs": 2, "rollout_steps": 16, "passes": 1, "num_minibatches": 1, "total_steps": 64}
 SEEN = Dict(
     picture=Box(0, 255, (40, 40, 3), np.uint8),
@@ -36,10 +38,10 @@ class Noisy(torch.nn.Module):
         super().__init__()
 
     def forward(self, x):
-        return x + torch.randn_like(x) * torch.onnx.is_in_onnx_export()
+        return x + torch.randn_like(x) * (torch.compiler.is_exporting() or torch.jit.is_tracing())
 
 
-def exported(network, **data):
+def exported(network, formats=("onnx",), **data):
     """With large output weights, so that actions depend on everything that the network sees."""
     trainer = train(
         model := PPO(network=network, lagrangian={}, ewma={}),
@@ -51,17 +53,38 @@ def exported(network, **data):
         for head in policy.heads.values():
             head.output.weight.data.normal_(std=0.3)
     trainer.save_checkpoint("a.ckpt")
-    cli("export --ckpt_path a.ckpt --output out/policy.onnx")
+    for kind in formats:
+        cli(f"export --ckpt_path a.ckpt --format {kind} --output out/policy{SUFFIXES[kind]}")
     return load_agent("a.ckpt", trust=True)
 
 
+def load_module(path):
+    names = {"names.json": ""}
+    if Path(path).suffix == ".pt2":
+        module = torch.export.load(path, extra_files=names).module()
+    else:
+        module = torch.jit.load(path, _extra_files=names)
+    return module, json.loads(names["names.json"])
+
+
 class Runtime:
-    """One agent in one episode, with nothing but the file."""
+    """One agent in one episode, with nothing but the files. Where there are other formats, they must all agree."""
 
     def __init__(self, path):
         self.session = onnxruntime.InferenceSession(path)
         self.inputs = {given.name: given for given in self.session.get_inputs()}
-        self.memory = np.zeros((1, *self.inputs["memory"].shape[1:]), np.float32) if "memory" in self.inputs else None
+        self.outputs = [output.name for output in self.session.get_outputs()]
+        self.modules = []
+        for other in filter(Path.exists, map(Path(path).with_suffix, (".pt2", ".pt"))):
+            module, names = load_module(other)
+            assert (names["inputs"], names["outputs"]) == (list(self.inputs), self.outputs)
+            self.modules.append(module)
+        self.reset()
+
+    def reset(self):
+        zeros = np.zeros((1, *self.inputs["memory"].shape[1:]), np.float32) if "memory" in self.inputs else None
+        self.memory = zeros
+        self.memories = dict.fromkeys(self.modules, zeros)
 
     def act(self, observation, info, space, **others):
         feed = {"memory": self.memory, "action_mask": np.array([info.get("action_mask", 1)], bool), **others}
@@ -70,8 +93,13 @@ class Runtime:
             for key in name.split("/")[1:]:
                 part = part[int(key) if key.isdigit() else key]
             feed[name] = np.asarray(part)[None]
-        names = [output.name for output in self.session.get_outputs()]
-        outputs = dict(zip(names, self.session.run(None, {name: feed[name] for name in self.inputs}), strict=True))
+        expected = self.session.run(None, {name: feed[name] for name in self.inputs})
+        for module, memory in self.memories.items():
+            found = module(*(torch.as_tensor((feed | {"memory": memory})[name]) for name in self.inputs))
+            found = [part.numpy() for part in (found if len(expected) > 1 else [found])]
+            torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+            self.memories[module] = found[-1]
+        outputs = dict(zip(self.outputs, expected, strict=True))
         self.memory = outputs.pop("next_memory", None)
         action = {name.removeprefix("action/"): part[0] for name, part in outputs.items()}
         action = action.get("action", action)
@@ -100,20 +128,33 @@ def assert_same(space, ours, expected):
     ],
     ids=["box", "masked", "nested", "attention", "sets and graphs", "text and tiny units"],
 )
-def test_it_acts_as_load_agent_does_over_whole_episodes(make, network, data):
-    agent, env, actions = exported(network, env=make, **data), make(), set()
+def test_each_format_acts_as_load_agent_does_over_200_steps(make, network, data):
+    agent, env, actions = exported(network, SUFFIXES, env=make, **data), make(), []
     pad = padder(agent.policy.spec.observation) or (lambda observation: observation)
-    for seed in range(3):
-        (observation, info), runtime, ended = env.reset(seed=seed), Runtime("out/policy.onnx"), False
+    runtime = Runtime("out/policy.onnx")
+    while len(actions) < 200:
+        (observation, info), ended = env.reset(seed=len(actions)), False
         agent.reset()
+        runtime.reset()
         while not ended:
             action = runtime.act(pad(observation), info, env.action_space)
             assert_same(env.action_space, action, agent.act(observation, info))
-            actions.add(str(action))
+            actions.append(str(action))
             observation, _, terminated, truncated, info = env.step(action)
             ended = terminated or truncated
-    assert len(actions) > 2 and "obs/secret" not in runtime.inputs
+    assert len(set(actions)) > 2 and "obs/secret" not in runtime.inputs and len(runtime.modules) == 2
     assert str(ROOT).encode() not in Path("out/policy.onnx").read_bytes()
+    for archive in map(zipfile.ZipFile, ("out/policy.pt2", "out/policy.pt")):
+        assert [name for name in archive.namelist() if str(ROOT).encode() in archive.read(name)] == []
+
+
+@pytest.mark.parametrize("kind", ["pt2", "torchscript"])
+def test_a_module_that_samples_has_the_policys_mean_and_deviation(kind):
+    train(PPO(network={"log_std_init": -2}, learning_rate=0), env="Pendulum-v1", **SMALL).save_checkpoint("a.ckpt")
+    cli(f"export --ckpt_path a.ckpt --format {kind} --deterministic false")
+    actions = load_module(f"policy{SUFFIXES[kind]}")[0](torch.ones(4000, 3))
+    assert actions.mean() == pytest.approx(load_agent("a.ckpt").act([1.0] * 3).item(), abs=0.02)
+    assert actions.std() == pytest.approx(2 * np.exp(-2), rel=0.05)
 
 
 @pytest.mark.parametrize(
@@ -153,9 +194,10 @@ def test_a_box_with_the_widest_bounds_and_an_entry_called_obs(capsys):
     assert "obs/obs: float64 [batch, 1]" in capsys.readouterr().out
 
 
-def test_a_graph_that_acts_otherwise_is_not_written(capsys):
+@pytest.mark.parametrize("kind", SUFFIXES)
+def test_a_graph_that_acts_otherwise_is_not_written(kind, capsys):
     train(PPO(network={"encoder": Noisy}), env="Pendulum-v1", **SMALL).save_checkpoint("a.ckpt")
-    assert "does not act as the policy does" in refusal(capsys, "--ckpt_path a.ckpt", "export")
+    assert "does not act as the policy does" in refusal(capsys, f"--ckpt_path a.ckpt --format {kind}", "export")
 
 
 def test_bad_input_and_a_missing_extra(capsys, monkeypatch):
