@@ -200,7 +200,7 @@ class Experiment:
         folders = [folder for folder in variants if earlier_runs(folder)]
         if any(Run.read(path, []).steps for folder in folders for path in earlier_runs(folder)):
             print()
-            report(read_options("report", [f"--output={self.output}", *map(str, folders)]))
+            report(read_options("report", [f"--output={self.output}", *map(str, folders)]), keeps_colors=True)
 
     def _record(self, outcome: Outcome) -> None:
         """Note a failure that the run could not, as when it was killed or never began, so that reports count it."""

@@ -4,9 +4,10 @@ import io
 import math
 import re
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from itertools import product
+from itertools import cycle, product
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -22,17 +23,10 @@ from lit_ppo.support.errors import plural, printable, shorten
 from lit_ppo.tools.report.comparison import Comparison
 from lit_ppo.tools.report.groups import Group
 from lit_ppo.tools.report.intervals import Estimate, estimate, interquartile_mean
-from lit_ppo.tools.report.runs import STEPS, Run
+from lit_ppo.tools.report.runs import STEPS, Run, title_of
 
 POINTS, RESAMPLES = 200, 2000  # of a curve
 SCREEN_WIDTH = 4.6  # inches, of one plot
-TITLES = {
-    STEPS: "Env steps",
-    "time/seconds": "Wall time (s)",
-    "episode/return": "Training return",
-    "eval/return": "Evaluation return",
-    "episode/cost": "Training cost",
-}
 
 COLUMN_WIDTH = 3.25  # inches, of a column in a two-column paper
 PAPER_FONT, SCREEN_FONT = 8, 10
@@ -74,6 +68,14 @@ class Curve(NamedTuple):
         return int(np.cumprod(self.runs >= self.runs[0]).sum())
 
 
+class Texts(NamedTuple):
+    """What the user has asked the curves to say. What is missing gets its default."""
+
+    title: str | None = None
+    xlabel: str | None = None
+    ylabels: Sequence[str] = ()  # one for all metrics, or one for each
+
+
 Curves = list[tuple[Group, dict[str, Curve]]]  # each group's, by metric
 
 
@@ -105,7 +107,7 @@ def curve_of(runs: list[Run], metric: str, x: str = STEPS) -> Curve | None:
     return Curve(grid[counts > 0], value, low, high, counts[counts > 0])
 
 
-def draw_curves(curves: Curves, metrics: list[str], x: str, width: float | None) -> Figure:
+def draw_curves(curves: Curves, metrics: list[str], x: str, texts: Texts, width: float | None) -> Figure:
     """Draw a plot for each task and metric. A method has the same style in all of them."""
     panels = list(product(dict.fromkeys(group.task for group, _ in curves), metrics))
     if width is None:
@@ -116,21 +118,24 @@ def draw_curves(curves: Curves, metrics: list[str], x: str, width: float | None)
     rows = math.ceil(len(panels) / columns)
     plot_width = width / columns
     plot_height = min(max(0.45 * plot_width, 1.0), 2.2)
-    titles = {task: wrapped(task, plot_width - 2 * line_height()) for task, _ in panels}
-    lines = 3.5 + max(title.count("\n") for title in titles.values())
+    ylabels = dict(zip(metrics, cycle(texts.ylabels or map(title_of, metrics)), strict=False))
+    names = _panel_titles(panels, columns, texts)
+    titles = [wrapped(name, plot_width - 2 * line_height()) for name in names]
+    lines = 3.5 + max(title.count("\n") for title in titles)
     figure = Figure(figsize=(width, rows * (plot_height + lines * line_height())), layout="constrained")
-    by_name = styles(group.name for group, _ in curves)
+    if texts.title:
+        figure.suptitle(wrapped(texts.title, width - 0.1), fontsize="medium")
+    by_name = styles(group for group, _ in curves)
     for index, (task, metric) in enumerate(panels):
         plot = figure.add_subplot(rows, columns, index + 1)
         _plot_curves(plot, [(group, by_metric) for group, by_metric in curves if group.task == task], metric, by_name)
         plot.set(
             xlim=(0, None),
-            xlabel=wrapped(TITLES.get(x, x), 0.7 * plot_width),
-            ylabel=wrapped(TITLES.get(metric, metric), plot_height + line_height()),
+            xlabel=wrapped(title_of(x) if texts.xlabel is None else texts.xlabel, 0.7 * plot_width),
+            ylabel=wrapped(ylabels[metric], plot_height + line_height()),
         )
-        if len(titles) > 1 or index < columns:
-            is_short = wrapped(task, plot_width - 5 * line_height()) == task  # a long one reaches over the y axis
-            plot.set_title(titles[task], loc="center" if is_short else "right")
+        is_short = wrapped(names[index], plot_width - 5 * line_height()) == names[index]
+        plot.set_title(titles[index], loc="center" if is_short else "right")  # a long one reaches over the y axis
         if plot.lines:
             plot.xaxis.set_major_locator(MaxNLocator(2 if plot_width < 2 else 5, steps=[1, 2, 2.5, 5, 10]))
             plot.xaxis.set_major_formatter(EngFormatter(sep="") if x == STEPS else "{x:g}")
@@ -139,12 +144,23 @@ def draw_curves(curves: Curves, metrics: list[str], x: str, width: float | None)
     return figure
 
 
-def draw_comparison(comparison: Comparison, names: list[str], width: float | None) -> Figure:
+def _panel_titles(panels: list[tuple[str, str]], columns: int, texts: Texts) -> list[str]:
+    """Name each plot's task, unless a title stands for the only one, and its metric, if its y axis does not."""
+    tasks, metrics = ({*parts} for parts in zip(*panels, strict=True))
+    titles = []
+    for index, (task, metric) in enumerate(panels):
+        parts = [task] if len(tasks) > 1 or (index < columns and texts.title is None) else []
+        parts += [title_of(metric)] if 0 < len(texts.ylabels) < len(metrics) else []
+        titles.append(": ".join(parts))
+    return titles
+
+
+def draw_comparison(comparison: Comparison, groups: list[Group], width: float | None) -> Figure:
     """Draw the interquartile means, any probabilities of improvement, and the performance profiles."""
     width = width or SCREEN_WIDTH
     methods = comparison.methods
-    by_name = styles(names)
-    score = ("Normalised " if comparison.bounds else "") + TITLES.get(comparison.metric, comparison.metric).lower()
+    by_name = styles(groups)
+    score = ("Normalised " if comparison.bounds else "") + title_of(comparison.metric).lower()
     centres = {method.name: method.interquartile_mean for method in methods if method.interquartile_mean}
     intervals = {f"Interquartile mean of the {score.lower()}": centres}
     if comparison.baseline is not None:
@@ -230,8 +246,9 @@ def render(draw: Callable[[float | None], Figure], kind: str, width: float | Non
     return file.getvalue()
 
 
-def styles(names: Iterable[str]) -> dict[str, Style]:
-    """Give each name a colour and a marker. The first 56 pairs all differ."""
+def styles(groups: Iterable[Group]) -> dict[str, Style]:
+    """Give each method its colour and marker, in the legend's order. The first 56 pairs all differ."""
+    colors = {group.name: group.color for group in sorted(groups, key=attrgetter("place"))}
     return {
         name: {
             "color": COLORS[index % len(COLORS)],
@@ -240,7 +257,7 @@ def styles(names: Iterable[str]) -> dict[str, Style]:
             "markersize": 0.42 * font_size(),
             "linewidth": 0.15 * font_size(),
         }
-        for index, name in enumerate(dict.fromkeys(names))
+        for name, index in colors.items()
     }
 
 

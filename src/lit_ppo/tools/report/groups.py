@@ -31,6 +31,8 @@ class Group:
     settings: str  # what sets it apart from the task's other groups. Empty if there are none
     runs: list[Run]
     name: str  # what figures call it. Groups of one name are the same method on different tasks
+    place: int = 0  # of its method in the legend
+    color: int = 0  # its method's, as an index
 
     @property
     def scored(self) -> list[Run]:
@@ -152,9 +154,14 @@ def name_groups(groups: list[Group], labels: Sequence[str]) -> None:
     if any(len(group.settings) > LONGEST_SETTINGS for group in groups):
         for of_task in tasks:
             _name_by_folder(of_task)
-    for chosen, text in [_read_label(groups, label) for label in labels]:  # all of them, before any changes a name
+    read = [_read_label(groups, label) for label in labels]  # all of them, before any changes a name
+    for chosen, text in read:
         for group in chosen:
             group.name = text
+    order = list(dict.fromkeys([*(text for _, text in read), *(group.name for group in groups)]))
+    for group in groups:
+        group.place = order.index(group.name)
+    groups[:] = [group for of_task in tasks for group in sorted(of_task, key=lambda group: group.place)]
     for of_task in tasks:
         for index, group in enumerate(of_task):
             if twin := next((other for other in of_task[:index] if other.name == group.name), None):
@@ -208,10 +215,11 @@ def _matching(groups: list[Group], name: str) -> list[Group]:
     ending = os.sep + unquote(str(Path(name)))
     readings: list[Callable[[Group], bool]] = [
         lambda group: name in (group.name, group.settings),
-        lambda group: path in _folders(group),
-        lambda group: any(unquote(str(folder)).endswith(ending) for folder in _folders(group)),
+        lambda group: path in folders_of(group),
+        lambda group: any(unquote(str(folder)).endswith(ending) for folder in folders_of(group)),
         lambda group: (
-            _parts(name) <= _parts(group.settings).union(*(_parts(unquote(folder.name)) for folder in _folders(group)))
+            _parts(name)
+            <= _parts(group.settings).union(*(_parts(unquote(folder.name)) for folder in folders_of(group)))
         ),
     ]
     return next(filter(None, (list(filter(fits, groups)) for fits in readings)), []) if name else []
@@ -226,7 +234,7 @@ def _parts(name: str) -> set[tuple[str, str | float]]:
     return parts
 
 
-def _folders(group: Group) -> list[Path]:
+def folders_of(group: Group) -> list[Path]:
     """Return the folders that hold all of the group's runs, from the top down."""
     common = Path(os.path.commonpath([os.path.abspath(run.path) for run in group.runs]))  # noqa: PTH100
     return [*reversed(common.parents), common]
@@ -234,7 +242,7 @@ def _folders(group: Group) -> list[Path]:
 
 def _name_by_folder(groups: list[Group]) -> None:
     """Name one task's groups by the parts of their paths in which they differ, if that tells all of them apart."""
-    paths = [[unquote(folder.name) for folder in _folders(group)] for group in groups]
+    paths = [[unquote(folder.name) for folder in folders_of(group)] for group in groups]
     shared = set(paths[0]).intersection(*paths)
     names = [", ".join(part for part in path if part not in shared) for path in paths]
     if all(names) and len(set(names)) == len(names):
@@ -243,5 +251,5 @@ def _name_by_folder(groups: list[Group]) -> None:
 
 
 def _advice(groups: list[Group], name: str) -> str:
-    names = list(dict.fromkeys(group.name or _folders(group)[-1].name for group in groups))
+    names = list(dict.fromkeys(group.name or folders_of(group)[-1].name for group in groups))
     return suggestion(name, names) or f" The groups are {'; '.join(names)}."

@@ -32,8 +32,19 @@ class Estimate(NamedTuple):
     high: float
 
     def __str__(self) -> str:
-        value, low, high = (f"{x:.0f}" if abs(x) >= 1000 else f"{x:.4g}" for x in self)
+        return self._joined(*(f"{x:.0f}" if abs(x) >= 1000 else f"{x:.4g}" for x in self))
+
+    def with_decimals(self, decimals: int) -> str:
+        return self._joined(*(f"{x:z.{decimals}f}" for x in self))
+
+    def _joined(self, value: str, low: str, high: str) -> str:
         return value if np.isnan(self.low) else f"{value} [{low}, {high}]"
+
+
+def even_decimals(estimates: Sequence[Sequence[Estimate]]) -> int:
+    """Return the decimals that give the largest number of each task three digits, or more if it has more."""
+    sizes = [max((abs(estimate.value) for estimate in of_task), default=0.0) for of_task in estimates]
+    return max((max(2 - math.floor(math.log10(size)), 0) for size in sizes if size), default=0)
 
 
 def estimate(samples: np.ndarray, statistic: Statistic, resamples: int = RESAMPLES) -> Estimate:

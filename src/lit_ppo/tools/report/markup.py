@@ -27,6 +27,7 @@ LATEX_ESCAPES = {
     **{chr(0x3B1 + index): f"\\ensuremath{{\\{name}}}" for index, name in enumerate(GREEK.split()) if name != "."},
     '"': r"{\ttfamily\char34}",
 }
+NUMBERS = re.compile(r"[-\d.,\[\] ]*")
 LATEX_RULES = "".join(f"\\providecommand{{\\{name}rule}}{{\\hline}}" for name in ("top", "mid", "bottom"))
 
 Table = Iterable[list[str]]  # the header, and then the rows
@@ -53,7 +54,9 @@ def latex_table(table: Table) -> str:
     """Return a `tabular` that needs no package, and uses the rules of booktabs if that is loaded."""
     lines = _without_empty_columns(table)
     first, *others = (" & ".join(map(latex_text, line)) + r" \\" for line in lines)
-    begin = rf"\begin{{tabular}}{{{'l' * len(lines[0])}}}"
+    columns = zip(*lines[1:], strict=True)
+    alignment = "".join("r" if all(map(NUMBERS.fullmatch, column)) else "l" for column in columns)
+    begin = rf"\begin{{tabular}}{{{alignment}}}"
     return "\n".join([LATEX_RULES, begin, r"\toprule", first, r"\midrule", *others, r"\bottomrule", r"\end{tabular}"])
 
 

@@ -13,11 +13,11 @@ from lit_ppo.runs.storage.files import csv_bytes
 from lit_ppo.support.errors import plural
 from lit_ppo.support.sharing import shareable
 from lit_ppo.tools.report.comparison import ENOUGH_RUNS, Comparison
-from lit_ppo.tools.report.figures import Curves, curves_of, draw_comparison, draw_curves, render
+from lit_ppo.tools.report.figures import Curves, Texts, curves_of, draw_comparison, draw_curves, render
 from lit_ppo.tools.report.groups import Group
-from lit_ppo.tools.report.intervals import estimate, interquartile_mean
+from lit_ppo.tools.report.intervals import Estimate, estimate, even_decimals, interquartile_mean
 from lit_ppo.tools.report.markup import Table, latex_table, markdown_table, markdown_text
-from lit_ppo.tools.report.runs import Run
+from lit_ppo.tools.report.runs import Run, title_of
 
 METHOD = (
     "Each cell is the interquartile mean of the runs' last values, with a 95% percentile bootstrap interval over the "
@@ -38,7 +38,8 @@ NOT_COMPARED = (
 @dataclass
 class Report:
     groups: list[Group]
-    metrics: list[str]
+    metrics: list[str]  # of the tables
+    plotted: list[str]
     comparison: Comparison | None
 
     def headline(self) -> str:
@@ -58,7 +59,7 @@ class Report:
             METHOD,
             f"{link}[Learning curves](curves.{shown})",
         ]
-        files = {"report.tex": latex_table(summary(groups, metrics, with_settings=False))}
+        files = {"report.tex": latex_table(summary(groups, metrics, is_for_paper=True))}
         if comparison:
             parts += [
                 "## Comparison",
@@ -66,41 +67,53 @@ class Report:
                 *comparison_method(comparison),
                 f"{link}[The comparison](comparison.{shown})",
             ]
-            files["comparison.tex"] = latex_table(by_method(comparison))
+            files["comparison.tex"] = latex_table(by_method(comparison, is_for_paper=True))
         elif len({group.task for group in groups}) > 1:
             parts.append(NOT_COMPARED)
         parts += ["## Runs", markdown_table(by_run(groups, metrics))]
         files = {"report.md": "\n\n".join(filter(None, parts))} | files
         return {name: f"{text}\n".encode() for name, text in files.items()}
 
-    def figures(self, formats: list[str], x: str, width: float | None) -> dict[str, bytes]:
+    def figures(self, formats: list[str], x: str, texts: Texts, width: float | None) -> dict[str, bytes]:
         """Return the figures, and the numbers that they show."""
-        curves = curves_of(self.groups, self.metrics, x)
-        drawings = {"curves": partial(draw_curves, curves, self.metrics, x)}
+        curves = curves_of(self.groups, self.plotted, x)
+        drawings = {"curves": partial(draw_curves, curves, self.plotted, x, texts)}
         files = {"curves.csv": csv_bytes(curve_rows(curves, x))}
         if self.comparison:
-            drawings["comparison"] = partial(draw_comparison, self.comparison, [group.name for group in self.groups])
+            drawings["comparison"] = partial(draw_comparison, self.comparison, self.groups)
             files["profiles.csv"] = csv_bytes(profile_rows(self.comparison))
         return files | {
             f"{name}.{kind}": render(draw, kind, width) for name, draw in drawings.items() for kind in formats
         }
 
 
-def summary(groups: list[Group], metrics: list[str], with_settings: bool = True) -> Table:
-    """Yield a row for each group. Without the settings, a group's name stands for them."""
-    yield ["Env", "Label", "Settings", "Runs", "Steps", *metrics, "Notes"]
-    for group in groups:
+def summary(groups: list[Group], metrics: list[str], is_for_paper: bool = False) -> Table:
+    """Yield a row for each group. For a paper, its name stands for its settings, and the headers are in words."""
+    headers = map(title_of, metrics) if is_for_paper else metrics
+    yield ["Env", "Method" if is_for_paper else "Label", "Settings", "Runs", "Steps", *headers, "Notes"]
+    columns = [_scores(groups, metric, is_for_paper) for metric in metrics]
+    for group, *cells in zip(groups, *columns, strict=True):
         runs = group.scored
-        cells = []
-        for values in map(group.scores, metrics):
-            cell = str(estimate(values, interquartile_mean)) if len(values) else ""
-            cells.append(f"{cell} ({len(values)} of {len(runs)} runs)" if 0 < len(values) < len(runs) else cell)
         longest = max(run.steps for run in runs) if any(run.stopped_early for run in runs) else group.end
         steps = f"{group.end:,} to {longest:,}" if longest > group.end else f"{group.end:,}"
-        names = (
-            [group.name if group.name != group.settings else "", group.settings] if with_settings else [group.name, ""]
-        )
+        names = [group.name, ""] if is_for_paper else [group.name * (group.name != group.settings), group.settings]
         yield [group.task, *names, str(len(runs)), steps, *cells, _notes(group)]
+
+
+def _scores(groups: list[Group], metric: str, is_for_paper: bool) -> Iterator[str]:
+    scores = [group.scores(metric) for group in groups]
+    estimates = [estimate(values, interquartile_mean) if len(values) else None for values in scores]
+    cells = _cells(estimates, [group.task for group in groups], is_for_paper)
+    for group, values, cell in zip(groups, scores, cells, strict=True):
+        runs = len(group.scored)
+        yield f"{cell} ({len(values)} of {runs} runs)" if 0 < len(values) < runs else cell
+
+
+def _cells(estimates: list[Estimate | None], tasks: list[str], is_for_paper: bool) -> list[str]:
+    """Write a column. For a paper, all of it has the same decimals."""
+    by_task = [[found for found, of in zip(estimates, tasks, strict=True) if found and of == task] for task in {*tasks}]
+    write = partial(Estimate.with_decimals, decimals=even_decimals(by_task)) if is_for_paper else str
+    return [write(found) if found else "" for found in estimates]
 
 
 def too_few_seeds(groups: list[Group]) -> str:
@@ -125,18 +138,22 @@ def by_run(groups: list[Group], metrics: list[str]) -> Table:
             yield [_shown_path(run.path, top), group.name, _seed(run), f"{run.steps:,}", *cells, note]
 
 
-def by_method(comparison: Comparison) -> Table:
+def by_method(comparison: Comparison, is_for_paper: bool = False) -> Table:
     yield ["Method", "Runs per task", "Interquartile mean", "Probability of improvement", "Verdict"]
-    for method in comparison.methods:
+    methods = comparison.methods
+    one_task = [""] * len(methods)
+    centres = _cells([method.interquartile_mean for method in methods], one_task, is_for_paper)
+    chances = _cells([method.improvement for method in methods], one_task, is_for_paper)
+    for method, centre, chance in zip(methods, centres, chances, strict=True):
         runs = f"{min(method.runs)} to {max(method.runs)}" if len(set(method.runs)) > 1 else str(method.runs[0])
         runs += f" ({method.failures} failed)" if method.failures else ""
         runs += f" ({method.unfinished} unfinished left out)" if method.unfinished else ""
-        improvement = "baseline" if method.name == comparison.baseline else str(method.improvement or "")
+        improvement = "baseline" if method.name == comparison.baseline else chance
         verdict = method.verdict
         compared = [other for other in comparison.methods if other.name in (method.name, comparison.baseline)]
         if verdict and (failures := sum(other.failures for other in compared)):
             verdict += f", with {plural(failures, 'failed run')} ranked last"
-        yield [method.name, runs, str(method.interquartile_mean or ""), improvement, verdict]
+        yield [method.name, runs, centre, improvement, verdict]
 
 
 def comparison_method(comparison: Comparison) -> list[str]:

@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +20,18 @@ from lit_ppo.support.errors import BadInput, count
 
 STEPS = "env_steps"
 EARLIER = "earlier "  # before a key in a run's settings: what a resume changed it from
+TITLES = {
+    STEPS: "Env steps",
+    "time/seconds": "Wall time (s)",
+    "rollout/return": "Training return",
+    "episode/return": "Training return",
+    "episode/length": "Episode length",
+    "episode/cost": "Training cost",
+    "episode/success": "Training success rate",
+    "eval/return": "Evaluation return",
+    "eval/cost": "Evaluation cost",
+    "eval/success": "Evaluation success rate",
+}
 
 
 @dataclass
@@ -30,6 +42,7 @@ class Run:
     columns: dict[str, np.ndarray]  # those that were read, with NaN where a cell is empty
     metadata: dict[str, Any]  # the entries of its run.json
     provenance: Provenance
+    task_names: list[str]  # of its `data.tasks` and `evaluation.tasks`
 
     @classmethod
     def read(cls, path: Path, metrics: Sequence[str]) -> "Run":
@@ -54,7 +67,9 @@ class Run:
         for change in provenance.changes:
             key, text = f"{EARLIER}{change['key']}", f"{change['was']} until step {change['until']}"
             config[key] = f"{config[key]} and {text}" if key in config else text
-        return cls(path, config, *_read_columns(folder, [STEPS, *metrics]), metadata, provenance)
+        tasks = [str(name) for section in ("data", "evaluation") for name in _tasks_in(written.get(section))]
+        wanted = [STEPS, *metrics, *(f"{metric}/{task}" for metric in metrics for task in tasks)]
+        return cls(path, config, *_read_columns(folder, wanted), metadata, provenance, tasks)
 
     @property
     def has_failed(self) -> bool:
@@ -88,6 +103,19 @@ class Run:
         steps, values = self.series(metric)
         values = values if self.is_finished else values[steps <= end]
         return float(values[-1]) if len(values) else None
+
+
+def title_of(column: str) -> str:
+    """Return a column's name in words, with any task or team after it."""
+    known = next((name for name in TITLES if f"{column}/".startswith(f"{name}/")), None)
+    if known is None:
+        return column
+    return TITLES[known] if column == known else f"{TITLES[known]}, {column.removeprefix(f'{known}/')}"
+
+
+def _tasks_in(section: object) -> Iterable[object]:
+    tasks = section.get("tasks") if isinstance(section, dict) else None
+    return tasks if isinstance(tasks, dict) else ()
 
 
 def find_runs(paths: list[Path], metrics: Sequence[str]) -> list[Run]:
@@ -129,9 +157,9 @@ def _run_folders(path: Path, seen: set[Path]) -> Iterator[Path]:
         yield path  # and not what is below it, such as superseded/
     elif path.resolve() not in seen:  # links can make a loop
         seen.add(path.resolve())
-        for child in sorted(filter(Path.is_dir, path.iterdir()), key=_natural_order):
+        for child in sorted(filter(Path.is_dir, path.iterdir()), key=lambda child: natural_order(child.name)):
             yield from _run_folders(child, seen)
 
 
-def _natural_order(path: Path) -> list[int | str]:
-    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", path.name)]
+def natural_order(text: str) -> list[int | str]:
+    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", text)]
