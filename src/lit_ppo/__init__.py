@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from lit_ppo.rollout.minibatches import minibatches
     from lit_ppo.rollout.roller import Roller
     from lit_ppo.runs.callbacks.evaluation import Evaluation
+    from lit_ppo.runs.callbacks.run_logger import RunLogger
     from lit_ppo.runs.loading import load_agent
     from lit_ppo.seams import (
         ActionHead,
@@ -48,6 +49,7 @@ _EXPORTS = {
     "rollout.minibatches": "minibatches",
     "rollout.roller": "Roller",
     "runs.callbacks.evaluation": "Evaluation",
+    "runs.callbacks.run_logger": "RunLogger",
     "support.errors": "BadInput",
     "support.moments": "RunningMoments",
 }

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from multiprocessing import get_all_start_methods
 from typing import Any, Literal, get_args
 
@@ -15,11 +16,12 @@ from pytorch_lightning.utilities import rank_zero_only
 
 from lit_ppo.envs.infos import DEFAULT_INFO_KEYS, check_info_keys
 from lit_ppo.envs.inspection import abilities_of, actor_groups, spec_of
-from lit_ppo.envs.make import MAX_ENVS, Autoreset, EnvMaker, Vectorization
+from lit_ppo.envs.make import ENV_KEYS, MAX_ENVS, Autoreset, EnvMaker, Vectorization
 from lit_ppo.envs.simulators.interfaces import TimeOuts
 from lit_ppo.envs.spaces.layout import Layout, Spec
 from lit_ppo.envs.spaces.masks import MaskSource
 from lit_ppo.envs.spaces.padded_spaces import MOST_ITEMS
+from lit_ppo.envs.tasks import read_tasks, task_of_each_env
 from lit_ppo.envs.workers import MAX_WORKERS, StartMethod
 from lit_ppo.iteration import RolloutDataset
 from lit_ppo.networks.heads import check_bounds_are_meant
@@ -37,9 +39,9 @@ from lit_ppo.support.distributed import gather, gather_on_first
 from lit_ppo.support.errors import BadInput, TrainingError, choice, count, count_or_none, number, section
 from lit_ppo.support.plugins import named_choices
 from lit_ppo.support.seeding import Stream, derive_seed, seed_globals, test_seeds
-from lit_ppo.types import Row
+from lit_ppo.types import Row, with_suffix
 
-OWN_COLUMNS = ("signal/", "env/")  # prefixes of the rollout's statistics that are logged unchanged
+OWN_COLUMNS = ("rollout/return", "signal/", "env/")  # prefixes of the rollout's statistics that are logged unchanged
 # A user's batch source may not have these names, since built-in metrics and checkpoint entries use them.
 TAKEN_NAMES = ("replay", "demonstrations", "ppo", "queue", "rollout_source", "rewards", "roller", "self_play", "turns")
 
@@ -99,6 +101,10 @@ class RolloutDataModule(LightningDataModule):
         action_mask: Whose mask to use, if the env's `method`, `info` and `observation` give masks that disagree.
         time_outs: Which of a simulator's endings are bootstrapped, where it leaves that open: those that it has
             `flagged`, or those `at_limit`, where an episode reaches its `max_episode_length`.
+        tasks: Variants of the env to share the envs among, by name. Each may set `env`, `env_kwargs` and `wrappers`,
+            and a `weight` for its share.
+        reward_weight: Multiplies the env's reward for training. 0 trains on `model.signals` alone. Logged returns stay
+            raw.
     """
 
     spec: PolicySpec  # from `open_envs` on
@@ -138,11 +144,13 @@ class RolloutDataModule(LightningDataModule):
         num_workers: int | None = None,
         action_mask: MaskSource | None = None,
         time_outs: TimeOuts | None = None,
+        tasks: dict | None = None,
+        reward_weight: float = 1.0,
     ) -> None:
         super().__init__()
         self.received_arguments = received_arguments()
-        self.save_hyperparameters(ignore=["env", "env_kwargs", "wrappers"], logger=False)  # or they are deep-copied
-        self.hparams.update({name: self.received_arguments[name] for name in ("env", "env_kwargs", "wrappers")})
+        self.save_hyperparameters(ignore=ENV_KEYS, logger=False)  # or they are deep-copied
+        self.hparams.update({name: self.received_arguments[name] for name in ENV_KEYS})
         self.multi_agent = section("data.multi_agent", MultiAgentConfig, multi_agent or {})
         self.critic_keys = sorted(_as_list(critic_keys))
         self.actor_keys = sorted(_as_list(actor_keys))
@@ -162,12 +170,15 @@ class RolloutDataModule(LightningDataModule):
             mask_source=action_mask and choice("data.action_mask", action_mask, get_args(MaskSource)),
             time_outs=time_outs and choice("data.time_outs", time_outs, get_args(TimeOuts)),
             num_workers=None if num_workers is None else count("data.num_workers", num_workers, high=MAX_WORKERS),
+            tasks=read_tasks("data.tasks", tasks),
         )
         has_workers = self.env_maker.vectorization == "async"
         if num_workers is not None and not has_workers:
             raise BadInput("data.num_workers needs data.vectorization: async. Set that, or set it to null.")
         has_a_worker_each = has_workers and num_workers is None
         self.num_envs = count("data.num_envs", num_envs, high=MAX_WORKERS if has_a_worker_each else MAX_ENVS)
+        if self.num_envs < len(self.env_maker.tasks):
+            raise BadInput(f"data.num_envs must be at least {len(self.env_maker.tasks)}, one for each of data.tasks.")
         self.total_steps = count("data.total_steps", total_steps)
         self.rollout_steps = count("data.rollout_steps", rollout_steps)
         self.passes = count("data.passes", passes, high=1_000_000)
@@ -181,6 +192,7 @@ class RolloutDataModule(LightningDataModule):
         self.gae_lambda = number("data.gae_lambda", gae_lambda, 0, 1)
         self.normalize_rewards = normalize_rewards
         self.sign_rewards = sign_rewards
+        self.reward_weight = number("data.reward_weight", reward_weight)
         self.normalize_advantages = normalize_advantages
         self.value_batch_size = _count_or_auto("data.value_batch_size", value_batch_size)
         self.demonstrations = self.hparams["demonstrations"] = demonstrations and str(demonstrations)  # or a Path
@@ -207,7 +219,7 @@ class RolloutDataModule(LightningDataModule):
 
     def metrics(self) -> Row:
         """Return the epoch's metrics of episodes, reward signals and envs."""
-        row = self.history.metrics()
+        row = self.history.metrics() | {with_suffix("rollout/return", task): None for task in self.history.windows()}
         return row | {name: value for name, value in self.collector.stats.items() if name.startswith(OWN_COLUMNS)}
 
     def start_history(self, is_new_run: bool) -> History:
@@ -215,8 +227,8 @@ class RolloutDataModule(LightningDataModule):
         if is_new_run:
             self.history = History(self.total_steps, seed=gather(torch.initial_seed())[0])  # from `seed_everything`
             self._saved_ranks = None
-        else:
-            self.history = replace(self.history, total_steps=self.total_steps)
+        task_of_env = task_of_each_env(self.env_maker.tasks, self.num_envs) if self.env_maker.tasks else ()
+        self.history = replace(self.history, total_steps=self.total_steps, task_of_env=task_of_env)
         return self.history
 
     def use_assembly(self, assembly: Assembly) -> None:
@@ -301,6 +313,8 @@ class RolloutDataModule(LightningDataModule):
         spec = spec._replace(observation=Layout(spec.observation, "obs").space)
         self.spec = make_spec(spec, self.multi_agent, self.critic_keys, actor_keys)
         self.num_envs = num_envs
+        for name in self.env_maker.tasks.keys() & {*self.spec.teams, *chain(*self.spec.teams.values())}:
+            raise BadInput(f"data.tasks.{name} has the name of a team or an agent, whose return is logged under it.")
         check_rollout_fits(bytes_per_step(self.spec), num_envs, self.rollout_steps)
 
     # Lightning's other hooks

@@ -28,6 +28,7 @@ from lit_ppo.algorithms.schedules import Schedules
 from lit_ppo.algorithms.targets import Targets
 from lit_ppo.iteration import Yielded
 from lit_ppo.networks.config import NetworkConfig, PolicyConfig
+from lit_ppo.networks.fine_tuning import read_prefixes
 from lit_ppo.networks.policy import PolicySpec
 from lit_ppo.networks.value_heads import has_own_loss
 from lit_ppo.rollout.minibatches import Stack, current_log_prob
@@ -73,11 +74,13 @@ class PPO(BaseModule):
         extra_losses: Extra loss terms, by name. Each is `distill`, `magnet`, `symmetry`, a class path, or `{class_path:
             ..., init_args: {...}}`.
         compile: Compile the rollout and the updates. `auto` does so if the run is long enough to repay the wait.
-        signals: Extra rewards for training, by name. Each is `count`, `rnd`, or your own `RewardSignal`.
+        signals: Extra rewards for training, by name. Each is `count`, `rnd`, `gail`, or your own `RewardSignal`.
         estimator: The advantage estimator: `gae`, or your own `Estimator`.
         schedules: Schedules for the learning rate or any other number under `model`, by its key. Each is `{end: ...}`
             for a linear one, `adaptive_kl`, or your own `Schedule`.
         proximal: Your own `Proximal`: the policy to clip against, in place of the one that acted.
+        freeze: Prefixes of the policy's parameter names, such as `actor.encoder`. Those weights, and the statistics
+            that feed them, do not change.
     """
 
     columns: tuple[str, ...] = ()  # what a subclass wants in `batch.extras`, as in `Plugin.columns`
@@ -110,6 +113,7 @@ class PPO(BaseModule):
         estimator: str | dict | type[Estimator] = "gae",
         schedules: dict = {},  # noqa: B006
         proximal: str | dict | type[Proximal] | None = None,
+        freeze: list[str] = [],  # noqa: B006
     ) -> None:
         super().__init__()
         self.received_arguments = received_arguments()
@@ -138,6 +142,7 @@ class PPO(BaseModule):
         implied = {} if lagrangian is None else section("model.lagrangian", LagrangianConfig, lagrangian).as_signal()
         self.signals = Signals(signals or {}, implied, taken=self.extra_losses.by_name)
         self.estimator = build_plugin("model.estimator", estimator, Estimator)
+        self.frozen_parts = read_prefixes(freeze)
         self._optimizer_choice = optimizer
         self._schedule_choices = schedules or {}
         self._schedule_aliases = {} if ewma is None else {"ewma": self.proximal}
@@ -336,6 +341,7 @@ class PPO(BaseModule):
         """Build whatever depends on one fit's datamodule: its settings, its plug-ins, and the columns asked for."""
         self.adopt(dict(pair for name, source in sources.items() for pair in source.named_parameters(name)))
         self.estimator.default_to(plan.targets.gae_lambda)
+        self.signals.follow_plan(plan)
         self.compiler = compiler
         self.targets = {
             team: Targets(

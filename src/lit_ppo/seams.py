@@ -21,6 +21,7 @@ from lit_ppo.types import Batch, Output, Row, Segment, Tensors
 if TYPE_CHECKING:
     from lit_ppo.networks.actor_critic import ActorCritic
     from lit_ppo.networks.policy import Policy
+    from lit_ppo.rollout.plan import Plan
     from lit_ppo.rollout.roller import Roller
 
 
@@ -167,6 +168,9 @@ class RewardSignal(Plugin):
     episodic: bool = True  # whether the value head's return ends with the episode
     shared: bool = False  # whether one instance serves all actor-critics, rather than one each
     limits: Mapping[str, float] = MappingProxyType({})  # limits on an episode's sum of info keys, such as {"cost": 25}
+
+    def follow_plan(self, plan: "Plan") -> None:
+        """Read a fit's settings before it starts, such as its discount, `plan.targets.gamma`."""
 
     def reward(self, segment: Segment) -> Tensor:
         """Return the reward of each step, [T, B]. It is called once for each rollout, without gradients."""

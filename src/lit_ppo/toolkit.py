@@ -24,6 +24,7 @@ from lit_ppo.envs.spaces.layout import (
     Layout,
     Spec,
     choices_of,
+    differences,
     is_text,
     leaf_spaces,
     shape_of,
@@ -40,7 +41,7 @@ from lit_ppo.networks.actor_critic import ActorCritic, MemoryLayout
 from lit_ppo.networks.config import PolicyConfig, check_weights
 from lit_ppo.networks.distributions import Categorical, Gaussian, Joint, gumbel_noise
 from lit_ppo.networks.encoders import choices_by_path, to_vectors
-from lit_ppo.networks.layers import evaluating, orthogonal
+from lit_ppo.networks.layers import evaluating, full_precision, orthogonal
 from lit_ppo.networks.normalizers import Normalizer, ReturnNormalizer
 from lit_ppo.networks.policy import ALL_TEAMS, Act, Acted, Policy, PolicySpec, Rules
 from lit_ppo.rollout.agent import Agent
@@ -51,7 +52,8 @@ from lit_ppo.rollout.evaluation import Player, Referee, Score, Verdict, is_clear
 from lit_ppo.rollout.plan import BYTES_PER_STEP, Plan, bytes_per_step, check_replay_fits
 from lit_ppo.rollout.roller import Actor
 from lit_ppo.runs.settings import LagrangianConfig, MultiAgentConfig, ReplayConfig, SelfPlayConfig
-from lit_ppo.support.distributed import gather, rank
+from lit_ppo.runs.storage.files import write_atomically
+from lit_ppo.support.distributed import gather, rank, stack_ranks
 from lit_ppo.support.errors import TrainingError, below_one, count, file_path, number, one_line, positive, suggestion
 from lit_ppo.support.imports import Choice, require
 from lit_ppo.support.moments import OUTLIER_STDS, Moments

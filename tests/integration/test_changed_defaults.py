@@ -1,9 +1,11 @@
 """A run of format 2 keeps the defaults that it had, however it is opened."""
 
+import math
 import shlex
 import shutil
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
 import torch
 import yaml
@@ -13,7 +15,7 @@ from lit_ppo.cli import main
 from lit_ppo.runs.storage.migrations.changed_defaults import CHANGED, old_defaults_in
 from lit_ppo.runs.storage.provenance import comparable
 from tests.fixtures.make import SEARCH, SWEEP
-from tests.helpers import ROOT, Spy, assert_equal, checkpoint, cli, fit, make_trainer, refusal, rows
+from tests.helpers import ROOT, TINY, Spy, assert_equal, checkpoint, cli, fit, make_trainer, refusal, rows
 
 FIXTURES = ROOT / "tests" / "fixtures"
 OLD = FIXTURES / "format2_defaults.ckpt"  # written by that release's `PPO()`, after one of three epochs
@@ -60,6 +62,22 @@ def test_a_base_that_is_no_plain_preset_is_refused(base, cause, capsys):
 def test_the_number_of_minibatches_follows_the_rollouts_size(envs, chunk, expected):
     data = RolloutDataModule(num_envs=envs, rollout_steps=max(chunk, 128), chunk_length=chunk)
     assert data.num_minibatches == expected
+
+
+def with_actions(size):
+    space = gym.spaces.Box(-2, 2, (size,))
+    return gym.wrappers.TransformAction(gym.make("Pendulum-v1"), lambda action: action[:1], space)
+
+
+@pytest.mark.parametrize(("size", "std"), [(1, 1.5), (2, 1.25), (5, 0.5), (17, 0.25)])
+def test_the_first_deviation_follows_the_number_of_actions_and_the_config_holds_it(size, std, capsys):
+    command = f"{TINY} --data.env {__name__}.with_actions --data.env_kwargs.size {size} --evaluation.episodes 0"
+    for epochs in (1, 2):
+        fit(f"{command} --model.learning_rate 0 --run_dir run --trainer.max_epochs {epochs}")
+        written = yaml.safe_load(Path("run/config.yaml").read_text())["model"]["network"]["log_std_init"]
+        assert written == pytest.approx(math.log(std), abs=0.005)
+    assert checkpoint("run")["state_dict"]["policy.action_heads.0.log_std"].tolist() == pytest.approx([written] * size)
+    assert "log_std_init" in refusal(capsys, "--ckpt_path run/checkpoints/last.ckpt --model.network.log_std_init 0")
 
 
 def test_a_base_gives_way_to_a_subclasss_own_values():

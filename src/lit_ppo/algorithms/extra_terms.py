@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from functools import partial
 from inspect import isclass, signature
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,9 @@ from lit_ppo.support.moments import Moments
 from lit_ppo.support.plugins import build_plugin, named_choices, named_for_built_in, with_class_path
 from lit_ppo.support.user_state import remember_settings
 from lit_ppo.types import Batch, Output, Segment, Tensors
+
+if TYPE_CHECKING:
+    from lit_ppo.rollout.plan import Plan
 
 
 class Signals(nn.Module):
@@ -62,6 +66,11 @@ class Signals(nn.Module):
             by_critic = dict(zip(critics, instances, strict=False))
             for team, signals in self.of.items():
                 signals[name] = by_critic.get(team, first)
+
+    def follow_plan(self, plan: "Plan") -> None:
+        for signal in self.modules():
+            if isinstance(signal, RewardSignal):
+                signal.follow_plan(plan)
 
     @torch.no_grad()
     def rewards(self, segments: dict[str, Segment], stats: dict[str, float]) -> dict[str, Tensors]:

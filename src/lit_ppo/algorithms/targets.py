@@ -46,10 +46,14 @@ class TargetConfig:
     value_batch_size: int = 4096
     chunk_length: int = 1
     gae_lambda: float = 0.95
+    reward_weight: float = 1.0
 
-    def unscaled_reward(self, segment: Segment) -> Tensor:
-        """Return the reward that PPO and self-imitation both train on, before any bonus or running scale."""
-        return segment.reward.sign() if self.sign_rewards else segment.reward
+    def signed(self, reward: Tensor) -> Tensor:
+        return reward.sign() if self.sign_rewards else reward
+
+    def unscaled_reward(self, reward: Tensor) -> Tensor:
+        """Return what PPO and self-imitation both make of the env's reward, before any bonus or running scale."""
+        return self.reward_weight * self.signed(reward)
 
 
 @dataclass
@@ -76,16 +80,19 @@ class Targets:
     def usable(self, segment: Segment, is_first: bool) -> Segment:
         """Return the segment as it is trained on, or refuse one from which the task could not be learned."""
         with fail_together():
-            self._lost_rewards.check(segment)
+            if self.config.reward_weight:
+                self._lost_rewards.check(segment)
             if is_first:
-                check_units(self.policy, segment, self.config.unscaled_reward(segment), self.config.normalize_rewards)
+                rewards = self.config.unscaled_reward(segment.reward)
+                check_units(self.policy, segment, rewards, self.config.normalize_rewards)
         return truncated_earlier(segment)
 
     def rewards(self, segment: Segment, bonuses: Tensors) -> Tensor:
         """Return the [T, B, K] rewards to train on, given the signals' own. This updates the rewards' scale."""
-        reward = self.config.unscaled_reward(segment)
+        reward = self.config.signed(segment.reward)
         if self.scaler is not None:
             reward = self.scaler(reward, segment.step)
+        reward = self.config.reward_weight * reward  # only now, since the scaler would divide it out
         for name, bonus in bonuses.items():
             if not self.signals[name].value_head:
                 reward = reward + self.signals[name].weight * bonus

@@ -2,6 +2,7 @@
 
 import logging
 import signal
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
@@ -16,25 +17,30 @@ from pytorch_lightning.utilities.exceptions import SIGTERMException
 from lit_ppo.cli.classes import RunClasses
 from lit_ppo.cli.parser import Config, check_shared_configs, key_types, stack_settings
 from lit_ppo.cli.ranks import Ranks
-from lit_ppo.cli.resume import Changes, FolderPlan, Saved, WarmStart
+from lit_ppo.cli.resume import Changes, FolderPlan, Saved
 from lit_ppo.cli.stacking import COMMAND_LINE, TRUST, ConfigLayer, is_preset, read_arguments
 from lit_ppo.cli.subclasses import Subclasses
 from lit_ppo.cli.trainer import build_and_choose_threads, check_trainer_options, make_trainer, saves_checkpoints
+from lit_ppo.cli.warm_start import WarmStart
 from lit_ppo.envs.inspection import abilities_of
 from lit_ppo.networks.config import NetworkConfig
+from lit_ppo.networks.fine_tuning import load_pretrained
 from lit_ppo.networks.heads import check_bounds_are_meant
+from lit_ppo.networks.policy import PolicySpec
 from lit_ppo.runs.assemble import assemble
 from lit_ppo.runs.building import spec_from_dict
 from lit_ppo.runs.callbacks.progress import set_up_terminal, short
+from lit_ppo.runs.callbacks.run_logger import RunLogger
 from lit_ppo.runs.callbacks.shutdown import Shutdown, Stopped
 from lit_ppo.runs.callbacks.tracking import WandbTracker
+from lit_ppo.runs.loading import check_network
 from lit_ppo.runs.storage.checkpoints import read_checkpoint, restoring
 from lit_ppo.runs.storage.migrations.changed_defaults import put_back
 from lit_ppo.runs.storage.provenance import file_hash
 from lit_ppo.runs.storage.run_folder import RunFolder
 from lit_ppo.support.errors import BadInput, TrainingError, check_not_blanked, is_machine_fault, one_line, reading
 from lit_ppo.support.imports import find_modules_in_working_directory
-from lit_ppo.support.sharing import without_blanked_credentials, without_credentials
+from lit_ppo.support.sharing import shareable, without_blanked_credentials, without_credentials
 from lit_ppo.support.trees import differs
 from lit_ppo.tools import video
 
@@ -132,7 +138,10 @@ class Fit:
         self.datamodule = built.data
         self.evaluation = built.evaluation
         source = self.run_config["init_from"]
-        self.warm_start = WarmStart(source, request.trust) if source is not None and not self.plan.start else None
+        parts = self.run_config["init_parts"]
+        if parts and source is None:
+            raise BadInput("init_parts needs init_from, the checkpoint to take them from.")
+        self.warm_start = None if source is None or self.plan.start else WarmStart(source, parts, request.trust)
         if earlier := self.plan.start or self.warm_start:
             with reading(earlier.path):
                 self._follow(earlier)
@@ -169,33 +178,53 @@ class Fit:
 
     def _follow(self, earlier: Saved | WarmStart) -> None:
         """Take from the checkpoint what the command leaves open."""
-        self.datamodule.show_as_trained(spec_from_dict(earlier.policy["spec"]), earlier.policy["hides_text"])
+        if not (self.warm_start and self.warm_start.parts):  # those may be of another env
+            self.datamodule.show_as_trained(spec_from_dict(earlier.policy["spec"]), earlier.policy["hides_text"])
         if self.run_config["init_from"] is not None:
             self._take_network(earlier)
         if isinstance(earlier, Saved):  # a subclass may take no such keys, and so its config cannot hold them
             written = dict(self.request.settings.flatten(self.run_config))
             unwritten = {key: value for key, value in earlier.old_defaults.items() if key not in written}
             put_back(unwritten, self.model, self.datamodule)
+            self._note_log_std(spec_from_dict(earlier.policy["spec"]))
+
+    def _note_log_std(self, spec: PolicySpec) -> None:
+        """A run's config holds the value that it used, which only the env's spaces tell."""
+        written = self.run_config["model"].get("network", {})
+        if written.get("log_std_init") == "auto":
+            written["log_std_init"] = self.model.network.log_std_used(spec)
 
     def _take_network(self, earlier: Saved | WarmStart) -> None:
-        network, default = self.model.network, NetworkConfig()
+        model, written, subclasses = self.model, self.run_config["model"], self.request.subclasses
+
+        def is_open(key: str, is_default: bool) -> bool:
+            return key not in subclasses.asked and (is_default or key in subclasses.of_base)
+
+        default = vars(NetworkConfig())
         taken = {
             name: value
             for name, value in earlier.policy["network"].items()
-            if f"model.network.{name}" not in self.request.subclasses.asked
-            and getattr(network, name) == getattr(default, name)
+            if is_open(f"model.network.{name}", getattr(model.network, name) == default[name])
         }
+        if (parts := self.run_config["init_parts"]) and not any("action_heads" in part for part in parts):
+            taken.pop("log_std_init", None)  # it suits the checkpoint's actions, and these may be others
         if isinstance(earlier, WarmStart):
-            earlier.check_usable(taken)
-        self.model.network = self.model.hparams["network"] = replace(network, **taken)
-        if written := self.run_config["model"].get("network"):  # a subclass may take no such key
-            written.update(taken)
+            check_network(earlier.path, taken, self.request.trust)
+        model.network = model.hparams["network"] = replace(model.network, **taken)
+        written.get("network", {}).update(taken)  # a subclass may take no such key
+        for name in ("normalize_observations", "normalize_values"):
+            if is_open(f"model.{name}", getattr(model, name)):
+                setattr(model, name, earlier.policy[name])
+                model.hparams[name] = earlier.policy[name]
+                if name in written:
+                    written[name] = earlier.policy[name]
 
     def _check(self) -> None:
         """Refuse whatever `trainer.fit` would, before the run's folder is made."""
         self.trainer.accelerator.setup_device(self.trainer.strategy.root_device)  # an env may allocate on "cuda"
         envs = self.datamodule.open_envs()
         build_and_choose_threads(self.model, self.datamodule)
+        self._note_log_std(self.datamodule.spec)
         self.model.check_settings(self.datamodule, list(self.changes) if self.plan.start else self.request.chosen)
         assemble(self.model, self.datamodule, self.trainer)
         self.model.configure_optimizers()
@@ -206,6 +235,7 @@ class Fit:
             self.plan.start.check_fits(self.model)
             self.model.note_stored_settings()
         else:
+            load_pretrained(self.model.policy)
             check_bounds_are_meant(self.model.policy)
         evaluation = self.evaluation
         if evaluation.video and (evaluation.has_own_envs or abilities_of(envs).can_be_made_again):
@@ -233,13 +263,23 @@ class Fit:
         self.note_imports()
         if self.trainer.is_global_zero:
             plan.prepare(self.run_config, self.changes, self.datamodule.total_steps)
+            self._start_loggers()
         ranks = f"{self.trainer.world_size} ranks x " if self.trainer.world_size > 1 else ""
         log.info(f"Training on {self.env_name} with {ranks}{self.datamodule.num_envs} envs, in {plan.folder.path}")
+        if shares := Counter(self.datamodule.history.task_of_env):
+            log.info(f"Envs for each task: {', '.join(f'{name} {count}' for name, count in shares.items())}")
         log.info(self.model.policy.summary())
         if self.warm_start:
             log.info(f"Weights and statistics start from {self.warm_start.source}.")
         self.ranks.shutdown.defer(prints=self.trainer.local_rank == 0)
         self.ranks.start_others(self.trainer)
+
+    def _start_loggers(self) -> None:
+        for logger in self.trainer.loggers:
+            if isinstance(logger, RunLogger):
+                written = self.plan.folder.metrics_file.rows()
+                rows = [{name: float(cell) for name, cell in row.items() if cell} for row in written]
+                logger.start(self.plan.identity["id"], shareable(self.run_config), rows)
 
     def _train(self) -> None:
         data = self.datamodule
@@ -311,6 +351,8 @@ class Fit:
         ]
         old = {key: value for tree in earlier for key, value in flatten(tree) if key != "run_dir"}
         new = dict([*flatten(implied), *flatten(self.run_config)])
+        if self.plan.start is None and new.get("model.network.log_std_init") == "auto":  # nothing was saved with it
+            del new["model.network.log_std_init"]
         # A section that is turned on is one change: its keys had no value before.
         return {key: (old[key], value) for key, value in new.items() if key in old and _differs(key, old[key], value)}
 

@@ -49,7 +49,7 @@ PLAIN = re.compile(r"[\w\[\], -]*|\d*\.\d+")  # a word, a number or a list of th
 
 
 def key_types(classes: RunClasses) -> dict[str, Hint]:
-    types: dict[str, Hint] = {"seed_everything": int} | dict.fromkeys(PATHS, str | None)
+    types: dict[str, Hint] = {"seed_everything": int, "init_parts": list[str]} | dict.fromkeys(PATHS, str | None)
     for section, cls in {"data": classes.datamodule, "model": classes.model, "trainer": Trainer, **SECTIONS}.items():
         types |= keys_of(section, cls)
     # Lightning also takes objects for these, but a config gives only text.
@@ -165,8 +165,8 @@ class Config:
         for section, cls in self._classes.by_section.items():
             tree[section] = _arguments(cls, tree.get(section, {}))
         for section in ("data", "evaluation"):
-            if "env_kwargs" in tree[section]:  # JSON would make the key 1 the text "1"
-                tree[section]["env_kwargs"] = deepcopy(values[section].env_kwargs)
+            for key in tree[section].keys() & {"env_kwargs", "tasks"}:  # JSON would make the key 1 the text "1"
+                tree[section][key] = deepcopy(values[section][key])
         del tree["ckpt_path"]
         return tree
 
@@ -177,6 +177,8 @@ def _make_parser(classes: RunClasses) -> LightningArgumentParser:
     parser.add_argument("--seed_everything", type=int, default=0, help="The seed for all of the run's randomness.")
     for key, meaning in PATHS.items():
         parser.add_argument(f"--{key}", type=str | None, help=meaning)
+    parts = "Take only the weights under these prefixes from init_from, such as actor.encoder. Only they must match."
+    parser.add_argument("--init_parts", type=list[str], default=[], help=parts)
     parser.add_lightning_class_args(Trainer, "trainer")
     parser.set_defaults(TRAINER_DEFAULTS)
     for section, cls in classes.by_section.items():

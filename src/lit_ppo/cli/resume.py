@@ -1,26 +1,23 @@
-"""Where a run starts (afresh, from trained weights, or by resuming or forking another), and preparing its folder."""
+"""Where a run starts (afresh, or by resuming or forking another), and preparing its folder."""
 
 import logging
 import os
 import re
 import secrets
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from lit_ppo.cli.classes import RunClasses
-from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.module import PPO
-from lit_ppo.runs.building import Policy, check_fits, describe_mismatch, saved_wrapper_states, with_max_items
-from lit_ppo.runs.storage.checkpoints import check_resumable, config_of, entries_under, read_checkpoint, resize_buffers
+from lit_ppo.runs.building import check_fits
+from lit_ppo.runs.storage.checkpoints import check_resumable, config_of, read_checkpoint, shapes_of
 from lit_ppo.runs.storage.files import write_atomically
 from lit_ppo.runs.storage.migrations.changed_defaults import old_defaults_of
 from lit_ppo.runs.storage.migrations.old_configs import migrate_config
 from lit_ppo.runs.storage.provenance import Provenance
 from lit_ppo.runs.storage.run_folder import BASE_CLASSES, RunFolder, new_name
-from lit_ppo.runs.storage.trust import check_trusted
 from lit_ppo.runs.storage.yaml_files import read_config, to_yaml
-from lit_ppo.support.errors import BadInput, check_not_blanked, reading
+from lit_ppo.support.errors import BadInput, reading
 from lit_ppo.support.sharing import shareable_setting
 
 log = logging.getLogger(__name__)
@@ -33,7 +30,7 @@ FREE_KEYS = re.compile(
 )
 # What cannot change even with --ckpt_path, because saved weights, statistics or streams depend on it.
 FIXED_KEYS = re.compile(
-    r"seed_everything|init_from|model\.(network\..*|normalize_.*|optimizer|proximal|ewma|lagrangian(\.multiplier_init)?)"
+    r"seed_everything|init_from|init_parts|model\.(network\..*|normalize_.*|optimizer|proximal|ewma|lagrangian(\.multiplier_init)?)"
     r"|data\.(normalize_rewards|whole_episodes)"
     r"|data\.(actor_keys|critic_keys|multi_agent\.(method|teams|agent_ids))"
 )
@@ -53,7 +50,7 @@ class Saved:
             self.policy = checkpoint["policy"]
             self.env_steps = int(checkpoint["data"]["history"]["env_steps"])
             self.epochs = int(checkpoint["data"]["history"]["epochs"])
-            self.shapes = _shapes(checkpoint["state_dict"])
+            self.shapes = shapes_of(checkpoint["state_dict"])
             self.buffers = set(checkpoint["buffers"])
             self.run = checkpoint.get("run", {})
             self.provenance = Provenance.read(self.run)
@@ -65,7 +62,7 @@ class Saved:
     def check_fits(self, model: PPO) -> None:
         with reading(self.path):
             check_fits(model.policy, self.policy)
-        differing = {name for name, _ in _shapes(model.state_dict()).items() ^ self.shapes.items()}
+        differing = {name for name, _ in shapes_of(model.state_dict()).items() ^ self.shapes.items()}
         may_grow = self.buffers | (self.shapes.keys() & dict(model.named_buffers()))
         owners = dict(model.named_modules())
         if changed := sorted(
@@ -79,43 +76,6 @@ class Saved:
         folder = RunFolder(path.parent.parent)
         is_inside = path.parent == folder.last.parent and folder.identity().get("id") == self.run_id
         return folder if is_inside else None
-
-
-class WarmStart:
-    """A checkpoint or a Hub folder that a new run starts from."""
-
-    def __init__(self, source: str, trust: bool) -> None:
-        self.source = source
-        self.trust = trust
-        self.path = Path(source).expanduser()
-        try:
-            self.checkpoint = read_checkpoint(self.path, trust, policy_only=True)
-        except BadInput as error:
-            raise BadInput(f"init_from: {error}") from error
-        self.policy = self.checkpoint["policy"]
-
-    def check_usable(self, network: dict[str, Any]) -> None:
-        """Refuse those of its network's settings that `test` would not build from it."""
-        if not self.trust:
-            check_trusted(self.path, {"model.network": network})
-        check_not_blanked(self.path, {"model.network": network})
-
-    def load(self, policy: Policy, data: RolloutDataModule) -> None:
-        """Load the weights. A value head that the checkpoint lacks stays as initialised, so a signal can be added."""
-        with reading(self.path):
-            problem = describe_mismatch(policy, with_max_items(self.policy, data.env_maker.max_items))
-        saved = self.checkpoint.get("datamodule_hyper_parameters", {})
-        for key in ("normalize_rewards", "sign_rewards"):  # the critic's unit depends on them
-            if problem is None and key in saved and saved[key] != getattr(data, key):
-                problem = f"The checkpoint has data.{key} {saved[key]}, not {getattr(data, key)}."
-        if problem is not None:
-            raise BadInput(f"init_from {self.path} does not fit. {problem}")
-        with reading(self.path):
-            kept = {key: self.policy[key] for key in ("wrappers_needed", "hides_text")}
-            policy.note_env(replace(policy.env_notes, wrapper_states=saved_wrapper_states(self.policy), **kept))
-            resize_buffers(policy, self.checkpoint, prefix="policy")
-            weights = entries_under("policy.", self.checkpoint, policy)
-            policy.load_state_dict({name: weights.get(name, fresh) for name, fresh in policy.state_dict().items()})
 
 
 class FolderPlan:
@@ -229,14 +189,6 @@ class FolderPlan:
         self.folder.keep(self.folder.replaceable)
         if start and start.run_id == self.identity["id"]:
             _copy(start.path, self.folder.last)
-
-
-def _shapes(state: dict[str, Any]) -> dict[str, tuple[int, ...]]:
-    """Return each entry's shape. A module's extra state may change its shape, so it counts as ()."""
-    return {
-        name: () if name.endswith("_extra_state") else tuple(getattr(value, "shape", ()))
-        for name, value in state.items()
-    }
 
 
 def _mtime(path: Path) -> int | None:

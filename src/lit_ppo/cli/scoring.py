@@ -12,12 +12,13 @@ import numpy as np
 import torch
 
 from lit_ppo.cli.classes import RunClasses, argument_types
-from lit_ppo.cli.options import output_file
+from lit_ppo.cli.options import GRAPH_SUFFIXES, output_file
 from lit_ppo.cli.spelling import dataclass_in
 from lit_ppo.cli.stacking import COMMAND_LINE, ConfigLayer, Settings, read_arguments
 from lit_ppo.envs.infos import check_info_keys
 from lit_ppo.envs.make import MAX_ENVS, EnvMaker, Vectorization
-from lit_ppo.rollout.evaluation import EvaluationEnvs, Score, envs_needed, most_envs, score_episodes
+from lit_ppo.envs.tasks import Task, check_not_replaced, read_tasks
+from lit_ppo.rollout.evaluation import EvaluationEnvs, Score, envs_needed, most_envs, pool_tasks, score_episodes
 from lit_ppo.runs.building import check_wrappers, env_check, make_referee
 from lit_ppo.runs.loading import load_policy
 from lit_ppo.runs.storage.checkpoints import read_checkpoint
@@ -31,17 +32,19 @@ from lit_ppo.support.seeding import seed_globals, test_seeds
 from lit_ppo.support.sharing import blanked_keys, without_blanked_credentials
 from lit_ppo.support.trees import to_serializable
 from lit_ppo.tools import hub, record, video
-from lit_ppo.tools.export import describe, to_onnx
+from lit_ppo.tools.export import export_policy
 from lit_ppo.tools.report.intervals import estimate, mean
 
-ENV_KEYS = {
+ENV_OPTIONS = {
     "env": str,
     "env_kwargs": dict,
     "wrappers": list[str | dict],
     "num_envs": int,
     "vectorization": str,
     "max_items": int | None,
+    "tasks": dict | None,
 }
+CODE_KEYS = ("env", "wrappers", "tasks")  # these name what is imported
 
 
 def test(options: Namespace, classes: RunClasses) -> int:
@@ -70,7 +73,7 @@ def _summary(scores: list[Score]) -> Iterator[str]:
     episodes = [score.stats for score in scores]
     columns = {name: [stats.get(name, 0.0) for stats in episodes if name in {*stats, "success"}] for name in names}
     if not any(columns["cost"]):
-        del columns["cost"]
+        columns = {name: values for name, values in columns.items() if any(values) or name.split("/")[0] != "cost"}
     width = max(map(len, columns))
     for name, values in columns.items():
         value, low, high = estimate(np.array(values, float), mean)
@@ -84,14 +87,16 @@ def export(options: Namespace, classes: RunClasses) -> int:
     if options.format == "hub":
         _export_for_hub(options, file_path("--output", options.output or "policy"), classes)
     elif options.rest:
-        raise BadInput(f"{options.rest[0]} has no meaning for ONNX, since that export makes no env.")
+        raise BadInput(f"{options.rest[0]} has no meaning for {options.format}, since that export makes no env.")
     else:
-        _export_onnx(options, output_file("--output", options.output or "policy.onnx", ".onnx"))
+        suffixes = GRAPH_SUFFIXES[options.format]
+        _export_graphs(options, output_file("--output", options.output or f"policy{suffixes[0]}", *suffixes))
     return 0
 
 
-def _export_onnx(options: Namespace, output: Path) -> None:
-    require("onnx", "onnx", "onnxscript", "onnxruntime")
+def _export_graphs(options: Namespace, output: Path) -> None:
+    if options.format == "onnx":
+        require("onnx", "onnx", "onnxscript", "onnxruntime")
 
     policy = load_policy(options.ckpt_path, options.trust)[0]
     if (needed := policy.env_notes.wrappers_needed) and not options.wrapped:
@@ -101,10 +106,10 @@ def _export_onnx(options: Namespace, output: Path) -> None:
             "To apply the wrapper and its state yourself, give --wrapped."
         )
     policy.follow(policy.rules.but(deterministic=options.deterministic))
-    models = to_onnx(policy)
-    for (team, model), path in zip(models.items(), _paths(output, list(models)), strict=True):
-        write_output(path, model.SerializeToString())
-        print(f"Wrote {path}, for {team}" if team else f"Wrote {path}", describe(model), sep="\n")
+    files = export_policy(policy, options.format)
+    for (team, file), path in zip(files.items(), _paths(output, list(files)), strict=True):
+        write_output(path, file.content)
+        print(f"Wrote {path}, for {team}" if team else f"Wrote {path}", file.description, sep="\n")
     if not policy.rules.deterministic:
         print("It samples its actions.")
 
@@ -177,12 +182,13 @@ class Scoring:
         self._maker = replace(maker, with_state=policy.needs_env_state, is_for_scoring=True)
         self._has_recorded = False
         self.policy = policy
-        self.env_name = str(to_serializable(maker.env))
+        self.env_name = " and ".join(dict.fromkeys(str(to_serializable(each.env)) for each in maker.by_task().values()))
         choose_threads(policy, torch.get_num_threads())
 
     def describe(self, episodes: int) -> str:
         how = "greedy" if self.rules.deterministic else "sampled"
-        return f"{episodes} {how} episodes of {self.env_name}{self._referee.describe()}"
+        tasks = f", on each of the tasks {', '.join(self._maker.tasks)}" if self._maker.tasks else ""
+        return f"{episodes} {how} episodes of {self.env_name}{self._referee.describe()}{tasks}"
 
     def record_video(self, seeds: range) -> video.Video:
         """Record the first episode."""
@@ -191,10 +197,16 @@ class Scoring:
 
     def play(self, seeds: range, dataset: Path | None = None) -> list[Score]:
         """Return each episode's score, and write the episodes to `dataset` if that is given."""
+        if dataset and len(self._maker.tasks) > 1:
+            raise BadInput("--record takes one task. Turn each of the others off, as in --data.tasks.NAME null.")
+        scores = {name: self._play_task(maker, seeds, dataset) for name, maker in self._maker.by_task().items()}
+        return pool_tasks(scores, self._maker.tasks)
+
+    def _play_task(self, maker: EnvMaker, seeds: range, dataset: Path | None) -> list[Score]:
         with closing(EvaluationEnvs()) as opened:
             seed_globals(seeds.start, 0)
             try:
-                envs = opened.open(self._maker, self.policy, envs_needed(len(seeds), self._num_envs, ranks=1))
+                envs = opened.open(maker, self.policy, envs_needed(len(seeds), self._num_envs, ranks=1))
             except BadInput as error:
                 if not self._has_recorded:
                     raise
@@ -203,8 +215,8 @@ class Scoring:
                 ) from error
             env_check(self.policy)(envs, envs.num_envs)
             check_wrappers(self.policy, envs)
-            with record.recording(dataset, self._maker, envs) if dataset else nullcontext() as recorder:
-                scores = score_episodes(self._referee, envs, seeds, self._maker.info_keys, recorder)
+            with record.recording(dataset, maker, envs) if dataset else nullcontext() as recorder:
+                scores = score_episodes(self._referee, envs, seeds, maker.info_keys, recorder)
                 self._check_horizon(scores)
         return scores
 
@@ -227,12 +239,13 @@ def _env_maker(
 ) -> tuple[EnvMaker, int]:
     """Return how to make the checkpoint's env, with the options applied, and how many may be made."""
     saved = without_blanked_credentials(checkpoint.get("datamodule_hyper_parameters", {}))
-    types = {f"data.{key}": hint for key, hint in ENV_KEYS.items()}
+    types = {f"data.{key}": hint for key, hint in ENV_OPTIONS.items()}
     defaults = {"env": "<missing>", "env_kwargs": {}, "wrappers": [], "num_envs": 8, "vectorization": "sync"}
     trained_on = ConfigLayer(
-        {"data": defaults | {key: saved[key] for key in ENV_KEYS if saved.get(key)}}, "the checkpoint"
+        {"data": defaults | {key: saved[key] for key in ENV_OPTIONS if saved.get(key)}}, "the checkpoint"
     )
-    settings = Settings(types, [trained_on, *read_arguments(arguments, types)[0]])
+    options = read_arguments(arguments, types)[0]
+    settings = Settings(types, [trained_on, *options])
     if settings.raw:
         raise BadInput("This command cannot add to a list: give the whole of --data.wrappers.")
     data = settings.tree()["data"]
@@ -257,19 +270,28 @@ def _env_maker(
         run = checkpoint["run"]
         stored = without_blanked_credentials((run["config"] | run.get("arguments", {}))["data"])
         data = {key: value for key, value in data.items() if is_given[key]}
-    for key in ("env", "wrappers"):
+    for key in CODE_KEYS:
         if re.search(r"<\w+>|__main__\.", str(data.get(key))) and not any(blanked_keys(data.get(key))):
             raise BadInput(
                 f"The checkpoint's data.{key} was given in Python and cannot be imported. Name it with --data.{key}."
             )
     check_not_blanked(path, {"data": data})
     if not trust:
-        check_trusted(path, {"data": {key: stored[key] for key in ("env", "wrappers") if key in stored}})
+        check_trusted(path, {"data": {key: stored[key] for key in CODE_KEYS if key in stored}})
+        if is_given.get("tasks") and data["tasks"]:  # an option is merged into the stored tasks
+            names = [name for name, task in data["tasks"].items() if task is not None]
+            check_trusted(path, {"data": {"tasks": {name: (saved.get("tasks") or {}).get(name) for name in names}}})
     if is_subclass:
         for name, hint in argument_types(classes.datamodule).items():
             if name in stored and (cls := dataclass_in(hint)):
                 stored[name] = section(f"data.{name}", cls, stored[name])
         maker = classes.datamodule(**stored).env_maker
+    if "tasks" in data:
+        data["tasks"] = read_tasks("data.tasks", data["tasks"])
     maker = replace(maker, **{key.removeprefix("env_"): value for key, value in data.items()})
+    asked = Settings(types, options).tree().get("data", {})
+    if "tasks" not in asked:
+        change = Task(*map(asked.get, ("env", "env_kwargs", "wrappers")))
+        check_not_replaced("--data", change, maker.tasks, "Add --data.tasks null to test without them.")
     is_count_given = settings.sources.get("data.num_envs") == COMMAND_LINE
     return maker, num_envs if is_count_given else most_envs(maker, num_envs)

@@ -20,6 +20,7 @@ from lit_ppo.runs.storage.migrations.old_configs import migrate_config
 from lit_ppo.runs.storage.yaml_files import MAX_DEPTH, parse_yaml, read_config
 from lit_ppo.support.errors import BadInput, file_path, suggestion
 from lit_ppo.support.sharing import remember_secrets
+from lit_ppo.support.trees import is_under
 
 COMMAND_LINE = "the command line"
 OPTIONAL_SECTION = object()  # the type of a section that null turns off, and that {} or any of its keys turns on
@@ -161,11 +162,6 @@ class Settings:
         if elsewhere := [known for known in self.types if known.rpartition(".")[2] == name]:
             return f" Did you mean {' or '.join(elsewhere)}?"
         return suggestion(key, self._sections if isinstance(value, dict) else ()) or suggestion(key, self.types)
-
-
-def is_under(key: str, parents: Iterable[str]) -> bool:
-    """Return whether the key is one of `parents`, is inside one, or appends to one."""
-    return any(f"{key.removesuffix('+')}.".startswith(f"{parent}.") for parent in parents)
 
 
 def read_arguments(arguments: list[str], types: dict[str, Hint]) -> tuple[list[ConfigLayer], list[str]]:

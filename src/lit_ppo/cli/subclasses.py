@@ -8,12 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lit_ppo.cli.classes import constructors
-from lit_ppo.cli.stacking import is_under
 from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.module import PPO
 from lit_ppo.runs.storage.provenance import comparable
 from lit_ppo.support.errors import BadInput, one_line
-from lit_ppo.support.trees import differs, to_serializable
+from lit_ppo.support.trees import differs, is_under, to_serializable
 
 log = logging.getLogger(__name__)
 

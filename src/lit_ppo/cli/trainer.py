@@ -19,6 +19,7 @@ from lit_ppo.datamodule import RolloutDataModule
 from lit_ppo.module import PPO
 from lit_ppo.runs.callbacks.checkpoint import AtomicIO, RunCheckpoint
 from lit_ppo.runs.callbacks.progress import Progress
+from lit_ppo.runs.callbacks.run_logger import RunLogger
 from lit_ppo.runs.callbacks.shutdown import Shutdown, TimeLimit
 from lit_ppo.runs.callbacks.tracking import MetricsLogger
 from lit_ppo.runs.lifecycle import check_trainer
@@ -56,12 +57,11 @@ def make_trainer(
             callbacks.append(Progress())
         if saves_checkpoints(options):
             callbacks.append(RunCheckpoint(built.checkpoint, folder, run_entry))
-        if options["logger"] in (None, True):
-            options["logger"] = None if built.wandb.mode == "disabled" else tracker()
+        loggers = _loggers(options["logger"], folder, None if built.wandb.mode == "disabled" else tracker)
         options |= {
             "callbacks": callbacks,
             "plugins": launchers.with_environment(plugins, options["num_nodes"]),
-            "logger": [*_as_list(options["logger"]), MetricsLogger(folder, root)],
+            "logger": [*loggers, MetricsLogger(folder, root)],
             "default_root_dir": root,
             "max_epochs": -1 if options["max_epochs"] is None else options["max_epochs"],
         }
@@ -74,6 +74,18 @@ def make_trainer(
     check_trainer(trainer)
     launchers.check_processes(trainer, plugins)
     return trainer
+
+
+def _loggers(given: Any, folder: RunFolder, tracker: Callable[[], Logger] | None) -> list[Logger]:
+    """Lightning's own loggers take W&B's place. A resume may name an overlay again, so keep one of each `RunLogger`."""
+    loggers = [logger for logger in _as_list(given) if isinstance(logger, Logger)]
+    followers = {type(logger): logger for logger in loggers if isinstance(logger, RunLogger)}
+    for logger in followers.values():
+        logger.folder = folder.path
+    others = [logger for logger in loggers if not isinstance(logger, RunLogger)]
+    if tracker is not None and not others and given not in (False, []):
+        others.append(tracker())
+    return [*others, *followers.values()]
 
 
 def saves_checkpoints(options: dict[str, Any]) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from types import ModuleType
@@ -34,6 +34,7 @@ from lit_ppo.envs.restore import Restorable
 from lit_ppo.envs.simulators.interfaces import TimeOuts
 from lit_ppo.envs.spaces.masks import MASK_METHOD, MASK_SOURCE_KEY, MaskSource
 from lit_ppo.envs.sync import Adapter, SyncEnvs, make_each
+from lit_ppo.envs.tasks import Task, Tasks, check_can_be_mixed, task_of_each_env
 from lit_ppo.envs.tensor_env import TensorEnv
 from lit_ppo.envs.workers import SharedEnvs, StartMethod
 from lit_ppo.envs.wrapper_state import with_raw_rewards
@@ -46,6 +47,7 @@ Vectorization = Literal["sync", "async", "native"]
 Autoreset = Literal["same_step", "next_step"]
 
 MAX_ENVS = 65_536
+ENV_KEYS = ("env", "env_kwargs", "wrappers", "tasks")  # under `data` and `evaluation`, these say what the task is
 
 _defaults: list[torch.device] = []  # one for each open env that set torch's default device
 
@@ -75,15 +77,35 @@ class EnvMaker:
     registration: EnvSpec | None = None  # for a worker that starts afresh, and lacks the ids that a script registered
     mask_source: MaskSource | None = None  # whose action mask is used, if they need not agree
     time_outs: TimeOuts | None = None  # in place of a simulator's convention
+    tasks: Tasks = field(default_factory=dict)  # `vector` shares its envs among them. A lone env is of the first
+    task_name: str = ""  # in a maker of one task's envs
 
     def __post_init__(self) -> None:
-        remember_secrets([self.kwargs, self.wrappers])
+        remember_secrets([self.kwargs, self.wrappers, [vars(task) for task in self.tasks.values()]])
+
+    def but(self, change: Task) -> "EnvMaker":
+        """Return a maker with these changes. Arguments are merged, unless they come with another env."""
+        maker = replace(self, kwargs=self.kwargs | (change.env_kwargs or {}))
+        if change.env not in (None, self.env):
+            kwargs = self.kwargs if change.env_kwargs is None else change.env_kwargs
+            maker = replace(maker, env=change.env, kwargs=kwargs, is_lenient=True)
+        return maker if change.wrappers is None else replace(maker, wrappers=tuple(change.wrappers))
+
+    def by_task(self) -> dict[str, "EnvMaker"]:
+        """Return a maker of each task's envs. With no tasks, that is this one, under the name ""."""
+        makers = {name: replace(self, tasks={}, task_name=name).but(task) for name, task in self.tasks.items()}
+        return makers or {"": self}
+
+    @property
+    def first_task(self) -> "EnvMaker":
+        return next(iter(self.by_task().values()))
 
     def vector(self, num_envs: int, check: Callable[[GymEnv, int], None] | None = None) -> VectorEnv:
         """Make a vector env. `check` gets the first env and the number of envs, before any other is made."""
         first = self.make(num_envs)
         is_vector = isinstance(first, VectorEnv)
         try:
+            makers = self._of_each_env(first, num_envs)
             if self.vectorization == ("async" if is_vector else "native") and not self.is_lenient:
                 raise BadInput(
                     f"data.vectorization cannot be {self.vectorization}: data.env {to_serializable(self.env)!r} gives "
@@ -97,14 +119,13 @@ class EnvMaker:
         if isinstance(first, VectorEnv):
             return first
         # These have autoreset disabled, which gives final observations with no extra step and no object arrays.
+        make = partial(_adapted, makers)
         if self.vectorization == "async":
-            registration = registration_of(getattr(getattr(first.unwrapped, "spec", None), "id", ""))
-            make = partial(replace(self, registration=registration)._adapted, num_envs=num_envs)
             with contained(f"data.env ({name_of(first)})"):
                 first.close()
             return SharedEnvs(make, num_envs, self.num_workers or num_envs, self.start_method)
         adapted = Restorable(Adapter(first, 0, self.info_keys))
-        return SyncEnvs(make_each(lambda index: self._adapted(index, num_envs) if index else adapted, range(num_envs)))
+        return SyncEnvs(make_each(lambda index: make(index) if index else adapted, range(num_envs)))
 
     def make(self, num_envs: int = 1) -> GymEnv:
         """Make one env inside its wrappers, with padded observations. A PettingZoo env becomes one Gymnasium env."""
@@ -127,12 +148,14 @@ class EnvMaker:
 
     def wrapped(self, num_envs: int = 1) -> AnyEnv:
         """Make one env inside its wrappers."""
-        env = self._bare(num_envs)
-        _complete_resets(env)
-        for wrapper in self.wrappers:
-            with contained(f"data.wrappers: {to_serializable(wrapper)}", BadInput):
-                env = _wrap(env, wrapper)
+        maker = self.first_task
+        with _blaming(maker.task_name):
+            env = maker._bare(num_envs)
             _complete_resets(env)
+            for wrapper in maker.wrappers:
+                with contained(f"data.wrappers: {to_serializable(wrapper)}", BadInput):
+                    env = _wrap(env, wrapper)
+                _complete_resets(env)
         keep_hidden_masks(env)
         env = with_masked_choices(env)
         if self.mask_source is not None:
@@ -168,8 +191,18 @@ class EnvMaker:
             raise BadInput("data.autoreset is only for a vector env that does not say how it resets. Leave it out.")
         return env
 
-    def _adapted(self, index: int, num_envs: int) -> gym.Env:
-        return Restorable(Adapter(self.single(num_envs), index, self.info_keys))
+    def _of_each_env(self, first: GymEnv, num_envs: int) -> list["EnvMaker"]:
+        """Return a maker for each of the envs. `first` is of the first task, and the others must be like it."""
+        makers = self.by_task()
+        first_name = next(iter(makers))
+        for name, maker in makers.items():
+            with nullcontext(first) if name == first_name else closing(maker.make(num_envs)) as env:
+                if name:
+                    check_can_be_mixed(name, env, first_name, first)
+                if self.vectorization == "async":
+                    env_id = getattr(getattr(env.unwrapped, "spec", None), "id", "")
+                    makers[name] = replace(maker, registration=registration_of(env_id))
+        return [makers[name] for name in task_of_each_env(self.tasks, num_envs)]
 
     def _factory(self, num_envs: int) -> Callable[..., object]:
         os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
@@ -193,6 +226,20 @@ class EnvMaker:
         if not callable(factory) or isinstance(factory, TensorEnv):  # as a module, an instance is callable too
             raise BadInput(f"data.env must be an id, or a class or function that makes an env, not {self.env!r}.")
         return factory
+
+
+def _adapted(makers: Sequence[EnvMaker], index: int) -> gym.Env:
+    return Restorable(Adapter(makers[index].single(len(makers)), index, makers[index].info_keys))
+
+
+@contextmanager
+def _blaming(task: str) -> Iterator[None]:
+    try:
+        yield
+    except BadInput as error:
+        if not task:
+            raise
+        raise BadInput(f"In the task {task}: {error}") from error
 
 
 def _is_env(env: object) -> bool:

@@ -1,15 +1,21 @@
 """The keys under `model.network`."""
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
+from gymnasium.spaces import Box, Space
 from torch import nn
 
+from lit_ppo.envs.spaces.layout import Layout, width_of
 from lit_ppo.seams import ActionHead, Body, Memory, ValueHead
 from lit_ppo.support.errors import BadInput, choice, count, number, positive_or_none, suggestion
+
+if TYPE_CHECKING:
+    from lit_ppo.networks.policy import PolicySpec
 
 Activation = Literal["tanh", "relu", "elu", "gelu", "silu"]
 ImageLayout = Literal["auto", "channels_first", "channels_last", "flat"]
@@ -17,6 +23,7 @@ ImageLayout = Literal["auto", "channels_first", "channels_last", "flat"]
 BODY_KEYS = ("hidden_sizes", "activation", "layer_norm")  # a body gets those that its constructor takes
 CRITIC_KEYS = (*BODY_KEYS, "body", "encoder", "memory", "memory_size", "memory_layers")
 MAX_WEIGHTS = 500_000_000
+TOTAL_STD, LEAST_STD, MOST_STD = 2.5, 0.25, 1.5  # when `log_std_init` is auto
 
 
 @dataclass
@@ -29,6 +36,7 @@ class NetworkConfig:
         layer_norm: Put a LayerNorm before each hidden layer's activation.
         shared: Whether actor and critic use the same encoder, memory and body.
         log_std_init: The initial log standard deviation of Box actions, on a scale where the bounds are -1 and 1.
+            `auto` is a deviation of 2.5 over the number of actions, from 0.25 to 1.5.
         head: The action head for Box actions: `gaussian`, `beta`, `squashed`, `gsde` or `bins`. Your own `ActionHead`
             may be for any space.
         memory: The memory, if any: `gru`, `lstm`, `attention`, or your own `Memory`.
@@ -52,7 +60,7 @@ class NetworkConfig:
     activation: Activation = "silu"
     layer_norm: bool = True
     shared: bool = False
-    log_std_init: float = -0.5
+    log_std_init: float | Literal["auto"] = "auto"
     memory: Literal["gru", "lstm", "attention"] | str | dict | type[Memory] | None = None
     memory_size: int = 64
     memory_layers: int = 1
@@ -68,7 +76,8 @@ class NetworkConfig:
     def __post_init__(self) -> None:
         self.hidden_sizes = [count("model.network.hidden_sizes", size) for size in self.hidden_sizes]
         self.activation = choice("model.network.activation", self.activation, get_args(Activation))
-        number("model.network.log_std_init", self.log_std_init, -20, 20)
+        if self.log_std_init != "auto":
+            number("model.network.log_std_init", self.log_std_init, -20, 20)
         self.action_scale = positive_or_none("model.network.action_scale", self.action_scale)
         if isinstance(self.memory, str) and "." not in self.memory:
             self.memory = self.memory.lower()
@@ -77,6 +86,19 @@ class NetworkConfig:
         self.image_layout = choice("model.network.image_layout", self.image_layout, get_args(ImageLayout))
         self.critic = self.critic or None
         self.of_critic()
+
+    def log_std_for(self, action: Space) -> float:
+        """A few actions need wide noise to find anything. With many, it adds up, and drowns what each of them does."""
+        if self.log_std_init != "auto":
+            return self.log_std_init
+        std = TOTAL_STD / max(box_size(action), 1)
+        return round(math.log(min(max(std, LEAST_STD), MOST_STD)), 2)
+
+    def log_std_used(self, spec: "PolicySpec") -> float | Literal["auto"]:
+        """Return `log_std_init` as a number, if there are Box actions and one number holds for all teams."""
+        actions = [team.action for team, _ in spec.streams.values() if team.action is not None]
+        used = {self.log_std_for(action) for action in actions if box_size(action)}
+        return used.pop() if len(used) == 1 else self.log_std_init
 
     def of_critic(self) -> "NetworkConfig":
         if self.critic is None:
@@ -116,6 +138,10 @@ def blaming_critic_keys(network: NetworkConfig) -> Iterator[None]:
         for key in network.critic or ():
             error.args = (re.sub(rf"model\.network\.{key}\b", f"model.network.critic.{key}", str(error)),)
         raise
+
+
+def box_size(action: Space) -> int:
+    return sum(width_of(leaf) for leaf in Layout(action, "action").leaves.values() if isinstance(leaf, Box))
 
 
 def check_weights(weights: int, cause: str) -> None:

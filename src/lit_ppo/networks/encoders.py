@@ -16,7 +16,7 @@ from lit_ppo.envs.spaces.padded_spaces import EDGES, ITEMS, LINK, NODES, OPTIONS
 from lit_ppo.networks.config import ImageLayout, NetworkConfig, check_weights
 from lit_ppo.networks.inputs import Picture
 from lit_ppo.networks.layers import Linear, count_outputs, mlp, orthogonal, trying
-from lit_ppo.support.errors import BadInput
+from lit_ppo.support.errors import BadInput, one_line
 from lit_ppo.support.imports import Choice, class_and_arguments
 from lit_ppo.support.plugins import with_class_path
 from lit_ppo.types import Tensors
@@ -199,7 +199,11 @@ PADDED_ENCODERS: dict[str, type[PaddedEncoder]] = {ITEMS: SetEncoder, NODES: Gra
 
 
 class OwnEncoder(nn.Module):
-    """The user's module. It gets a tensor for a plain space, and a dict by path for a Dict or Tuple."""
+    """The user's module. It gets a tensor for a plain space, and a dict by path for a Dict or Tuple.
+
+    Attributes:
+        has_weights: Whether they were loaded, so that the module's own `load_pretrained` is not needed.
+    """
 
     def __init__(self, space: Space, choice: Choice, example: Tensors) -> None:
         super().__init__()
@@ -212,9 +216,22 @@ class OwnEncoder(nn.Module):
             raise BadInput(f"{key} must be a Module, not a {type(self.module).__name__}.")
         self.size = count_outputs(key, self, example)
         self.summary = f"{type(self.module).__name__} with {self.size} outputs"
+        self.has_weights = False
+        self.register_load_state_dict_post_hook(_note_loaded)
+
+    def load_pretrained(self) -> None:
+        if callable(load := getattr(self.module, "load_pretrained", None)):
+            try:
+                load()
+            except Exception as error:
+                raise BadInput(f"model.network.encoder's load_pretrained failed ({one_line(error)}).") from error
 
     def forward(self, inputs: Tensors) -> Tensor:
         return self.module({name: inputs[name] for name in self.names} if self.names else inputs["obs"])
+
+
+def _note_loaded(encoder: OwnEncoder, _: object) -> None:
+    encoder.has_weights = True
 
 
 def _children(space: Space) -> dict[str, Space]:

@@ -98,7 +98,9 @@ class MultiCategoricalHead(CategoricalHead):
 def build_heads(space: Space | None, features: int, network: NetworkConfig) -> dict[str, ActionHead]:
     """Build a head for each part of the action, by path, or one head if its class serves the whole Dict or Tuple."""
     chosen, _ = find_plugin(KEY, network.head, ActionHead)
-    parts = {} if space is None else Layout(space, "action").leaves
+    if space is None:
+        return {}
+    parts = Layout(space, "action").leaves
     if isinstance(space, Dict | Tuple) and isinstance(space, chosen.spaces):
         if chosen.to_env is ActionHead.to_env:
             raise BadInput(f"{KEY} serves the whole action, so it must define to_env and return the parts by path.")
@@ -108,7 +110,7 @@ def build_heads(space: Space | None, features: int, network: NetworkConfig) -> d
     for name, part in parts.items():
         check_weights(features * width_of(part), f"data.env's action {name!r}")
         choice = network.head if isinstance(part, chosen.spaces or Space) else _default_head(name, part)
-        heads[name] = build_plugin(KEY, choice, ActionHead, part, features, log_std_init=network.log_std_init)
+        heads[name] = build_plugin(KEY, choice, ActionHead, part, features, log_std_init=network.log_std_for(space))
         if isinstance(part, Box) and network.action_scale is not None:
             heads[name].scaler.set_scale(network.action_scale)
     return heads

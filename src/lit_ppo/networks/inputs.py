@@ -78,6 +78,7 @@ class Stretched(nn.Module):
     def __init__(self, space: Box) -> None:
         super().__init__()
         self.space = space
+        self.shape = space.shape
         self.scale: Tensor = nn.Buffer(torch.empty(space.shape), persistent=False)
         self.offset: Tensor = nn.Buffer(torch.empty(space.shape), persistent=False)
         self.seen = NOTHING  # the range of the pixels so far
@@ -149,6 +150,9 @@ class Standardized(nn.Module):
             x = x.movedim(self.pooled, tuple(range(len(self.pooled))))
         self.normalizer.statistics.observe(x.reshape(-1, *self.normalizer.mean.shape))
 
+    def refresh(self) -> None:
+        self.normalizer.refresh()
+
 
 class Unscaled(nn.Module):
     def __init__(self, space: Space, is_index: bool = False) -> None:
@@ -170,7 +174,7 @@ class Inputs(nn.Module):
         self._padded = {name: shape_of(leaf) for name, leaf in leaves.items() if ITEMS in name.split("/")}
         self.entries = {name: _input_for(name, leaf, layout, normalize) for name, leaf in leaves.items()}
         self.parts = nn.ModuleList(self.entries.values())  # a ModuleDict would refuse names such as "keys" or "a.b"
-        self._standardized = {name: part for name, part in self.entries.items() if isinstance(part, Standardized)}
+        self.frozen: set[str] = set()  # the entries whose statistics do not change
         self._images = {name: part for name, part in self.entries.items() if isinstance(part, Stretched)}
 
     def forward(self, obs: Tensors) -> Tensors:
@@ -179,16 +183,31 @@ class Inputs(nn.Module):
 
     def observe(self, obs: Tensors, active: Tensor) -> None:
         """Add the active steps of all ranks to the statistics."""
-        for name, part in self._standardized.items():
-            part.observe(samples_at(self._is_real(name, obs, active), obs[name]))
-        for name, image in self._images.items():
-            image.observe(obs[name], self._is_real(name, obs, active))
+        for name, part in self._adapting().items():
+            is_real = self._is_real(name, obs, active)
+            if isinstance(part, Stretched):
+                part.observe(obs[name], is_real)
+            else:
+                part.observe(samples_at(is_real, obs[name]))
 
     def refresh(self) -> None:
-        for part in self._standardized.values():
-            part.normalizer.refresh()
-        for image in self._images.values():
-            image.refresh()
+        for part in self._adapting().values():
+            part.refresh()
+
+    def copy_statistics(self, other: "Inputs", names: set[str]) -> None:
+        """Scale these entries as `other` does, where it has one of the same name and shape."""
+        for name in sorted(names & other.entries.keys()):
+            ours, theirs = self.entries[name], other.entries[name]
+            if ours.shape != theirs.shape:
+                continue
+            if type(ours) is not type(theirs):
+                raise BadInput(
+                    f"The weights were trained with the observation {name!r} {type(theirs).__name__.lower()}, but in "
+                    f"this run it is {type(ours).__name__.lower()}. Check model.normalize_observations and its space."
+                )
+            ours.load_state_dict(theirs.state_dict())
+            if name in self._images:
+                self._images[name].load_ranges(other._images[name].ranges())
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor([image.ranges() for image in self._images.values()], dtype=torch.float64)
@@ -197,6 +216,10 @@ class Inputs(nn.Module):
         """Give each image its ranges. Without any, they all go by their bounds."""
         for index, image in enumerate(self._images.values()):
             image.load_ranges(state[index].tolist() if len(state) else [*NOTHING, *NOTHING, True])
+
+    def _adapting(self) -> dict[str, Standardized | Stretched]:
+        parts = ((name, part) for name, part in self.entries.items() if name not in self.frozen)
+        return {name: part for name, part in parts if isinstance(part, Standardized | Stretched)}
 
     def _is_real(self, name: str, obs: Tensors, active: Tensor) -> Tensor:
         """Return which steps of an entry count, or which of their items if it is padded."""

@@ -129,7 +129,9 @@ def trying(key: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise BadInput(f"{key} cannot be built and run on an example ({one_line(error)}).") from error
+        is_of_a_file = isinstance(error, FileNotFoundError) and key.endswith("encoder")
+        advice = " Read its weights in a method load_pretrained, which a checkpoint does without." * is_of_a_file
+        raise BadInput(f"{key} cannot be built and run on an example ({one_line(error)}).{advice}") from error
 
 
 def count_outputs(key: str, part: nn.Module, example: Tensor | Tensors) -> int:

@@ -53,6 +53,7 @@ class ReturnNormalizer(Normalizer):
     def __init__(self, decay: float = 1.0) -> None:
         super().__init__(RunningMoments(decay=decay, across_ranks=True))
         self.rewards = RunningMoments(across_ranks=True)  # of the rewards that are not 0, each with both signs
+        self.is_frozen = False
 
     @property
     def typical_reward(self) -> float:
@@ -61,7 +62,7 @@ class ReturnNormalizer(Normalizer):
 
     def observe_rewards(self, rewards: Tensor) -> None:
         """Add [N] rewards. The first that are not 0 set the unit, and so does a fall to a far smaller scale."""
-        if self.statistics.fixed_floor:
+        if self.statistics.fixed_floor or self.is_frozen:
             return
         before = self.typical_reward
         had_none = not self.rewards.std.item()
@@ -75,13 +76,15 @@ class ReturnNormalizer(Normalizer):
             self.std.mul_(factor)
 
     def observe(self, returns: Tensor) -> None:
+        if self.is_frozen:
+            return
         least_std = LEAST_STD if self.statistics.moments.count else FIRST_STD
         self.statistics.observe(returns, least_std * self.typical_reward)
 
     def refresh(self) -> None:
         floor = self.statistics.fixed_floor or FLOOR * self.typical_reward
         count, mean, std = self.statistics.moments.table.tolist()
-        if count:
+        if count and not self.is_frozen:
             self.mean.fill_(mean)
             self.std.fill_(max(std, floor))
 

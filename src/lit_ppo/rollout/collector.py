@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from operator import itemgetter
@@ -133,12 +133,24 @@ def collect_from(source: RolloutSource, actor: Callable, steps: int) -> list[Seg
     return list(segments)
 
 
+class Ended(NamedTuple):
+    """The episodes that ended in one rank's rollout: all of them, or those of one task."""
+
+    sums: Sums
+    recent: list[tuple[int, dict[str, float]]]  # when each of the last episodes ended, and its statistics
+
+    @classmethod
+    def of(cls, episodes: list[Episode], spec: PolicySpec) -> "Ended":
+        stats = [episode.stats | spec.partial_returns(episode.info) for episode in episodes]
+        times = (episode.ended_at for episode in episodes[-WINDOW:])
+        return cls(sum_stats(stats), list(zip(times, stats[-WINDOW:], strict=True)))
+
+
 class Report(NamedTuple):
     """One rank's rollout."""
 
     env_steps: int
-    sums: Sums
-    recent: list[tuple[int, dict[str, float]]]  # when each of the last episodes ended, and its statistics
+    ended: dict[str, Ended]  # by task, and all under ""
     agent_returns: list[list[float]]
 
 
@@ -154,15 +166,24 @@ class History:
     episodes: deque[dict[str, float]] = field(default_factory=lambda: deque(maxlen=WINDOW))  # their statistics
     agent_returns: deque[list[float]] = field(default_factory=lambda: deque(maxlen=WINDOW))  # of several agents
     info_keys: set[str] = field(default_factory=set)  # those that an env is known to have given
+    task_of_env: Sequence[str] = ()  # on each rank, if there are tasks
+    task_episodes: dict[str, deque[dict[str, float]]] = field(default_factory=dict)
+
+    def windows(self) -> dict[str, deque[dict[str, float]]]:
+        """Return each task's own recent episodes, so that short ones cannot crowd out the others, and all under ""."""
+        tasks = dict.fromkeys(self.task_of_env)
+        return {"": self.episodes} | {task: self.task_episodes.setdefault(task, deque(maxlen=WINDOW)) for task in tasks}
 
     def add_rollout(self, env_steps: int, episodes: list[Episode], spec: PolicySpec) -> dict[str, float]:
         """Add the rollouts of all ranks. Return the statistics that plug-ins get in `update`."""
-        stats = [episode.stats | spec.partial_returns(episode.info) for episode in episodes]
-        recent = zip(episodes[-WINDOW:], stats[-WINDOW:], strict=True)
+        windows = self.windows()
+        by_task: dict[str, list[Episode]] = {task: [] for task in windows} | {"": episodes}
+        if self.task_of_env:
+            for episode in episodes:
+                by_task[self.task_of_env[episode.env]].append(episode)
         report = Report(
             env_steps,
-            sum_stats(stats),
-            recent=[(episode.ended_at, numbers) for episode, numbers in recent],
+            ended={task: Ended.of(of_task, spec) for task, of_task in by_task.items()},
             agent_returns=[returns for episode in episodes[-WINDOW:] if (returns := spec.agent_returns(episode.info))],
         )
         reports = gather(report)
@@ -170,9 +191,13 @@ class History:
         for report in reports:
             self.env_steps += report.env_steps
             self.agent_returns.extend(report.agent_returns)
-        in_order = sorted(chain(*(report.recent for report in reports)), key=itemgetter(0))
-        self.episodes.extend(numbers for _, numbers in in_order)
-        latest = {f"rollout/{name}": value for name, value in mean_stats(*(report.sums for report in reports)).items()}
+        latest: dict[str, float] = {}
+        for task, window in windows.items():
+            ended = [report.ended[task] for report in reports]
+            in_order = sorted(chain(*(part.recent for part in ended)), key=itemgetter(0))
+            window.extend(numbers for _, numbers in in_order)
+            means = mean_stats(*(part.sums for part in ended))
+            latest |= {with_suffix(f"rollout/{name}", task): value for name, value in means.items()}
         logged = {name: value for name, value in self.metrics().items() if value is not None}
         return logged | latest | {"progress": self.env_steps / self.total_steps}
 
@@ -187,8 +212,11 @@ class History:
         self.seconds += seconds
 
     def metrics(self) -> Row:
-        means = dict.fromkeys(("return", "length", *DEFAULT_INFO_KEYS)) | mean_stats(sum_stats(self.episodes))
-        return {"env_steps": self.env_steps} | {f"episode/{name}": value for name, value in means.items()}
+        row: Row = {"env_steps": self.env_steps}
+        for task, window in self.windows().items():
+            means = dict.fromkeys(("return", "length", *DEFAULT_INFO_KEYS)) | mean_stats(sum_stats(window))
+            row |= {with_suffix(f"episode/{name}", task): value for name, value in means.items()}
+        return row
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -198,6 +226,7 @@ class History:
             "episodes": [*self.episodes],
             "agent_returns": [*self.agent_returns],
             "info_keys": sorted(self.info_keys),
+            "task_episodes": {task: [*window] for task, window in self.windows().items() if task},
         }
 
     def load_state_dict(self, state: dict[str, Any], seed: int) -> None:
@@ -208,3 +237,4 @@ class History:
         self.episodes = deque(state["episodes"], WINDOW)
         self.agent_returns = deque(state["agent_returns"], WINDOW)
         self.info_keys = set(state["info_keys"])
+        self.task_episodes = {task: deque(stats, WINDOW) for task, stats in state.get("task_episodes", {}).items()}

@@ -4,14 +4,17 @@ import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from statistics import fmean, stdev
 from typing import Any, NamedTuple
 
 from gymnasium.vector import VectorEnv
 from torch import Tensor
 
+from lit_ppo.envs.infos import SUCCESS
 from lit_ppo.envs.inspection import abilities_of, separate_envs, time_limit, users_own
 from lit_ppo.envs.make import EnvMaker
+from lit_ppo.envs.tasks import Tasks
 from lit_ppo.envs.tensor_env import TensorVectorEnv
 from lit_ppo.envs.wrapper_state import freeze
 from lit_ppo.networks.layers import evaluating
@@ -22,7 +25,7 @@ from lit_ppo.rollout.tensor_roller import TensorRoller
 from lit_ppo.support.distributed import fail_together, gather, rank, world_size
 from lit_ppo.support.errors import BadInput, TrainingError, one_line
 from lit_ppo.support.seeding import Stream, generator, seed_globals
-from lit_ppo.types import Segment, Step, Tensors
+from lit_ppo.types import Segment, Step, Tensors, with_suffix
 
 CHECK_EVERY = (4, 8, 16, 32)  # steps between checks of whether every episode has ended, as the episodes grow longer
 SIDE_BY_SIDE = 64  # episodes that may be played at once, if training has fewer envs
@@ -127,6 +130,27 @@ def score_episodes(
     return [scores[seed] for seed in seeds]
 
 
+def pool_tasks(scores: Mapping[str, list[Score]], tasks: Tasks) -> list[Score]:
+    """Return a score for each seed: the tasks' weighted mean, with each task's own numbers under its name."""
+    if not tasks:
+        return scores[""]
+    # An episode that reports no success has failed.
+    failed = {SUCCESS: 0.0} if any(SUCCESS in score.stats for score in chain(*scores.values())) else {}
+    pooled = []
+    for of_seed in zip(*scores.values(), strict=True):
+        stats = {name: failed | score.stats for name, score in zip(scores, of_seed, strict=True)}
+        pooled.append(Score(stats=_pooled_stats(stats, tasks), ended=all(score.ended for score in of_seed)))
+    return pooled
+
+
+def _pooled_stats(stats: Mapping[str, dict[str, float]], tasks: Tasks) -> dict[str, float]:
+    means = {}
+    for key in dict.fromkeys(chain(*stats.values())):
+        names = [name for name in stats if key in stats[name]]
+        means[key] = fmean([stats[name][key] for name in names], [tasks[name].weight for name in names])
+    return means | {with_suffix(key, name): value for name in stats for key, value in stats[name].items()}
+
+
 def play_episodes(
     referee: Referee,
     envs: VectorEnv,
@@ -218,9 +242,13 @@ class CannotEvaluate(BadInput):
 
 
 class EvaluationEnvs:
-    """The envs that evaluations play in. They are made once and kept, since a simulator can take minutes to make."""
+    """The envs that evaluations play in. They are made once and kept, since a simulator can take minutes to make.
+
+    Only one task's envs are open at a time, or many tasks would multiply the processes and the licences.
+    """
 
     envs: VectorEnv | None = None
+    task_name = ""  # that they are of
     problem: str | None = None  # why no env could be made; once set, there is no further try
 
     def open(self, maker: EnvMaker, policy: Policy, wanted: int, in_use: VectorEnv | None = None) -> VectorEnv:
@@ -232,7 +260,7 @@ class EvaluationEnvs:
             raise CannotEvaluate(self.problem)
         if self.envs is None and in_use is not None and not abilities_of(in_use).can_be_made_again:
             raise CannotEvaluate("This simulator can be made only once in a process.")
-        if policy.env_notes.wrapper_states:  # the wrappers' state has changed since these envs were made
+        if policy.env_notes.wrapper_states or maker.task_name != self.task_name:  # that state has changed since
             self.close()
         for size in () if self.envs is not None else dict.fromkeys((wanted, 1)):
             problem, cause = self._try(as_trained(maker, policy), size, in_use)
@@ -247,10 +275,11 @@ class EvaluationEnvs:
         assert self.envs is not None
         return self.envs
 
-    def keep(self, envs: VectorEnv, in_use: VectorEnv | None) -> None:
+    def keep(self, envs: VectorEnv, in_use: VectorEnv | None, task_name: str) -> None:
         """Keep envs that were just made, unless they are the same objects as the training envs."""
         if in_use is None or not _instances(envs) & _instances(in_use):
             self.envs = envs
+            self.task_name = task_name
 
     def close(self) -> None:
         envs, self.envs, self.problem = self.envs, None, None
@@ -262,7 +291,7 @@ class EvaluationEnvs:
             envs = maker.vector(size)
         except Exception as error:
             return str(error) if isinstance(error, BadInput | TrainingError) else one_line(error), error
-        self.keep(envs, in_use)
+        self.keep(envs, in_use, maker.task_name)
         return None if self.envs is envs else "data.env returns the env that is being trained on.", None
 
 
@@ -283,8 +312,9 @@ def envs_needed(episodes: int, most: int, ranks: int) -> int:
 
 
 def as_trained(maker: EnvMaker, policy: Policy) -> EnvMaker:
-    """Return a maker of envs whose wrappers keep the state that the policy was trained with."""
+    """Return a maker of one task's envs, whose wrappers keep the state that the policy was trained with."""
     states = policy.env_notes.wrapper_states
+    maker = maker.first_task
     return replace(maker, wrappers=(*maker.wrappers, partial(freeze, states=states))) if states else maker
 
 

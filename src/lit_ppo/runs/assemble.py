@@ -7,6 +7,7 @@ from pytorch_lightning import Trainer
 
 from lit_ppo.algorithms.targets import STEP_COLUMNS, TargetConfig
 from lit_ppo.envs.infos import check_info_keys
+from lit_ppo.envs.make import ENV_KEYS
 from lit_ppo.envs.tensor_env import TensorVectorEnv
 from lit_ppo.iteration import RolloutDataset
 from lit_ppo.networks.policy import Policy
@@ -32,7 +33,7 @@ if TYPE_CHECKING:
     from lit_ppo.module import PPO
 
 CHUNK_LENGTH = 16  # for a network with memory, when `data.chunk_length` is auto
-TASK_KEYS = ("env", "env_kwargs", "wrappers", "gamma", "sign_rewards")  # what an episode's returns depend on
+TASK_KEYS = (*ENV_KEYS, "gamma", "sign_rewards")  # what an episode's returns depend on
 
 
 class Assembly(NamedTuple):
@@ -110,6 +111,7 @@ def make_plan(model: "PPO", data: "RolloutDataModule", ranks: int) -> Plan:
         valued = min(data.value_batch_size or sizes.steps_valued_at_once(spec), steps * streams)
         check_working_memory(policy.actor_critics[team], chunk_length, trained, valued, streams)
 
+    task = {f"data.{key}": data.hparams[key] for key in TASK_KEYS if key in data.hparams}
     return Plan(
         total_steps=data.total_steps,
         num_envs=data.num_envs,
@@ -121,6 +123,7 @@ def make_plan(model: "PPO", data: "RolloutDataModule", ranks: int) -> Plan:
             normalize_advantages=data.normalize_advantages,
             normalize_rewards=data.normalize_rewards,
             sign_rewards=data.sign_rewards,
+            reward_weight=data.reward_weight,
             chunk_length=chunk_length,
         ),
         minibatches=minibatches,
@@ -129,7 +132,7 @@ def make_plan(model: "PPO", data: "RolloutDataModule", ranks: int) -> Plan:
         value_batch_size=data.value_batch_size,
         longest_episode=sizes.longest_episode(step_bytes, data.num_envs),
         limits=model.signals.limits,
-        task={f"data.{key}": data.hparams[key] for key in TASK_KEYS if key in data.hparams},
+        task=task | ({} if data.reward_weight == 1 else {"data.reward_weight": data.reward_weight}),
     )
 
 

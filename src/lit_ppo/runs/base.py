@@ -13,13 +13,13 @@ from pytorch_lightning import LightningModule, Trainer
 from torch import nn
 
 from lit_ppo.algorithms.schedules import base_of
+from lit_ppo.networks import fine_tuning
 from lit_ppo.networks.config import NetworkConfig
 from lit_ppo.networks.layers import evaluating
 from lit_ppo.networks.policy import Policy, PolicySpec
 from lit_ppo.rollout.agent import Agent
-from lit_ppo.rollout.evaluation import Score
 from lit_ppo.runs import building, internals
-from lit_ppo.runs.callbacks.evaluation import play_for_trainer
+from lit_ppo.runs.callbacks.evaluation import Played, play_for_trainer
 from lit_ppo.runs.compiling import Compiler
 from lit_ppo.runs.idle_features import check_settings
 from lit_ppo.runs.internals import callbacks_of, data_of, trainer_of
@@ -53,6 +53,7 @@ class BaseModule(LightningModule):
     learning_rate: float
     network: NetworkConfig
     sil: SILConfig
+    frozen_parts: list[str]
     policy: Policy  # from `build` on
 
     def __init__(self) -> None:
@@ -92,6 +93,7 @@ class BaseModule(LightningModule):
         """A second `build` would replace the layers that a subclass makes there, and lose what they have learnt."""
         if not self.is_built:
             self.build(spec)
+            fine_tuning.freeze(self.policy, self.frozen_parts)
         elif self.policy.spec != spec:
             raise BadInput(f"The model was built for {self.policy.spec}, but data.env has {spec}.")
 
@@ -175,16 +177,16 @@ class BaseModule(LightningModule):
         return building.make_agent(deepcopy(self.policy).cpu(), env)
 
     def validation_step(self, first_seed: int, *_: int) -> None:
-        self.log_dict(self._play(first_seed, "eval")[0], batch_size=1)
+        self.log_dict(self._play(first_seed, "eval").means, batch_size=1)
 
     def test_step(self, first_seed: int, *_: int) -> None:
-        self.log_dict(self._play(first_seed, "test")[0], batch_size=1)
+        self.log_dict(self._play(first_seed, "test").means, batch_size=1)
 
     def predict_step(self, first_seed: int, *_: int) -> list[dict[str, float]]:
         """Return each episode's return, length and other statistics."""
-        return [score.stats for score in self._play(first_seed, "test")[1]]
+        return [score.stats for score in self._play(first_seed, "test").scores]
 
-    def _play(self, first_seed: int, prefix: str) -> tuple[dict[str, float], list[Score]]:
+    def _play(self, first_seed: int, prefix: str) -> Played:
         building.check_changes_repeated(self.policy, self._changed_for_training)
         return play_for_trainer(cast("PPO", self), first_seed, prefix)
 

@@ -113,9 +113,11 @@ def _classes(env: Spec) -> Classes:
 def policy_config(policy: Policy, with_hooks: bool = True) -> dict[str, Any]:
     """Return what `policy_from_config` needs, and list the parts that it could not rebuild."""
     plugins = {name: part for name, part in policy.named_modules() if isinstance(part, Plugin)}
+    network = policy.config.network
+    config = replace(policy.config, network=replace(network, log_std_init=network.log_std_used(policy.spec)))
     return {
         "spec": policy.spec.to_dict(),
-        **to_serializable(policy.config),
+        **to_serializable(config),
         **to_serializable(policy.env_notes),
         "rules": asdict(policy.rules),
         "attributes": {name: changed_attributes(plugin) for name, plugin in plugins.items()},
@@ -203,8 +205,8 @@ def describe_mismatch(policy: Policy, saved: dict[str, Any]) -> str | None:
         if _padded_to(spec, 1) == _padded_to(policy.spec, 1):
             return "data.max_items cannot change on a resume. Start a new run from this checkpoint with --init_from."
         return _first_difference(spec, policy.spec)
-    old = _settings(_config(saved))
-    new = _settings(policy.config)
+    old = _settings(_config(saved), spec)
+    new = _settings(policy.config, spec)
     changed = [f"model.{key} {old[key]}, not {new[key]}" for key in new if differs(old[key], new[key])]
     return f"The checkpoint has {'; '.join(changed)}." if changed else None
 
@@ -247,6 +249,7 @@ def _config(saved: dict[str, Any]) -> PolicyConfig:
     return PolicyConfig(NetworkConfig(**saved["network"]), *flags)
 
 
-def _settings(config: PolicyConfig) -> dict[str, Any]:
+def _settings(config: PolicyConfig, spec: PolicySpec) -> dict[str, Any]:
     network = {f"network.{key}": value for key, value in to_serializable(config.network).items()}
+    network["network.log_std_init"] = config.network.log_std_used(spec)
     return network | {key: getattr(config, key) for key in ("normalize_observations", "normalize_values")}

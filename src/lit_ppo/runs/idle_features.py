@@ -37,6 +37,7 @@ def check_settings(model: "PPO", data: "RolloutDataModule", chosen: Collection[s
     if chosen is not None:  # either of the two may be a section
         idle = [found for found in idle if any(found[0].startswith(key) or key.startswith(found[0]) for key in chosen)]
     lines = [f"{key} does nothing {lack}. Change that, or set it to {_as_option(value)}." for key, value, lack in idle]
+    lines += () if data.reward_weight else _without_the_envs_reward(model, data)
     if lines:
         raise BadInput("\n".join(lines))
 
@@ -81,6 +82,14 @@ def needs_endings(model: "PPO", data: "RolloutDataModule") -> str | None:
     return "data.replay" if data.replay is not None and not data.demonstrations else None
 
 
+def _without_the_envs_reward(model: "PPO", data: "RolloutDataModule") -> Iterator[str]:
+    has_own_loss = type(model).__module__ != "lit_ppo.module" or model.extra_losses.by_name or data.batch_sources
+    if not (model.signals.by_name or has_own_loss):
+        yield "data.reward_weight is 0, so there is nothing to learn from. Add a reward under model.signals."
+    if data.replay is not None:
+        yield "data.replay does nothing while data.reward_weight is 0, since it goes by the env's reward."
+
+
 def _idle_updates(model: "PPO", data: "RolloutDataModule") -> Iterator[Idle]:
     if model.target_kl is not None and data.passes == 1:
         yield "model.target_kl", None, "while data.passes is 1, since it only saves later passes"
@@ -116,7 +125,8 @@ def _idle_network(model: "PPO") -> Iterator[Idle]:
     heads = [head for policy in model.policy.actor_critics.values() for head in policy.heads.values()]
     if network.action_scale is not None and not any(isinstance(head.space, Box) for head in heads):
         yield "model.network.action_scale", None, "without a Box action"
-    is_given = network.log_std_init not in (0, default.log_std_init)  # 0 stands in every config of format 2
+    # A run's config holds the number that the default stood for, which was 0 in format 2.
+    is_given = network.log_std_init not in (0, default.log_std_init, default.log_std_used(model.policy.spec))
     if is_given and not any("log_std_init" in arguments_of(type(head)) for head in heads):
         lack = "without a Box action whose model.network.head has a standard deviation"
         yield "model.network.log_std_init", default.log_std_init, lack

@@ -19,6 +19,7 @@ from pytorch_lightning.callbacks import (
 )
 
 from lit_ppo.iteration import Yielded
+from lit_ppo.networks.fine_tuning import hold_running_statistics, load_pretrained
 from lit_ppo.rollout.minibatches import Stack
 from lit_ppo.runs import idle_features, internals
 from lit_ppo.runs.assemble import assemble, build_model
@@ -53,6 +54,7 @@ READ_ONCE = (
     "gae_lambda",
     "normalize_rewards",
     "sign_rewards",
+    "reward_weight",
     "normalize_advantages",
 )
 
@@ -109,6 +111,7 @@ class Lifecycle(Callback):
         model, data = self.model, self.data
         if not data.history.epochs:  # only now is it known whether this fit resumes a run, which goes on as it began
             model.check_settings(data)
+            load_pretrained(model.policy)
         trainer.should_stop |= data.progress >= 1  # Lightning would give a finished run one more epoch
         model.start_updates()
         self._undo.callback(self._acting_mode.restore)
@@ -137,6 +140,7 @@ class Lifecycle(Callback):
         if data.start():  # only now have all callbacks set themselves up
             self._clock = time.perf_counter()
             model.policy.note_env(data.collector.env_notes())
+        hold_running_statistics(model.policy, model.frozen_parts)
         seed_globals(data.history.seed, rank(), data.history.epochs, 1)  # so that what callbacks draw survives a resume
         self._steps_before = data.history.env_steps
         model.epoch_log.clear(model.device)

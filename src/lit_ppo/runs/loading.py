@@ -36,11 +36,15 @@ def load_policy(
     checkpoint = read_checkpoint(path, trust, policy_only=True)
     with reading(path):
         check_unchanged(checkpoint)
-        network = {"model.network": checkpoint["policy"]["network"]}
-        if not trust:
-            check_trusted(path, network, with_own_files)
-        check_not_blanked(path, network, advice="Put it back in config.json.")
+        check_network(path, checkpoint["policy"]["network"], trust, with_own_files)
         policy = policy_from_config(with_max_items(checkpoint["policy"], max_items))
         resize_buffers(policy, checkpoint, prefix="policy")
         policy.load_state_dict(entries_under("policy.", checkpoint, policy))
     return policy.eval().requires_grad_(False), checkpoint
+
+
+def check_network(path: Path, network: dict[str, Any], trust: bool, with_own_files: bool = True) -> None:
+    """Refuse to build these keys of `model.network`, which come from the file or folder at `path`."""
+    if not trust:
+        check_trusted(path, {"model.network": network}, with_own_files)
+    check_not_blanked(path, {"model.network": network}, advice="Put it back in config.json.")

@@ -158,3 +158,8 @@ def own_copy(value: Any) -> Any:
     if type(value) is Tensor and value.nbytes <= LARGEST_ARRAY and not (value.requires_grad or value.is_shared()):
         return value.clone()
     return value
+
+
+def is_under(key: str, parents: Iterable[str]) -> bool:
+    """Return whether the dotted key is one of `parents`, is inside one, or appends to one."""
+    return any(f"{key.removesuffix('+')}.".startswith(f"{parent}.") for parent in parents)

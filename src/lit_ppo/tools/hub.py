@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import yaml
 
+from lit_ppo.envs.make import ENV_KEYS
 from lit_ppo.runs.storage.checkpoints import config_of, with_shareable_settings
 from lit_ppo.runs.storage.hub_folder import TRAINING_CONFIG
 from lit_ppo.runs.storage.trust import untrusted
@@ -19,6 +20,8 @@ from lit_ppo.tools.report.markup import markdown_table, markdown_text
 
 CARD, VIDEO = "README.md", "replay.mp4"  # the Hub plays a video of that name
 KEPT_ENTRIES = ("format_version", "model_class", "datamodule_class", "datamodule_hyper_parameters", "policy")
+
+LOCAL_OPTIONS = ("default_root_dir", "logger")  # of the Trainer
 
 BODY = """# PPO on {env} with lit_ppo
 
@@ -81,7 +84,7 @@ def policy_entries(checkpoint: dict[str, Any]) -> dict[str, Any]:
 def text_files(checkpoint: dict[str, Any], card: Card) -> dict[str, bytes]:
     config = shareable({key: value for key, value in config_of(checkpoint).items() if key not in ("run_dir", "wandb")})
     if "trainer" in config:
-        config["trainer"] = {key: value for key, value in config["trainer"].items() if key != "default_root_dir"}
+        config["trainer"] = {key: value for key, value in config["trainer"].items() if key not in LOCAL_OPTIONS}
     text = f"---\n{_metadata(card)}---\n\n{_body(checkpoint, config, card)}"
     return {CARD: text.encode(), TRAINING_CONFIG: to_yaml(config).encode()}
 
@@ -114,7 +117,7 @@ def _body(checkpoint: dict[str, Any], config: dict[str, Any], card: Card) -> str
     }
     data = shareable(checkpoint.get("datamodule_hyper_parameters", {}))
     used = {
-        "data": {key: data.get(key) for key in ("env", "env_kwargs", "wrappers")},
+        "data": {key: data.get(key) for key in ENV_KEYS},
         "model": checkpoint["policy"]["network"],
     }
     custom = markdown_text(", ".join(dict.fromkeys(name for _, name in untrusted(used))))

@@ -243,6 +243,17 @@ def width_of(leaf: Space) -> int:
     return sum(choices_of(leaf)) or math.prod(shape_of(leaf))
 
 
+def differences(given: Mapping[str, Space], wanted: Mapping[str, Space], whose: str) -> Iterator[str]:
+    """Describe how some leaves differ from those of `whose`, in words that follow "the observation"."""
+    if given.keys() != wanted.keys():
+        yield f"has the entries {', '.join(given)}, but that of {whose} has {', '.join(wanted)}."
+    for name, space in wanted.items():
+        if given[name] != space:
+            found, expected = (" ".join(str(each).split()) for each in (given[name], space))
+            bounds = ": the bounds differ" if isinstance(space, Box) and found == expected else ""
+            yield f"{name!r} is {found}, but that of {whose} is {expected}{bounds}."
+
+
 def _build(template: Template, flat: Mapping[str, Array], convert: Convert) -> Any:
     if isinstance(template, Leaf):
         array = convert(flat[template.path], template.dtype)

@@ -101,7 +101,7 @@ class SILBuffer(BatchSource):
     def add(self, segment: Segment) -> None:
         """Store the episodes that end in `segment`."""
         self._team = segment.step.team
-        reward = self.targets.unscaled_reward(segment)
+        reward = self.targets.unscaled_reward(segment.reward)
         bootstrap = self._bootstrap(segment, reward)
         steps: Columns = {"columns": self._columns(segment), "reward": reward, "bootstrap": bootstrap}
         steps = map_tensors(Tensor.cpu, steps | {"ended": segment.ended})

@@ -13,6 +13,7 @@ from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from lit_ppo.algorithms.losses import within_limit
+from lit_ppo.envs.make import ENV_KEYS
 from lit_ppo.networks.policy import Rules
 from lit_ppo.rollout.evaluation import Verdict, is_clearly_negative
 from lit_ppo.runs.callbacks.evaluation import evaluation_of
@@ -192,4 +193,4 @@ def _excess(standing: Standing, limits: Mapping[str, float]) -> float:
 def _task(config: dict[str, Any]) -> list[Any]:
     """Return the settings of the env that is evaluated on."""
     sections = (config["data"], config["evaluation"])
-    return without_credentials([section.get(key) for section in sections for key in ("env", "env_kwargs", "wrappers")])
+    return without_credentials([section.get(key) for section in sections for key in ENV_KEYS])

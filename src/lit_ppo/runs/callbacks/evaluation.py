@@ -3,7 +3,10 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from functools import partial
+from itertools import chain
+from statistics import fmean
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 from gymnasium.vector import VectorEnv
 from pytorch_lightning import Callback, LightningModule, Trainer
@@ -12,6 +15,7 @@ from pytorch_lightning.utilities.seed import isolate_rng
 from lit_ppo.envs.infos import DEFAULT_INFO_KEYS
 from lit_ppo.envs.inspection import time_limit
 from lit_ppo.envs.make import MAX_ENVS, EnvMaker
+from lit_ppo.envs.tasks import Task, check_not_replaced, read_tasks
 from lit_ppo.networks.policy import Rules
 from lit_ppo.rollout.episodes import mean_stats, sum_stats
 from lit_ppo.rollout.evaluation import (
@@ -21,6 +25,7 @@ from lit_ppo.rollout.evaluation import (
     can_be_lent,
     envs_needed,
     most_envs,
+    pool_tasks,
     score_episodes,
 )
 from lit_ppo.runs.building import env_check, make_referee
@@ -29,7 +34,7 @@ from lit_ppo.runs.internals import callbacks_of, data_of, model_of
 from lit_ppo.support.distributed import rank, warn_once, world_size
 from lit_ppo.support.errors import BadInput, choice, count, count_or_none
 from lit_ppo.support.seeding import seed_globals
-from lit_ppo.types import Row
+from lit_ppo.types import Row, with_suffix
 
 if TYPE_CHECKING:
     from lit_ppo.datamodule import RolloutDataModule
@@ -39,6 +44,12 @@ Opponent = Literal["random", "self"]
 
 TRAINED_PER_PLAYED = 4  # steps, so that evaluation takes at most a fifth of a run
 STEPS_PER_CALL = 10  # on a CPU, a call of the policy and the envs takes about as long as training on so many steps
+
+
+class Played(NamedTuple):
+    means: dict[str, float]  # to log
+    scores: list[Score]  # for each seed, pooled over the tasks
+    steps: int  # that it counts for in the `Budget`
 
 
 @dataclass
@@ -81,6 +92,8 @@ class Evaluation(Callback):
         opponent: Who controls the other players in a turn-based game. `random` picks random legal moves. `self` is
             the policy itself, which suits a cooperative game.
         team: The team whose return is the score, or `all` for the sum. Rivals have no best.ckpt until it is set.
+        tasks: The variants of the env to evaluate on, in the form of `data.tasks`, which is the default. Each gets
+            `episodes`, and the score is their weighted mean.
     """
 
     returns: Sequence[float] = ()  # of the last evaluation's episodes
@@ -102,6 +115,7 @@ class Evaluation(Callback):
         num_envs: int | None = None,
         opponent: Opponent = "random",
         team: str | None = None,
+        tasks: dict | None = None,
     ) -> None:
         self.every_steps = count_or_none("evaluation.every_steps", every_steps)
         self.episodes = count("evaluation.episodes", episodes, low=0, high=1_000_000)
@@ -109,8 +123,9 @@ class Evaluation(Callback):
         self.max_steps = count_or_none("evaluation.max_steps", max_steps)
         self.video = video
         self.env, self.env_kwargs, self.wrappers = env, env_kwargs, wrappers
+        self.tasks = None if tasks is None else read_tasks("evaluation.tasks", tasks)
         self.num_envs = None if num_envs is None else count("evaluation.num_envs", num_envs, high=MAX_ENVS)
-        self.has_own_envs = any(setting is not None for setting in (env, env_kwargs, wrappers, num_envs))
+        self.has_own_envs = any(setting is not None for setting in (env, env_kwargs, wrappers, num_envs, tasks))
         self.opponent = choice("evaluation.opponent", opponent, get_args(Opponent))
         self.team = team
         self._champion: dict[str, Any] | None = None  # what the referee keeps of the best policy so far
@@ -126,24 +141,29 @@ class Evaluation(Callback):
 
     def maker(self, training: EnvMaker) -> EnvMaker:
         """Return the maker of the training envs, changed where this evaluation differs."""
-        maker = replace(training, kwargs=training.kwargs | (self.env_kwargs or {}), is_for_scoring=True)
-        if self.env not in (None, training.env):
-            kwargs = training.kwargs if self.env_kwargs is None else self.env_kwargs
-            maker = replace(maker, env=self.env, kwargs=kwargs, is_lenient=True)
+        change = Task(self.env, self.env_kwargs, self.wrappers)
+        if self.tasks is None:
+            check_not_replaced("evaluation", change, training.tasks, "Set evaluation.tasks, to {} for no tasks.")
+        tasks = training.tasks if self.tasks is None else self.tasks
+        maker = replace(training.but(change), tasks=tasks, is_for_scoring=True)
         if self.num_envs and "num_envs" in maker.kwargs:
             maker = replace(maker, kwargs=maker.kwargs | {"num_envs": self.num_envs})
-        return maker if self.wrappers is None else replace(maker, wrappers=tuple(self.wrappers))
+        return maker
 
     def check(self, model: "PPO", data: "RolloutDataModule", ranks: int) -> None:
         """Make any envs that have settings of their own, so that bad ones are refused before training."""
         make_referee(model.policy, self.changed(Rules())).check()
-        if self.episodes and self.has_own_envs and data.evaluation_envs.envs is None:
+        if not (self.episodes and self.has_own_envs and data.evaluation_envs.envs is None):
+            return
+        for name, maker in self.maker(data.env_maker).by_task().items():
+            data.evaluation_envs.close()
             try:
                 with isolate_rng():
-                    envs = self.maker(data.env_maker).vector(self._size(data, ranks), env_check(model.policy))
+                    envs = maker.vector(self._size(data, ranks), env_check(model.policy))
             except BadInput as error:
-                raise BadInput(f"With the evaluation's own env settings: {error}") from error
-            data.evaluation_envs.keep(envs, data.open_envs())
+                settings = f"evaluation.tasks.{name}" if self.tasks else "the evaluation's own env settings"
+                raise BadInput(f"With {settings}: {error}") from error
+            data.evaluation_envs.keep(envs, data.open_envs(), name)
 
     def state_dict(self) -> dict[str, Any]:
         budget = self._budget and asdict(self._budget)
@@ -173,18 +193,22 @@ class Evaluation(Callback):
             self._warn_if_endless(data)
             return {}
         self.has_borrowed = False
+        maker = self.maker(data.env_maker)
         try:
-            envs = self._open(model, data)
+            self._open(model, data, maker.first_task)
         except CannotEvaluate as problem:
-            envs = data.open_envs()
             self.has_borrowed = True
             if not self._may_borrow(model, data, problem, is_last):
                 return {}
         first_seed = data.val_dataloader()[0]
-        means, scores = self.play(model, data, envs, model.policy.rules, first_seed, "eval")
+        envs_for = (lambda _: data.open_envs()) if self.has_borrowed else partial(self._open, model, data)
+        means, scores, played = self.play(model, data, envs_for, model.policy.rules, first_seed, "eval")
         self.returns = [score.stats["return"] for score in scores]
-        seeds = range(first_seed, first_seed + self.episodes)
-        self.verdict = make_referee(model.policy).challenge(self._champion, scores, envs, seeds)
+        self.verdict = None
+        if len(maker.tasks) <= 1:  # several tasks are ranked by their return
+            envs = data.evaluation_envs.envs or data.open_envs()
+            seeds = range(first_seed, first_seed + self.episodes)
+            self.verdict = make_referee(model.policy).challenge(self._champion, scores, envs, seeds)
         if self.verdict is not None:
             self._champion = self.verdict.champion
             means |= {f"eval/{name}": value for name, value in self.verdict.metrics.items()}
@@ -192,18 +216,42 @@ class Evaluation(Callback):
             data.rank_state.restart_episodes()
         if self._budget is not None:
             matches = 1 if self.verdict is None else 2  # a verdict takes as many episodes again
-            self._budget.spend(matches * _steps_played(scores, envs, data.num_envs), steps)
+            self._budget.spend(matches * played, steps)
         elif not self.max_steps:  # train for as many steps as the endless episodes took
             cut_steps = int(sum(score.stats["length"] for score in scores if not score.ended))
             self._waits_until = cut_steps and steps + cut_steps
         return {**means}
 
     def play(
-        self, model: "PPO", data: "RolloutDataModule", envs: VectorEnv, rules: Rules, first_seed: int, prefix: str
-    ) -> tuple[dict[str, float], list[Score]]:
-        """Return the means to log, and each episode's score."""
-        referee = make_referee(model.policy, rules)
+        self,
+        model: "PPO",
+        data: "RolloutDataModule",
+        envs_for: Callable[[EnvMaker], VectorEnv],
+        rules: Rules,
+        first_seed: int,
+        prefix: str,
+    ) -> Played:
+        """Play each task, in the envs that `envs_for` gives for its maker."""
+        maker = self.maker(data.env_maker)
         seeds = range(first_seed, first_seed + self.episodes)
+        by_task = {}
+        steps = 0
+        for name, of_task in maker.by_task().items():
+            envs = envs_for(of_task)
+            by_task[name] = self._play_task(model, data, envs, rules, seeds)
+            steps += _steps_played(by_task[name], envs, data.num_envs)
+        scores = pool_tasks(by_task, maker.tasks)
+        means = mean_stats(sum_stats(score.stats for score in scores))
+        if cut := fmean(not score.ended for score in chain(*by_task.values())):
+            means["cut"] = cut
+        unlogged = {"length", *DEFAULT_INFO_KEYS} - model.signals.limits.keys()
+        left_out = {with_suffix(key, name) for key in unlogged for name in ("", *by_task)}
+        return Played({f"{prefix}/{key}": mean for key, mean in means.items() if key not in left_out}, scores, steps)
+
+    def _play_task(
+        self, model: "PPO", data: "RolloutDataModule", envs: VectorEnv, rules: Rules, seeds: range
+    ) -> list[Score]:
+        referee = make_referee(model.policy, rules)
         scores = score_episodes(referee, envs, seeds, data.env_maker.info_keys)
         if cut := [int(score.stats["length"]) for score in scores if not score.ended]:
             if not rules.max_steps:
@@ -219,19 +267,16 @@ class Evaluation(Callback):
             others = score_episodes(for_limits, envs, seeds, data.env_maker.info_keys)
             for score, other in zip(scores, others, strict=True):
                 score.stats.update({key: other.stats[key] for key in model.signals.limits})
-        left_out = {"length", *DEFAULT_INFO_KEYS} - model.signals.limits.keys()
-        means = mean_stats(sum_stats(score.stats for score in scores))
-        means |= {"cut": len(cut) / len(scores)} if cut else {}
-        return {f"{prefix}/{name}": mean for name, mean in means.items() if name not in left_out}, scores
+        return scores
 
-    def envs_for_trainer(self, model: "PPO", data: "RolloutDataModule") -> VectorEnv:
+    def envs_for_trainer(self, model: "PPO", data: "RolloutDataModule", maker: EnvMaker) -> VectorEnv:
         """Return the envs for `validate`, `test` or `predict`. Outside a fit, the training envs may be reused."""
         if model.trainer.state.fn == "fit":
-            return self._open(model, data)
+            return self._open(model, data, maker)
         if not self.has_own_envs and can_be_lent(data.open_envs(), model.policy):
             return data.open_envs()
         data.close_envs()  # some envs can exist only once
-        return data.evaluation_envs.open(self.maker(data.env_maker), model.policy, self._size(data, world_size()))
+        return data.evaluation_envs.open(maker, model.policy, self._size(data, world_size()))
 
     def _is_due(self, steps_before: int, data: "RolloutDataModule") -> bool:
         steps = data.history.env_steps
@@ -244,10 +289,10 @@ class Evaluation(Callback):
             return steps >= self._waits_until
         return steps_before < self.required_tenth * every <= steps or self._budget.allows(steps, data.total_steps)
 
-    def _open(self, model: "PPO", data: "RolloutDataModule") -> VectorEnv:
+    def _open(self, model: "PPO", data: "RolloutDataModule", maker: EnvMaker) -> VectorEnv:
         seed_globals(data.val_dataloader()[0], rank())  # an env may draw its layout when it is made
         size = self._size(data, world_size())
-        return data.evaluation_envs.open(self.maker(data.env_maker), model.policy, size, data.open_envs())
+        return data.evaluation_envs.open(maker, model.policy, size, data.open_envs())
 
     def _size(self, data: "RolloutDataModule", ranks: int) -> int:
         # Envs of its own may be of any size, and are made before a checkpoint says which release began the run.
@@ -284,15 +329,15 @@ def evaluation_of(trainer: Trainer) -> Evaluation | None:
     return next((callback for callback in callbacks_of(trainer) if isinstance(callback, Evaluation)), None)
 
 
-def play_for_trainer(model: "PPO", first_seed: int, prefix: str) -> tuple[dict[str, float], list[Score]]:
+def play_for_trainer(model: "PPO", first_seed: int, prefix: str) -> Played:
     """Play for `validate`, `test` or `predict`, by the policy's rules and those of the Trainer's `Evaluation`."""
     given = evaluation_of(model.trainer)
     evaluation = given if given and given.episodes else Evaluation()
     data = data_of(model.trainer)
     with isolate_rng():
-        envs = evaluation.envs_for_trainer(model, data)
+        envs_for = partial(evaluation.envs_for_trainer, model, data)
         rules = given.changed(model.policy.rules) if given else model.policy.rules
-        return evaluation.play(model, data, envs, rules, first_seed, prefix)
+        return evaluation.play(model, data, envs_for, rules, first_seed, prefix)
 
 
 def update_rules(trainer: Trainer, model: "PPO", data: "RolloutDataModule") -> None:

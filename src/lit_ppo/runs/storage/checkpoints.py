@@ -219,6 +219,14 @@ def entries_under(prefix: str, checkpoint: dict[str, Any], owner: torch.nn.Modul
     return entries
 
 
+def shapes_of(state: dict[str, Any]) -> dict[str, tuple[int, ...]]:
+    """Return each entry's shape. A module's extra state may change its shape, so it counts as ()."""
+    return {
+        name: () if name.endswith("_extra_state") else tuple(getattr(value, "shape", ()))
+        for name, value in state.items()
+    }
+
+
 def resize_buffers(module: torch.nn.Module, checkpoint: dict[str, Any], prefix: str = "") -> None:
     """Before a load, give the module's buffers their saved shapes, since they may have grown or been added."""
     owners = dict(module.named_modules(prefix=prefix))

@@ -49,6 +49,7 @@ def run_checker(maker: EnvMaker, spec: PolicySpec) -> Iterator[Finding]:
         name, check = "PettingZoo's parallel_api_test", _check_agents
     else:
         name, check = "Gymnasium's check_env", _check_env
+    name += f" on the task {maker.task_name}" if maker.task_name else ""
     with closing(maker.single()) as env, warnings.catch_warnings(record=True) as caught, redirect_stdout(io.StringIO()):
         warnings.simplefilter("always", UserWarning)
         failure = _failure(check, env)

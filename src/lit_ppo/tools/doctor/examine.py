@@ -67,7 +67,8 @@ def examine(model: PPO, data: RolloutDataModule, steps: int, seconds: float) -> 
     is_batch = not abilities_of(survey.roller.envs).has_separate_envs
     if not is_batch:  # a batch is checked as it is, since a simulator may be made only once
         data.close_envs()  # no check holds more envs than training does, since some can exist only once
-        yield from _run_check("env checker", checkers.run_checker, maker, policy.spec)
+        for of_task in maker.by_task().values():
+            yield from _run_check("env checker", checkers.run_checker, of_task, policy.spec)
     yield from survey.out_of_bounds.values()
     if errors:
         yield from errors
@@ -77,7 +78,7 @@ def examine(model: PPO, data: RolloutDataModule, steps: int, seconds: float) -> 
         return
     yield from findings(survey)
     yield from evaluation
-    num_envs = min(data.num_envs, 2)
+    num_envs = min(data.num_envs, max(len(maker.tasks), 2))
     can_resume = not is_batch or isinstance(survey.roller.envs, TensorVectorEnv)
     if is_batch:
         yield resets(survey)

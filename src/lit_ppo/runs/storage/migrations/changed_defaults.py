@@ -21,7 +21,7 @@ CHANGED: dict[str, tuple[Any, Any]] = {  # the default then, and now
     "model.network.hidden_sizes": ([64, 64], [128, 128]),
     "model.network.activation": ("tanh", "silu"),
     "model.network.layer_norm": (False, True),
-    "model.network.log_std_init": (0.0, -0.5),
+    "model.network.log_std_init": (0.0, "auto"),
 }
 CHANGED_NETWORK_KEYS = [key.rpartition(".")[2] for key in CHANGED if key.startswith("model.network.")]
 

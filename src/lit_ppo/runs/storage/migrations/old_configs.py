@@ -22,6 +22,11 @@ ADDED_KEYS: dict[str, Any] = {
     "data.rollout_source": None,
     "data.batch_sources": {},
     "data.actor_keys": [],
+    "data.tasks": None,
+    "data.reward_weight": 1.0,
+    "evaluation.tasks": None,
+    "model.freeze": [],
+    "init_parts": [],
 }
 
 

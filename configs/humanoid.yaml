@@ -1,0 +1,3 @@
+data:
+  env: Humanoid-v5
+  total_steps: 999424 # 488 epochs

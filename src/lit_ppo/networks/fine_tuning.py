@@ -1,0 +1,105 @@
+"""Freezing some parts of a policy, and giving some their trained weights. Their statistics go with them."""
+
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import Any
+
+from torch import Tensor, nn
+
+from lit_ppo.networks.actor_critic import ActorCritic, Tower
+from lit_ppo.networks.encoders import OwnEncoder
+from lit_ppo.networks.inputs import Inputs
+from lit_ppo.networks.normalizers import ReturnNormalizer
+from lit_ppo.networks.policy import Policy
+from lit_ppo.support.errors import BadInput, suggestion
+from lit_ppo.support.trees import is_under
+
+
+def read_prefixes(given: Iterable[str] | str | None) -> list[str]:
+    """Also take one prefix alone, one that ends in a dot, and the spelling that a checkpoint has."""
+    prefixes = [given] if isinstance(given, str) else given or ()
+    return [str(prefix).removeprefix("policy.").removesuffix(".") for prefix in prefixes]
+
+
+def weights_under(key: str, policy: Policy, prefixes: Sequence[str]) -> set[Tensor]:
+    named = dict(policy.named_parameters(remove_duplicate=False))
+    for prefix in prefixes:
+        if not any(is_under(name, [prefix]) for name in named):
+            parts = dict.fromkeys(".".join(name.split(".")[: max(prefix.count("."), 1) + 1]) for name in named)
+            hint = suggestion(prefix, {part.partition(".")[0] for part in parts}) if "." not in prefix else ""
+            raise BadInput(f"{key}: no weight is under {prefix!r}.{hint} The policy has {', '.join(parts)}.")
+    return {weight for name, weight in named.items() if is_under(name, prefixes)}
+
+
+def freeze(policy: Policy, prefixes: Sequence[str]) -> None:
+    weights = weights_under("model.freeze", policy, prefixes)
+    for weight in weights:
+        weight.requires_grad_(False)
+    for networks in policy.actor_critics.values():
+        networks.inputs.frozen = entries_that_feed(networks, weights)
+        for normalizer in units_of(networks, weights):
+            normalizer.is_frozen = True
+        if weights and not any(weight.requires_grad for weight in networks.parameters()):
+            whose = f" of {networks.team}" if networks.team else ""
+            raise BadInput(f"model.freeze leaves no weight{whose} to train.")
+
+
+def hold_running_statistics(policy: Policy, prefixes: Sequence[str]) -> None:
+    """Put frozen layers such as BatchNorm in evaluation mode. Before a fit, Lightning would warn of that."""
+    for name, layer in policy.named_modules() if prefixes else ():
+        if is_under(name, prefixes) and next(layer.buffers(recurse=False), None) is not None:
+            layer.training = False
+
+
+def load_pretrained(policy: Policy, replaced: Set[Tensor] = frozenset()) -> None:
+    """Have each encoder of the user's read its own weights, unless a checkpoint gives them, or is about to."""
+    for encoder in policy.modules():
+        if isinstance(encoder, OwnEncoder) and not encoder.has_weights:
+            if not {*encoder.parameters()} <= replaced or not replaced:
+                encoder.load_pretrained()
+            encoder.has_weights = True
+
+
+def load_parts(policy: Policy, prefixes: Sequence[str], state: dict[str, Any], inputs: Mapping[str, Inputs]) -> None:
+    """Load some parts from another policy's state. `inputs` has that policy's statistics, by team."""
+    weights = weights_under("init_parts", policy, prefixes)
+    load_pretrained(policy, replaced=weights)
+    parts = dict(policy.named_modules())
+    names = {part: name for name, part in parts.items()}
+    units = [names[unit] for networks in policy.actor_critics.values() for unit in units_of(networks, weights)]
+    for prefix in [*prefixes, *units]:
+        owner = prefix if prefix in parts else prefix.rpartition(".")[0]  # a prefix may be one weight's whole name
+        entries = {name.removeprefix(f"{owner}."): entry for name, entry in state.items() if is_under(name, [prefix])}
+        parts[owner].load_state_dict(entries, strict=False)
+    for team, networks in policy.actor_critics.items():
+        if team in inputs:
+            networks.inputs.copy_statistics(inputs[team], entries_that_feed(networks, weights))
+
+
+def entries_that_feed(networks: ActorCritic, weights: Set[Tensor]) -> set[str]:
+    """Return the entries of the observation that reach one of these weights in an encoder, a memory or a body."""
+    entries: set[str] = set()
+    for tower in networks.towers:
+        left = set(weights)
+        for reader, names in _readers(tower, networks):
+            if read := left & {*reader.parameters()}:
+                entries.update(names)
+                left -= read
+    return entries
+
+
+def units_of(networks: ActorCritic, weights: Set[Tensor]) -> list[ReturnNormalizer]:
+    """Return the statistics that say what the value head's output means, if these are its weights."""
+    if weights.isdisjoint(networks.value_head.parameters()):
+        return []
+    return [networks.value_normalizer, networks.reward_normalizer]
+
+
+def _readers(tower: Tower, networks: ActorCritic) -> Iterable[tuple[nn.Module, Iterable[str]]]:
+    """Yield the tower's parts with the entries that each reads, the innermost first."""
+    for encoder in tower.encoders:
+        if isinstance(encoder, OwnEncoder):
+            yield encoder, encoder.names or ["obs"]
+        else:
+            yield from ((part, [name]) for name, part in encoder.entries.items())
+    has_weights = next(tower.parameters(), None) is not None
+    yield tower if has_weights else networks, tower.entries  # in a linear policy, the heads read them
