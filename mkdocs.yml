@@ -34,12 +34,15 @@ nav:
       - docs/networks.md
       - docs/memory.md
       - docs/sets-and-graphs.md
+      - docs/tasks.md
+      - docs/fine-tuning.md
       - docs/resuming.md
       - docs/clusters.md
   - Algorithms:
       - docs/algorithms.md
       - docs/self-imitation.md
       - docs/exploration.md
+      - docs/demonstrations.md
       - docs/several-agents.md
       - docs/games.md
       - docs/cost-limits.md

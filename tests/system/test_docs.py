@@ -98,6 +98,8 @@ def test_a_pages_commands_run_at_a_small_size(page):
         if command == "fit" and "--ckpt_path" in call:
             cli(f"{call} --trainer.max_epochs 2")
             assert len(rows("RUN")) == 2
+        elif "gravities.yaml" in call:
+            cli(f"{call} {SMALL['fit']} --data.num_envs 4 --evaluation.episodes 1")
         elif command == "sync":
             with connected():
                 cli(call)
@@ -171,6 +173,7 @@ def test_the_other_examples_run():
     assert example("docs/self-imitation.md")["steps"]["obs"].shape == (32, 4)
     assert example("docs/sets-and-graphs.md")["action"] in (0, 1)
     assert example("docs/tensor-envs.md")["trainer"].callback_metrics["episode/distance"] > 0
+    assert example("docs/fine-tuning.md")["model"].frozen_parts
     assert example("docs/games.md")["env"].game_state.is_terminal()
     scope = example("docs/several-agents.md")
     assert list(scope["actions"]) == list(scope["values"]) == scope["env"].agents

@@ -10,8 +10,9 @@ from minari.data_collector import EpisodeBuffer
 
 from lit_ppo import PPO, Evaluation
 from lit_ppo.features.imitation.gail import GAIL
+from tests.compiled import fit_without_cpp, needs_a_compiler
 from tests.forks import on_ranks
-from tests.helpers import TINY, assert_same_run, checkpoint, fit, refusal, rows, train
+from tests.helpers import TINY, assert_same_run, checkpoint, cli, fit, refusal, rows, train
 
 
 class Corridor(gym.Env):
@@ -93,6 +94,18 @@ def test_observations_alone_need_no_actions_of_this_env(capsys):
     assert_same_run("whole", "parts")
     last = rows("whole")[-1]
     assert last["gail/expert"] > last["gail/policy"] and last["episode/return"] <= -4
+
+
+@needs_a_compiler
+def test_on_a_batched_simulator_and_compiled(capsys):
+    simulator = f"{TINY} --data.env tests.toy_simulators.RslRl --data.total_steps 96 --evaluation.episodes 0"
+    fit(f"{simulator} --run_dir expert")
+    cli("test --ckpt_path expert/checkpoints/last.ckpt --episodes 2 --record demos")
+    command = f"{options('demos', ', actions: true')} {simulator}"
+    fit(f"{command} --run_dir eager")
+    fit_without_cpp(f"{command} --run_dir compiled --model.compile true")
+    assert "Compiling the updates" in (said := capsys.readouterr().out) and "eagerly" not in said
+    assert rows("compiled") == [pytest.approx(row, rel=1e-3, abs=1e-4) for row in rows("eager")]
 
 
 def test_two_ranks_share_one_discriminator_and_so_resume_exactly():

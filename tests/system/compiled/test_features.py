@@ -26,8 +26,8 @@ FEATURES = {
         "--data.env tests.toy_envs.Picky --config overlays/ewma --model.lagrangian.cost_limit 3",
         2,
     ),
-    "lstm and signals": (
-        f"{STAIRS} --config overlays/lstm {CHUNKS} --model.network.head gsde "
+    "lstm, signals and a frozen part": (
+        f"{STAIRS} --config overlays/lstm {CHUNKS} --model.network.head gsde --model.freeze critic.memory "
         f"--model.signals '{{rnd: rnd, count: count}}'",
         2,
     ),

@@ -8,7 +8,7 @@ import yaml
 from markdown_it import MarkdownIt
 from matplotlib.image import imread
 
-from lit_ppo.tools.report.figures import curve_of, curves_of, draw_curves
+from lit_ppo.tools.report.figures import Texts, curve_of, curves_of, draw_curves
 from lit_ppo.tools.report.groups import group
 from lit_ppo.tools.report.runs import find_runs
 from tests.helpers import TINY, cli, fit, refusal, rows
@@ -28,7 +28,7 @@ def read(*paths):
 
 
 def draw(runs):
-    return draw_curves(curves_of(group(runs), ["episode/return"]), ["episode/return"], "env_steps", None)
+    return draw_curves(curves_of(group(runs), ["episode/return"]), ["episode/return"], "env_steps", Texts(), None)
 
 
 def summary(arguments="runs"):

@@ -9,10 +9,11 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 from matplotlib.figure import Figure
+from matplotlib.image import imread
 from matplotlib.text import Text
 from scipy import stats
 
-from tests.helpers import cli, refusal
+from tests.helpers import TINY, cli, refusal
 from tests.system.tools.test_report import summary, write
 
 SCORES = {
@@ -222,7 +223,7 @@ def test_no_text_overlaps_another_or_leaves_the_figure(width, tasks, count, monk
 def test_a_label_stays_text_in_latex_and_csv(label, in_latex):
     write_methods()
     cli(f"report runs --format svg --label 'new={label}'")
-    assert f"\nMaze & {in_latex} & 5 & 30 & 60 [" in Path("report/report.tex").read_text()
+    assert f"\nMaze & {in_latex} & 5 & 30 & 60.00 [" in Path("report/report.tex").read_text()
     assert f"\n{in_latex} & 5 & " in Path("report/comparison.tex").read_text()
     in_csv = f"'{label}" if label.startswith("=") else label  # or a spreadsheet would run it
     assert records("curves.csv")[0]["label"] == records("profiles.csv")[0]["label"] == in_csv
@@ -252,3 +253,42 @@ def test_bad_input(arguments, cause, capsys):
     Path("short.yaml").write_text("Maze: [0, 1]")
     Path("equal.yaml").write_text("Maze: [1, 1]\nWalk: [0, 1]")
     assert cause in refusal(capsys, f"runs {arguments}", "report")
+
+
+def legend_colors(arguments):
+    """Return each method's colour in the curves, in the legend's order."""
+    cli(f"report {arguments} --format svg")
+    groups = ElementTree.parse("report/curves.svg").iter("{http://www.w3.org/2000/svg}g")
+    legend = ElementTree.tostring(next(group for group in groups if group.get("id") == "legend_1"), "unicode")
+    return dict(pair[::-1] for pair in re.findall(r"stroke: (#\w+).*?>([^<>]+) \(\d+ runs?\)<", legend, re.DOTALL))
+
+
+def test_a_method_keeps_its_sweeps_colour_and_the_labels_order_the_legend():
+    cli(f"sweep {TINY} --data.total_steps 64 --evaluation.episodes 0 --grid data.passes=3,1,2 --seeds 1 --output runs")
+    blue, orange, green = "#0072b2", "#d55e00", "#009e73"
+    assert legend_colors("runs") == {"passes=1": blue, "passes=2": orange, "passes=3": green}
+    assert {(0, 114, 178), (0, 158, 115)} <= {
+        *map(tuple, (255 * imread("runs/curves.png")[..., :3]).reshape(-1, 3).round())
+    }
+    shown = legend_colors("runs --label passes=3=C --label passes=1=A")
+    assert list(shown.items()) == [("C", green), ("A", blue), ("passes=2", orange)]
+    assert legend_colors("runs/data.passes=3 runs/data.passes=2") == {"passes=3": green, "passes=2": orange}
+    assert {row["metric"] for row in records("curves.csv")} == {"rollout/return"}
+
+
+def test_without_a_sweep_the_order_of_the_runs_changes_no_colour():
+    write_methods()
+    assert legend_colors("runs/new runs/old") == legend_colors("runs/old runs/new")
+
+
+def test_the_texts_of_a_figure_and_the_decimals_of_a_table(capsys):
+    for method, scores in enumerate([(9.5, 10, 10.5), (0.25, 0.5, 0.75)]):
+        for seed, score in enumerate(scores):
+            write(f"runs/{method}/{seed}", [0, 0, score], seed, passes=method + 1)
+    cli("report runs --format svg --title 'Costs $5 & more' --ylabel Score --xlabel Frames --label passes=1=Ours")
+    texts = {element.text for element in ElementTree.parse("report/curves.svg").iter()}
+    assert {"Costs $5 & more", "Score", "Frames"} <= texts and not {"Maze", "Training return"} & texts
+    table = Path("report/report.tex").read_text()
+    assert "{llrrr}" in table and "Env & Method & Runs & Steps & Training return" in table
+    assert "& 10.0 [9.5, 10.5] " in table and "& 0.5 [0.2, 0.8] " in table
+    assert "--ylabel once" in refusal(capsys, "runs --ylabel a --ylabel b", "report")

@@ -1,5 +1,6 @@
 """A reward that is learnt from demonstrations: GAIL (Ho and Ermon 2016), with the losses of AMP (Peng et al. 2021)."""
 
+import math
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ OLD_STEPS, OLD_NUMBERS = 20_000, 2**23  # the most that are kept of the policy's
 ENDING_STEPS = 20  # a termination is drawn as often as so many other steps, since it is paid for many
 ENDING_FLAG = 3.0  # its input is this large, so that the gradient penalty lets it count
 LONGEST_ENDING = 1000  # the steps that it is paid for, with no discount
-MOST_URGE = 4.0
+URGE = 2.0  # is added to D at a termination, times the logarithm of how much more often the expert has one
 RATE_STEP = 0.3  # of the moving average of how often the policy terminates
 
 
@@ -43,7 +44,7 @@ class GAIL(RewardSignal):
     max(0, 1 - (D - 1)^2 / 4). That is never negative, which would teach a policy to put off every ending. So a
     termination is paid as if it repeated for ever, like the absorbing state of Kostrikov et al. 2019: much if it is
     like the expert's, and otherwise nothing. A few demonstrations have too few endings for D to learn how often they
-    come, so that pay is also scaled by how the two rates compare.
+    come, so D is also shifted there by how the two rates compare.
 
     Args:
         demonstrations: A Minari dataset's folder or id. Its rewards are not used.
@@ -113,9 +114,9 @@ class GAIL(RewardSignal):
             self._train(fresh)
             score = self.discriminator(self._standardized(transitions)).view_as(segment.reward)
         self._keep_some(fresh)
-        reward = (1 - (score.clamp(max=1) - 1).square() / 4).clamp(min=0)
-        for_ever = self.ending_steps * (self._urge_to_end() * reward).clamp(max=1)
-        return for_ever.where(segment.terminated, reward)
+        score = torch.where(segment.terminated, score + self._urge_to_end(), score)
+        reward = 1 - (score.clamp(-1, 1) - 1).square() / 4
+        return reward * torch.where(segment.terminated, self.ending_steps, 1.0)
 
     def discriminator_loss(self, expert: Tensor, policy: Tensor) -> tuple[Tensor, Tensor]:
         """Return the loss on [N, inputs] transitions of each (AMP's equation 8), and D's mean on each."""
@@ -171,9 +172,9 @@ class GAIL(RewardSignal):
         )
 
     def _urge_to_end(self) -> float:
-        """Return above 1 while the policy terminates less often than the expert, and below 1 while it does more."""
+        """Return above 0 while the policy terminates less often than the expert, and below 0 while it does more."""
         ratio = self.expert[:, -1].mean().item() / max(self.ending_rate, 1e-9)
-        return min(ratio**2, MOST_URGE)
+        return URGE * math.log(ratio) if ratio else -math.inf
 
     def _standardized(self, transitions: Tensor) -> Tensor:
         scaled = ((transitions[:, :-1] - self._mean) / self._scale).clamp(-CLIP, CLIP)

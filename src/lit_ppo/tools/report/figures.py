@@ -158,8 +158,8 @@ def _panel_titles(panels: list[tuple[str, str]], columns: int, texts: Texts) -> 
 def draw_comparison(comparison: Comparison, groups: list[Group], width: float | None) -> Figure:
     """Draw the interquartile means, any probabilities of improvement, and the performance profiles."""
     width = width or SCREEN_WIDTH
-    methods = comparison.methods
     by_name = styles(groups)
+    methods = sorted(comparison.methods, key=lambda method: list(by_name).index(method.name))
     score = ("Normalised " if comparison.bounds else "") + title_of(comparison.metric).lower()
     centres = {method.name: method.interquartile_mean for method in methods if method.interquartile_mean}
     intervals = {f"Interquartile mean of the {score.lower()}": centres}

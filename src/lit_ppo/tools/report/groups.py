@@ -161,7 +161,6 @@ def name_groups(groups: list[Group], labels: Sequence[str]) -> None:
     order = list(dict.fromkeys([*(text for _, text in read), *(group.name for group in groups)]))
     for group in groups:
         group.place = order.index(group.name)
-    groups[:] = [group for of_task in tasks for group in sorted(of_task, key=lambda group: group.place)]
     for of_task in tasks:
         for index, group in enumerate(of_task):
             if twin := next((other for other in of_task[:index] if other.name == group.name), None):
