@@ -21,7 +21,6 @@ from lit_ppo.toolkit import (
     full_precision,
     number,
     positive,
-    rows_where,
     stack_ranks,
     to_vectors,
 )
@@ -160,7 +159,8 @@ class GAIL(RewardSignal):
         """Return [N, inputs]. The last is whether it terminated, after which an observation may be invalid."""
         before, after = (to_vectors(self._observations, parts) for parts in (obs, next_obs))
         actions = [to_vectors(self._actions, action)] if self.sees_actions else []
-        return torch.cat([before, rows_where(terminated, before, after), *actions, terminated[:, None]], dim=1)
+        change = (after - before).masked_fill(terminated[:, None], 0.0)  # a small one would vanish beside `before`
+        return torch.cat([before, change, *actions, terminated[:, None]], dim=1)
 
     def _observe(self, fresh: Tensor) -> None:
         self.expert, self.old = self.expert.to(fresh.device), self.old.to(fresh.device)
