@@ -3,6 +3,7 @@
 import math
 import shlex
 import shutil
+from itertools import product
 from pathlib import Path
 
 import gymnasium as gym
@@ -14,6 +15,8 @@ from lit_ppo import PPO, NetworkConfig, RolloutDataModule
 from lit_ppo.cli import main
 from lit_ppo.runs.storage.migrations.changed_defaults import CHANGED, old_defaults_in
 from lit_ppo.runs.storage.provenance import comparable
+from lit_ppo.tools.report.groups import group
+from lit_ppo.tools.report.runs import find_runs
 from tests.fixtures.make import SEARCH, SWEEP
 from tests.helpers import ROOT, TINY, Spy, assert_equal, checkpoint, cli, fit, make_trainer, refusal, rows
 
@@ -47,6 +50,8 @@ def test_a_base_lies_beneath_earlier_options_and_a_resumed_runs_own_settings(con
     Path("mine.yaml").write_text("base: overlays/classic\n")
     network = config_of(f"--ckpt_path {FIXTURES / 'format2_plain.ckpt'} --config mine.yaml")["model"]["network"]
     assert network["hidden_sizes"] == [4]
+    Path("mine.yaml").write_text("base: overlays/sil\n")
+    assert config_of("--config mine.yaml")["data"]["replay"]["updates"] == 20
 
 
 @pytest.mark.parametrize(
@@ -78,6 +83,16 @@ def test_the_first_deviation_follows_the_number_of_actions_and_the_config_holds_
         assert written == pytest.approx(math.log(std), abs=0.005)
     assert checkpoint("run")["state_dict"]["policy.action_heads.0.log_std"].tolist() == pytest.approx([written] * size)
     assert "log_std_init" in refusal(capsys, "--ckpt_path run/checkpoints/last.ckpt --model.network.log_std_init 0")
+
+
+def test_a_report_takes_auto_for_one_method_on_all_envs():
+    command = f"{TINY} --data.env {__name__}.with_actions --data.total_steps 1 --evaluation.episodes 0"
+    for size, value in product((1, 5), ("auto", -1)):
+        fit(
+            f"{command} --data.env_kwargs.size {size} --model.network.log_std_init {value} --run_dir runs/{size}{value}"
+        )
+    groups = group(find_runs([Path("runs")], []), task_keys=["data.env_kwargs.size"])
+    assert [each.settings.partition("=")[2] for each in groups] == ["-1", "auto"] * 2
 
 
 def test_a_base_gives_way_to_a_subclasss_own_values():

@@ -36,7 +36,7 @@ from lit_ppo.runs.callbacks.tracking import WandbTracker
 from lit_ppo.runs.loading import check_network
 from lit_ppo.runs.storage.checkpoints import read_checkpoint, restoring
 from lit_ppo.runs.storage.migrations.changed_defaults import put_back
-from lit_ppo.runs.storage.provenance import file_hash
+from lit_ppo.runs.storage.provenance import env_name, file_hash
 from lit_ppo.runs.storage.run_folder import RunFolder
 from lit_ppo.support.errors import BadInput, TrainingError, check_not_blanked, is_machine_fault, one_line, reading
 from lit_ppo.support.imports import find_modules_in_working_directory
@@ -130,7 +130,7 @@ class Fit:
         seed_everything(self.run_config["seed_everything"], workers=True)
         built = config.build(request.subclasses)
         # A datamodule's subclass may set the env itself, and the config then has no such key.
-        self.env_name = self.run_config["data"].get("env", request.classes.datamodule.__name__)
+        self.env_name = env_name(self.run_config["data"], request.classes.datamodule.__name__)
         self.plan = FolderPlan(
             self.run_config["run_dir"], request.given, request.name or self.env_name, request.classes
         )
@@ -161,6 +161,7 @@ class Fit:
             if instead is not None:
                 self.ranks.finish(instead(self))
             elif reason := self._reason_not_to_train():
+                self._catch_up_loggers()
                 self.ranks.decline(reason)
             else:
                 with self.plan.folder.locked() if self.trainer.is_global_zero else nullcontext():
@@ -193,6 +194,7 @@ class Fit:
         written = self.run_config["model"].get("network", {})
         if written.get("log_std_init") == "auto":
             written["log_std_init"] = self.model.network.log_std_used(spec)
+            self.plan.identity["is_log_std_auto"] = True  # so that a report knows one method on all envs
 
     def _take_network(self, earlier: Saved | WarmStart) -> None:
         model, written, subclasses = self.model, self.run_config["model"], self.request.subclasses
@@ -274,12 +276,23 @@ class Fit:
         self.ranks.shutdown.defer(prints=self.trainer.local_rank == 0)
         self.ranks.start_others(self.trainer)
 
+    @property
+    def _run_loggers(self) -> list[RunLogger]:
+        return [logger for logger in self.trainer.loggers if isinstance(logger, RunLogger)]
+
     def _start_loggers(self) -> None:
-        for logger in self.trainer.loggers:
-            if isinstance(logger, RunLogger):
-                written = self.plan.folder.metrics_file.rows()
-                rows = [{name: float(cell) for name, cell in row.items() if cell} for row in written]
-                logger.start(self.plan.identity["id"], shareable(self.run_config), rows)
+        for logger in self._run_loggers:
+            written = self.plan.folder.metrics_file.rows()
+            rows = [{name: float(cell) for name, cell in row.items() if cell} for row in written]
+            logger.start(self.plan.identity["id"], shareable(self.run_config), rows)
+
+    def _catch_up_loggers(self) -> None:
+        """Give them the rows of a run that will not train."""
+        if self._run_loggers and self.trainer.is_global_zero and self.plan.folder.metrics.exists():
+            with self.plan.folder.locked():
+                self._start_loggers()
+                for logger in self._run_loggers:
+                    logger.finalize("success")
 
     def _train(self) -> None:
         data = self.datamodule

@@ -117,6 +117,8 @@ class Config:
         self._printing = [flag for flag in flags if flag.startswith("--print_config")]
         self._parser = _make_parser(classes)
         self._values = _parse(self._parser, settings, [flag for flag in flags if flag not in self._printing])
+        if isinstance(loggers := self._values.trainer.logger, list):  # a resume may name its overlay again
+            self._values.trainer.logger = list({repr(logger): logger for logger in loggers}.values())
         count("seed_everything", self._values.seed_everything, 0, 2**32 - 1)
         self.tree = self._as_tree(self._values)
         if self._printing and classes.are_plain:  # which keys a subclass uses is known only once it is built

@@ -24,6 +24,7 @@ from lit_ppo.runs.loading import load_policy
 from lit_ppo.runs.storage.checkpoints import read_checkpoint
 from lit_ppo.runs.storage.files import write_output
 from lit_ppo.runs.storage.hub_folder import TRAINING_CONFIG, check_can_write, write_hub_folder
+from lit_ppo.runs.storage.provenance import env_name
 from lit_ppo.runs.storage.trust import check_trusted
 from lit_ppo.runs.threads import choose_threads
 from lit_ppo.support.errors import BadInput, check_not_blanked, choice, count, file_path, reading, section
@@ -44,7 +45,7 @@ ENV_OPTIONS = {
     "max_items": int | None,
     "tasks": dict | None,
 }
-CODE_KEYS = ("env", "wrappers", "tasks")  # these name what is imported
+IMPORTED_KEYS = ("env", "wrappers", "tasks")  # these name what is imported
 
 
 def test(options: Namespace, classes: RunClasses) -> int:
@@ -79,8 +80,9 @@ def _summary(scores: list[Score]) -> Iterator[str]:
         value, low, high = estimate(np.array(values, float), mean)
         interval = f" (95% confidence interval {low:.5g} to {high:.5g})" if len(values) > 1 else ""
         yield f"  {name:{width}}  mean {value:.5g}{interval}, min {min(values):.5g}, max {max(values):.5g}"
-    if cut := [score.stats["length"] for score in scores if not score.ended]:
-        yield f"{len(cut)} of them were cut at --max_steps {max(cut)}; their return so far counts."
+    if cut := sum(not score.ended for score in scores):
+        longest = max(max(values) for name, values in columns.items() if name.split("/")[0] == "length")
+        yield f"{cut} of them were cut at --max_steps {longest:.0f}; their return so far counts."
 
 
 def export(options: Namespace, classes: RunClasses) -> int:
@@ -182,7 +184,7 @@ class Scoring:
         self._maker = replace(maker, with_state=policy.needs_env_state, is_for_scoring=True)
         self._has_recorded = False
         self.policy = policy
-        self.env_name = " and ".join(dict.fromkeys(str(to_serializable(each.env)) for each in maker.by_task().values()))
+        self.env_name = env_name(to_serializable({"env": maker.env, "tasks": maker.tasks}), "")
         choose_threads(policy, torch.get_num_threads())
 
     def describe(self, episodes: int) -> str:
@@ -270,14 +272,14 @@ def _env_maker(
         run = checkpoint["run"]
         stored = without_blanked_credentials((run["config"] | run.get("arguments", {}))["data"])
         data = {key: value for key, value in data.items() if is_given[key]}
-    for key in CODE_KEYS:
+    for key in IMPORTED_KEYS:
         if re.search(r"<\w+>|__main__\.", str(data.get(key))) and not any(blanked_keys(data.get(key))):
             raise BadInput(
                 f"The checkpoint's data.{key} was given in Python and cannot be imported. Name it with --data.{key}."
             )
     check_not_blanked(path, {"data": data})
     if not trust:
-        check_trusted(path, {"data": {key: stored[key] for key in CODE_KEYS if key in stored}})
+        check_trusted(path, {"data": {key: stored[key] for key in IMPORTED_KEYS if key in stored}})
         if is_given.get("tasks") and data["tasks"]:  # an option is merged into the stored tasks
             names = [name for name, task in data["tasks"].items() if task is not None]
             check_trusted(path, {"data": {"tasks": {name: (saved.get("tasks") or {}).get(name) for name in names}}})
@@ -290,8 +292,7 @@ def _env_maker(
         data["tasks"] = read_tasks("data.tasks", data["tasks"])
     maker = replace(maker, **{key.removeprefix("env_"): value for key, value in data.items()})
     asked = Settings(types, options).tree().get("data", {})
-    if "tasks" not in asked:
-        change = Task(*map(asked.get, ("env", "env_kwargs", "wrappers")))
-        check_not_replaced("--data", change, maker.tasks, "Add --data.tasks null to test without them.")
+    change = Task(*map(asked.get, ("env", "env_kwargs", "wrappers")))
+    check_not_replaced("--data", change, maker.tasks, "Add --data.tasks null to test without them.")
     is_count_given = settings.sources.get("data.num_envs") == COMMAND_LINE
     return maker, num_envs if is_count_given else most_envs(maker, num_envs)

@@ -66,7 +66,9 @@ class Settings:
         self.sources: dict[str, str] = {}
         self._sections = {"data", "model"} | {key[: dot.start()] for key in types for dot in re.finditer(r"\.", key)}
         for base in filter(None, map(_base_of, layers)):
-            self.add(base._replace(tree={key: value for key, value in self.flatten(base.tree) if key in types}))
+            for key, value in self.flatten(base.tree):
+                if self._owner(key):  # a subclass may take no such key
+                    self._set(key, value, base.source)
         self.sources.clear()
         for layer in layers:
             self.add(layer._replace(tree={key: value for key, value in layer.tree.items() if key != BASE}))

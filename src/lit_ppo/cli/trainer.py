@@ -77,15 +77,15 @@ def make_trainer(
 
 
 def _loggers(given: Any, folder: RunFolder, tracker: Callable[[], Logger] | None) -> list[Logger]:
-    """Lightning's own loggers take W&B's place. A resume may name an overlay again, so keep one of each `RunLogger`."""
+    """Lightning's own loggers take W&B's place, and a `RunLogger` works beside it."""
     loggers = [logger for logger in _as_list(given) if isinstance(logger, Logger)]
-    followers = {type(logger): logger for logger in loggers if isinstance(logger, RunLogger)}
-    for logger in followers.values():
+    followers = [logger for logger in loggers if isinstance(logger, RunLogger)]
+    for logger in followers:
         logger.folder = folder.path
     others = [logger for logger in loggers if not isinstance(logger, RunLogger)]
     if tracker is not None and not others and given not in (False, []):
         others.append(tracker())
-    return [*others, *followers.values()]
+    return [*others, *followers]
 
 
 def saves_checkpoints(options: dict[str, Any]) -> bool:

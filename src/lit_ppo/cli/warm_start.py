@@ -5,7 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from lit_ppo.datamodule import RolloutDataModule
-from lit_ppo.networks.fine_tuning import entries_that_feed, load_parts, read_prefixes, weights_under
+from lit_ppo.networks.config import NetworkConfig
+from lit_ppo.networks.fine_tuning import full_prefixes, load_parts, read_prefixes, units_of, weights_under
 from lit_ppo.networks.inputs import Inputs
 from lit_ppo.networks.policy import Policy
 from lit_ppo.runs.building import describe_mismatch, saved_wrapper_states, spec_from_dict, with_max_items
@@ -32,8 +33,9 @@ class WarmStart:
         self.policy = self.checkpoint["policy"]
 
     def load(self, policy: Policy, data: RolloutDataModule) -> None:
+        self.parts = full_prefixes("init_parts", policy, self.parts)
         with reading(self.path):
-            problem = self._mismatch_of_parts(policy) if self.parts else self._mismatch(policy, data)
+            problem = self._mismatch_of_parts(policy, data) if self.parts else self._mismatch(policy, data)
             if problem is not None:
                 raise BadInput(f"init_from {self.path} does not fit. {problem}")
             if self.parts:
@@ -44,21 +46,32 @@ class WarmStart:
     def _mismatch(self, policy: Policy, data: RolloutDataModule) -> str | None:
         if problem := describe_mismatch(policy, with_max_items(self.policy, data.env_maker.max_items)):
             return f"{problem} init_parts takes only some of its weights."
-        saved = self.checkpoint.get("datamodule_hyper_parameters", {})
-        for key in ("normalize_rewards", "sign_rewards"):  # the critic's unit depends on them
-            if key in saved and saved[key] != getattr(data, key):
-                return f"The checkpoint has data.{key} {saved[key]}, not {getattr(data, key)}."
-        return None
+        return self._mismatch_of_units(policy, data)
 
-    def _mismatch_of_parts(self, policy: Policy) -> str | None:
-        weights_under("init_parts", policy, self.parts)
+    def _mismatch_of_units(self, policy: Policy, data: RolloutDataModule) -> str | None:
+        """Compare the keys that say what the critic's output means."""
+        saved = self.checkpoint.get("datamodule_hyper_parameters", {})
+        pairs = {f"data.{key}": (saved.get(key), getattr(data, key)) for key in ("normalize_rewards", "sign_rewards")}
+        pairs["model.normalize_values"] = (self.policy["normalize_values"], policy.config.normalize_values)
+        changed = (f"{key} {old}, not {new}" for key, (old, new) in pairs.items() if old not in (None, new))
+        return next((f"The checkpoint has {change}." for change in changed), None)
+
+    def _mismatch_of_parts(self, policy: Policy, data: RolloutDataModule) -> str | None:
         theirs = shapes_of(entries_under("policy.", self.checkpoint))
         ours = shapes_of(policy.state_dict())
         for name in (name for name in ours | theirs if is_under(name, self.parts)):
             if ours.get(name) != theirs.get(name):
                 there, here = (list(shapes[name]) if name in shapes else "missing" for shapes in (theirs, ours))
                 return f"{name}, of init_parts, is {there} in the checkpoint and {here} in this run."
-        return None
+        weights = weights_under(policy, self.parts)
+        network = NetworkConfig(**self.policy["network"])
+        for networks in policy.actor_critics.values():
+            for tower in (tower for tower in networks.towers if not weights.isdisjoint(tower.layers.parameters())):
+                activation = (network if tower is networks.actor else network.of_critic()).activation
+                if activation != tower.network.activation:
+                    return f"Its layers were trained with the activation {activation}, not {tower.network.activation}."
+        has_values = any(units_of(networks, weights) for networks in policy.actor_critics.values())
+        return self._mismatch_of_units(policy, data) if has_values else None
 
     def _load_whole(self, policy: Policy) -> None:
         """A value head that the checkpoint lacks stays as initialised, so a signal can be added."""
@@ -77,11 +90,7 @@ class WarmStart:
                 layout = self.policy["network"]["image_layout"]
                 inputs[team] = Inputs(spec.streams[team][0].leaves, layout, self.policy["normalize_observations"])
                 inputs[team].load_state_dict(entries_under(f"policy.{names[networks.inputs]}.", self.checkpoint))
-        load_parts(policy, self.parts, entries_under("policy.", self.checkpoint, policy), inputs)
-
-        weights = weights_under("init_parts", policy, self.parts)
-        reads_inputs = any(entries_that_feed(networks, weights) for networks in policy.actor_critics.values())
-        if reads_inputs and spec.env_spec.observation == policy.spec.env_spec.observation:
+        if load_parts(policy, self.parts, entries_under("policy.", self.checkpoint, policy), inputs):
             self._take_wrappers(policy)
 
     def _take_wrappers(self, policy: Policy) -> None:

@@ -20,18 +20,29 @@ def read_prefixes(given: Iterable[str] | str | None) -> list[str]:
     return [str(prefix).removeprefix("policy.").removesuffix(".") for prefix in prefixes]
 
 
-def weights_under(key: str, policy: Policy, prefixes: Sequence[str]) -> set[Tensor]:
-    named = dict(policy.named_parameters(remove_duplicate=False))
+def full_prefixes(key: str, policy: Policy, prefixes: Sequence[str]) -> list[str]:
+    """Return the prefixes as the weights' names have them. `actor` means every team's, and `TEAM.actor` one team's."""
+    paths = {part: name for name, part in policy.named_modules()}
+    names = [name for name, _ in policy.named_parameters(remove_duplicate=False)]
+    full = []
     for prefix in prefixes:
-        if not any(is_under(name, [prefix]) for name in named):
-            parts = dict.fromkeys(".".join(name.split(".")[: max(prefix.count("."), 1) + 1]) for name in named)
-            hint = suggestion(prefix, {part.partition(".")[0] for part in parts}) if "." not in prefix else ""
-            raise BadInput(f"{key}: no weight is under {prefix!r}.{hint} The policy has {', '.join(parts)}.")
-    return {weight for name, weight in named.items() if is_under(name, prefixes)}
+        meanings = [prefix]
+        for team, networks in policy.actor_critics.items():
+            if path := paths[networks]:
+                meanings.append(path + prefix.removeprefix(team) if is_under(prefix, [team]) else f"{path}.{prefix}")
+        if not (found := [meaning for meaning in meanings if any(is_under(name, [meaning]) for name in names)]):
+            raise BadInput(f"{key}: no weight is under {prefix!r}.{_advice(policy, prefix)}")
+        full += found
+    return full
+
+
+def weights_under(policy: Policy, prefixes: Sequence[str]) -> set[Tensor]:
+    return {weight for name, weight in policy.named_parameters(remove_duplicate=False) if is_under(name, prefixes)}
 
 
 def freeze(policy: Policy, prefixes: Sequence[str]) -> None:
-    weights = weights_under("model.freeze", policy, prefixes)
+    """Freeze the weights under these full prefixes, with their statistics."""
+    weights = weights_under(policy, prefixes)
     for weight in weights:
         weight.requires_grad_(False)
     for networks in policy.actor_critics.values():
@@ -59,9 +70,9 @@ def load_pretrained(policy: Policy, replaced: Set[Tensor] = frozenset()) -> None
             encoder.has_weights = True
 
 
-def load_parts(policy: Policy, prefixes: Sequence[str], state: dict[str, Any], inputs: Mapping[str, Inputs]) -> None:
-    """Load some parts from another policy's state. `inputs` has that policy's statistics, by team."""
-    weights = weights_under("init_parts", policy, prefixes)
+def load_parts(policy: Policy, prefixes: Sequence[str], state: dict[str, Any], inputs: Mapping[str, Inputs]) -> bool:
+    """Load some parts from another policy's state. Return whether they read an entry that its `inputs` had too."""
+    weights = weights_under(policy, prefixes)
     load_pretrained(policy, replaced=weights)
     parts = dict(policy.named_modules())
     names = {part: name for name, part in parts.items()}
@@ -70,9 +81,11 @@ def load_parts(policy: Policy, prefixes: Sequence[str], state: dict[str, Any], i
         owner = prefix if prefix in parts else prefix.rpartition(".")[0]  # a prefix may be one weight's whole name
         entries = {name.removeprefix(f"{owner}."): entry for name, entry in state.items() if is_under(name, [prefix])}
         parts[owner].load_state_dict(entries, strict=False)
-    for team, networks in policy.actor_critics.items():
-        if team in inputs:
-            networks.inputs.copy_statistics(inputs[team], entries_that_feed(networks, weights))
+    teams = [(networks, inputs[team]) for team, networks in policy.actor_critics.items() if team in inputs]
+    copied = [
+        networks.inputs.copy_statistics(theirs, entries_that_feed(networks, weights)) for networks, theirs in teams
+    ]
+    return any(copied)
 
 
 def entries_that_feed(networks: ActorCritic, weights: Set[Tensor]) -> set[str]:
@@ -92,6 +105,14 @@ def units_of(networks: ActorCritic, weights: Set[Tensor]) -> list[ReturnNormaliz
     if weights.isdisjoint(networks.value_head.parameters()):
         return []
     return [networks.value_normalizer, networks.reward_normalizer]
+
+
+def _advice(policy: Policy, prefix: str) -> str:
+    names = [name.split(".") for networks in policy.actor_critics.values() for name, _ in networks.named_parameters()]
+    parts = dict.fromkeys(".".join(name[: max(prefix.count("."), 1) + 1]) for name in names)
+    hint = "" if "." in prefix else suggestion(prefix, {name[0] for name in names})
+    teams = f", for all teams or after one of {', '.join(policy.actor_critics)}" if policy.spec.teams else ""
+    return f"{hint} The policy has {', '.join(parts)}{teams}."
 
 
 def _readers(tower: Tower, networks: ActorCritic) -> Iterable[tuple[nn.Module, Iterable[str]]]:

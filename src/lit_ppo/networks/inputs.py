@@ -194,12 +194,13 @@ class Inputs(nn.Module):
         for part in self._adapting().values():
             part.refresh()
 
-    def copy_statistics(self, other: "Inputs", names: set[str]) -> None:
-        """Scale these entries as `other` does, where it has one of the same name and shape."""
-        for name in sorted(names & other.entries.keys()):
+    def copy_statistics(self, other: "Inputs", names: set[str]) -> bool:
+        """Scale these entries as `other` does, if it has any of the same name and shape. Return whether it has."""
+        shared = [
+            name for name in names & other.entries.keys() if self.entries[name].shape == other.entries[name].shape
+        ]
+        for name in sorted(shared):
             ours, theirs = self.entries[name], other.entries[name]
-            if ours.shape != theirs.shape:
-                continue
             if type(ours) is not type(theirs):
                 raise BadInput(
                     f"The weights were trained with the observation {name!r} {type(theirs).__name__.lower()}, but in "
@@ -208,6 +209,7 @@ class Inputs(nn.Module):
             ours.load_state_dict(theirs.state_dict())
             if name in self._images:
                 self._images[name].load_ranges(other._images[name].ranges())
+        return bool(shared)
 
     def get_extra_state(self) -> Tensor:
         return torch.tensor([image.ranges() for image in self._images.values()], dtype=torch.float64)

@@ -53,16 +53,20 @@ class ReturnNormalizer(Normalizer):
     def __init__(self, decay: float = 1.0) -> None:
         super().__init__(RunningMoments(decay=decay, across_ranks=True))
         self.rewards = RunningMoments(across_ranks=True)  # of the rewards that are not 0, each with both signs
-        self.is_frozen = False
+        self.is_frozen = False  # then it keeps the statistics that it has, or else those of its first rollout
 
     @property
     def typical_reward(self) -> float:
         """The root mean square of the rewards that are not 0, or 1 if there has been none."""
         return self.rewards.std.item() or 1.0
 
+    @property
+    def _is_settled(self) -> bool:
+        return self.is_frozen and bool(self.statistics.moments.count)
+
     def observe_rewards(self, rewards: Tensor) -> None:
         """Add [N] rewards. The first that are not 0 set the unit, and so does a fall to a far smaller scale."""
-        if self.statistics.fixed_floor or self.is_frozen:
+        if self.statistics.fixed_floor or self._is_settled:
             return
         before = self.typical_reward
         had_none = not self.rewards.std.item()
@@ -76,7 +80,7 @@ class ReturnNormalizer(Normalizer):
             self.std.mul_(factor)
 
     def observe(self, returns: Tensor) -> None:
-        if self.is_frozen:
+        if self._is_settled:
             return
         least_std = LEAST_STD if self.statistics.moments.count else FIRST_STD
         self.statistics.observe(returns, least_std * self.typical_reward)
@@ -84,7 +88,7 @@ class ReturnNormalizer(Normalizer):
     def refresh(self) -> None:
         floor = self.statistics.fixed_floor or FLOOR * self.typical_reward
         count, mean, std = self.statistics.moments.table.tolist()
-        if count and not self.is_frozen:
+        if count:
             self.mean.fill_(mean)
             self.std.fill_(max(std, floor))
 

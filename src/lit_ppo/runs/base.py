@@ -93,6 +93,7 @@ class BaseModule(LightningModule):
         """A second `build` would replace the layers that a subclass makes there, and lose what they have learnt."""
         if not self.is_built:
             self.build(spec)
+            self.frozen_parts = fine_tuning.full_prefixes("model.freeze", self.policy, self.frozen_parts)
             fine_tuning.freeze(self.policy, self.frozen_parts)
         elif self.policy.spec != spec:
             raise BadInput(f"The model was built for {self.policy.spec}, but data.env has {spec}.")

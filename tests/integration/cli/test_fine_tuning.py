@@ -108,6 +108,8 @@ def test_parts_are_loaded_into_another_envs_policy_with_their_statistics():
         (f"{START} --init_parts actor --data.env Acrobot-v1", "is [8, 4] in the checkpoint and [8, 6] in this run"),
         (f"{START} --init_parts actor --model.network.layer_norm false", "[8] in the checkpoint and missing in this"),
         (f"{START} --init_parts actor --model.normalize_observations false", "model.normalize_observations"),
+        (f"{START} --init_parts critic --model.network.activation relu", "the activation silu, not relu"),
+        (f"{START} --init_parts value_head --data.normalize_rewards true", "data.normalize_rewards False, not True"),
         (f"--model.network.encoder {__name__}.Pretrained", "encoder.pt"),
     ],
 )
@@ -115,6 +117,29 @@ def test_what_does_not_fit_is_refused(options, message, capsys):
     if START in options:
         fit(f"{QUICK} --run_dir first")
     assert message in refusal(capsys, f"{QUICK} {options}")
+
+
+def test_a_part_needs_the_wrapper_whose_observations_it_was_trained_on(capsys):
+    fit(f"{QUICK} --data.wrappers gymnasium.wrappers.NormalizeObservation --run_dir first")
+    fit(f"{QUICK} {START} --init_parts action_heads --run_dir heads")
+    fit(f"{QUICK} {START} --init_parts actor --run_dir actor", code=2)
+    assert "the wrapper NormalizeObservation" in capsys.readouterr().err
+
+
+def test_a_new_frozen_value_head_keeps_the_units_of_its_first_rollout():
+    for folder, options in {"first": "--trainer.max_epochs 1", "frozen": "--model.freeze value_head"}.items():
+        fit(f"{QUICK} --data.normalize_rewards true {options} --run_dir {folder}")
+    assert changed(policy_of("first"), policy_of("frozen")).isdisjoint({"value_normalizer", "reward_normalizer"})
+    assert policy_of("frozen").reward_normalizer.std != 1
+
+
+@pytest.mark.parametrize(("prefix", "teams"), [("actor", {"gunner", "pilot", "scout"}), ("pilot.actor", {"pilot"})])
+def test_a_prefix_means_every_teams_part_or_one_teams(prefix, teams):
+    options = f"{QUICK} --data.env tests.toy_teams.Mixed --data.multi_agent.method ippo"
+    fit(f"{options} --run_dir first")
+    fit(f"{options} {START} --init_parts {prefix} --model.freeze {prefix} --seed_everything 1 --run_dir second")
+    before, after = (policy_of(folder).actor_critics for folder in ("first", "second"))
+    assert {team for team in before if "actor" not in changed(before[team], after[team])} == teams
 
 
 def test_a_preset_takes_the_network_and_the_normalisers_from_the_checkpoint():

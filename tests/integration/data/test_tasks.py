@@ -24,8 +24,9 @@ class Pays(gym.Env):
 
     action_space = Discrete(2)
 
-    def __init__(self, pay=1.0, length=4, raise_by=0.0, size=1, succeeds=False):
+    def __init__(self, pay=1.0, length=4, raise_by=0.0, size=1, succeeds=False, reports=False):
         self.pay, self.length, self.raise_by, self.succeeds = pay, length, raise_by, succeeds
+        self.reports = reports
         self.observation_space = Box(-1, 1, (size,))
 
     def reset(self, *, seed=None, options=None):
@@ -40,7 +41,8 @@ class Pays(gym.Env):
         self.steps += 1
         pay, has_ended = self.pay, self.steps == self.length
         self.pay += self.raise_by * has_ended
-        return self.observe(), pay, has_ended, False, {"is_success": True} if self.succeeds else {}
+        info = {"luck": self.np_random.random()} if self.reports else {}  # whose mean depends on each earlier episode
+        return self.observe(), pay, has_ended, False, info | ({"is_success": True} if self.succeeds else {})
 
 
 ENV = f"--data.env {__name__}.Pays"
@@ -63,7 +65,7 @@ def test_a_light_task_still_gets_an_env_whatever_the_order():
 
 @pytest.mark.parametrize("workers", ["", "--data.vectorization async --data.num_workers 2"])
 def test_each_task_is_logged_and_scored_and_resumes_exactly(workers, capsys):
-    options = f"{SMALL} {TASKS} {workers} --config overlays/gru"
+    options = f"{SMALL} {TASKS} {workers} --config overlays/gru --data.env_kwargs.reports true --data.info_keys luck"
     fit(f"{options} --run_dir whole")
     first, *_, last = rows("whole")
     assert (last["episode/return/rich"], last["episode/return/long"], last["episode/length/long"]) == (40, 7, 7)
@@ -110,6 +112,14 @@ def test_evaluation_on_other_tasks_which_a_report_shows():
     assert ",rollout/return/long," in Path("report/curves.csv").read_text()
 
 
+def test_a_run_is_named_after_its_tasks_envs(capsys):
+    fit(f"{TINY} --data.total_steps 1 --data.tasks '{{a: {{env: {__name__}.Pays}}}}' --run_dir run")
+    cli("report run")
+    cli("test --ckpt_path run/checkpoints/last.ckpt --episodes 1")
+    said = capsys.readouterr().out
+    assert said.count(f"{__name__}.Pays") == 3 and "CartPole" not in said
+
+
 def test_tasks_with_their_own_envs_and_wrappers_under_a_plain_trainer():
     double = {"class_path": "gymnasium.wrappers.TransformReward", "init_args": {"func": lambda reward: 2 * reward}}
     tasks = {"plain": {"env": Pays}, "double": {"env": Pays, "wrappers": [double]}}
@@ -146,6 +156,7 @@ def test_the_test_command_lets_no_task_undo_an_option(capsys):
     fit(f"{SMALL} {TASKS} --run_dir run --evaluation.episodes 0 --data.total_steps 1")
     options = "--ckpt_path run/checkpoints/last.ckpt --episodes 1"
     assert "data.tasks.rich" in refusal(capsys, f"{options} --data.env_kwargs.pay 5", "test")
+    assert "data.tasks.rich" in refusal(capsys, f"{options} --data.env_kwargs.pay 5 --data.tasks.long null", "test")
     assert "one task" in refusal(capsys, f"{options} --record episodes", "test")
     cli(f"test {options} --data.env_kwargs.pay 5 --data.tasks null")
     assert "mean 20," in capsys.readouterr().out

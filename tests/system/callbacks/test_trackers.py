@@ -86,6 +86,12 @@ def test_one_curve_after_a_pause_a_kill_and_a_rewind(monkeypatch):
     assert len(rows(FOLDER)) == 5 and sorted(path.name for path in Path().iterdir() if path.is_dir()) == [FOLDER.name]
 
 
+def test_a_finished_run_can_be_given_to_a_tracker():
+    fit(f"{TINY} --run_dir run")
+    fit("--ckpt_path run/checkpoints/last.ckpt --config overlays/tensorboard --config overlays/tensorboard")
+    assert in_tensorboard(Path("run"))["env_steps"] == [(steps, steps) for steps in range(32, 321, 32)]
+
+
 def test_a_logger_of_ones_own_gets_the_earlier_rows_and_cannot_stop_the_run(capsys):
     command = f"{TINY} --run_dir run --trainer.logger+ {__name__}.Broken"
     fit(f"{command} --trainer.max_epochs 2")

@@ -70,7 +70,7 @@ class GAIL(RewardSignal):
             raise BadInput(f"gail's actions must be true or false, not {actions!r}.")
         self.demonstrations = str(demonstrations)
         self.sees_actions = actions
-        self.weight = number("gail's weight", weight)
+        self.weight = positive("gail's weight", weight)
         self.updates = count("gail's updates", updates)
         self.learning_rate = positive("gail's learning_rate", learning_rate)
         self.gradient_penalty = number("gail's gradient_penalty", gradient_penalty)
@@ -79,7 +79,7 @@ class GAIL(RewardSignal):
         self.row: Row = {}
 
     def setup(self) -> None:
-        key, spec = f"model.signals.{self.name}", self.policy.spec
+        key, spec = f"model.signals.{self.name}", self.policy.spec._replace(ids=0)  # no dataset has an agent's id
         if spec.action is None:
             raise BadInput(f"{key} needs each agent's own observations. Set data.multi_agent.method to ippo.")
         self._observations = choices_by_path(spec.leaves)

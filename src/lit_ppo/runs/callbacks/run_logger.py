@@ -72,4 +72,6 @@ class RunLogger(Logger):
                 method(*arguments)
         except Exception as error:  # a tracker's fault must not cost the run, whose rows are in metrics.csv
             self._is_open = False
-            log.warning(f"{self.name} has stopped ({one_line(error)}). A resume gives it the missing rows.")
+            log.warning(
+                f"{self.name} has stopped ({one_line(error)}). Run the command again to give it the missing rows."
+            )

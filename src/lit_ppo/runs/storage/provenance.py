@@ -106,6 +106,15 @@ def file_hash(path: str) -> str | None:
         return hashlib.file_digest(content, "sha256").hexdigest()[:12]
 
 
+def env_name(data: Mapping[str, Any], default: str) -> str:
+    """Name the env of a config's `data`, or the envs of its tasks."""
+    env, tasks = data.get("env", default), data.get("tasks")
+    envs = (
+        [task.get("env") or env for task in tasks.values() if isinstance(task, dict)] if isinstance(tasks, dict) else []
+    )
+    return " and ".join(sorted({*map(str, envs or [env])}))
+
+
 def comparable(config: Mapping[str, Any]) -> dict[str, Any]:
     """Return the settings by dotted key, spelt so that two that mean the same are equal."""
     settings = dict(_flatten(without_credentials(config)))

@@ -24,7 +24,8 @@ log = logging.getLogger(__name__)
 BASE_CLASSES = {"model_class": "PPO", "datamodule_class": "RolloutDataModule"}  # by their key in run.json
 IDENTITY_TYPES: dict[str, type] = dict.fromkeys(("id", "forked_from", "failed", "needs_a_team", *BASE_CLASSES), str)
 IDENTITY_TYPES |= dict.fromkeys(("total_steps", "finished_at", "ended_at"), int)
-IDENTITY_TYPES |= {"source": dict, "files": dict, "changes": list, "old_defaults": dict, "is_sampled": bool}
+IDENTITY_TYPES |= {"source": dict, "files": dict, "changes": list, "old_defaults": dict}
+IDENTITY_TYPES |= dict.fromkeys(("is_sampled", "is_log_std_auto"), bool)
 
 ALWAYS = ("env_steps", "episode/return", "episode/length", "episode/cost", "eval/return", "ppo/explained_variance")
 TAIL_BYTES = 16_384  # `last_step` reads this much of the file's end, since a progress bar calls it every second

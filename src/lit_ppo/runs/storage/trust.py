@@ -36,7 +36,7 @@ SEAM_KEYS = {"body", "head", "value_head", "memory", "estimator", "proximal", "r
 CODE_KEYS = {"env", "wrappers", "encoder", "optimizer", *SEAM_KEYS}
 # These hold plug-ins by name. Their arguments may be imported too, as the mirrors of `symmetry` are.
 PLUGIN_KEYS = {"signals", "extra_losses", "schedules", "batch_sources"}
-TASK_KEYS = {("data", "tasks"), ("evaluation", "tasks")}
+NAMED_TASKS = {("data", "tasks"), ("evaluation", "tasks")}
 
 
 def check_trusted(path: Path, settings: Mapping[str, Any], with_own_files: bool = True) -> None:
@@ -64,7 +64,7 @@ def untrusted(settings: Mapping[str, Any], opened: Path | None = None) -> Iterat
 
 def _names_in(value: Any, keys: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
     """Yield each name that would be imported, with its dotted key."""
-    if isinstance(value, Mapping) and keys in TASK_KEYS:
+    if isinstance(value, Mapping) and keys in NAMED_TASKS:
         for name, task in value.items():  # a task's name must not pass for a key, such as env_kwargs
             yield from _names_in(task, (*keys, repr(str(name).replace(".", " "))))
     elif isinstance(value, Mapping):

@@ -62,10 +62,11 @@ def group(runs: list[Run], ignored: Sequence[str] = (), task_keys: Sequence[str]
     task_keys = [
         key for key in _keys(runs) if _is_under(key, task_keys) and any(run.config.get(key) != {} for run in runs)
     ]
-    by_task = _bucketed(runs, lambda run: ", ".join(filter(None, [run.config["data.env"], _settings(run, task_keys)])))
+    by_task = _bucketed(runs, lambda run: ", ".join(filter(None, [run.env, _settings(run, task_keys)])))
     groups = []
     for task, of_task in by_task.items():
         _unify_greedy(of_task)
+        _unify_log_std(of_task)
         _unify_readings(of_task)
         known = [key for key in _keys(of_task) if not (ALWAYS_IGNORED.fullmatch(key) or _is_under(key, ignored))]
         keys = [key for key in known if not IMMATERIAL.fullmatch(key) and _differs(key, of_task)]
@@ -121,6 +122,15 @@ def _unify_greedy(runs: list[Run]) -> None:
     if not any(run.metadata.get("is_sampled") for run in by_default):
         for run in by_default:
             run.config[key] = True
+
+
+def _unify_log_std(runs: list[Run]) -> None:
+    """The number that `auto` stood for differs by env, and the method does not."""
+    key = "model.network.log_std_init"
+    of_auto = [run.config.get(key) for run in runs if run.metadata.get("is_log_std_auto")]
+    for run in runs:
+        if key in run.config and run.config[key] in of_auto:
+            run.config[key] = "auto"
 
 
 def _unify_readings(runs: list[Run]) -> None:

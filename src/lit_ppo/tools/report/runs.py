@@ -3,7 +3,7 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ import numpy as np
 
 from lit_ppo.runs.storage.migrations.changed_defaults import old_defaults_in
 from lit_ppo.runs.storage.migrations.old_configs import ADDED_KEYS, format_of, is_of_a_run, migrate_config, old_defaults
-from lit_ppo.runs.storage.provenance import SOURCE, Provenance, comparable
+from lit_ppo.runs.storage.provenance import SOURCE, Provenance, comparable, env_name
 from lit_ppo.runs.storage.run_folder import BASE_CLASSES, RunFolder
 from lit_ppo.runs.storage.yaml_files import read_config
 from lit_ppo.support.errors import BadInput, count
@@ -43,6 +43,7 @@ class Run:
     metadata: dict[str, Any]  # the entries of its run.json
     provenance: Provenance
     task_names: list[str]  # of its `data.tasks` and `evaluation.tasks`
+    env: str  # its name, or those of its tasks' envs
 
     @classmethod
     def read(cls, path: Path, metrics: Sequence[str]) -> "Run":
@@ -69,7 +70,8 @@ class Run:
             config[key] = f"{config[key]} and {text}" if key in config else text
         tasks = [str(name) for section in ("data", "evaluation") for name in _tasks_in(written.get(section))]
         wanted = [STEPS, *metrics, *(f"{metric}/{task}" for metric in metrics for task in tasks)]
-        return cls(path, config, *_read_columns(folder, wanted), metadata, provenance, tasks)
+        env = env_name({"tasks": _tasks_in(written.get("data"))}, config["data.env"])
+        return cls(path, config, *_read_columns(folder, wanted), metadata, provenance, tasks, env)
 
     @property
     def has_failed(self) -> bool:
@@ -113,9 +115,9 @@ def title_of(column: str) -> str:
     return TITLES[known] if column == known else f"{TITLES[known]}, {column.removeprefix(f'{known}/')}"
 
 
-def _tasks_in(section: object) -> Iterable[object]:
+def _tasks_in(section: object) -> dict[object, object]:
     tasks = section.get("tasks") if isinstance(section, dict) else None
-    return tasks if isinstance(tasks, dict) else ()
+    return tasks if isinstance(tasks, dict) else {}
 
 
 def find_runs(paths: list[Path], metrics: Sequence[str]) -> list[Run]:
