@@ -26,7 +26,6 @@ from lit_ppo.envs.inspection import abilities_of
 from lit_ppo.networks.config import NetworkConfig
 from lit_ppo.networks.fine_tuning import load_pretrained
 from lit_ppo.networks.heads import check_bounds_are_meant
-from lit_ppo.networks.policy import PolicySpec
 from lit_ppo.runs.assemble import assemble
 from lit_ppo.runs.building import spec_from_dict
 from lit_ppo.runs.callbacks.progress import set_up_terminal, short
@@ -45,6 +44,8 @@ from lit_ppo.support.trees import differs
 from lit_ppo.tools import video
 
 log = logging.getLogger(__name__)
+
+LOG_STD = "model.network.log_std_init"
 
 Instead = Callable[["Fit"], int]  # takes a run that is ready to train, and returns an exit code
 
@@ -187,13 +188,12 @@ class Fit:
             written = dict(self.request.settings.flatten(self.run_config))
             unwritten = {key: value for key, value in earlier.old_defaults.items() if key not in written}
             put_back(unwritten, self.model, self.datamodule)
-            self._note_log_std(spec_from_dict(earlier.policy["spec"]))
 
-    def _note_log_std(self, spec: PolicySpec) -> None:
+    def _note_log_std(self) -> None:
         """A run's config holds the value that it used, which only the env's spaces tell."""
         written = self.run_config["model"].get("network", {})
         if written.get("log_std_init") == "auto":
-            written["log_std_init"] = self.model.network.log_std_used(spec)
+            written["log_std_init"] = self.model.network.log_std_used(self.datamodule.spec)
             self.plan.identity["is_log_std_auto"] = True  # so that a report knows one method on all envs
 
     def _take_network(self, earlier: Saved | WarmStart) -> None:
@@ -226,7 +226,7 @@ class Fit:
         self.trainer.accelerator.setup_device(self.trainer.strategy.root_device)  # an env may allocate on "cuda"
         envs = self.datamodule.open_envs()
         build_and_choose_threads(self.model, self.datamodule)
-        self._note_log_std(self.datamodule.spec)
+        self._note_log_std()
         self.model.check_settings(self.datamodule, list(self.changes) if self.plan.start else self.request.chosen)
         assemble(self.model, self.datamodule, self.trainer)
         self.model.configure_optimizers()
@@ -364,8 +364,8 @@ class Fit:
         ]
         old = {key: value for tree in earlier for key, value in flatten(tree) if key != "run_dir"}
         new = dict([*flatten(implied), *flatten(self.run_config)])
-        if self.plan.start is None and new.get("model.network.log_std_init") == "auto":  # nothing was saved with it
-            del new["model.network.log_std_init"]
+        if "auto" in (old.get(LOG_STD), new.get(LOG_STD)):  # `check_fits` compares the numbers that it stands for
+            new.pop(LOG_STD, None)
         # A section that is turned on is one change: its keys had no value before.
         return {key: (old[key], value) for key, value in new.items() if key in old and _differs(key, old[key], value)}
 

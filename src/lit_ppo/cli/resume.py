@@ -30,7 +30,8 @@ FREE_KEYS = re.compile(
 )
 # What cannot change even with --ckpt_path, because saved weights, statistics or streams depend on it.
 FIXED_KEYS = re.compile(
-    r"seed_everything|init_from|init_parts|model\.(network\..*|normalize_.*|optimizer|proximal|ewma|lagrangian(\.multiplier_init)?)"
+    r"seed_everything|init_from|init_parts"
+    r"|model\.(network\..*|normalize_.*|optimizer|proximal|ewma|lagrangian(\.multiplier_init)?)"
     r"|data\.(normalize_rewards|whole_episodes)"
     r"|data\.(actor_keys|critic_keys|multi_agent\.(method|teams|agent_ids))"
 )

@@ -79,7 +79,7 @@ def test_the_policy_ends_its_episodes_as_the_expert_does(expert, length, sees_ac
     trainer = train(model, Evaluation(episodes=1), env=Corridor, reward_weight=0, gamma=0.95, **sizes)
     assert trainer.callback_metrics["eval/return"] == -length
     agent = model.agent()
-    assert [agent.act([place / 4]) for place in range(3)] == [1, 1, 1]
+    assert [agent.act([place / 4]) for place in (0, 1)] == [1, 1]  # both experts go that way
 
 
 def test_observations_alone_need_no_actions_of_this_env(capsys):

@@ -128,7 +128,7 @@ def test_a_run_refuses_wide_bounds_and_learns_with_the_advice(low, high, wrap):
     with pytest.raises(BadInput, match=r"--model\.network\.action_scale 1,"):
         train(env=env, **SMALL | {"total_steps": 1})
     with warnings_given() as texts:
-        model = PPO(learning_rate=0.01, network={"action_scale": 1, "hidden_sizes": [16]})
+        model = PPO(learning_rate=0.01, network={"action_scale": 1, "hidden_sizes": [16], "log_std_init": 0})
         train(
             model, spy := Spy(), env=env, num_envs=8, rollout_steps=32, passes=10, num_minibatches=2, total_steps=3072
         )

@@ -107,9 +107,9 @@ def test_a_report_keeps_groups_apart_whose_names_are_blanked():
     assert (
         len(
             {
-                line.split(",episode/return")[0]
+                line.split(",rollout/return")[0]
                 for line in Path("report/curves.csv").read_text().splitlines()
-                if ",episode/" in line
+                if ",rollout/" in line
             }
         )
         == 4

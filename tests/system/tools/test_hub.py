@@ -121,7 +121,7 @@ def test_it_replaces_only_its_own_unedited_files(capsys):
     fit(COUNTER)
     assert "run/config.yaml would be overwritten" in refusal(capsys, f"{EXPORT} --output run", "export")
     assert "must be a folder" in refusal(capsys, f"{EXPORT} --output run/metrics.csv", "export")
-    assert "one of onnx, hub" in refusal(capsys, f"{EXPORT} --format zip", "export")
+    assert "one of onnx, pt2, torchscript, hub" in refusal(capsys, f"{EXPORT} --format zip", "export")
     cli(f"export {EXPORT}")
     cli(f"export {EXPORT} --episodes 4")
     assert "4 greedy episodes" in Path("hub/README.md").read_text()

@@ -194,19 +194,23 @@ class Evaluation(Callback):
             return {}
         self.has_borrowed = False
         maker = self.maker(data.env_maker)
+        first = maker.first_task
         try:
-            self._open(model, data, maker.first_task)
+            envs = self._open(model, data, first)
         except CannotEvaluate as problem:
+            envs = data.open_envs()
             self.has_borrowed = True
             if not self._may_borrow(model, data, problem, is_last):
                 return {}
         first_seed = data.val_dataloader()[0]
-        envs_for = (lambda _: data.open_envs()) if self.has_borrowed else partial(self._open, model, data)
+
+        def envs_for(task: EnvMaker) -> VectorEnv:
+            return envs if task.task_name == first.task_name else self._open(model, data, task)
+
         means, scores, played = self.play(model, data, envs_for, model.policy.rules, first_seed, "eval")
         self.returns = [score.stats["return"] for score in scores]
         self.verdict = None
         if len(maker.tasks) <= 1:  # several tasks are ranked by their return
-            envs = data.evaluation_envs.envs or data.open_envs()
             seeds = range(first_seed, first_seed + self.episodes)
             self.verdict = make_referee(model.policy).challenge(self._champion, scores, envs, seeds)
         if self.verdict is not None:

@@ -98,8 +98,8 @@ def curve_of(runs: list[Run], metric: str, x: str = STEPS) -> Curve | None:
         grid = np.union1d(np.linspace(grid[0], grid[-1], POINTS), ends)
     table = np.empty((len(grid), len(logged)))
     for index, (run, _, values) in enumerate(logged):
-        # On another axis, a finished run keeps its last value, or the slowest run would end the curve alone.
-        after = values[-1] if x != STEPS and run.is_finished else np.nan
+        # A finished run keeps its last value, since its last rollout may end no episode, and another may be slower.
+        after = values[-1] if run.is_finished and (x != STEPS or not run.stopped_early) else np.nan
         table[:, index] = np.interp(grid, places[index], values, left=np.nan, right=after)
     points = [estimate(row[~np.isnan(row)], interquartile_mean, RESAMPLES) for row in table if not np.isnan(row).all()]
     counts = (~np.isnan(table)).sum(1)
