@@ -281,8 +281,8 @@ class Fit:
         return [logger for logger in self.trainer.loggers if isinstance(logger, RunLogger)]
 
     def _start_loggers(self) -> None:
+        written = self.plan.folder.metrics_file.rows() if self._run_loggers else []
         for logger in self._run_loggers:
-            written = self.plan.folder.metrics_file.rows()
             rows = [{name: float(cell) for name, cell in row.items() if cell} for row in written]
             logger.start(self.plan.identity["id"], shareable(self.run_config), rows)
 

@@ -65,7 +65,8 @@ def load_pretrained(policy: Policy, replaced: Set[Tensor] = frozenset()) -> None
     """Have each encoder of the user's read its own weights, unless a checkpoint gives them, or is about to."""
     for encoder in policy.modules():
         if isinstance(encoder, OwnEncoder) and not encoder.has_weights:
-            if not {*encoder.parameters()} <= replaced or not replaced:
+            is_replaced = replaced and {*encoder.parameters()} <= replaced
+            if not is_replaced:
                 encoder.load_pretrained()
             encoder.has_weights = True
 

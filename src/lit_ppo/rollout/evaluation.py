@@ -260,7 +260,8 @@ class EvaluationEnvs:
             raise CannotEvaluate(self.problem)
         if self.envs is None and in_use is not None and not abilities_of(in_use).can_be_made_again:
             raise CannotEvaluate("This simulator can be made only once in a process.")
-        if policy.env_notes.wrapper_states or maker.task_name != self.task_name:  # that state has changed since
+        is_stale = bool(policy.env_notes.wrapper_states)  # the wrappers' state has changed since these envs were made
+        if is_stale or maker.task_name != self.task_name:
             self.close()
         for size in () if self.envs is not None else dict.fromkeys((wanted, 1)):
             problem, cause = self._try(as_trained(maker, policy), size, in_use)
