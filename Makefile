@@ -39,12 +39,13 @@ format: .venv/.installed-dev ## Fix the style
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-docs: .venv/.installed-docs ## Build the manual as a site, in build/site
+docs: .venv/.installed-docs ## Write the table of keys, and build the manual as a site, in build/site
+	$(BIN)/python docs/keys.py
 	rm -rf build/manual && mkdir -p build/manual
 	tar --exclude=__pycache__ -cf - README.md CHANGELOG.md docs examples benchmarks src | tar -xf - -C build/manual
 	$(BIN)/python -m mkdocs build
 
-results: .venv/.installed-dev ## Train and score the presets, or those in ARGS="...", and rewrite docs/results.* (hours; it can be continued)
+results: .venv/.installed-dev ## Train and score the presets, or those in ARGS="...", and rewrite their rows in docs/results.md (hours; it can be continued)
 	$(BIN)/python benchmarks/results.py $(ARGS)
 
 bench: .venv/.installed-bench ## Time ours beside Stable-Baselines3, SBX, Rejax and rsl_rl (an hour, on an idle machine)

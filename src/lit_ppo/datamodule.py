@@ -47,19 +47,22 @@ TAKEN_NAMES = ("replay", "demonstrations", "ppo", "queue", "rollout_source", "re
 
 
 class RolloutDataModule(LightningDataModule):
-    """The envs, and how their rollouts become minibatches.
+    """The envs, and how their rollouts become minibatches. A section, such as `replay`, may be given as a dict.
 
     Args:
-        env: A Gymnasium id (also `module:Id`), an id that starts with `envpool:`, `vmas:`, `mjlab:`, `mani_skill:` or
-            `openspiel:`, or the dotted path of a class or function that returns a Gymnasium `Env` or `VectorEnv`, a
-            `TensorEnv`, a batched simulator or a PettingZoo `ParallelEnv` or `AECEnv`. In Python, also the class or
-            function itself.
+        env: A Gymnasium id, an id after `envpool:`, `vmas:`, `mjlab:`, `mani_skill:` or `openspiel:`, or a class or
+            function that makes the env, or its dotted path.
         env_kwargs: Keyword arguments for the env.
         wrappers: Wrappers to put around the env, in order. Each is a dotted path, or `{class_path: ..., init_args:
             {...}}`.
+        tasks: Variants of the env to share the envs among, by name. Each may set `env`, `env_kwargs` and `wrappers`,
+            and a `weight` for its share.
         num_envs: The number of envs in each process.
         vectorization: `sync` steps the envs in turn, `async` in worker processes, and `native` uses the env's own
             vector form.
+        num_workers: The number of worker processes under `async`, among which the envs are divided. By default, each
+            env has its own.
+        start_method: How `async` starts its workers. Use `spawn` or `forkserver` for an env that cannot be forked.
         total_steps: The run's length in env steps, summed over all processes. Schedules follow it, and the epoch that
             reaches it is the last.
         rollout_steps: The steps that each env takes in an epoch, which is one rollout.
@@ -76,35 +79,30 @@ class RolloutDataModule(LightningDataModule):
         normalize_rewards: Train on rewards divided by the standard deviation of the discounted return. Logged returns
             stay raw.
         sign_rewards: Train on the sign of each reward. Logged returns stay raw.
+        reward_weight: Multiplies the env's reward for training. 0 trains on `model.signals` alone. Logged returns stay
+            raw.
         normalize_advantages: Standardise each rollout's advantages.
         value_batch_size: The largest number of steps that the critic evaluates at once. `auto` is 4096, or fewer for
             large observations.
-        replay: The replay buffer of past episodes. Setting it turns self-imitation on. In Python, also a dict.
-        multi_agent: How the agents of a PettingZoo env are trained. In Python, also a dict.
         critic_keys: Entries of a Dict observation that only the critic sees.
+        actor_keys: The only entries of a Dict observation that the actor sees. The default is its group `policy` or
+            `actor`, or else all but `critic`.
         info_keys: Entries of `info` to log as `episode/<key>`: a list, or a mapping to `last`, `mean`, `sum` or
             `total`. Only a `total` counts an episode that never gave the entry, as 0.
+        max_items: The largest number of items in a Sequence observation, or of nodes in a Graph. Smaller ones are
+            padded to this size.
+        action_mask: Whose mask to use, if the env's `method`, `info` and `observation` give masks that disagree.
+        autoreset: When the next episode starts, for a vector env that does not declare it: `same_step` or `next_step`.
+        time_outs: Which of a simulator's endings are bootstrapped, where it leaves that open: those that it has
+            `flagged`, or those `at_limit`, where an episode reaches its `max_episode_length`.
         rollout_source: How each epoch's experience is collected: `staggered`, or your own `RolloutSource`. By default,
             each env takes `rollout_steps` steps.
         batch_sources: Your own `BatchSource`s, by name. They yield further batches after PPO's passes.
-        start_method: How `async` starts its workers. Use `spawn` or `forkserver` for an env that cannot be forked.
-        autoreset: When the next episode starts, for a vector env that does not declare it: `same_step` or `next_step`.
-        actor_keys: The only entries of a Dict observation that the actor sees. The default is its group `policy` or
-            `actor`, or else all but `critic`.
+        replay: The replay buffer of past episodes. `{}`, or any of its keys, turns self-imitation on.
         demonstrations: A Minari dataset, by folder or id, to imitate beside the agent's own successes. It turns
             self-imitation on.
-        self_play: Games of a turn-based env against past policies. In Python, also a dict.
-        max_items: The largest number of items in a Sequence observation, or of nodes in a Graph. Smaller ones are
-            padded to this size.
-        num_workers: The number of worker processes under `async`, among which the envs are divided. By default, each
-            env has its own.
-        action_mask: Whose mask to use, if the env's `method`, `info` and `observation` give masks that disagree.
-        time_outs: Which of a simulator's endings are bootstrapped, where it leaves that open: those that it has
-            `flagged`, or those `at_limit`, where an episode reaches its `max_episode_length`.
-        tasks: Variants of the env to share the envs among, by name. Each may set `env`, `env_kwargs` and `wrappers`,
-            and a `weight` for its share.
-        reward_weight: Multiplies the env's reward for training. 0 trains on `model.signals` alone. Logged returns stay
-            raw.
+        multi_agent: How the agents of a PettingZoo env are trained.
+        self_play: Games of a turn-based env against past policies. `{}`, or any of its keys, turns them on.
     """
 
     spec: PolicySpec  # from `open_envs` on

@@ -49,7 +49,7 @@ from lit_ppo.update import Update
 
 
 class PPO(BaseModule):
-    """The actor-critic, its losses and its optimiser.
+    """The actor-critic, its losses and its optimiser. A section, such as `network`, may be given as a dict.
 
     Args:
         learning_rate: The learning rate at the start.
@@ -67,10 +67,10 @@ class PPO(BaseModule):
         target_kl: Stop the epoch's updates after a pass whose mean approximate KL divergence is above this.
         normalize_observations: Standardise Box observations, other than images, with running statistics.
         normalize_values: Have the critic predict standardised returns.
-        network: The actor's and the critic's network. In Python, also a dict.
-        sil: The self-imitation loss. In Python, also a dict.
-        ewma: PPO-EWMA, which clips against a moving average of the policy. In Python, also a dict.
-        lagrangian: PPO-Lagrangian, which keeps the mean cost of an episode under a limit. In Python, also a dict.
+        network: The actor's and the critic's network.
+        sil: The self-imitation loss.
+        ewma: PPO-EWMA, which clips against a moving average of the policy. `{}`, or any of its keys, turns it on.
+        lagrangian: A limit on the mean cost of an episode. `{}`, or any of its keys, turns it on.
         extra_losses: Extra loss terms, by name. Each is `distill`, `magnet`, `symmetry`, a class path, or `{class_path:
             ..., init_args: {...}}`.
         compile: Compile the rollout and the updates. `auto` does so if the run is long enough to repay the wait.

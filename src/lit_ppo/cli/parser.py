@@ -32,12 +32,22 @@ from lit_ppo.support.errors import BadInput, count, file_path, one_line
 
 T = TypeVar("T")
 
+
+class Key(NamedTuple):
+    hint: Hint
+    default: object
+    meaning: str
+
+
 SECTIONS: dict[str, type] = {"evaluation": Evaluation, "checkpoint": CheckpointConfig, "wandb": WandbConfig}
-PATHS = {
-    "run_dir": "The run's folder. By default it is runs/<preset or env>/<time>.",
-    "ckpt_path": "Resume from this checkpoint, with its config.",
-    "init_from": "Start a new run from this checkpoint's weights and statistics.",
+RUN_KEYS = {
+    "seed_everything": Key(int, 0, "The seed for all of the run's randomness."),
+    "run_dir": Key(str | None, None, "The run's folder. By default it is `runs/<preset or env>/<time>`."),
+    "ckpt_path": Key(str | None, None, "Resume from this checkpoint, with its config."),
+    "init_from": Key(str | None, None, "Start a new run from this checkpoint's weights and statistics."),
+    "init_parts": Key(list[str], [], "Take only the weights under these prefixes from `init_from`."),
 }
+PATHS = ("run_dir", "ckpt_path", "init_from")
 TRAINER_DEFAULTS = {
     "trainer.max_epochs": -1,  # data.total_steps ends the run
     "trainer.devices": 1,  # each device multiplies the batch, so more must be asked for
@@ -49,7 +59,7 @@ PLAIN = re.compile(r"[\w\[\], -]*|\d*\.\d+")  # a word, a number or a list of th
 
 
 def key_types(classes: RunClasses) -> dict[str, Hint]:
-    types: dict[str, Hint] = {"seed_everything": int, "init_parts": list[str]} | dict.fromkeys(PATHS, str | None)
+    types = {name: key.hint for name, key in RUN_KEYS.items()}
     for section, cls in {"data": classes.datamodule, "model": classes.model, "trainer": Trainer, **SECTIONS}.items():
         types |= keys_of(section, cls)
     # Lightning also takes objects for these, but a config gives only text.
@@ -176,11 +186,8 @@ class Config:
 def _make_parser(classes: RunClasses) -> LightningArgumentParser:
     parser = LightningArgumentParser(prog="python -m lit_ppo fit", description=DESCRIPTION, exit_on_error=False)
     parser.add_argument("--config", action="config", help="A YAML file, or the name of a preset.")
-    parser.add_argument("--seed_everything", type=int, default=0, help="The seed for all of the run's randomness.")
-    for key, meaning in PATHS.items():
-        parser.add_argument(f"--{key}", type=str | None, help=meaning)
-    parts = "Take only the weights under these prefixes from init_from, such as actor.encoder. Only they must match."
-    parser.add_argument("--init_parts", type=list[str], default=[], help=parts)
+    for name, key in RUN_KEYS.items():
+        parser.add_argument(f"--{name}", type=key.hint, default=key.default, help=key.meaning)
     parser.add_lightning_class_args(Trainer, "trainer")
     parser.set_defaults(TRAINER_DEFAULTS)
     for section, cls in classes.by_section.items():
