@@ -1,4 +1,7 @@
-"""Reading seeds, grids and spaces, and the rule for pruning."""
+"""Reading seeds, grids and spaces, the rule for pruning, and the line of progress."""
+
+import io
+from contextlib import redirect_stdout
 
 import optuna
 import pytest
@@ -8,6 +11,7 @@ from optuna.distributions import CategoricalDistribution, FloatDistribution, Int
 
 from lit_ppo.runs.storage.yaml_files import parse_yaml
 from lit_ppo.support.errors import BadInput
+from lit_ppo.tools.experiments import pool
 from lit_ppo.tools.experiments.grid import as_option, folder_of, read_grid, read_seeds
 from lit_ppo.tools.experiments.pruning import cutoffs_from, pruned_at
 from lit_ppo.tools.experiments.space import extremes, read_space
@@ -118,3 +122,10 @@ def test_the_rule_is_optunas_median_pruner(completed, scores):
 def test_a_trial_that_skipped_an_evaluation_counts_with_the_one_before():
     poor, good = {5: 1.0, 6: 2.0, 7: 3.0}, {5: 10.0, 7: 30.0}
     assert cutoffs_from([poor] * 2 + [good] * 3)[4:8] == [None, 10, 10, 30]
+
+
+def test_progress_is_written_to_output_that_a_script_captures(monkeypatch):
+    monkeypatch.setattr(pool, "SECONDS_BETWEEN_LINES", 0)
+    with redirect_stdout(io.StringIO()) as printed:
+        pool.Display("runs", total=4, done=1).update([])
+    assert printed.getvalue().split()[:3] == ["25%", "1/4", "runs,"]

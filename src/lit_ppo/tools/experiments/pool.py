@@ -240,7 +240,7 @@ class Display(AbstractContextManager):
             self.total,
             now - self._started,
             ncols=shutil.get_terminal_size().columns - 1 if self._is_terminal else None,
-            ascii=sys.stdout.encoding.lower() != "utf-8",
+            ascii=not self._is_terminal or sys.stdout.encoding.lower() != "utf-8",  # a StringIO has no encoding
             bar_format=f"{{percentage:3.0f}}%{bar} {self.done}/{self.total} {self.noun}, {{remaining}} left{{postfix}}",
             postfix=f"training at {' '.join(f'{share:.0%}' for share in shares[:8])}" if shares else "",
             initial=self._initial,
