@@ -74,7 +74,8 @@ class PPO(BaseModule):
         extra_losses: Extra loss terms, by name. Each is `distill`, `magnet`, `symmetry`, a class path, or `{class_path:
             ..., init_args: {...}}`.
         compile: Compile the rollout and the updates. `auto` does so if the run is long enough to repay the wait.
-        signals: Extra rewards for training, by name. Each is `count`, `rnd`, `gail`, or your own `RewardSignal`.
+        signals: Extra rewards for training, by name. Each is `count`, `rnd`, `gail`, `shaping`, or your own
+            `RewardSignal`.
         estimator: The advantage estimator: `gae`, or your own `Estimator`.
         schedules: Schedules for the learning rate or any other number under `model`, by its key. Each is `{end: ...}`
             for a linear one, `adaptive_kl`, or your own `Schedule`.

@@ -138,6 +138,7 @@ def built_in():
         Candidate("RewardSignal", "count", {KEYS["RewardSignal"]: "count"}),
         Candidate("RewardSignal", "relative_count", {"model.signals.count": {"relative_weight": 0.5}}),
         Candidate("RewardSignal", "rnd", {KEYS["RewardSignal"]: "rnd"}),
+        Candidate("RewardSignal", "shaping", {"model.signals.shaping": {"terms": {"cost": -0.5}}}),
         Candidate("Estimator", "gae"),
         Candidate("Schedule", "linear", {"model.schedules.entropy_coef": {"end": 0.1}}),
         Candidate("Optimizer", "adam"),

@@ -55,8 +55,8 @@ def check_info_keys(model: "PPO", data: "RolloutDataModule", is_last_epoch: bool
             )
         if key in needed and is_last_epoch:
             raise BadInput(
-                f"{asker} never acted, since data.env gave no info[{key!r}] in the whole run. Check the name. If the "
-                "event is only rare, have the env give 0 at the other steps."
+                f"{asker} needs info[{key!r}], but data.env gave none in the whole run. Check the name. If the event "
+                "is only rare, have the env give 0 at the other steps."
             )
         if data.history.episodes:
             outcome = "The run will fail if none does by its end." if key in needed else "Is its name right?"
@@ -83,8 +83,8 @@ def needs_endings(model: "PPO", data: "RolloutDataModule") -> str | None:
 
 
 def _without_the_envs_reward(model: "PPO", data: "RolloutDataModule") -> Iterator[str]:
-    has_own_loss = type(model).__module__ != "lit_ppo.module" or model.extra_losses.by_name or data.batch_sources
-    if not (model.signals.by_name or has_own_loss):
+    is_extended = type(model).__module__ != "lit_ppo.module" or model.extra_losses.by_name or data.batch_sources
+    if not (model.signals.by_name or is_extended):
         yield "data.reward_weight is 0, so there is nothing to learn from. Add a reward under model.signals."
     if data.replay is not None:
         yield "data.replay does nothing while data.reward_weight is 0, since it goes by the env's reward."
@@ -98,8 +98,8 @@ def _idle_updates(model: "PPO", data: "RolloutDataModule") -> Iterator[Idle]:
 
 
 def _idle_replay(model: "PPO", data: "RolloutDataModule") -> Iterator[Idle]:
-    has_own_loss = not type(model).loss.__module__.startswith("lit_ppo.")  # it may call `sil_loss` itself
-    if data.replay is None and not (data.batch_sources or has_own_loss):
+    overrides_loss = not type(model).loss.__module__.startswith("lit_ppo.")  # it may call `sil_loss` itself
+    if data.replay is None and not (data.batch_sources or overrides_loss):
         lack = "without data.replay, which --config overlays/sil sets"
         yield from _changed("model.sil", model.sil, SILConfig(), lack)
         yield from ((f"model.schedules.{key}", None, lack) for key in model.schedules.entries if key.startswith("sil."))

@@ -37,6 +37,7 @@ BUILT_IN = {
     "RewardSignal": {
         "count": "lit_ppo.features.exploration.CountBonus",
         "rnd": "lit_ppo.features.exploration.RND",
+        "shaping": "lit_ppo.features.shaping.Shaping",
         "gail": "lit_ppo.features.imitation.gail.GAIL",
     },
     "Estimator": {"gae": "lit_ppo.algorithms.returns.GAE"},

@@ -103,13 +103,13 @@ def test_a_misspelt_info_key_stops_the_run_after_its_first_episodes(model, data,
 
 def test_a_run_whose_env_never_gave_a_cost_fails_at_its_end_and_keeps_its_training(capsys):
     fit(f"{TINY} --data.total_steps 96 --model.lagrangian.cost_limit 1 --run_dir run", 2)
-    assert "model.lagrangian never acted" in capsys.readouterr().err
+    assert "model.lagrangian needs info['cost'], but data.env gave none" in capsys.readouterr().err
     assert checkpoint("run")["data"]["history"]["env_steps"] == 96
 
 
 def test_so_does_one_that_a_callback_ends():
     stop = LambdaCallback(on_train_epoch_end=lambda trainer, _: setattr(trainer, "should_stop", True))
-    with pytest.raises(BadInput, match=r"model\.lagrangian never acted"):
+    with pytest.raises(BadInput, match=r"model\.lagrangian needs .* gave none"):
         train(PPO(**LIMIT), stop, **SMALL)
 
 
