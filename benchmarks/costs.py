@@ -1,24 +1,13 @@
-"""Tasks with a cost, trained with a limit and without. Two have a known optimum.
-
-python benchmarks/costs.py   # the table in docs/cost-limits.md
-
-Runs are kept in --folder, so it can be stopped and started again. Other options go to every `fit`.
-"""
+"""Train tasks with a cost under a limit, and without one. Two of them have a known optimum."""
 
 from pathlib import Path
-from statistics import fmean
 
 import gymnasium as gym
 import numpy as np
-from common import CLASSIC, parser_of, train_all
+from parts.table import interval, main, size
+from parts.training import Bench, tested
 
-from lit_ppo.envs.make import EnvMaker
-from lit_ppo.networks.policy import Rules
-from lit_ppo.rollout.evaluation import Referee, score_episodes
-from lit_ppo.runs.loading import load_policy
-from lit_ppo.support.seeding import test_seeds
-
-SEEDS, EPISODES, LENGTH = 3, 1000, 20
+EPISODES, LENGTH = 1000, 20
 
 
 class Offers(gym.Env):
@@ -55,42 +44,30 @@ class Effort(Offers):
         return float(self.offer * action[0]), float(action[0] ** 2)
 
 
-# Options, the limit, and the best return within it.
+# The options, the limit, and the best return within it.
 TASKS = {
-    "Offers": (f"{CLASSIC} --data.env costs.Offers", 7.5, 27.5),
-    "Effort": (f"{CLASSIC} --data.env costs.Effort", 6, 30),
-    "safe_cartpole": ("--config safe_cartpole", 20, None),
+    "offers": ("--data.env costs.Offers", 7.5, "27.5"),
+    "effort": ("--data.env costs.Effort", 6, "30"),
+    "safe_cartpole": ("--config safe_cartpole", 20, ""),
 }
+HEADER = ["Task", "Steps", "Seeds", "Limit", "Cost", "Return", "Optimum", "Greedy cost", "Cost with no limit"]
 
 
-def score(run: Path, deterministic: bool) -> tuple[float, float]:
-    policy, checkpoint = load_policy(run / "checkpoints" / "last.ckpt")
-    data = checkpoint["datamodule_hyper_parameters"]
-    maker = EnvMaker(data["env"], data["env_kwargs"], data["wrappers"])
-    referee = Referee(policy, Rules(deterministic, max_steps=1000))
-    scores = score_episodes(referee, maker.vector(100), test_seeds(0, EPISODES))
-    return tuple(fmean(score.stats[key] for score in scores) for key in ("return", "cost"))
+def means(run: Path, options: str = "") -> dict[str, float]:
+    return {"cost": 0.0} | tested(run, EPISODES, options)  # `test` prints no cost if there was none
 
 
-def main() -> None:
-    arguments, extra = parser_of(__doc__, "runs/costs").parse_known_args()
-    settings = {}
-    for task, (options, limit, _) in TASKS.items():
-        limited = f"{options} --config overlays/lagrangian --model.lagrangian.cost_limit {limit}"
-        settings[arguments.folder / task / "limited"] = (limited, SEEDS)
-        settings[arguments.folder / task / "free"] = (f"{options} --model.lagrangian null", SEEDS)
-    runs = train_all(settings, extra, arguments.jobs)
+def measure(name: str, bench: Bench) -> list[str]:
+    options, limit, optimum = TASKS[name]
+    limited = bench.train(f"{options} --model.lagrangian.cost_limit {limit}", name="limited")
+    free = bench.train(f"{options} --model.lagrangian null", name="free")
 
-    print("| Task | Limit | Optimum | Policy | Cost, by seed | Return, by seed |\n" + "|---" * 6 + "|")
-    rows = {"Limited": ("limited", False), "Limited, acting greedily": ("limited", True), "No limit": ("free", False)}
-    for task, (_, limit, optimum) in TASKS.items():
-        for name, (arm, deterministic) in rows.items():
-            returns, costs = zip(
-                *(score(run, deterministic) for run in runs[arguments.folder / task / arm]), strict=True
-            )
-            cells = (", ".join(f"{value:.3g}" for value in values) for values in (costs, returns))
-            print(f"| `{task}` | {limit} | {optimum or 'unknown'} | {name} | {' | '.join(cells)} |")
+    sampled = [means(run) for run in limited]
+    cost, earned = (interval([own[key] for own in sampled]) for key in ("cost", "return"))
+    greedy_cost = interval([means(run, "--deterministic true")["cost"] for run in limited])
+    free_cost = interval([means(run, "--deterministic false")["cost"] for run in free])
+    return [*size(limited), str(limit), cost, earned, optimum, greedy_cost, free_cost]
 
 
 if __name__ == "__main__":
-    main()
+    main(__file__, HEADER, TASKS, measure)

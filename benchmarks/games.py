@@ -1,26 +1,19 @@
-"""Train the turn-based presets by self-play, and let OpenSpiel or an exhaustive search judge the last policy.
+"""Train competing teams and turn-based games, and judge each last policy by a script, a search or OpenSpiel."""
 
-python benchmarks/games.py kuhn leduc tictactoe nim    # five seeds each
-python benchmarks/games.py connect_four --seeds 1
-"""
-
-import argparse
-import sys
 from functools import reduce
 from itertools import product
 from operator import xor
-from pathlib import Path
 
 import numpy as np
 import pyspiel
 import torch
-from common import read, train_all
 from open_spiel.python.algorithms import exploitability, mcts
 from open_spiel.python.policy import TabularPolicy
+from parts.table import interval, main, size
+from parts.tag import judge_tag
+from parts.training import Bench, checkpoint
 
 from lit_ppo import RolloutDataModule, Step, load_agent
-
-sys.path.append(str(Path(__file__).parents[1]))  # for `examples`
 
 GAMES_AGAINST_RANDOM, GAMES_AGAINST_MCTS = 2000, 400
 
@@ -58,7 +51,7 @@ def judge_tictactoe(path):
         return sum(lost_lines(state.child(move), seat) for move in moves)
 
     start = pyspiel.load_game("tic_tac_toe").new_initial_state()
-    return {f"lines lost from seat {seat}": lost_lines(start, seat) for seat in (0, 1)}
+    return {"lines of play that it loses": sum(lost_lines(start, seat) for seat in (0, 1))}
 
 
 def judge_nim(path):
@@ -73,7 +66,7 @@ def judge_nim(path):
             heap, taken = divmod(move, env.stones)
             left[heap] -= taken + 1
             positions, mistakes = positions + 1, mistakes + bool(reduce(xor, left))
-    return {"won positions": positions, "of them thrown away": mistakes}
+    return {f"mistakes in {positions} won positions": mistakes}
 
 
 def judge_connect_four(path):
@@ -91,10 +84,7 @@ def judge_connect_four(path):
             while not state.is_terminal():
                 state.apply_action(move_on_board(agent, state) if state.current_player() == seat else opponent(state))
             returns.append(state.returns()[seat])
-        scores |= {
-            f"wins against {name}": np.mean(np.equal(returns, 1)),
-            f"draws with {name}": np.mean(np.equal(returns, 0)),
-        }
+        scores[f"wins against {name}"] = np.mean(np.equal(returns, 1))
     return scores
 
 
@@ -102,22 +92,18 @@ GAMES = {
     "kuhn": ("--config=kuhn", judge_poker),
     "leduc": ("--config=overlays/self_play --data.env=openspiel:leduc_poker", judge_poker),
     "tictactoe": ("--config=tictactoe", judge_tictactoe),
-    "nim": ("--config=overlays/self_play --data.env=examples.own_game.Nim", judge_nim),
+    "nim": ("--config=overlays/self_play --data.env=own_game.Nim", judge_nim),
     "connect_four": ("--config=connect_four", judge_connect_four),
+    "tag": ("--config=tag", judge_tag),
 }
 
+
+def measure(name: str, bench: Bench) -> list[str]:
+    options, judge = GAMES[name]
+    runs = bench.train(options)
+    by_seed = [judge(checkpoint(run)) for run in runs]
+    return [*size(runs), "; ".join(f"{figure} {interval([own[figure] for own in by_seed])}" for figure in by_seed[0])]
+
+
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("games", nargs="+", choices=GAMES)
-    parser.add_argument("--seeds", type=int, default=5)
-    parser.add_argument("--jobs", type=int, default=2)
-    parser.add_argument("--output", type=Path, default=Path("runs/games"))
-    options, extra = parser.parse_known_args()
-    settings = {options.output / name: (GAMES[name][0], options.seeds) for name in options.games}
-    for folder, runs in train_all(settings, extra, options.jobs).items():
-        for run in runs:
-            last = read(run)[-1]
-            scores = GAMES[folder.name][1](run / "checkpoints/last.ckpt")
-            figures = ", ".join(f"{name} {value:.4g}" for name, value in scores.items())
-            cost = f"{last['env_steps']:,.0f} steps in {last['time/seconds']:.0f} s"
-            print(f"{folder.name}, seed {run.name}: {figures}; {cost}")
+    main(__file__, ["Game", "Steps", "Seeds", "The last policy's"], GAMES, measure)

@@ -180,7 +180,7 @@ class Checks:
         return check_agreement(rows, expected, rounding=0)
 
     def test(self, share: int, options: list[str]) -> None:
-        words = [str(ROOT / "benchmarks/device_tests.py"), self.device, str(share), str(TEST_SHARES), *options]
+        words = [str(ROOT / "benchmarks/parts/device_tests.py"), self.device, str(share), str(TEST_SHARES), *options]
         try:
             self._record_tests(self.python("tests", "", [*words, f"--basetemp={self.folder / f'tests-{share}'}"]))
         except Failed as failure:

@@ -1,11 +1,14 @@
 """Env steps a second, beside Stable-Baselines3, sb3-contrib, SBX, Rejax and rsl_rl. Use an idle Linux machine.
 
-python benchmarks/speed.py                             # the docs' tables
+python benchmarks/speed.py                             # all of it, which writes the manual's table
 python benchmarks/speed.py classic --only sb3 eager    # a part
 python benchmarks/speed.py classic --core 0 & python benchmarks/speed.py wide --core 1
 
 A machine's speed drifts. So all contenders stay alive and take short turns on one core, and each ratio is the median
 over turns of speeds that were measured seconds apart. It exits with an error on a missed target.
+
+"Of the limit" is the speed as a share of what the core's arithmetic allows for the networks' matrix products. The
+warm-up is what the first two epochs took beyond later ones, with an empty cache and then with a full one.
 """
 
 import argparse
@@ -22,8 +25,8 @@ from pathlib import Path
 from statistics import median
 from typing import NamedTuple
 
-from arithmetic import flops_per_step
-from contenders import CONTENDERS, WORKLOADS, contenders_for, packages_for
+from parts.arithmetic import flops_per_step
+from parts.contenders import CONTENDERS, WORKLOADS, contenders_for, packages_for
 
 # Times the peer. `compiled` has a Python env, and `tensor` a `TensorEnv`.
 TARGETS = {
@@ -41,6 +44,14 @@ MOST_MEMORY = 2  # times the peer's
 COMPILED = ("compiled", "tensor")
 OURS = ("eager", *COMPILED, "two-ranks")
 WARM_UP_EPOCHS = 2  # the second may be the first to use compiled code
+IN_THE_MANUAL = {
+    "eager": "Eager",
+    "compiled": "Compiled",
+    "tensor": "`TensorEnv`",
+    "two-ranks": "Two ranks",
+    "sbx": "SBX",
+    "rejax": "Rejax",
+}
 COLUMNS = ["Workload", "Contender", "Steps/s", "Times the peer", "Target", "Of the limit", "Env / act / update, %"]
 COLUMNS += ["MiB", "Start, s", "Warm-up, s"]
 
@@ -57,7 +68,7 @@ class Turn(NamedTuple):
 
 
 class Contender:
-    """A process of `contenders.py`, and what it has measured."""
+    """A process of `parts/contenders.py`, and what it has measured."""
 
     def __init__(self, workload: str, name: str) -> None:
         self.workload = workload
@@ -75,11 +86,12 @@ class Contender:
             "OMP_NUM_THREADS": str(WORKLOADS[self.workload].cores),
             "RUN_DIR": str(Path(tempfile.mkdtemp(dir=folder), "run")),
             "TORCHINDUCTOR_CACHE_DIR": str(cache),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])),
             "TMPDIR": str(cache),  # torch keeps its precompiled headers there
         }
         started = time.perf_counter()
         self.process = subprocess.Popen(
-            [sys.executable, Path(__file__).with_name("contenders.py"), self.workload, self.name, device],
+            [sys.executable, "-m", "parts.contenders", self.workload, self.name, device],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -187,6 +199,12 @@ def row(contender: Contender, peer: Contender | None, limit: float | None) -> li
     ]
 
 
+def summary(found: dict[str, Contender], peer: Contender) -> list[str]:
+    """Return a workload's cells for the manual."""
+    ratios = (f"{median(found[name].ratios(peer)):.2f}" if name in found else "" for name in IN_THE_MANUAL)
+    return [f"{median(peer.speeds()):,.0f}", *ratios]
+
+
 def arithmetic_limit(matrices: Contender) -> tuple[float, str]:
     """Return the env steps a second at the best rate that was measured, and a line that says so."""
     work = WORKLOADS[matrices.workload]
@@ -240,6 +258,12 @@ def measure(workload: str, arguments: argparse.Namespace) -> tuple[list[str], li
         print(f"| {' | '.join(row(contender, found.get(peer_name), limit))} |", flush=True)
         if arguments.targets and contender.name in OURS:
             problems += misses(contender, found.get(peer_name))
+    is_whole = found.keys() == set(contenders_for(workload)) and not (arguments.turns or arguments.cache)
+    if is_whole and arguments.targets and arguments.device == "cpu":
+        from parts.table import write_rows  # it needs SciPy, which a GPU check does without
+
+        header = ["Workload", "The peer's steps/s", *IN_THE_MANUAL.values()]
+        write_rows("speed.py", header, {workload: summary(found, found[peer_name])}, WORKLOADS)
     return notes, problems
 
 

@@ -1,9 +1,4 @@
-"""Train Stable-Baselines3's PPO with the RL Zoo's tuned settings, and score it on the seeds and episodes that
-`results.py` uses for our presets. Finished runs are kept, so it can be stopped and started again.
-
-python benchmarks/zoo.py                     # all tasks, and rewrite their rows in docs/
-python benchmarks/zoo.py cartpole pendulum   # only these
-"""
+"""Train Stable-Baselines3 with the RL Zoo's tuned settings, and score it as `results.py` scores the presets."""
 
 import json
 from multiprocessing import Pool
@@ -13,9 +8,9 @@ from typing import NamedTuple
 import gymnasium as gym
 import numpy as np
 import torch
-from common import mean_return, parser_of
-from results import PRESETS
-from scores import COLUMNS, EPISODES, cells, markdown, replace_table, update_csv
+from parts.table import interval, main, number, seeds_text, steps_text
+from parts.training import Bench, mean_return
+from results import EPISODES, PRESETS
 from stable_baselines3 import PPO
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.utils import LinearSchedule
@@ -76,27 +71,23 @@ def greedy_score(model: PPO, task: Task, seed: int) -> float:
     return mean_return(gym.make(task.env), act, list(test_seeds(seed, EPISODES)))
 
 
-def run(name: str, seed: int, folder: Path) -> dict:
-    kept = folder / f"{name}-{seed}.json"
+def result(name: str, seed: int, folder: Path) -> dict:
+    kept = folder / f"{seed}.json"
     if not kept.exists():
         torch.set_num_threads(1)
         model = train(TASKS[name], seed)
-        score = float(f"{greedy_score(model, TASKS[name], seed):.5g}")
-        kept.write_text(json.dumps({"preset": name, "seed": seed, "steps": model.num_timesteps, "score": score}))
-    print(kept.read_text(), flush=True)
+        kept.write_text(json.dumps({"steps": model.num_timesteps, "score": greedy_score(model, TASKS[name], seed)}))
     return json.loads(kept.read_text())
 
 
-def main() -> None:
-    arguments = parser_of(__doc__, "runs/zoo", TASKS).parse_args()
-    arguments.folder.mkdir(parents=True, exist_ok=True)
-    jobs = [(name, seed, arguments.folder) for name in arguments.names for seed in PRESETS[name].seeds]
-    with Pool(arguments.jobs) as pool:
-        rows = update_csv("zoo.csv", pool.starmap(run, jobs, chunksize=1), list(TASKS))
-    table = markdown(["Task", *COLUMNS], [[f"`{name}`", *cells(own)] for name, own in rows.items()])
-    replace_table("zoo.py", table)
-    print(table)
+def measure(name: str, bench: Bench) -> list[str]:
+    bench.folder.mkdir(parents=True, exist_ok=True)
+    seeds = PRESETS[name].seeds[: bench.most_seeds]
+    with Pool(bench.jobs) as pool:
+        results = pool.starmap(result, [(name, seed, bench.folder) for seed in seeds], chunksize=1)
+    scores = [own["score"] for own in results]
+    return [steps_text(results[0]["steps"]), seeds_text(seeds), interval(scores), number(min(scores))]
 
 
 if __name__ == "__main__":
-    main()
+    main(__file__, ["Task", "Steps", "Seeds", "Score", "Worst seed"], TASKS, measure)

@@ -19,8 +19,8 @@ def importable(isolated, monkeypatch):
 
 @pytest.mark.parametrize("workload", ["classic", "control", "LSTM", "images", "robot-64"])
 def test_a_pass_has_the_operations_that_torch_counts(workload, monkeypatch):
-    from arithmetic import flops_per_step
-    from contenders import WORKLOADS, fit_options
+    from parts.arithmetic import flops_per_step
+    from parts.contenders import WORKLOADS, fit_options
 
     monkeypatch.setattr("torch.backends.mkldnn.enabled", False)  # torch does not count what oneDNN's LSTM does
 

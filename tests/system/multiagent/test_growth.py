@@ -1,4 +1,4 @@
-"""An epoch's work grows no faster than the number of agents. `benchmarks/agents.py` times it."""
+"""An epoch's work grows no faster than the number of agents."""
 
 import cProfile
 import gc

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
-from arithmetic import Product, best_rate, kernels, lstm, mlp, nature_cnn
+from parts.arithmetic import Product, best_rate, kernels, lstm, mlp, nature_cnn
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ WORKLOADS = {
     "robot-4096": replace(ROBOT, envs=4096, turns=3),
 }
 TENSOR_ENVS = {"CartPole-v1": "tensor_env.CartPole", "Pendulum-v1": "tensor_env.Pendulum"}
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
+sys.path.append(str(Path(__file__).parents[2] / "examples"))
 ENDLESS = 10**9  # steps. `speed.py` ends the process
 REJAX_EPOCHS = 4  # in one compiled call
 
@@ -177,7 +177,7 @@ def peer(work: Workload, device: str, library: str) -> None:
 
 def rsl_rl(work: Workload, device: str) -> None:
     """Its own runner, with its observation normalisers, checks and TensorBoard log."""
-    from rsl_rl_peer import JointsForRslRl, make_runner
+    from parts.rsl_rl_peer import JointsForRslRl, make_runner
 
     turns = Turns()
     runner = make_runner(JointsForRslRl(work.envs, device=device), Path(os.environ["RUN_DIR"]), device)

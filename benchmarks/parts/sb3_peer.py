@@ -6,9 +6,9 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import yaml
-from common import mean_return
 
 from lit_ppo import RolloutDataModule
+from parts.training import mean_return
 
 EPISODES = 20
 SCORING_SEED = 1_000_000
@@ -42,16 +42,15 @@ def random_return(task: str) -> float:
     return mean_return(env, lambda _: env.action_space.sample(), RESET_SEEDS)
 
 
-def train_sb3(task: str, seed: int, steps: int, folder: Path) -> None:
-    """Write as much of a run folder as `report` reads, unless it is there."""
+def train_sb3(task: str, steps: int, run: Path) -> None:
+    """Write as much of a run folder as `report` reads, unless it is there. Its name is the seed."""
     import torch
     from stable_baselines3 import PPO
 
-    run = folder / task.partition(":")[2] / str(seed)
     if (run / "metrics.csv").exists():
         return
     torch.set_num_threads(1)
-    start = time.perf_counter()
+    seed, start = int(run.name), time.perf_counter()
     model = PPO("MlpPolicy", OneEnv(task), seed=seed, device="cpu").learn(steps)
     score = mean_return(OneEnv(task), lambda obs: model.predict(obs, deterministic=True)[0], RESET_SEEDS)
     seconds = time.perf_counter() - start

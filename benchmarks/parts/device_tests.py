@@ -1,6 +1,6 @@
 """A share of the tests that take `GPU` from tests/helpers.py, for `gpu_check.py`. It needs pytest and Hypothesis.
 
-python benchmarks/device_tests.py DEVICE SHARE SHARES [options for pytest]
+python benchmarks/parts/device_tests.py DEVICE SHARE SHARES [options for pytest]
 
 On `cpu` it runs the same tests with their other parameter. Each result is printed at once, so that it outlives a kill.
 """
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 # What a test needs beyond the main dependencies, by the words in its id.
 PACKAGES = {
     "sets and graphs": "pettingzoo",

@@ -1,0 +1,1 @@
+"""What the benchmarks share: training, the tables, the peers and the tasks."""
