@@ -42,7 +42,7 @@ format: .venv/.installed-dev ## Fix the style
 docs: .venv/.installed-docs ## Write the table of keys, and build the manual as a site, in build/site
 	$(BIN)/python docs/keys.py
 	rm -rf build/manual && mkdir -p build/manual
-	tar --exclude=__pycache__ -cf - README.md CHANGELOG.md docs examples benchmarks src | tar -xf - -C build/manual
+	tar --exclude=__pycache__ -cf - README.md CHANGELOG.md docs configs examples benchmarks src | tar -xf - -C build/manual
 	$(BIN)/python -m mkdocs build
 
 results: .venv/.installed-dev ## Train and score the presets, or those in ARGS="...", and rewrite their rows in docs/results.md (hours; it can be continued)

@@ -23,44 +23,18 @@ plugins:
             show_source: false
 nav:
   - README.md
-  - Start:
-      - docs/tutorial.md
-      - docs/switching.md
-  - Train:
-      - docs/configuration.md
-      - docs/environments.md
-      - docs/simulators.md
-      - docs/tensor-envs.md
-      - docs/networks.md
-      - docs/memory.md
-      - docs/sets-and-graphs.md
-      - docs/tasks.md
-      - docs/fine-tuning.md
-      - docs/resuming.md
-      - docs/clusters.md
-  - Algorithms:
-      - docs/algorithms.md
-      - docs/self-imitation.md
-      - docs/exploration.md
-      - docs/demonstrations.md
-      - docs/several-agents.md
-      - docs/games.md
-      - docs/cost-limits.md
-      - docs/batch-size.md
-  - Experiments:
-      - docs/metrics.md
-      - docs/wandb.md
-      - docs/experiments.md
-      - docs/reports.md
-      - docs/commands.md
-      - docs/safety.md
-  - Change the algorithm:
-      - docs/extending.md
-      - docs/testing.md
-      - docs/lightning.md
-      - docs/architecture.md
-      - docs/api.md
-  - Figures:
-      - docs/speed.md
-      - docs/results.md
+  - docs/tutorial.md
+  - docs/configuration.md
+  - docs/environments.md
+  - docs/simulators.md
+  - docs/networks.md
+  - docs/algorithms.md
+  - docs/sparse-rewards.md
+  - docs/agents.md
+  - docs/runs.md
+  - docs/commands.md
+  - docs/extending.md
+  - docs/architecture.md
+  - docs/api.md
+  - docs/results.md
   - CHANGELOG.md

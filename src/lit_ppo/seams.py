@@ -155,7 +155,7 @@ class ValueHead(Plugin):
         return prediction.mean(-1)
 
     def loss(self, prediction: Tensor, target: Tensor) -> Tensor:
-        """Return each step's loss, [...]. Without this method, it is PPO's squared error of the value."""
+        """Map a prediction, [..., K], and its target, [...], to each step's loss. By default, the squared error."""
         raise NotImplementedError(f"{type(self).__name__} has no loss of its own.")
 
 

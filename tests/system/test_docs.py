@@ -3,6 +3,7 @@
 import inspect
 import os
 import re
+import runpy
 import shlex
 import shutil
 import sys
@@ -11,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import stable_baselines3
+import torch
 
 import lit_ppo
 from tests import helpers
@@ -38,7 +40,7 @@ srun() { "$@"; }
 make() { command make --dry-run --directory "$LIT_PPO" "$@"; }
 python3() { mkdir -p .venv/bin; touch .venv/bin/activate; }
 pip() { test -f "${2%%[*}/pyproject.toml"; }
-wandb() { python -m wandb "$@"; }
+pytest() { :; }
 """
 
 
@@ -46,9 +48,19 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def example(page):
-    exec(blocks(page, "python")[0], scope := {})
-    return scope
+def every_block(language):
+    """Each block, named after its page and its section."""
+    return [
+        pytest.param(block, id=f"{Path(page).stem}: {section.splitlines()[0]}")
+        for page in PAGES
+        for section in re.split(r"^#+ (?=\w)", (ROOT / page).read_text(), flags=re.MULTILINE)
+        for block in re.findall(rf"```{language}\n(.*?)```", section, re.DOTALL)
+    ]
+
+
+def block_with(text, page, language):
+    (block,) = (block for block in blocks(page, language) if text in block)
+    return block
 
 
 def what_a_reader_has():
@@ -56,68 +68,64 @@ def what_a_reader_has():
     Path("my_envs.py").write_text(
         "from tests.toy_envs import Offers as Robot\nfrom tests.toy_teams import Crew as MyGame\n"
         "from gymnasium.envs.classic_control import CartPoleEnv\nfrom gymnasium.wrappers import TimeLimit\n"
-        "Maze = lambda: TimeLimit(CartPoleEnv(), 50)"
+        "Maze = lambda: TimeLimit(CartPoleEnv(), 50)\n"
+        "mirror_observation = lambda obs: -obs\nmirror_action = lambda action: 1 - action"
     )
     for name in ("mine.yaml", "harder.yaml"):
         Path(name).write_text("data: {gamma: 0.9}")
     fit(f"{TINY} --run_dir RUN --trainer.max_epochs 1")
-    for name in ("maze", "maze-lstm"):
-        shutil.copytree("RUN", f"runs/{name}")
 
 
-def commands(page):
-    """The arguments that the page's shell blocks give to Python."""
+def commands(*shell_blocks):
+    """The arguments that the blocks give to lit_ppo."""
     slurm = {"SLURM_JOB_ID": "7", "SLURM_NNODES": "1", "SLURM_NTASKS_PER_NODE": "2"}
-    for block in blocks(page, "sh"):
+    for block in shell_blocks:
         run(["bash", "-c", RECORDERS + block], env=os.environ | slurm | {"LIT_PPO": str(ROOT)})
-    return Path("calls").read_text().splitlines()
+    lines = Path("calls").read_text().splitlines() if Path("calls").exists() else []
+    return [line.partition("-m lit_ppo ")[2] for line in lines]
 
 
-def test_the_wandb_pages_commands_reach_a_server():
+def test_no_block_is_left_out():
+    fences = sum((ROOT / page).read_text().count("```") for page in PAGES)
+    assert 2 * sum(len(every_block(language)) for language in ("python", "yaml", "sh")) == fences
+
+
+def test_the_trackers_commands_reach_a_server():
     with connected() as server:
         fit(f"{TINY} --run_dir RUN --trainer.max_epochs 2 --wandb.mode offline")
-        online, theirs, ours = commands("docs/wandb.md")
-        cli(f"{online.removeprefix('-m lit_ppo')} {SMALL['fit'].replace('--wandb.mode disabled', '')} --run_dir live")
-        run([sys.executable, *shlex.split(theirs)])
+        online, sync = commands(block_with("sync", "docs/runs.md", "sh"))
+        cli(f"{online} {SMALL['fit'].replace('--wandb.mode disabled', '')} --run_dir live")
+        cli(sync)
         histories = {key[1]: own.history for key, own in server.runs.items()}
         assert histories == {"control": rows("live", timing=True), "lit_ppo": rows("RUN", timing=True)}
-        fit("--ckpt_path RUN/checkpoints/last.ckpt --trainer.max_epochs 3")
-        cli(ours.removeprefix("-m lit_ppo"))
-        assert [own.history for key, own in server.runs.items() if key[1] == "lit_ppo"] == [rows("RUN", timing=True)]
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "-m lit_ppo" in "".join(blocks(page, "sh")) and page != "docs/wandb.md"]
-)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "sh")])
 def test_a_pages_commands_run_at_a_small_size(page):
     what_a_reader_has()
-    calls = [line.partition("-m lit_ppo ")[2] for line in commands(page)]
-    assert any(calls)
-    for call in filter(None, calls):
+    for call in commands(*blocks(page, "sh")):
         command = shlex.split(call)[0]
         if command == "fit" and "--ckpt_path" in call:
             cli(f"{call} --trainer.max_epochs 2")
             assert len(rows("RUN")) == 2
         elif "gravities.yaml" in call:
             cli(f"{call} {SMALL['fit']} --data.num_envs 4 --evaluation.episodes 1")
-        elif command == "sync":
-            with connected():
-                cli(call)
+        elif command == "sync" or "online" in call:
+            continue  # the test above has them
         elif re.search("overlays/ddp|trainer.devices", call):
             assert "2 ranks" in on_ranks(2, cli, f"{call} {SMALL['fit']} --trainer.devices 2 --trainer.num_nodes 1")
-        elif command == "fit" and re.search("eval/return|runs/first", call):  # a callback or a report needs the score
+        elif command == "fit" and "runs/first" in call:  # its report needs the score
             cli(f"{call} {SMALL['fit']} --evaluation.episodes 1")
         else:
             cli(f"{call} {SMALL.get(command, '')}")
 
 
 def test_the_way_from_ones_own_env_to_a_figure_works_in_an_empty_folder():
-    run(["bash", "-c", RECORDERS + blocks("docs/experiments.md", "sh")[0]])
+    _, tune, sweep, report = commands(blocks("docs/commands.md", "sh")[0])
     shutil.copy(ROOT / "examples/own_env.py", ".")
     start = Path("start.yaml")
-    start.write_text(re.sub(r"env: [^,]+", "env: own_env.Reach", start.read_text()))  # as the page says to
+    start.write_text(re.sub(r"env: [^,]+", "env: own_env.Reach", start.read_text()))
     small = "--data.total_steps 64 --data.rollout_steps 8 --evaluation.episodes 1 --wandb.mode disabled"
-    tune, sweep, report = (line.removeprefix("-m lit_ppo") for line in Path("calls").read_text().splitlines())
     for call in (f"{tune} {small} --trials 2 --fresh_seeds 1", f"{sweep} {small}", report):
         cli(call)
     assert Path("report/curves.pdf").read_bytes().startswith(b"%PDF")
@@ -127,16 +135,16 @@ def test_the_way_from_ones_own_env_to_a_figure_works_in_an_empty_folder():
 
 
 def test_the_manuals_space_and_bounds_are_read():
-    Path("space.yaml").write_text(blocks("docs/experiments.md", "yaml")[0])
+    Path("space.yaml").write_text(block_with("low:", "docs/commands.md", "yaml"))
     cli(f"tune --space space.yaml {SMALL['tune']} --output out")
     assert "activation: " in Path("out/best.yaml").read_text()
-    Path("bounds.yaml").write_text(blocks("docs/reports.md", "yaml")[0])
+    Path("bounds.yaml").write_text(block_with("CartPole", "docs/commands.md", "yaml"))
     cli("report out/finalists --bounds bounds.yaml")
     assert "| CartPole-v1 | 22 | 500 |" in Path("report/report.md").read_text()
 
 
 def test_the_tutorials_penalty_is_in_the_loss_and_makes_the_updates_smaller():
-    plain, _, penalised = (line.removeprefix("-m lit_ppo") for line in commands("docs/tutorial.md")[:3])
+    plain, _, penalised = commands(*blocks("docs/tutorial.md", "sh"))[:3]
     for call in (plain, penalised):
         cli(f"{call} --data.total_steps 4096 --evaluation.episodes 0 --wandb.mode disabled")
     first, second = rows("runs/first")[0], rows("runs/second")[0]
@@ -145,15 +153,27 @@ def test_the_tutorials_penalty_is_in_the_loss_and_makes_the_updates_smaller():
 
 
 def test_the_config_for_people_who_switch_has_stable_baselines3s_defaults(config_of):
-    Path("mine.yaml").write_text(blocks("docs/switching.md", "yaml")[0])
+    Path("mine.yaml").write_text(blocks("docs/tutorial.md", "yaml")[0])
     config, theirs = config_of("--config mine.yaml"), inspect.signature(stable_baselines3.PPO).parameters
-    table = re.findall(r"^\| `(\w+)` \|.*\| `(\w+)\.(\w+)` \|$", (ROOT / "docs/switching.md").read_text(), re.M)
+    table = re.findall(r"^\| `(\w+)` \|.*\| `(\w+)\.(\w+)` \|$", (ROOT / "docs/tutorial.md").read_text(), re.M)
     pairs = {name: config[section][key] for name, section, key in table if name in theirs}
+    pairs |= {name: config["data"][name] for name in ("gamma", "gae_lambda")}
+    pairs |= {name: config["model"][name] for name in ("learning_rate", "max_grad_norm", "target_kl")}
     assert len(pairs) > 10 and pairs == {name: theirs[name].default for name in pairs}
 
 
 def test_the_site_builds_with_no_broken_link_and_every_public_name():
-    for name in ("docs", "examples", "benchmarks", "src", "README.md", "CHANGELOG.md", "Makefile", "mkdocs.yml"):
+    for name in (
+        "docs",
+        "configs",
+        "examples",
+        "benchmarks",
+        "src",
+        "README.md",
+        "CHANGELOG.md",
+        "Makefile",
+        "mkdocs.yml",
+    ):
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, name)
     run(["make", "--old-file=.venv/.installed-docs", "docs", f"BIN={Path(sys.executable).parent}"])
     reference = Path("build/site/docs/api/index.html").read_text()
@@ -161,43 +181,48 @@ def test_the_site_builds_with_no_broken_link_and_every_public_name():
     assert "The weight of the entropy bonus." in reference and Path("build/site/examples/own_env.py").exists()
 
 
-def test_the_readmes_example_learns_with_the_defaults_and_a_plain_trainer():
-    scope = example("README.md")
-    assert scope["trainer"].callback_metrics["episode/return"] > 200  # a random policy gets 22
-    assert scope["action"] in (0, 1) and 100 < scope["value"] < 220  # at most 1 / (1 - 0.995), give or take
+@pytest.mark.parametrize("code", every_block("python"))
+def test_a_script_runs_and_its_own_assertion_holds(code):
+    assert code.splitlines()[-1].startswith("assert ")
+    if "policy.onnx" in code:
+        what_a_reader_has()
+        for call in commands(block_with("policy.onnx", "docs/commands.md", "sh")):
+            cli(call)
+    Path("script.py").write_text(code)
+    runpy.run_path("script.py", run_name="__main__")
 
 
-def test_the_other_examples_run():
-    assert example("docs/environments.md")["roller"].episodes.kept
-    assert example("docs/networks.md")["trainer"].lightning_module.policy.actor.encoder.size == 256
-    assert example("docs/self-imitation.md")["steps"]["obs"].shape == (32, 4)
-    assert example("docs/sets-and-graphs.md")["action"] in (0, 1)
-    assert example("docs/tensor-envs.md")["trainer"].callback_metrics["episode/distance"] > 0
-    assert example("docs/fine-tuning.md")["model"].frozen_parts
-    assert example("docs/games.md")["env"].game_state.is_terminal()
-    scope = example("docs/several-agents.md")
-    assert list(scope["actions"]) == list(scope["values"]) == scope["env"].agents
+# The envs that some configs are written for. The other blocks in commands.md are no configs, and are read above.
+ENVS = {
+    "info_keys": "--data.env tests.toy_envs.Counter",
+    "Atari": "--data.env ALE/Pong-v5 --data.env_kwargs.frameskip 1 --evaluation.episodes 0",
+    "shaping": "--data.env envpool:Go1JoystickFlatTerrain-v1 --evaluation.episodes 0",
+    "magnet": "--data.env openspiel:kuhn_poker",
+}
 
 
-def test_the_lightning_pages_example_stops_early_with_a_good_policy():
-    scope = example("docs/lightning.md")
-    assert scope["trainer"].early_stopping_callback.stopped_epoch > 0
-    assert scope["scores"]["test/return"] > 100  # a random policy gets 22
-    assert Path(scope["trainer"].checkpoint_callback.best_model_path).is_file()
-    assert scope["agent"].act([0.0, 0.0, 0.1, 1.0]) == 1  # a pole that falls to the right needs a push to the right
+@pytest.mark.parametrize("config", [block for block in every_block("yaml") if not block.id.startswith("commands")])
+def test_a_config_trains_and_logs_what_it_names(config):
+    what_a_reader_has()
+    Path("page.yaml").write_text(config.replace("energy", "t"))  # which that env reports
+    env = next((options for word, options in ENVS.items() if word in config), "")
+    fit(f"--config page.yaml {TINY} --data.total_steps 96 {env} --run_dir run")
+
+    columns = {
+        "energy": "eval/t",
+        "clip_range:": "schedule/clip_range",
+        "rnd:": "signal/rnd",
+        "shaping:": "signal/shaping",
+    }
+    columns |= {f"{name}:": f"loss/{name}" for name in ("magnet", "distill", "symmetry")}
+    assert {"loss/total", *(column for word, column in columns.items() if word in config)} <= rows("run")[-1].keys()
 
 
-@pytest.mark.parametrize(
-    ("page", "columns"),
-    [
-        ("docs/algorithms.md", {"schedule/entropy_coef", "schedule/clip_range"}),
-        ("docs/environments.md", {"episode/t", "eval/t"}),
-    ],
-)
-def test_a_pages_config_gives_the_columns_that_it_promises(page, columns):
-    Path("page.yaml").write_text(blocks(page, "yaml")[0].replace("energy", "t"))  # which this env reports
-    fit(f"--config page.yaml {TINY} --data.env tests.toy_envs.Counter --data.total_steps 96 --run_dir run")
-    assert columns <= rows("run")[-1].keys()
+def test_the_critics_own_loss_is_the_one_that_is_trained():
+    (call,) = commands(blocks("docs/extending.md", "sh")[0])
+    cli(f"{call} {SMALL['fit']} --run_dir run")
+    head = lit_ppo.load_agent("run/checkpoints/last.ckpt", trust=True).policy.value_head
+    assert head.loss(torch.tensor([[1.0]]), torch.tensor([4.0])) == 3
 
 
 def contracts(command, code=0):
@@ -210,7 +235,7 @@ def contracts(command, code=0):
 def test_the_contract_suites_run_on_a_users_files_and_only_where_they_fit():
     for name in ("own_memory.py", "own_signal.py"):
         shutil.copy(ROOT / "examples" / name, name)
-    output = contracts(blocks("docs/testing.md", "sh")[0])
+    output = contracts(block_with("pytest", "docs/extending.md", "sh"))
     assert set(re.findall(r"test_(\w+)\.py::\w+\[(\w+)\] PASSED", output)) == {
         ("memory", "LRU"),
         ("training", "LRU"),

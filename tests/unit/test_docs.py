@@ -1,6 +1,7 @@
 """The manual agrees with the source: its links, the files that it names, its keys, and the code that it quotes."""
 
 import re
+import runpy
 import tomllib
 
 import pytest
@@ -42,6 +43,14 @@ def test_the_readme_lists_every_page():
     assert [page for page in PAGES[1:] if f"({page})" not in manual] == []
 
 
+def test_the_table_of_keys_is_what_make_docs_writes():
+    assert runpy.run_path(ROOT / "docs/keys.py")["tables"]() in (ROOT / "docs/configuration.md").read_text()
+
+
+def test_every_page_starts_with_something_to_run():
+    assert [page for page in PAGES if "```" not in (ROOT / page).read_text().partition("\n## ")[0]] == []
+
+
 def test_every_key_is_documented_with_its_default(capsys):
     def printed(options=""):
         with pytest.raises(SystemExit):
@@ -53,7 +62,7 @@ def test_every_key_is_documented_with_its_default(capsys):
     section = (ROOT / "docs/configuration.md").read_text().split("## Trainer options")[0]
     table = dict(re.findall(r"^\| `([\w.]+)` \| ?`?(.*?)`? \|", section, re.M))
     for key in key_types(RunClasses()):
-        if not key.startswith("trainer.") and key not in ("run_dir", "ckpt_path", "init_from"):
+        if not key.startswith("trainer.") and key != "ckpt_path":
             default = all_on if key.startswith(switches) else config
             for name in key.split("."):
                 default = default[name]
@@ -61,5 +70,19 @@ def test_every_key_is_documented_with_its_default(capsys):
 
 
 def test_the_results_page_has_a_row_for_every_preset():
-    cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/results.md").read_text(), re.M)
-    assert {path.stem for path in (ROOT / "configs").glob("*.yaml")} <= set(re.findall(r"`(\w+)`", " ".join(cells)))
+    rows = re.findall(r"^\| `(\w+)`", (ROOT / "docs/results.md").read_text(), re.M)
+    assert {path.stem for path in (ROOT / "configs").glob("*.yaml")} <= set(rows)
+
+
+def test_the_readme_gives_the_lengths_of_what_there_is_to_read():
+    def lines(*patterns):
+        return sum(path.read_text().count("\n") for pattern in patterns for path in (ROOT / "src").glob(pattern))
+
+    text = (ROOT / "README.md").read_text()
+    given = re.search(r"(\d+) lines in all.* are ([\d,]+) more, and the whole package is ([\d,]+)", text).groups()
+    real = [
+        lines("*/iteration.py", "*/module.py", "*/update.py"),
+        lines("*/algorithms/*.py", "*/networks/*.py", "*/rollout/*.py"),
+        lines("**/*.py"),
+    ]
+    assert [int(figure.replace(",", "")) for figure in given] == pytest.approx(real, rel=0.1)

@@ -234,6 +234,6 @@ def test_a_batch_script_without_srun_is_refused_on_two_nodes(capsys, monkeypatch
 
 @pytest.mark.parametrize(("status", "calls"), [(143, "requeue 7\n"), (0, ""), (1, "")])
 def test_the_manuals_slurm_script_requeues_only_a_run_that_a_signal_stopped(status, calls):
-    (script,) = re.findall(r"```sh\n(#!/bin/bash.*?)```", (ROOT / "docs/clusters.md").read_text(), re.DOTALL)
+    (script,) = re.findall(r"```sh\n(#!/bin/bash.*?)```", (ROOT / "docs/runs.md").read_text(), re.DOTALL)
     stand_ins = f'srun() {{ return {status}; }}\nscontrol() {{ echo "$@"; }}\n'
     assert run(["bash", "-c", stand_ins + script], status, env=os.environ | {"SLURM_JOB_ID": "7"}) == calls

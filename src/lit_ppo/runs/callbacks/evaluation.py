@@ -80,7 +80,8 @@ class Evaluation(Callback):
             tenth of the run, as far as they take at most a fifth of it.
         episodes: The number of episodes in an evaluation. 0 turns evaluation off.
         deterministic: Take the likeliest action rather than a sampled one. By default it is true, except where only the
-            sampled policy is right: under a cost limit, and in a game that may hide information from a player.
+            sampled policy is right: under a cost limit, for zero-sum rivals with masks, and in a game that may hide
+            information from a player.
         max_steps: Cut an episode after this many steps. The default is 10,000, or the env's time limit if that is
             longer, but at most 100,000.
         video: Record an episode at each evaluation, in the run's videos/ and in W&B. It needs the video extra.
