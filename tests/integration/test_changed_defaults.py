@@ -45,9 +45,9 @@ def test_the_table_has_the_defaults_of_that_release_and_of_this(config_of):
 
 
 def test_a_base_lies_beneath_earlier_options_and_a_resumed_runs_own_settings(config_of):
-    data = config_of("--data.num_envs 2 --config cartpole")["data"]
-    assert (data["num_envs"], data["passes"], data["gamma"]) == (2, 4, 0.99)  # the option's, the preset's, the base's
-    Path("mine.yaml").write_text("base: overlays/classic\n")
+    Path("mine.yaml").write_text("base: overlays/classic\ndata: {gae_lambda: 0.85}")
+    data = config_of("--data.num_envs 2 --config mine.yaml")["data"]
+    assert (data["num_envs"], data["gae_lambda"], data["gamma"]) == (2, 0.85, 0.99)  # option, preset, base
     network = config_of(f"--ckpt_path {FIXTURES / 'format2_plain.ckpt'} --config mine.yaml")["model"]["network"]
     assert network["hidden_sizes"] == [4]
     Path("mine.yaml").write_text("base: overlays/sil\n")
@@ -100,7 +100,8 @@ def test_a_base_gives_way_to_a_subclasss_own_values():
         def __init__(self, gamma: float = 0.8, **kwargs):
             super().__init__(num_envs=16, num_minibatches=2, gamma=gamma, **kwargs)
 
-    new = "--config cartpole --run_dir run --wandb.mode disabled --evaluation.episodes 0"
+    Path("mine.yaml").write_text("base: overlays/classic")
+    new = "--config mine.yaml --run_dir run --wandb.mode disabled --evaluation.episodes 0"
     for epochs, start in ((1, new), (2, "--ckpt_path run/checkpoints/last.ckpt")):
         assert main(shlex.split(f"fit {start} --trainer.max_epochs {epochs}"), datamodule_class=Own) == 0
         used = checkpoint("run")["datamodule_hyper_parameters"]

@@ -144,8 +144,9 @@ def test_a_prefix_means_every_teams_part_or_one_teams(prefix, teams):
 
 def test_a_preset_takes_the_network_and_the_normalisers_from_the_checkpoint():
     fit(f"{QUICK} --model.normalize_observations false --run_dir first")
+    Path("preset.yaml").write_text("base: overlays/classic")  # whose activation is tanh
     for _ in range(2):  # the second finds its run finished
-        fit(f"--config cartpole {QUICK} {START} --run_dir second")
+        fit(f"--config preset.yaml {QUICK} {START} --run_dir second")
     model = yaml.safe_load(Path("second/config.yaml").read_text())["model"]
     assert (model["network"]["activation"], model["normalize_observations"]) == ("silu", False)
 
