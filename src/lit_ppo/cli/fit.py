@@ -324,7 +324,8 @@ class Fit:
     def _results(self) -> Iterator[str]:
         history = self.datamodule.history
         if (score := self.model.epoch_log.row.get("eval/return")) is not None:
-            yield f"Score {short(score)} over {self.evaluation.episodes} evaluation episodes."
+            of_each = " of each task" if self.evaluation.maker(self.datamodule.env_maker).tasks else ""
+            yield f"Score {short(score)} over {self.evaluation.episodes} evaluation episodes{of_each}."
         elif (score := history.metrics()["episode/return"]) is not None:
             yield f"Score {short(score)} over the last {len(history.episodes)} training episodes."
         else:

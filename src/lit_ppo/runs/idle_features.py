@@ -36,7 +36,9 @@ def check_settings(model: "PPO", data: "RolloutDataModule", chosen: Collection[s
     idle += [*_idle_body(model), *_idle_critic(model, data)]
     if chosen is not None:  # either of the two may be a section
         idle = [found for found in idle if any(found[0].startswith(key) or key.startswith(found[0]) for key in chosen)]
-    lines = [f"{key} does nothing {lack}. Change that, or set it to {_as_option(value)}." for key, value, lack in idle]
+    lines = [
+        f"{key} does nothing {lack}. Change that, or set {key} to {_as_option(default)}." for key, default, lack in idle
+    ]
     lines += () if data.reward_weight else _without_the_envs_reward(model, data)
     if lines:
         raise BadInput("\n".join(lines))

@@ -101,11 +101,12 @@ def test_on_two_ranks():
     assert [last[name] for name in names] == [40, 7, 40, 7]
 
 
-def test_evaluation_on_other_tasks_which_a_report_shows():
+def test_evaluation_on_other_tasks_which_a_report_shows(capsys):
     others = "--evaluation.tasks '{poor: {env_kwargs: {pay: -1}}, pole.1: {env_kwargs: {pay: 2}}}'"
     fit(f"{SMALL} {TASKS} {others} --evaluation.env_kwargs.length 3 --run_dir run")
     scores = {name: value for name, value in rows("run")[-1].items() if name.startswith("eval/")}
     assert scores == {"eval/return": 1.5, "eval/return/poor": -3, "eval/return/pole.1": 6}
+    assert "Score 1.5 over 2 evaluation episodes of each task." in capsys.readouterr().out
     cli("report run")
     table = Path("report/report.md").read_text()
     assert all(f" {name} |" in table for name in ("episode/return/rich", "eval/return/poor", "eval/return/pole.1"))
