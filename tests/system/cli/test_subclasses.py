@@ -204,7 +204,7 @@ def test_it_is_constructed_once_and_resumes_with_a_keyword_that_has_the_parents_
 def test_a_presets_value_that_it_changes_is_passed_again_on_a_resume(capsys):
     script(Doubled, f"fit {SHORT}", code=2)
     assert "data.gae_lambda" in capsys.readouterr().err
-    options = f"fit --config pendulum {SHORT}"
+    options = f"fit --config acrobot {SHORT}"
     script(Doubled, f"{options} --run_dir whole")
     script(Doubled, f"{options} --run_dir run --trainer.max_epochs 1")
     script(Doubled, f"fit {LAST} --trainer.max_epochs -1")

@@ -124,7 +124,7 @@ def wait_for(path, process):
 
 @pytest.mark.parametrize(("name", "code"), [("SIGINT", 130), ("SIGKILL", -9)])
 def test_workers_outlast_a_ctrl_c_to_the_whole_group_but_not_their_parent(name, code):
-    options = f"{ASYNC} --run_dir run --data.total_steps 1e9 --checkpoint.every_seconds 0"
+    options = f"{ASYNC} --run_dir run --data.total_steps 1e9 --model.compile false --checkpoint.every_seconds 0"
     with subprocess.Popen(command(options), start_new_session=True) as process:
         try:
             wait_for("run/checkpoints/last.ckpt", process)

@@ -20,7 +20,7 @@ def no_display(isolated):
 
 
 def trained(options):
-    fit(f"{TINY} {options} --data.num_envs 2 --data.rollout_steps 16 --run_dir run --trainer.max_epochs 1")
+    fit(f"{options} {TINY} --run_dir run --trainer.max_epochs 1")
 
 
 def film(path="films/out.mp4"):
